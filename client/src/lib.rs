@@ -1,0 +1,1 @@
+//! A small Kafka client for Esker's commands, tests and benchmarks.

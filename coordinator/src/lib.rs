@@ -1,0 +1,1 @@
+//! State machines for the cluster catalog and consumer groups.

@@ -1,0 +1,11 @@
+//! The seams to the machine: clock, randomness, disk and network.
+//!
+//! The rest of the server takes these as arguments and never reaches for the ambient ones, so that
+//! a test can run production code on a disk that loses power. Monotonic time is Tokio's, which a
+//! test can pause.
+
+mod clock;
+mod random;
+
+pub use clock::{Clock, SystemClock};
+pub use random::Random;

@@ -1,0 +1,1 @@
+//! One replica's local log, and the journal that makes it durable.

@@ -1,0 +1,1 @@
+//! The versioned tree of a partition's fragments.

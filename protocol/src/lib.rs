@@ -1,0 +1,1 @@
+//! Kafka framing, bounds, versions and fetch encoding.

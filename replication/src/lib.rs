@@ -1,0 +1,1 @@
+//! Raft groups over local logs, many to a node.

@@ -1,0 +1,119 @@
+//! The fixed front of a batch.
+//!
+//! | Byte | Field | | Byte | Field |
+//! |---|---|---|---|---|
+//! | 0 | base offset | | 27 | base timestamp |
+//! | 8 | length of the rest | | 35 | largest timestamp |
+//! | 12 | leader epoch | | 43 | producer id |
+//! | 16 | magic, 2 | | 51 | producer epoch |
+//! | 17 | CRC-32C of byte 21 to the end | | 53 | base sequence |
+//! | 21 | attributes | | 57 | record count |
+//! | 23 | last offset delta | | 61 | records |
+
+use bytes::Buf;
+
+use crate::Offset;
+
+pub const HEADER_BYTES: usize = 61;
+
+/// Why bytes are not a batch.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum BatchError {
+    #[error("the batch is cut short")]
+    Short,
+    #[error("the batch has magic {0}, and only magic 2 is supported")]
+    Magic(u8),
+    #[error("the batch's CRC is wrong")]
+    Checksum,
+}
+
+/// A batch's header, decoded.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Header {
+    pub base_offset: Offset,
+    /// Of the whole batch, this header included.
+    pub size_bytes: usize,
+    pub leader_epoch: i32,
+    pub crc: u32,
+    pub attributes: i16,
+    pub last_offset_delta: i32,
+    pub base_timestamp_ms: i64,
+    pub max_timestamp_ms: i64,
+    pub producer_id: i64,
+    pub producer_epoch: i16,
+    pub base_sequence: i32,
+    pub record_count: i32,
+}
+
+impl Header {
+    /// Decodes the header at the front of `bytes`. The records need not be there.
+    pub fn parse(bytes: &[u8]) -> Result<Header, BatchError> {
+        if let Some(&magic) = bytes.get(16).filter(|&&magic| magic != 2) {
+            return Err(BatchError::Magic(magic));
+        }
+        let mut fields = bytes.get(..HEADER_BYTES).ok_or(BatchError::Short)?;
+        let base_offset = Offset(fields.get_i64());
+        let size_bytes = usize::try_from(fields.get_i32()).map_or(0, |length| length + 12);
+        if size_bytes < HEADER_BYTES {
+            return Err(BatchError::Short);
+        }
+        let leader_epoch = fields.get_i32();
+        fields.advance(1);
+        Ok(Header {
+            base_offset,
+            size_bytes,
+            leader_epoch,
+            crc: fields.get_u32(),
+            attributes: fields.get_i16(),
+            last_offset_delta: fields.get_i32(),
+            base_timestamp_ms: fields.get_i64(),
+            max_timestamp_ms: fields.get_i64(),
+            producer_id: fields.get_i64(),
+            producer_epoch: fields.get_i16(),
+            base_sequence: fields.get_i32(),
+            record_count: fields.get_i32(),
+        })
+    }
+
+    /// The offset after this batch's last.
+    pub fn next_offset(&self) -> Offset {
+        self.base_offset + (i64::from(self.last_offset_delta) + 1)
+    }
+}
+
+/// Checks that `bytes` start with a whole batch whose CRC is right.
+pub fn verify(bytes: &[u8]) -> Result<Header, BatchError> {
+    let header = Header::parse(bytes)?;
+    let summed = bytes.get(21..header.size_bytes).ok_or(BatchError::Short)?;
+    if crc_fast::crc32_iscsi(summed) != header.crc {
+        return Err(BatchError::Checksum);
+    }
+    Ok(header)
+}
+
+/// The first 16 bytes of a batch that is given its place in a log. The CRC covers none of them.
+pub fn stamp(base_offset: Offset, size_bytes: usize, leader_epoch: i32) -> [u8; 16] {
+    let mut front = [0; 16];
+    front[..8].copy_from_slice(&base_offset.0.to_be_bytes());
+    front[8..12].copy_from_slice(&(size_bytes as u32 - 12).to_be_bytes());
+    front[12..].copy_from_slice(&leader_epoch.to_be_bytes());
+    front
+}
+
+/// Walks batches that lie end to end, without checking their CRCs. Ends after the first error.
+pub struct Batches<'a>(pub &'a [u8]);
+
+impl<'a> Iterator for Batches<'a> {
+    type Item = Result<(Header, &'a [u8]), BatchError>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        let bytes = std::mem::take(&mut self.0);
+        (!bytes.is_empty()).then(|| {
+            let header = Header::parse(bytes)?;
+            let (batch, rest) =
+                bytes.split_at_checked(header.size_bytes).ok_or(BatchError::Short)?;
+            self.0 = rest;
+            Ok((header, batch))
+        })
+    }
+}

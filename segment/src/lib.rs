@@ -1,0 +1,10 @@
+//! Record batches, segment files, their indexes and checksums.
+//!
+//! A batch keeps its Kafka v2 bytes from the producer's socket to the bucket and back. Nothing here
+//! panics on bytes from a socket, a file or a bucket, and nothing here is async.
+
+pub mod batch;
+pub mod envelope;
+mod names;
+
+pub use names::{ClusterId, NodeId, Offset, PartitionId, Term, TopicId};

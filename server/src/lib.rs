@@ -1,0 +1,1 @@
+//! One Esker node: partitions, listeners, Kafka APIs, HTTP and metrics.

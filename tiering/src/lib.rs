@@ -1,0 +1,1 @@
+//! Fragments in an object store: upload, remote reads and sweeping.
