@@ -1,0 +1,94 @@
+"""confluent-kafka (librdkafka), behind the command line of ../README.md."""
+
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from confluent_kafka import Consumer, KafkaError, KafkaException, Message, Producer, TopicPartition
+
+
+def check(error: KafkaError | None, _: Message) -> None:
+    if error:
+        raise KafkaException(error)
+
+
+def produce(
+    bootstrap: str, topic: str, partition: str, codec: str, acks: str, headers: str
+) -> None:
+    producer = Producer(
+        {
+            "bootstrap.servers": bootstrap,
+            "compression.type": codec,
+            "acks": acks,
+            "enable.idempotence": acks == "all",
+        }
+    )
+    pairs: Any = [tuple(header.split("=")) for header in headers.split(",")]
+    for line in sys.stdin.read().splitlines():
+        key, value = (None if field == "NULL" else field for field in line.split("\t"))
+        producer.produce(topic, value, key, int(partition), on_delivery=check, headers=pairs)
+    producer.flush()
+
+
+def text(field: str | bytes | None) -> str:
+    return field.decode() if isinstance(field, bytes) else field or "NULL"
+
+
+def print_records(consumer: Consumer, count: int) -> None:
+    for record in consumer.consume(count):
+        check(record.error(), record)
+        pairs: Any = record.headers()
+        headers = ",".join(f"{name}={text(value)}" for name, value in pairs or [])
+        position = record.partition(), record.offset(), record.timestamp()[1]
+        print(*position, text(record.key()), text(record.value()), headers, sep="\t")
+
+
+def consume(bootstrap: str, topic: str, group: str, count: str) -> None:
+    consumer = Consumer(
+        {"bootstrap.servers": bootstrap, "group.id": group, "auto.offset.reset": "earliest"}
+    )
+    consumer.subscribe([topic])
+    print_records(consumer, int(count))
+    consumer.close()
+
+
+def seek(bootstrap: str, topic: str, partition: str, timestamp: str, count: str) -> None:
+    # The library wants a group id even where no group is joined.
+    consumer = Consumer(
+        {"bootstrap.servers": bootstrap, "group.id": "unused", "enable.auto.commit": False}
+    )
+    query = TopicPartition(topic, int(partition), int(timestamp))
+    consumer.assign(consumer.offsets_for_times([query]))
+    print_records(consumer, int(count))
+    consumer.close()
+
+
+def member(bootstrap: str, topic: str, group: str, strategy: str, instance: str = "") -> None:
+    def report(event: str) -> Callable[[Consumer, list[TopicPartition]], None]:
+        return lambda _, moved: print(event, *(each.partition for each in moved), flush=True)
+
+    assignors = {"eager": "range", "cooperative": "cooperative-sticky"}
+    consumer = Consumer(
+        {
+            "bootstrap.servers": bootstrap,
+            "group.id": group,
+            "partition.assignment.strategy": assignors[strategy],
+            "session.timeout.ms": 6000,
+            "heartbeat.interval.ms": 200,
+            **({"group.instance.id": instance} if instance else {}),
+        }
+    )
+    consumer.subscribe([topic], on_assign=report("assigned"), on_revoke=report("revoked"))
+    until_closed = threading.Thread(target=sys.stdin.read, daemon=True)
+    until_closed.start()
+    while until_closed.is_alive():
+        if record := consumer.poll(0.1):
+            check(record.error(), record)
+    consumer.close()
+
+
+COMMANDS: dict[str, Callable[..., None]] = {
+    command.__name__: command for command in (produce, consume, seek, member)
+}
+COMMANDS[sys.argv[1]](*sys.argv[2:])
