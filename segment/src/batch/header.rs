@@ -10,11 +10,20 @@
 //! | 21 | attributes | | 57 | record count |
 //! | 23 | last offset delta | | 61 | records |
 
-use bytes::Buf;
+use bytes::{Buf, BufMut};
 
+use super::{Compression, InvalidBatch};
 use crate::Offset;
 
 pub const HEADER_BYTES: usize = 61;
+pub(super) const MAGIC: u8 = 2;
+const CRC_AT: usize = 17;
+const SUMMED_FROM: usize = 21;
+
+const COMPRESSION: i16 = 0b111;
+pub(super) const LOG_APPEND_TIME: i16 = 1 << 3;
+const TRANSACTIONAL: i16 = 1 << 4;
+const CONTROL: i16 = 1 << 5;
 
 /// Why bytes are not a batch.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -48,7 +57,7 @@ pub struct Header {
 impl Header {
     /// Decodes the header at the front of `bytes`. The records need not be there.
     pub fn parse(bytes: &[u8]) -> Result<Header, BatchError> {
-        if let Some(&magic) = bytes.get(16).filter(|&&magic| magic != 2) {
+        if let Some(&magic) = bytes.get(16).filter(|&&magic| magic != MAGIC) {
             return Err(BatchError::Magic(magic));
         }
         let mut fields = bytes.get(..HEADER_BYTES).ok_or(BatchError::Short)?;
@@ -79,12 +88,66 @@ impl Header {
     pub fn next_offset(&self) -> Offset {
         self.base_offset + (i64::from(self.last_offset_delta) + 1)
     }
+
+    pub fn compression(&self) -> Result<Compression, InvalidBatch> {
+        Compression::from_id(self.attributes & COMPRESSION)
+    }
+
+    /// Whether the broker's time, held as the largest timestamp, stands for every record's own.
+    pub fn is_log_append_time(&self) -> bool {
+        self.attributes & LOG_APPEND_TIME != 0
+    }
+
+    pub fn is_transactional(&self) -> bool {
+        self.attributes & TRANSACTIONAL != 0
+    }
+
+    pub fn is_control(&self) -> bool {
+        self.attributes & CONTROL != 0
+    }
+
+    pub fn has_producer(&self) -> bool {
+        self.producer_id >= 0
+    }
+
+    /// The last record's sequence number, or -1 if the batch has none. Sequences wrap at 2^31.
+    pub fn last_sequence(&self) -> i32 {
+        if self.base_sequence < 0 {
+            return -1;
+        }
+        self.base_sequence.wrapping_add(self.last_offset_delta) & i32::MAX
+    }
+
+    /// Writes this header over the front of a whole batch, and gives both the right CRC.
+    pub(super) fn seal(&mut self, batch: &mut [u8]) {
+        let mut fields = &mut batch[..HEADER_BYTES];
+        fields.put_slice(&stamp(self.base_offset, self.size_bytes, self.leader_epoch));
+        fields.put_u8(MAGIC);
+        fields.put_u32(0);
+        fields.put_i16(self.attributes);
+        fields.put_i32(self.last_offset_delta);
+        fields.put_i64(self.base_timestamp_ms);
+        fields.put_i64(self.max_timestamp_ms);
+        fields.put_i64(self.producer_id);
+        fields.put_i16(self.producer_epoch);
+        fields.put_i32(self.base_sequence);
+        fields.put_i32(self.record_count);
+        reseal(batch);
+        self.crc = (&batch[CRC_AT..]).get_u32();
+    }
+}
+
+/// Recomputes the CRC of exactly one batch after a patch. Leaves alone bytes too few to hold a CRC.
+pub fn reseal(batch: &mut [u8]) {
+    if let Some((front, summed)) = batch.split_at_mut_checked(SUMMED_FROM) {
+        front[CRC_AT..].copy_from_slice(&crc_fast::crc32_iscsi(summed).to_be_bytes());
+    }
 }
 
 /// Checks that `bytes` start with a whole batch whose CRC is right.
 pub fn verify(bytes: &[u8]) -> Result<Header, BatchError> {
     let header = Header::parse(bytes)?;
-    let summed = bytes.get(21..header.size_bytes).ok_or(BatchError::Short)?;
+    let summed = bytes.get(SUMMED_FROM..header.size_bytes).ok_or(BatchError::Short)?;
     if crc_fast::crc32_iscsi(summed) != header.crc {
         return Err(BatchError::Checksum);
     }

@@ -1,5 +1,20 @@
 //! Kafka's v2 record batch, read and checked where it lies.
 
+mod admit;
+mod builder;
+mod compression;
 mod header;
+mod invalid;
+mod records;
+#[cfg(test)]
+mod tests;
+mod varint;
 
-pub use header::{BatchError, Batches, HEADER_BYTES, Header, stamp, verify};
+pub use admit::{Rules, admit};
+pub use builder::Builder;
+pub use compression::Compression;
+pub use header::{BatchError, Batches, HEADER_BYTES, Header, reseal, stamp, verify};
+pub use invalid::InvalidBatch;
+pub use records::{
+    INFLATED_BYTES_MAX, Record, RecordHeaders, Records, first_at_or_after, largest_timestamp,
+};

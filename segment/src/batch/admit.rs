@@ -1,0 +1,132 @@
+//! Decides whether a producer's bytes may enter a log.
+//!
+//! The checks run in Kafka's order, so that a batch with two faults gets the same error. There is
+//! one difference. Records whose offset deltas do not count up from 0 are refused, where Kafka
+//! stores them as they are or, if they are compressed, rewrites them.
+
+use bytes::{Bytes, BytesMut};
+
+use super::InvalidBatch::{self, InvalidRecord};
+use super::header::{LOG_APPEND_TIME, MAGIC};
+use super::{BatchError, Header, Records, verify};
+use crate::Offset;
+
+const NO_TIMESTAMP: i64 = -1;
+/// The length of the shortest message of any magic.
+const LENGTH_MIN: i32 = 14;
+
+/// What a topic's configuration asks of a batch.
+#[derive(Clone, Copy, Debug)]
+pub struct Rules {
+    /// `max.message.bytes`, which limits the batch as it was sent.
+    pub size_bytes_max: usize,
+    pub inflated_bytes_max: usize,
+    /// Whether `message.timestamp.type` is `LogAppendTime`.
+    pub log_append_time: bool,
+    pub now_ms: i64,
+    pub timestamp_before_ms_max: i64,
+    pub timestamp_after_ms_max: i64,
+}
+
+/// Checks one partition's `records` from a Produce request, and returns the batch to store.
+///
+/// Its largest timestamp, its timestamp type and its CRC are right; its offset and leader epoch are
+/// yet to be stamped. It is copied only if it needs a patch and `records` shares its buffer.
+pub fn admit(mut records: Bytes, rules: &Rules) -> Result<(Header, Bytes), InvalidBatch> {
+    records.truncate(only_batch(&records)?.len());
+    if !records.starts_with(&[0; 8]) {
+        return Err(InvalidRecord("a produced batch must have base offset 0"));
+    }
+    if records.len() > rules.size_bytes_max {
+        let size_bytes_max = rules.size_bytes_max;
+        return Err(InvalidBatch::TooLarge { size_bytes_max, inflated: false });
+    }
+    let sent = verify(&records)?;
+    check_header(&sent, rules)?;
+    let created_ms = check_records(&records, rules)?;
+
+    let (attributes, max_timestamp_ms) = if rules.log_append_time {
+        (sent.attributes | LOG_APPEND_TIME, rules.now_ms)
+    } else {
+        (sent.attributes & !LOG_APPEND_TIME, created_ms)
+    };
+    let mut header = Header { attributes, max_timestamp_ms, ..sent };
+    if header != sent {
+        // This takes the buffer over where nothing else refers to it.
+        let mut patched = BytesMut::from(records);
+        header.seal(&mut patched);
+        records = patched.freeze();
+    }
+    Ok((header, records))
+}
+
+/// Like Kafka, overlooks bytes after the batch that do not amount to a second one.
+fn only_batch(records: &[u8]) -> Result<&[u8], InvalidBatch> {
+    let batch = whole_batch(records)?.ok_or(InvalidRecord("the records hold no whole batch"))?;
+    if batch[16] != MAGIC {
+        return Err(InvalidRecord("only batches with magic 2 may be produced"));
+    }
+    if whole_batch(&records[batch.len()..])?.is_some() {
+        return Err(InvalidRecord("a request may hold only one batch for each partition"));
+    }
+    Ok(batch)
+}
+
+/// The batch of any magic at the front of `bytes`, if all of it is there.
+fn whole_batch(bytes: &[u8]) -> Result<Option<&[u8]>, BatchError> {
+    let Some(length) = bytes.get(8..).and_then(<[u8]>::first_chunk) else { return Ok(None) };
+    match (i32::from_be_bytes(*length), bytes.get(16)) {
+        (..LENGTH_MIN, _) => Err(BatchError::Short),
+        (_, Some(&magic)) if magic > MAGIC => Err(BatchError::Magic(magic)),
+        (length, _) => Ok(bytes.get(..12 + length as usize)),
+    }
+}
+
+fn check_header(header: &Header, rules: &Rules) -> Result<(), InvalidBatch> {
+    let fault = if header.record_count <= 0 {
+        "the batch has no records"
+    } else if header.last_offset_delta != header.record_count - 1 {
+        "the batch's last offset delta does not agree with its number of records"
+    } else if header.is_control() {
+        "clients may not write control batches"
+    } else if header.has_producer() && header.base_sequence < 0 {
+        "the batch has a producer id and a negative sequence number"
+    } else if header.is_log_append_time() && rules.log_append_time {
+        // The producer has claimed to know the time that only the broker may give.
+        let (timestamp_ms, now_ms) = (header.max_timestamp_ms, rules.now_ms);
+        return Err(InvalidBatch::Timestamp {
+            timestamp_ms,
+            earliest_ms: now_ms,
+            latest_ms: now_ms,
+        });
+    } else {
+        return Ok(());
+    };
+    Err(InvalidRecord(fault))
+}
+
+/// Returns the largest timestamp that the producer gave to a record.
+fn check_records(batch: &[u8], rules: &Rules) -> Result<i64, InvalidBatch> {
+    let mut records = Records::open(batch, rules.inflated_bytes_max)?;
+    // The records' own timestamps are the ones that consumers will see, whatever the flag says.
+    records.header.attributes &= !LOG_APPEND_TIME;
+    let earliest_ms = rules.now_ms.saturating_sub(rules.timestamp_before_ms_max);
+    let latest_ms = rules.now_ms.saturating_add(rules.timestamp_after_ms_max);
+
+    let (mut largest_ms, mut outside) = (NO_TIMESTAMP, None);
+    for (record, delta) in records.iter().zip(0..) {
+        let record = record?;
+        if record.offset != Offset(delta) {
+            return Err(InvalidRecord("the records' offset deltas do not count up from 0"));
+        }
+        let timestamp_ms = record.timestamp_ms;
+        largest_ms = largest_ms.max(timestamp_ms);
+        if !(earliest_ms..=latest_ms).contains(&timestamp_ms) && timestamp_ms != NO_TIMESTAMP {
+            outside.get_or_insert(timestamp_ms);
+        }
+    }
+    match outside.filter(|_| !rules.log_append_time) {
+        Some(timestamp_ms) => Err(InvalidBatch::Timestamp { timestamp_ms, earliest_ms, latest_ms }),
+        None => Ok(largest_ms),
+    }
+}
