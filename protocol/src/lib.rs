@@ -1,1 +1,20 @@
-//! Kafka framing, bounds, versions and fetch encoding.
+//! Kafka's wire protocol, between a socket's frames and the `kafka-protocol` crate's messages.
+//!
+//! No request can panic the server or make it allocate past a bound that the caller names, and a
+//! Fetch response never copies its records. Nothing here does I/O.
+
+mod client;
+mod error;
+pub mod fetch;
+pub mod operator;
+mod request;
+mod response;
+mod served;
+mod shape;
+mod wire;
+
+pub use client::{decode_response, encode_request};
+pub use error::ProtocolError;
+pub use request::Request;
+pub use response::Responder;
+pub use served::{SERVED, Served, api_versions};
