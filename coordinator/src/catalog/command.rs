@@ -1,0 +1,106 @@
+//! What can be asked of the catalog, and what it answers.
+
+use std::ops::Range;
+
+use esker_segment::{NodeId, PartitionId, TopicId};
+use serde::{Deserialize, Serialize};
+
+use super::{Identity, Node};
+use crate::Refusal;
+use crate::settings::Alteration;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Command {
+    /// Names the cluster, registers its first node and places the shards there.
+    Found {
+        identity: Identity,
+        id: NodeId,
+        node: Node,
+    },
+    /// Gives a store to a cluster that had none.
+    AttachStore,
+    /// Adds a node or updates it. A known node keeps its `draining`.
+    Register {
+        id: NodeId,
+        node: Node,
+    },
+    /// Stops or resumes placing replicas on a node.
+    Drain {
+        node: NodeId,
+        draining: bool,
+    },
+    /// Forgets a node that holds nothing.
+    Remove {
+        node: NodeId,
+    },
+    /// Repeating it with the same id and name succeeds, so it can be retried.
+    CreateTopic {
+        id: TopicId,
+        name: String,
+        layout: Layout,
+        settings: Vec<Alteration>,
+    },
+    DeleteTopic(TopicId),
+    /// Says that a deleted topic's objects are gone.
+    ForgetDeleted(TopicId),
+    /// With `replace`, the alterations start from no overrides, as AlterConfigs does.
+    AlterSettings {
+        topic: TopicId,
+        replace: bool,
+        alterations: Vec<Alteration>,
+    },
+    /// Grows a topic to `total` partitions. An `assignment` lists only the new ones.
+    AddPartitions {
+        topic: TopicId,
+        total: i32,
+        assignment: Option<Vec<Vec<NodeId>>>,
+    },
+    AllocateProducerIds {
+        count: u32,
+    },
+    /// Starts, redirects or cancels moves. Each succeeds or fails alone.
+    Reassign(Vec<Reassignment>),
+    /// Ends the moves whose target is still what their group's leader reached.
+    Moved(Vec<Moved>),
+}
+
+/// Where a new topic's partitions go.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Layout {
+    /// -1 asks for the default: one partition; three replicas, or as many as there are nodes.
+    Spread { partitions: i32, replication_factor: i16 },
+    /// The replicas of each partition, by index.
+    Assigned(Vec<Vec<NodeId>>),
+}
+
+/// A Raft group that the catalog places.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub enum Unit {
+    Partition(PartitionId),
+    Shard(u16),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Reassignment {
+    pub unit: Unit,
+    /// `None` cancels, by moving back to the current replicas.
+    pub target: Option<Vec<NodeId>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Moved {
+    pub unit: Unit,
+    pub replicas: Vec<NodeId>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Applied {
+    Done,
+    TopicCreated {
+        partitions: i32,
+        replication_factor: i16,
+    },
+    ProducerIds(Range<i64>),
+    /// One result for each reassignment, in order.
+    Reassigned(Vec<Result<(), Refusal>>),
+}

@@ -1,0 +1,209 @@
+//! The replicated state of the cluster: its nodes, its topics, and where every Raft group lives.
+//!
+//! A command is first decided, reading only, into a list of edits that cannot fail. So a refused
+//! command changes nothing, and a dry run is the same code as the real one.
+
+mod command;
+mod moves;
+mod node_commands;
+mod replicas;
+mod topic_commands;
+mod topics;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+pub use command::{Applied, Command, Layout, Moved, Reassignment, Unit};
+use esker_segment::{ClusterId, NodeId, PartitionId, TopicId};
+pub use replicas::Placement;
+use serde::{Deserialize, Serialize};
+pub use topics::{Load, Topic, Topics};
+
+use crate::settings::{Overrides, TopicSettings};
+use crate::{Reason, Refusal};
+
+/// How many Raft groups hold consumer groups.
+pub const SHARDS: u16 = 4;
+pub const NODES_MAX: usize = 256;
+/// Counts deleted topics too, until their objects are gone.
+pub const TOPICS_MAX: usize = 100_000;
+/// Over all topics.
+pub const PARTITIONS_MAX: usize = 100_000;
+pub const REPLICAS_MAX: usize = 9;
+pub const REPLICAS_DEFAULT: usize = 3;
+
+/// The shard that holds a consumer group. Stored state depends on it, so it can never change.
+pub fn shard_of(group_id: &str) -> usize {
+    crc32fast::hash(group_id.as_bytes()) as usize % usize::from(SHARDS)
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Catalog {
+    /// Rises with every command that changes something.
+    pub version: u64,
+    pub identity: Option<Identity>,
+    pub nodes: BTreeMap<NodeId, Node>,
+    /// The last incarnation of each removed node, which may not register again.
+    pub removed: BTreeMap<NodeId, u32>,
+    pub topics: Topics,
+    /// Deleted topics whose objects may still be in the store.
+    pub deleted: BTreeMap<TopicId, Tombstone>,
+    pub shards: Vec<Placement>,
+    pub next_producer_id: i64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Identity {
+    pub cluster: ClusterId,
+    /// Which owner of the store's prefix this cluster is.
+    pub generation: u32,
+    /// A leader epoch is this plus the Raft term.
+    pub epoch_base: i32,
+    pub has_store: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Node {
+    /// Changes when the node has lost its disk.
+    pub incarnation: u32,
+    pub host: String,
+    pub port: u16,
+    pub peer_address: Option<String>,
+    pub rack: Option<String>,
+    pub draining: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Tombstone {
+    pub partitions: i32,
+    pub tiered_ever: bool,
+}
+
+enum Edit {
+    Identify(Identity),
+    PutNode(NodeId, Node),
+    RemoveNode(NodeId),
+    AddTopic(Topic),
+    DeleteTopic(TopicId),
+    ForgetDeleted(TopicId),
+    Configure(TopicId, Overrides),
+    Place(Unit, Placement),
+    NextProducerId(i64),
+}
+
+type Edits = Vec<Edit>;
+
+impl Catalog {
+    pub fn apply(&mut self, command: Command) -> Result<Applied, Refusal> {
+        let (applied, edits) = self.decide(&command)?;
+        self.version += u64::from(!edits.is_empty());
+        edits.into_iter().for_each(|edit| self.edit(edit));
+        Ok(applied)
+    }
+
+    /// What [`Catalog::apply`] would answer.
+    pub fn check(&self, command: &Command) -> Result<Applied, Refusal> {
+        Ok(self.decide(command)?.0)
+    }
+
+    pub fn has_store(&self) -> bool {
+        self.identity.is_some_and(|identity| identity.has_store)
+    }
+
+    pub fn settings(&self, topic: &Topic) -> TopicSettings {
+        topic.overrides.resolve(self.has_store())
+    }
+
+    pub fn placement(&self, unit: Unit) -> Option<&Placement> {
+        match unit {
+            Unit::Partition(id) => self.topics.by_id(id.topic)?.partition(id.index),
+            Unit::Shard(index) => self.shards.get(usize::from(index)),
+        }
+    }
+
+    /// Every Raft group: the shards, then the partitions.
+    pub fn units(&self) -> impl Iterator<Item = (Unit, &Placement)> {
+        let partitions = self.topics.iter().flat_map(|topic| {
+            let unit = |index| Unit::Partition(PartitionId { topic: topic.id, index });
+            (0..).map(unit).zip(&topic.partitions)
+        });
+        (0..SHARDS).map(Unit::Shard).zip(&self.shards).chain(partitions)
+    }
+
+    fn decide(&self, command: &Command) -> Result<(Applied, Edits), Refusal> {
+        let edits = match (command, self.identity) {
+            (Command::Found { identity, id, node }, _) => self.found(*identity, *id, node)?,
+            (_, None) => return Err(Reason::NotFounded.because("The cluster is still forming.")),
+            (Command::AttachStore, Some(identity)) => self.attach_store(identity),
+            (Command::Register { id, node }, _) => self.register(*id, node)?,
+            (Command::Drain { node, draining }, _) => self.drain(*node, *draining)?,
+            (Command::Remove { node }, _) => self.remove(*node)?,
+            (Command::CreateTopic { id, name, layout, settings }, _) => {
+                return self.create_topic(*id, name, layout, settings);
+            }
+            (Command::DeleteTopic(id), _) => vec![Edit::DeleteTopic(self.topic(*id)?.id)],
+            (Command::ForgetDeleted(id), _) => {
+                Vec::from_iter(self.deleted.contains_key(id).then_some(Edit::ForgetDeleted(*id)))
+            }
+            (Command::AlterSettings { topic, replace, alterations }, _) => {
+                self.alter_settings(self.topic(*topic)?, *replace, alterations)?
+            }
+            (Command::AddPartitions { topic, total, assignment }, _) => {
+                self.add_partitions(self.topic(*topic)?, *total, assignment.as_deref())?
+            }
+            (Command::AllocateProducerIds { count }, _) => return self.producer_ids(*count),
+            (Command::Reassign(reassignments), _) => return Ok(self.reassign(reassignments)),
+            (Command::Moved(moves), _) => self.end_moves(moves),
+        };
+        Ok((Applied::Done, edits))
+    }
+
+    fn attach_store(&self, identity: Identity) -> Edits {
+        if identity.has_store {
+            return Vec::new();
+        }
+        let now_tiered = self.topics.iter().filter(|it| it.overrides.resolve(true).remote_storage);
+        let mut edits = vec![Edit::Identify(Identity { has_store: true, ..identity })];
+        edits.extend(now_tiered.map(|topic| Edit::Configure(topic.id, topic.overrides.clone())));
+        edits
+    }
+
+    fn producer_ids(&self, count: u32) -> Result<(Applied, Edits), Refusal> {
+        let end = self.next_producer_id.checked_add(count.into());
+        let end = end.ok_or_else(|| Reason::Limit.because("No producer ids are left."))?;
+        Ok((Applied::ProducerIds(self.next_producer_id..end), vec![Edit::NextProducerId(end)]))
+    }
+
+    fn edit(&mut self, edit: Edit) {
+        match edit {
+            Edit::Identify(identity) => self.identity = Some(identity),
+            Edit::PutNode(id, node) => {
+                self.nodes.insert(id, node);
+            }
+            Edit::RemoveNode(id) => {
+                self.removed.extend(self.nodes.remove(&id).map(|node| (id, node.incarnation)));
+            }
+            Edit::AddTopic(topic) => self.topics.insert(Arc::new(topic)),
+            Edit::DeleteTopic(id) => self.deleted.extend(self.topics.remove(id).map(|topic| {
+                let partitions = topic.partitions.len() as i32;
+                (id, Tombstone { partitions, tiered_ever: topic.tiered_ever })
+            })),
+            Edit::ForgetDeleted(id) => {
+                self.deleted.remove(&id);
+            }
+            Edit::Configure(id, overrides) => {
+                self.topics.configure(id, overrides, self.has_store());
+            }
+            Edit::Place(Unit::Partition(id), placement) => {
+                self.topics.place(id.topic, id.index as usize, placement);
+            }
+            Edit::Place(Unit::Shard(index), placement) => {
+                match self.shards.get_mut(usize::from(index)) {
+                    Some(shard) => *shard = placement,
+                    None => self.shards.push(placement),
+                }
+            }
+            Edit::NextProducerId(next) => self.next_producer_id = next,
+        }
+    }
+}

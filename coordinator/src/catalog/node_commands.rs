@@ -1,0 +1,82 @@
+//! Founding the cluster, and nodes joining and leaving it.
+
+use esker_segment::NodeId;
+
+use super::{Catalog, Edit, Edits, Identity, NODES_MAX, Node, Placement, SHARDS, Unit};
+use crate::{Reason, Refusal, placement};
+
+impl Catalog {
+    pub(super) fn found(&self, new: Identity, id: NodeId, node: &Node) -> Result<Edits, Refusal> {
+        match self.identity {
+            Some(Identity { cluster, .. }) if cluster == new.cluster => return Ok(Vec::new()),
+            Some(Identity { cluster, .. }) => {
+                let message = format!("This is already cluster {cluster}.");
+                return Err(Reason::OtherCluster.because(message));
+            }
+            None => {}
+        }
+        let founders = vec![(id, node.incarnation)];
+        let shard = Placement { founders, ..Placement::settled(vec![id]) };
+        let mut edits = self.register(id, node)?;
+        edits.push(Edit::Identify(new));
+        edits.extend((0..SHARDS).map(|index| Edit::Place(Unit::Shard(index), shard.clone())));
+        Ok(edits)
+    }
+
+    pub(super) fn register(&self, id: NodeId, node: &Node) -> Result<Edits, Refusal> {
+        if id.0 < 0 {
+            return Err(Reason::InvalidRequest.because(format!("Node id {id} is negative.")));
+        }
+        if self.removed.get(&id) == Some(&node.incarnation) {
+            return Err(Reason::UnknownNode.because(format!(
+                "Node {id} was removed from the cluster. It can join with an empty data directory."
+            )));
+        }
+        let known = self.nodes.get(&id);
+        if known.is_none() && self.nodes.len() >= NODES_MAX {
+            return Err(Reason::Limit.because(format!("A cluster has at most {NODES_MAX} nodes.")));
+        }
+        Ok(self.put_node(id, Node { draining: known.unwrap_or(node).draining, ..node.clone() }))
+    }
+
+    pub(super) fn drain(&self, id: NodeId, draining: bool) -> Result<Edits, Refusal> {
+        let node = self.node(id)?;
+        if draining && self.nodes.iter().all(|(other, node)| *other == id || node.draining) {
+            let message = format!("Node {id} is the last one that takes replicas.");
+            return Err(Reason::InvalidRequest.because(message));
+        }
+        Ok(self.put_node(id, Node { draining, ..node.clone() }))
+    }
+
+    pub(super) fn remove(&self, id: NodeId) -> Result<Edits, Refusal> {
+        self.node(id)?;
+        let shards = self.shards.iter().filter(|shard| shard.is_held_by(id)).count();
+        match self.topics.load(id).held + shards {
+            0 => Ok(vec![Edit::RemoveNode(id)]),
+            held => Err(Reason::InvalidRequest
+                .because(format!("Node {id} still holds {held} replica(s): drain it first."))),
+        }
+    }
+
+    pub(crate) fn node(&self, id: NodeId) -> Result<&Node, Refusal> {
+        let unknown = || Reason::UnknownNode.because(format!("There is no node {id}."));
+        self.nodes.get(&id).ok_or_else(unknown)
+    }
+
+    /// Also widens the shards, if the node makes room for that.
+    fn put_node(&self, id: NodeId, node: Node) -> Edits {
+        if self.nodes.get(&id) == Some(&node) {
+            return Vec::new();
+        }
+        let mut nodes = self.nodes.clone();
+        nodes.insert(id, node.clone());
+        let targets = placement::widen_shards(&nodes, &self.shards);
+        let mut edits = vec![Edit::PutNode(id, node)];
+        for ((index, shard), target) in (0..SHARDS).zip(&self.shards).zip(targets) {
+            if target != shard.destination() {
+                edits.push(Edit::Place(Unit::Shard(index), shard.aimed_at(target)));
+            }
+        }
+        edits
+    }
+}

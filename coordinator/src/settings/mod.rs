@@ -1,0 +1,243 @@
+//! Topic settings: checking them, altering them, describing them and resolving them to types.
+
+mod table;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+pub use table::{ConfigType, SETTINGS, Setting};
+use table::{REMOTE_STORAGE, UNSUPPORTED, Values};
+
+use crate::{Reason, Refusal};
+
+/// What a topic's settings come to. `None` is no limit.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct TopicSettings {
+    pub retention_ms: Option<u64>,
+    pub retention_bytes: Option<u64>,
+    pub local_retention_ms: Option<u64>,
+    pub local_retention_bytes: Option<u64>,
+    pub remote_storage: bool,
+    pub segment_bytes: u64,
+    pub segment_ms: u64,
+    pub fragment_bytes: u64,
+    pub fragment_ms: u64,
+    pub write_caching: bool,
+    pub max_message_bytes: usize,
+    pub timestamp_type: TimestampType,
+    pub timestamp_before_max_ms: i64,
+    pub timestamp_after_max_ms: i64,
+    pub min_insync_replicas: usize,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum TimestampType {
+    #[default]
+    CreateTime,
+    LogAppendTime,
+}
+
+/// The settings that were given for a topic, checked and in their plainest spelling.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct Overrides(BTreeMap<String, String>);
+
+/// One step of IncrementalAlterConfigs. CreateTopics and AlterConfigs are lists of `Set`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Alteration {
+    pub name: String,
+    pub operation: Operation,
+    pub value: Option<String>,
+}
+
+impl Alteration {
+    pub fn set(name: &str, value: Option<&str>) -> Self {
+        Self { name: name.to_owned(), operation: Operation::Set, value: value.map(str::to_owned) }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Operation {
+    Set,
+    Delete,
+    Append,
+    Subtract,
+}
+
+impl TryFrom<i8> for Operation {
+    type Error = Refusal;
+
+    fn try_from(code: i8) -> Result<Self, Refusal> {
+        match code {
+            0 => Ok(Self::Set),
+            1 => Ok(Self::Delete),
+            2 => Ok(Self::Append),
+            3 => Ok(Self::Subtract),
+            _ => Err(Reason::InvalidRequest.because(format!("Unknown config operation {code}."))),
+        }
+    }
+}
+
+/// One row of DescribeConfigs.
+#[derive(Clone, Copy, Debug)]
+pub struct Described<'a> {
+    pub setting: &'static Setting,
+    pub value: &'a str,
+    pub default: &'static str,
+    pub overridden: bool,
+}
+
+impl Described<'_> {
+    pub const SOURCE_TOPIC: i8 = 1;
+    pub const SOURCE_DEFAULT: i8 = 5;
+
+    /// Kafka's `config_source`.
+    pub fn source(&self) -> i8 {
+        if self.overridden { Self::SOURCE_TOPIC } else { Self::SOURCE_DEFAULT }
+    }
+}
+
+impl Overrides {
+    pub fn iter(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.0.iter().map(|(name, value)| (name.as_str(), value.as_str()))
+    }
+
+    /// Every setting with the value in force.
+    pub fn describe(&self, has_store: bool) -> impl Iterator<Item = Described<'_>> {
+        SETTINGS.iter().map(move |setting| {
+            let given = self.0.get(setting.name).map(String::as_str);
+            let default = setting.default(has_store);
+            Described {
+                setting,
+                value: given.unwrap_or(default),
+                default,
+                overridden: given.is_some(),
+            }
+        })
+    }
+
+    pub fn resolve(&self, has_store: bool) -> TopicSettings {
+        let mut settings = TopicSettings::default();
+        for Described { setting, value, default, .. } in self.describe(has_store) {
+            // A value that only a later release understands leaves the default in force.
+            if setting.read(value, &mut settings).is_err() {
+                setting.read(default, &mut settings).expect("defaults are within their bounds");
+            }
+        }
+        settings
+    }
+
+    /// These overrides after all of `alterations`, or the first reason why not.
+    pub fn altered(&self, alterations: &[Alteration], has_store: bool) -> Result<Self, Refusal> {
+        let mut altered = self.0.clone();
+        let mut seen = BTreeSet::new();
+        for Alteration { name, operation, value } in alterations {
+            if !seen.insert(name) {
+                return Err(Reason::InvalidRequest.because(format!("{name} is given twice.")));
+            }
+            // Kafka's reassignment tool deletes throttles that it never set.
+            if *operation == Operation::Delete
+                && (altered.remove(name).is_some() || advice(name).is_some())
+            {
+                continue;
+            }
+            let setting = Setting::named(name)?;
+            let current = altered.get(name).map_or(setting.default(has_store), String::as_str);
+            let value = match (operation, value) {
+                (Operation::Delete, _) => continue,
+                (_, None) => return Err(invalid(format!("{name} needs a value, not null."))),
+                (Operation::Set, Some(value)) => value.clone(),
+                _ if setting.config_type != ConfigType::List => {
+                    return Err(invalid(format!(
+                        "Can't append to or subtract from {name}, because it is not a list."
+                    )));
+                }
+                (Operation::Append, Some(value)) => format!("{current},{value}"),
+                (Operation::Subtract, Some(value)) => {
+                    let kept = items(current).filter(|item| items(value).all(|it| it != *item));
+                    kept.collect::<Vec<_>>().join(",")
+                }
+            };
+            let value = setting.read(&value, &mut TopicSettings::default()).map_err(|rule| {
+                invalid(format!("Invalid value {value:.100} for configuration {name}: {rule}."))
+            })?;
+            if name == REMOTE_STORAGE && value == "true" && !has_store {
+                return Err(invalid(format!(
+                    "{name}=true needs an object store, and this cluster has none: \
+                     start it with --object-store."
+                )));
+            }
+            altered.insert(name.clone(), value);
+        }
+        Ok(Self(altered))
+    }
+}
+
+impl Setting {
+    pub fn named(name: &str) -> Result<&'static Setting, Refusal> {
+        if let Some(setting) = SETTINGS.iter().find(|setting| setting.name == name) {
+            return Ok(setting);
+        }
+        if let Some(advice) = advice(name) {
+            return Err(invalid(format!("{name} is not supported: {advice}.")));
+        }
+        let name = format!("{name:.100}");
+        let names = SETTINGS.iter().map(|setting| setting.name);
+        let nearest = names.min_by_key(|known| strsim::damerau_levenshtein(known, &name));
+        let nearest = nearest.unwrap_or_default();
+        Err(invalid(format!("Unknown topic config name: {name}. Did you mean {nearest}?")))
+    }
+
+    pub fn default(&self, has_store: bool) -> &'static str {
+        if self.name == REMOTE_STORAGE && !has_store { "false" } else { self.default }
+    }
+
+    /// Stores `text` in `settings`. Returns its plainest spelling, or the rule that it breaks.
+    fn read(&self, text: &str, settings: &mut TopicSettings) -> Result<String, String> {
+        let text = self.config_type.plain(text.trim())?;
+        match self.values {
+            Values::Number(min, max, store) => match text.parse() {
+                Ok(number) if number < min => return Err(format!("it must be at least {min}")),
+                Ok(number) if number <= max => store(settings, number),
+                _ => return Err(format!("it must be at most {max}")),
+            },
+            Values::Boolean(store) => store(settings, text == "true"),
+            Values::Word(words, store) if words.contains(&&*text) => store(settings, &text),
+            Values::Word(words, _) => return Err(format!("it must be {}", words.join(" or "))),
+            Values::Fixed(_) if text == self.default => {}
+            Values::Fixed(why) => return Err(format!("only {} is supported: {why}", self.default)),
+        }
+        Ok(text)
+    }
+}
+
+impl ConfigType {
+    fn plain(self, text: &str) -> Result<String, &'static str> {
+        Ok(match self {
+            Self::Boolean => {
+                let on = text.to_ascii_lowercase().parse::<bool>();
+                on.or(Err("it must be true or false"))?.to_string()
+            }
+            Self::Int | Self::Long => {
+                text.parse::<i64>().or(Err("it must be a whole number of 64 bits"))?.to_string()
+            }
+            Self::String => text.to_owned(),
+            Self::List => {
+                let mut seen = BTreeSet::new();
+                items(text).filter(|item| seen.insert(*item)).collect::<Vec<_>>().join(",")
+            }
+        })
+    }
+}
+
+fn items(list: &str) -> impl Iterator<Item = &str> {
+    list.split(',').map(str::trim).filter(|item| !item.is_empty())
+}
+
+fn advice(name: &str) -> Option<&'static str> {
+    UNSUPPORTED.iter().find(|(names, _)| names.contains(&name)).map(|(_, advice)| *advice)
+}
+
+fn invalid(message: String) -> Refusal {
+    Reason::InvalidSetting.because(message)
+}

@@ -1,0 +1,258 @@
+//! Every topic setting: its name, type, default, bounds and meaning.
+
+use super::{TimestampType, TopicSettings};
+
+/// A setting's type, numbered as DescribeConfigs numbers it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(i8)]
+pub enum ConfigType {
+    Boolean = 1,
+    String = 2,
+    Int = 3,
+    Long = 5,
+    List = 7,
+}
+
+/// The values that a setting takes, and where each goes in [`TopicSettings`].
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Values {
+    /// From the first number to the second, inclusive.
+    Number(i64, i64, fn(&mut TopicSettings, i64)),
+    Boolean(fn(&mut TopicSettings, bool)),
+    Word(&'static [&'static str], fn(&mut TopicSettings, &str)),
+    /// Only the default, for the reason given.
+    Fixed(&'static str),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Setting {
+    pub name: &'static str,
+    pub config_type: ConfigType,
+    pub(super) default: &'static str,
+    pub(super) values: Values,
+    pub doc: &'static str,
+}
+
+pub(super) const REMOTE_STORAGE: &str = "remote.storage.enable";
+
+const KIB: i64 = 1 << 10;
+const MIB: i64 = 1 << 20;
+const GIB: i64 = 1 << 30;
+const INT_MAX: i64 = i32::MAX as i64;
+
+fn limit(value: i64) -> Option<u64> {
+    u64::try_from(value).ok()
+}
+
+fn local_limit(value: i64, total: Option<u64>) -> Option<u64> {
+    if value == -2 { total } else { limit(value) }
+}
+
+/// Settings resolve in this order, so a `local.retention.*` follows its `retention.*`.
+pub static SETTINGS: &[Setting] = &[
+    Setting {
+        name: "retention.ms",
+        config_type: ConfigType::Long,
+        default: "604800000",
+        values: Values::Number(-1, i64::MAX, |to, ms| to.retention_ms = limit(ms)),
+        doc: "How long records are kept, in either tier. -1 is for ever.",
+    },
+    Setting {
+        name: "retention.bytes",
+        config_type: ConfigType::Long,
+        default: "-1",
+        values: Values::Number(i64::MIN, i64::MAX, |to, bytes| to.retention_bytes = limit(bytes)),
+        doc: "How much each partition keeps, over both tiers. -1 is no limit.",
+    },
+    Setting {
+        name: "local.retention.ms",
+        config_type: ConfigType::Long,
+        default: "86400000",
+        values: Values::Number(-2, i64::MAX, |to, ms| {
+            to.local_retention_ms = local_limit(ms, to.retention_ms);
+        }),
+        doc: "How long uploaded records stay on disk. -1 is no limit; -2 follows retention.ms.",
+    },
+    Setting {
+        name: "local.retention.bytes",
+        config_type: ConfigType::Long,
+        default: "-2",
+        values: Values::Number(-2, i64::MAX, |to, bytes| {
+            to.local_retention_bytes = local_limit(bytes, to.retention_bytes);
+        }),
+        doc: "How much of a tiered partition stays on disk. -1 is no limit; -2 follows \
+              retention.bytes.",
+    },
+    Setting {
+        name: REMOTE_STORAGE,
+        config_type: ConfigType::Boolean,
+        default: "true",
+        values: Values::Boolean(|to, on| to.remote_storage = on),
+        doc: "Whether records are uploaded to the object store. Turning it off only stops uploads.",
+    },
+    Setting {
+        name: "segment.bytes",
+        config_type: ConfigType::Int,
+        default: "134217728",
+        values: Values::Number(MIB, INT_MAX, |to, bytes| to.segment_bytes = bytes as u64),
+        doc: "The size at which a segment file rolls.",
+    },
+    Setting {
+        name: "segment.ms",
+        config_type: ConfigType::Long,
+        default: "604800000",
+        values: Values::Number(1, i64::MAX, |to, ms| to.segment_ms = ms as u64),
+        doc: "The age at which a segment file rolls.",
+    },
+    Setting {
+        name: "fragment.bytes",
+        config_type: ConfigType::Int,
+        default: "67108864",
+        values: Values::Number(64 * KIB, GIB, |to, bytes| to.fragment_bytes = bytes as u64),
+        doc: "The size at which records are cut into an object and uploaded.",
+    },
+    Setting {
+        name: "fragment.ms",
+        config_type: ConfigType::Long,
+        default: "300000",
+        values: Values::Number(100, i64::MAX, |to, ms| to.fragment_ms = ms as u64),
+        doc: "The longest that a record waits for its upload to begin.",
+    },
+    Setting {
+        name: "write.caching",
+        config_type: ConfigType::Boolean,
+        default: "false",
+        values: Values::Boolean(|to, on| to.write_caching = on),
+        doc: "Acknowledge from a majority's page cache, without waiting for their disks to sync.",
+    },
+    Setting {
+        name: "max.message.bytes",
+        config_type: ConfigType::Int,
+        default: "1048588",
+        values: Values::Number(0, INT_MAX, |to, bytes| to.max_message_bytes = bytes as usize),
+        doc: "The largest record batch that a producer may send, after compression.",
+    },
+    Setting {
+        name: "message.timestamp.type",
+        config_type: ConfigType::String,
+        default: "CreateTime",
+        values: Values::Word(&["CreateTime", "LogAppendTime"], |to, word| {
+            to.timestamp_type = match word {
+                "CreateTime" => TimestampType::CreateTime,
+                _ => TimestampType::LogAppendTime,
+            };
+        }),
+        doc: "Whether a record carries the producer's time or the leader's.",
+    },
+    Setting {
+        name: "message.timestamp.before.max.ms",
+        config_type: ConfigType::Long,
+        default: "9223372036854775807",
+        values: Values::Number(0, i64::MAX, |to, ms| to.timestamp_before_max_ms = ms),
+        doc: "How far a producer's timestamp may lie behind the leader's clock.",
+    },
+    Setting {
+        name: "message.timestamp.after.max.ms",
+        config_type: ConfigType::Long,
+        default: "3600000",
+        values: Values::Number(0, i64::MAX, |to, ms| to.timestamp_after_max_ms = ms),
+        doc: "How far a producer's timestamp may lie ahead of the leader's clock.",
+    },
+    Setting {
+        name: "min.insync.replicas",
+        config_type: ConfigType::Int,
+        default: "1",
+        values: Values::Number(1, INT_MAX, |to, count| to.min_insync_replicas = count as usize),
+        doc: "The fewest in-sync replicas that acks=all accepts. A majority is always needed.",
+    },
+    Setting {
+        name: "cleanup.policy",
+        config_type: ConfigType::List,
+        default: "delete",
+        values: Values::Fixed(NO_COMPACTION),
+        doc: "Records leave by retention.",
+    },
+    Setting {
+        name: "compression.type",
+        config_type: ConfigType::String,
+        default: "producer",
+        values: Values::Fixed(NO_RECOMPRESSION),
+        doc: "Batches keep the producer's compression.",
+    },
+    Setting {
+        name: "unclean.leader.election.enable",
+        config_type: ConfigType::Boolean,
+        default: "false",
+        values: Values::Fixed("a replica that lacks acknowledged records never leads"),
+        doc: "Only a replica with every committed record can lead.",
+    },
+    Setting {
+        name: "preallocate",
+        config_type: ConfigType::Boolean,
+        default: "false",
+        values: Values::Fixed("a segment file grows with its traffic"),
+        doc: "Segment files are not made at their full size.",
+    },
+    Setting {
+        name: "segment.jitter.ms",
+        config_type: ConfigType::Long,
+        default: "0",
+        values: Values::Fixed("segments roll by segment.ms and segment.bytes alone"),
+        doc: "Nothing random is taken off segment.ms.",
+    },
+    Setting {
+        name: "remote.log.copy.disable",
+        config_type: ConfigType::Boolean,
+        default: "false",
+        values: Values::Fixed("set remote.storage.enable=false to stop uploads"),
+        doc: "Uploads follow remote.storage.enable alone.",
+    },
+    Setting {
+        name: "remote.log.delete.on.disable",
+        config_type: ConfigType::Boolean,
+        default: "false",
+        values: Values::Fixed("lower retention.ms to remove uploaded records"),
+        doc: "Stopping uploads deletes nothing.",
+    },
+];
+
+const NO_COMPACTION: &str = "Esker does not compact; limit a topic with retention.ms";
+const NO_RECOMPRESSION: &str = "batches are stored as sent; set compression on the producer";
+
+/// Kafka's other topic settings, and what to do without them.
+pub(super) static UNSUPPORTED: &[(&[&str], &str)] = &[
+    (
+        &["flush.messages", "flush.ms"],
+        "every acknowledged write is synced; set write.caching=true to relax that",
+    ),
+    (
+        &[
+            "delete.retention.ms",
+            "max.compaction.lag.ms",
+            "min.cleanable.dirty.ratio",
+            "min.compaction.lag.ms",
+        ],
+        NO_COMPACTION,
+    ),
+    (
+        &["compression.gzip.level", "compression.lz4.level", "compression.zstd.level"],
+        NO_RECOMPRESSION,
+    ),
+    (
+        &["index.interval.bytes", "segment.index.bytes"],
+        "indexes size themselves; segment.bytes bounds a segment",
+    ),
+    (&["file.delete.delay.ms"], "a file goes once it is due; local.retention.ms keeps it longer"),
+    (
+        &["follower.replication.throttled.replicas", "leader.replication.throttled.replicas"],
+        "a new replica copies only what is not yet uploaded; reassign without a throttle",
+    ),
+    (
+        &["message.downconversion.enable", "message.format.version"],
+        "batches are always in format 2; use a client for Kafka 0.11 or later",
+    ),
+    (
+        &["message.timestamp.difference.max.ms"],
+        "use message.timestamp.before.max.ms and message.timestamp.after.max.ms",
+    ),
+];
