@@ -5,6 +5,8 @@
 //! test can pause.
 
 mod clock;
+pub mod disk;
+pub mod network;
 mod random;
 
 pub use clock::{Clock, SystemClock};

@@ -1,5 +1,27 @@
-//! One replica's local log, and the journal that makes it durable.
+//! One replica's local log, and the journal that makes all of a node's logs durable.
+//!
+//! In Raft indexes, and so in offsets, a log keeps
+//!
+//! ```text
+//! start <= checkpoint.base <= checkpoint.applied <= durable <= end
+//! ```
+//!
+//! Entries before `start` were evicted, those before `base` may be, and those before `applied` are
+//! committed. A crash at any moment loses only entries past `durable`, and only as a suffix.
 
+mod epochs;
+mod journal;
+mod log;
+#[cfg(test)]
+mod model;
 mod producers;
+mod read;
+mod recover;
+mod state;
 
-pub use producers::{PRODUCERS_MAX, Producer, Producers, Sequence};
+pub use epochs::Epochs;
+pub use journal::Journal;
+pub use log::Log;
+pub use producers::{Producer, Producers, Sequence};
+pub use read::{Found, Summary};
+pub use state::{Checkpoint, Vote};

@@ -5,6 +5,8 @@
 
 pub mod batch;
 pub mod envelope;
+mod file;
 mod names;
 
+pub use file::{Cursor, Damage, Entry, Extent, Payload, Position, Segment};
 pub use names::{ClusterId, NodeId, Offset, PartitionId, Term, TopicId};

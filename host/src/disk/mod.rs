@@ -1,0 +1,61 @@
+//! Files. Every call blocks, and nothing is durable until it is synced.
+
+mod memory;
+mod system;
+
+use std::io::{self, IoSlice};
+use std::ops::Range;
+use std::os::fd::BorrowedFd;
+use std::path::Path;
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+pub use memory::MemoryDisk;
+pub use system::SystemDisk;
+
+/// A file system.
+pub trait Disk: Send + Sync + 'static {
+    /// Makes a file that must not exist yet.
+    fn create(&self, path: &Path) -> io::Result<Arc<dyn File>>;
+    fn open(&self, path: &Path) -> io::Result<Arc<dyn File>>;
+    /// Whoever has the file open can still read it.
+    fn remove(&self, path: &Path) -> io::Result<()>;
+    /// Makes a directory and any missing parents.
+    fn create_directory(&self, path: &Path) -> io::Result<()>;
+    /// Removes a directory and all that it holds.
+    fn remove_directory(&self, path: &Path) -> io::Result<()>;
+    /// The names in a directory, sorted.
+    fn list(&self, directory: &Path) -> io::Result<Vec<String>>;
+    /// Makes the names in a directory durable.
+    fn sync_directory(&self, path: &Path) -> io::Result<()>;
+    fn space(&self, path: &Path) -> io::Result<Space>;
+}
+
+/// An open file. It never shrinks, which is what makes it safe to map and to send from.
+pub trait File: Send + Sync + 'static {
+    /// Writes all of `parts`, end to end.
+    fn write_at(&self, parts: &mut [IoSlice<'_>], position: u64) -> io::Result<()>;
+    /// Fills `buffer` with a copy.
+    fn read_at(&self, buffer: &mut [u8], position: u64) -> io::Result<()>;
+    /// Reads without a copy. The caller must not write to `range` while it holds the result.
+    fn map(&self, range: Range<u64>) -> io::Result<Bytes>;
+    fn size_bytes(&self) -> u64;
+    fn sync(&self) -> io::Result<()>;
+    /// What `sendfile` reads from, where the kernel knows the file.
+    fn descriptor(&self) -> Option<BorrowedFd<'_>>;
+}
+
+/// The room on a file system.
+#[derive(Clone, Copy, Debug)]
+pub struct Space {
+    pub total_bytes: u64,
+    pub free_bytes: u64,
+}
+
+/// A range of a file, on its way to a socket.
+#[derive(Clone)]
+pub struct FileRange {
+    pub file: Arc<dyn File>,
+    pub range: Range<u64>,
+}

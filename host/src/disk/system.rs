@@ -1,0 +1,146 @@
+//! The operating system's files: written with `pwritev`, so that a full disk is an error and not a
+//! SIGBUS, and read through a mapping.
+
+use std::fs;
+use std::io::{self, IoSlice};
+use std::ops::Range;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use bytes::Bytes;
+use memmap2::{MmapOptions, MmapRaw};
+use parking_lot::Mutex;
+
+use super::{Disk, File, Space};
+
+/// A mapping reaches past the end of a growing file, so that it is seldom made again. That costs
+/// address space only.
+const MAPPING_BYTES_MIN: u64 = 256 << 20;
+
+/// The operating system's file system.
+pub struct SystemDisk;
+
+impl Disk for SystemDisk {
+    fn create(&self, path: &Path) -> io::Result<Arc<dyn File>> {
+        SystemFile::wrap(fs::File::create_new(path)?)
+    }
+
+    fn open(&self, path: &Path) -> io::Result<Arc<dyn File>> {
+        SystemFile::wrap(fs::File::options().read(true).write(true).open(path)?)
+    }
+
+    fn remove(&self, path: &Path) -> io::Result<()> {
+        fs::remove_file(path)
+    }
+
+    fn create_directory(&self, path: &Path) -> io::Result<()> {
+        fs::create_dir_all(path)
+    }
+
+    fn remove_directory(&self, path: &Path) -> io::Result<()> {
+        fs::remove_dir_all(path)
+    }
+
+    fn list(&self, directory: &Path) -> io::Result<Vec<String>> {
+        let mut names = fs::read_dir(directory)?
+            .map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned()))
+            .collect::<io::Result<Vec<_>>>()?;
+        names.sort();
+        Ok(names)
+    }
+
+    fn sync_directory(&self, path: &Path) -> io::Result<()> {
+        fs::File::open(path)?.sync_all()
+    }
+
+    fn space(&self, path: &Path) -> io::Result<Space> {
+        let stat = rustix::fs::statvfs(path)?;
+        Ok(Space {
+            total_bytes: stat.f_blocks * stat.f_frsize,
+            free_bytes: stat.f_bavail * stat.f_frsize,
+        })
+    }
+}
+
+struct SystemFile {
+    file: fs::File,
+    size_bytes: AtomicU64,
+    mapping: Mutex<Option<Arc<MmapRaw>>>,
+}
+
+impl SystemFile {
+    fn wrap(file: fs::File) -> io::Result<Arc<dyn File>> {
+        let size_bytes = AtomicU64::new(file.metadata()?.len());
+        Ok(Arc::new(SystemFile { file, size_bytes, mapping: Mutex::new(None) }))
+    }
+}
+
+impl File for SystemFile {
+    fn write_at(&self, mut parts: &mut [IoSlice<'_>], mut position: u64) -> io::Result<()> {
+        IoSlice::advance_slices(&mut parts, 0);
+        while !parts.is_empty() {
+            let written =
+                rustix::io::retry_on_intr(|| rustix::io::pwritev(&self.file, parts, position))?;
+            if written == 0 {
+                return Err(io::ErrorKind::WriteZero.into());
+            }
+            IoSlice::advance_slices(&mut parts, written);
+            position += written as u64;
+        }
+        self.size_bytes.fetch_max(position, Ordering::Release);
+        Ok(())
+    }
+
+    fn read_at(&self, buffer: &mut [u8], position: u64) -> io::Result<()> {
+        self.file.read_exact_at(buffer, position)
+    }
+
+    fn map(&self, range: Range<u64>) -> io::Result<Bytes> {
+        if range.start > range.end || range.end > self.size_bytes() {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        }
+        let mut current = self.mapping.lock();
+        let mapping = match current.as_ref().filter(|mapping| mapping.len() as u64 >= range.end) {
+            Some(mapping) => mapping.clone(),
+            None => {
+                let length = (range.end * 2).max(MAPPING_BYTES_MIN) as usize;
+                let mapping = MmapOptions::new().len(length).map_raw_read_only(&self.file)?;
+                current.insert(Arc::new(mapping)).clone()
+            }
+        };
+        Ok(Bytes::from_owner(Mapped { mapping, range: range.start as usize..range.end as usize }))
+    }
+
+    fn size_bytes(&self) -> u64 {
+        self.size_bytes.load(Ordering::Acquire)
+    }
+
+    fn sync(&self) -> io::Result<()> {
+        self.file.sync_data()
+    }
+
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.file.as_fd())
+    }
+}
+
+struct Mapped {
+    mapping: Arc<MmapRaw>,
+    range: Range<usize>,
+}
+
+impl AsRef<[u8]> for Mapped {
+    #[expect(unsafe_code, reason = "a mapping is read through a pointer")]
+    fn as_ref(&self) -> &[u8] {
+        // SAFETY: `map` checked that the range lies inside both the mapping and the file. The `Arc`
+        // keeps the mapping, the file never shrinks, and its callers never write to a mapped range.
+        // The data directory's lock keeps other Esker processes away.
+        unsafe {
+            let start = self.mapping.as_ptr().add(self.range.start);
+            std::slice::from_raw_parts(start, self.range.len())
+        }
+    }
+}

@@ -1,0 +1,102 @@
+//! The operating system's TCP, with `sendfile` for file ranges.
+
+use std::io::{self, IoSlice};
+use std::net::SocketAddr;
+use std::ops::Range;
+use std::os::fd::BorrowedFd;
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use rustix::net::{SendAncillaryBuffer, SendFlags};
+use tokio::io::Interest;
+use tokio::net::tcp::OwnedWriteHalf;
+use tokio::net::{TcpListener, TcpStream};
+
+use super::{Chunk, Connection, Listener, Network, Writer};
+
+/// Below this, a copy in one call with its neighbours is cheaper than a call of its own.
+const SENDFILE_BYTES_MIN: usize = 16 << 10;
+/// Linux's `IOV_MAX`.
+const SLICES_MAX: usize = 1024;
+
+/// The operating system's network.
+pub struct Tcp;
+
+#[async_trait]
+impl Network for Tcp {
+    async fn listen(&self, address: &str) -> io::Result<Box<dyn Listener>> {
+        Ok(Box::new(TcpListener::bind(address).await?))
+    }
+
+    async fn connect(&self, address: &str) -> io::Result<Connection> {
+        split(TcpStream::connect(address).await?)
+    }
+}
+
+#[async_trait]
+impl Listener for TcpListener {
+    async fn accept(&self) -> io::Result<Connection> {
+        split(TcpListener::accept(self).await?.0)
+    }
+
+    fn address(&self) -> io::Result<SocketAddr> {
+        self.local_addr()
+    }
+}
+
+fn split(stream: TcpStream) -> io::Result<Connection> {
+    stream.set_nodelay(true)?;
+    let remote = stream.peer_addr()?;
+    let (reader, writer) = stream.into_split();
+    Ok(Connection { reader: Box::new(reader), writer: Box::new(writer), remote })
+}
+
+#[async_trait]
+impl Writer for OwnedWriteHalf {
+    async fn send(&mut self, chunks: &[Chunk]) -> io::Result<()> {
+        let stream: &TcpStream = self.as_ref();
+        let mut gathered = Vec::with_capacity(chunks.len());
+        for chunk in chunks {
+            match chunk {
+                Chunk::Memory(bytes) => gathered.push(bytes.clone()),
+                Chunk::File(part) => match part.file.descriptor() {
+                    Some(file) if chunk.size_bytes() >= SENDFILE_BYTES_MIN => {
+                        send_memory(stream, &gathered, SendFlags::MORE).await?;
+                        gathered.clear();
+                        send_file(stream, file, part.range.clone()).await?;
+                    }
+                    _ => gathered.push(part.file.map(part.range.clone())?),
+                },
+            }
+        }
+        send_memory(stream, &gathered, SendFlags::empty()).await
+    }
+}
+
+async fn send_memory(stream: &TcpStream, parts: &[Bytes], flags: SendFlags) -> io::Result<()> {
+    let mut slices: Vec<_> = parts.iter().map(|part| IoSlice::new(part)).collect();
+    let mut rest = &mut slices[..];
+    IoSlice::advance_slices(&mut rest, 0);
+    while !rest.is_empty() {
+        let some = &rest[..rest.len().min(SLICES_MAX)];
+        let send = || {
+            let control = &mut SendAncillaryBuffer::default();
+            Ok(rustix::net::sendmsg(stream, some, control, flags | SendFlags::NOSIGNAL)?)
+        };
+        let sent = stream.async_io(Interest::WRITABLE, send).await?;
+        IoSlice::advance_slices(&mut rest, sent);
+    }
+    Ok(())
+}
+
+async fn send_file(stream: &TcpStream, file: BorrowedFd<'_>, range: Range<u64>) -> io::Result<()> {
+    let mut position = range.start;
+    while position < range.end {
+        let count = (range.end - position) as usize;
+        let send = || Ok(rustix::fs::sendfile(stream, file, Some(&mut position), count)?);
+        if stream.async_io(Interest::WRITABLE, send).await? == 0 {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        }
+    }
+    Ok(())
+}

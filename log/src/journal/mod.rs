@@ -1,0 +1,236 @@
+//! The node-wide seam for durability: one sync serves all who wait.
+//!
+//! A disk takes few syncs a second, however small. So small appends, to any number of files, are
+//! copied into one redo file and synced together there, and are written again from it at the next
+//! start. Large appends are written once, and synced where they lie.
+//!
+//! Redo is safe to repeat because tracked files only grow, and their names are never used twice.
+
+mod redo;
+mod tracked;
+
+use std::collections::{BTreeSet, VecDeque};
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use esker_host::disk::Disk;
+use esker_host::{Clock, Random};
+use parking_lot::{Condvar, Mutex};
+
+use redo::Redo;
+use tracked::{Completion, Turn};
+
+pub(crate) use tracked::Tracked;
+
+/// Up to this many new bytes of a file are cheaper to write twice than to sync apart.
+const REDO_BYTES_MAX: u64 = 128 << 10;
+/// Syncs of separate files overlap a little, and a slow one must not hold up the rest.
+const DIRECT_THREADS: usize = 4;
+
+/// Makes the files under one directory durable.
+pub struct Journal {
+    pub(crate) disk: Arc<dyn Disk>,
+    pub(crate) clock: Arc<dyn Clock>,
+    pub(crate) random: Random,
+    pub(crate) root: PathBuf,
+    redo: Mutex<Redo>,
+    small: Lane<Arc<Tracked>>,
+    direct: Lane<Job>,
+    /// After a failed sync the page cache may show bytes that the disk will never have.
+    failed: Mutex<BTreeSet<PathBuf>>,
+    syncs: AtomicU64,
+}
+
+enum Job {
+    Sync(Arc<Tracked>),
+    /// Sync the files that the full half of the redo file covers, so that it can be used again.
+    Retire(BTreeSet<PathBuf>),
+}
+
+struct Lane<T> {
+    queue: Mutex<VecDeque<T>>,
+    work: Condvar,
+}
+
+impl<T> Lane<T> {
+    fn new() -> Lane<T> {
+        Lane { queue: Mutex::default(), work: Condvar::new() }
+    }
+
+    fn push(&self, item: T) {
+        self.queue.lock().push_back(item);
+        self.work.notify_one();
+    }
+
+    fn wait(&self) {
+        self.work.wait_while(&mut self.queue.lock(), |queue| queue.is_empty());
+    }
+}
+
+impl Journal {
+    /// Redoes what the last process left in `root`. Nothing is synced afterwards until
+    /// [`Journal::spawn_threads`] or [`Journal::run_pending`] is called.
+    pub fn open(
+        disk: Arc<dyn Disk>,
+        clock: Arc<dyn Clock>,
+        random: Random,
+        root: &Path,
+    ) -> io::Result<Arc<Journal>> {
+        let redo = Mutex::new(Redo::recover(&*disk, &random, root)?);
+        let (small, direct) = (Lane::new(), Lane::new());
+        let (root, failed, syncs) = (root.to_owned(), Mutex::default(), AtomicU64::new(0));
+        Ok(Arc::new(Journal { disk, clock, random, root, redo, small, direct, failed, syncs }))
+    }
+
+    /// Serves syncs on threads of their own, for as long as the process lives.
+    pub fn spawn_threads(self: &Arc<Self>) -> io::Result<()> {
+        let spawn = |name: &str, work: fn(&Journal)| {
+            let journal = self.clone();
+            std::thread::Builder::new().name(name.to_owned()).spawn(move || {
+                loop {
+                    work(&journal);
+                }
+            })
+        };
+        spawn("journal", |journal| {
+            journal.small.wait();
+            journal.run_small();
+        })?;
+        for _ in 0..DIRECT_THREADS {
+            spawn("sync", |journal| {
+                journal.direct.wait();
+                journal.run_direct();
+            })?;
+        }
+        Ok(())
+    }
+
+    /// Serves all waiting syncs on this thread.
+    pub fn run_pending(&self) {
+        while self.run_small() | self.run_direct() {}
+    }
+
+    /// How many times the disk was asked to sync on behalf of a waiter.
+    pub fn syncs(&self) -> u64 {
+        self.syncs.load(Ordering::Relaxed)
+    }
+
+    /// Calls `done`, on any thread, once all that `files` hold now is durable.
+    pub(crate) fn sync<'a>(
+        &self,
+        files: impl IntoIterator<Item = &'a Arc<Tracked>>,
+        done: impl FnOnce(io::Result<()>) + Send + 'static,
+    ) {
+        let completion = Arc::new(Completion::new(done));
+        for file in files {
+            if file.enlist(&completion) {
+                self.queue(file.clone());
+            }
+        }
+    }
+
+    /// Makes a file whose name starts with `serial`, and that no earlier file had.
+    pub(crate) fn create(
+        &self,
+        directory: &Path,
+        serial: u64,
+        kind: &str,
+    ) -> io::Result<Arc<Tracked>> {
+        let path = directory.join(format!("{serial:012}-{:016x}.{kind}", self.random.u64()));
+        Ok(Tracked::new(self.disk.create(&path)?, path))
+    }
+
+    /// Opens the files of one `kind` that [`Journal::create`] made, with their serials, in order.
+    pub(crate) fn open_all(
+        &self,
+        directory: &Path,
+        kind: &str,
+    ) -> io::Result<Vec<(u64, Arc<Tracked>)>> {
+        let mut files = Vec::new();
+        for name in self.disk.list(directory)? {
+            let path = directory.join(&name);
+            let serial = name.split_once('-').and_then(|(serial, _)| serial.parse().ok());
+            if let Some(serial) = serial.filter(|_| path.extension() == Some(kind.as_ref())) {
+                if self.failed.lock().contains(&path) {
+                    let message = format!("a sync of {} failed: check the disk", path.display());
+                    return Err(io::Error::other(message));
+                }
+                files.push((serial, Tracked::new(self.disk.open(&path)?, path)));
+            }
+        }
+        Ok(files)
+    }
+
+    fn queue(&self, file: Arc<Tracked>) {
+        match file.unsynced_bytes() {
+            Some(..=REDO_BYTES_MAX) => self.small.push(file),
+            _ => self.direct.push(Job::Sync(file)),
+        }
+    }
+
+    fn run_small(&self) -> bool {
+        let files = std::mem::take(&mut *self.small.queue.lock());
+        if files.is_empty() {
+            return false;
+        }
+        let mut redo = self.redo.lock();
+        let mut turns = Vec::with_capacity(files.len());
+        for file in files {
+            let turn = file.take_turn();
+            let small = turn.range.end - turn.range.start <= 4 * REDO_BYTES_MAX;
+            if small && redo.stage(&self.root, &turn.file, turn.range.clone()) {
+                turns.push(turn);
+            } else {
+                self.direct.push(Job::Sync(turn.give_back()));
+            }
+        }
+        let committed = turns.is_empty() || self.counted(redo.commit()).is_ok();
+        if let Some(covered) = redo.rotate(&self.random) {
+            self.direct.push(Job::Retire(covered));
+        }
+        drop(redo);
+        for turn in turns {
+            // The files themselves may be fine, and can still be synced where they lie.
+            match committed {
+                true => self.finish(turn, Ok(())),
+                false => self.direct.push(Job::Sync(turn.give_back())),
+            }
+        }
+        true
+    }
+
+    fn run_direct(&self) -> bool {
+        let job = self.direct.queue.lock().pop_front();
+        match job {
+            None => return false,
+            Some(Job::Sync(file)) => {
+                let turn = file.take_turn();
+                let result = self.counted(turn.file.sync_in_place(&*self.disk));
+                if result.is_err() {
+                    self.failed.lock().insert(turn.file.path.clone());
+                }
+                self.finish(turn, result);
+            }
+            Some(Job::Retire(covered)) => match redo::sync_paths(&*self.disk, &covered) {
+                Ok(()) => self.redo.lock().retire(),
+                Err(error) => {
+                    tracing::error!(%error, "can't sync the files that the journal covers")
+                }
+            },
+        }
+        true
+    }
+
+    fn finish(&self, turn: Turn, result: io::Result<()>) {
+        if let Some(file) = turn.finish(result) {
+            self.queue(file);
+        }
+    }
+
+    fn counted(&self, result: io::Result<()>) -> io::Result<()> {
+        self.syncs.fetch_add(1, Ordering::Relaxed);
+        result
+    }
+}

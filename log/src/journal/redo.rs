@@ -1,0 +1,167 @@
+//! The redo file, in two halves that take turns.
+//!
+//! A half is overwritten in place, which syncs about twice as fast as a growing file. It is a run
+//! of envelopes. The first holds only a random salt, drawn for each turn, and tells the records of
+//! this turn from the stale ones behind them. The others:
+//!
+//! | Bytes | Field |
+//! |---|---|
+//! | 8 | salt |
+//! | 8 | position in the file |
+//! | 2 | length of the path |
+//! | n | path, relative to the data directory |
+//! | the rest | what the file holds there |
+
+use std::collections::BTreeSet;
+use std::ffi::OsStr;
+use std::io::{self, IoSlice};
+use std::ops::Range;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Component, Path, PathBuf};
+use std::sync::Arc;
+
+use bytes::Buf;
+use esker_host::Random;
+use esker_host::disk::{Disk, File};
+use esker_segment::envelope::{Format, FormatError};
+
+use super::Tracked;
+
+const RECORD: Format = Format { magic: *b"EJNL", version: 1 };
+/// A half is full past this size. It is small in tests, so that they fill it.
+const HALF_BYTES: u64 = if cfg!(test) { 2 << 10 } else { 16 << 20 };
+/// Zeros are laid ahead of the records in steps of this size.
+const STEP_BYTES: u64 = HALF_BYTES / 64;
+/// What one round may stage.
+const STAGED_BYTES_MAX: usize = 4 << 20;
+
+pub(super) struct Redo {
+    halves: [Arc<dyn File>; 2],
+    salt: [u8; 8],
+    position: u64,
+    staged: Vec<u8>,
+    /// The files that the first of `halves`, which is the one in use, has records for.
+    covered: BTreeSet<PathBuf>,
+    other_is_free: bool,
+    failed: bool,
+}
+
+impl Redo {
+    pub fn recover(disk: &dyn Disk, random: &Random, root: &Path) -> io::Result<Redo> {
+        let open = |name: &str| match disk.open(&root.join(name)) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => disk.create(&root.join(name)),
+            other => other,
+        };
+        let halves = [open("journal-0")?, open("journal-1")?];
+        disk.sync_directory(root)?;
+        let mut redone = BTreeSet::new();
+        for half in &halves {
+            replay(disk, root, &half.map(0..half.size_bytes())?, &mut redone)?;
+        }
+        sync_paths(disk, &redone)?;
+        for half in halves.iter().filter(|half| half.size_bytes() > 0) {
+            half.write_at(&mut [IoSlice::new(&[0; 4])], 0)?;
+            half.sync()?;
+        }
+        let (salt, staged, covered) = (random.u64().to_be_bytes(), Vec::new(), BTreeSet::new());
+        Ok(Redo { halves, salt, position: 0, staged, covered, other_is_free: true, failed: false })
+    }
+
+    /// Copies `range` of `file` into the next commit, or says that it can't.
+    pub fn stage(&mut self, root: &Path, file: &Tracked, range: Range<u64>) -> bool {
+        if self.failed || self.position >= HALF_BYTES || self.staged.len() >= STAGED_BYTES_MAX {
+            return false;
+        }
+        let Ok(path) = file.path.strip_prefix(root) else { return false };
+        let mut data = vec![0; (range.end - range.start) as usize];
+        if file.file.read_at(&mut data, range.start).is_err() {
+            return false;
+        }
+        if self.position == 0 && self.staged.is_empty() {
+            RECORD.wrap(&[&self.salt], &mut self.staged);
+        }
+        let path = path.as_os_str().as_bytes();
+        let (position, length) = (range.start.to_be_bytes(), (path.len() as u16).to_be_bytes());
+        RECORD.wrap(&[&self.salt, &position, &length, path, &data], &mut self.staged);
+        if !self.covered.contains(&file.path) {
+            self.covered.insert(file.path.clone());
+        }
+        true
+    }
+
+    pub fn commit(&mut self) -> io::Result<()> {
+        let (half, end) = (&self.halves[0], self.position + self.staged.len() as u64);
+        if end > half.size_bytes() {
+            self.staged.resize(self.staged.len() + STEP_BYTES as usize, 0);
+        }
+        let result = half
+            .write_at(&mut [IoSlice::new(&self.staged)], self.position)
+            .and_then(|()| half.sync());
+        if let Err(error) = &result {
+            tracing::error!(%error, "can't write the journal: small writes will be slow until a restart");
+            self.failed = true;
+        }
+        self.position = end;
+        self.staged.clear();
+        result
+    }
+
+    /// Moves to the other half if this one is full and that one is free. Returns the files to sync
+    /// before [`Redo::retire`].
+    pub fn rotate(&mut self, random: &Random) -> Option<BTreeSet<PathBuf>> {
+        (self.position >= HALF_BYTES && self.other_is_free).then(|| {
+            self.halves.swap(0, 1);
+            (self.salt, self.position, self.other_is_free) = (random.u64().to_be_bytes(), 0, false);
+            std::mem::take(&mut self.covered)
+        })
+    }
+
+    pub fn retire(&mut self) {
+        self.other_is_free = true;
+    }
+}
+
+fn replay(
+    disk: &dyn Disk,
+    root: &Path,
+    half: &[u8],
+    redone: &mut BTreeSet<PathBuf>,
+) -> io::Result<()> {
+    let (salt, mut rest) = match RECORD.open(half) {
+        Ok(opened) => opened,
+        Err(error @ FormatError::Newer { .. }) => {
+            return Err(io::Error::other(format!("can't read the journal: {error}")));
+        }
+        Err(_) => return Ok(()),
+    };
+    while let Ok((body, next)) = RECORD.open(rest) {
+        let Some((path, position, data)) = body.strip_prefix(salt).and_then(parse) else { break };
+        let path = root.join(path);
+        if let Some(file) = open_if_kept(disk, &path)? {
+            file.write_at(&mut [IoSlice::new(data)], position)?;
+            redone.insert(path);
+        }
+        rest = next;
+    }
+    Ok(())
+}
+
+fn parse(mut body: &[u8]) -> Option<(&Path, u64, &[u8])> {
+    let (position, length) = (body.try_get_u64().ok()?, body.try_get_u16().ok()?);
+    let (path, data) = body.split_at_checked(length.into())?;
+    let path = Path::new(OsStr::from_bytes(path));
+    let inside = path.components().all(|part| matches!(part, Component::Normal(_)));
+    inside.then_some((path, position, data))
+}
+
+pub(super) fn sync_paths(disk: &dyn Disk, paths: &BTreeSet<PathBuf>) -> io::Result<()> {
+    paths.iter().try_for_each(|path| open_if_kept(disk, path)?.map_or(Ok(()), |file| file.sync()))
+}
+
+/// A file's name is durable before its first record, so one that is missing was removed.
+fn open_if_kept(disk: &dyn Disk, path: &Path) -> io::Result<Option<Arc<dyn File>>> {
+    match disk.open(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        other => other.map(Some),
+    }
+}

@@ -1,0 +1,180 @@
+//! The log's changes: append, sync, truncate, roll and evict.
+
+use std::collections::VecDeque;
+use std::io::{self, IoSlice};
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use esker_segment::{Entry, Position, Segment};
+
+use crate::journal::{Journal, Tracked};
+use crate::state::{Checkpoint, StateFile, Vote};
+
+/// One replica's entries, vote and checkpoint. After any error from a change, open it again.
+pub struct Log {
+    pub(crate) journal: Arc<Journal>,
+    pub(crate) directory: PathBuf,
+    pub(crate) state: StateFile,
+    /// Never empty. Each starts where the one before ends, and the last is the active one.
+    pub(crate) segments: VecDeque<Stored>,
+    /// The files that a sync has to look at: the active one, and any left with unsynced bytes.
+    pub(crate) unsynced: Vec<Arc<Tracked>>,
+    pub(crate) next_serial: u64,
+}
+
+pub(crate) struct Stored {
+    pub segment: Segment,
+    pub tracked: Arc<Tracked>,
+}
+
+impl Stored {
+    pub fn index_path(&self) -> PathBuf {
+        self.tracked.path.with_extension("index")
+    }
+
+    pub fn remove(self, journal: &Journal) -> io::Result<()> {
+        // A segment that was never sealed has no index file.
+        journal.disk.remove(&self.index_path()).ok();
+        journal.disk.remove(&self.tracked.path)
+    }
+
+    /// Moves the index from the heap to a file. It is not synced: a torn one is rebuilt.
+    pub fn seal(&mut self, journal: &Journal) -> io::Result<()> {
+        journal.disk.remove(&self.index_path()).ok();
+        let (file, bytes) = (journal.disk.create(&self.index_path())?, self.segment.encode_index());
+        file.write_at(&mut [IoSlice::new(&bytes)], 0)?;
+        self.segment.adopt_index(file.map(0..bytes.len() as u64)?, u64::MAX);
+        Ok(())
+    }
+}
+
+impl Log {
+    /// Before the first entry that is still on disk.
+    pub fn start(&self) -> Position {
+        self.segments[0].segment.start()
+    }
+
+    /// After the last entry.
+    pub fn end(&self) -> Position {
+        self.active().end().at
+    }
+
+    pub fn vote(&self) -> Option<Vote> {
+        self.state.vote
+    }
+
+    pub fn checkpoint(&self) -> &Checkpoint {
+        &self.state.checkpoint
+    }
+
+    /// Appends `entries`, in one write for each segment that they fall in. They are readable at
+    /// once. A segment passes `segment_bytes` only for the sake of its first entry.
+    pub fn append(&mut self, mut entries: &[Entry], segment_bytes: u64) -> io::Result<()> {
+        while !entries.is_empty() {
+            let mut size_bytes = self.active().end().byte;
+            let fitting = entries.iter().take_while(|entry| {
+                size_bytes += entry.payload.bytes().len() as u64;
+                size_bytes <= segment_bytes
+            });
+            let count = fitting.count().max(usize::from(self.active().start() == self.end()));
+            if count == 0 || !self.active().is_appendable() {
+                self.roll()?;
+                continue;
+            }
+            let last = self.segments.len() - 1;
+            self.segments[last].segment.append(&entries[..count])?;
+            entries = &entries[count..];
+        }
+        Ok(())
+    }
+
+    /// Calls `done`, on any thread, once every entry so far is durable.
+    pub fn sync(&mut self, done: impl FnOnce(io::Result<()>) + Send + 'static) {
+        let active = &self.segments[self.segments.len() - 1].tracked;
+        self.unsynced.retain(|file| Arc::ptr_eq(file, active) || !file.is_durable());
+        self.journal.sync(&self.unsynced, done);
+    }
+
+    /// Calls `done`, on any thread, once the vote and the checkpoint are durable.
+    pub fn sync_state(&self, done: impl FnOnce(io::Result<()>) + Send + 'static) {
+        self.journal.sync(self.state.files(), done);
+    }
+
+    pub fn save_vote(&mut self, vote: Vote) -> io::Result<()> {
+        self.state.save_vote(&self.journal, &self.directory, vote)
+    }
+
+    /// The caller has synced the entries between `checkpoint.base` and `checkpoint.applied`.
+    pub fn save_checkpoint(&mut self, checkpoint: Checkpoint) -> io::Result<()> {
+        self.state.save_checkpoint(&self.journal, &self.directory, checkpoint)
+    }
+
+    /// Starts a new active segment.
+    pub fn roll(&mut self) -> io::Result<()> {
+        self.start_segment(self.end())
+    }
+
+    /// Forgets the entries from `index` on. The header of the next segment is what records that,
+    /// so it is durable no later than the entries that replace them.
+    pub fn truncate(&mut self, index: u64) -> io::Result<()> {
+        if index >= self.end().index {
+            return Ok(());
+        }
+        let at = self.position_at(index)?;
+        if let Some(stored) =
+            self.segments.iter_mut().rfind(|stored| stored.segment.start().index < index)
+        {
+            stored.segment.truncate(index)?;
+        }
+        self.start_segment(at)
+    }
+
+    /// Makes the log hold the base of its checkpoint, which must be durable. If it doesn't yet,
+    /// all its entries are of no use, and it starts again from there.
+    pub fn rebase(&mut self) -> io::Result<()> {
+        let base = self.checkpoint().base;
+        let inside = (self.start().index..=self.end().index).contains(&base.index);
+        if inside && self.position_at(base.index)? == base {
+            return Ok(());
+        }
+        self.start_segment(base)?;
+        self.remove_front(self.segments.len() - 1)
+    }
+
+    /// Removes the sealed segments that end by `index`, which a durable checkpoint's base has
+    /// reached. Readers keep what they hold.
+    pub fn evict(&mut self, index: u64) -> io::Result<()> {
+        let index = index.min(self.checkpoint().base.index);
+        let due = self.segments.partition_point(|stored| stored.segment.end().at.index <= index);
+        self.remove_front(due.min(self.segments.len() - 1))
+    }
+
+    fn remove_front(&mut self, count: usize) -> io::Result<()> {
+        for stored in self.segments.drain(..count) {
+            self.unsynced.retain(|file| !Arc::ptr_eq(file, &stored.tracked));
+            stored.remove(&self.journal)?;
+        }
+        Ok(())
+    }
+
+    /// Starts a segment at `at`, in place of any that start there or later.
+    pub(crate) fn start_segment(&mut self, at: Position) -> io::Result<()> {
+        let tracked = self.journal.create(&self.directory, self.next_serial, "segment")?;
+        self.next_serial += 1;
+        let now_ms = self.journal.clock.now_ms();
+        let segment = Segment::create(tracked.file.clone(), &tracked.path, at, now_ms)?;
+        let kept = self.segments.partition_point(|stored| stored.segment.start().index < at.index);
+        let replaced = self.segments.split_off(kept);
+        self.unsynced.push(tracked.clone());
+        self.segments.push_back(Stored { segment, tracked });
+        for stored in replaced {
+            self.unsynced.retain(|file| !Arc::ptr_eq(file, &stored.tracked));
+            stored.remove(&self.journal)?;
+        }
+        kept.checked_sub(1).map_or(Ok(()), |before| self.segments[before].seal(&self.journal))
+    }
+
+    pub(crate) fn active(&self) -> &Segment {
+        &self.segments[self.segments.len() - 1].segment
+    }
+}

@@ -1,0 +1,176 @@
+//! The log's queries: entries by Raft index, and batches by offset or time.
+
+use std::io;
+use std::ops::Range;
+
+use esker_segment::{Entry, Extent, Offset, Payload, Position, Segment, batch};
+
+use crate::Log;
+
+/// A record that a time query found.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Found {
+    pub offset: Offset,
+    pub timestamp_ms: i64,
+    pub leader_epoch: i32,
+}
+
+/// What retention needs to know of a segment.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Summary {
+    pub start: Position,
+    pub end: Position,
+    pub batch_bytes: u64,
+    /// The largest timestamp, or when the segment was made if its records have none.
+    pub newest_ms: i64,
+    pub created_ms: i64,
+}
+
+impl Log {
+    /// The position before entry `index`.
+    pub fn position_at(&self, index: u64) -> io::Result<Position> {
+        let at = self.last_position(|at| at.index <= index)?;
+        if at.index != index {
+            let message = format!("entry {index} is not in {}", self.directory.display());
+            return Err(io::Error::new(io::ErrorKind::NotFound, message));
+        }
+        Ok(at)
+    }
+
+    /// The last position that `holds`, which must be true of a prefix of them; or else the start.
+    pub fn last_position(&self, holds: impl Fn(&Position) -> bool) -> io::Result<Position> {
+        let segment = self.segments_from(&holds).next().unwrap_or(self.active());
+        Ok(segment.seek(|cursor| !holds(&cursor.at))?.at)
+    }
+
+    /// The entries in `indexes`, checked, until they pass `size_bytes_max`.
+    pub fn entries(&self, indexes: Range<u64>, size_bytes_max: usize) -> io::Result<Vec<Entry>> {
+        let (mut entries, mut size_bytes) = (Vec::new(), 0);
+        self.position_at(indexes.start)?;
+        for segment in self.segments_from(|at| at.index <= indexes.start) {
+            let mut cursor = segment.seek(|cursor| cursor.at.index > indexes.start)?;
+            while cursor != segment.end() {
+                if cursor.at.index >= indexes.end || size_bytes >= size_bytes_max {
+                    return Ok(entries);
+                }
+                let (entry, next) = segment.entry(cursor)?;
+                (cursor, size_bytes) = (next, size_bytes + entry.payload.bytes().len());
+                entries.push(entry);
+            }
+        }
+        Ok(entries)
+    }
+
+    /// Whole batches, from the one that holds `offsets.start`, that end by `offsets.end` and fit
+    /// in `size_bytes_max`. With `at_least_one`, the first need not fit.
+    pub fn read(
+        &self,
+        offsets: Range<Offset>,
+        size_bytes_max: u64,
+        at_least_one: bool,
+    ) -> io::Result<Vec<Extent>> {
+        let (mut extents, mut room_bytes) = (Vec::new(), size_bytes_max);
+        for segment in self.segments_from(|at| at.offset <= offsets.start) {
+            let from = segment.seek_offset(offsets.start)?;
+            let forced = (at_least_one && extents.is_empty()).then_some(from.at.index + 1);
+            let until = segment.seek(|cursor| {
+                let too_large = cursor.batch_bytes.saturating_sub(from.batch_bytes) > room_bytes;
+                cursor.at.offset > offsets.end || (too_large && Some(cursor.at.index) > forced)
+            })?;
+            segment.extents(from, until, &mut extents);
+            room_bytes =
+                room_bytes.saturating_sub(until.batch_bytes.saturating_sub(from.batch_bytes));
+            if until != segment.end() {
+                break;
+            }
+        }
+        Ok(extents)
+    }
+
+    /// The size of the batches that hold `offsets`.
+    pub fn size_bytes(&self, offsets: Range<Offset>) -> io::Result<u64> {
+        let sizes = self.segments_holding(&offsets).map(|segment| {
+            let from = match offsets.start > segment.start().offset {
+                true => segment.seek_offset(offsets.start)?.batch_bytes,
+                false => 0,
+            };
+            Ok(segment.seek_offset(offsets.end)?.batch_bytes.saturating_sub(from))
+        });
+        sizes.sum()
+    }
+
+    /// The first record in `offsets` that is stamped `timestamp_ms` or later.
+    pub fn find_time(
+        &self,
+        timestamp_ms: i64,
+        offsets: Range<Offset>,
+    ) -> io::Result<Option<Found>> {
+        for segment in self.segments_holding(&offsets) {
+            let mut cursor = segment.seek(|cursor| {
+                cursor.max_timestamp_ms >= timestamp_ms && cursor.at.offset > offsets.start
+            })?;
+            while cursor != segment.end() && cursor.at.offset < offsets.end {
+                let (entry, next) = segment.entry(cursor)?;
+                if let Payload::Batch(bytes) = &entry.payload
+                    && let Some((offset, timestamp_ms)) =
+                        batch::first_at_or_after(bytes, timestamp_ms, offsets.start)
+                            .map_err(io::Error::other)?
+                {
+                    return Ok(Some(Found {
+                        offset,
+                        timestamp_ms,
+                        leader_epoch: entry.term.0 as i32,
+                    }));
+                }
+                cursor = next;
+            }
+        }
+        Ok(None)
+    }
+
+    /// The first record in `offsets` that has their largest timestamp.
+    pub fn largest_timestamp(&self, offsets: Range<Offset>) -> io::Result<Option<Found>> {
+        let mut largest_ms = i64::MIN;
+        for segment in self.segments_holding(&offsets) {
+            let until = segment.seek_offset(offsets.end)?;
+            if segment.start().offset >= offsets.start {
+                largest_ms = largest_ms.max(until.max_timestamp_ms);
+                continue;
+            }
+            // The running maximum may come from a record before the range.
+            let mut cursor = segment.seek_offset(offsets.start)?;
+            while cursor.byte < until.byte {
+                let (entry, next) = segment.entry(cursor)?;
+                if let Payload::Batch(bytes) = &entry.payload {
+                    let found =
+                        batch::largest_timestamp(bytes, offsets.start).map_err(io::Error::other)?;
+                    largest_ms = largest_ms.max(found.map_or(i64::MIN, |(_, found_ms)| found_ms));
+                }
+                cursor = next;
+            }
+        }
+        self.find_time(largest_ms, offsets)
+    }
+
+    /// Every segment, oldest first.
+    pub fn summaries(&self) -> impl DoubleEndedIterator<Item = Summary> {
+        self.segments.iter().map(|stored| {
+            let (start, end) = (stored.segment.start(), stored.segment.end());
+            let created_ms = stored.segment.created_ms();
+            let newest_ms =
+                if end.max_timestamp_ms < 0 { created_ms } else { end.max_timestamp_ms };
+            Summary { start, end: end.at, batch_bytes: end.batch_bytes, newest_ms, created_ms }
+        })
+    }
+
+    fn segments_holding(&self, offsets: &Range<Offset>) -> impl Iterator<Item = &Segment> {
+        self.segments_from(|at| at.offset <= offsets.start)
+            .take_while(|segment| !offsets.is_empty() && segment.start().offset < offsets.end)
+    }
+
+    /// The segments from the last whose start `holds`, which must be true of a prefix of them.
+    fn segments_from(&self, holds: impl Fn(&Position) -> bool) -> impl Iterator<Item = &Segment> {
+        let count = self.segments.partition_point(|stored| holds(&stored.segment.start()));
+        self.segments.range(count.saturating_sub(1)..).map(|stored| &stored.segment)
+    }
+}

@@ -1,0 +1,153 @@
+//! A segment file: a header, then one frame for each Raft entry.
+//!
+//! Bytes are only ever appended. A segment that Raft truncates gets a logical end and is never
+//! written again, so a range that was once handed out stays valid for as long as it is held.
+
+mod extent;
+mod frame;
+mod index;
+mod read;
+
+use std::io::{self, IoSlice};
+use std::path::Path;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use esker_host::disk::File;
+use serde::{Deserialize, Serialize};
+
+use crate::envelope::{Format, FormatError};
+use extent::Shared;
+use frame::Frame;
+use index::Index;
+
+pub use extent::{Damage, Extent};
+pub use frame::{Cursor, Entry, Payload, Position};
+
+const HEADER: Format = Format { magic: *b"ESEG", version: 1 };
+
+#[derive(Serialize, Deserialize)]
+struct FileHeader {
+    start: Position,
+    created_ms: i64,
+}
+
+/// One segment file, with its index.
+pub struct Segment {
+    shared: Arc<Shared>,
+    created_ms: i64,
+    start: Cursor,
+    end: Cursor,
+    index: Index,
+}
+
+impl Segment {
+    /// Starts a segment in the empty `file`.
+    pub fn create(
+        file: Arc<dyn File>,
+        path: &Path,
+        start: Position,
+        created_ms: i64,
+    ) -> io::Result<Segment> {
+        let header = FileHeader { start, created_ms };
+        let bytes = HEADER.encode(&header);
+        file.write_at(&mut [IoSlice::new(&bytes)], 0)?;
+        Ok(Segment::empty(file, path, header, bytes.len()))
+    }
+
+    /// Reads the header of `file`, or finds it torn. The segment is empty until
+    /// [`Segment::recover`] or [`Segment::adopt_index`] finds its entries.
+    pub fn open(file: Arc<dyn File>, path: &Path) -> io::Result<Option<Segment>> {
+        let mut front = vec![0; file.size_bytes().min(4096) as usize];
+        file.read_at(&mut front, 0)?;
+        match HEADER.decode(&front) {
+            Ok((header, rest)) => {
+                Ok(Some(Segment::empty(file, path, header, front.len() - rest.len())))
+            }
+            Err(FormatError::Short | FormatError::Magic | FormatError::Checksum) => Ok(None),
+            Err(error) => Err(io::Error::other(format!("can't read {}: {error}", path.display()))),
+        }
+    }
+
+    fn empty(file: Arc<dyn File>, path: &Path, header: FileHeader, header_bytes: usize) -> Segment {
+        let start = Cursor::first(header.start, header_bytes as u64);
+        let shared = Arc::new(Shared::new(file, path));
+        Segment {
+            shared,
+            created_ms: header.created_ms,
+            start,
+            end: start,
+            index: Index::default(),
+        }
+    }
+
+    /// Scans for entries below `limit_index`, and ends before the first that is not whole. Batches
+    /// below `synced_index` can't be torn, so their CRCs wait until they are first served.
+    pub fn recover(&mut self, limit_index: u64, synced_index: u64) -> io::Result<()> {
+        let bytes = self.shared.file.map(0..self.shared.file.size_bytes())?;
+        while self.end.at.index < limit_index {
+            let rest = &bytes[self.end.byte as usize..];
+            let Ok(frame) = Frame::parse(rest, self.end.at) else { break };
+            if self.end.at.index >= synced_index && frame.verify(rest).is_err() {
+                break;
+            }
+            self.index.push(&mut self.end, &frame);
+        }
+        Ok(())
+    }
+
+    /// Appends `entries` in one write, and stamps each batch with its offset and epoch.
+    pub fn append(&mut self, entries: &[Entry]) -> io::Result<()> {
+        let mut cursor = self.end;
+        let mut framed = Vec::with_capacity(entries.len());
+        for entry in entries {
+            let framing = Frame::encode(entry, cursor.at)?;
+            cursor = cursor.after(&framing.frame);
+            framed.push(framing);
+        }
+        let mut slices: Vec<_> = framed.iter().flat_map(|framing| framing.slices()).collect();
+        self.shared.file.write_at(&mut slices, self.end.byte)?;
+        framed.iter().for_each(|framing| self.index.push(&mut self.end, &framing.frame));
+        Ok(())
+    }
+
+    /// Forgets the entries from `index` on. Nothing may be appended afterwards.
+    pub fn truncate(&mut self, index: u64) -> io::Result<()> {
+        self.end = self.seek(|cursor| cursor.at.index > index)?;
+        self.index.truncate(self.end.byte);
+        Ok(())
+    }
+
+    /// The content of this segment's index file.
+    pub fn encode_index(&self) -> Vec<u8> {
+        self.index.encode(&self.end)
+    }
+
+    /// Takes the content of an index file in place of the index in memory, and says so, if it is
+    /// whole and describes no entry from `limit_index` on.
+    pub fn adopt_index(&mut self, bytes: Bytes, limit_index: u64) -> bool {
+        let fits = |(_, end): &(Index, Cursor)| {
+            end.at.index <= limit_index && end.byte <= self.shared.file.size_bytes()
+        };
+        let Some((index, end)) = Index::decode(bytes).filter(fits) else { return false };
+        (self.index, self.end) = (index, end);
+        true
+    }
+
+    pub fn start(&self) -> Position {
+        self.start.at
+    }
+
+    pub fn end(&self) -> Cursor {
+        self.end
+    }
+
+    pub fn created_ms(&self) -> i64 {
+        self.created_ms
+    }
+
+    /// Whether the file ends where the last entry does, so that more can follow.
+    pub fn is_appendable(&self) -> bool {
+        self.end.byte == self.shared.file.size_bytes() && self.index.has_room()
+    }
+}
