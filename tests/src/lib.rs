@@ -1,1 +1,27 @@
-//! End-to-end tests, and the harness that starts their servers.
+//! Starts the real servers that end-to-end tests and benchmarks run against: Esker, MinIO and
+//! Apache Kafka.
+//!
+//! Each server has its own ports and directory, so any number can run at once, from any number of
+//! processes. Dropping one kills it and removes its files. Whatever goes wrong is a panic, and a
+//! server that is dropped by a panic shows the end of its log. Nothing is ever skipped: a missing
+//! tool is a failure that names `tests/install`.
+
+mod deployment;
+mod esker;
+mod files;
+pub mod http;
+mod kafka;
+mod minio;
+mod port;
+mod process;
+pub mod tools;
+mod wait;
+
+pub use deployment::{Deployment, Shape};
+pub use esker::Esker;
+pub use files::files_under;
+pub use kafka::{Kafka, KafkaOptions};
+pub use minio::Minio;
+pub use port::Port;
+pub use process::Process;
+pub use wait::{PATIENCE, eventually};

@@ -1,0 +1,30 @@
+//! One HTTP GET, with exactly the headers that the caller chooses.
+
+use std::io;
+
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
+
+#[derive(Debug)]
+pub struct Response {
+    pub status: u16,
+    pub body: String,
+}
+
+pub async fn get(address: &str, path: &str) -> io::Result<Response> {
+    get_with(address, path, &[("Host", address)]).await
+}
+
+pub async fn get_with(address: &str, path: &str, headers: &[(&str, &str)]) -> io::Result<Response> {
+    let headers: String =
+        headers.iter().map(|(name, value)| format!("{name}: {value}\r\n")).collect();
+    let mut stream = TcpStream::connect(address).await?;
+    // Version 1.0, so that the body comes unchunked and ends with the connection.
+    stream.write_all(format!("GET {path} HTTP/1.0\r\n{headers}\r\n").as_bytes()).await?;
+    let mut reply = String::new();
+    stream.read_to_string(&mut reply).await?;
+    let response = reply.split_once("\r\n\r\n").and_then(|(head, body)| {
+        Some(Response { status: head.split(' ').nth(1)?.parse().ok()?, body: body.to_owned() })
+    });
+    response.ok_or_else(|| io::Error::other(format!("this is not HTTP: {reply:?}")))
+}

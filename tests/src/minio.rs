@@ -1,0 +1,82 @@
+//! MinIO, with one empty bucket.
+
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+use std::sync::LazyLock;
+
+use tempfile::TempDir;
+
+use crate::{Port, Process, eventually, files_under, http, tools};
+
+pub(crate) const ACCESS_KEY: &str = "esker-test";
+pub(crate) const SECRET_KEY: &str = "esker-test-secret";
+const BUCKET: &str = "history";
+
+/// An endpoint of our own where nothing listens, for a child that is given no MinIO.
+pub(crate) fn nowhere() -> String {
+    static UNUSED: LazyLock<Port> = LazyLock::new(Port::reserve);
+    format!("http://{}", *UNUSED)
+}
+
+#[derive(Debug)]
+pub struct Minio {
+    pub process: Process,
+    port: Port,
+    directory: TempDir,
+}
+
+impl Minio {
+    pub async fn start() -> Minio {
+        let (port, directory) = (Port::reserve(), TempDir::new().unwrap());
+        fs::create_dir_all(directory.path().join("data").join(BUCKET)).unwrap();
+        Minio { process: launch(&port, directory.path()).await, port, directory }
+    }
+
+    /// Starts again with the same objects, once `process` has been stopped.
+    pub async fn restart(&mut self) {
+        self.process = launch(&self.port, self.directory.path()).await;
+    }
+
+    /// For `--object-store`.
+    pub fn url(&self) -> String {
+        format!("s3://{BUCKET}/esker")
+    }
+
+    /// For `AWS_ENDPOINT_URL`. [`tools::esker`] sets the keys.
+    pub fn endpoint(&self) -> String {
+        format!("http://{}", self.port)
+    }
+
+    /// The key and size of every object. A size includes a little of MinIO's own bookkeeping.
+    pub fn objects(&self) -> Vec<(String, u64)> {
+        // MinIO keeps an object as a directory with an `xl.meta` in it.
+        let files = files_under(&self.directory.path().join("data").join(BUCKET));
+        let keys = files.iter().filter_map(|(path, _)| path.strip_suffix("/xl.meta"));
+        keys.map(|key| {
+            let parts = files.iter().filter(|(path, _)| Path::new(path).starts_with(key));
+            (key.to_owned(), parts.map(|(_, size_bytes)| size_bytes).sum())
+        })
+        .collect()
+    }
+}
+
+async fn launch(port: &Port, directory: &Path) -> Process {
+    let mut command = Command::new(tools::installed("minio/bin/minio"));
+    command.env_clear().env("HOME", directory).envs([
+        ("MINIO_ROOT_USER", ACCESS_KEY),
+        ("MINIO_ROOT_PASSWORD", SECRET_KEY),
+        ("MINIO_UPDATE", "off"),
+        ("MINIO_BROWSER", "off"),
+        ("MINIO_CALLHOME_ENABLE", "off"),
+    ]);
+    let address = port.to_string();
+    command.args(["server", "--quiet", "--address", &address]).arg(directory.join("data"));
+    let mut process = Process::spawn(&mut command);
+    eventually("MinIO is ready", async || {
+        process.assert_running();
+        http::get(&address, "/minio/health/cluster").await.is_ok_and(|reply| reply.status == 200)
+    })
+    .await;
+    process
+}

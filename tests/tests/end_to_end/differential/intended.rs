@@ -1,0 +1,43 @@
+//! Every way in which Esker means to answer differently from Apache Kafka.
+
+pub struct Difference {
+    /// How the request's label starts.
+    request: &'static str,
+    /// A part of the path of the field that differs.
+    field: &'static str,
+    pub reason: &'static str,
+}
+
+impl Difference {
+    pub fn covers(&self, request: &str, path: &str) -> bool {
+        request.starts_with(self.request) && path.contains(self.field)
+    }
+}
+
+pub const INTENDED: &[Difference] = &[
+    Difference {
+        request: "ApiVersions",
+        field: "api_keys",
+        reason: "Esker advertises only the APIs and versions that it serves.",
+    },
+    Difference {
+        request: "ApiVersions",
+        field: "features",
+        reason: "Esker has none of Kafka's feature flags.",
+    },
+    Difference {
+        request: "CreateTopics",
+        field: ".configs",
+        reason: "A new topic's settings are Esker's own list, with its own defaults for tiering.",
+    },
+    Difference {
+        request: "Fetch: a new session",
+        field: "session_id",
+        reason: "Esker declines fetch sessions, as any broker may.",
+    },
+    Difference {
+        request: "ListOffsets: the largest timestamp, in the tier",
+        field: "partitions",
+        reason: "The largest timestamp is found in either tier. Kafka looks only on its disk.",
+    },
+];

@@ -1,0 +1,81 @@
+//! Batches, names and settings that a broker must refuse, with Apache Kafka's answer to each.
+
+use bytes::Bytes;
+use esker_segment::batch::{Builder, Compression, HEADER_BYTES, reseal};
+use kafka_protocol::ResponseError::{
+    self, CorruptMessage, InvalidRecord, InvalidTimestamp, MessageTooLarge,
+};
+
+use crate::log::{Entry, LONG_AGO_MS, batch};
+
+const LENGTH_AT: usize = 8;
+const MAGIC_AT: usize = 16;
+const ATTRIBUTES_AT: usize = 21;
+const LAST_OFFSET_DELTA_AT: usize = 23;
+const RECORD_COUNT_AT: usize = 57;
+
+fn of_three(builder: Builder, timestamp_ms: i64, size_bytes: usize) -> Bytes {
+    batch(builder, &vec![Entry { timestamp_ms, value: vec![b'x'; size_bytes] }; 3])
+}
+
+pub fn sound_batch(codec: Compression) -> Bytes {
+    of_three(Builder::new().compression(codec), LONG_AGO_MS, 10)
+}
+
+/// A batch with some bytes overwritten, and a CRC that fits them.
+pub fn patched(codec: Compression, patches: &[(usize, &[u8])]) -> Bytes {
+    let mut batch = sound_batch(codec).to_vec();
+    for (at, bytes) in patches {
+        batch[*at..][..bytes.len()].copy_from_slice(bytes);
+    }
+    reseal(&mut batch);
+    batch.into()
+}
+
+pub fn batches() -> Vec<(&'static str, Bytes, ResponseError)> {
+    let sound = sound_batch(Compression::None);
+    let plain = |at, bytes: &[u8]| patched(Compression::None, &[(at, bytes)]);
+    let declaring = |codec, count: i32| {
+        let (last, count) = ((count - 1).to_be_bytes(), count.to_be_bytes());
+        patched(codec, &[(LAST_OFFSET_DELTA_AT, &last), (RECORD_COUNT_AT, &count)])
+    };
+    let mut flipped = sound.to_vec();
+    flipped[HEADER_BYTES + 8] ^= 1;
+    let unsequenced = of_three(Builder::new().producer(7, 0, -1), LONG_AGO_MS, 10);
+    vec![
+        ("a wrong CRC", flipped.into(), CorruptMessage),
+        ("no batch", Bytes::new(), InvalidRecord),
+        ("half a batch", sound.slice(..sound.len() - 20), InvalidRecord),
+        ("two batches", [&sound[..], &sound].concat().into(), InvalidRecord),
+        ("a negative length", plain(LENGTH_AT, &(-1i32).to_be_bytes()), CorruptMessage),
+        ("an old magic", plain(MAGIC_AT, &[1]), InvalidRecord),
+        ("an unknown magic", plain(MAGIC_AT, &[9]), CorruptMessage),
+        ("a control batch", plain(ATTRIBUTES_AT, &[0, 0x20]), InvalidRecord),
+        ("a false last offset", plain(LAST_OFFSET_DELTA_AT, &9i32.to_be_bytes()), InvalidRecord),
+        ("no records", declaring(Compression::None, 0), InvalidRecord),
+        ("fewer records than declared", declaring(Compression::None, i32::MAX), InvalidRecord),
+        ("more records than declared", declaring(Compression::None, 2), InvalidRecord),
+        ("more gzip records than declared", declaring(Compression::Gzip, 2), InvalidRecord),
+        ("a false record length", plain(HEADER_BYTES, &[0x7e]), InvalidRecord),
+        ("a producer without a sequence", unsequenced, InvalidRecord),
+        ("a time far ahead", of_three(Builder::new(), 4 * LONG_AGO_MS, 10), InvalidTimestamp),
+        ("an oversized batch", of_three(Builder::new(), LONG_AGO_MS, 360_000), MessageTooLarge),
+    ]
+}
+
+pub fn topic_names() -> Vec<String> {
+    let names = ["", ".", "..", "../escape", "a/b", "two words", "nul\0", "räksmörgås", "<b>"];
+    names.into_iter().map(str::to_owned).chain(["x".repeat(250)]).collect()
+}
+
+pub const SETTINGS: [(&str, &str); 9] = [
+    ("retention.mss", "1000"),
+    ("retention.ms", "soon"),
+    ("retention.ms", "-2"),
+    ("retention.bytes", "99999999999999999999"),
+    ("segment.bytes", "1000"),
+    ("max.message.bytes", "-1"),
+    ("cleanup.policy", "shred"),
+    ("message.timestamp.type", "Whenever"),
+    ("remote.storage.enable", "maybe"),
+];

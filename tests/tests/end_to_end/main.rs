@@ -1,0 +1,18 @@
+//! The built `esker` binary, as its users meet it.
+//!
+//! Scenarios that start from `Deployment::chosen()` run on one node. `ESKER_TEST_SHAPE=cluster`
+//! runs them on three, and `ESKER_TEST_SHAPE=kafka` checks the scenarios themselves against
+//! Apache Kafka.
+
+mod bad_input;
+mod clients;
+mod crash;
+mod differential;
+mod faulty;
+mod kafka_tools;
+mod log;
+mod operation;
+mod program;
+mod rebalances;
+mod startup;
+mod tier;
