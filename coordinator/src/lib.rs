@@ -4,6 +4,7 @@
 //! arguments, so the same inputs give the same state on every replica. No input panics.
 
 pub mod catalog;
+pub mod groups;
 pub mod placement;
 mod refusal;
 pub mod settings;

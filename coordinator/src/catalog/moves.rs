@@ -14,7 +14,7 @@ impl Catalog {
             let now = changed.get(unit).or(self.placement(*unit));
             let now = now.ok_or_else(|| Reason::UnknownTopic.because("No such partition."))?;
             let target = match target {
-                Some(target) => self.check_replicas(target, &now.replicas).map(|()| target)?,
+                Some(target) => self.check_replicas(target, Some(now)).map(|()| target)?,
                 None if now.target.is_some() => &now.replicas,
                 None => return Err(Reason::NoReassignment.because("The partition is not moving.")),
             };
@@ -37,11 +37,11 @@ impl Catalog {
         moves.iter().filter_map(end).collect()
     }
 
-    /// A draining node may keep a replica that is among `current`, but gains none.
+    /// A draining node may keep a replica that it holds `now`, but gains none.
     pub(super) fn check_replicas(
         &self,
         list: &[NodeId],
-        current: &[NodeId],
+        now: Option<&Placement>,
     ) -> Result<(), Refusal> {
         let refuse = |fault: String| {
             Err(Reason::InvalidAssignment.because(format!("The assignment {fault}.")))
@@ -55,7 +55,7 @@ impl Catalog {
                 Some(_) if list[..index].contains(id) => {
                     return refuse(format!("names node {id} more than once"));
                 }
-                Some(node) if node.draining && !current.contains(id) => {
+                Some(node) if node.draining && !now.is_some_and(|now| now.is_held_by(*id)) => {
                     return refuse(format!("names node {id}, which is draining"));
                 }
                 Some(_) => {}

@@ -156,7 +156,7 @@ impl Catalog {
     fn assigned(&self, lists: &[Vec<NodeId>], width: usize) -> Result<Vec<Placement>, Refusal> {
         self.check_room(lists.len())?;
         let place = |replicas: &Vec<NodeId>| {
-            self.check_replicas(replicas, &[])?;
+            self.check_replicas(replicas, None)?;
             if replicas.len() != width {
                 return Err(Reason::InvalidAssignment.because(format!(
                     "The assignment has a partition with {} replica(s), and the others have \

@@ -1,0 +1,162 @@
+//! What a shard replicates: committed offsets, and each group's last settled generation.
+//!
+//! Both types are stored with named fields and variants, so later kinds of group and transactional
+//! offsets can add their own.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use bytes::Bytes;
+use esker_segment::{Offset, PartitionId, TopicId};
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Ledger {
+    pub(super) groups: BTreeMap<String, Record>,
+    pub(super) offset_count: usize,
+    /// A catalog at this version or later has heard of every topic that has offsets here.
+    pub(super) catalog_version: u64,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Record {
+    pub generation: Generation,
+    /// By topic id, so that a topic made again inherits nothing.
+    pub offsets: BTreeMap<PartitionId, Committed>,
+}
+
+/// A group whose members all have their assignments, or that has no members.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Generation {
+    pub id: i32,
+    pub protocol_type: String,
+    pub protocol: String,
+    pub leader: String,
+    pub members: BTreeMap<String, Seat>,
+    pub settled_wall_ms: i64,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Seat {
+    pub profile: Profile,
+    pub assignment: Bytes,
+}
+
+/// What a member said when it joined.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Profile {
+    pub instance_id: Option<String>,
+    pub client_id: String,
+    pub client_host: String,
+    pub session_timeout_ms: u64,
+    pub rebalance_timeout_ms: u64,
+    /// Names and metadata, the favourite first. No name comes twice.
+    pub protocols: Vec<(String, Bytes)>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Committed {
+    pub offset: Offset,
+    pub leader_epoch: i32,
+    pub metadata: String,
+    pub wall_ms: i64,
+    /// Old clients can choose their own.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub retention_ms: Option<u64>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Change {
+    Settle {
+        group: String,
+        generation: Generation,
+    },
+    /// A static member came back under a new id, and keeps its assignment.
+    Replace {
+        group: String,
+        old_id: String,
+        new_id: String,
+        profile: Profile,
+    },
+    Commit {
+        group: String,
+        catalog_version: u64,
+        offsets: Vec<(PartitionId, Committed)>,
+    },
+    DeleteOffsets {
+        group: String,
+        partitions: Vec<PartitionId>,
+    },
+    DeleteGroup {
+        group: String,
+    },
+    DeleteTopics(BTreeSet<TopicId>),
+}
+
+impl Ledger {
+    pub fn apply(&mut self, change: Change) {
+        match change {
+            Change::Settle { group, generation } => {
+                self.groups.entry(group).or_default().generation = generation;
+            }
+            Change::Replace { group, old_id, new_id, profile } => {
+                let Some(Record { generation, .. }) = self.groups.get_mut(&group) else { return };
+                let Some(seat) = generation.members.remove(&old_id) else { return };
+                if generation.leader == old_id {
+                    generation.leader.clone_from(&new_id);
+                }
+                generation.members.insert(new_id, Seat { profile, ..seat });
+            }
+            Change::Commit { group, catalog_version, offsets } => {
+                self.catalog_version = self.catalog_version.max(catalog_version);
+                let stored = &mut self.groups.entry(group).or_default().offsets;
+                let before = stored.len();
+                stored.extend(offsets);
+                self.offset_count += stored.len() - before;
+            }
+            Change::DeleteOffsets { group, partitions } => {
+                let Some(record) = self.groups.get_mut(&group) else { return };
+                let removed = partitions.iter().filter_map(|id| record.offsets.remove(id));
+                self.offset_count -= removed.count();
+            }
+            Change::DeleteGroup { group } => {
+                self.offset_count -= self.groups.remove(&group).map_or(0, |it| it.offsets.len());
+            }
+            Change::DeleteTopics(topics) => {
+                for record in self.groups.values_mut() {
+                    record.offsets.retain(|id, _| !topics.contains(&id.topic));
+                }
+                self.offset_count = self.groups.values().map(|record| record.offsets.len()).sum();
+            }
+        }
+    }
+
+    pub fn groups(&self) -> impl Iterator<Item = &str> {
+        self.groups.keys().map(String::as_str)
+    }
+
+    pub fn offsets(&self, group: &str) -> impl Iterator<Item = (&PartitionId, &Committed)> {
+        self.groups.get(group).into_iter().flat_map(|record| &record.offsets)
+    }
+
+    pub fn committed(&self, group: &str, partition: PartitionId) -> Option<&Committed> {
+        self.groups.get(group)?.offsets.get(&partition)
+    }
+}
+
+impl Profile {
+    pub(super) fn protocol_names(&self) -> impl Iterator<Item = &str> {
+        self.protocols.iter().map(|(name, _)| name.as_str())
+    }
+
+    pub(super) fn metadata(&self, protocol: &str) -> Bytes {
+        let found = self.protocols.iter().find(|(name, _)| name == protocol);
+        found.map(|(_, metadata)| metadata.clone()).unwrap_or_default()
+    }
+
+    pub(super) fn size_bytes(&self) -> usize {
+        let protocols = self.protocols.iter();
+        let protocols = protocols.map(|entry| size_of_val(entry) + entry.0.len() + entry.1.len());
+        let instance = self.instance_id.as_ref().map_or(0, String::len);
+        instance + self.client_id.len() + self.client_host.len() + protocols.sum::<usize>()
+    }
+}

@@ -1,0 +1,91 @@
+//! The Kafka requests that a coordinator serves, and their responses.
+
+use bytes::BytesMut;
+use kafka_protocol::ResponseError;
+use kafka_protocol::messages::*;
+use kafka_protocol::protocol::Encodable;
+
+use super::{admin, join, offsets, session};
+
+macro_rules! messages {
+    ($($name:ident($request:ty) -> $response:ty,)*) => {
+        /// A request that names several groups must hold only those of one shard.
+        #[derive(Clone, Debug)]
+        pub enum Request {
+            $($name($request),)*
+        }
+
+        /// Valid to encode at the version of its request.
+        #[derive(Clone, Debug, PartialEq)]
+        pub enum Response {
+            $($name($response),)*
+        }
+
+        impl Response {
+            pub fn encode(&self, out: &mut BytesMut, version: i16) -> anyhow::Result<()> {
+                match self {
+                    $(Self::$name(response) => response.encode(out, version),)*
+                }
+            }
+        }
+
+        $(
+            impl From<$request> for Request {
+                fn from(request: $request) -> Self {
+                    Self::$name(request)
+                }
+            }
+
+            impl From<$response> for Response {
+                fn from(response: $response) -> Self {
+                    Self::$name(response)
+                }
+            }
+
+            impl TryFrom<Response> for $response {
+                type Error = Response;
+
+                fn try_from(response: Response) -> Result<Self, Response> {
+                    match response {
+                        Response::$name(response) => Ok(response),
+                        other => Err(other),
+                    }
+                }
+            }
+        )*
+    };
+}
+
+messages! {
+    JoinGroup(JoinGroupRequest) -> JoinGroupResponse,
+    SyncGroup(SyncGroupRequest) -> SyncGroupResponse,
+    Heartbeat(HeartbeatRequest) -> HeartbeatResponse,
+    LeaveGroup(LeaveGroupRequest) -> LeaveGroupResponse,
+    OffsetCommit(OffsetCommitRequest) -> OffsetCommitResponse,
+    OffsetFetch(OffsetFetchRequest) -> OffsetFetchResponse,
+    OffsetDelete(OffsetDeleteRequest) -> OffsetDeleteResponse,
+    ListGroups(ListGroupsRequest) -> ListGroupsResponse,
+    DescribeGroups(DescribeGroupsRequest) -> DescribeGroupsResponse,
+    DeleteGroups(DeleteGroupsRequest) -> DeleteGroupsResponse,
+}
+
+impl Request {
+    /// The response that fails all of this request with `error`.
+    pub fn refusal(&self, version: i16, error: ResponseError) -> Response {
+        let code = error.code();
+        match self {
+            Self::JoinGroup(request) => join::refusal(version, &request.member_id, error).into(),
+            Self::SyncGroup(_) => session::sync_refusal(error).into(),
+            Self::Heartbeat(_) => HeartbeatResponse::default().with_error_code(code).into(),
+            Self::LeaveGroup(_) => LeaveGroupResponse::default().with_error_code(code).into(),
+            Self::OffsetCommit(request) => offsets::commit_response(request, |_, _| code).into(),
+            Self::OffsetFetch(request) => {
+                offsets::fetch_response(request, version, Err(error)).into()
+            }
+            Self::OffsetDelete(_) => OffsetDeleteResponse::default().with_error_code(code).into(),
+            Self::ListGroups(_) => ListGroupsResponse::default().with_error_code(code).into(),
+            Self::DescribeGroups(request) => admin::describe_refusal(request, error).into(),
+            Self::DeleteGroups(request) => admin::delete_response(request, |_| Err(error)).into(),
+        }
+    }
+}

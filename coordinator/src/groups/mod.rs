@@ -1,0 +1,146 @@
+//! Classic consumer groups and their offsets, for one shard.
+//!
+//! Every replica of a shard keeps a [`Ledger`]. Its leader also runs a [`Coordinator`], made from
+//! the ledger once everything from earlier terms has been applied. The driver's part is small:
+//!
+//! 1. Give each request to [`Coordinator::handle`], and call [`Coordinator::tick`] when
+//!    [`Coordinator::next_deadline`] comes. Each returns a [`Step`].
+//! 2. Propose the step's changes, in order. Send its replies once they and all earlier changes have
+//!    committed. So no client ever sees an offset or an assignment that a failover could undo.
+//! 3. If a proposal fails or leadership ends, drop the coordinator, and answer the open tickets
+//!    with [`Request::refusal`] and `NOT_COORDINATOR`.
+//!
+//! While a coordinator lives, it answers every ticket exactly once.
+
+mod admin;
+mod coordinator;
+mod group;
+mod join;
+mod ledger;
+mod message;
+mod offsets;
+mod roster;
+mod session;
+mod subscription;
+
+pub use coordinator::Coordinator;
+use kafka_protocol::ResponseError;
+use kafka_protocol::protocol::StrBytes;
+pub use ledger::{Change, Committed, Generation, Ledger, Profile, Seat};
+pub use message::{Request, Response};
+
+use crate::catalog::Catalog;
+
+/// The longest group id, instance id or protocol name.
+pub const NAME_BYTES_MAX: usize = 1024;
+
+/// The times are Kafka's defaults.
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    pub session_timeout_ms_min: u64,
+    pub session_timeout_ms_max: u64,
+    /// How long an empty group waits for more members before its first generation.
+    pub initial_rebalance_delay_ms: u64,
+    pub offset_retention_ms: u64,
+    pub expiry_check_interval_ms: u64,
+    pub offset_metadata_bytes_max: usize,
+    pub group_members_max: usize,
+    /// For what a group's members said on joining, and again for their assignments.
+    pub group_bytes_max: usize,
+    pub shard_groups_max: usize,
+    pub shard_members_max: usize,
+    /// For all members' subscriptions and assignments.
+    pub shard_bytes_max: usize,
+    pub shard_offsets_max: usize,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self {
+            session_timeout_ms_min: 6_000,
+            session_timeout_ms_max: 1_800_000,
+            initial_rebalance_delay_ms: 3_000,
+            offset_retention_ms: 7 * 86_400_000,
+            expiry_check_interval_ms: 600_000,
+            offset_metadata_bytes_max: 4096,
+            group_members_max: 10_000,
+            group_bytes_max: 16 << 20,
+            shard_groups_max: 25_000,
+            shard_members_max: 100_000,
+            shard_bytes_max: 128 << 20,
+            shard_offsets_max: 1_000_000,
+        }
+    }
+}
+
+/// Timeouts run on the monotonic clock. Only offset expiry, which outlives a leader, uses the wall.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Now {
+    pub monotonic_ms: u64,
+    pub wall_ms: i64,
+}
+
+/// The caller's name for a request, which comes back with its reply.
+pub type Ticket = u64;
+
+/// What comes with a request.
+#[derive(Clone, Copy, Debug)]
+pub struct Call<'a> {
+    pub ticket: Ticket,
+    pub version: i16,
+    pub client_id: &'a str,
+    /// As DescribeGroups shows it. Kafka writes `/127.0.0.1`.
+    pub client_host: &'a str,
+    /// Fresh for each call. A new member's id is made from it.
+    pub random: u128,
+}
+
+#[derive(Debug, Default)]
+#[must_use]
+pub struct Step {
+    pub changes: Vec<Change>,
+    pub replies: Vec<(Ticket, Response)>,
+}
+
+/// A step in the making, and what it may read.
+struct Turn<'a> {
+    now: Now,
+    limits: &'a Limits,
+    catalog: &'a Catalog,
+    /// Runs ahead of the replicated ledger by the changes that have yet to commit.
+    ledger: &'a mut Ledger,
+    step: Step,
+}
+
+impl Turn<'_> {
+    fn record(&mut self, change: Change) {
+        self.ledger.apply(change.clone());
+        self.step.changes.push(change);
+    }
+
+    fn reply(&mut self, ticket: Ticket, response: impl Into<Response>) {
+        self.step.replies.push((ticket, response.into()));
+    }
+
+    fn after(&self, delay_ms: u64) -> u64 {
+        self.now.monotonic_ms.saturating_add(delay_ms)
+    }
+
+    /// A catalog older than the offsets would make their topics look deleted.
+    fn check_catalog(&self) -> Result<(), ResponseError> {
+        let current = self.catalog.version >= self.ledger.catalog_version;
+        require(current, ResponseError::CoordinatorLoadInProgress)
+    }
+}
+
+fn require(condition: bool, otherwise: ResponseError) -> Result<(), ResponseError> {
+    if condition { Ok(()) } else { Err(otherwise) }
+}
+
+fn code<T>(result: Result<T, ResponseError>) -> i16 {
+    result.err().map_or(0, |error| error.code())
+}
+
+fn text(string: &str) -> StrBytes {
+    StrBytes::from_string(string.to_owned())
+}

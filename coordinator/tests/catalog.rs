@@ -1,0 +1,219 @@
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use esker_coordinator::Reason;
+use esker_coordinator::catalog::*;
+use esker_coordinator::placement::{plan_drain, plan_rebalance};
+use esker_coordinator::settings::Alteration;
+use esker_segment::envelope::{pack, unpack};
+use esker_segment::{ClusterId, NodeId, PartitionId, TopicId};
+use uuid::Uuid;
+
+fn node(incarnation: u32, rack: Option<String>) -> Node {
+    Node { incarnation, host: "h".into(), port: 1, peer_address: None, rack, draining: false }
+}
+
+fn ids(list: &[i32]) -> Vec<NodeId> {
+    list.iter().copied().map(NodeId).collect()
+}
+
+fn topic(number: u128) -> TopicId {
+    TopicId(Uuid::from_u128(number))
+}
+
+fn register(id: i32, racks: i32) -> Command {
+    Command::Register {
+        id: NodeId(id),
+        node: node(7, id.checked_rem(racks).map(|it| it.to_string())),
+    }
+}
+
+fn cluster(nodes: i32, racks: i32) -> Catalog {
+    let mut catalog = Catalog::default();
+    let identity =
+        Identity { cluster: ClusterId::default(), generation: 1, epoch_base: 0, has_store: false };
+    catalog.apply(Command::Found { identity, id: NodeId(1), node: node(7, None) }).unwrap();
+    for id in 1..=nodes {
+        catalog.apply(register(id, racks)).unwrap();
+    }
+    carry_out(&mut catalog, Vec::new());
+    catalog
+}
+
+fn create_as(number: u128, name: &str, layout: Layout) -> Command {
+    Command::CreateTopic { id: topic(number), name: name.into(), layout, settings: Vec::new() }
+}
+
+fn create(number: u128, partitions: i32, replication_factor: i16) -> Command {
+    create_as(number, &format!("t.{number}"), Layout::Spread { partitions, replication_factor })
+}
+
+fn carry_out(catalog: &mut Catalog, plan: Vec<Reassignment>) {
+    let all_accepted = Applied::Reassigned(vec![Ok(()); plan.len()]);
+    assert_eq!(catalog.apply(Command::Reassign(plan)), Ok(all_accepted));
+    let moves = catalog.units().map(|(unit, it)| Moved { unit, replicas: it.destination().into() });
+    catalog.apply(Command::Moved(moves.collect())).unwrap();
+}
+
+fn loads(catalog: &Catalog) -> Vec<(usize, usize)> {
+    let loads = catalog.nodes.keys().map(|id| catalog.topics.load(*id));
+    loads.map(|load| (load.replicas, load.leaders)).collect()
+}
+
+#[test]
+fn a_refused_command_says_why_and_changes_nothing() {
+    let mut catalog = cluster(2, 0);
+    catalog.apply(create(1, 2, 2)).unwrap();
+    let before = catalog.clone();
+    let assigned = |lists: &[&[i32]]| Layout::Assigned(lists.iter().map(|it| ids(it)).collect());
+    let grow = |total, assignment| Command::AddPartitions { topic: topic(1), total, assignment };
+    for (command, reason) in [
+        (create_as(2, "t.1", assigned(&[&[1]])), Reason::TopicExists),
+        (create_as(2, "t_1", assigned(&[&[1]])), Reason::InvalidTopic),
+        (create_as(1, "u", assigned(&[&[1]])), Reason::InvalidRequest),
+        (create_as(2, "u", assigned(&[&[1, 1]])), Reason::InvalidAssignment),
+        (create_as(2, "u", assigned(&[&[3]])), Reason::InvalidAssignment),
+        (create_as(2, "u", assigned(&[&[1], &[1, 2]])), Reason::InvalidAssignment),
+        (create(2, 0, 1), Reason::InvalidPartitions),
+        (create(2, -2, 1), Reason::InvalidPartitions),
+        (create(2, i32::MAX, 1), Reason::Limit),
+        (create(2, 1, 0), Reason::InvalidReplicationFactor),
+        (create(2, 1, 3), Reason::InvalidReplicationFactor),
+        (grow(2, None), Reason::InvalidPartitions),
+        (grow(100_001, None), Reason::Limit),
+        (grow(4, Some(vec![ids(&[1, 2])])), Reason::InvalidAssignment),
+        (Command::DeleteTopic(topic(2)), Reason::UnknownTopic),
+        (Command::Remove { node: NodeId(2) }, Reason::InvalidRequest),
+        (Command::Drain { node: NodeId(3), draining: true }, Reason::UnknownNode),
+    ] {
+        assert_eq!(catalog.apply(command.clone()).unwrap_err().reason, reason, "{command:?}");
+    }
+    assert_eq!(catalog, before);
+    assert_eq!(Catalog::default().check(&create(1, 1, 1)).unwrap_err().reason, Reason::NotFounded);
+}
+
+#[test]
+fn a_topic_lives_and_dies() {
+    let mut catalog = cluster(1, 0);
+    let created = Ok(Applied::TopicCreated { partitions: 1, replication_factor: 1 });
+    assert_eq!(catalog.apply(create(1, -1, -1)), created);
+    assert_eq!(catalog.apply(create(1, -1, -1)), created, "a retry");
+    catalog.apply(create(2, 1, 1)).unwrap();
+    assert!(!catalog.topics.by_name("t.1").unwrap().tiered_ever);
+    catalog.apply(Command::AttachStore).unwrap();
+
+    let before = catalog.clone();
+    let alterations = vec![Alteration::set("remote.storage.enable", Some("false"))];
+    catalog.apply(Command::AlterSettings { topic: topic(1), replace: true, alterations }).unwrap();
+    catalog.apply(Command::AddPartitions { topic: topic(1), total: 3, assignment: None }).unwrap();
+    assert!(!catalog.settings(catalog.topics.by_id(topic(1)).unwrap()).remote_storage);
+    let untouched = [&before, &catalog].map(|it| it.topics.by_id(topic(2)).unwrap());
+    assert!(Arc::ptr_eq(untouched[0], untouched[1]));
+
+    catalog.apply(Command::DeleteTopic(topic(1))).unwrap();
+    assert_eq!(catalog.deleted[&topic(1)], Tombstone { partitions: 3, tiered_ever: true });
+    assert_eq!(catalog.topics.partition_count(), 1);
+    catalog.apply(Command::ForgetDeleted(topic(1))).unwrap();
+    assert!(catalog.deleted.is_empty());
+}
+
+#[test]
+fn producer_ids_are_never_given_twice() {
+    let mut catalog = cluster(1, 0);
+    let mut allocate = || catalog.apply(Command::AllocateProducerIds { count: 10 }).unwrap();
+    assert_eq!([allocate(), allocate()], [0..10, 10..20].map(Applied::ProducerIds));
+}
+
+#[test]
+fn shards_never_change() {
+    // The CRC-32 of these is cbf43926, e8b7be43 and 0.
+    assert_eq!(["123456789", "a", ""].map(shard_of), [2, 3, 0]);
+}
+
+#[test]
+fn new_partitions_spread_over_nodes_and_racks() {
+    let mut catalog = cluster(6, 3);
+    catalog.apply(create(1, 12, 3)).unwrap();
+    assert_eq!(loads(&catalog), [(6, 2); 6]);
+    for placement in &catalog.topics.by_id(topic(1)).unwrap().partitions {
+        assert_eq!(BTreeSet::from_iter(placement.holders().map(|id| id.0 % 3)).len(), 3);
+    }
+    (2..8).for_each(|number| drop(catalog.apply(create(number, 1, 1))));
+    assert_eq!(loads(&catalog), [(7, 3); 6]);
+}
+
+#[test]
+fn one_node_grows_into_a_cluster_and_then_leaves_it() {
+    let mut catalog = cluster(1, 0);
+    catalog.apply(create(1, 12, -1)).unwrap();
+    (2..=3).for_each(|id| drop(catalog.apply(register(id, 0))));
+    assert!(catalog.shards.iter().all(|shard| shard.target == Some(ids(&[1, 2, 3]))));
+    let plan = plan_rebalance(&catalog);
+    carry_out(&mut catalog, plan);
+    assert_eq!(loads(&catalog), [(12, 4); 3]);
+
+    catalog.apply(register(4, 0)).unwrap();
+    let plan = plan_rebalance(&catalog);
+    catalog.apply(Command::Reassign(plan)).unwrap();
+    let held: usize = catalog.nodes.keys().map(|id| catalog.topics.load(*id).held).sum();
+    assert_eq!(held, 36 + 9, "only the new node's share is copied");
+    carry_out(&mut catalog, Vec::new());
+    assert_eq!(loads(&catalog), [(9, 3); 4]);
+
+    catalog.apply(Command::Drain { node: NodeId(1), draining: true }).unwrap();
+    let plan = plan_drain(&catalog, NodeId(1)).unwrap();
+    carry_out(&mut catalog, plan);
+    catalog.apply(Command::Remove { node: NodeId(1) }).unwrap();
+    assert_eq!(catalog.check(&register(1, 0)).unwrap_err().reason, Reason::UnknownNode);
+    assert!(catalog.check(&Command::Register { id: NodeId(1), node: node(8, None) }).is_ok());
+
+    catalog.apply(create(2, 1, 3)).unwrap();
+    assert!(plan_drain(&catalog, NodeId(2)).unwrap_err().message.contains("'t.2'"));
+}
+
+#[test]
+fn a_cancelled_target_keeps_its_data_until_the_group_is_back() {
+    let mut catalog = cluster(2, 0);
+    catalog.apply(create_as(1, "t", Layout::Assigned(vec![ids(&[1])]))).unwrap();
+    let unit = Unit::Partition(PartitionId { topic: topic(1), index: 0 });
+    let mut holders_after = |command| {
+        catalog.apply(command).unwrap();
+        catalog.placement(unit).unwrap().holders().collect::<Vec<_>>()
+    };
+    let aim = |target| Command::Reassign(vec![Reassignment { unit, target }]);
+    let moved = |to| Command::Moved(vec![Moved { unit, replicas: ids(to) }]);
+    assert_eq!(holders_after(aim(Some(ids(&[2])))), ids(&[1, 2]));
+    assert_eq!(holders_after(aim(None)), ids(&[1, 2]), "node 2 may be the only voter by now");
+    assert_eq!(holders_after(moved(&[2])), ids(&[1, 2]));
+    assert_eq!(holders_after(moved(&[1])), ids(&[1]));
+    assert!(catalog.placement(unit).unwrap().founders.is_empty());
+}
+
+#[test]
+fn any_history_survives_a_snapshot_and_rebalances_to_rest() {
+    for seed in 0..40 {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let mut catalog = cluster(2, 0);
+        for _ in 0..80 {
+            let (id, number) = (random.i32(1..7), random.u128(0..8));
+            let unit = Unit::Partition(PartitionId { topic: topic(number), index: id - 2 });
+            let target = Some(ids(&[id, random.i32(1..7)])).filter(|_| random.bool());
+            let command = match random.u8(0..9) {
+                0 | 1 => register(id, random.i32(0..4)),
+                2 => Command::Drain { node: NodeId(id), draining: random.bool() },
+                3 => Command::Remove { node: NodeId(id) },
+                4 | 5 => create(number, random.i32(-1..9), random.i16(-1..4)),
+                6 => Command::DeleteTopic(topic(number)),
+                7 => Command::AddPartitions { topic: topic(number), total: id, assignment: None },
+                _ => Command::Reassign(vec![Reassignment { unit, target }]),
+            };
+            let before = catalog.clone();
+            assert_eq!(before.check(&command), catalog.apply(unpack(&pack(&command)).unwrap()));
+            assert_eq!(catalog.version > before.version, catalog != before);
+        }
+        assert_eq!(unpack::<Catalog>(&pack(&catalog)).unwrap(), catalog);
+        let plan = plan_rebalance(&catalog);
+        carry_out(&mut catalog, plan);
+        assert_eq!(plan_rebalance(&catalog), [], "seed {seed}");
+    }
+}

@@ -1,0 +1,4 @@
+mod chaos;
+mod offsets;
+mod rebalances;
+mod shard;
