@@ -1,0 +1,210 @@
+//! Esker's own request, which carries `esker tier` and `esker cluster` over the Kafka port.
+//!
+//! It is API key 10000, version 0, with a v1 request header and a v0 response header. Each body is
+//! one JSON document. A node answers the tier operations for the partitions that it leads and names
+//! them, so that the client can ask again for those that moved. Any node answers the others.
+
+use std::collections::BTreeMap;
+
+use bytes::{BufMut, Bytes, BytesMut};
+use serde::{Deserialize, Serialize};
+
+pub const API_KEY: i16 = 10_000;
+pub const API_VERSION: i16 = 0;
+
+/// What an operator asks of a node. A `topic` of `None` means every topic.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "operation", rename_all = "snake_case")]
+pub enum Operation {
+    TierStatus { topic: Option<String> },
+    TierFlush { topic: Option<String> },
+    TierVerify { topic: Option<String> },
+    TierGc { topic: Option<String>, dry_run: bool },
+    ClusterStatus,
+    Drain { node: i32 },
+    Remove { node: i32 },
+    Rebalance,
+}
+
+/// A node's answer to an [`Operation`].
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "outcome", rename_all = "snake_case")]
+pub enum Outcome {
+    TierStatus {
+        store: Store,
+        partitions: Vec<TierRow>,
+    },
+    /// All that these partitions had committed is published, with the catalog and group offsets.
+    Flushed {
+        partitions: Vec<Partition>,
+    },
+    /// One verdict for each partition that was checked, sound ones too.
+    Verified {
+        partitions: Vec<Verdict>,
+    },
+    /// The partitions that were swept, and what was deleted, or would be in a dry run.
+    Swept {
+        partitions: Vec<Partition>,
+        objects: Vec<Object>,
+    },
+    ClusterStatus(ClusterStatus),
+    /// Answers a drain, a removal or a rebalance. [`ClusterStatus::moving`] already counts these.
+    Moving {
+        moves: u64,
+    },
+    /// `message` is a sentence for the operator. `retry` says that asking again may succeed.
+    Error {
+        message: String,
+        retry: bool,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Partition {
+    pub topic: String,
+    pub partition: i32,
+}
+
+/// A node's object store.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Store {
+    /// `None` when the node runs without one.
+    pub url: Option<String>,
+    /// Requests since the node started, by kind: `get`, `put` and so on.
+    pub requests: BTreeMap<String, u64>,
+}
+
+/// Where one partition's records are. Each end is the offset after the last record.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TierRow {
+    pub topic: String,
+    pub partition: i32,
+    pub log_start: i64,
+    pub local_start: i64,
+    pub high_watermark: i64,
+    pub local_bytes: u64,
+    pub tiered_end: i64,
+    pub published_end: i64,
+    pub remote_bytes: u64,
+    pub fragments: u64,
+    /// Committed, and not yet uploaded.
+    pub pending_bytes: u64,
+    /// How long the oldest of those bytes has waited.
+    pub upload_lag_ms: u64,
+    pub last_error: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Verdict {
+    pub topic: String,
+    pub partition: i32,
+    pub problems: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Object {
+    pub key: String,
+    pub size_bytes: u64,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ClusterStatus {
+    pub cluster_id: String,
+    pub nodes: Vec<Node>,
+    /// This and the next two count partitions.
+    pub leaderless: u64,
+    pub under_replicated: u64,
+    pub moving: u64,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Node {
+    pub id: i32,
+    /// Where Kafka clients reach it.
+    pub address: String,
+    pub rack: Option<String>,
+    pub live: bool,
+    pub draining: bool,
+    pub replicas: u64,
+    pub leaders: u64,
+}
+
+impl Operation {
+    /// The whole request, length first.
+    pub fn encode(&self, correlation_id: i32) -> Bytes {
+        let null_client_id = (-1_i16).to_be_bytes();
+        let (key, version) = (API_KEY.to_be_bytes(), API_VERSION.to_be_bytes());
+        frame(&[&key, &version, &correlation_id.to_be_bytes(), &null_client_id], self)
+    }
+
+    /// Takes a frame without its length. `None` means that it has no version 0 header of this API.
+    /// Otherwise gives the correlation id, with the operation or a sentence that refuses it.
+    pub fn decode(frame: &[u8]) -> Option<(i32, Result<Operation, String>)> {
+        let rest = frame.strip_prefix(&API_KEY.to_be_bytes())?;
+        let rest = rest.strip_prefix(&API_VERSION.to_be_bytes())?;
+        let (correlation_id, rest) = rest.split_first_chunk()?;
+        let (client_id_bytes, rest) = rest.split_first_chunk()?;
+        let body =
+            rest.get(usize::try_from(i16::from_be_bytes(*client_id_bytes)).unwrap_or(0)..)?;
+        let operation = match body.len() {
+            0..=OPERATION_BYTES_MAX => serde_json::from_slice(body)
+                .map_err(|cause| format!("this node does not understand the operation: {cause}")),
+            _ => Err(format!("an operation takes at most {OPERATION_BYTES_MAX} bytes")),
+        };
+        Some((i32::from_be_bytes(*correlation_id), operation))
+    }
+}
+
+const OPERATION_BYTES_MAX: usize = 4096;
+
+impl Outcome {
+    /// The whole response, length first.
+    pub fn encode(&self, correlation_id: i32) -> Bytes {
+        frame(&[&correlation_id.to_be_bytes()], self)
+    }
+
+    /// Takes a frame without its length.
+    pub fn decode(frame: &[u8]) -> Result<Outcome, serde_json::Error> {
+        serde_json::from_slice(frame.get(4..).unwrap_or_default())
+    }
+}
+
+fn frame(header: &[&[u8]], body: &impl Serialize) -> Bytes {
+    let header = header.concat();
+    let body = serde_json::to_vec(body).expect("every map in these types has string keys");
+    let mut frame = BytesMut::with_capacity(4 + header.len() + body.len());
+    frame.put_u32((header.len() + body.len()) as u32);
+    frame.put_slice(&header);
+    frame.put_slice(&body);
+    frame.freeze()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_request_has_these_bytes() {
+        let frame = Operation::Drain { node: 2 }.encode(7);
+        let expected =
+            b"\0\0\0\x28\x27\x10\0\0\0\0\0\x07\xff\xff{\"operation\":\"drain\",\"node\":2}";
+        assert_eq!(&frame[..], expected);
+        assert_eq!(Operation::decode(&frame[4..]), Some((7, Ok(Operation::Drain { node: 2 }))));
+    }
+
+    #[test]
+    fn a_cut_request_is_refused() {
+        let frame = b"\x27\x10\0\0\0\0\0\x07\0\x02me{\"operation\":\"rebalance\"}";
+        assert_eq!(Operation::decode(frame), Some((7, Ok(Operation::Rebalance))));
+        for length in 0..frame.len() {
+            assert!(!matches!(Operation::decode(&frame[..length]), Some((_, Ok(_)))));
+        }
+    }
+
+    #[test]
+    fn an_outcome_comes_back_whole() {
+        let nodes = vec![Node { id: 1, live: true, ..Node::default() }];
+        let outcome = Outcome::ClusterStatus(ClusterStatus { nodes, ..ClusterStatus::default() });
+        assert_eq!(Outcome::decode(&outcome.encode(7)[4..]).unwrap(), outcome);
+    }
+}
