@@ -1,1 +1,45 @@
 //! A small Kafka client for Esker's commands, tests and benchmarks.
+//!
+//! [`Connection`] sends any request to one broker. [`Client`] follows leaders and coordinators, and
+//! retries until its patience runs out, so it rides out a failover. [`Producer`] writes each record
+//! once and in order, [`Consumer`] checks every CRC, and [`Member`] shares a group with Java's
+//! consumers. Only the `tier_*` and cluster operations need Esker: the rest is plain Kafka.
+
+mod assignment;
+mod backoff;
+mod client;
+mod connection;
+mod consumer;
+mod error;
+mod groups;
+mod member;
+mod metadata;
+mod operator;
+mod producer;
+mod record;
+mod topics;
+mod wire;
+
+use kafka_protocol::protocol::StrBytes;
+
+pub use assignment::Assignment;
+pub use backoff::Backoff;
+pub use client::Client;
+pub use connection::{Connection, Reply};
+pub use consumer::{Consumer, Fetched};
+pub use error::{Error, Result, check};
+pub use groups::{Group, GroupMember};
+pub use member::Member;
+pub use metadata::{Metadata, Partition, Topic};
+pub use operator::Survey;
+pub use producer::Producer;
+pub use record::Record;
+pub use topics::{NewTopic, OffsetQuery, Setting};
+
+/// An offset for each of some partitions of one topic.
+pub type Offsets = std::collections::BTreeMap<i32, i64>;
+
+/// Text as any of `kafka-protocol`'s string types.
+pub fn text<T: From<StrBytes>>(text: &str) -> T {
+    StrBytes::from_string(text.to_owned()).into()
+}

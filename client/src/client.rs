@@ -1,0 +1,208 @@
+//! A cluster as one thing: who leads what, a connection to each, and retries while that changes.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use kafka_protocol::ResponseError;
+use kafka_protocol::messages::metadata_request::MetadataRequestTopic;
+use kafka_protocol::messages::{FindCoordinatorRequest, MetadataRequest};
+use parking_lot::Mutex;
+use tokio::time::{Instant, sleep_until};
+
+use crate::error::only;
+use crate::metadata::{Metadata, Topic, address};
+use crate::{Backoff, Connection, Error, Result, check, text};
+
+const PATIENCE: Duration = Duration::from_secs(60);
+/// Any broker can say where things are, so a silent one is soon passed over.
+const LOOKUP_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// Clones share what they know of the cluster, and their connections.
+#[derive(Clone)]
+pub struct Client {
+    known: Arc<Mutex<Known>>,
+    pool: Arc<Pool>,
+    /// Look-ups keep their own connections, so as never to queue behind a long poll.
+    lookup_pool: Arc<Pool>,
+    patience: Duration,
+}
+
+#[derive(Default)]
+struct Known {
+    /// Whom to ask, in order: the bootstrap addresses and every broker heard of.
+    contacts: Vec<String>,
+    brokers: BTreeMap<i32, String>,
+    topics: BTreeMap<String, Arc<Topic>>,
+    coordinators: BTreeMap<String, String>,
+    /// Held while a topic is looked up, so that its partitions share one request.
+    lookup: Arc<tokio::sync::Mutex<()>>,
+}
+
+#[derive(Default)]
+struct Pool(Mutex<BTreeMap<String, Arc<tokio::sync::Mutex<Option<Connection>>>>>);
+
+impl Pool {
+    async fn connection(&self, address: &str) -> Result<Connection> {
+        let slot = self.0.lock().entry(address.to_owned()).or_default().clone();
+        let mut slot = slot.lock().await;
+        match &*slot {
+            Some(connection) if !connection.is_closed() => Ok(connection.clone()),
+            _ => Ok(slot.insert(Connection::open(address).await?).clone()),
+        }
+    }
+}
+
+impl Client {
+    /// Takes comma-separated `host:port` addresses. Fails at once if none of them answers.
+    pub async fn connect(bootstrap: &str) -> Result<Client> {
+        let contacts = bootstrap.split(',').map(|address| address.trim().to_owned()).collect();
+        let client = Client {
+            known: Arc::new(Mutex::new(Known { contacts, ..Known::default() })),
+            pool: Arc::default(),
+            lookup_pool: Arc::default(),
+            patience: PATIENCE,
+        };
+        client.any_broker().await?;
+        client.metadata(Some(&[])).await?;
+        Ok(client)
+    }
+
+    /// Sets how long retriable errors are retried. The default is a minute.
+    pub fn with_patience(self, patience: Duration) -> Client {
+        Client { patience, ..self }
+    }
+
+    /// The same cluster over new connections. A broker answers each connection in order, so work
+    /// that waits on the broker needs its own.
+    pub fn with_own_connections(&self) -> Client {
+        Client { pool: Arc::default(), ..self.clone() }
+    }
+
+    pub fn backoff(&self) -> Backoff {
+        Backoff::new(self.patience)
+    }
+
+    /// Forgets leaders and coordinators, and says when to try again, if at all.
+    pub fn failed(&self, backoff: &mut Backoff, error: Error) -> Result<Instant> {
+        let mut known = self.known.lock();
+        known.topics.clear();
+        known.coordinators.clear();
+        backoff.failed(error)
+    }
+
+    /// Repeats `attempt`, looking leaders up afresh, until it succeeds or patience runs out.
+    pub async fn retry<T, F>(&self, mut attempt: impl FnMut() -> F) -> Result<T>
+    where
+        F: Future<Output = Result<T>>,
+    {
+        let mut backoff = self.backoff();
+        loop {
+            match attempt().await {
+                Ok(value) => return Ok(value),
+                Err(error) => sleep_until(self.failed(&mut backoff, error)?).await,
+            }
+        }
+    }
+
+    /// Fresh metadata for these topics, or for all of them.
+    pub async fn metadata(&self, topics: Option<&[&str]>) -> Result<Metadata> {
+        self.retry(|| self.look_up(topics, false)).await
+    }
+
+    /// Fresh metadata for one topic.
+    pub async fn topic(&self, name: &str) -> Result<Topic> {
+        only(self.metadata(Some(&[name])).await?.topics)
+    }
+
+    /// Like [`Client::topic`], but lets the broker make a missing topic if it is set to.
+    pub async fn topic_or_create(&self, name: &str) -> Result<Topic> {
+        let names = [name];
+        match self.retry(|| self.look_up(Some(&names), true)).await {
+            // Kafka says "unknown" while it is still making the topic.
+            Err(Error::UnknownTopic(_)) => self.topic(name).await,
+            metadata => only(metadata?.topics),
+        }
+    }
+
+    /// A connection to the first broker that answers. This and the next three make one attempt.
+    pub async fn any_broker(&self) -> Result<Connection> {
+        self.first_to_answer(&self.pool).await
+    }
+
+    pub async fn broker(&self, id: i32) -> Result<Connection> {
+        let address = self.known.lock().brokers.get(&id).cloned();
+        self.pool.connection(&address.ok_or(ResponseError::LeaderNotAvailable)?).await
+    }
+
+    pub async fn leader(&self, topic: &str, partition: i32) -> Result<Connection> {
+        self.broker(self.leader_id(topic, partition).await?).await
+    }
+
+    pub async fn coordinator(&self, group: &str) -> Result<Connection> {
+        let cached = self.known.lock().coordinators.get(group).cloned();
+        if let Some(address) = cached {
+            return self.pool.connection(&address).await;
+        }
+        let found = self.ask(&FindCoordinatorRequest::default().with_key(text(group))).await?;
+        check(found.error_code, found.error_message.as_ref())?;
+        let address = address(&found.host, found.port);
+        self.known.lock().coordinators.insert(group.to_owned(), address.clone());
+        self.pool.connection(&address).await
+    }
+
+    pub(crate) async fn leader_id(&self, topic: &str, partition: i32) -> Result<i32> {
+        let lookup = self.known.lock().lookup.clone();
+        let _turn = lookup.lock().await;
+        let cached = self.known.lock().topics.get(topic).cloned();
+        let found = match cached {
+            Some(found) => found,
+            None => Arc::new(only(self.look_up(Some(&[topic]), false).await?.topics)?),
+        };
+        Ok(found.partition(partition)?.leader.ok_or(ResponseError::LeaderNotAvailable)?)
+    }
+
+    pub(crate) async fn look_up(&self, topics: Option<&[&str]>, create: bool) -> Result<Metadata> {
+        let named = |name: &&str| MetadataRequestTopic::default().with_name(Some(text(name)));
+        let request = MetadataRequest::default()
+            .with_topics(topics.map(|topics| topics.iter().map(named).collect()))
+            .with_allow_auto_topic_creation(create);
+        let metadata = Metadata::try_from(self.ask(&request).await?)?;
+        let mut known = self.known.lock();
+        for (id, address) in &metadata.brokers {
+            if !known.contacts.contains(address) {
+                known.contacts.push(address.clone());
+            }
+            known.brokers.insert(*id, address.clone());
+        }
+        for topic in &metadata.topics {
+            known.topics.insert(topic.name.clone(), Arc::new(topic.clone()));
+        }
+        Ok(metadata)
+    }
+
+    async fn ask<T>(&self, request: &T) -> Result<T::Response>
+    where
+        T: kafka_protocol::protocol::Request + 'static,
+    {
+        let contact = self.first_to_answer(&self.lookup_pool).await?.with_timeout(LOOKUP_TIMEOUT);
+        contact.call(request).await.inspect_err(|_| self.pass_over(contact.address()))
+    }
+
+    async fn first_to_answer(&self, pool: &Pool) -> Result<Connection> {
+        let contacts = self.known.lock().contacts.clone();
+        let mut errors = Vec::new();
+        for address in contacts {
+            match pool.connection(&address).await {
+                Ok(connection) => return Ok(connection),
+                Err(error) => errors.push(error),
+            }
+            self.pass_over(&address);
+        }
+        Err(only(errors)?)
+    }
+
+    fn pass_over(&self, address: &str) {
+        self.known.lock().contacts.sort_by_key(|contact| contact == address);
+    }
+}

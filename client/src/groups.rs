@@ -1,0 +1,142 @@
+//! Kafka's admin calls on consumer groups and their offsets.
+
+use std::collections::BTreeMap;
+
+use kafka_protocol::ResponseError;
+use kafka_protocol::messages::offset_commit_request::{
+    OffsetCommitRequestPartition, OffsetCommitRequestTopic,
+};
+use kafka_protocol::messages::{
+    DeleteGroupsRequest, DescribeGroupsRequest, ListGroupsRequest, OffsetCommitRequest,
+    OffsetFetchRequest,
+};
+
+use crate::assignment::{self, Assignment, PROTOCOL_TYPE};
+use crate::error::only;
+use crate::{Client, Offsets, Result, check, text};
+
+#[derive(Clone, Debug)]
+pub struct Group {
+    /// Kafka's name for it, such as `Stable` or `Empty`.
+    pub state: String,
+    pub members: Vec<GroupMember>,
+}
+
+#[derive(Clone, Debug)]
+pub struct GroupMember {
+    pub id: String,
+    pub client_id: String,
+    pub host: String,
+    pub assignment: Assignment,
+}
+
+impl Client {
+    /// Each group's state, by name.
+    pub async fn groups(&self) -> Result<BTreeMap<String, String>> {
+        self.retry(|| async {
+            let mut groups = BTreeMap::new();
+            for id in self.look_up(Some(&[]), false).await?.brokers.into_keys() {
+                let listed = self.broker(id).await?.call(&ListGroupsRequest::default()).await?;
+                check(listed.error_code, None)?;
+                for group in listed.groups {
+                    groups.insert(group.group_id.to_string(), group.group_state.to_string());
+                }
+            }
+            Ok(groups)
+        })
+        .await
+    }
+
+    /// `None` if there is no such group.
+    pub async fn group(&self, group: &str) -> Result<Option<Group>> {
+        let request = DescribeGroupsRequest::default().with_groups(vec![text(group)]);
+        let found = self.retry(|| async {
+            let found = only(self.coordinator(group).await?.call(&request).await?.groups)?;
+            check(found.error_code, None).map(|()| found)
+        });
+        let found = found.await?;
+        let consumes = found.protocol_type.as_str() == PROTOCOL_TYPE;
+        let members = found.members.into_iter().map(|member| {
+            let assigned = if consumes { member.member_assignment } else { Default::default() };
+            Ok(GroupMember {
+                id: member.member_id.to_string(),
+                client_id: member.client_id.to_string(),
+                host: member.client_host.to_string(),
+                assignment: assignment::decode_assignment(assigned)?,
+            })
+        });
+        let members = members.collect::<Result<_>>()?;
+        let state = found.group_state.to_string();
+        Ok((state != "Dead").then_some(Group { state, members }))
+    }
+
+    pub async fn delete_group(&self, group: &str) -> Result<()> {
+        let request = DeleteGroupsRequest::default().with_groups_names(vec![text(group)]);
+        self.retry(|| async {
+            let answer = only(self.coordinator(group).await?.call(&request).await?.results)?;
+            check(answer.error_code, None)
+        })
+        .await
+    }
+
+    /// All that a group has committed, by topic.
+    pub async fn committed(&self, group: &str) -> Result<BTreeMap<String, Offsets>> {
+        let request = OffsetFetchRequest::default().with_group_id(text(group)).with_topics(None);
+        self.retry(|| async {
+            let response = self.coordinator(group).await?.call(&request).await?;
+            check(response.error_code, None)?;
+            let mut committed = BTreeMap::<String, Offsets>::new();
+            for topic in response.topics {
+                for partition in topic.partitions {
+                    check(partition.error_code, None)?;
+                    if partition.committed_offset >= 0 {
+                        let offsets = committed.entry(topic.name.to_string()).or_default();
+                        offsets.insert(partition.partition_index, partition.committed_offset);
+                    }
+                }
+            }
+            Ok(committed)
+        })
+        .await
+    }
+
+    /// Commits from outside the group, which works only while it has no members.
+    pub async fn commit(&self, group: &str, topic: &str, offsets: &Offsets) -> Result<()> {
+        self.commit_as(group, ("", -1), topic, offsets).await
+    }
+
+    pub(crate) async fn commit_as(
+        &self,
+        group: &str,
+        (member_id, generation): (&str, i32),
+        topic: &str,
+        offsets: &Offsets,
+    ) -> Result<()> {
+        if offsets.is_empty() {
+            return Ok(());
+        }
+        let partitions = offsets.iter().map(|(&partition, &offset)| {
+            OffsetCommitRequestPartition::default()
+                .with_partition_index(partition)
+                .with_committed_offset(offset)
+        });
+        let commits = OffsetCommitRequestTopic::default()
+            .with_name(text(topic))
+            .with_partitions(partitions.collect());
+        let request = OffsetCommitRequest::default()
+            .with_group_id(text(group))
+            .with_member_id(text(member_id))
+            .with_generation_id_or_member_epoch(generation)
+            .with_topics(vec![commits]);
+        self.retry(|| async {
+            let answer = only(self.coordinator(group).await?.call(&request).await?.topics)?;
+            answer.partitions.iter().try_for_each(|partition| {
+                if partition.error_code == ResponseError::UnknownTopicOrPartition.code() {
+                    return Err(crate::Error::UnknownTopic(topic.to_owned()));
+                }
+                check(partition.error_code, None)
+            })
+        })
+        .await
+    }
+}
