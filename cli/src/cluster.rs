@@ -1,0 +1,86 @@
+//! `esker cluster`
+
+use std::time::Duration;
+
+use anyhow::Result;
+use clap::Subcommand;
+use esker_client::Client;
+use esker_protocol::operator::{ClusterStatus, Operation};
+use serde_json::json;
+
+use crate::bootstrap::Bootstrap;
+use crate::output::{Consent, Format, count, table};
+use crate::progress::{Progress, Unit};
+
+const POLL_INTERVAL: Duration = Duration::from_millis(250);
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    bootstrap: Bootstrap,
+    #[command(flatten)]
+    format: Format,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Show the nodes, and the health of the partitions
+    Status,
+    /// Move every replica off a node
+    Drain {
+        /// The node's id
+        node: i32,
+    },
+    /// Take a node out of the cluster for good
+    Remove {
+        /// The node's id
+        node: i32,
+        #[command(flatten)]
+        consent: Consent,
+    },
+    /// Even out the replicas over the nodes
+    Rebalance,
+}
+
+pub async fn run(Args { command, bootstrap, format }: Args) -> Result<()> {
+    let client = bootstrap.connect().await?;
+    let (operation, done) = match command {
+        Command::Status => {
+            let status = client.cluster_status().await?;
+            return format.print(&status, describe(&status));
+        }
+        Command::Drain { node } => (Operation::Drain { node }, format!("Drained node {node}")),
+        Command::Remove { node, consent } => {
+            consent.ask(format_args!("This takes node {node} out of the cluster for good."))?;
+            (Operation::Remove { node }, format!("Removed node {node}"))
+        }
+        Command::Rebalance => (Operation::Rebalance, "Rebalanced".to_owned()),
+    };
+    let moves = client.start_moves(&operation).await?;
+    await_moves(&client, moves).await?;
+    format.print(&json!({"moves": moves}), format_args!("{done}, in {}.", count(moves, "move")))
+}
+
+async fn await_moves(client: &Client, moves: u64) -> Result<()> {
+    let progress = Progress::start("Moving partitions", Unit::Things, Some(moves));
+    loop {
+        match client.cluster_status().await?.moving {
+            0 => return Ok(()),
+            moving => progress.set(moves.saturating_sub(moving)),
+        }
+        tokio::time::sleep(POLL_INTERVAL).await;
+    }
+}
+
+pub fn describe(status: &ClusterStatus) -> String {
+    let ClusterStatus { cluster_id, nodes, leaderless, under_replicated, moving } = status;
+    let nodes: Vec<_> = nodes.iter().map(|node| json!(node)).collect();
+    let nodes =
+        table(&["id", "address", "rack", "live", "draining", "replicas", "leaders"], &nodes);
+    format!(
+        "Cluster {cluster_id}\n\n{nodes}\n\n\
+         Partitions: {leaderless} without a leader, {under_replicated} under-replicated, {moving} moving."
+    )
+}

@@ -1,0 +1,192 @@
+//! `esker consume`
+
+use std::io::{self, IsTerminal};
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use esker_client::{Client, Consumer, Error, Fetched, Member, OffsetQuery, Offsets};
+use jiff::Timestamp;
+use tokio::time::{Instant, sleep};
+
+use crate::bootstrap::Bootstrap;
+use crate::json_line;
+use crate::output::{self, remark};
+use crate::position::{Position, distance};
+use crate::progress::{Progress, Unit};
+use crate::signals::interruptible;
+use crate::topic::chosen_partitions;
+
+const COMMIT_INTERVAL: Duration = Duration::from_secs(1);
+/// How often a member with no partitions looks for a rebalance.
+const IDLE_INTERVAL: Duration = Duration::from_millis(100);
+
+#[derive(clap::Args)]
+pub struct Args {
+    topic: String,
+    /// The first record to print [default: the group's position, or earliest]
+    #[arg(long, value_name = "POS")]
+    from: Option<Position>,
+    /// The first record not to print [default: the end of the log]
+    #[arg(long, value_name = "POS")]
+    until: Option<Position>,
+    /// Read as a member of this consumer group, and save its position
+    #[arg(long)]
+    group: Option<String>,
+    /// Wait for new records at the end of the log
+    #[arg(long, short)]
+    follow: bool,
+    /// Read only this partition; may be repeated
+    #[arg(long, value_name = "N", conflicts_with = "group")]
+    partition: Vec<i32>,
+    /// Print JSON Lines, with partition, offset, timestamp, key, value and headers
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    bootstrap: Bootstrap,
+}
+
+struct Reading<'a> {
+    args: &'a Args,
+    client: Client,
+    partitions: Vec<i32>,
+    member: Option<Member>,
+    /// Where each partition stops. One that is missing goes on.
+    ends: Offsets,
+    /// After the last record that has reached standard output. Only these are committed.
+    printed: Offsets,
+}
+
+pub async fn run(args: Args) -> Result<()> {
+    let client = args.bootstrap.connect().await?;
+    let partitions = chosen_partitions(&client.topic(&args.topic).await?, &args.partition)?;
+    let (ends, printed) = Default::default();
+    let mut reading = Reading { args: &args, client, partitions, member: None, ends, printed };
+    let Some(group) = &args.group else { return reading.read().await };
+
+    reading.member = Some(Member::join(&reading.client, group, &args.topic).await?);
+    let read = interruptible(reading.read()).await;
+    let mut member = reading.member.expect("it joined above");
+    let saved = member.commit(&reading.printed).await?;
+    member.leave().await?;
+    ensure!(
+        saved,
+        "group {group:?} rebalanced at the last moment, so some records will be read again"
+    );
+    read
+}
+
+impl Reading<'_> {
+    async fn read(&mut self) -> Result<()> {
+        let Args { from, until, follow, .. } = *self.args;
+        // A time that is yet to come has no offset, and is looked up when it has come.
+        let mut deadline = None;
+        self.ends = match (until, follow) {
+            (None, true) => Offsets::new(),
+            (Some(Position::Offset(end)), true) => {
+                self.partitions.iter().map(|&index| (index, end)).collect()
+            }
+            (Some(Position::Time(time)), true) if time > Timestamp::now() => {
+                deadline = Some(time);
+                Offsets::new()
+            }
+            _ => self.resolve(until.unwrap_or(Position::Latest), &self.partitions).await?,
+        };
+        let mut consumer = self.assign(from).await?;
+        // Records on a terminal are progress enough.
+        let progress = (!follow && !io::stdout().is_terminal()).then(|| {
+            Progress::start("Reading", Unit::Things, Some(distance(&self.printed, &self.ends)))
+        });
+        let mut committed = (Instant::now(), Offsets::new());
+        loop {
+            for (&partition, end) in &self.ends {
+                if self.printed.get(&partition).is_some_and(|printed| printed >= end) {
+                    consumer.unassign(partition);
+                }
+            }
+            if let Some(member) = &mut self.member {
+                if member.must_rejoin() {
+                    member.commit(&std::mem::take(&mut self.printed)).await?;
+                    member.rejoin().await?;
+                    consumer = self.assign(None).await?;
+                    continue;
+                }
+                if committed.0.elapsed() >= COMMIT_INTERVAL && committed.1 != self.printed {
+                    member.commit(&self.printed).await?;
+                    committed = (Instant::now(), self.printed.clone());
+                }
+            }
+            if consumer.positions().is_empty() {
+                if !self.ends.is_empty() {
+                    return Ok(());
+                }
+                sleep(IDLE_INTERVAL).await;
+            }
+            let polled = consumer.poll().await;
+            // Records that came after the deadline must meet the ends that it sets.
+            if let Some(time) = deadline.take_if(|time| *time <= Timestamp::now()) {
+                self.ends = self.resolve(Position::Time(time), &self.partitions).await?;
+            }
+            match polled {
+                Err(Error::OutOfRange { partition, offset }) => {
+                    consumer.seek(partition, self.recover(partition, offset).await?);
+                }
+                fetched => {
+                    for fetched in fetched? {
+                        let passed = self.print(&fetched)?;
+                        progress.iter().for_each(|progress| progress.advance(passed));
+                    }
+                }
+            }
+        }
+    }
+
+    async fn resolve(&self, position: Position, partitions: &[i32]) -> Result<Offsets> {
+        position.resolve(&self.client, &self.args.topic, partitions).await
+    }
+
+    /// Starts on this reader's share: at `from`, or else where the group was, or else at the start.
+    async fn assign(&mut self, from: Option<Position>) -> Result<Consumer> {
+        let share = self.member.as_ref().map_or(&self.partitions[..], Member::partitions);
+        let mut starts = self.resolve(from.unwrap_or(Position::Earliest), share).await?;
+        if let (Some(member), None) = (&self.member, from) {
+            starts.extend(member.committed().await?);
+        }
+        // A partition that was added after the ends were fixed lies wholly beyond them.
+        starts.retain(|partition, _| self.ends.is_empty() || self.ends.contains_key(partition));
+        self.printed = starts.clone();
+        Ok(Consumer::new(&self.client, &self.args.topic, starts))
+    }
+
+    /// Finds the way on after records have left the log unread.
+    async fn recover(&mut self, partition: i32, offset: i64) -> Result<i64> {
+        let start = self.client.offset(&self.args.topic, partition, OffsetQuery::Earliest).await?;
+        ensure!(
+            start > offset,
+            "partition {partition} ends before offset {offset}; choose a place with --from"
+        );
+        remark(format_args!(
+            "Partition {partition} now starts at {start}: skipping from {offset}."
+        ));
+        self.printed.insert(partition, start);
+        Ok(start)
+    }
+
+    /// Gives the number of offsets passed.
+    fn print(&mut self, fetched: &Fetched) -> Result<u64> {
+        let end =
+            self.ends.get(&fetched.partition).map_or(fetched.next, |end| fetched.next.min(*end));
+        let end = end.max(fetched.from);
+        let mut lines = Vec::with_capacity(fetched.bytes.len());
+        for (offset, record) in fetched.records()?.iter().take_while(|(offset, _)| *offset < end) {
+            if self.args.json {
+                json_line::write(&mut lines, fetched.partition, *offset, record)?;
+            } else {
+                lines.extend_from_slice(record.value.as_deref().unwrap_or_default());
+            }
+            lines.push(b'\n');
+        }
+        output::write(&lines)?;
+        self.printed.insert(fetched.partition, end);
+        Ok(end.abs_diff(fetched.from))
+    }
+}

@@ -1,0 +1,87 @@
+//! One node: a month of records moves to the object store, and is replayed from a date.
+
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use esker_client::{Client, Member, Producer, Survey};
+use jiff::{ToSpan, Zoned};
+use tokio::time::{Instant, sleep};
+
+use super::ledger::{Ledger, PARTITIONS, TOPIC};
+use super::nodes::Nodes;
+use crate::output::{say, size};
+use crate::position::Position;
+use crate::progress::{Progress, Unit};
+use crate::tier;
+
+const GROUP: &str = "replay";
+const EVICTION_TIMEOUT: Duration = Duration::from_secs(60);
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
+/// Small pieces, so that even a short demo has several.
+const SETTINGS: &[(&str, &str)] =
+    &[("local.retention.ms", "1"), ("segment.bytes", "16777216"), ("fragment.bytes", "16777216")];
+
+pub async fn show(nodes: &mut Nodes, ledger: &Ledger) -> Result<()> {
+    say("1. Starting a node, with a directory as its object store.")?;
+    let client = &nodes.start(1).await?;
+    ledger.create_topic(client, SETTINGS).await?;
+
+    say(format_args!("\n2. Writing {}, stamped over the past month.", size(ledger.size_bytes())))?;
+    let start = Instant::now();
+    let mut producer = Producer::new(client, TOPIC).await?;
+    let progress = Progress::start("Writing", Unit::Bytes, Some(ledger.size_bytes()));
+    ledger.write(&mut producer, 0..ledger.records, &progress).await?;
+    producer.flush().await?;
+    drop(progress);
+    say(format_args!(
+        "   {} records were acknowledged in {:.1?}.\n",
+        producer.acknowledged(),
+        start.elapsed()
+    ))?;
+    say(tier::status_table(&client.tier_status(Some(TOPIC)).await.complete()?))?;
+
+    say("\n3. The topic keeps nothing on disk once it is uploaded, so the history leaves.\n")?;
+    tier::wait("Uploading", client.tier_flush(Some(TOPIC))).await?;
+    say(tier::status_table(&await_eviction(client).await?))?;
+
+    let midnight = Zoned::now().checked_sub(20.days())?.start_of_day()?;
+    say(format_args!(
+        "\n4. Replaying from {} through the consumer group {GROUP:?}.",
+        midnight.date()
+    ))?;
+    let sought = Position::Time(midnight.timestamp()).resolve(client, TOPIC, &PARTITIONS).await?;
+    let earlier = ledger.records_before(midnight.timestamp().as_millisecond());
+    ensure!(sought == ledger.offsets_after(earlier), "the date led to the wrong records");
+    client.commit(GROUP, TOPIC, &sought).await?;
+    let mut member = Member::join(client, GROUP, TOPIC).await?;
+    let from = member.committed().await?;
+    ensure!(from == sought, "the group did not start where it was put");
+    let (start, ends) = (Instant::now(), ledger.offsets_after(ledger.records));
+    let replayed = ledger.check(client, &from, &ends).await?;
+    say(format_args!(
+        "   {replayed} records came from the object store in {:.1?}.",
+        start.elapsed()
+    ))?;
+    ensure!(member.commit(&ends).await?, "the group could not save its position");
+    member.leave().await?;
+
+    say("\n5. Reading the records before that date too.")?;
+    let checked = replayed + ledger.check(client, &ledger.offsets_after(0), &from).await?;
+    say(format_args!("   All {checked} records are as they were written."))
+}
+
+async fn await_eviction(client: &Client) -> Result<Survey> {
+    let _progress = Progress::start("Freeing the disk", Unit::None, None);
+    let deadline = Instant::now() + EVICTION_TIMEOUT;
+    loop {
+        let survey = client.tier_status(Some(TOPIC)).await.complete()?;
+        if survey.rows.values().all(|row| row.local_start >= row.high_watermark) {
+            return Ok(survey);
+        }
+        ensure!(
+            Instant::now() < deadline,
+            "the history is still on disk after {EVICTION_TIMEOUT:?}"
+        );
+        sleep(POLL_INTERVAL).await;
+    }
+}

@@ -1,0 +1,152 @@
+//! `esker group`
+
+use std::collections::BTreeSet;
+
+use anyhow::{Context, Result, ensure};
+use clap::Subcommand;
+use esker_client::{Client, Error, Group, OffsetQuery, Offsets};
+use serde_json::json;
+
+use crate::bootstrap::Bootstrap;
+use crate::output::{Consent, Format, count, table};
+use crate::position::Position;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    bootstrap: Bootstrap,
+    #[command(flatten)]
+    format: Format,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// List the groups
+    List,
+    /// Show a group's members, its positions, and how far behind it is
+    Describe { group: String },
+    /// Set where a stopped group reads next
+    Seek {
+        group: String,
+        /// The next record to read
+        #[arg(long, value_name = "POS")]
+        to: Position,
+        /// Only in this topic, which the group need not have read before
+        #[arg(long)]
+        topic: Option<String>,
+    },
+    /// Delete a stopped group, with its positions
+    Delete {
+        group: String,
+        #[command(flatten)]
+        consent: Consent,
+    },
+}
+
+pub async fn run(Args { command, bootstrap, format }: Args) -> Result<()> {
+    let client = &bootstrap.connect().await?;
+    match command {
+        Command::List => {
+            let groups = client.groups().await?.into_iter();
+            let rows: Vec<_> =
+                groups.map(|(name, state)| json!({"group": name, "state": state})).collect();
+            format.print(&rows, table(&["group", "state"], &rows))
+        }
+        Command::Describe { group } => describe(client, &group, format).await,
+        Command::Seek { group, to, topic } => seek(client, &group, to, topic, format).await,
+        Command::Delete { group, consent } => {
+            ensure_stopped(&group, &find(client, &group).await?)?;
+            let topics = count(client.committed(&group).await?.len(), "topic");
+            consent.ask(format_args!("This deletes {group}, and its positions in {topics}."))?;
+            client.delete_group(&group).await?;
+            format.print(&json!({"group": group}), format_args!("Deleted {group}."))
+        }
+    }
+}
+
+async fn find(client: &Client, name: &str) -> Result<Group> {
+    let group = client.group(name).await?;
+    group.with_context(|| {
+        format!("there is no group {name:?}; `esker group list` shows those there are")
+    })
+}
+
+fn ensure_stopped(name: &str, group: &Group) -> Result<()> {
+    let members = count(group.members.len(), "running member");
+    ensure!(group.members.is_empty(), "group {name:?} has {members}; stop its consumers first");
+    Ok(())
+}
+
+async fn describe(client: &Client, name: &str, format: Format) -> Result<()> {
+    let group = find(client, name).await?;
+    let mut committed = client.committed(name).await?;
+    let assigned = group.members.iter().flat_map(|member| member.assignment.keys());
+    let topics: BTreeSet<_> = assigned.chain(committed.keys()).cloned().collect();
+    let mut rows = Vec::new();
+    for topic in topics {
+        let committed = committed.remove(&topic).unwrap_or_default();
+        let ends = match client.topic(&topic).await {
+            // Positions can outlive their topic for a while.
+            Err(Error::UnknownTopic(_)) => Offsets::new(),
+            found => client.offsets(&topic, &found?.indexes(), OffsetQuery::Latest).await?,
+        };
+        for (partition, end) in ends {
+            let reader = group.members.iter().find(|member| {
+                member.assignment.get(&topic).is_some_and(|share| share.contains(&partition))
+            });
+            let position = committed.get(&partition);
+            rows.push(json!({
+                "topic": topic,
+                "partition": partition,
+                "position": position,
+                "end": end,
+                "lag": position.map(|position| (end - position).max(0)),
+                "member": reader.map(|member| &member.id),
+            }));
+        }
+    }
+    let members = (group.members.iter()).map(
+        |member| json!({"member": member.id, "client": member.client_id, "host": member.host}),
+    );
+    let members: Vec<_> = members.collect();
+
+    let mut text =
+        format!("{name} is {}, with {}.\n\n", group.state, count(members.len(), "member"));
+    if !members.is_empty() {
+        text += &(table(&["member", "client", "host"], &members) + "\n\n");
+    }
+    text += &table(&["topic", "partition", "position", "end", "lag", "member"], &rows);
+    let report =
+        json!({"group": name, "state": group.state, "members": members, "partitions": rows});
+    format.print(&report, text)
+}
+
+async fn seek(
+    client: &Client,
+    name: &str,
+    to: Position,
+    topic: Option<String>,
+    format: Format,
+) -> Result<()> {
+    if let Some(group) = client.group(name).await? {
+        ensure_stopped(name, &group)?;
+    }
+    let committed = client.committed(name).await?;
+    let topics = topic.map_or_else(|| committed.keys().cloned().collect(), |topic| vec![topic]);
+    ensure!(
+        !topics.is_empty(),
+        "group {name:?} has no position in any topic; name one with --topic"
+    );
+    let mut rows = Vec::new();
+    for topic in topics {
+        let offsets = to.resolve(client, &topic, &client.topic(&topic).await?.indexes()).await?;
+        client.commit(name, &topic, &offsets).await?;
+        rows.extend(offsets.iter().map(|(partition, to)| {
+            let from = committed.get(&topic).and_then(|offsets| offsets.get(partition));
+            json!({"topic": topic, "partition": partition, "from": from, "to": to})
+        }));
+    }
+    format.print(&rows, table(&["topic", "partition", "from", "to"], &rows))
+}

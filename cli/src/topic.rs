@@ -1,0 +1,243 @@
+//! `esker topic`
+
+use anyhow::{Context, Result, ensure};
+use clap::Subcommand;
+use esker_client::{Client, NewTopic, Offsets, Topic};
+use serde_json::{Value, json};
+
+use crate::bootstrap::Bootstrap;
+use crate::output::{Consent, Format, count, table};
+use crate::position::{Position, distance};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    bootstrap: Bootstrap,
+    #[command(flatten)]
+    format: Format,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Make a topic
+    Create {
+        topic: String,
+        #[command(flatten)]
+        shape: Shape,
+    },
+    /// List the topics
+    List,
+    /// Show a topic's partitions and its own settings
+    Describe {
+        topic: String,
+        /// Show the default settings too
+        #[arg(long)]
+        all: bool,
+    },
+    /// Change a topic's settings, or add partitions
+    Alter {
+        topic: String,
+        /// The new number of partitions, which can only rise
+        #[arg(long, value_name = "N", value_parser = clap::value_parser!(i32).range(1..))]
+        partitions: Option<i32>,
+        #[command(flatten)]
+        settings: Settings,
+        /// Put a setting back to its default
+        #[arg(long, value_name = "KEY")]
+        unset: Vec<String>,
+    },
+    /// Delete a topic, from the disks and the object store
+    Delete {
+        topic: String,
+        #[command(flatten)]
+        consent: Consent,
+    },
+    /// Delete a topic's oldest records
+    Truncate {
+        topic: String,
+        /// The first record to keep
+        #[arg(long, value_name = "POS", default_value = "latest")]
+        until: Position,
+        /// Only in this partition; may be repeated
+        #[arg(long, value_name = "N")]
+        partition: Vec<i32>,
+        #[command(flatten)]
+        consent: Consent,
+    },
+}
+
+/// What a new topic is to be like.
+#[derive(clap::Args)]
+pub struct Shape {
+    /// How many partitions to make
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(i32).range(1..))]
+    partitions: Option<i32>,
+    /// How many nodes keep each partition
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(i16).range(1..))]
+    replicas: Option<i16>,
+    #[command(flatten)]
+    settings: Settings,
+}
+
+#[derive(clap::Args)]
+struct Settings {
+    /// How long records are kept, such as 30d, or forever
+    #[arg(long, value_name = "TIME", value_parser = retention_ms)]
+    retention: Option<i64>,
+    /// How long uploaded records also stay on disk, such as 1h
+    #[arg(long, value_name = "TIME", value_parser = retention_ms)]
+    local_retention: Option<i64>,
+    /// A topic setting, by its Kafka name; may be repeated
+    #[arg(long, value_name = "KEY=VALUE", value_parser = key_and_value)]
+    set: Vec<(String, String)>,
+}
+
+impl Shape {
+    pub fn new_topic(&self) -> Result<NewTopic> {
+        let settings = self.settings.pairs()?;
+        Ok(NewTopic { partitions: self.partitions, replicas: self.replicas, settings })
+    }
+}
+
+impl Settings {
+    fn pairs(&self) -> Result<Vec<(String, String)>> {
+        let mut pairs = self.set.clone();
+        let times =
+            [("retention.ms", self.retention), ("local.retention.ms", self.local_retention)];
+        pairs.extend(
+            times.iter().filter_map(|(key, ms)| Some((key.to_string(), (*ms)?.to_string()))),
+        );
+        pairs.sort();
+        for pair in pairs.windows(2) {
+            ensure!(pair[0].0 != pair[1].0, "{} is set twice; give it once", pair[0].0);
+        }
+        Ok(pairs)
+    }
+}
+
+fn retention_ms(text: &str) -> Result<i64> {
+    match text {
+        "forever" => Ok(-1),
+        _ => Ok(humantime::parse_duration(text)?.as_millis().try_into()?),
+    }
+}
+
+fn key_and_value(text: &str) -> Result<(String, String)> {
+    let (key, value) = text.split_once('=').context("write it as KEY=VALUE")?;
+    Ok((key.trim().to_owned(), value.trim().to_owned()))
+}
+
+/// The partitions that `--partition` named, or all of them.
+pub fn chosen_partitions(topic: &Topic, named: &[i32]) -> Result<Vec<i32>> {
+    named.iter().try_for_each(|&index| topic.partition(index).map(drop))?;
+    Ok(topic
+        .indexes()
+        .into_iter()
+        .filter(|index| named.is_empty() || named.contains(index))
+        .collect())
+}
+
+pub async fn run(Args { command, bootstrap, format }: Args) -> Result<()> {
+    let client = &bootstrap.connect().await?;
+    match command {
+        Command::Create { topic, shape } => {
+            let made = client.create_topic(&topic, &shape.new_topic()?).await?;
+            let partitions = count(made.partitions.len(), "partition");
+            format.print(&summary(&made), format_args!("Created {topic}, with {partitions}."))
+        }
+        Command::List => {
+            let topics = client.metadata(None).await?.topics;
+            let rows: Vec<_> = topics.iter().filter(|topic| !topic.internal).map(summary).collect();
+            format.print(&rows, table(&["topic", "partitions", "replicas"], &rows))
+        }
+        Command::Describe { topic, all } => describe(client, &topic, all, format).await,
+        Command::Alter { topic, partitions, settings, unset } => {
+            let set = settings.pairs()?.into_iter().map(|(key, value)| (key, Some(value)));
+            let changes: Vec<_> = set.chain(unset.into_iter().map(|key| (key, None))).collect();
+            let altered = alter(client, &topic, partitions, &changes).await?;
+            format.print(&summary(&altered), format_args!("Altered {topic}."))
+        }
+        Command::Delete { topic, consent } => {
+            let partitions = count(client.topic(&topic).await?.partitions.len(), "partition");
+            consent
+                .ask(format_args!("This deletes {topic}, and every record in its {partitions}."))?;
+            client.delete_topic(&topic).await?;
+            format.print(&json!({"topic": topic}), format_args!("Deleted {topic}."))
+        }
+        Command::Truncate { topic, until, partition, consent } => {
+            let partitions = chosen_partitions(&client.topic(&topic).await?, &partition)?;
+            let starts = Position::Earliest.resolve(client, &topic, &partitions).await?;
+            let cuts = until.resolve(client, &topic, &partitions).await?;
+            let doomed = count(distance(&starts, &cuts), "record");
+            consent.ask(format_args!("This deletes the oldest {doomed} of {topic}."))?;
+            let mut kept = Offsets::new();
+            for (partition, cut) in cuts {
+                kept.insert(partition, client.truncate(&topic, partition, cut).await?);
+            }
+            let deleted = distance(&starts, &kept);
+            let report = json!({"topic": topic, "records_deleted": deleted, "starts": kept});
+            format
+                .print(&report, format_args!("Deleted {} from {topic}.", count(deleted, "record")))
+        }
+    }
+}
+
+fn summary(topic: &Topic) -> Value {
+    let replicas = topic.partitions.iter().map(|partition| partition.replicas.len()).min();
+    json!({"topic": topic.name, "partitions": topic.partitions.len(), "replicas": replicas})
+}
+
+async fn alter(
+    client: &Client,
+    name: &str,
+    partitions: Option<i32>,
+    changes: &[(String, Option<String>)],
+) -> Result<Topic> {
+    ensure!(
+        partitions.is_some() || !changes.is_empty(),
+        "nothing to change; give --partitions, --retention, --local-retention, --set or --unset"
+    );
+    let topic = client.topic(name).await?;
+    let present = topic.partitions.len() as i32;
+    let wanted = partitions.unwrap_or(present);
+    ensure!(wanted >= present, "{name} has {present} partitions, and their number can only rise");
+    // Settings go first: they are likelier to be refused, and growth cannot be undone.
+    if !changes.is_empty() {
+        client.alter_settings(name, changes).await?;
+    }
+    Ok(if wanted > present { client.grow_topic(name, wanted).await? } else { topic })
+}
+
+async fn describe(client: &Client, name: &str, all: bool, format: Format) -> Result<()> {
+    let topic = client.topic(name).await?;
+    // A partition with no leader has no offsets to show, and is the one most worth showing.
+    let led = topic.partitions.iter().filter(|partition| partition.leader.is_some());
+    let led: Vec<_> = led.map(|partition| partition.index).collect();
+    let starts = Position::Earliest.resolve(client, name, &led).await?;
+    let ends = Position::Latest.resolve(client, name, &led).await?;
+    let partitions = topic.partitions.iter().map(|partition| {
+        json!({
+            "partition": partition.index,
+            "leader": partition.leader,
+            "replicas": partition.replicas,
+            "in_sync": partition.in_sync,
+            "start": starts.get(&partition.index),
+            "end": ends.get(&partition.index),
+        })
+    });
+    let partitions: Vec<_> = partitions.collect();
+    let mut text =
+        table(&["partition", "leader", "replicas", "in_sync", "start", "end"], &partitions);
+
+    let settings = client.settings(name).await?.into_iter();
+    let settings = settings.filter(|(_, setting)| all || setting.overridden);
+    let settings: serde_json::Map<_, _> =
+        settings.map(|(key, setting)| (key, json!(setting.value))).collect();
+    if !settings.is_empty() {
+        let rows = settings.iter().map(|(key, value)| json!({"setting": key, "value": value}));
+        text = format!("{text}\n\n{}", table(&["setting", "value"], &rows.collect::<Vec<_>>()));
+    }
+    format.print(&json!({"topic": name, "partitions": partitions, "settings": settings}), text)
+}
