@@ -1,1 +1,31 @@
 //! Fragments in an object store: upload, remote reads and sweeping.
+//!
+//! A [`Store`] is a prefix in S3 or a directory, and a [`Bucket`] is one cluster's view of it. Each
+//! leader runs an uploader, from [`Uploaders`], which moves committed batches there and applies
+//! retention. The node's one [`Reader`] brings them back. `docs/bucket.md` has the formats.
+//!
+//! The promises:
+//!
+//! - An edit is committed only after its object is stored, and an object is deleted only after a
+//!   root that does not name it is published. So neither the committed root nor the highest
+//!   published one names a missing object.
+//! - No byte from the store is served before its checksum is verified. A damaged or missing object
+//!   is an error that names its key, and is never skipped.
+//! - Nothing is deleted once another generation has claimed the prefix.
+
+mod bucket;
+mod error;
+mod fragment;
+mod keys;
+mod owner;
+mod reader;
+mod store;
+mod uploader;
+
+pub use bucket::{Bucket, PublishedRoot, PublishedState};
+pub use error::Error;
+pub use fragment::{AbortedTransaction, Transactions};
+pub use owner::Owner;
+pub use reader::{Fault, Found, Reader, Verified};
+pub use store::{Counters, OperationCounters, Store};
+pub use uploader::{Partition, PartitionError, Settings, Status, Swept, Uploader, Uploaders, View};

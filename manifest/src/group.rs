@@ -1,0 +1,46 @@
+//! Group objects: an envelope with magic `ESKG` around entries of one level, end to end.
+
+use std::sync::Arc;
+
+use esker_segment::envelope::{Format, FormatError, OVERHEAD_BYTES};
+
+use crate::entry::{self, ENTRY_BYTES};
+use crate::{Entry, ObjectName};
+
+const FORMAT: Format = Format { magic: *b"ESKG", version: 1 };
+
+/// The entry for a group of `children`, or `None` if they do not make one. The level and base
+/// offset in `name` are replaced by the right ones.
+pub fn summarize(name: ObjectName, children: &[Entry]) -> Option<Entry> {
+    let (base_offset, next_offset) = entry::tiled(children)?;
+    let last = children.last()?;
+    if children.iter().any(|child| child.name.level != last.name.level) {
+        return None;
+    }
+    Some(Entry {
+        name: ObjectName { level: last.name.level.checked_add(1)?, base_offset, ..name },
+        next_offset,
+        size_bytes: entry::size_bytes(children),
+        index_bytes: (OVERHEAD_BYTES + children.len() * ENTRY_BYTES).try_into().ok()?,
+        largest_timestamp_ms: children.iter().map(|child| child.largest_timestamp_ms).max()?,
+        retention_timestamp_ms: children.iter().map(|child| child.retention_timestamp_ms).max()?,
+        oldest_open_transaction: last.oldest_open_transaction,
+    })
+}
+
+pub fn encode(children: &[Entry]) -> Vec<u8> {
+    let body: Vec<_> = children.iter().map(Entry::encode).collect();
+    let mut out = Vec::new();
+    FORMAT.wrap(&[body.as_flattened()], &mut out);
+    out
+}
+
+/// Decodes the object that `group` names, and checks that it holds what `group` says it does.
+pub fn decode(group: &Entry, bytes: &[u8]) -> Result<Arc<[Entry]>, FormatError> {
+    let (body, _) = FORMAT.open(bytes)?;
+    let children: Arc<[Entry]> = body.as_chunks().0.iter().map(Entry::decode).collect();
+    if summarize(group.name, &children) != Some(*group) {
+        return Err(FormatError::Content("it is not the group that its parent lists".into()));
+    }
+    Ok(children)
+}

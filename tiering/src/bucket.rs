@@ -1,0 +1,157 @@
+//! What a cluster publishes so that the bucket stands alone: roots, and its own state.
+//!
+//! | Object | Envelope | Body |
+//! |---|---|---|
+//! | published root | `ESKR` | [`PublishedRoot`], as MessagePack |
+//! | cluster state | `ESKD` | the caller's bytes |
+
+use std::future::ready;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use esker_manifest::Root;
+use esker_segment::envelope::Format;
+use esker_segment::{Offset, PartitionId, TopicId};
+use futures::TryStreamExt;
+use object_store::path::Path;
+use serde::{Deserialize, Serialize};
+
+use crate::error::Result;
+use crate::keys::{self, PartitionKeys, Revision};
+use crate::{Error, Owner, Store};
+
+const ROOT: Format = Format { magic: *b"ESKR", version: 1 };
+const STATE: Format = Format { magic: *b"ESKD", version: 1 };
+/// How often to list again when the highest document goes before it is read.
+const LISTINGS_MAX: usize = 8;
+
+/// A committed root, with what else a reader without the cluster needs.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PublishedRoot {
+    /// Its start offset is the log start.
+    pub root: Arc<Root>,
+    pub last_stable_offset: Offset,
+    /// Epoch history and producer state, from [`Partition::state`](crate::Partition::state).
+    pub state: Bytes,
+}
+
+/// One version of a cluster-state document.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct PublishedState {
+    pub generation: u32,
+    pub version: u64,
+    pub content: Bytes,
+}
+
+/// A store, as one owner sees it. Cheap to clone, and making one sends no request.
+#[derive(Clone)]
+pub struct Bucket {
+    pub store: Store,
+    pub owner: Owner,
+}
+
+impl Bucket {
+    pub fn new(store: Store, owner: Owner) -> Bucket {
+        Bucket { store, owner }
+    }
+
+    /// The partition's highest published root, or `None` if it never published one.
+    pub async fn read_root(&self, partition: PartitionId) -> Result<Option<PublishedRoot>> {
+        let folder = self.keys(partition).roots();
+        let highest = self.read_highest(&folder).await?;
+        highest.map(|(revision, bytes)| decode_root(&revision.key(&folder), &bytes)).transpose()
+    }
+
+    /// Publishes a version of the document `name`, and removes lower ones. The first content that
+    /// a version is given stays.
+    pub async fn publish_state(&self, name: &str, version: u64, content: &[u8]) -> Result<()> {
+        let folder = keys::state(self.owner.cluster, name);
+        let revision = self.revision(version);
+        let mut bytes = Vec::new();
+        STATE.wrap(&[content], &mut bytes);
+        let key = revision.key(&folder);
+        if let Some(earlier) = self.store.create(&key, bytes.into()).await? {
+            STATE.open(&earlier).map_err(|error| Error::damaged(&key, error))?;
+        }
+        let is_lower = |key: &Path| Revision::parse(&folder, key).is_some_and(|it| it < revision);
+        let listed = self.store.list(&folder).map_ok(|object| object.location);
+        self.delete(listed.try_filter(|key| ready(is_lower(key))).try_collect().await?).await?;
+        self.store.clear_staging(&folder, is_lower).await
+    }
+
+    /// The highest published version of the document `name`.
+    pub async fn read_state(&self, name: &str) -> Result<Option<PublishedState>> {
+        let folder = keys::state(self.owner.cluster, name);
+        let Some((revision, bytes)) = self.read_highest(&folder).await? else { return Ok(None) };
+        let (content, _) =
+            STATE.open(&bytes).map_err(|error| Error::damaged(&revision.key(&folder), error))?;
+        let Revision { generation, version } = revision;
+        Ok(Some(PublishedState { generation, version, content: bytes.slice_ref(content) }))
+    }
+
+    /// Removes every object of a topic whose deletion is committed, and says how many there were.
+    /// A request that its uploaders had already sent can land afterwards, so call this again later.
+    pub async fn remove_topic(&self, topic: TopicId) -> Result<u64> {
+        let folder = keys::topic(self.owner.cluster, topic);
+        let listed = self.store.list(&folder).map_ok(|object| object.location);
+        let mut chunks = listed.try_chunks(crate::store::DELETE_KEYS_MAX);
+        let mut objects = 0;
+        while let Some(keys) = chunks.try_next().await.map_err(|error| error.1)? {
+            objects += keys.len() as u64;
+            self.delete(keys).await?;
+        }
+        self.store.clear_staging(&folder, |_| true).await?;
+        Ok(objects)
+    }
+
+    pub(crate) fn keys(&self, partition: PartitionId) -> PartitionKeys {
+        PartitionKeys { cluster: self.owner.cluster, partition }
+    }
+
+    pub(crate) fn revision(&self, version: u64) -> Revision {
+        Revision { generation: self.owner.generation, version }
+    }
+
+    pub(crate) async fn publish_root(&self, key: &Path, published: &PublishedRoot) -> Result<()> {
+        match self.store.create(key, ROOT.encode(published).into()).await? {
+            Some(earlier) if decode_root(key, &earlier)?.root != published.root => {
+                Err(Error::damaged(key, "it is not the root that was committed as that version"))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Checks ownership, even with nothing to delete, and then deletes.
+    pub(crate) async fn delete(&self, keys: Vec<Path>) -> Result<()> {
+        self.store.check_owner(self.owner).await?;
+        self.store.delete(keys).await
+    }
+
+    async fn read_highest(&self, folder: &Path) -> Result<Option<(Revision, Bytes)>> {
+        let mut listed_empty = false;
+        for _ in 0..LISTINGS_MAX {
+            let highest = self.store.list(folder).try_fold(None, |highest, object| {
+                ready(Ok(Revision::parse(folder, &object.location).max(highest)))
+            });
+            match highest.await? {
+                Some(revision) => {
+                    if let Some(bytes) = self.store.find(&revision.key(folder)).await? {
+                        return Ok(Some((revision, bytes)));
+                    }
+                }
+                None if listed_empty => return Ok(None),
+                // A listing is not atomic: it can miss both a new version and the one it replaces.
+                None => listed_empty = true,
+            }
+        }
+        Err(Error::Unavailable(format!("{folder} changes faster than it can be read: try again")))
+    }
+}
+
+fn decode_root(key: &Path, bytes: &[u8]) -> Result<PublishedRoot> {
+    match ROOT.decode::<PublishedRoot>(bytes) {
+        Ok((published, _)) if published.root.is_sound() => Ok(published),
+        Ok(_) => Err(Error::damaged(key, "its entries have a hole or an overlap")),
+        Err(error) => Err(Error::damaged(key, error)),
+    }
+}

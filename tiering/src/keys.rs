@@ -1,0 +1,90 @@
+//! Where each object lies under the prefix.
+//!
+//! | Key | Object |
+//! |---|---|
+//! | `owners/GENERATION` | a claim on the prefix |
+//! | `CLUSTER/state/NAME/GENERATION-VERSION` | a cluster-state document |
+//! | `CLUSTER/topics/TOPIC/PARTITION/roots/GENERATION-VERSION` | a published root |
+//! | `CLUSTER/topics/TOPIC/PARTITION/data/BASE-GENERATION-TERM-ID.fragment` | a fragment |
+//! | `CLUSTER/topics/TOPIC/PARTITION/data/BASE-GENERATION-TERM-ID.groupLEVEL` | a group |
+//!
+//! A key is understood only if formatting what was parsed gives the same key back.
+
+use esker_manifest::ObjectName;
+use esker_segment::{ClusterId, Offset, PartitionId, Term, TopicId};
+use object_store::path::Path;
+
+pub fn owners() -> Path {
+    Path::from("owners")
+}
+
+pub fn owner(generation: u32) -> Path {
+    owners().join(format!("{generation:010}"))
+}
+
+pub fn parse_owner(key: &Path) -> Option<u32> {
+    key.filename()?.parse().ok().filter(|&generation| owner(generation) == *key)
+}
+
+pub fn state(cluster: ClusterId, name: &str) -> Path {
+    Path::from(format!("{cluster}/state")).join(name)
+}
+
+pub fn topic(cluster: ClusterId, topic: TopicId) -> Path {
+    Path::from(format!("{cluster}/topics/{topic}"))
+}
+
+/// Orders the documents of one folder. The highest is the current one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Revision {
+    pub generation: u32,
+    pub version: u64,
+}
+
+impl Revision {
+    pub fn key(self, folder: &Path) -> Path {
+        folder.clone().join(format!("{:010}-{:020}", self.generation, self.version))
+    }
+
+    pub fn parse(folder: &Path, key: &Path) -> Option<Revision> {
+        let (generation, version) = key.filename()?.split_once('-')?;
+        Some(Revision { generation: generation.parse().ok()?, version: version.parse().ok()? })
+            .filter(|revision| revision.key(folder) == *key)
+    }
+}
+
+/// The keys of one partition.
+#[derive(Clone, Copy, Debug)]
+pub struct PartitionKeys {
+    pub cluster: ClusterId,
+    pub partition: PartitionId,
+}
+
+impl PartitionKeys {
+    pub fn folder(self) -> Path {
+        topic(self.cluster, self.partition.topic).join(self.partition.index.to_string())
+    }
+
+    pub fn roots(self) -> Path {
+        self.folder().join("roots")
+    }
+
+    pub fn object(self, name: ObjectName) -> Path {
+        let ObjectName { level, base_offset: Offset(base), generation, term, id } = name;
+        let kind = if level == 0 { "fragment".into() } else { format!("group{level}") };
+        self.folder().join("data").join(format!("{base:020}-{generation}-{term}-{id:016x}.{kind}"))
+    }
+
+    pub fn parse_object(self, key: &Path) -> Option<ObjectName> {
+        let (stem, kind) = key.filename()?.split_once('.')?;
+        let mut fields = stem.split('-');
+        let name = ObjectName {
+            level: kind.strip_prefix("group").map_or(Some(0), |level| level.parse().ok())?,
+            base_offset: Offset(fields.next()?.parse().ok()?),
+            generation: fields.next()?.parse().ok()?,
+            term: Term(fields.next()?.parse().ok()?),
+            id: u64::from_str_radix(fields.next()?, 16).ok()?,
+        };
+        (self.object(name) == *key).then_some(name)
+    }
+}

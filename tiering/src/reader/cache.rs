@@ -1,0 +1,217 @@
+//! The node's one cache of groups, footers and blocks.
+//!
+//! Room is taken before a request is sent, so what is held and what is on its way stay within the
+//! budget together. The exception is a single piece that is larger than the budget: it is let in
+//! alone. Each load is a task of its own, shared by all who want it.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use esker_manifest::{Entry, ObjectName};
+use esker_segment::PartitionId;
+use futures::FutureExt;
+use futures::future::BoxFuture;
+use parking_lot::Mutex;
+use tokio::runtime::Handle;
+use tokio::sync::{Notify, SetOnce};
+use tokio::time::Instant;
+
+use crate::error::Result;
+use crate::fragment::Footer;
+
+/// What nobody has asked for in this long is let go.
+pub const IDLE_MAX: Duration = Duration::from_secs(10);
+/// A failure is kept for the next fetch to see, and so that retries do not hammer the store.
+const FAILURE_KEPT: Duration = Duration::from_millis(500);
+/// What a slot costs beside its content.
+const SLOT_BYTES: u64 = 512;
+
+/// The bytes of an object that start at `position`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Key {
+    pub partition: PartitionId,
+    pub name: ObjectName,
+    pub position: u64,
+}
+
+/// Verified content.
+#[derive(Clone)]
+pub enum Piece {
+    Group(Arc<[Entry]>),
+    /// A small fragment comes whole, in one request.
+    Footer(Arc<Footer>, Option<Bytes>),
+    Block(Bytes),
+}
+
+pub type Load = BoxFuture<'static, Result<Piece>>;
+type Promise = Arc<SetOnce<Result<Piece>>>;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Need {
+    /// Someone is waiting. It waits for room, and takes it from anything that has arrived.
+    Now,
+    /// It is wanted soon, and takes room only from what has been read.
+    Soon,
+}
+
+struct Slot {
+    promise: Promise,
+    size_bytes: u64,
+    wanted_at: Instant,
+    /// Its place in `Slots::order`.
+    rank: Rank,
+}
+
+/// The lowest goes first: what has been read before what has not, then the least recently wanted.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Rank {
+    unread: bool,
+    tick: u64,
+}
+
+#[derive(Default)]
+struct Slots {
+    by_key: BTreeMap<Key, Slot>,
+    order: BTreeMap<Rank, Key>,
+    size_bytes: u64,
+    tick: u64,
+    /// Whether the task that lets idle slots go is running. It ends when the cache is empty.
+    tended: bool,
+}
+
+pub struct Cache {
+    budget_bytes: u64,
+    runtime: Handle,
+    slots: Mutex<Slots>,
+    arrived: Notify,
+}
+
+impl Slots {
+    fn remove(&mut self, key: &Key) -> Option<Slot> {
+        let slot = self.by_key.remove(key)?;
+        self.order.remove(&slot.rank);
+        self.size_bytes -= slot.size_bytes;
+        Some(slot)
+    }
+
+    fn insert(&mut self, key: Key, promise: Promise, size_bytes: u64, unread: bool) {
+        self.tick += 1;
+        let rank = Rank { unread, tick: self.tick };
+        self.size_bytes += size_bytes;
+        self.order.insert(rank, key);
+        self.by_key.insert(key, Slot { promise, size_bytes, wanted_at: Instant::now(), rank });
+    }
+
+    /// Evicts until at most `size_bytes_max` are held. Says whether that could be done.
+    fn shrink(&mut self, size_bytes_max: u64, need: Need) -> bool {
+        while self.size_bytes > size_bytes_max {
+            let mut candidates =
+                self.order.iter().take_while(|(rank, _)| need == Need::Now || !rank.unread);
+            let Some((_, &key)) =
+                candidates.find(|(_, key)| self.by_key[key].promise.initialized())
+            else {
+                return false;
+            };
+            self.remove(&key);
+        }
+        true
+    }
+}
+
+impl Cache {
+    pub fn new(budget_bytes: u64, runtime: Handle) -> Arc<Cache> {
+        Arc::new(Cache { budget_bytes, runtime, slots: Mutex::default(), arrived: Notify::new() })
+    }
+
+    pub fn size_bytes(&self) -> u64 {
+        self.slots.lock().size_bytes
+    }
+
+    /// Resolves on its first poll if the piece is here.
+    pub async fn get(
+        self: &Arc<Self>,
+        key: Key,
+        size_bytes: u64,
+        load: impl Fn() -> Load,
+    ) -> Result<Piece> {
+        loop {
+            let arrived = self.arrived.notified();
+            match self.start(key, size_bytes, Need::Now, &load) {
+                Some(promise) => return promise.wait().await.clone(),
+                None => arrived.await,
+            }
+        }
+    }
+
+    /// The piece, if it is here. That counts as reading it.
+    pub fn peek(&self, key: Key) -> Option<Piece> {
+        let mut slots = self.slots.lock();
+        let piece = slots.by_key.get(&key)?.promise.get()?.as_ref().ok()?.clone();
+        let slot = slots.remove(&key)?;
+        slots.insert(key, slot.promise, slot.size_bytes, false);
+        Some(piece)
+    }
+
+    /// Finds the piece or sends for it. `None` means that there is no room for it.
+    pub fn start(
+        self: &Arc<Self>,
+        key: Key,
+        size_bytes: u64,
+        need: Need,
+        load: impl FnOnce() -> Load,
+    ) -> Option<Promise> {
+        let mut slots = self.slots.lock();
+        if let Some(slot) = slots.remove(&key) {
+            let unread = slot.rank.unread && need == Need::Soon;
+            slots.insert(key, slot.promise.clone(), slot.size_bytes, unread);
+            return Some(slot.promise);
+        }
+        let size_bytes = size_bytes.saturating_add(SLOT_BYTES);
+        if !slots.shrink(self.budget_bytes.saturating_sub(size_bytes), need) {
+            return None;
+        }
+        let promise = Promise::default();
+        slots.insert(key, promise.clone(), size_bytes, need == Need::Soon);
+        let untended = !std::mem::replace(&mut slots.tended, true);
+        drop(slots);
+        self.runtime.spawn(self.clone().fill(key, promise.clone(), load()));
+        if untended {
+            self.runtime.spawn(self.clone().tend().boxed());
+        }
+        Some(promise)
+    }
+
+    async fn fill(self: Arc<Self>, key: Key, promise: Promise, load: Load) {
+        let outcome = load.await;
+        let failed = outcome.is_err();
+        // This task is the promise's only writer.
+        let _ = promise.set(outcome);
+        self.arrived.notify_waiters();
+        if failed {
+            tokio::time::sleep(FAILURE_KEPT).await;
+            let mut slots = self.slots.lock();
+            if slots.by_key.get(&key).is_some_and(|slot| Arc::ptr_eq(&slot.promise, &promise)) {
+                slots.remove(&key);
+            }
+        }
+    }
+
+    async fn tend(self: Arc<Self>) {
+        loop {
+            tokio::time::sleep(IDLE_MAX / 4).await;
+            let mut slots = self.slots.lock();
+            let is_idle =
+                |slot: &Slot| slot.promise.initialized() && slot.wanted_at.elapsed() >= IDLE_MAX;
+            let idle = slots.by_key.iter().filter(|(_, slot)| is_idle(slot));
+            for key in idle.map(|(key, _)| *key).collect::<Vec<_>>() {
+                slots.remove(&key);
+            }
+            if slots.by_key.is_empty() {
+                slots.tended = false;
+                return;
+            }
+        }
+    }
+}

@@ -1,0 +1,225 @@
+//! One partition's objects, read through the cache and verified.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use esker_manifest::{Entry, Walk, group};
+use futures::FutureExt;
+use object_store::path::Path;
+
+use super::Reader;
+use super::cache::{Key, Load, Need, Piece};
+use crate::Error;
+use crate::error::Result;
+use crate::fragment::{self, BLOCK_BYTES, Block, Footer, HEADER_BYTES};
+use crate::keys::PartitionKeys;
+
+/// No group, footer or batch is this large, whatever an entry claims.
+const REQUEST_BYTES_MAX: u64 = 1 << 31;
+
+#[derive(Clone)]
+pub struct Objects {
+    pub reader: Reader,
+    pub keys: PartitionKeys,
+}
+
+/// A fragment whose footer has been read.
+pub struct Opened {
+    pub entry: Entry,
+    pub footer: Arc<Footer>,
+    whole: Option<Bytes>,
+}
+
+/// What to ask the store for.
+#[derive(Clone, Copy)]
+enum Part {
+    /// A whole group, a footer, or the whole of a small fragment.
+    Index,
+    Block(Block),
+}
+
+impl Part {
+    fn range(self, entry: &Entry) -> Range<u64> {
+        match self {
+            Part::Block(block) => block.range(),
+            Part::Index if entry.is_group() => 0..entry.index_bytes.into(),
+            Part::Index if entry.size_bytes <= BLOCK_BYTES => 0..Footer::range(entry).end,
+            Part::Index => Footer::range(entry),
+        }
+    }
+}
+
+impl Objects {
+    pub fn key(&self, entry: &Entry) -> Path {
+        self.keys.object(entry.name)
+    }
+
+    pub async fn children(&self, group: &Entry) -> Result<Arc<[Entry]>> {
+        match self.get(group, Part::Index).await? {
+            Piece::Group(children) => Ok(children),
+            _ => Err(self.mistaken(group)),
+        }
+    }
+
+    /// The walk's next fragment, through whatever groups lie above it.
+    pub async fn next_fragment(&self, walk: &mut Walk) -> Result<Option<Entry>> {
+        loop {
+            match walk.next() {
+                Some(group) if group.is_group() => walk.descend(self.children(&group).await?),
+                other => return Ok(other),
+            }
+        }
+    }
+
+    pub async fn open(&self, entry: Entry) -> Result<Opened> {
+        self.opened(entry, self.get(&entry, Part::Index).await?)
+    }
+
+    pub async fn block(&self, fragment: &Opened, block: &Block) -> Result<Bytes> {
+        if let Some(bytes) = fragment.held(block) {
+            return Ok(bytes);
+        }
+        match self.get(&fragment.entry, Part::Block(*block)).await? {
+            Piece::Block(bytes) => Ok(bytes),
+            _ => Err(self.mistaken(&fragment.entry)),
+        }
+    }
+
+    /// The block, if it is in memory. Sends no request.
+    pub fn peek_block(&self, fragment: &Opened, block: &Block) -> Option<Bytes> {
+        fragment.held(block).or_else(|| match self.peek(&fragment.entry, Part::Block(*block))? {
+            Piece::Block(bytes) => Some(bytes),
+            _ => None,
+        })
+    }
+
+    /// The walk's next fragment, if all that leads to it is in memory. Sends no request.
+    pub fn peek_fragment(&self, walk: &mut Walk) -> Option<Opened> {
+        loop {
+            let entry = walk.next()?;
+            match self.peek(&entry, Part::Index)? {
+                Piece::Group(children) => walk.descend(children),
+                piece => return self.opened(entry, piece).ok(),
+            }
+        }
+    }
+
+    /// Sends for a fragment's footer, unless there is no room.
+    pub fn prefetch_footer(
+        &self,
+        entry: Entry,
+    ) -> Option<impl Future<Output = Option<Opened>> + use<'_>> {
+        let (key, size_bytes) = self.slot(&entry, Part::Index);
+        let load = || self.load(entry, Part::Index);
+        let promise = self.reader.0.cache.start(key, size_bytes, Need::Soon, load)?;
+        Some(async move { self.opened(entry, promise.wait().await.clone().ok()?).ok() })
+    }
+
+    /// Sends for a block. Says whether there was room.
+    pub fn prefetch_block(&self, fragment: &Opened, block: &Block) -> bool {
+        let (key, size_bytes) = self.slot(&fragment.entry, Part::Block(*block));
+        let load = || self.load(fragment.entry, Part::Block(*block));
+        fragment.whole.is_some()
+            || self.reader.0.cache.start(key, size_bytes, Need::Soon, load).is_some()
+    }
+
+    /// Reads a group past the cache.
+    pub async fn fetch_children(&self, group: &Entry) -> Result<Arc<[Entry]>> {
+        let bytes = self.fetch_range(group, Part::Index.range(group)).await?;
+        group::decode(group, &bytes).map_err(|error| Error::damaged(&self.key(group), error))
+    }
+
+    /// Reads a footer past the cache.
+    pub async fn fetch_footer(&self, entry: Entry) -> Result<Opened> {
+        self.opened(entry, self.fetch(entry, Part::Index).await?)
+    }
+
+    /// Reads a block past the cache.
+    pub async fn fetch_block(&self, entry: &Entry, block: &Block) -> Result<Bytes> {
+        let bytes = self.fetch_range(entry, block.range()).await?;
+        block.check(&bytes).map_err(|reason| Error::damaged(&self.key(entry), reason))?;
+        Ok(bytes)
+    }
+
+    pub async fn fetch_range(&self, entry: &Entry, range: Range<u64>) -> Result<Bytes> {
+        if !(1..=REQUEST_BYTES_MAX).contains(&(range.end - range.start)) {
+            return Err(Error::damaged(&self.key(entry), "it is listed with an impossible size"));
+        }
+        let shared = &self.reader.0;
+        shared.hedger.get(&shared.bucket.store, &self.key(entry), range).await
+    }
+
+    pub fn check_header(&self, entry: &Entry, object: &[u8]) -> Result<()> {
+        if !object.starts_with(&fragment::header(self.keys, entry.base_offset())) {
+            return Err(Error::damaged(&self.key(entry), "its header is wrong"));
+        }
+        Ok(())
+    }
+
+    async fn fetch(&self, entry: Entry, part: Part) -> Result<Piece> {
+        if let Part::Block(block) = part {
+            return self.fetch_block(&entry, &block).await.map(Piece::Block);
+        }
+        if entry.is_group() {
+            return self.fetch_children(&entry).await.map(Piece::Group);
+        }
+        let range = part.range(&entry);
+        let bytes = self.fetch_range(&entry, range.clone()).await?;
+        let damaged = |reason: String| Error::damaged(&self.key(&entry), reason);
+        let footer = &bytes[(Footer::range(&entry).start - range.start) as usize..];
+        let footer = Footer::decode(self.keys, &entry, footer)
+            .map_err(|error| damaged(error.to_string()))?;
+        if range.start >= HEADER_BYTES {
+            return Ok(Piece::Footer(footer.into(), None));
+        }
+        self.check_header(&entry, &bytes)?;
+        for block in &footer.blocks {
+            block.check(&slice(&bytes, block)).map_err(damaged)?;
+        }
+        Ok(Piece::Footer(footer.into(), Some(bytes)))
+    }
+
+    fn slot(&self, entry: &Entry, part: Part) -> (Key, u64) {
+        let range = part.range(entry);
+        let key = Key { partition: self.keys.partition, name: entry.name, position: range.start };
+        (key, (range.end - range.start).min(REQUEST_BYTES_MAX))
+    }
+
+    fn load(&self, entry: Entry, part: Part) -> Load {
+        let objects = self.clone();
+        async move { objects.fetch(entry, part).await }.boxed()
+    }
+
+    async fn get(&self, entry: &Entry, part: Part) -> Result<Piece> {
+        let (key, size_bytes) = self.slot(entry, part);
+        self.reader.0.cache.get(key, size_bytes, || self.load(*entry, part)).await
+    }
+
+    fn peek(&self, entry: &Entry, part: Part) -> Option<Piece> {
+        self.reader.0.cache.peek(self.slot(entry, part).0)
+    }
+
+    fn opened(&self, entry: Entry, piece: Piece) -> Result<Opened> {
+        match piece {
+            Piece::Footer(footer, whole) => Ok(Opened { entry, footer, whole }),
+            _ => Err(self.mistaken(&entry)),
+        }
+    }
+
+    fn mistaken(&self, entry: &Entry) -> Error {
+        Error::damaged(&self.key(entry), "two manifests describe it differently")
+    }
+}
+
+impl Opened {
+    /// The block, if the whole fragment came with its footer.
+    pub fn held(&self, block: &Block) -> Option<Bytes> {
+        self.whole.as_ref().map(|whole| slice(whole, block))
+    }
+}
+
+/// A decoded footer's blocks all lie within the object.
+fn slice(object: &Bytes, block: &Block) -> Bytes {
+    object.slice(block.range().start as usize..block.range().end as usize)
+}

@@ -1,0 +1,83 @@
+//! Turns a store's errors into one sentence with the cause and the fix.
+
+use std::error::Error as _;
+use std::io::{self, ErrorKind};
+use std::iter::successors;
+
+use object_store::Error as StoreError;
+use object_store::path::Path;
+
+use crate::Error;
+
+const CHECK_KEYS: &str = "check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or the AWS profile";
+const SET_REGION: &str = "set AWS_REGION to the bucket's region";
+
+/// `object_store` keeps S3's error codes only in its text. Each: the mark, the cause, the fix.
+const MISCONFIGURATIONS: &[(&str, &str, &str)] = &[
+    (
+        "NoSuchBucket",
+        "is in a bucket that does not exist",
+        "create the bucket, or correct its name",
+    ),
+    ("InvalidBucketName", "is not in a valid bucket", "correct the bucket's name"),
+    ("InvalidAccessKeyId", "does not know the access key", CHECK_KEYS),
+    ("SignatureDoesNotMatch", "refused the secret key", CHECK_KEYS),
+    ("ExpiredToken", "refused an expired session token", "renew the credentials"),
+    ("InvalidToken", "refused the session token", "check AWS_SESSION_TOKEN"),
+    ("RequestTimeTooSkewed", "refused this machine's time", "set the clock"),
+    ("AuthorizationHeaderMalformed", "is in another region", SET_REGION),
+    ("incorrectly configured region", "is in another region", SET_REGION),
+    (
+        "403 Forbidden",
+        "refused access",
+        "allow the key s3:ListBucket, s3:GetObject, s3:PutObject and s3:DeleteObject",
+    ),
+    ("401 Unauthorized", "refused the key", CHECK_KEYS),
+];
+
+/// How S3 and a directory say that a range starts beyond the object's end.
+const CUT_SHORT: [&str; 2] = ["InvalidRange", "Wanted range starting at"];
+
+/// Makes a missing object `None`. A missing bucket has the same status, and stays an error.
+pub fn optional<T>(outcome: object_store::Result<T>) -> object_store::Result<Option<T>> {
+    match outcome {
+        Err(StoreError::NotFound { source, .. })
+            if !source.to_string().contains("NoSuchBucket") =>
+        {
+            Ok(None)
+        }
+        other => other.map(Some),
+    }
+}
+
+pub fn explain(location: &str, key: &Path, error: &StoreError) -> Error {
+    let causes = || successors(error.source(), |&cause| cause.source());
+    if let Some(explained) = causes().find_map(|cause| cause.downcast_ref::<Error>()) {
+        return explained.clone();
+    }
+    let text = error.to_string();
+    if let Some((_, cause, fix)) = MISCONFIGURATIONS.iter().find(|(mark, ..)| text.contains(mark)) {
+        return Error::Misconfigured(format!("{location} {cause}: {fix}"));
+    }
+    if matches!(error, StoreError::NotFound { .. }) {
+        return Error::Missing { key: key.to_string() };
+    }
+    if CUT_SHORT.iter().any(|mark| text.contains(mark)) {
+        return Error::damaged(key, "it is cut short");
+    }
+    // The innermost cause is the telling one. A reply's XML body is not for people.
+    let cause = causes().last().map_or(text, ToString::to_string);
+    let cause = cause.split(['<', '\n']).next().unwrap_or_default().trim_end_matches([':', ' ']);
+    match causes().find_map(|cause| cause.downcast_ref::<io::Error>()).map(io::Error::kind) {
+        Some(ErrorKind::PermissionDenied | ErrorKind::ReadOnlyFilesystem) => Error::Misconfigured(
+            format!("{location} refused access ({cause}): let Esker read and write there"),
+        ),
+        Some(ErrorKind::StorageFull) => {
+            Error::Unavailable(format!("{location} is full: make room on its disk"))
+        }
+        _ => Error::Unavailable(format!(
+            "{location} is unavailable ({cause}): check that the store is up and, for S3, that \
+             AWS_ENDPOINT_URL or AWS_REGION points at it"
+        )),
+    }
+}

@@ -1,0 +1,126 @@
+//! Stores the object that an edit will name. Nothing here commits.
+
+use bytes::Bytes;
+use esker_manifest::{Entry, ObjectName, group};
+use esker_segment::Offset;
+use futures::{StreamExt, TryStreamExt, stream};
+use object_store::PutPayload;
+
+use super::{Context, View};
+use crate::error::Result;
+use crate::fragment::Builder;
+use crate::{Error, Transactions};
+
+/// The log is read and summed in pieces, so that other tasks get their turn.
+const PIECE_BYTES_MAX: u64 = 4 << 20;
+/// One PUT takes 5 GiB at most, and a fragment ends with a whole batch.
+const FRAGMENT_BYTES_MAX: u64 = 2 << 30;
+const MERGE_READS_IN_FLIGHT_MAX: usize = 8;
+
+impl Context {
+    /// The name of this uploader's object number `serial`, but for its level and base offset.
+    pub(super) fn name(&self, serial: u64) -> ObjectName {
+        ObjectName {
+            generation: self.bucket().owner.generation,
+            term: self.term,
+            id: self.first_id.wrapping_add(serial),
+            ..ObjectName::default()
+        }
+    }
+
+    /// Uploads the next fragment, straight from the log's own bytes.
+    pub(super) async fn upload(&self, name: ObjectName, view: &View) -> Result<Entry> {
+        let size_bytes = view.settings.fragment_size_bytes.clamp(1, FRAGMENT_BYTES_MAX);
+        let (base, until) = (view.root.end_offset(), view.committed_end);
+        let (entry, payload) = self.cut(name, base, until, size_bytes).await?;
+        self.put(&entry, payload).await?;
+        Ok(entry)
+    }
+
+    /// Writes a fragment again under its own key: the same batches make the same bytes. Says
+    /// whether the local log has those batches.
+    pub(super) async fn repair(&self, offset: Offset) -> Result<bool> {
+        let mut walk = self.partition.view().root.walk(offset);
+        let Some(lost) = self.objects.next_fragment(&mut walk).await? else { return Ok(false) };
+        let local_start = self.partition.segments().first().map(|segment| segment.base_offset);
+        if local_start.is_none_or(|local_start| local_start > lost.base_offset()) {
+            return Ok(false);
+        }
+        let (entry, payload) =
+            self.cut(lost.name, lost.base_offset(), lost.next_offset, lost.size_bytes).await?;
+        if (Entry { retention_timestamp_ms: lost.retention_timestamp_ms, ..entry }) != lost {
+            return Ok(false);
+        }
+        self.put(&entry, payload).await.map(|()| true)
+    }
+
+    pub(super) async fn fold(&self, name: ObjectName, children: &[Entry]) -> Result<Entry> {
+        let entry = group::summarize(name, children).ok_or_else(|| {
+            Error::damaged(&self.objects.keys.roots(), "its entries do not make a group")
+        })?;
+        self.put(&entry, group::encode(children).into()).await?;
+        Ok(entry)
+    }
+
+    /// Rewrites a run of small fragments, of which there is one at least, as one.
+    pub(super) async fn merge(&self, name: ObjectName, run: &[Entry]) -> Result<Entry> {
+        let (first, last) = (run[0], run[run.len() - 1]);
+        let mut builder = Builder::new(self.objects.keys, first.base_offset());
+        let mut aborted = Vec::new();
+        let mut fragments = stream::iter(run.to_vec())
+            .map(|entry| self.objects.fetch_footer(entry))
+            .buffered(MERGE_READS_IN_FLIGHT_MAX);
+        while let Some(fragment) = fragments.try_next().await? {
+            aborted.extend(&fragment.footer.aborted);
+            for block in &fragment.footer.blocks {
+                builder
+                    .push(self.objects.block(&fragment, block).await?, last.next_offset)
+                    .map_err(|error| Error::damaged(&self.objects.key(&fragment.entry), error))?;
+            }
+        }
+        let transactions = Transactions { aborted, oldest_open: last.oldest_open_transaction };
+        let (mut entry, payload) = builder.finish(name, transactions, i64::MIN);
+        entry.next_offset = last.next_offset;
+        let ages = run.iter().map(|entry| entry.retention_timestamp_ms);
+        entry.retention_timestamp_ms = ages.fold(i64::MIN, i64::max);
+        self.put(&entry, payload).await?;
+        Ok(entry)
+    }
+
+    /// A fragment of the batches from `base` that start before `until`, or `size_bytes` of them.
+    async fn cut(
+        &self,
+        name: ObjectName,
+        base: Offset,
+        until: Offset,
+        size_bytes: u64,
+    ) -> Result<(Entry, PutPayload)> {
+        let mut builder = Builder::new(self.objects.keys, base);
+        while builder.next_offset() < until && builder.size_bytes() < size_bytes {
+            let from = builder.next_offset();
+            let unreadable = |cause: &dyn std::fmt::Display| {
+                let partition = self.objects.keys.partition;
+                Error::Unavailable(format!(
+                    "the local log of {partition} cannot be read at offset {from}: {cause}"
+                ))
+            };
+            let piece_bytes = (size_bytes - builder.size_bytes()).min(PIECE_BYTES_MAX) as usize;
+            let runs: Vec<Bytes> =
+                self.partition.read(from, piece_bytes).await.map_err(|error| unreadable(&error))?;
+            for run in runs {
+                builder.push(run, until).map_err(|error| unreadable(&error))?;
+            }
+            match builder.next_offset() {
+                next if next == base => return Err(unreadable(&"it has no batch there")),
+                next if next == from => break,
+                _ => tokio::task::yield_now().await,
+            }
+        }
+        let transactions = self.partition.transactions(base, builder.next_offset());
+        Ok(builder.finish(name, transactions, self.node.clock.now_ms()))
+    }
+
+    async fn put(&self, entry: &Entry, payload: PutPayload) -> Result<()> {
+        self.bucket().store.put(&self.objects.key(entry), payload).await
+    }
+}

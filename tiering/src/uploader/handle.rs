@@ -1,0 +1,154 @@
+//! How the server talks to a running uploader.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::SeqCst;
+
+use esker_manifest::Root;
+use esker_segment::Offset;
+use parking_lot::Mutex;
+use tokio::sync::{Notify, mpsc, oneshot, watch};
+use tokio::time::Instant;
+
+use super::{Context, Swept};
+use crate::Error;
+use crate::error::Result;
+
+pub const REQUESTS_MAX: usize = 64;
+
+pub type Reply<T> = oneshot::Sender<Result<T>>;
+
+pub enum Request {
+    Flush(Offset, Reply<()>),
+    Repair(Offset, Reply<bool>),
+}
+
+pub struct SweepRequest {
+    pub dry_run: bool,
+    pub reply: Reply<Swept>,
+}
+
+/// How an uploader is doing.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Status {
+    /// The end of the last root that it published, or `None` before the first.
+    pub published_end: Option<Offset>,
+    /// Why it is held up, while it is.
+    pub last_error: Option<Error>,
+}
+
+/// A published root, and how many of this uploader's objects had their fate sealed by then.
+#[derive(Clone)]
+pub struct Settled {
+    pub root: Arc<Root>,
+    pub objects: u64,
+}
+
+pub struct Signals {
+    changes: watch::Sender<()>,
+    /// The smallest backlog that a loop is waiting for.
+    awaited_bytes: AtomicU64,
+    pub settled: watch::Sender<Option<Settled>>,
+    /// There is known to be litter.
+    pub littered: Notify,
+    pub last_error: Mutex<Option<Error>>,
+}
+
+/// A handle to one uploader. Cheap to clone. It holds no reference to the partition.
+#[derive(Clone)]
+pub struct Uploader {
+    pub(super) signals: Arc<Signals>,
+    requests: mpsc::Sender<Request>,
+    sweeps: mpsc::Sender<SweepRequest>,
+}
+
+impl Uploader {
+    pub(super) fn new() -> (Uploader, mpsc::Receiver<Request>, mpsc::Receiver<SweepRequest>) {
+        let (requests, request_queue) = mpsc::channel(REQUESTS_MAX);
+        let (sweeps, sweep_queue) = mpsc::channel(REQUESTS_MAX);
+        let signals = Arc::new(Signals {
+            changes: watch::Sender::new(()),
+            awaited_bytes: AtomicU64::new(u64::MAX),
+            settled: watch::Sender::new(None),
+            littered: Notify::new(),
+            last_error: Mutex::default(),
+        });
+        (Uploader { signals, requests, sweeps }, request_queue, sweep_queue)
+    }
+
+    /// Call this after committed records have entered the view. It is one atomic load, unless the
+    /// uploader is waiting for a backlog of that size.
+    pub fn appended(&self, backlog_bytes: u64) {
+        if backlog_bytes >= self.signals.awaited_bytes.load(SeqCst) {
+            self.changed();
+        }
+    }
+
+    /// Call this after the view's log start or settings have changed.
+    pub fn changed(&self) {
+        self.signals.wake();
+    }
+
+    pub fn status(&self) -> Status {
+        let settled = self.signals.settled.borrow();
+        let published_end = settled.as_ref().map(|settled| settled.root.end_offset());
+        Status { published_end, last_error: self.signals.last_error.lock().clone() }
+    }
+
+    /// Returns once the committed records below `until`, and the present log start, are published.
+    /// It waits through an outage, and fails if uploads are off or the store is misconfigured.
+    pub async fn flush(&self, until: Offset) -> Result<()> {
+        ask(&self.requests, |reply| Request::Flush(until, reply)).await
+    }
+
+    /// Removes the partition's orphans and old roots, or with `dry_run` only counts them.
+    pub async fn sweep(&self, dry_run: bool) -> Result<Swept> {
+        ask(&self.sweeps, |reply| SweepRequest { dry_run, reply }).await
+    }
+
+    /// Uploads the fragment that holds `offset` again. Says whether the local log still had it.
+    pub async fn repair(&self, offset: Offset) -> Result<bool> {
+        ask(&self.requests, |reply| Request::Repair(offset, reply)).await
+    }
+}
+
+async fn ask<R, T>(queue: &mpsc::Sender<R>, request: impl FnOnce(Reply<T>) -> R) -> Result<T> {
+    let (reply, answer) = oneshot::channel();
+    queue.send(request(reply)).await.map_err(|_| Error::Stopped)?;
+    answer.await.map_err(|_| Error::Stopped)?
+}
+
+impl Signals {
+    /// Every loop looks again, and says anew what it waits for.
+    pub fn wake(&self) {
+        self.awaited_bytes.store(u64::MAX, SeqCst);
+        self.changes.send_replace(());
+    }
+
+    /// Take this before the view that a wait is based on, and no change is missed.
+    pub fn subscribe(&self) -> watch::Receiver<()> {
+        self.changes.subscribe()
+    }
+}
+
+impl Context {
+    /// Waits for a change, for the time `until`, or for a backlog of `backlog_bytes`.
+    pub(super) async fn wait(
+        &self,
+        mut changes: watch::Receiver<()>,
+        until: Option<Instant>,
+        backlog_bytes: Option<u64>,
+    ) {
+        if let Some(backlog_bytes) = backlog_bytes {
+            self.signals.awaited_bytes.fetch_min(backlog_bytes, SeqCst);
+            if self.partition.view().backlog_bytes >= backlog_bytes {
+                // A partition whose numbers disagree must not stall the thread.
+                return tokio::task::yield_now().await;
+            }
+        }
+        match until {
+            Some(until) => drop(tokio::time::timeout_at(until, changes.changed()).await),
+            None => drop(changes.changed().await),
+        }
+    }
+}

@@ -1,0 +1,120 @@
+//! One uploader for each partition that a node leads.
+//!
+//! It is three loops in one future, so that none waits for another: `work` edits and publishes the
+//! manifest, `expire` moves the log start even while the store hangs, and `sweep` removes orphans.
+
+mod edits;
+mod expire;
+mod handle;
+mod outage;
+mod partition;
+mod plan;
+mod sweep;
+mod work;
+
+use std::sync::Arc;
+
+use esker_host::{Clock, Random};
+use esker_segment::{PartitionId, Term};
+use tokio::sync::Semaphore;
+
+pub use handle::{Status, Uploader};
+pub use partition::{Partition, PartitionError, Settings, View};
+pub use sweep::Swept;
+
+use crate::reader::Objects;
+use crate::{Bucket, Reader};
+
+const SWEEPS_IN_FLIGHT_MAX: usize = 4;
+/// Steps of any kind, most of which are a few small requests.
+const STEPS_IN_FLIGHT_MAX: usize = 64;
+
+/// Makes a node's uploaders, and holds the limits that they share. Cheap to clone.
+#[derive(Clone)]
+pub struct Uploaders {
+    node: Arc<Node>,
+    fan_out: usize,
+}
+
+struct Node {
+    reader: Reader,
+    clock: Arc<dyn Clock>,
+    random: Random,
+    uploads: Semaphore,
+    steps: Semaphore,
+    sweeps: Semaphore,
+    outage: outage::Outage,
+}
+
+/// What an uploader's three loops share.
+struct Context {
+    node: Arc<Node>,
+    partition: Arc<dyn Partition>,
+    objects: Objects,
+    term: Term,
+    /// Object ids count up from this random one, which tells a sweep what is still under way.
+    first_id: u64,
+    signals: Arc<handle::Signals>,
+}
+
+impl Context {
+    fn bucket(&self) -> &Bucket {
+        self.node.reader.bucket()
+    }
+}
+
+impl Uploaders {
+    pub fn new(
+        reader: Reader,
+        clock: Arc<dyn Clock>,
+        random: Random,
+        uploads_in_flight_max: usize,
+    ) -> Uploaders {
+        let node = Node {
+            reader,
+            clock,
+            random,
+            uploads: Semaphore::new(uploads_in_flight_max.clamp(1, STEPS_IN_FLIGHT_MAX)),
+            steps: Semaphore::new(STEPS_IN_FLIGHT_MAX),
+            sweeps: Semaphore::new(SWEEPS_IN_FLIGHT_MAX),
+            outage: outage::Outage::default(),
+        };
+        Uploaders { node: Arc::new(node), fan_out: esker_manifest::FAN_OUT }
+    }
+
+    /// Makes smaller groups, so that a test gets a deep tree from little data.
+    pub fn with_fan_out(self, fan_out: usize) -> Uploaders {
+        Uploaders { fan_out: fan_out.max(2), ..self }
+    }
+
+    /// An uploader's handle, and its future: spawn that, and abort it when the term ends.
+    ///
+    /// Call this only once the leader has applied an entry that it proposed after the last uploader
+    /// ended. Otherwise an earlier edit could still commit, and name an object that was swept.
+    pub fn start(
+        &self,
+        id: PartitionId,
+        term: Term,
+        partition: Arc<dyn Partition>,
+    ) -> (Uploader, impl Future<Output = ()> + Send + use<>) {
+        let (uploader, requests, sweeps) = Uploader::new();
+        let planner = plan::Planner::new(self.fan_out, &partition.view());
+        let context = Context {
+            node: self.node.clone(),
+            partition,
+            objects: self.node.reader.objects(id),
+            term,
+            first_id: self.node.random.u64(),
+            signals: uploader.signals.clone(),
+        };
+        let run = async move {
+            tokio::join!(
+                biased;
+                work::run(&context, planner, requests),
+                expire::run(&context),
+                sweep::run(&context, sweeps),
+            );
+        };
+        (uploader, run)
+    }
+}

@@ -1,0 +1,65 @@
+//! What an uploader needs of the partition that it serves.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use esker_manifest::{Edit, Retention, Root, Span};
+use esker_segment::Offset;
+
+use crate::Transactions;
+
+pub type PartitionError = Box<dyn std::error::Error + Send + Sync>;
+
+/// A topic's settings.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Settings {
+    /// When off, what is in the bucket stays readable and still expires.
+    pub uploads_enabled: bool,
+    pub fragment_size_bytes: u64,
+    pub fragment_age: Duration,
+    pub retention: Retention,
+}
+
+/// A partition's committed state at one moment.
+#[derive(Clone, Debug)]
+pub struct View {
+    pub root: Arc<Root>,
+    pub log_start: Offset,
+    /// The offset after the last committed record.
+    pub committed_end: Offset,
+    /// Of the committed batches from the root's end on, whether or not uploads are enabled.
+    pub backlog_bytes: u64,
+    pub settings: Settings,
+}
+
+/// One partition, on its leader, in one term.
+#[async_trait]
+pub trait Partition: Send + Sync + 'static {
+    /// It should be cheap.
+    fn view(&self) -> View;
+
+    /// The local segments, oldest first, the active one included.
+    fn segments(&self) -> Vec<Span>;
+
+    /// Runs of committed, verified, whole batches, from the one that holds `from`: one batch at
+    /// least, and no more of them than fit `size_bytes_max`.
+    async fn read(&self, from: Offset, size_bytes_max: usize)
+    -> Result<Vec<Bytes>, PartitionError>;
+
+    /// Proposes `edit` in the uploader's term only, and waits until it is applied. The uploader
+    /// learns the outcome from [`Partition::view`], and proposes the same edit until that moves.
+    async fn commit(&self, edit: Edit) -> Result<(), PartitionError>;
+
+    /// Commits a new log start, in the same way.
+    async fn advance_start(&self, offset: Offset) -> Result<(), PartitionError>;
+
+    /// The epoch history and producer state to publish with a root that ends at `end`.
+    fn state(&self, end: Offset) -> Bytes;
+
+    /// For a fragment of `base..next`. The default suits a log that has no transactions.
+    fn transactions(&self, _base: Offset, _next: Offset) -> Transactions {
+        Transactions::default()
+    }
+}

@@ -1,0 +1,157 @@
+//! Decides an uploader's next edit. No I/O, and no clock of its own.
+
+use std::ops::Range;
+
+use esker_manifest::Entry;
+use esker_segment::Offset;
+use tokio::time::Instant;
+
+use super::{Settings, View};
+
+/// A merge reads its fragments into memory.
+const MERGED_BYTES_MAX: u64 = 4 << 20;
+const MERGED_FRAGMENTS_MIN: usize = 16;
+const MERGED_FRAGMENTS_MAX: usize = 128;
+/// A byte is rewritten only into a fragment this many times the size of the one that it was in. So
+/// even the smallest batch is rewritten at most 8 times on its way to `MERGED_BYTES_MAX`.
+const MERGE_GROWTH_MIN: u64 = 4;
+/// Fragments expire whole, so a merged one spans at most one such part of a retention limit.
+const RETENTION_PARTS: u64 = 10;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Step {
+    /// Drop what lies below the log start.
+    Trim(Offset),
+    /// Upload a fragment from the root's end.
+    Upload,
+    /// Open the first entry, a group, so that retention sees single fragments.
+    Unfold(Entry),
+    Fold(Range<usize>),
+    Merge(Range<usize>),
+    /// Nothing is due before that time, or before the backlog has that size.
+    Wait {
+        until: Option<Instant>,
+        backlog_bytes: Option<u64>,
+    },
+}
+
+#[derive(Debug)]
+pub struct Planner {
+    fan_out: usize,
+    /// Records below this go up without waiting.
+    urgent_end: Offset,
+    /// No record in the backlog arrived before this.
+    backlog_since: Option<Instant>,
+    /// A root that could not be tidied, for a lost object. Uploads must go on regardless.
+    untidy_version: Option<u64>,
+    just_trimmed: bool,
+}
+
+impl Planner {
+    /// A backlog that is inherited has waited for an unknown time, so it is due.
+    pub fn new(fan_out: usize, view: &View) -> Planner {
+        let urgent_end = view.committed_end;
+        Planner {
+            fan_out,
+            urgent_end,
+            backlog_since: None,
+            untidy_version: None,
+            just_trimmed: false,
+        }
+    }
+
+    pub fn hurry(&mut self, until: Offset) {
+        self.urgent_end = self.urgent_end.max(until);
+    }
+
+    /// A fragment took all that was committed at `viewed_at`.
+    pub fn caught_up(&mut self, viewed_at: Instant) {
+        self.backlog_since = Some(viewed_at);
+    }
+
+    pub fn leave_untidy(&mut self, version: u64) {
+        self.untidy_version = Some(version);
+    }
+
+    pub fn next(&mut self, view: &View, now: Instant) -> Step {
+        let View { root, settings, .. } = view;
+        let enabled = settings.uploads_enabled;
+        let upload_is_due = self.upload_is_due(view, now);
+        // A log start that keeps moving must not keep uploads from their turn.
+        let uploads_turn = std::mem::take(&mut self.just_trimmed)
+            && upload_is_due
+            && view.log_start <= root.end_offset();
+        if view.log_start > root.start_offset() && (enabled || !root.is_empty()) && !uploads_turn {
+            self.just_trimmed = true;
+            return Step::Trim(view.log_start);
+        }
+        if self.untidy_version != Some(root.version()) {
+            if let Some(group) = root.entries().first().filter(|entry| entry.is_group()) {
+                return Step::Unfold(*group);
+            }
+            if let Some(range) = root.foldable(self.fan_out) {
+                return Step::Fold(range);
+            }
+        }
+        if upload_is_due {
+            return Step::Upload;
+        }
+        if enabled
+            && self.untidy_version != Some(root.version())
+            && let Some(range) = mergeable(root.entries(), settings)
+        {
+            return Step::Merge(range);
+        }
+        Step::Wait {
+            until: self.deadline(settings),
+            backlog_bytes: enabled
+                .then(|| self.backlog_since.map_or(1, |_| settings.fragment_size_bytes)),
+        }
+    }
+
+    fn upload_is_due(&mut self, view: &View, now: Instant) -> bool {
+        let end = view.root.end_offset();
+        if !view.settings.uploads_enabled || view.committed_end <= end {
+            self.backlog_since = None;
+            return false;
+        }
+        self.backlog_since.get_or_insert(now);
+        end < self.urgent_end
+            || view.backlog_bytes >= view.settings.fragment_size_bytes
+            || self.deadline(&view.settings).is_some_and(|deadline| deadline <= now)
+    }
+
+    fn deadline(&self, settings: &Settings) -> Option<Instant> {
+        self.backlog_since?.checked_add(settings.fragment_age)
+    }
+}
+
+/// The longest run of newest fragments that is worth rewriting as one.
+fn mergeable(entries: &[Entry], settings: &Settings) -> Option<Range<usize>> {
+    let retention = settings.retention;
+    let size_bytes_max = (retention.size_bytes.unwrap_or(u64::MAX) / RETENTION_PARTS)
+        .min(settings.fragment_size_bytes)
+        .min(MERGED_BYTES_MAX);
+    let span_ms_max = retention.age_ms.map_or(u64::MAX, |age| age.unsigned_abs() / RETENTION_PARTS);
+    let (mut total_bytes, mut largest_bytes) = (0_u64, 0);
+    let (mut earliest_ms, mut latest_ms) = (i64::MAX, i64::MIN);
+    let mut longest = None;
+    for (index, entry) in entries.iter().enumerate().rev().take(MERGED_FRAGMENTS_MAX) {
+        total_bytes = total_bytes.saturating_add(entry.size_bytes);
+        largest_bytes = entry.size_bytes.max(largest_bytes);
+        earliest_ms = earliest_ms.min(entry.retention_timestamp_ms);
+        latest_ms = latest_ms.max(entry.retention_timestamp_ms);
+        if entry.is_group()
+            || total_bytes > size_bytes_max
+            || latest_ms.abs_diff(earliest_ms) > span_ms_max
+        {
+            break;
+        }
+        if entries.len() - index >= MERGED_FRAGMENTS_MIN
+            && largest_bytes * MERGE_GROWTH_MIN <= total_bytes
+        {
+            longest = Some(index..entries.len());
+        }
+    }
+    longest
+}
