@@ -19,6 +19,9 @@ pub struct Log {
     pub(crate) segments: VecDeque<Stored>,
     /// The files that a sync has to look at: the active one, and any left with unsynced bytes.
     pub(crate) unsynced: Vec<Arc<Tracked>>,
+    /// Segments that later ones override. One may itself be the only durable record of an earlier
+    /// truncation, so they stay until the headers that override them are durable.
+    pub(crate) overridden: Vec<Arc<Tracked>>,
     pub(crate) next_serial: u64,
 }
 
@@ -30,12 +33,6 @@ pub(crate) struct Stored {
 impl Stored {
     pub fn index_path(&self) -> PathBuf {
         self.tracked.path.with_extension("index")
-    }
-
-    pub fn remove(self, journal: &Journal) -> io::Result<()> {
-        // A segment that was never sealed has no index file.
-        journal.disk.remove(&self.index_path()).ok();
-        journal.disk.remove(&self.tracked.path)
     }
 
     /// Moves the index from the heap to a file. It is not synced: a torn one is rebuilt.
@@ -138,23 +135,32 @@ impl Log {
             return Ok(());
         }
         self.start_segment(base)?;
-        self.remove_front(self.segments.len() - 1)
+        self.remove_front(self.segments.len() - 1).map(drop)
     }
 
     /// Removes the sealed segments that end by `index`, which a durable checkpoint's base has
-    /// reached. Readers keep what they hold.
-    pub fn evict(&mut self, index: u64) -> io::Result<()> {
+    /// reached. Readers keep what they hold. Overridden segments go too.
+    ///
+    /// Closing a large file takes a while, so the caller chooses where to drop the segments.
+    pub fn evict(&mut self, index: u64) -> io::Result<Vec<Segment>> {
         let index = index.min(self.checkpoint().base.index);
         let due = self.segments.partition_point(|stored| stored.segment.end().at.index <= index);
         self.remove_front(due.min(self.segments.len() - 1))
     }
 
-    fn remove_front(&mut self, count: usize) -> io::Result<()> {
-        for stored in self.segments.drain(..count) {
-            self.unsynced.retain(|file| !Arc::ptr_eq(file, &stored.tracked));
-            stored.remove(&self.journal)?;
+    fn remove_front(&mut self, count: usize) -> io::Result<Vec<Segment>> {
+        let (removed, mut unused): (Vec<_>, Vec<_>) =
+            self.segments.drain(..count).map(|stored| (stored.segment, stored.tracked)).unzip();
+        if self.unsynced.iter().all(|file| file.is_named()) {
+            unused.append(&mut self.overridden);
         }
-        Ok(())
+        for tracked in unused {
+            self.unsynced.retain(|file| !Arc::ptr_eq(file, &tracked));
+            // A segment that was never sealed has no index file.
+            self.journal.disk.remove(&tracked.path.with_extension("index")).ok();
+            self.journal.disk.remove(&tracked.path)?;
+        }
+        Ok(removed)
     }
 
     /// Starts a segment at `at`, in place of any that start there or later.
@@ -169,7 +175,7 @@ impl Log {
         self.segments.push_back(Stored { segment, tracked });
         for stored in replaced {
             self.unsynced.retain(|file| !Arc::ptr_eq(file, &stored.tracked));
-            stored.remove(&self.journal)?;
+            self.overridden.push(stored.tracked);
         }
         kept.checked_sub(1).map_or(Ok(()), |before| self.segments[before].seal(&self.journal))
     }

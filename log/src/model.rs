@@ -129,7 +129,7 @@ impl Model {
                     state: Bytes::from_static(b"state"),
                 })?;
                 self.sync(log)?;
-                log.evict(base.index)
+                log.evict(base.index).map(drop)
             }
         }
     }

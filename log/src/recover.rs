@@ -82,20 +82,17 @@ impl Log {
             .into());
         }
 
-        let tracked = run.iter().map(|stored| stored.tracked.clone());
-        let unsynced = tracked.collect();
-        let mut log = Log { journal, directory, state, segments: run, unsynced, next_serial };
+        let unsynced = run.iter().map(|stored| stored.tracked.clone()).collect();
+        let overridden = unused;
+        let mut log =
+            Log { journal, directory, state, segments: run, unsynced, overridden, next_serial };
         match end {
             None => log.start_segment(base)?,
-            // A new segment outranks what was cut, should a crash bring those files back.
-            Some(_) if !unused.is_empty() => log.roll()?,
+            // A new segment overrides what was cut.
+            Some(_) if !log.overridden.is_empty() => log.roll()?,
             Some(_) => {}
         }
         log.rebase()?;
-        for tracked in unused {
-            log.journal.disk.remove(&tracked.path.with_extension("index")).ok();
-            log.journal.disk.remove(&tracked.path)?;
-        }
         Ok(log)
     }
 }

@@ -34,6 +34,11 @@ impl Tracked {
         self.state.lock().durable_bytes = Some(self.file.size_bytes());
     }
 
+    /// Whether the file has been synced at least once.
+    pub fn is_named(&self) -> bool {
+        self.unsynced_bytes().is_some()
+    }
+
     pub fn is_durable(&self) -> bool {
         self.unsynced_bytes() == Some(0)
     }

@@ -1,0 +1,34 @@
+//! What a group's entries add up to.
+
+use std::io;
+
+use bytes::Bytes;
+use esker_log::Sequence;
+use esker_segment::Position;
+use esker_segment::batch::Header;
+
+/// The state that a group replicates. Its methods are called with the replica's lock held, so they
+/// must not call the replica, and nobody may call the replica while holding a lock that they take.
+///
+/// A snapshot holds the latest state, though it stands for an earlier place in the log. So after
+/// [`Machine::restore`] the state may be ahead of [`Machine::advance`], until the entries between
+/// have arrived. Those are not applied twice, and a leader is never in that condition.
+pub trait Machine: Send + Sync + 'static {
+    /// Decides on a batch that is about to enter the leader's log, at the offset and in the epoch
+    /// of `header`. Calls come in log order, ahead of [`Machine::apply_batch`].
+    fn admit(&self, _header: &Header) -> Sequence {
+        Sequence::Next
+    }
+
+    fn apply_batch(&self, _header: &Header) {}
+
+    /// Returns the answer for whoever proposed `command`. An error stops this replica.
+    fn apply_command(&self, command: &[u8]) -> io::Result<Bytes>;
+
+    /// Everything before `applied` is committed and applied. Proposers hear of it after this.
+    fn advance(&self, _applied: Position) {}
+
+    fn encode(&self) -> Vec<u8>;
+
+    fn restore(&self, state: &[u8]) -> io::Result<()>;
+}

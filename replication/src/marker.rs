@@ -1,0 +1,113 @@
+//! What this crate stores: the entries that are not batches, and a checkpoint's state.
+//!
+//! A marker's payload starts with its kind:
+//!
+//! | Kind | The rest |
+//! |---|---|
+//! | 0, blank | nothing |
+//! | 1, membership | [`Members`] as MessagePack |
+//! | 2, command | the machine's own bytes |
+
+use std::collections::BTreeSet;
+use std::io;
+
+use bytes::Bytes;
+use esker_segment::envelope::{pack, unpack};
+use esker_segment::{Position, Term};
+use serde::{Deserialize, Serialize};
+
+use crate::ReplicaId;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Marker {
+    Blank,
+    Members(Members),
+    Command(Bytes),
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Members {
+    /// One set, or two while the voters change.
+    pub voters: Vec<BTreeSet<ReplicaId>>,
+    pub learners: BTreeSet<ReplicaId>,
+}
+
+impl Members {
+    pub fn is_voter(&self, id: ReplicaId) -> bool {
+        self.voters.iter().any(|voters| voters.contains(&id))
+    }
+
+    pub fn all(&self) -> BTreeSet<ReplicaId> {
+        self.voters.iter().flatten().chain(&self.learners).copied().collect()
+    }
+
+    /// Whether those that `count` are a majority of every set of voters.
+    pub fn has_quorum(&self, counts: impl Fn(ReplicaId) -> bool) -> bool {
+        let majority =
+            |set: &BTreeSet<_>| 2 * set.iter().filter(|&&id| counts(id)).count() > set.len();
+        !self.voters.is_empty() && self.voters.iter().all(majority)
+    }
+}
+
+impl Marker {
+    pub fn encode(&self) -> Bytes {
+        match self {
+            Marker::Blank => Bytes::from_static(&[0]),
+            Marker::Members(members) => [&[1], &pack(members)[..]].concat().into(),
+            Marker::Command(command) => [&[2], &command[..]].concat().into(),
+        }
+    }
+
+    /// Copies what it keeps, so that a marker never holds on to a network buffer.
+    pub fn decode(payload: &[u8]) -> io::Result<Marker> {
+        match payload {
+            [0] => Ok(Marker::Blank),
+            [1, members @ ..] => Ok(Marker::Members(unpack(members).map_err(io::Error::other)?)),
+            [2, command @ ..] => Ok(Marker::Command(Bytes::copy_from_slice(command))),
+            _ => Err(io::Error::other("an entry is of an unknown kind: upgrade Esker")),
+        }
+    }
+}
+
+/// Names an entry. A later entry of the same history always compares greater.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct EntryId(pub Term, pub u64);
+
+impl EntryId {
+    /// The entry that ends at `position`.
+    pub fn before(position: Position) -> Option<EntryId> {
+        Some(EntryId(position.term, position.index.checked_sub(1)?))
+    }
+}
+
+/// A machine's state with what Raft needs beside it. It serves as checkpoint and as snapshot.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Image {
+    /// The membership in force at the base, and those applied since.
+    pub memberships: Vec<(EntryId, Members)>,
+    /// The last entry that `machine` reflects.
+    pub through: Option<EntryId>,
+    pub machine: Bytes,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn golden_bytes() {
+        let members = Members {
+            voters: vec![[1 << 32 | 7].map(ReplicaId::from).into()],
+            learners: [].into(),
+        };
+        let stored: &[u8] = b"\x01\x82\xa6voters\x91\x91\xcf\0\0\0\x01\0\0\0\x07\xa8learners\x90";
+        let command = Marker::Command(Bytes::from_static(b"x"));
+        for (marker, bytes) in
+            [(Marker::Members(members), stored), (Marker::Blank, b"\0"), (command, b"\x02x")]
+        {
+            assert_eq!(marker.encode(), bytes);
+            assert_eq!(Marker::decode(bytes).unwrap(), marker);
+        }
+        assert!(Marker::decode(b"\x03").is_err());
+    }
+}

@@ -1,0 +1,137 @@
+//! What nodes say to each other.
+//!
+//! | Bytes | Field |
+//! |---|---|
+//! | 4 | length of the rest |
+//! | 4 | a number that the response repeats |
+//! | 4 | length of the head |
+//! | n | head: a [`Request`] or [`Response`] as MessagePack with named fields |
+//! | the rest | an append's entries, end to end |
+//!
+//! A connection opens with a [`Hello`] each way, and then speaks the lower of their versions. A new
+//! field with a default needs no new version.
+
+use std::io;
+
+use bytes::{Buf, BufMut, Bytes};
+use esker_host::network::Chunk;
+use esker_segment::envelope::{pack, unpack};
+use esker_segment::{ClusterId, NodeId, Position, Term};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::marker::{EntryId, Image};
+use crate::raft::Ballot;
+use crate::{GroupId, ReplicaId};
+
+pub const VERSION: u16 = 1;
+/// The oldest version that this release can speak.
+pub const VERSION_MIN: u16 = 1;
+
+/// How a node introduces itself.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Hello {
+    pub version: u16,
+    pub version_min: u16,
+    pub id: ReplicaId,
+    /// None until the node has founded or joined one.
+    pub cluster: Option<ClusterId>,
+    /// Where its peers reach it.
+    pub address: String,
+}
+
+impl Hello {
+    pub(super) fn check_version(&self) -> io::Result<()> {
+        if self.version < VERSION_MIN || self.version_min > VERSION {
+            return Err(io::Error::other(format!(
+                "node {} speaks peer versions {} to {}, and this one {VERSION_MIN} to {VERSION}: \
+                 upgrade one release at a time",
+                self.id.node, self.version_min, self.version
+            )));
+        }
+        Ok(())
+    }
+}
+
+/// A leader's word that it serves a group.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Claim {
+    pub term: Term,
+    pub in_sync: Vec<NodeId>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Request {
+    Hello(Hello),
+    /// Answered when the node's claims change, or after a short while.
+    Ping,
+    Raft(GroupId, ReplicaId, RaftRequest),
+    /// For the node's [`Service`](super::Service).
+    Call(Bytes),
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum RaftRequest {
+    /// Each entry is its term, whether it is a batch, and its length.
+    Append {
+        vote: Ballot,
+        after: Option<EntryId>,
+        commit: Option<EntryId>,
+        entries: Vec<(Term, bool, u32)>,
+    },
+    Vote {
+        vote: Ballot,
+        last: Option<EntryId>,
+        pre: bool,
+    },
+    Snapshot {
+        vote: Ballot,
+        base: Position,
+        image: Image,
+    },
+    Transfer {
+        vote: Ballot,
+        to: ReplicaId,
+        last: Option<EntryId>,
+    },
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Response {
+    Hello(Hello),
+    /// The claims that changed since the last pong on this connection.
+    Pong {
+        claims: Vec<(GroupId, Option<Claim>)>,
+        leaving: bool,
+    },
+    Appended,
+    Conflict,
+    /// The replica's vote: the higher one that refuses an append, or its own after a snapshot.
+    Ballot(Ballot),
+    Voted {
+        vote: Ballot,
+        last: Option<EntryId>,
+        granted: bool,
+    },
+    Transferred,
+    Called(Bytes),
+    /// The node doesn't run that replica, or not yet.
+    Absent,
+}
+
+pub fn encode(number: u32, head: &impl Serialize, payloads: Vec<Bytes>) -> Vec<Chunk> {
+    let head = pack(head);
+    let size_bytes = 8 + head.len() + payloads.iter().map(Bytes::len).sum::<usize>();
+    let mut front = Vec::with_capacity(12 + head.len());
+    [size_bytes as u32, number, head.len() as u32]
+        .into_iter()
+        .for_each(|field| front.put_u32(field));
+    front.extend(head);
+    [front.into()].into_iter().chain(payloads).map(Chunk::Memory).collect()
+}
+
+pub fn decode<T: DeserializeOwned>(mut frame: Bytes) -> io::Result<(u32, T, Bytes)> {
+    let (number, head_bytes) = (frame.try_get_u32()?, frame.try_get_u32()? as usize);
+    let head = frame.get(..head_bytes).ok_or(io::ErrorKind::InvalidData)?;
+    Ok((number, unpack(head).map_err(io::Error::other)?, frame.slice(head_bytes..)))
+}

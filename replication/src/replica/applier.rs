@@ -1,0 +1,119 @@
+//! The machine, as openraft's state machine.
+
+use std::io;
+use std::sync::Arc;
+
+use esker_log::Checkpoint;
+use esker_segment::Position;
+use esker_segment::envelope::pack;
+use futures::{Stream, TryStreamExt};
+use openraft::RaftSnapshotBuilder;
+use openraft::storage::{EntryResponder, RaftStateMachine};
+
+use super::Outcome;
+use super::core::Core;
+use crate::marker::Image;
+use crate::raft::{self, LogId, Snapshot, SnapshotMeta, StoredMembership, Types};
+
+/// After a restart, other tasks get a turn each time this much has been read back.
+const REPLAY_BYTES: usize = 4 << 20;
+
+#[derive(Clone)]
+pub struct Applier(pub Arc<Core>);
+
+impl Applier {
+    /// Applies entries below `end_index`, and says whether that was all of them.
+    fn apply_some(&self, end_index: u64) -> io::Result<bool> {
+        let (machine, state) = (&*self.0.machine, &mut *self.0.state.lock());
+        let (term_before, mut answers) = (state.applied.term, Vec::new());
+        let on_disk = state.applied.index..state.unapplied_start().min(end_index);
+        if !on_disk.is_empty() {
+            for entry in state.log.entries(on_disk, REPLAY_BYTES)? {
+                state.apply(&entry, machine)?;
+            }
+        }
+        while state.applied.index == state.unapplied_start() && state.applied.index < end_index {
+            let next = state.unapplied.pop_front();
+            let next =
+                next.ok_or_else(|| io::Error::other("a committed entry is not in the log"))?;
+            let outcome = state.apply(&next.entry, machine)?;
+            answers.extend(next.waiter.map(|waiter| (waiter, outcome)));
+        }
+        machine.advance(state.applied);
+        for (waiter, outcome) in answers {
+            let outcome = waiter.declined.map_or(outcome, Outcome::Declined);
+            waiter.answer(outcome);
+        }
+        match state.applied.term == term_before {
+            true => self.0.stir(),
+            false => self.0.attention.notify_one(),
+        }
+        Ok(state.applied.index >= end_index)
+    }
+}
+
+impl RaftStateMachine<Types> for Applier {
+    type SnapshotData = (Position, Image);
+    type SnapshotBuilder = Applier;
+
+    async fn applied_state(&mut self) -> io::Result<(Option<LogId>, StoredMembership)> {
+        let state = self.0.state.lock();
+        Ok((
+            raft::log_id_before(state.applied),
+            raft::membership_at(&state.memberships, state.applied),
+        ))
+    }
+
+    async fn apply<S>(&mut self, mut entries: S) -> io::Result<()>
+    where
+        S: Stream<Item = io::Result<EntryResponder<Types>>> + Unpin + Send,
+    {
+        let (mut end_index, mut responders) = (0, Vec::new());
+        while let Some((entry, responder)) = entries.try_next().await? {
+            end_index = entry.log_id.index + 1;
+            responders.extend(responder);
+        }
+        while !self.apply_some(end_index)? {
+            tokio::task::yield_now().await;
+        }
+        responders.into_iter().for_each(|responder| responder.send(()));
+        Ok(())
+    }
+
+    async fn get_snapshot_builder(&mut self) -> Applier {
+        self.clone()
+    }
+
+    async fn install_snapshot(
+        &mut self,
+        _: &SnapshotMeta,
+        (base, image): (Position, Image),
+    ) -> io::Result<()> {
+        let _turn = self.0.checkpointing.lock().await;
+        self.0.save(Checkpoint { base, applied: base, state: pack(&image).into() }).await?;
+        let state = &mut *self.0.state.lock();
+        state.unapplied.clear();
+        state.log.rebase()?;
+        self.0.machine.restore(&image.machine)?;
+        self.0.machine.advance(base);
+        (state.purged, state.base, state.applied) = (base, base, base);
+        (state.memberships, state.through) = (image.memberships, image.through);
+        Ok(())
+    }
+
+    async fn get_current_snapshot(&mut self) -> io::Result<Option<Snapshot>> {
+        let state = self.0.state.lock();
+        Ok((state.base.index > 0).then(|| raft::snapshot(state.base, self.0.image(&state))))
+    }
+}
+
+impl RaftSnapshotBuilder<Types> for Applier {
+    type SnapshotData = (Position, Image);
+
+    /// openraft keeps only the metadata of this, to purge by. It asks again when it needs to send.
+    async fn build_snapshot(&mut self) -> io::Result<Snapshot> {
+        let state = self.0.state.lock();
+        let image = Image { memberships: state.memberships.clone(), ..Image::default() };
+        Ok(raft::snapshot(state.base, image))
+    }
+}

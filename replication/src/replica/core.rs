@@ -1,0 +1,244 @@
+//! What a replica's log store, state machine and callers share, under one lock.
+
+use std::collections::VecDeque;
+use std::io;
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use bytes::Bytes;
+use esker_log::{Checkpoint, Log, Sequence};
+use esker_segment::batch::Header;
+use esker_segment::envelope::{pack, unpack};
+use esker_segment::{Entry, Payload, Position};
+use parking_lot::Mutex;
+use tokio::sync::{Notify, oneshot};
+
+use super::{Fault, Outcome, Policy};
+use crate::Machine;
+use crate::marker::{EntryId, Image, Marker, Members};
+use crate::raft::{Reply, Vote};
+
+pub struct Core {
+    pub machine: Arc<dyn Machine>,
+    pub state: Mutex<State>,
+    /// Held while a checkpoint is made durable, so that an older one never lands on a newer.
+    pub checkpointing: tokio::sync::Mutex<()>,
+    /// Wakes the steward.
+    pub attention: Notify,
+    /// The steward sleeps with no timer, and wants to hear of the next entry.
+    pub quiet: AtomicBool,
+}
+
+/// `purged <= base <= applied <= log.end()`.
+pub struct State {
+    pub log: Log,
+    pub policy: Policy,
+    pub vote: Option<Vote>,
+    /// Raft asks for no entry before this.
+    pub purged: Position,
+    /// Where a snapshot sets a follower down.
+    pub base: Position,
+    pub applied: Position,
+    pub memberships: Vec<(EntryId, Members)>,
+    /// The last entry that the machine reflects.
+    pub through: Option<EntryId>,
+    /// The log's last entries, so that applying them and sending them reads no file.
+    pub unapplied: VecDeque<Unapplied>,
+}
+
+pub struct Unapplied {
+    /// A batch is kept whole only while its proposer waits. Otherwise it is cut to its header, so
+    /// that it doesn't hold a network buffer that the news of its commit may need.
+    pub entry: Entry,
+    pub waiter: Option<Waiter>,
+}
+
+pub struct Waiter {
+    reply: Option<Reply>,
+    /// Why a blank entry stands in place of the proposer's batch.
+    pub declined: Option<Sequence>,
+}
+
+impl Waiter {
+    pub fn new(reply: Reply, declined: Option<Sequence>) -> Waiter {
+        Waiter { reply: Some(reply), declined }
+    }
+
+    pub fn answer(mut self, outcome: Outcome) {
+        self.reply.take().map(|reply| reply.send(Ok(outcome)));
+    }
+}
+
+impl Drop for Waiter {
+    fn drop(&mut self) {
+        self.reply.take().map(|reply| reply.send(Err(Fault::Unknown)));
+    }
+}
+
+impl Unapplied {
+    pub fn new(entry: &Entry, waiter: Option<Waiter>) -> Unapplied {
+        let payload = match &entry.payload {
+            Payload::Batch(bytes) if waiter.is_none() => {
+                let header = &bytes[..bytes.len().min(esker_segment::batch::HEADER_BYTES)];
+                Payload::Batch(Bytes::copy_from_slice(header))
+            }
+            payload => payload.clone(),
+        };
+        Unapplied { entry: Entry { term: entry.term, payload }, waiter }
+    }
+
+    fn is_whole(&self) -> bool {
+        self.waiter.is_some() || matches!(self.entry.payload, Payload::Marker(_))
+    }
+}
+
+/// `bytes`' header as it is, or will be, stamped at `at`.
+pub fn header_at(bytes: &[u8], at: Position) -> io::Result<Header> {
+    let header = Header::parse(bytes).map_err(io::Error::other)?;
+    Ok(Header { base_offset: at.offset, leader_epoch: at.term.0 as i32, ..header })
+}
+
+/// Starts a sync, and gives a future of its result.
+pub fn synced(
+    start: impl FnOnce(Box<dyn FnOnce(io::Result<()>) + Send>),
+) -> impl Future<Output = io::Result<()>> + 'static {
+    let (done, result) = oneshot::channel();
+    start(Box::new(move |result| drop(done.send(result))));
+    async move { result.await.map_err(io::Error::other)? }
+}
+
+impl Core {
+    pub fn new(log: Log, machine: Arc<dyn Machine>, policy: Policy) -> io::Result<Core> {
+        let Checkpoint { base, applied, state: stored } = log.checkpoint().clone();
+        let vote = log.vote().map(|vote| Vote::new(vote.term.0, vote.candidate.into()));
+        let mut image = Image::default();
+        if !stored.is_empty() {
+            image = unpack(&stored).map_err(io::Error::other)?;
+            machine.restore(&image.machine)?;
+        }
+        machine.advance(applied);
+        let Image { memberships, through, .. } = image;
+        let unapplied = VecDeque::new();
+        let state = State {
+            log,
+            policy,
+            vote,
+            purged: base,
+            base,
+            applied,
+            memberships,
+            through,
+            unapplied,
+        };
+        Ok(Core {
+            machine,
+            state: Mutex::new(state),
+            checkpointing: tokio::sync::Mutex::default(),
+            attention: Notify::new(),
+            quiet: AtomicBool::new(false),
+        })
+    }
+
+    pub fn stir(&self) {
+        if self.quiet.swap(false, Ordering::SeqCst) {
+            self.attention.notify_one();
+        }
+    }
+
+    pub fn image(&self, state: &State) -> Image {
+        let machine = self.machine.encode().into();
+        Image { memberships: state.memberships.clone(), through: state.through, machine }
+    }
+
+    /// Records how far the log is applied and durable, so that recovery starts there and what Raft
+    /// has purged can be evicted.
+    pub async fn checkpoint(&self) -> io::Result<()> {
+        let _turn = self.checkpointing.lock().await;
+        let (checkpoint, entries) = {
+            let mut state = self.state.lock();
+            if !state.is_ahead_of_checkpoint() {
+                return Ok(());
+            }
+            let image = pack(&self.image(&state)).into();
+            let checkpoint =
+                Checkpoint { base: state.purged, applied: state.applied, state: image };
+            // A leader can commit and apply an entry that only its followers have synced.
+            (checkpoint, synced(|done| state.log.sync(done)))
+        };
+        entries.await?;
+        self.save(checkpoint).await
+    }
+
+    pub async fn save(&self, checkpoint: Checkpoint) -> io::Result<()> {
+        let saved = {
+            let log = &mut self.state.lock().log;
+            log.save_checkpoint(checkpoint)?;
+            synced(|done| log.sync_state(done))
+        };
+        saved.await
+    }
+}
+
+impl State {
+    pub fn is_ahead_of_checkpoint(&self) -> bool {
+        let checkpoint = self.log.checkpoint();
+        (checkpoint.base, checkpoint.applied) != (self.purged, self.applied)
+    }
+
+    /// The index of the first of `unapplied`.
+    pub fn unapplied_start(&self) -> u64 {
+        self.log.end().index - self.unapplied.len() as u64
+    }
+
+    /// Some of the entries in `indexes`, from the first on: about `size_bytes_max` of them.
+    pub fn entries(&self, indexes: Range<u64>, size_bytes_max: usize) -> io::Result<Vec<Entry>> {
+        let mut entries = Vec::new();
+        if let Some(skipped) = indexes.start.checked_sub(self.unapplied_start()) {
+            let held = self.unapplied.iter().skip(skipped as usize).take(indexes.clone().count());
+            let mut size_bytes = 0;
+            for unapplied in held {
+                if !unapplied.is_whole() || size_bytes >= size_bytes_max {
+                    break;
+                }
+                size_bytes += unapplied.entry.payload.bytes().len();
+                entries.push(unapplied.entry.clone());
+            }
+        }
+        if entries.is_empty() { self.log.entries(indexes, size_bytes_max) } else { Ok(entries) }
+    }
+
+    /// Tells every waiting proposer that the outcome is unknown.
+    pub fn abandon_waiters(&mut self) {
+        for unapplied in self.unapplied.iter_mut().filter(|unapplied| unapplied.waiter.is_some()) {
+            *unapplied = Unapplied::new(&unapplied.entry, None);
+        }
+    }
+
+    /// Applies the entry at `self.applied`.
+    pub fn apply(&mut self, entry: &Entry, machine: &dyn Machine) -> io::Result<Outcome> {
+        let id = EntryId(entry.term, self.applied.index);
+        let is_new = Some(id) > self.through;
+        let mut next = Position { index: id.1 + 1, term: id.0, ..self.applied };
+        let outcome = match &entry.payload {
+            Payload::Batch(bytes) => {
+                let header = header_at(bytes, self.applied)?;
+                if is_new {
+                    machine.apply_batch(&header);
+                }
+                next.offset = header.next_offset();
+                Outcome::Stored(header.base_offset)
+            }
+            Payload::Marker(bytes) => Outcome::Answered(match Marker::decode(bytes)? {
+                Marker::Command(command) if is_new => machine.apply_command(&command)?,
+                Marker::Members(members) if is_new => {
+                    self.memberships.push((id, members));
+                    Bytes::new()
+                }
+                _ => Bytes::new(),
+            }),
+        };
+        (self.applied, self.through) = (next, self.through.max(Some(id)));
+        Ok(outcome)
+    }
+}

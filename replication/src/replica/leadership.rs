@@ -1,0 +1,153 @@
+//! What a leader decides within its term: who is in sync, the next change of members, and whom to
+//! hand over to. It takes observations and the time, and returns decisions.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use esker_segment::Term;
+use tokio::time::Instant;
+
+use super::Goal;
+use crate::ReplicaId;
+use crate::marker::Members;
+
+/// A follower is in sync while it is no further behind than this.
+const LAG_MAX: Duration = Duration::from_secs(10);
+/// To gain a vote or the lead, it must be closer.
+const LAG_TO_TRUST_MAX: Duration = Duration::from_secs(1);
+
+pub struct Leadership {
+    pub term: Term,
+    pub since: Instant,
+    followers: BTreeMap<ReplicaId, Follower>,
+}
+
+struct Follower {
+    live: bool,
+    has_all: bool,
+    /// It holds all that was applied at this time.
+    caught_up: Option<Instant>,
+    /// The next thing to catch up with.
+    mark: (u64, Instant),
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Change {
+    AddLearners(BTreeSet<ReplicaId>),
+    SetVoters(BTreeSet<ReplicaId>),
+    RemoveLearners(BTreeSet<ReplicaId>),
+}
+
+impl Leadership {
+    pub fn new(term: Term, now: Instant) -> Leadership {
+        Leadership { term, since: now, followers: BTreeMap::new() }
+    }
+
+    /// Notes, for every member, whether it is live and how many entries it holds.
+    pub fn observe(
+        &mut self,
+        now: Instant,
+        applied: u64,
+        members: impl Iterator<Item = (ReplicaId, bool, u64)>,
+    ) {
+        let mut old = std::mem::take(&mut self.followers);
+        for (id, live, held) in members {
+            let new = Follower { live, has_all: false, caught_up: None, mark: (applied, now) };
+            let mut follower = old.remove(&id).unwrap_or(new);
+            (follower.live, follower.has_all) = (live, held >= applied && held > 0);
+            if follower.has_all || (held >= follower.mark.0 && held > 0) {
+                follower.caught_up = Some(if follower.has_all { now } else { follower.mark.1 });
+                follower.mark = (applied, now);
+            }
+            self.followers.insert(id, follower);
+        }
+    }
+
+    /// Nothing is left to watch until the next entry or change of peers.
+    pub fn is_quiet(&self) -> bool {
+        self.followers.values().all(|follower| follower.has_all || !follower.live)
+    }
+
+    pub fn is_in_sync(&self, id: ReplicaId, now: Instant) -> bool {
+        // A new leader has yet to hear from its slower followers, and must not refuse writes for it.
+        let presumed = now < self.since + LAG_TO_TRUST_MAX;
+        self.is_within(id, now, LAG_MAX)
+            || (presumed && self.followers.get(&id).is_some_and(|it| it.live))
+    }
+
+    pub fn is_trusted(&self, id: ReplicaId, now: Instant) -> bool {
+        self.is_within(id, now, LAG_TO_TRUST_MAX)
+    }
+
+    fn is_within(&self, id: ReplicaId, now: Instant, lag: Duration) -> bool {
+        let recent = |follower: &Follower| follower.caught_up.is_some_and(|then| now < then + lag);
+        self.followers.get(&id).is_some_and(|follower| follower.live && recent(follower))
+    }
+
+    /// The next step from `members` to `goal`, if one can be taken now.
+    pub fn next_change(&self, members: &Members, goal: &Goal, now: Instant) -> Option<Change> {
+        let voters: BTreeSet<_> = goal.voters.iter().copied().collect();
+        let wanted: BTreeSet<_> = voters.iter().chain(&goal.learners).copied().collect();
+        let (missing, spare) = (&wanted - &members.all(), &members.learners - &wanted);
+        match &members.voters[..] {
+            _ if voters.is_empty() => None,
+            // The last leader left a change half done.
+            [_, new] => Some(Change::SetVoters(new.clone())),
+            _ if !missing.is_empty() => Some(Change::AddLearners(missing)),
+            [old] if *old != voters => {
+                let next = Members { voters: vec![voters.clone()], ..Members::default() };
+                let ready = voters.difference(old).all(|&id| self.is_trusted(id, now))
+                    && next.has_quorum(|id| self.is_trusted(id, now));
+                ready.then_some(Change::SetVoters(voters))
+            }
+            _ => (!spare.is_empty()).then_some(Change::RemoveLearners(spare)),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn ids<T: FromIterator<ReplicaId>>(numbers: &[u64]) -> T {
+        numbers.iter().map(|&number| ReplicaId::from(number)).collect()
+    }
+
+    #[test]
+    fn a_replacement_learns_before_it_votes() {
+        let now = Instant::now();
+        let mut leadership = Leadership::new(Term(2), now);
+        let goal = Goal { voters: ids(&[1, 2, 4]), learners: vec![] };
+        let mut members = Members { voters: vec![ids(&[1, 2, 3])], learners: ids(&[]) };
+        let mut next = |members: &Members, held_by_four| {
+            let seen = [(1, true, 9), (2, true, 9), (3, false, 5), (4, true, held_by_four)];
+            leadership.observe(
+                now,
+                9,
+                seen.into_iter().map(|(id, live, held)| (id.into(), live, held)),
+            );
+            leadership.next_change(members, &goal, now)
+        };
+        assert_eq!(next(&members, 0), Some(Change::AddLearners(ids(&[4]))));
+        members.learners = ids(&[4]);
+        assert_eq!(next(&members, 8), None);
+        assert_eq!(next(&members, 9), Some(Change::SetVoters(ids(&[1, 2, 4]))));
+        members = Members { voters: vec![ids(&[1, 2, 4])], learners: ids(&[3]) };
+        assert_eq!(next(&members, 9), Some(Change::RemoveLearners(ids(&[3]))));
+        members.learners.clear();
+        assert_eq!(next(&members, 9), None);
+    }
+
+    #[test]
+    fn a_follower_that_keeps_pace_is_in_sync_and_one_that_stalls_is_not() {
+        let start = Instant::now();
+        let mut leadership = Leadership::new(Term(1), start);
+        let mut now = start;
+        for second in 1..=15 {
+            now = start + Duration::from_secs(second);
+            let seen = [(1.into(), true, second * 100 - 50), (2.into(), true, 150)];
+            leadership.observe(now, second * 100, seen.into_iter());
+        }
+        assert_eq!([1, 2].map(|id| leadership.is_in_sync(id.into(), now)), [true, false]);
+    }
+}

@@ -1,0 +1,306 @@
+//! One node's member of one group.
+
+mod applier;
+mod campaign;
+mod core;
+mod leadership;
+mod steward;
+mod store;
+
+use std::collections::BTreeSet;
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use esker_log::{Journal, Log, Sequence};
+use esker_segment::{Entry, Offset, Payload, Position, Term};
+use futures::FutureExt;
+use openraft::async_runtime::WatchReceiver;
+use openraft::raft::linearizable_read::LinearizerOption;
+use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
+use tokio::sync::{oneshot, watch};
+
+use self::core::{Core, synced};
+use crate::marker::{Marker, Members};
+use crate::mesh::Dialer;
+use crate::raft::{self, Content, Proposal, Raft};
+use crate::{GroupId, Machine, Mesh, ReplicaId};
+
+pub use applier::Applier;
+
+/// How long a leader waits for a majority to confirm it, and for Raft to let go of old entries.
+const PATIENCE: Duration = Duration::from_secs(2);
+
+/// How a replica writes its log.
+#[derive(Clone, Copy, Debug)]
+pub struct Policy {
+    pub segment_bytes: u64,
+    /// Count an entry as stored once it is in the page cache.
+    pub write_caching: bool,
+}
+
+/// The members that a group should have. Its leader works towards them, one safe step at a time.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Goal {
+    /// The first is the preferred leader.
+    pub voters: Vec<ReplicaId>,
+    pub learners: Vec<ReplicaId>,
+}
+
+/// What became of a proposal. Each is told only after a commit.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    /// The batch is in the log, from this offset.
+    Stored(Offset),
+    /// The machine did not admit the batch.
+    Declined(Sequence),
+    /// The machine's answer to the command.
+    Answered(Bytes),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Fault {
+    /// Nothing was written.
+    #[error("this node is not the leader")]
+    NotLeader,
+    /// The entry is in the log, and a later leader may or may not commit it.
+    #[error("the leader changed before the write was confirmed")]
+    Unknown,
+}
+
+/// A proposal on its way.
+pub struct Receipt(oneshot::Receiver<Result<Outcome, Fault>>);
+
+impl Future for Receipt {
+    type Output = Result<Outcome, Fault>;
+
+    fn poll(
+        mut self: std::pin::Pin<&mut Self>,
+        context: &mut std::task::Context<'_>,
+    ) -> std::task::Poll<Self::Output> {
+        self.0.poll_unpin(context).map(|result| result.unwrap_or(Err(Fault::NotLeader)))
+    }
+}
+
+/// What the steward last saw, and what it is asked for.
+#[derive(Default)]
+struct Standing {
+    members: Members,
+    /// No change of `members` is under way.
+    members_are_settled: bool,
+    goal: Goal,
+    /// Hand over to the preferred leader without the usual wait.
+    hurry: bool,
+}
+
+pub struct Replica {
+    group: GroupId,
+    mesh: Arc<Mesh>,
+    pub(crate) raft: Raft,
+    core: Arc<Core>,
+    standing: Mutex<Standing>,
+    leading: watch::Sender<Option<Term>>,
+}
+
+impl Replica {
+    /// Opens the group's log, or makes it. A new log starts with `founders` as its voters. With
+    /// none, it waits for a leader to take it in.
+    pub async fn open(
+        mesh: &Arc<Mesh>,
+        journal: &Arc<Journal>,
+        group: GroupId,
+        machine: Arc<dyn Machine>,
+        policy: Policy,
+        founders: &[ReplicaId],
+    ) -> io::Result<Arc<Replica>> {
+        let mut log = Log::open(journal.clone(), &group.directory())?;
+        if log.vote().is_some() {
+            // A killed process leaves unsynced writes in the page cache, and Raft takes all that it
+            // finds as promised.
+            let entries = (!policy.write_caching).then(|| synced(|done| log.sync(done)));
+            synced(|done| log.sync_state(done)).await?;
+            futures::future::try_join_all(entries).await?;
+        }
+        if log.end().index == 0 && founders.contains(&mesh.me()) {
+            let members =
+                Members { voters: vec![founders.iter().copied().collect()], ..Members::default() };
+            let payload = Payload::Marker(Marker::Members(members).encode());
+            log.append(&[Entry { term: Term(0), payload }], policy.segment_bytes)?;
+        }
+        let core = Arc::new(Core::new(log, machine, policy)?);
+        let (store, applier) = (store::Store(core.clone()), Applier(core.clone()));
+        let dialer = Dialer { mesh: mesh.clone(), group };
+        let raft = Raft::new(mesh.me(), raft::CONFIG.clone(), dialer, store, applier).await;
+        let standing = Standing {
+            goal: Goal { voters: founders.to_vec(), learners: vec![] },
+            ..Standing::default()
+        };
+        let replica = Arc::new(Replica {
+            group,
+            mesh: mesh.clone(),
+            raft: raft.map_err(io::Error::other)?,
+            core,
+            standing: Mutex::new(standing),
+            leading: watch::Sender::new(None),
+        });
+        mesh.register(group, replica.clone());
+        tokio::spawn(steward::run(replica.clone()));
+        Ok(replica)
+    }
+
+    /// Stops taking part in the group. With `keep`, the log is left synced and quick to open.
+    pub async fn close(&self, keep: bool) -> io::Result<()> {
+        self.mesh.unregister(self.group);
+        self.leading.send_replace(None);
+        self.raft.shutdown().await.ok();
+        self.core.state.lock().abandon_waiters();
+        self.core.attention.notify_one();
+        if keep {
+            return self.core.checkpoint().await;
+        }
+        // A checkpoint that is under way must end before its directory goes.
+        drop(self.core.checkpointing.lock().await);
+        Ok(())
+    }
+
+    /// Whether Raft has stopped. After a storage error it stays so, until the log is opened again.
+    pub fn has_stopped(&self) -> bool {
+        self.raft.metrics().borrow_watched().running_state.is_err()
+    }
+
+    /// For reading. The entries past what the machine was told are not committed.
+    pub fn log(&self) -> MappedMutexGuard<'_, Log> {
+        MutexGuard::map(self.core.state.lock(), |state| &mut state.log)
+    }
+
+    pub fn set_policy(&self, policy: Policy) {
+        self.core.state.lock().policy = policy;
+    }
+
+    /// The term in which this replica leads, if it has applied an entry of that term and its node
+    /// has heard from a majority within the last moment.
+    pub fn leading(&self) -> Option<Term> {
+        let term = *self.leading.borrow();
+        term.filter(|_| self.standing.lock().members.has_quorum(|id| self.mesh.is_fresh(id)))
+    }
+
+    /// Follows [`Replica::leading`], a little behind it.
+    pub fn watch_leading(&self) -> watch::Receiver<Option<Term>> {
+        self.leading.subscribe()
+    }
+
+    /// Proposes a batch, if this replica still leads in `term`. Proposals that are awaited in turn
+    /// enter the log in that order.
+    pub async fn propose_batch(&self, term: Term, batch: Bytes) -> Receipt {
+        self.propose(term, Content::Batch(batch)).await
+    }
+
+    /// Like [`Replica::propose_batch`], for [`Machine::apply_command`].
+    pub async fn propose_command(&self, term: Term, command: Bytes) -> Receipt {
+        self.propose(term, Content::Command(command)).await
+    }
+
+    async fn propose(&self, term: Term, content: Content) -> Receipt {
+        let (reply, receipt) = oneshot::channel();
+        if *self.leading.borrow() == Some(term) {
+            let write = self.raft.write(Proposal { content, reply: Some(reply) });
+            // A refusal drops the proposal, and with it the reply.
+            write.with_leader(raft::leader_id(term)).await.ok();
+        }
+        Receipt(receipt)
+    }
+
+    /// Returns once the machine reflects all that any leader had committed before the call.
+    pub async fn confirm(&self) -> Result<(), Fault> {
+        let round = LinearizerOption::new(Some(Duration::ZERO), true).with_wait_timeout(PATIENCE);
+        match tokio::time::timeout(PATIENCE, self.raft.ensure_linearizable(round)).await {
+            Ok(Ok(_)) => Ok(()),
+            _ => Err(Fault::NotLeader),
+        }
+    }
+
+    /// Returns once all that is applied now is on `copies` voters, where a commit asks for fewer.
+    pub async fn spread_to(&self, copies: usize) -> Result<(), Fault> {
+        let (index, mut metrics) = (self.core.state.lock().applied.index, self.raft.metrics());
+        loop {
+            let holders = {
+                let metrics = metrics.borrow_watched();
+                let matched = metrics.replication.as_ref().ok_or(Fault::Unknown)?;
+                let holds = |id: &ReplicaId| {
+                    matched.get(id).copied().flatten().is_some_and(|last| last.index + 1 >= index)
+                };
+                metrics.membership_config.voter_ids().filter(holds).count()
+            };
+            if holders >= copies {
+                return Ok(());
+            }
+            metrics.changed().await.map_err(|_| Fault::Unknown)?;
+        }
+    }
+
+    /// Returns once this replica's entries are on its own disk, whatever its policy.
+    pub async fn sync(&self) -> io::Result<()> {
+        let entries = synced(|done| self.log().sync(done));
+        entries.await
+    }
+
+    pub fn set_goal(&self, goal: Goal) {
+        let old = std::mem::replace(&mut self.standing.lock().goal, goal.clone());
+        if old != goal {
+            self.core.attention.notify_one();
+        }
+    }
+
+    /// The voters, unless they are changing.
+    pub fn voters(&self) -> Option<BTreeSet<ReplicaId>> {
+        let standing = self.standing.lock();
+        standing.members.voters.first().filter(|_| standing.members_are_settled).cloned()
+    }
+
+    /// Asks a leader to hand over to the preferred one now.
+    pub fn hurry(&self) {
+        self.standing.lock().hurry = true;
+        self.core.attention.notify_one();
+    }
+
+    /// Says that the records below `offset` are safe elsewhere, or expired. From then on a replica
+    /// that lacks them gets a snapshot in their place.
+    pub async fn release(&self, offset: Offset) -> io::Result<()> {
+        if offset > self.core.state.lock().base.offset {
+            self.raise_base(|at| at.offset <= offset).await?;
+        }
+        Ok(())
+    }
+
+    /// Releases the entries before `until`, and removes the sealed segments that end by there. It
+    /// removes fewer while a follower is still being sent them.
+    pub async fn evict(&self, until: Position) -> io::Result<()> {
+        let base = self.raise_base(|at| at.index <= until.index).await?;
+        let purged = self.raft.wait(Some(PATIENCE));
+        purged.metrics(|metrics| metrics.purged >= raft::log_id_before(base), "purge").await.ok();
+        self.core.checkpoint().await?;
+        let _turn = self.core.checkpointing.lock().await;
+        let segments = self.log().evict(until.index)?;
+        tokio::task::spawn_blocking(|| drop(segments));
+        Ok(())
+    }
+
+    async fn raise_base(&self, holds: impl Fn(&Position) -> bool) -> io::Result<Position> {
+        let base = {
+            let state = &mut *self.core.state.lock();
+            let base =
+                state.log.last_position(|at| at.index <= state.applied.index && holds(at))?;
+            if base.index > state.base.index {
+                state.base = base;
+            }
+            state.base
+        };
+        self.raft.trigger().snapshot().await.ok();
+        Ok(base)
+    }
+
+    pub(crate) fn call_attention(&self) {
+        self.core.attention.notify_one();
+    }
+}

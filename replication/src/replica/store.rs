@@ -1,0 +1,174 @@
+//! The log, as openraft's log store.
+
+use std::fmt::Debug;
+use std::io;
+use std::ops::{Bound, Range, RangeBounds};
+use std::sync::Arc;
+
+use esker_log::Sequence;
+use esker_segment::{Payload, Term};
+use futures::{Stream, stream};
+use openraft::storage::{IOFlushed, LogState, RaftLogStorage};
+use openraft::{EntryPayload, RaftLogReader};
+
+use super::core::{Core, Unapplied, Waiter, header_at, synced};
+use crate::marker::{EntryId, Marker};
+use crate::raft::{self, Entry, LogId, Types, Vote, log_id_before};
+
+/// One append to a follower ends with the entry that passes this size.
+const APPEND_BYTES: usize = 1 << 20;
+
+#[derive(Clone)]
+pub struct Store(pub Arc<Core>);
+
+impl Store {
+    fn read(&self, indexes: Range<u64>) -> io::Result<Vec<Entry>> {
+        let entries = self.0.state.lock().entries(indexes.clone(), APPEND_BYTES)?;
+        indexes.zip(entries).map(|(index, entry)| raft::entry(index, entry)).collect()
+    }
+
+    /// The part of `range` that the log holds.
+    fn held(&self, range: impl RangeBounds<u64>) -> Range<u64> {
+        let index = |bound: Bound<&u64>, after_included: bool| match bound {
+            Bound::Included(index) => Some(index + u64::from(after_included)),
+            Bound::Excluded(index) => Some(index + u64::from(!after_included)),
+            Bound::Unbounded => None,
+        };
+        let log = &self.0.state.lock().log;
+        let start = index(range.start_bound(), false).unwrap_or(0).max(log.start().index);
+        start..index(range.end_bound(), true).unwrap_or(u64::MAX).min(log.end().index)
+    }
+}
+
+impl RaftLogReader<Types> for Store {
+    async fn try_get_log_entries<R: RangeBounds<u64> + Clone + Debug + Send>(
+        &mut self,
+        range: R,
+    ) -> io::Result<Vec<Entry>> {
+        let (mut missing, mut entries) = (self.held(range), Vec::new());
+        while !missing.is_empty() {
+            let some = self.read(missing.clone())?;
+            missing.start += some.len() as u64;
+            entries.extend(some);
+        }
+        Ok(entries)
+    }
+
+    async fn limited_get_log_entries(&mut self, start: u64, end: u64) -> io::Result<Vec<Entry>> {
+        // A deposed leader's stream may still ask for what has since been truncated or evicted.
+        match self.held(start..end) {
+            held if held.is_empty() || held.start != start => Ok(Vec::new()),
+            held => self.read(held),
+        }
+    }
+
+    /// Only the applier reads this, and it takes the entries' content from the core.
+    async fn entries_stream<R: RangeBounds<u64> + Clone + Debug + Send>(
+        &mut self,
+        range: R,
+    ) -> impl Stream<Item = io::Result<Entry>> + Send {
+        let stub =
+            |index| Entry { log_id: EntryId(Term(0), index).into(), payload: EntryPayload::Blank };
+        stream::iter(self.held(range).map(stub).map(Ok))
+    }
+
+    async fn read_vote(&mut self) -> io::Result<Option<Vote>> {
+        Ok(self.0.state.lock().vote)
+    }
+}
+
+impl RaftLogStorage<Types> for Store {
+    type LogReader = Store;
+
+    async fn get_log_state(&mut self) -> io::Result<LogState<Types>> {
+        let state = self.0.state.lock();
+        let (purged, end) = (state.purged, state.log.end());
+        Ok(LogState { last_purged_log_id: log_id_before(purged), last_log_id: log_id_before(end) })
+    }
+
+    async fn get_log_reader(&mut self) -> Store {
+        self.clone()
+    }
+
+    async fn save_vote(&mut self, vote: &Vote) -> io::Result<()> {
+        let saved = {
+            let mut state = self.0.state.lock();
+            state.vote = Some(*vote);
+            // Within a term a vote changes only to name the winner, which is safe to forget.
+            let term = Term(vote.leader_id.term);
+            if state.log.vote().is_some_and(|saved| saved.term == term) {
+                return Ok(());
+            }
+            state
+                .log
+                .save_vote(esker_log::Vote { term, candidate: vote.leader_id.voted_for.into() })?;
+            synced(|done| state.log.sync_state(done))
+        };
+        saved.await
+    }
+
+    /// A leader decides on its producers' batches here, where their order in the log is final.
+    /// It can't refuse an entry, but nobody has seen it yet: a declined batch becomes a blank. The
+    /// answer then waits for that blank's commit, and so for the commit of all it was judged by.
+    async fn append<I>(&mut self, entries: I, callback: IOFlushed<Types>) -> io::Result<()>
+    where
+        I: IntoIterator<Item = Entry> + Send,
+        I::IntoIter: Send,
+    {
+        let state = &mut *self.0.state.lock();
+        let (mut at, mut stored, mut unapplied) = (state.log.end(), Vec::new(), Vec::new());
+        for entry in entries {
+            if entry.log_id.index != at.index {
+                return Err(io::Error::other(format!("entry {} is out of place", entry.log_id)));
+            }
+            let (mut entry, reply) = raft::stored(entry);
+            (at.index, at.term) = (at.index + 1, entry.term);
+            let mut declined = None;
+            if let Payload::Batch(bytes) = &entry.payload {
+                let header = header_at(bytes, at)?;
+                match reply.as_ref().map_or(Sequence::Next, |_| self.0.machine.admit(&header)) {
+                    Sequence::Next => at.offset = header.next_offset(),
+                    verdict => {
+                        (entry.payload, declined) =
+                            (Payload::Marker(Marker::Blank.encode()), Some(verdict))
+                    }
+                }
+            }
+            unapplied.push(Unapplied::new(&entry, reply.map(|reply| Waiter::new(reply, declined))));
+            stored.push(entry);
+        }
+        if let Err(error) = state.log.append(&stored, state.policy.segment_bytes) {
+            state.unapplied.clear();
+            return Err(error);
+        }
+        state.unapplied.extend(unapplied);
+        match state.policy.write_caching {
+            true => callback.io_completed(Ok(())),
+            false => state.log.sync(|result| callback.io_completed(result)),
+        }
+        self.0.stir();
+        Ok(())
+    }
+
+    async fn truncate_after(&mut self, last: Option<LogId>) -> io::Result<()> {
+        let state = &mut *self.0.state.lock();
+        let index = last.map_or(0, |last| last.index + 1);
+        if index < state.applied.index {
+            return Err(io::Error::other("the leader contradicts entries that were committed"));
+        }
+        let kept = index.saturating_sub(state.unapplied_start());
+        state.unapplied.truncate(kept as usize);
+        state.log.truncate(index)
+    }
+
+    /// The files stay until they are evicted. A follower that needs them gets a snapshot anyway.
+    async fn purge(&mut self, last: LogId) -> io::Result<()> {
+        let state = &mut *self.0.state.lock();
+        if last.index >= state.purged.index {
+            state.purged = state.log.position_at(last.index + 1)?;
+            let superseded = state.memberships.partition_point(|(id, _)| id.1 <= last.index);
+            state.memberships.drain(..superseded.saturating_sub(1));
+        }
+        Ok(())
+    }
+}
