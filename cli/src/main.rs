@@ -44,7 +44,7 @@ enum Command {
     /// Inspect the nodes, and move partitions between them
     Cluster(cluster::Args),
     /// Measure the throughput and latency of Esker or Apache Kafka
-    Bench(bench::Args),
+    Bench(Box<bench::Args>),
     /// Watch Esker work, with nothing to set up
     Demo(demo::Args),
 }
@@ -57,7 +57,7 @@ fn main() -> ExitCode {
         Command::Group(args) => block_on(group::run(args)),
         Command::Tier(args) => block_on(tier::run(args)),
         Command::Cluster(args) => block_on(cluster::run(args)),
-        Command::Bench(args) => block_on(bench::run(args)),
+        Command::Bench(args) => block_on(bench::run(*args)),
         Command::Demo(args) => block_on_with_worker(demo::run(args)),
     };
     result.map_or_else(|error| failure::report(&error), |()| ExitCode::SUCCESS)

@@ -117,7 +117,8 @@ fn read_lines(input: impl Read, mut deliver: impl FnMut(Vec<Result<String>>) -> 
         let bad = line.is_err();
         lines.push(line);
         let may_block = !input.buffer().contains(&b'\n');
-        if (bad || may_block) && (!deliver(std::mem::take(&mut lines)) || bad) {
+        let unwanted = (bad || may_block) && !deliver(std::mem::take(&mut lines));
+        if bad || unwanted {
             return;
         }
     }

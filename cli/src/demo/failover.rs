@@ -6,11 +6,10 @@ use anyhow::{Context, Result, ensure};
 use esker_client::Producer;
 use tokio::time::Instant;
 
-use super::ledger::{Ledger, PARTITIONS, TOPIC};
+use super::ledger::{Ledger, TOPIC};
 use super::nodes::Nodes;
 use crate::cluster;
 use crate::output::{say, size};
-use crate::position::Position;
 use crate::progress::{Progress, Unit};
 
 /// Records between waits for acknowledgement: few, so that a wait is the stall and little else.
@@ -55,9 +54,7 @@ pub async fn show(nodes: &mut Nodes, ledger: &Ledger) -> Result<()> {
     say(cluster::describe(&client.cluster_status().await?))?;
 
     say("\n3. Reading everything back from the two that are left.")?;
-    let ends = Position::Latest.resolve(client, TOPIC, &PARTITIONS).await?;
-    let written = ledger.offsets_after(ledger.records);
-    ensure!(ends == written, "the partitions end at {ends:?}, but were written up to {written:?}");
+    let ends = ledger.check_ends(client).await?;
     let checked = ledger.check(client, &ledger.offsets_after(0), &ends).await?;
     say(format_args!("   All {checked} records are there, each once and in order."))
 }

@@ -56,7 +56,7 @@ pub async fn show(nodes: &mut Nodes, ledger: &Ledger) -> Result<()> {
     let mut member = Member::join(client, GROUP, TOPIC).await?;
     let from = member.committed().await?;
     ensure!(from == sought, "the group did not start where it was put");
-    let (start, ends) = (Instant::now(), ledger.offsets_after(ledger.records));
+    let (ends, start) = (ledger.check_ends(client).await?, Instant::now());
     let replayed = ledger.check(client, &from, &ends).await?;
     say(format_args!(
         "   {replayed} records came from the object store in {:.1?}.",

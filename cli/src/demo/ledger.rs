@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use esker_client::{Client, Consumer, NewTopic, Offsets, Producer, Record, Topic};
 use jiff::Timestamp;
 
-use crate::position::distance;
+use crate::position::{Position, distance};
 use crate::progress::{Progress, Unit};
 
 pub const TOPIC: &str = "events";
@@ -61,6 +61,14 @@ impl Ledger {
     /// How many records are stamped before `time_ms`.
     pub fn records_before(&self, time_ms: i64) -> u64 {
         (0..self.records).take_while(|&number| self.timestamp_ms(number) < time_ms).count() as u64
+    }
+
+    /// Where the partitions end, which must be where the last records were written.
+    pub async fn check_ends(&self, client: &Client) -> Result<Offsets> {
+        let ends = Position::Latest.resolve(client, TOPIC, &PARTITIONS).await?;
+        let written = self.offsets_after(self.records);
+        ensure!(ends == written, "the partitions end at {ends:?}, and not at {written:?}");
+        Ok(ends)
     }
 
     /// Reads and checks the records between two places, and says how many there were.
