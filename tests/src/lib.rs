@@ -14,6 +14,7 @@ mod kafka;
 mod minio;
 mod port;
 mod process;
+mod store_proxy;
 pub mod tools;
 mod wait;
 
@@ -24,4 +25,5 @@ pub use kafka::{Kafka, KafkaOptions};
 pub use minio::Minio;
 pub use port::Port;
 pub use process::Process;
+pub use store_proxy::{StoreFault, StoreProxy, StoreRequest};
 pub use wait::{PATIENCE, eventually};

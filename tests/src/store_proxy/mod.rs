@@ -1,0 +1,94 @@
+//! A proxy in front of an S3 server, which records requests, slows them down and makes them fail.
+
+mod paced;
+mod record;
+mod relay;
+
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use tokio::net::TcpListener;
+use tokio::sync::{oneshot, watch};
+
+pub use record::StoreRequest;
+
+use crate::Port;
+use relay::Relay;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum StoreFault {
+    #[default]
+    None,
+    /// Resets every connection, old or new. No request is recorded.
+    Down,
+    /// Takes a request and never answers it, not even once the fault is over.
+    Hang,
+    /// Answers 503 `SlowDown`.
+    Throttle,
+    /// Lets the store carry out a request, and closes the connection in place of the reply.
+    LoseReplies,
+    /// Takes in each fragment upload, and passes it on only when the fault is over, even if its
+    /// sender is gone by then. Other requests go through.
+    HoldFragments,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+struct Conditions {
+    fault: StoreFault,
+    first_byte: Duration,
+    bytes_per_second: Option<u64>,
+}
+
+#[derive(Debug)]
+pub struct StoreProxy {
+    conditions: watch::Sender<Conditions>,
+    requests: Arc<Mutex<Vec<Arc<Mutex<StoreRequest>>>>>,
+    /// Dropping it ends the proxy's thread, and every connection.
+    _stop: oneshot::Sender<()>,
+    port: Port,
+}
+
+impl StoreProxy {
+    /// `upstream_endpoint` is a URL such as `http://127.0.0.1:9000`.
+    pub async fn start(upstream_endpoint: &str) -> StoreProxy {
+        let port = Port::reserve();
+        let listener = TcpListener::bind(port.address()).await.unwrap().into_std().unwrap();
+        let (conditions, requests) = (watch::Sender::default(), Arc::default());
+        let relay = Relay::new(upstream_endpoint, conditions.subscribe(), Arc::clone(&requests));
+        let (stop, stopped) = oneshot::channel();
+        // A runtime of its own, so that a busy or blocked caller does not distort its timing.
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+        std::thread::spawn(move || {
+            runtime.block_on(async {
+                tokio::spawn(relay.accept(TcpListener::from_std(listener).unwrap()));
+                stopped.await.unwrap_err();
+            })
+        });
+        StoreProxy { conditions, requests, _stop: stop, port }
+    }
+
+    /// For `AWS_ENDPOINT_URL`.
+    pub fn endpoint(&self) -> String {
+        format!("http://{}", self.port)
+    }
+
+    /// Delays each later request by `first_byte`, and limits each connection in both directions.
+    pub fn shape(&self, first_byte: Duration, bytes_per_second: Option<u64>) {
+        self.conditions
+            .send_modify(|now| *now = Conditions { first_byte, bytes_per_second, ..*now });
+    }
+
+    /// Requests that are under way go on as they began, unless the fault is [`StoreFault::Down`].
+    pub fn set(&self, fault: StoreFault) {
+        self.conditions.send_modify(|now| now.fault = fault);
+    }
+
+    /// Every request since the last [`StoreProxy::clear`], in order of arrival.
+    pub fn requests(&self) -> Vec<StoreRequest> {
+        self.requests.lock().unwrap().iter().map(|each| each.lock().unwrap().clone()).collect()
+    }
+
+    pub fn clear(&self) {
+        self.requests.lock().unwrap().clear();
+    }
+}
