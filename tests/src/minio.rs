@@ -11,7 +11,9 @@ use crate::{Port, Process, eventually, files_under, http, tools};
 
 pub(crate) const ACCESS_KEY: &str = "esker-test";
 pub(crate) const SECRET_KEY: &str = "esker-test-secret";
-const BUCKET: &str = "history";
+pub(crate) const BUCKET: &str = "history";
+/// A name, and 32 bytes in base64.
+const MASTER_KEY: &str = "test:AAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAA=";
 
 /// An endpoint of our own where nothing listens, for a child that is given no MinIO.
 pub(crate) fn nowhere() -> String {
@@ -24,18 +26,36 @@ pub struct Minio {
     pub process: Process,
     port: Port,
     directory: TempDir,
+    master_key: Option<&'static str>,
 }
 
 impl Minio {
+    /// The access key and the secret key, which [`Seaweed`](crate::Seaweed) takes too.
+    pub const KEYS: (&str, &str) = (ACCESS_KEY, SECRET_KEY);
+
     pub async fn start() -> Minio {
+        Minio::start_with(None).await
+    }
+
+    /// One that accepts requests for server-side encryption.
+    pub async fn start_encrypting() -> Minio {
+        Minio::start_with(Some(MASTER_KEY)).await
+    }
+
+    async fn start_with(master_key: Option<&'static str>) -> Minio {
         let (port, directory) = (Port::reserve(), TempDir::new().unwrap());
         fs::create_dir_all(directory.path().join("data").join(BUCKET)).unwrap();
-        Minio { process: launch(&port, directory.path()).await, port, directory }
+        Minio {
+            process: launch(&port, directory.path(), master_key).await,
+            port,
+            directory,
+            master_key,
+        }
     }
 
     /// Starts again with the same objects, once `process` has been stopped.
     pub async fn restart(&mut self) {
-        self.process = launch(&self.port, self.directory.path()).await;
+        self.process = launch(&self.port, self.directory.path(), self.master_key).await;
     }
 
     /// For `--object-store`.
@@ -61,7 +81,7 @@ impl Minio {
     }
 }
 
-async fn launch(port: &Port, directory: &Path) -> Process {
+async fn launch(port: &Port, directory: &Path, master_key: Option<&str>) -> Process {
     let mut command = Command::new(tools::installed("minio/bin/minio"));
     command.env_clear().env("HOME", directory).envs([
         ("MINIO_ROOT_USER", ACCESS_KEY),
@@ -70,6 +90,7 @@ async fn launch(port: &Port, directory: &Path) -> Process {
         ("MINIO_BROWSER", "off"),
         ("MINIO_CALLHOME_ENABLE", "off"),
     ]);
+    command.envs(master_key.map(|key| ("MINIO_KMS_SECRET_KEY", key)));
     let address = port.to_string();
     command.args(["server", "--quiet", "--address", &address]).arg(directory.join("data"));
     let mut process = Process::spawn(&mut command);

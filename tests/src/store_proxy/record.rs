@@ -17,7 +17,7 @@ pub struct StoreRequest {
     /// The names are in lower case.
     pub headers: Vec<(String, String)>,
     pub began: Instant,
-    /// When the reply was sent in full, or given up.
+    /// When the reply was sent in full, or given up. A held upload also has to reach the store.
     pub ended: Option<Instant>,
     /// Of the reply's body, so far.
     pub response_bytes: u64,

@@ -62,10 +62,10 @@ impl Relay {
             let relay = self.clone();
             async move {
                 let (head, body) = Request::into_parts(request);
-                let recording = Recording::begin(&head);
+                let recording = Arc::new(Recording::begin(&head));
                 relay.requests.lock().unwrap().push(recording.0.clone());
-                let is_fragment = recording.0.lock().unwrap().moves_fragment("PUT");
-                let response = relay.answer(Request::from_parts(head, body), is_fragment).await;
+                let response =
+                    relay.answer(Request::from_parts(head, body), recording.clone()).await;
                 io::Result::Ok(response.map_err(io::Error::other)?.map(|body| {
                     body.map_frame(move |frame| {
                         recording.replied(frame.data_ref().map_or(0, Bytes::len));
@@ -88,7 +88,7 @@ impl Relay {
     async fn answer(
         self,
         mut request: Request<Incoming>,
-        is_fragment_upload: bool,
+        recording: Arc<Recording>,
     ) -> Result<Response<Payload>, Failure> {
         let Conditions { fault, first_byte, bytes_per_second } = *self.conditions.borrow();
         if !first_byte.is_zero() {
@@ -110,9 +110,10 @@ impl Relay {
                 let response = Response::builder().status(StatusCode::SERVICE_UNAVAILABLE);
                 return Ok(response.body(Either::Right(SLOW_DOWN.into()))?);
             }
-            StoreFault::HoldFragments if is_fragment_upload => {
+            StoreFault::HoldFragments if recording.0.lock().unwrap().moves_fragment("PUT") => {
                 let whole = Either::Right(body.collect().await?.to_bytes().into());
                 let held = tokio::spawn(async move {
+                    let _under_way = recording;
                     self.until(|fault| fault != StoreFault::HoldFragments).await;
                     self.upstream.request(Request::from_parts(head, whole)).await
                 });

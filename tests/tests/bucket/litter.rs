@@ -1,0 +1,137 @@
+//! What nothing refers to leaves the bucket.
+
+use esker_tests::{Esker, StoreFault, eventually};
+use serde_json::Value;
+
+use crate::history::EAGER_UPLOADS;
+use crate::log::{EARLIEST, Log};
+use crate::store::{Store, connect, topic_folder};
+
+/// The keys that `tier gc` prints.
+async fn collect(node: &Esker, flags: &[&str]) -> Vec<String> {
+    let printed = node.run(&[&["tier", "gc", "--json"], flags].concat()).await;
+    let swept: Value = serde_json::from_str(&printed).unwrap();
+    let objects = swept["objects"].as_array().unwrap().iter();
+    objects.map(|object| object["key"].as_str().unwrap().to_owned()).collect()
+}
+
+#[tokio::test]
+async fn the_orphans_of_a_crash_are_listed_and_removed() {
+    let store = Store::start().await;
+    let mut node = store.node().start().await;
+    let mut log = Log::create(&connect(&node).await, "events", &[]).await;
+    log.publish(64).await;
+    let committed = store.fragments().await;
+    let stranger = committed[0].replace(".fragment", ".backup");
+    store.put(&stranger, "not Esker's".into()).await;
+
+    store.proxy.set(StoreFault::LoseReplies);
+    log.write(64).await;
+    log.set(EAGER_UPLOADS.0, EAGER_UPLOADS.1).await;
+    eventually("an upload has landed", async || store.fragments().await != committed).await;
+    node.kill();
+    let mut orphans = store.fragments().await;
+    orphans.retain(|key| !committed.contains(key));
+    store.proxy.set(StoreFault::None);
+    node.restart().await;
+    log.flush().await;
+
+    for flags in [&["--dry-run"][..], &[]] {
+        let present = store.fragments().await;
+        let listed = collect(&node, flags).await;
+        for orphan in &orphans {
+            assert!(present.contains(orphan), "{orphan} went before `tier gc {flags:?}`");
+            let is_listed = listed.iter().any(|key| key.ends_with(orphan));
+            assert!(is_listed, "`tier gc {flags:?}` leaves {orphan} out of {listed:#?}");
+        }
+    }
+    let left = store.fragments().await;
+    assert!(orphans.iter().all(|orphan| !left.contains(orphan)), "{orphans:#?} in {left:#?}");
+    assert_eq!(left.len() as u64, log.status().await.fragments, "{left:#?}");
+    assert_eq!(collect(&node, &["--dry-run"]).await, [""; 0]);
+    assert_eq!(store.keys(".backup").await, [stranger], "a sweep keeps what it does not know");
+
+    log.evict().await;
+    log.assert_holds_from(0).await;
+    node.assert_unharmed();
+}
+
+#[tokio::test]
+async fn expired_fragments_and_old_roots_go_by_themselves() {
+    let store = Store::start().await;
+    let mut node = store.node().start().await;
+    let mut log = Log::create(&connect(&node).await, "events", &[]).await;
+    for _ in 0..3 {
+        log.publish(64).await;
+    }
+    let fragments = store.fragments().await;
+    store.await_keys("/roots/", 1).await;
+
+    assert_eq!(log.client.truncate(&log.topic, 0, 70).await, Ok(70));
+    store.await_keys(".fragment", 2).await;
+    assert_eq!(store.fragments().await, fragments[1..]);
+
+    log.set("retention.ms", "1").await;
+    log.await_offset(EARLIEST, log.end()).await;
+    store.await_keys(".fragment", 0).await;
+    store.await_keys("/roots/", 1).await;
+    eventually("each document of the cluster's state has one version", async || {
+        let keys = store.keys("/state/").await;
+        let folders: Vec<_> = keys.iter().map(|key| key.rsplit_once('/').unwrap().0).collect();
+        !folders.is_empty() && folders.windows(2).all(|pair| pair[0] != pair[1])
+    })
+    .await;
+    node.assert_quiet();
+}
+
+#[tokio::test]
+async fn a_deleted_topic_goes_even_if_an_upload_lands_afterwards() {
+    let store = Store::start().await;
+    let mut node = store.node().start().await;
+    let client = connect(&node).await;
+    let mut doomed = Log::create(&client, "doomed", &[EAGER_UPLOADS]).await;
+    doomed.publish(32).await;
+    let folder = topic_folder(&store.fragments().await[0]);
+    let mut kept = Log::create(&client, "kept", &[]).await;
+    kept.publish(32).await;
+
+    store.proxy.clear();
+    store.proxy.set(StoreFault::HoldFragments);
+    doomed.write(8).await;
+    eventually("an upload is held", async || !store.fragment_requests("PUT").is_empty()).await;
+    client.delete_topic("doomed").await.unwrap();
+    store.await_keys(&folder, 0).await;
+
+    store.proxy.set(StoreFault::None);
+    eventually("the held upload has landed", async || {
+        store.fragment_requests("PUT").iter().all(|upload| upload.ended.is_some())
+    })
+    .await;
+    // The record of the deletion has to outlast the node that made it.
+    node.kill();
+    node.restart().await;
+    collect(&node, &[]).await;
+    assert_eq!(store.keys(&folder).await, [""; 0], "`tier gc` left these of a deleted topic");
+
+    kept.evict().await;
+    kept.assert_holds_from(0).await;
+    node.assert_unharmed();
+}
+
+#[tokio::test]
+async fn the_small_fragments_of_a_slow_partition_are_merged() {
+    let store = Store::start().await;
+    let mut node = store.node().start().await;
+    let mut log = Log::create(&connect(&node).await, "slow", &[EAGER_UPLOADS]).await;
+    for _ in 0..20 {
+        log.write(1).await;
+        log.await_uploads().await;
+    }
+    assert!(store.fragment_requests("PUT").len() >= 20, "each record went up by itself");
+    eventually("20 fragments have become a few", async || store.fragments().await.len() <= 5).await;
+
+    log.evict().await;
+    log.assert_holds_from(0).await;
+    node.run(&["tier", "verify"]).await;
+    node.assert_quiet();
+}

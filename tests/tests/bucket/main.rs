@@ -1,0 +1,19 @@
+//! The built `esker` binary and its bucket, with a fault proxy between them.
+
+mod damage;
+mod disk;
+mod history;
+mod life;
+mod litter;
+#[expect(dead_code, reason = "the other target uses the rest")]
+#[path = "../end_to_end/log.rs"]
+mod log;
+mod outages;
+#[expect(dead_code, reason = "the other target uses the rest")]
+#[path = "../end_to_end/program.rs"]
+mod program;
+mod read_only;
+mod replay;
+mod restore;
+mod settings;
+mod store;

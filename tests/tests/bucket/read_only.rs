@@ -1,0 +1,93 @@
+//! `esker serve --read-only` serves another cluster's bucket.
+
+use std::ops::Range;
+use std::time::Duration;
+
+use esker_client::{NewTopic, Offsets};
+use esker_tests::{Esker, eventually};
+
+use crate::history::assert_same_lines;
+use crate::log::{EARLIEST, Log};
+use crate::program::Program;
+use crate::store::{Store, connect};
+
+const GROUP: &str = "readers";
+
+/// A live cluster with 64 published records, and a read-only node with a proxy of its own.
+async fn start() -> (Esker, Log, Esker, Store, Store) {
+    let store = Store::start().await;
+    let live = store.node().start().await;
+    let mut log = Log::create(&connect(&live).await, "events", &[]).await;
+    log.publish(64).await;
+    let view = store.with_own_proxy().await;
+    let follower = Esker::new().flag("--read-only", &format!("--object-store={}", view.url));
+    let follower = follower.variable("AWS_ENDPOINT_URL", &view.proxy.endpoint()).start().await;
+    (live, log, follower, view, store)
+}
+
+async fn assert_group_reads(follower: &Esker, log: &Log, offsets: Range<usize>) {
+    let arguments = [&log.topic, GROUP, &offsets.len().to_string()];
+    let records = Program::Kcat.read("consume", &follower.bootstrap(), &arguments).await;
+    let values = records.iter().map(|record| record.content.split('\t').nth(1).unwrap());
+    let values: String = values.map(|value| format!("{value}\n")).collect();
+    assert_same_lines(&values, &log.lines(offsets.clone()));
+    assert_eq!(records[0].offset, offsets.start as i64);
+}
+
+#[tokio::test]
+async fn it_follows_a_live_cluster_and_keeps_its_own_groups() {
+    let (mut live, mut log, mut follower, view, _store) = start().await;
+    let client = connect(&follower).await;
+    assert_group_reads(&follower, &log, 0..64).await;
+    log.publish(64).await;
+    assert_group_reads(&follower, &log, 64..128).await;
+
+    let mut later = Log::create(&log.client, "later", &[]).await;
+    later.publish(32).await;
+    eventually("the new topic is served", async || client.topic("later").await.is_ok()).await;
+    later.through(&client).assert_reads(0..32).await;
+
+    assert!(follower.terminate().await.success());
+    follower.restart().await;
+    let committed = client.committed(GROUP).await.unwrap();
+    assert_eq!(committed.get("events"), Some(&Offsets::from([(0, 128)])), "after a restart");
+    assert!(log.client.committed(GROUP).await.unwrap().is_empty(), "the live cluster has commits");
+    log.publish(64).await;
+    assert_group_reads(&follower, &log, 128..192).await;
+
+    assert_eq!(log.client.truncate("events", 0, 70).await, Ok(70));
+    log.flush().await;
+    let followed = log.through(&client);
+    followed.await_offset(EARLIEST, 70).await;
+    followed.assert_holds_from(70).await;
+
+    view.assert_asked_only(&["GET", "HEAD"]);
+    live.assert_quiet();
+    follower.assert_unharmed();
+}
+
+#[tokio::test]
+async fn it_refuses_every_change() {
+    let (_live, log, mut follower, view, _store) = start().await;
+    let mut followed = log.through(&connect(&follower).await);
+    followed.assert_reads(0..64).await;
+
+    let client = followed.client.clone().with_patience(Duration::ZERO);
+    let shorter = [("retention.ms".to_owned(), Some("1".to_owned()))];
+    for (change, outcome) in [
+        ("a produce", followed.try_write(1).await),
+        ("a new topic", client.create_topic("new", &NewTopic::default()).await.map(drop)),
+        ("more partitions", client.grow_topic("events", 2).await.map(drop)),
+        ("a setting", client.alter_settings("events", &shorter).await),
+        ("a truncation", client.truncate("events", 0, 10).await.map(drop)),
+        ("a deletion", client.delete_topic("events").await),
+    ] {
+        let is_final = outcome.as_ref().is_err_and(|it| it.code().is_some() && !it.is_retriable());
+        assert!(is_final, "{change} got {outcome:?}, and not a refusal that clients give up on");
+    }
+    assert!(client.topic_or_create("new").await.is_err(), "a topic was made on first use");
+
+    followed.assert_holds_from(0).await;
+    view.assert_asked_only(&["GET", "HEAD"]);
+    follower.assert_unharmed();
+}

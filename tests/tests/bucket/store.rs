@@ -1,0 +1,156 @@
+//! A prefix in an S3 server. Esker reaches it through a proxy, and the test directly.
+
+use std::any::Any;
+use std::process::Command;
+use std::rc::Rc;
+
+use bytes::Bytes;
+use esker_client::Client;
+use esker_tests::{Esker, Minio, PATIENCE, Process, Seaweed, StoreProxy, StoreRequest};
+use esker_tests::{eventually, tools};
+use futures::TryStreamExt;
+use object_store::aws::{AmazonS3, AmazonS3Builder};
+use object_store::prefix::PrefixStore;
+use object_store::{ObjectStore, ObjectStoreExt};
+use serde_json::Value;
+
+pub struct Store {
+    pub proxy: StoreProxy,
+    pub url: String,
+    objects: PrefixStore<AmazonS3>,
+    server_endpoint: String,
+    server: Rc<dyn Any>,
+}
+
+impl Store {
+    pub async fn start() -> Store {
+        Store::on_minio(Minio::start().await).await
+    }
+
+    pub async fn on_minio(minio: Minio) -> Store {
+        Store::open(minio.url(), minio.endpoint(), Rc::new(minio)).await
+    }
+
+    pub async fn on_seaweed(seaweed: Seaweed) -> Store {
+        Store::open(seaweed.url(), seaweed.endpoint(), Rc::new(seaweed)).await
+    }
+
+    /// The same prefix, for a program whose requests are to be told apart.
+    pub async fn with_own_proxy(&self) -> Store {
+        Store::open(self.url.clone(), self.server_endpoint.clone(), self.server.clone()).await
+    }
+
+    async fn open(url: String, server_endpoint: String, server: Rc<dyn Any>) -> Store {
+        let (bucket, prefix) = url.trim_start_matches("s3://").split_once('/').unwrap();
+        let s3 = AmazonS3Builder::new()
+            .with_endpoint(&server_endpoint)
+            .with_allow_http(true)
+            .with_bucket_name(bucket)
+            .with_access_key_id(Minio::KEYS.0)
+            .with_secret_access_key(Minio::KEYS.1);
+        let objects = PrefixStore::new(s3.build().unwrap(), prefix);
+        let proxy = StoreProxy::start(&server_endpoint).await;
+        Store { proxy, url, objects, server_endpoint, server }
+    }
+
+    pub fn attach(&self, node: Esker) -> Esker {
+        node.flag("--object-store", &self.url).variable("AWS_ENDPOINT_URL", &self.proxy.endpoint())
+    }
+
+    /// A node that is yet to be started.
+    pub fn node(&self) -> Esker {
+        self.attach(Esker::new())
+    }
+
+    /// A command of `esker` that needs no server.
+    pub fn command(&self, name: &str) -> Command {
+        let mut command = tools::esker();
+        command.env("AWS_ENDPOINT_URL", self.proxy.endpoint());
+        command.args([name, "--object-store", &self.url]);
+        command
+    }
+
+    pub async fn replay(&self, arguments: &[&str]) -> String {
+        Process::run(self.command("replay").args(arguments), "").await
+    }
+
+    pub fn restore_command(&self, heir: &Esker) -> Command {
+        let mut command = self.command("restore");
+        command.args(["--json", "--data-dir"]).arg(heir.data_directory());
+        command
+    }
+
+    /// Restores into the directory of `heir`, and returns the topic, partition, start and end of
+    /// all that was recovered, in order.
+    pub async fn restore(&self, heir: &Esker) -> Vec<(String, i64, i64, i64)> {
+        let printed = Process::run(&mut self.restore_command(heir), "").await;
+        let row = |row: &Value| {
+            let [partition, start, end] = ["partition", "start", "end"].map(|it| row[it].as_i64());
+            Some((row["topic"].as_str()?.to_owned(), partition?, start?, end?))
+        };
+        let rows = serde_json::from_str::<Vec<Value>>(&printed).ok();
+        let rows = rows.and_then(|rows| rows.iter().map(row).collect::<Option<Vec<_>>>());
+        let mut rows = rows.unwrap_or_else(|| panic!("`restore --json` printed {printed}"));
+        rows.sort();
+        rows
+    }
+
+    /// The keys under the prefix that contain `part`, in order.
+    pub async fn keys(&self, part: &str) -> Vec<String> {
+        let listed = self.objects.list(None).map_ok(|object| object.location.to_string());
+        let mut keys: Vec<_> = listed.try_collect().await.unwrap();
+        keys.retain(|key| key.contains(part));
+        keys.sort();
+        keys
+    }
+
+    /// A partition's fragments are in order of offset.
+    pub async fn fragments(&self) -> Vec<String> {
+        self.keys(".fragment").await
+    }
+
+    pub async fn await_keys(&self, part: &str, count: usize) {
+        let what = format!("the bucket has {count} keys with {part:?} in them");
+        eventually(&what, async || self.keys(part).await.len() == count).await;
+    }
+
+    pub async fn get(&self, key: &str) -> Bytes {
+        self.objects.get(&key.into()).await.unwrap().bytes().await.unwrap()
+    }
+
+    pub async fn put(&self, key: &str, bytes: Bytes) {
+        self.objects.put(&key.into(), bytes.into()).await.unwrap();
+    }
+
+    pub async fn delete(&self, key: &str) {
+        self.objects.delete(&key.into()).await.unwrap();
+    }
+
+    /// The proxy's requests of `method` for fragments.
+    pub fn fragment_requests(&self, method: &str) -> Vec<StoreRequest> {
+        self.proxy.requests().into_iter().filter(|each| each.moves_fragment(method)).collect()
+    }
+
+    pub fn assert_asked_only(&self, methods: &[&str]) {
+        assert!(!self.fragment_requests("GET").is_empty(), "no fragment came through the proxy");
+        for StoreRequest { method, path, .. } in self.proxy.requests() {
+            assert!(methods.contains(&method.as_str()), "the store was sent {method} {path}");
+        }
+    }
+}
+
+/// The folder of the topic that `key` belongs to.
+pub fn topic_folder(key: &str) -> String {
+    key.split_inclusive('/').take(3).collect()
+}
+
+pub async fn connect(node: &Esker) -> Client {
+    Client::connect(&node.bootstrap()).await.unwrap().with_patience(PATIENCE)
+}
+
+/// Waits for `process` to exit with code 1, and checks that its stderr says `part`.
+pub async fn assert_fails_saying(process: &mut Process, part: &str) {
+    let (status, said) = (process.wait().await, process.stderr());
+    assert_eq!(status.code(), Some(1), "{status}, after: {said}");
+    assert!(said.contains(part), "{part:?} is not in {said:?}");
+}
