@@ -1,1 +1,93 @@
-fn main() {}
+//! Measures Esker, beside Apache Kafka where a row applies. `docs/benchmarks.md` has the method.
+//!
+//! As in the harness, whatever goes wrong is a panic, because a server that is dropped by one shows
+//! the end of its log. A panic ends only its own scenario.
+
+mod cluster;
+mod ledger;
+mod load;
+mod machine;
+mod node;
+mod plan;
+mod servers;
+mod table;
+mod tier;
+mod topic;
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::process::ExitCode;
+use std::time::Instant;
+
+use clap::Parser;
+use clap::builder::PossibleValuesParser;
+use futures::future::LocalBoxFuture;
+
+use plan::Plan;
+use table::Table;
+
+type Run = for<'a> fn(&'a Plan, &'a mut Table) -> LocalBoxFuture<'a, ()>;
+
+const FAMILIES: [&str; 3] = ["node", "cluster", "tier"];
+const SCENARIOS: &[(&str, Run)] = &[
+    ("node/throughput", |plan, table| Box::pin(node::throughput::run(plan, table, 1))),
+    ("node/tiering", |plan, table| Box::pin(node::tiering::run(plan, table))),
+    ("node/start", |plan, table| Box::pin(node::start::run(plan, table))),
+    ("node/growth", |plan, table| Box::pin(node::growth::run(plan, table))),
+    ("cluster/throughput", |plan, table| Box::pin(node::throughput::run(plan, table, 3))),
+    ("cluster/failover", |plan, table| Box::pin(cluster::failover::run(plan, table))),
+    ("cluster/restart", |plan, table| Box::pin(cluster::restart::run(plan, table))),
+    ("cluster/replica", |plan, table| Box::pin(cluster::replica::run(plan, table))),
+    ("cluster/idle", |plan, table| Box::pin(cluster::idle::run(plan, table))),
+    ("cluster/elections", |plan, table| Box::pin(cluster::elections::run(plan, table))),
+    ("tier/replay", |plan, table| Box::pin(tier::replay::run(plan, table))),
+    ("tier/seek", |plan, table| Box::pin(tier::seek::run(plan, table))),
+    ("tier/crowd", |plan, table| Box::pin(tier::crowd::run(plan, table))),
+    ("tier/latency", |plan, table| Box::pin(tier::latency::run(plan, table))),
+    ("tier/restore", |plan, table| Box::pin(tier::restore::run(plan, table))),
+];
+
+/// Measures Esker beside Apache Kafka, and prints Markdown tables.
+#[derive(Parser)]
+#[command(name = "bench/run", bin_name = "bench/run")]
+struct Arguments {
+    /// Scenarios, or families of them [default: all]
+    #[arg(value_name = "SCENARIO", value_parser = names())]
+    chosen: Vec<String>,
+    #[command(flatten)]
+    plan: Plan,
+}
+
+fn names() -> PossibleValuesParser {
+    PossibleValuesParser::new(FAMILIES.into_iter().chain(SCENARIOS.iter().map(|(name, _)| *name)))
+}
+
+fn main() -> ExitCode {
+    let Arguments { chosen, plan } = Arguments::parse();
+    println!("# Benchmarks\n\n- Machine: {}\n- Run: {plan}", machine::describe());
+    for product in plan.products() {
+        println!("- {product:?}: {}", product.settings());
+    }
+    let is_chosen = |name: &str| {
+        chosen.is_empty() || chosen.iter().any(|start| name.starts_with(start.as_str()))
+    };
+    let mut failed = Vec::new();
+    for (name, run) in SCENARIOS.iter().filter(|(name, _)| is_chosen(name)) {
+        eprintln!("Running {name}");
+        let (mut table, began) = (Table::new(!plan.is_shrunk()), Instant::now());
+        let runtime = tokio::runtime::Runtime::new().unwrap();
+        let outcome = catch_unwind(AssertUnwindSafe(|| runtime.block_on(run(&plan, &mut table))));
+        println!("\n## {name}\n\n{table}");
+        if let Err(panic) = outcome {
+            let cause = panic.downcast_ref::<String>().map(String::as_str);
+            let cause = cause.or(panic.downcast_ref::<&str>().copied()).unwrap_or("it panicked");
+            println!("**Failed**, so the table is incomplete: {cause}\n");
+            failed.push(*name);
+        }
+        println!("It took {} s.", began.elapsed().as_secs());
+    }
+    if failed.is_empty() {
+        return ExitCode::SUCCESS;
+    }
+    eprintln!("Failed: {}", failed.join(" "));
+    ExitCode::FAILURE
+}

@@ -7,6 +7,9 @@ use std::process::Command;
 /// For a JVM that lives briefly and shares its cores: small, and quick to start.
 pub const SMALL_JVM: &[&str] = &["-Xmx384m", "-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1"];
 
+/// The access key and the secret key of the harness's own S3 servers.
+pub const S3_KEYS: (&str, &str) = (crate::minio::ACCESS_KEY, crate::minio::SECRET_KEY);
+
 /// A file of the repository's `tests` folder.
 pub fn source(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join(path)

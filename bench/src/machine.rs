@@ -1,0 +1,75 @@
+//! What Linux says of the machine and its processes.
+
+use std::fs;
+use std::io::Write;
+use std::path::Path;
+
+use bytesize::{ByteSize, GIB, KIB, MIB};
+use esker_tests::files_under;
+
+pub fn mib(bytes: u64) -> f64 {
+    bytes as f64 / MIB as f64
+}
+
+pub fn gib(bytes: u64) -> f64 {
+    bytes as f64 / GIB as f64
+}
+
+pub fn describe() -> String {
+    let cores = std::thread::available_parallelism().unwrap();
+    let memory = ByteSize(size_field("/proc/meminfo", "MemTotal"));
+    format!("{cores} cores, {memory} of memory, data in `{}`", std::env::temp_dir().display())
+}
+
+/// User and system time, of every thread that the process has had.
+pub fn cpu_seconds(process: u32) -> f64 {
+    let stat = read(&format!("/proc/{process}/stat"));
+    let (_, after_name) = stat.rsplit_once(')').unwrap();
+    let ticks = after_name.split_whitespace().skip(11).take(2);
+    let ticks: f64 = ticks.map(|ticks| ticks.parse::<f64>().unwrap()).sum();
+    ticks / rustix::param::clock_ticks_per_second() as f64
+}
+
+pub fn resident_mib(process: u32) -> f64 {
+    mib(size_field(&format!("/proc/{process}/status"), "VmRSS"))
+}
+
+/// Resident memory, mapped files aside.
+pub fn anonymous_mib(process: u32) -> f64 {
+    mib(size_field(&format!("/proc/{process}/status"), "RssAnon"))
+}
+
+/// All that any process has sent over loopback, packet headers included.
+pub fn loopback_bytes() -> u64 {
+    field("/proc/net/dev", "lo")
+}
+
+pub fn stored_bytes(directory: &Path) -> u64 {
+    files_under(directory).iter().map(|(_, size_bytes)| size_bytes).sum()
+}
+
+/// Gives a timed run that will store `size` the same start as any other: nothing is left to write
+/// back, and the memory that it will fill has just been used. A virtual machine may hand idle
+/// memory to its host, and charge whoever touches it next.
+pub fn level(size: ByteSize) {
+    let mut scratch = tempfile::tempfile().unwrap();
+    rustix::fs::syncfs(&scratch).unwrap();
+    let block = vec![1; MIB as usize];
+    (0..size.0 / MIB * 5 / 4).for_each(|_| scratch.write_all(&block).unwrap());
+}
+
+fn size_field(path: &str, name: &str) -> u64 {
+    field(path, name) * KIB
+}
+
+/// The first number on the line that starts with `name` and a colon.
+fn field(path: &str, name: &str) -> u64 {
+    let text = read(path);
+    let rest = text.lines().find_map(|line| line.trim().strip_prefix(name)?.strip_prefix(':'));
+    let number = rest.and_then(|rest| rest.split_whitespace().next()?.parse().ok());
+    number.unwrap_or_else(|| panic!("{path} has no {name}: has the process died?"))
+}
+
+fn read(path: &str) -> String {
+    fs::read_to_string(path).unwrap_or_else(|error| panic!("cannot read {path}: {error}"))
+}

@@ -1,0 +1,6 @@
+//! One node.
+
+pub mod growth;
+pub mod start;
+pub mod throughput;
+pub mod tiering;

@@ -1,0 +1,155 @@
+//! One product's running brokers, whichever product it is. Nodes count from 0, and ids from 1.
+
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use esker_client::Client;
+use esker_tests::{Esker, Kafka, KafkaOptions, Minio, PATIENCE, Process};
+
+use crate::machine;
+
+/// As in Kafka's own start script.
+const JVM_OPTIONS: &str = "-Xms1g -Xmx1g -server -XX:+UseG1GC -XX:MaxGCPauseMillis=20 \
+    -XX:InitiatingHeapOccupancyPercent=35 -XX:+ExplicitGCInvokesConcurrent -XX:MaxInlineLevel=15";
+/// The system sizes the socket buffers, and a deleted topic leaves the disk before the next turn.
+const PROPERTIES: &str = "socket.send.buffer.bytes=-1 socket.receive.buffer.bytes=-1 \
+    replica.socket.receive.buffer.bytes=-1 log.initial.task.delay.ms=500 \
+    log.segment.delete.delay.ms=500";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Product {
+    Esker,
+    Kafka,
+}
+
+impl Product {
+    pub fn settings(self) -> String {
+        match self {
+            Product::Esker => "the defaults. A cluster's store is MinIO".to_owned(),
+            Product::Kafka => format!(
+                "`{JVM_OPTIONS}`, `{PROPERTIES}`. Each broker is also a controller, and \
+                 `min.insync.replicas` is a majority"
+            ),
+        }
+    }
+}
+
+pub enum Servers {
+    Esker { nodes: Vec<Esker>, _minio: Option<Box<Minio>> },
+    Kafka(Box<Kafka>),
+}
+
+impl Servers {
+    pub async fn start(product: Product, count: usize) -> Servers {
+        match product {
+            Product::Esker if count == 1 => Servers::from(Esker::new().start().await),
+            Product::Esker => {
+                let minio = Minio::start().await;
+                let nodes = Esker::start_cluster(count, |node| node.on(&minio)).await;
+                Servers::Esker { nodes, _minio: Some(minio.into()) }
+            }
+            Product::Kafka => {
+                let words = |text: &str| text.split(' ').map(str::to_owned).collect();
+                let options = KafkaOptions {
+                    brokers: count,
+                    tiering: false,
+                    properties: words(PROPERTIES),
+                    jvm_options: words(JVM_OPTIONS),
+                };
+                Servers::Kafka(Box::new(Kafka::start(options).await))
+            }
+        }
+    }
+
+    pub fn product(&self) -> Product {
+        match self {
+            Servers::Esker { .. } => Product::Esker,
+            Servers::Kafka(_) => Product::Kafka,
+        }
+    }
+
+    pub fn count(&self) -> usize {
+        match self {
+            Servers::Esker { nodes, .. } => nodes.len(),
+            Servers::Kafka(kafka) => kafka.processes.len(),
+        }
+    }
+
+    /// Every node's address.
+    pub fn bootstrap(&self) -> String {
+        let addresses = (0..self.count()).map(|node| match self {
+            Servers::Esker { nodes, .. } => nodes[node].bootstrap(),
+            Servers::Kafka(kafka) => kafka.address(node),
+        });
+        addresses.collect::<Vec<_>>().join(",")
+    }
+
+    /// Connects within a millisecond of when it first can.
+    pub async fn client(&self) -> Client {
+        let (bootstrap, began) = (self.bootstrap(), Instant::now());
+        loop {
+            match Client::connect(&bootstrap).await {
+                Ok(client) => return client,
+                Err(error) => assert!(began.elapsed() < PATIENCE, "cannot connect: {error}"),
+            }
+            tokio::time::sleep(Duration::from_millis(1)).await;
+        }
+    }
+
+    pub fn process(&mut self, node: usize) -> &mut Process {
+        match self {
+            Servers::Esker { nodes, .. } => nodes[node].process(),
+            Servers::Kafka(kafka) => &mut kafka.processes[node],
+        }
+    }
+
+    /// One of [`machine`]'s figures, for each node. All must be running.
+    pub fn measure(&mut self, figure: fn(u32) -> f64) -> Vec<f64> {
+        let nodes = 0..self.count();
+        let figures = nodes.map(|node| {
+            let process = self.process(node);
+            process.assert_running();
+            figure(process.id())
+        });
+        figures.collect()
+    }
+
+    /// Of all the nodes together.
+    pub fn cpu_seconds(&mut self) -> f64 {
+        self.measure(machine::cpu_seconds).iter().sum()
+    }
+
+    pub fn data_directory(&self, node: usize) -> PathBuf {
+        match self {
+            Servers::Esker { nodes, .. } => nodes[node].data_directory(),
+            Servers::Kafka(kafka) => kafka.data_directory(node),
+        }
+    }
+
+    /// On all the nodes together.
+    pub fn stored_bytes(&self) -> u64 {
+        (0..self.count()).map(|node| machine::stored_bytes(&self.data_directory(node))).sum()
+    }
+
+    /// Empties a stopped node's disk.
+    pub async fn wipe(&mut self, node: usize) {
+        match self {
+            Servers::Esker { nodes, .. } => nodes[node].wipe(),
+            Servers::Kafka(kafka) => kafka.wipe(node).await,
+        }
+    }
+
+    /// Starts a stopped node, and waits until it is ready.
+    pub async fn restart(&mut self, node: usize) {
+        match self {
+            Servers::Esker { nodes, .. } => nodes[node].restart().await,
+            Servers::Kafka(kafka) => kafka.restart(node).await,
+        }
+    }
+}
+
+impl From<Esker> for Servers {
+    fn from(node: Esker) -> Servers {
+        Servers::Esker { nodes: vec![node], _minio: None }
+    }
+}

@@ -1,0 +1,48 @@
+//! From nothing but the bucket to a served record.
+
+use std::time::Instant;
+
+use esker_client::OffsetQuery;
+use esker_tests::Process;
+
+use super::far_store::FarStore;
+use crate::ledger::Ledger;
+use crate::load;
+use crate::plan::Plan;
+use crate::servers::Servers;
+use crate::table::{Table, Target};
+use crate::topic::{CACHED, Topic};
+
+pub async fn run(plan: &Plan, table: &mut Table) {
+    let (partitions, size) = (plan.count(1000), plan.mib(250));
+    table.note(format!(
+        "{size} in {partitions} partitions. Each round runs `esker restore` and `esker serve` in a \
+         new directory, and reads the last partition's first record."
+    ));
+    let store = FarStore::start().await;
+    let lost = Servers::from(store.node().start().await);
+    let mut topic = Topic::create(&lost, "wide", partitions, &[CACHED]).await;
+    let ledger = Ledger::open(&topic).await;
+    load::produce(&topic, size).await;
+    topic.flush().await;
+    let records = topic.offsets(OffsetQuery::Latest).await;
+    drop(lost);
+    store.recede(table);
+
+    for _ in plan.rounds() {
+        let (heir, began) = (store.node(), Instant::now());
+        let mut restore = heir.command(&["restore", "--object-store", &store.url(), "--data-dir"]);
+        Process::run(restore.arg(heir.data_directory()), "").await;
+        let restored = began.elapsed();
+        let heir = Servers::from(heir.start().await);
+        (topic.client, topic.bootstrap) = (heir.client().await, heir.bootstrap());
+        ledger.check(&topic, &[partitions - 1]).await;
+        table
+            .row("Restore to first record served, s", Target::Under(10.0))
+            .esker(began.elapsed().as_secs_f64());
+        table.row("Of that, `esker restore`, s", Target::None).esker(restored.as_secs_f64());
+
+        assert_eq!(topic.offsets(OffsetQuery::Latest).await, records, "the restored records");
+        ledger.check(&topic, &topic.partitions).await;
+    }
+}
