@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Debug;
 
 use bytes::BytesMut;
-use esker_client::{Client, Connection, Reply};
+use esker_client::{Client, Connection, Error, Reply};
 use esker_tests::{Deployment, eventually};
 use fastrand::Rng;
 use kafka_protocol::messages::ApiKey;
@@ -110,7 +110,8 @@ impl<'a> Probe<'a> {
                 tidy(response);
                 Answer::of(response)
             }
-            Err(esker_client::Error::Disconnected { .. }) => Answer::Value("hung up".to_owned()),
+            Err(Error::Disconnected { .. }) => Answer::Value("hung up".to_owned()),
+            Err(error @ Error::TimedOut { .. }) => panic!("{}: {what}: {error}", api::<T>()),
             Err(error) => Answer::Value(error.to_string()),
         };
         self.exchanges.push(Exchange {

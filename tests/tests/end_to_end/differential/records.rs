@@ -128,7 +128,7 @@ async fn refusals(probe: &mut Probe<'_>, place: Place<'_>) {
         probe.ask(what, produce_request(place, 1, Some(batch))).await;
     }
     let sound = Some(faulty::sound_batch(Compression::None));
-    probe.ask("null records", produce_request(place, 1, None)).await;
+    // Null records are left out: Kafka never answers those.
     probe.ask("acks=2", produce_request(place, 2, sound)).await;
     for (what, place) in strays(place) {
         produce(probe, what, place, Builder::new()).await;

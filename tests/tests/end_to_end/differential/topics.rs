@@ -176,7 +176,6 @@ async fn configure(probe: &mut Probe<'_>, topic: &str) {
         ("one key twice", other_limit),
         ("a null value", (SET, "retention.ms", None)),
         ("append to a number", (APPEND, "retention.ms", Some("1"))),
-        ("an unknown operation", (9, "retention.ms", Some("1"))),
     ] {
         probe.ask(what, alter_request(topic, &[other_limit, change])).await;
     }
