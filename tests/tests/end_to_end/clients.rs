@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use esker_client::{Client, OffsetQuery, Offsets};
 use esker_segment::batch::{Batches, Compression};
-use esker_tests::{Deployment, Process, eventually};
+use esker_tests::{Deployment, Process, Shape, eventually};
 use fastrand::Rng;
 
 use crate::log::{CODECS, Entry, FOREVER, LONG_AGO_MS, Log, create_topic, fetch_request};
@@ -23,40 +23,38 @@ const RUNS: [(&str, Compression, &str); 5] = [
     ("zstd", Compression::Zstd, "all"),
 ];
 
-#[tokio::test]
-async fn java() {
-    scenario(Deployment::chosen().await, Program::Java).await;
+macro_rules! scenarios {
+    ($($name:ident: $program:expr,)*) => {$(
+        mod $name {
+            use super::*;
+
+            #[tokio::test]
+            async fn on_the_chosen_deployment() {
+                scenario(Deployment::chosen().await, $program).await.finish_quietly();
+            }
+
+            #[tokio::test]
+            async fn on_three_nodes() {
+                // On a busy machine a node may lose sight of a peer for a moment, and say so.
+                scenario(Deployment::start(Shape::Cluster).await, $program).await.finish_unharmed();
+            }
+        }
+    )*};
 }
 
-#[tokio::test]
-async fn kcat() {
-    scenario(Deployment::chosen().await, Program::Kcat).await;
+scenarios! {
+    java: Program::Java,
+    kcat: Program::Kcat,
+    confluent_kafka: Program::ConfluentKafka,
+    franz_go: Program::FranzGo,
+    sarama: Program::Sarama,
+    kafka_python: Program::KafkaPython,
 }
 
-#[tokio::test]
-async fn confluent_kafka() {
-    scenario(Deployment::chosen().await, Program::ConfluentKafka).await;
-}
-
-#[tokio::test]
-async fn franz_go() {
-    scenario(Deployment::chosen().await, Program::FranzGo).await;
-}
-
-#[tokio::test]
-async fn sarama() {
-    scenario(Deployment::chosen().await, Program::Sarama).await;
-}
-
-#[tokio::test]
-async fn kafka_python() {
-    scenario(Deployment::chosen().await, Program::KafkaPython).await;
-}
-
-pub async fn scenario(deployment: Deployment, program: Program) {
+async fn scenario(deployment: Deployment, program: Program) -> Deployment {
     round_trip(&deployment, program).await;
     seek_by_time(&deployment, program).await;
-    deployment.finish_quietly();
+    deployment
 }
 
 async fn round_trip(deployment: &Deployment, program: Program) {

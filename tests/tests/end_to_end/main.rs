@@ -2,7 +2,7 @@
 //!
 //! Scenarios that start from `Deployment::chosen()` run on one node. `ESKER_TEST_SHAPE=cluster`
 //! runs them on three, and `ESKER_TEST_SHAPE=kafka` checks the scenarios themselves against
-//! Apache Kafka.
+//! Apache Kafka. The stock clients always run on three nodes as well.
 
 mod bad_input;
 mod clients;
