@@ -8,16 +8,18 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use bytes::Bytes;
-use esker_client::{Client, Offsets, check};
+use esker_client::{Client, Offsets};
 use esker_segment::batch::Builder;
 use esker_tests::{Esker, Minio, PATIENCE};
 use fastrand::Rng;
 use futures::future::join_all;
-use kafka_protocol::messages::InitProducerIdRequest;
 use tokio::sync::Notify;
 use tokio::time::timeout;
 
-use crate::log::{CODECS, EARLIEST, Entry, FOREVER, LATEST, LONG_AGO_MS, Log, batch, create_topic};
+use crate::log::{
+    CODECS, EARLIEST, Entry, FOREVER, LATEST, LONG_AGO_MS, Log, batch, create_topic,
+    new_producer_id,
+};
 
 const KILLS: usize = 16;
 /// How many of a producer's batches a broker must remember.
@@ -175,15 +177,6 @@ impl Administrator {
             assert_eq!(exists, *expected.get_or_insert(exists), "whether {name} exists");
         }
     }
-}
-
-async fn new_producer_id(client: &Client) -> i64 {
-    let request = InitProducerIdRequest::default().with_transactional_id(None);
-    let attempt = || async {
-        let answer = client.any_broker().await?.call(&request).await?;
-        check(answer.error_code, None).map(|()| answer.producer_id.0)
-    };
-    client.retry(attempt).await.unwrap()
 }
 
 async fn survives_kills(esker: Esker, seed: u64) {

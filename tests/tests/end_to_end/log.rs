@@ -7,7 +7,7 @@ use esker_tests::eventually;
 use fastrand::Rng;
 use kafka_protocol::messages::fetch_request::{FetchPartition, FetchTopic};
 use kafka_protocol::messages::list_offsets_request::{ListOffsetsPartition, ListOffsetsTopic};
-use kafka_protocol::messages::{FetchRequest, ListOffsetsRequest};
+use kafka_protocol::messages::{FetchRequest, InitProducerIdRequest, ListOffsetsRequest};
 
 pub const LATEST: i64 = -1;
 pub const EARLIEST: i64 = -2;
@@ -53,6 +53,15 @@ pub async fn create_topic(client: &Client, name: &str, partitions: i32, settings
     let settings = settings.iter().map(|&(key, value)| (key.into(), value.into())).collect();
     let topic = NewTopic { partitions: Some(partitions), replicas: None, settings };
     client.create_topic(name, &topic).await.unwrap();
+}
+
+pub async fn new_producer_id(client: &Client) -> i64 {
+    let request = InitProducerIdRequest::default().with_transactional_id(None);
+    let attempt = || async {
+        let answer = client.any_broker().await?.call(&request).await?;
+        check(answer.error_code, None).map(|()| answer.producer_id.0)
+    };
+    client.retry(attempt).await.unwrap()
 }
 
 pub fn fetch_request(topic: &str, partition: i32, offset: i64) -> FetchRequest {

@@ -52,7 +52,7 @@ pub struct Printed {
 }
 
 impl Printed {
-    fn parse(line: &str) -> Printed {
+    pub fn parse(line: &str) -> Printed {
         let mut fields = line.splitn(4, '\t');
         let mut field = || fields.next().unwrap_or_else(|| panic!("{line:?} is no record"));
         Printed {

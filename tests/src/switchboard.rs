@@ -1,0 +1,159 @@
+//! A proxy in front of each node's peer port, so that a test can partition the network.
+//!
+//! A cut stalls bytes and closes nothing, as a real partition does. What was held back arrives,
+//! late, once the cut heals.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io;
+use std::sync::{Arc, Mutex};
+
+use esker_replication::Hello;
+use esker_segment::envelope::unpack;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::tcp::{ReadHalf, WriteHalf};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::runtime::{Builder, Handle};
+use tokio::sync::{oneshot, watch};
+
+use crate::Port;
+
+const CHUNK_BYTES: usize = 64 << 10;
+/// A frame's length, its number and the length of its head.
+const FRAME_FRONT_BYTES: usize = 12;
+const HELLO_BYTES_MAX: usize = 4 << 10;
+
+#[derive(Debug)]
+pub struct Switchboard {
+    wires: Arc<Wires>,
+    ports: Vec<Port>,
+    /// The proxies have a thread of their own, or a busy test would partition its cluster.
+    runtime: Handle,
+    _stop: oneshot::Sender<()>,
+}
+
+#[derive(Debug, Default)]
+struct Wires {
+    faults: watch::Sender<Faults>,
+    delivered_bytes: Mutex<BTreeMap<i32, u64>>,
+}
+
+#[derive(Debug, Default)]
+struct Faults {
+    /// Each is a sender and a receiver.
+    cuts: BTreeSet<(i32, i32)>,
+    unnoticed_exits: BTreeSet<i32>,
+}
+
+impl Switchboard {
+    pub fn start() -> Switchboard {
+        let runtime = Builder::new_current_thread().enable_io().build().unwrap();
+        let (handle, (stop, stopped)) = (runtime.handle().clone(), oneshot::channel());
+        std::thread::spawn(move || runtime.block_on(stopped));
+        Switchboard { wires: Arc::default(), ports: Vec::new(), runtime: handle, _stop: stop }
+    }
+
+    /// Opens a proxy to `node`, which listens at `address`. Returns what the node should advertise.
+    pub fn plug(&mut self, node: i32, address: String) -> String {
+        let port = Port::reserve();
+        let listener = std::net::TcpListener::bind(port.address()).unwrap();
+        listener.set_nonblocking(true).unwrap();
+        let wires = self.wires.clone();
+        self.runtime.spawn(async move {
+            let listener = TcpListener::from_std(listener).unwrap();
+            loop {
+                let (caller, _) = listener.accept().await.unwrap();
+                // A node that is down shows as a connection that closes.
+                tokio::spawn(wires.clone().put_through(caller, node, address.clone()));
+            }
+        });
+        let advertised = port.to_string();
+        self.ports.push(port);
+        advertised
+    }
+
+    /// Stalls what `from` sends to `to`, whichever of them opened the connection.
+    pub fn cut(&self, from: i32, to: i32) {
+        self.wires.faults.send_modify(|faults| faults.cuts.extend([(from, to)]));
+    }
+
+    pub fn cut_both_ways(&self, one: i32, other: i32) {
+        self.cut(one, other);
+        self.cut(other, one);
+    }
+
+    /// Keeps it from the others that `node` closes its connections, so that only what it says, or
+    /// its silence, can tell them that it has gone.
+    pub fn hide_exit(&self, node: i32) {
+        self.wires.faults.send_modify(|faults| faults.unnoticed_exits.extend([node]));
+    }
+
+    pub fn heal(&self) {
+        self.wires.faults.send_replace(Faults::default());
+    }
+
+    /// All that `node` has been sent so far, but for the hellos of those who called it.
+    pub fn delivered_bytes(&self, node: i32) -> u64 {
+        self.wires.delivered_bytes.lock().unwrap().get(&node).copied().unwrap_or(0)
+    }
+}
+
+impl Wires {
+    async fn put_through(
+        self: Arc<Self>,
+        mut caller: TcpStream,
+        to: i32,
+        address: String,
+    ) -> io::Result<()> {
+        let (from, hello) = read_hello(&mut caller).await?;
+        self.wait_for(|faults| !faults.cuts.contains(&(from, to))).await;
+        let mut callee = TcpStream::connect(address).await?;
+        caller.set_nodelay(true)?;
+        callee.set_nodelay(true)?;
+        callee.write_all(&hello).await?;
+        let ((of_caller, to_caller), (of_callee, to_callee)) = (caller.split(), callee.split());
+        let (there, back) = tokio::join!(
+            self.carry((from, of_caller), (to, to_callee)),
+            self.carry((to, of_callee), (from, to_caller)),
+        );
+        there.and(back)
+    }
+
+    async fn carry(
+        &self,
+        (from, mut reader): (i32, ReadHalf<'_>),
+        (to, mut writer): (i32, WriteHalf<'_>),
+    ) -> io::Result<()> {
+        let mut chunk = vec![0; CHUNK_BYTES];
+        loop {
+            // A reset, like a clean close, is news that has to cross the network.
+            let size_bytes = reader.read(&mut chunk).await.unwrap_or(0);
+            self.wait_for(|faults| {
+                let unnoticed = size_bytes == 0 && faults.unnoticed_exits.contains(&from);
+                !(unnoticed || faults.cuts.contains(&(from, to)))
+            })
+            .await;
+            if size_bytes == 0 {
+                return writer.shutdown().await;
+            }
+            writer.write_all(&chunk[..size_bytes]).await?;
+            *self.delivered_bytes.lock().unwrap().entry(to).or_default() += size_bytes as u64;
+        }
+    }
+
+    async fn wait_for(&self, holds: impl Fn(&Faults) -> bool) {
+        self.faults.subscribe().wait_for(holds).await.expect("the sender is ours");
+    }
+}
+
+/// Who is calling, and the frame that says so.
+async fn read_hello(caller: &mut TcpStream) -> io::Result<(i32, Vec<u8>)> {
+    let size_bytes = caller.read_u32().await?;
+    assert!(size_bytes as usize <= HELLO_BYTES_MAX, "{size_bytes} bytes are too many for a hello");
+    let mut frame = size_bytes.to_be_bytes().to_vec();
+    frame.resize(4 + size_bytes as usize, 0);
+    caller.read_exact(&mut frame[4..]).await?;
+    // MessagePack has an enum as a map from the variant's name.
+    let request: BTreeMap<String, Hello> =
+        unpack(&frame[FRAME_FRONT_BYTES..]).expect("a peer opens with a hello");
+    Ok((request["Hello"].id.node.0, frame))
+}

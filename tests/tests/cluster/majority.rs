@@ -1,0 +1,240 @@
+//! What a node may say, and what it must refuse, when it has too few of the others.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use bytes::Bytes;
+use esker_client::{Connection, Error, NewTopic, OffsetQuery, Offsets, Partition, Reply, check};
+use esker_segment::batch::Builder;
+use fastrand::Rng;
+use futures::FutureExt;
+use kafka_protocol::ResponseError::NotEnoughReplicas;
+use tokio::time::{Instant, sleep, timeout};
+
+use crate::cluster::{Cluster, FOUNDERS, others};
+use crate::log::{
+    Entry, FOREVER, LATEST, LONG_AGO_MS, Log, batch, create_topic, fetch_request,
+    list_offsets_request, new_producer_id,
+};
+use crate::wait::{expect, until};
+
+/// Less than the 20 seconds that the requests allow, so that a node must not simply sit them out.
+const PROMPT: Duration = Duration::from_secs(15);
+/// Long enough for several elections, if any could be won.
+const VIGIL: Duration = Duration::from_secs(4);
+/// From this version on, a follower may answer a fetch.
+const FETCH_FROM_FOLLOWERS: i16 = 11;
+
+async fn filled_log(cluster: &Cluster, settings: &[(&str, &str)]) -> (Log, i32) {
+    let mut log = Log::create(&cluster.client(1).await, "events", settings).await;
+    let leader = cluster.settled_leaders(&log.topic).await[0];
+    grow(cluster, &mut log, leader).await;
+    (log, leader)
+}
+
+/// Appends by way of a node that is sure to answer.
+async fn grow(cluster: &Cluster, log: &mut Log, contact: i32) {
+    log.client = cluster.client(contact).await;
+    log.offset(LATEST).await;
+    log.fill(&mut Rng::with_seed(log.end() as u64), LONG_AGO_MS, 16).await;
+}
+
+fn one_record() -> (Entry, Bytes) {
+    let entry = Entry { timestamp_ms: LONG_AGO_MS, value: b"one more".to_vec() };
+    (entry.clone(), batch(Builder::new(), &[entry]))
+}
+
+async fn write(node: &Connection, log: &Log, acks: i16) -> Result<i64, Error> {
+    node.produce(&log.topic, 0, acks, one_record().1).await?.await
+}
+
+async fn ask_end(node: &Connection, log: &Log) -> Result<Reply<i64>, Error> {
+    let reply = node.send(&list_offsets_request(&log.topic, 0, LATEST)).await?;
+    Ok(Box::pin(reply.map(|response| {
+        let answer = response?.topics.remove(0).partitions.remove(0);
+        check(answer.error_code, None).map(|()| answer.offset)
+    })))
+}
+
+/// The reply is the high watermark.
+async fn fetch_at_end(node: &Connection, log: &Log, version: i16) -> Reply<i64> {
+    let reply = node.send_at(version, &fetch_request(&log.topic, 0, log.end())).await.unwrap();
+    Box::pin(reply.map(|response| {
+        let answer = response?.responses.remove(0).partitions.remove(0);
+        check(answer.error_code, None).map(|()| answer.high_watermark)
+    }))
+}
+
+async fn assert_refused<T>(what: &str, request: impl Future<Output = Result<T, Error>>) {
+    match timeout(PROMPT, request).await {
+        Err(_) | Ok(Err(Error::TimedOut { .. })) => panic!("{what} got no prompt answer"),
+        Ok(Err(error)) => assert!(error.is_retriable(), "{what} got {error:?}, which is final"),
+        Ok(Ok(_)) => panic!("{what} succeeded without a majority"),
+    }
+}
+
+#[tokio::test]
+async fn writes_need_min_insync_replicas_and_always_a_majority() {
+    let mut cluster = Cluster::start().await;
+    let (mut log, leader) = filled_log(&cluster, &[FOREVER, ("min.insync.replicas", "3")]).await;
+    let ([first, second], node) = (others(leader), cluster.connection(leader).await);
+
+    cluster.kill(&[first]);
+    until("the leader misses its follower", async || {
+        let mut topic = log.client.topic(&log.topic).await.unwrap();
+        expect(topic.partitions.remove(0), |it| it.in_sync.len() == 2)
+    })
+    .await;
+    assert_eq!(write(&node, &log, -1).await.map_err(|it| it.code()), Err(Some(NotEnoughReplicas)));
+    // The offset also shows that the refused record was not stored.
+    assert_eq!(write(&node, &log, 1).await, Ok(log.end()), "acks=1 does not ask for the minimum");
+    log.entries.push(one_record().0);
+
+    log.set("min.insync.replicas", "1").await;
+    grow(&cluster, &mut log, leader).await;
+
+    let hasty = cluster.client(leader).await.with_patience(Duration::ZERO);
+    cluster.kill(&[second]);
+    assert_refused("a write", write(&node, &log, -1)).await;
+    assert_refused("a commit", hasty.commit("readers", &log.topic, &Offsets::from([(0, 1)]))).await;
+    assert_refused("a new topic", hasty.create_topic("doubtful", &NewTopic::default())).await;
+
+    cluster.spawn(&[first]);
+    cluster.await_ready(&[first]).await;
+    // The refused write may have been in the leader's log by then.
+    let offset = log.produce(one_record().1).await.unwrap();
+    assert!((log.end()..=log.end() + 1).contains(&offset), "{offset} after {}", log.end());
+    log.entries.resize(offset as usize + 1, one_record().0);
+    log.client.commit("readers", &log.topic, &Offsets::from([(0, 2)])).await.unwrap();
+    create_topic(&log.client, "certain", 1, &[]).await;
+
+    cluster.restart(&[second]).await;
+    log.set("min.insync.replicas", "3").await;
+    grow(&cluster, &mut log, leader).await;
+    log.assert_holds_from(0).await;
+    cluster.finish();
+}
+
+#[tokio::test]
+async fn a_deposed_leader_never_reports_an_old_end_after_a_pause() {
+    let mut cluster = Cluster::start().await;
+    let (mut log, old) = filled_log(&cluster, &[FOREVER]).await;
+    // The second time it can't even learn that it has been deposed.
+    for is_cut_off in [false, true] {
+        assert_eq!(cluster.settled_leaders(&log.topic).await, [old]);
+        let [asker, old_reader, new_reader] = [
+            cluster.connection(old).await,
+            cluster.connection(old).await,
+            cluster.connection(old).await,
+        ];
+        cluster.tell(format_args!("node {old} is paused"));
+        cluster.node(old).process().pause();
+        if is_cut_off {
+            cluster.isolate(old);
+        }
+        let contact = cluster.client(others(old)[0]).await;
+        until("another node leads", async || {
+            let mut topic = contact.topic(&log.topic).await.unwrap();
+            expect(topic.partitions.remove(0), |it| it.leader.is_some_and(|leader| leader != old))
+        })
+        .await;
+        grow(&cluster, &mut log, others(old)[0]).await;
+
+        // These wait in its sockets, so they are the first things that it sees.
+        let replies = [
+            ("ListOffsets", ask_end(&asker, &log).await.unwrap(), log.end()),
+            ("Fetch", fetch_at_end(&old_reader, &log, FETCH_FROM_FOLLOWERS - 1).await, log.end()),
+            // A follower's watermark may lag, but it must not call a committed offset out of range.
+            ("a follower's Fetch", fetch_at_end(&new_reader, &log, FETCH_FROM_FOLLOWERS).await, 0),
+        ];
+        // Lets the connections' tasks write them.
+        sleep(Duration::from_millis(20)).await;
+        cluster.node(old).process().resume();
+        for (what, reply, end_min) in replies {
+            match reply.await {
+                Ok(end) => assert!(end >= end_min, "{what} says {end}, and the end is {end_min}"),
+                Err(error @ Error::TimedOut { .. }) => panic!("{what}: {error}"),
+                Err(error) => assert!(error.is_retriable(), "{what} got {error:?}, which is final"),
+            }
+        }
+        if is_cut_off {
+            assert_refused("a write to the deposed leader", write(&asker, &log, -1)).await;
+        }
+        cluster.switchboard.heal();
+        cluster.await_health().await;
+    }
+    log.assert_holds_from(0).await;
+    cluster.finish();
+}
+
+#[tokio::test]
+async fn a_wiped_node_does_not_help_a_stale_one_to_lead() {
+    let mut cluster = Cluster::start().await;
+    let (mut log, keeper) = filled_log(&cluster, &[FOREVER]).await;
+    let [stale, wiped] = others(keeper);
+    cluster.kill(&[stale]);
+    grow(&cluster, &mut log, keeper).await;
+
+    // Now only the keeper has the last records, and the other two would make a majority.
+    cluster.kill(&[keeper, wiped]);
+    cluster.node(wiped).wipe();
+    cluster.spawn(&[stale, wiped]);
+    let began = Instant::now();
+    while began.elapsed() < VIGIL {
+        for id in [stale, wiped] {
+            let address = cluster.node(id).bootstrap();
+            let ask = async { ask_end(&Connection::open(&address).await?, &log).await?.await };
+            if let Ok(Ok(end)) = timeout(VIGIL / 4, ask).await {
+                panic!(
+                    "node {id} leads with an end of {end}, where {} was acknowledged",
+                    log.end()
+                );
+            }
+        }
+        sleep(VIGIL / 40).await;
+    }
+
+    cluster.spawn(&[keeper]);
+    cluster.await_ready(&FOUNDERS).await;
+    cluster.await_health().await;
+    log.assert_holds_from(0).await;
+    cluster.finish();
+}
+
+#[tokio::test]
+async fn topics_settings_commits_and_producer_ids_outlive_each_node() {
+    let mut cluster = Cluster::start().await;
+    let mut producer_ids = BTreeSet::new();
+    let topic = |id: i32| format!("without-{id}");
+    for id in FOUNDERS {
+        cluster.kill(&[id]);
+        let log = Log::create(&cluster.client(others(id)[0]).await, &topic(id), &[]).await;
+        log.set("retention.bytes", &id.to_string()).await;
+        log.client.commit("readers", &log.topic, &Offsets::from([(0, id.into())])).await.unwrap();
+        for other in others(id) {
+            let producer_id = new_producer_id(&cluster.client(other).await).await;
+            assert!(producer_ids.insert(producer_id), "producer id {producer_id} is given again");
+        }
+        cluster.restart(&[id]).await;
+    }
+
+    for contact in FOUNDERS {
+        let client = cluster.client(contact).await;
+        for id in FOUNDERS {
+            until(&format!("node {contact} knows the setting of {}", topic(id)), async || {
+                let mut settings =
+                    client.settings(&topic(id)).await.map_err(|it| it.to_string())?;
+                let setting = settings.remove("retention.bytes").unwrap();
+                expect(setting.value, |value| *value == Some(id.to_string()))
+            })
+            .await;
+            assert_eq!(client.committed("readers").await.unwrap()[&topic(id)][&0], i64::from(id));
+            assert_eq!(client.offset(&topic(id), 0, OffsetQuery::Latest).await, Ok(0));
+        }
+    }
+    let is_whole = |it: &Partition| it.in_sync.len() == 3;
+    for id in FOUNDERS {
+        cluster.await_partitions(&topic(id), "has three replicas in sync", is_whole).await;
+    }
+    cluster.finish();
+}

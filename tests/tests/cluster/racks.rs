@@ -1,0 +1,67 @@
+//! Replicas spread over racks, and consumers read from their own.
+
+use esker_client::{check, text};
+use esker_tests::{Esker, Minio};
+use fastrand::Rng;
+
+use crate::cluster::{Cluster, FOUNDERS, others};
+use crate::log::{FOREVER, LONG_AGO_MS, Log, create_topic, fetch_request};
+use crate::wait::{expect, until};
+
+const NO_PREFERENCE: i32 = -1;
+
+fn rack(id: i32) -> String {
+    format!("rack-{id}")
+}
+
+/// Waits until a consumer in `rack` is either sent on to `preferred`, or given records.
+async fn await_answer(cluster: &Cluster, log: &Log, id: i32, rack: &str, preferred: i32) {
+    let node = cluster.connection(id).await;
+    let request = fetch_request(&log.topic, 0, 0).with_rack_id(text(rack)).with_max_wait_ms(200);
+    let expected = (preferred, preferred == NO_PREFERENCE);
+    let what = format!("node {id} gives {rack:?} a (preferred replica, records) of {expected:?}");
+    until(&what, async || {
+        let answer = node.call(&request).await.unwrap().responses.remove(0).partitions.remove(0);
+        check(answer.error_code, None).map_err(|error| error.to_string())?;
+        let has_records = answer.records.is_some_and(|records| !records.is_empty());
+        expect((answer.preferred_read_replica.0, has_records), |found| *found == expected)
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn consumers_and_replicas_keep_to_racks() {
+    let minio = Minio::start().await;
+    let founders = FOUNDERS.map(|id| Esker::new().on(&minio).flag("--rack", &rack(id)));
+    let mut cluster = Cluster::of(minio, founders);
+    cluster.restart(&FOUNDERS).await;
+    let mut log = Log::create(&cluster.client(1).await, "events", &[FOREVER]).await;
+    let leader = cluster.settled_leaders(&log.topic).await[0];
+    log.fill(&mut Rng::with_seed(1), LONG_AGO_MS, 8).await;
+
+    for follower in others(leader) {
+        await_answer(&cluster, &log, leader, &rack(follower), follower).await;
+        await_answer(&cluster, &log, follower, &rack(follower), NO_PREFERENCE).await;
+    }
+    for rack in [&rack(leader), "no-such-rack", ""] {
+        await_answer(&cluster, &log, leader, rack, NO_PREFERENCE).await;
+    }
+
+    // Nobody is sent to a follower that is out of sync.
+    let [absent, _] = others(leader);
+    cluster.kill(&[absent]);
+    await_answer(&cluster, &log, leader, &rack(absent), NO_PREFERENCE).await;
+    cluster.restart(&[absent]).await;
+
+    cluster.join(4, Esker::new().flag("--rack", &rack(1))).await;
+    let client = cluster.client(4).await;
+    create_topic(&client, "spread", 4, &[]).await;
+    for mut partition in client.topic("spread").await.unwrap().partitions {
+        partition.replicas.sort();
+        let is_spread = matches!(partition.replicas[..], [1, 2, 3] | [2, 3, 4]);
+        assert!(is_spread, "nodes 1 and 4 share a rack: {partition:?}");
+    }
+    let racks = cluster.await_health().await.nodes.into_iter().map(|node| node.rack);
+    assert_eq!(racks.collect::<Vec<_>>(), [1, 2, 3, 1].map(|id| Some(rack(id))));
+    cluster.finish();
+}

@@ -1,0 +1,143 @@
+//! The stock clients' share of the load. Each process is started once, so it has to follow every
+//! failover by itself.
+//!
+//! Java produces, franz-go reads, and librdkafka consumes in a group, which a second member keeps
+//! joining and leaving.
+
+use std::cell::RefCell;
+
+use esker_tests::{Process, tools};
+use futures::future::join_all;
+use tempfile::NamedTempFile;
+use tokio::time::sleep;
+
+use crate::checker::{History, Record};
+use crate::load::{PACE, PARTITIONS, TOPIC, commits};
+use crate::program::{Printed, Program};
+use crate::rover::Rover;
+use crate::wait::{expect, until};
+
+pub const GROUP: &str = "workers";
+const REBALANCES: &str = "the count of rebalances";
+/// The tool turns retries off, and a paused node would otherwise hold it for half a minute.
+const PRODUCER_SETTINGS: &str = "enable.idempotence=true
+retries=2147483647
+request.timeout.ms=3000";
+
+/// What rises for as long as the stock clients are served.
+pub fn marks() -> Vec<String> {
+    let of_partitions =
+        PARTITIONS.into_iter().flat_map(|it| [produced(it), read(it), committed(it)]);
+    of_partitions.chain([REBALANCES.to_owned()]).collect()
+}
+
+pub async fn run(addresses: &[String], history: &RefCell<History>) {
+    let bootstrap = &addresses.join(",");
+    tokio::join!(
+        produce(bootstrap, history),
+        join_all(PARTITIONS.map(|partition| follow(bootstrap, partition, history))),
+        each_line(member(Program::ConfluentKafka, bootstrap), |_| ()),
+        come_and_go(bootstrap, history),
+        watch_commits(addresses, history),
+    );
+}
+
+/// Kafka's own test tool, because it reports the offset of each record as that is acknowledged.
+async fn produce(bootstrap: &str, history: &RefCell<History>) {
+    let settings = NamedTempFile::new().unwrap();
+    std::fs::write(&settings, PRODUCER_SETTINGS).unwrap();
+    let mut command = tools::java(tools::SMALL_JVM, "org.apache.kafka.tools.VerifiableProducer");
+    command.args(["--bootstrap-server", bootstrap, "--topic", TOPIC, "--throughput", "20"]);
+    command.args(["--value-prefix", "1", "--repeating-keys", "8", "--command-config"]);
+    each_line(Process::spawn(command.arg(settings.path())), |line| {
+        assert!(!line.contains("producer_send_error"), "Java's producer failed: {line}");
+        if line.contains("producer_send_success") {
+            let (record, mut history) = (Record::from_json(line), history.borrow_mut());
+            history.mark(&produced(record.partition), record.offset);
+            history.sight("Java's producer", record);
+        }
+    })
+    .await;
+}
+
+async fn follow(bootstrap: &str, partition: i32, history: &RefCell<History>) {
+    // A seek in an empty partition goes to the end, wherever that is by then.
+    until("Java's producer has begun", async || {
+        expect(history.borrow().latest(&produced(partition)), Option::is_some)
+    })
+    .await;
+    let arguments = [TOPIC, &partition.to_string(), "0", &i32::MAX.to_string()];
+    let mut due = 0;
+    each_line(
+        Process::spawn(&mut Program::FranzGo.command("seek", bootstrap, &arguments)),
+        |line| {
+            let Printed { offset, content, .. } = Printed::parse(line);
+            assert_eq!(
+                offset, due,
+                "franz-go skipped or repeated records of partition {partition}"
+            );
+            due += 1;
+            let value = content.split('\t').nth(1).unwrap().to_owned();
+            let mut history = history.borrow_mut();
+            history.mark(&read(partition), offset);
+            history.sight("franz-go", Record { partition, offset, value });
+        },
+    )
+    .await;
+}
+
+fn member(program: Program, bootstrap: &str) -> Process {
+    Process::spawn(&mut program.command("member", bootstrap, &[TOPIC, GROUP, "eager"]))
+}
+
+/// Each rebalance also makes the steady member commit.
+async fn come_and_go(bootstrap: &str, history: &RefCell<History>) {
+    for count in 1.. {
+        let mut visitor = member(Program::FranzGo, bootstrap);
+        until("a new member is given its share", async || {
+            visitor.assert_running();
+            expect(visitor.stdout(), |output| output.contains("assigned"))
+        })
+        .await;
+        history.borrow_mut().mark(REBALANCES, count);
+        visitor.finish_input("");
+        assert!(visitor.wait().await.success(), "a member could not leave");
+        sleep(8 * PACE).await;
+    }
+}
+
+async fn watch_commits(addresses: &[String], history: &RefCell<History>) {
+    let rover = Rover::new(addresses);
+    loop {
+        let found = rover.insist("the commits are read", async |it| commits(it, GROUP).await).await;
+        for (partition, offset) in PARTITIONS.into_iter().zip(found) {
+            history.borrow_mut().mark(&committed(partition), offset);
+        }
+        sleep(2 * PACE).await;
+    }
+}
+
+/// Hands on what a process prints, for ever: it is a failure if the process ends.
+async fn each_line(mut process: Process, mut take: impl FnMut(&str)) {
+    let mut taken_bytes = 0;
+    loop {
+        let output = process.stdout();
+        let whole_bytes = output.rfind('\n').map_or(0, |last| last + 1);
+        output[taken_bytes..whole_bytes].lines().for_each(&mut take);
+        taken_bytes = whole_bytes;
+        process.assert_running();
+        sleep(2 * PACE).await;
+    }
+}
+
+fn produced(partition: i32) -> String {
+    format!("the offset that Java last wrote in partition {partition}")
+}
+
+fn read(partition: i32) -> String {
+    format!("the offset that franz-go last read in partition {partition}")
+}
+
+fn committed(partition: i32) -> String {
+    format!("the commit of group {GROUP} in partition {partition}")
+}
