@@ -12,12 +12,13 @@ use bytes::Bytes;
 use esker_manifest::Root;
 use esker_segment::envelope::Format;
 use esker_segment::{Offset, PartitionId, TopicId};
-use futures::TryStreamExt;
+use futures::{StreamExt, TryStreamExt};
 use object_store::path::Path;
 use serde::{Deserialize, Serialize};
 
 use crate::error::Result;
 use crate::keys::{self, PartitionKeys, Revision};
+use crate::store::{DELETE_KEYS_MAX, REPORTED_KEYS_MAX};
 use crate::{Error, Owner, Store};
 
 const ROOT: Format = Format { magic: *b"ESKR", version: 1 };
@@ -89,12 +90,19 @@ impl Bucket {
         Ok(Some(PublishedState { generation, version, content: bytes.slice_ref(content) }))
     }
 
+    /// The key and size of what [`Bucket::remove_topic`] would remove, up to 100,000 objects.
+    pub async fn list_topic(&self, topic: TopicId) -> Result<Vec<(String, u64)>> {
+        let listed = self.store.list(&keys::topic(self.owner.cluster, topic));
+        let described = listed.map_ok(|object| (object.location.into(), object.size));
+        described.take(REPORTED_KEYS_MAX).try_collect().await
+    }
+
     /// Removes every object of a topic whose deletion is committed, and says how many there were.
     /// A request that its uploaders had already sent can land afterwards, so call this again later.
     pub async fn remove_topic(&self, topic: TopicId) -> Result<u64> {
         let folder = keys::topic(self.owner.cluster, topic);
         let listed = self.store.list(&folder).map_ok(|object| object.location);
-        let mut chunks = listed.try_chunks(crate::store::DELETE_KEYS_MAX);
+        let mut chunks = listed.try_chunks(DELETE_KEYS_MAX);
         let mut objects = 0;
         while let Some(keys) = chunks.try_next().await.map_err(|error| error.1)? {
             objects += keys.len() as u64;

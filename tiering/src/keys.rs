@@ -3,6 +3,7 @@
 //! | Key | Object |
 //! |---|---|
 //! | `owners/GENERATION` | a claim on the prefix |
+//! | `doctor/ID` | what `esker doctor` writes and removes |
 //! | `CLUSTER/state/NAME/GENERATION-VERSION` | a cluster-state document |
 //! | `CLUSTER/topics/TOPIC/PARTITION/roots/GENERATION-VERSION` | a published root |
 //! | `CLUSTER/topics/TOPIC/PARTITION/data/BASE-GENERATION-TERM-ID.fragment` | a fragment |
@@ -24,6 +25,10 @@ pub fn owner(generation: u32) -> Path {
 
 pub fn parse_owner(key: &Path) -> Option<u32> {
     key.filename()?.parse().ok().filter(|&generation| owner(generation) == *key)
+}
+
+pub fn scratch(id: u64) -> Path {
+    Path::from(format!("doctor/{id:016x}"))
 }
 
 pub fn state(cluster: ClusterId, name: &str) -> Path {
@@ -67,6 +72,11 @@ impl PartitionKeys {
 
     pub fn roots(self) -> Path {
         self.folder().join("roots")
+    }
+
+    /// Sorts just before the objects that have this base offset.
+    pub fn before(self, Offset(base): Offset) -> Path {
+        self.folder().join("data").join(format!("{base:020}"))
     }
 
     pub fn object(self, name: ObjectName) -> Path {

@@ -14,6 +14,7 @@
 //! - Nothing is deleted once another generation has claimed the prefix.
 
 mod bucket;
+mod doctor;
 mod error;
 mod fragment;
 mod keys;
@@ -23,9 +24,10 @@ mod store;
 mod uploader;
 
 pub use bucket::{Bucket, PublishedRoot, PublishedState};
+pub use doctor::{Finding, Verdict};
 pub use error::Error;
 pub use fragment::{AbortedTransaction, Transactions};
 pub use owner::Owner;
 pub use reader::{Fault, Found, Reader, Verified};
-pub use store::{Counters, OperationCounters, Store};
+pub use store::{Counters, OperationCounters, Store, StoreOptions};
 pub use uploader::{Partition, PartitionError, Settings, Status, Swept, Uploader, Uploaders, View};

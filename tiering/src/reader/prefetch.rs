@@ -10,6 +10,7 @@ use tokio::time::Instant;
 use super::cache::IDLE_MAX;
 use super::objects::Objects;
 use super::window::Window;
+use crate::fragment::BLOCK_BYTES;
 
 /// A consumer beyond this many is served without reading ahead.
 const CURSORS_MAX: usize = 4096;
@@ -53,7 +54,13 @@ impl Cursors {
         // Asking for the same records again is no progress.
         window.served(if next > reached { size_bytes } else { 0 }, now);
         self.by_next.insert((partition, next), Cursor { from, window });
-        window.ahead_bytes(now).min(budget_bytes / self.by_next.len() as u64)
+        // One read is a seek, or a consumer so slow that the cache would let its blocks go unread.
+        if known.is_none() {
+            return 0;
+        }
+        // Whole blocks are fetched, and part of one for everybody would push out unread ones.
+        let share_bytes = budget_bytes / self.by_next.len() as u64 / BLOCK_BYTES * BLOCK_BYTES;
+        window.ahead_bytes(now).min(share_bytes)
     }
 }
 

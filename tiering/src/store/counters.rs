@@ -3,6 +3,14 @@
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
+#[derive(Clone, Copy)]
+pub(super) enum Operation {
+    Put,
+    Get,
+    List,
+    Delete,
+}
+
 /// Totals since the store was opened.
 #[derive(Debug, Default)]
 pub struct Counters {
@@ -29,6 +37,15 @@ impl Counters {
     /// Each operation's counters, under its name.
     pub fn operations(&self) -> [(&'static str, &OperationCounters); 4] {
         [("put", &self.put), ("get", &self.get), ("list", &self.list), ("delete", &self.delete)]
+    }
+
+    pub(super) fn of(&self, operation: Operation) -> &OperationCounters {
+        match operation {
+            Operation::Put => &self.put,
+            Operation::Get => &self.get,
+            Operation::List => &self.list,
+            Operation::Delete => &self.delete,
+        }
     }
 }
 

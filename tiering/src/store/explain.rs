@@ -7,10 +7,14 @@ use std::iter::successors;
 use object_store::Error as StoreError;
 use object_store::path::Path;
 
+use super::Operation;
 use crate::Error;
 
+/// The cause that is given when the key is good, and lacks a permission.
+pub const REFUSED_ACCESS: &str = "refused access";
 const CHECK_KEYS: &str = "check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or the AWS profile";
 const SET_REGION: &str = "set AWS_REGION to the bucket's region";
+const CHECK_KMS: &str = "correct --server-side-encryption and --kms-key, or leave them out";
 
 /// `object_store` keeps S3's error codes only in its text. Each: the mark, the cause, the fix.
 const MISCONFIGURATIONS: &[(&str, &str, &str)] = &[
@@ -27,14 +31,17 @@ const MISCONFIGURATIONS: &[(&str, &str, &str)] = &[
     ("RequestTimeTooSkewed", "refused this machine's time", "set the clock"),
     ("AuthorizationHeaderMalformed", "is in another region", SET_REGION),
     ("incorrectly configured region", "is in another region", SET_REGION),
-    (
-        "403 Forbidden",
-        "refused access",
-        "allow the key s3:ListBucket, s3:GetObject, s3:PutObject and s3:DeleteObject",
-    ),
+    ("InvalidStorageClass", "does not offer the storage class", "give another --storage-class"),
+    ("KMS is not configured", "cannot encrypt", CHECK_KMS),
+    ("KMS.NotFoundException", "does not know the KMS key", CHECK_KMS),
+    ("KMS.DisabledException", "cannot use a disabled KMS key", "enable that key"),
+    ("kms:GenerateDataKey", "may not use the KMS key", "allow kms:GenerateDataKey on it"),
+    ("kms:Decrypt", "may not use the KMS key", "allow kms:Decrypt on it"),
     ("401 Unauthorized", "refused the key", CHECK_KEYS),
 ];
 
+/// A bulk delete succeeds as a request, and names the code for each key.
+const REFUSED: [&str; 2] = ["403 Forbidden", "AccessDenied"];
 /// How S3 and a directory say that a range starts beyond the object's end.
 const CUT_SHORT: [&str; 2] = ["InvalidRange", "Wanted range starting at"];
 
@@ -50,7 +57,12 @@ pub fn optional<T>(outcome: object_store::Result<T>) -> object_store::Result<Opt
     }
 }
 
-pub fn explain(location: &str, key: &Path, error: &StoreError) -> Error {
+pub(super) fn explain(
+    location: &str,
+    operation: Operation,
+    key: &Path,
+    error: &StoreError,
+) -> Error {
     let causes = || successors(error.source(), |&cause| cause.source());
     if let Some(explained) = causes().find_map(|cause| cause.downcast_ref::<Error>()) {
         return explained.clone();
@@ -58,6 +70,20 @@ pub fn explain(location: &str, key: &Path, error: &StoreError) -> Error {
     let text = error.to_string();
     if let Some((_, cause, fix)) = MISCONFIGURATIONS.iter().find(|(mark, ..)| text.contains(mark)) {
         return Error::Misconfigured(format!("{location} {cause}: {fix}"));
+    }
+    if text.contains("InvalidObjectState") {
+        return Error::damaged(key, "it was archived, and must be restored to a readable class");
+    }
+    if REFUSED.iter().any(|mark| text.contains(mark)) {
+        let action = match operation {
+            Operation::Put => "s3:PutObject",
+            Operation::Get => "s3:GetObject and s3:ListBucket",
+            Operation::List => "s3:ListBucket",
+            Operation::Delete => "s3:DeleteObject",
+        };
+        return Error::Misconfigured(format!(
+            "{location} {REFUSED_ACCESS}: allow the key {action}"
+        ));
     }
     if matches!(error, StoreError::NotFound { .. }) {
         return Error::Missing { key: key.to_string() };
@@ -70,7 +96,7 @@ pub fn explain(location: &str, key: &Path, error: &StoreError) -> Error {
     let cause = cause.split(['<', '\n']).next().unwrap_or_default().trim_end_matches([':', ' ']);
     match causes().find_map(|cause| cause.downcast_ref::<io::Error>()).map(io::Error::kind) {
         Some(ErrorKind::PermissionDenied | ErrorKind::ReadOnlyFilesystem) => Error::Misconfigured(
-            format!("{location} refused access ({cause}): let Esker read and write there"),
+            format!("{location} {REFUSED_ACCESS} ({cause}): let Esker read and write there"),
         ),
         Some(ErrorKind::StorageFull) => {
             Error::Unavailable(format!("{location} is full: make room on its disk"))

@@ -1,11 +1,14 @@
 //! Requests to an object store: each has a deadline, is counted, and fails with an [`Error`].
 
 mod counters;
+mod credentials;
 mod directory;
 mod explain;
+mod options;
 mod s3;
 
 use std::fmt;
+use std::future::ready;
 use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -15,15 +18,24 @@ use bytes::Bytes;
 use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
 use object_store::path::Path;
-use object_store::{ObjectMeta, ObjectStore, ObjectStoreExt, PutMode, PutPayload};
+use object_store::{
+    Attribute, ObjectMeta, ObjectStore, ObjectStoreExt, PutMode, PutOptions, PutPayload,
+};
 
+use counters::Operation;
 pub use counters::{Counters, OperationCounters};
+pub(crate) use explain::REFUSED_ACCESS;
+pub(crate) use options::ARCHIVE_CLASSES;
+pub use options::StoreOptions;
+pub(crate) use s3::S3Bucket;
 
 use crate::Error;
 use crate::error::Result;
 
 /// As many as one S3 request takes.
 pub(crate) const DELETE_KEYS_MAX: usize = 1000;
+/// The most keys that a sweep or a listing reports.
+pub(crate) const REPORTED_KEYS_MAX: usize = 100_000;
 /// The largest root, owner object or cluster-state document that is read.
 const DOCUMENT_BYTES_MAX: u64 = 256 << 20;
 /// A request gets this long, and the time that its bytes take at the slowest rate.
@@ -37,6 +49,8 @@ pub struct Store {
     /// As the operator wrote it.
     location: Arc<str>,
     directory: Option<Arc<PathBuf>>,
+    pub(crate) s3: Option<Arc<S3Bucket>>,
+    storage_class: Option<Arc<str>>,
     counters: Arc<Counters>,
 }
 
@@ -46,32 +60,67 @@ impl fmt::Display for Store {
     }
 }
 
-impl Store {
-    /// Opens `s3://bucket/prefix` or `file:///path`. It sends the store no request: the first one,
-    /// such as [`Store::owner`], shows whether it works.
-    pub async fn open(location: &str) -> Result<Store> {
-        let unknown = || {
+enum Location {
+    S3 { bucket: String, prefix: Path },
+    Directory(PathBuf),
+}
+
+impl Location {
+    fn parse(location: &str) -> Result<Location> {
+        let is_plain = |url: &url::Url| {
+            url.query().is_none() && url.fragment().is_none() && url.port().is_none()
+        };
+        let is_in_name = |letter: char| letter.is_ascii_alphanumeric() || "-._".contains(letter);
+        let url = url::Url::parse(location).ok().filter(is_plain);
+        let parsed = url.and_then(|url| match (url.scheme(), url.host_str()) {
+            ("s3", Some(bucket)) if !bucket.is_empty() && bucket.chars().all(is_in_name) => {
+                let prefix = Path::from_url_path(url.path()).ok()?;
+                Some(Location::S3 { bucket: bucket.into(), prefix })
+            }
+            ("file", None) => url.to_file_path().ok().map(Location::Directory),
+            _ => None,
+        });
+        parsed.ok_or_else(|| {
             Error::Misconfigured(format!(
                 "{location:?} is not an object store: write s3://bucket/prefix or file:///path"
             ))
-        };
-        let url = url::Url::parse(location).map_err(|_| unknown())?;
-        if url.query().is_some() || url.fragment().is_some() || url.port().is_some() {
-            return Err(unknown());
-        }
-        match (url.scheme(), url.host_str()) {
-            ("s3", Some(bucket)) if !bucket.is_empty() => {
-                let prefix = Path::from_url_path(url.path()).map_err(|_| unknown())?;
-                Ok(Store::wrap(s3::open(bucket, prefix).await?, location))
+        })
+    }
+}
+
+impl Store {
+    /// Opens `s3://bucket/prefix` or `file:///path`. It sends the store no request: the first one,
+    /// such as [`Store::owner`], shows whether it works.
+    pub async fn open(location: &str, options: &StoreOptions) -> Result<Store> {
+        match Location::parse(location)? {
+            Location::S3 { bucket, prefix } => s3::open(location, &bucket, prefix, options).await,
+            Location::Directory(directory) => {
+                options.check_for_directory()?;
+                Store::directory(directory)
             }
-            ("file", None) => Store::directory(url.to_file_path().map_err(|()| unknown())?),
-            _ => Err(unknown()),
         }
+    }
+
+    /// The same for a store that should hold data already, so it makes no directory.
+    pub async fn open_existing(location: &str) -> Result<Store> {
+        if matches!(Location::parse(location)?, Location::Directory(path) if !path.is_dir()) {
+            return Err(Error::Misconfigured(format!(
+                "{location} is not a directory: give the cluster's --object-store"
+            )));
+        }
+        Store::open(location, &StoreOptions::default()).await
     }
 
     /// Uses any store. `location` names it in errors.
     pub fn wrap(objects: Arc<dyn ObjectStore>, location: &str) -> Store {
-        Store { objects, location: location.into(), directory: None, counters: Arc::default() }
+        Store {
+            objects,
+            location: location.into(),
+            directory: None,
+            s3: None,
+            storage_class: None,
+            counters: Arc::default(),
+        }
     }
 
     pub fn counters(&self) -> &Counters {
@@ -79,13 +128,20 @@ impl Store {
     }
 
     pub(crate) async fn put(&self, key: &Path, payload: PutPayload) -> Result<()> {
-        self.write(key, payload, PutMode::Overwrite).await.map(drop)
+        self.write(key, payload, PutOptions::default()).await.map(drop)
+    }
+
+    /// A put in the chosen storage class.
+    pub(crate) async fn put_fragment(&self, key: &Path, payload: PutPayload) -> Result<()> {
+        let class = self.storage_class.iter();
+        let attributes = class.map(|class| (Attribute::StorageClass, class.to_string())).collect();
+        self.write(key, payload, PutOptions { attributes, ..PutOptions::default() }).await.map(drop)
     }
 
     /// Writes unless the key is taken, and then returns what it holds. After a lost reply, that is
     /// our own write.
     pub(crate) async fn create(&self, key: &Path, bytes: Bytes) -> Result<Option<Bytes>> {
-        if self.write(key, bytes.into(), PutMode::Create).await? {
+        if self.write(key, bytes.into(), PutMode::Create.into()).await? {
             return Ok(None);
         }
         // S3 gives the same refusal for a rival write that is under way, and may yet fail.
@@ -94,16 +150,16 @@ impl Store {
         self.find(key).await?.ok_or_else(raced).map(Some)
     }
 
-    async fn write(&self, key: &Path, payload: PutPayload, mode: PutMode) -> Result<bool> {
+    async fn write(&self, key: &Path, payload: PutPayload, options: PutOptions) -> Result<bool> {
         let size_bytes = payload.content_length() as u64;
-        let create = mode == PutMode::Create;
+        let create = options.mode == PutMode::Create;
         let request = async {
-            match self.objects.put_opts(key, payload, mode.into()).await {
+            match self.objects.put_opts(key, payload, options).await {
                 Err(object_store::Error::AlreadyExists { .. }) if create => Ok(false),
                 other => other.map(|_| true),
             }
         };
-        let written = self.request(&self.counters.put, key, size_bytes, request).await?;
+        let written = self.request(Operation::Put, key, size_bytes, request).await?;
         self.counters.put.moved(size_bytes);
         Ok(written)
     }
@@ -115,14 +171,15 @@ impl Store {
     /// Reads a whole object that need not exist.
     pub(crate) async fn find(&self, key: &Path) -> Result<Option<Bytes>> {
         let request = async { explain::optional(self.objects.get(key).await) };
-        let counters = &self.counters.get;
-        let Some(object) = self.request(counters, key, 0, request).await? else { return Ok(None) };
+        let Some(object) = self.request(Operation::Get, key, 0, request).await? else {
+            return Ok(None);
+        };
         let size_bytes = object.meta.size;
         if size_bytes > DOCUMENT_BYTES_MAX {
             return Err(Error::damaged(key, format!("it has {size_bytes} bytes, far too many")));
         }
-        let bytes = self.within_deadline(counters, key, size_bytes, object.bytes()).await?;
-        counters.moved(size_bytes);
+        let bytes = self.within_deadline(Operation::Get, key, size_bytes, object.bytes()).await?;
+        self.counters.get.moved(size_bytes);
         Ok(Some(bytes))
     }
 
@@ -130,7 +187,7 @@ impl Store {
     pub(crate) async fn get_range(&self, key: &Path, range: Range<u64>) -> Result<Bytes> {
         let size_bytes = range.end - range.start;
         let request = self.objects.get_range(key, range);
-        let bytes = self.request(&self.counters.get, key, size_bytes, request).await?;
+        let bytes = self.request(Operation::Get, key, size_bytes, request).await?;
         self.counters.get.moved(bytes.len() as u64);
         if bytes.len() as u64 != size_bytes {
             return Err(Error::damaged(key, "it is cut short"));
@@ -140,10 +197,33 @@ impl Store {
 
     /// Every object under `folder`, in no particular order.
     pub(crate) fn list(&self, folder: &Path) -> BoxStream<'static, Result<ObjectMeta>> {
+        self.listing(folder, self.objects.list(Some(folder)))
+    }
+
+    /// The same, but it may leave out the keys in `skipped`, and then asks for none of them.
+    pub(crate) fn list_around(
+        &self,
+        folder: &Path,
+        skipped: Range<Path>,
+    ) -> BoxStream<'static, Result<ObjectMeta>> {
+        // A directory lists in no order.
+        if self.directory.is_some() || skipped.is_empty() {
+            return self.list(folder);
+        }
+        let after = self.listing(folder, self.objects.list_with_offset(Some(folder), &skipped.end));
+        let is_before = move |object: &ObjectMeta| ready(Ok(object.location < skipped.start));
+        self.list(folder).try_take_while(is_before).chain(after).boxed()
+    }
+
+    fn listing(
+        &self,
+        folder: &Path,
+        listing: BoxStream<'static, object_store::Result<ObjectMeta>>,
+    ) -> BoxStream<'static, Result<ObjectMeta>> {
         self.counters.list.began();
-        let state = (self.clone(), folder.clone(), self.objects.list(Some(folder)));
+        let state = (self.clone(), folder.clone(), listing);
         stream::try_unfold(state, async |(store, folder, mut listing)| {
-            let next = store.within_deadline(&store.counters.list, &folder, 0, listing.try_next());
+            let next = store.within_deadline(Operation::List, &folder, 0, listing.try_next());
             Ok(next.await?.map(|object| (object, (store, folder, listing))))
         })
         .boxed()
@@ -160,25 +240,25 @@ impl Store {
                 }
                 Ok(())
             };
-            self.request(&self.counters.delete, &chunk[0], 0, request).await?;
+            self.request(Operation::Delete, &chunk[0], 0, request).await?;
         }
         Ok(())
     }
 
     async fn request<T>(
         &self,
-        counters: &OperationCounters,
+        operation: Operation,
         key: &Path,
         size_bytes: u64,
         request: impl Future<Output = object_store::Result<T>>,
     ) -> Result<T> {
-        counters.began();
-        self.within_deadline(counters, key, size_bytes, request).await
+        self.counters.of(operation).began();
+        self.within_deadline(operation, key, size_bytes, request).await
     }
 
     async fn within_deadline<T>(
         &self,
-        counters: &OperationCounters,
+        operation: Operation,
         key: &Path,
         size_bytes: u64,
         work: impl Future<Output = object_store::Result<T>>,
@@ -186,12 +266,12 @@ impl Store {
         let limit = REQUEST_TIME_MAX + Duration::from_secs(size_bytes / BYTES_PER_SECOND_MIN);
         let error = match tokio::time::timeout(limit, work).await {
             Ok(Ok(value)) => return Ok(value),
-            Ok(Err(error)) => explain::explain(&self.location, key, &error),
+            Ok(Err(error)) => explain::explain(&self.location, operation, key, &error),
             Err(_) => Error::Unavailable(format!(
                 "{self} did not answer within {limit:?}: check the store and the network to it"
             )),
         };
-        counters.failed();
+        self.counters.of(operation).failed();
         Err(error)
     }
 }

@@ -2,18 +2,18 @@
 //! itself, `object_store` would ask the instance metadata address even when told not to.
 
 use std::sync::Arc;
-use std::time::{Duration, UNIX_EPOCH};
+use std::time::Duration;
 
-use async_trait::async_trait;
-use aws_credential_types::provider::error::CredentialsError;
-use aws_credential_types::provider::{ProvideCredentials, SharedCredentialsProvider};
-use esker_host::{Clock, SystemClock};
-use object_store::aws::{AmazonS3Builder, AwsCredential, Checksum};
+use aws_config::Region;
+use futures::TryStreamExt;
+use object_store::aws::{AmazonS3Builder, AwsAuthorizer, Checksum};
+use object_store::client::{HttpConnector, HttpRequest, HttpRequestBody, ReqwestConnector};
 use object_store::path::Path;
 use object_store::prefix::PrefixStore;
-use object_store::{ClientOptions, CredentialProvider, ObjectStore, RetryConfig};
-use tokio::sync::Mutex;
+use object_store::{ClientOptions, CredentialProvider, RetryConfig};
 
+use super::credentials::Credentials;
+use super::{REQUEST_TIME_MAX, Store, StoreOptions};
 use crate::Error;
 use crate::error::Result;
 
@@ -21,115 +21,102 @@ const CONNECT_TIME_MAX: Duration = Duration::from_secs(3);
 const IDLE_CONNECTION_TIME_MAX: Duration = Duration::from_secs(15);
 /// Enough to ride out a stale connection or a stray 503. Outages are the callers' business.
 const RETRIES_MAX: usize = 2;
-/// Credentials are renewed this long before they expire, and this often if they do not.
-const RENEWAL_MS: i64 = 5 * 60 * 1000;
-/// A source that fails, or has nothing fresher yet, is asked again after this long.
-const RENEWAL_RETRY_MS: i64 = 10 * 1000;
+/// S3 takes 1,000 lifecycle rules.
+const CONFIGURATION_BYTES_MAX: usize = 4 << 20;
 
-pub async fn open(bucket: &str, prefix: Path) -> Result<Arc<dyn ObjectStore>> {
+/// What it takes to ask about the bucket itself, which `object_store` has no call for.
+pub struct S3Bucket {
+    pub prefix: Path,
+    url: String,
+    region: Region,
+    credentials: Arc<Credentials>,
+    client: ClientOptions,
+}
+
+pub async fn open(
+    location: &str,
+    bucket: &str,
+    prefix: Path,
+    options: &StoreOptions,
+) -> Result<Store> {
+    options.check_for_s3()?;
     let config = aws_config::load_from_env().await;
-    let source = config.credentials_provider().ok_or_else(no_credentials)?;
-    let mut options = ClientOptions::new()
+    let region = config.region().cloned().unwrap_or(Region::from_static("us-east-1"));
+    let endpoint = std::env::var("AWS_ENDPOINT_URL_S3")
+        .ok()
+        .or_else(|| config.endpoint_url().map(String::from))
+        .unwrap_or_else(|| format!("https://s3.{region}.amazonaws.com"));
+    let url = url::Url::parse(&endpoint).ok();
+    let Some(url) = url.filter(|url| matches!(url.scheme(), "http" | "https")) else {
+        return Err(Error::Misconfigured(format!(
+            "the endpoint {endpoint:?} is not a URL: set AWS_ENDPOINT_URL to one such as \
+             http://127.0.0.1:9000"
+        )));
+    };
+    // Plain HTTP needs no certificates, and they take time and memory to load.
+    let plain = url.scheme() == "http";
+    let client = ClientOptions::new()
         .with_timeout_disabled()
         .with_connect_timeout(CONNECT_TIME_MAX)
-        .with_pool_idle_timeout(IDLE_CONNECTION_TIME_MAX);
+        .with_pool_idle_timeout(IDLE_CONNECTION_TIME_MAX)
+        .with_allow_http(plain)
+        .with_no_system_certificates(plain);
+    let credentials = Arc::new(Credentials::standard(region.clone()));
+    let unusable = |error| {
+        Error::Misconfigured(format!("S3 cannot be used ({error}): check the AWS settings"))
+    };
     let mut builder = AmazonS3Builder::new()
         .with_bucket_name(bucket)
-        .with_credentials(Arc::new(Credentials { source, cached: Mutex::default() }))
+        .with_region(region.as_ref())
+        .with_endpoint(url.as_str())
+        .with_credentials(credentials.clone())
+        .with_client_options(client.clone())
         .with_unsigned_payload(true)
         .with_checksum_algorithm(Checksum::CRC64NVME)
         .with_retry(RetryConfig { max_retries: RETRIES_MAX, ..RetryConfig::default() });
-    if let Some(region) = config.region() {
-        builder = builder.with_region(region.to_string());
+    for (key, value) in
+        [("server_side_encryption", &options.encryption), ("sse_kms_key_id", &options.kms_key)]
+    {
+        if let Some(value) = value {
+            builder = builder.with_config(key.parse().map_err(unusable)?, value);
+        }
     }
-    if let Some(endpoint) = config.endpoint_url() {
-        let url = url::Url::parse(endpoint).ok();
-        let Some(url) = url.filter(|url| matches!(url.scheme(), "http" | "https")) else {
-            return Err(Error::Misconfigured(format!(
-                "the endpoint {endpoint:?} is not a URL: set AWS_ENDPOINT_URL to one such as \
-                 http://127.0.0.1:9000"
-            )));
-        };
-        // Plain HTTP needs no certificates, and they take time and memory to load.
-        let plain = url.scheme() == "http";
-        options = options.with_allow_http(plain).with_no_system_certificates(plain);
-        builder = builder.with_endpoint(url);
-    }
-    let s3 = builder.with_client_options(options).build().map_err(|error| {
-        Error::Misconfigured(format!("S3 cannot be used ({error}): check the AWS settings"))
-    })?;
-    Ok(Arc::new(PrefixStore::new(s3, prefix)))
+    let objects = PrefixStore::new(builder.build().map_err(unusable)?, prefix.clone());
+    let url = format!("{}/{bucket}", url.as_str().trim_end_matches('/'));
+    Ok(Store {
+        s3: Some(Arc::new(S3Bucket { prefix, url, region, credentials, client })),
+        storage_class: options.storage_class.as_deref().map(Arc::from),
+        ..Store::wrap(Arc::new(objects), location)
+    })
 }
 
-fn no_credentials() -> Error {
-    Error::Misconfigured(
-        "there are no AWS credentials: set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or \
-         AWS_PROFILE, or give the machine a role"
-            .into(),
-    )
-}
+type Cause = Box<dyn std::error::Error + Send + Sync>;
 
-#[derive(Debug)]
-struct Credentials {
-    source: SharedCredentialsProvider,
-    cached: Mutex<Option<Cached>>,
-}
-
-#[derive(Debug)]
-struct Cached {
-    credential: Arc<AwsCredential>,
-    renew_ms: i64,
-    expiry_ms: i64,
-}
-
-impl Credentials {
-    async fn at(&self, now_ms: i64) -> Result<Arc<AwsCredential>> {
-        let mut cached = self.cached.lock().await;
-        if let Some(cached) = cached.as_mut().filter(|cached| now_ms < cached.expiry_ms) {
-            if now_ms >= cached.renew_ms {
-                // Set first, so that a source that hangs holds up one request and not all of them.
-                cached.renew_ms = now_ms + RENEWAL_RETRY_MS;
-                if let Ok(renewed) = self.load(now_ms).await {
-                    *cached = renewed;
+impl S3Bucket {
+    /// The XML of a configuration such as `lifecycle`, or `None` if the bucket has none.
+    pub async fn configuration(&self, name: &str) -> std::result::Result<Option<String>, Cause> {
+        let exchange = async {
+            let mut request = HttpRequest::new(HttpRequestBody::empty());
+            *request.uri_mut() = format!("{}?{name}=", self.url).parse()?;
+            let credential = self.credentials.get_credential().await?;
+            AwsAuthorizer::new(&credential, "s3", self.region.as_ref())
+                .try_authorize(&mut request, None)?;
+            let client = ReqwestConnector::default().connect(&self.client)?;
+            let response = client.execute(request).await?;
+            match response.status() {
+                status if status.is_success() => {}
+                status if status == 404 => return Ok(None),
+                status => return Err(status.to_string().into()),
+            }
+            let (mut chunks, mut body) = (response.into_body().bytes_stream(), Vec::new());
+            while let Some(chunk) = chunks.try_next().await? {
+                body.extend(chunk);
+                if body.len() > CONFIGURATION_BYTES_MAX {
+                    return Err("the reply is far too long".into());
                 }
             }
-            return Ok(cached.credential.clone());
-        }
-        Ok(cached.insert(self.load(now_ms).await?).credential.clone())
-    }
-
-    async fn load(&self, now_ms: i64) -> Result<Cached> {
-        let loaded = self.source.provide_credentials().await.map_err(|error| {
-            let cause = std::error::Error::source(&error).unwrap_or(&error);
-            let sentence = format!("AWS credentials failed to load ({cause}): check their source");
-            match error {
-                CredentialsError::CredentialsNotLoaded(_) => no_credentials(),
-                CredentialsError::InvalidConfiguration(_) => Error::Misconfigured(sentence),
-                _ => Error::Unavailable(sentence),
-            }
-        })?;
-        let expiry = loaded.expiry().map(|at| at.duration_since(UNIX_EPOCH).unwrap_or_default());
-        let expiry_ms = expiry.and_then(|since| i64::try_from(since.as_millis()).ok());
-        let renew_ms = expiry_ms.map_or(now_ms + RENEWAL_MS, |expiry_ms| expiry_ms - RENEWAL_MS);
-        Ok(Cached {
-            credential: Arc::new(AwsCredential {
-                key_id: loaded.access_key_id().into(),
-                secret_key: loaded.secret_access_key().into(),
-                token: loaded.session_token().map(String::from),
-            }),
-            renew_ms: renew_ms.max(now_ms + RENEWAL_RETRY_MS),
-            expiry_ms: expiry_ms.unwrap_or(i64::MAX),
-        })
-    }
-}
-
-#[async_trait]
-impl CredentialProvider for Credentials {
-    type Credential = AwsCredential;
-
-    async fn get_credential(&self) -> object_store::Result<Arc<AwsCredential>> {
-        let credential = self.at(SystemClock.now_ms()).await;
-        credential
-            .map_err(|error| object_store::Error::Generic { store: "S3", source: error.into() })
+            Ok(Some(String::from_utf8(body)?))
+        };
+        tokio::time::timeout(REQUEST_TIME_MAX, exchange).await?
     }
 }

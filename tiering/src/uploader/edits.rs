@@ -28,13 +28,15 @@ impl Context {
         }
     }
 
-    /// Uploads the next fragment, straight from the log's own bytes.
-    pub(super) async fn upload(&self, name: ObjectName, view: &View) -> Result<Entry> {
+    /// The fragment that starts at `base`, made of the log's own bytes.
+    pub(super) async fn cut_next(
+        &self,
+        name: ObjectName,
+        base: Offset,
+        view: &View,
+    ) -> Result<(Entry, PutPayload)> {
         let size_bytes = view.settings.fragment_size_bytes.clamp(1, FRAGMENT_BYTES_MAX);
-        let (base, until) = (view.root.end_offset(), view.committed_end);
-        let (entry, payload) = self.cut(name, base, until, size_bytes).await?;
-        self.put(&entry, payload).await?;
-        Ok(entry)
+        self.cut(name, base, view.committed_end, size_bytes).await
     }
 
     /// Writes a fragment again under its own key: the same batches make the same bytes. Says
@@ -120,7 +122,12 @@ impl Context {
         Ok(builder.finish(name, transactions, self.node.clock.now_ms()))
     }
 
-    async fn put(&self, entry: &Entry, payload: PutPayload) -> Result<()> {
-        self.bucket().store.put(&self.objects.key(entry), payload).await
+    pub(super) async fn put(&self, entry: &Entry, payload: PutPayload) -> Result<()> {
+        let (store, key) = (&self.bucket().store, self.objects.key(entry));
+        if entry.is_group() {
+            store.put(&key, payload).await
+        } else {
+            store.put_fragment(&key, payload).await
+        }
     }
 }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
 
 use esker_manifest::Root;
 use esker_segment::Offset;
@@ -33,6 +34,8 @@ pub struct SweepRequest {
 pub struct Status {
     /// The end of the last root that it published, or `None` before the first.
     pub published_end: Option<Offset>,
+    /// How long the oldest record that is yet to go up has waited, under this uploader.
+    pub lag: Duration,
     /// Why it is held up, while it is.
     pub last_error: Option<Error>,
 }
@@ -51,6 +54,7 @@ pub struct Signals {
     pub settled: watch::Sender<Option<Settled>>,
     /// There is known to be litter.
     pub littered: Notify,
+    pub backlog_since: Mutex<Option<Instant>>,
     pub last_error: Mutex<Option<Error>>,
 }
 
@@ -71,6 +75,7 @@ impl Uploader {
             awaited_bytes: AtomicU64::new(u64::MAX),
             settled: watch::Sender::new(None),
             littered: Notify::new(),
+            backlog_since: Mutex::default(),
             last_error: Mutex::default(),
         });
         (Uploader { signals, requests, sweeps }, request_queue, sweep_queue)
@@ -92,7 +97,8 @@ impl Uploader {
     pub fn status(&self) -> Status {
         let settled = self.signals.settled.borrow();
         let published_end = settled.as_ref().map(|settled| settled.root.end_offset());
-        Status { published_end, last_error: self.signals.last_error.lock().clone() }
+        let lag = self.signals.backlog_since.lock().map_or(Duration::ZERO, |since| since.elapsed());
+        Status { published_end, lag, last_error: self.signals.last_error.lock().clone() }
     }
 
     /// Returns once the committed records below `until`, and the present log start, are published.
@@ -101,7 +107,7 @@ impl Uploader {
         ask(&self.requests, |reply| Request::Flush(until, reply)).await
     }
 
-    /// Removes the partition's orphans and old roots, or with `dry_run` only counts them.
+    /// Removes the partition's orphans and old roots, or with `dry_run` only lists them.
     pub async fn sweep(&self, dry_run: bool) -> Result<Swept> {
         ask(&self.sweeps, |reply| SweepRequest { dry_run, reply }).await
     }

@@ -1,5 +1,6 @@
 //! Decides an uploader's next edit. No I/O, and no clock of its own.
 
+use std::collections::VecDeque;
 use std::ops::Range;
 
 use esker_manifest::Entry;
@@ -17,13 +18,16 @@ const MERGED_FRAGMENTS_MAX: usize = 128;
 const MERGE_GROWTH_MIN: u64 = 4;
 /// Fragments expire whole, so a merged one spans at most one such part of a retention limit.
 const RETENTION_PARTS: u64 = 10;
+/// One connection carries less than a partition can take in, so a backlog goes up on several.
+const FRAGMENTS_AT_ONCE_MAX: u64 = 4;
+const ARRIVALS_MAX: usize = 64;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Step {
     /// Drop what lies below the log start.
     Trim(Offset),
-    /// Upload a fragment from the root's end.
-    Upload,
+    /// Upload up to this many fragments from the root's end.
+    Upload(u64),
     /// Open the first entry, a group, so that retention sees single fragments.
     Unfold(Entry),
     Fold(Range<usize>),
@@ -40,8 +44,8 @@ pub struct Planner {
     fan_out: usize,
     /// Records below this go up without waiting.
     urgent_end: Offset,
-    /// No record in the backlog arrived before this.
-    backlog_since: Option<Instant>,
+    /// Records from each offset on arrived no earlier than its time. The first covers the backlog.
+    arrivals: VecDeque<(Offset, Instant)>,
     /// A root that could not be tidied, for a lost object. Uploads must go on regardless.
     untidy_version: Option<u64>,
     just_trimmed: bool,
@@ -54,7 +58,7 @@ impl Planner {
         Planner {
             fan_out,
             urgent_end,
-            backlog_since: None,
+            arrivals: VecDeque::new(),
             untidy_version: None,
             just_trimmed: false,
         }
@@ -64,9 +68,27 @@ impl Planner {
         self.urgent_end = self.urgent_end.max(until);
     }
 
-    /// A fragment took all that was committed at `viewed_at`.
-    pub fn caught_up(&mut self, viewed_at: Instant) {
-        self.backlog_since = Some(viewed_at);
+    /// No record in the backlog arrived before this. `None` if there is nothing to upload.
+    pub fn backlog_since(&self) -> Option<Instant> {
+        self.arrivals.front().map(|&(_, at)| at)
+    }
+
+    /// Notes what has arrived and what has gone up.
+    pub fn observe(&mut self, view: &View, now: Instant) {
+        let (end, arrivals) = (view.root.end_offset(), &mut self.arrivals);
+        if !view.settings.uploads_enabled || view.committed_end <= end {
+            return arrivals.clear();
+        }
+        if arrivals.is_empty() {
+            arrivals.push_back((end, now));
+        }
+        arrivals.pop_back_if(|(offset, _)| *offset == view.committed_end);
+        if arrivals.len() == ARRIVALS_MAX {
+            *arrivals = arrivals.iter().copied().step_by(2).collect();
+        }
+        arrivals.push_back((view.committed_end, now));
+        let passed = arrivals.partition_point(|&(offset, _)| offset <= end);
+        arrivals.drain(..passed.saturating_sub(1));
     }
 
     pub fn leave_untidy(&mut self, version: u64) {
@@ -76,6 +98,7 @@ impl Planner {
     pub fn next(&mut self, view: &View, now: Instant) -> Step {
         let View { root, settings, .. } = view;
         let enabled = settings.uploads_enabled;
+        self.observe(view, now);
         let upload_is_due = self.upload_is_due(view, now);
         // A log start that keeps moving must not keep uploads from their turn.
         let uploads_turn = std::mem::take(&mut self.just_trimmed)
@@ -94,7 +117,8 @@ impl Planner {
             }
         }
         if upload_is_due {
-            return Step::Upload;
+            let full = view.backlog_bytes / settings.fragment_size_bytes.max(1);
+            return Step::Upload(full.clamp(1, FRAGMENTS_AT_ONCE_MAX));
         }
         if enabled
             && self.untidy_version != Some(root.version())
@@ -105,24 +129,21 @@ impl Planner {
         Step::Wait {
             until: self.deadline(settings),
             backlog_bytes: enabled
-                .then(|| self.backlog_since.map_or(1, |_| settings.fragment_size_bytes)),
+                .then(|| self.backlog_since().map_or(1, |_| settings.fragment_size_bytes)),
         }
     }
 
-    fn upload_is_due(&mut self, view: &View, now: Instant) -> bool {
-        let end = view.root.end_offset();
-        if !view.settings.uploads_enabled || view.committed_end <= end {
-            self.backlog_since = None;
+    fn upload_is_due(&self, view: &View, now: Instant) -> bool {
+        if self.arrivals.is_empty() {
             return false;
         }
-        self.backlog_since.get_or_insert(now);
-        end < self.urgent_end
+        view.root.end_offset() < self.urgent_end
             || view.backlog_bytes >= view.settings.fragment_size_bytes
             || self.deadline(&view.settings).is_some_and(|deadline| deadline <= now)
     }
 
     fn deadline(&self, settings: &Settings) -> Option<Instant> {
-        self.backlog_since?.checked_add(settings.fragment_age)
+        self.backlog_since()?.checked_add(settings.fragment_age)
     }
 }
 

@@ -4,6 +4,9 @@
 //! only if no later root can name it: it is from an earlier generation or term, or it is from this
 //! term and its upload was settled before the root was published. It never touches a later term or
 //! a key that it does not understand, and it holds one path of the tree in memory.
+//!
+//! Edits happen at the two ends of a partition, so the sweep that follows an election or an outage
+//! lists only those, however long the history is. The others list everything.
 
 use std::time::Duration;
 
@@ -19,7 +22,7 @@ use super::outage::jitter;
 use crate::Error;
 use crate::error::Result;
 use crate::keys::Revision;
-use crate::store::DELETE_KEYS_MAX;
+use crate::store::{DELETE_KEYS_MAX, REPORTED_KEYS_MAX};
 
 /// Long enough to stay clear of start-up, and for the last leader's requests to have landed.
 const FIRST_DELAY: Duration = Duration::from_secs(60);
@@ -30,50 +33,58 @@ const PUBLISH_WAIT_MAX: Duration = Duration::from_secs(30);
 const OBJECTS_MAX: u64 = 1 << 40;
 
 /// What a sweep removed, or would have.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Swept {
-    pub objects: u64,
-    pub size_bytes: u64,
+    /// The key and size of each. Those after the first 100,000 go unreported.
+    pub objects: Vec<(String, u64)>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Kind {
+    Ends,
+    Periodic,
+    /// The only kind that reports.
+    Requested {
+        dry_run: bool,
+    },
+}
+
+impl Kind {
+    fn is_dry(self) -> bool {
+        self == Kind::Requested { dry_run: true }
+    }
 }
 
 pub async fn run(context: &Context, mut requests: mpsc::Receiver<SweepRequest>) {
     let after = |delay| Instant::now() + jitter(delay, &context.node.random);
-    let mut due = after(FIRST_DELAY);
+    let (mut due, mut periodic_due) = (after(FIRST_DELAY), after(INTERVAL));
     loop {
         tokio::select! {
             biased;
-            Some(request) = requests.recv() => {
-                let _ = request.reply.send(Box::pin(context.sweep(request.dry_run)).await);
+            Some(SweepRequest { dry_run, reply }) = requests.recv() => {
+                let _ = reply.send(Box::pin(context.sweep(Kind::Requested { dry_run })).await);
             }
             () = context.signals.littered.notified() => due = due.min(after(LITTER_DELAY)),
             () = sleep_until(due) => {
-                let view = context.partition.view();
+                let kind = if due >= periodic_due { Kind::Periodic } else { Kind::Ends };
                 // With no record there was never an upload.
-                let used = view.committed_end.0 > 0;
-                drop(view);
-                let failed = used && Box::pin(context.sweep(false)).await.inspect_err(|error| {
-                    tracing::debug!(partition = %context.objects.keys.partition, "no sweep: {error}");
-                }).is_err();
-                due = after(if failed { FIRST_DELAY } else { INTERVAL });
+                let used = context.partition.view().committed_end.0 > 0;
+                if used && let Err(error) = Box::pin(context.sweep(kind)).await {
+                    let partition = context.objects.keys.partition;
+                    tracing::debug!(%partition, "no sweep: {error}");
+                    due = after(FIRST_DELAY);
+                    continue;
+                }
+                if kind == Kind::Periodic {
+                    periodic_due = after(INTERVAL);
+                }
+                due = periodic_due;
             }
         }
     }
 }
 
 impl Context {
-    async fn sweep(&self, dry_run: bool) -> Result<Swept> {
-        let _sweep = self.node.sweeps.acquire().await;
-        loop {
-            let settled = self.settled().await?;
-            match self.sweep_by(&settled, dry_run).await {
-                // Retention took a group from under it.
-                Err(Error::Missing { .. })
-                    if self.partition.view().root.start_offset() > settled.root.start_offset() => {}
-                outcome => return outcome,
-            }
-        }
-    }
-
     /// Waits until the root that is committed now, or a later one, is published.
     async fn settled(&self) -> Result<Settled> {
         let version = self.partition.view().root.version();
@@ -89,15 +100,24 @@ impl Context {
         })
     }
 
-    async fn sweep_by(&self, settled: &Settled, dry_run: bool) -> Result<Swept> {
+    async fn sweep(&self, kind: Kind) -> Result<Swept> {
+        let _sweep = self.node.sweeps.acquire().await;
+        let (settled, mut swept) = (&self.settled().await?, Swept::default());
         let (bucket, keys) = (self.bucket(), self.objects.keys);
         let (folder, roots) = (keys.folder(), keys.roots());
         let current = bucket.revision(settled.root.version());
         let root_of = |key: &Path| Revision::parse(&roots, key);
         let settled_name =
             |key: &Path| keys.parse_object(key).filter(|name| self.is_settled(name, settled));
-        let mut swept = Swept::default();
-        let mut chunks = bucket.store.list(&folder).try_chunks(DELETE_KEYS_MAX);
+        let mut groups = settled.root.entries().iter().filter(|entry| entry.is_group());
+        let listed = match (kind, groups.next(), groups.next_back()) {
+            (Kind::Ends, Some(first), Some(last)) => {
+                let middle = keys.before(first.base_offset() + 1)..keys.before(last.base_offset());
+                bucket.store.list_around(&folder, middle)
+            }
+            _ => bucket.store.list(&folder),
+        };
+        let mut chunks = listed.try_chunks(DELETE_KEYS_MAX);
         while let Some(chunk) = chunks.try_next().await.map_err(|error| error.1)? {
             let mut garbage = Vec::new();
             for object in chunk {
@@ -106,16 +126,18 @@ impl Context {
                     None => root_of(&object.location).is_some_and(|root| root < current),
                 };
                 if is_garbage {
-                    swept.objects += 1;
-                    swept.size_bytes += object.size;
-                    garbage.push(object.location);
+                    garbage.push(object);
                 }
             }
-            if !dry_run && !garbage.is_empty() {
-                bucket.delete(garbage).await?;
+            if !kind.is_dry() && !garbage.is_empty() {
+                bucket.delete(garbage.iter().map(|it| it.location.clone()).collect()).await?;
+            }
+            if matches!(kind, Kind::Requested { .. }) {
+                let reported = garbage.into_iter().take(REPORTED_KEYS_MAX - swept.objects.len());
+                swept.objects.extend(reported.map(|object| (object.location.into(), object.size)));
             }
         }
-        if !dry_run {
+        if !kind.is_dry() {
             let is_settled = |key: &Path| {
                 settled_name(key).is_some() || root_of(key).is_some_and(|root| root <= current)
             };
@@ -141,7 +163,11 @@ impl Context {
             if entry.name.level <= name.level {
                 return Ok(entry.name == name);
             }
-            walk.descend(self.objects.children(&entry).await?);
+            match self.objects.children(&entry).await {
+                // A group that is lost, or has just expired, may have named it.
+                Err(error) if error.is_loss() => return Ok(true),
+                children => walk.descend(children?),
+            }
         }
         Ok(false)
     }

@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
-use esker_manifest::{Change, Root};
+use esker_manifest::{Change, ObjectName, Root};
 use esker_segment::Offset;
+use futures::future::join_all;
 use object_store::path::Path;
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep};
@@ -92,13 +93,14 @@ impl Worker<'_> {
         }
     }
 
-    /// Makes one edit at most, and publishes. Returns what to wait for, if there was none to make.
+    /// Takes one step at most, and publishes. Returns what to wait for, if there was none to take.
     async fn turn(&mut self) -> Result<Option<(Option<Instant>, Option<u64>)>> {
         let Context { node, partition, signals, .. } = self.context;
         let bucket = self.context.bucket();
         let viewed_at = Instant::now();
         let view = partition.view();
         let step = self.planner.next(&view, viewed_at);
+        *signals.backlog_since.lock() = self.planner.backlog_since();
         if self.outage.is_some() {
             // Far cheaper than finding out with a fragment.
             let _step = node.steps.acquire().await;
@@ -109,7 +111,7 @@ impl Worker<'_> {
             _ => None,
         };
         // Neither may hold up the other: a later version gets past a root that cannot be published.
-        let edited = self.edit(step, &view, viewed_at).await;
+        let edited = self.edit(step, &view).await;
         let published = self.publish().await;
         self.answer_flushes(view.settings.uploads_enabled);
         edited.and(published)?;
@@ -124,44 +126,25 @@ impl Worker<'_> {
         Ok(wait)
     }
 
-    async fn edit(&mut self, step: Step, view: &View, viewed_at: Instant) -> Result<()> {
+    async fn edit(&mut self, step: Step, view: &View) -> Result<()> {
         let context = self.context;
         let node = &context.node;
         let entries = view.root.entries();
-        let name = context.name(self.objects);
-        if matches!(step, Step::Upload | Step::Fold(_) | Step::Merge(_)) {
-            self.objects += 1;
-        }
         let change = match step {
             Step::Wait { .. } => return Ok(()),
             Step::Trim(start) => Ok(Change::Trim(start)),
-            Step::Upload => {
-                let _upload = node.uploads.acquire().await;
-                // While it queued, retention may have taken the data.
-                if context.partition.view().log_start > view.root.end_offset() {
-                    return Ok(());
-                }
-                let uploaded = context.upload(name, view).await;
-                if uploaded.is_err() && context.partition.view().log_start > view.root.end_offset()
-                {
-                    return Ok(());
-                }
-                let fragment = uploaded?;
-                if fragment.next_offset >= view.committed_end {
-                    self.planner.caught_up(viewed_at);
-                }
-                Ok(Change::Append(fragment))
-            }
+            Step::Upload(fragments) => return self.upload(fragments, view).await,
             Step::Unfold(group) => {
                 context.objects.children(&group).await.map(|all| Change::Unfold(all.to_vec()))
             }
             Step::Fold(range) => {
                 let _step = node.steps.acquire().await;
-                context.fold(name, &entries[range]).await.map(Change::Fold)
+                context.fold(self.name(), &entries[range]).await.map(Change::Fold)
             }
             Step::Merge(range) => {
                 let _upload = node.uploads.acquire().await;
-                context.merge(name, &entries[range]).await.map(|one| Change::Replace(vec![one]))
+                let merged = context.merge(self.name(), &entries[range]).await;
+                merged.map(|one| Change::Replace(vec![one]))
             }
         };
         match change {
@@ -174,11 +157,45 @@ impl Worker<'_> {
         }
     }
 
+    fn name(&mut self) -> ObjectName {
+        self.objects += 1;
+        self.context.name(self.objects - 1)
+    }
+
+    /// Stores fragments side by side, as far as the node has room, and commits them in order.
+    async fn upload(&mut self, fragments_max: u64, view: &View) -> Result<()> {
+        let context = self.context;
+        let Context { node, partition, signals, .. } = context;
+        // While it queues or reads, retention may take the data.
+        let has_expired = || partition.view().log_start > view.root.end_offset();
+        let mut permits = vec![node.uploads.acquire().await.ok()];
+        permits.extend((1..fragments_max).map_while(|_| node.uploads.try_acquire().ok()).map(Some));
+        let (mut base, mut puts) = (view.root.end_offset(), Vec::new());
+        while puts.len() < permits.len() && base < view.committed_end {
+            let (fragment, payload) = match context.cut_next(self.name(), base, view).await {
+                _ if has_expired() => return Ok(()),
+                // What can be read still goes up, and the next turn reports the rest.
+                Err(_) if !puts.is_empty() => break,
+                cut => cut?,
+            };
+            base = fragment.next_offset;
+            puts.push(async move { context.put(&fragment, payload).await.map(|()| fragment) });
+        }
+        let stored = join_all(puts).await;
+        drop(permits);
+        for fragment in stored {
+            self.commit(&partition.view().root, Change::Append(fragment?)).await?;
+            let viewed_at = Instant::now();
+            self.planner.observe(&partition.view(), viewed_at);
+            *signals.backlog_since.lock() = self.planner.backlog_since();
+        }
+        Ok(())
+    }
+
     /// Returns only once the edit's fate is known, so no object of ours is in doubt afterwards.
     async fn commit(&mut self, root: &Root, change: Change) -> Result<()> {
         let Context { node, partition, objects, signals, .. } = self.context;
         let dropped = root.dropped_by(&change);
-
         let edit = root.edit(change);
         let mut expected = root.clone();
         expected.apply(&edit).map_err(|error| Error::damaged(&objects.keys.roots(), error))?;

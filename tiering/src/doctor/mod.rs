@@ -1,0 +1,120 @@
+//! Whether a store is fit for Esker. It touches only one scratch key, so a cluster may be running.
+
+mod rules;
+
+use bytes::Bytes;
+use object_store::path::Path;
+use serde::Serialize;
+
+use crate::error::Result;
+use crate::{Error, Store, keys};
+
+const CONTENT: &[u8] = b"esker doctor wrote this, and it may be deleted";
+const USE_ANOTHER: &str = "upgrade the store, or use one that follows S3 in this";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Verdict {
+    Ok,
+    /// Esker runs, but data may be lost or hoarded.
+    Warning,
+    /// Esker cannot run.
+    Fault,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct Finding {
+    pub check: &'static str,
+    pub verdict: Verdict,
+    pub detail: String,
+    /// Every warning and fault has one.
+    pub next_step: Option<String>,
+}
+
+impl Finding {
+    fn ok(check: &'static str, detail: impl Into<String>) -> Finding {
+        Finding { check, verdict: Verdict::Ok, detail: detail.into(), next_step: None }
+    }
+
+    fn warning(check: &'static str, detail: String, next_step: String) -> Finding {
+        Finding { check, verdict: Verdict::Warning, detail, next_step: Some(next_step) }
+    }
+
+    fn of(check: &'static str, outcome: Result<String>) -> Finding {
+        let error = match outcome {
+            Ok(detail) => return Finding::ok(check, detail),
+            Err(error) => error,
+        };
+        let sentence = error.to_string();
+        let cause_and_fix = sentence.rsplit_once(": ").filter(|_| !error.is_loss());
+        let (detail, fix) = cause_and_fix
+            .unwrap_or((&sentence, "check the store's health, and who else writes there"));
+        Finding {
+            check,
+            verdict: Verdict::Fault,
+            detail: detail.into(),
+            next_step: Some(fix.into()),
+        }
+    }
+}
+
+impl Store {
+    /// Tries each kind of request that Esker makes, and reads the bucket's rules. A check that
+    /// needs one that failed is left out.
+    pub async fn examine(&self, random_id: u64) -> Vec<Finding> {
+        let owner = self.owner().await;
+        // A refused permission is the only fault that the other checks may not share.
+        let is_reachable = owner.as_ref().err().is_none_or(|error| {
+            error.is_loss() || error.to_string().contains(crate::store::REFUSED_ACCESS)
+        });
+        let owner = owner.map(|owner| match owner {
+            None => "the prefix is unused".into(),
+            Some(it) => format!("cluster {}, generation {}, owns it", it.cluster, it.generation),
+        });
+        let mut findings = vec![Finding::of("list", owner)];
+        if is_reachable {
+            findings.extend(self.probe(&keys::scratch(random_id)).await);
+            if let Some(bucket) = &self.s3 {
+                findings.extend(rules::examine(bucket).await);
+            }
+        }
+        findings
+    }
+
+    async fn probe(&self, key: &Path) -> Vec<Finding> {
+        let demand = |holds: bool, passed: &str, failed: &str| {
+            let fault = || Error::Misconfigured(format!("{self} {failed}: {USE_ANOTHER}"));
+            holds.then(|| passed.to_owned()).ok_or_else(fault)
+        };
+        let put = self.put_fragment(key, Bytes::from_static(CONTENT).into()).await;
+        let is_written = put.is_ok();
+        let mut findings = vec![Finding::of("put", put.map(|()| "an object was stored".into()))];
+        if !is_written {
+            // Only its reply may have been lost.
+            let _ = self.delete(vec![key.clone()]).await;
+            return findings;
+        }
+        let get = self.get(key).await;
+        let get = get.and_then(|it| demand(it == CONTENT, "it was read back", "gave other bytes"));
+        let range = self.get_range(key, 6..12).await.and_then(|it| {
+            demand(it == CONTENT[6..12], "part of it was read back", "gave the wrong range")
+        });
+        let create = async {
+            let is_refused = self.create(key, "a rival".into()).await?.is_some();
+            demand(is_refused, "a second write was refused", "ignores If-None-Match")
+        };
+        let create = create.await;
+        let delete = async {
+            self.delete(vec![key.clone()]).await?;
+            demand(self.find(key).await?.is_none(), "it was removed", "kept a deleted object")
+        };
+        let mut delete = Finding::of("delete", delete.await);
+        if let Some(next_step) = &mut delete.next_step {
+            *next_step += &format!(", and remove {key} if it is still there");
+        }
+        let checks = [("get", get), ("range get", range), ("create-only put", create)];
+        findings.extend(checks.map(|(check, outcome)| Finding::of(check, outcome)));
+        findings.push(delete);
+        findings
+    }
+}

@@ -1,0 +1,9 @@
+//! The tier against a model partition and a store that misbehaves, under a paused clock.
+
+mod crashes;
+mod faulty;
+mod formats;
+mod reads;
+mod store;
+mod uploads;
+mod world;

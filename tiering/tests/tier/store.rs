@@ -1,0 +1,108 @@
+//! Owners, cluster state, and a directory as the store.
+
+use std::fs;
+
+use esker_segment::{ClusterId, Offset};
+use esker_tiering::{Bucket, Error, Owner, Store, StoreOptions};
+
+use crate::faulty::{Fault, Faulty};
+use crate::world::{CLUSTER, ID, World, folder};
+
+#[tokio::test(start_paused = true)]
+async fn a_prefix_has_one_owner_and_an_heir_outranks_it() {
+    let world = World::new(1);
+    let (old, store) = (&world.bucket, &world.bucket.store);
+    assert_eq!(store.owner().await, Ok(None));
+    let mut faults = [Fault::LoseReply].into_iter();
+    world.faulty.script.set(move |_| faults.next().unwrap_or(Fault::None));
+    assert!(matches!(store.claim(old.owner).await, Err(Error::Unavailable(_))));
+    assert_eq!(store.claim(old.owner).await, Ok(()));
+    let stranger = Owner::founder(ClusterId::default());
+    assert!(matches!(store.claim(stranger).await, Err(Error::Fenced(_))));
+
+    assert_eq!(old.read_state("catalog").await, Ok(None));
+    old.publish_state("catalog", 8, b"eight").await.unwrap();
+    old.publish_state("catalog", 9, b"nine").await.unwrap();
+    old.publish_state("../groups/1", 1, b"offsets").await.unwrap();
+    assert_eq!(world.objects().keys().len(), 3);
+
+    let heir = Bucket::new(store.clone(), old.owner.heir(1));
+    store.claim(heir.owner).await.unwrap();
+    assert!(matches!(store.claim(old.owner.heir(2)).await, Err(Error::Fenced(_))));
+    assert!(matches!(store.claim(old.owner).await, Err(Error::Fenced(_))));
+    assert_eq!(store.owner().await, Ok(Some(heir.owner)));
+    assert_eq!(heir.read_state("catalog").await.unwrap().unwrap().content, "nine");
+    heir.publish_state("catalog", 1, b"restored").await.unwrap();
+    assert!(matches!(old.publish_state("catalog", 10, b"late").await, Err(Error::Fenced(_))));
+    assert_eq!(heir.read_state("catalog").await.unwrap().unwrap().content, "restored");
+    assert_eq!(heir.read_state("../groups/1").await.unwrap().unwrap().content, "offsets");
+}
+
+#[tokio::test]
+async fn a_directory_is_left_with_no_staging_files_or_empty_folders() {
+    let scratch = tempfile::tempdir().unwrap();
+    let top = scratch.path().join("a bucket");
+    let url = url::Url::from_file_path(&top).unwrap();
+    assert!(Store::open_existing(url.as_str()).await.is_err() && !top.exists());
+    let store = Store::open(url.as_str(), &StoreOptions::default()).await.unwrap();
+    let world = World::on(Faulty::default(), store, 1, 3);
+    (0..6).for_each(|_| world.append(&[1], 10));
+    world.flush().await;
+    world.assert_replays(&world.reader).await;
+    let staged = |term| {
+        let name = format!("00000000000000000000-1-{term}-0000000000000000.fragment#1");
+        top.join(folder()).join("data").join(name)
+    };
+    fs::write(staged(0), "torn").unwrap();
+    fs::write(staged(2), "under way").unwrap();
+    world.uploader.sweep(false).await.unwrap();
+    assert_eq!((staged(0).exists(), staged(2).exists()), (false, true));
+
+    world.alter(|log| log.start = Offset(5));
+    world.flush().await;
+    world.task.abort();
+    let listed = world.bucket.list_topic(ID.topic).await.unwrap();
+    assert!(listed.len() >= 2);
+    assert!(listed.iter().all(|(key, size)| top.join(key).metadata().unwrap().len() == *size));
+    assert_eq!(world.bucket.remove_topic(ID.topic).await, Ok(listed.len() as u64));
+    assert!(!top.join(CLUSTER.to_string()).exists());
+}
+
+#[tokio::test]
+async fn a_location_that_is_no_store_is_refused_with_the_fix() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let not_a_directory = format!("file://{}", file.path().display());
+    for (location, fix) in [
+        ("bucket/prefix", "write s3://"),
+        ("gs://bucket", "write s3://"),
+        ("s3:///prefix", "write s3://"),
+        ("s3://bucket:9000/prefix", "write s3://"),
+        ("file://relative/path", "write s3://"),
+        (&not_a_directory, "name a directory"),
+    ] {
+        let error = Store::open(location, &StoreOptions::default()).await.err().unwrap();
+        assert!(matches!(&error, Error::Misconfigured(text) if text.contains(fix)), "{error}");
+    }
+}
+
+#[tokio::test]
+async fn an_option_that_cannot_be_honoured_is_refused() {
+    let scratch = tempfile::tempdir().unwrap();
+    let directory = &*format!("file://{}", scratch.path().display());
+    for (location, values, cause) in [
+        ("s3://bucket", ["DEEP_ARCHIVE", "", ""], "needs a restore"),
+        ("s3://bucket", ["standard-ia", "", ""], "one of STANDARD, STANDARD_IA"),
+        ("s3://bucket", ["", "sse-c", ""], "one of AES256"),
+        ("s3://bucket", ["", "AES256", "key"], "only for KMS"),
+        ("s3://bucket", ["", "", "key"], "only for KMS"),
+        (directory, ["STANDARD", "", ""], "cannot honour --storage-class"),
+        (directory, ["", "AES256", ""], "cannot honour --server-side-encryption"),
+        (directory, ["", "", "key"], "cannot honour --kms-key"),
+    ] {
+        let [storage_class, encryption, kms_key] =
+            values.map(|value| (!value.is_empty()).then(|| value.to_owned()));
+        let options = StoreOptions { storage_class, encryption, kms_key };
+        let error = Store::open(location, &options).await.err().unwrap();
+        assert!(matches!(&error, Error::Misconfigured(text) if text.contains(cause)), "{error}");
+    }
+}
