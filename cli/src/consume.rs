@@ -1,6 +1,5 @@
 //! `esker consume`
 
-use std::io::{self, IsTerminal};
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
@@ -9,10 +8,8 @@ use jiff::Timestamp;
 use tokio::time::{Instant, sleep};
 
 use crate::bootstrap::Bootstrap;
-use crate::json_line;
-use crate::output::{self, remark};
 use crate::position::{Position, distance};
-use crate::progress::{Progress, Unit};
+use crate::selection::{Selection, remark_skip};
 use crate::signals::interruptible;
 use crate::topic::chosen_partitions;
 
@@ -22,31 +19,17 @@ const IDLE_INTERVAL: Duration = Duration::from_millis(100);
 
 #[derive(clap::Args)]
 pub struct Args {
-    topic: String,
-    /// The first record to print [default: the group's position, or earliest]
-    #[arg(long, value_name = "POS")]
-    from: Option<Position>,
-    /// The first record not to print [default: the end of the log]
-    #[arg(long, value_name = "POS")]
-    until: Option<Position>,
-    /// Read as a member of this consumer group, and save its position
-    #[arg(long)]
+    #[command(flatten)]
+    selection: Selection,
+    /// Read as a member of this consumer group: start at its position, and save that
+    #[arg(long, conflicts_with = "partition")]
     group: Option<String>,
-    /// Wait for new records at the end of the log
-    #[arg(long, short)]
-    follow: bool,
-    /// Read only this partition; may be repeated
-    #[arg(long, value_name = "N", conflicts_with = "group")]
-    partition: Vec<i32>,
-    /// Print JSON Lines, with partition, offset, timestamp, key, value and headers
-    #[arg(long)]
-    json: bool,
     #[command(flatten)]
     bootstrap: Bootstrap,
 }
 
 struct Reading<'a> {
-    args: &'a Args,
+    args: &'a Selection,
     client: Client,
     partitions: Vec<i32>,
     member: Option<Member>,
@@ -56,12 +39,12 @@ struct Reading<'a> {
     printed: Offsets,
 }
 
-pub async fn run(args: Args) -> Result<()> {
-    let client = args.bootstrap.connect().await?;
+pub async fn run(Args { selection: args, group, bootstrap }: Args) -> Result<()> {
+    let client = bootstrap.connect().await?;
     let partitions = chosen_partitions(&client.topic(&args.topic).await?, &args.partition)?;
     let (ends, printed) = Default::default();
     let mut reading = Reading { args: &args, client, partitions, member: None, ends, printed };
-    let Some(group) = &args.group else { return reading.read().await };
+    let Some(group) = &group else { return reading.read().await };
 
     reading.member = Some(Member::join(&reading.client, group, &args.topic).await?);
     let read = interruptible(reading.read()).await;
@@ -77,7 +60,7 @@ pub async fn run(args: Args) -> Result<()> {
 
 impl Reading<'_> {
     async fn read(&mut self) -> Result<()> {
-        let Args { from, until, follow, .. } = *self.args;
+        let Selection { from, until, follow, .. } = *self.args;
         // A time that is yet to come has no offset, and is looked up when it has come.
         let mut deadline = None;
         self.ends = match (until, follow) {
@@ -92,10 +75,7 @@ impl Reading<'_> {
             _ => self.resolve(until.unwrap_or(Position::Latest), &self.partitions).await?,
         };
         let mut consumer = self.assign(from).await?;
-        // Records on a terminal are progress enough.
-        let progress = (!follow && !io::stdout().is_terminal()).then(|| {
-            Progress::start("Reading", Unit::Things, Some(distance(&self.printed, &self.ends)))
-        });
+        let progress = self.args.progress(distance(&self.printed, &self.ends));
         let mut committed = (Instant::now(), Offsets::new());
         loop {
             for (&partition, end) in &self.ends {
@@ -164,28 +144,14 @@ impl Reading<'_> {
             start > offset,
             "partition {partition} ends before offset {offset}; choose a place with --from"
         );
-        remark(format_args!(
-            "Partition {partition} now starts at {start}: skipping from {offset}."
-        ));
+        remark_skip(partition, offset, start);
         self.printed.insert(partition, start);
         Ok(start)
     }
 
     /// Gives the number of offsets passed.
     fn print(&mut self, fetched: &Fetched) -> Result<u64> {
-        let end =
-            self.ends.get(&fetched.partition).map_or(fetched.next, |end| fetched.next.min(*end));
-        let end = end.max(fetched.from);
-        let mut lines = Vec::with_capacity(fetched.bytes.len());
-        for (offset, record) in fetched.records()?.iter().take_while(|(offset, _)| *offset < end) {
-            if self.args.json {
-                json_line::write(&mut lines, fetched.partition, *offset, record)?;
-            } else {
-                lines.extend_from_slice(record.value.as_deref().unwrap_or_default());
-            }
-            lines.push(b'\n');
-        }
-        output::write(&lines)?;
+        let end = self.args.print(fetched, self.ends.get(&fetched.partition).copied())?;
         self.printed.insert(fetched.partition, end);
         Ok(end.abs_diff(fetched.from))
     }

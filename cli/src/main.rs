@@ -5,6 +5,7 @@ mod bootstrap;
 mod cluster;
 mod consume;
 mod demo;
+mod doctor;
 mod failure;
 mod group;
 mod json_line;
@@ -12,6 +13,8 @@ mod output;
 mod position;
 mod produce;
 mod progress;
+mod replay;
+mod selection;
 mod signals;
 mod tier;
 mod topic;
@@ -37,12 +40,16 @@ enum Command {
     Produce(produce::Args),
     /// Print a topic's records, one a line
     Consume(consume::Args),
+    /// Print a topic's records from the object store, with no server
+    Replay(replay::Args),
     /// Inspect, move and delete consumer groups
     Group(group::Args),
     /// Inspect, flush, verify and sweep the object store
     Tier(tier::Args),
     /// Inspect the nodes, and move partitions between them
     Cluster(cluster::Args),
+    /// Check an object store's permissions and rules
+    Doctor(doctor::Args),
     /// Measure the throughput and latency of Esker or Apache Kafka
     Bench(Box<bench::Args>),
     /// Watch Esker work, with nothing to set up
@@ -54,9 +61,11 @@ fn main() -> ExitCode {
         Command::Topic(args) => block_on(topic::run(args)),
         Command::Produce(args) => block_on(produce::run(args)),
         Command::Consume(args) => block_on_with_worker(consume::run(args)),
+        Command::Replay(args) => block_on_with_worker(replay::run(args)),
         Command::Group(args) => block_on(group::run(args)),
         Command::Tier(args) => block_on(tier::run(args)),
         Command::Cluster(args) => block_on(cluster::run(args)),
+        Command::Doctor(args) => block_on(doctor::run(args)),
         Command::Bench(args) => block_on(bench::run(*args)),
         Command::Demo(args) => block_on_with_worker(demo::run(args)),
     };

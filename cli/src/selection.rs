@@ -1,0 +1,60 @@
+//! Which records `consume` and `replay` print, and in what form.
+
+use std::io::{self, IsTerminal};
+
+use anyhow::Result;
+use esker_client::Fetched;
+
+use crate::json_line;
+use crate::output::{self, remark};
+use crate::position::Position;
+use crate::progress::{Progress, Unit};
+
+#[derive(clap::Args)]
+pub struct Selection {
+    pub topic: String,
+    /// The first record to print [default: earliest]
+    #[arg(long, value_name = "POS")]
+    pub from: Option<Position>,
+    /// The first record not to print [default: the end of the log]
+    #[arg(long, value_name = "POS")]
+    pub until: Option<Position>,
+    /// Wait for new records at the end of the log
+    #[arg(long, short)]
+    pub follow: bool,
+    /// Read only this partition; may be repeated
+    #[arg(long, value_name = "N")]
+    pub partition: Vec<i32>,
+    /// Print JSON Lines, with partition, offset, timestamp, key, value and headers
+    #[arg(long)]
+    json: bool,
+}
+
+impl Selection {
+    /// Records on a terminal are progress enough.
+    pub fn progress(&self, offsets: u64) -> Option<Progress> {
+        (!self.follow && !io::stdout().is_terminal())
+            .then(|| Progress::start("Reading", Unit::Things, Some(offsets)))
+    }
+
+    /// Prints the records below `end`, and gives the offset to go on from.
+    pub fn print(&self, fetched: &Fetched, end: Option<i64>) -> Result<i64> {
+        let end = end.map_or(fetched.next, |end| fetched.next.min(end)).max(fetched.from);
+        let mut lines = Vec::with_capacity(fetched.bytes.len());
+        for (offset, record) in fetched.records()?.iter().take_while(|(offset, _)| *offset < end) {
+            if self.json {
+                json_line::write(&mut lines, fetched.partition, *offset, record)?;
+            } else {
+                lines.extend_from_slice(record.value.as_deref().unwrap_or_default());
+            }
+            lines.push(b'\n');
+        }
+        output::write(&lines)?;
+        Ok(end)
+    }
+}
+
+/// Says that records left the log before they were read.
+pub fn remark_skip(partition: i32, from: i64, start: i64) {
+    remark(format_args!("Partition {partition} now starts at {start}: skipping from {from}."));
+}
