@@ -1,7 +1,7 @@
 //! `esker doctor`
 
 use anyhow::{Result, ensure};
-use esker_tiering::{Store, StoreOptions, Verdict};
+use esker_tiering::{Store, Verdict};
 use serde_json::json;
 
 use crate::output::{Format, count, table};
@@ -11,22 +11,14 @@ pub struct Args {
     /// The store to check: s3://bucket/prefix or file:///path
     #[arg(long, value_name = "URL", env = "ESKER_OBJECT_STORE")]
     object_store: String,
-    /// Try this storage class, as `esker serve` would use it
-    #[arg(long, value_name = "CLASS", env = "ESKER_STORAGE_CLASS")]
-    storage_class: Option<String>,
-    /// Try this encryption: AES256, aws:kms or aws:kms:dsse
-    #[arg(long, value_name = "KIND", env = "ESKER_SERVER_SIDE_ENCRYPTION")]
-    server_side_encryption: Option<String>,
-    /// Try this KMS key
-    #[arg(long, value_name = "KEY", env = "ESKER_KMS_KEY")]
-    kms_key: Option<String>,
+    #[command(flatten)]
+    store: crate::store::Options,
     #[command(flatten)]
     format: Format,
 }
 
 pub async fn run(args: Args) -> Result<()> {
-    let Args { storage_class, server_side_encryption: encryption, kms_key, .. } = args;
-    let options = StoreOptions { storage_class, encryption, kms_key };
+    let options = args.store.into();
     let findings =
         Store::open(&args.object_store, &options).await?.examine(fastrand::u64(..)).await;
     let mut rows = Vec::new();

@@ -14,15 +14,18 @@ mod position;
 mod produce;
 mod progress;
 mod replay;
+mod restore;
 mod selection;
+mod serve;
 mod signals;
+mod store;
 mod tier;
 mod topic;
 
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 /// A log server for Kafka clients that keeps its history in an object store.
 #[derive(Parser)]
@@ -34,6 +37,8 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Run a node
+    Serve(Box<serve::Args>),
     /// Create, inspect, change and delete topics
     Topic(topic::Args),
     /// Write each line of standard input as a record
@@ -42,6 +47,8 @@ enum Command {
     Consume(consume::Args),
     /// Print a topic's records from the object store, with no server
     Replay(replay::Args),
+    /// Rebuild a lost cluster from its object store
+    Restore(restore::Args),
     /// Inspect, move and delete consumer groups
     Group(group::Args),
     /// Inspect, flush, verify and sweep the object store
@@ -57,7 +64,28 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    let result = match Arguments::parse().command {
+    let result = parse().and_then(run);
+    result.map_or_else(|error| failure::report(&error), |()| ExitCode::SUCCESS)
+}
+
+fn parse() -> Result<Command> {
+    let command = Arguments::parse().command;
+    let Command::Serve(args) = &command else { return Ok(command) };
+    let Some(path) = &args.config else { return Ok(command) };
+    let mut outcome = Ok(());
+    let parser = Arguments::command().mut_subcommand("serve", |serve| {
+        serve::with_defaults_from(path, serve.clone())
+            .map_err(|error| outcome = Err(error))
+            .unwrap_or(serve)
+    });
+    outcome?;
+    Ok(Arguments::from_arg_matches(&parser.get_matches())?.command)
+}
+
+fn run(command: Command) -> Result<()> {
+    match command {
+        Command::Serve(args) => serve::run(*args),
+        Command::Restore(args) => block_on(restore::run(args)),
         Command::Topic(args) => block_on(topic::run(args)),
         Command::Produce(args) => block_on(produce::run(args)),
         Command::Consume(args) => block_on_with_worker(consume::run(args)),
@@ -68,8 +96,7 @@ fn main() -> ExitCode {
         Command::Doctor(args) => block_on(doctor::run(args)),
         Command::Bench(args) => block_on(bench::run(*args)),
         Command::Demo(args) => block_on_with_worker(demo::run(args)),
-    };
-    result.map_or_else(|error| failure::report(&error), |()| ExitCode::SUCCESS)
+    }
 }
 
 fn block_on(command: impl Future<Output = Result<()>>) -> Result<()> {
@@ -84,5 +111,5 @@ fn block_on_with_worker(command: impl Future<Output = Result<()>>) -> Result<()>
 
 #[test]
 fn the_flags_are_consistent() {
-    <Arguments as clap::CommandFactory>::command().debug_assert();
+    Arguments::command().debug_assert();
 }

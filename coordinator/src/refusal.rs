@@ -31,7 +31,7 @@ pub enum Reason {
 }
 
 impl Reason {
-    pub(crate) fn because(self, message: impl Into<String>) -> Refusal {
+    pub fn because(self, message: impl Into<String>) -> Refusal {
         Refusal { reason: self, message: message.into() }
     }
 }

@@ -30,8 +30,7 @@ fn register(id: i32, racks: i32) -> Command {
 
 fn cluster(nodes: i32, racks: i32) -> Catalog {
     let mut catalog = Catalog::default();
-    let identity =
-        Identity { cluster: ClusterId::default(), generation: 1, epoch_base: 0, has_store: false };
+    let identity = Identity { cluster: ClusterId::default(), generation: 1, has_store: false };
     catalog.apply(Command::Found { identity, id: NodeId(1), node: node(7, None) }).unwrap();
     for id in 1..=nodes {
         catalog.apply(register(id, racks)).unwrap();

@@ -24,6 +24,11 @@ impl Epochs {
         self.0.push((epoch, offset));
     }
 
+    /// The history of a log that ends at `end`.
+    pub fn until(&self, end: Offset) -> Epochs {
+        Epochs(self.0[..self.0.partition_point(|&(_, start)| start <= end)].to_vec())
+    }
+
     /// The epoch that wrote `offset`.
     pub fn at(&self, offset: Offset) -> Option<i32> {
         self.0[..self.0.partition_point(|&(_, start)| start <= offset)]

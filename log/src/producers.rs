@@ -142,6 +142,16 @@ impl Producers {
         self.by_id.get(&id)
     }
 
+    /// As far as they are known of a log that ends at `end`.
+    pub fn until(&self, end: Offset) -> Producers {
+        let mut by_id = self.by_id.clone();
+        by_id.retain(|_, producer| {
+            producer.batches.retain(|batch| batch.base_offset < end);
+            !producer.batches.is_empty()
+        });
+        Stored { by_id }.into()
+    }
+
     /// Forgets the producers whose last write was before `before_ms`.
     pub fn expire(&mut self, before_ms: i64) {
         for (id, producer) in self.by_id.extract_if(.., |_, kept| kept.written_ms < before_ms) {

@@ -1,1 +1,33 @@
-//! One Esker node: partitions, listeners, Kafka APIs, HTTP and metrics.
+//! One Esker node. It wires the other crates together, and knows nothing of flags or terminals.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `start`, `identity`, `restore` | how a node comes to be, and how it stops |
+//! | `cluster` | the catalog's Raft group, joining, and calls between nodes |
+//! | `replicas` | keeps this node's replicas in step with the catalog |
+//! | `partition`, `shard` | one replica of a partition, and one of the consumer groups' shards |
+//! | `archive` | the node's use of the bucket |
+//! | `connection`, `api`, `http` | what clients and operators talk to |
+
+mod api;
+mod archive;
+mod cluster;
+mod config;
+mod connection;
+mod error;
+mod http;
+mod identity;
+mod metrics;
+mod node;
+mod partition;
+mod replicas;
+mod restore;
+mod shard;
+mod space;
+mod start;
+mod upkeep;
+
+pub use config::{Config, Host};
+pub use error::Error;
+pub use restore::{Recovered, Restored, restore};
+pub use start::{Addresses, serve};

@@ -5,7 +5,7 @@ use std::ops::Range;
 use esker_segment::{NodeId, PartitionId, TopicId};
 use serde::{Deserialize, Serialize};
 
-use super::{Identity, Node};
+use super::{Identity, Node, Topics};
 use crate::Refusal;
 use crate::settings::Alteration;
 
@@ -19,7 +19,8 @@ pub enum Command {
     },
     /// Gives a store to a cluster that had none.
     AttachStore,
-    /// Adds a node or updates it. A known node keeps its `draining`.
+    /// Adds a node, and widens what was too narrow for want of it. A known node is updated, and
+    /// keeps its `draining`.
     Register {
         id: NodeId,
         node: Node,
@@ -62,6 +63,11 @@ pub enum Command {
     Reassign(Vec<Reassignment>),
     /// Ends the moves whose target is still what their group's leader reached.
     Moved(Vec<Moved>),
+    /// Replaces the topics by another cluster's, which `node` serves from that cluster's bucket.
+    Follow {
+        topics: Topics,
+        node: NodeId,
+    },
 }
 
 /// Where a new topic's partitions go.

@@ -4,6 +4,7 @@
 //! command changes nothing, and a dry run is the same code as the real one.
 
 mod command;
+mod inherit;
 mod moves;
 mod node_commands;
 mod replicas;
@@ -57,8 +58,6 @@ pub struct Identity {
     pub cluster: ClusterId,
     /// Which owner of the store's prefix this cluster is.
     pub generation: u32,
-    /// A leader epoch is this plus the Raft term.
-    pub epoch_base: i32,
     pub has_store: bool,
 }
 
@@ -85,6 +84,8 @@ enum Edit {
     RemoveNode(NodeId),
     AddTopic(Topic),
     DeleteTopic(TopicId),
+    /// Leaves no tombstone, since its objects are another cluster's.
+    DropTopic(TopicId),
     ForgetDeleted(TopicId),
     Configure(TopicId, Overrides),
     Place(Unit, Placement),
@@ -154,6 +155,7 @@ impl Catalog {
             (Command::AllocateProducerIds { count }, _) => return self.producer_ids(*count),
             (Command::Reassign(reassignments), _) => return Ok(self.reassign(reassignments)),
             (Command::Moved(moves), _) => self.end_moves(moves),
+            (Command::Follow { topics, node }, _) => self.follow(topics, *node)?,
         };
         Ok((Applied::Done, edits))
     }
@@ -188,6 +190,9 @@ impl Catalog {
                 let partitions = topic.partitions.len() as i32;
                 (id, Tombstone { partitions, tiered_ever: topic.tiered_ever })
             })),
+            Edit::DropTopic(id) => {
+                self.topics.remove(id);
+            }
             Edit::ForgetDeleted(id) => {
                 self.deleted.remove(&id);
             }

@@ -63,20 +63,16 @@ impl Catalog {
         self.nodes.get(&id).ok_or_else(unknown)
     }
 
-    /// Also widens the shards, if the node makes room for that.
     fn put_node(&self, id: NodeId, node: Node) -> Edits {
-        if self.nodes.get(&id) == Some(&node) {
-            return Vec::new();
+        let mut edits = Vec::new();
+        if !self.nodes.contains_key(&id) {
+            let mut nodes = self.nodes.clone();
+            nodes.insert(id, node.clone());
+            let widened = placement::widen(self, &nodes).into_iter();
+            edits
+                .extend(widened.map(|(unit, now, target)| Edit::Place(unit, now.aimed_at(target))));
         }
-        let mut nodes = self.nodes.clone();
-        nodes.insert(id, node.clone());
-        let targets = placement::widen_shards(&nodes, &self.shards);
-        let mut edits = vec![Edit::PutNode(id, node)];
-        for ((index, shard), target) in (0..SHARDS).zip(&self.shards).zip(targets) {
-            if target != shard.destination() {
-                edits.push(Edit::Place(Unit::Shard(index), shard.aimed_at(target)));
-            }
-        }
+        edits.extend((self.nodes.get(&id) != Some(&node)).then_some(Edit::PutNode(id, node)));
         edits
     }
 }

@@ -50,6 +50,7 @@ impl Catalog {
             tiered_ever: overrides.resolve(self.has_store()).remote_storage,
             overrides,
             default_replication: matches!(layout, Layout::Spread { replication_factor: -1, .. }),
+            restored_width: None,
             partitions,
         };
         Ok((created(&topic), vec![Edit::AddTopic(topic)]))
@@ -176,6 +177,6 @@ impl Catalog {
 }
 
 /// As in Kafka, a topic's replication factor is that of its first partition.
-fn width(topic: &Topic) -> usize {
+pub(super) fn width(topic: &Topic) -> usize {
     topic.partitions.first().map_or(0, |first| first.destination().len())
 }

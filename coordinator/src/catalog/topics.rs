@@ -19,6 +19,9 @@ pub struct Topic {
     pub tiered_ever: bool,
     /// Nobody chose its replication factor, so that follows the size of the cluster.
     pub default_replication: bool,
+    /// The replication factor that was chosen for it, before a restore put it on one node.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub restored_width: Option<usize>,
     pub partitions: Vec<Placement>,
 }
 

@@ -130,6 +130,25 @@ impl Ledger {
         }
     }
 
+    /// Fits the ledger to a restored cluster, whose partitions end at `end_of`. The members belong
+    /// to the old cluster, and go. Returns the groups that had to be moved back.
+    pub fn rewind(&mut self, end_of: impl Fn(PartitionId) -> Option<Offset>) -> Vec<String> {
+        let mut moved = Vec::new();
+        for (group, Record { generation, offsets }) in &mut self.groups {
+            generation.members.clear();
+            generation.leader.clear();
+            generation.protocol.clear();
+            for (partition, committed) in offsets {
+                if let Some(end) = end_of(*partition).filter(|end| *end < committed.offset) {
+                    (committed.offset, committed.leader_epoch) = (end, -1);
+                    moved.push(group.clone());
+                }
+            }
+        }
+        moved.dedup();
+        moved
+    }
+
     pub fn groups(&self) -> impl Iterator<Item = &str> {
         self.groups.keys().map(String::as_str)
     }

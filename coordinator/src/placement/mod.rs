@@ -1,7 +1,7 @@
 //! Chooses the nodes for replicas and preferred leaders.
 //!
 //! Replicas of one group go to different racks before load is considered. The choices for new
-//! partitions and wider shards are made while a command applies, so all replicas of the catalog
+//! partitions and wider groups are made while a command applies, so all replicas of the catalog
 //! must agree on them: a different rule needs a new command. The plans are only proposals.
 
 mod scales;
@@ -35,14 +35,41 @@ pub(crate) fn spread(
     partitions
 }
 
-pub(crate) fn widen_shards(
+/// New targets for the groups that `nodes` let grow, with the preferred leaders evened out.
+pub(crate) fn widen<'a>(
+    catalog: &'a Catalog,
     nodes: &BTreeMap<NodeId, Node>,
-    shards: &[Placement],
-) -> Vec<Vec<NodeId>> {
-    let mut targets: Vec<_> = shards.iter().map(|shard| shard.destination().to_vec()).collect();
-    let mut scales = Scales::new(nodes, &targets);
-    targets.iter_mut().for_each(|replicas| scales.widen(replicas, REPLICAS_DEFAULT));
-    targets
+) -> Vec<(Unit, &'a Placement, Vec<NodeId>)> {
+    let open = nodes.values().filter(|node| !node.draining).count();
+    let is_narrow = |(unit, now): &(Unit, &Placement)| {
+        now.destination().len() < width_wanted(catalog, *unit).min(open)
+    };
+    let mut widened = Vec::new();
+    for units in by_kind(catalog.units().filter(is_narrow)) {
+        let mut targets: Vec<_> = units.iter().map(|(_, now)| now.destination().to_vec()).collect();
+        let mut scales = Scales::new(nodes, &targets);
+        for ((unit, _), target) in units.iter().zip(&mut targets) {
+            scales.widen(target, width_wanted(catalog, *unit));
+        }
+        level(&mut scales, &mut targets, |weight| weight.leaders, move_leader);
+        widened.extend(units.into_iter().zip(targets).map(|((unit, now), to)| (unit, now, to)));
+    }
+    widened
+}
+
+/// What a group widens to by itself, when there are nodes for it.
+fn width_wanted(catalog: &Catalog, unit: Unit) -> usize {
+    match topic_of(catalog, unit) {
+        Some(topic) if !topic.default_replication => topic.restored_width.unwrap_or(1),
+        _ => REPLICAS_DEFAULT,
+    }
+}
+
+/// A shard and a partition are different work, so each kind is evened out by itself.
+fn by_kind<'a>(
+    units: impl Iterator<Item = (Unit, &'a Placement)>,
+) -> [Vec<(Unit, &'a Placement)>; 2] {
+    units.partition(|(unit, _)| matches!(unit, Unit::Shard(_))).into()
 }
 
 /// The moves that empty `node`.
@@ -80,10 +107,7 @@ pub fn plan_drain(catalog: &Catalog, node: NodeId) -> Result<Vec<Reassignment>, 
 /// The moves that leave draining nodes, widen groups of default width, separate replicas that
 /// share a rack, and even out replicas and preferred leaders. Applied, it leaves nothing to plan.
 pub fn plan_rebalance(catalog: &Catalog) -> Vec<Reassignment> {
-    // A shard and a partition are different work, so each kind is evened out by itself.
-    let (shards, partitions): (Vec<_>, _) =
-        catalog.units().partition(|(unit, _)| matches!(unit, Unit::Shard(_)));
-    [shards, partitions].iter().flat_map(|units| rebalance(catalog, units)).collect()
+    by_kind(catalog.units()).iter().flat_map(|units| rebalance(catalog, units)).collect()
 }
 
 fn rebalance(catalog: &Catalog, units: &[(Unit, &Placement)]) -> Vec<Reassignment> {
@@ -97,9 +121,7 @@ fn rebalance(catalog: &Catalog, units: &[(Unit, &Placement)]) -> Vec<Reassignmen
                 scales.edit(target, |target| target[index] = heir);
             }
         }
-        if topic_of(catalog, *unit).is_none_or(|topic| topic.default_replication) {
-            scales.widen(target, REPLICAS_DEFAULT);
-        }
+        scales.widen(target, width_wanted(catalog, *unit));
     }
     level(&mut scales, &mut targets, |weight| weight.replicas, move_replica);
     level(&mut scales, &mut targets, |weight| weight.leaders, move_leader);

@@ -95,7 +95,7 @@ impl Shard {
             tickets: 0,
         };
         let cluster = ClusterId::default();
-        let identity = Identity { cluster, generation: 1, epoch_base: 0, has_store: true };
+        let identity = Identity { cluster, generation: 1, has_store: true };
         let host = String::new();
         let node =
             Node { host, port: 1, incarnation: 1, draining: false, rack: None, peer_address: None };

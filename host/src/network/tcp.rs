@@ -46,6 +46,7 @@ impl Listener for TcpListener {
 
 fn split(stream: TcpStream) -> io::Result<Connection> {
     stream.set_nodelay(true)?;
+    rustix::net::sockopt::set_socket_keepalive(&stream, true)?;
     let remote = stream.peer_addr()?;
     let (reader, writer) = stream.into_split();
     Ok(Connection { reader: Box::new(reader), writer: Box::new(writer), remote })

@@ -112,6 +112,10 @@ impl Mesh {
         self.cluster.get_or_init(|| cluster);
     }
 
+    pub fn cluster(&self) -> Option<ClusterId> {
+        self.cluster.get().copied()
+    }
+
     pub fn set_service(&self, service: Weak<dyn Service>) {
         self.service.get_or_init(|| service);
     }
@@ -199,7 +203,8 @@ impl Mesh {
         self.session(id, |session| session.since)
     }
 
-    pub(crate) fn watch(&self) -> watch::Receiver<()> {
+    /// Fires when a peer comes or goes.
+    pub fn watch(&self) -> watch::Receiver<()> {
         self.changes.subscribe()
     }
 

@@ -10,7 +10,7 @@ use bytes::Bytes;
 use esker_log::{Checkpoint, Log, Sequence};
 use esker_segment::batch::Header;
 use esker_segment::envelope::{pack, unpack};
-use esker_segment::{Entry, Payload, Position};
+use esker_segment::{Entry, Offset, Payload, Position};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, oneshot};
 
@@ -39,6 +39,8 @@ pub struct State {
     pub purged: Position,
     /// Where a snapshot sets a follower down.
     pub base: Position,
+    /// How far the records were said to be safe elsewhere. It may lie inside the batch at `base`.
+    pub released: Offset,
     pub applied: Position,
     pub memberships: Vec<(EntryId, Members)>,
     /// The last entry that the machine reflects.
@@ -126,6 +128,7 @@ impl Core {
             vote,
             purged: base,
             base,
+            released: base.offset,
             applied,
             memberships,
             through,

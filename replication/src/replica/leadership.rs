@@ -90,7 +90,7 @@ impl Leadership {
         let wanted: BTreeSet<_> = voters.iter().chain(&goal.learners).copied().collect();
         let (missing, spare) = (&wanted - &members.all(), &members.learners - &wanted);
         match &members.voters[..] {
-            _ if voters.is_empty() => None,
+            _ if voters.is_empty() || goal.provisional => None,
             // The last leader left a change half done.
             [_, new] => Some(Change::SetVoters(new.clone())),
             _ if !missing.is_empty() => Some(Change::AddLearners(missing)),
@@ -117,7 +117,7 @@ mod tests {
     fn a_replacement_learns_before_it_votes() {
         let now = Instant::now();
         let mut leadership = Leadership::new(Term(2), now);
-        let goal = Goal { voters: ids(&[1, 2, 4]), learners: vec![] };
+        let goal = Goal { voters: ids(&[1, 2, 4]), ..Goal::default() };
         let mut members = Members { voters: vec![ids(&[1, 2, 3])], learners: ids(&[]) };
         let mut next = |members: &Members, held_by_four| {
             let seen = [(1, true, 9), (2, true, 9), (3, false, 5), (4, true, held_by_four)];

@@ -13,7 +13,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use esker_log::{Journal, Log, Sequence};
+use esker_log::{Checkpoint, Journal, Log, Sequence, Vote};
+use esker_segment::envelope::pack;
 use esker_segment::{Entry, Offset, Payload, Position, Term};
 use futures::FutureExt;
 use openraft::async_runtime::WatchReceiver;
@@ -22,7 +23,7 @@ use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use tokio::sync::{oneshot, watch};
 
 use self::core::{Core, synced};
-use crate::marker::{Marker, Members};
+use crate::marker::{EntryId, Image, Marker, Members};
 use crate::mesh::Dialer;
 use crate::raft::{self, Content, Proposal, Raft};
 use crate::{GroupId, Machine, Mesh, ReplicaId};
@@ -46,6 +47,34 @@ pub struct Goal {
     /// The first is the preferred leader.
     pub voters: Vec<ReplicaId>,
     pub learners: Vec<ReplicaId>,
+    /// It may be out of date, so it ranks candidates and changes no members.
+    pub provisional: bool,
+}
+
+/// How a log begins, if it has no entry yet.
+#[derive(Clone, Debug, Default)]
+pub struct Founding {
+    /// A replica that is not among them waits for a leader to take it in.
+    pub voters: Vec<ReplicaId>,
+    /// The term and offset to go on from, and the machine's state there.
+    pub origin: Option<(Term, Offset, Bytes)>,
+}
+
+impl Founding {
+    async fn begin(self, log: &mut Log, policy: Policy) -> io::Result<()> {
+        let members =
+            Members { voters: vec![self.voters.into_iter().collect()], ..Members::default() };
+        let Some((term, offset, machine)) = self.origin else {
+            let payload = Payload::Marker(Marker::Members(members).encode());
+            return log.append(&[Entry { term: Term(0), payload }], policy.segment_bytes);
+        };
+        let (first, base) = (EntryId(term, 0), Position { index: 1, term, offset });
+        let image = Image { memberships: vec![(first, members)], through: Some(first), machine };
+        log.save_vote(Vote { term, candidate: u64::MAX })?;
+        log.save_checkpoint(Checkpoint { base, applied: base, state: pack(&image).into() })?;
+        synced(|done| log.sync_state(done)).await?;
+        log.rebase()
+    }
 }
 
 /// What became of a proposal. Each is told only after a commit.
@@ -104,15 +133,15 @@ pub struct Replica {
 }
 
 impl Replica {
-    /// Opens the group's log, or makes it. A new log starts with `founders` as its voters. With
-    /// none, it waits for a leader to take it in.
+    /// Opens the group's log, or makes it.
     pub async fn open(
         mesh: &Arc<Mesh>,
         journal: &Arc<Journal>,
         group: GroupId,
         machine: Arc<dyn Machine>,
         policy: Policy,
-        founders: &[ReplicaId],
+        goal: Goal,
+        founding: Founding,
     ) -> io::Result<Arc<Replica>> {
         let mut log = Log::open(journal.clone(), &group.directory())?;
         if log.vote().is_some() {
@@ -122,20 +151,14 @@ impl Replica {
             synced(|done| log.sync_state(done)).await?;
             futures::future::try_join_all(entries).await?;
         }
-        if log.end().index == 0 && founders.contains(&mesh.me()) {
-            let members =
-                Members { voters: vec![founders.iter().copied().collect()], ..Members::default() };
-            let payload = Payload::Marker(Marker::Members(members).encode());
-            log.append(&[Entry { term: Term(0), payload }], policy.segment_bytes)?;
+        if log.end().index == 0 && founding.voters.contains(&mesh.me()) {
+            founding.begin(&mut log, policy).await?;
         }
         let core = Arc::new(Core::new(log, machine, policy)?);
         let (store, applier) = (store::Store(core.clone()), Applier(core.clone()));
         let dialer = Dialer { mesh: mesh.clone(), group };
         let raft = Raft::new(mesh.me(), raft::CONFIG.clone(), dialer, store, applier).await;
-        let standing = Standing {
-            goal: Goal { voters: founders.to_vec(), learners: vec![] },
-            ..Standing::default()
-        };
+        let standing = Standing { goal, ..Standing::default() };
         let replica = Arc::new(Replica {
             group,
             mesh: mesh.clone(),
@@ -183,6 +206,17 @@ impl Replica {
     pub fn leading(&self) -> Option<Term> {
         let term = *self.leading.borrow();
         term.filter(|_| self.standing.lock().members.has_quorum(|id| self.mesh.is_fresh(id)))
+    }
+
+    /// Whether another voter could take over from this one.
+    pub fn has_successor(&self) -> bool {
+        let (mesh, standing) = (&self.mesh, self.standing.lock());
+        standing.members.has_quorum(|id| mesh.is_live(id))
+            && standing
+                .members
+                .all()
+                .into_iter()
+                .any(|id| standing.members.is_voter(id) && mesh.is_live(id) && !mesh.is_leaving(id))
     }
 
     /// Follows [`Replica::leading`], a little behind it.
@@ -245,6 +279,11 @@ impl Replica {
         entries.await
     }
 
+    /// Returns once a restart would find all that is applied now, without a leader's help.
+    pub async fn checkpoint(&self) -> io::Result<()> {
+        self.core.checkpoint().await
+    }
+
     pub fn set_goal(&self, goal: Goal) {
         let old = std::mem::replace(&mut self.standing.lock().goal, goal.clone());
         if old != goal {
@@ -267,10 +306,17 @@ impl Replica {
     /// Says that the records below `offset` are safe elsewhere, or expired. From then on a replica
     /// that lacks them gets a snapshot in their place.
     pub async fn release(&self, offset: Offset) -> io::Result<()> {
-        if offset > self.core.state.lock().base.offset {
+        if !self.has_released(offset) {
             self.raise_base(|at| at.offset <= offset).await?;
+            let state = &mut *self.core.state.lock();
+            state.released = offset.min(state.applied.offset);
         }
         Ok(())
+    }
+
+    pub fn has_released(&self, offset: Offset) -> bool {
+        let state = self.core.state.lock();
+        offset <= state.released.max(state.base.offset)
     }
 
     /// Releases the entries before `until`, and removes the sealed segments that end by there. It

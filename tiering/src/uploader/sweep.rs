@@ -67,8 +67,9 @@ pub async fn run(context: &Context, mut requests: mpsc::Receiver<SweepRequest>) 
             () = context.signals.littered.notified() => due = due.min(after(LITTER_DELAY)),
             () = sleep_until(due) => {
                 let kind = if due >= periodic_due { Kind::Periodic } else { Kind::Ends };
-                // With no record there was never an upload.
-                let used = context.partition.view().committed_end.0 > 0;
+                // With no record there was never an upload, unless by the cluster before a restore.
+                let used = context.partition.view().committed_end.0 > 0
+                    || context.bucket().owner.generation > 1;
                 if used && let Err(error) = Box::pin(context.sweep(kind)).await {
                     let partition = context.objects.keys.partition;
                     tracing::debug!(%partition, "no sweep: {error}");

@@ -30,8 +30,9 @@ struct Worker<'a> {
     planner: Planner,
     /// How many objects it has named.
     objects: u64,
-    /// The version last published. Version 0 is empty, and never is.
-    published_version: u64,
+    /// The version last published. Version 0 is empty, so only an heir publishes it: to outrank a
+    /// root of the old cluster's that lands late.
+    published_version: Option<u64>,
     /// What committed edits have dropped, to delete once a root without it is published.
     garbage: Vec<Path>,
     flushes: Vec<Flush>,
@@ -43,7 +44,7 @@ pub async fn run(context: &Context, planner: Planner, mut requests: mpsc::Receiv
         context,
         planner,
         objects: 0,
-        published_version: 0,
+        published_version: (context.bucket().owner.generation == 1).then_some(0),
         garbage: Vec::new(),
         flushes: Vec::new(),
         outage: None,
@@ -232,16 +233,17 @@ impl Worker<'_> {
         let bucket = self.context.bucket();
         let root = partition.view().root;
         let key = |version| bucket.revision(version).key(&objects.keys.roots());
-        if root.version() != self.published_version {
+        if Some(root.version()) != self.published_version {
             let _step = node.steps.acquire().await;
             bucket.publish_root(&key(root.version()), &self.published(&root)).await?;
-            if self.published_version != 0 && self.garbage.len() < 2 * GARBAGE_KEYS_MAX {
-                self.garbage.push(key(self.published_version));
+            let stored = |version: &u64| *version > 0 || bucket.owner.generation > 1;
+            if self.garbage.len() < 2 * GARBAGE_KEYS_MAX {
+                self.garbage.extend(self.published_version.filter(stored).map(key));
             }
             // This also shows that the bucket is still ours, before a flush is told so.
             bucket.delete(self.garbage.clone()).await?;
             self.garbage = Vec::new();
-            self.published_version = root.version();
+            self.published_version = Some(root.version());
         }
         signals.settled.send_replace(Some(Settled { root, objects: self.objects }));
         Ok(())

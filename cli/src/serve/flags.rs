@@ -1,0 +1,160 @@
+//! The flags of `esker serve`. Each is also an `ESKER_*` variable, and a key of the `--config` file.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Result, bail, ensure};
+use bytesize::ByteSize;
+use clap::builder::BoolishValueParser;
+use esker_segment::NodeId;
+use esker_server::Config;
+use esker_tiering::{Store, StoreOptions};
+
+/// The read cache has to hold a few blocks.
+const READ_CACHE_MIN: ByteSize = ByteSize::mib(16);
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A TOML file with any of these flags as keys
+    #[arg(long, env = "ESKER_CONFIG", value_name = "FILE")]
+    pub config: Option<PathBuf>,
+    /// Where the node keeps its logs
+    #[arg(long, env = "ESKER_DATA_DIR", value_name = "DIR", default_value = "./esker-data")]
+    pub data_dir: PathBuf,
+    /// Where to listen for Kafka clients
+    #[arg(long, env = "ESKER_LISTEN", value_name = "HOST:PORT", value_parser = address)]
+    #[arg(default_value = "127.0.0.1:9092")]
+    listen: String,
+    /// Where clients reach the node, if not at --listen
+    #[arg(long, env = "ESKER_ADVERTISE", value_name = "HOST:PORT", value_parser = host_and_port)]
+    advertise: Option<(String, u16)>,
+    /// Where to serve /ready, /health, /metrics and /v1
+    #[arg(long, env = "ESKER_HTTP_LISTEN", value_name = "HOST:PORT", value_parser = address)]
+    #[arg(default_value = "127.0.0.1:9644")]
+    http_listen: String,
+    /// More host names that HTTP requests may be addressed to
+    #[arg(long, env = "ESKER_HTTP_HOSTS", value_name = "NAME,…", value_delimiter = ',')]
+    http_hosts: Vec<String>,
+    /// s3://bucket/prefix, file:///path or none [default: a directory under --data-dir]
+    #[arg(long, env = "ESKER_OBJECT_STORE", value_name = "URL")]
+    object_store: Option<String>,
+    #[command(flatten)]
+    store: crate::store::Options,
+    /// The broker id that clients see
+    #[arg(long, env = "ESKER_NODE_ID", value_name = "N", default_value_t = 1)]
+    #[arg(value_parser = clap::value_parser!(i32).range(0..))]
+    node_id: i32,
+    /// Where to listen for the other nodes
+    #[arg(long, env = "ESKER_PEER_LISTEN", value_name = "HOST:PORT", value_parser = address)]
+    peer_listen: Option<String>,
+    /// Where the other nodes reach this one, if not at --peer-listen
+    #[arg(long, env = "ESKER_PEER_ADVERTISE", value_name = "HOST:PORT", value_parser = address)]
+    peer_advertise: Option<String>,
+    /// The founders' peer addresses
+    #[arg(long, env = "ESKER_SEEDS", value_name = "HOST:PORT,…", value_delimiter = ',')]
+    #[arg(value_parser = address)]
+    seeds: Vec<String>,
+    /// Replicas are spread over racks
+    #[arg(long, env = "ESKER_RACK", value_name = "NAME")]
+    rack: Option<String>,
+    /// Serve consumers from another cluster's bucket, and write nothing to it
+    #[arg(long, env = "ESKER_READ_ONLY", value_parser = BoolishValueParser::new())]
+    read_only: bool,
+    /// Memory for reading from the object store
+    #[arg(long, env = "ESKER_READ_CACHE", value_name = "SIZE", default_value = "256MiB")]
+    read_cache: ByteSize,
+    /// The most that the logs may take [default: the free space]
+    #[arg(long, env = "ESKER_DISK_LIMIT", value_name = "SIZE")]
+    disk_limit: Option<ByteSize>,
+    /// How long a new group waits for more members
+    #[arg(long, env = "ESKER_GROUP_INITIAL_REBALANCE_DELAY", value_name = "TIME")]
+    #[arg(default_value = "3s", value_parser = humantime::parse_duration)]
+    group_initial_rebalance_delay: Duration,
+    /// Add series for each partition to /metrics
+    #[arg(long, env = "ESKER_PARTITION_METRICS", value_parser = BoolishValueParser::new())]
+    partition_metrics: bool,
+    /// What to log besides warnings: info or debug
+    #[arg(long, env = "ESKER_LOG", value_name = "LEVEL")]
+    pub log: Option<String>,
+}
+
+fn host_and_port(text: &str) -> Result<(String, u16), &'static str> {
+    let (host, port) = text.trim().rsplit_once(':').unwrap_or_default();
+    let port = port.parse().ok().filter(|_| !host.is_empty() && !host.contains('/'));
+    Ok((
+        host.trim_matches(['[', ']']).to_owned(),
+        port.ok_or("write host:port, such as 127.0.0.1:9092")?,
+    ))
+}
+
+fn address(text: &str) -> Result<String, &'static str> {
+    host_and_port(text).map(|_| text.trim().to_owned())
+}
+
+impl Args {
+    /// Refuses flags that don't go together, before anything is made.
+    pub fn check(&self) -> Result<()> {
+        let (store, has_peers) = (self.object_store.as_deref(), self.peer_listen.is_some());
+        ensure!(
+            has_peers || (self.seeds.is_empty() && self.peer_advertise.is_none()),
+            "a node of a cluster has to listen for the others: add --peer-listen"
+        );
+        ensure!(
+            !(has_peers && self.read_only),
+            "a --read-only node stands alone: leave out --peer-listen"
+        );
+        ensure!(
+            !self.read_only || store.is_some_and(|url| url != "none"),
+            "a --read-only node serves another cluster's bucket: name it with --object-store"
+        );
+        ensure!(
+            !has_peers || store.is_some(),
+            "the nodes of a cluster share one store: name it with --object-store, after copying \
+             {} there if this node has run alone",
+            self.default_store().display()
+        );
+        ensure!(
+            self.read_cache >= READ_CACHE_MIN,
+            "--read-cache is too small: give it at least {READ_CACHE_MIN}"
+        );
+        Ok(())
+    }
+
+    fn default_store(&self) -> PathBuf {
+        self.data_dir.join("objects")
+    }
+
+    pub async fn into_config(self) -> Result<Config> {
+        let options = StoreOptions::from(self.store.clone());
+        let is_plain = [&options.storage_class, &options.encryption, &options.kms_key]
+            .iter()
+            .all(|it| it.is_none());
+        let store = match self.object_store.as_deref() {
+            None | Some("none") if !is_plain => {
+                bail!("storage class and encryption need an s3:// --object-store")
+            }
+            None => Some(Store::directory(self.default_store())?),
+            Some("none") => None,
+            Some(url) if self.read_only => Some(Store::open_existing(url).await?),
+            Some(url) => Some(Store::open(url, &options).await?),
+        };
+        Ok(Config {
+            data_directory: std::path::absolute(self.data_dir)?,
+            node_id: NodeId(self.node_id),
+            rack: self.rack.filter(|rack| !rack.is_empty()),
+            listen: self.listen,
+            advertise: self.advertise,
+            http_listen: self.http_listen,
+            http_hosts: self.http_hosts,
+            peer_listen: self.peer_listen,
+            peer_advertise: self.peer_advertise,
+            seeds: self.seeds,
+            store,
+            read_only: self.read_only,
+            read_cache_bytes: self.read_cache.0,
+            disk_limit_bytes: self.disk_limit.map(|limit| limit.0),
+            group_initial_rebalance_delay: self.group_initial_rebalance_delay,
+            partition_metrics: self.partition_metrics,
+        })
+    }
+}

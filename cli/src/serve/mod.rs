@@ -1,0 +1,85 @@
+//! `esker serve`
+
+mod file;
+mod flags;
+
+use std::fs::{self, File, TryLockError};
+use std::io::IsTerminal;
+use std::path::Path;
+
+use anyhow::{Context, Result, bail};
+use esker_server::{Addresses, Host};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tokio::runtime::{Builder, Runtime};
+use tokio::signal::unix::{SignalKind, signal};
+use tracing_subscriber::EnvFilter;
+
+pub use file::with_defaults_from;
+pub use flags::Args;
+
+use crate::output::say;
+
+pub fn run(args: Args) -> Result<()> {
+    let filter = format!("warn,openraft=off,aws=error,{}", args.log.as_deref().unwrap_or_default());
+    let filter =
+        EnvFilter::try_new(filter).context("--log takes a level, such as info or debug")?;
+    let logs = tracing_subscriber::fmt().with_env_filter(filter).with_target(false);
+    logs.with_ansi(std::io::stderr().is_terminal()).with_writer(std::io::stderr).init();
+
+    // Every segment and every client takes a descriptor.
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).ok();
+
+    let (foreground, background) = (runtime("esker")?, runtime("esker-store")?);
+    let served = foreground.block_on(async {
+        let mut terminate = signal(SignalKind::terminate())?;
+        let mut interrupt = signal(SignalKind::interrupt())?;
+        let stop = async move {
+            tokio::select! {
+                _ = terminate.recv() => {}
+                _ = interrupt.recv() => {}
+            }
+        };
+        args.check()?;
+        let _lock = lock(&args.data_dir)?;
+        let config = background.spawn(args.into_config()).await??;
+        let ready = |Addresses { kafka, http }| {
+            _ = say(format_args!("esker is ready: kafka {kafka}, http {http}"))
+        };
+        Ok(esker_server::serve(config, Host::system(background.handle().clone()), ready, stop)
+            .await?)
+    });
+    // What has to be durable is. A request to the store may be hanging.
+    std::mem::forget((foreground, background));
+    served
+}
+
+/// Requests and the store each get half of the cores. The rest of the work is the kernel's.
+fn runtime(name: &str) -> Result<Runtime> {
+    let workers = std::thread::available_parallelism().map_or(1, |cores| cores.get().div_ceil(2));
+    Ok(Builder::new_multi_thread()
+        .worker_threads(workers)
+        .thread_name(name)
+        .enable_all()
+        .build()?)
+}
+
+/// Makes the data directory if need be, and holds it for as long as the result lives.
+pub fn lock(directory: &Path) -> Result<File> {
+    let place = directory.display();
+    let opened = fs::create_dir_all(directory).and_then(|()| {
+        File::open(directory.join(".."))?.sync_all()?;
+        File::create(directory.join("lock"))
+    });
+    match opened.map_err(TryLockError::Error).and_then(|file| file.try_lock().map(|()| file)) {
+        Ok(file) => Ok(file),
+        Err(TryLockError::WouldBlock) => {
+            bail!(
+                "{place} is in use by another esker: stop that one, or name another with --data-dir"
+            )
+        }
+        Err(TryLockError::Error(error)) => {
+            bail!("can't write to {place} ({error}): name another directory with --data-dir")
+        }
+    }
+}

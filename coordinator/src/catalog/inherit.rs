@@ -1,0 +1,52 @@
+//! Taking over another cluster's topics: as its heir after a restore, or only to read them.
+
+use std::sync::Arc;
+
+use esker_segment::NodeId;
+
+use super::topic_commands::width;
+use super::{Catalog, Edit, Edits, Identity, Node, Placement, SHARDS, Topic, Topics};
+use crate::Refusal;
+
+/// The old cluster may have gone on for a while after the last catalog that it published.
+const LEAP: u32 = u32::MAX;
+
+impl Catalog {
+    /// The catalog of a restored cluster, which starts as one node and widens as others join.
+    pub fn inherited(&self, identity: Identity, id: NodeId, node: Node) -> Catalog {
+        let founders = vec![(id, node.incarnation)];
+        let alone = Placement { founders, ..Placement::settled(vec![id]) };
+        let topics = self.topics.iter().map(|topic| {
+            let chosen = width(topic).max(topic.restored_width.unwrap_or(1));
+            let restored_width = (!topic.default_replication).then_some(chosen);
+            Arc::new(Topic { restored_width, ..topic.placed(&alone) })
+        });
+        Catalog {
+            version: self.version.saturating_add(LEAP.into()),
+            identity: Some(identity),
+            topics: topics.collect::<Vec<_>>().into(),
+            nodes: [(id, node)].into(),
+            removed: [].into(),
+            deleted: self.deleted.clone(),
+            shards: vec![alone; SHARDS.into()],
+            next_producer_id: self.next_producer_id.saturating_add(LEAP.into()),
+        }
+    }
+
+    pub(super) fn follow(&self, topics: &Topics, node: NodeId) -> Result<Edits, Refusal> {
+        self.node(node)?;
+        let alone = Placement::settled(vec![node]);
+        let wanted = topics.iter().map(|topic| Arc::new(topic.placed(&alone)));
+        let wanted = Topics::from(wanted.collect::<Vec<_>>());
+        let stale = self.topics.iter().filter(|old| wanted.by_id(old.id) != Some(old));
+        let fresh = wanted.iter().filter(|new| self.topics.by_id(new.id) != Some(new));
+        let dropped = stale.map(|old| Edit::DropTopic(old.id));
+        Ok(dropped.chain(fresh.map(|new| Edit::AddTopic(Topic::clone(new)))).collect())
+    }
+}
+
+impl Topic {
+    fn placed(&self, placement: &Placement) -> Topic {
+        Topic { partitions: vec![placement.clone(); self.partitions.len()], ..self.clone() }
+    }
+}

@@ -1,0 +1,198 @@
+//! DescribeConfigs, AlterConfigs and IncrementalAlterConfigs. A broker's settings are read-only.
+
+use std::collections::BTreeSet;
+
+use esker_coordinator::catalog::{Catalog, Command, REPLICAS_DEFAULT};
+use esker_coordinator::settings::{Alteration, ConfigType, Described, Operation};
+use kafka_protocol::ResponseError;
+use kafka_protocol::messages::describe_configs_request::DescribeConfigsResource;
+use kafka_protocol::messages::describe_configs_response::{
+    DescribeConfigsResourceResult, DescribeConfigsResult, DescribeConfigsSynonym,
+};
+use kafka_protocol::messages::{
+    AlterConfigsRequest, AlterConfigsResponse, DescribeConfigsRequest, DescribeConfigsResponse,
+    IncrementalAlterConfigsRequest, IncrementalAlterConfigsResponse, alter_configs_response,
+    incremental_alter_configs_response,
+};
+
+use super::topics::{Named, repeated};
+use super::{Caller, Problem, metadata, text, verdict};
+use crate::node::Node;
+
+const TOPIC: i8 = 2;
+const BROKER: i8 = 4;
+const SOURCE_STATIC: i8 = 4;
+
+fn unknown_kind() -> Problem {
+    Problem::new(ResponseError::InvalidRequest, "Only topics and brokers have settings.")
+}
+
+pub async fn describe(
+    node: &Node,
+    _: &Caller,
+    request: DescribeConfigsRequest,
+) -> DescribeConfigsResponse {
+    let (catalog, mut seen) = (node.catalog(), BTreeSet::new());
+    let distinct =
+        request.resources.iter().filter(|it| seen.insert((it.resource_type, &it.resource_name)));
+    let results = distinct.map(|resource| {
+        let settings = settings_of(node, &catalog, resource, &request);
+        let (code, message) = verdict(&settings);
+        let mut settings = settings.unwrap_or_default();
+        if let Some(keys) = resource.configuration_keys.as_ref().filter(|keys| !keys.is_empty()) {
+            settings.retain(|setting| keys.contains(&setting.name));
+        }
+        DescribeConfigsResult::default()
+            .with_resource_type(resource.resource_type)
+            .with_resource_name(resource.resource_name.clone())
+            .with_error_code(code)
+            .with_error_message(message)
+            .with_configs(settings)
+    });
+    DescribeConfigsResponse::default().with_results(results.collect())
+}
+
+fn settings_of(
+    node: &Node,
+    catalog: &Catalog,
+    resource: &DescribeConfigsResource,
+    request: &DescribeConfigsRequest,
+) -> Result<Vec<DescribeConfigsResourceResult>, Problem> {
+    let row = |name: &str, value: &str, source, kind: ConfigType| {
+        let row = DescribeConfigsResourceResult::default()
+            .with_name(text(name))
+            .with_value(Some(text(value)));
+        row.with_config_source(source).with_config_type(kind as i8).with_documentation(None)
+    };
+    match (resource.resource_type, resource.resource_name.as_str()) {
+        (TOPIC, name) => {
+            let rows = metadata::by_name(node, catalog, name)?
+                .overrides
+                .describe(catalog.has_store())
+                .map(|it| {
+                    let given = it.overridden.then_some((it.value, Described::SOURCE_TOPIC));
+                    let layers = given.into_iter().chain([(it.default, Described::SOURCE_DEFAULT)]);
+                    let synonyms =
+                        layers.filter(|_| request.include_synonyms).map(|(value, source)| {
+                            let synonym =
+                                DescribeConfigsSynonym::default().with_name(text(it.setting.name));
+                            synonym.with_value(Some(text(value))).with_source(source)
+                        });
+                    row(it.setting.name, it.value, it.source(), it.setting.config_type)
+                        .with_synonyms(synonyms.collect())
+                        .with_documentation(
+                            request.include_documentation.then(|| text(it.setting.doc)),
+                        )
+                });
+            Ok(rows.collect())
+        }
+        // The cluster-wide defaults, of which none is set.
+        (BROKER, "") => Ok(Vec::new()),
+        (BROKER, id) if id == node.id().to_string() => {
+            let width =
+                catalog.nodes.values().filter(|it| !it.draining).count().min(REPLICAS_DEFAULT);
+            let delay_ms = node.config.group_initial_rebalance_delay.as_millis();
+            let rows = [
+                (
+                    "auto.create.topics.enable",
+                    (!node.config.read_only).to_string(),
+                    ConfigType::Boolean,
+                ),
+                ("default.replication.factor", width.to_string(), ConfigType::Int),
+                ("group.initial.rebalance.delay.ms", delay_ms.to_string(), ConfigType::Int),
+                ("node.id", id.to_owned(), ConfigType::Int),
+                ("num.partitions", 1.to_string(), ConfigType::Int),
+            ];
+            Ok(rows
+                .map(|(name, value, kind)| {
+                    row(name, &value, SOURCE_STATIC, kind).with_read_only(true)
+                })
+                .into())
+        }
+        (BROKER, _) => Err(Problem::new(
+            ResponseError::InvalidRequest,
+            format!("This is broker {}.", node.id()),
+        )),
+        _ => Err(unknown_kind()),
+    }
+}
+
+/// The two APIs differ only in their types, and in how they list changes.
+macro_rules! altering {
+    ($name:ident($request:ty) -> $response:ty, $module:ident, replace: $replace:expr, $alteration:expr) => {
+        pub async fn $name(node: &Node, _: &Caller, request: $request) -> $response {
+            let repeated =
+                repeated(request.resources.iter().map(|it| (it.resource_type, &it.resource_name)));
+            let mut response = <$response>::default();
+            for resource in &request.resources {
+                let key = (resource.resource_type, &resource.resource_name);
+                let alterations: Result<_, Problem> = match repeated.contains(&key) {
+                    true => Err(Problem::new(
+                        ResponseError::InvalidRequest,
+                        "The resource is named twice.",
+                    )),
+                    false => resource.configs.iter().map($alteration).collect(),
+                };
+                let changed =
+                    change(node, (key.0, key.1), $replace, alterations, request.validate_only)
+                        .await;
+                let (code, message) = verdict(&changed);
+                let answer =
+                    $module::AlterConfigsResourceResponse::default().with_resource_type(key.0);
+                let answer = answer.with_resource_name(key.1.clone()).with_error_code(code);
+                response.responses.push(answer.with_error_message(message));
+            }
+            response
+        }
+    };
+}
+
+altering! {
+    replace(AlterConfigsRequest) -> AlterConfigsResponse, alter_configs_response, replace: true,
+    |it| Ok(Alteration::set(&it.name, it.value.as_deref()))
+}
+
+altering! {
+    alter(IncrementalAlterConfigsRequest) -> IncrementalAlterConfigsResponse,
+    incremental_alter_configs_response, replace: false,
+    |it| {
+        let operation = Operation::try_from(it.config_operation)?;
+        Ok(Alteration { operation, ..Alteration::set(&it.name, it.value.as_deref()) })
+    }
+}
+
+async fn change(
+    node: &Node,
+    (kind, name): (i8, &str),
+    replace: bool,
+    alterations: Result<Vec<Alteration>, Problem>,
+    dry_run: bool,
+) -> Result<(), Problem> {
+    let alterations = alterations?;
+    if let Some(null) =
+        alterations.iter().find(|it| it.value.is_none() && it.operation != Operation::Delete)
+    {
+        return Err(Problem::new(
+            ResponseError::InvalidRequest,
+            format!("{} needs a value, not null.", null.name),
+        ));
+    }
+    match kind {
+        TOPIC => {
+            let topic = node.topic(&node.catalog(), Named::Name(name))?.id;
+            node.change(Command::AlterSettings { topic, replace, alterations }, dry_run)
+                .await
+                .map(drop)
+        }
+        // Kafka's reassignment tool deletes throttles that it never set.
+        BROKER => match alterations.iter().find(|it| it.operation != Operation::Delete) {
+            None => Ok(()),
+            Some(it) => {
+                let message =
+                    format!("{:.100} can't be set: a node is configured by its flags.", it.name);
+                Err(Problem::new(ResponseError::InvalidConfig, message))
+            }
+        },
+        _ => Err(unknown_kind()),
+    }
+}

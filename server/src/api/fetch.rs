@@ -1,0 +1,239 @@
+//! Fetch. There are no fetch sessions, and only consumers fetch.
+//!
+//! A read from the bucket that is still under way at the deadline gives no records and no error.
+//! It goes on, and the next fetch finds its result.
+
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use esker_coordinator::catalog::Catalog;
+use esker_host::network::Chunk;
+use esker_protocol::Responder;
+use esker_protocol::fetch::{self, Payload, Response, Topic};
+use esker_segment::{NodeId, Offset};
+use futures::FutureExt;
+use futures::future::{BoxFuture, MaybeDone, maybe_done};
+use kafka_protocol::ResponseError;
+use kafka_protocol::messages::FetchRequest;
+use kafka_protocol::messages::fetch_request::FetchPartition;
+use tokio::sync::Notify;
+use tokio::time::{Instant, timeout_at};
+
+use super::topics::Named;
+use crate::node::Node;
+use crate::partition::{Bounds, Partition, Read, Records, check_epoch};
+
+/// Kafka's `fetch.max.bytes`.
+const RESPONSE_BYTES_MAX: usize = 55 << 20;
+/// The first version whose clients may read from a follower.
+const FOLLOWER_VERSION: i16 = 11;
+
+type Remote = MaybeDone<BoxFuture<'static, Result<Vec<Records>, ResponseError>>>;
+
+/// One partition of a request.
+struct Slot<'a> {
+    asked: &'a FetchPartition,
+    partition: Result<Arc<Partition>, ResponseError>,
+    /// The leader has made sure that it still is, which an OFFSET_OUT_OF_RANGE must wait for.
+    is_confirmed: bool,
+    remote: Option<Remote>,
+    answer: Answer,
+}
+
+#[derive(Default)]
+struct Answer {
+    bounds: Option<Bounds>,
+    records: Vec<Records>,
+    error: Option<ResponseError>,
+    redirect: Option<NodeId>,
+}
+
+pub async fn handle(node: Arc<Node>, responder: Responder, request: FetchRequest) -> Vec<Chunk> {
+    let response = match request.session_epoch {
+        1.. => {
+            Response { error_code: ResponseError::FetchSessionIdNotFound.code(), topics: vec![] }
+        }
+        _ => Response { error_code: 0, topics: respond(&node, responder.version, &request).await },
+    };
+    let chunks = responder.encode_fetch(response).into_iter().map(|chunk| match chunk {
+        fetch::Chunk::Bytes(bytes) => Chunk::Memory(bytes),
+        fetch::Chunk::Records(Records(chunk)) => chunk,
+    });
+    chunks.collect()
+}
+
+async fn respond(node: &Node, version: i16, request: &FetchRequest) -> Vec<Topic<Records>> {
+    let deadline = Instant::now() + Duration::from_millis(request.max_wait_ms.max(0) as u64);
+    let catalog = node.catalog();
+    let slots = request.topics.iter().flat_map(|topic| {
+        let named =
+            if version >= 13 { Named::Id(topic.topic_id) } else { Named::Name(&topic.topic) };
+        let catalog = &catalog;
+        topic.partitions.iter().map(move |asked| {
+            let partition = node.partition(catalog, named, asked.partition);
+            Slot { asked, partition, is_confirmed: false, remote: None, answer: Answer::default() }
+        })
+    });
+    let mut slots: Vec<_> = slots.collect();
+    drop(catalog);
+
+    let (mut news, mut is_late) = (None, false);
+    loop {
+        let size_bytes = gather(node, version, request, &mut slots).await;
+        let is_final = |slot: &Slot| slot.answer.error.is_some() || slot.answer.redirect.is_some();
+        if is_late
+            || size_bytes >= request.min_bytes.max(0) as usize
+            || slots.is_empty()
+            || slots.iter().any(is_final)
+        {
+            node.metrics.fetched_bytes.inc_by(size_bytes as u64);
+            break;
+        }
+        // Watching costs a lock for each partition, so it begins only now, and is followed by one
+        // more look.
+        let Some(news): Option<&Arc<Notify>> = news.as_ref() else {
+            let watcher = news.insert(Arc::default());
+            slots.iter().flat_map(|slot| &slot.partition).for_each(|it| it.ledger.watch(watcher));
+            continue;
+        };
+        let arrival = std::future::poll_fn(|context| poll_remotes(&mut slots, context));
+        let notified = std::pin::pin!(news.notified());
+        let change = futures::future::select(notified, arrival).map(drop);
+        is_late = Instant::now() >= deadline || timeout_at(deadline, change).await.is_err();
+    }
+
+    let mut slots = slots.into_iter();
+    let topics = request.topics.iter().map(|topic| {
+        let partitions = slots.by_ref().take(topic.partitions.len());
+        let partitions = partitions.map(|slot| slot.finish(request.isolation_level == 1)).collect();
+        Topic { name: topic.topic.clone(), id: topic.topic_id, partitions }
+    });
+    topics.collect()
+}
+
+/// Is ready when a read from the bucket ends.
+fn poll_remotes(slots: &mut [Slot], context: &mut Context) -> Poll<()> {
+    let remotes = slots.iter_mut().filter_map(|slot| slot.remote.as_mut());
+    let mut waiting = remotes.filter(|remote| matches!(remote, MaybeDone::Future(_)));
+    if waiting.any(|remote| remote.poll_unpin(context).is_ready()) {
+        Poll::Ready(())
+    } else {
+        Poll::Pending
+    }
+}
+
+/// Fills in every slot's answer as things stand, and returns the size of their records.
+async fn gather(
+    node: &Node,
+    version: i16,
+    request: &FetchRequest,
+    slots: &mut [Slot<'_>],
+) -> usize {
+    let room_bytes = (request.max_bytes.max(0) as usize).min(RESPONSE_BYTES_MAX);
+    let mut size_bytes = 0;
+    for slot in slots {
+        slot.answer = Answer::default();
+        let limit = room_bytes
+            .saturating_sub(size_bytes)
+            .min(slot.asked.partition_max_bytes.max(0) as usize);
+        if let Err(error) = slot.read(node, version, &request.rack_id, limit, size_bytes == 0).await
+        {
+            slot.answer = Answer { error: Some(error), ..Answer::default() };
+        }
+        size_bytes += slot.answer.records.iter().map(Payload::size_bytes).sum::<usize>();
+    }
+    size_bytes
+}
+
+impl Slot<'_> {
+    async fn read(
+        &mut self,
+        node: &Node,
+        version: i16,
+        rack: &str,
+        limit: usize,
+        is_first: bool,
+    ) -> Result<(), ResponseError> {
+        let partition = self.partition.as_ref().map_err(|error| *error)?;
+        let (offset, epoch) = (Offset(self.asked.fetch_offset), self.asked.current_leader_epoch);
+        let leads = match partition.check_leader(epoch) {
+            Err(ResponseError::NotLeaderOrFollower) if version >= FOLLOWER_VERSION => {
+                check_follower(node, partition, epoch).map(|()| false)?
+            }
+            checked => checked.map(|()| true)?,
+        };
+        let redirect = (leads && !rack.is_empty())
+            .then(|| nearest(node, &node.catalog(), partition, rack))
+            .flatten();
+        let (limit, is_first) = if redirect.is_some() { (0, false) } else { (limit, is_first) };
+        let (bounds, read) = loop {
+            match partition.read(offset, limit, is_first) {
+                (bounds, Ok(Read::Outside))
+                    if offset > bounds.high_watermark && !self.is_confirmed =>
+                {
+                    // A follower can't tell a wrong offset from one that it has yet to hear of.
+                    leads.then_some(()).ok_or(ResponseError::NotLeaderOrFollower)?;
+                    partition.confirm().await?;
+                    self.is_confirmed = true;
+                }
+                (bounds, read) => break (bounds, read?),
+            }
+        };
+        let records = match read {
+            Read::Outside => return Err(ResponseError::OffsetOutOfRange),
+            Read::Local(records) => records,
+            Read::Remote(read) => {
+                let remote = self.remote.get_or_insert_with(|| maybe_done(read));
+                remote.now_or_never();
+                match remote {
+                    MaybeDone::Done(Err(error)) => return Err(*error),
+                    MaybeDone::Done(Ok(runs))
+                        if is_first
+                            || runs.iter().map(Payload::size_bytes).sum::<usize>() <= limit =>
+                    {
+                        runs.iter().map(|run| Records(run.0.clone())).collect()
+                    }
+                    _ => Vec::new(),
+                }
+            }
+        };
+        self.answer = Answer { bounds: Some(bounds), records, error: None, redirect };
+        Ok(())
+    }
+
+    fn finish(self, read_committed: bool) -> fetch::Partition<Records> {
+        let Answer { bounds, records, error, redirect } = self.answer;
+        let (log_start, end) = bounds.map_or((-1, -1), |it| (it.log_start.0, it.high_watermark.0));
+        fetch::Partition {
+            index: self.asked.partition,
+            error_code: error.map_or(0, |error| error.code()),
+            high_watermark: end,
+            last_stable_offset: end,
+            log_start_offset: log_start,
+            read_committed: read_committed && error.is_none(),
+            preferred_read_replica: redirect.map_or(-1, |node| node.0),
+            records,
+        }
+    }
+}
+
+/// A follower serves only while a leader counts it as in sync.
+fn check_follower(node: &Node, partition: &Partition, epoch: i32) -> Result<(), ResponseError> {
+    let leader = node
+        .leader(partition.id)
+        .filter(|it| it.node != node.id() && it.in_sync.contains(&node.id()));
+    let is_open = node.replicas.partition(partition.id).is_some();
+    check_epoch(leader.filter(|_| is_open).ok_or(ResponseError::NotLeaderOrFollower)?.term, epoch)
+}
+
+/// An in-sync follower in the consumer's rack, unless the leader is there too.
+fn nearest(node: &Node, catalog: &Catalog, partition: &Partition, rack: &str) -> Option<NodeId> {
+    let is_near =
+        |id: &NodeId| catalog.nodes.get(id).is_some_and(|it| it.rack.as_deref() == Some(rack));
+    node.leader(partition.id)
+        .filter(|leader| !is_near(&leader.node))?
+        .in_sync
+        .into_iter()
+        .find(is_near)
+}

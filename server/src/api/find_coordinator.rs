@@ -1,0 +1,59 @@
+//! FindCoordinator. A group's coordinator is the leader of its shard.
+
+use esker_coordinator::catalog::shard_of;
+use esker_replication::GroupId;
+use kafka_protocol::ResponseError;
+use kafka_protocol::messages::find_coordinator_response::Coordinator;
+use kafka_protocol::messages::{BrokerId, FindCoordinatorRequest, FindCoordinatorResponse};
+
+use super::{Caller, Problem, text, verdict};
+use crate::node::Node;
+
+const GROUP: i8 = 0;
+
+pub async fn handle(
+    node: &Node,
+    caller: &Caller,
+    request: FindCoordinatorRequest,
+) -> FindCoordinatorResponse {
+    let catalog = node.catalog();
+    let locate = |key: &str| {
+        if request.key_type != GROUP {
+            return Err(Problem::new(
+                ResponseError::InvalidRequest,
+                "Esker has no transactions or share groups.",
+            ));
+        }
+        let leader =
+            node.mesh.leader(GroupId::Shard(shard_of(key) as u16)).map(|leader| leader.node);
+        let entry = node.live_nodes(&catalog).find(|(id, _)| Some(*id) == leader);
+        Ok(entry.ok_or(ResponseError::CoordinatorNotAvailable)?)
+    };
+    let find = |key: &str| {
+        let found = locate(key);
+        let (code, message) = verdict(&found);
+        let answer = Coordinator::default()
+            .with_key(text(key))
+            .with_error_code(code)
+            .with_error_message(message);
+        match found {
+            Ok((id, entry)) => answer
+                .with_node_id(id.0.into())
+                .with_host(text(&entry.host))
+                .with_port(entry.port.into()),
+            Err(_) => answer.with_node_id(BrokerId(-1)).with_port(-1),
+        }
+    };
+    let response = FindCoordinatorResponse::default();
+    if caller.version >= 4 {
+        return response
+            .with_coordinators(request.coordinator_keys.iter().map(|key| find(key)).collect());
+    }
+    let Coordinator { node_id, host, port, error_code, error_message, .. } = find(&request.key);
+    response
+        .with_node_id(node_id)
+        .with_host(host)
+        .with_port(port)
+        .with_error_code(error_code)
+        .with_error_message(error_message)
+}

@@ -1,0 +1,42 @@
+//! InitProducerId, for idempotent producers. Each node takes ids from the catalog in blocks.
+
+use esker_coordinator::catalog::{Applied, Command};
+use kafka_protocol::ResponseError;
+use kafka_protocol::messages::{InitProducerIdRequest, InitProducerIdResponse};
+
+use super::Caller;
+use crate::node::Node;
+
+const BLOCK: u32 = 10_000;
+
+pub async fn handle(
+    node: &Node,
+    _: &Caller,
+    request: InitProducerIdRequest,
+) -> InitProducerIdResponse {
+    let is_half_named = (request.producer_id.0 == -1) != (request.producer_epoch == -1);
+    let id = match request.transactional_id {
+        None if !is_half_named => next_id(node).await,
+        _ => Err(ResponseError::InvalidRequest),
+    };
+    match id {
+        Ok(id) => InitProducerIdResponse::default().with_producer_id(id.into()),
+        Err(error) => {
+            InitProducerIdResponse::default().with_error_code(error.code()).with_producer_epoch(-1)
+        }
+    }
+}
+
+async fn next_id(node: &Node) -> Result<i64, ResponseError> {
+    let unavailable = ResponseError::CoordinatorLoadInProgress;
+    // Without a catalog leader, each in the queue would otherwise wait out its own time limit.
+    let turn = tokio::time::timeout(std::time::Duration::from_secs(2), node.producer_ids.lock());
+    let mut ids = turn.await.map_err(|_| unavailable)?;
+    if ids.is_empty()
+        && let Ok(Applied::ProducerIds(block)) =
+            node.cluster.submit(&Command::AllocateProducerIds { count: BLOCK }).await
+    {
+        *ids = block;
+    }
+    ids.next().ok_or(unavailable)
+}

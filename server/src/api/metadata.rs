@@ -1,0 +1,211 @@
+//! Metadata and DescribeTopicPartitions. Every node names itself as the controller, since any of
+//! them takes changes.
+
+use std::collections::BTreeSet;
+
+use esker_coordinator::catalog::{Catalog, Layout, Placement, Topic};
+use esker_coordinator::topic_name;
+use esker_segment::{NodeId, PartitionId};
+use kafka_protocol::ResponseError;
+use kafka_protocol::messages::describe_topic_partitions_response::{
+    Cursor, DescribeTopicPartitionsResponsePartition, DescribeTopicPartitionsResponseTopic,
+};
+use kafka_protocol::messages::metadata_request::MetadataRequestTopic;
+use kafka_protocol::messages::metadata_response::{
+    MetadataResponseBroker, MetadataResponsePartition, MetadataResponseTopic,
+};
+use kafka_protocol::messages::{
+    BrokerId, DescribeTopicPartitionsRequest, DescribeTopicPartitionsResponse, MetadataRequest,
+    MetadataResponse,
+};
+
+use super::describe_cluster::{CLUSTER_OPERATIONS, cluster_id};
+use super::topics::Named;
+use super::{Caller, create_topics, text};
+use crate::node::Node;
+
+/// Read, Write, Create, Delete, Alter, Describe, DescribeConfigs and AlterConfigs.
+const TOPIC_OPERATIONS: i32 = 0b1101_1111_1000;
+/// Kafka's `max.request.partition.size.limit`.
+const PAGE_PARTITIONS_MAX: usize = 2000;
+/// One request makes no more topics than this. The client asks again for the rest.
+const AUTO_CREATED_MAX: usize = 100;
+
+pub async fn handle(node: &Node, caller: &Caller, request: MetadataRequest) -> MetadataResponse {
+    let asked = request.topics.filter(|topics| caller.version > 0 || !topics.is_empty());
+    let may_create = request.allow_auto_topic_creation && !node.config.read_only;
+    if let Some(asked) = asked.as_ref().filter(|_| may_create && node.cluster.is_current()) {
+        let names =
+            asked.iter().filter_map(|topic| topic.name.as_deref().map(|name| name.as_str()));
+        let is_missing = |name: &&str| {
+            node.catalog().topics.by_name(name).is_none() && topic_name::check(name).is_ok()
+        };
+        let missing: BTreeSet<_> = names.filter(is_missing).take(AUTO_CREATED_MAX).collect();
+        let layout = Layout::Spread { partitions: -1, replication_factor: -1 };
+        let created = missing
+            .into_iter()
+            .map(|name| create_topics::create(node, name, layout.clone(), vec![], false));
+        futures::future::join_all(created).await;
+    }
+
+    let catalog = node.catalog();
+    let mut topics: Vec<_> = match asked {
+        None => catalog.topics.iter().map(|topic| describe(node, topic)).collect(),
+        Some(asked) => {
+            let mut seen = BTreeSet::new();
+            let distinct = asked.iter().filter(|topic| seen.insert((&topic.name, topic.topic_id)));
+            distinct.map(|asked| look_up(node, &catalog, asked, caller.version)).collect()
+        }
+    };
+    if request.include_topic_authorized_operations {
+        topics.iter_mut().for_each(|topic| topic.topic_authorized_operations = TOPIC_OPERATIONS);
+    }
+    let brokers = node.live_nodes(&catalog).map(|(id, entry)| {
+        let broker = MetadataResponseBroker::default()
+            .with_node_id(id.0.into())
+            .with_host(text(&entry.host));
+        broker.with_port(entry.port.into()).with_rack(entry.rack.as_deref().map(text))
+    });
+    let mut response = MetadataResponse::default()
+        .with_brokers(brokers.collect())
+        .with_cluster_id(Some(text(&cluster_id(node))))
+        .with_controller_id(node.id().0.into())
+        .with_topics(topics);
+    if request.include_cluster_authorized_operations {
+        response.cluster_authorized_operations = CLUSTER_OPERATIONS;
+    }
+    response
+}
+
+fn look_up(
+    node: &Node,
+    catalog: &Catalog,
+    asked: &MetadataRequestTopic,
+    version: i16,
+) -> MetadataResponseTopic {
+    let name = asked.name.as_deref().map(|name| name.as_str());
+    let found = match name {
+        _ if !asked.topic_id.is_nil() => node.topic(catalog, Named::Id(asked.topic_id)),
+        Some(name) => by_name(node, catalog, name),
+        None => Err(ResponseError::InvalidRequest),
+    };
+    found.map(|topic| describe(node, topic)).unwrap_or_else(|error| {
+        let name = name.or((version < 12).then_some("")).map(text);
+        MetadataResponseTopic::default()
+            .with_error_code(error.code())
+            .with_name(name)
+            .with_topic_id(asked.topic_id)
+    })
+}
+
+pub fn by_name<'a>(
+    node: &Node,
+    catalog: &'a Catalog,
+    name: &str,
+) -> Result<&'a std::sync::Arc<Topic>, ResponseError> {
+    topic_name::check(name).map_err(|refusal| refusal.error())?;
+    node.topic(catalog, Named::Name(name))
+}
+
+fn describe(node: &Node, topic: &Topic) -> MetadataResponseTopic {
+    let partitions = (0..)
+        .zip(&topic.partitions)
+        .map(|(index, placement)| partition(node, topic, index, placement));
+    MetadataResponseTopic::default()
+        .with_name(Some(text(&topic.name)))
+        .with_topic_id(topic.id.0)
+        .with_partitions(partitions.collect())
+}
+
+pub fn brokers<'a>(nodes: impl IntoIterator<Item = &'a NodeId>) -> Vec<BrokerId> {
+    nodes.into_iter().map(|node| BrokerId(node.0)).collect()
+}
+
+/// While a partition moves, Kafka lists its target and then the replicas that are leaving.
+pub fn replicas(placement: &Placement) -> Vec<NodeId> {
+    let leaving = placement.replicas.iter().filter(|node| !placement.destination().contains(node));
+    placement.destination().iter().chain(leaving).copied().collect()
+}
+
+fn partition(
+    node: &Node,
+    topic: &Topic,
+    index: i32,
+    placement: &Placement,
+) -> MetadataResponsePartition {
+    let replicas = replicas(placement);
+    let answer = MetadataResponsePartition::default()
+        .with_partition_index(index)
+        .with_replica_nodes(brokers(&replicas))
+        .with_offline_replicas(brokers(
+            replicas.iter().filter(|id| node.mesh.live(**id).is_none()),
+        ));
+    if node.config.read_only {
+        return answer.with_leader_id(node.id().0.into()).with_isr_nodes(brokers(&replicas));
+    }
+    match node.leader(PartitionId { topic: topic.id, index }) {
+        Some(leader) => answer
+            .with_leader_id(leader.node.0.into())
+            .with_leader_epoch(leader.term.0 as i32)
+            .with_isr_nodes(brokers(replicas.iter().filter(|id| leader.in_sync.contains(id)))),
+        None => answer
+            .with_leader_id(BrokerId(-1))
+            .with_error_code(ResponseError::LeaderNotAvailable.code()),
+    }
+}
+
+pub async fn describe_topic_partitions(
+    node: &Node,
+    _: &Caller,
+    request: DescribeTopicPartitionsRequest,
+) -> DescribeTopicPartitionsResponse {
+    let catalog = node.catalog();
+    let names: BTreeSet<&str> = match request.topics.is_empty() {
+        true => catalog.topics.iter().map(|topic| topic.name.as_str()).collect(),
+        false => request.topics.iter().map(|topic| topic.name.as_str()).collect(),
+    };
+    let (from_name, from_index) =
+        request.cursor.as_ref().map_or(("", 0), |it| (it.topic_name.as_str(), it.partition_index));
+    let mut room = (request.response_partition_limit.max(1) as usize).min(PAGE_PARTITIONS_MAX);
+    let mut response = DescribeTopicPartitionsResponse::default();
+    for &name in names.range(from_name..) {
+        let mut answer = DescribeTopicPartitionsResponseTopic::default()
+            .with_name(Some(text(name)))
+            .with_topic_authorized_operations(TOPIC_OPERATIONS);
+        match by_name(node, &catalog, name) {
+            Err(error) => answer.error_code = error.code(),
+            Ok(topic) => {
+                let skipped = if name == from_name { from_index.max(0) as usize } else { 0 };
+                let mut rest = (0..).zip(&topic.partitions).skip(skipped);
+                let page = rest
+                    .by_ref()
+                    .take(room)
+                    .map(|(index, placement)| paged(partition(node, topic, index, placement)));
+                (answer.topic_id, answer.partitions) = (topic.id.0, page.collect());
+                room -= answer.partitions.len();
+                response.next_cursor = rest.next().map(|(index, _)| {
+                    Cursor::default().with_topic_name(text(name)).with_partition_index(index)
+                });
+            }
+        }
+        if response.next_cursor.is_none() || !answer.partitions.is_empty() {
+            response.topics.push(answer);
+        }
+        if response.next_cursor.is_some() {
+            break;
+        }
+    }
+    response
+}
+
+fn paged(partition: MetadataResponsePartition) -> DescribeTopicPartitionsResponsePartition {
+    DescribeTopicPartitionsResponsePartition::default()
+        .with_partition_index(partition.partition_index)
+        .with_leader_id(partition.leader_id)
+        .with_leader_epoch(partition.leader_epoch)
+        .with_replica_nodes(partition.replica_nodes)
+        .with_isr_nodes(partition.isr_nodes)
+        .with_offline_replicas(partition.offline_replicas)
+        .with_eligible_leader_replicas(Some(Vec::new()))
+        .with_last_known_elr(Some(Vec::new()))
+}

@@ -1,0 +1,98 @@
+//! `esker cluster`: the nodes' state, and moving replicas between them.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use esker_coordinator::catalog::{Applied, Command, Reassignment, Unit};
+use esker_coordinator::placement::{plan_drain, plan_rebalance};
+use esker_protocol::operator::{self, ClusterStatus, Outcome};
+use esker_replication::GroupId;
+use esker_segment::NodeId;
+use tokio::time::timeout;
+
+use super::Setback;
+use crate::api::Problem;
+use crate::api::describe_cluster::cluster_id;
+use crate::node::Node;
+
+/// A removal waits this long for its moves, and then tells the client to ask again.
+const REMOVAL_WAIT: Duration = Duration::from_secs(5);
+
+pub fn status(node: &Node) -> ClusterStatus {
+    let catalog = node.catalog();
+    let mut status = ClusterStatus { cluster_id: cluster_id(node), ..ClusterStatus::default() };
+    let mut leaders = BTreeMap::<NodeId, u64>::new();
+    for (unit, placement) in catalog.units() {
+        status.moving += u64::from(placement.target.is_some());
+        let (Unit::Partition(id), false) = (unit, node.config.read_only) else { continue };
+        match node.leader(id) {
+            Some(leader) => {
+                *leaders.entry(leader.node).or_default() += 1;
+                status.under_replicated +=
+                    u64::from(leader.in_sync.len() < placement.replicas.len());
+            }
+            None => status.leaderless += 1,
+        }
+    }
+    let nodes = catalog.nodes.iter().map(|(id, entry)| operator::Node {
+        id: id.0,
+        address: format!("{}:{}", entry.host, entry.port),
+        rack: entry.rack.clone(),
+        live: node.mesh.live(*id).is_some(),
+        draining: entry.draining,
+        replicas: catalog.topics.load(*id).held as u64,
+        leaders: leaders.get(id).copied().unwrap_or(0),
+    });
+    ClusterStatus { nodes: nodes.collect(), ..status }
+}
+
+async fn start(node: &Node, plan: Vec<Reassignment>) -> Result<Outcome, Setback> {
+    let moves = plan.len() as u64;
+    if let Applied::Reassigned(results) = node.change(Command::Reassign(plan), false).await? {
+        results.into_iter().collect::<Result<(), _>>().map_err(Problem::from)?;
+    }
+    Ok(Outcome::Moving { moves })
+}
+
+pub async fn drain(node: &Node, id: i32) -> Result<Outcome, Setback> {
+    // A drain that can't be carried out must not leave the node marked.
+    plan_drain(&node.catalog(), NodeId(id)).map_err(Problem::from)?;
+    node.change(Command::Drain { node: NodeId(id), draining: true }, false).await?;
+    start(node, plan_drain(&node.catalog(), NodeId(id)).map_err(Problem::from)?).await
+}
+
+pub async fn remove(node: &Node, id: i32) -> Result<Outcome, Setback> {
+    let started = drain(node, id).await?;
+    let removal = Command::Remove { node: NodeId(id) };
+    let mut changes = node.cluster.watch();
+    let emptied =
+        timeout(REMOVAL_WAIT, changes.wait_for(|catalog| catalog.check(&removal).is_ok())).await;
+    emptied
+        .map(drop)
+        .map_err(|_| Setback::passing(format!("replicas are still moving off node {id}")))?;
+    // Once it is removed nobody talks to the node, so it must not be needed for the catalog.
+    let is_needed = node.mesh.leader(GroupId::Catalog).is_none_or(|it| it.node.0 == id)
+        || node
+            .cluster
+            .replica
+            .voters()
+            .is_none_or(|voters| voters.iter().any(|it| it.node.0 == id));
+    if is_needed {
+        return Err(Setback::passing(format!("node {id} still votes on the catalog")));
+    }
+    node.change(removal, false).await?;
+    Ok(started)
+}
+
+pub async fn rebalance(node: &Node) -> Result<Outcome, Setback> {
+    let catalog = node.catalog();
+    if let Some(id) = catalog
+        .nodes
+        .iter()
+        .find(|(id, it)| !it.draining && node.mesh.live(**id).is_none())
+        .map(|it| it.0)
+    {
+        return Err(Setback::lasting(format!("node {id} is down: start it, or drain it first")));
+    }
+    start(node, plan_rebalance(&catalog)).await
+}

@@ -1,0 +1,62 @@
+//! Esker's own request, behind `esker tier` and `esker cluster`.
+
+mod cluster;
+mod tier;
+
+use std::sync::Arc;
+
+use esker_protocol::operator::{Operation, Outcome};
+
+pub use cluster::status as cluster_status;
+pub use tier::row as tier_row;
+
+use super::Problem;
+use crate::node::Node;
+
+/// Why an operation failed, and whether asking again may help.
+struct Setback {
+    message: String,
+    retry: bool,
+}
+
+impl Setback {
+    fn lasting(message: impl ToString) -> Setback {
+        Setback { message: message.to_string(), retry: false }
+    }
+
+    fn passing(message: impl ToString) -> Setback {
+        Setback { message: message.to_string(), retry: true }
+    }
+}
+
+impl From<Problem> for Setback {
+    fn from(Problem { error, message }: Problem) -> Setback {
+        Setback {
+            message: message.unwrap_or_else(|| error.to_string()),
+            retry: error.is_retriable(),
+        }
+    }
+}
+
+impl From<esker_tiering::Error> for Setback {
+    fn from(error: esker_tiering::Error) -> Setback {
+        use esker_tiering::Error::{Stopped, Unavailable};
+        Setback { retry: matches!(error, Stopped | Unavailable(_)), message: error.to_string() }
+    }
+}
+
+pub async fn handle(node: Arc<Node>, operation: Result<Operation, String>) -> Outcome {
+    let outcome = async {
+        match operation.map_err(Setback::lasting)? {
+            Operation::TierStatus { topic } => tier::status(&node, topic).await,
+            Operation::TierFlush { topic } => tier::flush(&node, topic).await,
+            Operation::TierVerify { topic } => tier::verify(&node, topic).await,
+            Operation::TierGc { topic, dry_run } => tier::sweep(&node, topic, dry_run).await,
+            Operation::ClusterStatus => Ok(Outcome::ClusterStatus(cluster::status(&node))),
+            Operation::Drain { node: id } => cluster::drain(&node, id).await,
+            Operation::Remove { node: id } => cluster::remove(&node, id).await,
+            Operation::Rebalance => cluster::rebalance(&node).await,
+        }
+    };
+    outcome.await.unwrap_or_else(|Setback { message, retry }| Outcome::Error { message, retry })
+}

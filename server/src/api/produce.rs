@@ -1,0 +1,269 @@
+//! Produce. Unlike Kafka, `acks=1` waits for a majority too, and there are no transactions.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use esker_coordinator::catalog::Catalog;
+use esker_coordinator::settings::TimestampType;
+use esker_log::Sequence;
+use esker_protocol::Responder;
+use esker_replication::{Outcome, Receipt};
+use esker_segment::batch::{self, Compression, Header, INFLATED_BYTES_MAX, InvalidBatch, Rules};
+use esker_segment::{Offset, PartitionId};
+use futures::FutureExt;
+use kafka_protocol::ResponseError;
+use kafka_protocol::messages::produce_response::{
+    LeaderIdAndEpoch, NodeEndpoint, PartitionProduceResponse, TopicProduceResponse,
+};
+use kafka_protocol::messages::{ProduceRequest, ProduceResponse};
+use tokio::time::{Instant, timeout_at};
+
+use super::topics::Named;
+use super::{Problem, Reply, encode, text, verdict};
+use crate::node::Node;
+use crate::partition::{LEADER_WAIT, Partition, error_of};
+
+const REFUSED_STARTS_MAX: usize = 100_000;
+/// Kafka's timeout is for replication alone, so even one of 0 lets a single node answer.
+const TIMEOUT_MIN: Duration = Duration::from_secs(5);
+
+/// The producers on one connection whose first batch for a partition, by index, was turned away
+/// for now. A partition lets an unknown producer start at any sequence, so the batch behind the
+/// refused one could otherwise overtake it.
+pub type RefusedStarts = BTreeSet<(i64, i32)>;
+
+struct Proposed {
+    partition: Arc<Partition>,
+    receipt: Receipt,
+    /// The time that the batch was stamped with, or -1.
+    append_time_ms: i64,
+    /// How many replicas must have the batch, where that is more than a majority.
+    copies: Option<usize>,
+}
+
+/// What all of a request's batches share.
+struct Context<'a> {
+    node: &'a Node,
+    catalog: Arc<Catalog>,
+    version: i16,
+    acks: i16,
+    leader_deadline: Instant,
+}
+
+/// Proposes the request's batches, in order. The reply waits for their commits.
+pub async fn begin(
+    node: Arc<Node>,
+    refused_starts: &mut RefusedStarts,
+    responder: Responder,
+    request: ProduceRequest,
+) -> Reply {
+    let (version, acks, began) = (responder.version, request.acks, Instant::now());
+    let context = Context {
+        node: &node,
+        catalog: node.catalog(),
+        version,
+        acks,
+        leader_deadline: began + LEADER_WAIT,
+    };
+    let mut topics = Vec::with_capacity(request.topic_data.len());
+    for topic in request.topic_data {
+        let response = TopicProduceResponse::default()
+            .with_name(text(&topic.name))
+            .with_topic_id(topic.topic_id);
+        drop(topic.name);
+        let named =
+            if version >= 13 { Named::Id(topic.topic_id) } else { Named::Name(&response.name) };
+        let mut batches = Vec::with_capacity(topic.partition_data.len());
+        for data in topic.partition_data {
+            let (index, records) = (data.index, data.records.unwrap_or_default());
+            let sent = Header::parse(&records).ok().filter(Header::has_producer);
+            let start =
+                sent.filter(|sent| sent.base_sequence == 0).map(|sent| (sent.producer_id, index));
+            let follows_refusal = start.is_none()
+                && sent.is_some_and(|sent| refused_starts.contains(&(sent.producer_id, index)));
+            let id = node.partition_id(&context.catalog, named, index);
+            let proposed = propose(&context, id, records, follows_refusal).await;
+            match (start, &proposed) {
+                (Some(start), Err(problem))
+                    if problem.error.is_retriable()
+                        && refused_starts.len() < REFUSED_STARTS_MAX =>
+                {
+                    refused_starts.insert(start);
+                }
+                (Some(start), Ok(_)) => _ = refused_starts.remove(&start),
+                _ => {}
+            }
+            batches.push((index, id.ok(), proposed));
+        }
+        topics.push((response, batches));
+    }
+    let deadline = began + Duration::from_millis(request.timeout_ms.max(0) as u64).max(TIMEOUT_MIN);
+    let reply = async move {
+        let (mut response, mut has_failed) = (ProduceResponse::default(), false);
+        for (mut topic, batches) in topics {
+            for (index, id, proposed) in batches {
+                let mut answer = conclude(proposed, deadline).await.with_index(index);
+                if answer.error_code != 0 {
+                    has_failed = true;
+                    node.metrics.produce_errors.inc();
+                    redirect(
+                        &node,
+                        id.filter(|_| version >= 10),
+                        &mut answer,
+                        &mut response.node_endpoints,
+                    );
+                }
+                topic.partition_responses.push(answer);
+            }
+            response.responses.push(topic);
+        }
+        node.metrics.produce_seconds.observe(began.elapsed().as_secs_f64());
+        match acks {
+            // Closing the connection is the only way to tell such a producer.
+            0 => (!has_failed).then(Vec::new),
+            _ => encode(responder, &response),
+        }
+    };
+    reply.boxed()
+}
+
+async fn propose(
+    context: &Context<'_>,
+    id: Result<PartitionId, ResponseError>,
+    records: Bytes,
+    follows_refusal: bool,
+) -> Result<Proposed, Problem> {
+    let Context { node, ref catalog, version, acks, leader_deadline } = *context;
+    let id = id?;
+    if !(-1..=1).contains(&acks) {
+        return Err(ResponseError::InvalidRequiredAcks.into());
+    }
+    node.check_writable()?;
+    if node.replicas.version() < Some(catalog.version) && node.replicas.partition(id).is_none() {
+        timeout_at(leader_deadline, node.replicas.reach(catalog.version)).await.ok();
+    }
+    let partition = node.replicas.partition(id).ok_or(ResponseError::NotLeaderOrFollower)?;
+    let term = partition.await_leading(node, leader_deadline).await;
+    let (term, replica) =
+        term.zip(partition.replica()).ok_or(ResponseError::NotLeaderOrFollower)?;
+
+    let settings = partition.settings();
+    let rules = Rules {
+        size_bytes_max: settings.max_message_bytes,
+        inflated_bytes_max: INFLATED_BYTES_MAX,
+        log_append_time: settings.timestamp_type == TimestampType::LogAppendTime,
+        now_ms: node.host.clock.now_ms(),
+        timestamp_before_ms_max: settings.timestamp_before_max_ms,
+        timestamp_after_ms_max: settings.timestamp_after_max_ms,
+    };
+    let (header, batch) = batch::admit(records, &rules).map_err(refusal)?;
+    if version < 7 && header.compression() == Ok(Compression::Zstd) {
+        return Err(Problem::new(
+            ResponseError::UnsupportedCompressionType,
+            "zstd needs Produce version 7.",
+        ));
+    }
+    if header.is_transactional() {
+        return Err(Problem::new(ResponseError::InvalidTxnState, "Esker has no transactions."));
+    }
+    if follows_refusal && !partition.ledger.knows_producer(header.producer_id) {
+        return Err(ResponseError::OutOfOrderSequenceNumber.into());
+    }
+
+    let mut copies = None;
+    if acks == -1 && settings.min_insync_replicas > 1 {
+        let placement = catalog.topics.by_id(id.topic).and_then(|topic| topic.partition(id.index));
+        let width = placement.map_or(1, |placement| placement.replicas.len());
+        let needed = settings.min_insync_replicas.min(width);
+        let in_sync = node.leader(id).map_or(0, |leader| leader.in_sync.len());
+        if in_sync < needed {
+            let message = format!(
+                "{in_sync} replica(s) are in sync, and min.insync.replicas asks for {needed}."
+            );
+            return Err(Problem::new(ResponseError::NotEnoughReplicas, message));
+        }
+        copies = Some(needed).filter(|needed| *needed > width / 2 + 1);
+    }
+    if !node.space.take(batch.len()) {
+        let message = "The disk is full of records that are not in the object store yet.";
+        return Err(Problem::new(ResponseError::KafkaStorageError, message));
+    }
+    node.metrics.produced_bytes.inc_by(batch.len() as u64);
+    node.metrics.produced_records.inc_by(header.record_count as u64);
+    let receipt = replica.propose_batch(term, batch).await;
+    let append_time_ms = if rules.log_append_time { header.max_timestamp_ms } else { -1 };
+    Ok(Proposed { partition, receipt, append_time_ms, copies })
+}
+
+fn refusal(invalid: InvalidBatch) -> Problem {
+    let error = match invalid {
+        InvalidBatch::Corrupt(_) => ResponseError::CorruptMessage,
+        InvalidBatch::InvalidRecord(_) => ResponseError::InvalidRecord,
+        InvalidBatch::TooLarge { .. } => ResponseError::MessageTooLarge,
+        InvalidBatch::Timestamp { .. } => ResponseError::InvalidTimestamp,
+        InvalidBatch::UnsupportedCompression(_) => ResponseError::UnsupportedCompressionType,
+    };
+    Problem::new(error, invalid)
+}
+
+async fn conclude(
+    proposed: Result<Proposed, Problem>,
+    deadline: Instant,
+) -> PartitionProduceResponse {
+    let mut answer = PartitionProduceResponse::default().with_base_offset(-1);
+    let stored = async {
+        let Proposed { partition, receipt, append_time_ms, copies } = proposed?;
+        let outcome =
+            timeout_at(deadline, receipt).await.map_err(|_| ResponseError::RequestTimedOut)?;
+        answer.log_start_offset = partition.ledger.bounds().log_start.0;
+        let stored: (Offset, i64) = match outcome.map_err(error_of)? {
+            Outcome::Stored(offset) => (offset, append_time_ms),
+            Outcome::Declined(Sequence::Repeat { base_offset, timestamp_ms }) => {
+                (base_offset, timestamp_ms)
+            }
+            Outcome::Declined(Sequence::Fenced) => {
+                return Err(ResponseError::InvalidProducerEpoch.into());
+            }
+            _ => return Err(ResponseError::OutOfOrderSequenceNumber.into()),
+        };
+        if let Some((copies, replica)) = copies.zip(partition.replica()) {
+            let spread = timeout_at(deadline, replica.spread_to(copies)).await;
+            spread.map_err(|_| ResponseError::NotEnoughReplicasAfterAppend)?.map_err(error_of)?;
+        }
+        Ok::<_, Problem>(stored)
+    };
+    let stored = stored.await;
+    (answer.error_code, answer.error_message) = verdict(&stored);
+    if let Ok((offset, time_ms)) = stored {
+        (answer.base_offset, answer.log_append_time_ms) = (offset.0, time_ms);
+    }
+    answer
+}
+
+/// Names the new leader, which spares the client a Metadata request and its back-off.
+fn redirect(
+    node: &Node,
+    id: Option<PartitionId>,
+    answer: &mut PartitionProduceResponse,
+    endpoints: &mut Vec<NodeEndpoint>,
+) {
+    let has_moved = answer.error_code == ResponseError::NotLeaderOrFollower.code();
+    let leader =
+        id.filter(|_| has_moved).and_then(|id| node.leader(id)).filter(|it| it.node != node.id());
+    let catalog = node.catalog();
+    let Some((leader, entry)) =
+        leader.and_then(|it| catalog.nodes.get(&it.node).map(|entry| (it, entry)))
+    else {
+        return;
+    };
+    let id = leader.node.0.into();
+    answer.current_leader =
+        LeaderIdAndEpoch::default().with_leader_id(id).with_leader_epoch(leader.term.0 as i32);
+    if endpoints.iter().all(|endpoint| endpoint.node_id != id) {
+        let endpoint = NodeEndpoint::default().with_node_id(id).with_host(text(&entry.host));
+        endpoints
+            .push(endpoint.with_port(entry.port.into()).with_rack(entry.rack.as_deref().map(text)));
+    }
+}

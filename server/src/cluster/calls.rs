@@ -1,0 +1,95 @@
+//! What nodes ask of each other, apart from Raft. Both ways it is MessagePack with named fields.
+
+use std::io;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use esker_coordinator::catalog;
+use esker_replication::{GroupId, Hello, Mesh, Service};
+use esker_segment::NodeId;
+use esker_segment::envelope::{pack, unpack};
+use futures::FutureExt;
+use futures::future::BoxFuture;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::forming;
+use crate::archive;
+use crate::node::Node;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Call {
+    /// The cluster's [`Membership`](crate::identity::Membership). A stranger may ask.
+    Describe,
+    /// Registers the caller, and gives the catalog's version after that. A stranger may ask.
+    Join(catalog::Node),
+    /// A catalog command, for its leader.
+    Propose(Bytes),
+    /// The version of the node's catalog.
+    Version,
+    /// Has the leader of the catalog or of a shard publish it in the bucket.
+    Publish(GroupId),
+    /// Has a leader hand over to the preferred one.
+    Hurry(Vec<GroupId>),
+}
+
+pub async fn call<T: DeserializeOwned>(mesh: &Mesh, node: NodeId, call: &Call) -> io::Result<T> {
+    unpack(&mesh.call(node, pack(call).into()).await?).map_err(io::Error::other)
+}
+
+pub async fn call_at<T: DeserializeOwned>(
+    mesh: &Mesh,
+    address: &str,
+    call: &Call,
+) -> io::Result<T> {
+    unpack(&mesh.call_at(address, pack(call).into()).await?).map_err(io::Error::other)
+}
+
+impl Node {
+    /// Like [`call`], but `node` may be this one.
+    pub async fn ask<T: DeserializeOwned>(
+        self: &Arc<Self>,
+        node: NodeId,
+        request: Call,
+    ) -> io::Result<T> {
+        match node == self.id() {
+            true => unpack(&self.answer_member(request).await).map_err(io::Error::other),
+            false => call(&self.mesh, node, &request).await,
+        }
+    }
+
+    async fn answer_member(self: &Arc<Self>, request: Call) -> Vec<u8> {
+        match request {
+            Call::Propose(command) => pack(&self.cluster.propose(command).await),
+            Call::Version => pack(&self.catalog().version),
+            Call::Publish(group) => {
+                pack(&archive::publish(self, group).await.map_err(|it| it.to_string()))
+            }
+            Call::Hurry(groups) => {
+                groups
+                    .into_iter()
+                    .filter_map(|group| self.replica(group))
+                    .for_each(|it| it.hurry());
+                pack(&())
+            }
+            Call::Describe | Call::Join(_) => Vec::new(),
+        }
+    }
+}
+
+impl Service for Node {
+    /// An empty answer is a refusal.
+    fn call(self: Arc<Self>, from: Hello, request: Bytes) -> BoxFuture<'static, Bytes> {
+        let answer = async move {
+            match unpack(&request) {
+                Ok(Call::Describe) => pack(&self.membership),
+                Ok(Call::Join(node)) => pack(&forming::admit(&self, &from, node).await),
+                Ok(request) if from.cluster == self.mesh.cluster() => {
+                    self.answer_member(request).await
+                }
+                _ => Vec::new(),
+            }
+        };
+        answer.map(Bytes::from).boxed()
+    }
+}

@@ -1,0 +1,196 @@
+//! The catalog's Raft group. Every node has a replica of it, and the first three vote.
+
+mod calls;
+mod forming;
+mod moves;
+
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use esker_coordinator::Refusal;
+use esker_coordinator::catalog::{Applied, Catalog, Command, REPLICAS_DEFAULT};
+use esker_log::Journal;
+use esker_replication::{
+    Fault, Founding, Goal, GroupId, Machine, Mesh, Outcome, Policy, Replica, ReplicaId,
+};
+use esker_segment::envelope::{pack, unpack};
+use esker_segment::{NodeId, Offset, Term};
+use kafka_protocol::ResponseError;
+use serde::{Deserialize, Serialize};
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep, timeout_at};
+
+pub use calls::{Call, call};
+pub use forming::{await_settling, enter, register};
+pub use moves::report_moves;
+
+use crate::identity::Membership;
+
+/// For the logs that hold only commands.
+pub const COMMAND_LOG: Policy = Policy { segment_bytes: 4 << 20, write_caching: false };
+/// How long a command waits for a leader, and for its commit.
+const COMMAND_TIME_MAX: Duration = Duration::from_secs(5);
+const RETRY: Duration = Duration::from_millis(10);
+
+/// Why a command had no effect, or may not have.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+pub enum Failure {
+    #[error(transparent)]
+    Refused(#[from] Refusal),
+    #[error("The catalog has no leader. A majority of its voters must be up.")]
+    NoLeader,
+    #[error("The catalog's leader changed, so the change may or may not have been made.")]
+    Unknown,
+}
+
+impl Failure {
+    pub fn error(&self) -> ResponseError {
+        match self {
+            Failure::Refused(refusal) => refusal.error(),
+            Failure::NoLeader => ResponseError::NotController,
+            Failure::Unknown => ResponseError::RequestTimedOut,
+        }
+    }
+}
+
+/// What a command came to, and the catalog's version after it.
+type Verdict = (Result<Applied, Refusal>, u64);
+
+pub struct Cluster {
+    pub replica: Arc<Replica>,
+    mesh: Arc<Mesh>,
+    state: Arc<State>,
+    /// True from when the catalog has caught up after a start. Until then it may be old, so nothing
+    /// is removed on its word, and no group's members change.
+    pub is_current: watch::Sender<bool>,
+}
+
+struct State(watch::Sender<Arc<Catalog>>);
+
+impl Machine for State {
+    fn apply_command(&self, command: &[u8]) -> io::Result<Bytes> {
+        let command = unpack(command).map_err(io::Error::other)?;
+        let mut answer = Vec::new();
+        self.0.send_if_modified(|catalog| {
+            let before = catalog.version;
+            let verdict: Verdict = (Arc::make_mut(catalog).apply(command), catalog.version);
+            answer = pack(&verdict);
+            catalog.version != before
+        });
+        Ok(answer.into())
+    }
+
+    fn encode(&self) -> Vec<u8> {
+        pack(&**self.0.borrow())
+    }
+
+    fn restore(&self, state: &[u8]) -> io::Result<()> {
+        self.0.send_replace(unpack(state).map_err(io::Error::other)?);
+        Ok(())
+    }
+}
+
+impl Cluster {
+    /// A founder's log begins with `first`, or else empty.
+    pub async fn open(
+        mesh: &Arc<Mesh>,
+        journal: &Arc<Journal>,
+        membership: Membership,
+        first: Option<Catalog>,
+    ) -> io::Result<Cluster> {
+        let state = Arc::new(State(watch::Sender::default()));
+        let founding = Founding {
+            voters: Vec::from_iter(membership.is_founder.then_some(mesh.me())),
+            origin: first.map(|catalog| (Term(1), Offset(0), pack(&catalog).into())),
+        };
+        let (group, goal) = (GroupId::Catalog, Goal::default());
+        let replica =
+            Replica::open(mesh, journal, group, state.clone(), COMMAND_LOG, goal, founding);
+        Ok(Cluster {
+            replica: replica.await?,
+            mesh: mesh.clone(),
+            state,
+            is_current: watch::Sender::new(false),
+        })
+    }
+
+    pub fn catalog(&self) -> Arc<Catalog> {
+        self.state.0.borrow().clone()
+    }
+
+    pub fn watch(&self) -> watch::Receiver<Arc<Catalog>> {
+        self.state.0.subscribe()
+    }
+
+    pub fn is_current(&self) -> bool {
+        *self.is_current.borrow()
+    }
+
+    /// Commits `command` through the leader. This node's catalog shows it on return, unless that
+    /// takes unusually long.
+    pub async fn submit(&self, command: &Command) -> Result<Applied, Failure> {
+        let (applied, version) = self.commit(command).await?;
+        timeout_at(Instant::now() + COMMAND_TIME_MAX, self.reach(version)).await.ok();
+        Ok(applied?)
+    }
+
+    pub async fn reach(&self, version: u64) {
+        self.watch().wait_for(|catalog| catalog.version >= version).await.ok();
+    }
+
+    async fn commit(&self, command: &Command) -> Result<Verdict, Failure> {
+        let (command, deadline) = (Bytes::from(pack(command)), Instant::now() + COMMAND_TIME_MAX);
+        while Instant::now() < deadline {
+            let attempt = async {
+                match self.mesh.leader(GroupId::Catalog) {
+                    Some(leader) if leader.node != self.mesh.me().node => {
+                        let proposal = Call::Propose(command.clone());
+                        call(&self.mesh, leader.node, &proposal)
+                            .await
+                            .unwrap_or(Err(Failure::Unknown))
+                    }
+                    _ => self.propose(command.clone()).await,
+                }
+            };
+            match timeout_at(deadline + COMMAND_TIME_MAX, attempt).await {
+                Ok(Err(Failure::NoLeader)) => sleep(RETRY).await,
+                outcome => return outcome.unwrap_or(Err(Failure::Unknown)),
+            }
+        }
+        Err(Failure::NoLeader)
+    }
+
+    async fn propose(&self, command: Bytes) -> Result<Verdict, Failure> {
+        let term = self.replica.leading().ok_or(Failure::NoLeader)?;
+        // A command that a replica can't read would stop it.
+        unpack::<Command>(&command).map_err(|_| Failure::Unknown)?;
+        match self.replica.propose_command(term, command).await.await {
+            Ok(Outcome::Answered(verdict)) => unpack(&verdict).map_err(|_| Failure::Unknown),
+            Err(Fault::NotLeader) => Err(Failure::NoLeader),
+            _ => Err(Failure::Unknown),
+        }
+    }
+
+    /// The members that the catalog's own group should have.
+    pub fn goal(&self, catalog: &Catalog) -> Goal {
+        let (open, draining): (Vec<_>, Vec<_>) =
+            catalog.nodes.iter().partition(|(_, node)| !node.draining);
+        let voters = open.len().min(REPLICAS_DEFAULT);
+        let all = members(catalog, open.into_iter().chain(draining).map(|(id, _)| *id));
+        let (voters, learners) = all.split_at(voters);
+        Goal {
+            voters: voters.to_vec(),
+            learners: learners.to_vec(),
+            provisional: !self.is_current(),
+        }
+    }
+}
+
+/// The present incarnations of `nodes`.
+pub fn members(catalog: &Catalog, nodes: impl IntoIterator<Item = NodeId>) -> Vec<ReplicaId> {
+    let member =
+        |node| Some(ReplicaId { node, incarnation: catalog.nodes.get(&node)?.incarnation });
+    nodes.into_iter().filter_map(member).collect()
+}

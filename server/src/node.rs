@@ -1,0 +1,77 @@
+//! What all parts of a running node share.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use esker_coordinator::catalog::{self, Catalog};
+use esker_log::Journal;
+use esker_replication::{GroupId, Leader, Mesh};
+use esker_segment::{NodeId, PartitionId};
+use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
+
+use crate::archive::Archive;
+use crate::cluster::Cluster;
+use crate::identity::Membership;
+use crate::metrics::Metrics;
+use crate::replicas::Replicas;
+use crate::space::Space;
+use crate::{Config, Error, Host};
+
+pub struct Node {
+    pub config: Config,
+    pub host: Host,
+    pub membership: Membership,
+    /// How this node registers in the catalog.
+    pub registration: catalog::Node,
+    pub mesh: Arc<Mesh>,
+    pub journal: Arc<Journal>,
+    pub cluster: Cluster,
+    pub replicas: Replicas,
+    pub archive: Option<Arc<Archive>>,
+    pub space: Space,
+    pub metrics: Metrics,
+    /// What is left of this node's block of producer ids.
+    pub producer_ids: tokio::sync::Mutex<Range<i64>>,
+    /// Why the node has to stop, once it does.
+    pub failure: watch::Sender<Option<Error>>,
+    pub stopping: CancellationToken,
+}
+
+impl Node {
+    pub fn id(&self) -> NodeId {
+        self.config.node_id
+    }
+
+    pub fn catalog(&self) -> Arc<Catalog> {
+        self.cluster.catalog()
+    }
+
+    pub fn leader(&self, partition: PartitionId) -> Option<Leader> {
+        self.mesh.leader(GroupId::Partition(partition))
+    }
+
+    /// The nodes that answer, by id.
+    pub fn live_nodes<'a>(
+        &'a self,
+        catalog: &'a Catalog,
+    ) -> impl Iterator<Item = (NodeId, &'a catalog::Node)> {
+        let others = catalog.nodes.iter().filter(|(id, _)| **id != self.id());
+        let others = others.filter(|(id, _)| self.mesh.live(**id).is_some());
+        let mut nodes: Vec<_> = others.map(|(id, node)| (*id, node)).collect();
+        nodes.insert(
+            nodes.partition_point(|(id, _)| *id < self.id()),
+            (self.id(), &self.registration),
+        );
+        nodes.into_iter()
+    }
+
+    /// Runs `task` until it ends or the node stops.
+    pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
+        tokio::spawn(self.stopping.clone().run_until_cancelled_owned(task));
+    }
+
+    pub fn fail(&self, error: Error) {
+        self.failure.send_modify(|failure| _ = failure.get_or_insert(error));
+    }
+}

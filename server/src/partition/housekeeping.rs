@@ -1,0 +1,198 @@
+//! What every replica does for its own disk: rolling segments, and removing those that are due.
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+
+use esker_coordinator::settings::TopicSettings;
+use esker_log::Summary;
+use esker_replication::Replica;
+use esker_segment::{Offset, Position};
+
+use super::{Partition, tier};
+use crate::node::Node;
+use crate::space::Pressure;
+
+/// Kafka's `producer.id.expiration.ms`, and how often it is applied.
+const PRODUCER_IDLE_MS_MAX: i64 = 24 * 3600 * 1000;
+const PRODUCER_CHECK_SECONDS: i64 = 600;
+
+/// What the decision about a replica's segments rests on.
+struct Facts {
+    settings: TopicSettings,
+    log_start: Offset,
+    /// The records before this are expired, or in a bucket that is known to be the cluster's.
+    safe_end: Offset,
+    pressure: Pressure,
+    now_ms: i64,
+}
+
+#[derive(Debug, Default, PartialEq, Eq)]
+struct Plan {
+    roll: bool,
+    evict_until: Option<Position>,
+}
+
+/// `segments` come oldest first, and the last is the active one.
+fn plan(segments: &[Summary], facts: &Facts) -> Plan {
+    let Facts { settings, now_ms, pressure, .. } = *facts;
+    let Some(active) = segments.last() else { return Plan::default() };
+    let age_ms = |since_ms: i64| now_ms.saturating_sub(since_ms).max(0) as u64;
+    let mut rest_bytes: u64 = segments.iter().map(|segment| segment.batch_bytes).sum();
+    let mut is_short = pressure > Pressure::None;
+    let due = segments.iter().take_while(|segment| {
+        rest_bytes -= segment.batch_bytes;
+        let is_due = segment.end.offset <= facts.log_start
+            || segment.batch_bytes == 0
+            || settings.local_retention_ms.is_some_and(|ms| ms <= 1 || age_ms(segment.newest_ms) > ms)
+            || settings.local_retention_bytes.is_some_and(|limit| rest_bytes >= limit)
+            // A tight disk takes one segment from each log and is measured again.
+            || std::mem::replace(&mut is_short, pressure == Pressure::Full);
+        is_due && segment.end.offset <= facts.safe_end && (*segment != active || active.batch_bytes > 0)
+    });
+    let evict_until = due.last().map(|segment| segment.end);
+    // Only a whole segment can go, so a short disk must not wait for a large one to fill.
+    let holds_uploads = active.start.offset < facts.safe_end && pressure > Pressure::None;
+    let roll = evict_until == Some(active.end)
+        || holds_uploads
+        || age_ms(active.created_ms) > settings.segment_ms;
+    Plan { roll: roll && active.batch_bytes > 0, evict_until }
+}
+
+impl Partition {
+    /// Starts whatever is due. It is cheap when nothing is.
+    pub fn keep_house(self: &Arc<Self>, node: &Node) {
+        let Some(replica) = self.replica().filter(|_| !self.is_busy.load(SeqCst)) else { return };
+        let (now_ms, settings) = (node.host.clock.now_ms(), self.settings());
+        if now_ms / 1000 % PRODUCER_CHECK_SECONDS == 0 {
+            self.ledger.expire_producers(now_ms - PRODUCER_IDLE_MS_MAX);
+        }
+        let (leading, uploader) = (replica.leading(), self.ledger.uploader());
+        let mut log = replica.log();
+        let bounds = self.ledger.bounds();
+        let is_verified = self.archive.as_ref().is_some_and(|archive| archive.is_verified());
+        let uploaded_end = if is_verified { bounds.root.end_offset() } else { Offset(0) };
+        // After a snapshot, the ledger may be ahead of the log.
+        let safe_end = uploaded_end.max(bounds.log_start).min(bounds.high_watermark);
+        let pressure = node.space.pressure();
+        let facts = Facts { settings, log_start: bounds.log_start, safe_end, pressure, now_ms };
+        let Plan { roll, evict_until } = plan(&log.summaries().collect::<Vec<_>>(), &facts);
+        let rolled = if roll { log.roll() } else { Ok(()) };
+
+        // An uploader, where there is one, applies retention.
+        let trim = leading.filter(|_| uploader.is_none()).and_then(|term| {
+            let segments = tier::spans(&log);
+            let backlog_bytes =
+                if bounds.root.is_empty() { u64::MAX } else { tier::backlog_bytes(&log, &bounds) };
+            let spans = bounds.root.spans(&segments, backlog_bytes);
+            let expiry = tier::retention(&settings).expire(
+                spans,
+                bounds.log_start,
+                bounds.high_watermark,
+                now_ms,
+            );
+            (expiry.log_start > bounds.log_start).then_some((term, expiry.log_start))
+        });
+        drop(log);
+        let hurry =
+            uploader.filter(|_| pressure == Pressure::Full && safe_end < bounds.high_watermark);
+        if rolled.is_ok()
+            && evict_until.is_none()
+            && trim.is_none()
+            && hurry.is_none()
+            && replica.has_released(safe_end)
+        {
+            return;
+        }
+
+        self.is_busy.store(true, SeqCst);
+        let (this, replica) = (self.clone(), replica.clone());
+        tokio::spawn(self.closed.clone().run_until_cancelled_owned(async move {
+            if let Some((term, start)) = trim {
+                this.trim(term, start).await.ok();
+            }
+            if let Err(error) = rolled.and(Partition::evict(&replica, safe_end, evict_until).await)
+            {
+                tracing::error!(log = %this.id, %error, "can't roll or remove a segment");
+                replica.close(false).await.ok();
+            }
+            if let Some(uploader) = hurry {
+                tokio::time::timeout(super::LEADER_WAIT, uploader.flush(bounds.high_watermark))
+                    .await
+                    .ok();
+            }
+            this.is_busy.store(false, SeqCst);
+        }));
+    }
+
+    async fn evict(replica: &Replica, safe_end: Offset, until: Option<Position>) -> io::Result<()> {
+        replica.release(safe_end).await?;
+        futures::future::OptionFuture::from(until.map(|until| replica.evict(until)))
+            .await
+            .unwrap_or(Ok(()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use esker_coordinator::settings::Overrides;
+    use esker_segment::Term;
+
+    use super::*;
+
+    const HOUR_MS: i64 = 3600 * 1000;
+
+    /// Three segments of ten records and 100 bytes, written at hours 0, 1 and 2.
+    fn planned(change: impl FnOnce(&mut Facts)) -> (bool, Option<i64>) {
+        let at = |number: i64| Position {
+            index: number as u64,
+            term: Term(1),
+            offset: Offset(10 * number),
+        };
+        let segments = [0, 1, 2].map(|number| {
+            let written_ms = number * HOUR_MS;
+            Summary {
+                start: at(number),
+                end: at(number + 1),
+                batch_bytes: 100,
+                newest_ms: written_ms,
+                created_ms: written_ms,
+            }
+        });
+        let mut facts = Facts {
+            settings: Overrides::default().resolve(true),
+            log_start: Offset(0),
+            safe_end: Offset(30),
+            pressure: Pressure::None,
+            now_ms: 3 * HOUR_MS,
+        };
+        change(&mut facts);
+        let Plan { roll, evict_until } = plan(&segments, &facts);
+        (roll, evict_until.map(|until| until.offset.0))
+    }
+
+    #[test]
+    fn uploaded_segments_go_by_age_size_or_pressure() {
+        assert_eq!(planned(|_| {}), (false, None));
+        assert_eq!(
+            planned(|it| it.settings.local_retention_ms = Some(90 * 60_000)),
+            (false, Some(20))
+        );
+        assert_eq!(planned(|it| it.settings.local_retention_ms = Some(1)), (true, Some(30)));
+        assert_eq!(planned(|it| it.settings.local_retention_bytes = Some(150)), (false, Some(10)));
+        assert_eq!(planned(|it| it.pressure = Pressure::Tight), (true, Some(10)));
+        assert_eq!(planned(|it| it.pressure = Pressure::Full), (true, Some(30)));
+        assert_eq!(planned(|it| it.log_start = Offset(15)), (false, Some(10)));
+    }
+
+    #[test]
+    fn nothing_goes_before_it_is_safe() {
+        let unsafe_from = |offset| {
+            planned(|it| {
+                (it.safe_end, it.pressure) = (Offset(offset), Pressure::Full);
+                it.settings.local_retention_ms = Some(1);
+            })
+        };
+        assert_eq!([0, 9, 19].map(unsafe_from), [(false, None), (false, None), (false, Some(10))]);
+    }
+}

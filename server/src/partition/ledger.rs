@@ -1,0 +1,229 @@
+//! What a partition's entries add up to: its bounds, its manifest, its epochs and its producers.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::sync::{Arc, Weak};
+
+use bytes::Bytes;
+use esker_host::Clock;
+use esker_log::{Epochs, Producer, Producers, Sequence};
+use esker_manifest::{Edit, Root};
+use esker_replication::Machine;
+use esker_segment::batch::Header;
+use esker_segment::envelope::{FormatError, pack, unpack};
+use esker_segment::{Offset, Position};
+use esker_tiering::{PublishedRoot, Uploader};
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use tokio::sync::Notify;
+
+/// The entries of a partition's log that are not batches.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Command {
+    /// Changes nothing. Once it is applied, so is all that was proposed before it.
+    Barrier,
+    Trim(Offset),
+    Edit(Edit),
+}
+
+/// A partition's checkpoint and snapshot.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct State {
+    pub log_start: Offset,
+    pub root: Arc<Root>,
+    pub epochs: Epochs,
+    pub producers: Producers,
+}
+
+/// What goes into the bucket with a root, as of its end.
+#[derive(Serialize, Deserialize)]
+struct Published {
+    epochs: Epochs,
+    producers: Producers,
+}
+
+impl State {
+    pub fn from_bucket(published: PublishedRoot) -> Result<State, FormatError> {
+        let (Published { epochs, producers }, root) = (unpack(&published.state)?, published.root);
+        Ok(State { log_start: root.start_offset(), root, epochs, producers })
+    }
+}
+
+/// Where a partition's committed records are, at one moment.
+#[derive(Clone, Debug)]
+pub struct Bounds {
+    pub log_start: Offset,
+    pub high_watermark: Offset,
+    pub root: Arc<Root>,
+    /// Of the batches that this process has applied.
+    pub applied_bytes: u64,
+}
+
+pub struct Ledger {
+    clock: Arc<dyn Clock>,
+    inner: Mutex<Inner>,
+}
+
+#[derive(Default)]
+struct Inner {
+    state: State,
+    high_watermark: Offset,
+    /// On a leader: the producers with batches that are in the log and not yet applied, each with
+    /// the offset of its last. They hold for one epoch.
+    ahead: BTreeMap<i64, (Producer, Offset)>,
+    ahead_epoch: i32,
+    applied_bytes: u64,
+    /// The uploader's backlog is at most `applied_bytes` less this.
+    uploaded_bytes: i64,
+    uploader: Option<Uploader>,
+    watchers: Vec<Weak<Notify>>,
+}
+
+impl Inner {
+    fn wake(&mut self) {
+        self.watchers.retain(|watcher| watcher.upgrade().inspect(|it| it.notify_one()).is_some());
+    }
+}
+
+impl Ledger {
+    pub fn new(clock: Arc<dyn Clock>) -> Ledger {
+        Ledger { clock, inner: Mutex::default() }
+    }
+
+    pub fn bounds(&self) -> Bounds {
+        let Inner { state, high_watermark, applied_bytes, .. } = &*self.inner.lock();
+        let (log_start, root) = (state.log_start, state.root.clone());
+        Bounds { log_start, high_watermark: *high_watermark, root, applied_bytes: *applied_bytes }
+    }
+
+    pub fn epochs<T>(&self, read: impl FnOnce(&Epochs) -> T) -> T {
+        read(&self.inner.lock().state.epochs)
+    }
+
+    pub fn published(&self, end: Offset) -> Bytes {
+        let State { epochs, producers, .. } = &self.inner.lock().state;
+        pack(&Published { epochs: epochs.until(end), producers: producers.until(end) }).into()
+    }
+
+    pub fn knows_producer(&self, id: i64) -> bool {
+        let inner = self.inner.lock();
+        inner.ahead.contains_key(&id) || inner.state.producers.get(id).is_some()
+    }
+
+    pub fn expire_producers(&self, before_ms: i64) {
+        self.inner.lock().state.producers.expire(before_ms);
+    }
+
+    /// Has `watcher` notified of new records, for as long as it lives.
+    pub fn watch(&self, watcher: &Arc<Notify>) {
+        let watchers = &mut self.inner.lock().watchers;
+        if watchers.len() == watchers.capacity() {
+            watchers.retain(|watcher| watcher.strong_count() > 0);
+            watchers.reserve(watchers.len());
+        }
+        watchers.push(Arc::downgrade(watcher));
+    }
+
+    pub fn wake(&self) {
+        self.inner.lock().wake();
+    }
+
+    pub fn uploader(&self) -> Option<Uploader> {
+        self.inner.lock().uploader.clone()
+    }
+
+    pub fn set_uploader(&self, uploader: Option<Uploader>) {
+        self.inner.lock().uploader = uploader;
+    }
+
+    /// Notes the exact backlog as of `bounds`, which later batches are then counted onto.
+    pub fn measured(&self, bounds: &Bounds, backlog_bytes: u64) {
+        self.inner.lock().uploaded_bytes = bounds.applied_bytes as i64 - backlog_bytes as i64;
+    }
+
+    /// Takes the state that another cluster has published.
+    pub fn mirror(&self, state: State) {
+        let mut inner = self.inner.lock();
+        (inner.high_watermark, inner.state) = (state.root.end_offset(), state);
+        inner.wake();
+    }
+}
+
+impl Machine for Ledger {
+    fn admit(&self, header: &Header) -> Sequence {
+        if !header.has_producer() {
+            return Sequence::Next;
+        }
+        let (inner, id) = (&mut *self.inner.lock(), header.producer_id);
+        if std::mem::replace(&mut inner.ahead_epoch, header.leader_epoch) != header.leader_epoch {
+            inner.ahead.clear();
+        }
+        let known =
+            inner.ahead.get(&id).map(|(producer, _)| producer).or(inner.state.producers.get(id));
+        let verdict = match known {
+            Some(producer) => producer.check(header),
+            // Nothing can have been forgotten yet, so an earlier batch has gone astray.
+            None if header.base_offset == Offset(0) && header.base_sequence != 0 => {
+                Sequence::OutOfOrder
+            }
+            None => Sequence::Next,
+        };
+        if verdict == Sequence::Next {
+            let mut producer = known.cloned();
+            producer.iter_mut().for_each(|producer| producer.record(header, 0));
+            let producer = producer.unwrap_or_else(|| Producer::new(header, 0));
+            inner.ahead.insert(id, (producer, header.base_offset));
+        }
+        verdict
+    }
+
+    fn apply_batch(&self, header: &Header) {
+        let inner = &mut *self.inner.lock();
+        inner.applied_bytes += header.size_bytes as u64;
+        inner.state.epochs.observe(header.leader_epoch, header.base_offset);
+        if header.has_producer() {
+            inner.state.producers.record(header, self.clock.now_ms());
+            if inner
+                .ahead
+                .get(&header.producer_id)
+                .is_some_and(|(_, last)| *last <= header.base_offset)
+            {
+                inner.ahead.remove(&header.producer_id);
+            }
+        }
+    }
+
+    fn apply_command(&self, command: &[u8]) -> io::Result<Bytes> {
+        let inner = &mut *self.inner.lock();
+        match unpack(command).map_err(io::Error::other)? {
+            Command::Barrier => {}
+            Command::Trim(start) => {
+                inner.state.log_start = inner.state.log_start.max(start);
+                inner.uploader.iter().for_each(Uploader::changed);
+                inner.wake();
+            }
+            // An edit of an older version changes nothing, which its proposer sees in the root.
+            Command::Edit(edit) => _ = Arc::make_mut(&mut inner.state.root).apply(&edit),
+        }
+        Ok(Bytes::new())
+    }
+
+    fn advance(&self, applied: Position) {
+        let inner = &mut *self.inner.lock();
+        inner.state.epochs.observe(applied.term.0 as i32, applied.offset);
+        if std::mem::replace(&mut inner.high_watermark, applied.offset) != applied.offset {
+            inner.wake();
+            let backlog_bytes = (inner.applied_bytes as i64 - inner.uploaded_bytes) as u64;
+            inner.uploader.iter().for_each(|uploader| uploader.appended(backlog_bytes));
+        }
+    }
+
+    fn encode(&self) -> Vec<u8> {
+        pack(&self.inner.lock().state)
+    }
+
+    fn restore(&self, state: &[u8]) -> io::Result<()> {
+        self.inner.lock().state = unpack(state).map_err(io::Error::other)?;
+        Ok(())
+    }
+}

@@ -1,0 +1,222 @@
+//! One partition on this node: a log whose older part may be only in the bucket.
+//!
+//! ```text
+//! log start <= high watermark        local start <= max(log start, end of the manifest)
+//! ```
+//!
+//! So every offset from the log start to the high watermark is on the disk, in the bucket, or both.
+
+mod housekeeping;
+mod ledger;
+mod mirror;
+mod offsets;
+mod read;
+mod tier;
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::time::Duration;
+
+use esker_coordinator::settings::TopicSettings;
+use esker_replication::{Fault, Founding, Goal, GroupId, Policy, Replica};
+use esker_segment::envelope::pack;
+use esker_segment::{Offset, PartitionId, Term};
+use kafka_protocol::ResponseError;
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+use tokio::time::{Instant, timeout_at};
+use tokio_util::sync::CancellationToken;
+
+pub use ledger::{Bounds, Ledger, State};
+pub use offsets::Query;
+pub use read::{Read, Records};
+
+use crate::archive::Archive;
+use crate::node::Node;
+use ledger::Command;
+use mirror::Mirror;
+
+/// How long a request waits for an election here that is all but won.
+pub const LEADER_WAIT: Duration = Duration::from_millis(500);
+
+pub struct Partition {
+    pub id: PartitionId,
+    pub ledger: Arc<Ledger>,
+    source: Source,
+    archive: Option<Arc<Archive>>,
+    /// The topic's settings, and whether the bucket may hold some of it.
+    settings: Mutex<(TopicSettings, bool)>,
+    reconfigured: Notify,
+    /// A round of housekeeping is under way.
+    is_busy: AtomicBool,
+    /// When a failed read was last logged.
+    complained_at: Mutex<Option<Instant>>,
+    closed: CancellationToken,
+}
+
+enum Source {
+    Log(Arc<Replica>),
+    /// On a read-only node, what another cluster has published is all there is.
+    Bucket(Mirror),
+}
+
+fn policy(settings: &TopicSettings) -> Policy {
+    Policy { segment_bytes: settings.segment_bytes, write_caching: settings.write_caching }
+}
+
+/// An unknown outcome is a timeout, never a definite failure.
+pub fn error_of(fault: Fault) -> ResponseError {
+    match fault {
+        Fault::NotLeader => ResponseError::NotLeaderOrFollower,
+        Fault::Unknown => ResponseError::RequestTimedOut,
+    }
+}
+
+impl Partition {
+    pub async fn open(
+        node: &Arc<Node>,
+        id: PartitionId,
+        settings: (TopicSettings, bool),
+        goal: Goal,
+        founding: Founding,
+    ) -> io::Result<Arc<Partition>> {
+        let ledger = Arc::new(Ledger::new(node.host.clock.clone()));
+        let source = if node.config.read_only {
+            Source::Bucket(Mirror::default())
+        } else {
+            let (group, policy) = (GroupId::Partition(id), policy(&settings.0));
+            let replica = Replica::open(
+                &node.mesh,
+                &node.journal,
+                group,
+                ledger.clone(),
+                policy,
+                goal,
+                founding,
+            );
+            Source::Log(replica.await?)
+        };
+        let partition = Arc::new(Partition {
+            id,
+            ledger,
+            source,
+            archive: node.archive.clone(),
+            settings: Mutex::new(settings),
+            reconfigured: Notify::new(),
+            is_busy: AtomicBool::new(false),
+            complained_at: Mutex::default(),
+            closed: node.stopping.child_token(),
+        });
+        let (closed, this) = (partition.closed.clone(), partition.clone());
+        match partition.source {
+            Source::Log(_) => node
+                .host
+                .background
+                .spawn(closed.run_until_cancelled_owned(tier::run(node.clone(), this))),
+            Source::Bucket(_) => {
+                node.host.background.spawn(closed.run_until_cancelled_owned(mirror::run(this)))
+            }
+        };
+        Ok(partition)
+    }
+
+    pub fn close(&self) {
+        self.closed.cancel();
+        self.ledger.wake();
+    }
+
+    pub fn replica(&self) -> Option<&Arc<Replica>> {
+        match &self.source {
+            Source::Log(replica) => Some(replica),
+            Source::Bucket(_) => None,
+        }
+    }
+
+    pub fn settings(&self) -> TopicSettings {
+        self.settings.lock().0
+    }
+
+    pub fn configure(&self, settings: (TopicSettings, bool)) {
+        if std::mem::replace(&mut *self.settings.lock(), settings) == settings {
+            return;
+        }
+        self.replica().inspect(|replica| replica.set_policy(policy(&settings.0)));
+        self.ledger.uploader().inspect(|uploader| uploader.changed());
+        self.reconfigured.notify_one();
+    }
+
+    /// The term in which this node leads.
+    pub fn leading(&self) -> Option<Term> {
+        self.replica()?.leading()
+    }
+
+    /// Like [`Partition::leading`], but waits for an election or a hand-over to end.
+    pub async fn await_leading(&self, node: &Node, deadline: Instant) -> Option<Term> {
+        let replica = self.replica()?;
+        if let Some(term) = replica.leading() {
+            return Some(term);
+        }
+        let mut leading = replica.watch_leading();
+        let other =
+            node.mesh.wait_for_leader(GroupId::Partition(self.id), |it| it.node != node.id());
+        let decided = async {
+            tokio::select! {
+                _ = leading.wait_for(Option::is_some) => {}
+                _ = other => {}
+            }
+        };
+        timeout_at(deadline, decided).await.ok();
+        replica.leading()
+    }
+
+    /// Checks that this node may answer as the leader, to a client that knows of `epoch`.
+    pub fn check_leader(&self, epoch: i32) -> Result<(), ResponseError> {
+        match &self.source {
+            Source::Log(replica) => {
+                check_epoch(replica.leading().ok_or(ResponseError::NotLeaderOrFollower)?, epoch)
+            }
+            Source::Bucket(mirror) => mirror.touch(),
+        }
+    }
+
+    /// Returns once the ledger shows all that was committed before the call.
+    pub async fn confirm(&self) -> Result<(), ResponseError> {
+        match &self.source {
+            Source::Log(replica) => replica.confirm().await.map_err(error_of),
+            Source::Bucket(mirror) => mirror.refresh().await,
+        }
+    }
+
+    /// Raises the log start, for good.
+    pub async fn trim(&self, term: Term, start: Offset) -> Result<(), Fault> {
+        self.command(term, &Command::Trim(start)).await
+    }
+
+    /// What a command changes is soon acted on outside the log. So it is synced here even with
+    /// `write.caching`, and a power cut can't take back what the bucket shows.
+    async fn command(&self, term: Term, command: &Command) -> Result<(), Fault> {
+        let replica = self.replica().ok_or(Fault::NotLeader)?;
+        replica.propose_command(term, pack(command).into()).await.await?;
+        replica.sync().await.map_err(|_| Fault::Unknown)
+    }
+
+    /// The first offset on this node's disk, or the log start if that is later.
+    pub fn local_start(&self) -> Offset {
+        let on_disk = self.replica().map(|replica| replica.log().start().offset);
+        let bounds = self.ledger.bounds();
+        on_disk.unwrap_or(bounds.high_watermark).max(bounds.log_start)
+    }
+
+    pub fn local_bytes(&self) -> u64 {
+        self.replica().map_or(0, |replica| replica.log().summaries().map(|it| it.batch_bytes).sum())
+    }
+}
+
+pub fn check_epoch(term: Term, client_epoch: i32) -> Result<(), ResponseError> {
+    match u64::try_from(client_epoch).map(|epoch| epoch.cmp(&term.0)) {
+        Ok(std::cmp::Ordering::Less) => Err(ResponseError::FencedLeaderEpoch),
+        Ok(std::cmp::Ordering::Greater) => Err(ResponseError::UnknownLeaderEpoch),
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,166 @@
+//! A leader's uploader, and the partition as that uploader sees it.
+
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use esker_coordinator::settings::TopicSettings;
+use esker_log::Log;
+use esker_manifest::{Edit, Retention, Span};
+use esker_replication::Replica;
+use esker_segment::{Offset, Term};
+use esker_tiering::{PartitionError, Settings, View};
+
+use super::ledger::Command;
+use super::{Bounds, Partition};
+use crate::node::Node;
+
+/// Runs an uploader whenever this replica leads a topic that is or was tiered.
+pub async fn run(node: Arc<Node>, partition: Arc<Partition>) {
+    let Some(replica) = partition.replica() else { return };
+    let (mut leading, mut last_term) = (replica.watch_leading(), None);
+    loop {
+        let term = *leading.borrow_and_update();
+        let upload = async {
+            if let Some(term) = term {
+                let is_first = last_term.replace(term) != Some(term);
+                Box::pin(upload(&node, &partition, replica, term, is_first)).await;
+            }
+            std::future::pending::<()>().await
+        };
+        tokio::select! {
+            biased;
+            _ = leading.changed() => {}
+            () = upload => {}
+        }
+        partition.ledger.set_uploader(None);
+        // Fetches that wait here have to learn who leads now.
+        partition.ledger.wake();
+    }
+}
+
+async fn upload(
+    node: &Arc<Node>,
+    partition: &Arc<Partition>,
+    replica: &Arc<Replica>,
+    term: Term,
+    is_first: bool,
+) {
+    let Some(archive) = &partition.archive else { return };
+    // Retention must not run on old settings, nor an upload go to the wrong bucket.
+    node.replicas.reach(0).await;
+    archive.verified().await;
+    while !partition.settings.lock().1 {
+        partition.reconfigured.notified().await;
+    }
+    if partition.ledger.bounds().root.version() == 0 {
+        // An heir would never remove the objects of a topic that it has not heard of.
+        crate::archive::await_catalog(node, archive).await;
+    }
+    // An edit that the last uploader left in doubt must be settled before this one sweeps.
+    while !is_first && partition.command(term, &Command::Barrier).await.is_err() {
+        tokio::time::sleep(Duration::from_millis(100)).await;
+    }
+    let tier = Tier { partition: partition.clone(), replica: replica.clone(), term };
+    let (uploader, uploading) = archive.uploaders.start(partition.id, term, Arc::new(tier));
+    partition.ledger.set_uploader(Some(uploader));
+    uploading.await;
+}
+
+pub fn retention(settings: &TopicSettings) -> Retention {
+    Retention {
+        age_ms: settings.retention_ms.map(|ms| ms as i64),
+        size_bytes: settings.retention_bytes,
+    }
+}
+
+pub fn spans(log: &Log) -> Vec<Span> {
+    let spans = log.summaries().map(|segment| Span {
+        base_offset: segment.start.offset,
+        next_offset: segment.end.offset,
+        size_bytes: segment.batch_bytes,
+        largest_timestamp_ms: segment.newest_ms,
+    });
+    spans.collect()
+}
+
+/// Of the committed batches that are not in the bucket. An unreadable log counts as all of it.
+pub fn backlog_bytes(log: &Log, bounds: &Bounds) -> u64 {
+    let backlog = log.size_bytes(bounds.root.end_offset()..bounds.high_watermark);
+    backlog.unwrap_or_else(|_| log.summaries().map(|segment| segment.batch_bytes).sum())
+}
+
+impl Partition {
+    pub fn backlog_bytes(&self) -> u64 {
+        self.replica().map_or(0, |replica| backlog_bytes(&replica.log(), &self.ledger.bounds()))
+    }
+}
+
+struct Tier {
+    partition: Arc<Partition>,
+    replica: Arc<Replica>,
+    term: Term,
+}
+
+#[async_trait]
+impl esker_tiering::Partition for Tier {
+    fn view(&self) -> View {
+        let (log, ledger) = (self.replica.log(), &self.partition.ledger);
+        let (bounds, settings) = (ledger.bounds(), self.partition.settings());
+        let backlog_bytes = backlog_bytes(&log, &bounds);
+        ledger.measured(&bounds, backlog_bytes);
+        View {
+            root: bounds.root,
+            log_start: bounds.log_start,
+            committed_end: bounds.high_watermark,
+            backlog_bytes,
+            settings: Settings {
+                uploads_enabled: settings.remote_storage,
+                fragment_size_bytes: settings.fragment_bytes,
+                fragment_age: Duration::from_millis(settings.fragment_ms),
+                retention: retention(&settings),
+            },
+        }
+    }
+
+    fn segments(&self) -> Vec<Span> {
+        spans(&self.replica.log())
+    }
+
+    async fn read(
+        &self,
+        from: Offset,
+        size_bytes_max: usize,
+    ) -> Result<Vec<Bytes>, PartitionError> {
+        let extents = {
+            let log = self.replica.log();
+            if from < log.start().offset {
+                return Err(format!("offset {from} is no longer on this disk").into());
+            }
+            log.read(
+                from..self.partition.ledger.bounds().high_watermark,
+                size_bytes_max as u64,
+                true,
+            )?
+        };
+        let mapped = move || -> io::Result<Vec<Bytes>> {
+            let verified = extents.into_iter().map(|extent| extent.verified());
+            verified.map(|part| part.and_then(|part| part.file.map(part.range))).collect()
+        };
+        Ok(tokio::task::spawn_blocking(mapped).await??)
+    }
+
+    async fn commit(&self, edit: Edit) -> Result<(), PartitionError> {
+        Ok(self.partition.command(self.term, &Command::Edit(edit)).await?)
+    }
+
+    async fn advance_start(&self, offset: Offset) -> Result<(), PartitionError> {
+        Ok(self.partition.trim(self.term, offset).await?)
+    }
+
+    fn state(&self, end: Offset) -> Bytes {
+        self.partition.ledger.published(end)
+    }
+}

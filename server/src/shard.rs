@@ -1,0 +1,210 @@
+//! One replica of a shard of the consumer groups, and the coordinator that runs on its leader.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use esker_coordinator::groups::{
+    Call, Change, Coordinator, Ledger, Limits, Now, Request, Response, Step, Ticket,
+};
+use esker_replication::{Founding, Goal, GroupId, Machine, Receipt, Replica};
+use esker_segment::Term;
+use esker_segment::envelope::{pack, unpack};
+use futures::future::OptionFuture;
+use kafka_protocol::ResponseError;
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use tokio::sync::{mpsc, oneshot};
+use tokio::time::{Instant, sleep_until};
+use tokio_util::sync::CancellationToken;
+
+use crate::api::Caller;
+use crate::cluster::COMMAND_LOG;
+use crate::node::Node;
+
+const QUEUED_MAX: usize = 256;
+const COMMITTING_MAX: usize = 1024;
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct State {
+    /// How many commands changed the ledger. It names the copy in the bucket.
+    pub version: u64,
+    pub ledger: Ledger,
+}
+
+struct Replicated(Mutex<State>);
+
+impl Machine for Replicated {
+    fn apply_command(&self, command: &[u8]) -> io::Result<Bytes> {
+        let changes: Vec<Change> = unpack(command).map_err(io::Error::other)?;
+        let mut state = self.0.lock();
+        state.version += u64::from(!changes.is_empty());
+        changes.into_iter().for_each(|change| state.ledger.apply(change));
+        Ok(Bytes::new())
+    }
+
+    fn encode(&self) -> Vec<u8> {
+        pack(&*self.0.lock())
+    }
+
+    fn restore(&self, state: &[u8]) -> io::Result<()> {
+        *self.0.lock() = unpack(state).map_err(io::Error::other)?;
+        Ok(())
+    }
+}
+
+pub struct Shard {
+    pub replica: Arc<Replica>,
+    state: Arc<Replicated>,
+    queue: mpsc::Sender<Asked>,
+    closed: CancellationToken,
+}
+
+struct Asked {
+    caller: Caller,
+    request: Arc<Request>,
+    reply: oneshot::Sender<Response>,
+}
+
+impl Shard {
+    pub async fn open(
+        node: &Arc<Node>,
+        index: u16,
+        goal: Goal,
+        founding: Founding,
+    ) -> io::Result<Arc<Shard>> {
+        let (group, state) = (GroupId::Shard(index), Arc::new(Replicated(Mutex::default())));
+        let replica = Replica::open(
+            &node.mesh,
+            &node.journal,
+            group,
+            state.clone(),
+            COMMAND_LOG,
+            goal,
+            founding,
+        );
+        let (queue, queued) = mpsc::channel(QUEUED_MAX);
+        let closed = node.stopping.child_token();
+        let shard =
+            Arc::new(Shard { replica: replica.await?, state, queue, closed: closed.clone() });
+        tokio::spawn(closed.run_until_cancelled_owned(run(node.clone(), shard.clone(), queued)));
+        Ok(shard)
+    }
+
+    pub fn close(&self) {
+        self.closed.cancel();
+    }
+
+    /// The ledger and its version, if that is above `known`.
+    pub fn ledger_after(&self, known: Option<u64>) -> Option<(u64, Vec<u8>)> {
+        let state = self.state.0.lock();
+        (Some(state.version) > known).then(|| (state.version, pack(&state.ledger)))
+    }
+
+    pub async fn handle(&self, caller: &Caller, request: Request) -> Response {
+        let (request, (reply, response)) = (Arc::new(request), oneshot::channel());
+        // A consumer starts from what it is told here, so a deposed leader must not answer.
+        let reads_offsets = matches!(*request, Request::OffsetFetch(_));
+        if self.replica.leading().is_some()
+            && (!reads_offsets || self.replica.confirm().await.is_ok())
+        {
+            let asked = Asked { caller: caller.clone(), request: request.clone(), reply };
+            self.queue.send(asked).await.ok();
+        } else {
+            drop(reply);
+        }
+        response
+            .await
+            .unwrap_or_else(|_| request.refusal(caller.version, ResponseError::NotCoordinator))
+    }
+}
+
+/// A request that is dropped unanswered gets NOT_COORDINATOR.
+async fn run(node: Arc<Node>, shard: Arc<Shard>, mut queued: mpsc::Receiver<Asked>) {
+    let mut leading = shard.replica.watch_leading();
+    loop {
+        let term = *leading.borrow_and_update();
+        let work = async {
+            match term {
+                Some(term) => _ = coordinate(&node, &shard, term, &mut queued).await,
+                None => while queued.recv().await.is_some() {},
+            }
+            tokio::task::yield_now().await;
+        };
+        tokio::select! {
+            biased;
+            _ = leading.changed() => {}
+            () = work => {}
+        }
+    }
+}
+
+/// Ends when a proposal fails.
+async fn coordinate(
+    node: &Node,
+    shard: &Shard,
+    term: Term,
+    queued: &mut mpsc::Receiver<Asked>,
+) -> Option<()> {
+    let propose =
+        async |changes: &[Change]| shard.replica.propose_command(term, pack(&changes).into()).await;
+    // Once this is applied, so is all that an earlier coordinator left in doubt.
+    propose(&[]).await.await.ok()?;
+    let start = Instant::now();
+    let now = || Now {
+        monotonic_ms: start.elapsed().as_millis() as u64,
+        wall_ms: node.host.clock.now_ms(),
+    };
+    let initial_rebalance_delay_ms = node.config.group_initial_rebalance_delay.as_millis() as u64;
+    let limits = Limits { initial_rebalance_delay_ms, ..Limits::default() };
+    let mut coordinator = Coordinator::new(shard.state.0.lock().ledger.clone(), limits, now());
+
+    let mut open = BTreeMap::<Ticket, oneshot::Sender<Response>>::new();
+    let mut committing = VecDeque::<(Receipt, Vec<(Ticket, Response)>)>::new();
+    let (mut catalogs, mut topics) = (node.cluster.watch(), usize::MAX);
+    for ticket in 0.. {
+        let deadline =
+            coordinator.next_deadline().map(|ms| sleep_until(start + Duration::from_millis(ms)));
+        let has_room = committing.len() < COMMITTING_MAX;
+        let oldest = OptionFuture::from(committing.front_mut().map(|(receipt, _)| receipt));
+        let mut due = Vec::new();
+        let Step { changes, replies } = tokio::select! {
+            biased;
+            Some(committed) = oldest => {
+                committed.ok()?;
+                due = committing.pop_front()?.1;
+                Step::default()
+            }
+            Some(()) = OptionFuture::from(deadline) => coordinator.tick(now(), &node.catalog()),
+            _ = catalogs.changed() => {
+                let catalog = node.catalog();
+                match catalog.topics.iter().len() < std::mem::replace(&mut topics, catalog.topics.iter().len()) {
+                    true => coordinator.drop_deleted_topics(now(), &catalog),
+                    false => Step::default(),
+                }
+            }
+            asked = queued.recv(), if has_room => {
+                let Asked { caller, request, reply } = asked?;
+                open.insert(ticket, reply);
+                let call = Call {
+                    ticket,
+                    version: caller.version,
+                    client_id: &caller.client_id,
+                    client_host: &format!("/{}", caller.address),
+                    random: node.host.random.u128(),
+                };
+                coordinator.handle(now(), &node.catalog(), call, &request)
+            }
+        };
+        if !changes.is_empty() {
+            committing.push_back((propose(&changes).await, Vec::new()));
+        }
+        committing.back_mut().map_or(&mut due, |(_, held)| held).extend(replies);
+        for (ticket, response) in due {
+            open.remove(&ticket).map(|reply| reply.send(response));
+        }
+    }
+    None
+}

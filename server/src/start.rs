@@ -1,0 +1,198 @@
+//! A node's life: it binds, finds its cluster, opens its logs, serves, and hands over.
+
+use std::net::SocketAddr;
+use std::sync::{Arc, OnceLock, Weak};
+use std::time::Duration;
+
+use esker_coordinator::catalog;
+use esker_host::network::Listener;
+use esker_log::Journal;
+use esker_replication::Mesh;
+use tokio::net::TcpListener;
+use tokio::sync::watch;
+use tokio::time::{sleep, timeout};
+use tokio_util::sync::CancellationToken;
+
+use crate::archive::{self, Archive};
+use crate::cluster::{self, Cluster};
+use crate::identity::{IdentityFile, Membership};
+use crate::node::Node;
+use crate::restore::Inheritance;
+use crate::space::Space;
+use crate::{Config, Error, Host, connection, http, replicas, upkeep};
+
+/// A node that is not ready by then takes clients anyway, to give them retriable errors.
+const ACCEPT_DELAY_MAX: Duration = Duration::from_secs(1);
+const HAND_OVER_MAX: Duration = Duration::from_secs(10);
+/// After handing over, the node stays this long to point its clients at the new leaders.
+const REDIRECTING: Duration = Duration::from_millis(250);
+
+/// Where a node listens.
+#[derive(Clone, Copy, Debug)]
+pub struct Addresses {
+    pub kafka: SocketAddr,
+    pub http: SocketAddr,
+}
+
+/// Runs a node until `stop` resolves, or until it can't go on. `ready` is called once it serves.
+pub async fn serve(
+    config: Config,
+    host: Host,
+    ready: impl FnOnce(Addresses),
+    stop: impl Future<Output = ()>,
+) -> Result<(), Error> {
+    let (kafka, kafka_address) = listen(&host, "--listen", &config.listen).await?;
+    let http = async { TcpListener::bind(&config.http_listen).await };
+    let (http_address, http) = (http.await.and_then(|http| Ok((http.local_addr()?, http))))
+        .map_err(|error| Error::listen("--http-listen", &config.http_listen, error))?;
+    let shown = Arc::new(OnceLock::new());
+    tokio::spawn(http::serve(http, config.clone(), shown.clone()));
+
+    let mut stop = std::pin::pin!(stop);
+    let (node, inheritance) = tokio::select! {
+        opened = open(config, host, kafka_address) => opened?,
+        () = &mut stop => return Ok(()),
+    };
+    let is_ready = CancellationToken::new();
+    let (accepting, wait) = (node.clone(), is_ready.clone().cancelled_owned());
+    node.spawn(async move {
+        timeout(ACCEPT_DELAY_MAX, wait).await.ok();
+        connection::accept(accepting, kafka).await;
+    });
+    let mut failure = node.failure.subscribe();
+    let serving = async {
+        take_part(&node, inheritance).await?;
+        is_ready.cancel();
+        shown.get_or_init(|| node.clone());
+        ready(Addresses { kafka: kafka_address, http: http_address });
+        std::future::pending().await
+    };
+    tokio::select! {
+        failed = serving => failed,
+        Ok(error) = failure.wait_for(Option::is_some) => error.clone().map_or(Ok(()), Err),
+        () = stop => Ok(()),
+    }?;
+    shut_down(&node).await
+}
+
+async fn listen(
+    host: &Host,
+    flag: &str,
+    address: &str,
+) -> Result<(Box<dyn Listener>, SocketAddr), Error> {
+    let bound = host.network.listen(address).await;
+    let bound = bound.and_then(|listener| listener.address().map(|address| (listener, address)));
+    bound.map_err(|error| Error::listen(flag, address, error))
+}
+
+/// The address to give to others, which a wildcard is not.
+fn reachable(bound: SocketAddr, flag: &str) -> Result<SocketAddr, Error> {
+    match bound.ip().is_unspecified() {
+        true => {
+            Err(Error(format!("others can't connect to {bound}: say where they can with {flag}")))
+        }
+        false => Ok(bound),
+    }
+}
+
+/// Founds or joins a cluster if need be, and opens the catalog's log.
+async fn open(
+    config: Config,
+    host: Host,
+    kafka: SocketAddr,
+) -> Result<(Arc<Node>, Option<Inheritance>), Error> {
+    let peers = match &config.peer_listen {
+        Some(address) => Some(listen(&host, "--peer-listen", address).await?),
+        None => None,
+    };
+    let peer_address = match (&config.peer_advertise, &peers) {
+        (None, Some((_, bound))) => Some(reachable(*bound, "--peer-advertise")?.to_string()),
+        (advertised, _) => advertised.clone(),
+    };
+    let (advertised_host, port) = match config.advertise.clone() {
+        Some(advertised) => advertised,
+        None => (reachable(kafka, "--advertise")?.ip().to_string(), kafka.port()),
+    };
+    let mut file = IdentityFile::open(&config, &host)?;
+    let registration = catalog::Node {
+        incarnation: file.identity.incarnation,
+        host: advertised_host,
+        port,
+        peer_address: peer_address.clone(),
+        rack: config.rack.clone(),
+        draining: false,
+    };
+    let mesh =
+        Mesh::new(host.network.clone(), file.identity.replica(), peer_address.unwrap_or_default());
+    if let Some((listener, _)) = peers {
+        tokio::spawn(mesh.clone().serve(listener));
+    }
+    let mut inheritance = Inheritance::load(&config, &host, file.identity.membership).await?;
+    let heir = inheritance.as_ref().map(|inheritance| inheritance.owner);
+    let membership = cluster::enter(&config, &host, &mesh, &mut file, &registration, heir).await?;
+    let archive = Archive::open(&config, &host, &mut file, membership).await?;
+    let membership = Membership { has_store: archive.is_some(), ..membership };
+
+    let on_disk = |error| Error::disk(&config.data_directory, error);
+    let (disk, clock) = (host.disk.clone(), host.clock.clone());
+    let journal = Journal::open(disk, clock, host.random.clone(), &config.data_directory);
+    let journal = journal.and_then(|it| it.spawn_threads().map(|()| it)).map_err(on_disk)?;
+    let first = inheritance.as_mut().map(|it| it.catalog(config.node_id, &registration));
+    let cluster = Cluster::open(&mesh, &journal, membership, first).await.map_err(on_disk)?;
+    let node = Arc::new(Node {
+        space: Space::default(),
+        config,
+        host,
+        membership,
+        registration,
+        mesh,
+        journal,
+        cluster,
+        replicas: Default::default(),
+        archive,
+        metrics: Default::default(),
+        producer_ids: Default::default(),
+        failure: watch::Sender::new(None),
+        stopping: CancellationToken::new(),
+    });
+    node.mesh.set_service(Arc::downgrade(&node) as Weak<Node>);
+    Ok((node, inheritance))
+}
+
+/// Opens the replicas, catches up with the catalog, and starts the background work.
+async fn take_part(node: &Arc<Node>, inheritance: Option<Inheritance>) -> Result<(), Error> {
+    if let Some(inheritance) = inheritance {
+        inheritance.settle(node).await?;
+    }
+    node.space.measure(node);
+    node.spawn(replicas::follow_catalog(node.clone()));
+    node.spawn(upkeep::run(node.clone()));
+    let newcomers = cluster::register(node).await?;
+    archive::start(node).await?;
+    cluster::await_settling(node, &newcomers).await;
+    Ok(())
+}
+
+async fn shut_down(node: &Arc<Node>) -> Result<(), Error> {
+    node.mesh.leave();
+    let can_hand_over = || {
+        let led = node.mesh.led().into_iter().filter_map(|group| node.replica(group));
+        led.into_iter().any(|replica| replica.has_successor())
+    };
+    let handed_over = async {
+        while can_hand_over() {
+            sleep(Duration::from_millis(10)).await;
+        }
+    };
+    if timeout(HAND_OVER_MAX, handed_over).await.is_err() {
+        tracing::warn!("some leaders found no successor in time");
+    }
+    if node.live_nodes(&node.catalog()).count() > 1 {
+        sleep(REDIRECTING).await;
+    }
+    node.stopping.cancel();
+    let replicas = node.replicas.all().into_iter().chain([node.cluster.replica.clone()]);
+    let closed = replicas.map(|replica| async move { replica.close(true).await });
+    let closed = futures::future::join_all(closed).await.into_iter().collect::<Result<(), _>>();
+    closed.map_err(|error| Error::disk(&node.config.data_directory, error))
+}

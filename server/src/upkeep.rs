@@ -1,0 +1,61 @@
+//! The node's one timer for its logs. It looks at each of them every second, which costs an idle
+//! one a few comparisons.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use esker_coordinator::catalog::SHARDS;
+use esker_replication::{GroupId, Replica};
+use futures::future::join_all;
+use tokio::time::sleep;
+
+use crate::node::Node;
+use crate::{Error, cluster};
+
+const INTERVAL: Duration = Duration::from_secs(1);
+
+pub async fn run(node: Arc<Node>) {
+    let partitions = async {
+        loop {
+            sleep(INTERVAL).await;
+            node.space.measure(&node);
+            for (count, partition) in node.replicas.partitions().into_iter().enumerate() {
+                if partition.replica().is_some_and(|replica| replica.has_stopped()) {
+                    node.replicas.ailing.notify_one();
+                } else if node.replicas.version().is_some() {
+                    partition.keep_house(&node);
+                }
+                if count % 256 == 255 {
+                    tokio::task::yield_now().await;
+                }
+            }
+        }
+    };
+    let command_logs = async {
+        loop {
+            sleep(INTERVAL).await;
+            let groups = (0..SHARDS).map(GroupId::Shard).chain([GroupId::Catalog]);
+            let replicas: Vec<_> = groups.filter_map(|group| node.replica(group)).collect();
+            if node.cluster.replica.has_stopped() {
+                let directory = node.config.data_directory.display();
+                node.fail(Error(format!(
+                    "the catalog's log has failed: check the disk of {directory}"
+                )));
+            } else if replicas.iter().any(|replica| replica.has_stopped()) {
+                node.replicas.ailing.notify_one();
+            }
+            join_all(replicas.iter().map(|replica| shorten(replica))).await;
+        }
+    };
+    tokio::join!(partitions, command_logs, cluster::report_moves(node.clone()));
+}
+
+/// A command log needs no sealed segment, since a snapshot says as much.
+async fn shorten(replica: &Replica) {
+    let sealed = replica.log().summaries().nth_back(1);
+    if let Some(sealed) = sealed
+        && let Err(error) = replica.evict(sealed.end).await
+    {
+        tracing::warn!(%error, "can't remove an old segment");
+    }
+}
