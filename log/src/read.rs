@@ -26,6 +26,10 @@ pub struct Summary {
     pub created_ms: i64,
 }
 
+fn header(batch: &[u8]) -> io::Result<batch::Header> {
+    batch::Header::parse(batch).map_err(io::Error::other)
+}
+
 impl Log {
     /// The position before entry `index`.
     pub fn position_at(&self, index: u64) -> io::Result<Position> {
@@ -112,6 +116,7 @@ impl Log {
             while cursor != segment.end() && cursor.at.offset < offsets.end {
                 let (entry, next) = segment.entry(cursor)?;
                 if let Payload::Batch(bytes) = &entry.payload
+                    && header(bytes)?.max_timestamp_ms >= timestamp_ms
                     && let Some((offset, timestamp_ms)) =
                         batch::first_at_or_after(bytes, timestamp_ms, offsets.start)
                             .map_err(io::Error::other)?
@@ -142,9 +147,12 @@ impl Log {
             while cursor.byte < until.byte {
                 let (entry, next) = segment.entry(cursor)?;
                 if let Payload::Batch(bytes) = &entry.payload {
-                    let found =
-                        batch::largest_timestamp(bytes, offsets.start).map_err(io::Error::other)?;
-                    largest_ms = largest_ms.max(found.map_or(i64::MIN, |(_, found_ms)| found_ms));
+                    let mut found_ms = header(bytes)?.max_timestamp_ms;
+                    if cursor.at.offset < offsets.start {
+                        let found = batch::largest_timestamp(bytes, offsets.start);
+                        found_ms = found.map_err(io::Error::other)?.map_or(i64::MIN, |it| it.1);
+                    }
+                    largest_ms = largest_ms.max(found_ms);
                 }
                 cursor = next;
             }

@@ -13,7 +13,7 @@ use std::io;
 
 use bytes::Bytes;
 use esker_segment::envelope::{pack, unpack};
-use esker_segment::{Position, Term};
+use esker_segment::{Payload, Position, Term};
 use serde::{Deserialize, Serialize};
 
 use crate::ReplicaId;
@@ -50,6 +50,10 @@ impl Members {
 }
 
 impl Marker {
+    pub fn is_members(payload: &Payload) -> bool {
+        matches!(payload, Payload::Marker(bytes) if bytes.starts_with(&[1]))
+    }
+
     pub fn encode(&self) -> Bytes {
         match self {
             Marker::Blank => Bytes::from_static(&[0]),

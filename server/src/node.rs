@@ -7,7 +7,7 @@ use esker_coordinator::catalog::{self, Catalog};
 use esker_log::Journal;
 use esker_replication::{GroupId, Leader, Mesh};
 use esker_segment::{NodeId, PartitionId};
-use tokio::sync::watch;
+use tokio::sync::{Semaphore, watch};
 use tokio_util::sync::CancellationToken;
 
 use crate::archive::Archive;
@@ -33,6 +33,8 @@ pub struct Node {
     pub metrics: Metrics,
     /// What is left of this node's block of producer ids.
     pub producer_ids: tokio::sync::Mutex<Range<i64>>,
+    /// Turns at inflating a large batch, which bound the memory that it takes.
+    pub inflating: Arc<Semaphore>,
     /// Why the node has to stop, once it does.
     pub failure: watch::Sender<Option<Error>>,
     pub stopping: CancellationToken,

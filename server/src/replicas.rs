@@ -13,9 +13,11 @@ use bytes::Bytes;
 use esker_coordinator::catalog::{Catalog, Placement, SHARDS, Topic, Unit};
 use esker_replication::{Founding, Goal, GroupId, Replica, ReplicaId};
 use esker_segment::{Offset, PartitionId, Term, TopicId};
+use futures::future::OptionFuture;
 use futures::{StreamExt, stream};
 use parking_lot::RwLock;
 use tokio::sync::{Notify, watch};
+use tokio::time::{Instant, sleep_until};
 
 use crate::cluster::members;
 use crate::node::Node;
@@ -121,30 +123,29 @@ impl Node {
 pub async fn follow_catalog(node: Arc<Node>) {
     let (mut changes, mut currency) = (node.cluster.watch(), node.cluster.is_current.subscribe());
     let mut done = Done::default();
-    let mut complained = BTreeSet::new();
+    let (mut complained, mut retry_at) = (BTreeSet::new(), None);
     loop {
         let is_current = *currency.borrow_and_update();
         let catalog = changes.borrow_and_update().clone();
         let failures = reconcile(&node, &catalog, is_current, &mut done).await;
         node.replicas.version.send_replace(is_current.then_some(catalog.version));
         drop(catalog);
-        let before = std::mem::take(&mut complained);
         for (unit, error) in failures {
-            if !before.contains(&unit) {
+            retry_at.get_or_insert(Instant::now() + REOPEN_DELAY);
+            if complained.insert(unit) {
                 tracing::error!(log = %group_of(unit), "a replica is offline: {error}");
             }
-            complained.insert(unit);
         }
-        let retry = async {
-            if complained.is_empty() {
-                node.replicas.ailing.notified().await;
-            }
-            tokio::time::sleep(REOPEN_DELAY).await;
-        };
+        complained.retain(|unit| node.replicas.replica(*unit).is_none() && retry_at.is_some());
         tokio::select! {
             _ = changes.changed() => {}
             _ = currency.changed() => done = Done::default(),
-            () = retry => done = Done::default(),
+            () = node.replicas.ailing.notified(), if retry_at.is_none() => {
+                retry_at = Some(Instant::now() + REOPEN_DELAY);
+            }
+            Some(()) = OptionFuture::from(retry_at.map(sleep_until)) => {
+                (done, retry_at) = (Done::default(), None);
+            }
         }
     }
 }

@@ -9,7 +9,7 @@ use esker_host::network::Listener;
 use esker_log::Journal;
 use esker_replication::Mesh;
 use tokio::net::TcpListener;
-use tokio::sync::watch;
+use tokio::sync::{Semaphore, watch};
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
@@ -23,6 +23,7 @@ use crate::{Config, Error, Host, connection, http, replicas, upkeep};
 
 /// A node that is not ready by then takes clients anyway, to give them retriable errors.
 const ACCEPT_DELAY_MAX: Duration = Duration::from_secs(1);
+const INFLATING_MAX: usize = 4;
 const HAND_OVER_MAX: Duration = Duration::from_secs(10);
 /// After handing over, the node stays this long to point its clients at the new leaders.
 const REDIRECTING: Duration = Duration::from_millis(250);
@@ -152,6 +153,7 @@ async fn open(
         archive,
         metrics: Default::default(),
         producer_ids: Default::default(),
+        inflating: Arc::new(Semaphore::new(INFLATING_MAX)),
         failure: watch::Sender::new(None),
         stopping: CancellationToken::new(),
     });

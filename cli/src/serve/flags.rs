@@ -73,9 +73,9 @@ pub struct Args {
     /// Add series for each partition to /metrics
     #[arg(long, env = "ESKER_PARTITION_METRICS", value_parser = BoolishValueParser::new())]
     partition_metrics: bool,
-    /// What to log besides warnings: info or debug
-    #[arg(long, env = "ESKER_LOG", value_name = "LEVEL")]
-    pub log: Option<String>,
+    /// How much to log: error, warn, info or debug
+    #[arg(long, env = "ESKER_LOG", value_name = "LEVEL", default_value = "warn")]
+    pub log: tracing::Level,
 }
 
 fn host_and_port(text: &str) -> Result<(String, u16), &'static str> {

@@ -7,12 +7,14 @@ use std::fs::{self, File, TryLockError};
 use std::io::IsTerminal;
 use std::path::Path;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
 use esker_server::{Addresses, Host};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::runtime::{Builder, Runtime};
 use tokio::signal::unix::{SignalKind, signal};
-use tracing_subscriber::EnvFilter;
+use tracing::Level;
+use tracing_subscriber::filter::{LevelFilter, Targets};
+use tracing_subscriber::prelude::*;
 
 pub use file::with_defaults_from;
 pub use flags::Args;
@@ -20,11 +22,15 @@ pub use flags::Args;
 use crate::output::say;
 
 pub fn run(args: Args) -> Result<()> {
-    let filter = format!("warn,openraft=off,aws=error,{}", args.log.as_deref().unwrap_or_default());
+    let filter = Targets::new().with_default(Level::WARN).with_target("esker", args.log);
+    // Their failures come back as errors, and are reported in Esker's terms.
     let filter =
-        EnvFilter::try_new(filter).context("--log takes a level, such as info or debug")?;
-    let logs = tracing_subscriber::fmt().with_env_filter(filter).with_target(false);
-    logs.with_ansi(std::io::stderr().is_terminal()).with_writer(std::io::stderr).init();
+        filter.with_targets(["openraft", "aws", "object_store"].map(|it| (it, LevelFilter::OFF)));
+    let lines = tracing_subscriber::fmt::layer().with_target(false).with_writer(std::io::stderr);
+    tracing_subscriber::registry()
+        .with(filter)
+        .with(lines.with_ansi(std::io::stderr().is_terminal()))
+        .init();
 
     // Every segment and every client takes a descriptor.
     let maximum = getrlimit(Resource::Nofile).maximum;

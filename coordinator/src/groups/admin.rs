@@ -79,18 +79,17 @@ fn describe_response(
 }
 
 fn description(group: &Group) -> DescribedGroup {
-    // Mid-rebalance, the protocol and what depends on it are undecided.
+    // Mid-rebalance, the protocol is undecided, and the assignments are the last ones.
     let stable = group.phase == Phase::Stable;
     let members = group.roster.seats().iter().map(|(id, seat)| {
         let member = DescribedGroupMember::default()
             .with_member_id(text(id))
             .with_group_instance_id(seat.profile.instance_id.as_deref().map(text))
             .with_client_id(text(&seat.profile.client_id))
-            .with_client_host(text(&seat.profile.client_host));
+            .with_client_host(text(&seat.profile.client_host))
+            .with_member_assignment(seat.assignment.clone());
         match stable {
-            true => member
-                .with_member_metadata(seat.profile.metadata(&group.protocol))
-                .with_member_assignment(seat.assignment.clone()),
+            true => member.with_member_metadata(seat.profile.metadata(&group.protocol)),
             false => member,
         }
     });

@@ -18,6 +18,10 @@ const POOLED_BYTES_MAX: usize = 2 << 20;
 const IDLE_BYTES_MAX: usize = 8 << 20;
 /// A frame holds its share of the budget while it arrives, so it can't take for ever.
 const ARRIVAL_TIME_MAX: Duration = Duration::from_secs(30);
+/// While other frames wait for the budget, one that makes no progress for this long loses its share.
+const STALL_MAX: Duration = Duration::from_secs(2);
+/// A frame takes its share only once this much has come, so a false length alone costs nothing.
+const EARNEST_BYTES: usize = 256;
 
 /// The memory that the frames of many connections share. A frame's share returns when the last
 /// slice of it is dropped.
@@ -52,14 +56,14 @@ impl Buffers {
             Some(found) => idle.remove(found),
             None => Vec::with_capacity(capacity),
         };
-        Lease { buffer, pool: self.clone(), _share: share.expect("budgets are never closed") }
+        Lease { buffer, pool: self.clone(), share: share.expect("budgets are never closed") }
     }
 }
 
 struct Lease {
     buffer: Vec<u8>,
     pool: Arc<Buffers>,
-    _share: OwnedSemaphorePermit,
+    share: OwnedSemaphorePermit,
 }
 
 impl AsRef<[u8]> for Lease {
@@ -108,13 +112,20 @@ impl Frames {
             self.fill(size_bytes).await?;
             return Ok(self.unread.split_to(size_bytes).freeze());
         }
+        self.fill(EARNEST_BYTES).await?;
         let mut lease = self.buffers.lease(size_bytes).await;
         lease.buffer.put((&mut self.unread).take(size_bytes));
         let arrival = async {
             while lease.buffer.len() < size_bytes {
                 let missing = size_bytes - lease.buffer.len();
-                if self.reader.read_buf(&mut (&mut lease.buffer).limit(missing)).await? == 0 {
-                    return Err(io::Error::from(io::ErrorKind::UnexpectedEof));
+                let mut rest = (&mut lease.buffer).limit(missing);
+                match tokio::time::timeout(STALL_MAX, self.reader.read_buf(&mut rest)).await {
+                    Ok(Ok(0)) => return Err(io::Error::from(io::ErrorKind::UnexpectedEof)),
+                    Ok(read) => _ = read?,
+                    Err(stalled) if lease.share.semaphore().available_permits() == 0 => {
+                        return Err(stalled.into());
+                    }
+                    Err(_) => {}
                 }
             }
             Ok(())

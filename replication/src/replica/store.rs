@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use esker_log::Sequence;
 use esker_segment::{Payload, Term};
-use futures::{Stream, stream};
+use futures::{Stream, StreamExt, stream};
 use openraft::storage::{IOFlushed, LogState, RaftLogStorage};
 use openraft::{EntryPayload, RaftLogReader};
 
@@ -62,14 +62,26 @@ impl RaftLogReader<Types> for Store {
         }
     }
 
-    /// Only the applier reads this, and it takes the entries' content from the core.
+    /// Only the applier reads this, and it takes the entries' content from the core. Raft answers a
+    /// change of members with the entry's own, so those that may have a proposer are whole.
     async fn entries_stream<R: RangeBounds<u64> + Clone + Debug + Send>(
         &mut self,
         range: R,
     ) -> impl Stream<Item = io::Result<Entry>> + Send {
-        let stub =
-            |index| Entry { log_id: EntryId(Term(0), index).into(), payload: EntryPayload::Blank };
-        stream::iter(self.held(range).map(stub).map(Ok))
+        let (indexes, core) = (self.held(range), self.0.clone());
+        stream::iter(indexes).map(move |index| {
+            let state = core.state.lock();
+            let skipped = index.checked_sub(state.unapplied_start());
+            match skipped.and_then(|skipped| state.unapplied.get(skipped as usize)) {
+                Some(Unapplied { entry, .. }) if Marker::is_members(&entry.payload) => {
+                    raft::entry(index, entry.clone())
+                }
+                _ => Ok(Entry {
+                    log_id: EntryId(Term(0), index).into(),
+                    payload: EntryPayload::Blank,
+                }),
+            }
+        })
     }
 
     async fn read_vote(&mut self) -> io::Result<Option<Vote>> {

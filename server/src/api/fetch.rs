@@ -47,6 +47,15 @@ struct Answer {
     records: Vec<Records>,
     error: Option<ResponseError>,
     redirect: Option<NodeId>,
+    /// It has records, and there are more than it has room for or has at hand.
+    leaves_more: bool,
+}
+
+impl Answer {
+    /// Whether waiting could add nothing that the client should not have now.
+    fn is_final(&self) -> bool {
+        self.error.is_some() || self.redirect.is_some() || self.leaves_more
+    }
 }
 
 pub async fn handle(node: Arc<Node>, responder: Responder, request: FetchRequest) -> Vec<Chunk> {
@@ -81,7 +90,7 @@ async fn respond(node: &Node, version: i16, request: &FetchRequest) -> Vec<Topic
     let (mut news, mut is_late) = (None, false);
     loop {
         let size_bytes = gather(node, version, request, &mut slots).await;
-        let is_final = |slot: &Slot| slot.answer.error.is_some() || slot.answer.redirect.is_some();
+        let is_final = |slot: &Slot| slot.answer.is_final();
         if is_late
             || size_bytes >= request.min_bytes.max(0) as usize
             || slots.is_empty()
@@ -137,8 +146,7 @@ async fn gather(
         let limit = room_bytes
             .saturating_sub(size_bytes)
             .min(slot.asked.partition_max_bytes.max(0) as usize);
-        if let Err(error) = slot.read(node, version, &request.rack_id, limit, size_bytes == 0).await
-        {
+        if let Err(error) = slot.read(node, version, request, limit, size_bytes == 0).await {
             slot.answer = Answer { error: Some(error), ..Answer::default() };
         }
         size_bytes += slot.answer.records.iter().map(Payload::size_bytes).sum::<usize>();
@@ -151,10 +159,11 @@ impl Slot<'_> {
         &mut self,
         node: &Node,
         version: i16,
-        rack: &str,
+        request: &FetchRequest,
         limit: usize,
         is_first: bool,
     ) -> Result<(), ResponseError> {
+        let (rack, min_bytes) = (request.rack_id.as_str(), request.min_bytes.max(0) as usize);
         let partition = self.partition.as_ref().map_err(|error| *error)?;
         let (offset, epoch) = (Offset(self.asked.fetch_offset), self.asked.current_leader_epoch);
         let leads = match partition.check_leader(epoch) {
@@ -180,6 +189,7 @@ impl Slot<'_> {
                 (bounds, read) => break (bounds, read?),
             }
         };
+        let is_remote = matches!(read, Read::Remote(_));
         let records = match read {
             Read::Outside => return Err(ResponseError::OffsetOutOfRange),
             Read::Local(records) => records,
@@ -198,12 +208,16 @@ impl Slot<'_> {
                 }
             }
         };
-        self.answer = Answer { bounds: Some(bounds), records, error: None, redirect };
+        let size_bytes: usize = records.iter().map(Payload::size_bytes).sum();
+        let leaves_more = size_bytes > 0
+            && (is_remote
+                || size_bytes < min_bytes && partition.bytes_from(offset) > size_bytes as u64);
+        self.answer = Answer { bounds: Some(bounds), records, error: None, redirect, leaves_more };
         Ok(())
     }
 
     fn finish(self, read_committed: bool) -> fetch::Partition<Records> {
-        let Answer { bounds, records, error, redirect } = self.answer;
+        let Answer { bounds, records, error, redirect, .. } = self.answer;
         let (log_start, end) = bounds.map_or((-1, -1), |it| (it.log_start.0, it.high_watermark.0));
         fetch::Partition {
             index: self.asked.partition,
@@ -211,7 +225,7 @@ impl Slot<'_> {
             high_watermark: end,
             last_stable_offset: end,
             log_start_offset: log_start,
-            read_committed: read_committed && error.is_none(),
+            read_committed: if error.is_some() { self.partition.is_err() } else { read_committed },
             preferred_read_replica: redirect.map_or(-1, |node| node.0),
             records,
         }

@@ -28,10 +28,11 @@ use esker_host::network::Chunk;
 use esker_protocol::operator::Operation;
 use esker_protocol::{ProtocolError, Request, Responder};
 use futures::FutureExt;
-use futures::future::{BoxFuture, ready};
+use futures::future::{BoxFuture, OptionFuture, ready};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::ApiKey;
 use kafka_protocol::protocol::{Encodable, StrBytes};
+use tokio::sync::oneshot;
 
 pub use operator::{cluster_status, tier_row};
 
@@ -49,11 +50,13 @@ pub type Reply = BoxFuture<'static, Option<Vec<Chunk>>>;
 pub struct Session {
     address: IpAddr,
     refused_starts: produce::RefusedStarts,
+    /// Closes when the last request that changes topics or logs is done. No produce overtakes it.
+    changing: Option<oneshot::Receiver<()>>,
 }
 
 impl Session {
     pub fn new(address: IpAddr) -> Session {
-        Session { address, refused_starts: Default::default() }
+        Session { address, refused_starts: Default::default(), changing: None }
     }
 }
 
@@ -144,12 +147,20 @@ pub async fn begin(
             async move { encode(responder, &$handler(&node, &caller, body).await) }.boxed()
         }};
     }
+    macro_rules! changing {
+        ($handler:expr) => {{
+            let (done, changing) = oneshot::channel::<()>();
+            session.changing = Some(changing);
+            by!($handler).inspect(|_| drop(done)).boxed()
+        }};
+    }
     use kafka_protocol::messages as it;
     Ok(match request.key {
         ApiKey::Produce => {
             let body = request.body(ELEMENTS_MAX)?;
             // A batch that alone holds its frame can be patched in place.
             drop((request, caller));
+            OptionFuture::from(session.changing.take()).await;
             produce::begin(node, &mut session.refused_starts, responder, body).await
         }
         ApiKey::Fetch => {
@@ -157,19 +168,19 @@ pub async fn begin(
         }
         ApiKey::ListOffsets => by!(list_offsets::handle),
         ApiKey::OffsetForLeaderEpoch => by!(list_offsets::end_of_epoch),
-        ApiKey::DeleteRecords => by!(delete_records::handle),
+        ApiKey::DeleteRecords => changing!(delete_records::handle),
         ApiKey::InitProducerId => by!(init_producer_id::handle),
         ApiKey::ApiVersions => by!(api_versions::handle),
         ApiKey::Metadata => by!(metadata::handle),
         ApiKey::DescribeTopicPartitions => by!(metadata::describe_topic_partitions),
         ApiKey::DescribeCluster => by!(describe_cluster::handle),
         ApiKey::DescribeLogDirs => by!(describe_log_dirs::handle),
-        ApiKey::CreateTopics => by!(create_topics::handle),
-        ApiKey::CreatePartitions => by!(create_topics::grow),
-        ApiKey::DeleteTopics => by!(delete_topics::handle),
+        ApiKey::CreateTopics => changing!(create_topics::handle),
+        ApiKey::CreatePartitions => changing!(create_topics::grow),
+        ApiKey::DeleteTopics => changing!(delete_topics::handle),
         ApiKey::DescribeConfigs => by!(configs::describe),
-        ApiKey::AlterConfigs => by!(configs::replace),
-        ApiKey::IncrementalAlterConfigs => by!(configs::alter),
+        ApiKey::AlterConfigs => changing!(configs::replace),
+        ApiKey::IncrementalAlterConfigs => changing!(configs::alter),
         ApiKey::ElectLeaders => by!(elect_leaders::handle),
         ApiKey::AlterPartitionReassignments => by!(reassignments::alter),
         ApiKey::ListPartitionReassignments => by!(reassignments::list),

@@ -1,6 +1,7 @@
 //! Produce. Unlike Kafka, `acks=1` waits for a majority too, and there are no transactions.
 
 use std::collections::BTreeSet;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -25,14 +26,18 @@ use super::{Problem, Reply, encode, text, verdict};
 use crate::node::Node;
 use crate::partition::{LEADER_WAIT, Partition, error_of};
 
+const INLINE_INFLATED_BYTES_MAX: usize = 512 << 10;
 const REFUSED_STARTS_MAX: usize = 100_000;
 /// Kafka's timeout is for replication alone, so even one of 0 lets a single node answer.
 const TIMEOUT_MIN: Duration = Duration::from_secs(5);
 
-/// The producers on one connection whose first batch for a partition, by index, was turned away
+/// The producers on one connection whose first batch for a partition was turned away
 /// for now. A partition lets an unknown producer start at any sequence, so the batch behind the
 /// refused one could otherwise overtake it.
-pub type RefusedStarts = BTreeSet<(i64, i32)>;
+pub type RefusedStarts = BTreeSet<Start>;
+
+/// A producer id, a hash of the topic as the request names it, and a partition index.
+type Start = (i64, u64, i32);
 
 struct Proposed {
     partition: Arc<Partition>,
@@ -79,10 +84,15 @@ pub async fn begin(
         for data in topic.partition_data {
             let (index, records) = (data.index, data.records.unwrap_or_default());
             let sent = Header::parse(&records).ok().filter(Header::has_producer);
-            let start =
-                sent.filter(|sent| sent.base_sequence == 0).map(|sent| (sent.producer_id, index));
+            let key = |sent: Header| {
+                let topic = BuildHasherDefault::<DefaultHasher>::new().hash_one(named);
+                (sent.producer_id, topic, index)
+            };
+            let start = sent.filter(|sent| sent.base_sequence == 0).map(key);
             let follows_refusal = start.is_none()
-                && sent.is_some_and(|sent| refused_starts.contains(&(sent.producer_id, index)));
+                && sent.is_some_and(|sent| {
+                    !refused_starts.is_empty() && refused_starts.contains(&key(sent))
+                });
             let id = node.partition_id(&context.catalog, named, index);
             let proposed = propose(&context, id, records, follows_refusal).await;
             match (start, &proposed) {
@@ -105,6 +115,14 @@ pub async fn begin(
         for (mut topic, batches) in topics {
             for (index, id, proposed) in batches {
                 let mut answer = conclude(proposed, deadline).await.with_index(index);
+                if [ResponseError::InvalidRecord, ResponseError::InvalidTimestamp]
+                    .iter()
+                    .any(|it| it.code() == answer.error_code)
+                {
+                    let partition = id.and_then(|id| node.replicas.partition(id));
+                    answer.log_start_offset =
+                        partition.map_or(-1, |it| it.ledger.bounds().log_start.0);
+                }
                 if answer.error_code != 0 {
                     has_failed = true;
                     node.metrics.produce_errors.inc();
@@ -158,7 +176,7 @@ async fn propose(
         timestamp_before_ms_max: settings.timestamp_before_max_ms,
         timestamp_after_ms_max: settings.timestamp_after_max_ms,
     };
-    let (header, batch) = batch::admit(records, &rules).map_err(refusal)?;
+    let (header, batch) = admit(node, records, rules).await?;
     if version < 7 && header.compression() == Ok(Compression::Zstd) {
         return Err(Problem::new(
             ResponseError::UnsupportedCompressionType,
@@ -187,7 +205,7 @@ async fn propose(
         copies = Some(needed).filter(|needed| *needed > width / 2 + 1);
     }
     if !node.space.take(batch.len()) {
-        let message = "The disk is full of records that are not in the object store yet.";
+        let message = "The node's disk is full: see its log.";
         return Err(Problem::new(ResponseError::KafkaStorageError, message));
     }
     node.metrics.produced_bytes.inc_by(batch.len() as u64);
@@ -195,6 +213,25 @@ async fn propose(
     let receipt = replica.propose_batch(term, batch).await;
     let append_time_ms = if rules.log_append_time { header.max_timestamp_ms } else { -1 };
     Ok(Proposed { partition, receipt, append_time_ms, copies })
+}
+
+/// Inflating can take seconds, and elections and other clients share this thread.
+async fn admit(node: &Node, records: Bytes, rules: Rules) -> Result<(Header, Bytes), Problem> {
+    if Header::parse(&records).is_ok_and(|sent| sent.compression() == Ok(Compression::None)) {
+        return batch::admit(records, &rules).map_err(refusal);
+    }
+    if records.len() <= INLINE_INFLATED_BYTES_MAX / 4 {
+        tokio::task::yield_now().await;
+        let brief = Rules { inflated_bytes_max: INLINE_INFLATED_BYTES_MAX, ..rules };
+        match batch::admit(records.clone(), &brief) {
+            Err(InvalidBatch::TooLarge { inflated: true, .. }) => {}
+            admitted => return admitted.map_err(refusal),
+        }
+    }
+    let turn = node.inflating.clone().acquire_owned().await;
+    let admitted =
+        tokio::task::spawn_blocking(move || (batch::admit(records, &rules), turn).0).await;
+    admitted.map_err(|_| ResponseError::NotLeaderOrFollower)?.map_err(refusal)
 }
 
 fn refusal(invalid: InvalidBatch) -> Problem {

@@ -18,7 +18,7 @@ use crate::partition::Partition;
 const PLACING_MAX: Duration = Duration::from_secs(20);
 
 /// How a request names a topic. Newer versions use ids.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Hash)]
 pub enum Named<'a> {
     Name(&'a str),
     Id(Uuid),

@@ -86,6 +86,12 @@ impl Partition {
         (bounds, Ok(Read::Remote(remote.boxed())))
     }
 
+    /// The size of the committed batches on this disk, from the one that holds `offset`.
+    pub fn bytes_from(&self, offset: Offset) -> u64 {
+        let offsets = offset..self.ledger.bounds().high_watermark;
+        self.replica().and_then(|replica| replica.log().size_bytes(offsets).ok()).unwrap_or(0)
+    }
+
     /// Asks about the present root, and again if an object has gone because the root has changed.
     pub(super) async fn ask_bucket<T, F: Future<Output = Result<T, Error>>>(
         &self,

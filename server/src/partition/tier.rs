@@ -125,6 +125,12 @@ impl esker_tiering::Partition for Tier {
         }
     }
 
+    fn inherited_end(&self) -> Offset {
+        let (ledger, earlier) = (&self.partition.ledger, self.term.0 as i32 - 1);
+        let end = ledger.bounds().high_watermark;
+        ledger.epochs(|epochs| epochs.end_of(earlier, end)).map_or(end, |(_, start)| start)
+    }
+
     fn segments(&self) -> Vec<Span> {
         spans(&self.replica.log())
     }

@@ -24,7 +24,7 @@ const MISCONFIGURATIONS: &[(&str, &str, &str)] = &[
         "create the bucket, or correct its name",
     ),
     ("InvalidBucketName", "is not in a valid bucket", "correct the bucket's name"),
-    ("InvalidAccessKeyId", "does not know the access key", CHECK_KEYS),
+    ("InvalidAccessKeyId", "refused the access key", CHECK_KEYS),
     ("SignatureDoesNotMatch", "refused the secret key", CHECK_KEYS),
     ("ExpiredToken", "refused an expired session token", "renew the credentials"),
     ("InvalidToken", "refused the session token", "check AWS_SESSION_TOKEN"),

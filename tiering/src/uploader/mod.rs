@@ -98,7 +98,7 @@ impl Uploaders {
         partition: Arc<dyn Partition>,
     ) -> (Uploader, impl Future<Output = ()> + Send + use<>) {
         let (uploader, requests, sweeps) = Uploader::new();
-        let planner = plan::Planner::new(self.fan_out, &partition.view());
+        let planner = plan::Planner::new(self.fan_out, partition.inherited_end());
         let context = Context {
             node: self.node.clone(),
             partition,

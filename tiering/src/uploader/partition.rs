@@ -40,6 +40,11 @@ pub trait Partition: Send + Sync + 'static {
     /// It should be cheap.
     fn view(&self) -> View;
 
+    /// The records before this have waited for an unknown time, under earlier uploaders.
+    fn inherited_end(&self) -> Offset {
+        self.view().committed_end
+    }
+
     /// The local segments, oldest first, the active one included.
     fn segments(&self) -> Vec<Span>;
 

@@ -53,8 +53,7 @@ pub struct Planner {
 
 impl Planner {
     /// A backlog that is inherited has waited for an unknown time, so it is due.
-    pub fn new(fan_out: usize, view: &View) -> Planner {
-        let urgent_end = view.committed_end;
+    pub fn new(fan_out: usize, urgent_end: Offset) -> Planner {
         Planner {
             fan_out,
             urgent_end,

@@ -31,6 +31,11 @@ pub const INTENDED: &[Difference] = &[
         reason: "A new topic's settings are Esker's own list, with its own defaults for tiering.",
     },
     Difference {
+        request: "Produce",
+        field: "record_errors",
+        reason: "A refused batch gets one message, and no list of the records at fault.",
+    },
+    Difference {
         request: "Fetch: a new session",
         field: "session_id",
         reason: "Esker declines fetch sessions, as any broker may.",
