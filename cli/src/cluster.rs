@@ -32,6 +32,9 @@ enum Command {
     Drain {
         /// The node's id
         node: i32,
+        /// Let the node take replicas again; a rebalance then gives it some
+        #[arg(long)]
+        cancel: bool,
     },
     /// Take a node out of the cluster for good
     Remove {
@@ -51,7 +54,12 @@ pub async fn run(Args { command, bootstrap, format }: Args) -> Result<()> {
             let status = client.cluster_status().await?;
             return format.print(&status, describe(&status));
         }
-        Command::Drain { node } => (Operation::Drain { node }, format!("Drained node {node}")),
+        Command::Drain { node, cancel: true } => {
+            client.start_moves(&Operation::Resume { node }).await?;
+            return format
+                .print(&json!({"moves": 0}), format_args!("Node {node} takes replicas again."));
+        }
+        Command::Drain { node, .. } => (Operation::Drain { node }, format!("Drained node {node}")),
         Command::Remove { node, consent } => {
             consent.ask(format_args!("This takes node {node} out of the cluster for good."))?;
             (Operation::Remove { node }, format!("Removed node {node}"))

@@ -18,19 +18,24 @@ pub struct Args {
     /// An empty directory, for the `esker serve` that follows
     #[arg(long, env = "ESKER_DATA_DIR", value_name = "DIR", default_value = "./esker-data")]
     data_dir: PathBuf,
+    /// Leave out topics and group offsets whose manifests or documents are damaged
+    #[arg(long)]
+    skip_damaged: bool,
     #[command(flatten)]
     store: crate::store::Options,
     #[command(flatten)]
     format: Format,
 }
 
-pub async fn run(Args { object_store, data_dir, store, format }: Args) -> Result<()> {
+pub async fn run(Args { object_store, data_dir, skip_damaged, store, format }: Args) -> Result<()> {
     // A mistyped path must not become a new directory.
     Store::open_existing(&object_store).await?;
     let store = Store::open(&object_store, &store.into()).await?;
     let _lock = crate::serve::lock(&data_dir)?;
-    let Restored { partitions, rewound_groups } =
-        esker_server::restore(store, &data_dir, &Host::system(Handle::current())).await?;
+    let Restored { partitions, rewound_groups, skipped } =
+        esker_server::restore(store, &data_dir, skip_damaged, &Host::system(Handle::current()))
+            .await?;
+    skipped.iter().for_each(|what| remark(format_args!("Left out {what}.")));
     for group in rewound_groups {
         remark(format_args!(
             "Group {group:?} was ahead of the recovered records, and is moved back."

@@ -88,6 +88,8 @@ impl Client {
         let mut known = self.known.lock();
         known.topics.clear();
         known.coordinators.clear();
+        // The contact may be cut off from its cluster, and still answer.
+        known.contacts.rotate_left(1);
         backoff.failed(error)
     }
 

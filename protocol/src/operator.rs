@@ -22,6 +22,7 @@ pub enum Operation {
     TierGc { topic: Option<String>, dry_run: bool },
     ClusterStatus,
     Drain { node: i32 },
+    Resume { node: i32 },
     Remove { node: i32 },
     Rebalance,
 }

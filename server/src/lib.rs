@@ -15,6 +15,7 @@ mod cluster;
 mod config;
 mod connection;
 mod error;
+mod held;
 mod http;
 mod identity;
 mod metrics;

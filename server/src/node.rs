@@ -68,6 +68,10 @@ impl Node {
         nodes.into_iter()
     }
 
+    pub fn absent_nodes(&self) -> Vec<NodeId> {
+        self.catalog().nodes.keys().copied().filter(|id| self.mesh.live(*id).is_none()).collect()
+    }
+
     /// Runs `task` until it ends or the node stops.
     pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
         tokio::spawn(self.stopping.clone().run_until_cancelled_owned(task));

@@ -20,6 +20,7 @@ use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, sleep_until};
 
 use crate::cluster::members;
+use crate::held;
 use crate::node::Node;
 use crate::partition::Partition;
 use crate::shard::Shard;
@@ -248,9 +249,12 @@ async fn place(
     let founders =
         placement.founders.iter().map(|&(node, incarnation)| ReplicaId { node, incarnation });
     let founding = Founding { voters: founders.collect(), origin };
+    let (disk, directory, group) = (&*node.host.disk, &node.config.data_directory, group_of(unit));
     match unit {
         Unit::Shard(index) if replicas.shard(index).is_none() => {
-            let shard = Shard::open(node, index, goal, founding).await?;
+            let shard =
+                held::guard(disk, directory, group, Shard::open(node, index, goal, founding))
+                    .await?;
             replicas.shards.write().insert(index, shard);
         }
         Unit::Shard(_) => {}
@@ -260,7 +264,11 @@ async fn place(
             match replicas.partition(id) {
                 Some(partition) => partition.configure(settings),
                 None => {
-                    let partition = Partition::open(node, id, settings, goal, founding).await?;
+                    let open = Partition::open(node, id, settings, goal, founding);
+                    let partition = match node.config.read_only {
+                        true => open.await?,
+                        false => held::guard(disk, directory, group, open).await?,
+                    };
                     replicas.partitions.write().insert(id, partition);
                     // Opening a log blocks, and others have been waiting.
                     tokio::task::yield_now().await;
@@ -288,7 +296,9 @@ async fn remove_directories(node: &Node, catalog: &Catalog) -> io::Result<()> {
         return Ok(());
     }
     node.cluster.replica.checkpoint().await?;
+    let directory = node.config.data_directory.clone();
     let removal = move || {
+        surplus.iter().for_each(|name| held::forget(&*disk, &directory, name));
         surplus.iter().try_for_each(|name| disk.remove_directory(&logs.join(name)))?;
         disk.sync_directory(&logs)
     };

@@ -4,7 +4,7 @@
 //! published. That goes into the file `inheritance`, an `ESIN` envelope around an [`Inheritance`].
 //! The node's next start founds its logs from the file, and removes it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, IoSlice};
 use std::path::Path;
 use std::sync::Arc;
@@ -15,7 +15,7 @@ use esker_replication::GroupId;
 use esker_segment::envelope::{Format, pack};
 use esker_segment::{NodeId, Offset, PartitionId, Term};
 use esker_tiering::{Bucket, Owner, Store};
-use futures::{StreamExt, TryStreamExt, stream};
+use futures::{StreamExt, stream};
 use serde::{Deserialize, Serialize};
 
 use crate::archive::{read_document, unused};
@@ -36,6 +36,8 @@ pub struct Restored {
     pub partitions: Vec<Recovered>,
     /// The groups that had read past the recovered end of a partition, and were moved back to it.
     pub rewound_groups: Vec<String>,
+    /// What was left out, and why.
+    pub skipped: Vec<String>,
 }
 
 /// The offsets that one partition has after a restore.
@@ -56,7 +58,12 @@ pub struct Inheritance {
 }
 
 /// Prepares `directory` for a node that goes on where the bucket ends. It reads no fragment.
-pub async fn restore(store: Store, directory: &Path, host: &Host) -> Result<Restored, Error> {
+pub async fn restore(
+    store: Store,
+    directory: &Path,
+    skip_damaged: bool,
+    host: &Host,
+) -> Result<Restored, Error> {
     if IdentityFile::has_cluster(&*host.disk, directory) {
         let directory = directory.display();
         return Err(Error(format!(
@@ -67,25 +74,51 @@ pub async fn restore(store: Store, directory: &Path, host: &Host) -> Result<Rest
     let bucket = Bucket::new(store, old.heir(host.random.u64()));
     bucket.store.claim(bucket.owner).await?;
 
-    let catalog: Catalog =
+    let mut skipped = Vec::new();
+    let mut skip = |what: String, error: esker_tiering::Error| match (error.is_loss(), skip_damaged)
+    {
+        (true, true) => {
+            skipped.push(format!("{what}: {error}"));
+            Ok(())
+        }
+        (true, false) => Err(Error(format!(
+            "{error}: put a copy back and restore again, or leave out {what} with --skip-damaged"
+        ))),
+        (false, _) => Err(error.into()),
+    };
+
+    let mut catalog: Catalog =
         read_document(&bucket, GroupId::Catalog).await?.map(|it| it.0).unwrap_or_default();
     let ids = catalog.units().filter_map(|(unit, _)| match unit {
         Unit::Partition(id) => Some(id),
         Unit::Shard(_) => None,
     });
-    let reads = stream::iter(ids.collect::<Vec<_>>()).map(async |id| {
-        let state = bucket.read_root(id).await?.map(partition::State::from_bucket).transpose();
-        let state =
-            state.map_err(|error| Error(format!("the root of {id} is damaged: {error}")))?;
-        Ok::<_, Error>((id, state.unwrap_or_default()))
-    });
-    let partitions: Vec<_> = reads.buffered(READS_IN_FLIGHT_MAX).try_collect().await?;
+    let reads =
+        stream::iter(ids.collect::<Vec<_>>()).map(async |id| (id, read_state(&bucket, id).await));
+    let (mut partitions, mut lost) = (Vec::new(), BTreeSet::new());
+    for (id, state) in reads.buffered(READS_IN_FLIGHT_MAX).collect::<Vec<_>>().await {
+        match state {
+            Ok(state) => partitions.push((id, state)),
+            Err(error) => {
+                let name = catalog.topics.by_id(id.topic).map_or("", |topic| &topic.name);
+                skip(format!("topic {name:?}"), error)?;
+                lost.insert(id.topic);
+            }
+        }
+    }
+    // An heir never touches the objects of a topic that it doesn't know, so these can be salvaged.
+    catalog.topics =
+        Vec::from_iter(catalog.topics.iter().filter(|it| !lost.contains(&it.id)).cloned()).into();
+    partitions.retain(|(id, _)| !lost.contains(&id.topic));
+
     let ends: BTreeMap<_, _> =
         partitions.iter().map(|(id, state)| (*id, state.root.end_offset())).collect();
     let (mut ledgers, mut rewound_groups) = (Vec::new(), Vec::new());
-    for index in 0..SHARDS {
-        let mut ledger: Ledger =
-            read_document(&bucket, GroupId::Shard(index)).await?.map(|it| it.0).unwrap_or_default();
+    for group in (0..SHARDS).map(GroupId::Shard) {
+        let read = read_document::<Ledger>(&bucket, group).await;
+        let read =
+            read.or_else(|error| skip(format!("the offsets in {group}"), error).map(|()| None))?;
+        let mut ledger = read.map(|it| it.0).unwrap_or_default();
         rewound_groups.extend(ledger.rewind(|id| ends.get(&id).copied()));
         ledgers.push(ledger);
     }
@@ -98,7 +131,7 @@ pub async fn restore(store: Store, directory: &Path, host: &Host) -> Result<Rest
             end: state.root.end_offset(),
         })
     });
-    let restored = Restored { partitions: recovered.collect(), rewound_groups };
+    let restored = Restored { partitions: recovered.collect(), rewound_groups, skipped };
 
     let bytes = FORMAT.encode(&Inheritance { owner: bucket.owner, catalog, ledgers, partitions });
     let save = || {
@@ -110,6 +143,16 @@ pub async fn restore(store: Store, directory: &Path, host: &Host) -> Result<Rest
     };
     save().map_err(|error| Error::disk(directory, error))?;
     Ok(restored)
+}
+
+async fn read_state(
+    bucket: &Bucket,
+    id: PartitionId,
+) -> Result<partition::State, esker_tiering::Error> {
+    let state = bucket.read_root(id).await?.map(partition::State::from_bucket).transpose();
+    let damaged =
+        |reason| esker_tiering::Error::Damaged { key: format!("of the root of {id}"), reason };
+    Ok(state.map_err(|error| damaged(error.to_string()))?.unwrap_or_default())
 }
 
 impl Inheritance {

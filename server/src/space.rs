@@ -1,7 +1,7 @@
 //! How much room the logs have left. Uploaded data leaves first, and then producers are refused.
 
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64};
+use std::sync::atomic::{AtomicI64, AtomicU64};
 
 use crate::node::Node;
 
@@ -23,7 +23,6 @@ pub struct Space {
     /// As last measured, less what producers have been promised since.
     room_bytes: AtomicI64,
     pub used_bytes: AtomicU64,
-    was_full: AtomicBool,
 }
 
 impl Space {
@@ -37,7 +36,7 @@ impl Space {
         let room_bytes = allowed_bytes.min(signed(disk.free_bytes) - signed(reserve_bytes));
         self.used_bytes.store(used_bytes, Relaxed);
         self.room_bytes.store(room_bytes, Relaxed);
-        if !self.was_full.swap(room_bytes <= 0, Relaxed) && room_bytes <= 0 {
+        if !node.mesh.set_full(room_bytes <= 0) && room_bytes <= 0 {
             tracing::warn!(
                 used_bytes,
                 free_bytes = disk.free_bytes,

@@ -7,7 +7,7 @@ use std::time::Duration;
 use esker_coordinator::catalog;
 use esker_host::network::Listener;
 use esker_log::Journal;
-use esker_replication::Mesh;
+use esker_replication::{GroupId, Mesh};
 use tokio::net::TcpListener;
 use tokio::sync::{Semaphore, watch};
 use tokio::time::{sleep, timeout};
@@ -15,11 +15,11 @@ use tokio_util::sync::CancellationToken;
 
 use crate::archive::{self, Archive};
 use crate::cluster::{self, Cluster};
-use crate::identity::{IdentityFile, Membership};
+use crate::identity::{IdentityFile, Membership, mesh_name};
 use crate::node::Node;
 use crate::restore::Inheritance;
 use crate::space::Space;
-use crate::{Config, Error, Host, connection, http, replicas, upkeep};
+use crate::{Config, Error, Host, connection, held, http, replicas, upkeep};
 
 /// A node that is not ready by then takes clients anyway, to give them retriable errors.
 const ACCEPT_DELAY_MAX: Duration = Duration::from_secs(1);
@@ -125,11 +125,15 @@ async fn open(
     };
     let mesh =
         Mesh::new(host.network.clone(), file.identity.replica(), peer_address.unwrap_or_default());
+    let inheritance = Inheritance::load(&config, &host, file.identity.membership).await?;
+    let heir = inheritance.as_ref().map(|inheritance| inheritance.owner);
+    // A node that has a cluster must never look empty to its peers.
+    if let Some(owner) = file.identity.membership.map(|it| it.owner).or(heir) {
+        mesh.enter(mesh_name(owner));
+    }
     if let Some((listener, _)) = peers {
         tokio::spawn(mesh.clone().serve(listener));
     }
-    let mut inheritance = Inheritance::load(&config, &host, file.identity.membership).await?;
-    let heir = inheritance.as_ref().map(|inheritance| inheritance.owner);
     let membership = cluster::enter(&config, &host, &mesh, &mut file, &registration, heir).await?;
     let archive = Archive::open(&config, &host, &mut file, membership).await?;
     let membership = Membership { has_store: archive.is_some(), ..membership };
@@ -138,8 +142,10 @@ async fn open(
     let (disk, clock) = (host.disk.clone(), host.clock.clone());
     let journal = Journal::open(disk, clock, host.random.clone(), &config.data_directory);
     let journal = journal.and_then(|it| it.spawn_threads().map(|()| it)).map_err(on_disk)?;
-    let first = inheritance.as_mut().map(|it| it.catalog(config.node_id, &registration));
-    let cluster = Cluster::open(&mesh, &journal, membership, first).await.map_err(on_disk)?;
+    let first = inheritance.as_ref().map(|it| it.catalog(config.node_id, &registration));
+    let cluster = Cluster::open(&mesh, &journal, membership, first);
+    let cluster = held::guard(&*host.disk, &config.data_directory, GroupId::Catalog, cluster).await;
+    let cluster = cluster.map_err(|error| Error(format!("can't open the catalog: {error}")))?;
     let node = Arc::new(Node {
         space: Space::default(),
         config,
@@ -171,6 +177,10 @@ async fn take_part(node: &Arc<Node>, inheritance: Option<Inheritance>) -> Result
     node.spawn(upkeep::run(node.clone()));
     let newcomers = cluster::register(node).await?;
     archive::start(node).await?;
+    node.spawn(cluster::watch_standing(node.clone()));
+    // With ids in hand, producers can start while the catalog has no leader.
+    let stocking = node.clone();
+    node.spawn(async move { _ = stocking.producer_id().await });
     cluster::await_settling(node, &newcomers).await;
     Ok(())
 }

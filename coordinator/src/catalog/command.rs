@@ -63,6 +63,11 @@ pub enum Command {
     Reassign(Vec<Reassignment>),
     /// Ends the moves whose target is still what their group's leader reached.
     Moved(Vec<Moved>),
+    /// Places new partitions on other nodes than `absent`, unless they would be narrower for it.
+    Avoiding {
+        absent: Vec<NodeId>,
+        command: Box<Command>,
+    },
     /// Replaces the topics by another cluster's, which `node` serves from that cluster's bucket.
     Follow {
         topics: Topics,

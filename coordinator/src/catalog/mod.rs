@@ -155,9 +155,30 @@ impl Catalog {
             (Command::AllocateProducerIds { count }, _) => return self.producer_ids(*count),
             (Command::Reassign(reassignments), _) => return Ok(self.reassign(reassignments)),
             (Command::Moved(moves), _) => self.end_moves(moves),
+            (Command::Avoiding { absent, command }, _) => return self.avoiding(absent, command),
             (Command::Follow { topics, node }, _) => self.follow(topics, *node)?,
         };
         Ok((Applied::Done, edits))
+    }
+
+    /// As if `absent` took no replicas.
+    pub fn without(&self, absent: &[NodeId]) -> Catalog {
+        let mut catalog = self.clone();
+        catalog.nodes.iter_mut().for_each(|(id, node)| node.draining |= absent.contains(id));
+        catalog
+    }
+
+    fn avoiding(&self, absent: &[NodeId], command: &Command) -> Result<(Applied, Edits), Refusal> {
+        if !matches!(command, Command::CreateTopic { .. } | Command::AddPartitions { .. }) {
+            return Err(Reason::InvalidRequest.because("The command places nothing."));
+        }
+        let width = |(_, edits): &(Applied, Edits)| match edits.first()? {
+            Edit::AddTopic(topic) => Some(topic.partitions.first()?.replicas.len()),
+            Edit::Place(_, placement) => Some(placement.replicas.len()),
+            _ => None,
+        };
+        let (anywhere, apart) = (self.decide(command)?, self.without(absent).decide(command));
+        Ok(apart.ok().filter(|apart| width(apart) == width(&anywhere)).unwrap_or(anywhere))
     }
 
     fn attach_store(&self, identity: Identity) -> Edits {

@@ -2,11 +2,13 @@
 
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use esker_segment::{Payload, Position};
 use futures::future::BoxFuture;
-use futures::stream::BoxStream;
+use futures::stream::{self, BoxStream};
 use futures::{FutureExt, Stream, StreamExt, TryFutureExt};
 use openraft::errors::{RPCError, ReplicationClosed, StreamingError, Unreachable};
 use openraft::network::{
@@ -40,7 +42,13 @@ pub struct Dialer {
 
 impl Dialer {
     fn route(&self, to: ReplicaId, bulk: bool) -> Route {
-        Route { mesh: self.mesh.clone(), group: self.group, to, bulk }
+        Route {
+            mesh: self.mesh.clone(),
+            group: self.group,
+            to,
+            bulk,
+            is_known: AtomicBool::new(false),
+        }
     }
 }
 
@@ -62,6 +70,8 @@ pub struct Route {
     to: ReplicaId,
     /// Whether appends go by the bulk line.
     bulk: bool,
+    /// The replica has answered since the last failure.
+    is_known: AtomicBool,
 }
 
 fn unreachable(error: io::Error) -> RPCError<Types> {
@@ -83,6 +93,24 @@ impl Route {
     async fn ask(&self, bulk: bool, request: RaftRequest) -> io::Result<Response> {
         let (line, request) = (self.line(bulk)?, Request::Raft(self.group, self.to, request));
         timeout(RESPONSE_TIME_MAX, line.ask(&request)).await?
+    }
+
+    /// Makes sure that the replica runs, before megabytes are sent to it.
+    async fn knock(&self) -> io::Result<()> {
+        let (mut changes, is_live) = (self.mesh.watch(), || self.mesh.is_live(self.to));
+        if !is_live() {
+            // Even if it comes back, Raft has to choose anew: by then a snapshot may do.
+            self.is_known.store(false, Relaxed);
+            timeout(PEER_WAIT, changes.wait_for(|()| is_live()).map(drop)).await.ok();
+            return Err(absent());
+        }
+        if !self.is_known.load(Relaxed) {
+            let Response::Present = self.ask(false, RaftRequest::Knock).await? else {
+                return Err(absent());
+            };
+            self.is_known.store(true, Relaxed);
+        }
+        Ok(())
     }
 
     async fn ask_vote(
@@ -146,15 +174,16 @@ impl NetStreamAppend<Types> for Route {
     {
         let route = &*self;
         let responses = async move {
-            let mut changes = route.mesh.watch();
-            if route.bulk && !route.mesh.is_live(route.to) {
-                timeout(PEER_WAIT, changes.wait_for(|()| route.mesh.is_live(route.to)).map(drop))
-                    .await
-                    .ok();
+            let reachable = if route.bulk { route.knock().await } else { Ok(()) };
+            if let Err(error) = reachable {
+                return stream::iter([Err(unreachable(error))]).left_stream();
             }
             let sent = appends.then(move |append| route.send_append(append));
-            sent.map(|sent| async move { sent?.await }.map_err(unreachable))
-                .buffered(APPENDS_IN_FLIGHT_MAX)
+            let doubt = |_: &io::Error| route.is_known.store(false, Relaxed);
+            let answered = sent.map(move |sent| {
+                async move { sent?.await }.inspect_err(doubt).map_err(unreachable)
+            });
+            answered.buffered(APPENDS_IN_FLIGHT_MAX).right_stream()
         };
         std::future::ready(Ok(responses.flatten_stream().boxed())).boxed()
     }

@@ -119,7 +119,11 @@ impl Mesh {
         if !groups.is_empty() {
             untold.more.notify_one();
         }
-        Response::Pong { claims, leaving: self.leaving.load(Ordering::SeqCst) }
+        Response::Pong {
+            claims,
+            leaving: self.leaving.load(Ordering::SeqCst),
+            full: self.full.load(Ordering::Relaxed),
+        }
     }
 
     async fn answer_raft(
@@ -131,6 +135,7 @@ impl Mesh {
     ) -> io::Result<Response> {
         let raft = &replica.raft;
         let response = match request {
+            RaftRequest::Knock => (!replica.has_stopped()).then_some(Response::Present),
             RaftRequest::Append { vote, after, commit, entries } => {
                 let append = AppendEntriesRequest {
                     vote: vote.into(),

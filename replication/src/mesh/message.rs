@@ -72,6 +72,8 @@ pub enum Request {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum RaftRequest {
+    /// Asks only whether the replica runs.
+    Knock,
     /// Each entry is its term, whether it is a batch, and its length.
     Append {
         vote: Ballot,
@@ -103,7 +105,10 @@ pub enum Response {
     Pong {
         claims: Vec<(GroupId, Option<Claim>)>,
         leaving: bool,
+        /// Its disk has no room for more records.
+        full: bool,
     },
+    Present,
     Appended,
     Conflict,
     /// The replica's vote: the higher one that refuses an append, or its own after a snapshot.

@@ -62,6 +62,7 @@ pub struct Mesh {
     cluster: OnceLock<ClusterId>,
     service: OnceLock<Weak<dyn Service>>,
     leaving: AtomicBool,
+    full: AtomicBool,
     peers: RwLock<BTreeMap<NodeId, Peer>>,
     replicas: RwLock<BTreeMap<GroupId, Arc<Replica>>>,
     claims: Mutex<Claims>,
@@ -95,6 +96,7 @@ impl Mesh {
             cluster: OnceLock::new(),
             service: OnceLock::new(),
             leaving: AtomicBool::new(false),
+            full: AtomicBool::new(false),
             peers: RwLock::default(),
             replicas: RwLock::default(),
             claims: Mutex::default(),
@@ -124,6 +126,18 @@ impl Mesh {
     pub fn leave(&self) {
         self.leaving.store(true, Ordering::SeqCst);
         self.changes.send_replace(());
+    }
+
+    /// Tells the peers whether this node's disk is full. Returns what they were told before.
+    pub fn set_full(&self, full: bool) -> bool {
+        self.full.swap(full, Ordering::Relaxed)
+    }
+
+    /// The live peers whose disks are full.
+    pub fn full_peers(&self) -> Vec<NodeId> {
+        let peers = self.peers.read();
+        let full = peers.iter().filter(|(_, peer)| peer.session.as_ref().is_some_and(|it| it.full));
+        full.map(|(node, _)| *node).collect()
     }
 
     pub fn leader(&self, group: GroupId) -> Option<Leader> {

@@ -34,6 +34,7 @@ pub struct Session {
     /// When the last ping that was answered went out.
     pub asked_at: Instant,
     pub leaving: bool,
+    pub full: bool,
     pub claims: BTreeMap<GroupId, Claim>,
 }
 
@@ -98,7 +99,7 @@ impl Mesh {
         let pings = async {
             loop {
                 let asked_at = Instant::now();
-                let Response::Pong { claims, leaving } =
+                let Response::Pong { claims, leaving, full } =
                     timeout(SILENCE_MAX, control.ask(&Request::Ping)).await??
                 else {
                     return Err(io::ErrorKind::InvalidData.into());
@@ -115,10 +116,11 @@ impl Mesh {
                         since: asked_at,
                         asked_at,
                         leaving,
+                        full,
                         claims,
                     }
                 });
-                (session.asked_at, session.leaving) = (asked_at, leaving);
+                (session.asked_at, session.leaving, session.full) = (asked_at, leaving, full);
                 for (group, claim) in &claims {
                     match claim {
                         Some(claim) => session.claims.insert(*group, claim.clone()),

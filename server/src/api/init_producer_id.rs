@@ -1,5 +1,7 @@
 //! InitProducerId, for idempotent producers. Each node takes ids from the catalog in blocks.
 
+use std::time::Duration;
+
 use esker_coordinator::catalog::{Applied, Command};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::{InitProducerIdRequest, InitProducerIdResponse};
@@ -16,7 +18,7 @@ pub async fn handle(
 ) -> InitProducerIdResponse {
     let is_half_named = (request.producer_id.0 == -1) != (request.producer_epoch == -1);
     let id = match request.transactional_id {
-        None if !is_half_named => next_id(node).await,
+        None if !is_half_named => node.producer_id().await,
         _ => Err(ResponseError::InvalidRequest),
     };
     match id {
@@ -27,16 +29,18 @@ pub async fn handle(
     }
 }
 
-async fn next_id(node: &Node) -> Result<i64, ResponseError> {
-    let unavailable = ResponseError::CoordinatorLoadInProgress;
-    // Without a catalog leader, each in the queue would otherwise wait out its own time limit.
-    let turn = tokio::time::timeout(std::time::Duration::from_secs(2), node.producer_ids.lock());
-    let mut ids = turn.await.map_err(|_| unavailable)?;
-    if ids.is_empty()
-        && let Ok(Applied::ProducerIds(block)) =
-            node.cluster.submit(&Command::AllocateProducerIds { count: BLOCK }).await
-    {
-        *ids = block;
+impl Node {
+    pub async fn producer_id(&self) -> Result<i64, ResponseError> {
+        let unavailable = ResponseError::CoordinatorLoadInProgress;
+        // Without a catalog leader, each in the queue would otherwise wait out its own time limit.
+        let turn = tokio::time::timeout(Duration::from_secs(2), self.producer_ids.lock());
+        let mut ids = turn.await.map_err(|_| unavailable)?;
+        if ids.is_empty()
+            && let Ok(Applied::ProducerIds(block)) =
+                self.cluster.submit(&Command::AllocateProducerIds { count: BLOCK }).await
+        {
+            *ids = block;
+        }
+        ids.next().ok_or(unavailable)
     }
-    ids.next().ok_or(unavailable)
 }

@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 
 use esker_coordinator::catalog::{Catalog, Layout, Placement, Topic};
 use esker_coordinator::topic_name;
+use esker_replication::GroupId;
 use esker_segment::{NodeId, PartitionId};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::describe_topic_partitions_response::{
@@ -60,7 +61,14 @@ pub async fn handle(node: &Node, caller: &Caller, request: MetadataRequest) -> M
     if request.include_topic_authorized_operations {
         topics.iter_mut().for_each(|topic| topic.topic_authorized_operations = TOPIC_OPERATIONS);
     }
-    let brokers = node.live_nodes(&catalog).map(|(id, entry)| {
+    // A node that is cut off can't tell who is up, and its clients must not forget the others.
+    let nodes: Vec<_> = match node.mesh.leader(GroupId::Catalog) {
+        None if !catalog.nodes.is_empty() => {
+            catalog.nodes.iter().map(|(id, entry)| (*id, entry)).collect()
+        }
+        _ => node.live_nodes(&catalog).collect(),
+    };
+    let brokers = nodes.into_iter().map(|(id, entry)| {
         let broker = MetadataResponseBroker::default()
             .with_node_id(id.0.into())
             .with_host(text(&entry.host));

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use esker_coordinator::catalog::Catalog;
+use esker_coordinator::catalog::{Catalog, Unit};
 use esker_coordinator::settings::TimestampType;
 use esker_log::Sequence;
 use esker_protocol::Responder;
@@ -190,10 +190,10 @@ async fn propose(
         return Err(ResponseError::OutOfOrderSequenceNumber.into());
     }
 
+    let placement = || catalog.placement(Unit::Partition(id));
     let mut copies = None;
     if acks == -1 && settings.min_insync_replicas > 1 {
-        let placement = catalog.topics.by_id(id.topic).and_then(|topic| topic.partition(id.index));
-        let width = placement.map_or(1, |placement| placement.replicas.len());
+        let width = placement().map_or(1, |placement| placement.replicas.len());
         let needed = settings.min_insync_replicas.min(width);
         let in_sync = node.leader(id).map_or(0, |leader| leader.in_sync.len());
         if in_sync < needed {
@@ -204,8 +204,13 @@ async fn propose(
         }
         copies = Some(needed).filter(|needed| *needed > width / 2 + 1);
     }
-    if !node.space.take(batch.len()) {
-        let message = "The node's disk is full: see its log.";
+    let full = node
+        .mesh
+        .full_peers()
+        .into_iter()
+        .find(|peer| placement().is_some_and(|it| it.is_held_by(*peer)));
+    if let Some(full) = full.or_else(|| (!node.space.take(batch.len())).then(|| node.id())) {
+        let message = format!("The disk of node {full} is full: see its log.");
         return Err(Problem::new(ResponseError::KafkaStorageError, message));
     }
     node.metrics.produced_bytes.inc_by(batch.len() as u64);

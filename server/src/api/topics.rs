@@ -80,6 +80,13 @@ impl Node {
         if dry_run {
             return Ok(self.catalog().check(&command)?);
         }
+        let absent = self.absent_nodes();
+        let command = match command {
+            Command::CreateTopic { .. } | Command::AddPartitions { .. } if !absent.is_empty() => {
+                Command::Avoiding { absent, command: Box::new(command) }
+            }
+            command => command,
+        };
         let applied = self.cluster.submit(&command).await?;
         timeout(PLACING_MAX, self.replicas.reach(self.catalog().version)).await.ok();
         Ok(applied)

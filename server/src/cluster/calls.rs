@@ -5,17 +5,20 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use esker_coordinator::catalog;
-use esker_replication::{GroupId, Hello, Mesh, Service};
-use esker_segment::NodeId;
+use esker_replication::{GroupId, Hello, Mesh, ReplicaId, Service};
 use esker_segment::envelope::{pack, unpack};
+use esker_segment::{NodeId, Offset, PartitionId};
 use futures::FutureExt;
 use futures::future::BoxFuture;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::forming;
+use super::{forming, members};
 use crate::archive;
 use crate::node::Node;
+
+/// Calls share a connection with the pings, which must not wait behind them.
+const READ_BYTES_MAX: usize = 1 << 20;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Call {
@@ -27,6 +30,10 @@ pub enum Call {
     Propose(Bytes),
     /// The version of the node's catalog.
     Version,
+    /// Whether the catalog's leader knows that the member has been removed or replaced.
+    IsOusted(ReplicaId),
+    /// A partition's committed batches from an offset, if the node has them on its disk.
+    Read(PartitionId, Offset),
     /// Has the leader of the catalog or of a shard publish it in the bucket.
     Publish(GroupId),
     /// Has a leader hand over to the preferred one.
@@ -62,6 +69,16 @@ impl Node {
         match request {
             Call::Propose(command) => pack(&self.cluster.propose(command).await),
             Call::Version => pack(&self.catalog().version),
+            Call::IsOusted(id) => {
+                let is_sure = self.cluster.replica.leading().is_some()
+                    && self.cluster.replica.confirm().await.is_ok();
+                pack(&(is_sure && members(&self.catalog(), [id.node]) != [id]))
+            }
+            Call::Read(id, from) => {
+                let runs =
+                    self.replicas.partition(id).and_then(|it| it.map(from, READ_BYTES_MAX).ok());
+                pack(&runs.unwrap_or_default())
+            }
             Call::Publish(group) => {
                 pack(&archive::publish(self, group).await.map_err(|it| it.to_string()))
             }

@@ -22,6 +22,7 @@ use crate::identity::{IdentityFile, Membership, mesh_name};
 use crate::node::Node;
 use crate::{Config, Error, Host};
 
+const STANDING_INTERVAL: Duration = Duration::from_secs(3);
 const PROBE_INTERVAL: Duration = Duration::from_millis(100);
 /// A node that waits for others says so after this long.
 const SILENT_WAIT: Duration = Duration::from_secs(30);
@@ -256,6 +257,21 @@ pub async fn await_settling(node: &Node, seeds: &BTreeSet<NodeId>) {
     while !is_settled() && Instant::now() < deadline {
         sleep(pause).await;
         pause = (pause + Duration::from_millis(1)).min(2 * RETRY);
+    }
+}
+
+/// Stops a node that is no longer a member. Nobody sends it the catalog that says so.
+pub async fn watch_standing(node: Arc<Node>) {
+    loop {
+        sleep(STANDING_INTERVAL).await;
+        if let Some(leader) = node.mesh.leader(GroupId::Catalog)
+            && let Ok(true) = node.ask(leader.node, Call::IsOusted(node.mesh.me())).await
+        {
+            return node.fail(Error(format!(
+                "node {} was removed from the cluster: it can join again with an empty --data-dir",
+                node.id()
+            )));
+        }
     }
 }
 

@@ -1,9 +1,10 @@
-//! The catalog's Raft group. Every node has a replica of it, and the first three vote.
+//! The catalog's Raft group. Every node has a replica of it, and three of them vote.
 
 mod calls;
 mod forming;
 mod moves;
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::sync::Arc;
 use std::time::Duration;
@@ -23,7 +24,7 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout_at};
 
 pub use calls::{Call, call};
-pub use forming::{await_settling, enter, register};
+pub use forming::{await_settling, enter, register, watch_standing};
 pub use moves::report_moves;
 
 use crate::identity::Membership;
@@ -173,12 +174,18 @@ impl Cluster {
         }
     }
 
-    /// The members that the catalog's own group should have.
+    /// The members that the catalog's own group should have: the lowest ids of different racks.
     pub fn goal(&self, catalog: &Catalog) -> Goal {
-        let (open, draining): (Vec<_>, Vec<_>) =
-            catalog.nodes.iter().partition(|(_, node)| !node.draining);
-        let voters = open.len().min(REPLICAS_DEFAULT);
-        let all = members(catalog, open.into_iter().chain(draining).map(|(id, _)| *id));
+        let mut in_rack = BTreeMap::<&str, usize>::new();
+        let ranks = catalog.nodes.iter().map(|(id, node)| {
+            let rack = node.rack.as_deref().filter(|_| !node.draining);
+            let earlier =
+                rack.map(|rack| *in_rack.entry(rack).and_modify(|it| *it += 1).or_default());
+            (node.draining, earlier.unwrap_or(0), *id)
+        });
+        let ranks: BTreeSet<_> = ranks.collect();
+        let voters = ranks.iter().filter(|(draining, ..)| !draining).count().min(REPLICAS_DEFAULT);
+        let all = members(catalog, ranks.into_iter().map(|(.., id)| id));
         let (voters, learners) = all.split_at(voters);
         Goal {
             voters: voters.to_vec(),

@@ -50,8 +50,9 @@ pub struct Partition {
     reconfigured: Notify,
     /// A round of housekeeping is under way.
     is_busy: AtomicBool,
-    /// When a failed read was last logged.
-    complained_at: Mutex<Option<Instant>>,
+    /// The failed reads that were logged lately.
+    complaints: Mutex<Vec<(Instant, String)>>,
+    needs_repair: AtomicBool,
     closed: CancellationToken,
 }
 
@@ -105,7 +106,8 @@ impl Partition {
             settings: Mutex::new(settings),
             reconfigured: Notify::new(),
             is_busy: AtomicBool::new(false),
-            complained_at: Mutex::default(),
+            complaints: Mutex::default(),
+            needs_repair: AtomicBool::new(false),
             closed: node.stopping.child_token(),
         });
         let (closed, this) = (partition.closed.clone(), partition.clone());

@@ -2,6 +2,7 @@
 
 use std::fmt::Display;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use esker_host::network::Chunk;
@@ -16,7 +17,8 @@ use tokio::time::Instant;
 
 use super::{Bounds, Partition};
 
-/// A partition logs a failed read no more often than this.
+/// A partition logs this many different failures in this long, and each of them once.
+const COMPLAINTS_MAX: usize = 8;
 const COMPLAINT_INTERVAL: Duration = Duration::from_secs(60);
 
 /// A run of whole batches.
@@ -76,7 +78,7 @@ impl Partition {
                 let id = this.id;
                 async move { reader.read(id, root, offset, size_bytes_max, at_least_one).await }
             };
-            let runs = this.ask_bucket(read).await?;
+            let runs = this.ask_bucket(read).await.inspect_err(|_| this.repair(offset))?;
             // Retention may have moved on meanwhile, and the reader with it.
             match offset < this.ledger.bounds().log_start {
                 true => Err(ResponseError::OffsetOutOfRange),
@@ -84,6 +86,15 @@ impl Partition {
             }
         };
         (bounds, Ok(Read::Remote(remote.boxed())))
+    }
+
+    /// Has a leader upload the fragment that holds `offset` again, if the last failure was its loss.
+    fn repair(&self, offset: Offset) {
+        if let Some(uploader) = self.ledger.uploader()
+            && self.needs_repair.swap(false, Relaxed)
+        {
+            tokio::spawn(async move { uploader.repair(offset).await });
+        }
     }
 
     /// The size of the committed batches on this disk, from the one that holds `offset`.
@@ -111,19 +122,28 @@ impl Partition {
                 self.confirm().await?;
             }
             if !(is_missing && is_stale()) {
-                return Err(self.complain(error));
+                if self.is_news(&error) {
+                    self.needs_repair.store(error.is_loss(), Relaxed);
+                    tracing::error!(log = %self.id, "a read has failed: {error}");
+                }
+                return Err(ResponseError::KafkaStorageError);
             }
         }
     }
 
     pub(super) fn complain(&self, error: impl Display) -> ResponseError {
-        let mut last = self.complained_at.lock();
-        if last.is_none_or(|last| last.elapsed() > COMPLAINT_INTERVAL)
-            && !self.closed.is_cancelled()
-        {
-            *last = Some(Instant::now());
+        if self.is_news(&error) {
             tracing::error!(log = %self.id, "a read has failed: {error}");
         }
         ResponseError::KafkaStorageError
+    }
+
+    fn is_news(&self, error: &impl Display) -> bool {
+        let (mut recent, message) = (self.complaints.lock(), error.to_string());
+        recent.retain(|(at, _)| at.elapsed() < COMPLAINT_INTERVAL);
+        let is_news =
+            recent.len() < COMPLAINTS_MAX && recent.iter().all(|(_, old)| *old != message);
+        recent.extend(is_news.then(|| (Instant::now(), message)));
+        is_news && !self.closed.is_cancelled()
     }
 }

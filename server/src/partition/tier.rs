@@ -10,11 +10,13 @@ use esker_coordinator::settings::TopicSettings;
 use esker_log::Log;
 use esker_manifest::{Edit, Retention, Span};
 use esker_replication::Replica;
+use esker_segment::batch::{Batches, verify};
 use esker_segment::{Offset, Term};
 use esker_tiering::{PartitionError, Settings, View};
 
 use super::ledger::Command;
 use super::{Bounds, Partition};
+use crate::cluster::Call;
 use crate::node::Node;
 
 /// Runs an uploader whenever this replica leads a topic that is or was tiered.
@@ -63,7 +65,8 @@ async fn upload(
     while !is_first && partition.command(term, &Command::Barrier).await.is_err() {
         tokio::time::sleep(Duration::from_millis(100)).await;
     }
-    let tier = Tier { partition: partition.clone(), replica: replica.clone(), term };
+    let tier =
+        Tier { node: node.clone(), partition: partition.clone(), replica: replica.clone(), term };
     let (uploader, uploading) = archive.uploaders.start(partition.id, term, Arc::new(tier));
     partition.ledger.set_uploader(Some(uploader));
     uploading.await;
@@ -93,12 +96,26 @@ pub fn backlog_bytes(log: &Log, bounds: &Bounds) -> u64 {
 }
 
 impl Partition {
+    /// Runs of committed batches on this disk, checked and mapped, from the one that holds `from`.
+    pub fn map(&self, from: Offset, size_bytes_max: usize) -> io::Result<Vec<Bytes>> {
+        let log =
+            self.replica().map(|replica| replica.log()).filter(|log| from >= log.start().offset);
+        let log = log
+            .ok_or_else(|| io::Error::other(format!("offset {from} is no longer on this disk")))?;
+        let extents =
+            log.read(from..self.ledger.bounds().high_watermark, size_bytes_max as u64, true)?;
+        drop(log);
+        let verified = extents.into_iter().map(|extent| extent.verified());
+        verified.map(|part| part.and_then(|part| part.file.map(part.range))).collect()
+    }
+
     pub fn backlog_bytes(&self) -> u64 {
         self.replica().map_or(0, |replica| backlog_bytes(&replica.log(), &self.ledger.bounds()))
     }
 }
 
 struct Tier {
+    node: Arc<Node>,
     partition: Arc<Partition>,
     replica: Arc<Replica>,
     term: Term,
@@ -140,26 +157,30 @@ impl esker_tiering::Partition for Tier {
         from: Offset,
         size_bytes_max: usize,
     ) -> Result<Vec<Bytes>, PartitionError> {
-        let extents = {
-            let log = self.replica.log();
-            if from < log.start().offset {
-                return Err(format!("offset {from} is no longer on this disk").into());
+        let partition = self.partition.clone();
+        let unreadable =
+            match tokio::task::spawn_blocking(move || partition.map(from, size_bytes_max)).await? {
+                Ok(runs) => return Ok(runs),
+                Err(error) => error,
+            };
+        // Committed batches are the same on every replica.
+        let (node, id) = (&self.node, self.partition.id);
+        let others = node.leader(id).map(|leader| leader.in_sync).unwrap_or_default();
+        for other in others.into_iter().filter(|other| *other != node.id()) {
+            let runs: Vec<Bytes> = node.ask(other, Call::Read(id, from)).await.unwrap_or_default();
+            let is_sound =
+                |run: &Bytes| Batches(run).all(|batch| batch.and_then(|it| verify(it.1)).is_ok());
+            if !runs.is_empty() && runs.iter().all(is_sound) {
+                return Ok(runs);
             }
-            log.read(
-                from..self.partition.ledger.bounds().high_watermark,
-                size_bytes_max as u64,
-                true,
-            )?
-        };
-        let mapped = move || -> io::Result<Vec<Bytes>> {
-            let verified = extents.into_iter().map(|extent| extent.verified());
-            verified.map(|part| part.and_then(|part| part.file.map(part.range))).collect()
-        };
-        Ok(tokio::task::spawn_blocking(mapped).await??)
+        }
+        Err(unreadable.into())
     }
 
     async fn commit(&self, edit: Edit) -> Result<(), PartitionError> {
-        Ok(self.partition.command(self.term, &Command::Edit(edit)).await?)
+        self.partition.command(self.term, &Command::Edit(edit)).await?;
+        // From now on, a replica that lacks these records is not sent them.
+        Ok(self.replica.release(self.partition.ledger.bounds().root.end_offset()).await?)
     }
 
     async fn advance_start(&self, offset: Offset) -> Result<(), PartitionError> {

@@ -7,6 +7,7 @@ import (
 	"io"
 	"log"
 	"os"
+	"strings"
 	"time"
 
 	"esker/clients/contract"
@@ -36,7 +37,7 @@ func main() {
 }
 
 func connect(options ...kgo.Opt) *kgo.Client {
-	return contract.Must(kgo.NewClient(append(options, kgo.SeedBrokers(os.Args[2]))...))
+	return contract.Must(kgo.NewClient(append(options, kgo.SeedBrokers(strings.Split(os.Args[2], ",")...))...))
 }
 
 func produce(topic string, partition int32, codec, acks, headers string) {

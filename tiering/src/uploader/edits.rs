@@ -44,8 +44,7 @@ impl Context {
     pub(super) async fn repair(&self, offset: Offset) -> Result<bool> {
         let mut walk = self.partition.view().root.walk(offset);
         let Some(lost) = self.objects.next_fragment(&mut walk).await? else { return Ok(false) };
-        let local_start = self.partition.segments().first().map(|segment| segment.base_offset);
-        if local_start.is_none_or(|local_start| local_start > lost.base_offset()) {
+        if self.partition.read(lost.base_offset(), 1).await.is_err() {
             return Ok(false);
         }
         let (entry, payload) =

@@ -112,7 +112,7 @@ impl Uploader {
         ask(&self.sweeps, |reply| SweepRequest { dry_run, reply }).await
     }
 
-    /// Uploads the fragment that holds `offset` again. Says whether the local log still had it.
+    /// Uploads the fragment that holds `offset` again. Says whether a replica still had it.
     pub async fn repair(&self, offset: Offset) -> Result<bool> {
         ask(&self.requests, |reply| Request::Repair(offset, reply)).await
     }

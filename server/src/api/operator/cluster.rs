@@ -14,6 +14,7 @@ use super::Setback;
 use crate::api::Problem;
 use crate::api::describe_cluster::cluster_id;
 use crate::node::Node;
+use crate::replicas::group_of;
 
 /// A removal waits this long for its moves, and then tells the client to ask again.
 const REMOVAL_WAIT: Duration = Duration::from_secs(5);
@@ -54,11 +55,40 @@ async fn start(node: &Node, plan: Vec<Reassignment>) -> Result<Outcome, Setback>
     Ok(Outcome::Moving { moves })
 }
 
+/// The moves that empty a node, onto live ones where there are enough of those.
+fn plan(node: &Node, id: NodeId) -> Result<Vec<Reassignment>, Setback> {
+    let catalog = node.catalog();
+    let anywhere = plan_drain(&catalog, id).map_err(Problem::from)?;
+    for Reassignment { unit, .. } in &anywhere {
+        let replicas = catalog.placement(*unit).map_or(&[][..], |it| &it.replicas);
+        let has_majority = 2 * replicas.iter().filter(|it| node.mesh.live(**it).is_some()).count()
+            > replicas.len();
+        if let (Unit::Partition(partition), None) = (unit, node.mesh.leader(group_of(*unit))) {
+            let topic = catalog.topics.by_id(partition.topic).map_or("", |topic| &topic.name);
+            let message = format!(
+                "partition {} of {topic:?} has no leader, so it can't move: start its nodes, or \
+                 delete the topic",
+                partition.index
+            );
+            return Err(Setback { message, retry: has_majority });
+        }
+    }
+    let copies =
+        |plan: &[Reassignment]| plan.iter().flat_map(|it| it.target.iter().flatten()).count();
+    let on_live = plan_drain(&catalog.without(&node.absent_nodes()), id).ok();
+    Ok(on_live.filter(|plan| copies(plan) == copies(&anywhere)).unwrap_or(anywhere))
+}
+
 pub async fn drain(node: &Node, id: i32) -> Result<Outcome, Setback> {
     // A drain that can't be carried out must not leave the node marked.
-    plan_drain(&node.catalog(), NodeId(id)).map_err(Problem::from)?;
+    plan(node, NodeId(id))?;
     node.change(Command::Drain { node: NodeId(id), draining: true }, false).await?;
-    start(node, plan_drain(&node.catalog(), NodeId(id)).map_err(Problem::from)?).await
+    start(node, plan(node, NodeId(id))?).await
+}
+
+pub async fn resume(node: &Node, id: i32) -> Result<Outcome, Setback> {
+    node.change(Command::Drain { node: NodeId(id), draining: false }, false).await?;
+    Ok(Outcome::Moving { moves: 0 })
 }
 
 pub async fn remove(node: &Node, id: i32) -> Result<Outcome, Setback> {

@@ -54,6 +54,7 @@ pub async fn handle(node: Arc<Node>, operation: Result<Operation, String>) -> Ou
             Operation::TierGc { topic, dry_run } => tier::sweep(&node, topic, dry_run).await,
             Operation::ClusterStatus => Ok(Outcome::ClusterStatus(cluster::status(&node))),
             Operation::Drain { node: id } => cluster::drain(&node, id).await,
+            Operation::Resume { node: id } => cluster::resume(&node, id).await,
             Operation::Remove { node: id } => cluster::remove(&node, id).await,
             Operation::Rebalance => cluster::rebalance(&node).await,
         }

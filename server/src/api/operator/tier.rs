@@ -178,7 +178,7 @@ pub async fn verify(node: &Node, topic: Option<String>) -> Result<Outcome, Setba
                 None => false,
             };
             let remedy =
-                if is_repaired { "it has been uploaded again" } else { "the leader has no copy" };
+                if is_repaired { "it has been uploaded again" } else { "no replica has a copy" };
             problems.push(format!(
                 "offsets {} to {}: {}; {remedy}",
                 fault.base_offset,
