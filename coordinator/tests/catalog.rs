@@ -146,10 +146,11 @@ fn one_node_grows_into_a_cluster_and_then_leaves_it() {
     let mut catalog = cluster(1, 0);
     catalog.apply(create(1, 12, -1)).unwrap();
     (2..=3).for_each(|id| drop(catalog.apply(register(id, 0))));
-    assert!(catalog.shards.iter().all(|shard| shard.target == Some(ids(&[1, 2, 3]))));
-    let plan = plan_rebalance(&catalog);
-    carry_out(&mut catalog, plan);
-    assert_eq!(loads(&catalog), [(12, 4); 3]);
+    assert!(catalog.units().all(|(_, it)| it.replicas.len() == 1 && it.destination().len() == 3));
+    let shard_leaders = catalog.shards.iter().map(|shard| shard.destination()[0]);
+    assert_eq!(BTreeSet::from_iter(shard_leaders).len(), 3);
+    carry_out(&mut catalog, Vec::new());
+    assert_eq!(loads(&catalog), [(12, 4); 3], "joining is enough, with no rebalance");
 
     catalog.apply(register(4, 0)).unwrap();
     let plan = plan_rebalance(&catalog);
@@ -215,4 +216,74 @@ fn any_history_survives_a_snapshot_and_rebalances_to_rest() {
         carry_out(&mut catalog, plan);
         assert_eq!(plan_rebalance(&catalog), [], "seed {seed}");
     }
+}
+
+#[test]
+fn new_partitions_avoid_absent_nodes_unless_they_would_be_narrower() {
+    let mut catalog = cluster(4, 0);
+    let avoiding =
+        |absent, command| Command::Avoiding { absent: ids(absent), command: Box::new(command) };
+    let grow = Command::AddPartitions { topic: topic(1), total: 8, assignment: None };
+    catalog.apply(avoiding(&[2], create(1, 4, -1))).unwrap();
+    catalog.apply(avoiding(&[2], grow)).unwrap();
+    assert_eq!(Vec::from_iter(loads(&catalog).iter().map(|load| load.0)), [8, 0, 8, 8]);
+    assert!(catalog.nodes.values().all(|node| !node.draining));
+
+    let assigned = create_as(2, "t.2", Layout::Assigned(vec![ids(&[1, 2, 3])]));
+    for command in [create(2, 1, -1), create(2, 1, 3), assigned] {
+        let created = Applied::TopicCreated { partitions: 1, replication_factor: 3 };
+        assert_eq!(catalog.check(&avoiding(&[1, 2], command)), Ok(created));
+    }
+    let refusal = catalog.apply(avoiding(&[2], Command::DeleteTopic(topic(1)))).unwrap_err();
+    assert_eq!(refusal.reason, Reason::InvalidRequest);
+}
+
+#[test]
+fn an_heir_starts_alone_and_widens_to_what_each_topic_had() {
+    let mut old = cluster(4, 0);
+    for (number, replication_factor) in [(1, -1), (2, 1), (3, 2), (4, 4), (5, 1)] {
+        old.apply(create(number, 1, replication_factor)).unwrap();
+    }
+    old.apply(Command::DeleteTopic(topic(5))).unwrap();
+    let identity = Identity { generation: 2, ..old.identity.unwrap() };
+    let inherit = |from: &Catalog| from.inherited(identity, NodeId(9), node(8, None));
+    // Restored twice, before any other node could join.
+    let mut heir = inherit(&inherit(&old));
+    assert_eq!((heir.identity, &heir.deleted), (Some(identity), &old.deleted));
+    assert_eq!(Vec::from_iter(heir.nodes.keys().copied()), ids(&[9]));
+    assert!(
+        heir.units().all(|(_, it)| it.replicas == ids(&[9]) && it.founders == [(NodeId(9), 8)])
+    );
+
+    // The old cluster went on after the catalog that it published.
+    old.apply(Command::AllocateProducerIds { count: 1_000_000 }).unwrap();
+    assert!(heir.version > old.version && heir.next_producer_id > old.next_producer_id);
+
+    for (id, expected) in [(1, [2, 1, 2, 2]), (2, [3, 1, 2, 3]), (3, [3, 1, 2, 4])] {
+        heir.apply(register(id, 0)).unwrap();
+        let widths = heir.topics.iter().map(|topic| topic.partitions[0].destination().len());
+        assert_eq!(widths.collect::<Vec<_>>(), expected, "with node {id}");
+    }
+}
+
+#[test]
+fn a_reader_follows_another_clusters_topics_and_deletes_nothing() {
+    let (mut source, mut reader) = (cluster(3, 0), cluster(1, 0));
+    let follow =
+        |source: &Catalog, id| Command::Follow { topics: source.topics.clone(), node: NodeId(id) };
+    (1..=3).for_each(|number| drop(source.apply(create(number, 2, 3)).unwrap()));
+    reader.apply(follow(&source, 1)).unwrap();
+    let before = reader.clone();
+    reader.apply(follow(&source, 1)).unwrap();
+    assert_eq!(reader, before, "nothing is new");
+
+    source.apply(Command::DeleteTopic(topic(1))).unwrap();
+    source.apply(create_as(4, "t.1", Layout::Assigned(vec![ids(&[2])]))).unwrap();
+    source.apply(Command::AddPartitions { topic: topic(2), total: 5, assignment: None }).unwrap();
+    reader.apply(follow(&source, 1)).unwrap();
+    let topics: Vec<_> = reader.topics.iter().map(|it| (it.id, it.partitions.len())).collect();
+    assert_eq!(topics, [(topic(4), 1), (topic(2), 5), (topic(3), 2)]);
+    assert!(reader.units().all(|(_, placement)| placement.replicas == ids(&[1])));
+    assert!(reader.deleted.is_empty(), "a tombstone would have the source's objects deleted");
+    assert_eq!(reader.check(&follow(&source, 2)).unwrap_err().reason, Reason::UnknownNode);
 }

@@ -208,3 +208,35 @@ async fn coordinate(
     }
     None
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Spelled out from `docs/formats.md`. The coordinator's own tests pin every kind of change.
+    #[test]
+    fn golden_bytes() {
+        let partition = [&b"\x82\xa5topic\xc4\x10"[..], &[7; 16], b"\xa5index\x02"].concat();
+        let committed = b"\x84\xa6offset\x2a\xacleader_epoch\x03\xa8metadata\xa1m\xa7wall_ms\x63";
+        let commit =
+            b"\x91\x81\xa6Commit\x83\xa5group\xa1g\xafcatalog_version\x05\xa7offsets\x91\x92";
+        let shard = Replicated(Mutex::default());
+        shard.apply_command(&[&commit[..], &partition, committed].concat()).unwrap();
+        // An empty list of changes makes no new version.
+        shard.apply_command(b"\x90").unwrap();
+
+        let golden = [
+            &b"\x82\xa7version\x01\xa6ledger\x83\xa6groups\x81\xa1g\x82"[..],
+            b"\xaageneration\x86\xa2id\0\xadprotocol_type\xa0\xa8protocol\xa0\xa6leader\xa0",
+            b"\xa7members\x80\xafsettled_wall_ms\0\xa7offsets\x81",
+            &partition,
+            committed,
+            b"\xacoffset_count\x01\xafcatalog_version\x05",
+        ]
+        .concat();
+        assert_eq!(shard.encode(), golden);
+        let restored = Replicated(Mutex::default());
+        restored.restore(&golden).unwrap();
+        assert_eq!(restored.encode(), golden);
+    }
+}

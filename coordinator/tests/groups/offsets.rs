@@ -1,5 +1,6 @@
 use esker_coordinator::catalog::Command;
 use esker_coordinator::groups::Limits;
+use esker_segment::{Offset, PartitionId};
 use kafka_protocol::ResponseError::{self, *};
 use kafka_protocol::messages::offset_delete_request::*;
 use kafka_protocol::messages::offset_fetch_request::*;
@@ -119,4 +120,27 @@ fn a_topic_made_again_inherits_nothing_and_a_stale_catalog_loses_nothing() {
     assert_eq!(offsets_left(&mut shard), 1);
     shard.catalog = current;
     assert_eq!(stored(&mut shard), [2, -1]);
+}
+
+#[test]
+fn a_restore_moves_back_what_is_past_the_end_and_forgets_the_members() {
+    let mut shard = Shard::new(Limits::default());
+    let ann = shard.form(vec![join("", &["range"])]).remove(0);
+    for name in ["a", "b"] {
+        let mut request = commit(&ann, name, 50);
+        request.topics[0].partitions[0].committed_leader_epoch = 5;
+        assert_eq!(store(&mut shard, request), None);
+    }
+    let mut rewind = |ends: [Option<i64>; 2]| {
+        let end_of = |id: PartitionId| ends[usize::from(id.topic == topic_id(2))].map(Offset);
+        let moved = shard.ledger.rewind(end_of);
+        let offsets = shard.ledger.offsets("g").map(|(_, it)| (it.offset.0, it.leader_epoch));
+        (moved.join(" "), offsets.collect::<Vec<_>>())
+    };
+    assert_eq!(rewind([Some(50), None]), (String::new(), vec![(50, 5), (50, 5)]));
+    assert_eq!(rewind([Some(40), Some(60)]), ("g".into(), vec![(40, -1), (50, 5)]));
+    assert_eq!(rewind([Some(30), Some(20)]), ("g".into(), vec![(30, -1), (20, -1)]));
+    shard.fail_over();
+    assert_eq!(shard.describe().group_state.as_str(), "Empty");
+    assert_eq!(stored(&mut shard), [30, 20]);
 }

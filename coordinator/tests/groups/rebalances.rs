@@ -32,6 +32,10 @@ fn a_member_joins_and_a_second_makes_it_rejoin() {
 
     let waiting = shard.send(3, join("", RANGE));
     assert_eq!(shard.beat(&ann), Some(RebalanceInProgress));
+    let described = shard.describe();
+    let shown = described.members.iter().find(|it| it.member_id == ann.member_id).unwrap();
+    assert_eq!(shown.member_assignment, ann.member_id.as_bytes(), "the last one, as in Kafka");
+    assert_eq!(shown.member_metadata, "");
     let new_ann = shard.ask(9, join(&ann.member_id, RANGE));
     let bob: JoinGroupResponse = shard.reply(waiting);
     assert_eq!((bob.generation_id, bob.members.len(), new_ann.members.len()), (2, 0, 2));

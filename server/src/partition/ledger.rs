@@ -227,3 +227,62 @@ impl Machine for Ledger {
         Ok(())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use esker_manifest::{Change, Entry};
+    use esker_segment::batch::Builder;
+
+    use super::*;
+
+    struct Fixed;
+
+    impl Clock for Fixed {
+        fn now_ms(&self) -> i64 {
+            99
+        }
+    }
+
+    /// Spelled out from `docs/formats.md`. The manifest's own tests pin an entry's bytes.
+    #[test]
+    fn golden_bytes() {
+        let entry = Entry { next_offset: Offset(2), ..Entry::default() };
+        let stored = [b"\xc4\x49", &Bytes::from(entry)[..]].concat();
+        let edit = |change| Command::Edit(Edit { from_version: 0, change });
+        let edited = |change: &[u8], argument: &[u8]| {
+            [b"\x81\xa4Edit\x82\xacfrom_version\0\xa6change\x81", change, argument].concat()
+        };
+        let ledger = Ledger::new(Arc::new(Fixed));
+        // Of the edits, only the first finds its version.
+        for (command, golden) in [
+            (Command::Barrier, b"\xa7Barrier".to_vec()),
+            (Command::Trim(Offset(1)), b"\x81\xa4Trim\x01".to_vec()),
+            (edit(Change::Append(entry)), edited(b"\xa6Append", &stored)),
+            (edit(Change::Fold(entry)), edited(b"\xa4Fold", &stored)),
+            (edit(Change::Unfold(vec![entry])), edited(b"\xa6Unfold\x91", &stored)),
+            (edit(Change::Replace(vec![entry])), edited(b"\xa7Replace\x91", &stored)),
+            (edit(Change::Trim(Offset(1))), edited(b"\xa4Trim", b"\x01")),
+        ] {
+            assert_eq!(pack(&command), golden, "{command:?}");
+            ledger.apply_command(&golden).unwrap();
+        }
+        let mut batch = Builder::new().producer(7, 1, 5);
+        batch.push(42, None, None, &[]);
+        let header = Header::parse(&batch.finish()).unwrap();
+        ledger.apply_batch(&Header { base_offset: Offset(2), leader_epoch: 3, ..header });
+
+        let golden = [
+            &b"\x84\xa9log_start\x01"[..],
+            b"\xa4root\x84\xa7version\x01\xacstart_offset\0\xaaend_offset\x02\xa7entries\x91",
+            &stored,
+            b"\xa6epochs\x91\x92\x03\x02",
+            b"\xa9producers\x81\xa5by_id\x81\x07\x83\xa5epoch\x01\xaawritten_ms\x63\xa7batches\x91",
+            b"\x84\xadbase_sequence\x05\xadlast_sequence\x05\xabbase_offset\x02\xactimestamp_ms\x2a",
+        ]
+        .concat();
+        assert_eq!(ledger.encode(), golden);
+        let restored = Ledger::new(Arc::new(Fixed));
+        restored.restore(&golden).unwrap();
+        assert_eq!(restored.encode(), golden);
+    }
+}

@@ -4,7 +4,7 @@ use bytes::Bytes;
 use esker_tests::{Esker, Process, eventually};
 use kafka_protocol::ResponseError::KafkaStorageError;
 
-use crate::log::Log;
+use crate::log::{EARLIEST_LOCAL, Log};
 use crate::store::{Store, assert_fails_saying, connect};
 
 const FRAGMENT: i64 = 64;
@@ -105,4 +105,46 @@ async fn verify_uploads_again_what_a_replica_still_has() {
     scene.log.evict().await;
     scene.log.assert_holds_from(0).await;
     scene.node.assert_unharmed();
+}
+
+#[tokio::test]
+async fn a_leader_without_a_copy_repairs_from_a_follower() {
+    let store = Store::start().await;
+    let mut nodes = Esker::start_cluster(3, |node| store.attach(node)).await;
+    let client = connect(&nodes[0]).await;
+    let mut log = Log::create(&client, "events", &[]).await;
+    let partition = async || client.topic("events").await.unwrap().partitions.remove(0);
+    let preferred = partition().await.replicas[0];
+    for _ in 0..2 {
+        log.publish(FRAGMENT).await;
+    }
+
+    // On an empty disk it starts from a snapshot, and then takes the lead back.
+    let leader = &mut nodes[preferred as usize - 1];
+    leader.kill();
+    leader.wipe();
+    leader.restart().await;
+    eventually("the leader has none of the records", async || {
+        partition().await.leader == Some(preferred)
+            && log.through(&client).offset(EARLIEST_LOCAL).await == log.end()
+    })
+    .await;
+    let keys = store.fragments().await;
+    let originals = [store.get(&keys[0]).await, store.get(&keys[1]).await];
+
+    store.delete(&keys[1]).await;
+    log.assert_reads(FRAGMENT..2 * FRAGMENT).await;
+    assert!(leader.log().contains(&keys[1]), "no read failed: {}", leader.log());
+
+    store.delete(&keys[0]).await;
+    let arguments = ["tier", "verify", "--bootstrap", &leader.bootstrap()];
+    let mut verify = Process::spawn(&mut leader.command(&arguments));
+    assert_fails_saying(&mut verify, "1 problem").await;
+    assert!(verify.stdout().contains("uploaded again"), "{}", verify.stdout());
+
+    for (key, original) in keys.iter().zip(originals) {
+        assert!(store.get(key).await == original, "{key} is not as it was");
+    }
+    log.assert_holds_from(0).await;
+    nodes.iter_mut().for_each(Esker::assert_unharmed);
 }

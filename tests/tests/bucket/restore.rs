@@ -6,7 +6,7 @@ use esker_segment::batch::{Batches, Builder};
 use esker_tests::{Esker, Process, eventually};
 
 use crate::log::{Log, batch, create_topic, new_producer_id};
-use crate::store::{Store, assert_fails_saying, connect};
+use crate::store::{Store, assert_fails_saying, connect, topic_folder};
 
 /// Appends 8 records as an idempotent producer, and returns their batch.
 async fn write_as(log: &mut Log, producer_id: i64, sequence: i32) -> Bytes {
@@ -149,6 +149,39 @@ async fn three_nodes_grow_back_from_one_directory() {
     assert_eq!(position(&client, "readers").await, Some(20));
     log.set("retention.ms", "-1").await;
     heirs[1..].iter_mut().for_each(Esker::assert_unharmed);
+}
+
+#[tokio::test]
+async fn a_damaged_root_stops_a_restore_unless_its_topic_is_left_out() {
+    let store = Store::start().await;
+    let mut lost = store.node().start().await;
+    let client = connect(&lost).await;
+    Log::create(&client, "spoilt", &[]).await.publish(32).await;
+    let folder = topic_folder(&store.fragments().await[0]);
+    let mut log = Log::create(&client, "events", &[]).await;
+    log.publish(32).await;
+    lost.kill();
+    let keys = store.keys(&folder).await;
+    let root = keys.iter().rfind(|key| key.contains("/roots/")).unwrap();
+    store.put(root, "no root".into()).await;
+
+    let heir = store.node();
+    let mut careful = Process::spawn(&mut store.restore_command(&heir));
+    for part in [root, "\"spoilt\"", "--skip-damaged"] {
+        assert_fails_saying(&mut careful, part).await;
+    }
+    let mut resigned = Process::spawn(store.restore_command(&heir).arg("--skip-damaged"));
+    let (status, said) = (resigned.wait().await, resigned.stderr());
+    assert!(status.success() && said.contains("Left out topic \"spoilt\""), "{status}: {said}");
+
+    let mut heir = heir.start().await;
+    let client = connect(&heir).await;
+    let topics = client.metadata(None).await.unwrap().topics;
+    assert_eq!(Vec::from_iter(topics.iter().map(|topic| &topic.name)), ["events"]);
+    log.through(&client).assert_holds_from(0).await;
+    heir.run(&["tier", "gc"]).await;
+    assert_eq!(store.keys(&folder).await, keys, "what might be salvaged has been touched");
+    heir.assert_unharmed();
 }
 
 #[tokio::test]

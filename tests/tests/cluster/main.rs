@@ -6,6 +6,7 @@
 mod catching_up;
 mod checker;
 mod cluster;
+mod disks;
 mod faults;
 mod forming;
 mod load;

@@ -54,14 +54,19 @@ async fn a_node_is_replaced_under_load() {
         assert_eq!(mistake.wait().await.code(), Some(1));
         assert!(mistake.stderr().contains("no node 9"), "{}", mistake.stderr());
 
-        cluster.tell("node 1 is drained and removed");
+        cluster.tell("node 1 is drained, taken back, and removed");
         cluster.run(&["cluster", "drain", "1"]).await;
         let status = await_replicas(cluster, &[(1, 0), (2, 4), (3, 4), (4, 4)]).await;
         assert!(status.nodes.iter().all(|node| node.draining == (node.id == 1)), "{status:?}");
+        cluster.run(&["cluster", "drain", "1", "--cancel"]).await;
+        cluster.run(&["cluster", "rebalance"]).await;
+        await_replicas(cluster, &[(1, 3), (2, 3), (3, 3), (4, 3)]).await;
+
         cluster.run(&["cluster", "remove", "1", "--yes"]).await;
-        // Dropping it ends its process, unless that has ended by itself.
-        let removed_log = cluster.nodes.remove(&1).unwrap().log();
-        assert!(!removed_log.contains("panicked"), "{removed_log}");
+        let mut removed = cluster.nodes.remove(&1).unwrap();
+        let (status, said) = (removed.process().wait().await, removed.log());
+        assert_eq!(status.code(), Some(1), "{said}");
+        assert!(said.contains("node 1 was removed") && !said.contains("panicked"), "{said}");
         await_replicas(cluster, &[(2, 4), (3, 4), (4, 4)]).await;
 
         // Node 4 has taken its vote in every group, so another founder can go too.

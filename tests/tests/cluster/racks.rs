@@ -1,6 +1,7 @@
 //! Replicas spread over racks, and consumers read from their own.
 
-use esker_client::{check, text};
+use esker_client::{NewTopic, check, text};
+use esker_protocol::operator::Operation;
 use esker_tests::{Esker, Minio};
 use fastrand::Rng;
 
@@ -63,5 +64,39 @@ async fn consumers_and_replicas_keep_to_racks() {
     }
     let racks = cluster.await_health().await.nodes.into_iter().map(|node| node.rack);
     assert_eq!(racks.collect::<Vec<_>>(), [1, 2, 3, 1].map(|id| Some(rack(id))));
+    cluster.finish();
+}
+
+#[tokio::test]
+async fn topics_can_be_made_without_the_rack_of_the_two_lowest_ids() {
+    let minio = Minio::start().await;
+    let founders = ["a", "a", "b"].map(|rack| Esker::new().on(&minio).flag("--rack", rack));
+    let mut cluster = Cluster::of(minio, founders);
+    cluster.restart(&FOUNDERS).await;
+    cluster.join(4, Esker::new().flag("--rack", "c")).await;
+    let client = cluster.client(3).await;
+    let of_width =
+        |width| NewTopic { partitions: Some(4), replicas: Some(width), settings: vec![] };
+    client.create_topic("lone", &of_width(1)).await.unwrap();
+
+    cluster.kill(&[1, 2]);
+    for id in [3, 4] {
+        let client = cluster.client(id).await;
+        until(&format!("node {id} misses rack a"), async || {
+            let nodes = client.cluster_status().await.unwrap().nodes;
+            expect(nodes, |nodes| nodes.iter().all(|node| node.live == (node.id > 2)))
+        })
+        .await;
+    }
+    for mut partition in client.create_topic("later", &of_width(2)).await.unwrap().partitions {
+        partition.replicas.sort();
+        assert_eq!(partition.replicas, [3, 4], "a new topic should avoid dead nodes");
+    }
+
+    let refusal = client.start_moves(&Operation::Drain { node: 1 }).await.unwrap_err();
+    assert!(refusal.to_string().contains("of \"lone\" has no leader"), "{refusal}");
+    assert!(!refusal.is_retriable(), "waiting can't help: {refusal}");
+    assert!(client.cluster_status().await.unwrap().nodes.iter().all(|node| !node.draining));
+    cluster.nodes.retain(|id, _| *id > 2);
     cluster.finish();
 }

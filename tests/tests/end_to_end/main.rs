@@ -6,11 +6,13 @@
 
 mod bad_input;
 mod clients;
+mod connections;
 mod crash;
 mod differential;
 mod faulty;
 mod kafka_tools;
 mod log;
+mod lost_files;
 mod operation;
 mod program;
 mod rebalances;

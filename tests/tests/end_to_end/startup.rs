@@ -23,7 +23,7 @@ async fn assert_one_sentence(process: &mut Process, parts: &[&str]) {
     assert_eq!(message.lines().count(), 1, "{message}");
 }
 
-async fn assert_refuses(mut esker: Esker, parts: &[&str]) {
+pub async fn assert_refuses(mut esker: Esker, parts: &[&str]) {
     esker.spawn();
     assert_one_sentence(esker.process(), parts).await;
 }

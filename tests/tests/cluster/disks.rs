@@ -1,0 +1,79 @@
+//! One replica's disk is full, or has lost a log.
+
+use std::fs;
+
+use esker_client::NewTopic;
+use esker_segment::batch::{Builder, Compression};
+use esker_tests::{eventually, files_under};
+use fastrand::Rng;
+use kafka_protocol::ResponseError::KafkaStorageError;
+
+use crate::cluster::{Cluster, others};
+use crate::log::{Entry, FOREVER, LATEST, LONG_AGO_MS, Log, batch};
+use crate::wait::until;
+
+#[tokio::test]
+async fn a_full_follower_has_the_leader_refuse_producers() {
+    let (mut cluster, mut rng) = (Cluster::start().await, Rng::with_seed(1));
+    let settings = [FOREVER, ("remote.storage.enable", "false"), ("segment.bytes", "1048576")];
+    let mut log = Log::create(&cluster.client(1).await, "events", &settings).await;
+    let [cramped, _] = others(cluster.settled_leaders(&log.topic).await[0]);
+    for _ in 0..12 {
+        log.append(Compression::None, vec![Entry::random(&mut rng, LONG_AGO_MS, 256 << 10)]).await;
+    }
+    cluster.kill(&[cramped]);
+    let node = cluster.nodes.remove(&cramped).unwrap().flag("--disk-limit", "2MiB");
+    cluster.nodes.insert(cramped, node);
+    cluster.restart(&[cramped]).await;
+
+    let leader = cluster.connection(cluster.settled_leaders(&log.topic).await[0]).await;
+    let refusal = until("the leader refuses a producer", async || {
+        let entries = [Entry::random(&mut rng, LONG_AGO_MS, 16)];
+        let reply = leader.produce(&log.topic, 0, -1, batch(Builder::new(), &entries)).await;
+        let outcome = reply.unwrap().await;
+        log.entries.extend(entries.into_iter().filter(|_| outcome.is_ok()));
+        outcome.err().ok_or_else(|| format!("it took record {}", log.end()))
+    })
+    .await;
+    assert_eq!((refusal.code(), refusal.is_retriable()), (Some(KafkaStorageError), true));
+    assert!(refusal.to_string().contains(&format!("node {cramped} is full")), "{refusal}");
+    log.assert_holds_from(0).await;
+
+    let start = log.client.truncate(&log.topic, 0, LATEST).await.unwrap();
+    log.fill(&mut rng, LONG_AGO_MS, 8).await;
+    log.assert_holds_from(start).await;
+    cluster.finish();
+}
+
+#[tokio::test]
+async fn a_replica_whose_directory_has_gone_does_not_vote() {
+    let mut cluster = Cluster::start().await;
+    let mut log = Log::create(&cluster.client(1).await, "events", &[FOREVER]).await;
+    let leader = cluster.settled_leaders(&log.topic).await[0];
+    let [forgetful, behind] = others(leader);
+
+    // With the vote of `forgetful`, `behind` would lead without these records.
+    cluster.kill(&[behind]);
+    log.client = cluster.client(leader).await;
+    log.fill(&mut Rng::with_seed(1), LONG_AGO_MS, 256).await;
+    cluster.kill(&[leader, forgetful]);
+    let logs = cluster.node(forgetful).data_directory().join("logs");
+    let (largest, _) = files_under(&logs).into_iter().max_by_key(|(_, size)| *size).unwrap();
+    let directory = logs.join(largest).parent().unwrap().to_owned();
+    fs::remove_dir_all(&directory).unwrap();
+
+    // The two are a majority for everything else.
+    cluster.spawn(&[forgetful, behind]);
+    cluster.await_ready(&[behind]).await;
+    let (node, complaint) =
+        (&cluster.nodes[&forgetful], format!("{} has gone", directory.display()));
+    eventually("the log names the directory", async || node.log().contains(&complaint)).await;
+    let client = cluster.client(behind).await;
+    client.create_topic("later", &NewTopic::default()).await.unwrap();
+    assert_eq!(client.topic(&log.topic).await.unwrap().partitions[0].leader, None);
+    assert!(!directory.exists(), "the replica has started afresh");
+
+    cluster.spawn(&[leader]);
+    log.assert_holds_from(0).await;
+    cluster.finish();
+}
