@@ -203,7 +203,7 @@ async fn coordinate(
         }
         committing.back_mut().map_or(&mut due, |(_, held)| held).extend(replies);
         for (ticket, response) in due {
-            open.remove(&ticket).map(|reply| reply.send(response));
+            open.remove(&ticket).and_then(|reply| reply.send(response).ok());
         }
     }
     None
