@@ -1,5 +1,6 @@
 //! A node's life: it binds, finds its cluster, opens its logs, serves, and hands over.
 
+use std::collections::BTreeSet;
 use std::net::SocketAddr;
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
@@ -187,12 +188,19 @@ async fn take_part(node: &Arc<Node>, inheritance: Option<Inheritance>) -> Result
 
 async fn shut_down(node: &Arc<Node>) -> Result<(), Error> {
     node.mesh.leave();
-    let can_hand_over = || {
-        let led = node.mesh.led().into_iter().filter_map(|group| node.replica(group));
-        led.into_iter().any(|replica| replica.has_successor())
+    // Giving a group up is not enough: its election may need this node's vote.
+    let lacks_new_leader = |&group: &GroupId| {
+        node.mesh.leader(group).is_none_or(|leader| leader.node == node.mesh.me().node)
+            && node.replica(group).is_some_and(|replica| replica.has_successor())
     };
     let handed_over = async {
-        while can_hand_over() {
+        let mut groups = BTreeSet::new();
+        loop {
+            groups.extend(node.mesh.led());
+            groups.retain(lacks_new_leader);
+            if groups.is_empty() {
+                break;
+            }
             sleep(Duration::from_millis(10)).await;
         }
     };

@@ -83,7 +83,9 @@ pub async fn begin(
         let mut batches = Vec::with_capacity(topic.partition_data.len());
         for data in topic.partition_data {
             let (index, records) = (data.index, data.records.unwrap_or_default());
-            let sent = Header::parse(&records).ok().filter(Header::has_producer);
+            let sent = Header::parse(&records).ok();
+            let is_one_batch = sent.is_some_and(|sent| sent.size_bytes == records.len());
+            let sent = sent.filter(Header::has_producer);
             let key = |sent: Header| {
                 let topic = BuildHasherDefault::<DefaultHasher>::new().hash_one(named);
                 (sent.producer_id, topic, index)
@@ -105,7 +107,7 @@ pub async fn begin(
                 (Some(start), Ok(_)) => _ = refused_starts.remove(&start),
                 _ => {}
             }
-            batches.push((index, id.ok(), proposed));
+            batches.push((index, id.ok(), is_one_batch, proposed));
         }
         topics.push((response, batches));
     }
@@ -113,12 +115,11 @@ pub async fn begin(
     let reply = async move {
         let (mut response, mut has_failed) = (ProduceResponse::default(), false);
         for (mut topic, batches) in topics {
-            for (index, id, proposed) in batches {
+            for (index, id, is_one_batch, proposed) in batches {
                 let mut answer = conclude(proposed, deadline).await.with_index(index);
-                if [ResponseError::InvalidRecord, ResponseError::InvalidTimestamp]
-                    .iter()
-                    .any(|it| it.code() == answer.error_code)
-                {
+                // Kafka tells the log start once it has looked inside the batch.
+                let invalid = [ResponseError::InvalidRecord, ResponseError::InvalidTimestamp];
+                if is_one_batch && invalid.iter().any(|it| it.code() == answer.error_code) {
                     let partition = id.and_then(|id| node.replicas.partition(id));
                     answer.log_start_offset =
                         partition.map_or(-1, |it| it.ledger.bounds().log_start.0);

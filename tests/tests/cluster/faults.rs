@@ -119,6 +119,8 @@ async fn a_leader_is_cut_off_one_way() {
 async fn a_rolling_restart_hands_over_and_fails_no_write() {
     under_load(async |cluster, load| {
         for id in FOUNDERS {
+            // A leader that returns to its preferred node leaves a moment without one.
+            cluster.settled_leaders(TOPIC).await;
             cluster.tell(format_args!("SIGTERM to node {id}"));
             // So an election could begin only after a silence, and the look below comes sooner.
             cluster.switchboard.hide_exit(id);

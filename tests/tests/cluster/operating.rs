@@ -101,7 +101,9 @@ async fn tool(node: &Esker, class: &str, arguments: &str, expected: &str) -> Str
 async fn kafkas_tools_reassign_elect_and_list_log_directories() {
     let mut cluster = Cluster::start().await;
     let client = cluster.client(1).await;
-    let settings = vec![(FOREVER.0.to_owned(), FOREVER.1.to_owned())];
+    // Untiered, so that every replica's directory must hold all the records.
+    let settings = [FOREVER, ("remote.storage.enable", "false")];
+    let settings = settings.map(|(key, value)| (key.to_owned(), value.to_owned())).to_vec();
     let narrow = NewTopic { partitions: Some(1), replicas: Some(2), settings };
     let before =
         client.create_topic("events", &narrow).await.unwrap().partitions.remove(0).replicas;
