@@ -21,7 +21,7 @@ const UPLOAD_OFTEN: &str = "fragment.ms=1000";
 const HEAD_START: Duration = Duration::from_millis(500);
 
 pub async fn run(plan: &Plan, table: &mut Table) {
-    let (duration, size) = (plan.seconds(4), plan.mib(768));
+    let (duration, size) = (plan.seconds(10), plan.mib(768));
     table.note(format!(
         "`esker bench produce {FLAGS}` for {duration:?}, to one synced partition with \
          `{UPLOAD_OFTEN}`. The replay reads {size} from the store, over and over. In the outage \

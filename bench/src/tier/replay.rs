@@ -18,13 +18,14 @@ use crate::table::{Table, Target};
 use crate::topic::{CACHED, Topic, UNTIERED};
 
 const PARALLEL_GETS: usize = 8;
-const PROGRAM: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/java/Replay.java");
+/// Until the JVM has compiled the consumer, its compiler takes a core.
+const WARMING_PASSES: usize = 4;
 
 pub async fn run(plan: &Plan, table: &mut Table) {
     let size = plan.mib(1024);
     table.note(format!(
-        "The Java consumer with its default settings reads {size}, after one untimed pass from \
-         disk. The node restarts before each round. A plain GET takes one whole fragment."
+        "The Java consumer with its default settings reads {size}, after {WARMING_PASSES} untimed \
+         passes from disk. The node restarts before each round. A plain GET takes one whole fragment."
     ));
     let store = FarStore::start().await;
     let mut servers = Servers::from(store.node().start().await);
@@ -37,11 +38,11 @@ pub async fn run(plan: &Plan, table: &mut Table) {
         let plain = plain_gets(&store.objects()).await.expect("plain GETs succeed");
         chill(&mut servers, &remote).await;
         store.proxy.clear();
-        let mut java = tools::java(&["-Xms1g", "-Xmx1g"], PROGRAM);
-        java.args([&remote.bootstrap, &local.name, &local.name, &remote.name]);
+        let mut java = tools::java(&["-Xms1g", "-Xmx1g"], "Replay");
+        java.arg(&remote.bootstrap).args([&local.name; WARMING_PASSES + 1]).arg(&remote.name);
         let output = Process::run(&mut java, "").await;
         let speeds: Vec<_> = output.lines().map(|line| speed(line, written.records)).collect();
-        let [_, disk, replay] = speeds[..] else { panic!("the consumer printed {output:?}") };
+        let [.., disk, replay] = speeds[..] else { panic!("the consumer printed {output:?}") };
         let fetched_bytes: u64 = store.fragment_reads().iter().map(|it| it.response_bytes).sum();
 
         table

@@ -9,7 +9,9 @@ use std::path::Path;
 
 use anyhow::{Result, bail};
 use esker_server::{Addresses, Host};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use rustix::process::{
+    Resource, Rlimit, getpriority_process, getrlimit, setpriority_process, setrlimit,
+};
 use tokio::runtime::{Builder, Runtime};
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::Level;
@@ -20,6 +22,9 @@ pub use file::with_defaults_from;
 pub use flags::Args;
 
 use crate::output::say;
+
+/// On busy cores, a producer's acknowledgement goes before a replay or an upload.
+const STORE_NICENESS: i32 = 5;
 
 pub fn run(args: Args) -> Result<()> {
     let filter = Targets::new().with_default(Level::WARN).with_target("esker", args.log);
@@ -36,7 +41,7 @@ pub fn run(args: Args) -> Result<()> {
     let maximum = getrlimit(Resource::Nofile).maximum;
     setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).ok();
 
-    let (foreground, background) = (runtime("esker")?, runtime("esker-store")?);
+    let (foreground, background) = (runtime("esker", 0)?, runtime("esker-store", STORE_NICENESS)?);
     let served = foreground.block_on(async {
         let mut terminate = signal(SignalKind::terminate())?;
         let mut interrupt = signal(SignalKind::interrupt())?;
@@ -61,11 +66,14 @@ pub fn run(args: Args) -> Result<()> {
 }
 
 /// Requests and the store each get half of the cores. The rest of the work is the kernel's.
-fn runtime(name: &str) -> Result<Runtime> {
+fn runtime(name: &str, niceness: i32) -> Result<Runtime> {
     let workers = std::thread::available_parallelism().map_or(1, |cores| cores.get().div_ceil(2));
+    let inherited = getpriority_process(None)?;
     Ok(Builder::new_multi_thread()
         .worker_threads(workers)
         .thread_name(name)
+        // On Linux each thread has its own, and inherits it from the one that starts it.
+        .on_thread_start(move || _ = setpriority_process(None, inherited + niceness))
         .enable_all()
         .build()?)
 }

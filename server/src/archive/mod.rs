@@ -77,7 +77,9 @@ impl Archive {
             }
         };
         let bucket = Bucket::new(store.clone(), owner);
-        let reader = Reader::new(bucket, config.read_cache_bytes, host.background.clone());
+        // The rest is for the buffers of the connections that fill the cache, and for replies.
+        let cache_bytes = config.read_cache_bytes / 3 * 2;
+        let reader = Reader::new(bucket, cache_bytes, host.background.clone());
         let (clock, random) = (host.clock.clone(), host.random.clone());
         let uploaders = Uploaders::new(reader.clone(), clock, random, UPLOADS_IN_FLIGHT_MAX);
         let (verified, published) = (watch::Sender::new(verified), Mutex::default());
