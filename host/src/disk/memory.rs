@@ -225,6 +225,8 @@ impl File for MemoryFile {
         Ok(())
     }
 
+    fn write_behind(&self, _: Range<u64>) {}
+
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {
         None
     }

@@ -42,6 +42,8 @@ pub trait File: Send + Sync + 'static {
     fn map(&self, range: Range<u64>) -> io::Result<Bytes>;
     fn size_bytes(&self) -> u64;
     fn sync(&self) -> io::Result<()>;
+    /// Starts on `range`, so that a later sync has less to do. That sync reports any failure.
+    fn write_behind(&self, range: Range<u64>);
     /// What `sendfile` reads from, where the kernel knows the file.
     fn descriptor(&self) -> Option<BorrowedFd<'_>>;
 }

@@ -4,7 +4,7 @@
 use std::fs;
 use std::io::{self, IoSlice};
 use std::ops::Range;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
@@ -120,6 +120,14 @@ impl File for SystemFile {
 
     fn sync(&self) -> io::Result<()> {
         self.file.sync_data()
+    }
+
+    #[expect(unsafe_code, reason = "rustix lacks this call")]
+    fn write_behind(&self, range: Range<u64>) {
+        let (start, length) = (range.start as i64, (range.end - range.start) as i64);
+        let flags = libc::SYNC_FILE_RANGE_WRITE;
+        // SAFETY: the descriptor is open, and no memory is passed.
+        unsafe { libc::sync_file_range(self.file.as_raw_fd(), start, length, flags) };
     }
 
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {

@@ -26,6 +26,9 @@ pub(crate) use tracked::Tracked;
 
 /// Up to this many new bytes of a file are cheaper to write twice than to sync apart.
 const REDO_BYTES_MAX: u64 = 128 << 10;
+/// A journalled file goes to the disk in steps of this size. Left until its half of the redo file
+/// is retired, it would go all at once, and every commit would queue behind it.
+const WRITE_BEHIND_BYTES: u64 = 256 << 10;
 /// Syncs of separate files overlap a little, and a slow one must not hold up the rest.
 const DIRECT_THREADS: usize = 4;
 
@@ -191,6 +194,11 @@ impl Journal {
             self.direct.push(Job::Retire(covered));
         }
         drop(redo);
+        let whole = |bytes: u64| bytes - bytes % WRITE_BEHIND_BYTES;
+        let steps: Vec<_> = (turns.iter())
+            .map(|turn| (turn.file.file.clone(), whole(turn.range.start)..whole(turn.range.end)))
+            .filter(|(_, step)| !step.is_empty())
+            .collect();
         for turn in turns {
             // The files themselves may be fine, and can still be synced where they lie.
             match committed {
@@ -198,6 +206,7 @@ impl Journal {
                 false => self.direct.push(Job::Sync(turn.give_back())),
             }
         }
+        steps.into_iter().for_each(|(file, step)| file.write_behind(step));
         true
     }
 
