@@ -83,8 +83,11 @@ def member(bootstrap: str, topic: str, group: str, strategy: str, instance: str 
     until_closed = threading.Thread(target=sys.stdin.read, daemon=True)
     until_closed.start()
     while until_closed.is_alive():
-        if record := consumer.poll(0.1):
-            check(record.error(), record)
+        record = consumer.poll(0.1)
+        error = record.error() if record else None
+        # The library passes this on, where a coordinator moves just after a rebalance.
+        if error and error.code() != KafkaError.NOT_COORDINATOR:
+            raise KafkaException(error)
     consumer.close()
 
 

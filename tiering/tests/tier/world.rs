@@ -114,8 +114,11 @@ impl Partition for Leader {
     }
 
     async fn read(&self, from: Offset, mut room: usize) -> Result<Vec<Bytes>, PartitionError> {
-        let mut runs = Vec::new();
-        for (_, bytes) in self.log.lock().from(from) {
+        let (log, mut runs) = (self.log.lock(), Vec::new());
+        if log.batches.iter().all(|(header, _)| from < header.base_offset) {
+            return Err("it has left the disk".into());
+        }
+        for (_, bytes) in log.from(from) {
             if bytes.len() > room && !runs.is_empty() {
                 break;
             }
