@@ -1,21 +1,24 @@
 //! Reads frames, each a big-endian 32-bit length and a body, within a memory budget.
 
 use std::io;
-use std::sync::Arc;
+use std::sync::{Arc, Once, Weak};
 use std::time::Duration;
 
-use bytes::{Buf, BufMut, Bytes, BytesMut};
+use bytes::{Buf, Bytes, BytesMut};
+use memmap2::MmapMut;
 use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncReadExt};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::time::Instant;
 
 /// Frames up to this size are cut from a connection's own buffer, many to a read. Larger ones are
 /// read straight into a buffer from the pool.
 const SMALL_FRAME_BYTES_MAX: usize = 16 << 10;
 /// The largest pooled buffer: room for the largest request of a client with default settings.
 const POOLED_BYTES_MAX: usize = 2 << 20;
-/// What the pool keeps of buffers that nobody uses.
-const IDLE_BYTES_MAX: usize = 8 << 20;
+/// What the pool keeps of buffers that nobody uses, and for how long.
+const IDLE_BYTES_MAX: usize = 32 << 20;
+const IDLE_TIME: Duration = Duration::from_millis(500);
 /// A frame holds its share of the budget while it arrives, so it can't take for ever.
 const ARRIVAL_TIME_MAX: Duration = Duration::from_secs(30);
 /// While other frames wait for the budget, one that makes no progress for this long loses its share.
@@ -31,7 +34,9 @@ pub struct Buffers {
     /// Frames above [`POOLED_BYTES_MAX`] wait apart, so that a false length holds up only its kind.
     outsize: Arc<Semaphore>,
     /// Fresh memory costs a page fault for every 4 KiB, which is more than the copy into it.
-    idle: Mutex<Vec<Vec<u8>>>,
+    /// These are mappings, since the allocator would keep what a burst has taken. Oldest first.
+    idle: Mutex<Vec<(Instant, MmapMut)>>,
+    trimming: Once,
 }
 
 impl Buffers {
@@ -42,45 +47,61 @@ impl Buffers {
             ordinary: Arc::new(Semaphore::new(budget_bytes.max(POOLED_BYTES_MAX))),
             outsize: Arc::new(Semaphore::new(frame_bytes_max)),
             idle: Mutex::default(),
+            trimming: Once::new(),
         })
     }
 
-    async fn lease(self: &Arc<Self>, size_bytes: usize) -> Lease {
+    async fn lease(self: &Arc<Self>, size_bytes: usize) -> io::Result<Lease> {
+        self.trimming.call_once(|| _ = tokio::spawn(trim(Arc::downgrade(self))));
         let (budget, capacity) = match size_bytes {
             ..=POOLED_BYTES_MAX => (&self.ordinary, size_bytes.next_power_of_two()),
             _ => (&self.outsize, size_bytes),
         };
         let share = budget.clone().acquire_many_owned(capacity as u32).await;
+        let share = share.expect("budgets are never closed");
         let mut idle = self.idle.lock();
-        let buffer = match idle.iter().rposition(|buffer| buffer.capacity() == capacity) {
-            Some(found) => idle.remove(found),
-            None => Vec::with_capacity(capacity),
+        let buffer = match idle.iter().rposition(|(_, buffer)| buffer.len() == capacity) {
+            Some(found) => idle.remove(found).1,
+            None => MmapMut::map_anon(capacity)?,
         };
-        Lease { buffer, pool: self.clone(), share: share.expect("budgets are never closed") }
+        Ok(Lease { buffer: Some(buffer), size_bytes, pool: self.clone(), share })
+    }
+}
+
+async fn trim(pool: Weak<Buffers>) {
+    while let Some(buffers) = pool.upgrade() {
+        buffers.idle.lock().retain(|(since, _)| since.elapsed() < IDLE_TIME);
+        drop(buffers);
+        tokio::time::sleep(IDLE_TIME / 2).await;
     }
 }
 
 struct Lease {
-    buffer: Vec<u8>,
+    /// It is there until the lease is dropped.
+    buffer: Option<MmapMut>,
+    size_bytes: usize,
     pool: Arc<Buffers>,
     share: OwnedSemaphorePermit,
 }
 
 impl AsRef<[u8]> for Lease {
     fn as_ref(&self) -> &[u8] {
-        &self.buffer
+        self.buffer.as_ref().map_or(&[], |buffer| &buffer[..self.size_bytes])
+    }
+}
+
+impl AsMut<[u8]> for Lease {
+    fn as_mut(&mut self) -> &mut [u8] {
+        self.buffer.as_mut().map_or(&mut [], |buffer| &mut buffer[..self.size_bytes])
     }
 }
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        if self.buffer.capacity() > POOLED_BYTES_MAX {
-            return;
-        }
-        self.buffer.clear();
         let mut idle = self.pool.idle.lock();
-        idle.push(std::mem::take(&mut self.buffer));
-        while idle.iter().map(Vec::capacity).sum::<usize>() > IDLE_BYTES_MAX {
+        let kept = self.buffer.take_if(|buffer| buffer.len() <= POOLED_BYTES_MAX);
+        idle.extend(kept.map(|buffer| (Instant::now(), buffer)));
+        while idle.iter().map(|(_, buffer)| buffer.len()).sum::<usize>() > IDLE_BYTES_MAX {
             idle.remove(0);
         }
     }
@@ -113,15 +134,15 @@ impl Frames {
             return Ok(self.unread.split_to(size_bytes).freeze());
         }
         self.fill(EARNEST_BYTES).await?;
-        let mut lease = self.buffers.lease(size_bytes).await;
-        lease.buffer.put((&mut self.unread).take(size_bytes));
+        let mut lease = self.buffers.lease(size_bytes).await?;
+        let mut filled = self.unread.len().min(size_bytes);
+        self.unread.copy_to_slice(&mut lease.as_mut()[..filled]);
         let arrival = async {
-            while lease.buffer.len() < size_bytes {
-                let missing = size_bytes - lease.buffer.len();
-                let mut rest = (&mut lease.buffer).limit(missing);
-                match tokio::time::timeout(STALL_MAX, self.reader.read_buf(&mut rest)).await {
+            while filled < size_bytes {
+                let rest = &mut lease.as_mut()[filled..];
+                match tokio::time::timeout(STALL_MAX, self.reader.read(rest)).await {
                     Ok(Ok(0)) => return Err(io::Error::from(io::ErrorKind::UnexpectedEof)),
-                    Ok(read) => _ = read?,
+                    Ok(read) => filled += read?,
                     Err(stalled) if lease.share.semaphore().available_permits() == 0 => {
                         return Err(stalled.into());
                     }
@@ -149,6 +170,8 @@ impl Frames {
 
 #[cfg(test)]
 mod tests {
+    use bytes::BufMut;
+
     use super::*;
 
     fn frames(sizes: &[usize], buffers: Arc<Buffers>) -> Frames {
@@ -168,6 +191,15 @@ mod tests {
             assert_eq!(frames.next().await.unwrap(), vec![number as u8; size]);
         }
         assert_eq!(frames.next().await.unwrap_err().kind(), io::ErrorKind::UnexpectedEof);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn the_pool_gives_back_what_a_burst_took() {
+        let buffers = Buffers::new(4 << 20, 0);
+        frames(&[1 << 20], buffers.clone()).next().await.unwrap();
+        assert_eq!(buffers.idle.lock().len(), 1);
+        tokio::time::sleep(2 * IDLE_TIME).await;
+        assert_eq!(buffers.idle.lock().len(), 0);
     }
 
     #[tokio::test]
