@@ -230,7 +230,10 @@ impl Store {
     }
 
     /// Deletes those of `keys` that exist.
-    pub(crate) async fn delete(&self, keys: Vec<Path>) -> Result<()> {
+    pub(crate) async fn delete(&self, mut keys: Vec<Path>) -> Result<()> {
+        // MinIO's answer to a request that repeats a key can't be parsed.
+        keys.sort();
+        keys.dedup();
         for chunk in keys.chunks(DELETE_KEYS_MAX) {
             let request = async {
                 let keys: Vec<_> = chunk.iter().cloned().map(Ok).collect();

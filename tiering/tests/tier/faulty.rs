@@ -122,8 +122,9 @@ impl ObjectStore for Faulty {
         &self,
         keys: BoxStream<'static, Result<Path>>,
     ) -> BoxStream<'static, Result<Path>> {
-        let this = self.clone();
+        let (this, mut named) = (self.clone(), std::collections::BTreeSet::new());
         keys.and_then(move |key| {
+            assert!(named.insert(key.clone()), "MinIO fails a request that repeats {key}");
             let Faulty { memory, script } = this.clone();
             let delete = async move { memory.delete(&key).await.map(|()| key) };
             async move { script.run(Operation::Delete, delete).await }

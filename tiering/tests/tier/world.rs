@@ -115,7 +115,7 @@ impl Partition for Leader {
 
     async fn read(&self, from: Offset, mut room: usize) -> Result<Vec<Bytes>, PartitionError> {
         let (log, mut runs) = (self.log.lock(), Vec::new());
-        if log.batches.iter().all(|(header, _)| from < header.base_offset) {
+        if from < log.root.end_offset() && log.batches.iter().all(|(it, _)| from < it.base_offset) {
             return Err("it has left the disk".into());
         }
         for (_, bytes) in log.from(from) {
