@@ -63,8 +63,8 @@ impl Bucket {
         highest.map(|(revision, bytes)| decode_root(&revision.key(&folder), &bytes)).transpose()
     }
 
-    /// Publishes a version of the document `name`, and removes lower ones. The first content that
-    /// a version is given stays.
+    /// Publishes a version of the document `name`, and removes all but the highest, which a later
+    /// leader may have published. The first content that a version is given stays.
     pub async fn publish_state(&self, name: &str, version: u64, content: &[u8]) -> Result<()> {
         let folder = keys::state(self.owner.cluster, name);
         let revision = self.revision(version);
@@ -74,9 +74,12 @@ impl Bucket {
         if let Some(earlier) = self.store.create(&key, bytes.into()).await? {
             STATE.open(&earlier).map_err(|error| Error::damaged(&key, error))?;
         }
-        let is_lower = |key: &Path| Revision::parse(&folder, key).is_some_and(|it| it < revision);
         let listed = self.store.list(&folder).map_ok(|object| object.location);
-        self.delete(listed.try_filter(|key| ready(is_lower(key))).try_collect().await?).await?;
+        let listed: Vec<_> = listed.try_collect().await?;
+        let highest = listed.iter().filter_map(|key| Revision::parse(&folder, key)).max();
+        let is_lower =
+            |key: &Path| Revision::parse(&folder, key).is_some_and(|it| Some(it) < highest);
+        self.delete(listed.into_iter().filter(is_lower).collect()).await?;
         self.store.clear_staging(&folder, is_lower).await
     }
 
