@@ -2,8 +2,8 @@
 
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::time::Duration;
 
 use esker_segment::{Payload, Position};
@@ -18,7 +18,7 @@ use openraft::raft::{
     AppendEntriesRequest, SnapshotResponse, StreamAppendError, StreamAppendResult,
     TransferLeaderRequest, TransferLeaderResponse, VoteRequest, VoteResponse,
 };
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
 use super::Mesh;
 use super::line::Line;
@@ -34,6 +34,8 @@ const APPENDS_IN_FLIGHT_MAX: usize = 8;
 const RESPONSE_TIME_MAX: Duration = Duration::from_secs(30);
 /// Raft keeps the entries that a stream may still send, so a stream can't wait for a peer for ever.
 const PEER_WAIT: Duration = Duration::from_secs(1);
+/// The pause between knocks grows from 2 ms to about half a second.
+const KNOCK_DOUBLINGS_MAX: u32 = 8;
 
 pub struct Dialer {
     pub mesh: Arc<Mesh>,
@@ -48,6 +50,7 @@ impl Dialer {
             to,
             bulk,
             is_known: AtomicBool::new(false),
+            vain_knocks: AtomicU32::new(0),
         }
     }
 }
@@ -72,6 +75,7 @@ pub struct Route {
     bulk: bool,
     /// The replica has answered since the last failure.
     is_known: AtomicBool,
+    vain_knocks: AtomicU32,
 }
 
 fn unreachable(error: io::Error) -> RPCError<Types> {
@@ -105,9 +109,13 @@ impl Route {
             return Err(absent());
         }
         if !self.is_known.load(Relaxed) {
-            let Response::Present = self.ask(false, RaftRequest::Knock).await? else {
+            let Ok(Response::Present) = self.ask(false, RaftRequest::Knock).await else {
+                // openraft backs off inside the stream of appends, which is not polled before this.
+                let doublings = self.vain_knocks.fetch_add(1, Relaxed).min(KNOCK_DOUBLINGS_MAX);
+                sleep(Duration::from_millis(2 << doublings)).await;
                 return Err(absent());
             };
+            self.vain_knocks.store(0, Relaxed);
             self.is_known.store(true, Relaxed);
         }
         Ok(())
