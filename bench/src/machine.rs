@@ -30,6 +30,12 @@ pub fn cpu_seconds(process: u32) -> f64 {
     ticks / rustix::param::clock_ticks_per_second() as f64
 }
 
+/// The time that the machine's cores have had work, and its host has run something else.
+pub fn stolen_seconds() -> f64 {
+    let ticks: f64 = read("/proc/stat").split_whitespace().nth(8).unwrap().parse().unwrap();
+    ticks / rustix::param::clock_ticks_per_second() as f64
+}
+
 pub fn resident_mib(process: u32) -> f64 {
     mib(size_field(&format!("/proc/{process}/status"), "VmRSS"))
 }

@@ -74,6 +74,7 @@ fn main() -> ExitCode {
     for (name, run) in SCENARIOS.iter().filter(|(name, _)| is_chosen(name)) {
         eprintln!("Running {name}");
         let (mut table, began) = (Table::new(!plan.is_shrunk()), Instant::now());
+        let stolen_before = machine::stolen_seconds();
         let runtime = tokio::runtime::Runtime::new().unwrap();
         let outcome = catch_unwind(AssertUnwindSafe(|| runtime.block_on(run(&plan, &mut table))));
         println!("\n## {name}\n\n{table}");
@@ -83,7 +84,8 @@ fn main() -> ExitCode {
             println!("**Failed**, so the table is incomplete: {cause}\n");
             failed.push(*name);
         }
-        println!("It took {} s.", began.elapsed().as_secs());
+        let (took, stolen) = (began.elapsed().as_secs(), machine::stolen_seconds() - stolen_before);
+        println!("It took {took} s, in which the hypervisor withheld {stolen:.1} s of CPU.");
     }
     if failed.is_empty() {
         return ExitCode::SUCCESS;

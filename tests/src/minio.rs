@@ -34,16 +34,21 @@ impl Minio {
     pub const KEYS: (&str, &str) = (ACCESS_KEY, SECRET_KEY);
 
     pub async fn start() -> Minio {
-        Minio::start_with(None).await
+        Minio::start_with(None, TempDir::new().unwrap()).await
+    }
+
+    /// One whose writes don't queue on the disk that the nodes use.
+    pub async fn start_in_memory() -> Minio {
+        Minio::start_with(None, TempDir::new_in("/dev/shm").unwrap()).await
     }
 
     /// One that accepts requests for server-side encryption.
     pub async fn start_encrypting() -> Minio {
-        Minio::start_with(Some(MASTER_KEY)).await
+        Minio::start_with(Some(MASTER_KEY), TempDir::new().unwrap()).await
     }
 
-    async fn start_with(master_key: Option<&'static str>) -> Minio {
-        let (port, directory) = (Port::reserve(), TempDir::new().unwrap());
+    async fn start_with(master_key: Option<&'static str>, directory: TempDir) -> Minio {
+        let port = Port::reserve();
         fs::create_dir_all(directory.path().join("data").join(BUCKET)).unwrap();
         Minio {
             process: launch(&port, directory.path(), master_key).await,

@@ -25,7 +25,10 @@ pub struct FarStore {
 impl FarStore {
     /// It is as fast as MinIO until [`FarStore::recede`], so that filling it takes little time.
     pub async fn start() -> FarStore {
-        let minio = Minio::start().await;
+        FarStore::around(Minio::start().await).await
+    }
+
+    pub async fn around(minio: Minio) -> FarStore {
         FarStore { proxy: StoreProxy::start(&minio.endpoint()).await, minio }
     }
 

@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::time::Duration;
 
 use bytesize::ByteSize;
-use esker_tests::{StoreFault, eventually};
+use esker_tests::{Minio, StoreFault, eventually};
 
 use super::far_store::{FarStore, history};
 use crate::load::{self, Load};
@@ -25,9 +25,9 @@ pub async fn run(plan: &Plan, table: &mut Table) {
     table.note(format!(
         "`esker bench produce {FLAGS}` for {duration:?}, to one synced partition with \
          `{UPLOAD_OFTEN}`. The replay reads {size} from the store, over and over. In the outage \
-         the store resets every connection."
+         the store resets every connection. MinIO keeps its objects in memory, off the node's disk."
     ));
-    let store = FarStore::start().await;
+    let store = FarStore::around(Minio::start_in_memory().await).await;
     // A cache that is smaller than the history, however far that is shrunk.
     let node = store.node().flag("--read-cache", &format!("{}MiB", plan.count(256)));
     let servers = Servers::from(node.start().await);
