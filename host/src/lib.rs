@@ -4,10 +4,13 @@
 //! a test can run production code on a disk that loses power. Monotonic time is Tokio's, which a
 //! test can pause.
 
+mod blocking;
 mod clock;
 pub mod disk;
 pub mod network;
 mod random;
+pub mod rig;
 
+pub use blocking::spawn_blocking;
 pub use clock::{Clock, SystemClock};
 pub use random::Random;

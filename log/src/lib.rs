@@ -7,7 +7,8 @@
 //! ```
 //!
 //! Entries before `start` were evicted, those before `base` may be, and those before `applied` are
-//! committed. A crash at any moment loses only entries past `durable`, and only as a suffix.
+//! committed. A crash at any moment loses only entries past `durable`, and only as a suffix. A
+//! log that has lost more than that does not open.
 
 mod epochs;
 mod journal;
@@ -17,11 +18,15 @@ mod model;
 mod producers;
 mod read;
 mod recover;
+mod remains;
 mod state;
+mod tend;
+mod witness;
 
 pub use epochs::Epochs;
 pub use journal::Journal;
 pub use log::Log;
 pub use producers::{Producer, Producers, Sequence};
 pub use read::{Found, Summary};
-pub use state::{Checkpoint, Vote};
+pub use remains::Remains;
+pub use state::{Checkpoint, Debt, Vote};

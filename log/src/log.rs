@@ -5,10 +5,12 @@ use std::io::{self, IoSlice};
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use esker_segment::{Entry, Position, Segment};
+use esker_segment::{Damage, Entry, Position, Segment};
+use parking_lot::Mutex;
 
 use crate::journal::{Journal, Tracked};
-use crate::state::{Checkpoint, StateFile, Vote};
+use crate::state::{Checkpoint, Debt, StateFile, Vote};
+use crate::witness::{Promised, Witness};
 
 /// One replica's entries, vote and checkpoint. After any error from a change, open it again.
 pub struct Log {
@@ -23,6 +25,9 @@ pub struct Log {
     /// truncation, so they stay until the headers that override them are durable.
     pub(crate) overridden: Vec<Arc<Tracked>>,
     pub(crate) next_serial: u64,
+    pub(crate) witness: Arc<Mutex<Witness>>,
+    pub(crate) mended: Vec<Damage>,
+    pub(crate) is_closed: bool,
 }
 
 pub(crate) struct Stored {
@@ -40,7 +45,7 @@ impl Stored {
         journal.disk.remove(&self.index_path()).ok();
         let (file, bytes) = (journal.disk.create(&self.index_path())?, self.segment.encode_index());
         file.write_at(&mut [IoSlice::new(&bytes)], 0)?;
-        self.segment.adopt_index(file.map(0..bytes.len() as u64)?, u64::MAX);
+        self.segment.adopt_index(file.map(0..bytes.len() as u64)?, self.segment.end().at.index);
         Ok(())
     }
 }
@@ -62,6 +67,22 @@ impl Log {
 
     pub fn checkpoint(&self) -> &Checkpoint {
         &self.state.checkpoint
+    }
+
+    /// The entry that the log has to reach before its replica may campaign, or vote freely.
+    pub fn debt(&self) -> Option<Debt> {
+        self.debt_at(self.end())
+    }
+
+    /// Like [`Log::debt`], were the log to end at `position`.
+    pub fn debt_at(&self, position: Position) -> Option<Debt> {
+        self.state.debt.filter(|debt| Debt::from(position) < *debt)
+    }
+
+    /// Leaves the directory to whoever opens it next. Readers go on, and all else fails.
+    pub fn close(&mut self) {
+        self.is_closed = true;
+        self.witness.lock().round += 1;
     }
 
     /// Appends `entries`, in one write for each segment that they fall in. They are readable at
@@ -89,20 +110,39 @@ impl Log {
     pub fn sync(&mut self, done: impl FnOnce(io::Result<()>) + Send + 'static) {
         let active = &self.segments[self.segments.len() - 1].tracked;
         self.unsynced.retain(|file| Arc::ptr_eq(file, active) || !file.is_durable());
-        self.journal.sync(&self.unsynced, done);
+        let synced = Promised { end: self.end(), ..Promised::default() };
+        self.journal.sync(&self.unsynced, self.witnessed(synced, done));
     }
 
     /// Calls `done`, on any thread, once the vote and the checkpoint are durable.
     pub fn sync_state(&self, done: impl FnOnce(io::Result<()>) + Send + 'static) {
-        self.journal.sync(self.state.files(), done);
+        let (term, debt) = (self.vote().unwrap_or_default().term, self.state.debt);
+        let synced = Promised { term, debt, ..Promised::default() };
+        self.journal.sync(self.state.files(), self.witnessed(synced, done));
+    }
+
+    fn witnessed<F: FnOnce(io::Result<()>)>(
+        &self,
+        synced: Promised,
+        done: F,
+    ) -> impl FnOnce(io::Result<()>) + use<F> {
+        let witness = (!self.is_closed).then(|| (self.witness.clone(), self.witness.lock().round));
+        move |result| {
+            if let (Ok(()), Some((witness, round))) = (&result, witness) {
+                witness.lock().raise(round, synced);
+            }
+            done(result);
+        }
     }
 
     pub fn save_vote(&mut self, vote: Vote) -> io::Result<()> {
+        self.check_open()?;
         self.state.save_vote(&self.journal, &self.directory, vote)
     }
 
     /// The caller has synced the entries between `checkpoint.base` and `checkpoint.applied`.
     pub fn save_checkpoint(&mut self, checkpoint: Checkpoint) -> io::Result<()> {
+        self.check_open()?;
         self.state.save_checkpoint(&self.journal, &self.directory, checkpoint)
     }
 
@@ -118,6 +158,7 @@ impl Log {
             return Ok(());
         }
         let at = self.position_at(index)?;
+        self.witness.lock().lower(at)?;
         if let Some(stored) =
             self.segments.iter_mut().rfind(|stored| stored.segment.start().index < index)
         {
@@ -149,6 +190,7 @@ impl Log {
     }
 
     fn remove_front(&mut self, count: usize) -> io::Result<Vec<Segment>> {
+        self.check_open()?;
         let (removed, mut unused): (Vec<_>, Vec<_>) =
             self.segments.drain(..count).map(|stored| (stored.segment, stored.tracked)).unzip();
         if self.unsynced.iter().all(|file| file.is_named()) {
@@ -158,17 +200,19 @@ impl Log {
             self.unsynced.retain(|file| !Arc::ptr_eq(file, &tracked));
             // A segment that was never sealed has no index file.
             self.journal.disk.remove(&tracked.path.with_extension("index")).ok();
-            self.journal.disk.remove(&tracked.path)?;
+            self.journal.remove(&tracked.path)?;
         }
         Ok(removed)
     }
 
     /// Starts a segment at `at`, in place of any that start there or later.
     pub(crate) fn start_segment(&mut self, at: Position) -> io::Result<()> {
+        self.check_open()?;
         let tracked = self.journal.create(&self.directory, self.next_serial, "segment")?;
         self.next_serial += 1;
         let now_ms = self.journal.clock.now_ms();
-        let segment = Segment::create(tracked.file.clone(), &tracked.path, at, now_ms)?;
+        let segment = Segment::create(tracked.file.clone(), &tracked.path, at, now_ms);
+        let segment = segment.inspect_err(|_| _ = self.journal.remove(&tracked.path))?;
         let kept = self.segments.partition_point(|stored| stored.segment.start().index < at.index);
         let replaced = self.segments.split_off(kept);
         self.unsynced.push(tracked.clone());
@@ -178,6 +222,10 @@ impl Log {
             self.overridden.push(stored.tracked);
         }
         kept.checked_sub(1).map_or(Ok(()), |before| self.segments[before].seal(&self.journal))
+    }
+
+    pub(crate) fn check_open(&self) -> io::Result<()> {
+        if self.is_closed { Err(io::Error::other("the log is closed")) } else { Ok(()) }
     }
 
     pub(crate) fn active(&self) -> &Segment {

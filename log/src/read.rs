@@ -47,7 +47,7 @@ impl Log {
         Ok(segment.seek(|cursor| !holds(&cursor.at))?.at)
     }
 
-    /// The entries in `indexes`, checked, until they pass `size_bytes_max`.
+    /// The entries in `indexes`, checked, until they pass `size_bytes_max` or the next is damaged.
     pub fn entries(&self, indexes: Range<u64>, size_bytes_max: usize) -> io::Result<Vec<Entry>> {
         let (mut entries, mut size_bytes) = (Vec::new(), 0);
         self.position_at(indexes.start)?;
@@ -57,7 +57,10 @@ impl Log {
                 if cursor.at.index >= indexes.end || size_bytes >= size_bytes_max {
                     return Ok(entries);
                 }
-                let (entry, next) = segment.entry(cursor)?;
+                let (entry, next) = match segment.entry(cursor) {
+                    Err(_) if !entries.is_empty() => return Ok(entries),
+                    read => read?,
+                };
                 (cursor, size_bytes) = (next, size_bytes + entry.payload.bytes().len());
                 entries.push(entry);
             }
@@ -81,7 +84,7 @@ impl Log {
                 let too_large = cursor.batch_bytes.saturating_sub(from.batch_bytes) > room_bytes;
                 cursor.at.offset > offsets.end || (too_large && Some(cursor.at.index) > forced)
             })?;
-            segment.extents(from, until, &mut extents);
+            extents.extend(segment.extents(from, until)?);
             room_bytes =
                 room_bytes.saturating_sub(until.batch_bytes.saturating_sub(from.batch_bytes));
             if until != segment.end() {

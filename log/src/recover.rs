@@ -2,27 +2,40 @@
 //!
 //! Segments are read in the order they were made, and a later one overrides whatever earlier ones
 //! hold from its first index on. The log is then the unbroken run that holds the checkpoint's base.
-//! A break past the checkpoint is a torn write, and is cut. A break before it is damage.
+//! A break past the checkpoint is a torn write, and is cut. A break before it is damage, and so
+//! is one before the end that the witness knows to have been synced.
 
 use std::collections::VecDeque;
 use std::io;
 use std::path::Path;
 use std::sync::Arc;
 
-use esker_segment::{Damage, Segment};
+use esker_segment::{Damage, Offset, Segment};
+use parking_lot::Mutex;
 
 use crate::journal::Journal;
 use crate::log::{Log, Stored};
-use crate::state::{Checkpoint, StateFile};
+use crate::state::{Checkpoint, StateFile, Vote};
+use crate::witness::Witness;
 
 impl Log {
     /// Opens the log in `name`, a directory under the journal's, or makes an empty one. What it
     /// finds may be only in the page cache, until [`Log::sync`] and [`Log::sync_state`] are done.
+    ///
+    /// It fails with [`Damage`] if the log may have forgotten a promise. See [`crate::Remains`].
     pub fn open(journal: Arc<Journal>, name: &Path) -> io::Result<Log> {
         let directory = journal.root.join(name);
-        journal.disk.create_directory(&directory)?;
-        let state = StateFile::open(&journal, &directory)?;
-        let Checkpoint { base, applied, .. } = state.checkpoint;
+        let witness = Witness::open(&journal, name)?;
+        let mut state = StateFile::open(&journal, &directory)?;
+        let (Checkpoint { base, applied, .. }, promised) =
+            (state.checkpoint.clone(), witness.promised.unwrap_or_default());
+        let damage = |path: &Path, byte, from: Offset, reason| {
+            let offsets = from..applied.offset.max(promised.end.offset);
+            io::Error::from(Damage { path: path.to_owned(), byte, offsets, reason })
+        };
+        if let Some(path) = journal.failed_in(&directory)?.first() {
+            return Err(damage(path, 0, applied.offset, "a sync of it has failed"));
+        }
 
         let (mut segments, mut unused) = (VecDeque::<Stored>::new(), Vec::new());
         let mut next_serial = 0;
@@ -36,6 +49,10 @@ impl Log {
                 segments.partition_point(|old| old.segment.start().index < segment.start().index);
             unused.extend(segments.drain(kept..).map(|old| old.tracked));
             segments.push_back(Stored { segment, tracked });
+        }
+
+        if witness.existed && next_serial == 0 && state.vote.is_none() {
+            return Err(damage(&directory, 0, Offset(0), "it has gone"));
         }
 
         let last_term = segments.back().map(|last| last.segment.start().term).unwrap_or_default();
@@ -57,35 +74,51 @@ impl Log {
         }
 
         let end = run.back().map(|last| last.segment.end());
-        let holder = run.iter().rfind(|stored| stored.segment.start().index < applied.index);
-        let reached =
-            holder.map(|stored| stored.segment.seek(|cursor| cursor.at.index > applied.index));
-        let reached = reached.transpose()?;
-        if applied.index > base.index && reached.is_none_or(|cursor| cursor.at != applied) {
-            let path = holder.map_or(directory, |stored| stored.tracked.path.clone());
-            let (byte, offset) =
-                reached.map_or((0, base.offset), |cursor| (cursor.byte, cursor.at.offset));
-            let reason = "entries that were synced are missing or unreadable from there on";
-            return Err(Damage { path, byte, offset, reason }.into());
+        for synced in [applied, promised.end].into_iter().filter(|it| it.index > base.index) {
+            let holder = run.iter().rfind(|stored| stored.segment.start().index < synced.index);
+            let reached = holder.map(|it| it.segment.seek(|cursor| cursor.at.index > synced.index));
+            let reached = reached.transpose()?;
+            if reached.is_none_or(|cursor| cursor.at != synced) {
+                let path = holder.map_or(&directory, |stored| &stored.tracked.path);
+                let (byte, offset) = reached.map_or((0, base.offset), |it| (it.byte, it.at.offset));
+                let reason = "entries that were synced are missing or unreadable from there on";
+                return Err(damage(path, byte, offset, reason));
+            }
         }
         // A vote is durable before any entry of its term is written.
-        if end.map_or(last_term, |end| end.at.term.max(last_term))
-            > state.vote.unwrap_or_default().term
-        {
-            let path = state.files().last().map_or(directory, |file| file.path.clone());
-            return Err(Damage {
-                path,
-                byte: 0,
-                offset: base.offset,
-                reason: "the vote is missing",
-            }
-            .into());
+        let voted = state.vote.unwrap_or_default().term;
+        let path = state.files().last().map_or(&directory, |file| &file.path).clone();
+        let offsets = Offset(0)..Offset(0);
+        let lost_vote = Damage { path, byte: 0, offsets, reason: "the last vote is missing" };
+        if end.map_or(last_term, |end| end.at.term.max(last_term)) > voted.max(promised.term) {
+            return Err(lost_vote.into());
+        }
+        let mut mended = Vec::from_iter(state.flaw.take());
+        state.debt = state.debt.max(promised.debt);
+        if promised.term > voted {
+            // The checkpoint may be an old one too. Its replica can tell by what it owes.
+            state.debt =
+                state.debt.max(end.map(|end| end.at).filter(|at| at.index > 0).map(Into::into));
+            state.vote = Some(Vote::for_nobody(promised.term));
+            mended = vec![mended.pop().unwrap_or(lost_vote)];
+        }
+        journal.disk.create_directory(&directory)?;
+        if !mended.is_empty() {
+            state.rewrite(&journal, &directory)?;
         }
 
-        let unsynced = run.iter().map(|stored| stored.tracked.clone()).collect();
-        let overridden = unused;
-        let mut log =
-            Log { journal, directory, state, segments: run, unsynced, overridden, next_serial };
+        let mut log = Log {
+            journal,
+            directory,
+            state,
+            unsynced: run.iter().map(|stored| stored.tracked.clone()).collect(),
+            segments: run,
+            overridden: unused,
+            next_serial,
+            witness: Arc::new(Mutex::new(witness)),
+            mended,
+            is_closed: false,
+        };
         match end {
             None => log.start_segment(base)?,
             // A new segment overrides what was cut.

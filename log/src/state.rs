@@ -1,18 +1,18 @@
-//! A replica's state file: its vote and its checkpoint.
+//! A replica's state file: its vote, its checkpoint and any debt.
 //!
 //! The file is a run of envelopes, and the last whole one of each kind counts. When it has grown,
-//! both are written to a new file, and the old one goes once that is durable.
+//! all are written to a new file, and the old one goes once that is durable.
 
 use std::io::{self, IoSlice};
 use std::path::Path;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use esker_segment::envelope::{Format, FormatError};
-use esker_segment::{Position, Term};
+use esker_segment::envelope::{Format, FormatError, skip};
+use esker_segment::{Damage, Offset, Position, Term};
 use serde::{Deserialize, Serialize};
 
-use crate::journal::{Journal, Tracked};
+use crate::journal::{Journal, Tracked, read_if_kept};
 
 const RECORD: Format = Format { magic: *b"ESTA", version: 1 };
 const KIND: &str = "state";
@@ -24,6 +24,27 @@ const FILE_BYTES_MIN: u64 = if cfg!(test) { 256 } else { 64 << 10 };
 pub struct Vote {
     pub term: Term,
     pub candidate: u64,
+}
+
+impl Vote {
+    /// Refuses every candidate of `term`, and follows whoever has won it.
+    pub fn for_nobody(term: Term) -> Vote {
+        Vote { term, candidate: u64::MAX }
+    }
+}
+
+/// The end of a log that holds all that this replica may have acknowledged and lost. Debts compare
+/// as Raft compares logs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Debt {
+    pub term: Term,
+    pub index: u64,
+}
+
+impl From<Position> for Debt {
+    fn from(end: Position) -> Debt {
+        Debt { term: end.term, index: end.index }
+    }
 }
 
 /// Where recovery starts from.
@@ -42,11 +63,16 @@ pub struct Checkpoint {
 enum Record {
     Vote(Vote),
     Checkpoint(Checkpoint),
+    Debt(Debt),
 }
 
+#[derive(Default)]
 pub(crate) struct StateFile {
     pub vote: Option<Vote>,
     pub checkpoint: Checkpoint,
+    pub debt: Option<Debt>,
+    /// What was wrong with the last file when it was opened, by a crash or otherwise.
+    pub flaw: Option<Damage>,
     /// Oldest first. The last is written to, unless it is torn.
     files: Vec<Arc<Tracked>>,
     torn: bool,
@@ -55,27 +81,28 @@ pub(crate) struct StateFile {
 
 impl StateFile {
     pub fn open(journal: &Journal, directory: &Path) -> io::Result<StateFile> {
-        let (checkpoint, files) = (Checkpoint::default(), Vec::new());
-        let mut state = StateFile { vote: None, checkpoint, files, torn: false, next_serial: 0 };
+        let mut state = StateFile::default();
         for (serial, file) in journal.open_all(directory, KIND)? {
             let mut bytes = vec![0; file.file.size_bytes() as usize];
             file.file.read_at(&mut bytes, 0)?;
             let mut rest = &bytes[..];
-            loop {
+            state.flaw = None;
+            while !rest.is_empty() {
                 match RECORD.decode(rest) {
                     Ok((record, next)) => {
                         state.take(record);
                         rest = next;
                     }
-                    Err(FormatError::Short | FormatError::Magic | FormatError::Checksum) => break,
-                    Err(error) => {
-                        let message = format!("can't read {}: {error}", file.path.display());
-                        return Err(io::Error::other(message));
+                    Err(FormatError::Short | FormatError::Magic | FormatError::Checksum) => {
+                        state.flaw.get_or_insert(flaw(&file.path, bytes.len() - rest.len()));
+                        // A whole record after a broken one is as true as any.
+                        rest = skip(rest).unwrap_or_default();
                     }
+                    Err(error) => return Err(error.at(&file.path)),
                 }
             }
             // Of several files, the last may have lost the records that it was opened with.
-            state.torn = !rest.is_empty() || !state.files.is_empty();
+            state.torn = state.flaw.is_some() || !state.files.is_empty();
             state.next_serial = serial + 1;
             state.files.push(file);
         }
@@ -99,35 +126,82 @@ impl StateFile {
         &self.files
     }
 
+    /// Reads the last file again by its name, and says what is wrong with it.
+    pub fn check(&self, journal: &Journal) -> io::Result<Option<Damage>> {
+        let Some(last) = self.files.last() else { return Ok(None) };
+        let bytes = read_if_kept(&*journal.disk, &last.path)?.unwrap_or_default();
+        let mut rest = &bytes[..];
+        while let Ok((_, next)) = RECORD.open(rest) {
+            rest = next;
+        }
+        let whole_bytes = bytes.len() - rest.len();
+        Ok((whole_bytes as u64 != last.file.size_bytes()).then(|| flaw(&last.path, whole_bytes)))
+    }
+
+    /// Writes all that is in memory to a new file.
+    pub fn rewrite(&mut self, journal: &Journal, directory: &Path) -> io::Result<()> {
+        self.start_file(journal, directory, None)
+    }
+
+    /// Removes the files that a durable one has replaced.
+    pub fn prune(&mut self, journal: &Journal) -> io::Result<()> {
+        if !self.torn && self.files.last().is_some_and(|file| file.is_durable()) {
+            let mut old = self.files.drain(..self.files.len() - 1);
+            old.try_for_each(|old| journal.remove(&old.path))?;
+        }
+        Ok(())
+    }
+
     fn take(&mut self, record: Record) {
         match record {
             Record::Vote(vote) => self.vote = Some(vote),
             Record::Checkpoint(checkpoint) => self.checkpoint = checkpoint,
+            Record::Debt(debt) => self.debt = Some(debt),
         }
     }
 
+    /// A record counts only once it is written, so that a full disk evicts nothing on its word.
     fn save(&mut self, journal: &Journal, directory: &Path, record: Record) -> io::Result<()> {
-        if !self.torn && self.files.last().is_some_and(|file| file.is_durable()) {
-            for old in self.files.drain(..self.files.len() - 1) {
-                journal.disk.remove(&old.path)?;
-            }
-        }
-        let mut bytes = RECORD.encode(&record);
-        self.take(record);
+        self.prune(journal)?;
         let limit = FILE_BYTES_MIN.max(4 * self.checkpoint.state.len() as u64);
-        let file = match self.files.last() {
-            Some(file) if !self.torn && file.file.size_bytes() < limit => file.clone(),
-            _ => {
-                bytes = RECORD.encode(&Record::Checkpoint(self.checkpoint.clone()));
-                bytes.extend(
-                    self.vote.map(|vote| RECORD.encode(&Record::Vote(vote))).unwrap_or_default(),
-                );
-                let file = journal.create(directory, self.next_serial, KIND)?;
-                (self.next_serial, self.torn) = (self.next_serial + 1, false);
-                self.files.push(file.clone());
-                file
+        match self.files.last().map(|last| &last.file) {
+            Some(file) if !self.torn && file.size_bytes() < limit => {
+                file.write_at(&mut [IoSlice::new(&RECORD.encode(&record))], file.size_bytes())?
             }
-        };
-        file.file.write_at(&mut [IoSlice::new(&bytes)], file.file.size_bytes())
+            _ => self.start_file(journal, directory, Some(&record))?,
+        }
+        self.take(record);
+        Ok(())
     }
+
+    fn start_file(
+        &mut self,
+        journal: &Journal,
+        directory: &Path,
+        news: Option<&Record>,
+    ) -> io::Result<()> {
+        let (mut vote, mut checkpoint) = (self.vote, &self.checkpoint);
+        match news {
+            Some(Record::Vote(new)) => vote = Some(*new),
+            Some(Record::Checkpoint(new)) => checkpoint = new,
+            _ => {}
+        }
+        let mut records = Vec::from_iter(self.debt.map(Record::Debt));
+        records.push(Record::Checkpoint(checkpoint.clone()));
+        records.extend(vote.map(Record::Vote));
+        let bytes: Vec<_> = records.iter().map(|record| RECORD.encode(record)).collect();
+        journal.disk.create_directory(directory)?;
+        let file = journal.create(directory, self.next_serial, KIND)?;
+        self.next_serial += 1;
+        let written = file.file.write_at(&mut [IoSlice::new(&bytes.concat())], 0);
+        written.inspect_err(|_| _ = journal.remove(&file.path))?;
+        self.files.push(file);
+        self.torn = false;
+        Ok(())
+    }
+}
+
+fn flaw(path: &Path, byte: usize) -> Damage {
+    let (path, offsets) = (path.to_owned(), Offset(0)..Offset(0));
+    Damage { path, byte: byte as u64, offsets, reason: "a record is missing or unreadable" }
 }

@@ -11,6 +11,9 @@
 //! Integers are big-endian. A body is raw bytes, or MessagePack with named fields, so that a later
 //! release can add a field with a default and still open what an earlier one wrote.
 
+use std::io;
+use std::path::Path;
+
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -38,6 +41,19 @@ pub enum FormatError {
     Newer { found: u16, known: u16 },
     #[error("its content is not understood: {0}")]
     Content(String),
+}
+
+impl FormatError {
+    /// As a refusal of the file at `path`.
+    pub fn at(&self, path: &Path) -> io::Error {
+        io::Error::other(format!("can't read {}: {self}", path.display()))
+    }
+}
+
+/// What follows the envelope at the front of `bytes`, if its length is to be believed.
+pub fn skip(bytes: &[u8]) -> Option<&[u8]> {
+    let length = u32::from_be_bytes(*bytes.get(6..)?.first_chunk()?) as usize;
+    bytes.get(OVERHEAD_BYTES + length..)
 }
 
 impl Format {

@@ -1,5 +1,6 @@
 //! What a node is told, and what it runs on.
 
+use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -7,6 +8,7 @@ use std::time::Duration;
 use esker_host::disk::{Disk, SystemDisk};
 use esker_host::network::{Network, Tcp};
 use esker_host::{Clock, Random, SystemClock};
+use esker_log::Journal;
 use esker_segment::NodeId;
 use esker_tiering::Store;
 use tokio::runtime::Handle;
@@ -20,7 +22,7 @@ pub struct Config {
     pub listen: String,
     /// Where clients reach the node, if not at `listen`.
     pub advertise: Option<(String, u16)>,
-    pub http_listen: String,
+    pub http_listen: Option<String>,
     /// Names that HTTP requests may be addressed to, besides the node's own.
     pub http_hosts: Vec<String>,
     pub peer_listen: Option<String>,
@@ -44,6 +46,8 @@ pub struct Host {
     pub network: Arc<dyn Network>,
     /// Runs all work for the store, so that a producer never queues behind it.
     pub background: Handle,
+    /// Sees to it that the journal's syncs are served.
+    pub run_journal: fn(&Arc<Journal>) -> io::Result<()>,
 }
 
 impl Host {
@@ -54,6 +58,7 @@ impl Host {
             disk: Arc::new(SystemDisk),
             network: Arc::new(Tcp),
             background,
+            run_journal: Journal::spawn_threads,
         }
     }
 }

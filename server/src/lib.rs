@@ -6,6 +6,7 @@
 //! | `cluster` | the catalog's Raft group, joining, and calls between nodes |
 //! | `replicas` | keeps this node's replicas in step with the catalog |
 //! | `partition`, `shard` | one replica of a partition, and one of the consumer groups' shards |
+//! | `repair` | finds damage on the disk, and makes it good |
 //! | `archive` | the node's use of the bucket |
 //! | `connection`, `api`, `http` | what clients and operators talk to |
 
@@ -15,12 +16,12 @@ mod cluster;
 mod config;
 mod connection;
 mod error;
-mod held;
 mod http;
 mod identity;
 mod metrics;
 mod node;
 mod partition;
+mod repair;
 mod replicas;
 mod restore;
 mod shard;

@@ -150,6 +150,10 @@ impl Scrape {
             "In the cluster, as this node sees it",
             health.under_replicated,
         )?;
+        let repairs = &node.repairs;
+        page.one("damage_found", "Times that a replica was found damaged", &repairs.found)?;
+        page.one("damage_repaired", "Times that one was made whole", &repairs.repaired)?;
+        page.gauge("damaged_replicas", "Those that are not whole yet", repairs.damaged_replicas())?;
         page.counter("syncs", "Disk syncs, each for all who waited", node.journal.syncs())?;
         page.gauge(
             "disk_used_bytes",

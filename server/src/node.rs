@@ -14,6 +14,7 @@ use crate::archive::Archive;
 use crate::cluster::Cluster;
 use crate::identity::Membership;
 use crate::metrics::Metrics;
+use crate::repair::Repairs;
 use crate::replicas::Replicas;
 use crate::space::Space;
 use crate::{Config, Error, Host};
@@ -30,6 +31,7 @@ pub struct Node {
     pub replicas: Replicas,
     pub archive: Option<Arc<Archive>>,
     pub space: Space,
+    pub repairs: Repairs,
     pub metrics: Metrics,
     /// What is left of this node's block of producer ids.
     pub producer_ids: tokio::sync::Mutex<Range<i64>>,

@@ -6,13 +6,14 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use esker_coordinator::catalog::{Catalog, Placement, SHARDS, Topic, Unit};
 use esker_replication::{Founding, Goal, GroupId, Replica, ReplicaId};
-use esker_segment::{Offset, PartitionId, Term, TopicId};
+use esker_segment::{Damage, Offset, PartitionId, Term, TopicId};
 use futures::future::OptionFuture;
 use futures::{StreamExt, stream};
 use parking_lot::RwLock;
@@ -20,15 +21,15 @@ use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, sleep_until};
 
 use crate::cluster::members;
-use crate::held;
 use crate::node::Node;
 use crate::partition::Partition;
+use crate::repair::revive;
 use crate::shard::Shard;
 
 /// Opening a log waits for a sync, which many can share.
 const OPENING_MAX: usize = 64;
 /// A replica that has stopped, or would not open, is tried again after this long.
-const REOPEN_DELAY: Duration = Duration::from_secs(5);
+pub const REOPEN_DELAY: Duration = Duration::from_secs(5);
 
 /// Where each restored group goes on from.
 pub type Origins = BTreeMap<Unit, (Term, Offset, Bytes)>;
@@ -81,10 +82,6 @@ impl Replicas {
             .collect()
     }
 
-    pub fn all(&self) -> Vec<Arc<Replica>> {
-        self.units().into_iter().filter_map(|unit| self.replica(unit)).collect()
-    }
-
     fn units(&self) -> Vec<Unit> {
         let mut units: Vec<_> = self.shards.read().keys().copied().map(Unit::Shard).collect();
         units.extend(self.partitions.read().keys().copied().map(Unit::Partition));
@@ -113,34 +110,53 @@ impl Replicas {
 impl Node {
     pub fn replica(&self, group: GroupId) -> Option<Arc<Replica>> {
         match group {
-            GroupId::Catalog => Some(self.cluster.replica.clone()),
+            GroupId::Catalog => Some(self.cluster.replica()),
             GroupId::Shard(index) => self.replicas.replica(Unit::Shard(index)),
             GroupId::Partition(id) => self.replicas.replica(Unit::Partition(id)),
         }
+    }
+
+    pub fn open_replicas(&self) -> Vec<(GroupId, Arc<Replica>)> {
+        let (shards, partitions) = (self.replicas.shards.read(), self.replicas.partitions.read());
+        let shards = shards.iter().map(|(index, it)| (GroupId::Shard(*index), it.replica.clone()));
+        let partitions = partitions
+            .iter()
+            .filter_map(|(id, it)| Some((GroupId::Partition(*id), it.replica()?.clone())));
+        shards.chain(partitions).chain([(GroupId::Catalog, self.cluster.replica())]).collect()
     }
 }
 
 /// Runs for as long as the node does.
 pub async fn follow_catalog(node: Arc<Node>) {
     let (mut changes, mut currency) = (node.cluster.watch(), node.cluster.is_current.subscribe());
-    let mut done = Done::default();
-    let (mut complained, mut retry_at) = (BTreeSet::new(), None);
+    let (mut done, mut peers) = (Done::default(), node.mesh.watch());
+    let (mut complained, mut retry_at) = (BTreeMap::new(), None);
     loop {
+        peers.mark_unchanged();
         let is_current = *currency.borrow_and_update();
         let catalog = changes.borrow_and_update().clone();
         let failures = reconcile(&node, &catalog, is_current, &mut done).await;
         node.replicas.version.send_replace(is_current.then_some(catalog.version));
+        let is_held = |unit| catalog.placement(unit).is_some_and(|it| it.is_held_by(node.id()));
+        node.repairs.retain(|group| match group {
+            GroupId::Catalog => true,
+            GroupId::Shard(index) => is_held(Unit::Shard(index)),
+            GroupId::Partition(id) => is_held(Unit::Partition(id)),
+        });
+        complained.retain(|unit, _| is_held(*unit) && node.replicas.replica(*unit).is_none());
         drop(catalog);
         for (unit, error) in failures {
             retry_at.get_or_insert(Instant::now() + REOPEN_DELAY);
-            if complained.insert(unit) {
+            let error = error.to_string();
+            if complained.insert(unit, error.clone()).as_ref() != Some(&error) {
                 tracing::error!(log = %group_of(unit), "a replica is offline: {error}");
             }
         }
-        complained.retain(|unit| node.replicas.replica(*unit).is_none() && retry_at.is_some());
         tokio::select! {
             _ = changes.changed() => {}
             _ = currency.changed() => done = Done::default(),
+            // A damaged replica may be waiting for that peer.
+            _ = peers.changed(), if retry_at.is_some() => (done, retry_at) = (Done::default(), None),
             () = node.replicas.ailing.notified(), if retry_at.is_none() => {
                 retry_at = Some(Instant::now() + REOPEN_DELAY);
             }
@@ -171,7 +187,7 @@ async fn reconcile(
     }
     let removed = catalog.removed.keys().filter(|id| is_current && !catalog.nodes.contains_key(id));
     removed.for_each(|id| node.mesh.forget(*id));
-    node.cluster.replica.set_goal(node.cluster.goal(catalog));
+    node.cluster.replica().set_goal(node.cluster.goal(catalog));
 
     let members = members(catalog, catalog.nodes.keys().copied());
     let all_changed = (&members, catalog.has_store()) != (&done.members, done.has_store);
@@ -222,7 +238,17 @@ pub async fn place_all(
     let placed = units.into_iter().filter_map(|unit| Some((unit, catalog.placement(unit)?)));
     let placing: Vec<_> = placed
         .map(|(unit, placement)| async move {
-            let placed = place(node, catalog, unit, placement, origins.get(&unit).cloned()).await;
+            let place = || place(node, catalog, unit, placement, origins.get(&unit).cloned());
+            let placed = match place().await {
+                Err(damage) if Damage::within(&damage).is_some() => {
+                    node.repairs.note_damage(group_of(unit), &damage);
+                    match Box::pin(revive(node, unit, placement)).await {
+                        Ok(()) => place().await,
+                        Err(why) => Err(io::Error::other(format!("{damage}, and {why}"))),
+                    }
+                }
+                placed => placed,
+            };
             placed.err().map(|error| (unit, error))
         })
         .collect();
@@ -249,12 +275,9 @@ async fn place(
     let founders =
         placement.founders.iter().map(|&(node, incarnation)| ReplicaId { node, incarnation });
     let founding = Founding { voters: founders.collect(), origin };
-    let (disk, directory, group) = (&*node.host.disk, &node.config.data_directory, group_of(unit));
     match unit {
         Unit::Shard(index) if replicas.shard(index).is_none() => {
-            let shard =
-                held::guard(disk, directory, group, Shard::open(node, index, goal, founding))
-                    .await?;
+            let shard = Shard::open(node, index, goal, founding).await?;
             replicas.shards.write().insert(index, shard);
         }
         Unit::Shard(_) => {}
@@ -264,11 +287,7 @@ async fn place(
             match replicas.partition(id) {
                 Some(partition) => partition.configure(settings),
                 None => {
-                    let open = Partition::open(node, id, settings, goal, founding);
-                    let partition = match node.config.read_only {
-                        true => open.await?,
-                        false => held::guard(disk, directory, group, open).await?,
-                    };
+                    let partition = Partition::open(node, id, settings, goal, founding).await?;
                     replicas.partitions.write().insert(id, partition);
                     // Opening a log blocks, and others have been waiting.
                     tokio::task::yield_now().await;
@@ -295,12 +314,11 @@ async fn remove_directories(node: &Node, catalog: &Catalog) -> io::Result<()> {
     if surplus.is_empty() {
         return Ok(());
     }
-    node.cluster.replica.checkpoint().await?;
-    let directory = node.config.data_directory.clone();
+    node.cluster.checkpoint().await?;
+    let journal = node.journal.clone();
     let removal = move || {
-        surplus.iter().for_each(|name| held::forget(&*disk, &directory, name));
-        surplus.iter().try_for_each(|name| disk.remove_directory(&logs.join(name)))?;
+        surplus.iter().try_for_each(|name| journal.remove_log(&Path::new("logs").join(name)))?;
         disk.sync_directory(&logs)
     };
-    tokio::task::spawn_blocking(removal).await?
+    esker_host::spawn_blocking(removal).await?
 }

@@ -9,8 +9,10 @@ use std::io::{self, IoSlice};
 use std::path::Path;
 use std::sync::Arc;
 
+use bytes::Bytes;
 use esker_coordinator::catalog::{self, Catalog, Identity, SHARDS, Unit};
 use esker_coordinator::groups::Ledger;
+use esker_host::rig::planted;
 use esker_replication::GroupId;
 use esker_segment::envelope::{Format, pack};
 use esker_segment::{NodeId, Offset, PartitionId, Term};
@@ -28,7 +30,7 @@ const FORMAT: Format = Format { magic: *b"ESIN", version: 1 };
 const NAME: &str = "inheritance";
 const READS_IN_FLIGHT_MAX: usize = 64;
 /// An heir's leader epochs start this far up, above any that the old cluster reached unpublished.
-const EPOCH_LEAP: u64 = 100_000;
+pub const EPOCH_LEAP: u64 = 100_000;
 
 /// What a restore has found.
 #[derive(Clone, Debug)]
@@ -145,7 +147,7 @@ pub async fn restore(
     Ok(restored)
 }
 
-async fn read_state(
+pub async fn read_state(
     bucket: &Bucket,
     id: PartitionId,
 ) -> Result<partition::State, esker_tiering::Error> {
@@ -153,6 +155,15 @@ async fn read_state(
     let damaged =
         |reason| esker_tiering::Error::Damaged { key: format!("of the root of {id}"), reason };
     Ok(state.map_err(|error| damaged(error.to_string()))?.unwrap_or_default())
+}
+
+/// The term and offset at which `owner` has a partition go on from its published state.
+pub fn origin(state: &partition::State, owner: Owner) -> (Term, Offset, Bytes) {
+    let end = state.root.end_offset();
+    let last_epoch = state.epochs.at(end).map_or(0, |epoch| epoch.max(0) as u64);
+    let floor = u64::from(owner.generation.saturating_sub(2)) * EPOCH_LEAP;
+    let leap = if planted("heir-reuses-epochs") { 0 } else { EPOCH_LEAP };
+    (Term(last_epoch.max(floor) + leap), end, pack(state).into())
 }
 
 impl Inheritance {
@@ -207,11 +218,7 @@ impl Inheritance {
             origins.insert(Unit::Shard(index), (Term(1), Offset(0), pack(&state).into()));
         }
         for (id, state) in self.partitions {
-            let end = state.root.end_offset();
-            let last_epoch = state.epochs.at(end).map_or(0, |epoch| epoch.max(0) as u64);
-            let floor = u64::from(self.owner.generation.saturating_sub(2)) * EPOCH_LEAP;
-            let term = Term(last_epoch.max(floor) + EPOCH_LEAP);
-            origins.insert(Unit::Partition(id), (term, end, pack(&state).into()));
+            origins.insert(Unit::Partition(id), origin(&state, self.owner));
         }
         let (directory, disk) = (&node.config.data_directory, &node.host.disk);
         let failures =

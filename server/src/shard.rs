@@ -9,6 +9,7 @@ use bytes::Bytes;
 use esker_coordinator::groups::{
     Call, Change, Coordinator, Ledger, Limits, Now, Request, Response, Step, Ticket,
 };
+use esker_host::rig::planted;
 use esker_replication::{Founding, Goal, GroupId, Machine, Receipt, Replica};
 use esker_segment::Term;
 use esker_segment::envelope::{pack, unpack};
@@ -21,7 +22,7 @@ use tokio::time::{Instant, sleep_until};
 use tokio_util::sync::CancellationToken;
 
 use crate::api::Caller;
-use crate::cluster::COMMAND_LOG;
+use crate::cluster::command_log;
 use crate::node::Node;
 
 const QUEUED_MAX: usize = 256;
@@ -81,7 +82,7 @@ impl Shard {
             &node.journal,
             group,
             state.clone(),
-            COMMAND_LOG,
+            command_log(),
             goal,
             founding,
         );
@@ -201,7 +202,8 @@ async fn coordinate(
         if !changes.is_empty() {
             committing.push_back((propose(&changes).await, Vec::new()));
         }
-        committing.back_mut().map_or(&mut due, |(_, held)| held).extend(replies);
+        let newest = committing.back_mut().filter(|_| !planted("answer-before-commit"));
+        newest.map_or(&mut due, |(_, held)| held).extend(replies);
         for (ticket, response) in due {
             open.remove(&ticket).and_then(|reply| reply.send(response).ok());
         }

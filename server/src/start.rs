@@ -18,9 +18,10 @@ use crate::archive::{self, Archive};
 use crate::cluster::{self, Cluster};
 use crate::identity::{IdentityFile, Membership, mesh_name};
 use crate::node::Node;
+use crate::repair::{self, Repairs};
 use crate::restore::Inheritance;
 use crate::space::Space;
-use crate::{Config, Error, Host, connection, held, http, replicas, upkeep};
+use crate::{Config, Error, Host, connection, http, replicas, upkeep};
 
 /// A node that is not ready by then takes clients anyway, to give them retriable errors.
 const ACCEPT_DELAY_MAX: Duration = Duration::from_secs(1);
@@ -33,7 +34,7 @@ const REDIRECTING: Duration = Duration::from_millis(250);
 #[derive(Clone, Copy, Debug)]
 pub struct Addresses {
     pub kafka: SocketAddr,
-    pub http: SocketAddr,
+    pub http: Option<SocketAddr>,
 }
 
 /// Runs a node until `stop` resolves, or until it can't go on. `ready` is called once it serves.
@@ -44,11 +45,13 @@ pub async fn serve(
     stop: impl Future<Output = ()>,
 ) -> Result<(), Error> {
     let (kafka, kafka_address) = listen(&host, "--listen", &config.listen).await?;
-    let http = async { TcpListener::bind(&config.http_listen).await };
-    let (http_address, http) = (http.await.and_then(|http| Ok((http.local_addr()?, http))))
-        .map_err(|error| Error::listen("--http-listen", &config.http_listen, error))?;
-    let shown = Arc::new(OnceLock::new());
-    tokio::spawn(http::serve(http, config.clone(), shown.clone()));
+    let (shown, mut http_address) = (Arc::new(OnceLock::new()), None);
+    if let Some(address) = &config.http_listen {
+        let refused = |error| Error::listen("--http-listen", address, error);
+        let http = TcpListener::bind(address).await.map_err(refused)?;
+        http_address = Some(http.local_addr().map_err(refused)?);
+        tokio::spawn(http::serve(http, config.clone(), shown.clone()));
+    }
 
     let mut stop = std::pin::pin!(stop);
     let (node, inheritance) = tokio::select! {
@@ -142,13 +145,13 @@ async fn open(
     let on_disk = |error| Error::disk(&config.data_directory, error);
     let (disk, clock) = (host.disk.clone(), host.clock.clone());
     let journal = Journal::open(disk, clock, host.random.clone(), &config.data_directory);
-    let journal = journal.and_then(|it| it.spawn_threads().map(|()| it)).map_err(on_disk)?;
+    let journal = journal.and_then(|it| (host.run_journal)(&it).map(|()| it)).map_err(on_disk)?;
     let first = inheritance.as_ref().map(|it| it.catalog(config.node_id, &registration));
-    let cluster = Cluster::open(&mesh, &journal, membership, first);
-    let cluster = held::guard(&*host.disk, &config.data_directory, GroupId::Catalog, cluster).await;
-    let cluster = cluster.map_err(|error| Error(format!("can't open the catalog: {error}")))?;
+    let repairs = Repairs::default();
+    let cluster = Cluster::open(&config, &mesh, &journal, &repairs, membership, first).await?;
     let node = Arc::new(Node {
         space: Space::default(),
+        repairs,
         config,
         host,
         membership,
@@ -176,6 +179,7 @@ async fn take_part(node: &Arc<Node>, inheritance: Option<Inheritance>) -> Result
     node.space.measure(node);
     node.spawn(replicas::follow_catalog(node.clone()));
     node.spawn(upkeep::run(node.clone()));
+    repair::start(node);
     let newcomers = cluster::register(node).await?;
     archive::start(node).await?;
     node.spawn(cluster::watch_standing(node.clone()));
@@ -211,7 +215,7 @@ async fn shut_down(node: &Arc<Node>) -> Result<(), Error> {
         sleep(REDIRECTING).await;
     }
     node.stopping.cancel();
-    let replicas = node.replicas.all().into_iter().chain([node.cluster.replica.clone()]);
+    let replicas = node.open_replicas().into_iter().map(|(_, replica)| replica);
     let closed = replicas.map(|replica| async move { replica.close(true).await });
     let closed = futures::future::join_all(closed).await.into_iter().collect::<Result<(), _>>();
     closed.map_err(|error| Error::disk(&node.config.data_directory, error))

@@ -9,8 +9,8 @@ use esker_replication::{GroupId, Replica};
 use futures::future::join_all;
 use tokio::time::sleep;
 
+use crate::cluster;
 use crate::node::Node;
-use crate::{Error, cluster};
 
 const INTERVAL: Duration = Duration::from_secs(1);
 
@@ -36,18 +36,16 @@ pub async fn run(node: Arc<Node>) {
             sleep(INTERVAL).await;
             let groups = (0..SHARDS).map(GroupId::Shard).chain([GroupId::Catalog]);
             let replicas: Vec<_> = groups.filter_map(|group| node.replica(group)).collect();
-            if node.cluster.replica.has_stopped() {
-                let directory = node.config.data_directory.display();
-                node.fail(Error(format!(
-                    "the catalog's log has failed: check the disk of {directory}"
-                )));
-            } else if replicas.iter().any(|replica| replica.has_stopped()) {
+            let (stopped, replicas): (Vec<_>, _) =
+                replicas.into_iter().partition(|replica| replica.has_stopped());
+            if !stopped.is_empty() {
                 node.replicas.ailing.notify_one();
             }
             join_all(replicas.iter().map(|replica| shorten(replica))).await;
         }
     };
-    tokio::join!(partitions, command_logs, cluster::report_moves(node.clone()));
+    let (moves, catalog) = (cluster::report_moves(node.clone()), cluster::keep_open(node.clone()));
+    tokio::join!(partitions, command_logs, moves, catalog);
 }
 
 /// A command log needs no sealed segment, since a snapshot says as much.

@@ -1,7 +1,8 @@
 //! What a running server has on its disk.
 
 use std::fs;
-use std::path::Path;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
 
 /// The relative path and size of every file, in order. One that vanishes meanwhile is left out.
 pub fn files_under(root: &Path) -> Vec<(String, u64)> {
@@ -19,4 +20,17 @@ pub fn files_under(root: &Path) -> Vec<(String, u64)> {
     }
     files.sort();
     files
+}
+
+/// The largest file under `root` whose name has this extension.
+pub fn largest_file(root: &Path, extension: &str) -> PathBuf {
+    let files = files_under(root).into_iter().filter(|(name, _)| name.ends_with(extension));
+    root.join(files.max_by_key(|(_, size_bytes)| *size_bytes).expect("there is such a file").0)
+}
+
+/// Inverts one bit in the middle of a file, in place.
+pub fn flip_bit(path: &Path) {
+    let (bytes, file) = (fs::read(path).unwrap(), fs::File::options().write(true).open(path));
+    let middle = bytes.len() / 2;
+    file.unwrap().write_all_at(&[bytes[middle] ^ 1], middle as u64).unwrap();
 }

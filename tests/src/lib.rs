@@ -23,7 +23,7 @@ mod wait;
 
 pub use deployment::{Deployment, Shape};
 pub use esker::Esker;
-pub use files::files_under;
+pub use files::{files_under, flip_bit, largest_file};
 pub use kafka::{Kafka, KafkaOptions};
 pub use minio::Minio;
 pub use port::Port;

@@ -144,7 +144,7 @@ impl Args {
             rack: self.rack.filter(|rack| !rack.is_empty()),
             listen: self.listen,
             advertise: self.advertise,
-            http_listen: self.http_listen,
+            http_listen: Some(self.http_listen),
             http_hosts: self.http_hosts,
             peer_listen: self.peer_listen,
             peer_advertise: self.peer_advertise,

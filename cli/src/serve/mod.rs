@@ -55,7 +55,8 @@ pub fn run(args: Args) -> Result<()> {
         let _lock = lock(&args.data_dir)?;
         let config = background.spawn(args.into_config()).await??;
         let ready = |Addresses { kafka, http }| {
-            _ = say(format_args!("esker is ready: kafka {kafka}, http {http}"))
+            let http = http.map(|http| format!(", http {http}")).unwrap_or_default();
+            _ = say(format_args!("esker is ready: kafka {kafka}{http}"))
         };
         Ok(esker_server::serve(config, Host::system(background.handle().clone()), ready, stop)
             .await?)

@@ -1,4 +1,4 @@
-//! A disk in memory that can lose power, for tests.
+//! A disk in memory that can lose power, fail a sync, fill up and rot, for tests.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, IoSlice};
@@ -17,6 +17,7 @@ use crate::Random;
 /// Unsynced data survives a power cut, or doesn't, in pieces of this size. It is smaller than a
 /// real sector so that small tests tear their writes too.
 const SECTOR_BYTES: usize = 64;
+const SIZE_BYTES: u64 = 1 << 50;
 
 /// A disk that promises no more than POSIX does.
 #[derive(Default)]
@@ -34,22 +35,32 @@ struct Names {
 
 struct Power {
     writes_left: AtomicU64,
+    failing_syncs: AtomicU64,
+    room_bytes: AtomicU64,
 }
 
 impl Default for Power {
     fn default() -> Power {
-        Power { writes_left: AtomicU64::new(u64::MAX) }
+        Power {
+            writes_left: u64::MAX.into(),
+            failing_syncs: 0.into(),
+            room_bytes: SIZE_BYTES.into(),
+        }
     }
 }
 
 impl Power {
     fn spend(&self) -> io::Result<()> {
-        let spend = |left: u64| left.checked_sub(1);
-        match self.writes_left.fetch_update(Ordering::SeqCst, Ordering::SeqCst, spend) {
-            Ok(_) => Ok(()),
-            Err(_) => Err(io::Error::other("the disk has no power")),
+        match take(&self.writes_left, 1) {
+            0 => Err(io::Error::other("the disk has no power")),
+            _ => Ok(()),
         }
     }
+}
+
+/// Takes up to `wanted` from `stock`, and says how much that was.
+fn take(stock: &AtomicU64, wanted: u64) -> u64 {
+    stock.update(Ordering::SeqCst, Ordering::SeqCst, |left| left.saturating_sub(wanted)).min(wanted)
 }
 
 impl MemoryDisk {
@@ -61,6 +72,44 @@ impl MemoryDisk {
     /// Whether [`MemoryDisk::fail_after`] has run out.
     pub fn has_failed(&self) -> bool {
         self.power.writes_left.load(Ordering::SeqCst) == 0
+    }
+
+    /// Fails the next `syncs` of files. As on Linux, what they were to write can still be read, and
+    /// no later sync writes it.
+    pub fn fail_syncs(&self, syncs: u64) {
+        self.power.failing_syncs.store(syncs, Ordering::SeqCst);
+    }
+
+    /// Has another program take all but `room_bytes` and whatever is freed, or give it all back.
+    pub fn leave_room(&self, room_bytes: Option<u64>) {
+        self.power.room_bytes.store(room_bytes.unwrap_or(SIZE_BYTES), Ordering::SeqCst);
+    }
+
+    /// Every file, with its size.
+    pub fn files(&self) -> Vec<(PathBuf, u64)> {
+        let names = self.names.lock();
+        names.visible.iter().map(|(path, file)| (path.clone(), file.size_bytes())).collect()
+    }
+
+    /// Inverts one bit of a file, both where it is cached and where it is stored.
+    pub fn flip_bit(&self, path: &Path, bit: u64) {
+        let file = self.names.lock().visible[path].clone();
+        let Content { written, synced, .. } = &mut *file.content.lock();
+        for byte in [written, synced].into_iter().flat_map(|it| it.get_mut(bit as usize / 8)) {
+            *byte ^= 1 << (bit % 8);
+        }
+    }
+
+    /// Has a file that no process has open lose all from `size_bytes` on.
+    pub fn cut(&self, path: &Path, size_bytes: u64) {
+        let file = self.names.lock().visible[path].clone();
+        let Content { written, synced, dirty } = &mut *file.content.lock();
+        written.truncate(size_bytes as usize);
+        synced.truncate(size_bytes as usize);
+        dirty.retain_mut(|range| {
+            range.end = range.end.min(size_bytes as usize);
+            range.start < range.end
+        });
     }
 
     /// The disk that the next process finds after this one is killed.
@@ -86,13 +135,12 @@ impl MemoryDisk {
             let side = if random.u64().is_multiple_of(2) { &names.visible } else { &names.durable };
             if let Some(file) = side.get(path) {
                 let bytes = file.content.lock().torn(random);
-                kept.insert(
-                    path.clone(),
-                    disk.file(Content { synced: bytes.clone(), written: bytes }),
-                );
+                let content = Content { synced: bytes.clone(), written: bytes, dirty: Vec::new() };
+                kept.insert(path.clone(), disk.file(content));
             }
         }
-        let directories = names.directories.clone();
+        let mut directories = names.directories.clone();
+        directories.extend(kept.keys().filter_map(|path| Some(path.parent()?.to_owned())));
         *disk.names.lock() = Names { directories, visible: kept.clone(), durable: kept };
         disk
     }
@@ -108,6 +156,9 @@ impl Disk for MemoryDisk {
         let mut names = self.names.lock();
         if names.visible.contains_key(path) {
             return Err(io::ErrorKind::AlreadyExists.into());
+        }
+        if self.power.room_bytes.load(Ordering::SeqCst) == 0 {
+            return Err(io::ErrorKind::StorageFull.into());
         }
         let file = self.file(Content::default());
         names.visible.insert(path.to_owned(), file.clone());
@@ -148,15 +199,17 @@ impl Disk for MemoryDisk {
 
     fn sync_directory(&self, path: &Path) -> io::Result<()> {
         self.power.spend()?;
-        let Names { visible, durable, .. } = &mut *self.names.lock();
-        durable.retain(|name, _| name.parent() != Some(path));
+        let Names { directories, visible, durable } = &mut *self.names.lock();
+        let is_gone = |inner: &Path| inner.parent() == Some(path) && !directories.contains(inner);
+        durable.retain(|name, _| !name.ancestors().take(2).any(is_gone));
         let inside = visible.iter().filter(|(name, _)| name.parent() == Some(path));
         durable.extend(inside.map(|(name, file)| (name.clone(), file.clone())));
         Ok(())
     }
 
     fn space(&self, _: &Path) -> io::Result<Space> {
-        Ok(Space { total_bytes: 1 << 50, free_bytes: 1 << 50 })
+        let free_bytes = self.power.room_bytes.load(Ordering::SeqCst);
+        Ok(Space { total_bytes: SIZE_BYTES, free_bytes })
     }
 }
 
@@ -169,6 +222,8 @@ struct MemoryFile {
 struct Content {
     written: Vec<u8>,
     synced: Vec<u8>,
+    /// What the next sync has to write.
+    dirty: Vec<Range<usize>>,
 }
 
 impl Content {
@@ -192,12 +247,20 @@ impl Content {
 impl File for MemoryFile {
     fn write_at(&self, parts: &mut [IoSlice<'_>], position: u64) -> io::Result<()> {
         self.power.spend()?;
-        let written = &mut self.content.lock().written;
+        let Content { written, dirty, .. } = &mut *self.content.lock();
         let mut position = position as usize;
         for part in parts {
-            let end = position + part.len();
-            written.resize(written.len().max(end), 0);
-            written[position..end].copy_from_slice(part);
+            let wanted = (position + part.len()).saturating_sub(written.len());
+            let granted = take(&self.power.room_bytes, wanted as u64) as usize;
+            written.extend_from_slice(&vec![0; granted]);
+            let end = written.len().min(position + part.len());
+            if position < end {
+                written[position..end].copy_from_slice(&part[..end - position]);
+                dirty.push(position..end);
+            }
+            if granted < wanted {
+                return Err(io::ErrorKind::StorageFull.into());
+            }
             position = end;
         }
         Ok(())
@@ -220,8 +283,13 @@ impl File for MemoryFile {
 
     fn sync(&self) -> io::Result<()> {
         self.power.spend()?;
-        let Content { written, synced } = &mut *self.content.lock();
-        synced.clone_from(written);
+        let Content { written, synced, dirty } = &mut *self.content.lock();
+        let dirty = std::mem::take(dirty);
+        if take(&self.power.failing_syncs, 1) > 0 {
+            return Err(io::Error::other("the disk has failed a sync"));
+        }
+        synced.extend_from_slice(&vec![0; written.len() - synced.len()]);
+        dirty.into_iter().for_each(|range| synced[range.clone()].copy_from_slice(&written[range]));
         Ok(())
     }
 

@@ -10,6 +10,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use rustix::io::Errno;
 
 pub use memory::MemoryDisk;
 pub use system::SystemDisk;
@@ -32,13 +33,19 @@ pub trait Disk: Send + Sync + 'static {
     fn space(&self, path: &Path) -> io::Result<Space>;
 }
 
-/// An open file. It never shrinks, which is what makes it safe to map and to send from.
+/// Whether the process or the system had no descriptor left. Nothing was done, so it is safe to retry.
+pub fn lacks_descriptors(error: &io::Error) -> bool {
+    matches!(Errno::from_io_error(error), Some(Errno::MFILE | Errno::NFILE))
+}
+
+/// An open file. Esker never shrinks one, which is what makes it safe to map and to send from.
 pub trait File: Send + Sync + 'static {
     /// Writes all of `parts`, end to end.
     fn write_at(&self, parts: &mut [IoSlice<'_>], position: u64) -> io::Result<()>;
     /// Fills `buffer` with a copy.
     fn read_at(&self, buffer: &mut [u8], position: u64) -> io::Result<()>;
-    /// Reads without a copy. The caller must not write to `range` while it holds the result.
+    /// Reads without a copy. While the result is held, nothing is written to `range` but the bytes
+    /// that belong there. A file that something else has cut gives `UnexpectedEof`.
     fn map(&self, range: Range<u64>) -> io::Result<Bytes>;
     fn size_bytes(&self) -> u64;
     fn sync(&self) -> io::Result<()>;

@@ -99,7 +99,9 @@ impl File for SystemFile {
     }
 
     fn map(&self, range: Range<u64>) -> io::Result<Bytes> {
-        if range.start > range.end || range.end > self.size_bytes() {
+        // A page past the true end would be a SIGBUS.
+        let size_bytes = self.size_bytes().min(rustix::fs::fstat(&self.file)?.st_size as u64);
+        if range.start > range.end || range.end > size_bytes {
             return Err(io::ErrorKind::UnexpectedEof.into());
         }
         let mut current = self.mapping.lock();
@@ -144,8 +146,8 @@ impl AsRef<[u8]> for Mapped {
     #[expect(unsafe_code, reason = "a mapping is read through a pointer")]
     fn as_ref(&self) -> &[u8] {
         // SAFETY: `map` checked that the range lies inside both the mapping and the file. The `Arc`
-        // keeps the mapping, the file never shrinks, and its callers never write to a mapped range.
-        // The data directory's lock keeps other Esker processes away.
+        // keeps the mapping, the file never shrinks, and its callers change no sound byte of a
+        // mapped range. The data directory's lock keeps other Esker processes away.
         unsafe {
             let start = self.mapping.as_ptr().add(self.range.start);
             std::slice::from_raw_parts(start, self.range.len())

@@ -15,10 +15,11 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use esker_host::disk::Disk;
+use esker_host::disk::{Disk, File, lacks_descriptors};
 use esker_host::{Clock, Random};
 use parking_lot::{Condvar, Mutex};
 
+use crate::witness::Witness;
 use redo::Redo;
 use tracked::{Completion, Turn};
 
@@ -115,9 +116,20 @@ impl Journal {
         while self.run_small() | self.run_direct() {}
     }
 
+    /// Whether no sync waits to be served.
+    pub fn is_idle(&self) -> bool {
+        self.small.queue.lock().is_empty() && self.direct.queue.lock().is_empty()
+    }
+
     /// How many times the disk was asked to sync on behalf of a waiter.
     pub fn syncs(&self) -> u64 {
         self.syncs.load(Ordering::Relaxed)
+    }
+
+    /// Removes the log in `name`, which is closed, and all memory that it was here.
+    pub fn remove_log(&self, name: &Path) -> io::Result<()> {
+        self.remove(&Witness::path(self, name))?;
+        self.disk.remove_directory(&self.root.join(name))
     }
 
     /// Calls `done`, on any thread, once all that `files` hold now is durable.
@@ -152,18 +164,26 @@ impl Journal {
         kind: &str,
     ) -> io::Result<Vec<(u64, Arc<Tracked>)>> {
         let mut files = Vec::new();
-        for name in self.disk.list(directory)? {
+        for name in if_kept(self.disk.list(directory))?.unwrap_or_default() {
             let path = directory.join(&name);
             let serial = name.split_once('-').and_then(|(serial, _)| serial.parse().ok());
             if let Some(serial) = serial.filter(|_| path.extension() == Some(kind.as_ref())) {
-                if self.failed.lock().contains(&path) {
-                    let message = format!("a sync of {} failed: check the disk", path.display());
-                    return Err(io::Error::other(message));
-                }
                 files.push((serial, Tracked::new(self.disk.open(&path)?, path)));
             }
         }
         Ok(files)
+    }
+
+    /// The files in `directory` that have failed a sync, and are still there.
+    pub(crate) fn failed_in(&self, directory: &Path) -> io::Result<Vec<PathBuf>> {
+        let names = if_kept(self.disk.list(directory))?.unwrap_or_default();
+        let (paths, failed) = (names.iter().map(|name| directory.join(name)), self.failed.lock());
+        Ok(paths.filter(|path| failed.contains(path)).collect())
+    }
+
+    /// Removes a file, unless it has gone already.
+    pub(crate) fn remove(&self, path: &Path) -> io::Result<()> {
+        if_kept(self.disk.remove(path)).map(drop)
     }
 
     fn queue(&self, file: Arc<Tracked>) {
@@ -173,7 +193,8 @@ impl Journal {
         }
     }
 
-    fn run_small(&self) -> bool {
+    /// Serves the small appends that wait, with one sync. Says whether there were any.
+    pub fn run_small(&self) -> bool {
         let files = std::mem::take(&mut *self.small.queue.lock());
         if files.is_empty() {
             return false;
@@ -210,20 +231,22 @@ impl Journal {
         true
     }
 
-    fn run_direct(&self) -> bool {
+    /// Serves one other sync. Says whether there was one.
+    pub fn run_direct(&self) -> bool {
         let job = self.direct.queue.lock().pop_front();
         match job {
             None => return false,
             Some(Job::Sync(file)) => {
                 let turn = file.take_turn();
                 let result = self.counted(turn.file.sync_in_place(&*self.disk));
-                if result.is_err() {
+                if result.as_ref().is_err_and(|error| !lacks_descriptors(error)) {
                     self.failed.lock().insert(turn.file.path.clone());
                 }
                 self.finish(turn, result);
             }
             Some(Job::Retire(covered)) => match redo::sync_paths(&*self.disk, &covered) {
                 Ok(()) => self.redo.lock().retire(),
+                Err(error) if lacks_descriptors(&error) => self.redo.lock().put_off(covered),
                 Err(error) => {
                     tracing::error!(%error, "can't sync the files that the journal covers")
                 }
@@ -242,4 +265,22 @@ impl Journal {
         self.syncs.fetch_add(1, Ordering::Relaxed);
         result
     }
+}
+
+fn if_kept<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        other => other.map(Some),
+    }
+}
+
+pub(crate) fn open_if_kept(disk: &dyn Disk, path: &Path) -> io::Result<Option<Arc<dyn File>>> {
+    if_kept(disk.open(path))
+}
+
+pub(crate) fn read_if_kept(disk: &dyn Disk, path: &Path) -> io::Result<Option<Vec<u8>>> {
+    let Some(file) = open_if_kept(disk, path)? else { return Ok(None) };
+    let mut bytes = vec![0; file.size_bytes() as usize];
+    // What the disk can't read is as good as cut.
+    Ok(Some(file.read_at(&mut bytes, 0).map_or(Vec::new(), |()| bytes)))
 }

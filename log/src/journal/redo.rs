@@ -23,11 +23,13 @@ use std::sync::Arc;
 use bytes::Buf;
 use esker_host::Random;
 use esker_host::disk::{Disk, File};
+use esker_host::rig::planted;
 use esker_segment::envelope::{Format, FormatError};
 
-use super::Tracked;
+use super::{Tracked, if_kept, open_if_kept};
 
 const RECORD: Format = Format { magic: *b"EJNL", version: 1 };
+const NAMES: [&str; 2] = ["journal-0", "journal-1"];
 /// A half is full past this size. It is small in tests, so that they fill it.
 const HALF_BYTES: u64 = if cfg!(test) { 2 << 10 } else { 16 << 20 };
 /// Zeros are laid ahead of the records in steps of this size.
@@ -43,6 +45,8 @@ pub(super) struct Redo {
     /// The files that the first of `halves`, which is the one in use, has records for.
     covered: BTreeSet<PathBuf>,
     other_is_free: bool,
+    /// What the other half covers, after a try at syncing it that can be made again.
+    unretired: Option<BTreeSet<PathBuf>>,
     failed: bool,
 }
 
@@ -52,10 +56,17 @@ impl Redo {
             Err(error) if error.kind() == io::ErrorKind::NotFound => disk.create(&root.join(name)),
             other => other,
         };
-        let halves = [open("journal-0")?, open("journal-1")?];
+        let halves = [open(NAMES[0])?, open(NAMES[1])?];
+        for (half, name) in halves.iter().zip(NAMES) {
+            if let Err(error @ FormatError::Newer { .. }) =
+                RECORD.open(&half.map(0..half.size_bytes())?)
+            {
+                return Err(error.at(&root.join(name)));
+            }
+        }
         disk.sync_directory(root)?;
         let mut redone = BTreeSet::new();
-        for half in &halves {
+        for half in halves.iter().filter(|_| !planted("journal-not-replayed")) {
             replay(disk, root, &half.map(0..half.size_bytes())?, &mut redone)?;
         }
         sync_paths(disk, &redone)?;
@@ -64,7 +75,16 @@ impl Redo {
             half.sync()?;
         }
         let (salt, staged, covered) = (random.u64().to_be_bytes(), Vec::new(), BTreeSet::new());
-        Ok(Redo { halves, salt, position: 0, staged, covered, other_is_free: true, failed: false })
+        Ok(Redo {
+            halves,
+            salt,
+            position: 0,
+            staged,
+            covered,
+            other_is_free: true,
+            unretired: None,
+            failed: false,
+        })
     }
 
     /// Copies `range` of `file` into the next commit, or says that it can't.
@@ -94,21 +114,23 @@ impl Redo {
         if end > half.size_bytes() {
             self.staged.resize(self.staged.len() + STEP_BYTES as usize, 0);
         }
-        let result = half
-            .write_at(&mut [IoSlice::new(&self.staged)], self.position)
-            .and_then(|()| half.sync());
-        if let Err(error) = &result {
-            tracing::error!(%error, "can't write the journal: small writes will be slow until a restart");
-            self.failed = true;
-        }
-        self.position = end;
+        let written = half.write_at(&mut [IoSlice::new(&self.staged)], self.position);
         self.staged.clear();
-        result
+        // On a full disk, the next commit tries the same place.
+        written?;
+        self.position = end;
+        half.sync().inspect_err(|error| {
+            tracing::error!(%error, "can't sync the journal: small writes will be slow until a restart");
+            self.failed = true;
+        })
     }
 
     /// Moves to the other half if this one is full and that one is free. Returns the files to sync
     /// before [`Redo::retire`].
     pub fn rotate(&mut self, random: &Random) -> Option<BTreeSet<PathBuf>> {
+        if self.unretired.is_some() {
+            return self.unretired.take();
+        }
         (self.position >= HALF_BYTES && self.other_is_free).then(|| {
             self.halves.swap(0, 1);
             (self.salt, self.position, self.other_is_free) = (random.u64().to_be_bytes(), 0, false);
@@ -119,6 +141,11 @@ impl Redo {
     pub fn retire(&mut self) {
         self.other_is_free = true;
     }
+
+    /// Has the next [`Redo::rotate`] ask for the same files again.
+    pub fn put_off(&mut self, covered: BTreeSet<PathBuf>) {
+        self.unretired = Some(covered);
+    }
 }
 
 fn replay(
@@ -127,20 +154,15 @@ fn replay(
     half: &[u8],
     redone: &mut BTreeSet<PathBuf>,
 ) -> io::Result<()> {
-    let (salt, mut rest) = match RECORD.open(half) {
-        Ok(opened) => opened,
-        Err(error @ FormatError::Newer { .. }) => {
-            return Err(io::Error::other(format!("can't read the journal: {error}")));
-        }
-        Err(_) => return Ok(()),
-    };
+    let Ok((salt, mut rest)) = RECORD.open(half) else { return Ok(()) };
     while let Ok((body, next)) = RECORD.open(rest) {
         let Some((path, position, data)) = body.strip_prefix(salt).and_then(parse) else { break };
         let path = root.join(path);
+        // A file's name is durable before its first record, so one that is missing was removed.
         if let Some(file) = open_if_kept(disk, &path)? {
             file.write_at(&mut [IoSlice::new(data)], position)?;
-            redone.insert(path);
         }
+        redone.insert(path);
         rest = next;
     }
     Ok(())
@@ -154,14 +176,10 @@ fn parse(mut body: &[u8]) -> Option<(&Path, u64, &[u8])> {
     inside.then_some((path, position, data))
 }
 
+/// A removal is synced too, or a power cut could bring the file back without what the journal held.
 pub(super) fn sync_paths(disk: &dyn Disk, paths: &BTreeSet<PathBuf>) -> io::Result<()> {
-    paths.iter().try_for_each(|path| open_if_kept(disk, path)?.map_or(Ok(()), |file| file.sync()))
-}
-
-/// A file's name is durable before its first record, so one that is missing was removed.
-fn open_if_kept(disk: &dyn Disk, path: &Path) -> io::Result<Option<Arc<dyn File>>> {
-    match disk.open(path) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
-        other => other.map(Some),
-    }
+    paths.iter().try_for_each(|path| match open_if_kept(disk, path)? {
+        Some(file) => file.sync(),
+        None => if_kept(disk.sync_directory(path.parent().unwrap_or(path))).map(drop),
+    })
 }

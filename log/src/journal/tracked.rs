@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use esker_host::disk::{Disk, File};
+use esker_host::rig::planted;
 use parking_lot::Mutex;
 
 pub(crate) struct Tracked {
@@ -25,7 +26,7 @@ struct State {
 }
 
 impl Tracked {
-    pub(super) fn new(file: Arc<dyn File>, path: PathBuf) -> Arc<Tracked> {
+    pub fn new(file: Arc<dyn File>, path: PathBuf) -> Arc<Tracked> {
         Arc::new(Tracked { file, path, state: Mutex::default() })
     }
 
@@ -65,12 +66,12 @@ impl Tracked {
         Turn { file: self, range, waiters }
     }
 
-    pub(super) fn sync_in_place(&self, disk: &dyn Disk) -> io::Result<()> {
+    pub fn sync_in_place(&self, disk: &dyn Disk) -> io::Result<()> {
         let state = self.state.lock();
         if let Some(failure) = &state.failure {
             return Err(io::Error::other(failure.clone()));
         }
-        let named = state.durable_bytes.is_some();
+        let named = state.durable_bytes.is_some() || planted("name-not-synced");
         drop(state);
         self.file.sync()?;
         // The directory may be as new as the file. One that has gone holds nothing to keep.

@@ -11,9 +11,8 @@ use esker_host::network::{Connection, Frames, Listener};
 use esker_segment::{Entry, Payload, Term, batch};
 use futures::{StreamExt, TryStreamExt, stream};
 use openraft::async_runtime::WatchReceiver;
-use openraft::raft::{
-    AppendEntriesRequest, AppendEntriesResponse, TransferLeaderRequest, VoteRequest,
-};
+use openraft::raft::AppendEntriesResponse::{HigherVote, Success};
+use openraft::raft::{AppendEntriesRequest, TransferLeaderRequest, VoteRequest};
 use tokio::sync::mpsc;
 use tokio::time::timeout;
 
@@ -135,7 +134,11 @@ impl Mesh {
     ) -> io::Result<Response> {
         let raft = &replica.raft;
         let response = match request {
-            RaftRequest::Knock => (!replica.has_stopped()).then_some(Response::Present),
+            RaftRequest::Knock => raft.trigger().heartbeat().await.ok().map(|()| Response::Present),
+            RaftRequest::Copy { from, until } => replica.copy(from, until),
+            RaftRequest::Recall => replica.recall().await,
+            RaftRequest::Vote { last, .. } if !replica.may_support(last) => None,
+            RaftRequest::Transfer { .. } if !replica.may_support(None) => None,
             RaftRequest::Append { vote, after, commit, entries } => {
                 let append = AppendEntriesRequest {
                     vote: vote.into(),
@@ -144,8 +147,8 @@ impl Mesh {
                     entries: unpack_entries(vote.0, after, entries, payload)?,
                 };
                 raft.append_entries(append).await.ok().map(|response| match response {
-                    AppendEntriesResponse::Success => Response::Appended,
-                    AppendEntriesResponse::HigherVote(vote) => Response::Ballot(vote.into()),
+                    Success => Response::Appended,
+                    HigherVote(vote) => Response::Ballot(vote.into()),
                     _ => Response::Conflict,
                 })
             }

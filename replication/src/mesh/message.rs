@@ -22,6 +22,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::marker::{EntryId, Image};
 use crate::raft::Ballot;
+use crate::replica::Memory;
 use crate::{GroupId, ReplicaId};
 
 pub const VERSION: u16 = 1;
@@ -72,7 +73,7 @@ pub enum Request {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum RaftRequest {
-    /// Asks only whether the replica runs.
+    /// Asks whether the replica runs. A leader that is asked looks at its followers again.
     Knock,
     /// Each entry is its term, whether it is a batch, and its length.
     Append {
@@ -96,6 +97,13 @@ pub enum RaftRequest {
         to: ReplicaId,
         last: Option<EntryId>,
     },
+    /// Asks for entries from an index on, of a log that reaches `until`.
+    Copy {
+        from: u64,
+        until: Position,
+    },
+    /// Asks what the replica knows that a damaged one may have forgotten.
+    Recall,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -119,6 +127,9 @@ pub enum Response {
         granted: bool,
     },
     Transferred,
+    /// Each entry is its term, whether it is a batch, and its bytes.
+    Copied(Vec<(Term, bool, Bytes)>),
+    Recalled(Memory),
     Called(Bytes),
     /// The node doesn't run that replica, or not yet.
     Absent,

@@ -25,17 +25,20 @@ use tokio::time::{Instant, timeout};
 
 use crate::{GroupId, Replica, ReplicaId};
 use line::Line;
-use message::{Request, Response};
+use message::Request;
 use peer::{Peer, Session};
 
 pub use dialer::Dialer;
 pub use message::{Claim, Hello};
+pub(crate) use message::{RaftRequest, Response};
 
 /// The largest message: an append that ends with the largest batch, or a snapshot.
 const MESSAGE_BYTES_MAX: usize = 256 << 20;
 const INBOUND_BYTES_MAX: usize = 128 << 20;
 /// A peer that takes longer to connect or to answer a ping is taken for gone.
 const SILENCE_MAX: Duration = Duration::from_millis(1500);
+/// A call to an address has no pings beside it, and a host that loses power says nothing.
+const CALL_TIME_MAX: Duration = Duration::from_secs(15);
 /// A leader counts only on answers to pings younger than this. It is less than [`SILENCE_MAX`], so
 /// a leader that was paused has stopped serving before the others miss it.
 const FRESH: Duration = Duration::from_millis(1400);
@@ -203,9 +206,24 @@ impl Mesh {
         let request = Request::Call(request);
         tokio::select! {
             biased;
-            response = line.ask(&request) => called(response?),
+            response = timeout(CALL_TIME_MAX, line.ask(&request)) => called(response??),
             error = driver => Err(error),
         }
+    }
+
+    pub(crate) fn live_peers(&self) -> Vec<ReplicaId> {
+        self.peers.read().values().filter_map(|peer| Some(peer.session.as_ref()?.id)).collect()
+    }
+
+    /// Asks by the bulk line, since the answer may be large.
+    pub(crate) async fn ask_replica(
+        &self,
+        group: GroupId,
+        to: ReplicaId,
+        request: RaftRequest,
+    ) -> io::Result<Response> {
+        let line = self.session(to, |session| session.bulk.clone());
+        line.ok_or(io::ErrorKind::NotConnected)?.ask(&Request::Raft(group, to, request)).await
     }
 
     pub(crate) fn is_fresh(&self, id: ReplicaId) -> bool {

@@ -89,6 +89,7 @@ impl RaftStateMachine<Types> for Applier {
         _: &SnapshotMeta,
         (base, image): (Position, Image),
     ) -> io::Result<()> {
+        tracing::debug!(index = base.index, "installing a snapshot");
         let _turn = self.0.checkpointing.lock().await;
         self.0.save(Checkpoint { base, applied: base, state: pack(&image).into() }).await?;
         let state = &mut *self.0.state.lock();

@@ -10,7 +10,7 @@ use bytes::Bytes;
 use esker_log::{Checkpoint, Log, Sequence};
 use esker_segment::batch::Header;
 use esker_segment::envelope::{pack, unpack};
-use esker_segment::{Entry, Offset, Payload, Position};
+use esker_segment::{Damage, Entry, Offset, Payload, Position};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, oneshot};
 
@@ -160,16 +160,20 @@ impl Core {
         let _turn = self.checkpointing.lock().await;
         let (checkpoint, entries) = {
             let mut state = self.state.lock();
-            if !state.is_ahead_of_checkpoint() {
-                return Ok(());
-            }
-            let image = pack(&self.image(&state)).into();
-            let checkpoint =
-                Checkpoint { base: state.purged, applied: state.applied, state: image };
-            // A leader can commit and apply an entry that only its followers have synced.
-            (checkpoint, synced(|done| state.log.sync(done)))
+            let checkpoint = state.is_ahead_of_checkpoint().then(|| {
+                let image = pack(&self.image(&state)).into();
+                Checkpoint { base: state.purged, applied: state.applied, state: image }
+            });
+            let synced = synced(|done| match checkpoint {
+                // A leader can commit and apply an entry that only its followers have synced.
+                Some(_) => state.log.sync(done),
+                // The last one may have been written, and never synced.
+                None => state.log.sync_state(done),
+            });
+            (checkpoint, synced)
         };
         entries.await?;
+        let Some(checkpoint) = checkpoint else { return Ok(()) };
         self.save(checkpoint).await
     }
 
@@ -187,6 +191,11 @@ impl State {
     pub fn is_ahead_of_checkpoint(&self) -> bool {
         let checkpoint = self.log.checkpoint();
         (checkpoint.base, checkpoint.applied) != (self.purged, self.applied)
+    }
+
+    /// Raft passes on only the text of an error.
+    pub fn first_damage(&self) -> Option<Damage> {
+        self.log.span(*self.log.suspects().first()?)?.check().err()
     }
 
     /// The index of the first of `unapplied`.

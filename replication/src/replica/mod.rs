@@ -4,6 +4,7 @@ mod applier;
 mod campaign;
 mod core;
 mod leadership;
+mod repair;
 mod steward;
 mod store;
 
@@ -15,7 +16,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use esker_log::{Checkpoint, Journal, Log, Sequence, Vote};
 use esker_segment::envelope::pack;
-use esker_segment::{Entry, Offset, Payload, Position, Term};
+use esker_segment::{Damage, Entry, Offset, Payload, Position, Term};
 use futures::FutureExt;
 use openraft::async_runtime::WatchReceiver;
 use openraft::raft::linearizable_read::LinearizerOption;
@@ -29,6 +30,7 @@ use crate::raft::{self, Content, Proposal, Raft};
 use crate::{GroupId, Machine, Mesh, ReplicaId};
 
 pub use applier::Applier;
+pub use repair::{Memory, Wreck};
 
 /// How long a leader waits for a majority to confirm it, and for Raft to let go of old entries.
 const PATIENCE: Duration = Duration::from_secs(2);
@@ -68,13 +70,19 @@ impl Founding {
             let payload = Payload::Marker(Marker::Members(members).encode());
             return log.append(&[Entry { term: Term(0), payload }], policy.segment_bytes);
         };
-        let (first, base) = (EntryId(term, 0), Position { index: 1, term, offset });
-        let image = Image { memberships: vec![(first, members)], through: Some(first), machine };
-        log.save_vote(Vote { term, candidate: u64::MAX })?;
-        log.save_checkpoint(Checkpoint { base, applied: base, state: pack(&image).into() })?;
+        log.save_vote(Vote::for_nobody(term))?;
+        let base = Position { index: 1, term, offset };
+        log.save_checkpoint(first_checkpoint(members, base, machine))?;
         synced(|done| log.sync_state(done)).await?;
         log.rebase()
     }
+}
+
+/// For a log that begins at `base`, and has no entry.
+fn first_checkpoint(members: Members, base: Position, machine: Bytes) -> Checkpoint {
+    let first = EntryId(base.term, base.index - 1);
+    let image = Image { memberships: vec![(first, members)], through: Some(first), machine };
+    Checkpoint { base, applied: base, state: pack(&image).into() }
 }
 
 /// What became of a proposal. Each is told only after a commit.
@@ -133,7 +141,7 @@ pub struct Replica {
 }
 
 impl Replica {
-    /// Opens the group's log, or makes it.
+    /// Opens the group's log, or makes it. After an error that is [`Damage`], see [`Wreck`].
     pub async fn open(
         mesh: &Arc<Mesh>,
         journal: &Arc<Journal>,
@@ -151,18 +159,21 @@ impl Replica {
             synced(|done| log.sync_state(done)).await?;
             futures::future::try_join_all(entries).await?;
         }
-        if log.end().index == 0 && founding.voters.contains(&mesh.me()) {
+        if log.end().index == 0 && log.debt().is_none() && founding.voters.contains(&mesh.me()) {
             founding.begin(&mut log, policy).await?;
         }
         let core = Arc::new(Core::new(log, machine, policy)?);
         let (store, applier) = (store::Store(core.clone()), Applier(core.clone()));
         let dialer = Dialer { mesh: mesh.clone(), group };
         let raft = Raft::new(mesh.me(), raft::CONFIG.clone(), dialer, store, applier).await;
+        let raft = raft.map_err(|error| {
+            core.state.lock().first_damage().map_or_else(|| io::Error::other(error), Damage::into)
+        })?;
         let standing = Standing { goal, ..Standing::default() };
         let replica = Arc::new(Replica {
             group,
             mesh: mesh.clone(),
-            raft: raft.map_err(io::Error::other)?,
+            raft,
             core,
             standing: Mutex::new(standing),
             leading: watch::Sender::new(None),
@@ -179,12 +190,14 @@ impl Replica {
         self.raft.shutdown().await.ok();
         self.core.state.lock().abandon_waiters();
         self.core.attention.notify_one();
-        if keep {
-            return self.core.checkpoint().await;
-        }
-        // A checkpoint that is under way must end before its directory goes.
-        drop(self.core.checkpointing.lock().await);
-        Ok(())
+        let kept = if keep { self.core.checkpoint().await } else { Ok(()) };
+        self.log().close();
+        kept
+    }
+
+    /// Has Raft stop, as a storage error does.
+    pub async fn stop(&self) {
+        self.raft.shutdown().await.ok();
     }
 
     /// Whether Raft has stopped. After a storage error it stays so, until the log is opened again.
@@ -328,7 +341,7 @@ impl Replica {
         self.core.checkpoint().await?;
         let _turn = self.core.checkpointing.lock().await;
         let segments = self.log().evict(until.index)?;
-        tokio::task::spawn_blocking(|| drop(segments));
+        esker_host::spawn_blocking(|| drop(segments));
         Ok(())
     }
 

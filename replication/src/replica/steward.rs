@@ -172,7 +172,12 @@ impl Steward<'_> {
         let (replica, term) = (self.replica, Term(vote.leader_id.term));
         let (mesh, me) = (&replica.mesh, replica.mesh.me());
         let led = mesh.leader(replica.group).is_some_and(|leader| leader.term >= term);
+        if replica.is_recovering() {
+            replica.remind_leader();
+            self.wake_by(now + 2 * GLANCE);
+        }
         if led
+            || !replica.may_support(None)
             || !members.is_voter(me)
             || !members.has_quorum(|id| mesh.is_live(id))
             || mesh.is_leaving(me)
@@ -313,9 +318,11 @@ impl Steward<'_> {
             Checkpointing::Due(time) if now >= time => {
                 let replica = self.replica.clone();
                 Checkpointing::Running(tokio::spawn(async move {
-                    if let Err(error) = replica.core.checkpoint().await {
+                    if let Err(error) = replica.core.checkpoint().await
+                        && !replica.has_stopped()
+                    {
                         tracing::error!(log = %replica.group, %error, "can't write a checkpoint");
-                        replica.raft.shutdown().await.ok();
+                        replica.stop().await;
                     }
                 }))
             }

@@ -4,9 +4,11 @@ use std::fmt::Debug;
 use std::io;
 use std::ops::{Bound, Range, RangeBounds};
 use std::sync::Arc;
+use std::time::Duration;
 
+use esker_host::rig::planted;
 use esker_log::Sequence;
-use esker_segment::{Payload, Term};
+use esker_segment::{Damage, Payload, Term};
 use futures::{Stream, StreamExt, stream};
 use openraft::storage::{IOFlushed, LogState, RaftLogStorage};
 use openraft::{EntryPayload, RaftLogReader};
@@ -17,6 +19,8 @@ use crate::raft::{self, Entry, LogId, Types, Vote, log_id_before};
 
 /// One append to a follower ends with the entry that passes this size.
 const APPEND_BYTES: usize = 1 << 20;
+/// A follower waits this long for a damaged entry to be mended, and then asks again.
+const MENDING: Duration = Duration::from_millis(250);
 
 #[derive(Clone)]
 pub struct Store(pub Arc<Core>);
@@ -41,11 +45,22 @@ impl Store {
 }
 
 impl RaftLogReader<Types> for Store {
+    /// Raft reads this way only at a start. Of an applied entry it wants only the term, which a
+    /// damaged batch still has.
     async fn try_get_log_entries<R: RangeBounds<u64> + Clone + Debug + Send>(
         &mut self,
         range: R,
     ) -> io::Result<Vec<Entry>> {
         let (mut missing, mut entries) = (self.held(range), Vec::new());
+        {
+            let state = self.0.state.lock();
+            while missing.start < missing.end.min(state.applied.index) {
+                let term = state.log.position_at(missing.start + 1)?.term;
+                let log_id = EntryId(term, missing.start).into();
+                entries.push(Entry { log_id, payload: EntryPayload::Blank });
+                missing.start += 1;
+            }
+        }
         while !missing.is_empty() {
             let some = self.read(missing.clone())?;
             missing.start += some.len() as u64;
@@ -58,7 +73,13 @@ impl RaftLogReader<Types> for Store {
         // A deposed leader's stream may still ask for what has since been truncated or evicted.
         match self.held(start..end) {
             held if held.is_empty() || held.start != start => Ok(Vec::new()),
-            held => self.read(held),
+            held => match self.read(held) {
+                Err(error) if Damage::within(&error).is_some() => {
+                    tokio::time::sleep(MENDING).await;
+                    Ok(Vec::new())
+                }
+                read => read,
+            },
         }
     }
 
@@ -108,7 +129,8 @@ impl RaftLogStorage<Types> for Store {
             state.vote = Some(*vote);
             // Within a term a vote changes only to name the winner, which is safe to forget.
             let term = Term(vote.leader_id.term);
-            if state.log.vote().is_some_and(|saved| saved.term == term) {
+            if state.log.vote().is_some_and(|saved| saved.term == term || planted("vote-not-saved"))
+            {
                 return Ok(());
             }
             state
@@ -154,7 +176,7 @@ impl RaftLogStorage<Types> for Store {
             return Err(error);
         }
         state.unapplied.extend(unapplied);
-        match state.policy.write_caching {
+        match state.policy.write_caching || planted("ack-before-sync") {
             true => callback.io_completed(Ok(())),
             false => state.log.sync(|result| callback.io_completed(result)),
         }
@@ -168,6 +190,7 @@ impl RaftLogStorage<Types> for Store {
         if index < state.applied.index {
             return Err(io::Error::other("the leader contradicts entries that were committed"));
         }
+        tracing::debug!(index, "dropping entries that were never committed");
         let kept = index.saturating_sub(state.unapplied_start());
         state.unapplied.truncate(kept as usize);
         state.log.truncate(index)

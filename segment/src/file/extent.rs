@@ -1,102 +1,89 @@
-//! Runs of batches that a reader holds, and the check that they pass before they are served.
+//! Runs of entries that are held without the log's lock: to serve, to check and to mend.
 
 use std::io;
-use std::ops::Range;
-use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use esker_host::disk::{File, FileRange};
-use parking_lot::Mutex;
+use esker_host::disk::FileRange;
 
-use super::frame::{Cursor, Frame};
-use crate::Offset;
+use super::damage::{Damage, Shared};
+use super::frame::{Cursor, Entry, Frame, Position};
 
-/// Sequential readers need one each. Forgetting a range only costs checking it again.
-const VERIFIED_RANGES_MAX: usize = 16;
-
-/// Bytes of a segment that are not what was written. It travels inside an [`io::Error`].
-#[derive(Debug, thiserror::Error)]
-#[error("{} is damaged at byte {byte}, offset {offset}: {reason}", path.display())]
-pub struct Damage {
-    pub path: PathBuf,
-    pub byte: u64,
-    pub offset: Offset,
-    pub reason: &'static str,
-}
-
-impl From<Damage> for io::Error {
-    fn from(damage: Damage) -> io::Error {
-        io::Error::new(io::ErrorKind::InvalidData, damage)
-    }
-}
-
-/// What a segment shares with its readers, who may outlive it.
-pub(super) struct Shared {
-    pub file: Arc<dyn File>,
-    path: PathBuf,
-    verified: Mutex<Vec<Range<u64>>>,
-}
-
-impl Shared {
-    pub fn new(file: Arc<dyn File>, path: &Path) -> Shared {
-        Shared { file, path: path.to_owned(), verified: Mutex::default() }
-    }
-
-    pub fn damage(&self, cursor: Cursor, reason: &'static str) -> io::Error {
-        let (path, byte, offset) = (self.path.clone(), cursor.byte, cursor.at.offset);
-        Damage { path, byte, offset, reason }.into()
-    }
-
-    fn is_verified(&self, range: &Range<u64>) -> bool {
-        self.verified
-            .lock()
-            .iter()
-            .any(|known| known.start <= range.start && range.end <= known.end)
-    }
-
-    fn mark_verified(&self, mut range: Range<u64>) {
-        let mut verified = self.verified.lock();
-        verified.retain(|known| {
-            let apart = known.end < range.start || range.end < known.start;
-            if !apart {
-                range = range.start.min(known.start)..range.end.max(known.end);
-            }
-            apart
-        });
-        if verified.len() == VERIFIED_RANGES_MAX {
-            verified.remove(0);
-        }
-        verified.push(range);
-    }
-}
-
-/// Whole batches that lie end to end in one file. The only way to its bytes is through the check.
+/// Whole entries that lie end to end in one file. The only way to its bytes is through the check.
 pub struct Extent {
     pub(super) shared: Arc<Shared>,
     pub(super) start: Cursor,
-    pub(super) end_byte: u64,
+    pub(super) end: Cursor,
 }
 
 impl Extent {
-    pub fn size_bytes(&self) -> u64 {
-        self.end_byte - self.start.byte
+    pub fn start(&self) -> Position {
+        self.start.at
     }
 
-    /// Checks the batches, unless this process has served them before. It needs no lock on the log.
-    pub fn verified(self) -> io::Result<FileRange> {
-        let range = self.start.byte..self.end_byte;
-        if !self.shared.is_verified(&range) {
-            let bytes = self.shared.file.map(range.clone())?;
-            let mut cursor = self.start;
-            while cursor.byte < range.end {
-                let rest = &bytes[(cursor.byte - range.start) as usize..];
-                let frame = Frame::parse(rest, cursor.at)
-                    .and_then(|frame| frame.verify(rest).map(|()| frame))
-                    .map_err(|reason| self.shared.damage(cursor, reason))?;
-                cursor = cursor.after(&frame);
-            }
-            self.shared.mark_verified(range.clone());
-        }
+    pub fn end(&self) -> Position {
+        self.end.at
+    }
+
+    pub fn size_bytes(&self) -> u64 {
+        self.end.byte - self.start.byte
+    }
+
+    /// Checks the entries every time: the kernel may have read them from the disk again.
+    pub fn verified(mut self) -> io::Result<FileRange> {
+        let range = self.start.byte..self.end.byte;
+        self.verify(&self.shared.map(self.start, self.end)?)?;
         Ok(FileRange { file: self.shared.file.clone(), range })
+    }
+
+    /// Checks a copy, which maps no page and survives a sector that can't be read. After a failure
+    /// the extent starts at the first bad entry.
+    pub fn check(&mut self) -> Result<(), Damage> {
+        let mut bytes = vec![0; self.size_bytes() as usize];
+        if self.shared.file.read_at(&mut bytes, self.start.byte).is_err() {
+            return Err(self.shared.damage(self.start, self.end, "it is cut short or unreadable"));
+        }
+        self.verify(&bytes)?;
+        let indexes = self.start.at.index..self.end.at.index;
+        self.shared.suspects.lock().retain(|index| !indexes.contains(index));
+        Ok(())
+    }
+
+    /// Writes a good copy of the first entries over this one, and syncs it.
+    pub fn mend(&self, entries: &[Entry]) -> io::Result<()> {
+        let count =
+            entries.len().min(self.end.at.index.saturating_sub(self.start.at.index) as usize);
+        let (framed, end) = Frame::encode_all(&entries[..count], self.start)?;
+        let fits = match end.at.index == self.end.at.index {
+            true => (end.at, end.byte) == (self.end.at, self.end.byte),
+            false => end.byte < self.end.byte,
+        };
+        if !fits {
+            return Err(io::Error::other("the copy does not fit in its place"));
+        }
+        let mut slices: Vec<_> = framed.iter().flat_map(|framing| framing.slices()).collect();
+        self.shared.file.write_at(&mut slices, self.start.byte)?;
+        self.shared.file.sync()
+    }
+
+    fn verify(&mut self, mut bytes: &[u8]) -> Result<(), Damage> {
+        let mut cursor = self.start;
+        while !bytes.is_empty() {
+            let (reason, end) = match Frame::parse(bytes, cursor.at) {
+                Ok(frame) => {
+                    let (next, rest) = (cursor.after(&frame), &bytes[frame.size_bytes()..]);
+                    let Err(reason) = frame.verify(bytes) else {
+                        (cursor, bytes) = (next, rest);
+                        continue;
+                    };
+                    // A batch that follows in its place shows that only this one is lost.
+                    let is_followed = matches!(Frame::parse(rest, next.at), Ok(Frame::Batch(_)));
+                    (reason, if is_followed { next } else { self.end })
+                }
+                Err(reason) => (reason, self.end),
+            };
+            self.start = cursor;
+            return Err(self.shared.damage(cursor, end, reason));
+        }
+        Ok(())
     }
 }

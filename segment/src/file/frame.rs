@@ -111,7 +111,21 @@ impl Framing<'_> {
 }
 
 impl Frame {
-    pub fn encode(entry: &Entry, at: Position) -> io::Result<Framing<'_>> {
+    /// The frames of `entries` from `cursor` on, and the cursor after them.
+    pub fn encode_all(
+        entries: &[Entry],
+        mut cursor: Cursor,
+    ) -> io::Result<(Vec<Framing<'_>>, Cursor)> {
+        let mut framed = Vec::with_capacity(entries.len());
+        for entry in entries {
+            let framing = Frame::encode(entry, cursor.at)?;
+            cursor = cursor.after(&framing.frame);
+            framed.push(framing);
+        }
+        Ok((framed, cursor))
+    }
+
+    fn encode(entry: &Entry, at: Position) -> io::Result<Framing<'_>> {
         let refuse = |reason: &str| io::Error::new(io::ErrorKind::InvalidInput, reason);
         let leader_epoch = i32::try_from(entry.term.0)
             .map_err(|_| refuse("the term is too large for an epoch"))?;

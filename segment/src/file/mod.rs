@@ -1,8 +1,9 @@
 //! A segment file: a header, then one frame for each Raft entry.
 //!
-//! Bytes are only ever appended. A segment that Raft truncates gets a logical end and is never
-//! written again, so a range that was once handed out stays valid for as long as it is held.
+//! Bytes are only ever appended, or put back as they were. A segment that Raft truncates gets a
+//! logical end, so a range that was once handed out stays valid for as long as it is held.
 
+mod damage;
 mod extent;
 mod frame;
 mod index;
@@ -17,11 +18,12 @@ use esker_host::disk::File;
 use serde::{Deserialize, Serialize};
 
 use crate::envelope::{Format, FormatError};
-use extent::Shared;
+use damage::Shared;
 use frame::Frame;
 use index::Index;
 
-pub use extent::{Damage, Extent};
+pub use damage::Damage;
+pub use extent::Extent;
 pub use frame::{Cursor, Entry, Payload, Position};
 
 const HEADER: Format = Format { magic: *b"ESEG", version: 1 };
@@ -65,7 +67,7 @@ impl Segment {
                 Ok(Some(Segment::empty(file, path, header, front.len() - rest.len())))
             }
             Err(FormatError::Short | FormatError::Magic | FormatError::Checksum) => Ok(None),
-            Err(error) => Err(io::Error::other(format!("can't read {}: {error}", path.display()))),
+            Err(error) => Err(error.at(path)),
         }
     }
 
@@ -98,13 +100,7 @@ impl Segment {
 
     /// Appends `entries` in one write, and stamps each batch with its offset and epoch.
     pub fn append(&mut self, entries: &[Entry]) -> io::Result<()> {
-        let mut cursor = self.end;
-        let mut framed = Vec::with_capacity(entries.len());
-        for entry in entries {
-            let framing = Frame::encode(entry, cursor.at)?;
-            cursor = cursor.after(&framing.frame);
-            framed.push(framing);
-        }
+        let (framed, _) = Frame::encode_all(entries, self.end)?;
         let mut slices: Vec<_> = framed.iter().flat_map(|framing| framing.slices()).collect();
         self.shared.file.write_at(&mut slices, self.end.byte)?;
         framed.iter().for_each(|framing| self.index.push(&mut self.end, &framing.frame));
@@ -124,14 +120,38 @@ impl Segment {
     }
 
     /// Takes the content of an index file in place of the index in memory, and says so, if it is
-    /// whole and describes no entry from `limit_index` on.
-    pub fn adopt_index(&mut self, bytes: Bytes, limit_index: u64) -> bool {
+    /// whole and ends at `end_index`.
+    pub fn adopt_index(&mut self, bytes: Bytes, end_index: u64) -> bool {
         let fits = |(_, end): &(Index, Cursor)| {
-            end.at.index <= limit_index && end.byte <= self.shared.file.size_bytes()
+            end.at.index == end_index && end.byte <= self.shared.file.size_bytes()
         };
         let Some((index, end)) = Index::decode(bytes).filter(fits) else { return false };
         (self.index, self.end) = (index, end);
         true
+    }
+
+    /// Whether `bytes` are a whole index file of this segment.
+    pub fn is_indexed_by(&self, bytes: Vec<u8>) -> bool {
+        Index::decode(bytes.into()).is_some_and(|(_, end)| end == self.end)
+    }
+
+    /// Writes the header again if it is unreadable, and says whether it was.
+    pub fn mend_header(&self) -> io::Result<bool> {
+        let (file, mut stored) = (&self.shared.file, vec![0; self.start.byte as usize]);
+        if file.read_at(&mut stored, 0).is_ok() && HEADER.open(&stored).is_ok() {
+            return Ok(false);
+        }
+        let header =
+            HEADER.encode(&FileHeader { start: self.start.at, created_ms: self.created_ms });
+        file.write_at(&mut [IoSlice::new(&header)], 0)?;
+        file.sync().map(|()| true)
+    }
+
+    /// The indexes of the entries at which reads have failed.
+    pub fn suspects(&self) -> Vec<u64> {
+        let mut suspects = self.shared.suspects.lock();
+        suspects.retain(|index| (self.start.at.index..self.end.at.index).contains(index));
+        suspects.iter().copied().collect()
     }
 
     pub fn start(&self) -> Position {

@@ -6,25 +6,34 @@ use super::frame::{Cursor, Entry, Frame};
 use super::{Extent, Segment};
 use crate::Offset;
 
+const DISAGREES: &str = "it disagrees with its index";
+
 impl Segment {
     /// The last cursor that is not `past` the goal, or the start. Once true, `past` must stay true.
     pub fn seek(&self, past: impl Fn(&Cursor) -> bool) -> io::Result<Cursor> {
         if !past(&self.end) {
             return Ok(self.end);
         }
-        let span = self.index.spans_from(|start| !past(start)).next();
-        let mut cursor = span.map_or(self.start, |span| span.start);
-        let (first_byte, bytes) = (cursor.byte, self.shared.file.map(cursor.byte..self.end.byte)?);
-        while cursor.byte < self.end.byte {
-            let frame = Frame::parse(&bytes[(cursor.byte - first_byte) as usize..], cursor.at)
-                .map_err(|reason| self.shared.damage(cursor, reason))?;
+        if past(&self.start) {
+            return Ok(self.start);
+        }
+        let Extent { start, end, .. } = self.span(|start| !past(start));
+        let (mut cursor, bytes) = (start, self.shared.map(start, end)?);
+        // No CRC is checked here, so a bad frame may be to blame on any before it.
+        while cursor.byte < end.byte {
+            let frame = Frame::parse(&bytes[(cursor.byte - start.byte) as usize..], cursor.at)
+                .map_err(|reason| self.shared.damage(start, end, reason))?;
             let next = cursor.after(&frame);
             if past(&next) {
-                break;
+                return Ok(cursor);
             }
             cursor = next;
         }
-        Ok(cursor)
+        // Where only timestamps differ, the caller checks each batch that it goes on to read.
+        match (cursor.at, cursor.batch_bytes) == (end.at, end.batch_bytes) {
+            true => Ok(start),
+            false => Err(self.shared.damage(start, end, DISAGREES).into()),
+        }
     }
 
     /// Just before the batch that holds `offset`.
@@ -34,32 +43,43 @@ impl Segment {
 
     /// The entry at `cursor`, checked, and the cursor after it.
     pub fn entry(&self, cursor: Cursor) -> io::Result<(Entry, Cursor)> {
-        let bytes = self.shared.file.map(cursor.byte..self.end.byte)?;
+        let end = self.span(|start| start.byte <= cursor.byte).end;
+        let bytes = self.shared.map(cursor, end)?;
         let frame = Frame::parse(&bytes, cursor.at)
             .and_then(|frame| frame.verify(&bytes).map(|()| frame))
-            .map_err(|reason| self.shared.damage(cursor, reason))?;
+            .map_err(|reason| self.shared.damage(cursor, end, reason))?;
         Ok((frame.entry(bytes.slice(..frame.size_bytes()), cursor.at), cursor.after(&frame)))
     }
 
-    /// Adds the batches between two cursors to `extents`, without the markers among them.
-    pub fn extents(&self, from: Cursor, until: Cursor, extents: &mut Vec<Extent>) {
-        let mut open: Option<Cursor> = None;
-        let mut close = |start: Option<Cursor>, end_byte: u64| {
-            let start = start.filter(|start| start.byte < end_byte);
-            extents.extend(start.map(|start| Extent {
-                shared: self.shared.clone(),
-                start,
-                end_byte,
-            }));
+    /// The last span of the index whose start `holds`, which must be true of a prefix of them.
+    pub fn span(&self, holds: impl Fn(&Cursor) -> bool) -> Extent {
+        let mut starts = self.index.spans_from(holds).map(|span| span.start);
+        // A mapped index can change on the disk.
+        let start = starts.next().filter(|it| it.byte <= self.end.byte).unwrap_or(self.start);
+        let end = starts.next().filter(|it| (start.byte..=self.end.byte).contains(&it.byte));
+        Extent { shared: self.shared.clone(), start, end: end.unwrap_or(self.end) }
+    }
+
+    /// The batches between two cursors, without the markers among them.
+    pub fn extents(&self, from: Cursor, until: Cursor) -> io::Result<Vec<Extent>> {
+        let (mut extents, mut open) = (Vec::new(), None);
+        let mut close = |start: Option<Cursor>, end: Cursor| {
+            let start = start.filter(|start| start.byte < end.byte);
+            extents.extend(start.map(|start| Extent { shared: self.shared.clone(), start, end }));
         };
         let spans = self.index.spans_from(|start| start.byte <= from.byte);
         for span in spans.take_while(|span| span.start.byte < until.byte) {
             if !span.has_batches {
-                close(open.take(), span.start.byte);
+                close(open.take(), span.start);
             } else if open.is_none() {
                 open = Some(if span.start.byte < from.byte { from } else { span.start });
             }
         }
-        close(open, until.byte);
+        close(open, until);
+        let size_bytes: u64 = extents.iter().map(Extent::size_bytes).sum();
+        if size_bytes != until.batch_bytes.saturating_sub(from.batch_bytes) {
+            return Err(self.shared.damage(from, until, DISAGREES).into());
+        }
+        Ok(extents)
     }
 }

@@ -205,6 +205,10 @@ async fn propose(
         }
         copies = Some(needed).filter(|needed| *needed > width / 2 + 1);
     }
+    if partition.is_halted() {
+        let message = format!("The partition is damaged: see the log of node {}.", node.id());
+        return Err(Problem::new(ResponseError::KafkaStorageError, message));
+    }
     let full = node
         .mesh
         .full_peers()
@@ -236,7 +240,7 @@ async fn admit(node: &Node, records: Bytes, rules: Rules) -> Result<(Header, Byt
     }
     let turn = node.inflating.clone().acquire_owned().await;
     let admitted =
-        tokio::task::spawn_blocking(move || (batch::admit(records, &rules), turn).0).await;
+        esker_host::spawn_blocking(move || (batch::admit(records, &rules), turn).0).await;
     admitted.map_err(|_| ResponseError::NotLeaderOrFollower)?.map_err(refusal)
 }
 

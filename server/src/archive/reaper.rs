@@ -33,7 +33,7 @@ pub async fn run(node: Arc<Node>) {
     loop {
         sleep(INTERVAL).await;
         let catalog = node.catalog();
-        let is_leader = node.cluster.replica.leading().is_some();
+        let is_leader = node.cluster.replica().leading().is_some();
         mourned.retain(|id, _| is_leader && catalog.deleted.contains_key(id));
         for (&id, tombstone) in catalog.deleted.iter().filter(|_| is_leader) {
             let now = Instant::now();

@@ -70,8 +70,8 @@ impl Node {
             Call::Propose(command) => pack(&self.cluster.propose(command).await),
             Call::Version => pack(&self.catalog().version),
             Call::IsOusted(id) => {
-                let is_sure = self.cluster.replica.leading().is_some()
-                    && self.cluster.replica.confirm().await.is_ok();
+                let is_sure = self.cluster.replica().leading().is_some()
+                    && self.cluster.replica().confirm().await.is_ok();
                 pack(&(is_sure && members(&self.catalog(), [id.node]) != [id]))
             }
             Call::Read(id, from) => {

@@ -107,7 +107,7 @@ async fn found_or_join(
 }
 
 /// Those of the seeds that answer. The node itself may be one.
-async fn probe<'a>(config: &'a Config, mesh: &Mesh) -> Vec<(&'a str, Hello)> {
+pub(super) async fn probe<'a>(config: &'a Config, mesh: &Mesh) -> Vec<(&'a str, Hello)> {
     let answers =
         config.seeds.iter().map(async |seed| Some((&**seed, mesh.probe(seed).await.ok()?)));
     join_all(answers).await.into_iter().flatten().collect()
@@ -249,7 +249,7 @@ pub async fn await_settling(node: &Node, seeds: &BTreeSet<NodeId>) {
                 .iter()
                 .all(|id| catalog.nodes.contains_key(id) && node.mesh.live(*id).is_some())
             && catalog.shards.iter().all(|shard| shard.target.is_none())
-            && node.cluster.replica.voters() == Some(voters)
+            && node.cluster.replica().voters() == Some(voters)
             && (0..SHARDS).map(GroupId::Shard).all(|group| node.mesh.leader(group).is_some())
             && node.replicas.groups().into_iter().all(is_led)
     };
@@ -275,16 +275,16 @@ pub async fn watch_standing(node: Arc<Node>) {
     }
 }
 
-struct Waiting {
+pub(super) struct Waiting {
     complain_at: Instant,
 }
 
 impl Waiting {
-    fn new() -> Waiting {
+    pub fn new() -> Waiting {
         Waiting { complain_at: Instant::now() + SILENT_WAIT }
     }
 
-    async fn pause(&mut self, reason: &str) {
+    pub async fn pause(&mut self, reason: &str) {
         if Instant::now() >= self.complain_at {
             tracing::warn!("{reason}");
             self.complain_at = Instant::now() + 2 * SILENT_WAIT;

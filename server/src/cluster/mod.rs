@@ -2,7 +2,9 @@
 
 mod calls;
 mod forming;
+mod machine;
 mod moves;
+mod opening;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
@@ -12,28 +14,30 @@ use std::time::Duration;
 use bytes::Bytes;
 use esker_coordinator::Refusal;
 use esker_coordinator::catalog::{Applied, Catalog, Command, REPLICAS_DEFAULT};
-use esker_log::Journal;
-use esker_replication::{
-    Fault, Founding, Goal, GroupId, Machine, Mesh, Outcome, Policy, Replica, ReplicaId,
-};
+use esker_host::rig::scaled;
+use esker_replication::{Fault, Goal, GroupId, Mesh, Outcome, Policy, Replica, ReplicaId};
+use esker_segment::NodeId;
 use esker_segment::envelope::{pack, unpack};
-use esker_segment::{NodeId, Offset, Term};
 use kafka_protocol::ResponseError;
+use parking_lot::RwLock;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout_at};
 
 pub use calls::{Call, call};
 pub use forming::{await_settling, enter, register, watch_standing};
+use machine::{State, Verdict};
 pub use moves::report_moves;
+pub use opening::keep_open;
 
-use crate::identity::Membership;
-
-/// For the logs that hold only commands.
-pub const COMMAND_LOG: Policy = Policy { segment_bytes: 4 << 20, write_caching: false };
 /// How long a command waits for a leader, and for its commit.
 const COMMAND_TIME_MAX: Duration = Duration::from_secs(5);
 const RETRY: Duration = Duration::from_millis(10);
+
+/// For the logs that hold only commands.
+pub fn command_log() -> Policy {
+    Policy { segment_bytes: scaled(4 << 20, 2 << 10), write_caching: false }
+}
 
 /// Why a command had no effect, or may not have.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
@@ -56,73 +60,35 @@ impl Failure {
     }
 }
 
-/// What a command came to, and the catalog's version after it.
-type Verdict = (Result<Applied, Refusal>, u64);
-
 pub struct Cluster {
-    pub replica: Arc<Replica>,
+    open: RwLock<(Arc<Replica>, Arc<State>)>,
     mesh: Arc<Mesh>,
-    state: Arc<State>,
+    shown: watch::Sender<Arc<Catalog>>,
     /// True from when the catalog has caught up after a start. Until then it may be old, so nothing
     /// is removed on its word, and no group's members change.
     pub is_current: watch::Sender<bool>,
 }
 
-struct State(watch::Sender<Arc<Catalog>>);
-
-impl Machine for State {
-    fn apply_command(&self, command: &[u8]) -> io::Result<Bytes> {
-        let command = unpack(command).map_err(io::Error::other)?;
-        let mut answer = Vec::new();
-        self.0.send_if_modified(|catalog| {
-            let before = catalog.version;
-            let verdict: Verdict = (Arc::make_mut(catalog).apply(command), catalog.version);
-            answer = pack(&verdict);
-            catalog.version != before
-        });
-        Ok(answer.into())
-    }
-
-    fn encode(&self) -> Vec<u8> {
-        pack(&**self.0.borrow())
-    }
-
-    fn restore(&self, state: &[u8]) -> io::Result<()> {
-        self.0.send_replace(unpack(state).map_err(io::Error::other)?);
-        Ok(())
-    }
-}
-
 impl Cluster {
-    /// A founder's log begins with `first`, or else empty.
-    pub async fn open(
-        mesh: &Arc<Mesh>,
-        journal: &Arc<Journal>,
-        membership: Membership,
-        first: Option<Catalog>,
-    ) -> io::Result<Cluster> {
-        let state = Arc::new(State(watch::Sender::default()));
-        let founding = Founding {
-            voters: Vec::from_iter(membership.is_founder.then_some(mesh.me())),
-            origin: first.map(|catalog| (Term(1), Offset(0), pack(&catalog).into())),
-        };
-        let (group, goal) = (GroupId::Catalog, Goal::default());
-        let replica =
-            Replica::open(mesh, journal, group, state.clone(), COMMAND_LOG, goal, founding);
-        Ok(Cluster {
-            replica: replica.await?,
-            mesh: mesh.clone(),
-            state,
-            is_current: watch::Sender::new(false),
-        })
+    pub fn replica(&self) -> Arc<Replica> {
+        self.open.read().0.clone()
     }
 
     pub fn catalog(&self) -> Arc<Catalog> {
-        self.state.0.borrow().clone()
+        self.shown.borrow().clone()
     }
 
     pub fn watch(&self) -> watch::Receiver<Arc<Catalog>> {
-        self.state.0.subscribe()
+        self.shown.subscribe()
+    }
+
+    /// Returns once a restart would begin with the present catalog, or a later one.
+    pub async fn checkpoint(&self) -> io::Result<()> {
+        let (replica, state) = self.open.read().clone();
+        if state.is_behind() {
+            return Err(io::Error::other("the catalog's replica is catching up"));
+        }
+        replica.checkpoint().await
     }
 
     pub fn is_current(&self) -> bool {
@@ -164,10 +130,11 @@ impl Cluster {
     }
 
     async fn propose(&self, command: Bytes) -> Result<Verdict, Failure> {
-        let term = self.replica.leading().ok_or(Failure::NoLeader)?;
+        let replica = self.replica();
+        let term = replica.leading().ok_or(Failure::NoLeader)?;
         // A command that a replica can't read would stop it.
         unpack::<Command>(&command).map_err(|_| Failure::Unknown)?;
-        match self.replica.propose_command(term, command).await.await {
+        match replica.propose_command(term, command).await.await {
             Ok(Outcome::Answered(verdict)) => unpack(&verdict).map_err(|_| Failure::Unknown),
             Err(Fault::NotLeader) => Err(Failure::NoLeader),
             _ => Err(Failure::Unknown),

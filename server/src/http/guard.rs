@@ -20,7 +20,7 @@ pub struct Hosts(Vec<String>);
 
 impl Hosts {
     pub fn new(config: &Config) -> Hosts {
-        let listening = config.http_listen.rsplit_once(':').map(|(host, _)| host);
+        let listening = config.http_listen.as_ref().and_then(|it| Some(it.rsplit_once(':')?.0));
         let advertised = config.advertise.as_ref().map(|(host, _)| host.as_str());
         let own = ["localhost"].into_iter().chain(listening).chain(advertised);
         Hosts(own.map(str::to_owned).chain(config.http_hosts.iter().cloned()).collect())

@@ -5,11 +5,12 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
 use esker_coordinator::settings::TopicSettings;
+use esker_host::rig::planted;
 use esker_log::Summary;
 use esker_replication::Replica;
-use esker_segment::{Offset, Position};
+use esker_segment::{Damage, Offset, Position};
 
-use super::{Partition, tier};
+use super::{Bounds, Partition, tier};
 use crate::node::Node;
 use crate::space::Pressure;
 
@@ -21,7 +22,6 @@ const PRODUCER_CHECK_SECONDS: i64 = 600;
 struct Facts {
     settings: TopicSettings,
     log_start: Offset,
-    /// The records before this are expired, or in a bucket that is known to be the cluster's.
     safe_end: Offset,
     pressure: Pressure,
     now_ms: i64,
@@ -70,10 +70,7 @@ impl Partition {
         let (leading, uploader) = (replica.leading(), self.ledger.uploader());
         let mut log = replica.log();
         let bounds = self.ledger.bounds();
-        let is_verified = self.archive.as_ref().is_some_and(|archive| archive.is_verified());
-        let uploaded_end = if is_verified { bounds.root.end_offset() } else { Offset(0) };
-        // After a snapshot, the ledger may be ahead of the log.
-        let safe_end = uploaded_end.max(bounds.log_start).min(bounds.high_watermark);
+        let safe_end = self.safe_end(&bounds);
         let pressure = node.space.pressure();
         let facts = Facts { settings, log_start: bounds.log_start, safe_end, pressure, now_ms };
         let Plan { roll, evict_until } = plan(&log.summaries().collect::<Vec<_>>(), &facts);
@@ -111,10 +108,12 @@ impl Partition {
             if let Some((term, start)) = trim {
                 this.trim(term, start).await.ok();
             }
+            // Damage that is in the way gets mended.
             if let Err(error) = rolled.and(Partition::evict(&replica, safe_end, evict_until).await)
+                && Damage::within(&error).is_none()
             {
                 tracing::error!(log = %this.id, %error, "can't roll or remove a segment");
-                replica.close(false).await.ok();
+                replica.stop().await;
             }
             if let Some(uploader) = hurry {
                 tokio::time::timeout(super::LEADER_WAIT, uploader.flush(bounds.high_watermark))
@@ -123,6 +122,16 @@ impl Partition {
             }
             this.is_busy.store(false, SeqCst);
         }));
+    }
+
+    /// The records before this are expired, or in a bucket that is known to be the cluster's.
+    pub(super) fn safe_end(&self, bounds: &Bounds) -> Offset {
+        let is_verified = self.archive.as_ref().is_some_and(|archive| archive.is_verified());
+        let uploaded_end = if is_verified { bounds.root.end_offset() } else { Offset(0) };
+        let uploaded_end =
+            if planted("evict-before-commit") { Offset(i64::MAX) } else { uploaded_end };
+        // After a snapshot, the ledger may be ahead of the log.
+        uploaded_end.max(bounds.log_start).min(bounds.high_watermark)
     }
 
     async fn evict(replica: &Replica, safe_end: Offset, until: Option<Position>) -> io::Result<()> {

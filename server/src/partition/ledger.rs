@@ -6,6 +6,7 @@ use std::sync::{Arc, Weak};
 
 use bytes::Bytes;
 use esker_host::Clock;
+use esker_host::rig::planted;
 use esker_log::{Epochs, Producer, Producers, Sequence};
 use esker_manifest::{Edit, Root};
 use esker_replication::Machine;
@@ -151,7 +152,7 @@ impl Ledger {
 
 impl Machine for Ledger {
     fn admit(&self, header: &Header) -> Sequence {
-        if !header.has_producer() {
+        if !header.has_producer() || planted("retry-stored-twice") {
             return Sequence::Next;
         }
         let (inner, id) = (&mut *self.inner.lock(), header.producer_id);

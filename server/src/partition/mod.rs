@@ -6,6 +6,7 @@
 //!
 //! So every offset from the log start to the high watermark is on the disk, in the bucket, or both.
 
+mod damage;
 mod housekeeping;
 mod ledger;
 mod mirror;
@@ -53,6 +54,7 @@ pub struct Partition {
     /// The failed reads that were logged lately.
     complaints: Mutex<Vec<(Instant, String)>>,
     needs_repair: AtomicBool,
+    is_halted: AtomicBool,
     closed: CancellationToken,
 }
 
@@ -108,6 +110,7 @@ impl Partition {
             is_busy: AtomicBool::new(false),
             complaints: Mutex::default(),
             needs_repair: AtomicBool::new(false),
+            is_halted: AtomicBool::new(false),
             closed: node.stopping.child_token(),
         });
         let (closed, this) = (partition.closed.clone(), partition.clone());

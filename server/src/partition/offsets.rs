@@ -1,5 +1,6 @@
 //! Offset queries. Each answers the same from either tier.
 
+use esker_host::rig::planted;
 use esker_log::Found;
 use esker_segment::Offset;
 use kafka_protocol::ResponseError;
@@ -49,7 +50,7 @@ impl Partition {
             });
             (bounds.log_start, start, found.map_err(|damage| self.complain(damage))?)
         };
-        if local_start <= floor {
+        if local_start <= floor || planted("seek-only-on-disk") {
             return Ok(local);
         }
         let id = self.id;

@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use esker_host::network::Chunk;
+use esker_host::rig::planted;
 use esker_manifest::Root;
 use esker_protocol::fetch::Payload;
 use esker_segment::Offset;
@@ -57,7 +58,9 @@ impl Partition {
         }
         let log = log.filter(|log| offset >= log.start().offset);
         let extents = log.map(|log| {
-            log.read(offset..bounds.high_watermark, size_bytes_max as u64, at_least_one)
+            let end =
+                if planted("read-uncommitted") { log.end().offset } else { bounds.high_watermark };
+            log.read(offset..end, size_bytes_max as u64, at_least_one)
         });
         let verified = extents.map(|extents| {
             let parts =

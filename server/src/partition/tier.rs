@@ -159,7 +159,7 @@ impl esker_tiering::Partition for Tier {
     ) -> Result<Vec<Bytes>, PartitionError> {
         let partition = self.partition.clone();
         let unreadable =
-            match tokio::task::spawn_blocking(move || partition.map(from, size_bytes_max)).await? {
+            match esker_host::spawn_blocking(move || partition.map(from, size_bytes_max)).await? {
                 Ok(runs) => return Ok(runs),
                 Err(error) => error,
             };

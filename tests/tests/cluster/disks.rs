@@ -1,10 +1,10 @@
-//! One replica's disk is full, or has lost a log.
+//! One replica's disk is full or damaged, or has lost a log.
 
 use std::fs;
 
 use esker_client::NewTopic;
 use esker_segment::batch::{Builder, Compression};
-use esker_tests::{eventually, files_under};
+use esker_tests::{eventually, flip_bit, largest_file};
 use fastrand::Rng;
 use kafka_protocol::ResponseError::KafkaStorageError;
 
@@ -57,16 +57,15 @@ async fn a_replica_whose_directory_has_gone_does_not_vote() {
     log.client = cluster.client(leader).await;
     log.fill(&mut Rng::with_seed(1), LONG_AGO_MS, 256).await;
     cluster.kill(&[leader, forgetful]);
-    let logs = cluster.node(forgetful).data_directory().join("logs");
-    let (largest, _) = files_under(&logs).into_iter().max_by_key(|(_, size)| *size).unwrap();
-    let directory = logs.join(largest).parent().unwrap().to_owned();
+    let segment = largest_file(&cluster.node(forgetful).data_directory(), "segment");
+    let directory = segment.parent().unwrap().to_owned();
     fs::remove_dir_all(&directory).unwrap();
 
     // The two are a majority for everything else.
     cluster.spawn(&[forgetful, behind]);
     cluster.await_ready(&[behind]).await;
     let (node, complaint) =
-        (&cluster.nodes[&forgetful], format!("{} has gone", directory.display()));
+        (&cluster.nodes[&forgetful], format!("{} is damaged", directory.display()));
     eventually("the log names the directory", async || node.log().contains(&complaint)).await;
     let client = cluster.client(behind).await;
     client.create_topic("later", &NewTopic::default()).await.unwrap();
@@ -75,5 +74,33 @@ async fn a_replica_whose_directory_has_gone_does_not_vote() {
 
     cluster.spawn(&[leader]);
     log.assert_holds_from(0).await;
+    cluster.settled_leaders(&log.topic).await;
+    cluster.finish();
+}
+
+#[tokio::test]
+async fn a_damaged_replica_is_repaired_from_its_peers() {
+    let mut cluster = Cluster::start().await;
+    let mut log = Log::create(&cluster.client(1).await, "events", &[FOREVER]).await;
+    let victim = cluster.settled_leaders(&log.topic).await[0];
+    log.fill(&mut Rng::with_seed(1), LONG_AGO_MS, 256).await;
+    let data = cluster.node(victim).data_directory();
+    let segment = || largest_file(&data, "segment");
+    let await_repairs = async |cluster: &Cluster, count| {
+        let repairs = || cluster.nodes[&victim].log().matches("the damage is repaired").count();
+        eventually(&format!("repair {count} is done"), async || repairs() >= count).await;
+        // It leads again, so this reads its own files.
+        cluster.settled_leaders(&log.topic).await;
+        log.assert_holds_from(0).await;
+    };
+
+    flip_bit(&segment());
+    await_repairs(&cluster, 1).await;
+
+    cluster.kill(&[victim]);
+    fs::File::options().write(true).open(segment()).unwrap().set_len(100_000).unwrap();
+    fs::remove_file(largest_file(segment().parent().unwrap(), "state")).unwrap();
+    cluster.restart(&[victim]).await;
+    await_repairs(&cluster, 2).await;
     cluster.finish();
 }

@@ -1,6 +1,7 @@
 //! Stores the object that an edit will name. Nothing here commits.
 
 use bytes::Bytes;
+use esker_host::rig::planted;
 use esker_manifest::{Entry, ObjectName, group};
 use esker_segment::Offset;
 use futures::{StreamExt, TryStreamExt, stream};
@@ -123,7 +124,9 @@ impl Context {
 
     pub(super) async fn put(&self, entry: &Entry, payload: PutPayload) -> Result<()> {
         let (store, key) = (&self.bucket().store, self.objects.key(entry));
-        if entry.is_group() {
+        if planted("commit-without-upload") {
+            store.put(&key, payload).await.or(Ok(()))
+        } else if entry.is_group() {
             store.put(&key, payload).await
         } else {
             store.put_fragment(&key, payload).await

@@ -14,6 +14,7 @@ mod work;
 
 use std::sync::Arc;
 
+use esker_host::rig::scaled;
 use esker_host::{Clock, Random};
 use esker_segment::{PartitionId, Term};
 use tokio::sync::Semaphore;
@@ -79,7 +80,7 @@ impl Uploaders {
             sweeps: Semaphore::new(SWEEPS_IN_FLIGHT_MAX),
             outage: outage::Outage::default(),
         };
-        Uploaders { node: Arc::new(node), fan_out: esker_manifest::FAN_OUT }
+        Uploaders { node: Arc::new(node), fan_out: scaled(esker_manifest::FAN_OUT, 3) }
     }
 
     /// Makes smaller groups, so that a test gets a deep tree from little data.

@@ -10,6 +10,7 @@
 
 use std::time::Duration;
 
+use esker_host::rig::{planted, scaled};
 use esker_manifest::{ObjectName, Root};
 use futures::TryStreamExt;
 use object_store::path::Path;
@@ -57,7 +58,8 @@ impl Kind {
 
 pub async fn run(context: &Context, mut requests: mpsc::Receiver<SweepRequest>) {
     let after = |delay| Instant::now() + jitter(delay, &context.node.random);
-    let (mut due, mut periodic_due) = (after(FIRST_DELAY), after(INTERVAL));
+    let (first_delay, interval) = scaled((FIRST_DELAY, INTERVAL), (LITTER_DELAY, LITTER_DELAY));
+    let (mut due, mut periodic_due) = (after(first_delay), after(interval));
     loop {
         tokio::select! {
             biased;
@@ -73,11 +75,11 @@ pub async fn run(context: &Context, mut requests: mpsc::Receiver<SweepRequest>) 
                 if used && let Err(error) = Box::pin(context.sweep(kind)).await {
                     let partition = context.objects.keys.partition;
                     tracing::debug!(%partition, "no sweep: {error}");
-                    due = after(FIRST_DELAY);
+                    due = after(first_delay);
                     continue;
                 }
                 if kind == Kind::Periodic {
-                    periodic_due = after(INTERVAL);
+                    periodic_due = after(interval);
                 }
                 due = periodic_due;
             }
@@ -130,7 +132,7 @@ impl Context {
                     garbage.push(object);
                 }
             }
-            if !kind.is_dry() && !garbage.is_empty() {
+            if !kind.is_dry() && !garbage.is_empty() && !planted("orphans-stay") {
                 bucket.delete(garbage.iter().map(|it| it.location.clone()).collect()).await?;
             }
             if matches!(kind, Kind::Requested { .. }) {
@@ -151,6 +153,7 @@ impl Context {
     fn is_settled(&self, name: &ObjectName, settled: &Settled) -> bool {
         let (theirs, ours) =
             ((name.generation, name.term), (self.bucket().owner.generation, self.term));
+        let ours = if planted("sweep-unsettled") { (u32::MAX, ours.1) } else { ours };
         // A restart can resume a term, so one term can have had an uploader before this one.
         let serial = name.id.wrapping_sub(self.first_id);
         theirs < ours || (theirs == ours && !(settled.objects..OBJECTS_MAX).contains(&serial))

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use esker_host::rig::planted;
 use esker_manifest::{Change, ObjectName, Root};
 use esker_segment::Offset;
 use futures::future::join_all;
@@ -235,6 +236,9 @@ impl Worker<'_> {
         let key = |version| bucket.revision(version).key(&objects.keys.roots());
         if Some(root.version()) != self.published_version {
             let _step = node.steps.acquire().await;
+            if planted("delete-before-publish") {
+                bucket.delete(self.garbage.clone()).await?;
+            }
             bucket.publish_root(&key(root.version()), &self.published(&root)).await?;
             let stored = |version: &u64| *version > 0 || bucket.owner.generation > 1;
             if self.garbage.len() < 2 * GARBAGE_KEYS_MAX {

@@ -104,7 +104,7 @@ pub async fn remove(node: &Node, id: i32) -> Result<Outcome, Setback> {
     let is_needed = node.mesh.leader(GroupId::Catalog).is_none_or(|it| it.node.0 == id)
         || node
             .cluster
-            .replica
+            .replica()
             .voters()
             .is_none_or(|voters| voters.iter().any(|it| it.node.0 == id));
     if is_needed {

@@ -203,8 +203,8 @@ pub async fn sweep(node: &Node, topic: Option<String>, dry_run: bool) -> Result<
     });
     let (partitions, objects): (Vec<_>, Vec<_>) = swept.await?.into_iter().unzip();
     let mut objects = objects.concat();
-    if topic.is_none() && node.cluster.replica.leading().is_some() {
-        node.cluster.replica.confirm().await.map_err(error_of).map_err(Setback::passing)?;
+    if topic.is_none() && node.cluster.replica().leading().is_some() {
+        node.cluster.replica().confirm().await.map_err(error_of).map_err(Setback::passing)?;
         for &deleted in node.catalog().deleted.keys() {
             objects.extend(archive.bucket().list_topic(deleted).await?);
             if !dry_run {

@@ -1,0 +1,125 @@
+//! Finding damage in an open log, and making good what needs no other copy.
+//!
+//! An open log has its state and its segments' headers in memory, and keeps even a removed segment
+//! open. So all but the entries' own bytes can be written again from here.
+
+use std::io::{self, IoSlice};
+use std::path::Path;
+use std::sync::Arc;
+
+use esker_segment::{Damage, Extent, Offset, Segment};
+
+use crate::journal::{Tracked, open_if_kept, read_if_kept};
+use crate::log::{Log, Stored};
+
+const COPY_BYTES: u64 = 1 << 20;
+
+impl Log {
+    /// The indexes at which reads have failed, until [`Extent::check`] passes them.
+    pub fn suspects(&self) -> Vec<u64> {
+        self.segments.iter().flat_map(|stored| stored.segment.suspects()).collect()
+    }
+
+    /// The entries that share a row of the index with entry `index`: all batches, or all markers.
+    pub fn span(&self, index: u64) -> Option<Extent> {
+        let segment = &self.segments[self.holder(index)].segment;
+        let is_held = (self.start().index..self.end().index).contains(&index);
+        is_held.then(|| segment.span(|start| start.at.index <= index))
+    }
+
+    /// What the log has made good by itself since the last call.
+    pub fn take_mended(&mut self) -> Vec<Damage> {
+        std::mem::take(&mut self.mended)
+    }
+
+    /// Checks the state file and the witness.
+    pub fn tend_state(&mut self) -> io::Result<()> {
+        self.check_open()?;
+        let witness = self.witness.clone();
+        let mut witness = witness.lock();
+        if witness.tend()? {
+            self.note_mended(&witness.path, "it is missing or unreadable");
+        }
+        drop(witness);
+        self.state.prune(&self.journal)?;
+        if let Some(damage) = self.state.check(&self.journal)? {
+            self.state.rewrite(&self.journal, &self.directory)?;
+            // A failure is final for the file, and stops whoever next relies on it.
+            self.sync_state(drop);
+            self.mended.push(damage);
+        }
+        Ok(())
+    }
+
+    /// Checks the name, the header and the index file of the segment that holds entry `index`.
+    /// After an error that is [`Damage`], open the log again.
+    pub fn tend_segment(&mut self, index: u64) -> io::Result<()> {
+        self.check_open()?;
+        let (number, disk) = (self.holder(index), self.journal.disk.clone());
+        let path = self.segments[number].tracked.path.clone();
+        if self.segments[number].segment.mend_header()? {
+            self.note_mended(&path, "its header is unreadable");
+        }
+        if open_if_kept(&*disk, &path)?.is_none() {
+            disk.create_directory(&self.directory)?;
+            if number + 1 == self.segments.len() {
+                self.roll()?;
+                self.sync(drop);
+            }
+            // An empty segment is overridden by the one after it.
+            if self.segments[number].tracked.path == path {
+                let copy = self.copy(&self.segments[number].tracked)?;
+                self.reindex(number, copy)?;
+            }
+            self.note_mended(&path, "it has gone");
+        } else if number + 1 < self.segments.len() {
+            let stored = &self.segments[number];
+            let (path, tracked) = (stored.index_path(), stored.tracked.clone());
+            if !read_if_kept(&*disk, &path)?.is_some_and(|it| stored.segment.is_indexed_by(it)) {
+                self.reindex(number, tracked)?;
+                self.note_mended(&path, "it is missing or unreadable");
+            }
+        }
+        Ok(())
+    }
+
+    fn holder(&self, index: u64) -> usize {
+        self.segments.partition_point(|it| it.segment.start().index <= index).saturating_sub(1)
+    }
+
+    fn note_mended(&mut self, path: &Path, reason: &'static str) {
+        let offsets = Offset(0)..Offset(0);
+        self.mended.push(Damage { path: path.to_owned(), byte: 0, offsets, reason });
+    }
+
+    /// Gives a removed file its name back.
+    fn copy(&self, removed: &Tracked) -> io::Result<Arc<Tracked>> {
+        let disk = &*self.journal.disk;
+        let copy = Tracked::new(disk.create(&removed.path)?, removed.path.clone());
+        let size_bytes = removed.file.size_bytes();
+        let written = (0..size_bytes).step_by(COPY_BYTES as usize).try_for_each(|position| {
+            let mut bytes = vec![0; COPY_BYTES.min(size_bytes - position) as usize];
+            removed.file.read_at(&mut bytes, position)?;
+            copy.file.write_at(&mut [IoSlice::new(&bytes)], position)
+        });
+        let synced = written.and_then(|()| copy.sync_in_place(disk));
+        synced.inspect_err(|_| _ = disk.remove(&copy.path))?;
+        copy.assume_durable();
+        Ok(copy)
+    }
+
+    /// Builds a sealed segment's index anew from `tracked`, without a look at the old one.
+    fn reindex(&mut self, number: usize, tracked: Arc<Tracked>) -> io::Result<()> {
+        let old = &self.segments[number].segment;
+        let mut segment = Segment::open(tracked.file.clone(), &tracked.path)?;
+        segment.iter_mut().try_for_each(|it| it.recover(old.end().at.index, u64::MAX))?;
+        let Some(segment) = segment.filter(|segment| segment.end() == old.end()) else {
+            let (path, offsets) = (tracked.path.clone(), old.start().offset..old.end().at.offset);
+            return Err(Damage { path, byte: 0, offsets, reason: "it can't be indexed" }.into());
+        };
+        let mut stored = Stored { segment, tracked };
+        stored.seal(&self.journal)?;
+        self.segments[number] = stored;
+        Ok(())
+    }
+}

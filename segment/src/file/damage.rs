@@ -1,0 +1,89 @@
+//! Bytes that are not what was written, and a segment's memory of where it met them.
+
+use std::collections::BTreeSet;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::{fmt, io};
+
+use bytes::Bytes;
+use esker_host::disk::File;
+use parking_lot::Mutex;
+
+use super::frame::Cursor;
+use crate::Offset;
+
+/// Any more are found again, once these are mended.
+const SUSPECTS_MAX: usize = 16;
+
+/// A file of a log is not as it was written. It travels inside an [`io::Error`].
+#[derive(Clone, Debug)]
+pub struct Damage {
+    pub path: PathBuf,
+    pub byte: u64,
+    /// The records that can't be read. It is empty where the bytes hold none.
+    pub offsets: Range<Offset>,
+    pub reason: &'static str,
+}
+
+impl Damage {
+    pub fn within(error: &io::Error) -> Option<&Damage> {
+        error.get_ref()?.downcast_ref()
+    }
+}
+
+impl fmt::Display for Damage {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{} is damaged at byte {}", self.path.display(), self.byte)?;
+        if !self.offsets.is_empty() {
+            write!(formatter, ", offsets {} to {}", self.offsets.start, self.offsets.end + -1)?;
+        }
+        write!(formatter, ": {}", self.reason)
+    }
+}
+
+impl std::error::Error for Damage {}
+
+impl From<Damage> for io::Error {
+    fn from(damage: Damage) -> io::Error {
+        io::Error::new(io::ErrorKind::InvalidData, damage)
+    }
+}
+
+/// What a segment shares with its readers, who may outlive it.
+pub(super) struct Shared {
+    pub file: Arc<dyn File>,
+    pub path: PathBuf,
+    /// The Raft indexes at which a read has failed, whoever made it.
+    pub suspects: Mutex<BTreeSet<u64>>,
+}
+
+impl Shared {
+    pub fn new(file: Arc<dyn File>, path: &Path) -> Shared {
+        Shared { file, path: path.to_owned(), suspects: Mutex::default() }
+    }
+
+    pub fn map(&self, start: Cursor, end: Cursor) -> io::Result<Bytes> {
+        self.file.map(start.byte..end.byte).map_err(|error| {
+            if error.kind() != io::ErrorKind::UnexpectedEof {
+                return error;
+            }
+            self.suspect(end.at.index.saturating_sub(1));
+            self.damage(start, end, "the file is cut short").into()
+        })
+    }
+
+    /// Notes that the entries between two cursors can't be read.
+    pub fn damage(&self, start: Cursor, end: Cursor, reason: &'static str) -> Damage {
+        self.suspect(start.at.index);
+        let offsets = start.at.offset..end.at.offset;
+        Damage { path: self.path.clone(), byte: start.byte, offsets, reason }
+    }
+
+    fn suspect(&self, index: u64) {
+        let mut suspects = self.suspects.lock();
+        if suspects.len() < SUSPECTS_MAX {
+            suspects.insert(index);
+        }
+    }
+}

@@ -1,0 +1,126 @@
+//! Repairs a replica while it runs. Entries that a read has failed on are written again, from a peer
+//! or else from the bucket. Those that neither has, and nobody needs, leave with their segment.
+
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use esker_replication::{GroupId, Replica};
+use esker_segment::{Damage, Extent};
+use tokio::time::sleep;
+
+use crate::node::Node;
+use crate::partition::Partition;
+
+const INTERVAL: Duration = Duration::from_secs(1);
+
+pub async fn run(node: Arc<Node>) {
+    loop {
+        sleep(INTERVAL).await;
+        for (group, replica) in node.open_replicas() {
+            let (mended, suspects) = {
+                let mut log = replica.log();
+                (log.take_mended(), log.suspects())
+            };
+            mended.iter().for_each(|damage| node.repairs.note_damage(group, damage));
+            if suspects.is_empty() && node.repairs.damaged_replicas() == 0 {
+                continue;
+            }
+            if let Err(error) = mend_all(&node, group, &replica, suspects).await {
+                give_up(&node, group, &replica, error).await;
+            }
+        }
+    }
+}
+
+/// Damage that can't be mended in place stops the replica, to be revived. Any other failure may be
+/// a shortage, and is tried again.
+pub async fn give_up(node: &Node, group: GroupId, replica: &Replica, error: io::Error) {
+    match Damage::within(&error) {
+        Some(damage) => {
+            node.repairs.note_damage(group, damage);
+            replica.stop().await;
+        }
+        None => tracing::debug!(log = %group, %error, "can't check or mend a log"),
+    }
+}
+
+async fn mend_all(
+    node: &Node,
+    group: GroupId,
+    replica: &Replica,
+    suspects: Vec<u64>,
+) -> io::Result<()> {
+    let partition = match group {
+        GroupId::Partition(id) => node.replicas.partition(id),
+        _ => None,
+    };
+    let (partition, mut loss) = (partition.as_deref(), None);
+    let is_whole = suspects.is_empty();
+    for index in suspects {
+        let Some((span, damage)) = mend_from(node, group, replica, partition, index).await? else {
+            continue;
+        };
+        if replica.is_held_up_by(span.start().index) {
+            return Err(damage.into());
+        }
+        // With its index in a file, the segment opens in spite of the damage, and can be evicted.
+        if replica.log().summaries().last().is_some_and(|last| last.start.index < span.end().index)
+        {
+            let rolled = replica.log().roll();
+            if rolled.is_err() {
+                replica.stop().await;
+            }
+        }
+        match partition {
+            Some(partition) if partition.needs(&damage.offsets) => _ = loss.get_or_insert(damage),
+            Some(partition) => partition.shed(span.start().index).await?,
+            None => {}
+        }
+    }
+    partition.inspect(|partition| partition.set_halted(loss.is_some()));
+    if let Some(damage) = loss {
+        let message = format!(
+            "{damage}, and there is no good copy in reach: bring one back, or give those records \
+             up with `esker topic truncate`"
+        );
+        node.repairs.note_loss(group, message);
+    } else if is_whole && !replica.has_stopped() && !replica.is_recovering() {
+        node.repairs.note_repair(group);
+    }
+    Ok(())
+}
+
+/// Mends from entry `index` up to the first span that is sound. Returns what has no copy, if any.
+async fn mend_from(
+    node: &Node,
+    group: GroupId,
+    replica: &Replica,
+    partition: Option<&Partition>,
+    mut index: u64,
+) -> io::Result<Option<(Extent, Damage)>> {
+    replica.log().tend_segment(index)?;
+    let mut mended_from = None;
+    loop {
+        let Some(mut span) = replica.log().span(index) else { return Ok(None) };
+        let damage = match (span.check(), mended_from.take()) {
+            (Ok(()), None) => return Ok(None),
+            (Ok(()), Some(_)) => {
+                index = span.end().index;
+                continue;
+            }
+            // The disk does not keep what it is given.
+            (Err(damage), tried) if tried == Some(span.start()) => return Ok(Some((span, damage))),
+            (Err(damage), _) => damage,
+        };
+        node.repairs.note_damage(group, &damage);
+        let is_mended = match (replica.mend(&span).await?, partition) {
+            (false, Some(partition)) => partition.mend_from_bucket(&span).await?,
+            (is_mended, _) => is_mended,
+        };
+        if !is_mended {
+            return Ok(Some((span, damage)));
+        }
+        mended_from = Some(span.start());
+    }
+}

@@ -1,0 +1,48 @@
+//! Bugs to plant, one at a time, to show that the checker catches them. Each name is found once in
+//! the server's code, at a call of `esker_host::rig::planted`.
+
+use crate::faults::Fault::{self, *};
+use crate::plan::{Plan, Restore};
+
+pub struct Bug {
+    pub name: &'static str,
+    /// A hunt deals only these, and bends the plan, so that it takes few seeds.
+    pub faults: &'static [Fault],
+    pub bend: fn(&mut Plan),
+}
+
+pub static BUGS: [Bug; 14] = [
+    Bug { name: "ack-before-sync", faults: &[Blackout], bend: |_| {} },
+    Bug { name: "vote-not-saved", faults: &[Kill], bend: |_| {} },
+    Bug { name: "journal-not-replayed", faults: &[Blackout], bend: |_| {} },
+    Bug { name: "name-not-synced", faults: &[Blackout], bend: |_| {} },
+    Bug { name: "retry-stored-twice", faults: &[Reset], bend: busy },
+    Bug { name: "read-uncommitted", faults: &[PacketLoss], bend: busy },
+    Bug { name: "answer-before-commit", faults: &[Blackout, Isolation], bend: busy },
+    Bug { name: "evict-before-commit", faults: &[StoreOutage], bend: tiered },
+    Bug { name: "commit-without-upload", faults: &[StoreErrors], bend: tiered },
+    Bug { name: "delete-before-publish", faults: &[Truncate], bend: tiered },
+    Bug { name: "sweep-unsettled", faults: &[Sweep, StoreErrors], bend: tiered },
+    Bug { name: "orphans-stay", faults: &[Kill, StoreErrors], bend: tiered },
+    Bug { name: "seek-only-on-disk", faults: &[Flush], bend: tiered },
+    Bug { name: "heir-reuses-epochs", faults: &[Restart], bend: restored },
+];
+
+fn busy(plan: &mut Plan) {
+    (plan.nodes, plan.pace_ms, plan.fault_interval_ms) = (3, 50, 400);
+    (plan.latency_ms_max, plan.sync_ms_max) = (40, 100);
+    plan.topics.truncate(1);
+    plan.topics[0].replicas = 3;
+}
+
+fn tiered(plan: &mut Plan) {
+    (plan.has_store, plan.shrinks_limits, plan.store_ms_max) = (true, true, 200);
+    (plan.restore, plan.fault_interval_ms, plan.patience_ms) = (Restore::Never, 400, 30_000);
+    for topic in &mut plan.topics {
+        (topic.is_tiered, topic.fragment_ms, topic.local_retention_ms) = (true, 100, 1);
+    }
+}
+
+fn restored(plan: &mut Plan) {
+    (plan.has_store, plan.restore, plan.fault_interval_ms) = (true, Restore::UnderFire, 400);
+}

@@ -1,0 +1,42 @@
+//! What the clients were told, held against what Esker promises. A broken promise is a panic.
+//!
+//! The checker sees only what a user could: answers on the Kafka port, and objects in the bucket.
+
+mod bucket;
+mod log;
+mod position;
+#[cfg(test)]
+mod tests;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+pub use bucket::Audit;
+pub use log::{Known, Log, Question};
+pub use position::Position;
+
+#[derive(Clone, Default)]
+pub struct History {
+    /// Of the partitions that last the whole run.
+    pub logs: Vec<Log>,
+    /// One for each consumer group.
+    pub positions: Vec<Position>,
+    /// Whether a topic exists, while its last change is one that was acknowledged.
+    pub topics: BTreeMap<String, bool>,
+    producer_ids: BTreeSet<i64>,
+}
+
+impl History {
+    pub fn granted(&mut self, producer_id: i64) {
+        assert!(self.producer_ids.insert(producer_id), "producer id {producer_id} was given twice");
+    }
+
+    /// `listed` is from a catalog that is up to date.
+    pub fn listed(&self, listed: &BTreeSet<String>) {
+        for (name, exists) in &self.topics {
+            assert!(
+                listed.contains(name) == *exists,
+                "an acknowledged change to topic {name} was undone"
+            );
+        }
+    }
+}

@@ -1,0 +1,102 @@
+//! Consumers, of leaders and of followers, at the log's end and far behind it.
+
+use esker_client::text;
+use kafka_protocol::ResponseError;
+use kafka_protocol::messages::FetchRequest;
+use kafka_protocol::messages::fetch_request::{FetchPartition, FetchTopic};
+
+use super::{Client, insist};
+use crate::dice;
+use crate::rare::Rare;
+use crate::timeline::Host;
+use crate::trace::{note, reach};
+
+impl Client {
+    pub async fn consume(mut self) {
+        let mut position = 0;
+        while self.rest(1).await {
+            if dice::chance(5) {
+                position = dice::roll(0..=self.log().known.end as u64) as i64;
+            }
+            let dialled =
+                if dice::chance(5) { self.dial_any().await } else { self.dial_leader().await };
+            match async { dialled.and(self.fetch(position, dice::spread(20_000)).await) }.await {
+                Some(next) => position = next,
+                None => self.back_off().await,
+            }
+        }
+    }
+
+    /// Reads the whole log, from its leader.
+    pub async fn scan(&mut self) {
+        let (end, mut position) = (insist!(self.latest()), insist!(self.earliest()));
+        while position < end {
+            position = insist!(self.fetch_from_leader(position));
+        }
+    }
+
+    /// Reads the whole log from each of its replicas, which must all come to hold the same.
+    pub async fn scan_replicas(&mut self) {
+        self.scan().await;
+        let end = self.log().known.end;
+        for replica in insist!(self.followers()) {
+            let mut position = self.log().known.start;
+            while position < end {
+                position = insist!(self.fetch_from(replica, position));
+            }
+        }
+    }
+
+    async fn followers(&mut self) -> Option<Vec<Host>> {
+        let (topic, index) = self.partition();
+        self.dial_leader().await?;
+        let metadata = self.metadata(Some(&topic)).await?;
+        let partition =
+            metadata.topics[0].partitions.iter().find(|it| it.partition_index == index)?;
+        let followers = partition.replica_nodes.iter().filter(|id| **id != partition.leader_id);
+        Some(followers.map(|id| id.0 as Host).collect())
+    }
+
+    async fn fetch_from_leader(&mut self, position: i64) -> Option<i64> {
+        self.dial_leader().await?;
+        self.fetch(position, 1 << 20).await
+    }
+
+    async fn fetch_from(&mut self, replica: Host, position: i64) -> Option<i64> {
+        self.dial(replica).await?;
+        self.fetch(position, 1 << 20).await
+    }
+
+    /// `position` is never past the known end. Returns the next one.
+    async fn fetch(&mut self, position: i64, size_bytes_max: u64) -> Option<i64> {
+        let (topic, partition) = self.partition();
+        let asked = FetchPartition::default()
+            .with_partition(partition)
+            .with_fetch_offset(position)
+            .with_partition_max_bytes(size_bytes_max as i32);
+        let asked = FetchTopic::default().with_topic(text(&topic)).with_partitions(vec![asked]);
+        let request = FetchRequest::default()
+            .with_max_wait_ms(500)
+            .with_min_bytes(1)
+            .with_topics(vec![asked]);
+        let response = self.call(request).await?;
+        let (answer, mut log) = (&response.responses[0].partitions[0], self.log());
+        if answer.error_code == ResponseError::OffsetOutOfRange.code() {
+            note!("node {} no longer has offset {position} of {topic}-{partition}", self.peer());
+            reach(Rare::OutOfRange);
+            log.expired(position + 1);
+            return Some(log.known.start);
+        }
+        self.check(&format!("a fetch of {topic}-{partition} at {position}"), answer.error_code)?;
+        let (start, end) = (answer.log_start_offset, answer.high_watermark);
+        let records = answer.records.as_deref().unwrap_or_default();
+        note!(
+            "node {} has {start}..{end} of {topic}-{partition}, and {} bytes at {position}",
+            self.peer(),
+            records.len()
+        );
+        let next = log.fetched(position, end, records);
+        log.expired(start);
+        Some(next)
+    }
+}

@@ -1,0 +1,166 @@
+//! What an operator does: topics, truncations, moves, and Esker's own operations.
+
+use std::collections::BTreeMap;
+
+use esker_client::text;
+use esker_protocol::operator::{ClusterStatus, Operation, Outcome};
+use esker_segment::batch::Builder;
+use kafka_protocol::ResponseError;
+use kafka_protocol::messages::alter_partition_reassignments_request::{
+    ReassignablePartition, ReassignableTopic,
+};
+use kafka_protocol::messages::create_topics_request::{CreatableTopic, CreatableTopicConfig};
+use kafka_protocol::messages::delete_records_request::{
+    DeleteRecordsPartition, DeleteRecordsTopic,
+};
+use kafka_protocol::messages::{
+    AlterPartitionReassignmentsRequest, CreateTopicsRequest, DeleteRecordsRequest,
+    DeleteTopicsRequest, ElectLeadersRequest,
+};
+
+use super::{Client, producer};
+use crate::checker::Known;
+use crate::dice;
+use crate::plan::Topic;
+use crate::timeline::{Host, sleep};
+use crate::trace::note;
+use crate::world::WallClock;
+
+const OPERATION_MS_MAX: u64 = 10_000;
+
+impl Client {
+    pub async fn create_topic(&mut self, topic: &Topic) -> Option<()> {
+        self.dial_any().await?;
+        let settings = topic.settings().into_iter().map(|(name, value)| {
+            CreatableTopicConfig::default().with_name(text(name)).with_value(Some(text(&value)))
+        });
+        let new = CreatableTopic::default()
+            .with_name(text(&topic.name))
+            .with_num_partitions(topic.partitions)
+            .with_replication_factor(topic.replicas)
+            .with_configs(settings.collect());
+        let code = self.call(CreateTopicsRequest::default().with_topics(vec![new])).await?.topics
+            [0]
+        .error_code;
+        if code != ResponseError::TopicAlreadyExists.code() {
+            self.check("CreateTopics", code)?;
+        }
+        note!("topic {} exists", topic.name);
+        self.cluster.history.lock().topics.insert(topic.name.clone(), true);
+        Some(())
+    }
+
+    /// Makes a topic, writes to it for a while, and perhaps deletes it.
+    pub async fn use_scratch_topic(mut self, topic: Topic) -> Option<()> {
+        self.create_topic(&topic).await?;
+        for _ in 0..dice::roll(0..=4) {
+            let mut batch = Builder::new();
+            batch.push(WallClock::true_ms(), None, Some(b"scratch"), &[]);
+            self.dial_leader_of(&topic.name, 0).await;
+            self.call(producer::request(&topic.name, 0, -1, batch.finish())).await;
+            sleep(dice::spread(1000)).await;
+        }
+        dice::chance(80).then_some(())?;
+        self.dial_any().await?;
+        self.cluster.history.lock().topics.remove(&topic.name);
+        let request = DeleteTopicsRequest::default().with_topic_names(vec![text(&topic.name)]);
+        let code = self.call(request).await?.responses[0].error_code;
+        self.check("DeleteTopics", code)?;
+        note!("topic {} is deleted", topic.name);
+        self.cluster.history.lock().topics.insert(topic.name, false).map(drop)
+    }
+
+    pub async fn truncate(mut self) -> Option<()> {
+        self.dial_leader().await?;
+        let ((topic, partition), before) = (self.partition(), self.log().known);
+        let offset = dice::roll(before.start as u64..=before.end as u64) as i64;
+        let truncated = offset.max(self.log().truncated);
+        self.log().truncated = truncated;
+        note!("truncates {topic}-{partition} at {offset}");
+        let cut =
+            DeleteRecordsPartition::default().with_partition_index(partition).with_offset(offset);
+        let cut = DeleteRecordsTopic::default().with_name(text(&topic)).with_partitions(vec![cut]);
+        let response = self.call(DeleteRecordsRequest::default().with_topics(vec![cut])).await?;
+        let answer = &response.topics[0].partitions[0];
+        self.check("DeleteRecords", answer.error_code)?;
+        self.log().earliest(Known { start: offset, ..before }, answer.low_watermark);
+        Some(())
+    }
+
+    /// It may be refused, as when a node is draining.
+    pub async fn reassign(mut self, replicas: Vec<Host>) -> Option<()> {
+        self.dial_any().await?;
+        let (topic, partition) = self.partition();
+        note!("moves {topic}-{partition} to {replicas:?}");
+        let replicas = replicas.into_iter().map(|host| i32::from(host).into()).collect();
+        let moved = ReassignablePartition::default()
+            .with_partition_index(partition)
+            .with_replicas(Some(replicas));
+        let moved =
+            ReassignableTopic::default().with_name(text(&topic)).with_partitions(vec![moved]);
+        self.call(AlterPartitionReassignmentsRequest::default().with_topics(vec![moved])).await?;
+        self.call(ElectLeadersRequest::default().with_topic_partitions(None)).await.map(drop)
+    }
+
+    pub async fn flush(&mut self) -> Option<()> {
+        self.dial_leader().await?;
+        let ((topic, partition), before) = (self.partition(), self.log().known);
+        let Outcome::Flushed { partitions } =
+            self.operate(Operation::TierFlush { topic: Some(topic) }).await?
+        else {
+            return None;
+        };
+        partitions.iter().find(|it| it.partition == partition)?;
+        let mut log = self.log();
+        log.flushed = log.flushed.max(before.end);
+        Some(())
+    }
+
+    pub async fn ask_any(&mut self, operation: Operation) -> Option<Outcome> {
+        self.dial_any().await?;
+        self.operate(operation).await
+    }
+
+    pub async fn ask(&mut self, host: Host, operation: Operation) -> Option<Outcome> {
+        self.dial(host).await?;
+        self.operate(operation).await
+    }
+
+    /// Succeeds if `host` sees a cluster of so many live nodes, with nothing to do.
+    pub async fn is_calm(&mut self, host: Host, nodes: usize) -> Option<()> {
+        let status = self.status(host).await?;
+        let is_busy = status.leaderless + status.under_replicated + status.moving > 0;
+        (!is_busy && status.nodes.len() == nodes && status.nodes.iter().all(|it| it.live))
+            .then_some(())
+    }
+
+    /// Succeeds once `asked` no longer lists `host`.
+    pub async fn remove(&mut self, asked: Host, host: Host) -> Option<()> {
+        self.ask(asked, Operation::Remove { node: host.into() }).await;
+        self.status(asked).await?.nodes.iter().all(|node| node.id != i32::from(host)).then_some(())
+    }
+
+    /// Each topic's id, by name, from the node that it last spoke to if it can.
+    pub async fn topics(&mut self) -> Option<BTreeMap<String, String>> {
+        if self.link.is_none() {
+            self.dial_any().await?;
+        }
+        let topics = self.metadata(None).await?.topics.into_iter();
+        topics.map(|topic| Some((topic.name?.to_string(), topic.topic_id.to_string()))).collect()
+    }
+
+    async fn status(&mut self, host: Host) -> Option<ClusterStatus> {
+        match self.ask(host, Operation::ClusterStatus).await? {
+            Outcome::ClusterStatus(status) => Some(status),
+            _ => None,
+        }
+    }
+
+    async fn operate(&mut self, operation: Operation) -> Option<Outcome> {
+        self.write(operation.encode(0)).await?;
+        let outcome =
+            Outcome::decode(&self.read(OPERATION_MS_MAX).await?).expect("an answer is malformed");
+        note!("node {} answers {operation:?} with {outcome:?}", self.peer());
+        (!matches!(outcome, Outcome::Error { .. })).then_some(outcome)
+    }
+}

@@ -1,0 +1,116 @@
+//! Runs whole clusters of the production server, with clients and an object store, on one thread
+//! and on simulated time. A seed decides everything, so whatever goes wrong can be replayed.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `plan`, `faults`, `story` | what a seed draws, what goes wrong, and the course of a run |
+//! | `world`, `timeline`, `dice` | hosts, network and store, and their time and chance |
+//! | `clients`, `checker` | who uses the cluster, and what their answers must satisfy |
+//! | `bugs` | mistakes to plant, which check the checker |
+//! | `seed`, `campaign`, `trace`, `rare` | one run, many runs, and what is reported of them |
+
+mod bugs;
+mod campaign;
+mod checker;
+mod clients;
+mod dice;
+mod faults;
+mod plan;
+mod rare;
+mod seed;
+mod story;
+mod timeline;
+mod trace;
+mod world;
+
+use std::num::NonZero;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use clap::Parser;
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use tracing_subscriber::filter::Targets;
+
+use bugs::{BUGS, Bug};
+
+/// Esker's simulator
+#[derive(Parser)]
+#[expect(clippy::large_enum_variant, reason = "there is only ever one")]
+enum Command {
+    /// Runs seed after seed, and reports the failures and the rare states that were reached
+    Run {
+        /// The first seed
+        #[arg(long, default_value_t = 0)]
+        from: u64,
+        /// Stops after this many seeds
+        #[arg(long, required_unless_present = "time")]
+        seeds: Option<u64>,
+        /// Starts no seed after this long, such as `8h`
+        #[arg(long, value_parser = humantime::parse_duration)]
+        time: Option<Duration>,
+        #[command(flatten)]
+        jobs: Jobs,
+    },
+    /// Runs one seed, and prints all that happens
+    Replay {
+        seed: u64,
+        /// Plants this bug, as `hunt` does
+        #[arg(long, value_parser = bug())]
+        bug: Option<&'static Bug>,
+        /// Deals the faults that provoke the bug, but leaves the code as it is
+        #[arg(long, requires = "bug")]
+        unplanted: bool,
+        /// Prints only the outcome
+        #[arg(long)]
+        quiet: bool,
+        /// Prints these logs of libraries too, such as `openraft=info`
+        #[arg(long, default_value = "off")]
+        log: Targets,
+    },
+    /// Plants each bug in turn, and looks for a seed that catches it
+    Hunt {
+        /// The default is all of them
+        #[arg(value_parser = bug())]
+        bugs: Vec<&'static Bug>,
+        #[command(flatten)]
+        jobs: Jobs,
+    },
+}
+
+#[derive(clap::Args)]
+struct Jobs {
+    /// How many seeds run at once. The default is one for each core
+    #[arg(long)]
+    jobs: Option<NonZero<usize>>,
+}
+
+impl Jobs {
+    fn count(self) -> usize {
+        self.jobs.or(std::thread::available_parallelism().ok()).map_or(1, NonZero::get)
+    }
+}
+
+fn bug() -> impl TypedValueParser<Value = &'static Bug> {
+    let names = PossibleValuesParser::new(BUGS.iter().map(|bug| bug.name));
+    names.try_map(|name| BUGS.iter().find(|bug| bug.name == name).ok_or("there is no such bug"))
+}
+
+fn main() -> Result<()> {
+    ensure!(
+        esker_host::rig::CAN_BE_RIGGED,
+        "a release build can't be simulated: build it with `--profile sim`"
+    );
+    match Command::parse() {
+        Command::Run { from, seeds, time, jobs } => {
+            campaign::run(from..from.saturating_add(seeds.unwrap_or(u64::MAX)), time, jobs.count())
+        }
+        Command::Replay { seed, bug, unplanted, quiet, log } => {
+            let hunt = bug.map(|bug| (bug, !unplanted));
+            seed::run(seed::Run { seed, hunt, is_printed: !quiet, libraries: log })
+        }
+        Command::Hunt { bugs, jobs } if bugs.is_empty() => {
+            campaign::hunt(&BUGS.each_ref(), jobs.count())
+        }
+        Command::Hunt { bugs, jobs } => campaign::hunt(&bugs, jobs.count()),
+    }
+}

@@ -1,0 +1,153 @@
+//! The settings and the mix of faults that a seed draws.
+//!
+//! A seed has only some kinds of fault. With all at once, a cluster is down for most of a run, and
+//! never gets far enough to go wrong in the ways that need a quiet stretch.
+
+use clap::ValueEnum;
+
+use crate::dice::{chance, pick, roll};
+use crate::faults::Fault;
+
+#[derive(Clone, Debug)]
+pub struct Plan {
+    pub nodes: u8,
+    pub racks: Option<u8>,
+    pub has_store: bool,
+    pub read_cache_bytes: u64,
+    pub disk_limit_bytes: Option<u64>,
+    /// See `esker_host::rig::scaled`.
+    pub shrinks_limits: bool,
+    pub topics: Vec<Topic>,
+    pub groups: usize,
+
+    pub latency_ms_max: u64,
+    pub sync_ms_max: u64,
+    pub store_ms_max: u64,
+    /// How late a node's timer may fire.
+    pub tick_ms: u64,
+
+    /// The clients' mean time between requests, and how long they wait for an answer.
+    pub pace_ms: u64,
+    pub timeout_ms: u64,
+    pub large_percent: u64,
+
+    pub faults: Vec<Fault>,
+    pub fault_interval_ms: u64,
+    pub faults_while_forming: bool,
+    pub duration_ms: u64,
+    /// How long anything may take once the faults have stopped.
+    pub patience_ms: u64,
+    pub restore: Restore,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Restore {
+    Never,
+    AfterFlush,
+    UnderFire,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Topic {
+    pub name: String,
+    pub partitions: i32,
+    pub replicas: i16,
+    pub min_in_sync: u64,
+    pub is_tiered: bool,
+    pub has_append_time: bool,
+    pub write_caching: bool,
+    pub segment_ms: u64,
+    pub fragment_ms: u64,
+    pub local_retention_ms: u64,
+    pub retention_ms: Option<u64>,
+    pub retention_bytes: Option<u64>,
+}
+
+impl Plan {
+    /// `faults`, if given, take the place of those that the seed would draw.
+    pub fn draw(faults: Option<&[Fault]>) -> Plan {
+        let share = pick(&[15, 30, 60]);
+        let drawn = Fault::value_variants().iter().copied().filter(|_| chance(share));
+        let faults = faults
+            .map_or_else(|| drawn.chain([pick(Fault::value_variants())]).collect(), Vec::from);
+        let has_store = chance(85);
+        let mut plan = Plan {
+            nodes: pick(&[3, 3, 3, 3, 3, 3, 4, 4, 4, 5]),
+            racks: chance(20).then(|| pick(&[2, 3])),
+            has_store,
+            read_cache_bytes: pick(&[1 << 20, 256 << 20]),
+            disk_limit_bytes: None,
+            shrinks_limits: chance(70),
+            topics: Vec::new(),
+            groups: pick(&[1, 1, 2]),
+            latency_ms_max: pick(&[1, 5, 40]),
+            sync_ms_max: pick(&[1, 10, 100]),
+            store_ms_max: pick(&[5, 50, 200]),
+            tick_ms: pick(&[5, 20, 40, 40]),
+            pace_ms: pick(&[50, 100, 200, 200]),
+            timeout_ms: pick(&[2000, 3000, 8000]),
+            large_percent: pick(&[0, 0, 2, 10]),
+            faults,
+            fault_interval_ms: pick(&[400, 1000, 2500]),
+            faults_while_forming: chance(15),
+            duration_ms: roll(4000..=16_000),
+            patience_ms: 120_000,
+            restore: match has_store {
+                true => {
+                    pick(&[Restore::Never, Restore::Never, Restore::AfterFlush, Restore::UnderFire])
+                }
+                false => Restore::Never,
+            },
+        };
+        plan.topics =
+            (0..pick(&[1, 1, 1, 2])).map(|index| plan.topic(format!("t{index}"))).collect();
+        if plan.topics.iter().all(|topic| topic.is_tiered) && chance(10) {
+            plan.disk_limit_bytes = Some(pick(&[8 << 10, 64 << 10]));
+        }
+        plan
+    }
+
+    pub fn topic(&self, name: String) -> Topic {
+        let has = |faults: &[Fault]| faults.iter().any(|fault| self.faults.contains(fault));
+        // The guarantees except a lost disk without three replicas, and a power cut with caching.
+        let factors: &[i16] =
+            if has(&Fault::DESTROYS) { &[-1, 3] } else { &[-1, -1, 3, 3, 3, 2, 1] };
+        let retention = roll(0..=5);
+        Topic {
+            name,
+            partitions: pick(&[1, 1, 1, 2]),
+            replicas: if !has(&[Fault::Drain]) && chance(10) {
+                self.nodes.into()
+            } else {
+                pick(factors)
+            },
+            min_in_sync: pick(&[1, 1, 2, 2, 3]),
+            is_tiered: self.has_store && chance(90),
+            has_append_time: chance(10),
+            write_caching: !has(&Fault::CUTS_POWER) && chance(30),
+            segment_ms: pick(&[1, 1500, 4000, 1 << 30]),
+            fragment_ms: pick(&[100, 400, 1000, 3000]),
+            local_retention_ms: pick(&[1, 1, 3000, 1 << 30]),
+            retention_ms: (retention == 0).then(|| roll(2000..=10_000)),
+            retention_bytes: (retention == 1).then(|| roll(500..=10_000)),
+        }
+    }
+}
+
+impl Topic {
+    pub fn settings(&self) -> [(&'static str, String); 9] {
+        let limit = |limit: Option<u64>| limit.map_or(-1, |it| it as i64).to_string();
+        let time = if self.has_append_time { "LogAppendTime" } else { "CreateTime" };
+        [
+            ("min.insync.replicas", self.min_in_sync.to_string()),
+            ("remote.storage.enable", self.is_tiered.to_string()),
+            ("message.timestamp.type", time.to_owned()),
+            ("write.caching", self.write_caching.to_string()),
+            ("segment.ms", self.segment_ms.to_string()),
+            ("fragment.ms", self.fragment_ms.to_string()),
+            ("local.retention.ms", self.local_retention_ms.to_string()),
+            ("retention.ms", limit(self.retention_ms)),
+            ("retention.bytes", limit(self.retention_bytes)),
+        ]
+    }
+}

@@ -1,0 +1,62 @@
+//! States that only some seeds reach. A check proves little about a state that no seed reaches.
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, clap::ValueEnum)]
+pub enum Rare {
+    /// A node failed while the cluster was forming
+    FaultWhileForming,
+    /// A replica dropped entries that were never committed
+    TailDropped,
+    /// A replica was sent a snapshot
+    SnapshotInstalled,
+    /// A retried batch was known for a repeat
+    RetryRecognised,
+    /// A consumer fell behind the log's start
+    OutOfRange,
+    /// Retention moved a log's start
+    Expired,
+    /// Power was cut while a sync was waiting
+    PowerCutBeforeSync,
+    /// A node died before it was ready
+    DiedWhileStarting,
+    /// A replica stopped for a disk error
+    ReplicaStopped,
+    /// A replica was repaired after damage
+    DamageRepaired,
+    /// Producers were refused for lack of room
+    DiskFull,
+    /// A node came back with an empty disk
+    DiskReplaced,
+    /// A node was removed from the cluster
+    NodeRemoved,
+    /// A node stopped with no successor for some of its groups
+    NoSuccessor,
+    /// An edit of a manifest was left in doubt
+    EditInDoubt,
+    /// Records were read from the bucket
+    BucketRead,
+    /// Fragments were folded into a group
+    Folded,
+    /// A write landed in the store after its caller had given up
+    LateWrite,
+    /// An object was deleted that no published root had named
+    OrphanSwept,
+    /// A cluster was restored while the old one was running under faults
+    RestoredUnderFire,
+    /// A restore lost a tail that was not published
+    RestoreLostTail,
+}
+
+impl Rare {
+    pub fn logged_as(words: &str) -> Option<Rare> {
+        let signs = [
+            ("dropping entries", Rare::TailDropped),
+            ("installing a snapshot", Rare::SnapshotInstalled),
+            ("a replica has stopped", Rare::ReplicaStopped),
+            ("the damage is repaired", Rare::DamageRepaired),
+            ("the disk is full", Rare::DiskFull),
+            ("some leaders found no successor", Rare::NoSuccessor),
+            ("an edit is in doubt", Rare::EditInDoubt),
+        ];
+        signs.into_iter().find(|(sign, _)| words.starts_with(sign)).map(|(_, state)| state)
+    }
+}

@@ -1,0 +1,290 @@
+//! What happens in every run: a cluster forms, works under faults, is mended, and is examined.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use esker_protocol::operator::Operation;
+use tokio::task::JoinHandle;
+
+use crate::checker::{Audit, History, Log};
+use crate::clients::{Cluster, insist};
+use crate::dice;
+use crate::faults::{Fault, Nemesis};
+use crate::plan::{Plan, Restore, Topic};
+use crate::rare::Rare;
+use crate::timeline::{Host, now};
+use crate::trace::{note, reach};
+use crate::world::World;
+use crate::world::store::Fate;
+
+/// The one node of a restored cluster.
+const HEIR: Host = 9;
+
+/// Returns the world as the run has left it.
+pub fn run(plan: Plan) -> World {
+    note!("{plan:?}");
+    let plan = Arc::new(plan);
+    let mut history = History::default();
+    history.positions.resize(plan.groups, Default::default());
+    for topic in &plan.topics {
+        history.logs.extend((0..topic.partitions).map(|index| Log::new(topic.clone(), index)));
+    }
+    let bootstrap = (1..=plan.nodes).collect();
+    let cluster = Arc::new(Cluster {
+        plan: plan.clone(),
+        bootstrap,
+        history: history.into(),
+        is_closing: false.into(),
+    });
+    let mut story =
+        Story { world: World::new(plan.clone()), nemesis: Nemesis::new(cluster.clone()), cluster };
+
+    story.form();
+    let clients = story.start_clients();
+    story.nemesis.rage(&mut story.world, &plan.faults, plan.duration_ms);
+    if plan.restore == Restore::UnderFire {
+        reach(Rare::RestoredUnderFire);
+        story.restore();
+        return story.world;
+    }
+    story.mend();
+    story.cluster.is_closing.store(true, Relaxed);
+    story
+        .world
+        .run_until("the clients have finished", |_| clients.iter().all(JoinHandle::is_finished));
+    story.settle();
+    story.examine_logs();
+    story.examine_groups();
+    story.examine_topics_and_bucket();
+    if plan.restore == Restore::AfterFlush {
+        story.restore();
+    }
+    story.world
+}
+
+struct Story {
+    world: World,
+    nemesis: Nemesis,
+    cluster: Arc<Cluster>,
+}
+
+impl Story {
+    fn logs(&self) -> std::ops::Range<usize> {
+        0..self.cluster.history.lock().logs.len()
+    }
+
+    fn members(&self) -> Vec<Host> {
+        self.world.nodes.iter().filter(|node| !node.is_dismissed).map(|node| node.host).collect()
+    }
+
+    fn form(&mut self) {
+        let Story { world, nemesis, cluster } = self;
+        for host in &cluster.bootstrap {
+            world.add_node(*host, &cluster.bootstrap).troubles.down = dice::spread(200);
+        }
+        let early: Vec<_> =
+            cluster.plan.faults.iter().copied().filter(|it| it.can_strike_early()).collect();
+        if cluster.plan.faults_while_forming && !early.is_empty() {
+            for _ in 0..dice::roll(1..=4) {
+                world.run_for(dice::spread(600));
+                if world.nodes.iter().any(|node| !node.is_ready()) {
+                    reach(Rare::FaultWhileForming);
+                }
+                nemesis.strike(world, dice::pick(&early));
+            }
+            world.run_for(dice::spread(3000));
+            world.mend();
+            world.mend_store();
+        }
+        self.await_calm();
+        let (mut client, plan) = (self.cluster.client(0), self.world.plan.clone());
+        let ids = self.world.finish("the topics exist", async move {
+            for topic in &plan.topics {
+                insist!(client.create_topic(topic));
+            }
+            insist!(client.topics()).into_values()
+        });
+        self.world.store.audit.lock().lasting.extend(ids);
+    }
+
+    fn start_clients(&self) -> Vec<JoinHandle<()>> {
+        let (world, mut clients) = (&self.world, Vec::new());
+        for log in self.logs() {
+            let client = || self.cluster.client(log);
+            clients.push(world.spawn(client().produce_idempotently()));
+            clients.extend(dice::chance(60).then(|| world.spawn(client().produce_plainly())));
+            clients.push(world.spawn(client().consume()));
+            clients.push(world.spawn(client().inquire()));
+        }
+        let groups =
+            (0..world.plan.groups).map(|group| self.cluster.client(0).keep_position(group));
+        clients.extend(groups.map(|client| world.spawn(client)));
+        clients
+    }
+
+    /// The store comes last, since no write may wait for it.
+    fn mend(&mut self) {
+        self.world.mend();
+        let plan = &self.world.plan;
+        // A node with an empty disk asks the store whose it is, and a small disk fills.
+        let needs_store = |fault| matches!(fault, &Fault::LostDisk | &Fault::Join);
+        if plan.faults.contains(&Fault::StoreOutage)
+            && !plan.faults.iter().any(needs_store)
+            && plan.disk_limit_bytes.is_none()
+        {
+            let (fates, hosts) =
+                (dice::pick::<&[Fate]>(&[&[Fate::Refused], &[Fate::Hangs]]), self.members());
+            self.world
+                .store
+                .troubles
+                .lock()
+                .extend(hosts.into_iter().map(|host| (host, (u64::MAX, fates))));
+            for log in self.logs() {
+                let mut client = self.cluster.client(log);
+                self.world.finish("a write succeeds without the store", async move {
+                    insist!(client.produce_once())
+                });
+            }
+        }
+        self.world.mend_store();
+    }
+
+    /// Every node is ready and live, every replica is in sync, and nothing moves.
+    fn await_calm(&mut self) {
+        self.world.run_until("every node is ready", |world| {
+            world.nodes.iter().all(|it| it.is_dismissed || it.is_ready())
+        });
+        let (mut client, members) = (self.cluster.client(0), self.members());
+        self.world.finish("the cluster is calm", async move {
+            for host in &members {
+                insist!(client.is_calm(*host, members.len()));
+            }
+        });
+    }
+
+    /// A drain is seen through to the node's removal.
+    fn settle(&mut self) {
+        let errands = std::mem::take(&mut self.nemesis.errands);
+        self.world.run_until("the operator has finished", |_| {
+            errands.iter().all(JoinHandle::is_finished)
+        });
+        self.await_calm();
+        let Some(host) = self.nemesis.drained else { return };
+        let (index, mut client) = (usize::from(host) - 1, self.cluster.client(0));
+        self.world.nodes[index].is_dismissed = true;
+        let asked = dice::pick(&self.members());
+        self.world
+            .finish("the node is removed", async move { insist!(client.remove(asked, host)) });
+        self.world.run_until("the removed node has stopped", |world| world.nodes[index].has_left);
+        reach(Rare::NodeRemoved);
+        self.await_calm();
+    }
+
+    fn examine_logs(&mut self) {
+        let examinations =
+            self.logs().map(|log| self.cluster.client(log)).map(async |mut client| {
+                insist!(client.produce_once());
+                client.scan_replicas().await;
+                insist!(client.seek());
+                client.log().conclude();
+            });
+        self.world.finish(
+            "every replica of every log has been read",
+            futures::future::join_all(examinations),
+        );
+    }
+
+    fn examine_groups(&mut self) {
+        for group in 0..self.world.plan.groups {
+            let mut client = self.cluster.client(0);
+            self.world.finish("a group can commit", async move {
+                insist!(client.committed(group));
+                insist!(client.commit(group))
+            });
+        }
+    }
+
+    fn examine_topics_and_bucket(&mut self) {
+        let quiet_at = *self.world.store.quiet_at.lock();
+        self.world.run_for(quiet_at.saturating_sub(now()));
+        // The node that makes a topic has the catalog up to there.
+        let name = format!("last-of-{}", self.cluster.bootstrap[0]);
+        let last = Topic { replicas: 1, partitions: 1, ..self.world.plan.topic(name) };
+        let (mut client, has_store) = (self.cluster.client(0), self.world.plan.has_store);
+        let topics = self.world.finish("a topic can be made", async move {
+            insist!(client.create_topic(&last));
+            insist!(client.topics())
+        });
+        self.cluster.history.lock().listed(&topics.keys().cloned().collect());
+        if !has_store {
+            return;
+        }
+        for mut client in self.logs().map(|log| self.cluster.client(log)).collect::<Vec<_>>() {
+            if client.log().topic.is_tiered {
+                self.world.finish("a flush succeeds", async move { insist!(client.flush()) });
+            }
+        }
+        let (ids, deadline): (BTreeSet<_>, _) =
+            (topics.into_values().collect(), now() + self.world.plan.patience_ms);
+        while let Some(orphan) = Audit::orphans(&self.world.store.objects, &ids).pop_first() {
+            assert!(now() < deadline, "the bucket still holds the orphan {orphan}");
+            // Unless they are shrunk, sweeps come twice a day.
+            for host in self.members().into_iter().filter(|_| !self.cluster.plan.shrinks_limits) {
+                let (mut client, sweep) =
+                    (self.cluster.client(0), Operation::TierGc { topic: None, dry_run: false });
+                self.world.finish("a node has swept", async move { client.ask(host, sweep).await });
+            }
+            self.world.run_for(500);
+        }
+    }
+
+    /// The heir has a prefix of each log and goes on from there, and the old cluster stops.
+    fn restore(&mut self) {
+        self.world.nodes.iter_mut().for_each(|node| node.is_dismissed = true);
+        self.world.add_node(HEIR, &[]).restores = true;
+        self.world.run_until("the heir is ready", |world| {
+            world.nodes.last().is_some_and(|it| it.is_ready())
+        });
+        let mut history = self.cluster.history.lock().clone();
+        history.topics.clear();
+        let plan = self.world.plan.clone();
+        let heir = Arc::new(Cluster {
+            plan,
+            bootstrap: vec![HEIR],
+            history: history.into(),
+            is_closing: false.into(),
+        });
+        let old = std::mem::replace(&mut self.cluster, heir);
+
+        let mut client = self.cluster.client(0);
+        let topics =
+            self.world.finish("the heir lists its topics", async move { insist!(client.topics()) });
+        self.cluster.history.lock().logs.retain(|log| {
+            let is_there = topics.contains_key(&log.topic.name);
+            assert!(
+                is_there || log.flushed == 0,
+                "{} was flushed, and is not restored",
+                log.name()
+            );
+            is_there
+        });
+        let examinations =
+            self.logs().map(|log| self.cluster.client(log)).map(async |mut client| {
+                let old = client.log().inherit();
+                client.scan().await;
+                client.log().fork(old);
+                insist!(client.producer_id());
+            });
+        self.world
+            .finish("the heir's logs have been read", futures::future::join_all(examinations));
+
+        old.is_closing.store(true, Relaxed);
+        self.world.mend();
+        self.world.mend_store();
+        self.world.run_until("the old cluster has stopped", |world| {
+            world.nodes.iter().all(|it| it.host == HEIR || !it.is_ready())
+        });
+        self.examine_logs();
+    }
+}

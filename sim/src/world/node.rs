@@ -1,0 +1,230 @@
+//! A machine that runs `esker_server::serve`, and a supervisor that starts it again.
+
+use std::cell::Cell;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use esker_host::Random;
+use esker_host::disk::MemoryDisk;
+use esker_log::Journal;
+use esker_server::{Config, Error};
+use futures::FutureExt;
+use tokio::task::JoinHandle;
+use tokio_util::sync::CancellationToken;
+
+use super::WallClock;
+use super::network::{Interface, fabric};
+use super::process::Process;
+use super::store::LOCATION;
+use crate::dice;
+use crate::rare::Rare;
+use crate::timeline::{Host, now};
+use crate::trace::{self, note, reach};
+
+thread_local!(static OPENED: Cell<Option<Arc<Journal>>> = const { Cell::new(None) });
+
+pub struct Node {
+    pub host: Host,
+    config: Config,
+    pub disk: Arc<MemoryDisk>,
+    pub clock: Arc<WallClock>,
+    pub sync_ms_max: u64,
+    server: Option<Server>,
+    pub troubles: Troubles,
+    /// Its next start is after an `esker restore`.
+    pub restores: bool,
+    /// It is to be removed or fenced, and stays down once it says that it has been.
+    pub is_dismissed: bool,
+    pub has_left: bool,
+    /// Its disk has been made to fail, so it has reason to complain of it.
+    pub has_bad_disk: bool,
+}
+
+/// Each lasts until the time that it holds.
+#[derive(Default)]
+pub struct Troubles {
+    pub down: u64,
+    pub paused: u64,
+    pub stalled_disk: u64,
+    pub full_disk: Option<u64>,
+    /// The power goes then, if the disk has not failed before.
+    pub power: Option<u64>,
+}
+
+struct Server {
+    process: Process,
+    main: JoinHandle<Result<(), Error>>,
+    stop: CancellationToken,
+    is_ready: Arc<AtomicBool>,
+    journal: Option<Arc<Journal>>,
+    sync_at: Option<u64>,
+}
+
+impl Node {
+    pub fn new(host: Host, config: Config, sync_ms_max: u64) -> Node {
+        Node {
+            host,
+            config,
+            disk: Arc::default(),
+            clock: Arc::default(),
+            sync_ms_max,
+            server: None,
+            troubles: Troubles::default(),
+            restores: false,
+            is_dismissed: false,
+            has_left: false,
+            has_bad_disk: false,
+        }
+    }
+
+    pub fn is_ready(&self) -> bool {
+        self.server.as_ref().is_some_and(|server| server.is_ready.load(Relaxed))
+    }
+
+    /// When it has to run, even if nothing stirs it.
+    pub fn due(&self, tick_ms: u64) -> u64 {
+        match &self.server {
+            None if self.has_left => u64::MAX,
+            None => self.troubles.down,
+            Some(Server { process, sync_at, .. }) => (process.ran_at + tick_ms)
+                .min(sync_at.unwrap_or(u64::MAX))
+                .max(self.troubles.paused),
+        }
+    }
+
+    pub fn step(&mut self) {
+        if self.has_left
+            || now() < if self.server.is_some() { self.troubles.paused } else { self.troubles.down }
+        {
+            return;
+        }
+        if self.troubles.full_disk.take_if(|until| *until <= now()).is_some() {
+            self.disk.leave_room(None);
+        }
+        let mut server = self.server.take().unwrap_or_else(|| self.start());
+        let syncing = server.sync_at.take_if(|at| *at <= now()).and(server.journal.as_ref());
+        server.process.run(|| {
+            // The journal's two lanes have threads of their own, so either may be first.
+            syncing.map(|it| {
+                (dice::chance(50) && it.run_direct()) || it.run_small() || it.run_direct()
+            });
+        });
+        server.journal = OPENED.take().or(server.journal);
+        if server.sync_at.is_none() && server.journal.as_ref().is_some_and(|it| !it.is_idle()) {
+            server.sync_at =
+                Some(now().max(self.troubles.stalled_disk) + dice::spread(self.sync_ms_max));
+        }
+        let exit = server.main.is_finished().then(|| (&mut server.main).now_or_never()).flatten();
+        self.server = Some(server);
+
+        let is_out = self.disk.has_failed();
+        for error in trace::take_errors() {
+            // An heir deletes what it no longer needs, perhaps before the old cluster has stopped.
+            let is_forsaken = self.is_dismissed && error.contains("is missing from the store");
+            let has_reason = is_out || is_forsaken || self.has_bad_disk || error.contains(LOCATION);
+            assert!(has_reason, "node {} has logged an error: {error}", self.host);
+        }
+        if is_out || self.troubles.power.is_some_and(|until| until <= now()) {
+            self.cut_power(dice::spread(3000));
+        } else if let Some(exit) = exit {
+            self.exited(exit.expect("a panic ends the run"));
+        }
+    }
+
+    fn start(&mut self) -> Server {
+        note!("node {} starts", self.host);
+        fabric(|fabric| fabric.dark.remove(&self.host));
+        let (process, stop, is_ready) =
+            (Process::new(self.host), CancellationToken::new(), Arc::new(AtomicBool::new(false)));
+        let host = esker_server::Host {
+            clock: self.clock.clone(),
+            random: Random::seeded(dice::roll(0..=u64::MAX)),
+            disk: self.disk.clone(),
+            network: Arc::new(Interface(self.host)),
+            background: process.handle().clone(),
+            run_journal: |journal| {
+                OPENED.set(Some(journal.clone()));
+                Ok(())
+            },
+        };
+        let (config, ready, stopped) =
+            (self.config.clone(), is_ready.clone(), stop.clone().cancelled_owned());
+        let bucket = config.store.clone().filter(|_| std::mem::take(&mut self.restores));
+        let main = process.handle().spawn(async move {
+            if let Some(store) = bucket {
+                esker_server::restore(store, &config.data_directory, false, &host).await?;
+            }
+            let ready = |_| {
+                note!("is ready");
+                ready.store(true, Relaxed);
+            };
+            esker_server::serve(config, host, ready, stopped).await
+        });
+        Server { process, main, stop, is_ready, journal: None, sync_at: None }
+    }
+
+    fn exited(&mut self, exit: Result<(), Error>) {
+        note!("node {} exits: {exit:?}", self.host);
+        if let Err(error) = exit.map_err(|error| error.to_string()) {
+            self.has_left = self.is_dismissed
+                && ["was removed", "taken over", "another object store"]
+                    .iter()
+                    .any(|it| error.contains(it));
+            let is_outage = error.contains(LOCATION) && error.contains("503")
+                || error.contains("did not answer");
+            assert!(
+                self.has_left || self.has_bad_disk || is_outage,
+                "node {} has exited: {error}",
+                self.host
+            );
+        }
+        self.kill(100 + dice::spread(1000));
+    }
+
+    /// As by SIGTERM.
+    pub fn stop(&mut self) {
+        self.server.iter().for_each(|server| server.stop.cancel());
+    }
+
+    pub fn kill(&mut self, down_ms: u64) {
+        match self.troubles.power {
+            Some(_) => self.cut_power(down_ms),
+            None => self.end(self.disk.after_kill(), down_ms),
+        }
+    }
+
+    pub fn cut_power(&mut self, down_ms: u64) {
+        note!("node {} loses power for {down_ms} ms", self.host);
+        if self.server.as_ref().is_some_and(|server| server.sync_at.is_some()) {
+            reach(Rare::PowerCutBeforeSync);
+        }
+        fabric(|fabric| fabric.dark.insert(self.host));
+        self.troubles.power = None;
+        self.end(self.disk.after_power_cut(&Random::seeded(dice::roll(0..=u64::MAX))), down_ms);
+    }
+
+    pub fn replace_disk(&mut self, down_ms: u64) {
+        self.end(MemoryDisk::default(), down_ms);
+    }
+
+    /// Whatever the server does as it is dropped, it does to the disk that is left behind.
+    fn end(&mut self, next: MemoryDisk, down_ms: u64) {
+        if self.server.is_some() && !self.is_ready() {
+            reach(Rare::DiedWhileStarting);
+        }
+        next.leave_room(self.troubles.full_disk.map(|_| 0));
+        (self.disk, self.server) = (Arc::new(next), None);
+        (self.troubles.down, self.troubles.paused) = (now() + down_ms, 0);
+        trace::take_errors();
+    }
+
+    /// Ends every trouble now.
+    pub fn mend(&mut self) {
+        if self.troubles.power.is_some() {
+            self.cut_power(0);
+        }
+        self.troubles = Troubles::default();
+        self.disk.leave_room(None);
+        self.server.iter_mut().flat_map(|server| &mut server.sync_at).for_each(|at| *at = now());
+    }
+}

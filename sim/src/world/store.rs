@@ -1,0 +1,167 @@
+//! An object store that refuses requests, hangs, loses replies, and carries out writes long after
+//! their callers have given up.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use futures::stream::{self, BoxStream};
+use futures::{FutureExt, StreamExt, TryStreamExt};
+use object_store::memory::InMemory;
+use object_store::path::Path;
+use object_store::{
+    CopyOptions, GetOptions, GetResult, ListResult, MultipartUpload, ObjectMeta, ObjectStore,
+    ObjectStoreExt, PutMultipartOptions, PutOptions, PutPayload, PutResult, Result,
+};
+use parking_lot::Mutex;
+use tokio::sync::oneshot;
+
+use crate::checker::Audit;
+use crate::dice;
+use crate::rare::Rare;
+use crate::timeline::{self, Host, now};
+use crate::trace::{note, reach};
+
+pub const LOCATION: &str = "sim://bucket";
+const LATE_MS_MAX: u64 = 8000;
+
+/// What becomes of one request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fate {
+    Served,
+    Slow,
+    Refused,
+    ReplyLost,
+    LandsLate,
+    Hangs,
+}
+
+#[derive(Default)]
+pub struct Service {
+    pub objects: Arc<InMemory>,
+    pub audit: Mutex<Audit>,
+    pub latency_ms_max: u64,
+    /// Until that time, a host's requests draw from these fates.
+    pub troubles: Mutex<BTreeMap<Host, (u64, &'static [Fate])>>,
+    /// By then, all that was sent so far has landed.
+    pub quiet_at: Mutex<u64>,
+}
+
+/// The service, as one host reaches it.
+#[derive(Clone)]
+pub struct Endpoint(pub Arc<Service>, pub Host);
+
+impl Endpoint {
+    /// `effect` happens on the timeline, whatever has become of the caller by then.
+    async fn request<T: Send + 'static>(
+        self,
+        verb: &'static str,
+        key: Path,
+        effect: impl AsyncFnOnce(&InMemory, &Path) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let Endpoint(service, host) = self;
+        let trouble = service.troubles.lock().get(&host).copied().filter(|it| now() < it.0);
+        let fate = trouble.map_or(Fate::Served, |(_, fates)| dice::pick(fates));
+        let trip_ms = || 1 + dice::spread(service.latency_ms_max);
+        let (landing_ms, reply_ms) = match fate {
+            Fate::Served | Fate::ReplyLost => (Some(trip_ms()), trip_ms()),
+            Fate::Slow => (Some(dice::spread(2000)), dice::spread(2000)),
+            Fate::LandsLate => (Some(dice::spread(LATE_MS_MAX)), trip_ms()),
+            Fate::Refused | Fate::Hangs => (None, trip_ms()),
+        };
+        let (reply, replied) = oneshot::channel();
+        if let Some(landing) = landing_ms.map(|ms| now() + ms) {
+            let quiet_at = landing.max(*service.quiet_at.lock());
+            *service.quiet_at.lock() = quiet_at;
+            timeline::at(landing, move || {
+                let outcome = effect(&service.objects, &key).now_or_never().expect("it is memory");
+                note!("store: {verb} {key} for node {host}: {fate:?}, {}", outcome.is_ok());
+                match verb {
+                    "GET" if key.extension() == Some("fragment") => reach(Rare::BucketRead),
+                    "PUT" | "DELETE" => service.audit.lock().changed(&service.objects, &key),
+                    _ => {}
+                }
+                if reply.send(outcome).is_err() && verb == "PUT" {
+                    reach(Rare::LateWrite);
+                }
+            });
+        }
+        match fate {
+            Fate::Served | Fate::Slow => {
+                timeline::sleep(landing_ms.unwrap_or(0) + reply_ms).await;
+                replied.await.expect("it has landed")
+            }
+            Fate::Hangs => std::future::pending().await,
+            _ => {
+                timeline::sleep(reply_ms).await;
+                Err(object_store::Error::Generic { store: "sim", source: "503 Slow Down".into() })
+            }
+        }
+    }
+}
+
+fn unused<T>() -> Result<T> {
+    Err(object_store::Error::NotSupported { source: "Esker makes no such request".into() })
+}
+
+#[async_trait]
+impl ObjectStore for Endpoint {
+    async fn put_opts(&self, key: &Path, bytes: PutPayload, opts: PutOptions) -> Result<PutResult> {
+        self.clone()
+            .request("PUT", key.clone(), async |it, key| it.put_opts(key, bytes, opts).await)
+            .await
+    }
+
+    async fn get_opts(&self, key: &Path, options: GetOptions) -> Result<GetResult> {
+        self.clone()
+            .request("GET", key.clone(), async |it, key| it.get_opts(key, options).await)
+            .await
+    }
+
+    fn delete_stream(
+        &self,
+        keys: BoxStream<'static, Result<Path>>,
+    ) -> BoxStream<'static, Result<Path>> {
+        let this = self.clone();
+        let delete = move |key| {
+            this.clone()
+                .request("DELETE", key, async |it, key| it.delete(key).await.map(|()| key.clone()))
+        };
+        keys.map_ok(delete).try_buffered(1000).boxed()
+    }
+
+    fn list(&self, prefix: Option<&Path>) -> BoxStream<'static, Result<ObjectMeta>> {
+        let prefix = prefix.cloned().unwrap_or_default();
+        let listed = self.clone().request("LIST", prefix, async |it, key| Ok(it.list(Some(key))));
+        stream::once(listed).try_flatten().boxed()
+    }
+
+    async fn put_multipart_opts(
+        &self,
+        _: &Path,
+        _: PutMultipartOptions,
+    ) -> Result<Box<dyn MultipartUpload>> {
+        unused()
+    }
+
+    async fn list_with_delimiter(&self, _: Option<&Path>) -> Result<ListResult> {
+        unused()
+    }
+
+    async fn copy_opts(&self, _: &Path, _: &Path, _: CopyOptions) -> Result<()> {
+        unused()
+    }
+}
+
+impl fmt::Display for Endpoint {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(LOCATION)
+    }
+}
+
+impl fmt::Debug for Endpoint {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(LOCATION)
+    }
+}
