@@ -38,6 +38,11 @@ impl Load {
         Load::start("produce", topic, &format!("--duration {}s {flags}", duration.as_secs()))
     }
 
+    pub fn yielding_cores(self) -> Load {
+        crate::machine::yield_cores(self.0.id());
+        self
+    }
+
     pub async fn finish(mut self) -> Report {
         let status = self.0.wait().await;
         assert!(status.success(), "`esker bench` failed ({status}): {}", self.0.stderr().trim());

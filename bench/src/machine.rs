@@ -6,6 +6,7 @@ use std::path::Path;
 
 use bytesize::{ByteSize, GIB, KIB, MIB};
 use esker_tests::files_under;
+use rustix::process::{Pid, setpriority_process};
 
 pub fn mib(bytes: u64) -> f64 {
     bytes as f64 / MIB as f64
@@ -62,6 +63,18 @@ pub fn level(size: ByteSize) {
     rustix::fs::syncfs(&scratch).unwrap();
     let block = vec![1; MIB as usize];
     (0..size.0 / MIB * 5 / 4).for_each(|_| scratch.write_all(&block).unwrap());
+}
+
+/// Has a process that would be on another machine take only what the others leave of the cores.
+/// This thread is spared, since the processes that it starts inherit its priority.
+pub fn yield_cores(process: u32) {
+    for thread in fs::read_dir(format!("/proc/{process}/task")).unwrap().flatten() {
+        let id: u32 = thread.file_name().to_str().unwrap().parse().unwrap();
+        if id != std::process::id() {
+            // It may have ended since.
+            setpriority_process(Pid::from_raw(id as i32), 19).ok();
+        }
+    }
 }
 
 fn size_field(path: &str, name: &str) -> u64 {

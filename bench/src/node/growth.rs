@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use super::throughput::PARTITIONS;
+use crate::load::Load;
 use crate::plan::Plan;
 use crate::servers::{Product, Servers};
 use crate::table::{Table, Target};
@@ -17,12 +18,14 @@ pub async fn run(plan: &Plan, table: &mut Table) {
         "1× is {size}, in {PARTITIONS} partitions with `{CACHED}`. Memory is read {REST:?} after \
          the data has been written, tiered to the default store and read back."
     ));
-    for _ in plan.rounds() {
+    // openraft's fixed rings take a replica's first few thousand entries to become resident.
+    for batch_size in plan.rounds().flat_map(|_| ["256KiB", "16KiB"]) {
         let mut servers = Servers::start(Product::Esker, 1).await;
         let topic = Topic::create(&servers, "growing", PARTITIONS, &[CACHED]).await;
         let mut records = 0;
         let mut add = async |times: u64| {
-            records += load::produce(&topic, size * times).await.records;
+            let flags = format!("--size {} --batch-size {batch_size}", size.0 * times);
+            records += Load::start("produce", &topic, &flags).finish().await.flawless().records;
             topic.flush().await;
             load::read_back(&topic, records).await;
             tokio::time::sleep(REST).await;
@@ -30,7 +33,10 @@ pub async fn run(plan: &Plan, table: &mut Table) {
         };
         let (once, tenfold) = (add(1).await, add(9).await);
         table
-            .row("Anonymous memory after 10× the data, MiB", Target::RatioAtMost(1.2))
+            .row(
+                &format!("Anonymous memory after 10× the data, {batch_size} batches, MiB"),
+                Target::RatioAtMost(1.2),
+            )
             .esker(tenfold)
             .against("After 1×", once);
     }

@@ -27,13 +27,18 @@ pub async fn run(plan: &Plan, table: &mut Table) {
          `{UPLOAD_OFTEN}`. The replay reads {size} from the store, over and over. In the outage \
          the store resets every connection. MinIO keeps its objects in memory, off the node's disk."
     ));
-    let store = FarStore::around(Minio::start_in_memory().await).await;
+    table
+        .note("MinIO, its proxy and the replaying consumer run at the lowest priority.".to_owned());
+    let minio = Minio::start_in_memory().await;
+    machine::yield_cores(minio.process.id());
+    let store = FarStore::around(minio).await;
     // A cache that is smaller than the history, however far that is shrunk.
     let node = store.node().flag("--read-cache", &format!("{}MiB", plan.count(256)));
     let servers = Servers::from(node.start().await);
     let (old, written) = history(&servers, "old", 1, size).await;
     let live = Topic::create(&servers, "live", 1, &[UPLOAD_OFTEN]).await;
     store.recede(table);
+    machine::yield_cores(std::process::id());
 
     let records = Cell::new(0);
     let produce_p99_ms = async || {
@@ -51,7 +56,8 @@ pub async fn run(plan: &Plan, table: &mut Table) {
         let done = Cell::new(false);
         let replaying = async {
             loop {
-                let read = load::read_back(&old, written.records).await;
+                let read = Load::start("consume", &old, "").yielding_cores().finish().await;
+                assert!(read.records >= written.records, "the replay gave {}", read.records);
                 if done.get() {
                     return read.mib_per_second;
                 }
