@@ -19,7 +19,8 @@ use crate::topic::{Durability, Topic};
 const PARTITIONS: i32 = 3;
 const BYSTANDERS: i32 = 30;
 const RETENTION: [&str; 2] = ["retention.bytes=67108864", "segment.bytes=67108864"];
-const STORED_MAX: ByteSize = ByteSize::gib(12);
+/// Eviction waits for a sync, so cached writes can run ahead of it by what the kernel leaves dirty.
+const STORED_MAX: ByteSize = ByteSize::gib(36);
 /// Leaders that stay put for this long have finished balancing.
 const CALM: Duration = Duration::from_secs(3);
 
