@@ -32,9 +32,13 @@ pub async fn run(Args { object_store, data_dir, skip_damaged, store, format }: A
     Store::open_existing(&object_store).await?;
     let store = Store::open(&object_store, &store.into()).await?;
     let _lock = crate::serve::lock(&data_dir)?;
-    let Restored { partitions, rewound_groups, skipped } =
-        esker_server::restore(store, &data_dir, skip_damaged, &Host::system(Handle::current()))
-            .await?;
+    let Restored { partitions, rewound_groups, skipped } = esker_server::restore(
+        store,
+        &data_dir,
+        skip_damaged,
+        &Host::system(Handle::current(), Handle::current()),
+    )
+    .await?;
     skipped.iter().for_each(|what| remark(format_args!("Left out {what}.")));
     for group in rewound_groups {
         remark(format_args!(

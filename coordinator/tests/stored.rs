@@ -1,7 +1,7 @@
 //! Each golden file holds a log with every kind of entry, and then the state that it leads to.
 //! A release must read both, write the same bytes, and reach the same state, placement included.
 
-use esker_coordinator::catalog::{Catalog, Command};
+use esker_coordinator::catalog::{Catalog, Command, Limits};
 use esker_coordinator::groups::{Change, Ledger};
 use esker_segment::envelope::{pack, unpack};
 
@@ -15,6 +15,15 @@ fn the_catalog_replays_as_it_always_has() {
     }
     assert_eq!(catalog, stored);
     assert_eq!(pack(&(log, catalog)), golden);
+}
+
+#[test]
+fn a_command_carries_its_limits() {
+    let limits = Limits { topics_max: 1, partitions_max: 2 };
+    let command = Command::Within { limits, command: Box::new(Command::AttachStore) };
+    let golden: &[u8] = b"\x81\xa6Within\x82\xa6limits\x82\xaatopics_max\x01\xaepartitions_max\x02\
+        \xa7command\xabAttachStore";
+    assert_eq!((pack(&command), unpack(golden)), (golden.to_vec(), Ok(command)));
 }
 
 #[test]

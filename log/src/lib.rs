@@ -19,6 +19,7 @@ mod producers;
 mod read;
 mod recover;
 mod remains;
+mod removal;
 mod state;
 mod tend;
 mod witness;

@@ -1,6 +1,6 @@
 //! The log's changes: append, sync, truncate, roll and evict.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::io::{self, IoSlice};
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -27,6 +27,8 @@ pub struct Log {
     pub(crate) next_serial: u64,
     pub(crate) witness: Arc<Mutex<Witness>>,
     pub(crate) mended: Vec<Damage>,
+    /// For [`Log::replay`], by index.
+    pub(crate) checked: BTreeMap<u64, Entry>,
     pub(crate) is_closed: bool,
 }
 
@@ -215,6 +217,7 @@ impl Log {
         let segment = segment.inspect_err(|_| _ = self.journal.remove(&tracked.path))?;
         let kept = self.segments.partition_point(|stored| stored.segment.start().index < at.index);
         let replaced = self.segments.split_off(kept);
+        self.checked.split_off(&at.index);
         self.unsynced.push(tracked.clone());
         self.segments.push_back(Stored { segment, tracked });
         for stored in replaced {

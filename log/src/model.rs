@@ -291,6 +291,46 @@ fn a_snapshot_beyond_the_log_replaces_it_even_across_a_crash() {
     }
 }
 
+fn remove(disk: &Arc<MemoryDisk>, group_exists: bool) {
+    let journal =
+        Journal::open(disk.clone(), Arc::new(Stopped), Random::seeded(9), Path::new("/data"));
+    journal.unwrap().remove_logs(Path::new(""), &["log".to_owned()], |_| group_exists).unwrap();
+}
+
+#[test]
+fn a_log_that_was_damaged_when_it_left_comes_back_as_damage() {
+    let disk = Arc::<MemoryDisk>::default();
+    disk.remove(&synced_log(&disk).0.segments[0].tracked.path).unwrap();
+    remove(&disk, true);
+    let error = open(&disk, 1).map(drop).unwrap_err();
+    assert!(error.to_string().contains("it has gone"), "{error}");
+}
+
+#[test]
+fn a_log_that_comes_back_owes_what_the_removed_one_had_promised() {
+    for (seed, group_exists) in (0..16).map(|seed| (seed, seed % 2 == 0)) {
+        let disk = Arc::<MemoryDisk>::default();
+        let (mut log, mut model) = synced_log(&disk);
+        let random = &mut fastrand::Rng::with_seed(seed);
+        log.append(&[model.push(random), model.push(random)], u64::MAX).unwrap();
+        sync(&mut log).unwrap();
+
+        // The first cut may leave a witness that knows nothing of the last entries.
+        let disk = Arc::new(disk.after_power_cut(&Random::seeded(seed)));
+        remove(&disk, group_exists);
+        let disk = Arc::new(disk.after_power_cut(&Random::seeded(seed)));
+        let mut log = open(&disk, 1).unwrap();
+        let owed = group_exists.then(|| (Vote::for_nobody(Term(3)), model.end.into()));
+        assert_eq!((log.vote(), log.debt()), owed.unzip());
+        assert_eq!((log.end().index, log.take_mended().len()), (0, 0));
+
+        vote(&mut log, 4).unwrap();
+        disk.remove_directory(&log.directory).unwrap();
+        let error = open(&disk, 2).map(drop).unwrap_err();
+        assert!(error.to_string().contains("it has gone"), "{error}");
+    }
+}
+
 #[test]
 fn one_sync_serves_small_appends_to_many_logs() {
     let journal = open(&Arc::default(), 0).unwrap().journal;
@@ -310,4 +350,31 @@ fn one_sync_serves_small_appends_to_many_logs() {
     journal.run_pending();
     assert_eq!(results.try_iter().filter(|&synced| synced).count(), 30);
     assert_eq!(journal.syncs() - before, 1);
+}
+
+#[test]
+fn a_replay_spares_large_batches_a_second_reading_until_they_are_replaced() {
+    let batch = |size_bytes| {
+        let mut batch = Builder::new();
+        batch.push(0, None, Some(&vec![1; size_bytes]), &[]);
+        Entry { term: Term(0), payload: Payload::Batch(batch.finish()) }
+    };
+    let (disk, large, small) = (Arc::new(MemoryDisk::default()), batch(20_000), batch(10));
+    let mut log = open(&disk, 1).unwrap();
+    let entries = [&large, &large, &small, &large, &large].map(Entry::clone);
+    log.append(&entries, u64::MAX).unwrap();
+    sync(&mut log).unwrap();
+
+    let mut log = open(&disk, 2).unwrap();
+    log.truncate(4).unwrap();
+    log.append(std::slice::from_ref(&small), u64::MAX).unwrap();
+    let mut replayed = Vec::new();
+    while replayed.len() < 5 {
+        replayed.extend(log.replay(replayed.len() as u64..5, usize::MAX).unwrap());
+    }
+    let header = |entry: &Entry| Header::parse(entry.payload.bytes()).unwrap();
+    let stored = log.entries(0..5, usize::MAX).unwrap();
+    assert!(replayed.iter().map(header).eq(stored.iter().map(header)));
+    let is_cut = replayed.iter().map(|it| it.payload.bytes().len() == batch::HEADER_BYTES);
+    assert!(is_cut.eq([true, true, false, true, false]));
 }

@@ -16,8 +16,6 @@ use esker_segment::Offset;
 use esker_segment::batch::Header;
 use serde::{Deserialize, Serialize};
 
-/// For each partition. Past it, the producer that has been silent for longest is forgotten.
-pub const PRODUCERS_MAX: usize = 10_000;
 /// An idempotent client keeps no more requests than this in flight.
 const BATCHES_MAX: usize = 5;
 
@@ -118,8 +116,9 @@ impl From<Stored> for Producers {
 }
 
 impl Producers {
-    /// Notes a batch whose base offset is stamped, if it has a producer id.
-    pub fn record(&mut self, header: &Header, now_ms: i64) {
+    /// Notes a batch whose base offset is stamped, if it has a producer id. Past `count_max`, the
+    /// producer that has been silent for longest is forgotten.
+    pub fn record(&mut self, header: &Header, now_ms: i64, count_max: usize) {
         if !header.has_producer() {
             return;
         }
@@ -131,7 +130,7 @@ impl Producers {
             self.by_id.insert(id, Producer::new(header, now_ms));
         }
         self.by_age.insert((Some(header.base_offset), id));
-        while self.by_id.len() > PRODUCERS_MAX
+        while self.by_id.len() > count_max
             && let Some((_, oldest)) = self.by_age.pop_first()
         {
             self.by_id.remove(&oldest);
@@ -174,6 +173,8 @@ mod tests {
     use esker_segment::envelope::{pack, unpack};
 
     use super::*;
+
+    const PRODUCERS_MAX: usize = 100;
 
     /// Two records, whose largest timestamp is 7.
     fn batch(id: i64, epoch: i16, sequence: i32, offset: i64) -> Header {
@@ -227,11 +228,11 @@ mod tests {
     #[test]
     fn the_longest_silent_producer_makes_room_even_after_a_reload() {
         let (mut producers, full) = (Producers::default(), PRODUCERS_MAX as i64);
-        (0..full).for_each(|id| producers.record(&batch(id, 0, 0, id * 2), 0));
-        producers.record(&batch(0, 0, 2, full * 2), 0);
+        (0..full).for_each(|id| producers.record(&batch(id, 0, 0, id * 2), 0, PRODUCERS_MAX));
+        producers.record(&batch(0, 0, 2, full * 2), 0, PRODUCERS_MAX);
         let mut reloaded: Producers = unpack(&pack(&producers)).unwrap();
         assert_eq!(reloaded, producers);
-        reloaded.record(&batch(full, 0, 0, full * 2 + 2), 0);
+        reloaded.record(&batch(full, 0, 0, full * 2 + 2), 0, PRODUCERS_MAX);
         assert_eq!(reloaded.len(), PRODUCERS_MAX);
         assert_eq!([0, 1, 2, full].map(|id| reloaded.get(id).is_some()), [true, false, true, true]);
     }
@@ -239,18 +240,18 @@ mod tests {
     #[test]
     fn expired_and_anonymous_producers_leave_no_trace() {
         let (mut producers, mut expected) = (Producers::default(), Producers::default());
-        producers.record(&batch(1, 0, 0, 0), 49);
-        producers.record(&batch(-1, -1, -1, 2), 50);
-        producers.record(&batch(2, 0, 0, 4), 50);
+        producers.record(&batch(1, 0, 0, 0), 49, PRODUCERS_MAX);
+        producers.record(&batch(-1, -1, -1, 2), 50, PRODUCERS_MAX);
+        producers.record(&batch(2, 0, 0, 4), 50, PRODUCERS_MAX);
         producers.expire(50);
-        expected.record(&batch(2, 0, 0, 4), 50);
+        expected.record(&batch(2, 0, 0, 4), 50, PRODUCERS_MAX);
         assert_eq!((producers.len(), producers), (1, expected));
     }
 
     #[test]
     fn golden_bytes() {
         let mut producers = Producers::default();
-        producers.record(&batch(1, 2, 3, 5), 6);
+        producers.record(&batch(1, 2, 3, 5), 6, PRODUCERS_MAX);
         let golden = b"\x81\xa5by_id\x81\x01\x83\xa5epoch\x02\xaawritten_ms\x06\xa7batches\x91\x84\
             \xadbase_sequence\x03\xadlast_sequence\x04\xabbase_offset\x05\xactimestamp_ms\x07";
         assert_eq!(pack(&producers), golden);

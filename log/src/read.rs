@@ -68,6 +68,16 @@ impl Log {
         Ok(entries)
     }
 
+    /// Like [`Log::entries`], for entries that are applied once and in order. A large batch that was
+    /// checked when the log was opened is not read again, and comes cut to its header.
+    pub fn replay(&mut self, indexes: Range<u64>, size_bytes_max: usize) -> io::Result<Vec<Entry>> {
+        self.checked = self.checked.split_off(&indexes.start);
+        match self.checked.keys().next().map_or(indexes.end, |&first| first.min(indexes.end)) {
+            first if first > indexes.start => self.entries(indexes.start..first, size_bytes_max),
+            _ => Ok(indexes.map_while(|index| self.checked.remove(&index)).collect()),
+        }
+    }
+
     /// Whole batches, from the one that holds `offsets.start`, that end by `offsets.end` and fit
     /// in `size_bytes_max`. With `at_least_one`, the first need not fit.
     pub fn read(

@@ -5,12 +5,12 @@
 //! A break past the checkpoint is a torn write, and is cut. A break before it is damage, and so
 //! is one before the end that the witness knows to have been synced.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::io;
 use std::path::Path;
 use std::sync::Arc;
 
-use esker_segment::{Damage, Offset, Segment};
+use esker_segment::{Damage, Entry, Offset, Segment};
 use parking_lot::Mutex;
 
 use crate::journal::Journal;
@@ -51,12 +51,12 @@ impl Log {
             segments.push_back(Stored { segment, tracked });
         }
 
-        if witness.existed && next_serial == 0 && state.vote.is_none() {
+        if witness.existed && !promised.is_retired && next_serial == 0 && state.vote.is_none() {
             return Err(damage(&directory, 0, Offset(0), "it has gone"));
         }
 
         let last_term = segments.back().map(|last| last.segment.start().term).unwrap_or_default();
-        let mut run = VecDeque::<Stored>::new();
+        let (mut run, mut checked) = (VecDeque::<Stored>::new(), BTreeMap::new());
         while let Some(mut stored) = segments.pop_front() {
             let start = stored.segment.start();
             let follows = run.back().is_some_and(|last| last.segment.end().at == start);
@@ -69,7 +69,7 @@ impl Log {
                 unused.extend(run.drain(..).map(|old| old.tracked));
             }
             let limit = segments.front().map(|next| next.segment.start().index);
-            load(&journal, &mut stored, limit, applied.index)?;
+            checked.extend(load(&journal, &mut stored, limit, applied.index)?);
             run.push_back(stored);
         }
 
@@ -106,6 +106,10 @@ impl Log {
         if !mended.is_empty() {
             state.rewrite(&journal, &directory)?;
         }
+        if promised.is_retired {
+            tracing::debug!(log = %name.display(), "a log has come back");
+            mended.clear();
+        }
 
         let mut log = Log {
             journal,
@@ -117,6 +121,7 @@ impl Log {
             next_serial,
             witness: Arc::new(Mutex::new(witness)),
             mended,
+            checked: checked.split_off(&applied.index),
             is_closed: false,
         };
         match end {
@@ -131,12 +136,13 @@ impl Log {
 }
 
 /// Finds the entries of a segment. `limit_index` is where the next one starts, if there is one.
+/// Returns what [`Segment::recover`] does.
 fn load(
     journal: &Journal,
     stored: &mut Stored,
     limit_index: Option<u64>,
     synced_index: u64,
-) -> io::Result<()> {
+) -> io::Result<Vec<(u64, Entry)>> {
     let Some(limit_index) = limit_index else {
         return stored.segment.recover(u64::MAX, synced_index);
     };
@@ -146,10 +152,10 @@ fn load(
         let file = journal.disk.open(&stored.index_path());
         let index = file.and_then(|file| file.map(0..file.size_bytes()));
         if index.is_ok_and(|index| stored.segment.adopt_index(index, limit_index)) {
-            return Ok(());
+            return Ok(Vec::new());
         }
     }
     // Check every CRC: this may be an evicted file that a crash brought back, torn tail and all.
-    stored.segment.recover(limit_index, 0)?;
-    stored.seal(journal)
+    let checked = stored.segment.recover(limit_index, 0)?;
+    stored.seal(journal).map(|()| checked)
 }

@@ -20,6 +20,11 @@ impl Log {
         self.segments.iter().flat_map(|stored| stored.segment.suspects()).collect()
     }
 
+    /// Whether [`Log::suspects`] or [`Log::take_mended`] has anything to say.
+    pub fn has_met_damage(&self) -> bool {
+        !self.mended.is_empty() || !self.suspects().is_empty()
+    }
+
     /// The entries that share a row of the index with entry `index`: all batches, or all markers.
     pub fn span(&self, index: u64) -> Option<Extent> {
         let segment = &self.segments[self.holder(index)].segment;
@@ -112,7 +117,7 @@ impl Log {
     fn reindex(&mut self, number: usize, tracked: Arc<Tracked>) -> io::Result<()> {
         let old = &self.segments[number].segment;
         let mut segment = Segment::open(tracked.file.clone(), &tracked.path)?;
-        segment.iter_mut().try_for_each(|it| it.recover(old.end().at.index, u64::MAX))?;
+        segment.iter_mut().try_for_each(|it| it.recover(old.end().at.index, u64::MAX).map(drop))?;
         let Some(segment) = segment.filter(|segment| segment.end() == old.end()) else {
             let (path, offsets) = (tracked.path.clone(), old.start().offset..old.end().at.offset);
             return Err(Damage { path, byte: 0, offsets, reason: "it can't be indexed" }.into());

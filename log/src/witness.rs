@@ -9,6 +9,8 @@
 //!
 //! | The vote's term | The synced end's index | Its term | Its offset | The debt's index | Its term |
 //! |---|---|---|---|---|---|
+//!
+//! A byte of 1 follows them if the log was removed on purpose.
 
 use std::io::{self, IoSlice};
 use std::path::{Path, PathBuf};
@@ -30,23 +32,28 @@ pub(crate) struct Promised {
     pub term: Term,
     pub end: Position,
     pub debt: Option<Debt>,
+    /// The log was removed on purpose, and no later one has synced anything.
+    pub is_retired: bool,
 }
 
 impl Promised {
     fn encode(self) -> Vec<u8> {
-        let (Promised { term, end, debt }, mut bytes) = (self, Vec::new());
+        let (Promised { term, end, debt, is_retired }, mut bytes) = (self, Vec::new());
         let (debt_index, debt_term) = debt.map_or((0, 0), |debt| (debt.index, debt.term.0));
         let fields = [term.0, end.index, end.term.0, end.offset.0 as u64, debt_index, debt_term];
-        FORMAT.wrap(&[fields.map(u64::to_be_bytes).as_flattened()], &mut bytes);
+        let mark: &[u8] = if is_retired { &[1] } else { &[] };
+        FORMAT.wrap(&[fields.map(u64::to_be_bytes).as_flattened(), mark], &mut bytes);
         bytes
     }
 
     fn decode(bytes: &[u8]) -> Result<Promised, FormatError> {
-        let mut body = FORMAT.open(bytes)?.0.get(..48).ok_or(FormatError::Short)?;
+        let (mut body, mark) =
+            FORMAT.open(bytes)?.0.split_at_checked(48).ok_or(FormatError::Short)?;
         let (voted, index, term) = (Term(body.get_u64()), body.get_u64(), Term(body.get_u64()));
         let end = Position { index, term, offset: Offset(body.get_i64()) };
         let debt = Debt { index: body.get_u64(), term: Term(body.get_u64()) };
-        Ok(Promised { term: voted, end, debt: (debt.index > 0).then_some(debt) })
+        let debt = (debt.index > 0).then_some(debt);
+        Ok(Promised { term: voted, end, debt, is_retired: mark == [1] })
     }
 }
 
@@ -63,12 +70,13 @@ pub(crate) struct Witness {
 }
 
 impl Witness {
-    pub fn path(journal: &Journal, log: &Path) -> PathBuf {
-        journal.root.join(DIRECTORY).join(log.file_name().unwrap_or_default())
+    pub fn directory(journal: &Journal) -> PathBuf {
+        journal.root.join(DIRECTORY)
     }
 
     pub fn open(journal: &Journal, log: &Path) -> io::Result<Witness> {
-        let (disk, path) = (journal.disk.clone(), Witness::path(journal, log));
+        let path = Witness::directory(journal).join(log.file_name().unwrap_or_default());
+        let disk = journal.disk.clone();
         let stored = read_if_kept(&*disk, &path)?;
         let promised = match stored.as_deref().map(Promised::decode) {
             Some(Err(error @ FormatError::Newer { .. })) => return Err(error.at(&path)),
@@ -81,10 +89,11 @@ impl Witness {
     pub fn raise(&mut self, round: u64, synced: Promised) {
         let old = self.promised.unwrap_or_default();
         let end = if synced.end.index > old.end.index { synced.end } else { old.end };
-        let new =
-            Promised { term: old.term.max(synced.term), end, debt: old.debt.max(synced.debt) };
+        let (term, debt) = (old.term.max(synced.term), old.debt.max(synced.debt));
+        let new = Promised { term, end, debt, is_retired: false };
         if round == self.round && new != old {
-            self.write(new).ok();
+            // A retired witness speaks for the whole log, so a power cut must not bring it back.
+            self.write(new).and_then(|file| if old.is_retired { file.sync() } else { Ok(()) }).ok();
         }
     }
 
@@ -103,7 +112,13 @@ impl Witness {
     /// Notes, durably, the term and the debt that a damaged log comes back with.
     pub fn bind(&mut self, term: Term, debt: Option<Debt>) -> io::Result<()> {
         let old = self.promised.unwrap_or_default();
-        self.write(Promised { term, debt: old.debt.max(debt), ..old })?.sync()
+        self.write(Promised { term, debt: old.debt.max(debt), is_retired: false, ..old })?.sync()
+    }
+
+    /// Notes, durably, what the next log of this name begins with.
+    pub fn retire(&mut self, term: Term, debt: Option<Debt>) -> io::Result<()> {
+        let debt = self.promised.unwrap_or_default().debt.max(debt);
+        self.write(Promised { term, debt, is_retired: true, end: Position::default() })?.sync()
     }
 
     /// Writes the file again if it has changed, and says whether it had.

@@ -118,6 +118,18 @@ fn a_state_file() {
 }
 
 #[test]
+fn a_witness_and_what_is_left_of_it_when_its_log_has_moved() {
+    let integers = |values: [u64; 6]| values.map(u64::to_be_bytes).concat();
+    let disk = written();
+    assert_eq!(read(&disk, "held/log"), envelope(b"EWIT", &[&integers([0, 2, 3, 1, 0, 0])]));
+
+    let journal =
+        Journal::open(disk.clone(), Arc::new(Fixed), Random::seeded(2), Path::new("/data"));
+    journal.unwrap().remove_logs(Path::new(""), &["log".to_owned()], |_| true).unwrap();
+    assert_eq!(read(&disk, "held/log"), envelope(b"EWIT", &[&integers([3, 0, 0, 0, 2, 3]), &[1]]));
+}
+
+#[test]
 fn the_journal() {
     let (disk, [header, marker, batch]) = (written(), segment_parts());
     let (salt, path) = (Random::seeded(SEED).u64().to_be_bytes(), first(&disk, ".segment"));

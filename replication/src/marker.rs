@@ -82,6 +82,11 @@ impl EntryId {
     pub fn before(position: Position) -> Option<EntryId> {
         Some(EntryId(position.term, position.index.checked_sub(1)?))
     }
+
+    /// Whether this is of a later term than `other`, and yet does not follow it. No log holds both.
+    pub fn displaces(self, other: EntryId) -> bool {
+        self.0 > other.0 && self.1 <= other.1
+    }
 }
 
 /// A machine's state with what Raft needs beside it. It serves as checkpoint and as snapshot.

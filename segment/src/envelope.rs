@@ -46,7 +46,11 @@ pub enum FormatError {
 impl FormatError {
     /// As a refusal of the file at `path`.
     pub fn at(&self, path: &Path) -> io::Error {
-        io::Error::other(format!("can't read {}: {self}", path.display()))
+        let kind = match self {
+            FormatError::Newer { .. } => io::ErrorKind::Unsupported,
+            _ => io::ErrorKind::Other,
+        };
+        io::Error::new(kind, format!("can't read {}: {self}", path.display()))
     }
 }
 

@@ -5,11 +5,13 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+use esker_coordinator::catalog;
 use esker_host::disk::{Disk, SystemDisk};
 use esker_host::network::{Network, Tcp};
 use esker_host::{Clock, Random, SystemClock};
 use esker_log::Journal;
 use esker_segment::NodeId;
+use esker_segment::batch::INFLATED_BYTES_MAX;
 use esker_tiering::Store;
 use tokio::runtime::Handle;
 
@@ -35,6 +37,46 @@ pub struct Config {
     pub disk_limit_bytes: Option<u64>,
     pub group_initial_rebalance_delay: Duration,
     pub partition_metrics: bool,
+    pub limits: Limits,
+}
+
+/// What clients may take of a node.
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    pub request_bytes_max: usize,
+    /// Array elements and tagged fields, in one request.
+    pub request_elements_max: usize,
+    pub inflated_bytes_max: usize,
+    /// For the requests of all connections, and again for their answers.
+    pub memory_bytes_max: usize,
+    pub connections_max: usize,
+    pub idle_time_max: Duration,
+    pub catalog: catalog::Limits,
+    /// In the cluster. Each shard takes its share.
+    pub groups_max: usize,
+    pub group_members_max: usize,
+    /// Idempotent ones, in each partition.
+    pub producers_max: usize,
+}
+
+impl Default for Limits {
+    fn default() -> Limits {
+        Limits {
+            // As Kafka's `socket.request.max.bytes`.
+            request_bytes_max: 100 << 20,
+            // Enough to name every partition of the largest cluster, twice.
+            request_elements_max: 400_000,
+            inflated_bytes_max: INFLATED_BYTES_MAX,
+            memory_bytes_max: 128 << 20,
+            connections_max: 20_000,
+            // As Kafka's `connections.max.idle.ms`.
+            idle_time_max: Duration::from_secs(600),
+            catalog: catalog::Limits::default(),
+            groups_max: 100_000,
+            group_members_max: 10_000,
+            producers_max: 10_000,
+        }
+    }
 }
 
 /// The seams through which the world enters.
@@ -46,18 +88,21 @@ pub struct Host {
     pub network: Arc<dyn Network>,
     /// Runs all work for the store, so that a producer never queues behind it.
     pub background: Handle,
+    /// Runs only the pings between nodes.
+    pub pulse: Handle,
     /// Sees to it that the journal's syncs are served.
     pub run_journal: fn(&Arc<Journal>) -> io::Result<()>,
 }
 
 impl Host {
-    pub fn system(background: Handle) -> Host {
+    pub fn system(background: Handle, pulse: Handle) -> Host {
         Host {
             clock: Arc::new(SystemClock),
             random: Random::system(),
             disk: Arc::new(SystemDisk),
             network: Arc::new(Tcp),
             background,
+            pulse,
             run_journal: Journal::spawn_threads,
         }
     }

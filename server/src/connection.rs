@@ -1,70 +1,92 @@
-//! Clients' connections. A connection's requests overlap, and are answered in their order.
+//! Clients' connections. Produce requests overlap, any other goes alone, and all are answered in
+//! their order.
+//!
+//! A client decides how long some things take: a fetch waits as long as it says, and an answer
+//! leaves as fast as it is read. One that keeps scarce memory meanwhile loses its connection.
 
 use std::io;
+use std::pin::pin;
+use std::slice;
 use std::sync::Arc;
 use std::time::Duration;
 
-use esker_host::network::{Buffers, Connection, Frames, Listener, Writer};
+use esker_host::network::{Chunk, Connection, Frames, Holdings, Listener, Writer};
 use futures::FutureExt;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
+use tokio::sync::{Mutex, OwnedSemaphorePermit, Semaphore, mpsc};
 use tokio::time::{sleep, timeout};
 
 use crate::api::{self, Reply, Session};
+use crate::memory::Budget;
 use crate::node::Node;
 
-/// Kafka's `socket.request.max.bytes`.
-const REQUEST_BYTES_MAX: usize = 100 << 20;
-/// For the requests of all connections.
-const BUFFERED_BYTES_MAX: usize = 128 << 20;
-const CONNECTIONS_MAX: usize = 20_000;
 /// What one connection may have asked and not been answered. A larger request goes alone.
 const PENDING_BYTES_MAX: usize = 16 << 20;
 /// Every request counts as at least this much, which bounds their number.
 const PENDING_BYTES_MIN: usize = 16 << 10;
-/// Answers that are ready go out together, up to this size.
+/// Answers that are ready go out together, up to this size. Larger ones count against the budget.
 const WRITE_BYTES_MAX: usize = 64 << 10;
 /// An answer holds files and cache blocks, so a client can't take for ever to read it.
 const SEND_TIME_MAX: Duration = Duration::from_secs(120);
+/// How long a client may keep memory that is scarce.
+const INDULGENCE: Duration = Duration::from_secs(2);
+/// Reading this much more of an answer earns that time again.
+const STRIDE_BYTES: usize = 2 << 20;
+/// Unread answers may pass their budget by this factor, until that time is up.
+const OVERDRAFT: usize = 4;
 /// What a client asked before it left is still carried out, within this time.
 const DRAIN_TIME_MAX: Duration = Duration::from_secs(2);
 
-type Pending = (Reply, OwnedSemaphorePermit);
+struct Pending {
+    reply: Reply,
+    /// Its wait is the disk's doing, and never the client's.
+    is_produce: bool,
+    _share: OwnedSemaphorePermit,
+}
 
 pub async fn accept(node: Arc<Node>, listener: Box<dyn Listener>) {
-    let buffers = Buffers::new(REQUEST_BYTES_MAX, BUFFERED_BYTES_MAX);
+    let limits = node.config.limits;
     let mut was_well = true;
     loop {
-        let accepted = listener.accept().await.and_then(|connection| {
-            match node.metrics.connections.get() < CONNECTIONS_MAX as i64 {
-                true => Ok(connection),
-                false => Err(io::Error::other(format!("there are {CONNECTIONS_MAX} already"))),
+        let refusal = match listener.accept().await {
+            Ok(_) if node.metrics.connections.get() as usize >= limits.connections_max => {
+                Some(format!("there are {}: raise --max-connections", limits.connections_max))
             }
-        });
-        match (std::mem::replace(&mut was_well, accepted.is_ok()), accepted) {
-            (_, Ok(connection)) => node.spawn(converse(node.clone(), connection, buffers.clone())),
-            (true, Err(error)) => tracing::warn!(%error, "can't accept a connection"),
-            (false, Err(_)) => sleep(Duration::from_millis(10)).await,
+            Ok(connection) => {
+                node.metrics.connections.inc();
+                node.spawn(converse(node.clone(), connection));
+                None
+            }
+            Err(error) => {
+                sleep(Duration::from_millis(10)).await;
+                Some(error.to_string())
+            }
+        };
+        if let (true, Some(refusal)) =
+            (std::mem::replace(&mut was_well, refusal.is_none()), refusal)
+        {
+            tracing::warn!("can't accept a connection: {refusal}");
         }
     }
 }
 
-async fn converse(node: Arc<Node>, connection: Connection, buffers: Arc<Buffers>) {
+async fn converse(node: Arc<Node>, connection: Connection) {
     let Connection { reader, writer, remote } = connection;
+    let (frames, writer) = (Frames::new(reader, node.memory.requests.clone()), Mutex::new(writer));
+    let outlet =
+        Outlet { writer: &writer, holdings: frames.holdings(), answers: &node.memory.answers };
     let (queue, queued) = mpsc::unbounded_channel();
     let reading = async {
-        let Err(error) =
-            read(&node, Frames::new(reader, buffers), Session::new(remote.ip()), queue).await;
+        let Err(error) = read(&node, frames, Session::new(remote.ip()), &writer, queue).await;
         if error.kind() == io::ErrorKind::InvalidData {
             node.metrics.malformed_requests.inc();
             tracing::info!(%remote, "closing a connection: {error}");
         }
         sleep(DRAIN_TIME_MAX).await;
     };
-    node.metrics.connections.inc();
     tokio::select! {
         biased;
         () = reading => {}
-        _ = write(writer, queued) => {}
+        _ = outlet.write(queued) => {}
     }
     node.metrics.connections.dec();
 }
@@ -73,49 +95,102 @@ async fn read(
     node: &Arc<Node>,
     mut frames: Frames,
     mut session: Session,
+    writer: &Mutex<Box<dyn Writer>>,
     queue: mpsc::UnboundedSender<Pending>,
 ) -> io::Result<std::convert::Infallible> {
     let room = Arc::new(Semaphore::new(PENDING_BYTES_MAX));
     loop {
-        let frame = frames.next().await?;
-        let share = frame.len().clamp(PENDING_BYTES_MIN, PENDING_BYTES_MAX) as u32;
-        let share = room.clone().acquire_many_owned(share).await.map_err(io::Error::other)?;
+        let admission = async {
+            // A client that is not reading its answers is asked for nothing more.
+            drop(writer.lock().await);
+            let frame = frames.next().await?;
+            let is_produce = api::is_produce(&frame);
+            let size_bytes = if is_produce { frame.len() } else { usize::MAX };
+            let share = size_bytes.clamp(PENDING_BYTES_MIN, PENDING_BYTES_MAX) as u32;
+            let share = room.clone().acquire_many_owned(share).await.map_err(io::Error::other)?;
+            io::Result::Ok((frame, is_produce, share))
+        };
+        let (frame, is_produce, _share) =
+            timeout(node.config.limits.idle_time_max, admission).await??;
         let reply = api::begin(node, &mut session, frame).await;
         let reply = reply.map_err(|error| io::Error::new(io::ErrorKind::InvalidData, error))?;
-        queue.send((reply, share)).map_err(|_| io::ErrorKind::BrokenPipe)?;
+        queue.send(Pending { reply, is_produce, _share }).map_err(|_| io::ErrorKind::BrokenPipe)?;
     }
 }
 
-/// Ends when the connection has to close.
-async fn write(
-    mut writer: Box<dyn Writer>,
-    mut queued: mpsc::UnboundedReceiver<Pending>,
-) -> Option<()> {
-    let mut next = None;
-    loop {
-        let (reply, _share) = match next.take() {
-            Some(pending) => pending,
-            None => queued.recv().await?,
-        };
-        let (mut chunks, mut goes_on) = (reply.await?, true);
-        let mut size_bytes: usize = chunks.iter().map(|chunk| chunk.size_bytes()).sum();
-        while goes_on
-            && size_bytes < WRITE_BYTES_MAX
-            && let Ok((mut reply, share)) = queued.try_recv()
-        {
-            match (&mut reply).now_or_never() {
-                Some(Some(more)) => {
-                    size_bytes += more.iter().map(|chunk| chunk.size_bytes()).sum::<usize>();
-                    chunks.extend(more);
-                }
-                Some(None) => goes_on = false,
-                None => {
-                    next = Some((reply, share));
-                    break;
+/// The answering half of a connection.
+struct Outlet<'a> {
+    writer: &'a Mutex<Box<dyn Writer>>,
+    holdings: Arc<Holdings>,
+    answers: &'a Budget,
+}
+
+impl Outlet<'_> {
+    /// Ends when the connection has to close.
+    async fn write(&self, mut queued: mpsc::UnboundedReceiver<Pending>) -> Option<()> {
+        let mut next = None;
+        loop {
+            let Pending { reply, is_produce, _share } = match next.take() {
+                Some(pending) => pending,
+                None => queued.recv().await?,
+            };
+            let mut chunks = match is_produce {
+                true => reply.await?,
+                false => indulge(reply, || self.holdings.is_in_the_way()).await??,
+            };
+            let (mut size_bytes, mut goes_on) = (held_bytes(&chunks), true);
+            while goes_on
+                && size_bytes < WRITE_BYTES_MAX
+                && let Ok(mut pending) = queued.try_recv()
+            {
+                match (&mut pending.reply).now_or_never() {
+                    Some(Some(more)) => {
+                        size_bytes += held_bytes(&more);
+                        chunks.extend(more);
+                    }
+                    Some(None) => goes_on = false,
+                    None => {
+                        next = Some(pending);
+                        break;
+                    }
                 }
             }
+            self.send(&chunks, if size_bytes > WRITE_BYTES_MAX { size_bytes } else { 0 }).await?;
+            goes_on.then_some(())?;
         }
-        timeout(SEND_TIME_MAX, writer.send(&chunks)).await.ok()?.ok()?;
-        goes_on.then_some(())?;
+    }
+
+    async fn send(&self, chunks: &[Chunk], counted_bytes: usize) -> Option<()> {
+        let (charge, mut writer) = (self.answers.charge(counted_bytes), self.writer.lock().await);
+        let is_in_the_way = || self.holdings.is_in_the_way() || charge.is_beyond(1);
+        let sending = async {
+            let mut stride_bytes = 0;
+            for stride in chunks.split_inclusive(|chunk| {
+                stride_bytes = stride_bytes % STRIDE_BYTES + held_bytes(slice::from_ref(chunk));
+                stride_bytes >= STRIDE_BYTES
+            }) {
+                indulge(writer.send(stride), is_in_the_way).await?.ok()?;
+            }
+            Some(())
+        };
+        let patience = if charge.is_beyond(OVERDRAFT) { Duration::ZERO } else { SEND_TIME_MAX };
+        timeout(patience, sending).await.ok()?
+    }
+}
+
+/// A range of a file takes no memory.
+fn held_bytes(chunks: &[Chunk]) -> usize {
+    chunks.iter().filter(|chunk| matches!(chunk, Chunk::Memory(_))).map(Chunk::size_bytes).sum()
+}
+
+/// Waits for something that takes as long as the client likes, unless others suffer for it.
+async fn indulge<T>(work: impl Future<Output = T>, is_in_the_way: impl Fn() -> bool) -> Option<T> {
+    let mut work = pin!(work);
+    loop {
+        match timeout(INDULGENCE, &mut work).await {
+            Ok(done) => return Some(done),
+            Err(_) if is_in_the_way() => return None,
+            Err(_) => {}
+        }
     }
 }

@@ -11,9 +11,12 @@ pub struct Error(pub(crate) String);
 impl Error {
     pub(crate) fn disk(directory: &Path, error: io::Error) -> Error {
         let directory = directory.display();
-        Error(format!(
-            "can't use {directory} ({error}): repair it, or name another with --data-dir"
-        ))
+        Error(match error.kind() {
+            io::ErrorKind::Unsupported => format!("can't use {directory}: {error}"),
+            _ => format!(
+                "can't use {directory} ({error}): repair it, or name another with --data-dir"
+            ),
+        })
     }
 
     pub(crate) fn listen(flag: &str, address: &str, error: io::Error) -> Error {

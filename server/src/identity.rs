@@ -128,7 +128,7 @@ fn read(disk: &dyn Disk, directory: &Path) -> io::Result<(Arc<dyn File>, Option<
             Err(FormatError::Short | FormatError::Magic | FormatError::Checksum) => {
                 return Ok((file, identity, (bytes.len() - rest.len()) as u64));
             }
-            Err(error) => return Err(io::Error::other(format!("`{NAME}`: {error}"))),
+            Err(error) => return Err(error.at(&path)),
         }
     }
 }

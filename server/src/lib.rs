@@ -8,7 +8,7 @@
 //! | `partition`, `shard` | one replica of a partition, and one of the consumer groups' shards |
 //! | `repair` | finds damage on the disk, and makes it good |
 //! | `archive` | the node's use of the bucket |
-//! | `connection`, `api`, `http` | what clients and operators talk to |
+//! | `connection`, `memory`, `api`, `http` | what clients and operators talk to |
 
 mod api;
 mod archive;
@@ -18,6 +18,7 @@ mod connection;
 mod error;
 mod http;
 mod identity;
+mod memory;
 mod metrics;
 mod node;
 mod partition;
@@ -29,7 +30,7 @@ mod space;
 mod start;
 mod upkeep;
 
-pub use config::{Config, Host};
+pub use config::{Config, Host, Limits};
 pub use error::Error;
 pub use restore::{Recovered, Restored, restore};
 pub use start::{Addresses, serve};

@@ -9,10 +9,12 @@ use esker_replication::{GroupId, Leader, Mesh};
 use esker_segment::{NodeId, PartitionId};
 use tokio::sync::{Semaphore, watch};
 use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
 
 use crate::archive::Archive;
 use crate::cluster::Cluster;
 use crate::identity::Membership;
+use crate::memory::Memory;
 use crate::metrics::Metrics;
 use crate::repair::Repairs;
 use crate::replicas::Replicas;
@@ -31,6 +33,7 @@ pub struct Node {
     pub replicas: Replicas,
     pub archive: Option<Arc<Archive>>,
     pub space: Space,
+    pub memory: Memory,
     pub repairs: Repairs,
     pub metrics: Metrics,
     /// What is left of this node's block of producer ids.
@@ -40,6 +43,7 @@ pub struct Node {
     /// Why the node has to stop, once it does.
     pub failure: watch::Sender<Option<Error>>,
     pub stopping: CancellationToken,
+    pub tasks: TaskTracker,
 }
 
 impl Node {
@@ -76,7 +80,21 @@ impl Node {
 
     /// Runs `task` until it ends or the node stops.
     pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
-        tokio::spawn(self.stopping.clone().run_until_cancelled_owned(task));
+        self.tasks.spawn(self.stopping.clone().run_until_cancelled_owned(task));
+    }
+
+    /// Like [`Node::spawn`], but off the threads that serve requests.
+    pub fn spawn_in_background(&self, task: impl Future<Output = ()> + Send + 'static) {
+        let task = self.stopping.clone().run_until_cancelled_owned(task);
+        self.tasks.spawn_on(task, &self.host.background);
+    }
+
+    /// Returns once all that was spawned here has ended. A task that is cancelled still runs
+    /// to its next pause, and could take a replica that is closing for one that has failed.
+    pub async fn stop_tasks(&self) {
+        self.stopping.cancel();
+        self.tasks.close();
+        self.tasks.wait().await;
     }
 
     pub fn fail(&self, error: Error) {

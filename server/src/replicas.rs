@@ -116,13 +116,9 @@ impl Node {
         }
     }
 
-    pub fn open_replicas(&self) -> Vec<(GroupId, Arc<Replica>)> {
-        let (shards, partitions) = (self.replicas.shards.read(), self.replicas.partitions.read());
-        let shards = shards.iter().map(|(index, it)| (GroupId::Shard(*index), it.replica.clone()));
-        let partitions = partitions
-            .iter()
-            .filter_map(|(id, it)| Some((GroupId::Partition(*id), it.replica()?.clone())));
-        shards.chain(partitions).chain([(GroupId::Catalog, self.cluster.replica())]).collect()
+    pub fn open_replicas(&self) -> impl Iterator<Item = Arc<Replica>> {
+        let placed = self.replicas.units().into_iter();
+        placed.filter_map(|unit| self.replicas.replica(unit)).chain([self.cluster.replica()])
     }
 }
 
@@ -145,6 +141,9 @@ pub async fn follow_catalog(node: Arc<Node>) {
         });
         complained.retain(|unit, _| is_held(*unit) && node.replicas.replica(*unit).is_none());
         drop(catalog);
+        if is_current && !done.has_swept {
+            retry_at.get_or_insert(Instant::now() + REOPEN_DELAY);
+        }
         for (unit, error) in failures {
             retry_at.get_or_insert(Instant::now() + REOPEN_DELAY);
             let error = error.to_string();
@@ -269,6 +268,12 @@ async fn place(
     }
     let voters = members(catalog, placement.destination().iter().copied());
     let goal = Goal { voters, learners: vec![], provisional: !node.cluster.is_current() };
+    if let Unit::Partition(id) = unit
+        && let Some(partition) = replicas.partition(id)
+    {
+        // A new member is not to be sent what was uploaded since the last round of housekeeping.
+        partition.release().await.ok();
+    }
     if let Some(replica) = replicas.replica(unit) {
         replica.set_goal(goal.clone());
     }
@@ -289,8 +294,6 @@ async fn place(
                 None => {
                     let partition = Partition::open(node, id, settings, goal, founding).await?;
                     replicas.partitions.write().insert(id, partition);
-                    // Opening a log blocks, and others have been waiting.
-                    tokio::task::yield_now().await;
                 }
             }
         }
@@ -300,25 +303,23 @@ async fn place(
 
 /// Removes the logs that `catalog` does not place here. A name that no group could have stays.
 async fn remove_directories(node: &Node, catalog: &Catalog) -> io::Result<()> {
-    let (disk, logs) = (node.host.disk.clone(), node.config.data_directory.join("logs"));
-    let held = catalog.units().filter(|(_, placement)| placement.is_held_by(node.id()));
-    let held: BTreeSet<_> = held.map(|(unit, _)| group_of(unit).to_string()).collect();
+    let is_held: BTreeMap<_, _> = (catalog.units())
+        .map(|(unit, placement)| (group_of(unit).to_string(), placement.is_held_by(node.id())))
+        .collect();
     let is_a_group = |name: &str| {
         name.rsplit_once('-').is_some_and(|(owner, index)| {
             index.parse::<u32>().is_ok()
                 && (owner == "groups" || owner.parse::<uuid::Uuid>().is_ok())
         })
     };
-    let mut surplus = disk.list(&logs)?;
-    surplus.retain(|name| is_a_group(name) && !held.contains(name));
+    let mut surplus = node.host.disk.list(&node.config.data_directory.join("logs"))?;
+    surplus.retain(|name| is_a_group(name) && is_held.get(name) != Some(&true));
     if surplus.is_empty() {
         return Ok(());
     }
     node.cluster.checkpoint().await?;
+    let exists = move |name: &str| !is_a_group(name) || is_held.contains_key(name);
     let journal = node.journal.clone();
-    let removal = move || {
-        surplus.iter().try_for_each(|name| journal.remove_log(&Path::new("logs").join(name)))?;
-        disk.sync_directory(&logs)
-    };
-    esker_host::spawn_blocking(removal).await?
+    esker_host::spawn_blocking(move || journal.remove_logs(Path::new("logs"), &surplus, exists))
+        .await?
 }

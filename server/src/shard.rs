@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use esker_coordinator::catalog::SHARDS;
 use esker_coordinator::groups::{
     Call, Change, Coordinator, Ledger, Limits, Now, Request, Response, Step, Ticket,
 };
@@ -149,17 +150,21 @@ async fn coordinate(
     term: Term,
     queued: &mut mpsc::Receiver<Asked>,
 ) -> Option<()> {
-    let propose =
-        async |changes: &[Change]| shard.replica.propose_command(term, pack(&changes).into()).await;
+    let propose = |changes: &[Change]| shard.replica.propose_command(term, pack(&changes).into());
     // Once this is applied, so is all that an earlier coordinator left in doubt.
-    propose(&[]).await.await.ok()?;
+    propose(&[]).await.ok()?;
     let start = Instant::now();
     let now = || Now {
         monotonic_ms: start.elapsed().as_millis() as u64,
         wall_ms: node.host.clock.now_ms(),
     };
     let initial_rebalance_delay_ms = node.config.group_initial_rebalance_delay.as_millis() as u64;
-    let limits = Limits { initial_rebalance_delay_ms, ..Limits::default() };
+    let limits = Limits {
+        initial_rebalance_delay_ms,
+        shard_groups_max: node.config.limits.groups_max.div_ceil(SHARDS.into()),
+        group_members_max: node.config.limits.group_members_max,
+        ..Limits::default()
+    };
     let mut coordinator = Coordinator::new(shard.state.0.lock().ledger.clone(), limits, now());
 
     let mut open = BTreeMap::<Ticket, oneshot::Sender<Response>>::new();
@@ -200,7 +205,7 @@ async fn coordinate(
             }
         };
         if !changes.is_empty() {
-            committing.push_back((propose(&changes).await, Vec::new()));
+            committing.push_back((propose(&changes), Vec::new()));
         }
         let newest = committing.back_mut().filter(|_| !planted("answer-before-commit"));
         newest.map_or(&mut due, |(_, held)| held).extend(replies);

@@ -26,8 +26,8 @@ pub struct Space {
 }
 
 impl Space {
-    pub fn measure(&self, node: &Node) {
-        let used_bytes: u64 = node.replicas.partitions().iter().map(|it| it.local_bytes()).sum();
+    /// `used_bytes` is what the partitions hold.
+    pub fn measure(&self, node: &Node, used_bytes: u64) {
         let Ok(disk) = node.host.disk.space(&node.config.data_directory) else { return };
         let reserve_bytes = RESERVE_BYTES_MAX.min(disk.total_bytes / RESERVE_SHARE_MAX);
         let signed = |bytes: u64| i64::try_from(bytes).unwrap_or(i64::MAX);

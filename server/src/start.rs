@@ -17,6 +17,7 @@ use tokio_util::sync::CancellationToken;
 use crate::archive::{self, Archive};
 use crate::cluster::{self, Cluster};
 use crate::identity::{IdentityFile, Membership, mesh_name};
+use crate::memory::Memory;
 use crate::node::Node;
 use crate::repair::{self, Repairs};
 use crate::restore::Inheritance;
@@ -127,8 +128,8 @@ async fn open(
         rack: config.rack.clone(),
         draining: false,
     };
-    let mesh =
-        Mesh::new(host.network.clone(), file.identity.replica(), peer_address.unwrap_or_default());
+    let (network, pulse) = (host.network.clone(), host.pulse.clone());
+    let mesh = Mesh::new(network, pulse, file.identity.replica(), peer_address.unwrap_or_default());
     let inheritance = Inheritance::load(&config, &host, file.identity.membership).await?;
     let heir = inheritance.as_ref().map(|inheritance| inheritance.owner);
     // A node that has a cluster must never look empty to its peers.
@@ -151,6 +152,7 @@ async fn open(
     let cluster = Cluster::open(&config, &mesh, &journal, &repairs, membership, first).await?;
     let node = Arc::new(Node {
         space: Space::default(),
+        memory: Memory::new(&config.limits),
         repairs,
         config,
         host,
@@ -166,6 +168,7 @@ async fn open(
         inflating: Arc::new(Semaphore::new(INFLATING_MAX)),
         failure: watch::Sender::new(None),
         stopping: CancellationToken::new(),
+        tasks: Default::default(),
     });
     node.mesh.set_service(Arc::downgrade(&node) as Weak<Node>);
     Ok((node, inheritance))
@@ -176,7 +179,7 @@ async fn take_part(node: &Arc<Node>, inheritance: Option<Inheritance>) -> Result
     if let Some(inheritance) = inheritance {
         inheritance.settle(node).await?;
     }
-    node.space.measure(node);
+    node.space.measure(node, node.replicas.partitions().iter().map(|it| it.local_bytes()).sum());
     node.spawn(replicas::follow_catalog(node.clone()));
     node.spawn(upkeep::run(node.clone()));
     repair::start(node);
@@ -214,9 +217,8 @@ async fn shut_down(node: &Arc<Node>) -> Result<(), Error> {
     if node.live_nodes(&node.catalog()).count() > 1 {
         sleep(REDIRECTING).await;
     }
-    node.stopping.cancel();
-    let replicas = node.open_replicas().into_iter().map(|(_, replica)| replica);
-    let closed = replicas.map(|replica| async move { replica.close(true).await });
+    node.stop_tasks().await;
+    let closed = node.open_replicas().map(|replica| async move { replica.close(true).await });
     let closed = futures::future::join_all(closed).await.into_iter().collect::<Result<(), _>>();
     closed.map_err(|error| Error::disk(&node.config.data_directory, error))
 }

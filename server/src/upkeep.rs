@@ -1,5 +1,5 @@
-//! The node's one timer for its logs. It looks at each of them every second, which costs an idle
-//! one a few comparisons.
+//! The node's one timer for its logs. It makes a round every second, which an idle partition
+//! mostly sits out.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -18,9 +18,17 @@ pub async fn run(node: Arc<Node>) {
     let partitions = async {
         loop {
             sleep(INTERVAL).await;
-            node.space.measure(&node);
-            for (count, partition) in node.replicas.partitions().into_iter().enumerate() {
-                if partition.replica().is_some_and(|replica| replica.has_stopped()) {
+            let (mut due, mut used_bytes) = (node.replicas.partitions(), 0);
+            due.retain(|partition| {
+                let is_due = partition.enter_round(node.space.pressure());
+                used_bytes += partition.weighed_bytes();
+                is_due
+            });
+            node.space.measure(&node, used_bytes);
+            for (count, partition) in due.into_iter().enumerate() {
+                let replica = partition.replica();
+                replica.inspect(|it| node.repairs.look_at(GroupId::Partition(partition.id), it));
+                if replica.is_some_and(|replica| replica.has_stopped()) {
                     node.replicas.ailing.notify_one();
                 } else if node.replicas.version().is_some() {
                     partition.keep_house(&node);
@@ -35,7 +43,11 @@ pub async fn run(node: Arc<Node>) {
         loop {
             sleep(INTERVAL).await;
             let groups = (0..SHARDS).map(GroupId::Shard).chain([GroupId::Catalog]);
-            let replicas: Vec<_> = groups.filter_map(|group| node.replica(group)).collect();
+            let replicas: Vec<_> = groups
+                .filter_map(|group| {
+                    node.replica(group).inspect(|it| node.repairs.look_at(group, it))
+                })
+                .collect();
             let (stopped, replicas): (Vec<_>, _) =
                 replicas.into_iter().partition(|replica| replica.has_stopped());
             if !stopped.is_empty() {

@@ -1,4 +1,4 @@
-//! Bugs to plant, one at a time, to show that the checker catches them. Each name is found once in
+//! Bugs to plant, one at a time, to show that the checker catches them. Each name is found in
 //! the server's code, at a call of `esker_host::rig::planted`.
 
 use crate::faults::Fault::{self, *};
@@ -11,7 +11,7 @@ pub struct Bug {
     pub bend: fn(&mut Plan),
 }
 
-pub static BUGS: [Bug; 14] = [
+pub static BUGS: [Bug; 15] = [
     Bug { name: "ack-before-sync", faults: &[Blackout], bend: |_| {} },
     Bug { name: "vote-not-saved", faults: &[Kill], bend: |_| {} },
     Bug { name: "journal-not-replayed", faults: &[Blackout], bend: |_| {} },
@@ -23,6 +23,7 @@ pub static BUGS: [Bug; 14] = [
     Bug { name: "commit-without-upload", faults: &[StoreErrors], bend: tiered },
     Bug { name: "delete-before-publish", faults: &[Truncate], bend: tiered },
     Bug { name: "sweep-unsettled", faults: &[Sweep, StoreErrors], bend: tiered },
+    Bug { name: "no-term-fence", faults: &[Isolation], bend: tiered },
     Bug { name: "orphans-stay", faults: &[Kill, StoreErrors], bend: tiered },
     Bug { name: "seek-only-on-disk", faults: &[Flush], bend: tiered },
     Bug { name: "heir-reuses-epochs", faults: &[Restart], bend: restored },

@@ -86,7 +86,7 @@ pub fn run(seeds: Range<u64>, time_max: Option<Duration>, jobs: usize) -> Result
         println!("{count:7}  {}", state.get_help().cloned().unwrap_or_default());
     }
     if failed > 0 {
-        bail!("to see what happened in a seed, run `esker-sim replay SEED`");
+        bail!("to see what happened in a seed, run `sim/run replay SEED`");
     }
     Ok(())
 }

@@ -102,7 +102,10 @@ impl Nemesis {
 
     pub fn strike(&mut self, world: &mut World, fault: Fault) {
         let hosts: Vec<Host> = world.nodes.iter().map(|node| node.host).collect();
-        let index = match Fault::DESTROYS.contains(&fault) {
+        // A replica that has failed a sync relies on its peers, as a damaged one does.
+        let has_victim = world.plan.faults.iter().any(|it| Fault::DESTROYS.contains(it));
+        let is_harm = Fault::DESTROYS.contains(&fault) || fault == Fault::FailedSync;
+        let index = match is_harm && has_victim {
             true => self.victim,
             false => roll(0..=hosts.len() as u64 - 1) as usize,
         };
@@ -144,7 +147,8 @@ impl Nemesis {
                 (node.has_bad_disk, node.troubles.full_disk) = (true, Some(until));
             }
             // The guarantees except damage to what a power cut has left without a witness.
-            Fault::FlippedBit | Fault::CutFile | Fault::LostFile if !node.is_ready() => {}
+            Fault::FlippedBit | Fault::CutFile | Fault::LostFile
+                if !node.is_ready() || node.troubles.power.is_some() => {}
             Fault::FlippedBit | Fault::CutFile | Fault::LostFile => {
                 if fault == Fault::CutFile || chance(30) {
                     node.kill(duration_ms);

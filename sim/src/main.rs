@@ -96,10 +96,7 @@ fn bug() -> impl TypedValueParser<Value = &'static Bug> {
 }
 
 fn main() -> Result<()> {
-    ensure!(
-        esker_host::rig::CAN_BE_RIGGED,
-        "a release build can't be simulated: build it with `--profile sim`"
-    );
+    ensure!(esker_host::rig::CAN_BE_RIGGED, "a release build can't be simulated: use `sim/run`");
     match Command::parse() {
         Command::Run { from, seeds, time, jobs } => {
             campaign::run(from..from.saturating_add(seeds.unwrap_or(u64::MAX)), time, jobs.count())

@@ -26,6 +26,8 @@ pub enum Rare {
     DiskFull,
     /// A node came back with an empty disk
     DiskReplaced,
+    /// A replica moved back to a node that it had left
+    ReplicaReturned,
     /// A node was removed from the cluster
     NodeRemoved,
     /// A node stopped with no successor for some of its groups
@@ -53,6 +55,7 @@ impl Rare {
             ("installing a snapshot", Rare::SnapshotInstalled),
             ("a replica has stopped", Rare::ReplicaStopped),
             ("the damage is repaired", Rare::DamageRepaired),
+            ("a log has come back", Rare::ReplicaReturned),
             ("the disk is full", Rare::DiskFull),
             ("some leaders found no successor", Rare::NoSuccessor),
             ("an edit is in doubt", Rare::EditInDoubt),

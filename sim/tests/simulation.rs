@@ -1,4 +1,4 @@
-//! The simulator, run as its user would run it.
+//! The simulator, run as its user would run it. `.ci/run` has an optimised build do much more.
 
 use std::process::Command;
 
@@ -12,7 +12,7 @@ fn simulate(arguments: &str) -> String {
 
 #[test]
 fn seeds_pass() {
-    assert!(simulate("run --seeds 8").starts_with("8 seeds passed"));
+    assert!(simulate("run --seeds 4").starts_with("4 seeds passed"));
 }
 
 #[test]
@@ -29,9 +29,4 @@ fn a_seed_gives_the_same_trace_every_time() {
         );
         outcomes.push(outcome);
     }
-}
-
-#[test]
-fn every_planted_bug_is_caught() {
-    assert_eq!(simulate("hunt").matches(" is caught by seed ").count(), 14);
 }

@@ -155,5 +155,6 @@ async fn read_hello(caller: &mut TcpStream) -> io::Result<(i32, Vec<u8>)> {
     // MessagePack has an enum as a map from the variant's name.
     let request: BTreeMap<String, Hello> =
         unpack(&frame[FRAME_FRONT_BYTES..]).expect("a peer opens with a hello");
-    Ok((request["Hello"].id.node.0, frame))
+    let hello = request.into_values().next().expect("it names its variant");
+    Ok((hello.id.node.0, frame))
 }

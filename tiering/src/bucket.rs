@@ -72,7 +72,7 @@ impl Bucket {
         STATE.wrap(&[content], &mut bytes);
         let key = revision.key(&folder);
         if let Some(earlier) = self.store.create(&key, bytes.into()).await? {
-            STATE.open(&earlier).map_err(|error| Error::damaged(&key, error))?;
+            STATE.open(&earlier).map_err(|error| Error::unreadable(&key, error))?;
         }
         let listed = self.store.list(&folder).map_ok(|object| object.location);
         let listed: Vec<_> = listed.try_collect().await?;
@@ -88,7 +88,7 @@ impl Bucket {
         let folder = keys::state(self.owner.cluster, name);
         let Some((revision, bytes)) = self.read_highest(&folder).await? else { return Ok(None) };
         let (content, _) =
-            STATE.open(&bytes).map_err(|error| Error::damaged(&revision.key(&folder), error))?;
+            STATE.open(&bytes).map_err(|error| Error::unreadable(&revision.key(&folder), error))?;
         let Revision { generation, version } = revision;
         Ok(Some(PublishedState { generation, version, content: bytes.slice_ref(content) }))
     }
@@ -163,6 +163,6 @@ fn decode_root(key: &Path, bytes: &[u8]) -> Result<PublishedRoot> {
     match ROOT.decode::<PublishedRoot>(bytes) {
         Ok((published, _)) if published.root.is_sound() => Ok(published),
         Ok(_) => Err(Error::damaged(key, "its entries have a hole or an overlap")),
-        Err(error) => Err(Error::damaged(key, error)),
+        Err(error) => Err(Error::unreadable(key, error)),
     }
 }

@@ -2,12 +2,14 @@
 
 use std::fmt::Display;
 
+use esker_segment::envelope::FormatError;
+
 pub(crate) type Result<T> = std::result::Result<T, Error>;
 
 /// Each displays as one sentence, with the cause and the fix.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Error {
-    /// Someone has to change a setting, a key or a permission.
+    /// Someone has to change a setting, a key, a permission or the release.
     #[error("{0}")]
     Misconfigured(String),
     /// Try again later.
@@ -30,6 +32,14 @@ pub enum Error {
 impl Error {
     pub(crate) fn damaged(key: &impl Display, reason: impl Display) -> Error {
         Error::Damaged { key: key.to_string(), reason: reason.to_string() }
+    }
+
+    /// What a later release wrote is not damaged, so nothing may replace it or leave it out.
+    pub(crate) fn unreadable(key: &impl Display, error: FormatError) -> Error {
+        match error {
+            FormatError::Newer { .. } => Error::Misconfigured(format!("can't read {key}: {error}")),
+            error => Error::damaged(key, error),
+        }
     }
 
     /// Whether one object is at fault, and not the store.

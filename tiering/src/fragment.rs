@@ -121,6 +121,18 @@ fn identity(keys: PartitionKeys, base_offset: Offset) -> Vec<u8> {
     [&cluster.0.as_bytes()[..], partition.topic.0.as_bytes(), &index, &base_offset].concat()
 }
 
+/// Checks that `object` begins as the fragment at that place does.
+pub fn check_header(
+    keys: PartitionKeys,
+    base_offset: Offset,
+    object: &[u8],
+) -> Result<(), FormatError> {
+    if HEADER.open(object)?.0 != identity(keys, base_offset) {
+        return Err(FormatError::Content("its header is that of another fragment".into()));
+    }
+    Ok(())
+}
+
 pub fn header(keys: PartitionKeys, base_offset: Offset) -> Vec<u8> {
     let mut header = Vec::new();
     HEADER.wrap(&[&identity(keys, base_offset)], &mut header);

@@ -45,7 +45,7 @@ impl Store {
         let key = keys::owner(generation);
         let bytes = self.get(&key).await?;
         let decoded = FORMAT.decode(&bytes);
-        decoded.map(|(owner, _)| Some(owner)).map_err(|error| Error::damaged(&key, error))
+        decoded.map(|(owner, _)| Some(owner)).map_err(|error| Error::unreadable(&key, error))
     }
 
     /// Claims the prefix, or fails with [`Error::Fenced`]. Making the same claim again is harmless.

@@ -70,7 +70,7 @@ async fn read(mut consumer: Consumer, ends: &Offsets, tally: &RefCell<Tally>) ->
 }
 
 /// Every offset must be there, once. The consumer has checked the CRCs.
-fn check(fetched: &Fetched) -> Result<()> {
+pub fn check(fetched: &Fetched) -> Result<()> {
     let mut expected = None;
     for (header, _) in fetched.batches() {
         let (base, next) = (header.base_offset.0, header.next_offset().0);

@@ -3,6 +3,7 @@
 //! It runs on one thread and does no work per record, to leave the processors to the server.
 
 mod consume;
+mod follow;
 mod produce;
 mod schedule;
 mod tally;

@@ -7,14 +7,15 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use bytes::Bytes;
 use bytesize::ByteSize;
-use esker_client::{Client, Connection};
+use esker_client::{Client, Connection, Consumer};
 use esker_segment::batch::Builder;
 use futures::future::try_join_all;
 use futures::stream::FuturesUnordered;
-use futures::{FutureExt, StreamExt};
+use futures::{FutureExt, StreamExt, TryFutureExt};
 use kafka_protocol::messages::ApiVersionsRequest;
 use tokio::time::sleep_until;
 
+use super::follow::Follower;
 use super::schedule::Schedule;
 use super::tally::{Report, Tally};
 use crate::position::{Position, distance};
@@ -49,6 +50,9 @@ pub struct Load {
     /// Records a second, with latency counted from when each batch was due [default: flat out]
     #[arg(long, value_name = "N")]
     rate: Option<NonZeroU64>,
+    /// Also read along, and time each batch until a consumer has it
+    #[arg(long)]
+    end_to_end: bool,
     #[command(flatten)]
     pub shape: Shape,
 }
@@ -71,6 +75,7 @@ struct Run<'a> {
     /// Counts batches, which go to the partitions in turn.
     turn: Cell<usize>,
     tally: RefCell<Tally>,
+    follower: Option<Follower>,
 }
 
 /// One client, with its connection to each partition's leader.
@@ -82,6 +87,7 @@ struct Writer {
 pub async fn run(client: &Client, topic: &str, load: &Load) -> Result<Report> {
     let largest = load.batch_size.max(load.record_size);
     ensure!(largest <= BATCH_SIZE_MAX, "a batch holds at most {BATCH_SIZE_MAX}; lower its size");
+    ensure!(!load.end_to_end || load.acks != 0, "--end-to-end needs --acks 1 or all");
     let batch_records = (load.batch_size.0 / load.record_size.0.max(1)).max(1);
     let partitions = client.topic(topic).await?.indexes();
 
@@ -104,6 +110,12 @@ pub async fn run(client: &Client, topic: &str, load: &Load) -> Result<Report> {
     }
     let before = Position::Latest.resolve(client, topic, &partitions).await?;
 
+    let mut consumer = load.end_to_end.then(|| Consumer::new(client, topic, before.clone()));
+    if let Some(consumer) = &mut consumer {
+        // It connects before the clock starts.
+        consumer.poll().await?;
+    }
+
     let batch = prepare(batch_records, load.record_size);
     let size = load.size.or(load.duration.is_none().then_some(SIZE));
     let batches = size.map(|size| size.0.div_ceil(batch_records * load.record_size.0.max(1)));
@@ -117,10 +129,16 @@ pub async fn run(client: &Client, topic: &str, load: &Load) -> Result<Report> {
         batch_records,
         turn: Cell::new(0),
         tally: Tally::start("Writing", total_bytes).into(),
+        follower: load.end_to_end.then(Follower::default),
         schedule: Schedule::start(batches.unwrap_or(u64::MAX), load.duration, interval),
     };
-    try_join_all(writers.iter_mut().map(|writer| writer.write(&run))).await?;
-    let report = run.tally.into_inner().finish("Wrote");
+    let writing = try_join_all(writers.iter_mut().map(|writer| writer.write(&run))).map_ok(drop);
+    let end_to_end_ms = match run.follower.as_ref().zip(consumer) {
+        Some((follower, consumer)) => Some(follower.follow(consumer, writing).await?),
+        None => writing.await.map(|()| None)?,
+    };
+    let mut report = run.tally.into_inner().finish("Wrote");
+    report.end_to_end_ms = end_to_end_ms;
 
     // Short of acks=all, a record is answered for before it can be seen, and may rightly be lost.
     if load.acks == -1 {
@@ -173,15 +191,11 @@ impl Writer {
                 else => break,
             };
             match answer {
-                Ok(_) => {
+                Ok(offset) => {
                     backoff.succeeded();
-                    let bytes = run.batch.len() as u64;
-                    run.tally.borrow_mut().answered(
-                        partition as i32,
-                        due,
-                        bytes,
-                        run.batch_records,
-                    );
+                    let (partition, bytes) = (partition as i32, run.batch.len() as u64);
+                    run.tally.borrow_mut().answered(partition, due, bytes, run.batch_records);
+                    run.follower.iter().for_each(|it| it.acknowledged((partition, offset), due));
                 }
                 Err(error) => {
                     run.tally.borrow_mut().failed(&error);

@@ -76,6 +76,8 @@ pub struct Args {
     /// How much to log: error, warn, info or debug
     #[arg(long, env = "ESKER_LOG", value_name = "LEVEL", default_value = "warn")]
     pub log: tracing::Level,
+    #[command(flatten)]
+    limits: super::limits::LimitFlags,
 }
 
 fn host_and_port(text: &str) -> Result<(String, u16), &'static str> {
@@ -155,6 +157,7 @@ impl Args {
             disk_limit_bytes: self.disk_limit.map(|limit| limit.0),
             group_initial_rebalance_delay: self.group_initial_rebalance_delay,
             partition_metrics: self.partition_metrics,
+            limits: self.limits.into(),
         })
     }
 }

@@ -2,6 +2,8 @@
 
 mod file;
 mod flags;
+mod limits;
+mod process;
 
 use std::fs::{self, File, TryLockError};
 use std::io::IsTerminal;
@@ -9,10 +11,6 @@ use std::path::Path;
 
 use anyhow::{Result, bail};
 use esker_server::{Addresses, Host};
-use rustix::process::{
-    Resource, Rlimit, getpriority_process, getrlimit, setpriority_process, setrlimit,
-};
-use tokio::runtime::{Builder, Runtime};
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::Level;
 use tracing_subscriber::filter::{LevelFilter, Targets};
@@ -22,9 +20,7 @@ pub use file::with_defaults_from;
 pub use flags::Args;
 
 use crate::output::say;
-
-/// On busy cores, a producer's acknowledgement goes before a replay or an upload.
-const STORE_NICENESS: i32 = 5;
+use process::Runtimes;
 
 pub fn run(args: Args) -> Result<()> {
     let filter = Targets::new().with_default(Level::WARN).with_target("esker", args.log);
@@ -37,11 +33,7 @@ pub fn run(args: Args) -> Result<()> {
         .with(lines.with_ansi(std::io::stderr().is_terminal()))
         .init();
 
-    // Every segment and every client takes a descriptor.
-    let maximum = getrlimit(Resource::Nofile).maximum;
-    setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).ok();
-
-    let (foreground, background) = (runtime("esker", 0)?, runtime("esker-store", STORE_NICENESS)?);
+    let Runtimes { foreground, background, pulse } = process::prepare()?;
     let served = foreground.block_on(async {
         let mut terminate = signal(SignalKind::terminate())?;
         let mut interrupt = signal(SignalKind::interrupt())?;
@@ -58,25 +50,12 @@ pub fn run(args: Args) -> Result<()> {
             let http = http.map(|http| format!(", http {http}")).unwrap_or_default();
             _ = say(format_args!("esker is ready: kafka {kafka}{http}"))
         };
-        Ok(esker_server::serve(config, Host::system(background.handle().clone()), ready, stop)
-            .await?)
+        let host = Host::system(background.handle().clone(), pulse.handle().clone());
+        Ok(esker_server::serve(config, host, ready, stop).await?)
     });
     // What has to be durable is. A request to the store may be hanging.
-    std::mem::forget((foreground, background));
+    std::mem::forget((foreground, background, pulse));
     served
-}
-
-/// Requests and the store each get half of the cores. The rest of the work is the kernel's.
-fn runtime(name: &str, niceness: i32) -> Result<Runtime> {
-    let workers = std::thread::available_parallelism().map_or(1, |cores| cores.get().div_ceil(2));
-    let inherited = getpriority_process(None)?;
-    Ok(Builder::new_multi_thread()
-        .worker_threads(workers)
-        .thread_name(name)
-        // On Linux each thread has its own, and inherits it from the one that starts it.
-        .on_thread_start(move || _ = setpriority_process(None, inherited + niceness))
-        .enable_all()
-        .build()?)
 }
 
 /// Makes the data directory if need be, and holds it for as long as the result lives.

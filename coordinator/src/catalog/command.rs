@@ -73,6 +73,27 @@ pub enum Command {
         topics: Topics,
         node: NodeId,
     },
+    /// Holds a command to other limits than the defaults. They travel with it, so that every
+    /// replica decides alike.
+    Within {
+        limits: Limits,
+        command: Box<Command>,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Limits {
+    /// Counts deleted topics too, until their objects are gone.
+    pub topics_max: usize,
+    /// Over all topics.
+    pub partitions_max: usize,
+}
+
+/// Stored commands were decided by these, so they can never change.
+impl Default for Limits {
+    fn default() -> Limits {
+        Limits { topics_max: 100_000, partitions_max: 100_000 }
+    }
 }
 
 /// Where a new topic's partitions go.

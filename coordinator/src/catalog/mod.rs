@@ -14,7 +14,7 @@ mod topics;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-pub use command::{Applied, Command, Layout, Moved, Reassignment, Unit};
+pub use command::{Applied, Command, Layout, Limits, Moved, Reassignment, Unit};
 use esker_segment::{ClusterId, NodeId, PartitionId, TopicId};
 pub use replicas::Placement;
 use serde::{Deserialize, Serialize};
@@ -26,10 +26,6 @@ use crate::{Reason, Refusal};
 /// How many Raft groups hold consumer groups.
 pub const SHARDS: u16 = 4;
 pub const NODES_MAX: usize = 256;
-/// Counts deleted topics too, until their objects are gone.
-pub const TOPICS_MAX: usize = 100_000;
-/// Over all topics.
-pub const PARTITIONS_MAX: usize = 100_000;
 pub const REPLICAS_MAX: usize = 9;
 pub const REPLICAS_DEFAULT: usize = 3;
 
@@ -96,7 +92,7 @@ type Edits = Vec<Edit>;
 
 impl Catalog {
     pub fn apply(&mut self, command: Command) -> Result<Applied, Refusal> {
-        let (applied, edits) = self.decide(&command)?;
+        let (applied, edits) = self.decide(&command, Limits::default())?;
         self.version += u64::from(!edits.is_empty());
         edits.into_iter().for_each(|edit| self.edit(edit));
         Ok(applied)
@@ -104,7 +100,7 @@ impl Catalog {
 
     /// What [`Catalog::apply`] would answer.
     pub fn check(&self, command: &Command) -> Result<Applied, Refusal> {
-        Ok(self.decide(command)?.0)
+        Ok(self.decide(command, Limits::default())?.0)
     }
 
     pub fn has_store(&self) -> bool {
@@ -131,7 +127,7 @@ impl Catalog {
         (0..SHARDS).map(Unit::Shard).zip(&self.shards).chain(partitions)
     }
 
-    fn decide(&self, command: &Command) -> Result<(Applied, Edits), Refusal> {
+    fn decide(&self, command: &Command, limits: Limits) -> Result<(Applied, Edits), Refusal> {
         let edits = match (command, self.identity) {
             (Command::Found { identity, id, node }, _) => self.found(*identity, *id, node)?,
             (_, None) => return Err(Reason::NotFounded.because("The cluster is still forming.")),
@@ -140,7 +136,7 @@ impl Catalog {
             (Command::Drain { node, draining }, _) => self.drain(*node, *draining)?,
             (Command::Remove { node }, _) => self.remove(*node)?,
             (Command::CreateTopic { id, name, layout, settings }, _) => {
-                return self.create_topic(*id, name, layout, settings);
+                return self.create_topic(*id, name, layout, settings, limits);
             }
             (Command::DeleteTopic(id), _) => vec![Edit::DeleteTopic(self.topic(*id)?.id)],
             (Command::ForgetDeleted(id), _) => {
@@ -150,12 +146,15 @@ impl Catalog {
                 self.alter_settings(self.topic(*topic)?, *replace, alterations)?
             }
             (Command::AddPartitions { topic, total, assignment }, _) => {
-                self.add_partitions(self.topic(*topic)?, *total, assignment.as_deref())?
+                self.add_partitions(self.topic(*topic)?, *total, assignment.as_deref(), limits)?
             }
             (Command::AllocateProducerIds { count }, _) => return self.producer_ids(*count),
             (Command::Reassign(reassignments), _) => return Ok(self.reassign(reassignments)),
             (Command::Moved(moves), _) => self.end_moves(moves),
-            (Command::Avoiding { absent, command }, _) => return self.avoiding(absent, command),
+            (Command::Avoiding { absent, command }, _) => {
+                return self.avoiding(absent, command, limits);
+            }
+            (Command::Within { limits, command }, _) => return self.decide(command, *limits),
             (Command::Follow { topics, node }, _) => self.follow(topics, *node)?,
         };
         Ok((Applied::Done, edits))
@@ -168,7 +167,12 @@ impl Catalog {
         catalog
     }
 
-    fn avoiding(&self, absent: &[NodeId], command: &Command) -> Result<(Applied, Edits), Refusal> {
+    fn avoiding(
+        &self,
+        absent: &[NodeId],
+        command: &Command,
+        limits: Limits,
+    ) -> Result<(Applied, Edits), Refusal> {
         if !matches!(command, Command::CreateTopic { .. } | Command::AddPartitions { .. }) {
             return Err(Reason::InvalidRequest.because("The command places nothing."));
         }
@@ -177,7 +181,8 @@ impl Catalog {
             Edit::Place(_, placement) => Some(placement.replicas.len()),
             _ => None,
         };
-        let (anywhere, apart) = (self.decide(command)?, self.without(absent).decide(command));
+        let (anywhere, apart) =
+            (self.decide(command, limits)?, self.without(absent).decide(command, limits));
         Ok(apart.ok().filter(|apart| width(apart) == width(&anywhere)).unwrap_or(anywhere))
     }
 

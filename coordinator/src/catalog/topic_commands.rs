@@ -2,10 +2,7 @@
 
 use esker_segment::{NodeId, PartitionId, TopicId};
 
-use super::{
-    Applied, Catalog, Edit, Edits, Layout, PARTITIONS_MAX, Placement, REPLICAS_MAX, TOPICS_MAX,
-    Topic, Unit,
-};
+use super::{Applied, Catalog, Edit, Edits, Layout, Limits, Placement, REPLICAS_MAX, Topic, Unit};
 use crate::settings::{Alteration, Overrides};
 use crate::{Reason, Refusal, placement, topic_name};
 
@@ -21,6 +18,7 @@ impl Catalog {
         name: &str,
         layout: &Layout,
         settings: &[Alteration],
+        limits: Limits,
     ) -> Result<(Applied, Edits), Refusal> {
         let created = |topic: &Topic| Applied::TopicCreated {
             partitions: topic.partitions.len() as i32,
@@ -29,11 +27,11 @@ impl Catalog {
         if let Some(topic) = self.topics.by_id(id).filter(|topic| topic.name == name) {
             return Ok((created(topic), Vec::new()));
         }
-        self.check_vacant(id, name)?;
+        self.check_vacant(id, name, limits)?;
         let overrides = Overrides::default().altered(settings, self.has_store())?;
         let partitions = match *layout {
             Layout::Assigned(ref assignment) => {
-                self.assigned(assignment, assignment.first().map_or(0, Vec::len))?
+                self.assigned(assignment, assignment.first().map_or(0, Vec::len), limits)?
             }
             Layout::Spread { partitions, replication_factor } => {
                 let width = match replication_factor {
@@ -41,7 +39,7 @@ impl Catalog {
                     factor => usize::try_from(factor).unwrap_or(0),
                 };
                 let count = if partitions == -1 { 1 } else { partitions.try_into().unwrap_or(0) };
-                self.spread(&[], count, width)?
+                self.spread(&[], count, width, limits)?
             }
         };
         let topic = Topic {
@@ -73,6 +71,7 @@ impl Catalog {
         topic: &Topic,
         total: i32,
         assignment: Option<&[Vec<NodeId>]>,
+        limits: Limits,
     ) -> Result<Edits, Refusal> {
         let have = topic.partitions.len() as i32;
         if total <= have {
@@ -89,17 +88,25 @@ impl Catalog {
                     assignment.len()
                 )));
             }
-            Some(assignment) => self.assigned(assignment, width(topic))?,
-            None if topic.default_replication => {
-                self.spread(&topic.partitions, count, placement::default_width(&self.nodes))?
-            }
-            None => self.spread(&topic.partitions, count, width(topic))?,
+            Some(assignment) => self.assigned(assignment, width(topic), limits)?,
+            None if topic.default_replication => self.spread(
+                &topic.partitions,
+                count,
+                placement::default_width(&self.nodes),
+                limits,
+            )?,
+            None => self.spread(&topic.partitions, count, width(topic), limits)?,
         };
         let unit = |index| Unit::Partition(PartitionId { topic: topic.id, index });
         Ok((have..total).zip(added).map(|(index, new)| Edit::Place(unit(index), new)).collect())
     }
 
-    fn check_vacant(&self, id: TopicId, name: &str) -> Result<(), Refusal> {
+    fn check_vacant(
+        &self,
+        id: TopicId,
+        name: &str,
+        Limits { topics_max, .. }: Limits,
+    ) -> Result<(), Refusal> {
         topic_name::check(name)?;
         if let Some(other) = self.topics.colliding_with(name) {
             return Err(if other.name == name {
@@ -112,22 +119,27 @@ impl Catalog {
         if self.topics.by_id(id).is_some() || self.deleted.contains_key(&id) {
             return Err(Reason::InvalidRequest.because(format!("Topic id {id} is already used.")));
         }
-        if self.topics.iter().len() + self.deleted.len() >= TOPICS_MAX {
+        if self.topics.iter().len() + self.deleted.len() >= topics_max {
             return Err(Reason::Limit.because(format!(
-                "A cluster has at most {TOPICS_MAX} topics, counting those still being deleted."
+                "The cluster has its {topics_max} topics, counting those still being deleted: \
+                 delete some, or raise --max-topics."
             )));
         }
         Ok(())
     }
 
-    fn check_room(&self, partitions: usize) -> Result<(), Refusal> {
-        let room = PARTITIONS_MAX.saturating_sub(self.topics.partition_count());
+    fn check_room(
+        &self,
+        partitions: usize,
+        Limits { partitions_max, .. }: Limits,
+    ) -> Result<(), Refusal> {
+        let room = partitions_max.saturating_sub(self.topics.partition_count());
         match partitions {
             0 => Err(Reason::InvalidPartitions
                 .because("Number of partitions must be larger than 0, or -1 for the default.")),
             _ if partitions > room => Err(Reason::Limit.because(format!(
-                "A cluster has at most {PARTITIONS_MAX} partitions, and there is room for {room} \
-                 more, not {partitions}."
+                "The cluster has room for {room} more partition(s), not {partitions}: delete some, \
+                 or raise --max-partitions from {partitions_max}."
             ))),
             _ => Ok(()),
         }
@@ -138,6 +150,7 @@ impl Catalog {
         siblings: &[Placement],
         count: usize,
         width: usize,
+        limits: Limits,
     ) -> Result<Vec<Placement>, Refusal> {
         let open = self.nodes.values().filter(|node| !node.draining).count();
         let fault = if width == 0 {
@@ -147,15 +160,20 @@ impl Catalog {
         } else if width > REPLICAS_MAX {
             format!("Replication factor {width} is larger than the limit of {REPLICAS_MAX}.")
         } else {
-            self.check_room(count)?;
+            self.check_room(count, limits)?;
             let spread = placement::spread(self, siblings, count, width);
             return Ok(spread.into_iter().map(|replicas| self.founded_on(replicas)).collect());
         };
         Err(Reason::InvalidReplicationFactor.because(fault))
     }
 
-    fn assigned(&self, lists: &[Vec<NodeId>], width: usize) -> Result<Vec<Placement>, Refusal> {
-        self.check_room(lists.len())?;
+    fn assigned(
+        &self,
+        lists: &[Vec<NodeId>],
+        width: usize,
+        limits: Limits,
+    ) -> Result<Vec<Placement>, Refusal> {
+        self.check_room(lists.len(), limits)?;
         let place = |replicas: &Vec<NodeId>| {
             self.check_replicas(replicas, None)?;
             if replicas.len() != width {

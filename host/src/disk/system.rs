@@ -3,9 +3,9 @@
 
 use std::fs;
 use std::io::{self, IoSlice};
-use std::ops::Range;
+use std::ops::{Deref, Range};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -13,6 +13,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use bytes::Bytes;
 use memmap2::{MmapOptions, MmapRaw};
 use parking_lot::Mutex;
+use tokio::runtime::Handle;
 
 use super::{Disk, File, Space};
 
@@ -33,6 +34,7 @@ impl Disk for SystemDisk {
     }
 
     fn remove(&self, path: &Path) -> io::Result<()> {
+        let _freed_elsewhere = fs::File::open(path).map(|file| Descriptor(Some(file)));
         fs::remove_file(path)
     }
 
@@ -65,15 +67,43 @@ impl Disk for SystemDisk {
     }
 }
 
+/// Whoever lets go of a removed file last waits while its blocks are freed. On a busy disk that is
+/// mounted with `discard`, that takes seconds, so it is left to a thread for blocking work.
+struct Descriptor(Option<fs::File>);
+
+impl Deref for Descriptor {
+    type Target = fs::File;
+
+    fn deref(&self) -> &fs::File {
+        self.0.as_ref().expect("it is there until it is dropped")
+    }
+}
+
+impl Drop for Descriptor {
+    fn drop(&mut self) {
+        let removed = self.0.take().filter(|file| file.metadata().is_ok_and(|it| it.nlink() == 0));
+        if let Some((file, runtime)) = removed.zip(Handle::try_current().ok()) {
+            runtime.spawn_blocking(|| drop(file));
+        }
+    }
+}
+
+/// A mapping holds its file too, so it has to go before the descriptor does.
+struct Mapping {
+    pages: MmapRaw,
+    _file: Arc<Descriptor>,
+}
+
 struct SystemFile {
-    file: fs::File,
+    file: Arc<Descriptor>,
     size_bytes: AtomicU64,
-    mapping: Mutex<Option<Arc<MmapRaw>>>,
+    mapping: Mutex<Option<Arc<Mapping>>>,
 }
 
 impl SystemFile {
     fn wrap(file: fs::File) -> io::Result<Arc<dyn File>> {
         let size_bytes = AtomicU64::new(file.metadata()?.len());
+        let file = Arc::new(Descriptor(Some(file)));
         Ok(Arc::new(SystemFile { file, size_bytes, mapping: Mutex::new(None) }))
     }
 }
@@ -83,7 +113,7 @@ impl File for SystemFile {
         IoSlice::advance_slices(&mut parts, 0);
         while !parts.is_empty() {
             let written =
-                rustix::io::retry_on_intr(|| rustix::io::pwritev(&self.file, parts, position))?;
+                rustix::io::retry_on_intr(|| rustix::io::pwritev(&**self.file, parts, position))?;
             if written == 0 {
                 return Err(io::ErrorKind::WriteZero.into());
             }
@@ -100,17 +130,17 @@ impl File for SystemFile {
 
     fn map(&self, range: Range<u64>) -> io::Result<Bytes> {
         // A page past the true end would be a SIGBUS.
-        let size_bytes = self.size_bytes().min(rustix::fs::fstat(&self.file)?.st_size as u64);
+        let size_bytes = self.size_bytes().min(rustix::fs::fstat(&**self.file)?.st_size as u64);
         if range.start > range.end || range.end > size_bytes {
             return Err(io::ErrorKind::UnexpectedEof.into());
         }
         let mut current = self.mapping.lock();
-        let mapping = match current.as_ref().filter(|mapping| mapping.len() as u64 >= range.end) {
+        let mapping = match current.as_ref().filter(|it| it.pages.len() as u64 >= range.end) {
             Some(mapping) => mapping.clone(),
             None => {
                 let length = (range.end * 2).max(MAPPING_BYTES_MIN) as usize;
-                let mapping = MmapOptions::new().len(length).map_raw_read_only(&self.file)?;
-                current.insert(Arc::new(mapping)).clone()
+                let pages = MmapOptions::new().len(length).map_raw_read_only(&**self.file)?;
+                current.insert(Arc::new(Mapping { pages, _file: self.file.clone() })).clone()
             }
         };
         Ok(Bytes::from_owner(Mapped { mapping, range: range.start as usize..range.end as usize }))
@@ -138,7 +168,7 @@ impl File for SystemFile {
 }
 
 struct Mapped {
-    mapping: Arc<MmapRaw>,
+    mapping: Arc<Mapping>,
     range: Range<usize>,
 }
 
@@ -149,7 +179,7 @@ impl AsRef<[u8]> for Mapped {
         // keeps the mapping, the file never shrinks, and its callers change no sound byte of a
         // mapped range. The data directory's lock keeps other Esker processes away.
         unsafe {
-            let start = self.mapping.as_ptr().add(self.range.start);
+            let start = self.mapping.pages.as_ptr().add(self.range.start);
             std::slice::from_raw_parts(start, self.range.len())
         }
     }

@@ -1,15 +1,19 @@
 //! Reads frames, each a big-endian 32-bit length and a body, within a memory budget.
 
+use std::collections::VecDeque;
 use std::io;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Once, Weak};
 use std::time::Duration;
 
 use bytes::{Buf, Bytes, BytesMut};
 use memmap2::MmapMut;
 use parking_lot::Mutex;
-use tokio::io::{AsyncRead, AsyncReadExt};
+use tokio::io::AsyncReadExt;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout, timeout_at};
+
+use super::Reader;
 
 /// Frames up to this size are cut from a connection's own buffer, many to a read. Larger ones are
 /// read straight into a buffer from the pool.
@@ -21,8 +25,9 @@ const IDLE_BYTES_MAX: usize = 32 << 20;
 const IDLE_TIME: Duration = Duration::from_millis(500);
 /// A frame holds its share of the budget while it arrives, so it can't take for ever.
 const ARRIVAL_TIME_MAX: Duration = Duration::from_secs(30);
-/// While other frames wait for the budget, one that makes no progress for this long loses its share.
-const STALL_MAX: Duration = Duration::from_secs(2);
+/// While other frames wait for the budget, one that takes longer over a stride loses its share.
+const STRIDE_TIME_MAX: Duration = Duration::from_secs(2);
+const STRIDE_BYTES: usize = 16 << 10;
 /// A frame takes its share only once this much has come, so a false length alone costs nothing.
 const EARNEST_BYTES: usize = 256;
 
@@ -33,10 +38,38 @@ pub struct Buffers {
     ordinary: Arc<Semaphore>,
     /// Frames above [`POOLED_BYTES_MAX`] wait apart, so that a false length holds up only its kind.
     outsize: Arc<Semaphore>,
-    /// Fresh memory costs a page fault for every 4 KiB, which is more than the copy into it.
-    /// These are mappings, since the allocator would keep what a burst has taken. Oldest first.
-    idle: Mutex<Vec<(Instant, MmapMut)>>,
+    idle: Mutex<Idle>,
     trimming: Once,
+}
+
+/// Fresh memory costs a page fault for every 4 KiB, which is more than the copy into it. These are
+/// mappings, since the allocator would keep what a burst has taken.
+#[derive(Default)]
+struct Idle {
+    oldest_first: VecDeque<(Instant, MmapMut)>,
+    size_bytes: usize,
+}
+
+impl Idle {
+    fn take(&mut self, capacity: usize) -> Option<MmapMut> {
+        let found = self.oldest_first.iter().rposition(|(_, it)| it.len() == capacity)?;
+        self.size_bytes -= capacity;
+        self.oldest_first.remove(found).map(|(_, buffer)| buffer)
+    }
+
+    fn put(&mut self, buffer: MmapMut) {
+        self.size_bytes += buffer.len();
+        self.oldest_first.push_back((Instant::now(), buffer));
+        self.trim();
+    }
+
+    fn trim(&mut self) {
+        while let Some((_, buffer)) = self.oldest_first.pop_front_if(|(since, _)| {
+            self.size_bytes > IDLE_BYTES_MAX || since.elapsed() >= IDLE_TIME
+        }) {
+            self.size_bytes -= buffer.len();
+        }
+    }
 }
 
 impl Buffers {
@@ -51,26 +84,47 @@ impl Buffers {
         })
     }
 
+    fn budget(&self, is_outsize: bool) -> &Arc<Semaphore> {
+        if is_outsize { &self.outsize } else { &self.ordinary }
+    }
+}
+
+/// What one connection's frames hold of the [`Buffers`].
+pub struct Holdings {
+    buffers: Arc<Buffers>,
+    /// Of ordinary frames, and of outsize ones.
+    counts: [AtomicUsize; 2],
+}
+
+impl Holdings {
+    /// Whether it holds some of a budget that is used up.
+    pub fn is_in_the_way(&self) -> bool {
+        [false, true].into_iter().any(|is_outsize| {
+            self.counts[usize::from(is_outsize)].load(Relaxed) > 0
+                && self.buffers.budget(is_outsize).available_permits() == 0
+        })
+    }
+
+    fn count(&self, size_bytes: usize) -> &AtomicUsize {
+        &self.counts[usize::from(size_bytes > POOLED_BYTES_MAX)]
+    }
+
     async fn lease(self: &Arc<Self>, size_bytes: usize) -> io::Result<Lease> {
-        self.trimming.call_once(|| _ = tokio::spawn(trim(Arc::downgrade(self))));
-        let (budget, capacity) = match size_bytes {
-            ..=POOLED_BYTES_MAX => (&self.ordinary, size_bytes.next_power_of_two()),
-            _ => (&self.outsize, size_bytes),
-        };
-        let share = budget.clone().acquire_many_owned(capacity as u32).await;
-        let share = share.expect("budgets are never closed");
-        let mut idle = self.idle.lock();
-        let buffer = match idle.iter().rposition(|(_, buffer)| buffer.len() == capacity) {
-            Some(found) => idle.remove(found).1,
-            None => MmapMut::map_anon(capacity)?,
-        };
-        Ok(Lease { buffer: Some(buffer), size_bytes, pool: self.clone(), share })
+        let (buffers, is_outsize) = (&self.buffers, size_bytes > POOLED_BYTES_MAX);
+        buffers.trimming.call_once(|| _ = tokio::spawn(trim(Arc::downgrade(buffers))));
+        let capacity = if is_outsize { size_bytes } else { size_bytes.next_power_of_two() };
+        let share = buffers.budget(is_outsize).clone().acquire_many_owned(capacity as u32).await;
+        let _share = share.expect("budgets are never closed");
+        let pooled = buffers.idle.lock().take(capacity);
+        let buffer = pooled.map_or_else(|| MmapMut::map_anon(capacity), Ok)?;
+        self.count(size_bytes).fetch_add(1, Relaxed);
+        Ok(Lease { buffer: Some(buffer), size_bytes, holder: self.clone(), _share })
     }
 }
 
 async fn trim(pool: Weak<Buffers>) {
     while let Some(buffers) = pool.upgrade() {
-        buffers.idle.lock().retain(|(since, _)| since.elapsed() < IDLE_TIME);
+        buffers.idle.lock().trim();
         drop(buffers);
         tokio::time::sleep(IDLE_TIME / 2).await;
     }
@@ -80,8 +134,8 @@ struct Lease {
     /// It is there until the lease is dropped.
     buffer: Option<MmapMut>,
     size_bytes: usize,
-    pool: Arc<Buffers>,
-    share: OwnedSemaphorePermit,
+    holder: Arc<Holdings>,
+    _share: OwnedSemaphorePermit,
 }
 
 impl AsRef<[u8]> for Lease {
@@ -98,25 +152,33 @@ impl AsMut<[u8]> for Lease {
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        let mut idle = self.pool.idle.lock();
-        let kept = self.buffer.take_if(|buffer| buffer.len() <= POOLED_BYTES_MAX);
-        idle.extend(kept.map(|buffer| (Instant::now(), buffer)));
-        while idle.iter().map(|(_, buffer)| buffer.len()).sum::<usize>() > IDLE_BYTES_MAX {
-            idle.remove(0);
+        self.holder.count(self.size_bytes).fetch_sub(1, Relaxed);
+        if let Some(buffer) = self.buffer.take_if(|buffer| buffer.len() <= POOLED_BYTES_MAX) {
+            self.holder.buffers.idle.lock().put(buffer);
         }
     }
 }
 
 /// The frames that arrive on one connection.
 pub struct Frames {
-    reader: Box<dyn AsyncRead + Send + Unpin>,
+    reader: Reader,
     unread: BytesMut,
-    buffers: Arc<Buffers>,
+    holdings: Arc<Holdings>,
 }
 
 impl Frames {
-    pub fn new(reader: Box<dyn AsyncRead + Send + Unpin>, buffers: Arc<Buffers>) -> Frames {
-        Frames { reader, unread: BytesMut::new(), buffers }
+    pub fn new(reader: Reader, buffers: Arc<Buffers>) -> Frames {
+        let holdings = Arc::new(Holdings { buffers, counts: Default::default() });
+        Frames { reader, unread: BytesMut::new(), holdings }
+    }
+
+    pub fn holdings(&self) -> Arc<Holdings> {
+        self.holdings.clone()
+    }
+
+    /// Whatever has come beyond the last frame is lost.
+    pub fn into_reader(self) -> Reader {
+        self.reader
     }
 
     /// The next frame's body. A closed connection is `UnexpectedEof`. If this is cancelled, the
@@ -124,7 +186,7 @@ impl Frames {
     pub async fn next(&mut self) -> io::Result<Bytes> {
         self.fill(4).await?;
         let size_bytes = self.unread.get_u32() as usize;
-        let limit = self.buffers.frame_bytes_max;
+        let limit = self.holdings.buffers.frame_bytes_max;
         if size_bytes > limit {
             let message = format!("a frame of {size_bytes} bytes is past the limit of {limit}");
             return Err(io::Error::new(io::ErrorKind::InvalidData, message));
@@ -134,24 +196,27 @@ impl Frames {
             return Ok(self.unread.split_to(size_bytes).freeze());
         }
         self.fill(EARNEST_BYTES).await?;
-        let mut lease = self.buffers.lease(size_bytes).await?;
+        // The first stride counts from here: an honest sender has it ready when its turn comes.
+        let mut due = Instant::now() + STRIDE_TIME_MAX;
+        let mut lease = self.holdings.lease(size_bytes).await?;
         let mut filled = self.unread.len().min(size_bytes);
         self.unread.copy_to_slice(&mut lease.as_mut()[..filled]);
         let arrival = async {
+            let mut goal = filled + STRIDE_BYTES;
             while filled < size_bytes {
-                let rest = &mut lease.as_mut()[filled..];
-                match tokio::time::timeout(STALL_MAX, self.reader.read(rest)).await {
+                match timeout_at(due, self.reader.read(&mut lease.as_mut()[filled..])).await {
                     Ok(Ok(0)) => return Err(io::Error::from(io::ErrorKind::UnexpectedEof)),
                     Ok(read) => filled += read?,
-                    Err(stalled) if lease.share.semaphore().available_permits() == 0 => {
-                        return Err(stalled.into());
-                    }
-                    Err(_) => {}
+                    Err(late) if self.holdings.is_in_the_way() => return Err(late.into()),
+                    Err(_) => due = Instant::now() + STRIDE_TIME_MAX / 4,
+                }
+                if filled >= goal {
+                    (goal, due) = (filled + STRIDE_BYTES, Instant::now() + STRIDE_TIME_MAX);
                 }
             }
             Ok(())
         };
-        tokio::time::timeout(ARRIVAL_TIME_MAX, arrival).await??;
+        timeout(ARRIVAL_TIME_MAX, arrival).await??;
         Ok(Bytes::from_owner(lease))
     }
 
@@ -171,6 +236,7 @@ impl Frames {
 #[cfg(test)]
 mod tests {
     use bytes::BufMut;
+    use tokio::io::AsyncWriteExt;
 
     use super::*;
 
@@ -197,9 +263,30 @@ mod tests {
     async fn the_pool_gives_back_what_a_burst_took() {
         let buffers = Buffers::new(4 << 20, 0);
         frames(&[1 << 20], buffers.clone()).next().await.unwrap();
-        assert_eq!(buffers.idle.lock().len(), 1);
+        assert_eq!(buffers.idle.lock().size_bytes, 1 << 20);
         tokio::time::sleep(2 * IDLE_TIME).await;
-        assert_eq!(buffers.idle.lock().len(), 0);
+        assert_eq!(buffers.idle.lock().size_bytes, 0);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn any_number_of_tricklers_hold_up_a_frame_for_one_stride() {
+        let buffers = Buffers::new(4 << 20, 2 << 20);
+        for _ in 0..50 {
+            let (mut sender, reader) = tokio::io::duplex(64 << 10);
+            let mut frames = Frames::new(Box::new(reader), buffers.clone());
+            tokio::spawn(async move { frames.next().await.unwrap_err() });
+            tokio::spawn(async move {
+                sender.write_u32(2 << 20).await.unwrap();
+                sender.write_all(&[0; EARNEST_BYTES]).await.unwrap();
+                while sender.write_u8(0).await.is_ok() {
+                    tokio::time::sleep(Duration::from_secs(1)).await;
+                }
+            });
+        }
+        tokio::time::sleep(Duration::from_millis(1)).await;
+        let mut honest = frames(&[1 << 20], buffers);
+        let frame = timeout(2 * STRIDE_TIME_MAX, honest.next()).await;
+        assert_eq!(frame.unwrap().unwrap().len(), 1 << 20);
     }
 
     #[tokio::test]

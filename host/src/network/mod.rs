@@ -12,7 +12,7 @@ use tokio::io::AsyncRead;
 
 use crate::disk::FileRange;
 
-pub use frames::{Buffers, Frames};
+pub use frames::{Buffers, Frames, Holdings};
 pub use tcp::Tcp;
 
 /// Makes connections. An address is `host:port`.
@@ -28,9 +28,11 @@ pub trait Listener: Send + Sync + 'static {
     fn address(&self) -> io::Result<SocketAddr>;
 }
 
+pub type Reader = Box<dyn AsyncRead + Send + Unpin>;
+
 /// Both directions of one connection.
 pub struct Connection {
-    pub reader: Box<dyn AsyncRead + Send + Unpin>,
+    pub reader: Reader,
     pub writer: Box<dyn Writer>,
     pub remote: SocketAddr,
 }
@@ -39,6 +41,8 @@ pub struct Connection {
 pub trait Writer: Send + 'static {
     /// Sends all of `chunks`, in order. If this is cancelled, the connection is of no further use.
     async fn send(&mut self, chunks: &[Chunk]) -> io::Result<()>;
+    /// A socket is watched by the runtime that made it. This moves it to the caller's.
+    fn relocate(self: Box<Self>, reader: Reader) -> io::Result<(Reader, Box<dyn Writer>)>;
 }
 
 /// A piece of an outgoing message.

@@ -3,21 +3,24 @@
 use std::io::{self, IoSlice};
 use std::net::SocketAddr;
 use std::ops::Range;
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Duration;
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use rustix::net::{SendAncillaryBuffer, SendFlags};
+use rustix::net::{SendAncillaryBuffer, SendFlags, sockopt};
 use tokio::io::Interest;
 use tokio::net::tcp::OwnedWriteHalf;
 use tokio::net::{TcpListener, TcpStream};
 
-use super::{Chunk, Connection, Listener, Network, Writer};
+use super::{Chunk, Connection, Listener, Network, Reader, Writer};
 
 /// Below this, a copy in one call with its neighbours is cheaper than a call of its own.
 const SENDFILE_BYTES_MIN: usize = 16 << 10;
 /// Linux's `IOV_MAX`.
 const SLICES_MAX: usize = 1024;
+/// A line between nodes can be quiet for days, and a firewall would forget it unnoticed.
+const KEEPALIVE: Duration = Duration::from_secs(15);
 
 /// The operating system's network.
 pub struct Tcp;
@@ -46,7 +49,9 @@ impl Listener for TcpListener {
 
 fn split(stream: TcpStream) -> io::Result<Connection> {
     stream.set_nodelay(true)?;
-    rustix::net::sockopt::set_socket_keepalive(&stream, true)?;
+    sockopt::set_socket_keepalive(&stream, true)?;
+    sockopt::set_tcp_keepidle(&stream, KEEPALIVE)?;
+    sockopt::set_tcp_keepintvl(&stream, KEEPALIVE / 3)?;
     let remote = stream.peer_addr()?;
     let (reader, writer) = stream.into_split();
     Ok(Connection { reader: Box::new(reader), writer: Box::new(writer), remote })
@@ -71,6 +76,14 @@ impl Writer for OwnedWriteHalf {
             }
         }
         send_memory(stream, &gathered, SendFlags::empty()).await
+    }
+
+    fn relocate(self: Box<Self>, _: Reader) -> io::Result<(Reader, Box<dyn Writer>)> {
+        let socket = TcpStream::as_fd((*self).as_ref()).try_clone_to_owned()?;
+        // Dropping it would shut the socket down.
+        self.forget();
+        let Connection { reader, writer, .. } = split(TcpStream::from_std(socket.into())?)?;
+        Ok((reader, writer))
     }
 }
 

@@ -19,7 +19,6 @@ use esker_host::disk::{Disk, File, lacks_descriptors};
 use esker_host::{Clock, Random};
 use parking_lot::{Condvar, Mutex};
 
-use crate::witness::Witness;
 use redo::Redo;
 use tracked::{Completion, Turn};
 
@@ -124,12 +123,6 @@ impl Journal {
     /// How many times the disk was asked to sync on behalf of a waiter.
     pub fn syncs(&self) -> u64 {
         self.syncs.load(Ordering::Relaxed)
-    }
-
-    /// Removes the log in `name`, which is closed, and all memory that it was here.
-    pub fn remove_log(&self, name: &Path) -> io::Result<()> {
-        self.remove(&Witness::path(self, name))?;
-        self.disk.remove_directory(&self.root.join(name))
     }
 
     /// Calls `done`, on any thread, once all that `files` hold now is durable.
@@ -267,7 +260,7 @@ impl Journal {
     }
 }
 
-fn if_kept<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+pub(crate) fn if_kept<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     match result {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
         other => other.map(Some),

@@ -52,9 +52,9 @@ pub(super) struct Redo {
 
 impl Redo {
     pub fn recover(disk: &dyn Disk, random: &Random, root: &Path) -> io::Result<Redo> {
-        let open = |name: &str| match disk.open(&root.join(name)) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => disk.create(&root.join(name)),
-            other => other,
+        let open = |name: &str| {
+            let path = root.join(name);
+            open_if_kept(disk, &path)?.map_or_else(|| disk.create(&path), Ok)
         };
         let halves = [open(NAMES[0])?, open(NAMES[1])?];
         for (half, name) in halves.iter().zip(NAMES) {

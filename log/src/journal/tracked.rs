@@ -9,6 +9,8 @@ use esker_host::disk::{Disk, File};
 use esker_host::rig::planted;
 use parking_lot::Mutex;
 
+use super::if_kept;
+
 pub(crate) struct Tracked {
     pub file: Arc<dyn File>,
     pub path: PathBuf,
@@ -76,10 +78,7 @@ impl Tracked {
         self.file.sync()?;
         // The directory may be as new as the file. One that has gone holds nothing to keep.
         for directory in self.path.ancestors().skip(1).take(if named { 0 } else { 2 }) {
-            match disk.sync_directory(directory) {
-                Err(error) if error.kind() == io::ErrorKind::NotFound => {}
-                other => other?,
-            }
+            if_kept(disk.sync_directory(directory))?;
         }
         Ok(())
     }

@@ -18,7 +18,7 @@ use openraft::raft::{
     AppendEntriesRequest, SnapshotResponse, StreamAppendError, StreamAppendResult,
     TransferLeaderRequest, TransferLeaderResponse, VoteRequest, VoteResponse,
 };
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use super::Mesh;
 use super::line::Line;
@@ -30,6 +30,9 @@ use crate::{GroupId, ReplicaId};
 /// Appends of one group to one follower that may await their answers. What comes meanwhile is
 /// sent as one.
 const APPENDS_IN_FLIGHT_MAX: usize = 8;
+/// How long the news of a partition's commit waits for the next append, which would carry it. In a
+/// busy group that spares every other message.
+const COMMIT_DELAY: Duration = Duration::from_millis(10);
 /// A live peer that takes longer has a stuck disk.
 const RESPONSE_TIME_MAX: Duration = Duration::from_secs(30);
 /// Raft keeps the entries that a stream may still send, so a stream can't wait for a peer for ever.
@@ -168,6 +171,20 @@ impl Route {
     }
 }
 
+/// An append without entries says nothing that the next one does not.
+async fn next_worth_sending<S: Stream<Item = AppendEntriesRequest<Types>> + Unpin>(
+    mut appends: S,
+) -> Option<(S::Item, S)> {
+    let mut append = appends.next().await?;
+    let deadline = Instant::now() + COMMIT_DELAY;
+    while append.entries.is_empty()
+        && let Ok(Some(next)) = timeout_at(deadline, appends.next()).await
+    {
+        append = next;
+    }
+    Some((append, appends))
+}
+
 impl NetStreamAppend<Types> for Route {
     fn stream_append<'s, S>(
         &'s mut self,
@@ -186,6 +203,10 @@ impl NetStreamAppend<Types> for Route {
             if let Err(error) = reachable {
                 return stream::iter([Err(unreachable(error))]).left_stream();
             }
+            let appends = match route.bulk && matches!(route.group, GroupId::Partition(_)) {
+                true => stream::unfold(appends.fuse(), next_worth_sending).left_stream(),
+                false => appends.right_stream(),
+            };
             let sent = appends.then(move |append| route.send_append(append));
             let doubt = |_: &io::Error| route.is_known.store(false, Relaxed);
             let answered = sent.map(move |sent| {

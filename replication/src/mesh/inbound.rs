@@ -2,34 +2,36 @@
 
 use std::convert::Infallible;
 use std::io;
-use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use bytes::Bytes;
 use esker_host::network::{Connection, Frames, Listener};
-use esker_segment::{Entry, Payload, Term, batch};
+use esker_segment::{Entry, Payload, Position, Term, batch};
 use futures::{StreamExt, TryStreamExt, stream};
 use openraft::async_runtime::WatchReceiver;
-use openraft::raft::AppendEntriesResponse::{HigherVote, Success};
-use openraft::raft::{AppendEntriesRequest, TransferLeaderRequest, VoteRequest};
+use openraft::entry::RaftEntry;
+use openraft::raft::{
+    AppendEntriesRequest, AppendEntriesResponse, TransferLeaderRequest, VoteRequest,
+};
 use tokio::sync::mpsc;
 use tokio::time::timeout;
 
 use super::message::{self, Hello, RaftRequest, Request, Response};
-use super::{Mesh, SILENCE_MAX, Untold, line};
+use super::{Mesh, SILENCE_MAX, line};
 use crate::marker::EntryId;
 use crate::raft::{self, Ballot};
 use crate::{GroupId, Replica};
 
-/// A ping is held this long when there is no news, which paces the peer's pings.
-const PING_HOLD: Duration = Duration::from_millis(100);
-/// A pong carries at most this many claims, and the rest follow at once.
-const PONG_CLAIMS_MAX: usize = 10_000;
+const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 const REQUESTS_IN_FLIGHT_MAX: usize = 32 << 10;
 
 impl Mesh {
     pub async fn serve(self: Arc<Self>, listener: Box<dyn Listener>) {
+        tokio::join!(biased; self.pulse.stay_awake(), self.accept(listener));
+    }
+
+    async fn accept(self: &Arc<Self>, listener: Box<dyn Listener>) {
         loop {
             match listener.accept().await {
                 Ok(connection) => {
@@ -41,7 +43,7 @@ impl Mesh {
                 }
                 Err(error) => {
                     tracing::warn!(%error, "can't accept a peer");
-                    tokio::time::sleep(PING_HOLD).await;
+                    tokio::time::sleep(ACCEPT_PAUSE).await;
                 }
             }
         }
@@ -49,18 +51,22 @@ impl Mesh {
 
     async fn answer(self: Arc<Self>, mut connection: Connection) -> io::Result<Infallible> {
         let mut frames = Frames::new(connection.reader, self.buffers.clone());
-        let (_, Request::Hello(hello), _) =
-            message::decode(timeout(SILENCE_MAX, frames.next()).await??)?
-        else {
-            return Err(io::ErrorKind::InvalidData.into());
-        };
+        let (hello, is_pulse) =
+            match message::decode(timeout(SILENCE_MAX, frames.next()).await??)?.1 {
+                Request::Hello(hello) => (hello, false),
+                Request::Pulse(hello) if self.is_member(&hello) => (hello, true),
+                _ => return Err(io::ErrorKind::InvalidData.into()),
+            };
         connection.writer.send(&message::encode(0, &Response::Hello(self.hello()), vec![])).await?;
         hello.check_version()?;
         if self.is_member(&hello) {
             self.introduce(hello.id.node, &hello.address);
         }
+        if is_pulse {
+            let pongs = self.clone().answer_pings(frames.into_reader(), connection.writer);
+            return self.pulse.runtime.spawn(pongs).await?;
+        }
         let (outbox, queued) = mpsc::unbounded_channel();
-        let untold = std::sync::OnceLock::new();
         let requests =
             stream::try_unfold(frames, async |mut frames| Ok(Some((frames.next().await?, frames))));
         // Requests start in the order they came. Tokio's task budget could put off one's first step
@@ -73,9 +79,8 @@ impl Mesh {
                     _ if !self.is_member(&hello) => {
                         return Err(io::ErrorKind::PermissionDenied.into());
                     }
-                    Request::Hello(_) => return Err(io::ErrorKind::InvalidData.into()),
-                    Request::Ping => {
-                        self.pong(untold.get_or_init(|| self.listen_to_claims())).await
+                    Request::Hello(_) | Request::Pulse(_) | Request::Ping => {
+                        return Err(io::ErrorKind::InvalidData.into());
                     }
                     Request::Raft(group, to, request) => {
                         match self.replica(group).filter(|_| to == self.me) {
@@ -100,31 +105,6 @@ impl Mesh {
         }
     }
 
-    fn listen_to_claims(&self) -> Arc<Untold> {
-        let (untold, mut claims) = (Arc::new(Untold::default()), self.claims.lock());
-        untold.groups.lock().extend(claims.own.keys());
-        untold.more.notify_one();
-        claims.listeners.retain(|listener| listener.strong_count() > 0);
-        claims.listeners.push(Arc::downgrade(&untold));
-        untold
-    }
-
-    async fn pong(&self, untold: &Untold) -> Response {
-        timeout(PING_HOLD, untold.more.notified()).await.ok();
-        let own = &self.claims.lock().own;
-        let mut groups = untold.groups.lock();
-        let told = std::iter::from_fn(|| groups.pop_first()).take(PONG_CLAIMS_MAX);
-        let claims = told.map(|group| (group, own.get(&group).cloned())).collect();
-        if !groups.is_empty() {
-            untold.more.notify_one();
-        }
-        Response::Pong {
-            claims,
-            leaving: self.leaving.load(Ordering::SeqCst),
-            full: self.full.load(Ordering::Relaxed),
-        }
-    }
-
     async fn answer_raft(
         &self,
         group: GroupId,
@@ -140,15 +120,22 @@ impl Mesh {
             RaftRequest::Vote { last, .. } if !replica.may_support(last) => None,
             RaftRequest::Transfer { .. } if !replica.may_support(None) => None,
             RaftRequest::Append { vote, after, commit, entries } => {
+                let entries = unpack_entries(vote.0, after, entries, payload)?;
+                // openraft takes these on trust, and panics later.
+                let named = after.into_iter().chain(entries.iter().map(|it| it.log_id().into()));
+                if commit.is_some_and(|commit| named.clone().any(|id| id.displaces(commit))) {
+                    return Err(io::ErrorKind::InvalidData.into());
+                }
+                replica.stop_if_contradicted(vote.0, named.chain(commit)).await;
                 let append = AppendEntriesRequest {
                     vote: vote.into(),
                     prev_log_id: after.map(Into::into),
                     leader_commit: commit.map(Into::into),
-                    entries: unpack_entries(vote.0, after, entries, payload)?,
+                    entries,
                 };
                 raft.append_entries(append).await.ok().map(|response| match response {
-                    Success => Response::Appended,
-                    HigherVote(vote) => Response::Ballot(vote.into()),
+                    AppendEntriesResponse::Success => Response::Appended,
+                    AppendEntriesResponse::HigherVote(vote) => Response::Ballot(vote.into()),
                     _ => Response::Conflict,
                 })
             }
@@ -169,6 +156,11 @@ impl Mesh {
                 })
             }
             RaftRequest::Snapshot { vote, base, image } => {
+                // No leader sends such a one, and openraft would panic at it.
+                if base.term > vote.0 {
+                    return Err(io::ErrorKind::InvalidData.into());
+                }
+                replica.stop_if_contradicted(vote.0, EntryId::before(base)).await;
                 let installed =
                     raft.install_full_snapshot(vote.into(), raft::snapshot(base, image)).await;
                 installed.ok().map(|response| Response::Ballot(response.vote.into()))
@@ -216,7 +208,7 @@ fn unpack_entries(
     let unpack = |(term, is_batch, size_bytes): (Term, bool, u32)| {
         let in_order =
             (last_term..=leader_term).contains(&term) && (!is_batch || term == last_term);
-        if !in_order || size_bytes as usize > payload.len() || index >= 1 << 62 {
+        if !in_order || size_bytes as usize > payload.len() || index >= Position::INDEX_MAX {
             return Err(io::ErrorKind::InvalidData.into());
         }
         let bytes = payload.split_to(size_bytes as usize);

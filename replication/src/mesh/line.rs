@@ -5,7 +5,7 @@ use std::io;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use esker_host::network::{Chunk, Frames, Writer};
+use esker_host::network::{Buffers, Chunk, Frames, Writer};
 use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
 
@@ -42,9 +42,18 @@ impl Line {
         mesh: &Mesh,
         address: &str,
     ) -> io::Result<(Arc<Line>, Hello, impl Future<Output = io::Error> + use<>)> {
+        Line::open_as(mesh, address, Request::Hello, mesh.buffers.clone()).await
+    }
+
+    pub async fn open_as(
+        mesh: &Mesh,
+        address: &str,
+        greeting: fn(Hello) -> Request,
+        buffers: Arc<Buffers>,
+    ) -> io::Result<(Arc<Line>, Hello, impl Future<Output = io::Error> + use<>)> {
         let mut connection = mesh.network.connect(address).await?;
-        let mut frames = Frames::new(connection.reader, mesh.buffers.clone());
-        connection.writer.send(&message::encode(0, &Request::Hello(mesh.hello()), vec![])).await?;
+        let mut frames = Frames::new(connection.reader, buffers);
+        connection.writer.send(&message::encode(0, &greeting(mesh.hello()), vec![])).await?;
         let (_, Response::Hello(hello), _) = message::decode(frames.next().await?)? else {
             return Err(io::ErrorKind::InvalidData.into());
         };

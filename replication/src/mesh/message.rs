@@ -64,6 +64,8 @@ pub struct Claim {
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Request {
     Hello(Hello),
+    /// Opens a connection that carries only pings.
+    Pulse(Hello),
     /// Answered when the node's claims change, or after a short while.
     Ping,
     Raft(GroupId, ReplicaId, RaftRequest),

@@ -1,15 +1,16 @@
 //! This node's view of the others: who is live, who leads what, and the connections to them.
 //!
-//! A node dials each peer twice, for control and for bulk data, however many groups they share. A
-//! peer is live only while this node's own pings come back, so it is reachable both ways.
+//! A node dials each peer three times, for pings, for control and for bulk data, however many groups
+//! they share. A peer is live only while this node's own pings come back, so it is reachable both ways.
 
 mod dialer;
 mod inbound;
 mod line;
 mod message;
 mod peer;
+mod pulse;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::io;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock, Weak};
@@ -20,6 +21,7 @@ use esker_host::network::{Buffers, Network};
 use esker_segment::{ClusterId, NodeId, Term};
 use futures::future::BoxFuture;
 use parking_lot::{Mutex, RwLock};
+use tokio::runtime::Handle;
 use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, timeout};
 
@@ -27,6 +29,7 @@ use crate::{GroupId, Replica, ReplicaId};
 use line::Line;
 use message::Request;
 use peer::{Peer, Session};
+use pulse::{Pulse, Untold};
 
 pub use dialer::Dialer;
 pub use message::{Claim, Hello};
@@ -60,6 +63,7 @@ pub struct Leader {
 pub struct Mesh {
     network: Arc<dyn Network>,
     buffers: Arc<Buffers>,
+    pulse: Pulse,
     me: ReplicaId,
     address: String,
     cluster: OnceLock<ClusterId>,
@@ -82,18 +86,19 @@ struct Claims {
     listeners: Vec<Weak<Untold>>,
 }
 
-#[derive(Default)]
-struct Untold {
-    groups: Mutex<BTreeSet<GroupId>>,
-    more: Notify,
-}
-
 impl Mesh {
-    /// `address` is where peers reach this node. It is empty for a node that takes none.
-    pub fn new(network: Arc<dyn Network>, me: ReplicaId, address: String) -> Arc<Mesh> {
+    /// `address` is where peers reach this node. It is empty for a node that takes none. Pings run
+    /// on `pulse`, where nothing may block.
+    pub fn new(
+        network: Arc<dyn Network>,
+        pulse: Handle,
+        me: ReplicaId,
+        address: String,
+    ) -> Arc<Mesh> {
         Arc::new(Mesh {
             network,
             buffers: Buffers::new(MESSAGE_BYTES_MAX, INBOUND_BYTES_MAX),
+            pulse: Pulse::new(pulse),
             me,
             address,
             cluster: OnceLock::new(),
@@ -151,6 +156,14 @@ impl Mesh {
         let own = claims.own.get(&group).map(|claim| (self.me.node, claim));
         let (node, claim) = theirs.chain(own).max_by_key(|(_, claim)| claim.term)?;
         Some(Leader { node, term: claim.term, in_sync: claim.in_sync.clone() })
+    }
+
+    /// Whether a live peer claims the group in a later term.
+    pub(crate) fn is_outranked(&self, group: GroupId, term: Term) -> bool {
+        let peers = self.peers.read();
+        let mut claims =
+            peers.values().filter_map(|peer| peer.session.as_ref()?.claims.get(&group));
+        claims.any(|claim| claim.term > term)
     }
 
     /// Returns once `holds` is true of the group's leader.

@@ -7,12 +7,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use esker_segment::NodeId;
+use futures::FutureExt;
 use tokio::sync::Notify;
-use tokio::task::AbortHandle;
+use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::{Instant, timeout};
 
 use super::line::Line;
-use super::message::{Claim, Request, Response};
+use super::message::Claim;
 use super::{Mesh, SILENCE_MAX};
 use crate::{GroupId, ReplicaId};
 
@@ -86,68 +87,25 @@ impl Mesh {
         }
     }
 
-    async fn converse(&self, node: NodeId, address: &str) -> io::Result<Infallible> {
+    async fn converse(self: &Arc<Self>, node: NodeId, address: &str) -> io::Result<Infallible> {
         let both = async { tokio::try_join!(Line::open(self, address), Line::open(self, address)) };
         let ((control, hello, control_driver), (bulk, _, bulk_driver)) =
             timeout(SILENCE_MAX, both).await??;
         if hello.id.node != node || !self.is_member(&hello) {
             return Err(io::Error::other("another node or another cluster answers there"));
         }
-        // Bulk data has a task of its own, so that a ping never waits behind it.
-        let mut bulk_task = tokio::task::JoinSet::new();
-        bulk_task.spawn(bulk_driver);
-        let pings = async {
-            loop {
-                let asked_at = Instant::now();
-                let Response::Pong { claims, leaving, full } =
-                    timeout(SILENCE_MAX, control.ask(&Request::Ping)).await??
-                else {
-                    return Err(io::ErrorKind::InvalidData.into());
-                };
-                let mut peers = self.peers.write();
-                let peer = peers.get_mut(&node).ok_or(io::ErrorKind::NotFound)?;
-                let news = peer.session.as_ref().is_none_or(|session| session.leaving != leaving);
-                let session = peer.session.get_or_insert_with(|| {
-                    let (control, bulk, claims) = (control.clone(), bulk.clone(), BTreeMap::new());
-                    Session {
-                        id: hello.id,
-                        control,
-                        bulk,
-                        since: asked_at,
-                        asked_at,
-                        leaving,
-                        full,
-                        claims,
-                    }
-                });
-                (session.asked_at, session.leaving, session.full) = (asked_at, leaving, full);
-                for (group, claim) in &claims {
-                    match claim {
-                        Some(claim) => session.claims.insert(*group, claim.clone()),
-                        None => session.claims.remove(group),
-                    };
-                }
-                drop(peers);
-                claims
-                    .iter()
-                    .filter_map(|(group, _)| self.replica(*group))
-                    .for_each(|it| it.call_attention());
-                if news {
-                    self.announce_peers();
-                } else if !claims.is_empty() {
-                    self.claim_changes.notify_waiters();
-                }
-            }
-        };
-        tokio::select! {
-            biased;
-            error = control_driver => Err(error),
-            ended = bulk_task.join_next() => Err(ended.and_then(Result::ok).unwrap_or(io::ErrorKind::Other.into())),
-            failed = pings => failed,
-        }
+        let mut tasks = JoinSet::new();
+        // Each has a task of its own, so that a vote never waits behind bulk data.
+        tasks.spawn(control_driver);
+        tasks.spawn(bulk_driver);
+        let pings = self.clone().ping(hello.id, address.to_owned(), (control, bulk));
+        tasks.spawn_on(pings.map(|Err(error)| error), &self.pulse.runtime);
+        let ended = tasks.join_next().await;
+        tasks.shutdown().await;
+        Err(ended.and_then(Result::ok).unwrap_or(io::ErrorKind::Other.into()))
     }
 
-    fn announce_peers(&self) {
+    pub(super) fn announce_peers(&self) {
         self.changes.send_replace(());
         self.claim_changes.notify_waiters();
     }

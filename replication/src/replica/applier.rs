@@ -28,7 +28,7 @@ impl Applier {
         let (term_before, mut answers) = (state.applied.term, Vec::new());
         let on_disk = state.applied.index..state.unapplied_start().min(end_index);
         if !on_disk.is_empty() {
-            for entry in state.log.entries(on_disk, REPLAY_BYTES)? {
+            for entry in state.log.replay(on_disk, REPLAY_BYTES)? {
                 state.apply(&entry, machine)?;
             }
         }

@@ -193,6 +193,16 @@ impl State {
         (checkpoint.base, checkpoint.applied) != (self.purged, self.applied)
     }
 
+    /// Gives up the entries through the one at `index`.
+    pub fn purge(&mut self, index: u64) -> io::Result<()> {
+        if index >= self.purged.index {
+            self.purged = self.log.position_at(index + 1)?;
+            let superseded = self.memberships.partition_point(|(id, _)| id.1 <= index);
+            self.memberships.drain(..superseded.saturating_sub(1));
+        }
+        Ok(())
+    }
+
     /// Raft passes on only the text of an error.
     pub fn first_damage(&self) -> Option<Damage> {
         self.log.span(*self.log.suspects().first()?)?.check().err()

@@ -4,6 +4,7 @@ mod applier;
 mod campaign;
 mod core;
 mod leadership;
+mod proposals;
 mod repair;
 mod steward;
 mod store;
@@ -11,25 +12,28 @@ mod store;
 use std::collections::BTreeSet;
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use bytes::Bytes;
-use esker_log::{Checkpoint, Journal, Log, Sequence, Vote};
+use esker_log::{Checkpoint, Journal, Log, Vote};
 use esker_segment::envelope::pack;
 use esker_segment::{Damage, Entry, Offset, Payload, Position, Term};
-use futures::FutureExt;
 use openraft::async_runtime::WatchReceiver;
 use openraft::raft::linearizable_read::LinearizerOption;
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
-use tokio::sync::{oneshot, watch};
+use tokio::sync::watch;
 
 use self::core::{Core, synced};
+use self::proposals::Gathering;
 use crate::marker::{EntryId, Image, Marker, Members};
 use crate::mesh::Dialer;
-use crate::raft::{self, Content, Proposal, Raft};
+use crate::raft::{self, Raft};
 use crate::{GroupId, Machine, Mesh, ReplicaId};
 
 pub use applier::Applier;
+pub use proposals::{Fault, Outcome, Receipt};
 pub use repair::{Memory, Wreck};
 
 /// How long a leader waits for a majority to confirm it, and for Raft to let go of old entries.
@@ -85,41 +89,6 @@ fn first_checkpoint(members: Members, base: Position, machine: Bytes) -> Checkpo
     Checkpoint { base, applied: base, state: pack(&image).into() }
 }
 
-/// What became of a proposal. Each is told only after a commit.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Outcome {
-    /// The batch is in the log, from this offset.
-    Stored(Offset),
-    /// The machine did not admit the batch.
-    Declined(Sequence),
-    /// The machine's answer to the command.
-    Answered(Bytes),
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Fault {
-    /// Nothing was written.
-    #[error("this node is not the leader")]
-    NotLeader,
-    /// The entry is in the log, and a later leader may or may not commit it.
-    #[error("the leader changed before the write was confirmed")]
-    Unknown,
-}
-
-/// A proposal on its way.
-pub struct Receipt(oneshot::Receiver<Result<Outcome, Fault>>);
-
-impl Future for Receipt {
-    type Output = Result<Outcome, Fault>;
-
-    fn poll(
-        mut self: std::pin::Pin<&mut Self>,
-        context: &mut std::task::Context<'_>,
-    ) -> std::task::Poll<Self::Output> {
-        self.0.poll_unpin(context).map(|result| result.unwrap_or(Err(Fault::NotLeader)))
-    }
-}
-
 /// What the steward last saw, and what it is asked for.
 #[derive(Default)]
 struct Standing {
@@ -138,6 +107,9 @@ pub struct Replica {
     core: Arc<Core>,
     standing: Mutex<Standing>,
     leading: watch::Sender<Option<Term>>,
+    gathering: Gathering,
+    /// The steward has left. That is the only sign of a panic in Raft.
+    is_deserted: AtomicBool,
 }
 
 impl Replica {
@@ -151,7 +123,10 @@ impl Replica {
         goal: Goal,
         founding: Founding,
     ) -> io::Result<Arc<Replica>> {
-        let mut log = Log::open(journal.clone(), &group.directory())?;
+        // After a crash, this reads all that was written since the last checkpoint.
+        let journal = journal.clone();
+        let opening = esker_host::spawn_blocking(move || Log::open(journal, &group.directory()));
+        let mut log = opening.await??;
         if log.vote().is_some() {
             // A killed process leaves unsynced writes in the page cache, and Raft takes all that it
             // finds as promised.
@@ -177,6 +152,8 @@ impl Replica {
             core,
             standing: Mutex::new(standing),
             leading: watch::Sender::new(None),
+            gathering: Gathering::new(),
+            is_deserted: AtomicBool::new(false),
         });
         mesh.register(group, replica.clone());
         tokio::spawn(steward::run(replica.clone()));
@@ -202,7 +179,28 @@ impl Replica {
 
     /// Whether Raft has stopped. After a storage error it stays so, until the log is opened again.
     pub fn has_stopped(&self) -> bool {
-        self.raft.metrics().borrow_watched().running_state.is_err()
+        self.is_deserted.load(Relaxed)
+            || self.raft.metrics().borrow_watched().running_state.is_err()
+    }
+
+    /// Stops if the leader of `term` names entries in the place of those that were applied here,
+    /// as after a commit that `write_caching` has lost. Raft would keep its own, and differ.
+    pub(crate) async fn stop_if_contradicted(
+        &self,
+        term: Term,
+        ids: impl IntoIterator<Item = EntryId>,
+    ) {
+        let applied = {
+            let metrics = self.raft.metrics();
+            let metrics = metrics.borrow_watched();
+            metrics
+                .last_applied
+                .filter(|_| term.0 >= metrics.current_term && metrics.running_state.is_ok())
+        };
+        if applied.is_some_and(|applied| ids.into_iter().any(|id| id.displaces(applied.into()))) {
+            tracing::error!(log = %self.group, "the leader contradicts entries that were committed");
+            self.stop().await;
+        }
     }
 
     /// For reading. The entries past what the machine was told are not committed.
@@ -218,7 +216,9 @@ impl Replica {
     /// has heard from a majority within the last moment.
     pub fn leading(&self) -> Option<Term> {
         let term = *self.leading.borrow();
+        // The pong that makes a peer fresh again may be the one that names another leader.
         term.filter(|_| self.standing.lock().members.has_quorum(|id| self.mesh.is_fresh(id)))
+            .filter(|term| !self.mesh.is_outranked(self.group, *term))
     }
 
     /// Whether another voter could take over from this one.
@@ -235,27 +235,6 @@ impl Replica {
     /// Follows [`Replica::leading`], a little behind it.
     pub fn watch_leading(&self) -> watch::Receiver<Option<Term>> {
         self.leading.subscribe()
-    }
-
-    /// Proposes a batch, if this replica still leads in `term`. Proposals that are awaited in turn
-    /// enter the log in that order.
-    pub async fn propose_batch(&self, term: Term, batch: Bytes) -> Receipt {
-        self.propose(term, Content::Batch(batch)).await
-    }
-
-    /// Like [`Replica::propose_batch`], for [`Machine::apply_command`].
-    pub async fn propose_command(&self, term: Term, command: Bytes) -> Receipt {
-        self.propose(term, Content::Command(command)).await
-    }
-
-    async fn propose(&self, term: Term, content: Content) -> Receipt {
-        let (reply, receipt) = oneshot::channel();
-        if *self.leading.borrow() == Some(term) {
-            let write = self.raft.write(Proposal { content, reply: Some(reply) });
-            // A refusal drops the proposal, and with it the reply.
-            write.with_leader(raft::leader_id(term)).await.ok();
-        }
-        Receipt(receipt)
     }
 
     /// Returns once the machine reflects all that any leader had committed before the call.
@@ -336,8 +315,17 @@ impl Replica {
     /// removes fewer while a follower is still being sent them.
     pub async fn evict(&self, until: Position) -> io::Result<()> {
         let base = self.raise_base(|at| at.index <= until.index).await?;
-        let purged = self.raft.wait(Some(PATIENCE));
-        purged.metrics(|metrics| metrics.purged >= raft::log_id_before(base), "purge").await.ok();
+        let last = raft::log_id_before(base);
+        // openraft forgets a purge that a leader has put off, if it steps down. It has no more use
+        // for the entries all the same.
+        let wait = self.raft.wait(Some(PATIENCE));
+        let let_go = wait.metrics(
+            |it| it.purged >= last || it.replication.is_none() && it.snapshot >= last,
+            "purge",
+        );
+        if let (Ok(_), Some(last)) = (let_go.await, last) {
+            self.core.state.lock().purge(last.index)?;
+        }
         self.core.checkpoint().await?;
         let _turn = self.core.checkpointing.lock().await;
         let segments = self.log().evict(until.index)?;

@@ -39,6 +39,8 @@ pub struct Memory {
     term: Term,
     end: Position,
     members: Members,
+    /// What it has forgotten itself.
+    debt: Option<Debt>,
 }
 
 async fn ask(mesh: &Mesh, group: GroupId, to: ReplicaId, request: RaftRequest) -> Option<Response> {
@@ -91,14 +93,14 @@ impl Replica {
         let members =
             || self.raft.with_raft_state(|it| it.membership_state.effective().membership().into());
         let before: Members = members().await.ok()?;
-        let (term, end) = {
+        let (term, end, debt) = {
             let log = self.log();
-            log.debt().is_none().then(|| (log.vote().unwrap_or_default().term, log.end()))?
+            (log.vote().unwrap_or_default().term, log.end(), log.debt())
         };
         // A debt to an entry that a crash then takes could keep the group from electing anyone.
         self.sync().await.ok()?;
         let members = members().await.ok().filter(|after| *after == before)?;
-        Some(Response::Recalled(Memory { term, end, members }))
+        Some(Response::Recalled(Memory { term, end, members, debt }))
     }
 
     /// A leader of a quiet group takes a follower to have what it once had, until it looks.
@@ -196,7 +198,9 @@ fn settle(me: ReplicaId, memories: &BTreeMap<ReplicaId, Memory>) -> Result<(Term
     }
     // A learner may have become a candidate by an entry that nobody else has.
     let mut members = latest.members.all().into_iter();
-    if let Some(silent) = members.find(|id| *id != me && !memories.contains_key(id)) {
+    // A debtor's word counts where the latest log holds all that it has forgotten.
+    let has_spoken = |id: &_| memories.get(id).is_some_and(|it| it.debt <= Some(latest.end.into()));
+    if let Some(silent) = members.find(|id| *id != me && !has_spoken(id)) {
         return Err(format!("it waits for the replica on node {}", silent.node));
     }
     let term = memories.values().map(|memory| memory.term).max().unwrap_or_default();
@@ -213,15 +217,32 @@ mod tests {
         ReplicaId { node: NodeId(*node), incarnation: 0 }
     }
 
-    /// What node 1 makes of each peer's node, term, last term, end index and voters.
-    fn settled(answers: &[(i32, u64, u64, u64, &[i32])]) -> Result<(u64, u64, u64), String> {
+    /// A peer's node, term, last term, end index and voters.
+    type Answer<'a> = (i32, u64, u64, u64, &'a [i32]);
+
+    fn memories(answers: &[Answer<'_>]) -> BTreeMap<ReplicaId, Memory> {
         let memories = answers.iter().map(|&(node, term, last_term, index, voters)| {
             let end = Position { index, term: Term(last_term), offset: Offset(0) };
             let voters = vec![voters.iter().map(id).collect()];
             let members = Members { voters, ..Members::default() };
-            (id(&node), Memory { term: Term(term), end, members })
+            (id(&node), Memory { term: Term(term), end, members, debt: None })
         });
-        settle(id(&1), &memories.collect()).map(|(term, debt)| (term.0, debt.term.0, debt.index))
+        memories.collect()
+    }
+
+    fn settled(answers: &[Answer<'_>]) -> Result<(u64, u64, u64), String> {
+        settle(id(&1), &memories(answers)).map(|(term, debt)| (term.0, debt.term.0, debt.index))
+    }
+
+    #[test]
+    fn a_debtor_counts_only_if_the_latest_log_pays_its_debt() {
+        let mut memories = memories(&[(2, 4, 4, 50, &[1, 2, 3]), (3, 6, 0, 0, &[])]);
+        let mut owing = |index| {
+            memories.get_mut(&id(&3)).unwrap().debt = Some(Debt { term: Term(4), index });
+            settle(id(&1), &memories)
+        };
+        assert_eq!(owing(50), Ok((Term(6), Debt { term: Term(4), index: 50 })));
+        assert_eq!(owing(51), Err("it waits for the replica on node 3".into()));
     }
 
     #[test]

@@ -56,6 +56,7 @@ pub async fn run(replica: Arc<Replica>) {
         };
     }
     steward.stand_down();
+    replica.is_deserted.store(true, Ordering::Relaxed);
     if let Err(error @ openraft::errors::Fatal::StorageError(_)) =
         &replica.raft.metrics().borrow_watched().running_state
     {
@@ -213,7 +214,7 @@ impl Steward<'_> {
     async fn lead(&mut self, leadership: &Leadership, members: &Members, now: Instant) -> bool {
         let (replica, term) = (self.replica, leadership.term);
         let mesh = &replica.mesh;
-        let outranked = mesh.leader(replica.group).is_some_and(|leader| leader.term > term);
+        let outranked = mesh.is_outranked(replica.group, term);
         let gave_up = matches!(self.handing_over, Some(HandOver::Asked { until }) if now >= until);
         if outranked || gave_up || !members.has_quorum(|id| mesh.is_live(id)) {
             self.stand_down();

@@ -198,12 +198,6 @@ impl RaftLogStorage<Types> for Store {
 
     /// The files stay until they are evicted. A follower that needs them gets a snapshot anyway.
     async fn purge(&mut self, last: LogId) -> io::Result<()> {
-        let state = &mut *self.0.state.lock();
-        if last.index >= state.purged.index {
-            state.purged = state.log.position_at(last.index + 1)?;
-            let superseded = state.memberships.partition_point(|(id, _)| id.1 <= last.index);
-            state.memberships.drain(..superseded.saturating_sub(1));
-        }
-        Ok(())
+        self.0.state.lock().purge(last.index)
     }
 }

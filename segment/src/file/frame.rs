@@ -19,7 +19,7 @@
 use std::io::{self, IoSlice};
 
 use bytes::{Buf, BufMut, Bytes};
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
 
 use crate::batch::{self, Header};
 use crate::{Offset, Term};
@@ -53,11 +53,22 @@ impl Payload {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Position {
     /// Of the next entry.
+    #[serde(deserialize_with = "plausible_index")]
     pub index: u64,
     /// Of the entry before.
     pub term: Term,
     /// Of the next record.
     pub offset: Offset,
+}
+
+impl Position {
+    /// No log gets this far, so counting on from an index that is below it can't overflow.
+    pub const INDEX_MAX: u64 = 1 << 62;
+}
+
+fn plausible_index<'de, D: Deserializer<'de>>(deserializer: D) -> Result<u64, D::Error> {
+    let index = Some(u64::deserialize(deserializer)?).filter(|index| *index < Position::INDEX_MAX);
+    index.ok_or_else(|| serde::de::Error::custom("no log has so many entries"))
 }
 
 /// A place between two frames of one segment. No field ever falls from one frame to the next.

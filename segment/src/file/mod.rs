@@ -17,6 +17,7 @@ use bytes::Bytes;
 use esker_host::disk::File;
 use serde::{Deserialize, Serialize};
 
+use crate::batch::HEADER_BYTES;
 use crate::envelope::{Format, FormatError};
 use damage::Shared;
 use frame::Frame;
@@ -27,6 +28,8 @@ pub use extent::Extent;
 pub use frame::{Cursor, Entry, Payload, Position};
 
 const HEADER: Format = Format { magic: *b"ESEG", version: 1 };
+/// A batch of this size takes a hundred times the memory that is spent on remembering its header.
+const LARGE_BYTES: usize = 16 << 10;
 
 #[derive(Serialize, Deserialize)]
 struct FileHeader {
@@ -85,17 +88,28 @@ impl Segment {
 
     /// Scans for entries below `limit_index`, and ends before the first that is not whole. Batches
     /// below `synced_index` can't be torn, so their CRCs wait until they are first served.
-    pub fn recover(&mut self, limit_index: u64, synced_index: u64) -> io::Result<()> {
+    ///
+    /// Returns the large batches that it has checked, by index, each cut to a copy of its header.
+    pub fn recover(
+        &mut self,
+        limit_index: u64,
+        synced_index: u64,
+    ) -> io::Result<Vec<(u64, Entry)>> {
         let bytes = self.shared.file.map(0..self.shared.file.size_bytes())?;
+        let mut checked = Vec::new();
         while self.end.at.index < limit_index {
             let rest = &bytes[self.end.byte as usize..];
             let Ok(frame) = Frame::parse(rest, self.end.at) else { break };
-            if self.end.at.index >= synced_index && frame.verify(rest).is_err() {
-                break;
+            if self.end.at.index >= synced_index {
+                let Ok(()) = frame.verify(rest) else { break };
+                if matches!(frame, Frame::Batch(header) if header.size_bytes >= LARGE_BYTES) {
+                    let header = Bytes::copy_from_slice(&rest[..HEADER_BYTES]);
+                    checked.push((self.end.at.index, frame.entry(header, self.end.at)));
+                }
             }
             self.index.push(&mut self.end, &frame);
         }
-        Ok(())
+        Ok(checked)
     }
 
     /// Appends `entries` in one write, and stamps each batch with its offset and epoch.

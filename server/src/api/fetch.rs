@@ -26,6 +26,10 @@ use crate::partition::{Bounds, Partition, Read, Records, check_epoch};
 
 /// Kafka's `fetch.max.bytes`.
 const RESPONSE_BYTES_MAX: usize = 55 << 20;
+/// While too many answers are unread, a client gets less than it asks for.
+const SPARING_RESPONSE_BYTES_MAX: usize = 256 << 10;
+/// A fetch of up to this many partitions may always wait.
+const UNCOUNTED_SLOTS_MAX: usize = 64;
 /// The first version whose clients may read from a follower.
 const FOLLOWER_VERSION: i16 = 11;
 
@@ -87,7 +91,9 @@ async fn respond(node: &Node, version: i16, request: &FetchRequest) -> Vec<Topic
     let mut slots: Vec<_> = slots.collect();
     drop(catalog);
 
-    let (mut news, mut is_late) = (None, false);
+    let counted = slots.len().saturating_sub(UNCOUNTED_SLOTS_MAX);
+    let charge = node.memory.fetches.charge(counted * size_of::<(Slot, FetchPartition)>());
+    let (mut news, mut is_late) = (None, charge.is_beyond(1));
     loop {
         let size_bytes = gather(node, version, request, &mut slots).await;
         let is_final = |slot: &Slot| slot.answer.is_final();
@@ -139,7 +145,9 @@ async fn gather(
     request: &FetchRequest,
     slots: &mut [Slot<'_>],
 ) -> usize {
-    let room_bytes = (request.max_bytes.max(0) as usize).min(RESPONSE_BYTES_MAX);
+    let is_sparing = node.memory.answers.is_spent();
+    let room_bytes = if is_sparing { SPARING_RESPONSE_BYTES_MAX } else { RESPONSE_BYTES_MAX };
+    let room_bytes = room_bytes.min(request.max_bytes.max(0) as usize);
     let mut size_bytes = 0;
     for slot in slots {
         slot.answer = Answer::default();

@@ -28,35 +28,28 @@ use esker_host::network::Chunk;
 use esker_protocol::operator::Operation;
 use esker_protocol::{ProtocolError, Request, Responder};
 use futures::FutureExt;
-use futures::future::{BoxFuture, OptionFuture, ready};
+use futures::future::{BoxFuture, ready};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::ApiKey;
 use kafka_protocol::protocol::{Encodable, StrBytes};
-use tokio::sync::oneshot;
 
 pub use operator::{cluster_status, tier_row};
 
 use crate::cluster::Failure;
 use crate::node::Node;
 
-/// Array elements in one request: enough to name every partition of the largest cluster, twice.
-const ELEMENTS_MAX: usize = 400_000;
-
-/// The bytes to send, or `None` to close the connection. But for a produce, which has begun, it
-/// does nothing until the replies before it are complete.
+/// The bytes to send, or `None` to close the connection.
 pub type Reply = BoxFuture<'static, Option<Vec<Chunk>>>;
 
 /// What is remembered of a connection.
 pub struct Session {
     address: IpAddr,
     refused_starts: produce::RefusedStarts,
-    /// Closes when the last request that changes topics or logs is done. No produce overtakes it.
-    changing: Option<oneshot::Receiver<()>>,
 }
 
 impl Session {
     pub fn new(address: IpAddr) -> Session {
-        Session { address, refused_starts: Default::default(), changing: None }
+        Session { address, refused_starts: Default::default() }
     }
 }
 
@@ -118,13 +111,17 @@ fn encode(responder: Responder, response: &impl Encodable) -> Option<Vec<Chunk>>
     Some(vec![Chunk::Memory(logged.ok()?)])
 }
 
+pub fn is_produce(frame: &[u8]) -> bool {
+    frame.starts_with(&(ApiKey::Produce as i16).to_be_bytes())
+}
+
 /// Decodes a request. An error means that the connection has to close.
 pub async fn begin(
     node: &Arc<Node>,
     session: &mut Session,
     frame: Bytes,
 ) -> Result<Reply, ProtocolError> {
-    let node = node.clone();
+    let (node, elements_max) = (node.clone(), node.config.limits.request_elements_max);
     if let Some((correlation_id, operation)) = Operation::decode(&frame) {
         let outcome = operator::handle(node, operation);
         return Ok(outcome
@@ -143,44 +140,36 @@ pub async fn begin(
     let caller = Caller { version: request.version, client_id, address: session.address };
     macro_rules! by {
         ($handler:expr) => {{
-            let body = request.body(ELEMENTS_MAX)?;
+            let body = request.body(elements_max)?;
             async move { encode(responder, &$handler(&node, &caller, body).await) }.boxed()
-        }};
-    }
-    macro_rules! changing {
-        ($handler:expr) => {{
-            let (done, changing) = oneshot::channel::<()>();
-            session.changing = Some(changing);
-            by!($handler).inspect(|_| drop(done)).boxed()
         }};
     }
     use kafka_protocol::messages as it;
     Ok(match request.key {
         ApiKey::Produce => {
-            let body = request.body(ELEMENTS_MAX)?;
+            let body = request.body(elements_max)?;
             // A batch that alone holds its frame can be patched in place.
             drop((request, caller));
-            OptionFuture::from(session.changing.take()).await;
             produce::begin(node, &mut session.refused_starts, responder, body).await
         }
         ApiKey::Fetch => {
-            fetch::handle(node, responder, request.body(ELEMENTS_MAX)?).map(Some).boxed()
+            fetch::handle(node, responder, request.body(elements_max)?).map(Some).boxed()
         }
         ApiKey::ListOffsets => by!(list_offsets::handle),
         ApiKey::OffsetForLeaderEpoch => by!(list_offsets::end_of_epoch),
-        ApiKey::DeleteRecords => changing!(delete_records::handle),
+        ApiKey::DeleteRecords => by!(delete_records::handle),
         ApiKey::InitProducerId => by!(init_producer_id::handle),
         ApiKey::ApiVersions => by!(api_versions::handle),
         ApiKey::Metadata => by!(metadata::handle),
         ApiKey::DescribeTopicPartitions => by!(metadata::describe_topic_partitions),
         ApiKey::DescribeCluster => by!(describe_cluster::handle),
         ApiKey::DescribeLogDirs => by!(describe_log_dirs::handle),
-        ApiKey::CreateTopics => changing!(create_topics::handle),
-        ApiKey::CreatePartitions => changing!(create_topics::grow),
-        ApiKey::DeleteTopics => changing!(delete_topics::handle),
+        ApiKey::CreateTopics => by!(create_topics::handle),
+        ApiKey::CreatePartitions => by!(create_topics::grow),
+        ApiKey::DeleteTopics => by!(delete_topics::handle),
         ApiKey::DescribeConfigs => by!(configs::describe),
-        ApiKey::AlterConfigs => changing!(configs::replace),
-        ApiKey::IncrementalAlterConfigs => changing!(configs::alter),
+        ApiKey::AlterConfigs => by!(configs::replace),
+        ApiKey::IncrementalAlterConfigs => by!(configs::alter),
         ApiKey::ElectLeaders => by!(elect_leaders::handle),
         ApiKey::AlterPartitionReassignments => by!(reassignments::alter),
         ApiKey::ListPartitionReassignments => by!(reassignments::list),

@@ -11,7 +11,7 @@ use esker_coordinator::settings::TimestampType;
 use esker_log::Sequence;
 use esker_protocol::Responder;
 use esker_replication::{Outcome, Receipt};
-use esker_segment::batch::{self, Compression, Header, INFLATED_BYTES_MAX, InvalidBatch, Rules};
+use esker_segment::batch::{self, Compression, Header, InvalidBatch, Rules};
 use esker_segment::{Offset, PartitionId};
 use futures::FutureExt;
 use kafka_protocol::ResponseError;
@@ -171,7 +171,7 @@ async fn propose(
     let settings = partition.settings();
     let rules = Rules {
         size_bytes_max: settings.max_message_bytes,
-        inflated_bytes_max: INFLATED_BYTES_MAX,
+        inflated_bytes_max: node.config.limits.inflated_bytes_max,
         log_append_time: settings.timestamp_type == TimestampType::LogAppendTime,
         now_ms: node.host.clock.now_ms(),
         timestamp_before_ms_max: settings.timestamp_before_max_ms,
@@ -220,7 +220,7 @@ async fn propose(
     }
     node.metrics.produced_bytes.inc_by(batch.len() as u64);
     node.metrics.produced_records.inc_by(header.record_count as u64);
-    let receipt = replica.propose_batch(term, batch).await;
+    let receipt = replica.propose_batch(term, batch);
     let append_time_ms = if rules.log_append_time { header.max_timestamp_ms } else { -1 };
     Ok(Proposed { partition, receipt, append_time_ms, copies })
 }
@@ -232,7 +232,10 @@ async fn admit(node: &Node, records: Bytes, rules: Rules) -> Result<(Header, Byt
     }
     if records.len() <= INLINE_INFLATED_BYTES_MAX / 4 {
         tokio::task::yield_now().await;
-        let brief = Rules { inflated_bytes_max: INLINE_INFLATED_BYTES_MAX, ..rules };
+        let brief = Rules {
+            inflated_bytes_max: INLINE_INFLATED_BYTES_MAX.min(rules.inflated_bytes_max),
+            ..rules
+        };
         match batch::admit(records.clone(), &brief) {
             Err(InvalidBatch::TooLarge { inflated: true, .. }) => {}
             admitted => return admitted.map_err(refusal),

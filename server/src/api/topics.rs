@@ -77,16 +77,20 @@ impl Node {
     /// Commits `command`, or with `dry_run` only says what would come of it.
     pub(super) async fn change(&self, command: Command, dry_run: bool) -> Result<Applied, Problem> {
         self.check_writable()?;
-        if dry_run {
-            return Ok(self.catalog().check(&command)?);
-        }
         let absent = self.absent_nodes();
         let command = match command {
-            Command::CreateTopic { .. } | Command::AddPartitions { .. } if !absent.is_empty() => {
-                Command::Avoiding { absent, command: Box::new(command) }
+            Command::CreateTopic { .. } | Command::AddPartitions { .. } => {
+                let command = match absent.is_empty() {
+                    true => command,
+                    false => Command::Avoiding { absent, command: Box::new(command) },
+                };
+                Command::Within { limits: self.config.limits.catalog, command: Box::new(command) }
             }
             command => command,
         };
+        if dry_run {
+            return Ok(self.catalog().check(&command)?);
+        }
         let applied = self.cluster.submit(&command).await?;
         timeout(PLACING_MAX, self.replicas.reach(self.catalog().version)).await.ok();
         Ok(applied)

@@ -152,17 +152,16 @@ pub async fn start(node: &Arc<Node>) -> Result<(), Error> {
         node.spawn(reaper::run(node.clone()));
         return Ok(());
     };
-    let (background, stopping, node) =
-        (node.host.background.clone(), node.stopping.clone(), node.clone());
     if node.config.read_only {
         let mut followed = None;
-        follow::step(&node, &archive, &mut followed).await?;
-        background.spawn(stopping.run_until_cancelled_owned(follow::run(node, archive, followed)));
+        follow::step(node, &archive, &mut followed).await?;
+        node.spawn_in_background(follow::run(node.clone(), archive, followed));
     } else {
-        background.spawn(stopping.run_until_cancelled_owned(async move {
-            let guard = async { node.fail(archive.guard().await) };
-            tokio::join!(guard, publish::run(&node), reaper::run(node.clone()));
-        }));
+        let owned = node.clone();
+        node.spawn_in_background(async move {
+            let guard = async { owned.fail(archive.guard().await) };
+            tokio::join!(guard, publish::run(&owned), reaper::run(owned.clone()));
+        });
     }
     Ok(())
 }

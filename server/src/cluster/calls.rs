@@ -17,7 +17,7 @@ use super::{forming, members};
 use crate::archive;
 use crate::node::Node;
 
-/// Calls share a connection with the pings, which must not wait behind them.
+/// Calls share a connection with the votes, which must not wait behind them.
 const READ_BYTES_MAX: usize = 1 << 20;
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -134,7 +134,7 @@ impl Cluster {
         let term = replica.leading().ok_or(Failure::NoLeader)?;
         // A command that a replica can't read would stop it.
         unpack::<Command>(&command).map_err(|_| Failure::Unknown)?;
-        match replica.propose_command(term, command).await.await {
+        match replica.propose_command(term, command).await {
             Ok(Outcome::Answered(verdict)) => unpack(&verdict).map_err(|_| Failure::Unknown),
             Err(Fault::NotLeader) => Err(Failure::NoLeader),
             _ => Err(Failure::Unknown),

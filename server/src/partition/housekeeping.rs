@@ -2,7 +2,7 @@
 
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use esker_coordinator::settings::TopicSettings;
 use esker_host::rig::planted;
@@ -17,6 +17,9 @@ use crate::space::Pressure;
 /// Kafka's `producer.id.expiration.ms`, and how often it is applied.
 const PRODUCER_IDLE_MS_MAX: i64 = 24 * 3600 * 1000;
 const PRODUCER_CHECK_SECONDS: i64 = 600;
+/// After this many rounds in which nothing happens, a partition takes part in only one of a few.
+const CALM_ROUNDS: u32 = 10;
+const CALM_STRIDE: u32 = 5;
 
 /// What the decision about a replica's segments rests on.
 struct Facts {
@@ -60,11 +63,28 @@ fn plan(segments: &[Summary], facts: &Facts) -> Plan {
 }
 
 impl Partition {
+    /// Counts a round of housekeeping. Says whether the partition takes part, and then weighs it.
+    pub fn enter_round(&self, pressure: Pressure) -> bool {
+        if self.ledger.is_stirred.swap(false, Relaxed) || pressure > Pressure::None {
+            self.calm_rounds.store(0, Relaxed);
+        }
+        let calm_rounds = self.calm_rounds.fetch_add(1, Relaxed);
+        let is_due = calm_rounds < CALM_ROUNDS || calm_rounds.is_multiple_of(CALM_STRIDE);
+        if is_due {
+            self.weighed_bytes.store(self.local_bytes(), Relaxed);
+        }
+        is_due
+    }
+
+    pub fn weighed_bytes(&self) -> u64 {
+        self.weighed_bytes.load(Relaxed)
+    }
+
     /// Starts whatever is due. It is cheap when nothing is.
     pub fn keep_house(self: &Arc<Self>, node: &Node) {
         let Some(replica) = self.replica().filter(|_| !self.is_busy.load(SeqCst)) else { return };
         let (now_ms, settings) = (node.host.clock.now_ms(), self.settings());
-        if now_ms / 1000 % PRODUCER_CHECK_SECONDS == 0 {
+        if now_ms / 1000 % PRODUCER_CHECK_SECONDS <= CALM_STRIDE.into() {
             self.ledger.expire_producers(now_ms - PRODUCER_IDLE_MS_MAX);
         }
         let (leading, uploader) = (replica.leading(), self.ledger.uploader());
@@ -120,6 +140,7 @@ impl Partition {
                     .await
                     .ok();
             }
+            this.ledger.stir();
             this.is_busy.store(false, SeqCst);
         }));
     }
@@ -132,6 +153,12 @@ impl Partition {
             if planted("evict-before-commit") { Offset(i64::MAX) } else { uploaded_end };
         // After a snapshot, the ledger may be ahead of the log.
         uploaded_end.max(bounds.log_start).min(bounds.high_watermark)
+    }
+
+    /// From now on, a replica that lacks the records that are safe elsewhere gets a snapshot.
+    pub async fn release(&self) -> io::Result<()> {
+        let Some(replica) = self.replica() else { return Ok(()) };
+        replica.release(self.safe_end(&self.ledger.bounds())).await
     }
 
     async fn evict(replica: &Replica, safe_end: Offset, until: Option<Position>) -> io::Result<()> {

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::io;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
 use bytes::Bytes;
@@ -62,6 +63,9 @@ pub struct Bounds {
 
 pub struct Ledger {
     clock: Arc<dyn Clock>,
+    producers_max: usize,
+    /// Something has happened that housekeeping has yet to see.
+    pub(super) is_stirred: AtomicBool,
     inner: Mutex<Inner>,
 }
 
@@ -87,8 +91,12 @@ impl Inner {
 }
 
 impl Ledger {
-    pub fn new(clock: Arc<dyn Clock>) -> Ledger {
-        Ledger { clock, inner: Mutex::default() }
+    pub fn new(clock: Arc<dyn Clock>, producers_max: usize) -> Ledger {
+        Ledger { clock, producers_max, is_stirred: AtomicBool::new(true), inner: Mutex::default() }
+    }
+
+    pub(super) fn stir(&self) {
+        self.is_stirred.store(true, Relaxed);
     }
 
     pub fn bounds(&self) -> Bounds {
@@ -183,7 +191,7 @@ impl Machine for Ledger {
         inner.applied_bytes += header.size_bytes as u64;
         inner.state.epochs.observe(header.leader_epoch, header.base_offset);
         if header.has_producer() {
-            inner.state.producers.record(header, self.clock.now_ms());
+            inner.state.producers.record(header, self.clock.now_ms(), self.producers_max);
             if inner
                 .ahead
                 .get(&header.producer_id)
@@ -210,6 +218,7 @@ impl Machine for Ledger {
     }
 
     fn advance(&self, applied: Position) {
+        self.stir();
         let inner = &mut *self.inner.lock();
         inner.state.epochs.observe(applied.term.0 as i32, applied.offset);
         if std::mem::replace(&mut inner.high_watermark, applied.offset) != applied.offset {
@@ -253,7 +262,7 @@ mod tests {
         let edited = |change: &[u8], argument: &[u8]| {
             [b"\x81\xa4Edit\x82\xacfrom_version\0\xa6change\x81", change, argument].concat()
         };
-        let ledger = Ledger::new(Arc::new(Fixed));
+        let ledger = Ledger::new(Arc::new(Fixed), 1);
         // Of the edits, only the first finds its version.
         for (command, golden) in [
             (Command::Barrier, b"\xa7Barrier".to_vec()),
@@ -282,7 +291,7 @@ mod tests {
         ]
         .concat();
         assert_eq!(ledger.encode(), golden);
-        let restored = Ledger::new(Arc::new(Fixed));
+        let restored = Ledger::new(Arc::new(Fixed), 1);
         restored.restore(&golden).unwrap();
         assert_eq!(restored.encode(), golden);
     }

@@ -16,13 +16,14 @@ mod tier;
 
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::time::Duration;
 
 use esker_coordinator::settings::TopicSettings;
 use esker_replication::{Fault, Founding, Goal, GroupId, Policy, Replica};
 use esker_segment::envelope::pack;
 use esker_segment::{Offset, PartitionId, Term};
+use futures::FutureExt;
 use kafka_protocol::ResponseError;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
@@ -49,6 +50,10 @@ pub struct Partition {
     /// The topic's settings, and whether the bucket may hold some of it.
     settings: Mutex<(TopicSettings, bool)>,
     reconfigured: Notify,
+    /// The rounds of housekeeping since anything happened.
+    calm_rounds: AtomicU32,
+    /// [`Partition::local_bytes`], as of the last round that was due.
+    weighed_bytes: AtomicU64,
     /// A round of housekeeping is under way.
     is_busy: AtomicBool,
     /// The failed reads that were logged lately.
@@ -84,7 +89,8 @@ impl Partition {
         goal: Goal,
         founding: Founding,
     ) -> io::Result<Arc<Partition>> {
-        let ledger = Arc::new(Ledger::new(node.host.clock.clone()));
+        let ledger =
+            Arc::new(Ledger::new(node.host.clock.clone(), node.config.limits.producers_max));
         let source = if node.config.read_only {
             Source::Bucket(Mirror::default())
         } else {
@@ -107,22 +113,22 @@ impl Partition {
             archive: node.archive.clone(),
             settings: Mutex::new(settings),
             reconfigured: Notify::new(),
+            calm_rounds: AtomicU32::new(0),
+            weighed_bytes: AtomicU64::new(0),
             is_busy: AtomicBool::new(false),
             complaints: Mutex::default(),
             needs_repair: AtomicBool::new(false),
             is_halted: AtomicBool::new(false),
             closed: node.stopping.child_token(),
         });
-        let (closed, this) = (partition.closed.clone(), partition.clone());
-        match partition.source {
-            Source::Log(_) => node
-                .host
-                .background
-                .spawn(closed.run_until_cancelled_owned(tier::run(node.clone(), this))),
-            Source::Bucket(_) => {
-                node.host.background.spawn(closed.run_until_cancelled_owned(mirror::run(this)))
+        let (this, home) = (partition.clone(), node.clone());
+        let tending = partition.closed.clone().run_until_cancelled_owned(async move {
+            match this.source {
+                Source::Log(_) => tier::run(home, this).await,
+                Source::Bucket(_) => mirror::run(this).await,
             }
-        };
+        });
+        node.spawn_in_background(tending.map(drop));
         Ok(partition)
     }
 
@@ -148,6 +154,7 @@ impl Partition {
         }
         self.replica().inspect(|replica| replica.set_policy(policy(&settings.0)));
         self.ledger.uploader().inspect(|uploader| uploader.changed());
+        self.ledger.stir();
         self.reconfigured.notify_one();
     }
 
@@ -202,7 +209,7 @@ impl Partition {
     /// `write.caching`, and a power cut can't take back what the bucket shows.
     async fn command(&self, term: Term, command: &Command) -> Result<(), Fault> {
         let replica = self.replica().ok_or(Fault::NotLeader)?;
-        replica.propose_command(term, pack(command).into()).await.await?;
+        replica.propose_command(term, pack(command).into()).await?;
         replica.sync().await.map_err(|_| Fault::Unknown)
     }
 

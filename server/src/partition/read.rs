@@ -135,6 +135,7 @@ impl Partition {
     }
 
     pub(super) fn complain(&self, error: impl Display) -> ResponseError {
+        self.ledger.stir();
         if self.is_news(&error) {
             tracing::error!(log = %self.id, "a read has failed: {error}");
         }

@@ -7,6 +7,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use bytes::Bytes;
 use esker_coordinator::settings::TopicSettings;
+use esker_host::rig::planted;
 use esker_log::Log;
 use esker_manifest::{Edit, Retention, Span};
 use esker_replication::Replica;
@@ -34,7 +35,7 @@ pub async fn run(node: Arc<Node>, partition: Arc<Partition>) {
         };
         tokio::select! {
             biased;
-            _ = leading.changed() => {}
+            _ = leading.changed(), if term.is_none() || !planted("no-term-fence") => {}
             () = upload => {}
         }
         partition.ledger.set_uploader(None);

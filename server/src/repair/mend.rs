@@ -12,20 +12,18 @@ use tokio::time::sleep;
 use crate::node::Node;
 use crate::partition::Partition;
 
-const INTERVAL: Duration = Duration::from_secs(1);
+const INTERVAL: Duration = Duration::from_millis(500);
 
 pub async fn run(node: Arc<Node>) {
     loop {
         sleep(INTERVAL).await;
-        for (group, replica) in node.open_replicas() {
+        for group in node.repairs.take_patients() {
+            let Some(replica) = node.replica(group) else { continue };
             let (mended, suspects) = {
                 let mut log = replica.log();
                 (log.take_mended(), log.suspects())
             };
             mended.iter().for_each(|damage| node.repairs.note_damage(group, damage));
-            if suspects.is_empty() && node.repairs.damaged_replicas() == 0 {
-                continue;
-            }
             if let Err(error) = mend_all(&node, group, &replica, suspects).await {
                 give_up(&node, group, &replica, error).await;
             }
@@ -61,7 +59,11 @@ async fn mend_all(
         let Some((span, damage)) = mend_from(node, group, replica, partition, index).await? else {
             continue;
         };
-        if replica.is_held_up_by(span.start().index) {
+        // The way to any later entry of the span leads through the damage. A lone replica sends none.
+        let is_alone = replica.voters().is_some_and(|voters| voters.len() == 1);
+        let unsendable =
+            if is_alone { span.start().index } else { span.end().index.saturating_sub(1) };
+        if replica.is_held_up_by(unsendable) {
             return Err(damage.into());
         }
         // With its index in a file, the segment opens in spite of the damage, and can be evicted.

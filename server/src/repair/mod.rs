@@ -10,11 +10,11 @@ mod mend;
 mod revive;
 mod scrub;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
 use std::sync::Arc;
 
-use esker_replication::GroupId;
+use esker_replication::{GroupId, Replica};
 use parking_lot::Mutex;
 use prometheus_client::metrics::counter::Counter;
 
@@ -29,9 +29,23 @@ pub struct Repairs {
     pub repaired: Counter,
     /// With what was last said of why each is not repaired yet.
     damaged: Mutex<BTreeMap<GroupId, String>>,
+    suspected: Mutex<BTreeSet<GroupId>>,
 }
 
 impl Repairs {
+    /// Has the replica mended, if a read of it has failed.
+    pub fn look_at(&self, group: GroupId, replica: &Replica) {
+        if replica.log().has_met_damage() {
+            self.suspected.lock().insert(group);
+        }
+    }
+
+    fn take_patients(&self) -> BTreeSet<GroupId> {
+        let mut groups = std::mem::take(&mut *self.suspected.lock());
+        groups.extend(self.damaged.lock().keys());
+        groups
+    }
+
     pub fn damaged_replicas(&self) -> usize {
         self.damaged.lock().len()
     }
@@ -66,7 +80,6 @@ impl Repairs {
 
 /// Both read the disk, so they keep off the threads that serve requests.
 pub fn start(node: &Arc<Node>) {
-    let (background, stopping) = (&node.host.background, &node.stopping);
-    background.spawn(stopping.clone().run_until_cancelled_owned(scrub::run(node.clone())));
-    background.spawn(stopping.clone().run_until_cancelled_owned(mend::run(node.clone())));
+    node.spawn_in_background(scrub::run(node.clone()));
+    node.spawn_in_background(mend::run(node.clone()));
 }

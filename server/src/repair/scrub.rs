@@ -43,10 +43,10 @@ pub async fn run(node: Arc<Node>) {
         let first = node.host.random.u64() as usize % groups.len();
         groups.rotate_left(first);
         for group in groups {
-            if let Some(replica) = node.replica(group)
-                && let Err(error) = scrub(&replica, &mut pace).await
-            {
-                mend::give_up(&node, group, &replica, error).await;
+            let Some(replica) = node.replica(group) else { continue };
+            match scrub(&replica, &mut pace).await {
+                Ok(()) => node.repairs.look_at(group, &replica),
+                Err(error) => mend::give_up(&node, group, &replica, error).await,
             }
         }
     }

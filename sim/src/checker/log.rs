@@ -300,7 +300,10 @@ impl Log {
     /// The restored log has been read to its end, and the old one's tail must never be seen again.
     pub fn fork(&mut self, old: Known) {
         self.known.epoch = self.known.epoch.max(old.epoch + 1);
-        for number in self.by_offset.split_off(&self.known.end).into_values() {
+        // A truncation can leave the end inside a batch.
+        let end = self.known.end;
+        let first_lost = self.placed().find(|(_, at)| at.end > end).map_or(end, |(_, at)| at.start);
+        for number in self.by_offset.split_off(&first_lost).into_values() {
             reach(Rare::RestoreLostTail);
             self.batches[number].offsets = None;
         }

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use esker_segment::NodeId;
-use esker_server::Config;
+use esker_server::{Config, Limits};
 use esker_tiering::Store;
 use futures::FutureExt;
 
@@ -58,6 +58,7 @@ impl World {
             disk_limit_bytes: plan.disk_limit_bytes,
             group_initial_rebalance_delay: Duration::ZERO,
             partition_metrics: false,
+            limits: Limits::default(),
         };
         self.nodes.push_mut(Node::new(host, config, plan.sync_ms_max))
     }

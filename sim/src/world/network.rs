@@ -12,7 +12,7 @@ use std::task::{Context, Poll, ready};
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use esker_host::network::{Chunk, Connection, Listener, Network, Writer};
+use esker_host::network::{Chunk, Connection, Listener, Network, Reader, Writer};
 use parking_lot::Mutex;
 use tokio::io::{AsyncRead, ReadBuf};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
@@ -177,6 +177,10 @@ impl Writer for Outbound {
                 .post(self.end, bytes.split_to(dice::roll(1..=bytes.len() as u64 - 1) as usize))?;
         }
         if bytes.is_empty() { Ok(()) } else { self.wire.post(self.end, bytes) }
+    }
+
+    fn relocate(self: Box<Self>, reader: Reader) -> io::Result<(Reader, Box<dyn Writer>)> {
+        Ok((reader, self))
     }
 }
 

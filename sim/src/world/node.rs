@@ -142,6 +142,7 @@ impl Node {
             disk: self.disk.clone(),
             network: Arc::new(Interface(self.host)),
             background: process.handle().clone(),
+            pulse: process.handle().clone(),
             run_journal: |journal| {
                 OPENED.set(Some(journal.clone()));
                 Ok(())

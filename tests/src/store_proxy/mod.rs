@@ -30,6 +30,8 @@ pub enum StoreFault {
     /// Takes in each fragment upload, and passes it on only when the fault is over, even if its
     /// sender is gone by then. Other requests go through.
     HoldFragments,
+    /// Answers each fragment upload itself, and keeps nothing of it: a store that costs no work.
+    SwallowFragments,
 }
 
 #[derive(Clone, Copy, Debug, Default)]

@@ -97,7 +97,7 @@ impl Relay {
         // The Host header stays as it came, because the signature covers it.
         *request.uri_mut() = format!("{}{}", self.upstream_endpoint, request.uri()).parse()?;
         let (head, body) = request.into_parts();
-        let body = Paced::new(body, bytes_per_second);
+        let mut body = Paced::new(body, bytes_per_second);
         let response = match fault {
             StoreFault::Down => return Err("the store is down".into()),
             StoreFault::Hang => {
@@ -118,6 +118,11 @@ impl Relay {
                     self.upstream.request(Request::from_parts(head, whole)).await
                 });
                 held.await??
+            }
+            StoreFault::SwallowFragments if recording.0.lock().unwrap().moves_fragment("PUT") => {
+                while body.frame().await.transpose()?.is_some() {}
+                let response = Response::builder().header("ETag", "\"swallowed\"");
+                return Ok(response.body(Either::Right(Full::default()))?);
             }
             _ => self.upstream.request(Request::from_parts(head, Either::Left(body))).await?,
         };

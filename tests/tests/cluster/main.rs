@@ -18,9 +18,11 @@ mod operating;
 #[expect(dead_code, reason = "the end-to-end tests use the rest")]
 #[path = "../end_to_end/program.rs"]
 mod program;
+mod pulse;
 mod racks;
 mod replicas;
 mod rover;
+mod soak;
 mod stock;
 mod switchboard;
 mod wait;

@@ -1,11 +1,13 @@
 //! What a node may say, and what it must refuse, when it has too few of the others.
 
 use std::collections::BTreeSet;
+use std::fs;
 use std::time::Duration;
 
 use bytes::Bytes;
 use esker_client::{Connection, Error, NewTopic, OffsetQuery, Offsets, Partition, Reply, check};
 use esker_segment::batch::Builder;
+use esker_tests::{eventually, largest_file};
 use fastrand::Rng;
 use futures::FutureExt;
 use kafka_protocol::ResponseError::NotEnoughReplicas;
@@ -197,6 +199,37 @@ async fn a_wiped_node_does_not_help_a_stale_one_to_lead() {
     cluster.spawn(&[keeper]);
     cluster.await_ready(&FOUNDERS).await;
     cluster.await_health().await;
+    log.assert_holds_from(0).await;
+    cluster.finish();
+}
+
+#[tokio::test]
+async fn a_replica_gives_up_cached_records_that_the_majority_has_lost() {
+    let mut cluster = Cluster::start().await;
+    // Once records are uploaded, a snapshot can replace the old leader's log before it notices.
+    let settings = [FOREVER, ("write.caching", "true"), ("remote.storage.enable", "false")];
+    let (mut log, old) = filled_log(&cluster, &settings).await;
+    let (kept, forgetful) = (log.entries.len(), others(old));
+    let segments = forgetful.map(|id| {
+        let segment = largest_file(&cluster.node(id).data_directory(), "segment");
+        (fs::read(&segment).unwrap(), segment)
+    });
+    log.fill(&mut Rng::with_seed(1), LONG_AGO_MS, 16).await;
+
+    // A power cut takes the last records from both followers, and they go on by themselves.
+    cluster.node(old).process().pause();
+    cluster.kill(&forgetful);
+    segments.iter().for_each(|(bytes, segment)| fs::write(segment, bytes).unwrap());
+    cluster.spawn(&forgetful);
+    cluster.await_ready(&forgetful).await;
+    log.entries.truncate(kept);
+    grow(&cluster, &mut log, forgetful[0]).await;
+    grow(&cluster, &mut log, forgetful[0]).await;
+
+    cluster.node(old).process().resume();
+    let node = &cluster.nodes[&old];
+    eventually("the old leader notices", async || node.log().contains("contradicts")).await;
+    assert_eq!(cluster.settled_leaders(&log.topic).await, [old]);
     log.assert_holds_from(0).await;
     cluster.finish();
 }

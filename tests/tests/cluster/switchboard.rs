@@ -6,6 +6,7 @@ use esker_host::network::{Network, Tcp};
 use esker_replication::{Mesh, ReplicaId};
 use esker_segment::{ClusterId, NodeId};
 use esker_tests::{Port, Switchboard};
+use tokio::runtime::Handle;
 
 use crate::cluster::FOUNDERS;
 use crate::wait::{expect, until};
@@ -29,7 +30,7 @@ async fn a_cut_stalls_one_direction_between_two_nodes() {
     for (id, port) in (1..).zip(&ports) {
         let proxy = switchboard.plug(id, port.to_string());
         let me = ReplicaId { node: NodeId(id), incarnation: u32::MAX };
-        let mesh = Mesh::new(Arc::new(Tcp), me, proxy.clone());
+        let mesh = Mesh::new(Arc::new(Tcp), Handle::current(), me, proxy.clone());
         mesh.enter(ClusterId::default());
         tokio::spawn(mesh.clone().serve(Tcp.listen(&port.to_string()).await.unwrap()));
         (1..).zip(&proxies).for_each(|(earlier, proxy)| mesh.introduce(NodeId(earlier), proxy));

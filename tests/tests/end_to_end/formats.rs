@@ -5,12 +5,11 @@
 //! only on the disk. A fixture never changes: a new format gets one more.
 
 use std::fs;
-use std::io::Read;
 use std::path::Path;
+use std::process::Command;
 
-use esker_tests::{Esker, Process, files_under};
-
-use crate::startup::assert_refuses;
+use esker_segment::envelope::Format;
+use esker_tests::{Esker, Process, eventually, files_under};
 
 const FIXTURES: [&str; 1] = ["format-1"];
 
@@ -24,6 +23,10 @@ fn node_with(fixture: &str, prefix: &str) -> Esker {
         fs::copy(source.join(name), copy).unwrap();
     }
     esker
+}
+
+fn store_of(esker: &Esker) -> String {
+    format!("file://{}/objects", esker.data_directory().display())
 }
 
 async fn assert_goes_on_from(esker: Esker, end: usize) {
@@ -46,24 +49,91 @@ async fn a_stored_data_directory_opens() {
 async fn a_stored_bucket_is_restored() {
     for fixture in FIXTURES {
         let esker = node_with(fixture, "objects");
-        let data = esker.data_directory();
-        let store = format!("file://{}/objects", data.display());
+        let (data, store) = (esker.data_directory(), store_of(&esker));
         let mut restore = esker.command(&["restore", "--object-store", &store, "--data-dir"]);
         Process::run(restore.arg(data), "").await;
         assert_goes_on_from(esker, 200).await;
     }
 }
 
+/// A node on the first fixture, one of whose files begins with an envelope of version 99.
+struct Newer {
+    esker: Esker,
+    name: String,
+    bytes: Vec<u8>,
+}
+
+impl Newer {
+    /// Changes the first file whose name has that `start` and `end`.
+    fn at((start, end): (&str, &str)) -> Newer {
+        let esker = node_with(FIXTURES[0], "");
+        let data = esker.data_directory();
+        let mut names = files_under(&data).into_iter().map(|(name, _)| name);
+        let name = names.find(|it| it.starts_with(start) && it.ends_with(end)).unwrap();
+        let (old, mut bytes) = (fs::read(data.join(&name)).unwrap(), Vec::new());
+        let magic = *old.first_chunk().unwrap();
+        let (body, rest) = Format { magic, version: 1 }.open(&old).unwrap();
+        Format { magic, version: 99 }.wrap(&[body], &mut bytes);
+        bytes.extend(rest);
+        // The journal would write the old bytes again.
+        fs::write(data.join("journal-0"), []).unwrap();
+        fs::write(data.join(&name), &bytes).unwrap();
+        Newer { esker, name, bytes }
+    }
+
+    fn assert_refused_in(&self, message: &str) {
+        let file = self.name.rsplit('/').next().unwrap();
+        let refusal = format!("{file}: it has format version 99");
+        assert!(message.contains(&refusal), "{refusal:?} is not in {message:?}");
+        assert!(!message.contains("damaged") && !message.contains("repair it"), "{message}");
+        let left = fs::read(self.esker.data_directory().join(&self.name)).unwrap();
+        assert!(left == self.bytes, "{} has changed", self.name);
+    }
+
+    async fn assert_fails(&self, command: &mut Command) {
+        let mut process = Process::spawn(command);
+        assert_eq!(process.wait().await.code(), Some(1), "{}", self.name);
+        self.assert_refused_in(&(process.stdout() + &process.stderr()));
+    }
+}
+
 #[tokio::test]
-async fn a_newer_format_is_refused_by_name_and_left_as_it_is() {
-    let esker = node_with(FIXTURES[0], "");
-    let (path, mut newer) = (esker.data_directory().join("journal-0"), Vec::new());
-    esker_segment::envelope::Format { magic: *b"EJNL", version: 99 }.wrap(&[b"news"], &mut newer);
-    fs::write(&path, &newer).unwrap();
-    // The directory goes with the node, and the open file stays.
-    let mut file = fs::File::open(&path).unwrap();
-    assert_refuses(esker, &["journal-0", "99"]).await;
-    let mut left = Vec::new();
-    file.read_to_end(&mut left).unwrap();
-    assert_eq!(left, newer);
+async fn a_newer_file_of_the_node_stops_its_start() {
+    let files = [("identity", ""), ("journal-0", ""), ("held/catalog", "")];
+    for file in files.into_iter().chain([("logs/catalog", "state"), ("logs/catalog", "segment")]) {
+        let mut newer = Newer::at(file);
+        newer.esker.spawn();
+        assert_eq!(newer.esker.process().wait().await.code(), Some(1), "{file:?}");
+        newer.assert_refused_in(&newer.esker.log());
+    }
+}
+
+#[tokio::test]
+async fn a_newer_file_of_a_partition_keeps_it_offline() {
+    for file in [("held/2fc", ""), ("logs/2fc", "state"), ("logs/2fc", "segment")] {
+        let mut newer = Newer::at(file);
+        newer.esker.restart().await;
+        eventually("the replica is offline", async || newer.esker.log().contains("offline")).await;
+        assert!(newer.esker.terminate().await.success());
+        newer.assert_refused_in(&newer.esker.log());
+    }
+}
+
+#[tokio::test]
+async fn a_restore_does_not_skip_a_newer_object_as_damaged() {
+    let (catalog, root) = ("01-00000000000000000003", "01-00000000000000000002");
+    for object in [("objects/owners", ""), ("objects", catalog), ("objects", root)] {
+        let (newer, heir) = (Newer::at(object), Esker::new());
+        let mut restore = heir.command(&["restore", "--skip-damaged", "--data-dir"]);
+        restore.arg(heir.data_directory()).args(["--object-store", &store_of(&newer.esker)]);
+        newer.assert_fails(&mut restore).await;
+    }
+}
+
+#[tokio::test]
+async fn a_newer_fragment_is_not_repaired_as_damaged() {
+    let mut newer = Newer::at(("objects", "fragment"));
+    newer.esker.restart().await;
+    let verify = ["tier", "verify", "--bootstrap", &newer.esker.bootstrap()];
+    newer.assert_fails(&mut newer.esker.command(&verify)).await;
 }

@@ -13,6 +13,7 @@ mod differential;
 mod faulty;
 mod formats;
 mod kafka_tools;
+mod limits;
 mod log;
 mod operation;
 mod program;

@@ -1,7 +1,9 @@
 //! What an operator's tooling sees: probes, metrics, and a clean stop.
 
+use std::time::Instant;
+
 use esker_client::{Client, Offsets};
-use esker_tests::{Esker, http};
+use esker_tests::{Esker, PATIENCE, http};
 use fastrand::Rng;
 
 use crate::log::{FOREVER, LONG_AGO_MS, Log};
@@ -88,4 +90,33 @@ async fn sigterm_exits_with_0_and_keeps_everything() {
     assert_eq!(log.client.committed("readers").await.unwrap()[&log.topic], offsets);
     assert_eq!(log.client.settings(&log.topic).await.unwrap(), settings);
     esker.assert_quiet();
+}
+
+#[tokio::test]
+async fn sigterm_exits_with_0_while_a_new_node_is_still_settling() {
+    for _ in 0..50 {
+        let mut esker = Esker::new();
+        esker.spawn();
+        // Polling at intervals would miss the moment.
+        let began = Instant::now();
+        while esker.process().stdout().is_empty() {
+            esker.process().assert_running();
+            assert!(began.elapsed() < PATIENCE, "the node is not ready");
+        }
+        assert_eq!(esker.terminate().await.code(), Some(0));
+        assert_eq!(esker.log(), "");
+    }
+}
+
+#[tokio::test]
+async fn a_benchmark_reads_back_what_it_wrote_and_times_it_from_end_to_end() {
+    let esker = Esker::new().start().await;
+    let report = async |arguments: &str| -> serde_json::Value {
+        serde_json::from_str(&esker.run(&Vec::from_iter(arguments.split(' '))).await).unwrap()
+    };
+    let wrote = report("bench produce load --partitions 2 --size 4MiB --end-to-end --json").await;
+    assert_eq!((wrote["records"].as_u64(), wrote["errors"].as_u64()), (Some(4096), Some(0)));
+    assert!(wrote["end_to_end_ms"]["p50"].as_f64().unwrap() > 0.0, "{wrote}");
+    // Each partition also has one untimed record.
+    assert_eq!(report("bench consume load --groups 2 --json").await["records"], 2 * 4098);
 }

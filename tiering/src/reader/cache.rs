@@ -16,7 +16,7 @@ use futures::future::BoxFuture;
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::sync::{Notify, SetOnce};
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout};
 
 use crate::error::Result;
 use crate::fragment::Footer;
@@ -25,6 +25,10 @@ use crate::fragment::Footer;
 pub const IDLE_MAX: Duration = Duration::from_secs(10);
 /// A failure is kept for the next fetch to see, and so that retries do not hammer the store.
 const FAILURE_KEPT: Duration = Duration::from_millis(500);
+/// What has arrived keeps its room this long for its reader, who may be between two fetches.
+const UNREAD_KEPT: Duration = Duration::from_secs(1);
+/// Pieces on their way, however small they are.
+const LOADS_MAX: usize = 8192;
 /// What a slot costs beside its content.
 const SLOT_BYTES: u64 = 512;
 
@@ -50,7 +54,7 @@ type Promise = Arc<SetOnce<Result<Piece>>>;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Need {
-    /// Someone is waiting. It waits for room, and takes it from anything that has arrived.
+    /// Someone is waiting. It waits for room, and takes it from what is read or neglected.
     Now,
     /// It is wanted soon, and takes room only from what has been read.
     Soon,
@@ -60,7 +64,7 @@ struct Slot {
     promise: Promise,
     size_bytes: u64,
     wanted_at: Instant,
-    /// Its place in `Slots::order`.
+    /// Its place in `Slots::order`, once it has arrived.
     rank: Rank,
 }
 
@@ -74,6 +78,7 @@ struct Rank {
 #[derive(Default)]
 struct Slots {
     by_key: BTreeMap<Key, Slot>,
+    /// Only what has arrived can be evicted.
     order: BTreeMap<Rank, Key>,
     size_bytes: u64,
     tick: u64,
@@ -85,7 +90,8 @@ pub struct Cache {
     budget_bytes: u64,
     runtime: Handle,
     slots: Mutex<Slots>,
-    arrived: Notify,
+    /// Fires when a piece is read, which lets it be evicted.
+    loosened: Notify,
 }
 
 impl Slots {
@@ -100,20 +106,27 @@ impl Slots {
         self.tick += 1;
         let rank = Rank { unread, tick: self.tick };
         self.size_bytes += size_bytes;
-        self.order.insert(rank, key);
+        self.order.extend(promise.initialized().then_some((rank, key)));
         self.by_key.insert(key, Slot { promise, size_bytes, wanted_at: Instant::now(), rank });
+    }
+
+    /// Puts the piece last among the read or the unread, and gives its promise. Only what has
+    /// arrived can be read.
+    fn touch(&mut self, key: Key, reads: bool) -> Option<Promise> {
+        let Slot { promise, size_bytes, rank, .. } = self.remove(&key)?;
+        let unread = rank.unread && !(reads && promise.initialized());
+        self.insert(key, promise.clone(), size_bytes, unread);
+        Some(promise)
     }
 
     /// Evicts until at most `size_bytes_max` are held. Says whether that could be done.
     fn shrink(&mut self, size_bytes_max: u64, need: Need) -> bool {
         while self.size_bytes > size_bytes_max {
-            let mut candidates =
-                self.order.iter().take_while(|(rank, _)| need == Need::Now || !rank.unread);
-            let Some((_, &key)) =
-                candidates.find(|(_, key)| self.by_key[key].promise.initialized())
-            else {
+            let Some((rank, &key)) = self.order.first_key_value() else { return false };
+            let is_neglected = || self.by_key[&key].wanted_at.elapsed() >= UNREAD_KEPT;
+            if rank.unread && !(need == Need::Now && is_neglected()) {
                 return false;
-            };
+            }
             self.remove(&key);
         }
         true
@@ -122,7 +135,7 @@ impl Slots {
 
 impl Cache {
     pub fn new(budget_bytes: u64, runtime: Handle) -> Arc<Cache> {
-        Arc::new(Cache { budget_bytes, runtime, slots: Mutex::default(), arrived: Notify::new() })
+        Arc::new(Cache { budget_bytes, runtime, slots: Mutex::default(), loosened: Notify::new() })
     }
 
     pub fn size_bytes(&self) -> u64 {
@@ -137,21 +150,22 @@ impl Cache {
         load: impl Fn() -> Load,
     ) -> Result<Piece> {
         loop {
-            let arrived = self.arrived.notified();
-            match self.start(key, size_bytes, Need::Now, &load) {
-                Some(promise) => return promise.wait().await.clone(),
-                None => arrived.await,
+            let loosened = self.loosened.notified();
+            if let Some(promise) = self.start(key, size_bytes, Need::Now, &load) {
+                let piece = promise.wait().await.clone();
+                self.peek(key);
+                return piece;
             }
+            timeout(UNREAD_KEPT / 4, loosened).await.ok();
         }
     }
 
     /// The piece, if it is here. That counts as reading it.
     pub fn peek(&self, key: Key) -> Option<Piece> {
-        let mut slots = self.slots.lock();
-        let piece = slots.by_key.get(&key)?.promise.get()?.as_ref().ok()?.clone();
-        let slot = slots.remove(&key)?;
-        slots.insert(key, slot.promise, slot.size_bytes, false);
-        Some(piece)
+        let promise = self.slots.lock().touch(key, true)?;
+        let piece = promise.get()?;
+        self.loosened.notify_waiters();
+        piece.clone().ok()
     }
 
     /// Finds the piece or sends for it. `None` means that there is no room for it.
@@ -163,17 +177,16 @@ impl Cache {
         load: impl FnOnce() -> Load,
     ) -> Option<Promise> {
         let mut slots = self.slots.lock();
-        if let Some(slot) = slots.remove(&key) {
-            let unread = slot.rank.unread && need == Need::Soon;
-            slots.insert(key, slot.promise.clone(), slot.size_bytes, unread);
-            return Some(slot.promise);
+        if let Some(promise) = slots.touch(key, false) {
+            return Some(promise);
         }
         let size_bytes = size_bytes.saturating_add(SLOT_BYTES);
-        if !slots.shrink(self.budget_bytes.saturating_sub(size_bytes), need) {
+        let loads = slots.by_key.len() - slots.order.len();
+        if loads >= LOADS_MAX || !slots.shrink(self.budget_bytes.saturating_sub(size_bytes), need) {
             return None;
         }
         let promise = Promise::default();
-        slots.insert(key, promise.clone(), size_bytes, need == Need::Soon);
+        slots.insert(key, promise.clone(), size_bytes, true);
         let untended = !std::mem::replace(&mut slots.tended, true);
         drop(slots);
         self.runtime.spawn(self.clone().fill(key, promise.clone(), load()));
@@ -188,7 +201,7 @@ impl Cache {
         let failed = outcome.is_err();
         // This task is the promise's only writer.
         let _ = promise.set(outcome);
-        self.arrived.notify_waiters();
+        self.slots.lock().touch(key, false);
         if failed {
             tokio::time::sleep(FAILURE_KEPT).await;
             let mut slots = self.slots.lock();

@@ -31,16 +31,16 @@ pub use verify::{Fault, Verified};
 use crate::error::Result;
 use crate::{Bucket, Error};
 
-/// Reads that wait for the store, whether or not their fetches still do.
-const READS_WAITING_MAX: usize = 8192;
+/// Searches by time that are under way, whether or not their requests still wait.
+const SEARCHES_MAX: usize = 1024;
 /// Passes that read ahead. One that finds no place is skipped.
 const PREFETCHES_MAX: usize = 1024;
 
 /// Serves batches from the bucket. Cheap to clone.
 ///
-/// Every method may be cancelled: what it began goes on, and is there for the next call. A root
-/// that has been replaced may name objects that are gone, so on [`Error::Missing`] look for a newer
-/// one before reporting a loss.
+/// Every method may be cancelled: the request that it has sent goes on, and its answer is there for
+/// the next call. A root that has been replaced may name objects that are gone, so on
+/// [`Error::Missing`] look for a newer one before reporting a loss.
 #[derive(Clone)]
 pub struct Reader(Arc<Shared>);
 
@@ -51,7 +51,7 @@ struct Shared {
     cache: Arc<Cache>,
     hedger: Hedger,
     cursors: Mutex<Cursors>,
-    waiting: Arc<Semaphore>,
+    searches: Arc<Semaphore>,
     prefetches: Arc<Semaphore>,
 }
 
@@ -65,7 +65,7 @@ impl Reader {
             runtime,
             hedger: Hedger::new(),
             cursors: Mutex::default(),
-            waiting: Arc::new(Semaphore::new(READS_WAITING_MAX)),
+            searches: Arc::new(Semaphore::new(SEARCHES_MAX)),
             prefetches: Arc::new(Semaphore::new(PREFETCHES_MAX)),
         }))
     }
@@ -102,7 +102,7 @@ impl Reader {
             }
             None => {
                 counters.cache_misses.fetch_add(1, Relaxed);
-                self.detach(gather).await?
+                gather.await?
             }
         };
         let size_bytes = runs.iter().map(|run| run.len() as u64).sum();
@@ -128,9 +128,7 @@ impl Reader {
         &self,
         work: impl Future<Output = Result<T>> + Send + 'static,
     ) -> Result<T> {
-        let permit = self.0.waiting.clone().try_acquire_owned().map_err(|_| {
-            Error::Unavailable("too many reads are waiting for the store: try again".into())
-        })?;
+        let permit = self.0.searches.clone().acquire_owned().await;
         let task = self.0.runtime.spawn(work.inspect(|_| drop(permit)));
         task.await.map_err(|error| Error::Unavailable(format!("a remote read ended: {error}")))?
     }
@@ -187,7 +185,11 @@ impl Runs {
             end += header.size_bytes;
         }
         if start < end {
-            self.runs.push(block.slice(start..end));
+            // A slice keeps its whole block in memory for as long as a client leaves it unread.
+            self.runs.push(match end - start < block.len() / 4 {
+                true => Bytes::copy_from_slice(&block[start..end]),
+                false => block.slice(start..end),
+            });
         }
         Ok(end == block.len() && self.left_bytes > 0)
     }

@@ -7,6 +7,7 @@ use bytes::Bytes;
 use esker_manifest::{Entry, Walk, group};
 use futures::FutureExt;
 use object_store::path::Path;
+use tokio::sync::oneshot;
 
 use super::Reader;
 use super::cache::{Key, Load, Need, Piece};
@@ -17,6 +18,8 @@ use crate::keys::PartitionKeys;
 
 /// No group, footer or batch is this large, whatever an entry claims.
 const REQUEST_BYTES_MAX: u64 = 1 << 31;
+
+type Reply = oneshot::Sender<Result<Piece>>;
 
 #[derive(Clone)]
 pub struct Objects {
@@ -116,18 +119,43 @@ impl Objects {
         Some(async move { self.opened(entry, promise.wait().await.clone().ok()?).ok() })
     }
 
-    /// Sends for a block. Says whether there was room.
-    pub fn prefetch_block(&self, fragment: &Opened, block: &Block) -> bool {
-        let (key, size_bytes) = self.slot(&fragment.entry, Part::Block(*block));
-        let load = || self.load(fragment.entry, Part::Block(*block));
-        fragment.whole.is_some()
-            || self.reader.0.cache.start(key, size_bytes, Need::Soon, load).is_some()
+    /// Sends for the blocks that the cache lacks, neighbours together. Says whether there was room.
+    pub fn prefetch_blocks(&self, fragment: &Opened, blocks: &[Block]) -> bool {
+        let (shared, mut lacking) = (&self.reader.0, Vec::new());
+        let has_room = fragment.whole.is_some()
+            || blocks.iter().all(|&block| {
+                let (key, size_bytes) = self.slot(&fragment.entry, Part::Block(block));
+                let load = || {
+                    let (reply, loaded) = oneshot::channel();
+                    lacking.push((block, reply));
+                    let stopped = |_| Err(Error::Unavailable("the node is stopping".into()));
+                    loaded.map(move |piece| piece.unwrap_or_else(stopped)).boxed()
+                };
+                shared.cache.start(key, size_bytes, Need::Soon, load).is_some()
+            });
+        while !lacking.is_empty() {
+            let gap = lacking.windows(2).rposition(|it| it[0].0.range().end != it[1].0.position);
+            let run = lacking.split_off(gap.map_or(0, |gap| gap + 1));
+            shared.runtime.spawn(self.clone().deliver(fragment.entry, run));
+        }
+        has_room
+    }
+
+    async fn deliver(self, entry: Entry, run: Vec<(Block, Reply)>) {
+        let ranges: Vec<_> = run.iter().map(|(block, _)| block.range()).collect();
+        let parts = self.fetch_ranges(&entry, &ranges).await;
+        for (index, (block, reply)) in run.into_iter().enumerate() {
+            let bytes = parts.as_ref().map(|parts| parts[index].clone()).map_err(Error::clone);
+            reply
+                .send(bytes.and_then(|it| self.checked(&entry, &block, it)).map(Piece::Block))
+                .ok();
+        }
     }
 
     /// Reads a group past the cache.
     pub async fn fetch_children(&self, group: &Entry) -> Result<Arc<[Entry]>> {
         let bytes = self.fetch_range(group, Part::Index.range(group)).await?;
-        group::decode(group, &bytes).map_err(|error| Error::damaged(&self.key(group), error))
+        group::decode(group, &bytes).map_err(|error| Error::unreadable(&self.key(group), error))
     }
 
     /// Reads a footer past the cache.
@@ -137,24 +165,30 @@ impl Objects {
 
     /// Reads a block past the cache.
     pub async fn fetch_block(&self, entry: &Entry, block: &Block) -> Result<Bytes> {
-        let bytes = self.fetch_range(entry, block.range()).await?;
+        self.checked(entry, block, self.fetch_range(entry, block.range()).await?)
+    }
+
+    fn checked(&self, entry: &Entry, block: &Block, bytes: Bytes) -> Result<Bytes> {
         block.check(&bytes).map_err(|reason| Error::damaged(&self.key(entry), reason))?;
         Ok(bytes)
     }
 
     pub async fn fetch_range(&self, entry: &Entry, range: Range<u64>) -> Result<Bytes> {
-        if !(1..=REQUEST_BYTES_MAX).contains(&(range.end - range.start)) {
+        Ok(self.fetch_ranges(entry, &[range]).await?.remove(0))
+    }
+
+    async fn fetch_ranges(&self, entry: &Entry, ranges: &[Range<u64>]) -> Result<Vec<Bytes>> {
+        if !ranges.iter().all(|range| (1..=REQUEST_BYTES_MAX).contains(&(range.end - range.start)))
+        {
             return Err(Error::damaged(&self.key(entry), "it is listed with an impossible size"));
         }
         let shared = &self.reader.0;
-        shared.hedger.get(&shared.bucket.store, &self.key(entry), range).await
+        shared.hedger.get(&shared.bucket.store, &self.key(entry), ranges).await
     }
 
     pub fn check_header(&self, entry: &Entry, object: &[u8]) -> Result<()> {
-        if !object.starts_with(&fragment::header(self.keys, entry.base_offset())) {
-            return Err(Error::damaged(&self.key(entry), "its header is wrong"));
-        }
-        Ok(())
+        fragment::check_header(self.keys, entry.base_offset(), object)
+            .map_err(|error| Error::unreadable(&self.key(entry), error))
     }
 
     async fn fetch(&self, entry: Entry, part: Part) -> Result<Piece> {
@@ -169,7 +203,7 @@ impl Objects {
         let damaged = |reason: String| Error::damaged(&self.key(&entry), reason);
         let footer = &bytes[(Footer::range(&entry).start - range.start) as usize..];
         let footer = Footer::decode(self.keys, &entry, footer)
-            .map_err(|error| damaged(error.to_string()))?;
+            .map_err(|error| Error::unreadable(&self.key(&entry), error))?;
         if range.start >= HEADER_BYTES {
             return Ok(Piece::Footer(footer.into(), None));
         }

@@ -10,12 +10,15 @@ use tokio::time::Instant;
 use super::cache::IDLE_MAX;
 use super::objects::Objects;
 use super::window::Window;
-use crate::fragment::BLOCK_BYTES;
+use crate::fragment::{BLOCK_BYTES, Block};
 
 /// A consumer beyond this many is served without reading ahead.
 const CURSORS_MAX: usize = 4096;
 /// Bounds the work of one pass over tiny fragments.
 const FRAGMENTS_AHEAD_MAX: usize = 64;
+/// A store charges for each request, in money and in time. So a wide window is fetched in runs of
+/// blocks, as long as it holds this many of them.
+const RUNS_MIN: u64 = 16;
 
 struct Cursor {
     /// Its last read. A fetch may drop part of that, and ask for it again.
@@ -79,14 +82,19 @@ pub async fn read_ahead(objects: Objects, root: Arc<Root>, from: Offset, ahead_b
             beyond_bytes = beyond_bytes.saturating_add(entry.size_bytes);
         }
     }
+    let run_bytes = 1 << (ahead_bytes / RUNS_MIN).max(1).ilog2();
+    let run_bytes = if run_bytes > BLOCK_BYTES { run_bytes } else { 1 };
+    // Runs are aligned, or a window that moves by a block would send for one at a time.
+    let is_one_run =
+        |left: &Block, right: &Block| left.position / run_bytes == right.position / run_bytes;
     let mut left_bytes = ahead_bytes;
     for footer in footers {
         let Some(fragment) = footer.await else { return };
-        for block in fragment.footer.blocks_from(from) {
-            if left_bytes == 0 || !objects.prefetch_block(&fragment, block) {
+        for run in fragment.footer.blocks_from(from).chunk_by(is_one_run) {
+            if left_bytes < run_bytes || !objects.prefetch_blocks(&fragment, run) {
                 return;
             }
-            left_bytes = left_bytes.saturating_sub(block.size_bytes);
+            left_bytes = left_bytes.saturating_sub(run.iter().map(|block| block.size_bytes).sum());
         }
     }
 }

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-/// Enough for 32 parallel requests.
-const AHEAD_BYTES_MAX: u64 = 32 << 20;
+/// Enough for sixteen of the largest requests.
+const AHEAD_BYTES_MAX: u64 = 128 << 20;
 /// What was served counts for less by a factor of e in this time.
 const MEMORY: Duration = Duration::from_millis(500);
 
@@ -55,7 +55,7 @@ mod tests {
             (window.ahead_bytes(now) >> 20, window.ahead_bytes(now + Duration::from_secs(10)))
         };
         assert_eq!(consume(4, 1), (2, 0));
-        assert_eq!(consume(4, 40), (32, 0));
+        assert_eq!(consume(4, 100), (128, 0));
         assert_eq!(consume(1000, 5), (2, 0));
     }
 }

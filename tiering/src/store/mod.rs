@@ -19,7 +19,8 @@ use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
 use object_store::path::Path;
 use object_store::{
-    Attribute, ObjectMeta, ObjectStore, ObjectStoreExt, PutMode, PutOptions, PutPayload,
+    Attribute, GetOptions, GetResultPayload, ObjectMeta, ObjectStore, ObjectStoreExt, PutMode,
+    PutOptions, PutPayload,
 };
 
 use counters::Operation;
@@ -185,14 +186,47 @@ impl Store {
 
     /// Reads exactly `range`.
     pub(crate) async fn get_range(&self, key: &Path, range: Range<u64>) -> Result<Bytes> {
-        let size_bytes = range.end - range.start;
-        let request = self.objects.get_range(key, range);
-        let bytes = self.request(Operation::Get, key, size_bytes, request).await?;
-        self.counters.get.moved(bytes.len() as u64);
-        if bytes.len() as u64 != size_bytes {
-            return Err(Error::damaged(key, "it is cut short"));
-        }
-        Ok(bytes)
+        Ok(self.get_ranges(key, &[range]).await?.remove(0))
+    }
+
+    /// Reads ranges that lie end to end with one request. Each gets memory of its own, so that
+    /// keeping one does not keep the others.
+    pub(crate) async fn get_ranges(&self, key: &Path, ranges: &[Range<u64>]) -> Result<Vec<Bytes>> {
+        let Some((first, last)) = ranges.first().zip(ranges.last()) else { return Ok(Vec::new()) };
+        let request = async {
+            let options = GetOptions::new().with_range(Some(first.start..last.end));
+            let found = self.objects.get_opts(key, options).await?;
+            if found.range != (first.start..last.end) {
+                return Ok(None);
+            }
+            // A file would be streamed in pieces of a few kilobytes, each read on another thread.
+            let mut body = match found.payload {
+                GetResultPayload::Stream(body) => body,
+                GetResultPayload::File(..) => stream::once(found.bytes()).boxed(),
+            };
+            let (mut chunk, mut parts) = (Bytes::new(), Vec::new());
+            for range in ranges {
+                let size_bytes = (range.end - range.start) as usize;
+                let mut part = Vec::with_capacity(size_bytes);
+                while part.len() < size_bytes {
+                    if chunk.is_empty() {
+                        let Some(next) = body.try_next().await? else { return Ok(None) };
+                        chunk = next;
+                    }
+                    part.extend_from_slice(
+                        &chunk.split_to(chunk.len().min(size_bytes - part.len())),
+                    );
+                }
+                parts.push(Bytes::from(part));
+            }
+            // A connection is used again only once its body has ended.
+            body.try_next().await?;
+            Ok(Some(parts))
+        };
+        let parts = self.request(Operation::Get, key, last.end - first.start, request).await?;
+        let parts = parts.ok_or_else(|| Error::damaged(key, "it is cut short"))?;
+        self.counters.get.moved(last.end - first.start);
+        Ok(parts)
     }
 
     /// Every object under `folder`, in no particular order.

@@ -154,6 +154,9 @@ impl Context {
         let (theirs, ours) =
             ((name.generation, name.term), (self.bucket().owner.generation, self.term));
         let ours = if planted("sweep-unsettled") { (u32::MAX, ours.1) } else { ours };
+        if planted("no-term-fence") && theirs > ours {
+            return true;
+        }
         // A restart can resume a term, so one term can have had an uploader before this one.
         let serial = name.id.wrapping_sub(self.first_id);
         theirs < ours || (theirs == ours && !(settled.objects..OBJECTS_MAX).contains(&serial))

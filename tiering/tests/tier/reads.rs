@@ -106,14 +106,48 @@ async fn scattered_consumers_all_get_on_within_a_small_budget() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_read_outlives_its_fetch_and_a_seek_fetches_little() {
+async fn reads_that_give_up_at_once_still_get_there_and_a_seek_fetches_little() {
     let world = history(96, 2 << 20).await;
     let read = || world.reader.read(ID, world.root(), Offset(17), 1, true);
-    assert!(timeout(Duration::from_millis(1), read()).await.is_err());
-    pass(1.0).await;
+    // One sends for the footer, and the next for the block.
+    for _ in 0..2 {
+        assert!(read().now_or_never().is_none());
+        pass(1.0).await;
+    }
     assert_eq!(read().now_or_never().unwrap().unwrap().len(), 1);
     pass(1.0).await;
     assert!(fetched_bytes(&world) < (1 << 20) * 101 / 100);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_fetch_of_more_than_the_cache_holds_is_served_in_turn_however_often_it_asks() {
+    let world = history(300, 1).await;
+    let (reader, root) =
+        (Reader::new(world.bucket.clone(), 16 << 20, Handle::current()), world.root());
+    // Neighbours would pass for one consumer, and be read ahead of.
+    let mut wanted: Vec<_> = (0..300).step_by(2).map(Offset).collect();
+    let began = Instant::now();
+    while !wanted.is_empty() {
+        assert!(began.elapsed() < Duration::from_secs(5), "{wanted:?} are starved");
+        wanted.retain(|&offset| {
+            let read = reader.read(ID, root.clone(), offset, 1, true).now_or_never();
+            read.map(Result::unwrap).is_none()
+        });
+        assert!(reader.cached_bytes() <= 16 << 20);
+        pass(0.001).await;
+    }
+    assert!(fetched_bytes(&world) < root.size_bytes() / 2 * 11 / 10, "{}", fetched_bytes(&world));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_fast_replay_asks_for_several_blocks_at_a_time() {
+    let world = history(512, 64 << 20).await;
+    let requests = &world.bucket.store.counters().get.requests;
+    let before = requests.load(Relaxed);
+    world.assert_replays(&world.reader).await;
+    // The first 48 go one by one, while the window opens.
+    assert!(requests.load(Relaxed) - before < 48 + 80 * 2 / 3, "{requests:?} for 128 blocks");
+    assert!(fetched_bytes(&world) < world.root().size_bytes() * 101 / 100);
 }
 
 #[tokio::test(start_paused = true)]

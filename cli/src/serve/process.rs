@@ -1,0 +1,74 @@
+//! How a node uses its machine: threads, their priorities, descriptors and the heap.
+
+use std::io;
+use std::time::Duration;
+
+use rustix::process::{Resource, Rlimit, getpriority_process, getrlimit, setrlimit};
+use tokio::runtime::{Builder, Runtime};
+
+/// On busy cores, a producer's acknowledgement goes before a replay or an upload.
+const STORE_NICENESS: i32 = 5;
+/// From Linux 6.12 on, a thread that wakes takes the core from one with a longer slice at once.
+const STORE_SLICE: Duration = Duration::from_millis(20);
+
+pub struct Runtimes {
+    pub foreground: Runtime,
+    pub background: Runtime,
+    pub pulse: Runtime,
+}
+
+/// Requests and the store each get half of the cores. The rest of the work is the kernel's.
+pub fn prepare() -> io::Result<Runtimes> {
+    // Every segment and every client takes a descriptor.
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).ok();
+
+    let half = std::thread::available_parallelism().map_or(1, |cores| cores.get().div_ceil(2));
+    let niceness = getpriority_process(None)?;
+    let runtime = |name: &str, workers, niceness, slice| {
+        Builder::new_multi_thread()
+            .worker_threads(workers)
+            .thread_name(name)
+            // Each thread has its own, and inherits them from the one that starts it.
+            .on_thread_start(move || schedule(niceness, slice))
+            .enable_all()
+            .build()
+    };
+    let background = runtime("esker-store", half, niceness + STORE_NICENESS, STORE_SLICE)?;
+    #[cfg(target_env = "gnu")]
+    background.spawn(give_memory_back());
+    Ok(Runtimes {
+        foreground: runtime("esker", half, niceness, Duration::ZERO)?,
+        pulse: runtime("esker-pulse", 1, niceness, Duration::ZERO)?,
+        background,
+    })
+}
+
+/// For the calling thread, as far as it is allowed. A slice of zero is the system's.
+#[expect(unsafe_code, reason = "rustix lacks this call")]
+fn schedule(niceness: i32, slice: Duration) {
+    let attributes = libc::sched_attr {
+        size: size_of::<libc::sched_attr>() as u32,
+        sched_policy: libc::SCHED_OTHER as u32,
+        sched_flags: 0,
+        sched_nice: niceness,
+        sched_priority: 0,
+        sched_runtime: slice.as_nanos() as u64,
+        sched_deadline: 0,
+        sched_period: 0,
+    };
+    // SAFETY: the kernel only reads the structure, and no further than its stated size.
+    unsafe { libc::syscall(libc::SYS_sched_setattr, 0, &raw const attributes, 0) };
+}
+
+/// glibc keeps freed memory that lies below any that is in use. So a node would stay as large as
+/// its fullest read cache, or its largest burst of requests, ever made it.
+#[cfg(target_env = "gnu")]
+#[expect(unsafe_code, reason = "only the C library has this call")]
+async fn give_memory_back() {
+    loop {
+        tokio::time::sleep(Duration::from_secs(10)).await;
+        // SAFETY: it takes the allocator's locks, and touches only memory that is free.
+        unsafe { libc::malloc_trim(0) };
+    }
+}

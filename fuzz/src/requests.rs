@@ -1,0 +1,215 @@
+//! Frames on a client's connection to a whole node, so the handlers are fuzzed with the parser.
+
+use esker_protocol::operator::Operation;
+use esker_protocol::{SERVED, encode_request};
+use esker_segment::batch::Compression;
+use kafka_protocol::messages::*;
+use kafka_protocol::protocol::{Request, StrBytes};
+
+use crate::{forge, node};
+
+pub fn run(input: &[u8]) -> bool {
+    let frames = forge::parts(input);
+    node::with(async |node| node.exchange(node::KAFKA, &frames).await.len() == frames.len())
+}
+
+fn text<T: From<StrBytes>>(text: &'static str) -> T {
+    StrBytes::from_static_str(text).into()
+}
+
+/// The request in each version that has the fields which it sets, oldest first.
+fn frames<T: Request>(request: T) -> Vec<Vec<u8>> {
+    let served = SERVED.iter().find(|served| served.key as i16 == T::KEY).expect("it is served");
+    let encoded = (served.min..=served.max).flat_map(|it| encode_request(&request, it, 0, ""));
+    encoded.map(|frame| frame[4..].to_vec()).collect()
+}
+
+/// A message with these fields set. A field in brackets is a list of one such message.
+macro_rules! message {
+    ($name:path { $($field:ident: $value:tt),* }) => {{
+        use $name as Message;
+        #[allow(unused_mut, reason = "some set no field")]
+        let mut message = Message::default();
+        $(message.$field = message!(@ $value);)*
+        message
+    }};
+    (@ [$($inner:tt)*]) => { vec![message!($($inner)*)] };
+    (@ ($value:expr)) => { $value };
+    (@ $value:literal) => { $value };
+}
+
+fn create_topic() -> Vec<Vec<u8>> {
+    use create_topics_request::*;
+    frames(message!(CreateTopicsRequest {
+        topics: [CreatableTopic {
+            name: (text("t")),
+            num_partitions: 1,
+            replication_factor: 1,
+            configs: [CreatableTopicConfig {
+                name: (text("retention.ms")),
+                value: (Some(text("-1")))
+            }]
+        }]
+    }))
+}
+
+fn produce() -> Vec<Vec<u8>> {
+    use produce_request::*;
+    let records = Some(forge::batch(Compression::None, 0).into());
+    frames(message!(ProduceRequest {
+        acks: 1,
+        topic_data: [TopicProduceData {
+            name: (text("t")),
+            partition_data: [PartitionProduceData { records: (records) }]
+        }]
+    }))
+}
+
+pub fn preparation() -> [Vec<u8>; 2] {
+    [create_topic().remove(0), produce().remove(0)]
+}
+
+pub fn seeds() -> Vec<Vec<u8>> {
+    let operations = [
+        Operation::TierFlush { topic: None },
+        Operation::TierVerify { topic: Some("t".into()) },
+        Operation::TierGc { topic: None, dry_run: true },
+        Operation::ClusterStatus,
+        Operation::Drain { node: 1 },
+    ];
+    let operations = operations.iter().map(|operation| operation.encode(0)[4..].to_vec()).collect();
+    [of_records(), of_groups(), of_topics(), operations].concat()
+}
+
+fn of_records() -> Vec<Vec<u8>> {
+    use {
+        delete_records_request::*, fetch_request::*, list_offsets_request::*,
+        offset_for_leader_epoch_request::*,
+    };
+    [
+        produce(),
+        frames(message!(FetchRequest {
+            topics: [FetchTopic {
+                topic: (text("t")),
+                partitions: [FetchPartition { partition_max_bytes: 99 }]
+            }]
+        })),
+        frames(message!(ListOffsetsRequest {
+            topics: [ListOffsetsTopic { name: (text("t")), partitions: [ListOffsetsPartition {}] }]
+        })),
+        frames(message!(OffsetForLeaderEpochRequest {
+            topics: [OffsetForLeaderTopic {
+                topic: (text("t")),
+                partitions: [OffsetForLeaderPartition {}]
+            }]
+        })),
+        frames(message!(DeleteRecordsRequest {
+            topics: [DeleteRecordsTopic {
+                name: (text("t")),
+                partitions: [DeleteRecordsPartition {}]
+            }]
+        })),
+        frames(message!(InitProducerIdRequest { transactional_id: (None) })),
+    ]
+    .concat()
+}
+
+fn of_groups() -> Vec<Vec<u8>> {
+    use {
+        join_group_request::*, leave_group_request::*, offset_commit_request::*,
+        offset_delete_request::*, offset_fetch_request::*, sync_group_request::*,
+    };
+    [
+        frames(message!(FindCoordinatorRequest { key: (text("g")) })),
+        frames(message!(FindCoordinatorRequest { coordinator_keys: (vec![text("g")]) })),
+        frames(message!(JoinGroupRequest {
+            group_id: (text("j")),
+            session_timeout_ms: 6000,
+            rebalance_timeout_ms: 1,
+            protocol_type: (text("consumer")),
+            protocols: [JoinGroupRequestProtocol { name: (text("p")) }]
+        })),
+        frames(message!(SyncGroupRequest {
+            group_id: (text("j")),
+            assignments: [SyncGroupRequestAssignment {}]
+        })),
+        frames(message!(HeartbeatRequest { group_id: (text("j")) })),
+        frames(message!(LeaveGroupRequest { group_id: (text("j")), members: [MemberIdentity {}] })),
+        frames(message!(OffsetCommitRequest {
+            group_id: (text("g")),
+            topics: [OffsetCommitRequestTopic {
+                name: (text("t")),
+                partitions: [OffsetCommitRequestPartition {}]
+            }]
+        })),
+        frames(message!(OffsetFetchRequest {
+            group_id: (text("g")),
+            topics: (Some(vec![message!(OffsetFetchRequestTopic {
+                name: (text("t")),
+                partition_indexes: (vec![0])
+            })]))
+        })),
+        frames(message!(OffsetFetchRequest {
+            groups: [OffsetFetchRequestGroup { group_id: (text("g")) }]
+        })),
+        frames(message!(OffsetDeleteRequest {
+            group_id: (text("g")),
+            topics: [OffsetDeleteRequestTopic {
+                name: (text("t")),
+                partitions: [OffsetDeleteRequestPartition {}]
+            }]
+        })),
+        frames(message!(DescribeGroupsRequest { groups: (vec![text("g")]) })),
+        frames(message!(ListGroupsRequest {})),
+        frames(message!(DeleteGroupsRequest { groups_names: (vec![text("g")]) })),
+    ]
+    .concat()
+}
+
+fn of_topics() -> Vec<Vec<u8>> {
+    use {
+        alter_partition_reassignments_request::*, create_partitions_request::*,
+        describe_configs_request::*, incremental_alter_configs_request::*,
+    };
+    [
+        create_topic(),
+        frames(message!(ApiVersionsRequest {})),
+        frames(message!(MetadataRequest { topics: (None) })),
+        frames(message!(DescribeClusterRequest {})),
+        frames(message!(DescribeTopicPartitionsRequest {})),
+        frames(message!(DescribeLogDirsRequest { topics: (None) })),
+        frames(message!(ElectLeadersRequest { topic_partitions: (None) })),
+        frames(message!(ListPartitionReassignmentsRequest {})),
+        frames(message!(AlterPartitionReassignmentsRequest {
+            topics: [ReassignableTopic {
+                name: (text("t")),
+                partitions: [ReassignablePartition { replicas: (Some(vec![1.into()])) }]
+            }]
+        })),
+        frames(message!(CreatePartitionsRequest {
+            topics: [CreatePartitionsTopic { name: (text("t")), count: 2, assignments: (None) }]
+        })),
+        frames(message!(DescribeConfigsRequest {
+            resources: [DescribeConfigsResource {
+                resource_type: 2,
+                resource_name: (text("t")),
+                configuration_keys: (None)
+            }]
+        })),
+        frames(message!(AlterConfigsRequest {
+            resources: [alter_configs_request::AlterConfigsResource {
+                resource_type: 2,
+                resource_name: (text("t"))
+            }]
+        })),
+        frames(message!(IncrementalAlterConfigsRequest {
+            resources: [AlterConfigsResource {
+                resource_type: 2,
+                resource_name: (text("t")),
+                configs: [AlterableConfig { name: (text("segment.ms")), value: (Some(text("1"))) }]
+            }]
+        })),
+        frames(message!(DeleteTopicsRequest { topic_names: (vec![text("u")]) })),
+    ]
+    .concat()
+}
