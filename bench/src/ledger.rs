@@ -5,11 +5,11 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use esker_client::{Consumer, Offsets};
-use esker_host::{Clock, SystemClock};
 use esker_segment::batch::Builder;
 use esker_tests::PATIENCE;
 use futures::future::join_all;
 
+use crate::machine::now_ms;
 use crate::topic::Topic;
 
 const RETRY_PAUSE: Duration = Duration::from_millis(25);
@@ -37,7 +37,7 @@ impl Ledger {
             let attempts = pending.iter().map(|&partition| async move {
                 let value = Bytes::from(format!("record {turn} of partition {partition}"));
                 let mut batch = Builder::new();
-                batch.push(SystemClock.now_ms(), None, Some(&value), &[]);
+                batch.push(now_ms(), None, Some(&value), &[]);
                 let answer = async {
                     let leader = client.leader(name, partition).await?;
                     leader.produce(name, partition, ACKS_ALL, batch.finish()).await?.await

@@ -13,14 +13,18 @@ pub struct Report {
     pub bytes: u64,
     pub records: u64,
     pub mib_per_second: f64,
+    pub records_per_second: f64,
     pub latency_ms: Latency,
+    pub end_to_end_ms: Option<Latency>,
     pub errors: u64,
     last_error: Option<String>,
 }
 
 #[derive(Debug, Deserialize)]
 pub struct Latency {
+    pub p50: f64,
     pub p99: f64,
+    pub p999: f64,
 }
 
 /// A run that is under way.
@@ -65,7 +69,13 @@ pub async fn produce(topic: &Topic, size: ByteSize) -> Report {
 
 /// Reads and checks the whole topic, which must hold at least `records`.
 pub async fn read_back(topic: &Topic, records: u64) -> Report {
-    let flags = format!("--readers {}", topic.partitions.len().min(8));
+    read_by_groups(topic, records, 1).await
+}
+
+/// The same, by that many groups side by side.
+pub async fn read_by_groups(topic: &Topic, records: u64, groups: u64) -> Report {
+    let readers = topic.partitions.len().min(8 / groups as usize);
+    let (flags, records) = (format!("--groups {groups} --readers {readers}"), records * groups);
     let read = Load::start("consume", topic, &flags).finish().await;
     assert!(read.records >= records, "{} gave {} of {records} records", topic.name, read.records);
     read

@@ -3,10 +3,11 @@
 use std::fs;
 use std::io::Write;
 use std::path::Path;
+use std::process::Command;
 
 use bytesize::{ByteSize, GIB, KIB, MIB};
+use esker_host::{Clock, SystemClock};
 use esker_tests::files_under;
-use rustix::process::{Pid, setpriority_process};
 
 pub fn mib(bytes: u64) -> f64 {
     bytes as f64 / MIB as f64
@@ -14,6 +15,10 @@ pub fn mib(bytes: u64) -> f64 {
 
 pub fn gib(bytes: u64) -> f64 {
     bytes as f64 / GIB as f64
+}
+
+pub fn now_ms() -> i64 {
+    SystemClock.now_ms()
 }
 
 pub fn describe() -> String {
@@ -24,7 +29,14 @@ pub fn describe() -> String {
 
 /// User and system time, of every thread that the process has had.
 pub fn cpu_seconds(process: u32) -> f64 {
-    let stat = read(&format!("/proc/{process}/stat"));
+    cpu_seconds_in(&read(&format!("/proc/{process}/stat")))
+}
+
+pub fn thread_cpu_seconds() -> f64 {
+    cpu_seconds_in(&read("/proc/thread-self/stat"))
+}
+
+fn cpu_seconds_in(stat: &str) -> f64 {
     let (_, after_name) = stat.rsplit_once(')').unwrap();
     let ticks = after_name.split_whitespace().skip(11).take(2);
     let ticks: f64 = ticks.map(|ticks| ticks.parse::<f64>().unwrap()).sum();
@@ -72,7 +84,7 @@ pub fn yield_cores(process: u32) {
         let id: u32 = thread.file_name().to_str().unwrap().parse().unwrap();
         if id != std::process::id() {
             // It may have ended since.
-            setpriority_process(Pid::from_raw(id as i32), 19).ok();
+            Command::new("chrt").args(["--idle", "--pid", "0", &id.to_string()]).output().unwrap();
         }
     }
 }

@@ -3,18 +3,23 @@
 //! As in the harness, whatever goes wrong is a panic, because a server that is dropped by one shows
 //! the end of its log. A panic ends only its own scenario.
 
+mod chart;
 mod cluster;
+mod floor;
 mod ledger;
 mod load;
 mod machine;
+mod micro;
 mod node;
 mod plan;
 mod servers;
 mod table;
 mod tier;
 mod topic;
+mod trial;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Instant;
 
@@ -22,6 +27,7 @@ use clap::Parser;
 use clap::builder::PossibleValuesParser;
 use futures::future::LocalBoxFuture;
 
+use chart::Chart;
 use plan::Plan;
 use table::Table;
 
@@ -30,10 +36,15 @@ type Run = for<'a> fn(&'a Plan, &'a mut Table) -> LocalBoxFuture<'a, ()>;
 const FAMILIES: [&str; 3] = ["node", "cluster", "tier"];
 const SCENARIOS: &[(&str, Run)] = &[
     ("node/throughput", |plan, table| Box::pin(node::throughput::run(plan, table, 1))),
+    ("node/requests", |plan, table| Box::pin(node::requests::run(plan, table))),
+    ("node/tools", |plan, table| Box::pin(node::tools::run(plan, table))),
+    ("node/scale", |plan, table| Box::pin(node::scale::run(plan, table))),
     ("node/tiering", |plan, table| Box::pin(node::tiering::run(plan, table))),
     ("node/start", |plan, table| Box::pin(node::start::run(plan, table))),
+    ("node/recovery", |plan, table| Box::pin(node::recovery::run(plan, table))),
     ("node/growth", |plan, table| Box::pin(node::growth::run(plan, table))),
     ("cluster/throughput", |plan, table| Box::pin(node::throughput::run(plan, table, 3))),
+    ("cluster/latency", |plan, table| Box::pin(cluster::latency::run(plan, table))),
     ("cluster/failover", |plan, table| Box::pin(cluster::failover::run(plan, table))),
     ("cluster/restart", |plan, table| Box::pin(cluster::restart::run(plan, table))),
     ("cluster/replica", |plan, table| Box::pin(cluster::replica::run(plan, table))),
@@ -44,6 +55,7 @@ const SCENARIOS: &[(&str, Run)] = &[
     ("tier/crowd", |plan, table| Box::pin(tier::crowd::run(plan, table))),
     ("tier/latency", |plan, table| Box::pin(tier::latency::run(plan, table))),
     ("tier/restore", |plan, table| Box::pin(tier::restore::run(plan, table))),
+    ("micro", |plan, table| Box::pin(async { micro::run(plan, table) })),
 ];
 
 /// Measures Esker beside Apache Kafka, and prints Markdown tables.
@@ -53,6 +65,9 @@ struct Arguments {
     /// Scenarios, or families of them [default: all]
     #[arg(value_name = "SCENARIO", value_parser = names())]
     chosen: Vec<String>,
+    /// Where to draw the rows that have a target against Kafka
+    #[arg(long, value_name = "FILE", default_value = "target/chart.svg")]
+    chart: PathBuf,
     #[command(flatten)]
     plan: Plan,
 }
@@ -62,7 +77,7 @@ fn names() -> PossibleValuesParser {
 }
 
 fn main() -> ExitCode {
-    let Arguments { chosen, plan } = Arguments::parse();
+    let Arguments { chosen, chart, plan } = Arguments::parse();
     println!("# Benchmarks\n\n- Machine: {}\n- Run: {plan}", machine::describe());
     for product in plan.products() {
         println!("- {product:?}: {}", product.settings());
@@ -70,7 +85,7 @@ fn main() -> ExitCode {
     let is_chosen = |name: &str| {
         chosen.is_empty() || chosen.iter().any(|start| name.starts_with(start.as_str()))
     };
-    let mut failed = Vec::new();
+    let (mut failed, mut leads) = (Vec::new(), Vec::new());
     for (name, run) in SCENARIOS.iter().filter(|(name, _)| is_chosen(name)) {
         eprintln!("Running {name}");
         let (mut table, began) = (Table::new(!plan.is_shrunk()), Instant::now());
@@ -78,6 +93,8 @@ fn main() -> ExitCode {
         let runtime = tokio::runtime::Runtime::new().unwrap();
         let outcome = catch_unwind(AssertUnwindSafe(|| runtime.block_on(run(&plan, &mut table))));
         println!("\n## {name}\n\n{table}");
+        let nodes = if name.starts_with("cluster") { cluster::NODES } else { 1 };
+        leads.extend(table.leads().map(|lead| (nodes, lead)));
         if let Err(panic) = outcome {
             let cause = panic.downcast_ref::<String>().map(String::as_str);
             let cause = cause.or(panic.downcast_ref::<&str>().copied()).unwrap_or("it panicked");
@@ -86,6 +103,10 @@ fn main() -> ExitCode {
         }
         let (took, stolen) = (began.elapsed().as_secs(), machine::stolen_seconds() - stolen_before);
         println!("It took {took} s, in which the hypervisor withheld {stolen:.1} s of CPU.");
+    }
+    if !leads.is_empty() {
+        std::fs::write(&chart, Chart(leads).to_string()).expect("the chart can be written");
+        eprintln!("The chart is in {}", chart.display());
     }
     if failed.is_empty() {
         return ExitCode::SUCCESS;

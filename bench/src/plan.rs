@@ -12,7 +12,7 @@ use crate::servers::Product;
 #[derive(clap::Args)]
 pub struct Plan {
     /// How many times each figure is measured
-    #[arg(long, value_name = "N", default_value = "3")]
+    #[arg(long, value_name = "N", default_value = "5")]
     rounds: NonZeroU32,
     /// Leave Apache Kafka out
     #[arg(long)]

@@ -11,10 +11,11 @@ use crate::machine;
 /// As in Kafka's own start script.
 const JVM_OPTIONS: &str = "-Xms1g -Xmx1g -server -XX:+UseG1GC -XX:MaxGCPauseMillis=20 \
     -XX:InitiatingHeapOccupancyPercent=35 -XX:+ExplicitGCInvokesConcurrent -XX:MaxInlineLevel=15";
-/// The system sizes the socket buffers, and a deleted topic leaves the disk before the next turn.
+/// The system sizes the socket buffers, more syncs and fetches by followers overlap, and a deleted
+/// topic leaves the disk before the next turn.
 const PROPERTIES: &str = "socket.send.buffer.bytes=-1 socket.receive.buffer.bytes=-1 \
-    replica.socket.receive.buffer.bytes=-1 log.initial.task.delay.ms=500 \
-    log.segment.delete.delay.ms=500";
+    replica.socket.receive.buffer.bytes=-1 num.io.threads=16 num.replica.fetchers=2 \
+    log.initial.task.delay.ms=500 log.segment.delete.delay.ms=500";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Product {
@@ -23,12 +24,18 @@ pub enum Product {
 }
 
 impl Product {
+    /// Whether it compiles itself as it runs.
+    pub fn needs_warming(self) -> bool {
+        self == Product::Kafka
+    }
+
     pub fn settings(self) -> String {
         match self {
             Product::Esker => "the defaults. A cluster's store is MinIO".to_owned(),
             Product::Kafka => format!(
-                "`{JVM_OPTIONS}`, `{PROPERTIES}`. Each broker is also a controller, and \
-                 `min.insync.replicas` is a majority"
+                "`{JVM_OPTIONS}`, `{PROPERTIES}`. Each broker is also a controller, \
+                 `min.insync.replicas` is a majority, the offsets topic has one partition, and the \
+                 cleaner's buffer is 8 MiB"
             ),
         }
     }
@@ -136,6 +143,15 @@ impl Servers {
         match self {
             Servers::Esker { nodes, .. } => nodes[node].wipe(),
             Servers::Kafka(kafka) => kafka.wipe(node).await,
+        }
+    }
+
+    /// Starts a stopped node. The harness looks for Esker's ready line too seldom to time it by,
+    /// so that may be yet to come.
+    pub async fn launch(&mut self, node: usize) {
+        match self {
+            Servers::Esker { nodes, .. } => nodes[node].spawn(),
+            Servers::Kafka(kafka) => kafka.restart(node).await,
         }
     }
 

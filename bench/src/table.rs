@@ -4,6 +4,8 @@ use std::fmt;
 
 use crate::servers::Product;
 
+const KAFKA: &str = "Kafka";
+
 #[derive(Clone, Copy, Debug)]
 pub enum Target {
     None,
@@ -22,6 +24,14 @@ pub struct Row {
     /// What Esker is held against, and its name.
     reference: Samples,
     reference_name: &'static str,
+}
+
+/// How many times better than Kafka a row is, and should be.
+#[derive(Debug, PartialEq)]
+pub struct Lead {
+    pub measure: String,
+    pub times: f64,
+    pub target: f64,
 }
 
 #[derive(Default)]
@@ -55,6 +65,17 @@ impl Table {
         });
         &mut self.rows[index]
     }
+
+    pub fn leads(&self) -> impl Iterator<Item = Lead> {
+        self.rows.iter().filter(|row| row.reference_name == KAFKA).filter_map(|row| {
+            let (times, target) = match row.target {
+                Target::RatioAtLeast(limit) => (row.ratio()?, limit),
+                Target::RatioAtMost(limit) => (row.ratio()?.recip(), limit.recip()),
+                _ => return None,
+            };
+            Some(Lead { measure: row.measure.clone(), times, target })
+        })
+    }
 }
 
 impl Row {
@@ -69,9 +90,14 @@ impl Row {
     }
 
     pub fn record(&mut self, product: Product, value: f64) {
-        match product {
-            Product::Esker => _ = self.esker(value),
-            Product::Kafka => self.against("Kafka", value),
+        self.side(usize::from(product == Product::Kafka), KAFKA, value);
+    }
+
+    /// Side 0 is Esker as it is judged, and the other is what goes by `name`.
+    pub fn side(&mut self, side: usize, name: &'static str, value: f64) {
+        match side {
+            0 => _ = self.esker(value),
+            _ => self.against(name, value),
         }
     }
 
@@ -168,4 +194,8 @@ fn a_row_is_judged_by_its_medians_and_only_if_it_has_them() {
         "| Failures | 0 (0–1) |  |  | none | **missed** |",
     ];
     assert_eq!(text.trim_end().lines().skip(2).collect::<Vec<_>>(), expected);
+
+    table.row("Cost", Target::RatioAtMost(0.5)).esker(1.0).against("Kafka", 4.0);
+    let leads: Vec<_> = table.leads().map(|lead| (lead.times, lead.target)).collect();
+    assert_eq!(leads, [(0.5, 1.0), (4.0, 2.0)]);
 }

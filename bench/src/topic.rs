@@ -1,5 +1,6 @@
 //! A topic under test, with a replica on every node.
 
+use std::fmt;
 use std::time::{Duration, Instant};
 
 use esker_client::{Client, NewTopic, OffsetQuery, Partition};
@@ -20,6 +21,8 @@ pub enum Durability {
 }
 
 impl Durability {
+    pub const BOTH: [Durability; 2] = [Durability::Cached, Durability::Synced];
+
     /// For an untiered topic.
     pub fn settings(self, product: Product) -> &'static [&'static str] {
         match (self, product) {
@@ -27,6 +30,12 @@ impl Durability {
             (Durability::Synced, Product::Kafka) => &[UNTIERED, "flush.messages=1"],
             _ => &[UNTIERED],
         }
+    }
+}
+
+impl fmt::Display for Durability {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str(if *self == Durability::Cached { "cached" } else { "synced" })
     }
 }
 

@@ -35,7 +35,7 @@ pub async fn run(plan: &Plan, table: &mut Table) {
     let idle = Topic::create(&servers, "idle", BYSTANDERS, &[]).await;
     let ledger = Ledger::open(&idle).await;
     let mut busy = Vec::new();
-    for durability in [Durability::Cached, Durability::Synced] {
+    for durability in Durability::BOTH {
         let settings = [durability.settings(Product::Esker), &RETENTION].concat();
         busy.push(Topic::create(&servers, &format!("{durability:?}"), PARTITIONS, &settings).await);
     }

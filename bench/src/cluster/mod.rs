@@ -3,7 +3,8 @@
 pub mod elections;
 pub mod failover;
 pub mod idle;
+pub mod latency;
 pub mod replica;
 pub mod restart;
 
-const NODES: usize = 3;
+pub const NODES: usize = 3;

@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
-use super::throughput::PARTITIONS;
 use crate::load::Load;
 use crate::plan::Plan;
 use crate::servers::{Product, Servers};
 use crate::table::{Table, Target};
 use crate::topic::{CACHED, Topic};
+use crate::trial::PARTITIONS;
 use crate::{load, machine};
 
 const REST: Duration = Duration::from_secs(1);

@@ -1,6 +1,10 @@
 //! One node.
 
 pub mod growth;
+pub mod recovery;
+pub mod requests;
+pub mod scale;
 pub mod start;
 pub mod throughput;
 pub mod tiering;
+pub mod tools;

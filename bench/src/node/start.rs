@@ -28,15 +28,11 @@ pub async fn run(plan: &Plan, table: &mut Table) {
         machine::level(plan.mib(256));
 
         let began = Instant::now();
-        match servers {
-            // The harness looks for the ready line too seldom to time this by.
-            Servers::Esker { nodes, .. } => nodes[0].spawn(),
-            Servers::Kafka(_) => servers.restart(0).await,
-        }
+        servers.launch(0).await;
         let topic = Topic::create(servers, "first", 1, &[]).await;
         let ledger = Ledger::open(&topic).await;
         table
-            .row("Start to first acknowledged record, ms", Target::Under(200.0))
+            .row("Start to serving, empty, ms", Target::RatioAtMost(0.1))
             .record(product, began.elapsed().as_secs_f64() * 1000.0);
 
         ledger.check(&topic, &topic.partitions).await;

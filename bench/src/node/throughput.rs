@@ -1,37 +1,23 @@
-//! Producing and consuming flat out at equal durability, on one node or on three.
+//! Producing and consuming large batches flat out at equal durability, on one node or on three.
 
 use bytesize::ByteSize;
 
-use crate::ledger::Ledger;
-use crate::load::{self, Report};
-use crate::machine::{self, gib};
+use crate::floor;
 use crate::plan::Plan;
 use crate::servers::{Product, Servers};
 use crate::table::{Table, Target};
-use crate::topic::{Durability, Topic};
+use crate::topic::Durability;
+use crate::trial::{self, PARTITIONS, Spent, Trial};
 
-pub const PARTITIONS: i32 = 6;
+const PRODUCING: [Target; 2] = [Target::RatioAtLeast(1.5), Target::RatioAtMost(0.5)];
+const CONSUMING: [Target; 2] = [Target::RatioAtLeast(1.0), Target::RatioAtMost(1.0)];
+const NEAR_THE_FLOOR: Target = Target::RatioAtMost(1.5);
 
-pub struct Speed {
-    pub mib_per_second: f64,
-    pub cpu_seconds_per_gib: f64,
-}
-
-impl Speed {
-    pub fn new(report: &Report, cpu_seconds: f64) -> Speed {
-        let cpu_seconds_per_gib = cpu_seconds / gib(report.bytes);
-        Speed { mib_per_second: report.mib_per_second, cpu_seconds_per_gib }
-    }
-
-    fn record(&self, table: &mut Table, work: &str, product: Product, judged: bool) {
-        let target = |target| if judged { target } else { Target::None };
-        table
-            .row(&format!("{work}, MiB/s"), target(Target::RatioAtLeast(1.0)))
-            .record(product, self.mib_per_second);
-        table
-            .row(&format!("{work}, server CPU s/GiB"), target(Target::RatioAtMost(1.0)))
-            .record(product, self.cpu_seconds_per_gib);
-    }
+fn record(table: &mut Table, work: &str, targets: [Target; 2], product: Product, spent: &Spent) {
+    table.row(&format!("{work}, MiB/s"), targets[0]).record(product, spent.report.mib_per_second);
+    table
+        .row(&format!("{work}, server CPU s/GiB"), targets[1])
+        .record(product, spent.cpu_seconds_per_gib());
 }
 
 pub async fn run(plan: &Plan, table: &mut Table, nodes: usize) {
@@ -44,53 +30,51 @@ pub async fn run(plan: &Plan, table: &mut Table, nodes: usize) {
     let mut sides = Vec::new();
     for product in plan.products() {
         let mut servers = Servers::start(product, nodes).await;
-        // The JVM takes several GiB to warm up.
-        for number in 0..2 {
-            turn(&mut servers, &format!("warm-{number}"), Durability::Cached, cached).await;
-        }
-        turn(&mut servers, "warm-synced", Durability::Synced, ByteSize(synced.0 / 2)).await;
+        warm_up(&mut servers, cached).await;
         sides.push(servers);
     }
-    for (durability, work, size) in [
-        (Durability::Cached, "Produce, cached", cached),
-        (Durability::Synced, "Produce, synced", synced),
-    ] {
-        for (number, side) in plan.turns(sides.len()).enumerate() {
-            let (name, product) = (format!("{durability:?}-{number}"), sides[side].product());
+    for (durability, size) in Durability::BOTH.into_iter().zip([cached, synced]) {
+        let work = format!("Produce, {durability}");
+        for side in plan.turns(sides.len()) {
+            let mut trial = Trial::begin(&mut sides[side], PARTITIONS, durability, size).await;
+            let product = trial.product();
             let settings = durability.settings(product).join(" ");
             table.note(format!("{work}, on {product:?}: `{settings}`"));
-            let (produce, consume) = turn(&mut sides[side], &name, durability, size).await;
-            produce.record(table, work, product, true);
-            if durability == Durability::Cached {
-                consume.record(table, "Consume", product, nodes == 1);
-            }
+
+            let produced = trial.produce(&format!("--size {}", size.0)).await;
+            record(table, &work, PRODUCING, product, &produced);
             if (durability == Durability::Synced) == (product == Product::Esker) {
-                produce.record(table, "Produce, defaults (only Esker syncs)", product, false);
+                let work = "Produce, defaults (only Esker syncs)";
+                record(table, work, [Target::None; 2], product, &produced);
+            }
+            let (mut consumed, mut memory_mib) = (None, produced.memory_mib);
+            if durability == Durability::Cached && nodes == 1 {
+                let (one, eight) = (trial.consume(1).await, trial.consume(8).await);
+                record(table, "Consume, 1 group", CONSUMING, product, &one);
+                record(table, "Consume, 8 groups", CONSUMING, product, &eight);
+                (memory_mib, consumed) = (memory_mib.max(eight.memory_mib), Some(one));
+            }
+            table
+                .row(&format!("Memory under load, {durability}, MiB"), Target::RatioAtMost(0.15))
+                .record(product, memory_mib);
+            trial.end().await;
+            if nodes == 1 && product == Product::Esker {
+                let floor = floor::measure(size, durability);
+                let mut compare = |work: &str, spent: &Spent, floor| {
+                    let row = table.row(&format!("{work}, CPU s/GiB"), NEAR_THE_FLOOR);
+                    row.esker(spent.cpu_seconds_per_gib()).against("Floor", floor);
+                };
+                compare(&work, &produced, floor.produce);
+                consumed.inspect(|consumed| compare("Consume", consumed, floor.consume));
             }
         }
     }
 }
 
-/// Writes a new topic, reads it back and deletes it.
-async fn turn(
-    servers: &mut Servers,
-    name: &str,
-    durability: Durability,
-    size: ByteSize,
-) -> (Speed, Speed) {
-    let settings = durability.settings(servers.product());
-    let topic = Topic::create(servers, name, PARTITIONS, settings).await;
-    let ledger = Ledger::open(&topic).await;
-    topic.await_in_sync(servers.count()).await;
-    machine::level(size * servers.count() as u64);
-
-    let before = servers.cpu_seconds();
-    let written = load::produce(&topic, size).await;
-    let between = servers.cpu_seconds();
-    let read = load::read_back(&topic, written.records).await;
-    let after = servers.cpu_seconds();
-
-    ledger.check(&topic, &topic.partitions).await;
-    topic.delete(servers, written.bytes).await;
-    (Speed::new(&written, between - before), Speed::new(&read, after - between))
+/// The JVM takes several GiB to warm up.
+pub async fn warm_up(servers: &mut Servers, size: ByteSize) {
+    let synced = (Durability::Synced, ByteSize(size.0 / 8));
+    for (durability, size) in [(Durability::Cached, size), (Durability::Cached, size), synced] {
+        trial::produce(servers, PARTITIONS, durability, size, &format!("--size {}", size.0)).await;
+    }
 }

@@ -1,47 +1,47 @@
 //! What tiering costs a producer.
 
-use esker_tests::{Esker, Minio};
+use std::time::Instant;
 
-use super::throughput::{PARTITIONS, Speed};
+use esker_tests::StoreFault;
+
+use crate::machine;
 use crate::plan::Plan;
 use crate::servers::Servers;
 use crate::table::{Table, Target};
-use crate::topic::{CACHED, Topic, UNTIERED};
-use crate::{load, machine};
+use crate::tier::FarStore;
+use crate::topic::Durability;
+use crate::trial::{PARTITIONS, Trial};
 
 pub async fn run(plan: &Plan, table: &mut Table) {
     let size = plan.mib(1024);
     table.note(format!(
-        "{size} to {PARTITIONS} partitions, `{CACHED}`. The CPU time runs until all is uploaded, \
-         and leaves out MinIO's, though MinIO shares the cores."
+        "{size} to {PARTITIONS} partitions. To set the store's own work aside, a proxy at the \
+         lowest priority receives the fragments and drops them. MinIO has the other objects."
     ));
-    for side in plan.turns(2) {
-        let tiered = side == 0;
-        // MinIO is slow to free deleted objects, so each turn has its own.
-        let minio = Minio::start().await;
-        let mut servers = Servers::from(Esker::new().on(&minio).start().await);
-        let settings: &[_] = if tiered { &[CACHED] } else { &[CACHED, UNTIERED] };
-        let topic = Topic::create(&servers, "load", PARTITIONS, settings).await;
-        machine::level(size * 2_u64);
-
-        let before = servers.cpu_seconds();
-        let written = load::produce(&topic, size).await;
-        if tiered {
-            topic.flush().await;
-        }
-        let speed = Speed::new(&written, servers.cpu_seconds() - before);
-        load::read_back(&topic, written.records).await;
-
-        for (measure, value) in [
-            ("Produce while tiering, MiB/s", speed.mib_per_second),
-            ("Produce and upload, server CPU s/GiB", speed.cpu_seconds_per_gib),
-        ] {
-            let row = table.row(measure, Target::None);
-            if tiered {
-                row.esker(value);
+    let store = FarStore::start().await;
+    store.proxy.set(StoreFault::SwallowFragments);
+    machine::yield_cores(std::process::id());
+    let mut servers = Servers::from(store.node().start().await);
+    for durability in Durability::BOTH {
+        for side in plan.turns(2) {
+            let mut trial = Trial::begin(&mut servers, PARTITIONS, durability, size).await;
+            let flags = format!("--size {}", size.0);
+            let speed = format!("Produce while tiering, {durability}, MiB/s");
+            let target = Target::RatioAtLeast(0.9);
+            if side == 0 {
+                trial.topic.set("remote.storage.enable", "true").await;
+                let tiered = trial.produce(&flags).await.report.mib_per_second;
+                let ended = Instant::now();
+                trial.topic.flush().await;
+                table.row(&speed, target).esker(tiered);
+                table
+                    .row(&format!("The rest of the upload, {durability}, s"), Target::None)
+                    .esker(ended.elapsed().as_secs_f64());
             } else {
-                row.against("Tiering off", value);
+                let untiered = trial.produce(&flags).await.report.mib_per_second;
+                table.row(&speed, target).against("Tiering off", untiered);
             }
+            trial.end().await;
         }
     }
 }

@@ -7,3 +7,5 @@ mod petabyte;
 pub mod replay;
 pub mod restore;
 pub mod seek;
+
+pub use far_store::FarStore;

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::time::Instant;
 
 use bytesize::KIB;
-use esker_tests::{Process, tools};
+use esker_tests::{Minio, Process, tools};
 use futures::TryStreamExt;
 use futures::future::try_join_all;
 use object_store::{ObjectStore, ObjectStoreExt};
@@ -25,9 +25,10 @@ pub async fn run(plan: &Plan, table: &mut Table) {
     let size = plan.mib(1024);
     table.note(format!(
         "The Java consumer with its default settings reads {size}, after {WARMING_PASSES} untimed \
-         passes from disk. The node restarts before each round. A plain GET takes one whole fragment."
+         passes from disk. The node restarts before each round. A plain GET takes one whole fragment. \
+         MinIO keeps its objects in memory."
     ));
-    let store = FarStore::start().await;
+    let store = FarStore::around(Minio::start_in_memory().await).await;
     let mut servers = Servers::from(store.node().start().await);
     let (remote, written) = history(&servers, "remote", 1, size).await;
     let local = Topic::create(&servers, "local", 1, &[CACHED, UNTIERED]).await;
