@@ -49,6 +49,13 @@ pub fn stolen_seconds() -> f64 {
     ticks / rustix::param::clock_ticks_per_second() as f64
 }
 
+/// How much of the page cache the kernel has taken back. A virtual machine's host may ask it to.
+pub fn reclaimed_gib() -> f64 {
+    let counters = read("/proc/vmstat");
+    let pages = counters.lines().find_map(|line| line.strip_prefix("pgsteal_file "));
+    gib(pages.unwrap().parse::<u64>().unwrap() * rustix::param::page_size() as u64)
+}
+
 pub fn resident_mib(process: u32) -> f64 {
     mib(size_field(&format!("/proc/{process}/status"), "VmRSS"))
 }

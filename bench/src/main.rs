@@ -90,6 +90,7 @@ fn main() -> ExitCode {
         eprintln!("Running {name}");
         let (mut table, began) = (Table::new(!plan.is_shrunk()), Instant::now());
         let stolen_before = machine::stolen_seconds();
+        let reclaimed_before = machine::reclaimed_gib();
         let runtime = tokio::runtime::Runtime::new().unwrap();
         let outcome = catch_unwind(AssertUnwindSafe(|| runtime.block_on(run(&plan, &mut table))));
         println!("\n## {name}\n\n{table}");
@@ -102,7 +103,11 @@ fn main() -> ExitCode {
             failed.push(*name);
         }
         let (took, stolen) = (began.elapsed().as_secs(), machine::stolen_seconds() - stolen_before);
-        println!("It took {took} s, in which the hypervisor withheld {stolen:.1} s of CPU.");
+        let reclaimed = machine::reclaimed_gib() - reclaimed_before;
+        println!(
+            "It took {took} s, in which the hypervisor withheld {stolen:.1} s of CPU, and \
+             {reclaimed:.1} GiB was evicted from the page cache."
+        );
     }
     if !leads.is_empty() {
         std::fs::write(&chart, Chart(leads).to_string()).expect("the chart can be written");
