@@ -7,9 +7,10 @@ use kafka_protocol::messages::offset_commit_request::{
     OffsetCommitRequestPartition, OffsetCommitRequestTopic,
 };
 use kafka_protocol::messages::{
-    DeleteGroupsRequest, DescribeGroupsRequest, ListGroupsRequest, OffsetCommitRequest,
-    OffsetFetchRequest,
+    ConsumerGroupDescribeRequest, DeleteGroupsRequest, DescribeGroupsRequest, ListGroupsRequest,
+    OffsetCommitRequest, OffsetFetchRequest,
 };
+use kafka_protocol::protocol::Request;
 
 use crate::assignment::{self, Assignment, PROTOCOL_TYPE};
 use crate::error::only;
@@ -49,6 +50,41 @@ impl Client {
 
     /// `None` if there is no such group.
     pub async fn group(&self, group: &str) -> Result<Option<Group>> {
+        match self.classic_group(group).await? {
+            None => self.consumer_group(group).await,
+            classic => Ok(classic),
+        }
+    }
+
+    async fn consumer_group(&self, group: &str) -> Result<Option<Group>> {
+        let request = ConsumerGroupDescribeRequest::default().with_group_ids(vec![text(group)]);
+        let found = self.retry(|| async {
+            let coordinator = self.coordinator(group).await?;
+            if !coordinator.versions().contains_key(&ConsumerGroupDescribeRequest::KEY) {
+                return Ok(None);
+            }
+            let found = only(coordinator.call(&request).await?.groups)?;
+            match found.error_code == ResponseError::GroupIdNotFound.code() {
+                true => Ok(None),
+                false => check(found.error_code, None).map(|()| Some(found)),
+            }
+        });
+        let Some(found) = found.await? else { return Ok(None) };
+        let members = found.members.into_iter().map(|member| {
+            let topics = member.assignment.topic_partitions.into_iter();
+            GroupMember {
+                id: member.member_id.to_string(),
+                client_id: member.client_id.to_string(),
+                host: member.client_host.to_string(),
+                assignment: topics
+                    .map(|it| (it.topic_name.to_string(), it.partitions.into_iter().collect()))
+                    .collect(),
+            }
+        });
+        Ok(Some(Group { state: found.group_state.to_string(), members: members.collect() }))
+    }
+
+    async fn classic_group(&self, group: &str) -> Result<Option<Group>> {
         let request = DescribeGroupsRequest::default().with_groups(vec![text(group)]);
         let found = self.retry(|| async {
             let found = only(self.coordinator(group).await?.call(&request).await?.groups)?;

@@ -35,3 +35,56 @@ fn the_ledger_replays_as_it_always_has() {
     assert_eq!(ledger, stored);
     assert_eq!(pack(&(log, ledger)), golden);
 }
+
+#[test]
+fn a_groups_settings_are_stored_by_name() {
+    let command = b"\x81\xb2AlterGroupSettings\x83\xa5group\xa1g\xa7replace\xc2\xabalterations\x91\
+        \x83\xa4name\xbbconsumer.session.timeout.ms\xa9operation\xa3Set\xa5value\xa46000";
+    let (_, mut catalog): (Vec<Command>, Catalog) =
+        unpack(include_bytes!("golden/catalog.msgpack")).unwrap();
+    catalog.apply(unpack(command).unwrap()).unwrap();
+    let golden = b"\xafgroup_overrides\x81\xa1g\
+        \x82\xb5heartbeat_interval_ms\xc0\xb2session_timeout_ms\xcd\x17\x70";
+    assert!(pack(&catalog).ends_with(golden));
+    assert_eq!(unpack(&pack(&catalog)), Ok(catalog));
+}
+
+/// Spelled out from `docs/bucket.md`.
+#[test]
+fn consumers_replay_as_they_always_have() {
+    let partition =
+        |index| [&b"\x82\xa5topic\xc4\x10"[..], &[7; 16], b"\xa5index", &[index]].concat();
+    let consumer = [
+        &b"\x88\xa7profile\x86\xabinstance_id\xc0\xa9client_id\xa1c\xabclient_host\xa1h"[..],
+        b"\xb2session_timeout_ms\x01\xb4rebalance_timeout_ms\x02\xa9protocols\x90\xa4rack\xa1r",
+        b"\xacsubscription\x82\xa6topics\x91\xa1t\xa7pattern\xa1p\xa8assignor\xa5Range",
+        b"\xa5epoch\x03\xaeprevious_epoch\x02\xa8assigned\x81",
+        &partition(0),
+        b"\x02\xa8revoking\x81",
+        &partition(1),
+        b"\x03",
+    ]
+    .concat();
+    let log = [
+        &b"\x94\x81\xa5Enrol\x82\xa5group\xa1g\xaamembership\x82\xa5epoch\x03\xa7members\x81\xa1m"
+            [..],
+        &consumer,
+        b"\x81\xa5Epoch\x83\xa5group\xa1g\xa5epoch\x04\xafcatalog_version\x05",
+        b"\x81\xabPutConsumer\x83\xa5group\xa1g\xa2id\xa1n\xa8consumer",
+        &consumer,
+        b"\x81\xacDropConsumer\x83\xa5group\xa1g\xa2id\xa1m\xa7wall_ms\x63",
+    ]
+    .concat();
+    let state = [
+        &b"\x83\xa6groups\x81\xa1g\x83\xaageneration\x86\xa2id\0\xadprotocol_type\xa0"[..],
+        b"\xa8protocol\xa0\xa6leader\xa0\xa7members\x80\xafsettled_wall_ms\x63\xa7offsets\x80",
+        b"\xaamembership\x82\xa5epoch\x04\xa7members\x81\xa1n",
+        &consumer,
+        b"\xacoffset_count\0\xafcatalog_version\x05",
+    ]
+    .concat();
+    let (changes, mut ledger) = (unpack::<Vec<Change>>(&log).unwrap(), Ledger::default());
+    assert_eq!(pack(&changes), log);
+    changes.into_iter().for_each(|change| ledger.apply(change));
+    assert_eq!((pack(&ledger), unpack(&state)), (state, Ok(ledger)));
+}

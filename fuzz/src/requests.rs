@@ -109,6 +109,12 @@ fn of_records() -> Vec<Vec<u8>> {
                 partitions: [DeleteRecordsPartition {}]
             }]
         })),
+        frames(message!(DescribeProducersRequest {
+            topics: [describe_producers_request::TopicRequest {
+                name: (text("t")),
+                partition_indexes: (vec![0])
+            }]
+        })),
         frames(message!(InitProducerIdRequest { transactional_id: (None) })),
     ]
     .concat()
@@ -160,6 +166,21 @@ fn of_groups() -> Vec<Vec<u8>> {
             }]
         })),
         frames(message!(DescribeGroupsRequest { groups: (vec![text("g")]) })),
+        frames(message!(ConsumerGroupHeartbeatRequest {
+            group_id: (text("j")),
+            member_id: (text("m")),
+            rebalance_timeout_ms: 1,
+            subscribed_topic_names: (Some(vec![text("t")])),
+            topic_partitions: (Some(Vec::new()))
+        })),
+        frames(message!(ConsumerGroupHeartbeatRequest {
+            group_id: (text("j")),
+            member_id: (text("m")),
+            member_epoch: 2,
+            subscribed_topic_regex: (Some(text("[s-u]+|x"))),
+            server_assignor: (Some(text("range")))
+        })),
+        frames(message!(ConsumerGroupDescribeRequest { group_ids: (vec![text("j")]) })),
         frames(message!(ListGroupsRequest {})),
         frames(message!(DeleteGroupsRequest { groups_names: (vec![text("g")]) })),
     ]
@@ -176,6 +197,7 @@ fn of_topics() -> Vec<Vec<u8>> {
         frames(message!(ApiVersionsRequest {})),
         frames(message!(MetadataRequest { topics: (None) })),
         frames(message!(DescribeClusterRequest {})),
+        frames(message!(ListConfigResourcesRequest {})),
         frames(message!(DescribeTopicPartitionsRequest {})),
         frames(message!(DescribeLogDirsRequest { topics: (None) })),
         frames(message!(ElectLeadersRequest { topic_partitions: (None) })),

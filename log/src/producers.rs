@@ -87,6 +87,15 @@ impl Producer {
         if header.base_sequence == next { Sequence::Next } else { Sequence::OutOfOrder }
     }
 
+    pub fn epoch(&self) -> i16 {
+        self.epoch
+    }
+
+    /// The last sequence and the largest timestamp of its newest batch.
+    pub fn last_written(&self) -> Option<(i32, i64)> {
+        self.batches.last().map(|batch| (batch.last_sequence, batch.timestamp_ms))
+    }
+
     /// Batches never overlap, so this orders producers as their last offsets would.
     fn newest_offset(&self) -> Option<Offset> {
         self.batches.last().map(|batch| batch.base_offset)
@@ -139,6 +148,10 @@ impl Producers {
 
     pub fn get(&self, id: i64) -> Option<&Producer> {
         self.by_id.get(&id)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (i64, &Producer)> {
+        self.by_id.iter().map(|(id, producer)| (*id, producer))
     }
 
     /// As far as they are known of a log that ends at `end`.

@@ -47,6 +47,10 @@ pub const SERVED: &[Served] = &[
     Served { key: ApiKey::ListPartitionReassignments, min: 0, max: 0 },
     Served { key: ApiKey::OffsetDelete, min: 0, max: 0 },
     Served { key: ApiKey::DescribeCluster, min: 0, max: 2 },
+    Served { key: ApiKey::DescribeProducers, min: 0, max: 0 },
+    Served { key: ApiKey::ConsumerGroupHeartbeat, min: 0, max: 1 },
+    Served { key: ApiKey::ConsumerGroupDescribe, min: 0, max: 1 },
+    Served { key: ApiKey::ListConfigResources, min: 0, max: 1 },
     Served { key: ApiKey::DescribeTopicPartitions, min: 0, max: 0 },
 ];
 

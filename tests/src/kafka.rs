@@ -110,6 +110,10 @@ impl Kafka {
             share.coordinator.state.topic.replication.factor={replicas}
             share.coordinator.state.topic.min.isr={majority}
             group.initial.rebalance.delay.ms=0
+            group.consumer.assignment.interval.ms=0
+            group.consumer.assignor.offload.enable=false
+            group.consumer.min.heartbeat.interval.ms=100
+            group.consumer.min.session.timeout.ms=6000
             log.cleaner.dedupe.buffer.size=8388608",
             id = broker + 1,
             voters = voters.collect::<Vec<_>>().join(","),

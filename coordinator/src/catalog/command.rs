@@ -50,6 +50,11 @@ pub enum Command {
         replace: bool,
         alterations: Vec<Alteration>,
     },
+    AlterGroupSettings {
+        group: String,
+        replace: bool,
+        alterations: Vec<Alteration>,
+    },
     /// Grows a topic to `total` partitions. An `assignment` lists only the new ones.
     AddPartitions {
         topic: TopicId,

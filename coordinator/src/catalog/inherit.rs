@@ -29,6 +29,7 @@ impl Catalog {
             removed: [].into(),
             deleted: self.deleted.clone(),
             shards: vec![alone; SHARDS.into()],
+            group_overrides: self.group_overrides.clone(),
             next_producer_id: self.next_producer_id.saturating_add(LEAP.into()),
         }
     }

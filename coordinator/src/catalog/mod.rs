@@ -4,6 +4,7 @@
 //! command changes nothing, and a dry run is the same code as the real one.
 
 mod command;
+mod group_commands;
 mod inherit;
 mod moves;
 mod node_commands;
@@ -20,7 +21,7 @@ pub use replicas::Placement;
 use serde::{Deserialize, Serialize};
 pub use topics::{Load, Topic, Topics};
 
-use crate::settings::{Overrides, TopicSettings};
+use crate::settings::{GroupOverrides, Overrides, TopicSettings};
 use crate::{Reason, Refusal};
 
 /// How many Raft groups hold consumer groups.
@@ -47,6 +48,8 @@ pub struct Catalog {
     pub deleted: BTreeMap<TopicId, Tombstone>,
     pub shards: Vec<Placement>,
     pub next_producer_id: i64,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub group_overrides: BTreeMap<Arc<str>, GroupOverrides>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -84,6 +87,7 @@ enum Edit {
     DropTopic(TopicId),
     ForgetDeleted(TopicId),
     Configure(TopicId, Overrides),
+    ConfigureGroup(Arc<str>, GroupOverrides),
     Place(Unit, Placement),
     NextProducerId(i64),
 }
@@ -144,6 +148,9 @@ impl Catalog {
             }
             (Command::AlterSettings { topic, replace, alterations }, _) => {
                 self.alter_settings(self.topic(*topic)?, *replace, alterations)?
+            }
+            (Command::AlterGroupSettings { group, replace, alterations }, _) => {
+                self.alter_group_settings(group, *replace, alterations)?
             }
             (Command::AddPartitions { topic, total, assignment }, _) => {
                 self.add_partitions(self.topic(*topic)?, *total, assignment.as_deref(), limits)?
@@ -224,6 +231,12 @@ impl Catalog {
             }
             Edit::Configure(id, overrides) => {
                 self.topics.configure(id, overrides, self.has_store());
+            }
+            Edit::ConfigureGroup(group, overrides) => {
+                match overrides == GroupOverrides::default() {
+                    true => self.group_overrides.remove(&group),
+                    false => self.group_overrides.insert(group, overrides),
+                };
             }
             Edit::Place(Unit::Partition(id), placement) => {
                 self.topics.place(id.topic, id.index as usize, placement);

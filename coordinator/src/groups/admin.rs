@@ -13,12 +13,12 @@ use kafka_protocol::messages::{
 use kafka_protocol::protocol::StrBytes;
 
 use super::coordinator::Groups;
+use super::embedded::CONSUMER_PROTOCOL;
 use super::group::{Group, Phase};
 use super::{Change, Turn, code, require, text};
 
-const GROUP_TYPE: &str = "classic";
 /// Read, Delete, Describe, DescribeConfigs and AlterConfigs: all that can be done to a group.
-const OPERATIONS: i32 = 1 << 3 | 1 << 6 | 1 << 8 | 1 << 10 | 1 << 11;
+pub(super) const OPERATIONS: i32 = 1 << 3 | 1 << 6 | 1 << 8 | 1 << 10 | 1 << 11;
 
 pub(super) fn list(groups: &Groups, request: &ListGroupsRequest) -> ListGroupsResponse {
     let filter = |names: &[StrBytes]| {
@@ -26,13 +26,18 @@ pub(super) fn list(groups: &Groups, request: &ListGroupsRequest) -> ListGroupsRe
         move |name: &str| names.is_empty() || names.contains(&name.to_ascii_lowercase())
     };
     let (has_state, has_type) = (filter(&request.states_filter), filter(&request.types_filter));
-    let listed = groups.iter().filter(|group| has_state(group.state()) && has_type(GROUP_TYPE));
-    let listed = listed.map(|group| {
-        ListedGroup::default()
+    let listed = groups.iter().filter_map(|group| {
+        let (kind, protocol_type) = match group.consumers {
+            Some(_) => ("consumer", CONSUMER_PROTOCOL),
+            None => ("classic", group.protocol_type.as_str()),
+        };
+        let state = group.state();
+        let listed = ListedGroup::default()
             .with_group_id(GroupId(text(&group.id)))
-            .with_protocol_type(text(&group.protocol_type))
-            .with_group_state(text(group.state()))
-            .with_group_type(text(GROUP_TYPE))
+            .with_protocol_type(text(protocol_type))
+            .with_group_state(text(state))
+            .with_group_type(text(kind));
+        (has_state(state) && has_type(kind)).then_some(listed)
     });
     ListGroupsResponse::default().with_groups(listed.collect())
 }
@@ -44,13 +49,13 @@ pub(super) fn describe(
 ) -> DescribeGroupsResponse {
     describe_response(request, |id| {
         let dead = DescribedGroup::default().with_group_state(text("Dead"));
-        let described = match groups.get(id) {
+        let described = match groups.get(id).filter(|group| group.consumers.is_none()) {
             Some(group) => description(group),
             None if version < 6 => dead,
             None => {
                 return dead
                     .with_error_code(ResponseError::GroupIdNotFound.code())
-                    .with_error_message(Some(text(&format!("Group {id} not found."))));
+                    .with_error_message(Some(text(&format!("There is no classic group {id}."))));
             }
         };
         match request.include_authorized_operations {
@@ -108,8 +113,8 @@ pub(super) fn delete(
     delete_response(request, |id| {
         groups.get(id).ok_or(ResponseError::GroupIdNotFound)?;
         groups.visit(turn, id, |group, turn, _| {
-            require(group.phase == Phase::Empty, ResponseError::NonEmptyGroup)?;
-            group.roster = Default::default();
+            require(group.is_empty(), ResponseError::NonEmptyGroup)?;
+            (group.roster, group.consumers) = Default::default();
             turn.record(Change::DeleteGroup { group: id.to_owned() });
             Ok(())
         })

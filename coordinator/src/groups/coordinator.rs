@@ -4,7 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use kafka_protocol::ResponseError;
 
-use super::group::{Group, Phase};
+use super::consumers::{Consumers, convert, describe, heartbeat};
+use super::group::Group;
 use super::roster::Deadlines;
 use super::{
     Call, Change, Generation, Ledger, Limits, NAME_BYTES_MAX, Now, Request, Response, Step, Turn,
@@ -25,7 +26,10 @@ impl Coordinator {
         let mut groups = Groups::default();
         let check_at = now.monotonic_ms.saturating_add(limits.expiry_check_interval_ms);
         for (id, record) in &ledger.groups {
-            groups.insert(Group::resume(id, &record.generation, now.monotonic_ms, check_at));
+            let mut group = Group::resume(id, &record.generation, now.monotonic_ms, check_at);
+            let membership = record.membership.as_ref();
+            group.consumers = membership.map(|it| Consumers::resume(id, it, now.monotonic_ms));
+            groups.insert(group);
         }
         Self { limits, ledger, groups }
     }
@@ -98,13 +102,13 @@ fn serve(
         Request::Heartbeat(it) => session::heartbeat(groups, turn, it)?.into(),
         Request::LeaveGroup(it) => session::leave(groups, turn, version, it)?.into(),
         Request::OffsetCommit(it) => offsets::commit(groups, turn, version, it)?.into(),
-        Request::OffsetFetch(it) => {
-            offsets::fetch_response(it, version, turn.check_catalog().map(|()| &*turn)).into()
-        }
+        Request::OffsetFetch(it) => offsets::fetch(groups, turn, version, it)?.into(),
         Request::OffsetDelete(it) => offsets::delete(groups, turn, it)?.into(),
         Request::ListGroups(it) => admin::list(groups, it).into(),
         Request::DescribeGroups(it) => admin::describe(groups, version, it).into(),
         Request::DeleteGroups(it) => admin::delete(groups, turn, it).into(),
+        Request::ConsumerGroupHeartbeat(it) => heartbeat::heartbeat(groups, turn, call, it)?.into(),
+        Request::ConsumerGroupDescribe(it) => describe::describe(groups, turn.catalog, it).into(),
     }))
 }
 
@@ -159,20 +163,21 @@ impl Groups {
             bytes: turn.limits.shard_bytes_max.saturating_sub(self.bytes),
         };
         let result = act(&mut group, turn, room);
+        convert::follow_members(&mut group, turn);
         self.put_back(turn, group);
         result
     }
 
     fn take(&mut self, id: &str) -> Option<Box<Group>> {
         let group = self.by_id.remove(id)?;
-        self.members -= group.roster.headcount();
-        self.bytes -= group.roster.size_bytes();
+        self.members -= group.headcount();
+        self.bytes -= group.size_bytes();
         Some(group)
     }
 
     /// A group with nobody in it and nothing stored ceases to exist.
     fn put_back(&mut self, turn: &Turn, group: Box<Group>) {
-        let vacant = group.phase == Phase::Empty && group.roster.headcount() == 0;
+        let vacant = group.is_empty() && group.headcount() == 0;
         if vacant && !turn.ledger.groups.contains_key(&group.id) {
             self.deadlines.set(&group.id, None);
         } else {
@@ -182,8 +187,8 @@ impl Groups {
 
     fn insert(&mut self, group: impl Into<Box<Group>>) {
         let group = group.into();
-        self.members += group.roster.headcount();
-        self.bytes += group.roster.size_bytes();
+        self.members += group.headcount();
+        self.bytes += group.size_bytes();
         self.deadlines.set(&group.id, Some(group.next_deadline()));
         self.by_id.insert(group.id.clone(), group);
     }

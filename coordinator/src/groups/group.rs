@@ -1,17 +1,20 @@
-//! One group's way from generation to generation.
+//! One group, and a classic one's way from generation to generation.
 //!
 //! Empty → Joining → Syncing → Stable. Any change of members goes back to Joining, which ends in
 //! Empty if nobody is left. JoinGroup requests wait only in Joining, and SyncGroup requests only in
 //! Syncing. Each of those phases has a deadline, so no request waits for ever.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::mem::take;
 
 use bytes::Bytes;
 use kafka_protocol::ResponseError;
 
+use super::consumers::{Consumers, convert};
+use super::embedded::{self, CONSUMER_PROTOCOL};
 use super::roster::Roster;
 use super::{Change, Generation, Turn, join, require, session};
+use crate::catalog::Catalog;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) enum Phase {
@@ -32,6 +35,8 @@ pub(super) struct Gathering {
 #[derive(Debug, Default)]
 pub(super) struct Group {
     pub id: String,
+    /// While it has these, it uses the consumer protocol, and its classic side is empty.
+    pub consumers: Option<Consumers>,
     pub phase: Phase,
     pub generation: i32,
     pub protocol_type: String,
@@ -70,12 +75,43 @@ impl Group {
 
     /// Kafka's name for the phase.
     pub fn state(&self) -> &'static str {
+        if let Some(consumers) = &self.consumers {
+            return consumers.state();
+        }
         match self.phase {
             Phase::Empty => "Empty",
             Phase::Joining => "PreparingRebalance",
             Phase::Syncing => "CompletingRebalance",
             Phase::Stable => "Stable",
         }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.phase == Phase::Empty && self.consumers.iter().all(|it| it.headcount() == 0)
+    }
+
+    pub fn headcount(&self) -> usize {
+        self.consumers.as_ref().map_or(self.roster.headcount(), Consumers::headcount)
+    }
+
+    pub fn size_bytes(&self) -> usize {
+        self.consumers.as_ref().map_or(self.roster.size_bytes(), Consumers::size_bytes)
+    }
+
+    /// What the members read, whose offsets neither expire nor can be deleted. `None` where their
+    /// metadata cannot be read, so that any topic may be in use.
+    pub fn topics<'a>(&'a self, catalog: &'a Catalog) -> Option<BTreeSet<&'a str>> {
+        let mut topics: BTreeSet<_> =
+            self.consumers.iter().flat_map(|it| it.topics(catalog)).collect();
+        for seat in self.roster.seats().values() {
+            if self.protocol_type != CONSUMER_PROTOCOL {
+                return None;
+            }
+            for (_, metadata) in &seat.profile.protocols {
+                topics.extend(embedded::topics(&mut &metadata[..])?);
+            }
+        }
+        Some(topics)
     }
 
     pub fn check_member(
@@ -89,11 +125,14 @@ impl Group {
     }
 
     pub fn next_deadline(&self) -> u64 {
-        let others = [self.phase_deadline, self.roster.sessions.next()];
+        let of_consumers = self.consumers.as_ref().and_then(Consumers::next_deadline);
+        let others = [self.phase_deadline, self.roster.sessions.next(), of_consumers];
         others.into_iter().flatten().fold(self.expiry_check_at, u64::min)
     }
 
     pub fn tick(&mut self, turn: &mut Turn) {
+        self.consumers.iter_mut().for_each(|consumers| consumers.tick(turn));
+        convert::follow_members(self, turn);
         let now_ms = turn.now.monotonic_ms;
         while let Some(id) = self.roster.sessions.due(now_ms) {
             self.expel(turn, &id);

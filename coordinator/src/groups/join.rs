@@ -7,6 +7,7 @@ use kafka_protocol::ResponseError;
 use kafka_protocol::messages::join_group_response::JoinGroupResponseMember;
 use kafka_protocol::messages::{JoinGroupRequest, JoinGroupResponse};
 
+use super::consumers::convert;
 use super::coordinator::{Groups, Room};
 use super::group::{Group, Phase};
 use super::{Call, Change, NAME_BYTES_MAX, Profile, Seat, Turn, require, text};
@@ -27,6 +28,13 @@ pub(super) fn join(
         groups.open(turn, &request.group_id)?;
     }
     groups.visit(turn, &request.group_id, |group, turn, room| {
+        match &mut group.consumers {
+            Some(consumers) if consumers.headcount() > 0 => {
+                return consumers.classic_join(turn, room, call, request, profile).map(Some);
+            }
+            Some(_) if !request.member_id.is_empty() => return Err(ResponseError::UnknownMemberId),
+            _ => convert::downgrade(group, turn),
+        }
         let same_type = group.roster.seats().is_empty()
             || group.protocol_type == request.protocol_type.as_str();
         let compatible = same_type && group.roster.favourite(&profile).is_some();
@@ -83,8 +91,7 @@ impl Join<'_, '_> {
             let seat = roster.identify(id, instance_id)?.clone();
             return self.rejoin(id, seat, profile);
         }
-        let prefix = instance_id.unwrap_or(self.call.client_id);
-        let id = format!("{prefix:.200}-{}", uuid::Uuid::from_u128(self.call.random));
+        let id = new_member_id(self.call, instance_id);
         if let Some(old_id) = instance_id.and_then(|instance_id| roster.holder_of(instance_id)) {
             let (old_id, seat) = (old_id.clone(), roster.identify(old_id, None)?.clone());
             return self.replace(&old_id, seat, &id, profile);
@@ -187,6 +194,11 @@ impl Join<'_, '_> {
         self.group.rebalance(self.turn);
         Ok(None)
     }
+}
+
+pub(super) fn new_member_id(call: Call, instance_id: Option<&str>) -> String {
+    let prefix = instance_id.unwrap_or(call.client_id);
+    format!("{prefix:.200}-{}", uuid::Uuid::from_u128(call.random))
 }
 
 /// Tells a member its generation, and the leader whom to assign to.

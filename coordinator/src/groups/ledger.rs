@@ -1,4 +1,4 @@
-//! What a shard replicates: committed offsets, and each group's last settled generation.
+//! What a shard replicates: committed offsets, and each group's members.
 //!
 //! Both types are stored with named fields and variants, so later kinds of group and transactional
 //! offsets can add their own.
@@ -9,11 +9,13 @@ use bytes::Bytes;
 use esker_segment::{Offset, PartitionId, TopicId};
 use serde::{Deserialize, Serialize};
 
+use super::{Consumer, Membership};
+
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Ledger {
     pub(super) groups: BTreeMap<String, Record>,
     pub(super) offset_count: usize,
-    /// A catalog at this version or later has heard of every topic that has offsets here.
+    /// A catalog at this version or later has heard of every topic that is named here by its id.
     pub(super) catalog_version: u64,
 }
 
@@ -22,6 +24,9 @@ pub(super) struct Record {
     pub generation: Generation,
     /// By topic id, so that a topic made again inherits nothing.
     pub offsets: BTreeMap<PartitionId, Committed>,
+    /// A group of the consumer protocol has this, and of its generation only the time.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub membership: Option<Membership>,
 }
 
 /// A group whose members all have their assignments, or that has no members.
@@ -42,7 +47,7 @@ pub struct Seat {
 }
 
 /// What a member said when it joined.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Profile {
     pub instance_id: Option<String>,
     pub client_id: String,
@@ -90,16 +95,42 @@ pub enum Change {
         group: String,
     },
     DeleteTopics(BTreeSet<TopicId>),
+    /// A group takes up the consumer protocol, until its next `Settle`.
+    Enrol {
+        group: String,
+        membership: Membership,
+    },
+    Epoch {
+        group: String,
+        epoch: i32,
+        catalog_version: u64,
+    },
+    PutConsumer {
+        group: String,
+        id: String,
+        consumer: Box<Consumer>,
+    },
+    DropConsumer {
+        group: String,
+        id: String,
+        wall_ms: i64,
+    },
 }
 
 impl Ledger {
     pub fn apply(&mut self, change: Change) {
         match change {
             Change::Settle { group, generation } => {
-                self.groups.entry(group).or_default().generation = generation;
+                let record = self.groups.entry(group).or_default();
+                (record.generation, record.membership) = (generation, None);
             }
             Change::Replace { group, old_id, new_id, profile } => {
-                let Some(Record { generation, .. }) = self.groups.get_mut(&group) else { return };
+                let Some(record) = self.groups.get_mut(&group) else { return };
+                let Record { generation, membership, .. } = record;
+                if let Some(Membership { members, .. }) = membership {
+                    let old = members.remove(&old_id);
+                    return members.extend(old.map(|old| (new_id, Consumer { profile, ..old })));
+                }
                 let Some(seat) = generation.members.remove(&old_id) else { return };
                 if generation.leader == old_id {
                     generation.leader.clone_from(&new_id);
@@ -127,14 +158,38 @@ impl Ledger {
                 }
                 self.offset_count = self.groups.values().map(|record| record.offsets.len()).sum();
             }
+            Change::Enrol { group, membership } => {
+                let record = self.groups.entry(group).or_default();
+                let settled_wall_ms = record.generation.settled_wall_ms;
+                record.generation = Generation { settled_wall_ms, ..Generation::default() };
+                record.membership = Some(membership);
+            }
+            Change::Epoch { group, epoch, catalog_version } => {
+                self.catalog_version = self.catalog_version.max(catalog_version);
+                self.membership(&group).into_iter().for_each(|it| it.epoch = epoch);
+            }
+            Change::PutConsumer { group, id, consumer } => {
+                let Some(membership) = self.membership(&group) else { return };
+                membership.members.insert(id, *consumer);
+            }
+            Change::DropConsumer { group, id, wall_ms } => {
+                let Some(record) = self.groups.get_mut(&group) else { return };
+                record.generation.settled_wall_ms = wall_ms;
+                record.membership.iter_mut().for_each(|it| _ = it.members.remove(&id));
+            }
         }
+    }
+
+    fn membership(&mut self, group: &str) -> Option<&mut Membership> {
+        self.groups.get_mut(group)?.membership.as_mut()
     }
 
     /// Fits the ledger to a restored cluster, whose partitions end at `end_of`. The members belong
     /// to the old cluster, and go. Returns the groups that had to be moved back.
     pub fn rewind(&mut self, end_of: impl Fn(PartitionId) -> Option<Offset>) -> Vec<String> {
         let mut moved = Vec::new();
-        for (group, Record { generation, offsets }) in &mut self.groups {
+        for (group, Record { generation, offsets, membership }) in &mut self.groups {
+            membership.iter_mut().for_each(|it| it.members.clear());
             generation.members.clear();
             generation.leader.clear();
             generation.protocol.clear();

@@ -5,6 +5,7 @@ use kafka_protocol::ResponseError;
 use kafka_protocol::messages::*;
 use kafka_protocol::protocol::Encodable;
 
+use super::consumers::{describe, heartbeat};
 use super::{admin, join, offsets, session};
 
 macro_rules! messages {
@@ -67,6 +68,8 @@ messages! {
     ListGroups(ListGroupsRequest) -> ListGroupsResponse,
     DescribeGroups(DescribeGroupsRequest) -> DescribeGroupsResponse,
     DeleteGroups(DeleteGroupsRequest) -> DeleteGroupsResponse,
+    ConsumerGroupHeartbeat(ConsumerGroupHeartbeatRequest) -> ConsumerGroupHeartbeatResponse,
+    ConsumerGroupDescribe(ConsumerGroupDescribeRequest) -> ConsumerGroupDescribeResponse,
 }
 
 impl Request {
@@ -80,12 +83,16 @@ impl Request {
             Self::LeaveGroup(_) => LeaveGroupResponse::default().with_error_code(code).into(),
             Self::OffsetCommit(request) => offsets::commit_response(request, |_, _| code).into(),
             Self::OffsetFetch(request) => {
-                offsets::fetch_response(request, version, Err(error)).into()
+                offsets::fetch_response(request, version, Err(error), |_| Ok(())).into()
             }
             Self::OffsetDelete(_) => OffsetDeleteResponse::default().with_error_code(code).into(),
             Self::ListGroups(_) => ListGroupsResponse::default().with_error_code(code).into(),
             Self::DescribeGroups(request) => admin::describe_refusal(request, error).into(),
             Self::DeleteGroups(request) => admin::delete_response(request, |_| Err(error)).into(),
+            Self::ConsumerGroupHeartbeat(_) => heartbeat::refusal(error).into(),
+            Self::ConsumerGroupDescribe(request) => {
+                describe::response(request, |_| Err(error)).into()
+            }
         }
     }
 }

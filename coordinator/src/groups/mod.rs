@@ -1,4 +1,4 @@
-//! Classic consumer groups and their offsets, for one shard.
+//! Consumer groups of both protocols, and their offsets, for one shard.
 //!
 //! Every replica of a shard keeps a [`Ledger`]. Its leader also runs a [`Coordinator`], made from
 //! the ledger once everything from earlier terms has been applied. The driver's part is small:
@@ -13,7 +13,9 @@
 //! While a coordinator lives, it answers every ticket exactly once.
 
 mod admin;
+mod consumers;
 mod coordinator;
+mod embedded;
 mod group;
 mod join;
 mod ledger;
@@ -21,9 +23,12 @@ mod message;
 mod offsets;
 mod roster;
 mod session;
-mod subscription;
 
+use std::collections::BTreeMap;
+
+pub use consumers::{Assignor, Consumer, Membership, Subscription};
 pub use coordinator::Coordinator;
+use esker_segment::{PartitionId, TopicId};
 use kafka_protocol::ResponseError;
 use kafka_protocol::protocol::StrBytes;
 pub use ledger::{Change, Committed, Generation, Ledger, Profile, Seat};
@@ -139,6 +144,12 @@ fn require(condition: bool, otherwise: ResponseError) -> Result<(), ResponseErro
 
 fn code<T>(result: Result<T, ResponseError>) -> i16 {
     result.err().map_or(0, |error| error.code())
+}
+
+fn by_topic<'a>(partitions: impl Iterator<Item = &'a PartitionId>) -> BTreeMap<TopicId, Vec<i32>> {
+    let mut topics = BTreeMap::<_, Vec<_>>::new();
+    partitions.for_each(|id| topics.entry(id.topic).or_default().push(id.index));
+    topics
 }
 
 fn text(string: &str) -> StrBytes {

@@ -7,14 +7,15 @@ use kafka_protocol::ResponseError;
 use kafka_protocol::messages::offset_commit_request::OffsetCommitRequestPartition;
 use kafka_protocol::messages::offset_commit_response::*;
 use kafka_protocol::messages::offset_delete_response::*;
+use kafka_protocol::messages::offset_fetch_request::OffsetFetchRequestGroup;
 use kafka_protocol::messages::offset_fetch_response::*;
 use kafka_protocol::messages::{
     OffsetCommitRequest, OffsetDeleteRequest, OffsetFetchRequest, TopicName,
 };
 
 use super::coordinator::Groups;
+use super::embedded::CONSUMER_PROTOCOL;
 use super::group::{Group, Phase};
-use super::subscription::{self, CONSUMER_PROTOCOL};
 use super::{Change, Committed, Turn, code, require, text};
 
 fn partition_id(turn: &Turn, topic: &str, index: i32) -> Result<PartitionId, ResponseError> {
@@ -36,7 +37,7 @@ pub(super) fn commit(
         return Err(ResponseError::GroupIdNotFound);
     }
     groups.visit(turn, &request.group_id, |group, turn, _| {
-        check_committer(group, request)?;
+        check_committer(group, turn, version, request)?;
         group.roster.touch(&request.member_id, turn.now.monotonic_ms);
         let mut room = turn.limits.shard_offsets_max.saturating_sub(turn.ledger.offset_count);
         let mut offsets = Vec::new();
@@ -67,11 +68,25 @@ pub(super) fn commit(
     })
 }
 
-fn check_committer(group: &Group, request: &OffsetCommitRequest) -> Result<(), ResponseError> {
+fn check_committer(
+    group: &Group,
+    turn: &Turn,
+    version: i16,
+    request: &OffsetCommitRequest,
+) -> Result<(), ResponseError> {
     let generation = request.generation_id_or_member_epoch;
     // Tools, and consumers that choose their own partitions, commit without joining.
-    if generation < 0 && group.phase == Phase::Empty {
+    if generation < 0 && group.is_empty() {
         return Ok(());
+    }
+    if let Some(consumers) = &group.consumers {
+        let member = consumers.identify(&request.member_id, None)?;
+        require(member.is_classic() || version >= 9, ResponseError::UnsupportedVersion)?;
+        let partitions = request.topics.iter().flat_map(|topic| {
+            let indexes = topic.partitions.iter().map(|it| it.partition_index);
+            indexes.filter_map(|index| partition_id(turn, &topic.name, index).ok())
+        });
+        return member.check_commit(generation, partitions);
     }
     group.check_member(&request.member_id, request.group_instance_id.as_deref(), generation)?;
     require(group.phase != Phase::Syncing, ResponseError::RebalanceInProgress)
@@ -138,10 +153,29 @@ macro_rules! fetched {
     }};
 }
 
+pub(super) fn fetch(
+    groups: &Groups,
+    turn: &Turn,
+    version: i16,
+    request: &OffsetFetchRequest,
+) -> Result<OffsetFetchResponse, ResponseError> {
+    turn.check_catalog()?;
+    Ok(fetch_response(request, version, Ok(turn), |asker| {
+        let consumers = groups.get(&asker.group_id).and_then(|group| group.consumers.as_ref());
+        // Tools do not say who they are.
+        let is_member = asker.member_id.is_some() || asker.member_epoch >= 0;
+        consumers.filter(|_| is_member).map_or(Ok(()), |consumers| {
+            let id = asker.member_id.as_deref().unwrap_or_default();
+            consumers.identify(id, None)?.check_epoch(asker.member_epoch)
+        })
+    }))
+}
+
 pub(super) fn fetch_response(
     request: &OffsetFetchRequest,
     version: i16,
     source: Result<&Turn, ResponseError>,
+    check: impl Fn(&OffsetFetchRequestGroup) -> Result<(), ResponseError>,
 ) -> OffsetFetchResponse {
     let (turn, error_code) = (source.ok(), code(source));
     if version < 8 {
@@ -155,15 +189,16 @@ pub(super) fn fetch_response(
     let mut seen = BTreeSet::new();
     let groups = request.groups.iter().filter(|it| seen.insert(it.group_id.as_str()));
     let groups = groups.map(|group| {
+        let answer = OffsetFetchResponseGroup::default().with_group_id(group.group_id.clone());
+        if let Err(error) = check(group) {
+            return answer.with_error_code(error.code());
+        }
         let wanted = group.topics.as_ref().map(|topics| topics.iter());
         let wanted = wanted.map(|topics| topics.map(|it| (&it.name, &it.partition_indexes)));
         let found = find(turn, &group.group_id, wanted);
         let topics =
             fetched!(found, error_code, OffsetFetchResponseTopics, OffsetFetchResponsePartitions);
-        OffsetFetchResponseGroup::default()
-            .with_group_id(group.group_id.clone())
-            .with_error_code(error_code)
-            .with_topics(topics)
+        answer.with_error_code(error_code).with_topics(topics)
     });
     OffsetFetchResponse::default().with_groups(groups.collect())
 }
@@ -178,11 +213,11 @@ pub(super) fn delete(
     let group = groups.get(&request.group_id).ok_or(ResponseError::GroupIdNotFound)?;
     let understood = group.phase == Phase::Empty || group.protocol_type == CONSUMER_PROTOCOL;
     require(understood, ResponseError::NonEmptyGroup)?;
-    let subscribed = subscription::topics(group);
+    let subscribed = group.topics(turn.catalog);
     let mut partitions = Vec::new();
     let mut accept = |topic: &str, index| {
         let id = partition_id(turn, topic, index)?;
-        let unread = subscribed.as_ref().is_some_and(|topics| !topics.contains(topic.as_bytes()));
+        let unread = subscribed.as_ref().is_some_and(|topics| !topics.contains(topic));
         require(unread, ResponseError::GroupSubscribedToTopic)?;
         partitions.extend(turn.ledger.committed(&group.id, id).map(|_| id));
         Ok(())
@@ -208,11 +243,11 @@ pub(super) fn delete(
 /// group that has none left.
 pub(super) fn expire(group: &Group, turn: &mut Turn) {
     let Some(record) = turn.ledger.groups.get(&group.id) else { return };
-    let Some(subscribed) = subscription::topics(group) else { return };
+    let Some(subscribed) = group.topics(turn.catalog) else { return };
     let emptied_wall_ms = match group.phase {
         _ if turn.check_catalog().is_err() => return,
-        Phase::Empty => record.generation.settled_wall_ms,
-        Phase::Stable => i64::MIN,
+        _ if group.is_empty() => record.generation.settled_wall_ms,
+        Phase::Empty | Phase::Stable => i64::MIN,
         Phase::Joining | Phase::Syncing => return,
     };
     let expired = record.offsets.iter().filter(|(id, committed)| {
@@ -224,10 +259,10 @@ pub(super) fn expire(group: &Group, turn: &mut Turn) {
                 used_wall_ms.saturating_add_unsigned(turn.limits.offset_retention_ms)
             }
         };
-        expires_wall_ms <= turn.now.wall_ms && !subscribed.contains(topic.name.as_bytes())
+        expires_wall_ms <= turn.now.wall_ms && !subscribed.contains(topic.name.as_str())
     });
     let partitions: Vec<_> = expired.map(|(id, _)| *id).collect();
-    if group.roster.headcount() == 0 && partitions.len() == record.offsets.len() {
+    if group.headcount() == 0 && partitions.len() == record.offsets.len() {
         turn.record(Change::DeleteGroup { group: group.id.clone() });
     } else if !partitions.is_empty() {
         turn.record(Change::DeleteOffsets { group: group.id.clone(), partitions });

@@ -28,6 +28,10 @@ impl Deadlines {
         }
     }
 
+    pub fn get(&self, name: &str) -> Option<u64> {
+        self.by_name.get(name).copied()
+    }
+
     pub fn next(&self) -> Option<u64> {
         self.by_time.first().map(|(deadline, _)| *deadline)
     }
@@ -37,13 +41,40 @@ impl Deadlines {
     }
 }
 
+/// How many members have each name.
+#[derive(Debug, Default)]
+pub(super) struct Tally(BTreeMap<String, usize>);
+
+impl Tally {
+    pub fn add<'a>(&mut self, names: impl IntoIterator<Item = &'a str>) {
+        names.into_iter().for_each(|name| *self.0.entry(name.to_owned()).or_default() += 1);
+    }
+
+    pub fn subtract<'a>(&mut self, names: impl IntoIterator<Item = &'a str>) {
+        for name in names {
+            match self.0.get_mut(name) {
+                Some(count) if *count > 1 => *count -= 1,
+                _ => drop(self.0.remove(name)),
+            }
+        }
+    }
+
+    pub fn count(&self, name: &str) -> usize {
+        self.0.get(name).copied().unwrap_or(0)
+    }
+
+    pub fn distinct(&self) -> usize {
+        self.0.len()
+    }
+}
+
 #[derive(Debug, Default)]
 pub(super) struct Roster {
     seats: BTreeMap<String, Seat>,
     /// Member ids by instance id.
     instances: BTreeMap<String, String>,
     /// How many members know each protocol.
-    support: BTreeMap<String, usize>,
+    support: Tally,
     profile_bytes: usize,
     assignment_bytes: usize,
     /// Ids that were handed out with MEMBER_ID_REQUIRED, and have yet to join.
@@ -89,9 +120,7 @@ impl Roster {
 
     pub fn seat(&mut self, id: &str, seat: Seat) {
         self.unseat(id);
-        for name in seat.profile.protocol_names() {
-            *self.support.entry(name.to_owned()).or_default() += 1;
-        }
+        self.support.add(seat.profile.protocol_names());
         self.instances.extend(seat.profile.instance_id.clone().map(|it| (it, id.to_owned())));
         self.profile_bytes += seat.profile.size_bytes();
         self.assignment_bytes += seat.assignment.len();
@@ -100,12 +129,7 @@ impl Roster {
 
     pub fn unseat(&mut self, id: &str) -> Option<Seat> {
         let seat = self.seats.remove(id)?;
-        for name in seat.profile.protocol_names() {
-            match self.support.get_mut(name) {
-                Some(count) if *count > 1 => *count -= 1,
-                _ => drop(self.support.remove(name)),
-            }
-        }
+        self.support.subtract(seat.profile.protocol_names());
         if let Some(instance_id) = &seat.profile.instance_id {
             self.instances.remove(instance_id);
         }
@@ -133,8 +157,7 @@ impl Roster {
 
     /// The first of `profile`'s protocols that every member knows.
     pub fn favourite<'a>(&self, profile: &'a Profile) -> Option<&'a str> {
-        let support = |name| self.support.get(name).copied().unwrap_or(0);
-        profile.protocol_names().find(|name| support(*name) == self.seats.len())
+        profile.protocol_names().find(|name| self.support.count(name) == self.seats.len())
     }
 
     /// The protocol that most members favour.

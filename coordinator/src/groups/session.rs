@@ -23,6 +23,9 @@ pub(super) fn sync(
 ) -> Result<Option<SyncGroupResponse>, ResponseError> {
     require(!request.group_id.is_empty(), ResponseError::InvalidGroupId)?;
     groups.visit(turn, &request.group_id, |group, turn, room| {
+        if let Some(consumers) = &mut group.consumers {
+            return consumers.classic_sync(turn, request).map(Some);
+        }
         let id = request.member_id.as_str();
         group.check_member(id, request.group_instance_id.as_deref(), request.generation_id)?;
         let agrees = request.protocol_type.as_deref().is_none_or(|it| it == group.protocol_type)
@@ -79,13 +82,16 @@ pub(super) fn heartbeat(
     request: &HeartbeatRequest,
 ) -> Result<HeartbeatResponse, ResponseError> {
     require(!request.group_id.is_empty(), ResponseError::InvalidGroupId)?;
-    groups.visit(turn, &request.group_id, |group, turn, _| {
+    groups.visit(turn, &request.group_id, |group, turn, room| {
+        if let Some(consumers) = &mut group.consumers {
+            return consumers.classic_heartbeat(turn, room, request);
+        }
         let id = request.member_id.as_str();
         group.check_member(id, request.group_instance_id.as_deref(), request.generation_id)?;
         group.roster.touch(id, turn.now.monotonic_ms);
-        require(group.phase != Phase::Joining, ResponseError::RebalanceInProgress)?;
-        Ok(HeartbeatResponse::default())
-    })
+        require(group.phase != Phase::Joining, ResponseError::RebalanceInProgress)
+    })?;
+    Ok(HeartbeatResponse::default())
 }
 
 pub(super) fn leave(
@@ -98,8 +104,16 @@ pub(super) fn leave(
     let mut leave = |id: &str, instance_id: Option<&str>| {
         groups.visit(turn, &request.group_id, |group, turn, _| {
             // An operator removes a static member by its instance id alone.
-            let holder = instance_id.and_then(|instance_id| group.roster.holder_of(instance_id));
+            let holder = instance_id.and_then(|instance_id| match &group.consumers {
+                Some(consumers) => consumers.holder_of(instance_id),
+                None => group.roster.holder_of(instance_id),
+            });
             let id = holder.filter(|_| id.is_empty()).map_or(id, String::as_str).to_owned();
+            if let Some(consumers) = &mut group.consumers {
+                consumers.identify(&id, instance_id)?;
+                consumers.expel(turn, &id);
+                return Ok(());
+            }
             if !group.roster.pending.contains(&id) {
                 group.roster.identify(&id, instance_id)?;
             }

@@ -1,9 +1,11 @@
 //! Topic settings: checking them, altering them, describing them and resolving them to types.
 
+mod group;
 mod table;
 
 use std::collections::{BTreeMap, BTreeSet};
 
+pub use group::{GroupOverrides, GroupSetting, GroupSettings};
 use serde::{Deserialize, Serialize};
 pub use table::{ConfigType, SETTINGS, Setting};
 use table::{REMOTE_STORAGE, UNSUPPORTED, Values};

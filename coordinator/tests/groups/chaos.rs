@@ -5,6 +5,7 @@ use kafka_protocol::messages::leave_group_request::MemberIdentity;
 use kafka_protocol::messages::offset_fetch_request::OffsetFetchRequestGroup;
 use kafka_protocol::messages::*;
 
+use crate::member::modern;
 use crate::shard::*;
 
 #[test]
@@ -47,7 +48,7 @@ fn act(shard: &mut Shard, random: &mut fastrand::Rng, member: &JoinGroupResponse
     let instance_id = [None, None, Some("x"), Some("y")][random.usize(..4)].map(text);
     let version = random.i16(0..10);
     let group: GroupId = text("g");
-    match random.u8(..16) {
+    match random.u8(..18) {
         0..6 => {
             let id = if random.u8(..3) == 0 { "" } else { &member.member_id };
             let protocols = [&["p"][..], &["p", "q"], &["q", "p"], &["q"]][random.usize(..4)];
@@ -78,6 +79,14 @@ fn act(shard: &mut Shard, random: &mut fastrand::Rng, member: &JoinGroupResponse
         14 => {
             shard.send(version % 6, ListGroupsRequest::default());
             shard.send(version % 7, DescribeGroupsRequest::default().with_groups(vec![group]))
+        }
+        15 | 16 => {
+            let epoch = random.choice([0, 0, -1, -2, member.generation_id]).unwrap();
+            let id = random.choice([&member.member_id, "", "m", "n"]).unwrap();
+            let request = modern(id).heartbeat().with_member_epoch(epoch);
+            shard.send(version % 2, request.with_instance_id(instance_id));
+            let request = ConsumerGroupDescribeRequest::default().with_group_ids(vec![group]);
+            shard.send(version % 2, request)
         }
         _ => {
             shard.send(0, OffsetDeleteRequest::default().with_group_id(group.clone()));

@@ -1,4 +1,6 @@
 mod chaos;
+mod consumers;
+mod member;
 mod offsets;
 mod rebalances;
 mod shard;

@@ -28,7 +28,7 @@ pub fn topic_id(number: u128) -> TopicId {
 
 /// A consumer of topic "a", with a session of 10 s and a rebalance timeout of 30 s.
 pub fn join(id: &str, protocols: &[&str]) -> JoinGroupRequest {
-    let subscription = Bytes::from_static(b"\0\0\0\0\0\x01\0\x01a");
+    let subscription = Bytes::from_static(b"\0\0\0\0\0\x01\0\x01a\xff\xff\xff\xff");
     let protocol = JoinGroupRequestProtocol::default().with_metadata(subscription);
     JoinGroupRequest::default()
         .with_group_id(text("g"))
@@ -77,6 +77,8 @@ pub struct Shard {
     pub now: Now,
     pub open: BTreeMap<Ticket, i16>,
     pub replies: BTreeMap<Ticket, Response>,
+    /// How many have been stored.
+    pub changes: usize,
     limits: Limits,
     tickets: Ticket,
 }
@@ -91,6 +93,7 @@ impl Shard {
             now: Now::default(),
             open: BTreeMap::new(),
             replies: BTreeMap::new(),
+            changes: 0,
             limits,
             tickets: 0,
         };
@@ -111,6 +114,11 @@ impl Shard {
         self.catalog.apply(command).unwrap();
     }
 
+    pub fn grow_topic(&mut self, number: u128, total: i32) {
+        let command = Command::AddPartitions { topic: topic_id(number), total, assignment: None };
+        self.catalog.apply(command).unwrap();
+    }
+
     pub fn send(&mut self, version: i16, request: impl Into<Request>) -> Ticket {
         self.tickets += 1;
         let (ticket, request) = (self.tickets, request.into());
@@ -125,6 +133,7 @@ impl Shard {
     }
 
     pub fn absorb(&mut self, step: Step) {
+        self.changes += step.changes.len();
         step.changes.iter().for_each(|change| self.ledger.apply(unpack(&pack(change)).unwrap()));
         for (ticket, response) in step.replies {
             let version = self.open.remove(&ticket).expect("a ticket is answered once");
@@ -181,6 +190,10 @@ impl Shard {
             assert_eq!(self.ask(5, sync(member)).assignment, member.member_id.as_bytes());
         }
         members
+    }
+
+    pub fn state(&mut self) -> String {
+        self.ask(5, ListGroupsRequest::default()).groups[0].group_state.to_string()
     }
 
     pub fn describe(&mut self) -> describe_groups_response::DescribedGroup {

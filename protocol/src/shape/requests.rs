@@ -85,6 +85,12 @@ pub fn fields(key: ApiKey) -> Option<&'static [Shape]> {
         ApiKey::ListPartitionReassignments => &[I32, PARTITIONS],
         ApiKey::OffsetDelete => &[TEXT, Rows(&[TEXT, Rows(&[I32])])],
         ApiKey::DescribeCluster => &[BOOL, Since(1, &I8), Since(2, &BOOL)],
+        ApiKey::DescribeProducers => &[PARTITIONS],
+        ApiKey::ConsumerGroupHeartbeat => &[
+            TEXT, TEXT, I32, TEXT, TEXT, I32, TEXTS, Since(1, &TEXT), TEXT, Rows(&[UUID, I32S]),
+        ],
+        ApiKey::ConsumerGroupDescribe => &[TEXTS, BOOL],
+        ApiKey::ListConfigResources => &[Since(1, &Array(&I8))],
         ApiKey::DescribeTopicPartitions => &[Rows(&[TEXT]), I32, Optional(&Struct(&[TEXT, I32]))],
         _ => return None,
     })

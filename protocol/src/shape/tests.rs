@@ -195,7 +195,8 @@ fn every_served_version_matches_the_crate_and_survives_mangling() {
         DescribeLogDirsRequest CreatePartitionsRequest DeleteGroupsRequest ElectLeadersRequest
         IncrementalAlterConfigsRequest AlterPartitionReassignmentsRequest
         ListPartitionReassignmentsRequest OffsetDeleteRequest DescribeClusterRequest
-        DescribeTopicPartitionsRequest
+        DescribeProducersRequest ConsumerGroupHeartbeatRequest ConsumerGroupDescribeRequest
+        ListConfigResourcesRequest DescribeTopicPartitionsRequest
     };
     assert!(SERVED.iter().map(|served| served.key).eq(checked));
 }

@@ -19,12 +19,14 @@ use super::topics::{Named, repeated};
 use super::{Caller, Problem, metadata, text, verdict};
 use crate::node::Node;
 
-const TOPIC: i8 = 2;
-const BROKER: i8 = 4;
+pub const TOPIC: i8 = 2;
+pub const BROKER: i8 = 4;
+pub const GROUP: i8 = 32;
 const SOURCE_STATIC: i8 = 4;
+const SOURCE_GROUP: i8 = 8;
 
 fn unknown_kind() -> Problem {
-    Problem::new(ResponseError::InvalidRequest, "Only topics and brokers have settings.")
+    Problem::new(ResponseError::InvalidRequest, "Only topics, brokers and groups have settings.")
 }
 
 pub async fn describe(
@@ -85,6 +87,16 @@ fn settings_of(
                         )
                 });
             Ok(rows.collect())
+        }
+        (GROUP, "") => Err(Problem::new(ResponseError::InvalidRequest, "The group has no name.")),
+        (GROUP, group) => {
+            let rows = catalog.overrides_of_group(group).describe().map(|(setting, given)| {
+                let source = given.map_or(Described::SOURCE_DEFAULT, |_| SOURCE_GROUP);
+                let value = given.unwrap_or(setting.default).to_string();
+                row(setting.name, &value, source, ConfigType::Int)
+                    .with_documentation(request.include_documentation.then(|| text(setting.doc)))
+            });
+            Ok(rows.into())
         }
         // The cluster-wide defaults, of which none is set.
         (BROKER, "") => Ok(Vec::new()),
@@ -183,6 +195,10 @@ async fn change(
             node.change(Command::AlterSettings { topic, replace, alterations }, dry_run)
                 .await
                 .map(drop)
+        }
+        GROUP => {
+            let command = Command::AlterGroupSettings { group: name.into(), replace, alterations };
+            node.change(command, dry_run).await.map(drop)
         }
         // Kafka's reassignment tool deletes throttles that it never set.
         BROKER => match alterations.iter().find(|it| it.operation != Operation::Delete) {

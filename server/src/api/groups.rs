@@ -8,6 +8,7 @@ use esker_replication::GroupId;
 use futures::future::join_all;
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::{
+    ConsumerGroupDescribeRequest, ConsumerGroupDescribeResponse, ConsumerGroupHeartbeatRequest,
     DeleteGroupsRequest, DeleteGroupsResponse, DescribeGroupsRequest, DescribeGroupsResponse,
     HeartbeatRequest, JoinGroupRequest, LeaveGroupRequest, ListGroupsRequest, ListGroupsResponse,
     OffsetCommitRequest, OffsetDeleteRequest, OffsetFetchRequest, OffsetFetchResponse,
@@ -34,7 +35,12 @@ macro_rules! of_one {
 }
 
 of_one!(JoinGroupRequest, SyncGroupRequest, HeartbeatRequest, LeaveGroupRequest);
-of_one!(OffsetCommitRequest, OffsetDeleteRequest, OffsetFetchRequest);
+of_one!(
+    OffsetCommitRequest,
+    OffsetDeleteRequest,
+    OffsetFetchRequest,
+    ConsumerGroupHeartbeatRequest
+);
 
 pub async fn of_one<T>(node: &Node, caller: &Caller, request: T) -> T::Response
 where
@@ -95,6 +101,18 @@ pub async fn describe(
     let parts =
         scatter(node, caller, groups, |id| id, |part| request.clone().with_groups(part)).await;
     DescribeGroupsResponse::default()
+        .with_groups(parts.into_iter().flat_map(|part| part.groups).collect())
+}
+
+pub async fn describe_consumers(
+    node: &Node,
+    caller: &Caller,
+    mut request: ConsumerGroupDescribeRequest,
+) -> ConsumerGroupDescribeResponse {
+    let groups = std::mem::take(&mut request.group_ids);
+    let parts =
+        scatter(node, caller, groups, |id| id, |part| request.clone().with_group_ids(part)).await;
+    ConsumerGroupDescribeResponse::default()
         .with_groups(parts.into_iter().flat_map(|part| part.groups).collect())
 }
 

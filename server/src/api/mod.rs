@@ -7,11 +7,13 @@ mod delete_records;
 mod delete_topics;
 mod describe_cluster;
 mod describe_log_dirs;
+mod describe_producers;
 mod elect_leaders;
 mod fetch;
 mod find_coordinator;
 mod groups;
 mod init_producer_id;
+mod list_config_resources;
 mod list_offsets;
 mod metadata;
 mod operator;
@@ -159,6 +161,7 @@ pub async fn begin(
         ApiKey::OffsetForLeaderEpoch => by!(list_offsets::end_of_epoch),
         ApiKey::DeleteRecords => by!(delete_records::handle),
         ApiKey::InitProducerId => by!(init_producer_id::handle),
+        ApiKey::DescribeProducers => by!(describe_producers::handle),
         ApiKey::ApiVersions => by!(api_versions::handle),
         ApiKey::Metadata => by!(metadata::handle),
         ApiKey::DescribeTopicPartitions => by!(metadata::describe_topic_partitions),
@@ -170,6 +173,7 @@ pub async fn begin(
         ApiKey::DescribeConfigs => by!(configs::describe),
         ApiKey::AlterConfigs => by!(configs::replace),
         ApiKey::IncrementalAlterConfigs => by!(configs::alter),
+        ApiKey::ListConfigResources => by!(list_config_resources::handle),
         ApiKey::ElectLeaders => by!(elect_leaders::handle),
         ApiKey::AlterPartitionReassignments => by!(reassignments::alter),
         ApiKey::ListPartitionReassignments => by!(reassignments::list),
@@ -178,6 +182,8 @@ pub async fn begin(
         ApiKey::SyncGroup => by!(groups::of_one::<it::SyncGroupRequest>),
         ApiKey::Heartbeat => by!(groups::of_one::<it::HeartbeatRequest>),
         ApiKey::LeaveGroup => by!(groups::of_one::<it::LeaveGroupRequest>),
+        ApiKey::ConsumerGroupHeartbeat => by!(groups::of_one::<it::ConsumerGroupHeartbeatRequest>),
+        ApiKey::ConsumerGroupDescribe => by!(groups::describe_consumers),
         ApiKey::OffsetCommit => by!(groups::of_one::<it::OffsetCommitRequest>),
         ApiKey::OffsetDelete => by!(groups::of_one::<it::OffsetDeleteRequest>),
         ApiKey::OffsetFetch => by!(groups::fetch_offsets),

@@ -109,6 +109,10 @@ impl Ledger {
         read(&self.inner.lock().state.epochs)
     }
 
+    pub fn producers<T>(&self, read: impl FnOnce(&Producers) -> T) -> T {
+        read(&self.inner.lock().state.producers)
+    }
+
     pub fn published(&self, end: Offset) -> Bytes {
         let State { epochs, producers, .. } = &self.inner.lock().state;
         pack(&Published { epochs: epochs.until(end), producers: producers.until(end) }).into()

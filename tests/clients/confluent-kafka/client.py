@@ -68,14 +68,19 @@ def member(bootstrap: str, topic: str, group: str, strategy: str, instance: str 
     def report(event: str) -> Callable[[Consumer, list[TopicPartition]], None]:
         return lambda _, moved: print(event, *(each.partition for each in moved), flush=True)
 
-    assignors = {"eager": "range", "cooperative": "cooperative-sticky"}
+    times = {"session.timeout.ms": 6000, "heartbeat.interval.ms": 200}
+    protocols: dict[str, dict[str, str | int]] = {
+        "eager": {"partition.assignment.strategy": "range", **times},
+        "cooperative": {"partition.assignment.strategy": "cooperative-sticky", **times},
+        "consumer": {"group.protocol": "consumer"},
+    }
     consumer = Consumer(
         {
             "bootstrap.servers": bootstrap,
             "group.id": group,
-            "partition.assignment.strategy": assignors[strategy],
-            "session.timeout.ms": 6000,
-            "heartbeat.interval.ms": 200,
+            # It commits at each revocation. A timed commit could be retried after a later one.
+            "auto.commit.interval.ms": 0,
+            **protocols[strategy],
             **({"group.instance.id": instance} if instance else {}),
         }
     )

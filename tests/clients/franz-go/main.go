@@ -89,22 +89,33 @@ func member(topic, group, strategy string, instance []string) {
 	report := func(event string) func(context.Context, *kgo.Client, map[string][]int32) {
 		return func(_ context.Context, _ *kgo.Client, moved map[string][]int32) {
 			line := []any{event}
-			for _, partition := range moved[topic] {
-				line = append(line, partition)
+			for _, partitions := range moved {
+				for _, partition := range partitions {
+					line = append(line, partition)
+				}
 			}
 			fmt.Println(line...)
 		}
 	}
-	balancers := map[string]kgo.GroupBalancer{"eager": kgo.RangeBalancer(), "cooperative": kgo.CooperativeStickyBalancer()}
+	balancer := kgo.CooperativeStickyBalancer()
+	if strategy == "eager" {
+		balancer = kgo.RangeBalancer()
+	}
 	options := []kgo.Opt{
 		kgo.ConsumeTopics(topic),
 		kgo.ConsumerGroup(group),
-		kgo.Balancers(balancers[strategy]),
+		kgo.Balancers(balancer),
 		kgo.SessionTimeout(6 * time.Second),
 		kgo.HeartbeatInterval(200 * time.Millisecond),
 		kgo.OnPartitionsAssigned(report("assigned")),
 		kgo.OnPartitionsRevoked(report("revoked")),
 		kgo.OnPartitionsLost(report("revoked")),
+	}
+	if strategy == "consumer" {
+		options = append(options, kgo.ServerSideBalancer())
+	}
+	if strings.HasPrefix(topic, "^") {
+		options = append(options, kgo.ConsumeRegex(), kgo.MetadataMinAge(100*time.Millisecond))
 	}
 	if len(instance) > 0 {
 		options = append(options, kgo.InstanceID(instance[0]))

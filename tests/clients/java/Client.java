@@ -14,6 +14,7 @@ import org.apache.kafka.clients.consumer.ConsumerRebalanceListener;
 import org.apache.kafka.clients.consumer.CooperativeStickyAssignor;
 import org.apache.kafka.clients.consumer.KafkaConsumer;
 import org.apache.kafka.clients.consumer.RangeAssignor;
+import org.apache.kafka.clients.consumer.SubscriptionPattern;
 import org.apache.kafka.clients.producer.KafkaProducer;
 import org.apache.kafka.clients.producer.ProducerRecord;
 import org.apache.kafka.common.TopicPartition;
@@ -87,15 +88,23 @@ final class Client {
         var assignor = strategy.equals("eager") ? RangeAssignor.class : CooperativeStickyAssignor.class;
         settings.put("group.id", group);
         settings.put("group.instance.id", instance);
-        settings.put("partition.assignment.strategy", assignor.getName());
-        settings.put("session.timeout.ms", 6000);
-        settings.put("heartbeat.interval.ms", 200);
+        if (strategy.equals("consumer")) {
+            settings.put("group.protocol", "consumer");
+        } else {
+            settings.put("partition.assignment.strategy", assignor.getName());
+            settings.put("session.timeout.ms", 6000);
+            settings.put("heartbeat.interval.ms", 200);
+        }
         var untilClosed = new FutureTask<>(System.in::readAllBytes);
         var reader = new Thread(untilClosed);
         reader.setDaemon(true);
         reader.start();
         try (var consumer = consumer()) {
-            consumer.subscribe(List.of(topic), new Reporter());
+            if (topic.startsWith("^")) {
+                consumer.subscribe(new SubscriptionPattern(topic), new Reporter());
+            } else {
+                consumer.subscribe(List.of(topic), new Reporter());
+            }
             while (!untilClosed.isDone()) {
                 consumer.poll(POLL_INTERVAL);
             }

@@ -9,12 +9,12 @@ use tempfile::NamedTempFile;
 use crate::log::create_topic;
 
 const TOPICS: &str = "org.apache.kafka.tools.TopicCommand";
-const CONFIGS: &str = "org.apache.kafka.tools.ConfigCommand";
+pub const CONFIGS: &str = "org.apache.kafka.tools.ConfigCommand";
 const PRODUCER: &str = "org.apache.kafka.tools.ConsoleProducer";
 const CONSUMER: &str = "org.apache.kafka.tools.consumer.ConsoleConsumer";
 const OFFSETS: &str = "org.apache.kafka.tools.GetOffsetShell";
 const DELETE_RECORDS: &str = "org.apache.kafka.tools.DeleteRecordsCommand";
-const GROUPS: &str = "org.apache.kafka.tools.consumer.group.ConsumerGroupCommand";
+pub const GROUPS: &str = "org.apache.kafka.tools.consumer.group.ConsumerGroupCommand";
 
 fn command(deployment: &Deployment, class: &str, arguments: &str) -> Command {
     let mut command = tools::java(tools::SMALL_JVM, class);
@@ -23,13 +23,13 @@ fn command(deployment: &Deployment, class: &str, arguments: &str) -> Command {
 }
 
 /// The tool's output, with one space wherever it has any white space.
-async fn run(deployment: &Deployment, class: &str, arguments: &str) -> String {
+pub async fn run(deployment: &Deployment, class: &str, arguments: &str) -> String {
     let output = Process::run(&mut command(deployment, class, arguments), "").await;
     output.split_whitespace().collect::<Vec<_>>().join(" ")
 }
 
 #[track_caller]
-fn assert_shows(output: &str, parts: &[&str]) {
+pub fn assert_shows(output: &str, parts: &[&str]) {
     for part in parts {
         assert!(output.contains(part), "{part:?} is not in {output:?}");
     }

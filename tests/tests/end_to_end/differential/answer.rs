@@ -38,6 +38,7 @@ const KEYS: &[&str] = &[
     "name",
     "partition",
     "partition_index",
+    "resource_name",
     "topic",
 ];
 

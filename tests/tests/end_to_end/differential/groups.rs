@@ -25,15 +25,15 @@ use kafka_protocol::protocol::StrBytes;
 use super::probe::Probe;
 use crate::log::create_topic;
 
-const TOPIC: &str = "subscribed";
-const OTHER_TOPIC: &str = "unsubscribed";
+pub const TOPIC: &str = "subscribed";
+pub const OTHER_TOPIC: &str = "unsubscribed";
 
 #[derive(Clone, Default)]
-struct Member {
-    group: String,
-    id: StrBytes,
-    instance: Option<StrBytes>,
-    generation: i32,
+pub struct Member {
+    pub group: String,
+    pub id: StrBytes,
+    pub instance: Option<StrBytes>,
+    pub generation: i32,
 }
 
 pub async fn script(probe: &mut Probe<'_>) {
@@ -55,11 +55,11 @@ pub async fn script(probe: &mut Probe<'_>) {
 }
 
 impl Member {
-    fn outside(group: &str) -> Member {
+    pub fn outside(group: &str) -> Member {
         Member { group: group.to_owned(), generation: -1, ..Member::default() }
     }
 
-    fn join(&self) -> JoinGroupRequest {
+    pub fn join(&self) -> JoinGroupRequest {
         // Version 0 of a consumer's subscription.
         let mut subscription = vec![0, 0, 0, 0, 0, 1];
         subscription.put_i16(TOPIC.len() as i16);
@@ -78,7 +78,7 @@ impl Member {
             )
     }
 
-    fn sync(&self, shares: &[(&Member, &'static str)]) -> SyncGroupRequest {
+    pub fn sync(&self, shares: &[(&Member, &'static str)]) -> SyncGroupRequest {
         let shares = shares.iter().map(|&(member, share)| {
             let assignment =
                 SyncGroupRequestAssignment::default().with_member_id(member.id.clone());
@@ -94,7 +94,7 @@ impl Member {
             .with_assignments(shares.collect())
     }
 
-    fn heartbeat(&self) -> HeartbeatRequest {
+    pub fn heartbeat(&self) -> HeartbeatRequest {
         HeartbeatRequest::default()
             .with_group_id(text(&self.group))
             .with_member_id(self.id.clone())
@@ -102,7 +102,7 @@ impl Member {
             .with_generation_id(self.generation)
     }
 
-    fn commit(
+    pub fn commit(
         &self,
         topic: &str,
         partition: i32,
@@ -123,7 +123,7 @@ impl Member {
             .with_topics(vec![topic.with_partitions(vec![offset])])
     }
 
-    async fn leave(&self, probe: &mut Probe<'_>, what: &str) {
+    pub async fn leave(&self, probe: &mut Probe<'_>, what: &str) {
         let request = LeaveGroupRequest::default().with_group_id(text(&self.group));
         let identity = MemberIdentity::default()
             .with_member_id(self.id.clone())
@@ -135,13 +135,13 @@ impl Member {
     }
 
     /// Each request that only a member in good standing may make.
-    async fn act(&self, probe: &mut Probe<'_>, what: &str) {
+    pub async fn act(&self, probe: &mut Probe<'_>, what: &str) {
         probe.ask(what, self.heartbeat()).await;
         probe.ask(what, self.commit(TOPIC, 0, 5, Some(what))).await;
     }
 
     /// Gets an id first, where the version has that step.
-    async fn introduce(probe: &mut Probe<'_>, group: &str) -> Member {
+    pub async fn introduce(probe: &mut Probe<'_>, group: &str) -> Member {
         let mut member = Member::outside(group);
         if probe.version::<JoinGroupRequest>() >= 4 {
             member.id = probe.ask("without an id", member.join()).await.member_id;
@@ -149,7 +149,7 @@ impl Member {
         member
     }
 
-    async fn enter(&mut self, probe: &mut Probe<'_>, what: &str, name: &str) {
+    pub async fn enter(&mut self, probe: &mut Probe<'_>, what: &str, name: &str) {
         let joined = probe.ask(what, self.join()).await;
         (self.id, self.generation) = (joined.member_id, joined.generation_id);
         probe.name(&self.id, name);
@@ -168,7 +168,7 @@ async fn find_coordinator(probe: &mut Probe<'_>) {
     };
 }
 
-async fn describe(probe: &mut Probe<'_>, what: &str, group: &str) {
+pub async fn describe(probe: &mut Probe<'_>, what: &str, group: &str) {
     probe.ask(what, DescribeGroupsRequest::default().with_groups(vec![text(group)])).await;
     let pending = probe.send(&ListGroupsRequest::default()).await;
     probe
@@ -176,11 +176,11 @@ async fn describe(probe: &mut Probe<'_>, what: &str, group: &str) {
         .await;
 }
 
-async fn delete(probe: &mut Probe<'_>, what: &str, group: &str) {
+pub async fn delete(probe: &mut Probe<'_>, what: &str, group: &str) {
     probe.ask(what, DeleteGroupsRequest::default().with_groups_names(vec![text(group)])).await;
 }
 
-async fn delete_offset(probe: &mut Probe<'_>, what: &str, group: &str, topic: &str) {
+pub async fn delete_offset(probe: &mut Probe<'_>, what: &str, group: &str, topic: &str) {
     let topic = OffsetDeleteRequestTopic::default().with_name(text(topic));
     let topics = vec![topic.with_partitions(vec![OffsetDeleteRequestPartition::default()])];
     probe

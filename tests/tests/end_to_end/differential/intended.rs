@@ -26,6 +26,11 @@ pub const INTENDED: &[Difference] = &[
         reason: "Esker has none of Kafka's feature flags.",
     },
     Difference {
+        request: "ConsumerGroupHeartbeat",
+        field: "heartbeat_interval_ms",
+        reason: "A member that waits for partitions is told to ask again sooner.",
+    },
+    Difference {
         request: "CreateTopics",
         field: ".configs",
         reason: "A new topic's settings are Esker's own list, with its own defaults for tiering.",

@@ -2,6 +2,7 @@
 //! both serve. Their answers may differ only as `intended.rs` says.
 
 mod answer;
+mod consumers;
 mod groups;
 mod intended;
 mod probe;
@@ -24,6 +25,7 @@ async fn transcript(deployment: &Deployment, versions: &Versions) -> Vec<Exchang
     topics::script(&mut probe).await;
     records::script(&mut probe).await;
     groups::script(&mut probe).await;
+    consumers::script(&mut probe).await;
     probe.finish()
 }
 

@@ -17,8 +17,8 @@ use kafka_protocol::messages::offset_for_leader_epoch_request::{
 };
 use kafka_protocol::messages::produce_request::{PartitionProduceData, TopicProduceData};
 use kafka_protocol::messages::{
-    DeleteRecordsRequest, FetchRequest, FetchResponse, InitProducerIdRequest,
-    OffsetForLeaderEpochRequest, ProduceRequest,
+    DeleteRecordsRequest, DescribeProducersRequest, FetchRequest, FetchResponse,
+    InitProducerIdRequest, OffsetForLeaderEpochRequest, ProduceRequest, describe_producers_request,
 };
 use uuid::Uuid;
 
@@ -177,6 +177,11 @@ async fn idempotence(probe: &mut Probe<'_>, place: Place<'_>) {
             .await;
     }
     fetch(probe, "an idempotent producer's records", fetch_at(place, 0)).await;
+    let topics = [place.topic, NOWHERE.topic].map(|name| {
+        let topic = describe_producers_request::TopicRequest::default().with_name(text(name));
+        topic.with_partition_indexes(vec![0, place.partition, 9])
+    });
+    probe.ask("one producer", DescribeProducersRequest::default().with_topics(topics.into())).await;
 }
 
 async fn oddities(probe: &mut Probe<'_>, place: Place<'_>, stamped: Place<'_>) {

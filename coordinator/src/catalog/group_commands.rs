@@ -1,0 +1,40 @@
+//! Consumer groups' settings. They need no group, and outlive one, as in Kafka.
+
+use super::{Catalog, Edit, Edits};
+use crate::groups::NAME_BYTES_MAX;
+use crate::settings::{Alteration, GroupOverrides, GroupSettings};
+use crate::{Reason, Refusal};
+
+const GROUPS_MAX: usize = 10_000;
+
+impl Catalog {
+    pub fn overrides_of_group(&self, group: &str) -> GroupOverrides {
+        self.group_overrides.get(group).copied().unwrap_or_default()
+    }
+
+    pub fn group_settings(&self, group: &str) -> GroupSettings {
+        self.overrides_of_group(group).resolve()
+    }
+
+    pub(super) fn alter_group_settings(
+        &self,
+        group: &str,
+        replace: bool,
+        alterations: &[Alteration],
+    ) -> Result<Edits, Refusal> {
+        if !(1..=NAME_BYTES_MAX).contains(&group.len()) {
+            let rule = format!("A group's name has 1 to {NAME_BYTES_MAX} bytes.");
+            return Err(Reason::InvalidRequest.because(rule));
+        }
+        let old = self.overrides_of_group(group);
+        let new = if replace { GroupOverrides::default() } else { old }.altered(alterations)?;
+        if new == old {
+            return Ok(Vec::new());
+        }
+        if !self.group_overrides.contains_key(group) && self.group_overrides.len() >= GROUPS_MAX {
+            let rule = format!("{GROUPS_MAX} groups have settings of their own: delete some.");
+            return Err(Reason::Limit.because(rule));
+        }
+        Ok(vec![Edit::ConfigureGroup(group.into(), new)])
+    }
+}

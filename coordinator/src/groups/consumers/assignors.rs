@@ -1,0 +1,252 @@
+//! The two ways to share partitions out. Members are known here by their places in a list.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use esker_segment::{PartitionId, TopicId};
+
+use super::pattern::Pattern;
+use super::{Partitions, Subscription};
+use crate::catalog::Catalog;
+
+/// Levelling one audience can unsettle another that shares its members. Few need a third pass.
+const PASSES_MAX: usize = 16;
+/// What compiling a pattern costs, in steps.
+const PATTERN_STEPS: usize = 500;
+
+/// Topics that the same members read.
+pub(super) struct Audience {
+    /// In order, and never empty.
+    members: Vec<usize>,
+    topics: Vec<(TopicId, i32)>,
+}
+
+impl Audience {
+    pub fn partitions(&self) -> impl Iterator<Item = PartitionId> {
+        let of = |&(topic, count)| (0..count).map(move |index| PartitionId { topic, index });
+        self.topics.iter().flat_map(of)
+    }
+}
+
+/// The smallest audience first, and about how many steps it takes to find and assign them all.
+pub(super) fn audiences<'a>(
+    catalog: &Catalog,
+    subscriptions: impl Iterator<Item = &'a Subscription>,
+) -> (Vec<Audience>, usize) {
+    // Most members ask for the same, which is looked up once.
+    let (mut by_names, mut by_pattern) = (BTreeMap::new(), BTreeMap::new());
+    let mut steps = 0;
+    for (member, Subscription { topics, pattern }) in subscriptions.enumerate() {
+        steps += 1 + topics.len();
+        by_names.entry(topics).or_insert_with(Vec::new).push(member);
+        if let Some(pattern) = pattern {
+            by_pattern.entry(pattern).or_insert_with(Vec::new).push(member);
+        }
+    }
+    steps += by_pattern.len() * (PATTERN_STEPS + catalog.topics.iter().len());
+    let named = by_names.into_iter().map(|(names, members)| {
+        (Vec::from_iter(names.iter().filter_map(|name| catalog.topics.by_name(name))), members)
+    });
+    let matched = by_pattern.into_iter().filter_map(|(source, members)| {
+        let pattern = Pattern::new(source).ok()?;
+        Some((catalog.topics.iter().filter(|it| pattern.matches(&it.name)).collect(), members))
+    });
+
+    let (mut crowds, mut crowds_of) = (Vec::new(), BTreeMap::<_, Vec<usize>>::new());
+    for (topics, members) in named.chain(matched) {
+        for topic in topics {
+            let topic = (topic.id, topic.partitions.len() as i32);
+            crowds_of.entry(topic).or_default().push(crowds.len());
+        }
+        crowds.push(members);
+    }
+    let mut topics_of = BTreeMap::<_, Vec<_>>::new();
+    crowds_of.into_iter().for_each(|(topic, key)| topics_of.entry(key).or_default().push(topic));
+    let audiences = topics_of.into_iter().map(|(key, topics)| {
+        let members: BTreeSet<_> = key.iter().flat_map(|crowd| &crowds[*crowd]).collect();
+        Audience { members: members.into_iter().copied().collect(), topics }
+    });
+    let mut audiences: Vec<_> = audiences.collect();
+    audiences.sort_by_key(|audience| audience.members.len());
+    steps += audiences.iter().map(|it| it.members.len() + it.partitions().count()).sum::<usize>();
+    (audiences, steps)
+}
+
+/// Each topic is cut into runs, so a member gets the same partitions of topics of the same size.
+pub(super) fn range(audiences: &[Audience], member_count: usize) -> Vec<Partitions> {
+    let mut targets = vec![Partitions::new(); member_count];
+    for Audience { members, topics } in audiences {
+        for &(topic, count) in topics {
+            let (share, extra) = (count as usize / members.len(), count as usize % members.len());
+            let mut partitions = (0..count).map(|index| PartitionId { topic, index });
+            for (place, member) in members.iter().take(count as usize).enumerate() {
+                let share = share + usize::from(place < extra);
+                targets[*member].extend(partitions.by_ref().take(share));
+            }
+        }
+    }
+    targets
+}
+
+/// Whose target a partition was in.
+pub(super) struct Claim {
+    pub member: usize,
+    /// The member has it already, so moving it costs a revocation.
+    pub is_held: bool,
+}
+
+/// Evens out how many partitions the members have, and moves no more than that takes.
+pub(super) fn uniform(
+    audiences: &[Audience],
+    member_count: usize,
+    claims: &BTreeMap<PartitionId, Claim>,
+) -> Vec<Partitions> {
+    let mut loads = vec![0; member_count];
+    let mut deals: Vec<_> = audiences.iter().map(|it| Deal::new(it, claims, &mut loads)).collect();
+    for _ in 0..PASSES_MAX {
+        if deals.iter_mut().map(|deal| deal.level(&mut loads)).sum::<usize>() == 0 {
+            break;
+        }
+    }
+    let mut targets = vec![Partitions::new(); member_count];
+    for (member, hand) in deals.into_iter().flat_map(|deal| deal.hands) {
+        targets[member].extend(hand);
+    }
+    targets
+}
+
+/// One audience's partitions, on their way to its members.
+struct Deal<'a> {
+    members: &'a [usize],
+    /// Each ends with what its member misses least.
+    hands: BTreeMap<usize, Vec<PartitionId>>,
+    unclaimed: Vec<PartitionId>,
+}
+
+impl<'a> Deal<'a> {
+    fn new(
+        audience: &'a Audience,
+        claims: &BTreeMap<PartitionId, Claim>,
+        loads: &mut [usize],
+    ) -> Self {
+        let members = &audience.members[..];
+        let mut deal = Self { members, hands: BTreeMap::new(), unclaimed: Vec::new() };
+        for partition in audience.partitions() {
+            match claims.get(&partition).filter(|it| members.binary_search(&it.member).is_ok()) {
+                Some(claim) => deal.give(claim.member, partition, loads),
+                None => deal.unclaimed.push(partition),
+            }
+        }
+        // By index, so that a newcomer gets some of each topic and not all of one.
+        let attachment = |id: &PartitionId| (!claims[id].is_held, id.index);
+        deal.hands.values_mut().for_each(|hand| hand.sort_by_cached_key(attachment));
+        deal
+    }
+
+    fn give(&mut self, member: usize, partition: PartitionId, loads: &mut [usize]) {
+        self.hands.entry(member).or_default().push(partition);
+        loads[member] += 1;
+    }
+
+    /// Gives the idlest member what is unclaimed, and then what the busiest can spare. Returns how
+    /// many partitions that was.
+    fn level(&mut self, loads: &mut [usize]) -> usize {
+        let mut takers: BTreeSet<_> = self.members.iter().map(|&it| (loads[it], it)).collect();
+        // One that takes is never two ahead of the idlest, so it need not be entered again.
+        let mut givers: BTreeSet<_> = self.hands.keys().map(|&it| (loads[it], it)).collect();
+        let mut moves = 0;
+        while let Some(&(least, taker)) = takers.first() {
+            let partition = match self.unclaimed.pop() {
+                Some(partition) => partition,
+                None => {
+                    let busiest = givers.pop_last().filter(|(most, _)| *most > least + 1);
+                    let Some((most, giver)) = busiest else { break };
+                    let spared = self.hands.get_mut(&giver).and_then(Vec::pop);
+                    let Some(partition) = spared else { continue };
+                    loads[giver] = most - 1;
+                    takers.remove(&(most, giver));
+                    takers.insert((most - 1, giver));
+                    givers.insert((most - 1, giver));
+                    partition
+                }
+            };
+            self.give(taker, partition, loads);
+            takers.remove(&(least, taker));
+            takers.insert((least + 1, taker));
+            moves += 1;
+        }
+        moves
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use fastrand::Rng;
+
+    use super::*;
+
+    fn topic(number: usize, partitions: i32) -> (TopicId, i32) {
+        (TopicId(uuid::Uuid::from_u128(number as u128)), partitions)
+    }
+
+    fn claims(targets: &[Partitions]) -> BTreeMap<PartitionId, Claim> {
+        let claims = targets.iter().enumerate().flat_map(|(member, target)| {
+            target.iter().map(move |id| (*id, Claim { member, is_held: true }))
+        });
+        claims.collect()
+    }
+
+    #[test]
+    fn range_gives_the_same_runs_of_topics_of_one_size() {
+        let audience = Audience { members: vec![0, 1, 2], topics: vec![topic(1, 5), topic(2, 5)] };
+        let indexes = |target: &Partitions| target.iter().map(|it| it.index).collect::<Vec<_>>();
+        let runs: Vec<_> = range(&[audience], 3).iter().map(indexes).collect();
+        assert_eq!(runs, [vec![0, 1, 0, 1], vec![2, 3, 2, 3], vec![4, 4]]);
+    }
+
+    #[test]
+    fn uniform_moves_only_a_newcomers_share() {
+        let topics = vec![topic(1, 60), topic(2, 60)];
+        let mut targets = Vec::new();
+        for count in 1..20 {
+            let audience = Audience { members: (0..count).collect(), topics: topics.clone() };
+            let next = uniform(&[audience], count, &claims(&targets));
+            assert!(next.iter().zip(&targets).all(|(new, old)| new.is_subset(old)));
+            assert!(next.iter().all(|it| (120 / count..=120 / count + 1).contains(&it.len())));
+            let newcomer = &next[count - 1];
+            assert_eq!(newcomer.len(), 120 / count);
+            if count == 2 {
+                assert_eq!(newcomer.iter().filter(|it| it.topic == topics[0].0).count(), 30);
+            }
+            targets = next;
+        }
+    }
+
+    #[test]
+    fn uniform_leaves_no_move_that_would_help_and_then_stays() {
+        for seed in 0..300 {
+            let mut random = Rng::with_seed(seed);
+            let (count, mut targets) = (random.usize(1..12), Vec::new());
+            for _ in 0..3 {
+                let audiences: Vec<_> = (0..random.usize(1..6))
+                    .map(|number| {
+                        let one = random.usize(..count);
+                        let members = (0..count).filter(|it| *it == one || random.bool()).collect();
+                        Audience { members, topics: vec![topic(number, random.i32(1..40))] }
+                    })
+                    .collect();
+                targets = uniform(&audiences, count, &claims(&targets));
+                let owners = claims(&targets);
+                assert_eq!(owners.len(), targets.iter().map(Partitions::len).sum::<usize>());
+                for Audience { members, topics } in &audiences {
+                    let least = members.iter().map(|it| targets[*it].len()).min().unwrap();
+                    for index in 0..topics[0].1 {
+                        let owner = owners[&PartitionId { topic: topics[0].0, index }].member;
+                        assert!(members.contains(&owner), "seed {seed}");
+                        assert!(targets[owner].len() <= least + 1, "seed {seed}");
+                    }
+                }
+                assert_eq!(uniform(&audiences, count, &owners), targets, "seed {seed}");
+            }
+        }
+    }
+}

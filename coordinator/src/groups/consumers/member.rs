@@ -1,0 +1,137 @@
+//! What is stored of a member, and its steps towards a target.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use esker_segment::PartitionId;
+use kafka_protocol::ResponseError;
+use serde::{Deserialize, Serialize};
+
+use super::Partitions;
+use crate::groups::{Profile, require};
+
+/// The epoch of a static member that has left, and whose partitions wait for its return.
+pub(super) const AWAY: i32 = -2;
+
+/// Partitions, each with the epoch in which it was given.
+type Holdings = BTreeMap<PartitionId, i32>;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Membership {
+    pub epoch: i32,
+    pub members: BTreeMap<String, Consumer>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Consumer {
+    /// Only a member that speaks the classic protocol has protocols.
+    pub profile: Profile,
+    pub rack: Option<String>,
+    pub subscription: Subscription,
+    pub assignor: Option<Assignor>,
+    pub epoch: i32,
+    pub previous_epoch: i32,
+    pub assigned: Holdings,
+    /// What it has been told to give up. Its epoch stays until it has.
+    pub revoking: Holdings,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Subscription {
+    pub topics: BTreeSet<String>,
+    pub pattern: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Assignor {
+    Uniform,
+    Range,
+}
+
+impl Assignor {
+    pub(super) fn named(name: &str) -> Option<Self> {
+        [Self::Uniform, Self::Range].into_iter().find(|it| it.name() == name)
+    }
+
+    pub(super) fn name(self) -> &'static str {
+        match self {
+            Self::Uniform => "uniform",
+            Self::Range => "range",
+        }
+    }
+
+    /// The one that most members ask for.
+    pub(super) fn elected(members: &BTreeMap<String, Consumer>) -> Self {
+        let votes = |assignor| members.values().filter(|it| it.assignor == Some(assignor)).count();
+        if votes(Self::Range) > votes(Self::Uniform) { Self::Range } else { Self::Uniform }
+    }
+}
+
+impl Consumer {
+    pub fn is_classic(&self) -> bool {
+        !self.profile.protocols.is_empty()
+    }
+
+    pub fn holdings(&self) -> impl Iterator<Item = &PartitionId> {
+        self.assigned.keys().chain(self.revoking.keys())
+    }
+
+    pub(in crate::groups) fn check_epoch(&self, epoch: i32) -> Result<(), ResponseError> {
+        let stale = match self.is_classic() {
+            true => ResponseError::IllegalGeneration,
+            false => ResponseError::StaleMemberEpoch,
+        };
+        require(epoch == self.epoch, stale)
+    }
+
+    /// A commit that was sent before the epoch rose is good for what the member has held since.
+    pub(in crate::groups) fn check_commit(
+        &self,
+        epoch: i32,
+        mut partitions: impl Iterator<Item = PartitionId>,
+    ) -> Result<(), ResponseError> {
+        let given_in = |id| self.assigned.get(&id).or_else(|| self.revoking.get(&id));
+        let has_held = |id| given_in(id).is_some_and(|given| *given <= epoch);
+        match epoch < self.epoch && !self.is_classic() && partitions.all(has_held) {
+            true => Ok(()),
+            false => self.check_epoch(epoch),
+        }
+    }
+
+    pub(super) fn asks_the_same(&self, other: &Consumer) -> bool {
+        self.subscription == other.subscription && self.assignor == other.assignor
+    }
+
+    /// Holdings are counted with the plan that gave them.
+    pub(super) fn size_bytes(&self) -> usize {
+        let Subscription { topics, pattern } = &self.subscription;
+        let texts = topics.iter().chain(pattern).chain(&self.rack);
+        self.profile.size_bytes() + texts.map(|it| size_of_val(it) + it.len()).sum::<usize>()
+    }
+
+    /// Goes as far towards `target` as what it says it owns, and what is `held` by others, allow.
+    pub(super) fn reconcile(
+        &mut self,
+        epoch: i32,
+        target: &Partitions,
+        owned: Option<&Partitions>,
+        held: &Partitions,
+    ) {
+        let clings_to = |holdings: &Holdings| {
+            holdings.keys().any(|id| owned.is_none_or(|owned| owned.contains(id)))
+        };
+        if clings_to(&self.revoking) {
+            return;
+        }
+        self.revoking = self.assigned.extract_if(.., |id, _| !target.contains(id)).collect();
+        if clings_to(&self.revoking) {
+            return;
+        }
+        self.revoking.clear();
+        for id in target.iter().filter(|id| !held.contains(id)) {
+            self.assigned.entry(*id).or_insert(epoch);
+        }
+        if self.epoch != epoch {
+            self.previous_epoch = std::mem::replace(&mut self.epoch, epoch);
+        }
+    }
+}

@@ -1,0 +1,106 @@
+//! A consumer group's settings. Classic members choose their own times, so these do not bind them.
+
+use std::collections::BTreeSet;
+use std::ops::RangeInclusive;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Alteration, Operation, invalid};
+use crate::{Reason, Refusal};
+
+/// The times are in milliseconds.
+#[derive(Debug)]
+pub struct GroupSetting {
+    pub name: &'static str,
+    pub doc: &'static str,
+    pub default: u64,
+    allowed: RangeInclusive<u64>,
+}
+
+const HEARTBEAT_INTERVAL: GroupSetting = GroupSetting {
+    name: "consumer.heartbeat.interval.ms",
+    doc: "How often a member reports to its coordinator.",
+    default: 5_000,
+    allowed: 100..=600_000,
+};
+
+const SESSION_TIMEOUT: GroupSetting = GroupSetting {
+    name: "consumer.session.timeout.ms",
+    doc: "How long a silent member keeps its partitions.",
+    default: 45_000,
+    allowed: 6_000..=1_800_000,
+};
+
+/// What a group's settings come to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct GroupSettings {
+    pub heartbeat_interval_ms: u64,
+    pub session_timeout_ms: u64,
+}
+
+/// The settings that were given for a group.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct GroupOverrides {
+    heartbeat_interval_ms: Option<u64>,
+    session_timeout_ms: Option<u64>,
+}
+
+impl GroupOverrides {
+    /// Every setting, with the value that was given for it.
+    pub fn describe(self) -> [(GroupSetting, Option<u64>); 2] {
+        [
+            (HEARTBEAT_INTERVAL, self.heartbeat_interval_ms),
+            (SESSION_TIMEOUT, self.session_timeout_ms),
+        ]
+    }
+
+    pub fn resolve(self) -> GroupSettings {
+        let [heartbeat_interval_ms, session_timeout_ms] =
+            self.describe().map(|(setting, given)| given.unwrap_or(setting.default));
+        GroupSettings { heartbeat_interval_ms, session_timeout_ms }
+    }
+
+    /// These overrides after all of `alterations`, or the first reason why not.
+    pub fn altered(mut self, alterations: &[Alteration]) -> Result<Self, Refusal> {
+        let (heartbeat, session) = (HEARTBEAT_INTERVAL.name, SESSION_TIMEOUT.name);
+        let mut seen = BTreeSet::new();
+        for Alteration { name, operation, value } in alterations {
+            let (setting, given) = match name.as_str() {
+                name if name == heartbeat => (HEARTBEAT_INTERVAL, &mut self.heartbeat_interval_ms),
+                name if name == session => (SESSION_TIMEOUT, &mut self.session_timeout_ms),
+                _ => {
+                    return Err(invalid(format!(
+                        "Unknown group config name: {name:.100}. There are {heartbeat} and {session}."
+                    )));
+                }
+            };
+            if !seen.insert(name) {
+                return Err(Reason::InvalidRequest.because(format!("{name} is given twice.")));
+            }
+            *given = match operation {
+                Operation::Delete => None,
+                Operation::Set => Some(setting.read(value.as_deref().unwrap_or_default())?),
+                Operation::Append | Operation::Subtract => {
+                    return Err(invalid(format!("{name} is not a list.")));
+                }
+            };
+        }
+        let GroupSettings { heartbeat_interval_ms, session_timeout_ms } = self.resolve();
+        match heartbeat_interval_ms < session_timeout_ms {
+            true => Ok(self),
+            false => Err(invalid(format!("{heartbeat} must be less than {session}."))),
+        }
+    }
+}
+
+impl GroupSetting {
+    fn read(&self, text: &str) -> Result<u64, Refusal> {
+        let (name, min, max) = (self.name, self.allowed.start(), self.allowed.end());
+        text.trim().parse().ok().filter(|ms| self.allowed.contains(ms)).ok_or_else(|| {
+            invalid(format!(
+                "Invalid value {text:.100} for configuration {name}: \
+                 it must be a whole number from {min} to {max}."
+            ))
+        })
+    }
+}

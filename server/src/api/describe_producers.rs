@@ -1,0 +1,51 @@
+//! DescribeProducers: the idempotent producers that this node's replica of a partition remembers.
+
+use std::collections::BTreeSet;
+
+use kafka_protocol::ResponseError;
+use kafka_protocol::messages::describe_producers_response::{
+    PartitionResponse, ProducerState, TopicResponse,
+};
+use kafka_protocol::messages::{DescribeProducersRequest, DescribeProducersResponse};
+
+use super::Caller;
+use super::topics::Named;
+use crate::node::Node;
+
+pub async fn handle(
+    node: &Node,
+    _: &Caller,
+    request: DescribeProducersRequest,
+) -> DescribeProducersResponse {
+    // A partition is described once, so that a small request cannot ask for a huge answer.
+    let mut seen = BTreeSet::new();
+    let topics = request.topics.iter().map(|topic| {
+        let indexes = topic.partition_indexes.iter().filter(|it| seen.insert((&topic.name, **it)));
+        let partitions = indexes.map(|&index| {
+            let answer = PartitionResponse::default().with_partition_index(index);
+            match producers(node, &topic.name, index) {
+                Ok(producers) => answer.with_active_producers(producers),
+                Err(error) => answer.with_error_code(error.code()),
+            }
+        });
+        TopicResponse::default().with_name(topic.name.clone()).with_partitions(partitions.collect())
+    });
+    DescribeProducersResponse::default().with_topics(topics.collect())
+}
+
+fn producers(node: &Node, topic: &str, index: i32) -> Result<Vec<ProducerState>, ResponseError> {
+    let partition = node.partition(&node.catalog(), Named::Name(topic), index)?;
+    Ok(partition.ledger.producers(|producers| {
+        let states = producers.iter().map(|(id, producer)| {
+            let (last_sequence, last_timestamp_ms) = producer.last_written().unwrap_or((-1, -1));
+            ProducerState::default()
+                .with_producer_id(id.into())
+                .with_producer_epoch(producer.epoch().into())
+                .with_last_sequence(last_sequence)
+                .with_last_timestamp(last_timestamp_ms)
+                .with_coordinator_epoch(-1)
+                .with_current_txn_start_offset(-1)
+        });
+        states.collect()
+    }))
+}
