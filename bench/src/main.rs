@@ -43,6 +43,8 @@ const SCENARIOS: &[(&str, Run)] = &[
     ("node/start", |plan, table| Box::pin(node::start::run(plan, table))),
     ("node/recovery", |plan, table| Box::pin(node::recovery::run(plan, table))),
     ("node/growth", |plan, table| Box::pin(node::growth::run(plan, table))),
+    ("node/transactions", |plan, table| Box::pin(node::transactions::run(plan, table))),
+    ("node/group", |plan, table| Box::pin(node::group::run(plan, table))),
     ("cluster/throughput", |plan, table| Box::pin(node::throughput::run(plan, table, 3))),
     ("cluster/latency", |plan, table| Box::pin(cluster::latency::run(plan, table))),
     ("cluster/failover", |plan, table| Box::pin(cluster::failover::run(plan, table))),

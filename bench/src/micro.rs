@@ -16,6 +16,7 @@ use crate::table::{Table, Target};
 
 const TIME: Duration = Duration::from_millis(50);
 const RULES: Rules = Rules {
+    needs_keys: false,
     size_bytes_max: usize::MAX,
     inflated_bytes_max: usize::MAX,
     log_append_time: false,

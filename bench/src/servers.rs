@@ -48,6 +48,11 @@ pub enum Servers {
 
 impl Servers {
     pub async fn start(product: Product, count: usize) -> Servers {
+        Servers::start_with(product, count, "").await
+    }
+
+    /// `properties` are for Kafka, beside its usual ones.
+    pub async fn start_with(product: Product, count: usize, properties: &str) -> Servers {
         match product {
             Product::Esker if count == 1 => Servers::from(Esker::new().start().await),
             Product::Esker => {
@@ -56,11 +61,11 @@ impl Servers {
                 Servers::Esker { nodes, _minio: Some(minio.into()) }
             }
             Product::Kafka => {
-                let words = |text: &str| text.split(' ').map(str::to_owned).collect();
+                let words = |text: &str| text.split_whitespace().map(str::to_owned).collect();
                 let options = KafkaOptions {
                     brokers: count,
                     tiering: false,
-                    properties: words(PROPERTIES),
+                    properties: words(&format!("{PROPERTIES} {properties}")),
                     jvm_options: words(JVM_OPTIONS),
                 };
                 Servers::Kafka(Box::new(Kafka::start(options).await))

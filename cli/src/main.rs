@@ -9,6 +9,7 @@ mod doctor;
 mod failure;
 mod group;
 mod json_line;
+mod mirror;
 mod output;
 mod position;
 mod produce;
@@ -49,6 +50,8 @@ enum Command {
     Replay(replay::Args),
     /// Rebuild a lost cluster from its object store
     Restore(restore::Args),
+    /// Copy a live Kafka cluster, with its offsets, and cut over from it
+    Mirror(mirror::Args),
     /// Inspect, move and delete consumer groups
     Group(group::Args),
     /// Inspect, flush, verify and sweep the object store
@@ -90,6 +93,7 @@ fn run(command: Command) -> Result<()> {
         Command::Produce(args) => block_on(produce::run(args)),
         Command::Consume(args) => block_on_with_worker(consume::run(args)),
         Command::Replay(args) => block_on_with_worker(replay::run(args)),
+        Command::Mirror(args) => block_on_with_worker(mirror::run(args)),
         Command::Group(args) => block_on(group::run(args)),
         Command::Tier(args) => block_on(tier::run(args)),
         Command::Cluster(args) => block_on(cluster::run(args)),

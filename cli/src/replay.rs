@@ -58,6 +58,7 @@ pub async fn run(Args { object_store, selection }: Args) -> Result<()> {
         selection: &selection,
         partition: PartitionId { topic: topic.id, index },
         root: Arc::default(),
+        stable_end: Offset(0),
         next: None,
         end: None,
     };
@@ -119,18 +120,20 @@ struct Cursor<'a> {
     selection: &'a Selection,
     partition: PartitionId,
     root: Arc<Root>,
+    /// The root's end, or where the oldest transaction that is open there begins.
+    stable_end: Offset,
     next: Option<Offset>,
     end: Option<Offset>,
 }
 
 impl Cursor<'_> {
     fn is_done(&self) -> bool {
-        self.end.is_some_and(|end| self.next.unwrap_or(self.root.end_offset()) >= end)
+        self.end.is_some_and(|end| self.next.unwrap_or(self.stable_end) >= end)
     }
 
     /// Where to stop with the present root.
     fn limit(&self) -> Offset {
-        self.end.unwrap_or(Offset(i64::MAX)).min(self.root.end_offset())
+        self.end.unwrap_or(Offset(i64::MAX)).min(self.stable_end)
     }
 
     fn offsets_left(&self) -> u64 {
@@ -178,12 +181,14 @@ impl Cursor<'_> {
     async fn locate(&mut self) -> Result<()> {
         let Selection { ref topic, from, until, follow, .. } = *self.selection;
         match self.reader.bucket().read_root(self.partition).await? {
-            Some(published) => self.root = published.root,
+            Some(published) => {
+                (self.root, self.stable_end) = (published.root, published.last_stable_offset)
+            }
             None => {
                 ensure!(self.root.version() == 0, "{topic} was deleted while it was being read")
             }
         }
-        let (start, end) = (self.root.start_offset(), self.root.end_offset());
+        let (start, end) = (self.root.start_offset(), self.stable_end);
         let at_most_end = |found: Option<Offset>| match follow {
             true => found,
             false => Some(found.map_or(end, |offset| offset.min(end))),
@@ -209,7 +214,7 @@ impl Cursor<'_> {
         Ok(match position {
             None => None,
             Some(Position::Earliest) => Some(start),
-            Some(Position::Latest) => Some(self.root.end_offset()),
+            Some(Position::Latest) => Some(self.stable_end),
             Some(Position::Offset(offset)) => Some(start.max(Offset(offset))),
             Some(Position::Time(time)) => {
                 let (root, timestamp_ms) = (self.root.clone(), time.as_millisecond());
@@ -226,11 +231,17 @@ impl Cursor<'_> {
             let root = self.root.clone();
             let runs = self.reader.read(self.partition, root, from, READ_BYTES_MAX, true).await?;
             // The last offsets may hold no batch.
-            self.next = Some(limit);
+            if runs.is_empty() {
+                self.next = Some(limit);
+            }
             for bytes in runs {
                 let last = Batches(&bytes).flatten().last();
                 let next = last.map_or(from, |(header, _)| header.next_offset()).0;
-                let fetched = Fetched { partition, from: from.0, next, bytes };
+                let offsets = from..limit.min(Offset(next));
+                let aborted = self.reader.aborted(self.partition, self.root.clone(), offsets).await;
+                let aborted =
+                    aborted?.iter().map(|it| (it.first_offset.0, it.producer_id)).collect();
+                let fetched = Fetched { partition, from: from.0, next, bytes, aborted };
                 let next = Offset(self.selection.print(&fetched, Some(limit.0))?);
                 progress.inspect(|progress| progress.advance((next - from) as u64));
                 (from, self.next) = (next, Some(next));

@@ -1,6 +1,6 @@
 //! Reads assigned partitions of one topic, with one fetch under way to each leader.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use bytes::Bytes;
 use esker_segment::batch::{self, BatchError, Batches, Header, INFLATED_BYTES_MAX, Records};
@@ -19,7 +19,7 @@ const WAIT_MS_MAX: i32 = 250;
 const PARTITION_BYTES_MAX: i32 = 1 << 20;
 const FETCH_BYTES_MAX: i32 = 32 << 20;
 
-/// Reads uncommitted, as Kafka's consumers do by default.
+/// Reads only committed records: it waits at an open transaction, and leaves aborted ones out.
 pub struct Consumer {
     client: Client,
     topic: String,
@@ -34,7 +34,7 @@ pub struct Consumer {
 }
 
 /// Whole batches from one partition, with their CRCs checked.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Fetched {
     pub partition: i32,
     /// The offset asked for. The first batch may begin before it.
@@ -42,6 +42,8 @@ pub struct Fetched {
     /// The offset after the last batch.
     pub next: i64,
     pub bytes: Bytes,
+    /// The first offset and the producer id of each aborted transaction among them.
+    pub aborted: BTreeSet<(i64, i64)>,
 }
 
 impl Fetched {
@@ -49,10 +51,21 @@ impl Fetched {
         Batches(&self.bytes).flatten()
     }
 
-    /// Each record from `from` on, after its offset. Transaction markers are left out.
+    /// Each record from `from` on, after its offset. Markers and aborted records are left out.
     pub fn records(&self) -> Result<Vec<(i64, Record)>> {
         let mut records = Vec::new();
-        for (_, batch) in self.batches().filter(|(header, _)| !header.is_control()) {
+        let (mut ahead, mut aborting) = (self.aborted.iter().peekable(), BTreeSet::new());
+        for (header, batch) in self.batches() {
+            while let Some((_, id)) = ahead.next_if(|(first, _)| *first < header.next_offset().0) {
+                aborting.insert(id);
+            }
+            if header.is_control() {
+                aborting.remove(&header.producer_id);
+                continue;
+            }
+            if header.is_transactional() && aborting.contains(&header.producer_id) {
+                continue;
+            }
             let batch = Records::open(batch, INFLATED_BYTES_MAX).map_err(Error::malformed)?;
             for record in batch.iter() {
                 let record = record.map_err(Error::malformed)?;
@@ -88,7 +101,9 @@ impl Fetched {
             }
         }
         bytes.truncate(whole_bytes);
-        Ok(Fetched { partition, from, next, bytes })
+        let aborted = data.aborted_transactions.iter().flatten();
+        let aborted = aborted.map(|it| (it.first_offset, it.producer_id.0)).collect();
+        Ok(Fetched { partition, from, next, bytes, aborted })
     }
 }
 
@@ -201,6 +216,7 @@ impl Consumer {
         FetchRequest::default()
             .with_max_wait_ms(WAIT_MS_MAX)
             .with_min_bytes(1)
+            .with_isolation_level(1)
             .with_max_bytes(FETCH_BYTES_MAX.max(self.partition_bytes_max))
             .with_topics(vec![topic])
     }

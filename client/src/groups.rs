@@ -16,6 +16,12 @@ use crate::assignment::{self, Assignment, PROTOCOL_TYPE};
 use crate::error::only;
 use crate::{Client, Offsets, Result, check, text};
 
+/// The member id and generation of one who has not joined.
+const OUTSIDER: (&str, i32) = ("", -1);
+
+/// A group's offsets and their metadata, by topic and partition.
+pub type Positions = BTreeMap<(String, i32), (i64, String)>;
+
 #[derive(Clone, Debug)]
 pub struct Group {
     /// Kafka's name for it, such as `Stable` or `Empty`.
@@ -117,61 +123,91 @@ impl Client {
 
     /// All that a group has committed, by topic.
     pub async fn committed(&self, group: &str) -> Result<BTreeMap<String, Offsets>> {
+        let mut committed = BTreeMap::<String, Offsets>::new();
+        for ((topic, partition), (offset, _)) in self.positions(group).await? {
+            committed.entry(topic).or_default().insert(partition, offset);
+        }
+        Ok(committed)
+    }
+
+    pub async fn positions(&self, group: &str) -> Result<Positions> {
         let request = OffsetFetchRequest::default().with_group_id(text(group)).with_topics(None);
         self.retry(|| async {
             let response = self.coordinator(group).await?.call(&request).await?;
             check(response.error_code, None)?;
-            let mut committed = BTreeMap::<String, Offsets>::new();
+            let mut positions = Positions::new();
             for topic in response.topics {
                 for partition in topic.partitions {
                     check(partition.error_code, None)?;
                     if partition.committed_offset >= 0 {
-                        let offsets = committed.entry(topic.name.to_string()).or_default();
-                        offsets.insert(partition.partition_index, partition.committed_offset);
+                        let note = partition.metadata.unwrap_or_default().to_string();
+                        let place = (topic.name.to_string(), partition.partition_index);
+                        positions.insert(place, (partition.committed_offset, note));
                     }
                 }
             }
-            Ok(committed)
+            Ok(positions)
         })
         .await
     }
 
     /// Commits from outside the group, which works only while it has no members.
     pub async fn commit(&self, group: &str, topic: &str, offsets: &Offsets) -> Result<()> {
-        self.commit_as(group, ("", -1), topic, offsets).await
+        self.commit_as(group, OUTSIDER, topic, offsets).await
+    }
+
+    /// Like [`Client::commit`].
+    pub async fn commit_positions(&self, group: &str, positions: &Positions) -> Result<()> {
+        self.send_commit(group, OUTSIDER, positions).await
     }
 
     pub(crate) async fn commit_as(
         &self,
         group: &str,
-        (member_id, generation): (&str, i32),
+        member: (&str, i32),
         topic: &str,
         offsets: &Offsets,
     ) -> Result<()> {
-        if offsets.is_empty() {
+        let position =
+            |(index, offset): (&i32, &i64)| ((topic.to_owned(), *index), (*offset, String::new()));
+        self.send_commit(group, member, &offsets.iter().map(position).collect()).await
+    }
+
+    async fn send_commit(
+        &self,
+        group: &str,
+        (member_id, generation): (&str, i32),
+        positions: &Positions,
+    ) -> Result<()> {
+        let mut topics = BTreeMap::<_, Vec<_>>::new();
+        for ((topic, partition), (offset, note)) in positions {
+            let commit = OffsetCommitRequestPartition::default()
+                .with_partition_index(*partition)
+                .with_committed_offset(*offset)
+                .with_committed_metadata(Some(text(note)));
+            topics.entry(topic).or_default().push(commit);
+        }
+        if topics.is_empty() {
             return Ok(());
         }
-        let partitions = offsets.iter().map(|(&partition, &offset)| {
-            OffsetCommitRequestPartition::default()
-                .with_partition_index(partition)
-                .with_committed_offset(offset)
+        let topics = topics.into_iter().map(|(topic, partitions)| {
+            OffsetCommitRequestTopic::default().with_name(text(topic)).with_partitions(partitions)
         });
-        let commits = OffsetCommitRequestTopic::default()
-            .with_name(text(topic))
-            .with_partitions(partitions.collect());
         let request = OffsetCommitRequest::default()
             .with_group_id(text(group))
             .with_member_id(text(member_id))
             .with_generation_id_or_member_epoch(generation)
-            .with_topics(vec![commits]);
+            .with_topics(topics.collect());
         self.retry(|| async {
-            let answer = only(self.coordinator(group).await?.call(&request).await?.topics)?;
-            answer.partitions.iter().try_for_each(|partition| {
-                if partition.error_code == ResponseError::UnknownTopicOrPartition.code() {
-                    return Err(crate::Error::UnknownTopic(topic.to_owned()));
+            for topic in self.coordinator(group).await?.call(&request).await?.topics {
+                for partition in topic.partitions {
+                    if partition.error_code == ResponseError::UnknownTopicOrPartition.code() {
+                        return Err(crate::Error::UnknownTopic(topic.name.to_string()));
+                    }
+                    check(partition.error_code, None)?;
                 }
-                check(partition.error_code, None)
-            })
+            }
+            Ok(())
         })
         .await
     }

@@ -28,7 +28,7 @@ pub use client::Client;
 pub use connection::{Connection, Reply};
 pub use consumer::{Consumer, Fetched};
 pub use error::{Error, Result, check};
-pub use groups::{Group, GroupMember};
+pub use groups::{Group, GroupMember, Positions};
 pub use member::Member;
 pub use metadata::{Metadata, Partition, Topic};
 pub use operator::Survey;

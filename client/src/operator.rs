@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use esker_protocol::operator::{
-    ClusterStatus, Object, Operation, Outcome, Partition, Store, TierRow, Verdict,
+    ClusterStatus, Copy, Object, Operation, Outcome, Partition, Store, TierRow, Verdict,
 };
 use futures::future::join_all;
 use tokio::time::sleep_until;
@@ -63,8 +63,16 @@ impl Survey {
 impl Connection {
     /// Asks this one node. An error outcome comes back as [`Error::Refused`].
     pub async fn operate(&self, operation: &Operation) -> Result<Outcome> {
+        self.operate_on(operation, Bytes::new()).await
+    }
+
+    async fn operate_on(&self, operation: &Operation, records: Bytes) -> Result<Outcome> {
         let id = self.next_correlation_id();
-        let frame = self.exchange(id, [operation.encode(id), Bytes::new()]).await?.await?;
+        let front = match records.len() {
+            0 => operation.encode(id),
+            records_bytes => operation.encode_before(id, records_bytes),
+        };
+        let frame = self.exchange(id, [front, records]).await?.await?;
         match Outcome::decode(&frame).map_err(Error::malformed)? {
             Outcome::Error { message, retry } => Err(Error::Refused { message, retry }),
             outcome => Ok(outcome),
@@ -100,6 +108,32 @@ impl Client {
     pub async fn start_moves(&self, operation: &Operation) -> Result<u64> {
         match self.operate(operation).await? {
             Outcome::Moving { moves } => Ok(moves),
+            other => Err(unexpected(&other)),
+        }
+    }
+
+    /// Returns where the partition ends afterwards, whether or not it took the batches.
+    pub async fn copy(&self, copy: Copy, records: Bytes) -> Result<i64> {
+        self.mirror(&copy.topic.clone(), copy.partition, Operation::Copy(copy), records).await
+    }
+
+    pub async fn seal_copy(&self, topic: &str, partition: i32) -> Result<i64> {
+        let seal = Operation::SealCopy { topic: topic.to_owned(), partition };
+        self.mirror(topic, partition, seal, Bytes::new()).await
+    }
+
+    async fn mirror(
+        &self,
+        topic: &str,
+        partition: i32,
+        operation: Operation,
+        records: Bytes,
+    ) -> Result<i64> {
+        let attempt = || async {
+            self.leader(topic, partition).await?.operate_on(&operation, records.clone()).await
+        };
+        match self.retry(attempt).await? {
+            Outcome::Copied { end } => Ok(end),
             other => Err(unexpected(&other)),
         }
     }

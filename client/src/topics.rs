@@ -48,7 +48,10 @@ pub struct Setting {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum OffsetQuery {
     Earliest,
+    /// Where the oldest open transaction begins, or else the log's end.
     Latest,
+    /// The log's end, whatever is open.
+    End,
     EarliestLocal,
     /// The first record at or after this many milliseconds since 1970, or else the log's end.
     Time(i64),
@@ -168,9 +171,10 @@ impl Client {
     }
 
     pub async fn offset(&self, topic: &str, partition: i32, query: OffsetQuery) -> Result<i64> {
-        let list = |timestamp| self.list_offset(topic, partition, timestamp);
+        let list =
+            |timestamp| self.list_offset(topic, partition, timestamp, query != OffsetQuery::End);
         match query {
-            OffsetQuery::Latest => list(-1).await,
+            OffsetQuery::Latest | OffsetQuery::End => list(-1).await,
             OffsetQuery::Earliest => list(-2).await,
             OffsetQuery::EarliestLocal => list(-4).await,
             OffsetQuery::Time(time_ms) => {
@@ -194,13 +198,20 @@ impl Client {
             .await
     }
 
-    async fn list_offset(&self, topic: &str, partition: i32, timestamp: i64) -> Result<i64> {
+    async fn list_offset(
+        &self,
+        topic: &str,
+        partition: i32,
+        timestamp: i64,
+        only_stable: bool,
+    ) -> Result<i64> {
         let query = ListOffsetsPartition::default()
             .with_partition_index(partition)
             .with_timestamp(timestamp);
         let query = ListOffsetsTopic::default().with_name(text(topic)).with_partitions(vec![query]);
         let request = ListOffsetsRequest::default()
             .with_replica_id((-1).into())
+            .with_isolation_level(only_stable.into())
             .with_timeout_ms(BROKER_TIMEOUT_MS)
             .with_topics(vec![query]);
         self.retry(|| async {

@@ -49,7 +49,8 @@ fn a_refusal_says_what_to_do() {
     for (name, value, advice) in [
         ("retention.sm", "1", "Did you mean retention.ms?"),
         ("flush.messages", "1", "write.caching"),
-        ("cleanup.policy", "compact,delete", "only delete is supported"),
+        ("cleanup.policy", "compact,shred", "it may list compact and delete"),
+        ("min.cleanable.dirty.ratio", "NaN", "a number from 0 to 1"),
         ("fragment.bytes", "65535", "at least 65536"),
         ("fragment.bytes", "1073741825", "at most 1073741824"),
         ("retention.ms", "7d", "whole number"),
@@ -77,8 +78,9 @@ fn settings_alter_one_at_a_time() {
     let both = set(&[("segment.ms", "9"), ("cleanup.policy", "delete")]).ok();
     assert_eq!(alter(Operation::Append, "cleanup.policy", Some("delete")), both);
     assert_eq!(alter(Operation::Subtract, "cleanup.policy", Some("compact")), both);
-    assert_eq!(alter(Operation::Append, "cleanup.policy", Some("compact")), None);
-    assert_eq!(alter(Operation::Subtract, "cleanup.policy", Some("delete")), None);
+    assert_eq!(alter(Operation::Append, "cleanup.policy", Some("shred")), None);
+    let kept_for_ever = alter(Operation::Subtract, "cleanup.policy", Some("delete")).unwrap();
+    assert_eq!(kept_for_ever.resolve(true).retention_ms, None);
     assert_eq!(alter(Operation::Append, "segment.ms", Some("1")), None);
     assert_eq!(alter(Operation::Set, "segment.ms", None), None);
     assert_eq!(alter(Operation::Delete, "segment.sm", None), None);

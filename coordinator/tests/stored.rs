@@ -88,3 +88,58 @@ fn consumers_replay_as_they_always_have() {
     changes.into_iter().for_each(|change| ledger.apply(change));
     assert_eq!((pack(&ledger), unpack(&state)), (state, Ok(ledger)));
 }
+
+/// Spelled out from `docs/bucket.md`.
+#[test]
+fn transactions_replay_as_they_always_have() {
+    let partition = [&b"\x82\xa5topic\xc4\x10"[..], &[7; 16], b"\xa5index\0"].concat();
+    let transaction = |serial: u8, progress: &[u8], participants: &[u8]| {
+        [
+            &b"\x89\xa8producer\x82\xa2id\x07\xa5epoch\x01\xa8previous\xc0\xaatimeout_ms\x09\xa6serial"[..],
+            &[serial],
+            b"\xa8progress",
+            progress,
+            b"\xacparticipants",
+            participants,
+            b"\xafcatalog_version\x05\xadbegun_wall_ms\x63\xafchanged_wall_ms\x62",
+        ]
+        .concat()
+    };
+    let ending = b"\x81\xa6Ending\x82\xa7commits\xc3\xa8producer\x82\xa2id\x07\xa5epoch\x01";
+    let both = [&b"\x92\x81\xa9Partition"[..], &partition, b"\x81\xa5Group\xa1g"].concat();
+    let committed = b"\x84\xa6offset\x2a\xacleader_epoch\x03\xa8metadata\xa0\xa7wall_ms\x63";
+    let staged = [&b"\x82\xa6serial\x02\xa7offsets\x81"[..], &partition, committed].concat();
+    let stage = |producer_id: u8| {
+        let front = b"\x81\xa5Stage\x84\xa5group\xa1g\xabproducer_id";
+        [&front[..], &[producer_id], b"\xa6staged", &staged, b"\xafcatalog_version\x05"].concat()
+    };
+    let log = [
+        &b"\x97\x81\xaePutTransaction\x82\xa2id\xa1u\xabtransaction"[..],
+        &transaction(1, ending, &both),
+        b"\x81\xafDropTransaction\x81\xa2id\xa1u",
+        b"\x81\xaePutTransaction\x82\xa2id\xa1t\xabtransaction",
+        &transaction(1, b"\x81\xa5Ended\x81\xa7commits\xc2", b"\x90"),
+        b"\x81\xa6Enlist\x84\xa2id\xa1t\xacparticipants",
+        &both,
+        b"\xafcatalog_version\x04\xa7wall_ms\x63",
+        &stage(7),
+        &stage(8),
+        b"\x81\xa7Unstage\x83\xa5group\xa1g\xabproducer_id\x08\xa7commits\xc3",
+    ]
+    .concat();
+    let end_of_state = [
+        &b"\xa7offsets\x81"[..],
+        &partition,
+        committed,
+        b"\xacoffset_count\x01\xafcatalog_version\x05\xactransactions\x81\xa1t",
+        &transaction(2, b"\xa7Ongoing", &both),
+        b"\xa6staged\x81\xa1g\x81\x07",
+        &staged,
+    ]
+    .concat();
+    let (changes, mut ledger) = (unpack::<Vec<Change>>(&log).unwrap(), Ledger::default());
+    assert_eq!(pack(&changes), log);
+    changes.into_iter().for_each(|change| ledger.apply(change));
+    assert!(pack(&ledger).ends_with(&end_of_state));
+    assert_eq!(unpack(&pack(&ledger)), Ok(ledger));
+}

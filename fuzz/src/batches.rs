@@ -6,6 +6,7 @@ use esker_segment::batch::{self, Compression, Records, Rules};
 use crate::forge;
 
 const RULES: Rules = Rules {
+    needs_keys: false,
     size_bytes_max: 1 << 20,
     inflated_bytes_max: 1 << 20,
     log_append_time: false,

@@ -1,6 +1,6 @@
 //! Frames on a client's connection to a whole node, so the handlers are fuzzed with the parser.
 
-use esker_protocol::operator::Operation;
+use esker_protocol::operator::{Copy, Operation};
 use esker_protocol::{SERVED, encode_request};
 use esker_segment::batch::Compression;
 use kafka_protocol::messages::*;
@@ -77,8 +77,11 @@ pub fn seeds() -> Vec<Vec<u8>> {
         Operation::ClusterStatus,
         Operation::Drain { node: 1 },
     ];
-    let operations = operations.iter().map(|operation| operation.encode(0)[4..].to_vec()).collect();
-    [of_records(), of_groups(), of_topics(), operations].concat()
+    let mut operations: Vec<_> = operations.iter().map(|it| it.encode(0)[4..].to_vec()).collect();
+    let copy = Copy { topic: "t".into(), partition: 0, from: 0, until: 9, log_start: Some(1) };
+    let batch = forge::batch(Compression::None, 0);
+    operations.push([&Operation::Copy(copy).encode_before(0, batch.len())[4..], &batch].concat());
+    [of_records(), of_groups(), of_transactions(), of_topics(), operations].concat()
 }
 
 fn of_records() -> Vec<Vec<u8>> {
@@ -183,6 +186,40 @@ fn of_groups() -> Vec<Vec<u8>> {
         frames(message!(ConsumerGroupDescribeRequest { group_ids: (vec![text("j")]) })),
         frames(message!(ListGroupsRequest {})),
         frames(message!(DeleteGroupsRequest { groups_names: (vec![text("g")]) })),
+    ]
+    .concat()
+}
+
+/// A new node gives its first producer id 0.
+fn of_transactions() -> Vec<Vec<u8>> {
+    use {add_partitions_to_txn_request::*, txn_offset_commit_request::*};
+    [
+        frames(message!(InitProducerIdRequest {
+            transactional_id: (Some(text("x"))),
+            transaction_timeout_ms: 9
+        })),
+        frames(message!(AddPartitionsToTxnRequest {
+            v3_and_below_transactional_id: (text("x")),
+            v3_and_below_topics: [AddPartitionsToTxnTopic {
+                name: (text("t")),
+                partitions: (vec![0])
+            }]
+        })),
+        frames(message!(AddOffsetsToTxnRequest {
+            transactional_id: (text("x")),
+            group_id: (text("g"))
+        })),
+        frames(message!(TxnOffsetCommitRequest {
+            transactional_id: (text("x")),
+            group_id: (text("g")),
+            topics: [TxnOffsetCommitRequestTopic {
+                name: (text("t")),
+                partitions: [TxnOffsetCommitRequestPartition {}]
+            }]
+        })),
+        frames(message!(EndTxnRequest { transactional_id: (text("x")) })),
+        frames(message!(DescribeTransactionsRequest { transactional_ids: (vec![text("x")]) })),
+        frames(message!(ListTransactionsRequest { transactional_id_pattern: (Some(text("x*"))) })),
     ]
     .concat()
 }

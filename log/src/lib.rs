@@ -22,6 +22,7 @@ mod remains;
 mod removal;
 mod state;
 mod tend;
+mod transactions;
 mod witness;
 
 pub use epochs::Epochs;
@@ -31,3 +32,4 @@ pub use producers::{Producer, Producers, Sequence};
 pub use read::{Found, Summary};
 pub use remains::Remains;
 pub use state::{Checkpoint, Debt, Vote};
+pub use transactions::Transactions;

@@ -8,7 +8,8 @@
 //! | the following sequence, which wraps at 2^31 | next |
 //! | anything else | out of order |
 //!
-//! A producer that is unknown, or forgotten, may start anywhere.
+//! A producer that is unknown, or forgotten, may start anywhere. A transaction's marker has no
+//! sequence and is never refused, but it can raise the epoch.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -61,6 +62,14 @@ impl Producer {
 
     /// Notes a batch that has its place in the log.
     pub fn record(&mut self, header: &Header, now_ms: i64) {
+        self.written_ms = now_ms;
+        if header.is_control() {
+            if header.producer_epoch > self.epoch {
+                self.epoch = header.producer_epoch;
+                self.batches.clear();
+            }
+            return;
+        }
         let kept = if header.producer_epoch == self.epoch { BATCHES_MAX - 1 } else { 0 };
         self.batches.drain(..self.batches.len().saturating_sub(kept));
         self.batches.push(Batch {
@@ -70,10 +79,12 @@ impl Producer {
             timestamp_ms: header.max_timestamp_ms,
         });
         self.epoch = header.producer_epoch;
-        self.written_ms = now_ms;
     }
 
     pub fn check(&self, header: &Header) -> Sequence {
+        if header.is_control() {
+            return Sequence::Next;
+        }
         if header.producer_epoch < self.epoch {
             return Sequence::Fenced;
         }
@@ -91,7 +102,7 @@ impl Producer {
         self.epoch
     }
 
-    /// The last sequence and the largest timestamp of its newest batch.
+    /// The last sequence and the largest timestamp of its newest batch in this epoch.
     pub fn last_written(&self) -> Option<(i32, i64)> {
         self.batches.last().map(|batch| (batch.last_sequence, batch.timestamp_ms))
     }
@@ -132,13 +143,12 @@ impl Producers {
             return;
         }
         let id = header.producer_id;
-        if let Some(producer) = self.by_id.get_mut(&id) {
+        let known = self.by_id.entry(id).and_modify(|producer| {
             self.by_age.remove(&(producer.newest_offset(), id));
             producer.record(header, now_ms);
-        } else {
-            self.by_id.insert(id, Producer::new(header, now_ms));
-        }
-        self.by_age.insert((Some(header.base_offset), id));
+        });
+        let producer = known.or_insert_with(|| Producer::new(header, now_ms));
+        self.by_age.insert((producer.newest_offset(), id));
         while self.by_id.len() > count_max
             && let Some((_, oldest)) = self.by_age.pop_first()
         {

@@ -43,8 +43,8 @@ pub struct Partition<R> {
     pub high_watermark: i64,
     pub last_stable_offset: i64,
     pub log_start_offset: i64,
-    /// Makes the list of aborted transactions empty rather than null.
-    pub read_committed: bool,
+    /// The producer id and first offset of each aborted transaction, for a consumer that asks.
+    pub aborted: Option<Vec<(i64, i64)>>,
     /// A broker id, or -1.
     pub preferred_read_replica: i32,
     pub records: Vec<R>,
@@ -118,7 +118,12 @@ impl<R: Payload> Writer<R> {
         if self.version >= 5 {
             self.fields.put_i64(partition.log_start_offset);
         }
-        self.length(if partition.read_committed { 0 } else { -1 });
+        self.length(partition.aborted.as_ref().map_or(-1, |aborted| aborted.len() as i64));
+        for (producer_id, first_offset) in partition.aborted.into_iter().flatten() {
+            self.fields.put_i64(producer_id);
+            self.fields.put_i64(first_offset);
+            self.no_tags();
+        }
         if self.version >= 11 {
             self.fields.put_i32(partition.preferred_read_replica);
         }

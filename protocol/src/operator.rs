@@ -1,8 +1,10 @@
-//! Esker's own request, which carries `esker tier` and `esker cluster` over the Kafka port.
+//! Esker's own request, which carries `esker tier`, `cluster` and `mirror` over the Kafka port.
 //!
 //! It is API key 10000, version 0, with a v1 request header and a v0 response header. Each body is
 //! one JSON document. A node answers the tier operations for the partitions that it leads and names
-//! them, so that the client can ask again for those that moved. Any node answers the others.
+//! them, so that the client can ask again for those that moved. Any node answers those about the cluster.
+//!
+//! A mirror's go to the partition's leader, and a zero byte and batches may follow their document.
 
 use std::collections::BTreeMap;
 
@@ -16,15 +18,47 @@ pub const API_VERSION: i16 = 0;
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(tag = "operation", rename_all = "snake_case")]
 pub enum Operation {
-    TierStatus { topic: Option<String> },
-    TierFlush { topic: Option<String> },
-    TierVerify { topic: Option<String> },
-    TierGc { topic: Option<String>, dry_run: bool },
+    TierStatus {
+        topic: Option<String>,
+    },
+    TierFlush {
+        topic: Option<String>,
+    },
+    TierVerify {
+        topic: Option<String>,
+    },
+    TierGc {
+        topic: Option<String>,
+        dry_run: bool,
+    },
     ClusterStatus,
-    Drain { node: i32 },
-    Resume { node: i32 },
-    Remove { node: i32 },
+    Drain {
+        node: i32,
+    },
+    Resume {
+        node: i32,
+    },
+    Remove {
+        node: i32,
+    },
     Rebalance,
+    Copy(Copy),
+    /// Has a mirrored partition forget its source's producers.
+    SealCopy {
+        topic: String,
+        partition: i32,
+    },
+}
+
+/// Another cluster's batches, which enter a mirrored partition only if it ends at `from`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Copy {
+    pub topic: String,
+    pub partition: i32,
+    pub from: i64,
+    /// Where the log is to end afterwards. The batches may leave gaps.
+    pub until: i64,
+    pub log_start: Option<i64>,
 }
 
 /// A node's answer to an [`Operation`].
@@ -52,6 +86,10 @@ pub enum Outcome {
     /// Answers a drain, a removal or a rebalance. [`ClusterStatus::moving`] already counts these.
     Moving {
         moves: u64,
+    },
+    /// Where a mirrored partition ends now.
+    Copied {
+        end: i64,
     },
     /// `message` is a sentence for the operator. `retry` says that asking again may succeed.
     Error {
@@ -138,23 +176,38 @@ impl Operation {
         frame(&[&key, &version, &correlation_id.to_be_bytes(), &null_client_id], self)
     }
 
+    /// The front of a request that this many bytes of batches follow.
+    pub fn encode_before(&self, correlation_id: i32, records_bytes: usize) -> Bytes {
+        let mut front = BytesMut::from(self.encode(correlation_id));
+        front.put_u8(0);
+        let length = front.len() - 4 + records_bytes;
+        (&mut front[..]).put_u32(length as u32);
+        front.freeze()
+    }
+
     /// Takes a frame without its length. `None` means that it has no version 0 header of this API.
-    /// Otherwise gives the correlation id, with the operation or a sentence that refuses it.
-    pub fn decode(frame: &[u8]) -> Option<(i32, Result<Operation, String>)> {
+    /// Otherwise gives the correlation id, with the operation and its batches, or a refusal.
+    pub fn decode(frame: &[u8]) -> Option<(i32, Decoded<'_>)> {
         let rest = frame.strip_prefix(&API_KEY.to_be_bytes())?;
         let rest = rest.strip_prefix(&API_VERSION.to_be_bytes())?;
         let (correlation_id, rest) = rest.split_first_chunk()?;
         let (client_id_bytes, rest) = rest.split_first_chunk()?;
         let body =
             rest.get(usize::try_from(i16::from_be_bytes(*client_id_bytes)).unwrap_or(0)..)?;
+        let (body, records) = match body.iter().position(|byte| *byte == 0) {
+            Some(end) => (&body[..end], &body[end + 1..]),
+            None => (body, &[][..]),
+        };
         let operation = match body.len() {
             0..=OPERATION_BYTES_MAX => serde_json::from_slice(body)
                 .map_err(|cause| format!("this node does not understand the operation: {cause}")),
             _ => Err(format!("an operation takes at most {OPERATION_BYTES_MAX} bytes")),
         };
-        Some((i32::from_be_bytes(*correlation_id), operation))
+        Some((i32::from_be_bytes(*correlation_id), operation.map(|it| (it, records))))
     }
 }
+
+pub type Decoded<'a> = Result<(Operation, &'a [u8]), String>;
 
 const OPERATION_BYTES_MAX: usize = 4096;
 
@@ -190,13 +243,16 @@ mod tests {
         let expected =
             b"\0\0\0\x28\x27\x10\0\0\0\0\0\x07\xff\xff{\"operation\":\"drain\",\"node\":2}";
         assert_eq!(&frame[..], expected);
-        assert_eq!(Operation::decode(&frame[4..]), Some((7, Ok(Operation::Drain { node: 2 }))));
+        assert_eq!(
+            Operation::decode(&frame[4..]),
+            Some((7, Ok((Operation::Drain { node: 2 }, &[][..]))))
+        );
     }
 
     #[test]
     fn a_cut_request_is_refused() {
         let frame = b"\x27\x10\0\0\0\0\0\x07\0\x02me{\"operation\":\"rebalance\"}";
-        assert_eq!(Operation::decode(frame), Some((7, Ok(Operation::Rebalance))));
+        assert_eq!(Operation::decode(frame), Some((7, Ok((Operation::Rebalance, &[][..])))));
         for length in 0..frame.len() {
             assert!(!matches!(Operation::decode(&frame[..length]), Some((_, Ok(_)))));
         }

@@ -1,7 +1,10 @@
 //! The APIs and versions that Esker advertises.
 
-use kafka_protocol::messages::api_versions_response::ApiVersion;
+use kafka_protocol::messages::api_versions_response::{
+    ApiVersion, FinalizedFeatureKey, SupportedFeatureKey,
+};
 use kafka_protocol::messages::{ApiKey, ApiVersionsResponse};
+use kafka_protocol::protocol::StrBytes;
 
 /// Older versions carry older message formats. They are advertised all the same, as Kafka does,
 /// because librdkafka before 2.11 would otherwise silently stop compressing.
@@ -36,6 +39,11 @@ pub const SERVED: &[Served] = &[
     Served { key: ApiKey::DeleteRecords, min: 0, max: 2 },
     Served { key: ApiKey::InitProducerId, min: 0, max: 5 },
     Served { key: ApiKey::OffsetForLeaderEpoch, min: 2, max: 4 },
+    // Later versions pass between Kafka's own brokers.
+    Served { key: ApiKey::AddPartitionsToTxn, min: 0, max: 3 },
+    Served { key: ApiKey::AddOffsetsToTxn, min: 0, max: 4 },
+    Served { key: ApiKey::EndTxn, min: 0, max: 5 },
+    Served { key: ApiKey::TxnOffsetCommit, min: 0, max: 5 },
     Served { key: ApiKey::DescribeConfigs, min: 1, max: 4 },
     Served { key: ApiKey::AlterConfigs, min: 0, max: 2 },
     Served { key: ApiKey::DescribeLogDirs, min: 1, max: 4 },
@@ -48,11 +56,16 @@ pub const SERVED: &[Served] = &[
     Served { key: ApiKey::OffsetDelete, min: 0, max: 0 },
     Served { key: ApiKey::DescribeCluster, min: 0, max: 2 },
     Served { key: ApiKey::DescribeProducers, min: 0, max: 0 },
+    Served { key: ApiKey::DescribeTransactions, min: 0, max: 0 },
+    Served { key: ApiKey::ListTransactions, min: 0, max: 2 },
     Served { key: ApiKey::ConsumerGroupHeartbeat, min: 0, max: 1 },
     Served { key: ApiKey::ConsumerGroupDescribe, min: 0, max: 1 },
     Served { key: ApiKey::ListConfigResources, min: 0, max: 1 },
     Served { key: ApiKey::DescribeTopicPartitions, min: 0, max: 0 },
 ];
+
+/// Kafka's features, at the levels that tell clients to use the newer protocols. They are fixed.
+const FEATURES: [(&str, i16); 2] = [("group.version", 1), ("transaction.version", 2)];
 
 impl Served {
     pub(crate) fn accepts(&self, version: i16) -> bool {
@@ -66,5 +79,20 @@ pub fn api_versions() -> ApiVersionsResponse {
     let api_keys = SERVED.iter().map(|&Served { key, min, max }| {
         ApiVersion::default().with_api_key(key as i16).with_min_version(min).with_max_version(max)
     });
-    ApiVersionsResponse::default().with_api_keys(api_keys.collect())
+    let features = FEATURES.map(|(name, level)| (StrBytes::from_static_str(name), level));
+    let supported = features.clone().map(|(name, level)| {
+        SupportedFeatureKey::default()
+            .with_name(name)
+            .with_min_version(level)
+            .with_max_version(level)
+    });
+    let finalized = features.map(|(name, level)| {
+        let feature = FinalizedFeatureKey::default().with_name(name);
+        feature.with_min_version_level(level).with_max_version_level(level)
+    });
+    ApiVersionsResponse::default()
+        .with_api_keys(api_keys.collect())
+        .with_supported_features(supported.into())
+        .with_finalized_features(finalized.into())
+        .with_finalized_features_epoch(0)
 }

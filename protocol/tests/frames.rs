@@ -26,7 +26,9 @@ fn api_versions_is_answered_in_every_version() {
         let request = Request::parse(unprefixed(frame)).unwrap();
         assert_eq!(request.client_id.as_deref(), Some("me"));
         let reply = unprefixed(request.responder().encode(&api_versions()).unwrap());
-        assert_eq!(decode_response::<ApiVersionsRequest>(reply, version), Ok((9, api_versions())));
+        let (id, response) = decode_response::<ApiVersionsRequest>(reply, version).unwrap();
+        assert_eq!((id, response.api_keys), (9, api_versions().api_keys));
+        assert_eq!(response.finalized_features.is_empty(), version < 3);
     }
 }
 
@@ -65,7 +67,7 @@ fn partition<R>(index: i32, records: Vec<R>) -> fetch::Partition<R> {
         high_watermark: 40,
         last_stable_offset: 30,
         log_start_offset: 20,
-        read_committed: index % 2 == 0,
+        aborted: (index % 2 == 0).then(|| vec![(8, 9); index as usize]),
         preferred_read_replica: 5,
         records,
     }
@@ -99,7 +101,11 @@ fn fetch_responses_decode_in_every_version() {
                 .with_high_watermark(40)
                 .with_last_stable_offset(30)
                 .with_log_start_offset(if version >= 5 { 20 } else { -1 })
-                .with_aborted_transactions((index % 2 == 0).then(Vec::new))
+                .with_aborted_transactions((index % 2 == 0).then(|| {
+                    let aborted =
+                        kafka_protocol::messages::fetch_response::AbortedTransaction::default();
+                    vec![aborted.with_producer_id(8.into()).with_first_offset(9); index as usize]
+                }))
                 .with_preferred_read_replica(if version >= 11 { 5 } else { -1 }.into())
                 .with_records(Some(payloads.concat().into()))
         });

@@ -16,11 +16,12 @@ use esker_segment::batch::Header;
 pub trait Machine: Send + Sync + 'static {
     /// Decides on a batch that is about to enter the leader's log, at the offset and in the epoch
     /// of `header`. Calls come in log order, ahead of [`Machine::apply_batch`].
-    fn admit(&self, _header: &Header) -> Sequence {
+    fn admit(&self, _header: &Header, _batch: &[u8]) -> Sequence {
         Sequence::Next
     }
 
-    fn apply_batch(&self, _header: &Header) {}
+    /// Of the batch, only the [gist](esker_segment::batch::gist) is sure to be there.
+    fn apply_batch(&self, _header: &Header, _batch: &[u8]) {}
 
     /// Returns the answer for whoever proposed `command`. An error stops this replica.
     fn apply_command(&self, command: &[u8]) -> io::Result<Bytes>;

@@ -7,6 +7,8 @@ pub mod batch;
 pub mod envelope;
 mod file;
 mod names;
+mod transactions;
 
 pub use file::{Cursor, Damage, Entry, Extent, Payload, Position, Segment};
 pub use names::{ClusterId, NodeId, Offset, PartitionId, Term, TopicId};
+pub use transactions::{AbortedTransaction, OpenTransaction, OpenTransactions};

@@ -6,6 +6,7 @@
 //! | `cluster` | the catalog's Raft group, joining, and calls between nodes |
 //! | `replicas` | keeps this node's replicas in step with the catalog |
 //! | `partition`, `shard` | one replica of a partition, and one of the consumer groups' shards |
+//! | `transactions` | what a transaction's coordinator and its participants say to each other |
 //! | `repair` | finds damage on the disk, and makes it good |
 //! | `archive` | the node's use of the bucket |
 //! | `connection`, `memory`, `api`, `http` | what clients and operators talk to |
@@ -28,6 +29,7 @@ mod restore;
 mod shard;
 mod space;
 mod start;
+mod transactions;
 mod upkeep;
 
 pub use config::{Config, Host, Limits};

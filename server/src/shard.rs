@@ -1,4 +1,4 @@
-//! One replica of a shard of the consumer groups, and the coordinator that runs on its leader.
+//! One replica of a shard of groups and transactions, and the coordinator that runs on its leader.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
@@ -8,26 +8,31 @@ use std::time::Duration;
 use bytes::Bytes;
 use esker_coordinator::catalog::SHARDS;
 use esker_coordinator::groups::{
-    Call, Change, Coordinator, Ledger, Limits, Now, Request, Response, Step, Ticket,
+    Ask, Call, Change, Coordinator, Ending, Ledger, Limits, Marker, Now, Outcome, Request,
+    Response, Step, Ticket,
 };
 use esker_host::rig::planted;
 use esker_replication::{Founding, Goal, GroupId, Machine, Receipt, Replica};
 use esker_segment::Term;
 use esker_segment::envelope::{pack, unpack};
+use futures::StreamExt;
 use futures::future::OptionFuture;
+use futures::stream::FuturesUnordered;
 use kafka_protocol::ResponseError;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::sync::{mpsc, oneshot};
-use tokio::time::{Instant, sleep_until};
+use tokio::time::{Instant, sleep, sleep_until};
 use tokio_util::sync::CancellationToken;
 
 use crate::api::Caller;
 use crate::cluster::command_log;
 use crate::node::Node;
+use crate::transactions;
 
 const QUEUED_MAX: usize = 256;
 const COMMITTING_MAX: usize = 1024;
+const RETRY: Duration = Duration::from_millis(50);
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct State {
@@ -107,10 +112,13 @@ impl Shard {
 
     pub async fn handle(&self, caller: &Caller, request: Request) -> Response {
         let (request, (reply, response)) = (Arc::new(request), oneshot::channel());
-        // A consumer starts from what it is told here, so a deposed leader must not answer.
-        let reads_offsets = matches!(*request, Request::OffsetFetch(_));
-        if self.replica.leading().is_some()
-            && (!reads_offsets || self.replica.confirm().await.is_ok())
+        // These are acted on, and may store nothing, so a deposed leader must not answer them.
+        let is_trusted = match &*request {
+            Request::OffsetFetch(_) => true,
+            Request::Transaction(ask) => ask.only_reads(),
+            _ => false,
+        };
+        if self.replica.leading().is_some() && (!is_trusted || self.replica.confirm().await.is_ok())
         {
             let asked = Asked { caller: caller.clone(), request: request.clone(), reply };
             self.queue.send(asked).await.ok();
@@ -120,6 +128,28 @@ impl Shard {
         response
             .await
             .unwrap_or_else(|_| request.refusal(caller.version, ResponseError::NotCoordinator))
+    }
+
+    pub async fn transact(&self, ask: Ask) -> Outcome {
+        self.instruct(Request::Transaction(ask)).await
+    }
+
+    /// Returns once the group has committed or dropped the offsets of the marker's transaction.
+    pub async fn mark(&self, group: &str, marker: Marker) -> Result<(), ResponseError> {
+        self.instruct(Request::Mark(group.to_owned(), marker)).await.map(drop)
+    }
+
+    async fn instruct(&self, request: Request) -> Outcome {
+        match self.handle(&Caller::NOBODY, request).await {
+            Response::Transaction(outcome) => outcome,
+            _ => Err(ResponseError::NotCoordinator),
+        }
+    }
+
+    /// The group, producer id and serial of each set of offsets that waits for a marker.
+    pub fn staged(&self) -> Vec<(String, i64, u64)> {
+        let state = self.state.0.lock();
+        state.ledger.staged().map(|(group, id, it)| (group.to_owned(), id, it.serial)).collect()
     }
 }
 
@@ -145,7 +175,7 @@ async fn run(node: Arc<Node>, shard: Arc<Shard>, mut queued: mpsc::Receiver<Aske
 
 /// Ends when a proposal fails.
 async fn coordinate(
-    node: &Node,
+    node: &Arc<Node>,
     shard: &Shard,
     term: Term,
     queued: &mut mpsc::Receiver<Asked>,
@@ -168,15 +198,25 @@ async fn coordinate(
     let mut coordinator = Coordinator::new(shard.state.0.lock().ledger.clone(), limits, now());
 
     let mut open = BTreeMap::<Ticket, oneshot::Sender<Response>>::new();
-    let mut committing = VecDeque::<(Receipt, Vec<(Ticket, Response)>)>::new();
+    let mut committing = VecDeque::<(Receipt, Step)>::new();
+    let finish = async |ending: Ending| {
+        transactions::deliver(node, &ending).await;
+        let finished = Ask::Finished { id: ending.id, serial: ending.marker.serial };
+        // A leader that has lost touch for a moment takes no request, and may yet keep its term.
+        while shard.transact(finished.clone()).await == Err(ResponseError::NotCoordinator) {
+            sleep(RETRY).await;
+        }
+    };
+    let mut finishing: FuturesUnordered<_> =
+        coordinator.endings().into_iter().map(finish).collect();
     let (mut catalogs, mut topics) = (node.cluster.watch(), usize::MAX);
     for ticket in 0.. {
         let deadline =
             coordinator.next_deadline().map(|ms| sleep_until(start + Duration::from_millis(ms)));
         let has_room = committing.len() < COMMITTING_MAX;
         let oldest = OptionFuture::from(committing.front_mut().map(|(receipt, _)| receipt));
-        let mut due = Vec::new();
-        let Step { changes, replies } = tokio::select! {
+        let (mut due, mut needs_proof) = (Step::default(), false);
+        let Step { changes, replies, endings } = tokio::select! {
             biased;
             Some(committed) = oldest => {
                 committed.ok()?;
@@ -184,6 +224,7 @@ async fn coordinate(
                 Step::default()
             }
             Some(()) = OptionFuture::from(deadline) => coordinator.tick(now(), &node.catalog()),
+            Some(_) = finishing.next() => Step::default(),
             _ = catalogs.changed() => {
                 let catalog = node.catalog();
                 match catalog.topics.iter().len() < std::mem::replace(&mut topics, catalog.topics.iter().len()) {
@@ -194,6 +235,8 @@ async fn coordinate(
             asked = queued.recv(), if has_room => {
                 let Asked { caller, request, reply } = asked?;
                 open.insert(ticket, reply);
+                // A later leader may have offsets staged that this one has not heard of.
+                needs_proof = matches!(*request, Request::Mark(..));
                 let call = Call {
                     ticket,
                     version: caller.version,
@@ -204,12 +247,15 @@ async fn coordinate(
                 coordinator.handle(now(), &node.catalog(), call, &request)
             }
         };
-        if !changes.is_empty() {
-            committing.push_back((propose(&changes), Vec::new()));
+        if !changes.is_empty() || needs_proof {
+            committing.push_back((propose(&changes), Step::default()));
         }
         let newest = committing.back_mut().filter(|_| !planted("answer-before-commit"));
-        newest.map_or(&mut due, |(_, held)| held).extend(replies);
-        for (ticket, response) in due {
+        let held = newest.map_or(&mut due, |(_, held)| held);
+        held.replies.extend(replies);
+        held.endings.extend(endings);
+        finishing.extend(due.endings.into_iter().map(finish));
+        for (ticket, response) in due.replies {
             open.remove(&ticket).and_then(|reply| reply.send(response).ok());
         }
     }

@@ -22,7 +22,7 @@ use crate::node::Node;
 use crate::repair::{self, Repairs};
 use crate::restore::Inheritance;
 use crate::space::Space;
-use crate::{Config, Error, Host, connection, http, replicas, upkeep};
+use crate::{Config, Error, Host, connection, http, replicas, transactions, upkeep};
 
 /// A node that is not ready by then takes clients anyway, to give them retriable errors.
 const ACCEPT_DELAY_MAX: Duration = Duration::from_secs(1);
@@ -182,6 +182,7 @@ async fn take_part(node: &Arc<Node>, inheritance: Option<Inheritance>) -> Result
     node.space.measure(node, node.replicas.partitions().iter().map(|it| it.local_bytes()).sum());
     node.spawn(replicas::follow_catalog(node.clone()));
     node.spawn(upkeep::run(node.clone()));
+    node.spawn(transactions::strays::run(node.clone()));
     repair::start(node);
     let newcomers = cluster::register(node).await?;
     archive::start(node).await?;

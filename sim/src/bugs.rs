@@ -11,7 +11,7 @@ pub struct Bug {
     pub bend: fn(&mut Plan),
 }
 
-pub static BUGS: [Bug; 15] = [
+pub static BUGS: [Bug; 18] = [
     Bug { name: "ack-before-sync", faults: &[Blackout], bend: |_| {} },
     Bug { name: "vote-not-saved", faults: &[Kill], bend: |_| {} },
     Bug { name: "journal-not-replayed", faults: &[Blackout], bend: |_| {} },
@@ -27,7 +27,20 @@ pub static BUGS: [Bug; 15] = [
     Bug { name: "orphans-stay", faults: &[Kill, StoreErrors], bend: tiered },
     Bug { name: "seek-only-on-disk", faults: &[Flush], bend: tiered },
     Bug { name: "heir-reuses-epochs", faults: &[Restart], bend: restored },
+    Bug { name: "marker-sent-once", faults: &[Kill, Reset], bend: transactional },
+    Bug { name: "aborts-not-uploaded", faults: &[Flush], bend: transactional },
+    Bug { name: "tombstones-go-early", faults: &[Flush], bend: compacted },
 ];
+
+fn compacted(plan: &mut Plan) {
+    tiered(plan);
+    (plan.has_table, plan.pace_ms, plan.store_ms_max) = (true, 50, 5);
+}
+
+fn transactional(plan: &mut Plan) {
+    tiered(plan);
+    (plan.has_transactions, plan.pace_ms) = (true, 50);
+}
 
 fn busy(plan: &mut Plan) {
     (plan.nodes, plan.pace_ms, plan.fault_interval_ms) = (3, 50, 400);

@@ -5,6 +5,7 @@
 
 use clap::ValueEnum;
 
+use crate::checker::{books, table};
 use crate::dice::{chance, pick, roll};
 use crate::faults::Fault;
 
@@ -19,6 +20,8 @@ pub struct Plan {
     pub shrinks_limits: bool,
     pub topics: Vec<Topic>,
     pub groups: usize,
+    pub has_transactions: bool,
+    pub has_table: bool,
 
     pub latency_ms_max: u64,
     pub sync_ms_max: u64,
@@ -56,6 +59,7 @@ pub struct Topic {
     pub is_tiered: bool,
     pub has_append_time: bool,
     pub write_caching: bool,
+    pub is_compacted: bool,
     pub segment_ms: u64,
     pub fragment_ms: u64,
     pub local_retention_ms: u64,
@@ -80,6 +84,8 @@ impl Plan {
             shrinks_limits: chance(70),
             topics: Vec::new(),
             groups: pick(&[1, 1, 2]),
+            has_transactions: chance(40),
+            has_table: chance(30),
             latency_ms_max: pick(&[1, 5, 40]),
             sync_ms_max: pick(&[1, 10, 100]),
             store_ms_max: pick(&[5, 50, 200]),
@@ -107,6 +113,18 @@ impl Plan {
         plan
     }
 
+    /// The topic that transactions write to, which keeps every record.
+    pub fn books(&self) -> Option<Topic> {
+        let (name, partitions) = (books::TOPIC.to_owned(), books::PARTITIONS.len() as i32);
+        let like = self.topics.first().filter(|_| self.has_transactions)?.clone();
+        Some(Topic { name, partitions, retention_ms: None, retention_bytes: None, ..like })
+    }
+
+    pub fn table(&self) -> Option<Topic> {
+        let like = self.topics.first().filter(|_| self.has_table)?.clone();
+        Some(Topic { name: table::TOPIC.to_owned(), partitions: 1, is_compacted: true, ..like })
+    }
+
     pub fn topic(&self, name: String) -> Topic {
         let has = |faults: &[Fault]| faults.iter().any(|fault| self.faults.contains(fault));
         // The guarantees except a lost disk without three replicas, and a power cut with caching.
@@ -125,6 +143,7 @@ impl Plan {
             is_tiered: self.has_store && chance(90),
             has_append_time: chance(10),
             write_caching: !has(&Fault::CUTS_POWER) && chance(30),
+            is_compacted: false,
             segment_ms: pick(&[1, 1500, 4000, 1 << 30]),
             fragment_ms: pick(&[100, 400, 1000, 3000]),
             local_retention_ms: pick(&[1, 1, 3000, 1 << 30]),
@@ -135,12 +154,15 @@ impl Plan {
 }
 
 impl Topic {
-    pub fn settings(&self) -> [(&'static str, String); 9] {
+    pub fn settings(&self) -> [(&'static str, String); 12] {
         let limit = |limit: Option<u64>| limit.map_or(-1, |it| it as i64).to_string();
         let time = if self.has_append_time { "LogAppendTime" } else { "CreateTime" };
         [
             ("min.insync.replicas", self.min_in_sync.to_string()),
             ("remote.storage.enable", self.is_tiered.to_string()),
+            ("cleanup.policy", if self.is_compacted { "compact" } else { "delete" }.to_owned()),
+            ("min.cleanable.dirty.ratio", "0.1".to_owned()),
+            ("delete.retention.ms", table::TOMBSTONE_MS.to_string()),
             ("message.timestamp.type", time.to_owned()),
             ("write.caching", self.write_caching.to_string()),
             ("segment.ms", self.segment_ms.to_string()),

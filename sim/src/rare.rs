@@ -42,6 +42,14 @@ pub enum Rare {
     LateWrite,
     /// An object was deleted that no published root had named
     OrphanSwept,
+    /// A consumer was told to drop an aborted record
+    AbortHidden,
+    /// A consumer passed over a record that a later one had replaced
+    Compacted,
+    /// A consumer passed over a tombstone that had had its time
+    TombstoneGone,
+    /// A partition aborted a transaction that no coordinator knew of
+    StrayAborted,
     /// A cluster was restored while the old one was running under faults
     RestoredUnderFire,
     /// A restore lost a tail that was not published
@@ -58,6 +66,7 @@ impl Rare {
             ("a log has come back", Rare::ReplicaReturned),
             ("the disk is full", Rare::DiskFull),
             ("some leaders found no successor", Rare::NoSuccessor),
+            ("aborting a stray", Rare::StrayAborted),
             ("an edit is in doubt", Rare::EditInDoubt),
         ];
         signs.into_iter().find(|(sign, _)| words.starts_with(sign)).map(|(_, state)| state)

@@ -7,8 +7,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use esker_protocol::operator::Operation;
 use tokio::task::JoinHandle;
 
-use crate::checker::{Audit, History, Log};
-use crate::clients::{Cluster, insist};
+use crate::checker::{Audit, History, Log, books};
+use crate::clients::{Cluster, WRITERS, insist};
 use crate::dice;
 use crate::faults::{Fault, Nemesis};
 use crate::plan::{Plan, Restore, Topic};
@@ -56,6 +56,8 @@ pub fn run(plan: Plan) -> World {
     story.settle();
     story.examine_logs();
     story.examine_groups();
+    story.examine_books();
+    story.examine_table();
     story.examine_topics_and_bucket();
     if plan.restore == Restore::AfterFlush {
         story.restore();
@@ -100,7 +102,7 @@ impl Story {
         self.await_calm();
         let (mut client, plan) = (self.cluster.client(0), self.world.plan.clone());
         let ids = self.world.finish("the topics exist", async move {
-            for topic in &plan.topics {
+            for topic in plan.topics.iter().chain(&plan.books()).chain(&plan.table()) {
                 insist!(client.create_topic(topic));
             }
             insist!(client.topics()).into_values()
@@ -120,6 +122,15 @@ impl Story {
         let groups =
             (0..world.plan.groups).map(|group| self.cluster.client(0).keep_position(group));
         clients.extend(groups.map(|client| world.spawn(client)));
+        if world.plan.has_transactions {
+            let client = || self.cluster.client(0);
+            clients.extend((0..WRITERS).map(|writer| world.spawn(client().transact(writer))));
+            clients.extend(books::PARTITIONS.map(|index| world.spawn(client().read_books(index))));
+        }
+        if world.plan.has_table {
+            clients.push(world.spawn(self.cluster.client(0).write_table()));
+            clients.push(world.spawn(self.cluster.client(0).read_table()));
+        }
         clients
     }
 
@@ -205,6 +216,18 @@ impl Story {
         }
     }
 
+    fn examine_books(&mut self) {
+        if self.world.plan.has_transactions {
+            let mut client = self.cluster.client(0);
+            self.world.finish("no transaction is open", async move { client.audit_books().await });
+        }
+    }
+
+    fn examine_table(&mut self) {
+        let mut client = self.cluster.client(0);
+        self.world.finish("the table has been read", async move { client.scan_table().await });
+    }
+
     fn examine_topics_and_bucket(&mut self) {
         let quiet_at = *self.world.store.quiet_at.lock();
         self.world.run_for(quiet_at.saturating_sub(now()));
@@ -286,5 +309,9 @@ impl Story {
             world.nodes.iter().all(|it| it.host == HEIR || !it.is_ready())
         });
         self.examine_logs();
+        if topics.contains_key(books::TOPIC) {
+            self.cluster.history.lock().books.is_restored = true;
+            self.examine_books();
+        }
     }
 }

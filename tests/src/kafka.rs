@@ -106,6 +106,7 @@ impl Kafka {
             offsets.topic.replication.factor={replicas}
             offsets.topic.num.partitions=1
             transaction.state.log.replication.factor={replicas}
+            transaction.state.log.num.partitions=1
             transaction.state.log.min.isr={majority}
             share.coordinator.state.topic.replication.factor={replicas}
             share.coordinator.state.topic.min.isr={majority}

@@ -94,6 +94,7 @@ async fn found(store: Store) -> [Leader; 3] {
     let uploaders = Uploaders::new(reader, Arc::new(SystemClock), Random::seeded(1), 1);
     let settings = Settings {
         uploads_enabled: true,
+        compaction: None,
         fragment_size_bytes: 1,
         fragment_age: Duration::from_secs(300),
         retention: Retention::default(),

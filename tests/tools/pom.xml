@@ -1,4 +1,4 @@
-<!-- Apache Kafka: the broker that Esker is compared with, its tools, and the Java client. -->
+<!-- Apache Kafka: the broker that Esker is compared with, its tools, clients and Connect. -->
 <project>
   <modelVersion>4.0.0</modelVersion>
   <groupId>esker</groupId>
@@ -21,6 +21,18 @@
       <groupId>org.apache.kafka</groupId>
       <artifactId>kafka-tools</artifactId>
       <version>${kafka.version}</version>
+    </dependency>
+    <dependency>
+      <groupId>org.apache.kafka</groupId>
+      <artifactId>kafka-streams</artifactId>
+      <version>${kafka.version}</version>
+      <!-- The test application keeps its state in memory. -->
+      <exclusions>
+        <exclusion>
+          <groupId>org.rocksdb</groupId>
+          <artifactId>rocksdbjni</artifactId>
+        </exclusion>
+      </exclusions>
     </dependency>
     <!-- LocalTieredStorage, which lets the broker tier to a directory. -->
     <dependency>

@@ -4,7 +4,7 @@ use std::fmt::Display;
 
 use esker_segment::envelope::FormatError;
 
-pub(crate) type Result<T> = std::result::Result<T, Error>;
+pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Each displays as one sentence, with the cause and the fix.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]

@@ -14,9 +14,9 @@ use std::ops::Range;
 
 use bytes::Bytes;
 use esker_manifest::{Entry, ObjectName};
-use esker_segment::Offset;
 use esker_segment::batch::{BatchError, Batches};
 use esker_segment::envelope::{Format, FormatError};
+use esker_segment::{AbortedTransaction, Offset, OpenTransactions};
 use object_store::PutPayload;
 use serde::{Deserialize, Serialize};
 
@@ -28,18 +28,10 @@ pub const HEADER_BYTES: u64 = 58;
 /// A block is larger only if it is a single batch.
 pub const BLOCK_BYTES: u64 = 1 << 20;
 
-/// A transaction whose abort marker lies in a fragment.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct AbortedTransaction {
-    pub producer_id: i64,
-    /// It may lie in an earlier fragment.
-    pub first_offset: Offset,
-    pub marker_offset: Offset,
-}
-
 /// What a fragment records of transactions.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Transactions {
+    /// Those whose markers lie in it.
     pub aborted: Vec<AbortedTransaction>,
     /// Where the oldest transaction that is still open at the fragment's end began.
     pub oldest_open: Option<Offset>,
@@ -154,11 +146,19 @@ pub struct Builder {
     base_offset: Offset,
     runs: Vec<Bytes>,
     blocks: Vec<Block>,
+    /// What is open after the batches so far, if it was set to what is open before them.
+    pub open: OpenTransactions,
 }
 
 impl Builder {
     pub fn new(keys: PartitionKeys, base_offset: Offset) -> Builder {
-        Builder { keys, base_offset, runs: Vec::new(), blocks: Vec::new() }
+        Builder {
+            keys,
+            base_offset,
+            runs: Vec::new(),
+            blocks: Vec::new(),
+            open: Default::default(),
+        }
     }
 
     pub fn next_offset(&self) -> Offset {
@@ -181,6 +181,7 @@ impl Builder {
             if overlaps || header.next_offset() <= self.next_offset() {
                 return Err(BuildError::Order(header.base_offset));
             }
+            self.open.pass(&header);
             let size_bytes = bytes.len() as u64;
             let position = HEADER_BYTES + self.size_bytes();
             let open = self.blocks.pop_if(|block| block.size_bytes + size_bytes <= BLOCK_BYTES);
@@ -207,7 +208,7 @@ impl Builder {
         now_ms: i64,
     ) -> (Entry, PutPayload) {
         let (next_offset, size_bytes) = (self.next_offset(), self.size_bytes());
-        let Builder { keys, base_offset, runs, blocks } = self;
+        let Builder { keys, base_offset, runs, blocks, .. } = self;
         let largest_ms = blocks.iter().map(|block| block.largest_timestamp_ms).max().unwrap_or(-1);
         let identity_crc = crc32fast::hash(&identity(keys, base_offset));
         let mut footer =

@@ -26,8 +26,10 @@ mod uploader;
 pub use bucket::{Bucket, PublishedRoot, PublishedState};
 pub use doctor::{Finding, Verdict};
 pub use error::Error;
-pub use fragment::{AbortedTransaction, Transactions};
 pub use owner::Owner;
 pub use reader::{Fault, Found, Reader, Verified};
 pub use store::{Counters, OperationCounters, Store, StoreOptions};
-pub use uploader::{Partition, PartitionError, Settings, Status, Swept, Uploader, Uploaders, View};
+pub use uploader::{
+    Compacted, Compaction, Partition, PartitionError, Settings, Status, Swept, Uploader, Uploaders,
+    View,
+};

@@ -1,5 +1,6 @@
 //! One node.
 
+pub mod group;
 pub mod growth;
 pub mod recovery;
 pub mod requests;
@@ -8,3 +9,4 @@ pub mod start;
 pub mod throughput;
 pub mod tiering;
 pub mod tools;
+pub mod transactions;

@@ -151,6 +151,7 @@ impl Partition for Log {
             backlog_bytes: backlog.map(|batch| batch.len() as u64).sum(),
             settings: Settings {
                 uploads_enabled: true,
+                compaction: None,
                 // Room for the records' framing too.
                 fragment_size_bytes: 2 * FRAGMENT_BYTES,
                 fragment_age: Duration::from_secs(300),

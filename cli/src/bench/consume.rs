@@ -92,7 +92,7 @@ fn a_missing_or_repeated_batch_is_caught() {
             (0..2).for_each(|_| batch.push(0, None, None, &[]));
             [&base.to_be_bytes(), &batch.finish()[8..]].concat()
         });
-        Fetched { partition: 0, from, next: 0, bytes: batches.collect() }
+        Fetched { partition: 0, from, next: 0, bytes: batches.collect(), ..Fetched::default() }
     };
     assert!(check(&fetched(1, &[0, 2, 4])).is_ok());
     assert!(check(&fetched(0, &[0, 4])).is_err());

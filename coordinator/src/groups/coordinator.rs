@@ -1,4 +1,4 @@
-//! A shard's leader: routes requests to groups, and wakes them when their deadlines come.
+//! A shard's leader: routes requests to groups and transactions, and wakes them when their deadlines come.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -7,9 +7,10 @@ use kafka_protocol::ResponseError;
 use super::consumers::{Consumers, convert, describe, heartbeat};
 use super::group::Group;
 use super::roster::Deadlines;
+use super::transactions::{Transactions, staging};
 use super::{
-    Call, Change, Generation, Ledger, Limits, NAME_BYTES_MAX, Now, Request, Response, Step, Turn,
-    admin, join, offsets, require, session,
+    Answer, Call, Change, Ending, Generation, Ledger, Limits, NAME_BYTES_MAX, Now, Request,
+    Response, Step, Turn, admin, join, offset_fetch, offsets, require, session,
 };
 use crate::catalog::Catalog;
 
@@ -18,6 +19,7 @@ pub struct Coordinator {
     limits: Limits,
     ledger: Ledger,
     groups: Groups,
+    transactions: Transactions,
 }
 
 impl Coordinator {
@@ -31,24 +33,36 @@ impl Coordinator {
             group.consumers = membership.map(|it| Consumers::resume(id, it, now.monotonic_ms));
             groups.insert(group);
         }
-        Self { limits, ledger, groups }
+        let transactions = Transactions::resume(&ledger, now);
+        Self { limits, ledger, groups, transactions }
+    }
+
+    /// What was decided and has yet to reach every participant. A new coordinator's driver asks.
+    pub fn endings(&self) -> Vec<Ending> {
+        self.ledger.transactions.iter().filter_map(|(id, it)| it.ending(id)).collect()
     }
 
     pub fn handle(&mut self, now: Now, catalog: &Catalog, call: Call, request: &Request) -> Step {
-        self.turn(now, catalog, |groups, turn| match serve(groups, turn, call, request) {
-            Ok(Some(response)) => turn.reply(call.ticket, response),
-            Ok(None) => {}
-            Err(error) => turn.reply(call.ticket, request.refusal(call.version, error)),
+        self.turn(now, catalog, |groups, transactions, turn| {
+            match serve(groups, transactions, turn, call, request) {
+                Ok(Some(response)) => turn.reply(call.ticket, response),
+                Ok(None) => {}
+                Err(error) => turn.reply(call.ticket, request.refusal(call.version, error)),
+            }
         })
     }
 
     /// The monotonic time at which to call [`Coordinator::tick`]. Any step may change it.
     pub fn next_deadline(&self) -> Option<u64> {
-        self.groups.deadlines.next()
+        [self.groups.deadlines.next(), self.transactions.next_deadline()]
+            .into_iter()
+            .flatten()
+            .min()
     }
 
     pub fn tick(&mut self, now: Now, catalog: &Catalog) -> Step {
-        self.turn(now, catalog, |groups, turn| {
+        self.turn(now, catalog, |groups, transactions, turn| {
+            transactions.tick(turn);
             while let Some(mut group) =
                 groups.deadlines.due(now.monotonic_ms).and_then(|id| groups.take(&id))
             {
@@ -65,7 +79,7 @@ impl Coordinator {
     /// Frees the offsets of deleted topics now. They are hidden from clients without this, and go
     /// at their group's next expiry check. It reads every offset.
     pub fn drop_deleted_topics(&mut self, now: Now, catalog: &Catalog) -> Step {
-        self.turn(now, catalog, |_, turn| {
+        self.turn(now, catalog, |_, _, turn| {
             let partitions = turn.ledger.groups.values().flat_map(|record| record.offsets.keys());
             let topics = partitions.map(|partition| partition.topic);
             let gone: BTreeSet<_> =
@@ -80,17 +94,18 @@ impl Coordinator {
         &mut self,
         now: Now,
         catalog: &Catalog,
-        act: impl FnOnce(&mut Groups, &mut Turn),
+        act: impl FnOnce(&mut Groups, &mut Transactions, &mut Turn),
     ) -> Step {
-        let Self { limits, ledger, groups } = self;
+        let Self { limits, ledger, groups, transactions } = self;
         let mut turn = Turn { now, limits, catalog, ledger, step: Step::default() };
-        act(groups, &mut turn);
+        act(groups, transactions, &mut turn);
         turn.step
     }
 }
 
 fn serve(
     groups: &mut Groups,
+    transactions: &mut Transactions,
     turn: &mut Turn,
     call: Call,
     request: &Request,
@@ -102,7 +117,16 @@ fn serve(
         Request::Heartbeat(it) => session::heartbeat(groups, turn, it)?.into(),
         Request::LeaveGroup(it) => session::leave(groups, turn, version, it)?.into(),
         Request::OffsetCommit(it) => offsets::commit(groups, turn, version, it)?.into(),
-        Request::OffsetFetch(it) => offsets::fetch(groups, turn, version, it)?.into(),
+        Request::Stage(it) => offsets::stage(groups, turn, it)?.into(),
+        Request::Mark(group, marker) => {
+            staging::mark(turn, group, *marker);
+            Response::Transaction(Ok(Answer::Done))
+        }
+        Request::Transaction(ask) => {
+            transactions.handle(turn, call.ticket, ask);
+            return Ok(None);
+        }
+        Request::OffsetFetch(it) => offset_fetch::fetch(groups, turn, version, it)?.into(),
         Request::OffsetDelete(it) => offsets::delete(groups, turn, it)?.into(),
         Request::ListGroups(it) => admin::list(groups, it).into(),
         Request::DescribeGroups(it) => admin::describe(groups, version, it).into(),

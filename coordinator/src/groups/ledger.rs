@@ -1,7 +1,6 @@
-//! What a shard replicates: committed offsets, and each group's members.
+//! What a shard replicates: committed offsets, each group's members, and transactions.
 //!
-//! Both types are stored with named fields and variants, so later kinds of group and transactional
-//! offsets can add their own.
+//! Both types are stored with named fields and variants, so later kinds of group can add their own.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -9,7 +8,7 @@ use bytes::Bytes;
 use esker_segment::{Offset, PartitionId, TopicId};
 use serde::{Deserialize, Serialize};
 
-use super::{Consumer, Membership};
+use super::{Consumer, Membership, Participant, Staged, Transaction};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Ledger {
@@ -17,6 +16,11 @@ pub struct Ledger {
     pub(super) offset_count: usize,
     /// A catalog at this version or later has heard of every topic that is named here by its id.
     pub(super) catalog_version: u64,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub(super) transactions: BTreeMap<String, Transaction>,
+    /// By group and producer id. Their transactions may be other shards'.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub(super) staged: BTreeMap<String, BTreeMap<i64, Staged>>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -115,6 +119,30 @@ pub enum Change {
         id: String,
         wall_ms: i64,
     },
+    PutTransaction {
+        id: String,
+        transaction: Box<Transaction>,
+    },
+    Enlist {
+        id: String,
+        participants: Vec<Participant>,
+        catalog_version: u64,
+        wall_ms: i64,
+    },
+    DropTransaction {
+        id: String,
+    },
+    Stage {
+        group: String,
+        producer_id: i64,
+        staged: Staged,
+        catalog_version: u64,
+    },
+    Unstage {
+        group: String,
+        producer_id: i64,
+        commits: bool,
+    },
 }
 
 impl Ledger {
@@ -139,10 +167,12 @@ impl Ledger {
             }
             Change::Commit { group, catalog_version, offsets } => {
                 self.catalog_version = self.catalog_version.max(catalog_version);
-                let stored = &mut self.groups.entry(group).or_default().offsets;
-                let before = stored.len();
-                stored.extend(offsets);
-                self.offset_count += stored.len() - before;
+                // The later commit stands, whichever way the transaction of an earlier one ends.
+                for staged in self.staged.get_mut(&group).into_iter().flat_map(BTreeMap::values_mut)
+                {
+                    offsets.iter().for_each(|(id, _)| _ = staged.offsets.remove(id));
+                }
+                self.commit(group, offsets);
             }
             Change::DeleteOffsets { group, partitions } => {
                 let Some(record) = self.groups.get_mut(&group) else { return };
@@ -150,6 +180,7 @@ impl Ledger {
                 self.offset_count -= removed.count();
             }
             Change::DeleteGroup { group } => {
+                self.staged.remove(&group);
                 self.offset_count -= self.groups.remove(&group).map_or(0, |it| it.offsets.len());
             }
             Change::DeleteTopics(topics) => {
@@ -177,16 +208,54 @@ impl Ledger {
                 record.generation.settled_wall_ms = wall_ms;
                 record.membership.iter_mut().for_each(|it| _ = it.members.remove(&id));
             }
+            Change::PutTransaction { id, transaction } => {
+                _ = self.transactions.insert(id, *transaction)
+            }
+            Change::Enlist { id, participants, catalog_version, wall_ms } => {
+                let Some(transaction) = self.transactions.get_mut(&id) else { return };
+                transaction.enlist(participants, catalog_version, wall_ms);
+            }
+            Change::DropTransaction { id } => _ = self.transactions.remove(&id),
+            Change::Stage { group, producer_id, staged, catalog_version } => {
+                self.catalog_version = self.catalog_version.max(catalog_version);
+                self.groups.entry(group.clone()).or_default();
+                let kept = self.staged.entry(group).or_default().entry(producer_id).or_default();
+                match kept.serial == staged.serial {
+                    true => kept.offsets.extend(staged.offsets),
+                    false => *kept = staged,
+                }
+            }
+            Change::Unstage { group, producer_id, commits } => {
+                let Some(all) = self.staged.get_mut(&group) else { return };
+                let staged = all.remove(&producer_id).filter(|_| commits);
+                if all.is_empty() {
+                    self.staged.remove(&group);
+                }
+                self.commit(group, staged.into_iter().flat_map(|staged| staged.offsets));
+            }
         }
+    }
+
+    fn commit(
+        &mut self,
+        group: String,
+        offsets: impl IntoIterator<Item = (PartitionId, Committed)>,
+    ) {
+        let stored = &mut self.groups.entry(group).or_default().offsets;
+        let before = stored.len();
+        stored.extend(offsets);
+        self.offset_count += stored.len() - before;
     }
 
     fn membership(&mut self, group: &str) -> Option<&mut Membership> {
         self.groups.get_mut(group)?.membership.as_mut()
     }
 
-    /// Fits the ledger to a restored cluster, whose partitions end at `end_of`. The members belong
-    /// to the old cluster, and go. Returns the groups that had to be moved back.
+    /// Fits the ledger to a restored cluster, whose partitions end at `end_of`. Members and
+    /// transactions belong to the old cluster, and go. Returns the groups that had to be moved back.
     pub fn rewind(&mut self, end_of: impl Fn(PartitionId) -> Option<Offset>) -> Vec<String> {
+        self.transactions.clear();
+        self.staged.clear();
         let mut moved = Vec::new();
         for (group, Record { generation, offsets, membership }) in &mut self.groups {
             membership.iter_mut().for_each(|it| it.members.clear());
@@ -210,6 +279,18 @@ impl Ledger {
 
     pub fn offsets(&self, group: &str) -> impl Iterator<Item = (&PartitionId, &Committed)> {
         self.groups.get(group).into_iter().flat_map(|record| &record.offsets)
+    }
+
+    /// With their groups and producer ids.
+    pub fn staged(&self) -> impl Iterator<Item = (&str, i64, &Staged)> {
+        let groups = self.staged.iter();
+        groups.flat_map(|(group, all)| all.iter().map(|(id, staged)| (group.as_str(), *id, staged)))
+    }
+
+    /// Whether a transaction may yet change the group's offset.
+    pub(super) fn is_unstable(&self, group: &str, partition: PartitionId) -> bool {
+        let mut staged = self.staged.get(group).into_iter().flat_map(BTreeMap::values);
+        staged.any(|staged| staged.offsets.contains_key(&partition))
     }
 
     pub fn committed(&self, group: &str, partition: PartitionId) -> Option<&Committed> {

@@ -6,7 +6,7 @@ use kafka_protocol::messages::*;
 use kafka_protocol::protocol::Encodable;
 
 use super::consumers::{describe, heartbeat};
-use super::{admin, join, offsets, session};
+use super::{Ask, Marker, Outcome, Staging, admin, join, offset_fetch, offsets, session};
 
 macro_rules! messages {
     ($($name:ident($request:ty) -> $response:ty,)*) => {
@@ -14,18 +14,26 @@ macro_rules! messages {
         #[derive(Clone, Debug)]
         pub enum Request {
             $($name($request),)*
+            /// It is answered as an OffsetCommit.
+            Stage(Staging),
+            /// Ends what a group has staged.
+            Mark(String, Marker),
+            Transaction(Ask),
         }
 
         /// Valid to encode at the version of its request.
         #[derive(Clone, Debug, PartialEq)]
         pub enum Response {
             $($name($response),)*
+            /// For the last two requests, which are not Kafka's.
+            Transaction(Outcome),
         }
 
         impl Response {
             pub fn encode(&self, out: &mut BytesMut, version: i16) -> anyhow::Result<()> {
                 match self {
                     $(Self::$name(response) => response.encode(out, version),)*
+                    Self::Transaction(_) => Ok(()),
                 }
             }
         }
@@ -81,9 +89,12 @@ impl Request {
             Self::SyncGroup(_) => session::sync_refusal(error).into(),
             Self::Heartbeat(_) => HeartbeatResponse::default().with_error_code(code).into(),
             Self::LeaveGroup(_) => LeaveGroupResponse::default().with_error_code(code).into(),
-            Self::OffsetCommit(request) => offsets::commit_response(request, |_, _| code).into(),
+            Self::Mark(..) | Self::Transaction(_) => Response::Transaction(Err(error)),
+            Self::OffsetCommit(request) | Self::Stage(Staging { commit: request, .. }) => {
+                offsets::commit_response(request, |_, _| code).into()
+            }
             Self::OffsetFetch(request) => {
-                offsets::fetch_response(request, version, Err(error), |_| Ok(())).into()
+                offset_fetch::fetch_response(request, version, Err(error), |_| Ok(())).into()
             }
             Self::OffsetDelete(_) => OffsetDeleteResponse::default().with_error_code(code).into(),
             Self::ListGroups(_) => ListGroupsResponse::default().with_error_code(code).into(),

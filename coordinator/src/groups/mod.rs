@@ -1,12 +1,12 @@
-//! Consumer groups of both protocols, and their offsets, for one shard.
+//! Consumer groups, their offsets and transactions, for one shard.
 //!
 //! Every replica of a shard keeps a [`Ledger`]. Its leader also runs a [`Coordinator`], made from
 //! the ledger once everything from earlier terms has been applied. The driver's part is small:
 //!
 //! 1. Give each request to [`Coordinator::handle`], and call [`Coordinator::tick`] when
 //!    [`Coordinator::next_deadline`] comes. Each returns a [`Step`].
-//! 2. Propose the step's changes, in order. Send its replies once they and all earlier changes have
-//!    committed. So no client ever sees an offset or an assignment that a failover could undo.
+//! 2. Propose the step's changes, in order. Send its replies and deliver its endings once they and all
+//!    earlier changes have committed. So nobody ever sees what a failover could undo.
 //! 3. If a proposal fails or leadership ends, drop the coordinator, and answer the open tickets
 //!    with [`Request::refusal`] and `NOT_COORDINATOR`.
 //!
@@ -20,9 +20,12 @@ mod group;
 mod join;
 mod ledger;
 mod message;
+mod offset_fetch;
 mod offsets;
+mod pattern;
 mod roster;
 mod session;
+mod transactions;
 
 use std::collections::BTreeMap;
 
@@ -33,6 +36,11 @@ use kafka_protocol::ResponseError;
 use kafka_protocol::protocol::StrBytes;
 pub use ledger::{Change, Committed, Generation, Ledger, Profile, Seat};
 pub use message::{Request, Response};
+pub use pattern::Pattern;
+pub use transactions::{
+    Answer, Ask, Ending, Marker, Outcome, Participant, Producer, Progress, Staged, Staging,
+    Summary, Transaction,
+};
 
 use crate::catalog::Catalog;
 
@@ -57,6 +65,9 @@ pub struct Limits {
     /// For all members' subscriptions and assignments.
     pub shard_bytes_max: usize,
     pub shard_offsets_max: usize,
+    pub shard_transactions_max: usize,
+    /// For the partitions and groups of all unfinished transactions.
+    pub shard_participants_max: usize,
 }
 
 impl Default for Limits {
@@ -74,6 +85,8 @@ impl Default for Limits {
             shard_members_max: 100_000,
             shard_bytes_max: 128 << 20,
             shard_offsets_max: 1_000_000,
+            shard_transactions_max: 100_000,
+            shard_participants_max: 250_000,
         }
     }
 }
@@ -105,6 +118,7 @@ pub struct Call<'a> {
 pub struct Step {
     pub changes: Vec<Change>,
     pub replies: Vec<(Ticket, Response)>,
+    pub endings: Vec<Ending>,
 }
 
 /// A step in the making, and what it may read.

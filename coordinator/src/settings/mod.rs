@@ -30,6 +30,14 @@ pub struct TopicSettings {
     pub timestamp_before_max_ms: i64,
     pub timestamp_after_max_ms: i64,
     pub min_insync_replicas: usize,
+    /// What `cleanup.policy` lists. Without `deletes`, there is no retention limit.
+    pub deletes: bool,
+    pub compacts: bool,
+    pub dirty_ppm_min: u32,
+    pub compaction_lag_ms_min: i64,
+    pub compaction_lag_ms_max: i64,
+    pub tombstone_ms: i64,
+    pub is_mirrored: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -171,7 +179,12 @@ impl Overrides {
             }
             altered.insert(name.clone(), value);
         }
-        Ok(Self(altered))
+        let altered = Self(altered);
+        let settings = altered.resolve(has_store);
+        if settings.compaction_lag_ms_min > settings.compaction_lag_ms_max {
+            return Err(invalid("min.compaction.lag.ms exceeds max.compaction.lag.ms.".into()));
+        }
+        Ok(altered)
     }
 }
 
@@ -206,6 +219,14 @@ impl Setting {
             Values::Boolean(store) => store(settings, text == "true"),
             Values::Word(words, store) if words.contains(&&*text) => store(settings, &text),
             Values::Word(words, _) => return Err(format!("it must be {}", words.join(" or "))),
+            Values::Words(words, store) if items(&text).all(|item| words.contains(&item)) => {
+                store(settings, &items(&text).collect::<Vec<_>>());
+            }
+            Values::Words(words, _) => return Err(format!("it may list {}", words.join(" and "))),
+            Values::Fraction(store) => match text.parse::<f64>() {
+                Ok(fraction) if (0.0..=1.0).contains(&fraction) => store(settings, fraction),
+                _ => return Err("it must be a number from 0 to 1".into()),
+            },
             Values::Fixed(_) if text == self.default => {}
             Values::Fixed(why) => return Err(format!("only {} is supported: {why}", self.default)),
         }
@@ -223,7 +244,7 @@ impl ConfigType {
             Self::Int | Self::Long => {
                 text.parse::<i64>().or(Err("it must be a whole number of 64 bits"))?.to_string()
             }
-            Self::String => text.to_owned(),
+            Self::String | Self::Double => text.to_owned(),
             Self::List => {
                 let mut seen = BTreeSet::new();
                 items(text).filter(|item| seen.insert(*item)).collect::<Vec<_>>().join(",")

@@ -10,6 +10,7 @@ pub enum ConfigType {
     String = 2,
     Int = 3,
     Long = 5,
+    Double = 6,
     List = 7,
 }
 
@@ -20,6 +21,10 @@ pub(super) enum Values {
     Number(i64, i64, fn(&mut TopicSettings, i64)),
     Boolean(fn(&mut TopicSettings, bool)),
     Word(&'static [&'static str], fn(&mut TopicSettings, &str)),
+    /// A list of any of these.
+    Words(&'static [&'static str], fn(&mut TopicSettings, &[&str])),
+    /// From 0 to 1.
+    Fraction(fn(&mut TopicSettings, f64)),
     /// Only the default, for the reason given.
     Fixed(&'static str),
 }
@@ -48,7 +53,8 @@ fn local_limit(value: i64, total: Option<u64>) -> Option<u64> {
     if value == -2 { total } else { limit(value) }
 }
 
-/// Settings resolve in this order, so a `local.retention.*` follows its `retention.*`.
+/// Settings resolve in this order, so a `local.retention.*` follows its `retention.*`, and
+/// `cleanup.policy` overrules the latter.
 pub static SETTINGS: &[Setting] = &[
     Setting {
         name: "retention.ms",
@@ -169,8 +175,48 @@ pub static SETTINGS: &[Setting] = &[
         name: "cleanup.policy",
         config_type: ConfigType::List,
         default: "delete",
-        values: Values::Fixed(NO_COMPACTION),
-        doc: "Records leave by retention.",
+        values: Values::Words(&["compact", "delete"], |to, words| {
+            (to.compacts, to.deletes) = (words.contains(&"compact"), words.contains(&"delete"));
+            if !to.deletes {
+                (to.retention_ms, to.retention_bytes) = (None, None);
+            }
+        }),
+        doc: "Whether records leave by retention, for a later record of their key, or both.",
+    },
+    Setting {
+        name: "min.cleanable.dirty.ratio",
+        config_type: ConfigType::Double,
+        default: "0.5",
+        values: Values::Fraction(|to, ratio| to.dirty_ppm_min = (ratio * 1e6) as u32),
+        doc: "The part of a partition's uploaded bytes that must be new for compaction to begin.",
+    },
+    Setting {
+        name: "min.compaction.lag.ms",
+        config_type: ConfigType::Long,
+        default: "0",
+        values: Values::Number(0, i64::MAX, |to, ms| to.compaction_lag_ms_min = ms),
+        doc: "How long a record is safe from compaction.",
+    },
+    Setting {
+        name: "max.compaction.lag.ms",
+        config_type: ConfigType::Long,
+        default: "9223372036854775807",
+        values: Values::Number(1, i64::MAX, |to, ms| to.compaction_lag_ms_max = ms),
+        doc: "The age at which new records are compacted, however few they are.",
+    },
+    Setting {
+        name: "delete.retention.ms",
+        config_type: ConfigType::Long,
+        default: "86400000",
+        values: Values::Number(0, i64::MAX, |to, ms| to.tombstone_ms = ms),
+        doc: "How long a tombstone is kept, once the records that it deletes have gone.",
+    },
+    Setting {
+        name: "mirror.enable",
+        config_type: ConfigType::Boolean,
+        default: "false",
+        values: Values::Boolean(|to, on| to.is_mirrored = on),
+        doc: "Whether only `esker mirror` may write to the topic. Its cut-over turns this off.",
     },
     Setting {
         name: "compression.type",
@@ -216,7 +262,6 @@ pub static SETTINGS: &[Setting] = &[
     },
 ];
 
-const NO_COMPACTION: &str = "Esker does not compact; limit a topic with retention.ms";
 const NO_RECOMPRESSION: &str = "batches are stored as sent; set compression on the producer";
 
 /// Kafka's other topic settings, and what to do without them.
@@ -224,15 +269,6 @@ pub(super) static UNSUPPORTED: &[(&[&str], &str)] = &[
     (
         &["flush.messages", "flush.ms"],
         "every acknowledged write is synced; set write.caching=true to relax that",
-    ),
-    (
-        &[
-            "delete.retention.ms",
-            "max.compaction.lag.ms",
-            "min.cleanable.dirty.ratio",
-            "min.compaction.lag.ms",
-        ],
-        NO_COMPACTION,
     ),
     (
         &["compression.gzip.level", "compression.lz4.level", "compression.zstd.level"],

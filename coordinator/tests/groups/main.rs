@@ -4,3 +4,4 @@ mod member;
 mod offsets;
 mod rebalances;
 mod shard;
+mod transactions;

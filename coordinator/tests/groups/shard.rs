@@ -79,6 +79,7 @@ pub struct Shard {
     pub replies: BTreeMap<Ticket, Response>,
     /// How many have been stored.
     pub changes: usize,
+    pub endings: Vec<Ending>,
     limits: Limits,
     tickets: Ticket,
 }
@@ -94,6 +95,7 @@ impl Shard {
             open: BTreeMap::new(),
             replies: BTreeMap::new(),
             changes: 0,
+            endings: Vec::new(),
             limits,
             tickets: 0,
         };
@@ -134,6 +136,7 @@ impl Shard {
 
     pub fn absorb(&mut self, step: Step) {
         self.changes += step.changes.len();
+        self.endings.extend(step.endings);
         step.changes.iter().for_each(|change| self.ledger.apply(unpack(&pack(change)).unwrap()));
         for (ticket, response) in step.replies {
             let version = self.open.remove(&ticket).expect("a ticket is answered once");
@@ -176,6 +179,7 @@ impl Shard {
         self.open.clear();
         let ledger = unpack(&pack(&self.ledger)).unwrap();
         self.coordinator = Coordinator::new(ledger, self.limits, self.now);
+        self.endings = self.coordinator.endings();
     }
 
     /// Brings new members to a stable group. The first leads.

@@ -72,6 +72,13 @@ pub fn fields(key: ApiKey) -> Option<&'static [Shape]> {
         ApiKey::DeleteRecords => &[Rows(&[TEXT, Rows(&[I32, I64])]), I32],
         ApiKey::InitProducerId => &[TEXT, I32, Since(3, &I64), Since(3, &I16)],
         ApiKey::OffsetForLeaderEpoch => &[Since(3, &I32), Rows(&[TEXT, Rows(&[I32, I32, I32])])],
+        ApiKey::AddPartitionsToTxn => &[TEXT, I64, I16, PARTITIONS],
+        ApiKey::AddOffsetsToTxn => &[TEXT, I64, I16, TEXT],
+        ApiKey::EndTxn => &[TEXT, I64, I16, BOOL],
+        ApiKey::TxnOffsetCommit => &[
+            TEXT, TEXT, I64, I16, Since(3, &I32), Since(3, &TEXT), Since(3, &TEXT),
+            Rows(&[TEXT, Rows(&[I32, I64, Since(2, &I32), TEXT])]),
+        ],
         ApiKey::DescribeConfigs => &[Rows(&[I8, TEXT, TEXTS]), BOOL, Since(3, &BOOL)],
         ApiKey::AlterConfigs => &[Rows(&[I8, TEXT, Rows(&[TEXT, TEXT])]), BOOL],
         ApiKey::DescribeLogDirs => &[PARTITIONS],
@@ -86,6 +93,8 @@ pub fn fields(key: ApiKey) -> Option<&'static [Shape]> {
         ApiKey::OffsetDelete => &[TEXT, Rows(&[TEXT, Rows(&[I32])])],
         ApiKey::DescribeCluster => &[BOOL, Since(1, &I8), Since(2, &BOOL)],
         ApiKey::DescribeProducers => &[PARTITIONS],
+        ApiKey::DescribeTransactions => &[TEXTS],
+        ApiKey::ListTransactions => &[TEXTS, Array(&I64), Since(1, &I64), Since(2, &TEXT)],
         ApiKey::ConsumerGroupHeartbeat => &[
             TEXT, TEXT, I32, TEXT, TEXT, I32, TEXTS, Since(1, &TEXT), TEXT, Rows(&[UUID, I32S]),
         ],

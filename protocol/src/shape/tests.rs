@@ -150,7 +150,8 @@ fn check<T: protocol::Request + Default>() -> ApiKey {
     let served = SERVED.iter().find(|served| served.key as i16 == T::KEY).unwrap();
     let key = served.key;
     let versions = || (-1..100).filter(|&version| served.accepts(version));
-    assert!(versions().eq(T::VERSIONS.min..=T::VERSIONS.max), "{key:?}");
+    let max = if key == ApiKey::AddPartitionsToTxn { 3 } else { T::VERSIONS.max };
+    assert!(versions().eq(T::VERSIONS.min..=max), "{key:?}");
 
     for (version, seed) in versions().flat_map(|version| (0..CASES).map(move |n| (version, n))) {
         let case = format!("{key:?} version {version}, seed {seed}");
@@ -191,11 +192,13 @@ fn every_served_version_matches_the_crate_and_survives_mangling() {
         OffsetFetchRequest FindCoordinatorRequest JoinGroupRequest HeartbeatRequest
         LeaveGroupRequest SyncGroupRequest DescribeGroupsRequest ListGroupsRequest
         ApiVersionsRequest CreateTopicsRequest DeleteTopicsRequest DeleteRecordsRequest
-        InitProducerIdRequest OffsetForLeaderEpochRequest DescribeConfigsRequest AlterConfigsRequest
+        InitProducerIdRequest OffsetForLeaderEpochRequest AddPartitionsToTxnRequest
+        AddOffsetsToTxnRequest EndTxnRequest TxnOffsetCommitRequest DescribeConfigsRequest AlterConfigsRequest
         DescribeLogDirsRequest CreatePartitionsRequest DeleteGroupsRequest ElectLeadersRequest
         IncrementalAlterConfigsRequest AlterPartitionReassignmentsRequest
         ListPartitionReassignmentsRequest OffsetDeleteRequest DescribeClusterRequest
-        DescribeProducersRequest ConsumerGroupHeartbeatRequest ConsumerGroupDescribeRequest
+        DescribeProducersRequest DescribeTransactionsRequest ListTransactionsRequest
+        ConsumerGroupHeartbeatRequest ConsumerGroupDescribeRequest
         ListConfigResourcesRequest DescribeTopicPartitionsRequest
     };
     assert!(SERVED.iter().map(|served| served.key).eq(checked));

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use bytes::Bytes;
 use esker_log::{Checkpoint, Log, Sequence};
-use esker_segment::batch::Header;
+use esker_segment::batch::{self, Header};
 use esker_segment::envelope::{pack, unpack};
 use esker_segment::{Damage, Entry, Offset, Payload, Position};
 use parking_lot::Mutex;
@@ -81,10 +81,7 @@ impl Drop for Waiter {
 impl Unapplied {
     pub fn new(entry: &Entry, waiter: Option<Waiter>) -> Unapplied {
         let payload = match &entry.payload {
-            Payload::Batch(bytes) if waiter.is_none() => {
-                let header = &bytes[..bytes.len().min(esker_segment::batch::HEADER_BYTES)];
-                Payload::Batch(Bytes::copy_from_slice(header))
-            }
+            Payload::Batch(bytes) if waiter.is_none() => Payload::Batch(batch::gist(bytes)),
             payload => payload.clone(),
         };
         Unapplied { entry: Entry { term: entry.term, payload }, waiter }
@@ -246,7 +243,7 @@ impl State {
             Payload::Batch(bytes) => {
                 let header = header_at(bytes, self.applied)?;
                 if is_new {
-                    machine.apply_batch(&header);
+                    machine.apply_batch(&header, bytes);
                 }
                 next.offset = header.next_offset();
                 Outcome::Stored(header.base_offset)

@@ -160,7 +160,10 @@ impl RaftLogStorage<Types> for Store {
             let mut declined = None;
             if let Payload::Batch(bytes) = &entry.payload {
                 let header = header_at(bytes, at)?;
-                match reply.as_ref().map_or(Sequence::Next, |_| self.0.machine.admit(&header)) {
+                match reply
+                    .as_ref()
+                    .map_or(Sequence::Next, |_| self.0.machine.admit(&header, bytes))
+                {
                     Sequence::Next => at.offset = header.next_offset(),
                     verdict => {
                         (entry.payload, declined) =

@@ -23,6 +23,8 @@ pub struct Rules {
     pub inflated_bytes_max: usize,
     /// Whether `message.timestamp.type` is `LogAppendTime`.
     pub log_append_time: bool,
+    /// Whether the topic is compacted.
+    pub needs_keys: bool,
     pub now_ms: i64,
     pub timestamp_before_ms_max: i64,
     pub timestamp_after_ms_max: i64,
@@ -118,6 +120,9 @@ fn check_records(batch: &[u8], rules: &Rules) -> Result<i64, InvalidBatch> {
         let record = record?;
         if record.offset != Offset(delta) {
             return Err(InvalidRecord("the records' offset deltas do not count up from 0"));
+        }
+        if rules.needs_keys && record.key.is_none() {
+            return Err(InvalidRecord("a record for a compacted topic needs a key"));
         }
         let timestamp_ms = record.timestamp_ms;
         largest_ms = largest_ms.max(timestamp_ms);

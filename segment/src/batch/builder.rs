@@ -2,6 +2,7 @@
 
 use bytes::Bytes;
 
+use super::header::{CONTROL, TRANSACTIONAL};
 use super::{Compression, HEADER_BYTES, Header, varint};
 use crate::Offset;
 
@@ -46,6 +47,21 @@ impl Builder {
     pub fn producer(self, producer_id: i64, producer_epoch: i16, base_sequence: i32) -> Builder {
         let header = Header { producer_id, producer_epoch, base_sequence, ..self.header };
         Builder { header, ..self }
+    }
+
+    pub fn transactional(mut self) -> Builder {
+        self.header.attributes |= TRANSACTIONAL;
+        self
+    }
+
+    pub(super) fn control(mut self) -> Builder {
+        self.header.attributes |= TRANSACTIONAL | CONTROL;
+        self
+    }
+
+    pub(super) fn spanning(mut self, offset_count: i32) -> Builder {
+        self.header.last_offset_delta = offset_count - 1;
+        self
     }
 
     pub fn push(
@@ -100,8 +116,7 @@ impl Builder {
             let plain = std::mem::replace(&mut bytes, vec![0; HEADER_BYTES]);
             compression.deflate(&plain[HEADER_BYTES..], &mut bytes).expect("it is below 2 GiB");
         }
-        Header { attributes: compression as i16, size_bytes: bytes.len(), ..header }
-            .seal(&mut bytes);
+        Header { size_bytes: bytes.len(), ..header.compressed_with(compression) }.seal(&mut bytes);
         bytes.into()
     }
 }

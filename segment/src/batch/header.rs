@@ -22,8 +22,8 @@ const SUMMED_FROM: usize = 21;
 
 const COMPRESSION: i16 = 0b111;
 pub(super) const LOG_APPEND_TIME: i16 = 1 << 3;
-const TRANSACTIONAL: i16 = 1 << 4;
-const CONTROL: i16 = 1 << 5;
+pub(super) const TRANSACTIONAL: i16 = 1 << 4;
+pub(super) const CONTROL: i16 = 1 << 5;
 
 /// Why bytes are not a batch.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -91,6 +91,10 @@ impl Header {
 
     pub fn compression(&self) -> Result<Compression, InvalidBatch> {
         Compression::from_id(self.attributes & COMPRESSION)
+    }
+
+    pub(super) fn compressed_with(self, compression: Compression) -> Header {
+        Header { attributes: self.attributes & !COMPRESSION | compression as i16, ..self }
     }
 
     /// Whether the broker's time, held as the largest timestamp, stands for every record's own.

@@ -48,7 +48,7 @@ impl<'a> Iterator for RecordHeaders<'a> {
 #[derive(Clone, Debug)]
 pub struct Records<'a> {
     pub(super) header: Header,
-    bytes: Cow<'a, [u8]>,
+    pub(super) bytes: Cow<'a, [u8]>,
 }
 
 impl<'a> Records<'a> {
@@ -82,7 +82,7 @@ impl<'a> Records<'a> {
 }
 
 #[inline(always)]
-fn take_record<'a>(bytes: &mut &'a [u8], batch: &Header) -> Option<Record<'a>> {
+pub(super) fn take_record<'a>(bytes: &mut &'a [u8], batch: &Header) -> Option<Record<'a>> {
     let fields = &mut take_nullable(bytes)??.get(1..)?;
     let created_ms = batch.base_timestamp_ms.wrapping_add(take_long(fields)?);
     let timestamp_ms = if batch.is_log_append_time() { batch.max_timestamp_ms } else { created_ms };

@@ -8,6 +8,7 @@ use super::*;
 use crate::Offset;
 
 const RULES: Rules = Rules {
+    needs_keys: false,
     size_bytes_max: 1 << 20,
     inflated_bytes_max: 1 << 20,
     log_append_time: false,

@@ -14,10 +14,11 @@ use std::path::Path;
 use std::sync::Arc;
 
 use bytes::Bytes;
+
 use esker_host::disk::File;
 use serde::{Deserialize, Serialize};
 
-use crate::batch::HEADER_BYTES;
+use crate::batch;
 use crate::envelope::{Format, FormatError};
 use damage::Shared;
 use frame::Frame;
@@ -103,8 +104,8 @@ impl Segment {
             if self.end.at.index >= synced_index {
                 let Ok(()) = frame.verify(rest) else { break };
                 if matches!(frame, Frame::Batch(header) if header.size_bytes >= LARGE_BYTES) {
-                    let header = Bytes::copy_from_slice(&rest[..HEADER_BYTES]);
-                    checked.push((self.end.at.index, frame.entry(header, self.end.at)));
+                    let gist = batch::gist(rest);
+                    checked.push((self.end.at.index, frame.entry(gist, self.end.at)));
                 }
             }
             self.index.push(&mut self.end, &frame);

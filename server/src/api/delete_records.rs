@@ -47,6 +47,9 @@ async fn trim(
     node.check_writable().map_err(|problem| problem.error)?;
     let term = partition.await_leading(node, Instant::now() + LEADER_WAIT).await;
     let term = term.ok_or(ResponseError::NotLeaderOrFollower)?;
+    if partition.settings().compacts && !partition.settings().deletes {
+        return Err(ResponseError::PolicyViolation);
+    }
     partition.confirm().await?;
     let end = partition.ledger.bounds().high_watermark;
     let start = match asked.offset {

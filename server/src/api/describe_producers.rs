@@ -35,6 +35,7 @@ pub async fn handle(
 
 fn producers(node: &Node, topic: &str, index: i32) -> Result<Vec<ProducerState>, ResponseError> {
     let partition = node.partition(&node.catalog(), Named::Name(topic), index)?;
+    let open = partition.ledger.transactions(|all| all.open().clone());
     Ok(partition.ledger.producers(|producers| {
         let states = producers.iter().map(|(id, producer)| {
             let (last_sequence, last_timestamp_ms) = producer.last_written().unwrap_or((-1, -1));
@@ -44,7 +45,7 @@ fn producers(node: &Node, topic: &str, index: i32) -> Result<Vec<ProducerState>,
                 .with_last_sequence(last_sequence)
                 .with_last_timestamp(last_timestamp_ms)
                 .with_coordinator_epoch(-1)
-                .with_current_txn_start_offset(-1)
+                .with_current_txn_start_offset(open.0.get(&id).map_or(-1, |it| it.first_offset.0))
         });
         states.collect()
     }))

@@ -10,7 +10,7 @@ use std::time::Duration;
 use esker_coordinator::catalog::Catalog;
 use esker_host::network::Chunk;
 use esker_protocol::Responder;
-use esker_protocol::fetch::{self, Payload, Response, Topic};
+use esker_protocol::fetch::{self, Response, Topic};
 use esker_segment::{NodeId, Offset};
 use futures::FutureExt;
 use futures::future::{BoxFuture, MaybeDone, maybe_done};
@@ -22,7 +22,7 @@ use tokio::time::{Instant, timeout_at};
 
 use super::topics::Named;
 use crate::node::Node;
-use crate::partition::{Bounds, Partition, Read, Records, check_epoch};
+use crate::partition::{Batches, Bounds, Partition, Read, Records, check_epoch};
 
 /// Kafka's `fetch.max.bytes`.
 const RESPONSE_BYTES_MAX: usize = 55 << 20;
@@ -33,7 +33,7 @@ const UNCOUNTED_SLOTS_MAX: usize = 64;
 /// The first version whose clients may read from a follower.
 const FOLLOWER_VERSION: i16 = 11;
 
-type Remote = MaybeDone<BoxFuture<'static, Result<Vec<Records>, ResponseError>>>;
+type Remote = MaybeDone<BoxFuture<'static, Result<Batches, ResponseError>>>;
 
 /// One partition of a request.
 struct Slot<'a> {
@@ -48,7 +48,7 @@ struct Slot<'a> {
 #[derive(Default)]
 struct Answer {
     bounds: Option<Bounds>,
-    records: Vec<Records>,
+    batches: Batches,
     error: Option<ResponseError>,
     redirect: Option<NodeId>,
     /// It has records, and there are more than it has room for or has at hand.
@@ -157,7 +157,7 @@ async fn gather(
         if let Err(error) = slot.read(node, version, request, limit, size_bytes == 0).await {
             slot.answer = Answer { error: Some(error), ..Answer::default() };
         }
-        size_bytes += slot.answer.records.iter().map(Payload::size_bytes).sum::<usize>();
+        size_bytes += slot.answer.batches.size_bytes();
     }
     size_bytes
 }
@@ -185,7 +185,7 @@ impl Slot<'_> {
             .flatten();
         let (limit, is_first) = if redirect.is_some() { (0, false) } else { (limit, is_first) };
         let (bounds, read) = loop {
-            match partition.read(offset, limit, is_first) {
+            match partition.read(offset, limit, is_first, request.isolation_level == 1) {
                 (bounds, Ok(Read::Outside))
                     if offset > bounds.high_watermark && !self.is_confirmed =>
                 {
@@ -198,44 +198,48 @@ impl Slot<'_> {
             }
         };
         let is_remote = matches!(read, Read::Remote(_));
-        let records = match read {
+        let batches = match read {
             Read::Outside => return Err(ResponseError::OffsetOutOfRange),
-            Read::Local(records) => records,
+            Read::Local(batches) => batches,
             Read::Remote(read) => {
                 let remote = self.remote.get_or_insert_with(|| maybe_done(read));
                 remote.now_or_never();
                 match remote {
                     MaybeDone::Done(Err(error)) => return Err(*error),
-                    MaybeDone::Done(Ok(runs))
-                        if is_first
-                            || runs.iter().map(Payload::size_bytes).sum::<usize>() <= limit =>
-                    {
-                        runs.iter().map(|run| Records(run.0.clone())).collect()
+                    MaybeDone::Done(Ok(batches)) if is_first || batches.size_bytes() <= limit => {
+                        Batches {
+                            runs: batches.runs.iter().map(|run| Records(run.0.clone())).collect(),
+                            aborted: batches.aborted.clone(),
+                        }
                     }
-                    _ => Vec::new(),
+                    _ => Batches::default(),
                 }
             }
         };
-        let size_bytes: usize = records.iter().map(Payload::size_bytes).sum();
+        let size_bytes = batches.size_bytes();
         let leaves_more = size_bytes > 0
             && (is_remote
                 || size_bytes < min_bytes && partition.bytes_from(offset) > size_bytes as u64);
-        self.answer = Answer { bounds: Some(bounds), records, error: None, redirect, leaves_more };
+        self.answer = Answer { bounds: Some(bounds), batches, error: None, redirect, leaves_more };
         Ok(())
     }
 
     fn finish(self, read_committed: bool) -> fetch::Partition<Records> {
-        let Answer { bounds, records, error, redirect, .. } = self.answer;
-        let (log_start, end) = bounds.map_or((-1, -1), |it| (it.log_start.0, it.high_watermark.0));
+        let Answer { bounds, batches, error, redirect, .. } = self.answer;
+        let offsets =
+            bounds.map(|it| [it.log_start, it.last_stable, it.high_watermark].map(|it| it.0));
+        let [log_start, last_stable, end] = offsets.unwrap_or([-1; 3]);
+        let lists_aborted = if error.is_some() { self.partition.is_err() } else { read_committed };
+        let aborted = batches.aborted.iter().map(|it| (it.producer_id, it.first_offset.0));
         fetch::Partition {
             index: self.asked.partition,
             error_code: error.map_or(0, |error| error.code()),
             high_watermark: end,
-            last_stable_offset: end,
+            last_stable_offset: last_stable,
             log_start_offset: log_start,
-            read_committed: if error.is_some() { self.partition.is_err() } else { read_committed },
+            aborted: lists_aborted.then(|| aborted.collect()),
             preferred_read_replica: redirect.map_or(-1, |node| node.0),
-            records,
+            records: batches.runs,
         }
     }
 }

@@ -1,4 +1,4 @@
-//! FindCoordinator. A group's coordinator is the leader of its shard.
+//! FindCoordinator. That of a group or a transactional id is the leader of its shard.
 
 use esker_coordinator::catalog::shard_of;
 use esker_replication::GroupId;
@@ -10,6 +10,7 @@ use super::{Caller, Problem, text, verdict};
 use crate::node::Node;
 
 const GROUP: i8 = 0;
+const TRANSACTION: i8 = 1;
 
 pub async fn handle(
     node: &Node,
@@ -18,11 +19,8 @@ pub async fn handle(
 ) -> FindCoordinatorResponse {
     let catalog = node.catalog();
     let locate = |key: &str| {
-        if request.key_type != GROUP {
-            return Err(Problem::new(
-                ResponseError::InvalidRequest,
-                "Esker has no transactions or share groups.",
-            ));
+        if ![GROUP, TRANSACTION].contains(&request.key_type) {
+            return Err(Problem::new(ResponseError::InvalidRequest, "Esker has no share groups."));
         }
         let leader =
             node.mesh.leader(GroupId::Shard(shard_of(key) as u16)).map(|leader| leader.node);

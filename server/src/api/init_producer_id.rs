@@ -1,28 +1,32 @@
-//! InitProducerId, for idempotent producers. Each node takes ids from the catalog in blocks.
+//! InitProducerId. Each node takes ids from the catalog in blocks.
 
 use std::time::Duration;
 
 use esker_coordinator::catalog::{Applied, Command};
+use esker_coordinator::groups::Producer;
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::{InitProducerIdRequest, InitProducerIdResponse};
 
-use super::Caller;
+use super::{Caller, transactions};
 use crate::node::Node;
 
 const BLOCK: u32 = 10_000;
 
 pub async fn handle(
     node: &Node,
-    _: &Caller,
+    caller: &Caller,
     request: InitProducerIdRequest,
 ) -> InitProducerIdResponse {
     let is_half_named = (request.producer_id.0 == -1) != (request.producer_epoch == -1);
-    let id = match request.transactional_id {
-        None if !is_half_named => node.producer_id().await,
-        _ => Err(ResponseError::InvalidRequest),
+    let producer = match &request.transactional_id {
+        _ if is_half_named => Err(ResponseError::InvalidRequest),
+        None => node.producer_id().await.map(|id| Producer { id, epoch: 0 }),
+        Some(id) => transactions::init(node, caller, id, &request).await,
     };
-    match id {
-        Ok(id) => InitProducerIdResponse::default().with_producer_id(id.into()),
+    match producer {
+        Ok(Producer { id, epoch }) => {
+            InitProducerIdResponse::default().with_producer_id(id.into()).with_producer_epoch(epoch)
+        }
         Err(error) => {
             InitProducerIdResponse::default().with_error_code(error.code()).with_producer_epoch(-1)
         }

@@ -40,14 +40,17 @@ pub async fn handle(
         .topics
         .iter()
         .flat_map(|topic| topic.partitions.iter().map(|it| (&topic.name, it.partition_index)));
-    let repeated = &repeated(all);
+    let (repeated, only_stable) = (&repeated(all), request.isolation_level == 1);
     let topics = request.topics.iter().map(async |topic| {
         let partitions = topic.partitions.iter().map(async |asked| {
             let found = match repeated.contains(&(&topic.name, asked.partition_index)) {
                 true => Err(ResponseError::InvalidRequest),
                 false => {
-                    let found =
-                        timeout_at(deadline, find(node, caller.version, &topic.name, asked)).await;
+                    let found = timeout_at(
+                        deadline,
+                        find(node, caller.version, only_stable, &topic.name, asked),
+                    )
+                    .await;
                     found.unwrap_or(Err(ResponseError::RequestTimedOut))
                 }
             };
@@ -72,6 +75,7 @@ pub async fn handle(
 async fn find(
     node: &Node,
     version: i16,
+    only_stable: bool,
     topic: &str,
     asked: &ListOffsetsPartition,
 ) -> Result<Option<Found>, ResponseError> {
@@ -85,7 +89,7 @@ async fn find(
         _ => Err(ResponseError::UnsupportedVersion),
     };
     let partition = led(node, topic, asked.partition_index, asked.current_leader_epoch).await?;
-    partition.find(query?).await
+    partition.find(query?, only_stable).await
 }
 
 async fn led(

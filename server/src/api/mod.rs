@@ -20,8 +20,9 @@ mod operator;
 mod produce;
 mod reassignments;
 mod topics;
+mod transactions;
 
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -61,6 +62,15 @@ pub struct Caller {
     pub version: i16,
     pub client_id: StrBytes,
     pub address: IpAddr,
+}
+
+impl Caller {
+    /// For what nodes ask of a shard themselves.
+    pub const NOBODY: Caller = Caller {
+        version: 0,
+        client_id: StrBytes::from_static_str(""),
+        address: IpAddr::V4(Ipv4Addr::UNSPECIFIED),
+    };
 }
 
 /// An error code, with the sentence that goes with it where the API has room for one.
@@ -125,7 +135,8 @@ pub async fn begin(
 ) -> Result<Reply, ProtocolError> {
     let (node, elements_max) = (node.clone(), node.config.limits.request_elements_max);
     if let Some((correlation_id, operation)) = Operation::decode(&frame) {
-        let outcome = operator::handle(node, operation);
+        let outcome =
+            operator::handle(node, operation.map(|(it, records)| (it, frame.slice_ref(records))));
         return Ok(outcome
             .map(move |it| Some(vec![Chunk::Memory(it.encode(correlation_id))]))
             .boxed());
@@ -162,6 +173,12 @@ pub async fn begin(
         ApiKey::DeleteRecords => by!(delete_records::handle),
         ApiKey::InitProducerId => by!(init_producer_id::handle),
         ApiKey::DescribeProducers => by!(describe_producers::handle),
+        ApiKey::AddPartitionsToTxn => by!(transactions::add_partitions),
+        ApiKey::AddOffsetsToTxn => by!(transactions::add_offsets),
+        ApiKey::TxnOffsetCommit => by!(transactions::commit_offsets),
+        ApiKey::EndTxn => by!(transactions::end),
+        ApiKey::DescribeTransactions => by!(transactions::admin::describe),
+        ApiKey::ListTransactions => by!(transactions::admin::list),
         ApiKey::ApiVersions => by!(api_versions::handle),
         ApiKey::Metadata => by!(metadata::handle),
         ApiKey::DescribeTopicPartitions => by!(metadata::describe_topic_partitions),

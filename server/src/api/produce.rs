@@ -1,4 +1,4 @@
-//! Produce. Unlike Kafka, `acks=1` waits for a majority too, and there are no transactions.
+//! Produce. Unlike Kafka, `acks=1` waits for a majority too.
 
 use std::collections::BTreeSet;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
@@ -22,6 +22,7 @@ use kafka_protocol::messages::{ProduceRequest, ProduceResponse};
 use tokio::time::{Instant, timeout_at};
 
 use super::topics::Named;
+use super::transactions::entry::{self, Entries, producer_of};
 use super::{Problem, Reply, encode, text, verdict};
 use crate::node::Node;
 use crate::partition::{LEADER_WAIT, Partition, error_of};
@@ -55,6 +56,8 @@ struct Context<'a> {
     version: i16,
     acks: i16,
     leader_deadline: Instant,
+    /// `None` if the request names no transactional id.
+    entries: Option<Entries>,
 }
 
 /// Proposes the request's batches, in order. The reply waits for their commits.
@@ -62,16 +65,18 @@ pub async fn begin(
     node: Arc<Node>,
     refused_starts: &mut RefusedStarts,
     responder: Responder,
-    request: ProduceRequest,
+    mut request: ProduceRequest,
 ) -> Reply {
     let (version, acks, began) = (responder.version, request.acks, Instant::now());
-    let context = Context {
-        node: &node,
-        catalog: node.catalog(),
-        version,
-        acks,
-        leader_deadline: began + LEADER_WAIT,
+    let (catalog, leader_deadline) = (node.catalog(), began + LEADER_WAIT);
+    // Taken, so that it does not keep the frame from being patched in place.
+    let entries = match request.transactional_id.take() {
+        Some(id) => Some(
+            Box::pin(entry::enter(&node, &catalog, version, &id, &request, leader_deadline)).await,
+        ),
+        None => None,
     };
+    let context = Context { node: &node, catalog, version, acks, leader_deadline, entries };
     let mut topics = Vec::with_capacity(request.topic_data.len());
     for topic in request.topic_data {
         let response = TopicProduceResponse::default()
@@ -154,7 +159,7 @@ async fn propose(
     records: Bytes,
     follows_refusal: bool,
 ) -> Result<Proposed, Problem> {
-    let Context { node, ref catalog, version, acks, leader_deadline } = *context;
+    let Context { node, ref catalog, version, acks, leader_deadline, ref entries } = *context;
     let id = id?;
     if !(-1..=1).contains(&acks) {
         return Err(ResponseError::InvalidRequiredAcks.into());
@@ -169,10 +174,19 @@ async fn propose(
         term.zip(partition.replica()).ok_or(ResponseError::NotLeaderOrFollower)?;
 
     let settings = partition.settings();
+    // The partition's own settings may trail a cut-over that this node's catalog shows.
+    if settings.is_mirrored
+        && catalog.topics.by_id(id.topic).is_some_and(|it| catalog.settings(it).is_mirrored)
+    {
+        let message =
+            "The topic is a mirror, and takes no writes before `esker mirror --cut-over`.";
+        return Err(Problem::new(ResponseError::PolicyViolation, message));
+    }
     let rules = Rules {
         size_bytes_max: settings.max_message_bytes,
         inflated_bytes_max: node.config.limits.inflated_bytes_max,
         log_append_time: settings.timestamp_type == TimestampType::LogAppendTime,
+        needs_keys: settings.compacts,
         now_ms: node.host.clock.now_ms(),
         timestamp_before_ms_max: settings.timestamp_before_max_ms,
         timestamp_after_ms_max: settings.timestamp_after_max_ms,
@@ -184,17 +198,26 @@ async fn propose(
             "zstd needs Produce version 7.",
         ));
     }
-    if header.is_transactional() {
-        return Err(Problem::new(ResponseError::InvalidTxnState, "Esker has no transactions."));
-    }
+    let entered = match (header.is_transactional(), entries) {
+        (true, None) => return Err(ResponseError::TransactionalIdAuthorizationFailed.into()),
+        (true, Some(entries)) => {
+            Some(entries.get(&id).ok_or(ResponseError::NotLeaderOrFollower)?.clone()?)
+        }
+        _ if header.has_producer()
+            && partition.ledger.open_transaction(header.producer_id).is_some() =>
+        {
+            let message = "The producer has a transaction open, and this batch is not part of it.";
+            return Err(Problem::new(ResponseError::InvalidTxnState, message));
+        }
+        _ => None,
+    };
     if follows_refusal && !partition.ledger.knows_producer(header.producer_id) {
         return Err(ResponseError::OutOfOrderSequenceNumber.into());
     }
 
-    let placement = || catalog.placement(Unit::Partition(id));
     let mut copies = None;
     if acks == -1 && settings.min_insync_replicas > 1 {
-        let width = placement().map_or(1, |placement| placement.replicas.len());
+        let width = catalog.placement(Unit::Partition(id)).map_or(1, |it| it.replicas.len());
         let needed = settings.min_insync_replicas.min(width);
         let in_sync = node.leader(id).map_or(0, |leader| leader.in_sync.len());
         if in_sync < needed {
@@ -205,6 +228,25 @@ async fn propose(
         }
         copies = Some(needed).filter(|needed| *needed > width / 2 + 1);
     }
+    claim_room(node, catalog, &partition, batch.len())?;
+    let receipt = match entered {
+        Some(term) => partition.propose_in_transaction(term, producer_of(&header), batch)?,
+        None => replica.propose_batch(term, batch),
+    };
+    node.metrics.produced_bytes.inc_by(header.size_bytes as u64);
+    node.metrics.produced_records.inc_by(header.record_count as u64);
+    let append_time_ms = if rules.log_append_time { header.max_timestamp_ms } else { -1 };
+    Ok(Proposed { partition, receipt, append_time_ms, copies })
+}
+
+/// Fails if the partition, or the disk of any of its replicas, takes no more.
+pub fn claim_room(
+    node: &Node,
+    catalog: &Catalog,
+    partition: &Partition,
+    size_bytes: usize,
+) -> Result<(), Problem> {
+    let placement = || catalog.placement(Unit::Partition(partition.id));
     if partition.is_halted() {
         let message = format!("The partition is damaged: see the log of node {}.", node.id());
         return Err(Problem::new(ResponseError::KafkaStorageError, message));
@@ -214,15 +256,11 @@ async fn propose(
         .full_peers()
         .into_iter()
         .find(|peer| placement().is_some_and(|it| it.is_held_by(*peer)));
-    if let Some(full) = full.or_else(|| (!node.space.take(batch.len())).then(|| node.id())) {
+    if let Some(full) = full.or_else(|| (!node.space.take(size_bytes)).then(|| node.id())) {
         let message = format!("The disk of node {full} is full: see its log.");
         return Err(Problem::new(ResponseError::KafkaStorageError, message));
     }
-    node.metrics.produced_bytes.inc_by(batch.len() as u64);
-    node.metrics.produced_records.inc_by(header.record_count as u64);
-    let receipt = replica.propose_batch(term, batch);
-    let append_time_ms = if rules.log_append_time { header.max_timestamp_ms } else { -1 };
-    Ok(Proposed { partition, receipt, append_time_ms, copies })
+    Ok(())
 }
 
 /// Inflating can take seconds, and elections and other clients share this thread.

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use esker_coordinator::catalog;
+use esker_coordinator::groups::{Ask, Marker, Participant};
 use esker_replication::{GroupId, Hello, Mesh, ReplicaId, Service};
 use esker_segment::envelope::{pack, unpack};
 use esker_segment::{NodeId, Offset, PartitionId};
@@ -14,8 +15,8 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::{forming, members};
-use crate::archive;
 use crate::node::Node;
+use crate::{archive, transactions};
 
 /// Calls share a connection with the votes, which must not wait behind them.
 const READ_BYTES_MAX: usize = 1 << 20;
@@ -38,6 +39,10 @@ pub enum Call {
     Publish(GroupId),
     /// Has a leader hand over to the preferred one.
     Hurry(Vec<GroupId>),
+    /// For the leader of a shard, about a transaction.
+    Transact(u16, Ask),
+    /// A marker from a shard, for participants that the node leads. Gives those that it failed.
+    Mark(u16, Marker, Vec<Participant>),
 }
 
 pub async fn call<T: DeserializeOwned>(mesh: &Mesh, node: NodeId, call: &Call) -> io::Result<T> {
@@ -88,6 +93,12 @@ impl Node {
                     .filter_map(|group| self.replica(group))
                     .for_each(|it| it.hurry());
                 pack(&())
+            }
+            Call::Transact(shard, ask) => {
+                pack(&transactions::ask_here(self, shard, ask).await.map_err(|error| error.code()))
+            }
+            Call::Mark(shard, marker, participants) => {
+                pack(&transactions::mark(self, shard, marker, participants).await)
             }
             Call::Describe | Call::Join(_) => Vec::new(),
         }

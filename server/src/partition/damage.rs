@@ -27,7 +27,10 @@ impl Partition {
         let (mut entries, mut next) = (Vec::new(), start.offset);
         for run in &runs {
             for (header, batch) in Batches(run).map_while(Result::ok) {
-                if header.base_offset == next {
+                // What compaction has thinned is no copy.
+                if header.base_offset == next
+                    && header.next_offset() - next == i64::from(header.record_count)
+                {
                     next = header.next_offset();
                     let payload = Payload::Batch(run.slice_ref(batch));
                     entries.push(Entry { term: start.term, payload });

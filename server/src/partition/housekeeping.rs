@@ -24,7 +24,8 @@ const CALM_STRIDE: u32 = 5;
 /// What the decision about a replica's segments rests on.
 struct Facts {
     settings: TopicSettings,
-    log_start: Offset,
+    /// No record below this is read from the disk.
+    served_from: Offset,
     safe_end: Offset,
     pressure: Pressure,
     now_ms: i64,
@@ -45,7 +46,7 @@ fn plan(segments: &[Summary], facts: &Facts) -> Plan {
     let mut is_short = pressure > Pressure::None;
     let due = segments.iter().take_while(|segment| {
         rest_bytes -= segment.batch_bytes;
-        let is_due = segment.end.offset <= facts.log_start
+        let is_due = segment.end.offset <= facts.served_from
             || segment.batch_bytes == 0
             || settings.local_retention_ms.is_some_and(|ms| ms <= 1 || age_ms(segment.newest_ms) > ms)
             || settings.local_retention_bytes.is_some_and(|limit| rest_bytes >= limit)
@@ -91,8 +92,10 @@ impl Partition {
         let mut log = replica.log();
         let bounds = self.ledger.bounds();
         let safe_end = self.safe_end(&bounds);
+        self.ledger.forget_aborts_before(safe_end.min(log.start().offset.max(bounds.log_start)));
+        let served_from = bounds.log_start.max(bounds.compacted_end);
         let pressure = node.space.pressure();
-        let facts = Facts { settings, log_start: bounds.log_start, safe_end, pressure, now_ms };
+        let facts = Facts { settings, served_from, safe_end, pressure, now_ms };
         let Plan { roll, evict_until } = plan(&log.summaries().collect::<Vec<_>>(), &facts);
         let rolled = if roll { log.roll() } else { Ok(()) };
 
@@ -197,7 +200,7 @@ mod tests {
         });
         let mut facts = Facts {
             settings: Overrides::default().resolve(true),
-            log_start: Offset(0),
+            served_from: Offset(0),
             safe_end: Offset(30),
             pressure: Pressure::None,
             now_ms: 3 * HOUR_MS,
@@ -218,7 +221,7 @@ mod tests {
         assert_eq!(planned(|it| it.settings.local_retention_bytes = Some(150)), (false, Some(10)));
         assert_eq!(planned(|it| it.pressure = Pressure::Tight), (true, Some(10)));
         assert_eq!(planned(|it| it.pressure = Pressure::Full), (true, Some(30)));
-        assert_eq!(planned(|it| it.log_start = Offset(15)), (false, Some(10)));
+        assert_eq!(planned(|it| it.served_from = Offset(15)), (false, Some(10)));
     }
 
     #[test]

@@ -1,4 +1,4 @@
-//! What a partition's entries add up to: its bounds, its manifest, its epochs and its producers.
+//! What a partition's entries add up to: its bounds, manifest, epochs, producers and transactions.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -8,13 +8,13 @@ use std::sync::{Arc, Weak};
 use bytes::Bytes;
 use esker_host::Clock;
 use esker_host::rig::planted;
-use esker_log::{Epochs, Producer, Producers, Sequence};
+use esker_log::{Epochs, Producer, Producers, Sequence, Transactions};
 use esker_manifest::{Edit, Root};
 use esker_replication::Machine;
 use esker_segment::batch::Header;
 use esker_segment::envelope::{FormatError, pack, unpack};
-use esker_segment::{Offset, Position};
-use esker_tiering::{PublishedRoot, Uploader};
+use esker_segment::{Offset, OpenTransaction, OpenTransactions, Position};
+use esker_tiering::{Compacted, PublishedRoot, Uploader};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::sync::Notify;
@@ -26,6 +26,16 @@ pub enum Command {
     Barrier,
     Trim(Offset),
     Edit(Edit),
+    /// An edit that moves the root's end to where these transactions are open.
+    EditAmid(Edit, OpenTransactions),
+    Compacted(Compacted),
+    ForgetProducers,
+}
+
+/// A batch that may enter the log only at `base`, whatever its producer's sequence. Until it is
+/// stamped it has the complement of that as its offset, where a client's batch must have 0.
+pub fn placed(batch: &[u8], base: Offset) -> Bytes {
+    [&(!base.0).to_be_bytes()[..], batch.get(8..).unwrap_or_default()].concat().into()
 }
 
 /// A partition's checkpoint and snapshot.
@@ -35,6 +45,13 @@ pub struct State {
     pub root: Arc<Root>,
     pub epochs: Epochs,
     pub producers: Producers,
+    #[serde(default, skip_serializing_if = "Transactions::is_blank")]
+    pub transactions: Transactions,
+    /// As of the root's end.
+    #[serde(default, skip_serializing_if = "OpenTransactions::is_empty")]
+    pub open_in_bucket: OpenTransactions,
+    #[serde(default, skip_serializing_if = "Compacted::is_blank")]
+    pub compacted: Compacted,
 }
 
 /// What goes into the bucket with a root, as of its end.
@@ -42,12 +59,32 @@ pub struct State {
 struct Published {
     epochs: Epochs,
     producers: Producers,
+    #[serde(default, skip_serializing_if = "OpenTransactions::is_empty")]
+    open: OpenTransactions,
 }
 
 impl State {
     pub fn from_bucket(published: PublishedRoot) -> Result<State, FormatError> {
-        let (Published { epochs, producers }, root) = (unpack(&published.state)?, published.root);
-        Ok(State { log_start: root.start_offset(), root, epochs, producers })
+        let (Published { epochs, producers, open }, root) =
+            (unpack(&published.state)?, published.root);
+        let transactions = Transactions::resumed(open.clone(), root.end_offset());
+        Ok(State {
+            log_start: root.start_offset(),
+            root,
+            epochs,
+            producers,
+            transactions,
+            open_in_bucket: open,
+            compacted: Compacted::default(),
+        })
+    }
+
+    /// An edit of an older version changes nothing, which its proposer sees in the root.
+    fn edit(&mut self, edit: &Edit, open: OpenTransactions) {
+        let end = self.root.end_offset();
+        if Arc::make_mut(&mut self.root).apply(edit).is_ok() && self.root.end_offset() != end {
+            self.open_in_bucket = open;
+        }
     }
 }
 
@@ -55,6 +92,11 @@ impl State {
 #[derive(Clone, Debug)]
 pub struct Bounds {
     pub log_start: Offset,
+    /// Records below this are read from the bucket alone. A disk may still have a value whose
+    /// tombstone has gone from there.
+    pub compacted_end: Offset,
+    /// No transaction is open below this.
+    pub last_stable: Offset,
     pub high_watermark: Offset,
     pub root: Arc<Root>,
     /// Of the batches that this process has applied.
@@ -102,7 +144,16 @@ impl Ledger {
     pub fn bounds(&self) -> Bounds {
         let Inner { state, high_watermark, applied_bytes, .. } = &*self.inner.lock();
         let (log_start, root) = (state.log_start, state.root.clone());
-        Bounds { log_start, high_watermark: *high_watermark, root, applied_bytes: *applied_bytes }
+        let oldest_open = state.transactions.oldest().map(|first| first.max(log_start));
+        let last_stable = oldest_open.map_or(*high_watermark, |first| first.min(*high_watermark));
+        Bounds {
+            log_start,
+            compacted_end: state.compacted.end(),
+            last_stable,
+            high_watermark: *high_watermark,
+            root,
+            applied_bytes: *applied_bytes,
+        }
     }
 
     pub fn epochs<T>(&self, read: impl FnOnce(&Epochs) -> T) -> T {
@@ -113,9 +164,35 @@ impl Ledger {
         read(&self.inner.lock().state.producers)
     }
 
+    pub fn transactions<T>(&self, read: impl FnOnce(&Transactions) -> T) -> T {
+        read(&self.inner.lock().state.transactions)
+    }
+
+    pub fn open_transaction(&self, producer_id: i64) -> Option<OpenTransaction> {
+        self.transactions(|all| all.open().0.get(&producer_id).copied())
+    }
+
+    pub fn compacted(&self) -> Compacted {
+        self.inner.lock().state.compacted.clone()
+    }
+
+    pub fn open_in_bucket(&self) -> OpenTransactions {
+        self.inner.lock().state.open_in_bucket.clone()
+    }
+
+    /// For records that have expired, or that only the bucket has.
+    pub fn forget_aborts_before(&self, offset: Offset) {
+        self.inner.lock().state.transactions.forget_before(offset);
+    }
+
     pub fn published(&self, end: Offset) -> Bytes {
-        let State { epochs, producers, .. } = &self.inner.lock().state;
-        pack(&Published { epochs: epochs.until(end), producers: producers.until(end) }).into()
+        let State { epochs, producers, open_in_bucket, .. } = &self.inner.lock().state;
+        pack(&Published {
+            epochs: epochs.until(end),
+            producers: producers.until(end),
+            open: open_in_bucket.clone(),
+        })
+        .into()
     }
 
     pub fn knows_producer(&self, id: i64) -> bool {
@@ -163,7 +240,14 @@ impl Ledger {
 }
 
 impl Machine for Ledger {
-    fn admit(&self, header: &Header) -> Sequence {
+    fn admit(&self, header: &Header, batch: &[u8]) -> Sequence {
+        if let Some(place @ ..0) = batch.first_chunk().copied().map(i64::from_be_bytes) {
+            return if !place == header.base_offset.0 {
+                Sequence::Next
+            } else {
+                Sequence::OutOfOrder
+            };
+        }
         if !header.has_producer() || planted("retry-stored-twice") {
             return Sequence::Next;
         }
@@ -176,7 +260,7 @@ impl Machine for Ledger {
         let verdict = match known {
             Some(producer) => producer.check(header),
             // Nothing can have been forgotten yet, so an earlier batch has gone astray.
-            None if header.base_offset == Offset(0) && header.base_sequence != 0 => {
+            None if header.base_offset == Offset(0) && header.base_sequence > 0 => {
                 Sequence::OutOfOrder
             }
             None => Sequence::Next,
@@ -190,11 +274,12 @@ impl Machine for Ledger {
         verdict
     }
 
-    fn apply_batch(&self, header: &Header) {
+    fn apply_batch(&self, header: &Header, batch: &[u8]) {
         let inner = &mut *self.inner.lock();
         inner.applied_bytes += header.size_bytes as u64;
         inner.state.epochs.observe(header.leader_epoch, header.base_offset);
         if header.has_producer() {
+            inner.state.transactions.record(header, batch);
             inner.state.producers.record(header, self.clock.now_ms(), self.producers_max);
             if inner
                 .ahead
@@ -215,8 +300,10 @@ impl Machine for Ledger {
                 inner.uploader.iter().for_each(Uploader::changed);
                 inner.wake();
             }
-            // An edit of an older version changes nothing, which its proposer sees in the root.
-            Command::Edit(edit) => _ = Arc::make_mut(&mut inner.state.root).apply(&edit),
+            Command::ForgetProducers => inner.state.producers = Producers::default(),
+            Command::Compacted(compacted) => inner.state.compacted = compacted,
+            Command::Edit(edit) => inner.state.edit(&edit, OpenTransactions::default()),
+            Command::EditAmid(edit, open) => inner.state.edit(&edit, open),
         }
         Ok(Bytes::new())
     }
@@ -245,7 +332,7 @@ impl Machine for Ledger {
 #[cfg(test)]
 mod tests {
     use esker_manifest::{Change, Entry};
-    use esker_segment::batch::Builder;
+    use esker_segment::batch::{Builder, end_marker};
 
     use super::*;
 
@@ -255,6 +342,35 @@ mod tests {
         fn now_ms(&self) -> i64 {
             99
         }
+    }
+
+    /// Spelled out from `docs/formats.md`.
+    #[test]
+    fn golden_bytes_of_transactions() {
+        let ledger = Ledger::new(Arc::new(Fixed), 2);
+        let data = |producer_id| {
+            let mut batch = Builder::new().producer(producer_id, 1, 0).transactional();
+            batch.push(42, None, None, &[]);
+            batch.finish()
+        };
+        for (offset, batch) in (0..).zip([data(7), data(8), end_marker(7, 1, false, 42)]) {
+            let header = Header { base_offset: Offset(offset), ..Header::parse(&batch).unwrap() };
+            ledger.apply_batch(&header, &batch);
+        }
+        let open = b"\x81\x08\x82\xacfirst_offset\x01\xaeproducer_epoch\x01";
+        let edit = b"\x81\xa8EditAmid\x92\x82\xacfrom_version\0\xa6change\x81\xa4Trim\x02";
+        ledger.apply_command(&[&edit[..], open].concat()).unwrap();
+
+        let golden = [
+            &b"\xactransactions\x84\xa4open"[..],
+            open,
+            b"\xa6oldest\x01\xa7aborted\x91\x92",
+            b"\x83\xabproducer_id\x07\xacfirst_offset\0\xadmarker_offset\x02\x01\xaaknown_from\0",
+            b"\xaeopen_in_bucket",
+            open,
+        ];
+        assert!(ledger.encode().ends_with(&golden.concat()));
+        assert!(ledger.published(Offset(2)).ends_with(&[&b"\xa4open"[..], open].concat()));
     }
 
     /// Spelled out from `docs/formats.md`. The manifest's own tests pin an entry's bytes.
@@ -270,6 +386,7 @@ mod tests {
         // Of the edits, only the first finds its version.
         for (command, golden) in [
             (Command::Barrier, b"\xa7Barrier".to_vec()),
+            (Command::ForgetProducers, b"\xafForgetProducers".to_vec()),
             (Command::Trim(Offset(1)), b"\x81\xa4Trim\x01".to_vec()),
             (edit(Change::Append(entry)), edited(b"\xa6Append", &stored)),
             (edit(Change::Fold(entry)), edited(b"\xa4Fold", &stored)),
@@ -283,7 +400,7 @@ mod tests {
         let mut batch = Builder::new().producer(7, 1, 5);
         batch.push(42, None, None, &[]);
         let header = Header::parse(&batch.finish()).unwrap();
-        ledger.apply_batch(&Header { base_offset: Offset(2), leader_epoch: 3, ..header });
+        ledger.apply_batch(&Header { base_offset: Offset(2), leader_epoch: 3, ..header }, &[]);
 
         let golden = [
             &b"\x84\xa9log_start\x01"[..],

@@ -7,6 +7,7 @@
 //! So every offset from the log start to the high watermark is on the disk, in the bucket, or both.
 
 mod damage;
+mod gates;
 mod housekeeping;
 mod ledger;
 mod mirror;
@@ -30,12 +31,13 @@ use tokio::sync::Notify;
 use tokio::time::{Instant, timeout_at};
 use tokio_util::sync::CancellationToken;
 
-pub use ledger::{Bounds, Ledger, State};
+pub use ledger::{Bounds, Ledger, State, placed};
 pub use offsets::Query;
-pub use read::{Read, Records};
+pub use read::{Batches, Read, Records};
 
 use crate::archive::Archive;
 use crate::node::Node;
+use gates::Gates;
 use ledger::Command;
 use mirror::Mirror;
 
@@ -50,6 +52,7 @@ pub struct Partition {
     /// The topic's settings, and whether the bucket may hold some of it.
     settings: Mutex<(TopicSettings, bool)>,
     reconfigured: Notify,
+    gates: Mutex<Gates>,
     /// The rounds of housekeeping since anything happened.
     calm_rounds: AtomicU32,
     /// [`Partition::local_bytes`], as of the last round that was due.
@@ -113,6 +116,7 @@ impl Partition {
             archive: node.archive.clone(),
             settings: Mutex::new(settings),
             reconfigured: Notify::new(),
+            gates: Mutex::default(),
             calm_rounds: AtomicU32::new(0),
             weighed_bytes: AtomicU64::new(0),
             is_busy: AtomicBool::new(false),
@@ -205,6 +209,10 @@ impl Partition {
         self.command(term, &Command::Trim(start)).await
     }
 
+    pub async fn forget_producers(&self, term: Term) -> Result<(), Fault> {
+        self.command(term, &Command::ForgetProducers).await
+    }
+
     /// What a command changes is soon acted on outside the log. So it is synced here even with
     /// `write.caching`, and a power cut can't take back what the bucket shows.
     async fn command(&self, term: Term, command: &Command) -> Result<(), Fault> {
@@ -213,11 +221,11 @@ impl Partition {
         replica.sync().await.map_err(|_| Fault::Unknown)
     }
 
-    /// The first offset on this node's disk, or the log start if that is later.
+    /// The first offset that is served from this node's disk.
     pub fn local_start(&self) -> Offset {
         let on_disk = self.replica().map(|replica| replica.log().start().offset);
         let bounds = self.ledger.bounds();
-        on_disk.unwrap_or(bounds.high_watermark).max(bounds.log_start)
+        on_disk.unwrap_or(bounds.high_watermark).max(bounds.log_start).max(bounds.compacted_end)
     }
 
     pub fn local_bytes(&self) -> u64 {

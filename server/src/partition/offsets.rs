@@ -20,17 +20,27 @@ pub enum Query {
 
 impl Partition {
     /// `None` means that there is no such record, and never that the answer is unknown.
-    pub async fn find(&self, query: Query) -> Result<Option<Found>, ResponseError> {
+    /// With `only_stable`, the log ends where the oldest open transaction begins.
+    pub async fn find(
+        &self,
+        query: Query,
+        only_stable: bool,
+    ) -> Result<Option<Found>, ResponseError> {
         self.confirm().await?;
         let bounds = self.ledger.bounds();
+        let is_shown =
+            |found: &Found| !only_stable || found.offset < self.ledger.bounds().last_stable;
         let offset = match query {
+            Query::Latest if only_stable => bounds.last_stable,
             Query::Latest => bounds.high_watermark,
             Query::Earliest => bounds.log_start,
             Query::EarliestLocal => self.local_start(),
             Query::LatestTiered if bounds.root.end_offset() <= bounds.log_start => return Ok(None),
             Query::LatestTiered => bounds.root.end_offset() + -1,
-            Query::LargestTimestamp => return self.search(None).await,
-            Query::Time(timestamp_ms) => return self.search(Some(timestamp_ms)).await,
+            Query::LargestTimestamp => return Ok(self.search(None).await?.filter(is_shown)),
+            Query::Time(timestamp_ms) => {
+                return Ok(self.search(Some(timestamp_ms)).await?.filter(is_shown));
+            }
         };
         let leader_epoch = self.ledger.epochs(|epochs| epochs.at(offset)).unwrap_or(-1);
         Ok(Some(Found { offset, timestamp_ms: -1, leader_epoch }))
@@ -42,7 +52,10 @@ impl Partition {
         let (floor, local_start, local) = {
             let log = self.replica().map(|replica| replica.log());
             let bounds = self.ledger.bounds();
-            let start = log.as_ref().map_or(bounds.high_watermark, |log| log.start().offset);
+            let start = log
+                .as_ref()
+                .map_or(bounds.high_watermark, |log| log.start().offset)
+                .max(bounds.compacted_end);
             let offsets = start.max(bounds.log_start)..bounds.high_watermark;
             let found = log.map_or(Ok(None), |log| match time_ms {
                 Some(time_ms) => log.find_time(time_ms, offsets),

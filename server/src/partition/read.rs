@@ -1,15 +1,18 @@
 //! Reading batches, from whichever tier has them.
 
 use std::fmt::Display;
+use std::io;
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use bytes::Bytes;
 use esker_host::network::Chunk;
 use esker_host::rig::planted;
 use esker_manifest::Root;
 use esker_protocol::fetch::Payload;
-use esker_segment::Offset;
+use esker_segment::{AbortedTransaction, Offset, batch};
 use esker_tiering::{Error, Reader};
 use futures::FutureExt;
 use futures::future::BoxFuture;
@@ -31,21 +34,36 @@ impl Payload for Records {
     }
 }
 
+#[derive(Default)]
+pub struct Batches {
+    pub runs: Vec<Records>,
+    /// Those among them, for a consumer of committed records.
+    pub aborted: Vec<AbortedTransaction>,
+}
+
+impl Batches {
+    pub fn size_bytes(&self) -> usize {
+        self.runs.iter().map(Payload::size_bytes).sum()
+    }
+}
+
 pub enum Read {
-    Local(Vec<Records>),
+    Local(Batches),
     /// Dropping this leaves the store's requests running, for the next read to find.
-    Remote(BoxFuture<'static, Result<Vec<Records>, ResponseError>>),
+    Remote(BoxFuture<'static, Result<Batches, ResponseError>>),
     /// The offset is below the log start or above the high watermark.
     Outside,
 }
 
 impl Partition {
     /// Batches from the one that holds `offset`. With `at_least_one`, the first may pass the limit.
+    /// With `only_stable`, they end where the oldest open transaction begins.
     pub fn read(
         self: &Arc<Self>,
         offset: Offset,
         size_bytes_max: usize,
         at_least_one: bool,
+        only_stable: bool,
     ) -> (Bounds, Result<Read, ResponseError>) {
         // With the log held, nothing is evicted behind a manifest that is newer than these bounds.
         let log = self.replica().map(|replica| replica.log());
@@ -53,22 +71,30 @@ impl Partition {
         if !(bounds.log_start..=bounds.high_watermark).contains(&offset) {
             return (bounds, Ok(Read::Outside));
         }
-        if offset == bounds.high_watermark || (size_bytes_max == 0 && !at_least_one) {
-            return (bounds, Ok(Read::Local(Vec::new())));
+        let end = if only_stable { bounds.last_stable } else { bounds.high_watermark };
+        if offset >= end || (size_bytes_max == 0 && !at_least_one) {
+            return (bounds, Ok(Read::Local(Batches::default())));
         }
-        let log = log.filter(|log| offset >= log.start().offset);
-        let extents = log.map(|log| {
-            let end =
-                if planted("read-uncommitted") { log.end().offset } else { bounds.high_watermark };
-            log.read(offset..end, size_bytes_max as u64, at_least_one)
+        let knows_aborts = || offset >= self.ledger.transactions(|all| all.known_from());
+        let log = log.filter(|log| {
+            offset >= log.start().offset.max(bounds.compacted_end)
+                && (!only_stable || knows_aborts())
         });
-        let verified = extents.map(|extents| {
-            let parts =
-                extents?.into_iter().map(|extent| Ok(Records(Chunk::File(extent.verified()?))));
-            parts.collect::<std::io::Result<_>>()
+        let extents = log.map(|log| {
+            let end = if planted("read-uncommitted") { log.end().offset } else { end };
+            let extents = log.read(offset..end, size_bytes_max as u64, at_least_one)?;
+            let read = extents.last().filter(|_| only_stable).map(|last| offset..last.end().offset);
+            let aborted = read.map(|read| self.ledger.transactions(|all| all.aborted(&read)));
+            io::Result::Ok((extents, aborted.unwrap_or_default()))
+        });
+        let verified = extents.map(|found| {
+            let (extents, aborted) = found?;
+            let runs =
+                extents.into_iter().map(|extent| Ok(Records(Chunk::File(extent.verified()?))));
+            io::Result::Ok(Batches { runs: runs.collect::<io::Result<_>>()?, aborted })
         });
         match verified {
-            Some(Ok(records)) => return (bounds, Ok(Read::Local(records))),
+            Some(Ok(batches)) => return (bounds, Ok(Read::Local(batches))),
             Some(Err(damage)) if offset >= bounds.root.end_offset() => {
                 return (bounds, Err(self.complain(damage)));
             }
@@ -81,14 +107,37 @@ impl Partition {
                 let id = this.id;
                 async move { reader.read(id, root, offset, size_bytes_max, at_least_one).await }
             };
-            let runs = this.ask_bucket(read).await.inspect_err(|_| this.repair(offset))?;
+            let mut runs = this.ask_bucket(read).await.inspect_err(|_| this.repair(offset))?;
+            let aborted = match only_stable.then(|| cut(&mut runs, end)).flatten() {
+                Some(next) => this.aborted(offset..next).await?,
+                None => Vec::new(),
+            };
+            let runs = runs.into_iter().map(Chunk::Memory).map(Records).collect();
             // Retention may have moved on meanwhile, and the reader with it.
             match offset < this.ledger.bounds().log_start {
                 true => Err(ResponseError::OffsetOutOfRange),
-                false => Ok(runs.into_iter().map(Chunk::Memory).map(Records).collect()),
+                false => Ok(Batches { runs, aborted }),
             }
         };
         (bounds, Ok(Read::Remote(remote.boxed())))
+    }
+
+    /// The ledger comes first, so that what it forgets meanwhile is in the root that is asked next.
+    async fn aborted(
+        &self,
+        offsets: Range<Offset>,
+    ) -> Result<Vec<AbortedTransaction>, ResponseError> {
+        let (recent, known_from) =
+            self.ledger.transactions(|all| (all.aborted(&offsets), all.known_from()));
+        if offsets.start >= known_from {
+            return Ok(recent);
+        }
+        let ask = |reader: Reader, root| {
+            let (id, offsets) = (self.id, offsets.clone());
+            async move { reader.aborted(id, root, offsets).await }
+        };
+        let older = self.ask_bucket(ask).await?.into_iter();
+        Ok(older.filter(|it| it.marker_offset < known_from).chain(recent).collect())
     }
 
     /// Has a leader upload the fragment that holds `offset` again, if the last failure was its loss.
@@ -150,4 +199,18 @@ impl Partition {
         recent.extend(is_news.then(|| (Instant::now(), message)));
         is_news && !self.closed.is_cancelled()
     }
+}
+
+/// Drops the batches from `end` on. Returns the offset after those that are left, if any are.
+fn cut(runs: &mut Vec<Bytes>, end: Offset) -> Option<Offset> {
+    let mut next = None;
+    runs.retain_mut(|run| {
+        let headers = batch::Batches(run).flatten().map(|(header, _)| header);
+        let kept = headers.take_while(|header| header.base_offset < end);
+        let size_bytes =
+            kept.inspect(|it| next = Some(it.next_offset())).map(|it| it.size_bytes).sum();
+        run.truncate(size_bytes);
+        size_bytes > 0
+    });
+    next
 }

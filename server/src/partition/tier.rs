@@ -1,6 +1,7 @@
 //! A leader's uploader, and the partition as that uploader sees it.
 
 use std::io;
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -12,8 +13,8 @@ use esker_log::Log;
 use esker_manifest::{Edit, Retention, Span};
 use esker_replication::Replica;
 use esker_segment::batch::{Batches, verify};
-use esker_segment::{Offset, Term};
-use esker_tiering::{PartitionError, Settings, View};
+use esker_segment::{AbortedTransaction, Offset, OpenTransactions, Term};
+use esker_tiering::{Compacted, Compaction, PartitionError, Settings, View};
 
 use super::ledger::Command;
 use super::{Bounds, Partition};
@@ -80,6 +81,22 @@ pub fn retention(settings: &TopicSettings) -> Retention {
     }
 }
 
+fn compaction(settings: &TopicSettings) -> Option<Compaction> {
+    // A cut-over expects to find every record that the source has.
+    (settings.compacts && !settings.is_mirrored).then_some(Compaction {
+        dirty_ppm_min: settings.dirty_ppm_min,
+        lag_ms_min: settings.compaction_lag_ms_min,
+        lag_ms_max: settings.compaction_lag_ms_max,
+        tombstone_ms: settings.tombstone_ms,
+    })
+}
+
+/// Only what is uploaded can be compacted, so the settings that hurry that in Kafka hurry uploads.
+fn fragment_ms(settings: &TopicSettings) -> u64 {
+    let hurried_ms = settings.segment_ms.min(settings.compaction_lag_ms_max as u64).max(100);
+    settings.fragment_ms.min(if settings.compacts { hurried_ms } else { u64::MAX })
+}
+
 pub fn spans(log: &Log) -> Vec<Span> {
     let spans = log.summaries().map(|segment| Span {
         base_offset: segment.start.offset,
@@ -137,7 +154,8 @@ impl esker_tiering::Partition for Tier {
             settings: Settings {
                 uploads_enabled: settings.remote_storage,
                 fragment_size_bytes: settings.fragment_bytes,
-                fragment_age: Duration::from_millis(settings.fragment_ms),
+                fragment_age: Duration::from_millis(fragment_ms(&settings)),
+                compaction: compaction(&settings),
                 retention: retention(&settings),
             },
         }
@@ -179,7 +197,13 @@ impl esker_tiering::Partition for Tier {
     }
 
     async fn commit(&self, edit: Edit) -> Result<(), PartitionError> {
-        self.partition.command(self.term, &Command::Edit(edit)).await?;
+        self.commit_amid(edit, OpenTransactions::default()).await
+    }
+
+    async fn commit_amid(&self, edit: Edit, open: OpenTransactions) -> Result<(), PartitionError> {
+        let command =
+            if open.is_empty() { Command::Edit(edit) } else { Command::EditAmid(edit, open) };
+        self.partition.command(self.term, &command).await?;
         // From now on, a replica that lacks these records is not sent them.
         Ok(self.replica.release(self.partition.ledger.bounds().root.end_offset()).await?)
     }
@@ -190,5 +214,23 @@ impl esker_tiering::Partition for Tier {
 
     fn state(&self, end: Offset) -> Bytes {
         self.partition.ledger.published(end)
+    }
+
+    fn aborted(&self, offsets: Range<Offset>) -> Vec<AbortedTransaction> {
+        let mut aborted = self.partition.ledger.transactions(|all| all.aborted(&offsets));
+        aborted.retain(|it| it.marker_offset < offsets.end && !planted("aborts-not-uploaded"));
+        aborted
+    }
+
+    fn open_transactions(&self) -> OpenTransactions {
+        self.partition.ledger.open_in_bucket()
+    }
+
+    fn compacted(&self) -> Compacted {
+        self.partition.ledger.compacted()
+    }
+
+    async fn commit_compacted(&self, compacted: Compacted) -> Result<(), PartitionError> {
+        Ok(self.partition.command(self.term, &Command::Compacted(compacted)).await?)
     }
 }

@@ -2,9 +2,11 @@
 //!
 //! The checker sees only what a user could: answers on the Kafka port, and objects in the bucket.
 
+pub mod books;
 mod bucket;
 mod log;
 mod position;
+pub mod table;
 #[cfg(test)]
 mod tests;
 
@@ -22,6 +24,8 @@ pub struct History {
     pub positions: Vec<Position>,
     /// Whether a topic exists, while its last change is one that was acknowledged.
     pub topics: BTreeMap<String, bool>,
+    pub books: books::Books,
+    pub table: table::Table,
     producer_ids: BTreeSet<i64>,
 }
 

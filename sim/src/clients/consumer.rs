@@ -1,6 +1,7 @@
 //! Consumers, of leaders and of followers, at the log's end and far behind it.
 
-use esker_client::text;
+use esker_client::{Fetched, text};
+use esker_segment::batch::Batches;
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::FetchRequest;
 use kafka_protocol::messages::fetch_request::{FetchPartition, FetchTopic};
@@ -65,6 +66,33 @@ impl Client {
     async fn fetch_from(&mut self, replica: Host, position: i64) -> Option<i64> {
         self.dial(replica).await?;
         self.fetch(position, 1 << 20).await
+    }
+
+    /// Of a topic that keeps its start. Returns the high watermark too.
+    pub(super) async fn fetch_committed(
+        &mut self,
+        topic: &str,
+        partition: i32,
+        from: i64,
+    ) -> Option<(Fetched, i64)> {
+        if self.link.is_none() {
+            self.dial_leader_of(topic, partition).await?;
+        }
+        let asked = FetchPartition::default()
+            .with_partition(partition)
+            .with_fetch_offset(from)
+            .with_partition_max_bytes(dice::spread(20_000) as i32);
+        let asked = FetchTopic::default().with_topic(text(topic)).with_partitions(vec![asked]);
+        let request = FetchRequest::default().with_max_wait_ms(500).with_min_bytes(1);
+        let request = request.with_isolation_level(1).with_topics(vec![asked]);
+        let answer = self.call(request).await?.responses.remove(0).partitions.remove(0);
+        self.check(&format!("a fetch of {topic}-{partition} at {from}"), answer.error_code)?;
+        let bytes = answer.records.unwrap_or_default();
+        let next = Batches(&bytes).flatten().last().map_or(from, |(it, _)| it.next_offset().0);
+        let aborted = answer.aborted_transactions.into_iter().flatten();
+        let aborted = aborted.map(|it| (it.first_offset, it.producer_id.0)).collect();
+        note!("reads {from}..{next} of {topic}-{partition}, without {aborted:?}");
+        Some((Fetched { partition, from, next, bytes, aborted }, answer.high_watermark))
     }
 
     /// `position` is never past the known end. Returns the next one.

@@ -23,19 +23,19 @@ impl Client {
         }
     }
 
-    async fn dial_coordinator(&mut self, group: usize) -> Option<()> {
+    /// Esker finds a group and a transactional id in the same way.
+    pub(super) async fn dial_coordinator(&mut self, key: &str) -> Option<()> {
         if self.link.is_some() {
             return Some(());
         }
         self.dial_any().await?;
-        let found =
-            self.call(FindCoordinatorRequest::default().with_key(text(&group.to_string()))).await?;
+        let found = self.call(FindCoordinatorRequest::default().with_key(text(key))).await?;
         self.check("FindCoordinator", found.error_code)?;
         self.dial(found.node_id.0.try_into().ok()?).await
     }
 
     pub async fn commit(&mut self, group: usize) -> Option<()> {
-        self.dial_coordinator(group).await?;
+        self.dial_coordinator(&group.to_string()).await?;
         let (topic, partition) = self.partition();
         let position = self.cluster.history.lock().positions[group].propose();
         let commit = OffsetCommitRequestPartition::default()
@@ -55,7 +55,7 @@ impl Client {
     }
 
     pub async fn committed(&mut self, group: usize) -> Option<()> {
-        self.dial_coordinator(group).await?;
+        self.dial_coordinator(&group.to_string()).await?;
         let request =
             OffsetFetchRequest::default().with_group_id(text(&group.to_string())).with_topics(None);
         let response = self.call(request).await?;

@@ -8,6 +8,8 @@ mod group;
 mod offsets;
 mod operator;
 mod producer;
+mod table;
+mod transactor;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -43,6 +45,7 @@ macro_rules! insist {
     };
 }
 pub(crate) use insist;
+pub use transactor::WRITERS;
 
 /// What the clients of one cluster share.
 pub struct Cluster {
@@ -144,14 +147,24 @@ impl Client {
         self.receive::<T>().await
     }
 
+    async fn call_at<T: Request>(&mut self, version: i16, request: T) -> Option<T::Response> {
+        self.write(encode_request(&request, version, 0, "sim").expect("it fits its version"))
+            .await?;
+        self.receive_at::<T>(version).await
+    }
+
     async fn send<T: Request>(&mut self, request: T) -> Option<()> {
         self.write(encode_request(&request, version::<T>(), 0, "sim").expect("it fits its version"))
             .await
     }
 
     async fn receive<T: Request>(&mut self) -> Option<T::Response> {
+        self.receive_at::<T>(version::<T>()).await
+    }
+
+    async fn receive_at<T: Request>(&mut self, version: i16) -> Option<T::Response> {
         let frame = self.read(self.cluster.plan.timeout_ms).await?;
-        Some(decode_response::<T>(frame, version::<T>()).expect("an answer is malformed").1)
+        Some(decode_response::<T>(frame, version).expect("an answer is malformed").1)
     }
 
     async fn write(&mut self, frame: Bytes) -> Option<()> {

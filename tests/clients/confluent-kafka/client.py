@@ -31,6 +31,25 @@ def produce(
     producer.flush()
 
 
+def transact(bootstrap: str, topic: str, name: str, *steps: str) -> None:
+    group = Consumer({"bootstrap.servers": bootstrap, "group.id": name})
+    producer = Producer({"bootstrap.servers": bootstrap, "transactional.id": name})
+    producer.init_transactions()
+    producer.begin_transaction()
+    for step in steps:
+        if step.startswith("@"):
+            offsets = [TopicPartition(topic, 0, int(step[1:]))]
+            producer.send_offsets_to_transaction(offsets, group.consumer_group_metadata())
+        elif ":" in step:
+            partition, value = step.split(":")
+            producer.produce(topic, value, partition=int(partition), on_delivery=check)
+            producer.flush()
+        else:
+            (producer.commit_transaction if step == "commit" else producer.abort_transaction)()
+            producer.begin_transaction()
+    group.close()
+
+
 def text(field: str | bytes | None) -> str:
     return field.decode() if isinstance(field, bytes) else field or "NULL"
 
@@ -97,6 +116,6 @@ def member(bootstrap: str, topic: str, group: str, strategy: str, instance: str 
 
 
 COMMANDS: dict[str, Callable[..., None]] = {
-    command.__name__: command for command in (produce, consume, seek, member)
+    command.__name__: command for command in (produce, consume, seek, member, transact)
 }
 COMMANDS[sys.argv[1]](*sys.argv[2:])

@@ -31,6 +31,8 @@ func main() {
 		printRecords(connect(kgo.ConsumePartitions(starts)), contract.Number[int](args[2]))
 	case "member":
 		member(topic, args[0], args[1], args[2:])
+	case "transact":
+		transact(topic, args[0], args[1:])
 	default:
 		log.Fatalf("unknown command %s", command)
 	}
@@ -68,6 +70,20 @@ func produce(topic string, partition int32, codec, acks, headers string) {
 		records = append(records, record)
 	})
 	contract.Check(client.ProduceSync(context.Background(), records...).FirstErr())
+}
+
+func transact(topic, id string, steps []string) {
+	client := connect(kgo.TransactionalID(id), kgo.RecordPartitioner(kgo.ManualPartitioner()))
+	contract.Check(client.BeginTransaction())
+	for _, step := range steps {
+		if partition, value, isRecord := strings.Cut(step, ":"); isRecord {
+			record := &kgo.Record{Topic: topic, Partition: contract.Number[int32](partition), Value: []byte(value)}
+			contract.Check(client.ProduceSync(context.Background(), record).FirstErr())
+		} else {
+			contract.Check(client.EndTransaction(context.Background(), step == "commit"))
+			contract.Check(client.BeginTransaction())
+		}
+	}
 }
 
 func printRecords(client *kgo.Client, count int) {

@@ -13,6 +13,7 @@ import java.util.concurrent.FutureTask;
 import org.apache.kafka.clients.consumer.ConsumerRebalanceListener;
 import org.apache.kafka.clients.consumer.CooperativeStickyAssignor;
 import org.apache.kafka.clients.consumer.KafkaConsumer;
+import org.apache.kafka.clients.consumer.OffsetAndMetadata;
 import org.apache.kafka.clients.consumer.RangeAssignor;
 import org.apache.kafka.clients.consumer.SubscriptionPattern;
 import org.apache.kafka.clients.producer.KafkaProducer;
@@ -40,6 +41,7 @@ final class Client {
             case "consume" -> client.consume(args[3], Integer.parseInt(args[4]));
             case "seek" -> client.seek(Integer.parseInt(args[3]), Long.parseLong(args[4]), Integer.parseInt(args[5]));
             case "member" -> client.member(args[3], args[4], args.length > 5 ? args[5] : null);
+            case "transact" -> client.transact(args[3], List.of(args).subList(4, args.length));
             default -> throw new IllegalArgumentException("unknown command " + args[0]);
         }
     }
@@ -63,6 +65,33 @@ final class Client {
                 outcome.get();
             }
         }
+    }
+
+    private void transact(String id, List<String> steps) throws Exception {
+        settings.put("transactional.id", id);
+        settings.put("group.id", id);
+        var group = consumer().groupMetadata();
+        var producer = new KafkaProducer<>(settings, new StringSerializer(), new StringSerializer());
+        producer.initTransactions();
+        producer.beginTransaction();
+        for (var step : steps) {
+            if (step.startsWith("@")) {
+                var offset = new OffsetAndMetadata(Long.parseLong(step.substring(1)));
+                producer.sendOffsetsToTransaction(Map.of(new TopicPartition(topic, 0), offset), group);
+            } else if (step.contains(":")) {
+                var fields = step.split(":");
+                producer.send(new ProducerRecord<>(topic, Integer.parseInt(fields[0]), null, fields[1])).get();
+            } else {
+                if (step.equals("commit")) {
+                    producer.commitTransaction();
+                } else {
+                    producer.abortTransaction();
+                }
+                producer.beginTransaction();
+            }
+        }
+        // Closing the producer would abort what is open.
+        System.exit(0);
     }
 
     private void consume(String group, int count) {

@@ -1,5 +1,6 @@
 //! The built `esker` binary and its bucket, with a fault proxy between them.
 
+mod compaction;
 mod damage;
 mod disk;
 mod history;
@@ -9,7 +10,6 @@ mod litter;
 #[path = "../end_to_end/log.rs"]
 mod log;
 mod outages;
-#[expect(dead_code, reason = "the other target uses the rest")]
 #[path = "../end_to_end/program.rs"]
 mod program;
 mod read_only;
@@ -17,3 +17,4 @@ mod replay;
 mod restore;
 mod settings;
 mod store;
+mod transactions;

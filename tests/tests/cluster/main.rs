@@ -24,5 +24,7 @@ mod replicas;
 mod rover;
 mod soak;
 mod stock;
+mod streams;
 mod switchboard;
+mod transactions;
 mod wait;

@@ -20,7 +20,14 @@ pub async fn fetch(
     check(response.error_code, None)?;
     let answer = response.responses.remove(0).partitions.remove(0);
     check(answer.error_code, None)?;
-    Fetched { partition, from, next: from, bytes: answer.records.unwrap_or_default() }.records()
+    Fetched {
+        partition,
+        from,
+        next: from,
+        bytes: answer.records.unwrap_or_default(),
+        ..Fetched::default()
+    }
+    .records()
 }
 
 /// A node's records below `end`, once it has them.

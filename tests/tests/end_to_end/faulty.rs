@@ -68,7 +68,7 @@ pub fn topic_names() -> Vec<String> {
     names.into_iter().map(str::to_owned).chain(["x".repeat(250)]).collect()
 }
 
-pub const SETTINGS: [(&str, &str); 9] = [
+pub const SETTINGS: [(&str, &str); 10] = [
     ("retention.mss", "1000"),
     ("retention.ms", "soon"),
     ("retention.ms", "-2"),
@@ -76,6 +76,7 @@ pub const SETTINGS: [(&str, &str); 9] = [
     ("segment.bytes", "1000"),
     ("max.message.bytes", "-1"),
     ("cleanup.policy", "shred"),
+    ("min.cleanable.dirty.ratio", "1.5"),
     ("message.timestamp.type", "Whenever"),
     ("remote.storage.enable", "maybe"),
 ];

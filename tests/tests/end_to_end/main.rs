@@ -6,6 +6,7 @@
 
 mod bad_input;
 mod clients;
+mod connect;
 mod connections;
 mod crash;
 mod damage;
@@ -15,8 +16,10 @@ mod formats;
 mod kafka_tools;
 mod limits;
 mod log;
+mod mirror;
 mod operation;
 mod program;
 mod rebalances;
 mod startup;
 mod tier;
+mod transactions;

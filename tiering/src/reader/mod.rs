@@ -1,5 +1,6 @@
 //! Reads from the bucket, for the whole node.
 
+mod aborted;
 mod cache;
 mod hedge;
 mod objects;

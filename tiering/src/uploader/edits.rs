@@ -3,14 +3,14 @@
 use bytes::Bytes;
 use esker_host::rig::planted;
 use esker_manifest::{Entry, ObjectName, group};
-use esker_segment::Offset;
+use esker_segment::{Offset, OpenTransactions};
 use futures::{StreamExt, TryStreamExt, stream};
 use object_store::PutPayload;
 
 use super::{Context, View};
+use crate::Error;
 use crate::error::Result;
-use crate::fragment::Builder;
-use crate::{Error, Transactions};
+use crate::fragment::{Builder, Transactions};
 
 /// The log is read and summed in pieces, so that other tasks get their turn.
 const PIECE_BYTES_MAX: u64 = 4 << 20;
@@ -29,15 +29,18 @@ impl Context {
         }
     }
 
-    /// The fragment that starts at `base`, made of the log's own bytes.
+    /// The fragment that starts at `base`, made of the log's own bytes. It moves `open` to its end.
     pub(super) async fn cut_next(
         &self,
         name: ObjectName,
         base: Offset,
         view: &View,
+        open: &mut OpenTransactions,
     ) -> Result<(Entry, PutPayload)> {
         let size_bytes = view.settings.fragment_size_bytes.clamp(1, FRAGMENT_BYTES_MAX);
-        self.cut(name, base, view.committed_end, size_bytes).await
+        let builder = self.cut(base, view.committed_end, size_bytes, open.clone()).await?;
+        open.clone_from(&builder.open);
+        Ok(self.finish(builder, name, base, open.oldest()))
     }
 
     /// Writes a fragment again under its own key: the same batches make the same bytes. Says
@@ -48,8 +51,9 @@ impl Context {
         if self.partition.read(lost.base_offset(), 1).await.is_err() {
             return Ok(false);
         }
-        let (entry, payload) =
-            self.cut(lost.name, lost.base_offset(), lost.next_offset, lost.size_bytes).await?;
+        let base = lost.base_offset();
+        let builder = self.cut(base, lost.next_offset, lost.size_bytes, Default::default()).await?;
+        let (entry, payload) = self.finish(builder, lost.name, base, lost.oldest_open_transaction);
         if (Entry { retention_timestamp_ms: lost.retention_timestamp_ms, ..entry }) != lost {
             return Ok(false);
         }
@@ -89,15 +93,16 @@ impl Context {
         Ok(entry)
     }
 
-    /// A fragment of the batches from `base` that start before `until`, or `size_bytes` of them.
+    /// Gathers the batches from `base` that start before `until`, or `size_bytes` of them.
     async fn cut(
         &self,
-        name: ObjectName,
         base: Offset,
         until: Offset,
         size_bytes: u64,
-    ) -> Result<(Entry, PutPayload)> {
+        open: OpenTransactions,
+    ) -> Result<Builder> {
         let mut builder = Builder::new(self.objects.keys, base);
+        builder.open = open;
         while builder.next_offset() < until && builder.size_bytes() < size_bytes {
             let from = builder.next_offset();
             let unreadable = |cause: &dyn std::fmt::Display| {
@@ -118,8 +123,18 @@ impl Context {
                 _ => tokio::task::yield_now().await,
             }
         }
-        let transactions = self.partition.transactions(base, builder.next_offset());
-        Ok(builder.finish(name, transactions, self.node.clock.now_ms()))
+        Ok(builder)
+    }
+
+    fn finish(
+        &self,
+        builder: Builder,
+        name: ObjectName,
+        base: Offset,
+        oldest_open: Option<Offset>,
+    ) -> (Entry, PutPayload) {
+        let aborted = self.partition.aborted(base..builder.next_offset());
+        builder.finish(name, Transactions { aborted, oldest_open }, self.node.clock.now_ms())
     }
 
     pub(super) async fn put(&self, entry: &Entry, payload: PutPayload) -> Result<()> {

@@ -3,6 +3,7 @@
 //! It is three loops in one future, so that none waits for another: `work` edits and publishes the
 //! manifest, `expire` moves the log start even while the store hangs, and `sweep` removes orphans.
 
+mod compact;
 mod edits;
 mod expire;
 mod handle;
@@ -19,6 +20,7 @@ use esker_host::{Clock, Random};
 use esker_segment::{PartitionId, Term};
 use tokio::sync::Semaphore;
 
+pub use compact::{Compacted, Compaction};
 pub use handle::{Status, Uploader};
 pub use partition::{Partition, PartitionError, Settings, View};
 pub use sweep::Swept;
@@ -27,6 +29,8 @@ use crate::reader::Objects;
 use crate::{Bucket, Reader};
 
 const SWEEPS_IN_FLIGHT_MAX: usize = 4;
+/// Of compaction, each with its keys and a fragment in memory.
+const PASSES_MAX: usize = 2;
 /// Steps of any kind, most of which are a few small requests.
 const STEPS_IN_FLIGHT_MAX: usize = 64;
 
@@ -44,6 +48,7 @@ struct Node {
     uploads: Semaphore,
     steps: Semaphore,
     sweeps: Semaphore,
+    passes: Arc<Semaphore>,
     outage: outage::Outage,
 }
 
@@ -78,6 +83,7 @@ impl Uploaders {
             uploads: Semaphore::new(uploads_in_flight_max.clamp(1, STEPS_IN_FLIGHT_MAX)),
             steps: Semaphore::new(STEPS_IN_FLIGHT_MAX),
             sweeps: Semaphore::new(SWEEPS_IN_FLIGHT_MAX),
+            passes: Arc::new(Semaphore::new(PASSES_MAX)),
             outage: outage::Outage::default(),
         };
         Uploaders { node: Arc::new(node), fan_out: scaled(esker_manifest::FAN_OUT, 3) }

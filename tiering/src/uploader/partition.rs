@@ -1,14 +1,15 @@
 //! What an uploader needs of the partition that it serves.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
 use bytes::Bytes;
 use esker_manifest::{Edit, Retention, Root, Span};
-use esker_segment::Offset;
+use esker_segment::{AbortedTransaction, Offset, OpenTransactions};
 
-use crate::Transactions;
+use super::{Compacted, Compaction};
 
 pub type PartitionError = Box<dyn std::error::Error + Send + Sync>;
 
@@ -20,6 +21,7 @@ pub struct Settings {
     pub fragment_size_bytes: u64,
     pub fragment_age: Duration,
     pub retention: Retention,
+    pub compaction: Option<Compaction>,
 }
 
 /// A partition's committed state at one moment.
@@ -63,8 +65,29 @@ pub trait Partition: Send + Sync + 'static {
     /// The epoch history and producer state to publish with a root that ends at `end`.
     fn state(&self, end: Offset) -> Bytes;
 
-    /// For a fragment of `base..next`. The default suits a log that has no transactions.
-    fn transactions(&self, _base: Offset, _next: Offset) -> Transactions {
-        Transactions::default()
+    /// Those whose markers lie in `offsets`. This default and the next two suit a log that has no
+    /// transactions.
+    fn aborted(&self, _offsets: Range<Offset>) -> Vec<AbortedTransaction> {
+        Vec::new()
+    }
+
+    /// Like [`Partition::commit`], for an edit that moves the root's end to where these are open.
+    async fn commit_amid(&self, edit: Edit, _open: OpenTransactions) -> Result<(), PartitionError> {
+        self.commit(edit).await
+    }
+
+    /// What is open at the root's end: nothing, unless it was moved there amid transactions.
+    fn open_transactions(&self) -> OpenTransactions {
+        OpenTransactions::default()
+    }
+
+    /// This default and the next suit a log that is never compacted.
+    fn compacted(&self) -> Compacted {
+        Compacted::default()
+    }
+
+    /// Commits the end of a pass, in the uploader's term only.
+    async fn commit_compacted(&self, _compacted: Compacted) -> Result<(), PartitionError> {
+        Err("the partition cannot be compacted".into())
     }
 }

@@ -28,7 +28,7 @@ pub enum Step {
     Trim(Offset),
     /// Upload up to this many fragments from the root's end.
     Upload(u64),
-    /// Open the first entry, a group, so that retention sees single fragments.
+    /// Open a group, so that retention or compaction sees single fragments.
     Unfold(Entry),
     Fold(Range<usize>),
     Merge(Range<usize>),
@@ -94,6 +94,10 @@ impl Planner {
         self.untidy_version = Some(version);
     }
 
+    pub fn is_untidy(&self, version: u64) -> bool {
+        self.untidy_version == Some(version)
+    }
+
     pub fn next(&mut self, view: &View, now: Instant) -> Step {
         let View { root, settings, .. } = view;
         let enabled = settings.uploads_enabled;
@@ -108,10 +112,13 @@ impl Planner {
             return Step::Trim(view.log_start);
         }
         if self.untidy_version != Some(root.version()) {
-            if let Some(group) = root.entries().first().filter(|entry| entry.is_group()) {
+            // Compaction replaces only what the root itself lists.
+            let is_flat = settings.compaction.is_some();
+            let mut opened = root.entries().iter().take(if is_flat { usize::MAX } else { 1 });
+            if let Some(group) = opened.find(|entry| entry.is_group()) {
                 return Step::Unfold(*group);
             }
-            if let Some(range) = root.foldable(self.fan_out) {
+            if !is_flat && let Some(range) = root.foldable(self.fan_out) {
                 return Step::Fold(range);
             }
         }

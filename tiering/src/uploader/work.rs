@@ -1,15 +1,17 @@
 //! The loop that changes the manifest: upload, commit, publish, delete, always in that order.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use esker_host::rig::planted;
 use esker_manifest::{Change, ObjectName, Root};
-use esker_segment::Offset;
+use esker_segment::{Offset, OpenTransactions};
 use futures::future::join_all;
 use object_store::path::Path;
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep};
 
+use super::compact::{Pass, Rewrite, Task};
 use super::handle::{REQUESTS_MAX, Reply, Request, Settled};
 use super::outage::{Affected, Backoff};
 use super::plan::{Planner, Step};
@@ -19,6 +21,7 @@ use crate::{Error, PublishedRoot};
 
 /// More than this is left for a sweep to find.
 const GARBAGE_KEYS_MAX: usize = 4096;
+const RETRY: Duration = Duration::from_secs(1);
 
 struct Flush {
     log_start: Offset,
@@ -38,6 +41,7 @@ struct Worker<'a> {
     garbage: Vec<Path>,
     flushes: Vec<Flush>,
     outage: Option<Affected<'a>>,
+    pass: Option<Pass>,
 }
 
 pub async fn run(context: &Context, planner: Planner, mut requests: mpsc::Receiver<Request>) {
@@ -49,6 +53,7 @@ pub async fn run(context: &Context, planner: Planner, mut requests: mpsc::Receiv
         garbage: Vec::new(),
         flushes: Vec::new(),
         outage: None,
+        pass: None,
     };
     let mut backoff = Backoff::default();
     loop {
@@ -108,12 +113,20 @@ impl Worker<'_> {
             let _step = node.steps.acquire().await;
             bucket.store.check_owner(bucket.owner).await?;
         }
-        let wait = match step {
+        let mut wait = match step {
             Step::Wait { until, backlog_bytes } => Some((until, backlog_bytes)),
             _ => None,
         };
         // Neither may hold up the other: a later version gets past a root that cannot be published.
-        let edited = self.edit(step, &view).await;
+        let mut edited = self.edit(step, &view).await;
+        if edited.is_ok() {
+            edited = self.compact().await.map(|next_look| match (&mut wait, next_look) {
+                (Some((until, _)), Some(look)) => {
+                    *until = [*until, look].into_iter().flatten().min()
+                }
+                _ => wait = None,
+            });
+        }
         let published = self.publish().await;
         self.answer_flushes(view.settings.uploads_enabled);
         edited.and(published)?;
@@ -150,13 +163,56 @@ impl Worker<'_> {
             }
         };
         match change {
-            Ok(change) => self.commit(&view.root, change).await,
+            Ok(change) => self.commit(&view.root, change, Default::default()).await,
             Err(error) if error.is_loss() => {
                 self.planner.leave_untidy(view.root.version());
                 Err(error)
             }
             Err(error) => Err(error),
         }
+    }
+
+    /// Takes one step of a pass, in turn with the other edits. Without one to take, it returns when
+    /// to look again, if ever.
+    async fn compact(&mut self) -> Result<Option<Option<Instant>>> {
+        let (context, view) = (self.context, self.context.partition.view());
+        let is_possible = view.settings.compaction.is_some()
+            && !self.planner.is_untidy(view.root.version())
+            && !view.root.entries().iter().any(|entry| entry.is_group());
+        if !is_possible {
+            self.pass = None;
+            return Ok(Some(None));
+        }
+        let mut pass = match self.pass.take().map_or_else(|| context.begin_pass(&view), Ok) {
+            Ok(pass) => pass,
+            Err(delay) => return Ok(Some(delay.map(|delay| Instant::now() + delay))),
+        };
+        let stepped = match pass.next(context, &view.root) {
+            Task::Note(entry) => pass.note(context, &view, entry).await,
+            Task::Rewrite => self.rewrite(&mut pass, &view).await,
+            Task::Finish(compacted) => {
+                let committed = context.partition.commit_compacted(compacted).await;
+                return committed.map(|()| None).or(Ok(Some(Some(Instant::now() + RETRY))));
+            }
+        };
+        match &stepped {
+            Err(error) if error.is_loss() => self.planner.leave_untidy(view.root.version()),
+            _ => self.pass = Some(pass),
+        }
+        stepped.map(|()| None)
+    }
+
+    async fn rewrite(&mut self, pass: &mut Pass, view: &View) -> Result<()> {
+        let context = self.context;
+        let (entries, next) = Rewrite::run(context, pass, view, &mut || self.name()).await?;
+        if let Some(&last) = entries.last() {
+            self.commit(&view.root, Change::Replace(entries), Default::default()).await?;
+            if !context.partition.view().root.entries().contains(&last) {
+                return Ok(());
+            }
+        }
+        pass.advance(next);
+        Ok(())
     }
 
     fn name(&mut self) -> ObjectName {
@@ -173,20 +229,24 @@ impl Worker<'_> {
         let mut permits = vec![node.uploads.acquire().await.ok()];
         permits.extend((1..fragments_max).map_while(|_| node.uploads.try_acquire().ok()).map(Some));
         let (mut base, mut puts) = (view.root.end_offset(), Vec::new());
+        let mut open = partition.open_transactions();
         while puts.len() < permits.len() && base < view.committed_end {
-            let (fragment, payload) = match context.cut_next(self.name(), base, view).await {
-                _ if has_expired() => return Ok(()),
-                // What can be read still goes up, and the next turn reports the rest.
-                Err(_) if !puts.is_empty() => break,
-                cut => cut?,
-            };
+            let (fragment, payload) =
+                match context.cut_next(self.name(), base, view, &mut open).await {
+                    _ if has_expired() => return Ok(()),
+                    // What can be read still goes up, and the next turn reports the rest.
+                    Err(_) if !puts.is_empty() => break,
+                    cut => cut?,
+                };
             base = fragment.next_offset;
-            puts.push(async move { context.put(&fragment, payload).await.map(|()| fragment) });
+            let stored = (fragment, open.clone());
+            puts.push(async move { context.put(&fragment, payload).await.map(|()| stored) });
         }
         let stored = join_all(puts).await;
         drop(permits);
-        for fragment in stored {
-            self.commit(&partition.view().root, Change::Append(fragment?)).await?;
+        for stored in stored {
+            let (fragment, open) = stored?;
+            self.commit(&partition.view().root, Change::Append(fragment), open).await?;
             let viewed_at = Instant::now();
             self.planner.observe(&partition.view(), viewed_at);
             *signals.backlog_since.lock() = self.planner.backlog_since();
@@ -195,7 +255,7 @@ impl Worker<'_> {
     }
 
     /// Returns only once the edit's fate is known, so no object of ours is in doubt afterwards.
-    async fn commit(&mut self, root: &Root, change: Change) -> Result<()> {
+    async fn commit(&mut self, root: &Root, change: Change, open: OpenTransactions) -> Result<()> {
         let Context { node, partition, objects, signals, .. } = self.context;
         let dropped = root.dropped_by(&change);
         let edit = root.edit(change);
@@ -203,7 +263,7 @@ impl Worker<'_> {
         expected.apply(&edit).map_err(|error| Error::damaged(&objects.keys.roots(), error))?;
         let mut backoff = Backoff::default();
         let committed = loop {
-            if let Err(error) = partition.commit(edit.clone()).await {
+            if let Err(error) = partition.commit_amid(edit.clone(), open.clone()).await {
                 tracing::debug!(partition = %objects.keys.partition, "an edit is in doubt: {error}");
             }
             let committed = partition.view().root;

@@ -180,6 +180,7 @@ impl World {
             Uploaders::new(reader.clone(), clock, Random::seeded(1), 4).with_fan_out(fan_out);
         let settings = Settings {
             uploads_enabled: true,
+            compaction: None,
             fragment_size_bytes,
             fragment_age: Duration::from_secs(300),
             retention: Retention::default(),

@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use esker_segment::{PartitionId, TopicId};
 
-use super::pattern::Pattern;
 use super::{Partitions, Subscription};
 use crate::catalog::Catalog;
+use crate::groups::Pattern;
 
 /// Levelling one audience can unsettle another that shares its members. Few need a third pass.
 const PASSES_MAX: usize = 16;

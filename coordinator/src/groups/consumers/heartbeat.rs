@@ -7,10 +7,9 @@ use kafka_protocol::messages::{
     ConsumerGroupHeartbeatRequest as Request, ConsumerGroupHeartbeatResponse as Response,
 };
 
-use super::pattern::Pattern;
 use super::{AWAY, Assignor, Consumer, Consumers, Partitions, Report, convert};
 use crate::groups::coordinator::{Groups, Room};
-use crate::groups::{Call, NAME_BYTES_MAX, Turn, by_topic, require, text};
+use crate::groups::{Call, NAME_BYTES_MAX, Pattern, Turn, by_topic, require, text};
 
 const JOINING: i32 = 0;
 const LEAVING: i32 = -1;

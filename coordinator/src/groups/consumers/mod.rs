@@ -11,7 +11,6 @@ pub(super) mod convert;
 pub(super) mod describe;
 pub(super) mod heartbeat;
 mod member;
-mod pattern;
 mod plan;
 
 use std::collections::{BTreeMap, BTreeSet};

@@ -1,10 +1,12 @@
-//! Esker's own request, behind `esker tier` and `esker cluster`.
+//! Esker's own request, behind `esker tier`, `esker cluster` and `esker mirror`.
 
 mod cluster;
+mod mirror;
 mod tier;
 
 use std::sync::Arc;
 
+use bytes::Bytes;
 use esker_protocol::operator::{Operation, Outcome};
 
 pub use cluster::status as cluster_status;
@@ -45,9 +47,10 @@ impl From<esker_tiering::Error> for Setback {
     }
 }
 
-pub async fn handle(node: Arc<Node>, operation: Result<Operation, String>) -> Outcome {
+pub async fn handle(node: Arc<Node>, operation: Result<(Operation, Bytes), String>) -> Outcome {
     let outcome = async {
-        match operation.map_err(Setback::lasting)? {
+        let (operation, records) = operation.map_err(Setback::lasting)?;
+        match operation {
             Operation::TierStatus { topic } => tier::status(&node, topic).await,
             Operation::TierFlush { topic } => tier::flush(&node, topic).await,
             Operation::TierVerify { topic } => tier::verify(&node, topic).await,
@@ -57,6 +60,10 @@ pub async fn handle(node: Arc<Node>, operation: Result<Operation, String>) -> Ou
             Operation::Resume { node: id } => cluster::resume(&node, id).await,
             Operation::Remove { node: id } => cluster::remove(&node, id).await,
             Operation::Rebalance => cluster::rebalance(&node).await,
+            Operation::Copy(copy) => mirror::copy(&node, copy, records).await,
+            Operation::SealCopy { topic, partition } => {
+                mirror::seal(&node, &topic, partition).await
+            }
         }
     };
     outcome.await.unwrap_or_else(|Setback { message, retry }| Outcome::Error { message, retry })

@@ -26,6 +26,7 @@ const CHOSEN: &[&str] = &[
     "producer_id",
     "session_id",
     "topic_id",
+    "transaction_start_time_ms",
 ];
 
 /// Fields that tell the elements of a list apart, so that their order need not match.

@@ -23,7 +23,7 @@ pub const INTENDED: &[Difference] = &[
     Difference {
         request: "ApiVersions",
         field: "features",
-        reason: "Esker has none of Kafka's feature flags.",
+        reason: "Esker has only the features that clients act on, at fixed levels.",
     },
     Difference {
         request: "ConsumerGroupHeartbeat",
@@ -36,9 +36,19 @@ pub const INTENDED: &[Difference] = &[
         reason: "A new topic's settings are Esker's own list, with its own defaults for tiering.",
     },
     Difference {
+        request: "InitProducerId: over an open transaction",
+        field: "error_code",
+        reason: "It waits for the abort, where Kafka has the client ask again.",
+    },
+    Difference {
         request: "Produce",
         field: "record_errors",
         reason: "A refused batch gets one message, and no list of the records at fault.",
+    },
+    Difference {
+        request: "Produce: outside its open transaction",
+        field: "log_start_offset",
+        reason: "Every batch that is refused for its transaction's state is told no log start.",
     },
     Difference {
         request: "Fetch: a new session",

@@ -8,6 +8,7 @@ mod intended;
 mod probe;
 mod records;
 mod topics;
+mod transactions;
 
 use std::collections::BTreeMap;
 
@@ -26,6 +27,7 @@ async fn transcript(deployment: &Deployment, versions: &Versions) -> Vec<Exchang
     records::script(&mut probe).await;
     groups::script(&mut probe).await;
     consumers::script(&mut probe).await;
+    transactions::script(&mut probe).await;
     probe.finish()
 }
 

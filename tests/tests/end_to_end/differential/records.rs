@@ -31,18 +31,18 @@ use crate::log::{
 };
 
 const ROUNDS: i16 = 15;
-const RECORDS_PER_BATCH: i32 = 4;
+pub const RECORDS_PER_BATCH: i32 = 4;
 const BATCHES: i32 = 6;
 const END: i64 = (BATCHES * RECORDS_PER_BATCH) as i64;
 const TIME_SPREAD_MS: i64 = 100;
 const MAX_TIMESTAMP_AT: usize = 35;
 
 #[derive(Clone, Copy)]
-struct Place<'a> {
-    topic: &'a str,
-    id: Uuid,
-    partition: i32,
-    epoch: i32,
+pub struct Place<'a> {
+    pub topic: &'a str,
+    pub id: Uuid,
+    pub partition: i32,
+    pub epoch: i32,
 }
 
 const NOWHERE: Place = Place { topic: "unknown", id: UNKNOWN_ID, partition: 0, epoch: 0 };
@@ -50,8 +50,12 @@ const NOWHERE: Place = Place { topic: "unknown", id: UNKNOWN_ID, partition: 0, e
 pub async fn script(probe: &mut Probe<'_>) {
     let stamped =
         new_topic(probe, "stamped", 1, &[("message.timestamp.type", "LogAppendTime")]).await;
+    let compacted = new_topic(probe, "compacted", 1, &[("cleanup.policy", "compact")]).await;
     for round in 0..ROUNDS {
         probe.round = round;
+        let keyless = Some(faulty::sound_batch(Compression::None));
+        probe.ask("no key, for a compacted topic", produce_request(compacted, 1, keyless)).await;
+        delete_records(probe, "a compacted topic", compacted, 0).await;
         let name = format!("records-{round}");
         let place = new_topic(probe, &name, 3, &[FOREVER]).await;
         read_empty(probe, place).await;
@@ -80,7 +84,7 @@ pub async fn script(probe: &mut Probe<'_>) {
     probe.ask("the start, in the tier", list_offsets_request(tiered.topic, 0, EARLIEST)).await;
 }
 
-async fn new_topic<'a>(
+pub async fn new_topic<'a>(
     probe: &mut Probe<'_>,
     topic: &'a str,
     partitions: i32,
@@ -93,7 +97,7 @@ async fn new_topic<'a>(
     Place { topic, id: found.topic_id, partition: 0, epoch: found.partitions[0].leader_epoch }
 }
 
-fn random_batch(rng: &mut Rng, mut builder: Builder) -> Bytes {
+pub fn random_batch(rng: &mut Rng, mut builder: Builder) -> Bytes {
     let fields = [None, Some(&b""[..]), Some(b"short"), Some(b"rather longer, longer, longer")];
     for _ in 0..RECORDS_PER_BATCH {
         let [key, value, header] = [(); 3].map(|()| rng.choice(fields).unwrap());
@@ -103,7 +107,7 @@ fn random_batch(rng: &mut Rng, mut builder: Builder) -> Bytes {
     builder.finish()
 }
 
-fn produce_request(place: Place, acks: i16, batch: Option<Bytes>) -> ProduceRequest {
+pub fn produce_request(place: Place, acks: i16, batch: Option<Bytes>) -> ProduceRequest {
     let data = PartitionProduceData::default().with_index(place.partition).with_records(batch);
     let topic = TopicProduceData::default().with_name(text(place.topic)).with_topic_id(place.id);
     let topics = vec![topic.with_partition_data(vec![data])];
@@ -196,7 +200,7 @@ async fn oddities(probe: &mut Probe<'_>, place: Place<'_>, stamped: Place<'_>) {
     produce(probe, "zstd", place, Builder::new().compression(Compression::Zstd)).await;
 }
 
-fn fetch_at(place: Place, offset: i64) -> FetchRequest {
+pub fn fetch_at(place: Place, offset: i64) -> FetchRequest {
     let mut request = fetch_request(place.topic, place.partition, offset);
     request.topics[0].topic_id = place.id;
     request
@@ -207,7 +211,7 @@ fn limited(mut request: FetchRequest, size_bytes_max: i32) -> FetchRequest {
     request
 }
 
-async fn fetch(probe: &mut Probe<'_>, what: &str, request: FetchRequest) {
+pub async fn fetch(probe: &mut Probe<'_>, what: &str, request: FetchRequest) {
     let pending = probe.send(&request).await;
     probe.receive(what, pending, spell_out).await;
 }
@@ -220,7 +224,10 @@ fn spell_out(response: &mut FetchResponse) {
         let mut text = String::new();
         for (header, batch) in Batches(fetched).map_while(Result::ok) {
             let Header { attributes, producer_epoch, base_sequence, .. } = header;
-            let time = |time_ms| (!header.is_log_append_time()).then_some(time_ms - LONG_AGO_MS);
+            let time = |time_ms| {
+                (!header.is_log_append_time() && !header.is_control())
+                    .then_some(time_ms - LONG_AGO_MS)
+            };
             let form = (verify(batch).is_ok(), attributes, producer_epoch, base_sequence);
             write!(text, "{form:?} until {:?}:", time(header.max_timestamp_ms)).unwrap();
             for record in

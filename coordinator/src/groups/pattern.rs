@@ -1,4 +1,4 @@
-//! Subscriptions by regular expression. A pattern becomes a DFA of bounded size, so matching costs
+//! Names chosen by regular expression. A pattern becomes a DFA of bounded size, so matching costs
 //! the length of a name whatever the pattern is.
 
 use std::error::Error;
@@ -11,7 +11,7 @@ use regex_automata::{Anchored, Input, MatchKind};
 const SOURCE_BYTES_MAX: usize = 4096;
 const AUTOMATON_BYTES_MAX: Option<usize> = Some(1 << 20);
 
-pub(super) struct Pattern(dense::DFA<Vec<u32>>);
+pub struct Pattern(dense::DFA<Vec<u32>>);
 
 impl Pattern {
     /// The error is for the client to show.

@@ -1,0 +1,143 @@
+//! Gives each of the source's topics a twin, with the same partitions and settings.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::{Context, Result, ensure};
+use esker_client::{Client, NewTopic, OffsetQuery, Offsets, Setting};
+use esker_coordinator::settings::{Alteration, Overrides};
+
+use super::Mirror;
+use crate::output::remark;
+
+pub const MIRRORED: &str = "mirror.enable";
+/// These decide which records a topic has and takes, so the source's defaults are copied too.
+const DECISIVE: [&str; 8] = [
+    "cleanup.policy",
+    "delete.retention.ms",
+    "max.compaction.lag.ms",
+    "max.message.bytes",
+    "message.timestamp.type",
+    "min.compaction.lag.ms",
+    "retention.bytes",
+    "retention.ms",
+];
+
+/// The remarks that have been made, so that none is made twice.
+pub type Told = BTreeSet<String>;
+
+pub fn tell_once(told: &mut Told, line: String) {
+    if !told.contains(&line) {
+        remark(&line);
+        told.insert(line);
+    }
+}
+
+pub struct Topic {
+    pub name: String,
+    pub partitions: Vec<i32>,
+    pub is_compacted: bool,
+}
+
+impl Topic {
+    pub async fn offsets(&self, side: &Client, query: OffsetQuery) -> Result<Offsets> {
+        Ok(side.offsets(&self.name, &self.partitions, query).await?)
+    }
+}
+
+impl Mirror {
+    /// The topics to copy. One that has been cut over, and has not changed since, is left out.
+    pub(super) async fn match_topics(
+        &self,
+        chosen: &[String],
+        told: &mut Told,
+    ) -> Result<Vec<Topic>> {
+        let (there, here) = (self.source.metadata(None).await?, self.target.metadata(None).await?);
+        ensure!(there.brokers != here.brokers, "--from and --bootstrap are the same cluster");
+        for name in chosen {
+            ensure!(
+                there.topics.iter().any(|it| it.name == *name),
+                "the source has no topic {name:?}"
+            );
+        }
+        let is_chosen = |name: &String| match chosen {
+            [] => !name.starts_with("__"),
+            _ => chosen.contains(name),
+        };
+        let twins: BTreeMap<_, _> = here.topics.iter().map(|it| (&it.name, it.indexes())).collect();
+        let mut topics = Vec::new();
+        for topic in there.topics.iter().filter(|it| is_chosen(&it.name)) {
+            let matched = self.match_topic(topic, twins.get(&topic.name), told).await;
+            topics.extend(matched.with_context(|| format!("topic {}", topic.name))?);
+        }
+        Ok(topics)
+    }
+
+    async fn match_topic(
+        &self,
+        source: &esker_client::Topic,
+        twin: Option<&Vec<i32>>,
+        told: &mut Told,
+    ) -> Result<Option<Topic>> {
+        let (name, count) = (&source.name, source.partitions.len());
+        let settings = wanted(name, self.source.settings(name).await?, told);
+        let is_compacted = settings.get("cleanup.policy").is_some_and(|it| it.contains("compact"));
+        let topic = Topic { name: name.clone(), partitions: source.indexes(), is_compacted };
+        let Some(twin) = twin else {
+            let settings = settings.into_iter().collect();
+            let new = NewTopic { partitions: Some(count as i32), replicas: None, settings };
+            self.target.create_topic(name, &new).await?;
+            return Ok(Some(topic));
+        };
+
+        let present = self.target.settings(name).await?;
+        let has = |key: &str, value: &str| {
+            present.get(key).and_then(|it| it.value.as_deref()) == Some(value)
+        };
+        ensure!(
+            twin.len() <= count,
+            "it has more partitions here: delete it here, or leave it out with --topic"
+        );
+        if !has(MIRRORED, "true") {
+            let ends = self.target.offsets(name, twin, OffsetQuery::End).await?;
+            if ends.values().any(|end| *end > 0) {
+                ensure!(
+                    ends == topic.offsets(&self.source, OffsetQuery::End).await?,
+                    "it has records here, and is not a mirror: delete it here, or leave it out with --topic"
+                );
+                tell_once(told, format!("Topic {name} is cut over already."));
+                return Ok(None);
+            }
+        }
+        let changed = settings.into_iter().filter(|(key, value)| !has(key, value));
+        let changes: Vec<_> = changed.map(|(key, value)| (key, Some(value))).collect();
+        if !changes.is_empty() {
+            self.target.alter_settings(name, &changes).await?;
+        }
+        if twin.len() < count {
+            self.target.grow_topic(name, count as i32).await?;
+        }
+        Ok(Some(topic))
+    }
+}
+
+/// Where records are kept is for each cluster to choose.
+fn wanted(
+    topic: &str,
+    settings: BTreeMap<String, Setting>,
+    told: &mut Told,
+) -> BTreeMap<String, String> {
+    let mut wanted = BTreeMap::new();
+    for (key, Setting { value, overridden }) in settings {
+        let is_about_tiers = key.starts_with("remote.") || key.starts_with("local.");
+        let is_wanted = !is_about_tiers && (overridden || DECISIVE.contains(&key.as_str()));
+        let Some(value) = value.filter(|_| is_wanted) else { continue };
+        match Overrides::default().altered(&[Alteration::set(&key, Some(&value))], true) {
+            Ok(plain) => wanted.extend(plain.iter().map(|(key, value)| (key.into(), value.into()))),
+            Err(refusal) => {
+                tell_once(told, format!("Topic {topic} goes without a setting. {refusal}"))
+            }
+        }
+    }
+    wanted.insert(MIRRORED.to_owned(), "true".to_owned());
+    wanted
+}

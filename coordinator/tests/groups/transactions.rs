@@ -1,0 +1,163 @@
+//! The transaction coordinator, and offsets that are part of a transaction.
+
+use esker_coordinator::groups::*;
+use kafka_protocol::ResponseError::{self, *};
+use kafka_protocol::messages::JoinGroupResponse;
+
+use crate::shard::*;
+
+const FIRST: Producer = Producer { id: 7, epoch: 0 };
+
+fn at(epoch: i16) -> Producer {
+    Producer { epoch, ..FIRST }
+}
+
+fn init(known: Option<Producer>, spare_id: i64) -> Ask {
+    Ask::Init { id: "t".into(), timeout_ms: 10_000, known, spare_id }
+}
+
+fn enlist(producer: Producer, group: &str) -> Ask {
+    let participants = vec![Participant::Group(group.into())];
+    Ask::Enlist { id: "t".into(), producer, participants, adds: true, catalog_version: 0 }
+}
+
+fn end(producer: Producer, commits: bool) -> Ask {
+    Ask::End { id: "t".into(), producer, commits, bumps: true, spare_id: Some(8) }
+}
+
+impl Shard {
+    fn outcome(&mut self, ticket: Ticket) -> Option<Outcome> {
+        let Response::Transaction(outcome) = self.replies.remove(&ticket)? else { unreachable!() };
+        Some(outcome)
+    }
+
+    fn transact(&mut self, ask: Ask) -> Outcome {
+        let ticket = self.send(0, Request::Transaction(ask));
+        self.outcome(ticket).expect("it is parked")
+    }
+
+    /// Does the driver's part for the one ending that is due.
+    fn finish(&mut self) -> Marker {
+        let [Ending { id, marker, .. }] = std::mem::take(&mut self.endings).try_into().unwrap();
+        assert_eq!(self.transact(Ask::Finished { id, serial: marker.serial }), Ok(Answer::Done));
+        marker
+    }
+
+    fn stage(&mut self, serial: u64, offset: i64) -> Option<ResponseError> {
+        let commit = commit(&JoinGroupResponse::default().with_generation_id(-1), "a", offset);
+        let ticket = self.send(5, Request::Stage(Staging { commit, producer_id: 7, serial }));
+        let Some(Response::OffsetCommit(it)) = self.replies.remove(&ticket) else { unreachable!() };
+        error(it.topics[0].partitions[0].error_code)
+    }
+
+    /// Gives the group's offset afterwards.
+    fn mark(&mut self, serial: u64, commits: bool) -> Option<i64> {
+        self.send(0, Request::Mark("g".into(), Marker { producer: FIRST, serial, commits }));
+        self.ledger.offsets("g").next().map(|(_, committed)| committed.offset.0)
+    }
+}
+
+fn begun(limits: Limits) -> Shard {
+    let mut shard = Shard::new(limits);
+    assert_eq!(shard.transact(init(None, 7)), Ok(Answer::Producer(FIRST)));
+    assert_eq!(shard.transact(enlist(FIRST, "g")), Ok(Answer::Serial(1)));
+    shard
+}
+
+#[test]
+fn a_decision_outlives_its_coordinator_and_the_next_transaction_waits_for_it() {
+    let mut shard = begun(Limits::default());
+    assert_eq!(shard.transact(end(FIRST, true)), Ok(Answer::Producer(at(1))));
+    shard.fail_over();
+    assert_eq!(shard.transact(end(FIRST, true)), Ok(Answer::Producer(at(1))));
+    assert_eq!(shard.transact(end(FIRST, false)), Err(InvalidTxnState));
+
+    let impatient = shard.send(0, Request::Transaction(enlist(at(1), "g")));
+    shard.wait(60_000);
+    assert_eq!(shard.outcome(impatient), Some(Err(ConcurrentTransactions)));
+    let next = shard.send(0, Request::Transaction(enlist(at(1), "g")));
+    assert_eq!(shard.outcome(next), None);
+    assert_eq!(shard.finish(), Marker { producer: at(1), serial: 1, commits: true });
+    assert_eq!(shard.outcome(next), Some(Ok(Answer::Serial(2))));
+    assert_eq!(shard.transact(end(FIRST, true)), Err(ProducerFenced));
+}
+
+#[test]
+fn a_timeout_counts_from_the_start_through_a_failover_and_its_producer_may_go_on() {
+    let mut shard = begun(Limits::default());
+    shard.wait(6_000);
+    shard.transact(enlist(FIRST, "h")).unwrap();
+    shard.fail_over();
+    shard.wait(3_999);
+    assert_eq!(shard.endings, []);
+    shard.wait(1);
+    assert_eq!(shard.finish(), Marker { producer: at(1), serial: 1, commits: false });
+    assert_eq!(shard.transact(end(FIRST, true)), Err(InvalidTxnState));
+    assert_eq!(shard.transact(init(Some(FIRST), 8)), Ok(Answer::Producer(at(1))));
+
+    shard.wait(7 * 86_400_000);
+    assert_eq!(shard.transact(Ask::List), Ok(Answer::Listed(Vec::new())));
+    assert_eq!(shard.coordinator.next_deadline(), None);
+}
+
+#[test]
+fn a_fenced_producer_cannot_disturb_its_heir() {
+    let mut shard = begun(Limits::default());
+    let heir = shard.send(0, Request::Transaction(init(None, 8)));
+    assert!(!shard.finish().commits);
+    assert_eq!(shard.outcome(heir), Some(Ok(Answer::Producer(at(2)))));
+    shard.transact(enlist(at(2), "g")).unwrap();
+    for zombie in [init(Some(FIRST), 9), enlist(FIRST, "g"), end(FIRST, false), end(at(1), false)] {
+        assert_eq!(shard.transact(zombie), Err(ProducerFenced));
+    }
+    assert_eq!(shard.endings, []);
+}
+
+#[test]
+fn the_last_epoch_leads_to_a_new_producer_id() {
+    let renewed = Ok(Answer::Producer(Producer { id: 8, epoch: 0 }));
+    for times_out in [false, true] {
+        let (mut shard, last) = (Shard::new(Limits::default()), at(i16::MAX - 1));
+        (0..i16::MAX).for_each(|_| _ = shard.transact(init(None, 7)));
+        shard.transact(enlist(last, "g")).unwrap();
+        shard.wait(if times_out { 10_000 } else { 0 });
+        for _ in 0..2 {
+            assert_eq!(shard.transact(end(last, !times_out)), renewed);
+        }
+        let claim = Ask::Serials(vec![(7, Participant::Group("g".into()))]);
+        assert_eq!(shard.transact(claim), Ok(Answer::Serials(vec![Some(1)])));
+        assert_eq!(shard.finish().producer, at(i16::MAX));
+    }
+}
+
+#[test]
+fn limits_are_refused_and_free_again_when_a_transaction_ends() {
+    let limits =
+        Limits { shard_transactions_max: 1, shard_participants_max: 1, ..Limits::default() };
+    let mut shard = begun(limits);
+    let other = Ask::Init { id: "u".into(), timeout_ms: 1, known: None, spare_id: 8 };
+    assert_eq!(shard.transact(other), Err(PolicyViolation));
+    assert_eq!(shard.transact(enlist(FIRST, "h")), Err(PolicyViolation));
+    shard.transact(end(FIRST, true)).unwrap();
+    shard.finish();
+    assert_eq!(shard.transact(enlist(at(1), "h")), Ok(Answer::Serial(2)));
+}
+
+#[test]
+fn staged_offsets_heed_only_their_own_marker() {
+    let mut shard = Shard::new(Limits::default());
+    shard.stage(2, 20);
+    shard.fail_over();
+    assert_eq!(shard.stage(1, 10), Some(InvalidTxnState));
+    assert_eq!(
+        [shard.mark(1, true), shard.mark(1, false), shard.mark(2, true)],
+        [None, None, Some(20)]
+    );
+    // This one has come after its marker.
+    shard.stage(2, 21);
+    assert_eq!(shard.mark(3, true), Some(20));
+    shard.stage(4, 40);
+    shard.ask(9, commit(&JoinGroupResponse::default().with_generation_id(-1), "a", 41));
+    assert_eq!(shard.mark(4, true), Some(41));
+    assert_eq!(shard.ledger.staged().count(), 0);
+}

@@ -1,0 +1,150 @@
+//! A mirror's writes: another cluster's batches, at the offsets that they have there.
+//!
+//! A log has no holes, so a batch without records takes the place of each gap.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use esker_protocol::operator::{Copy, Outcome};
+use esker_replication::Outcome::Stored;
+use esker_segment::batch::{self, Batches, Records};
+use esker_segment::{Offset, Term};
+use futures::future::join_all;
+use kafka_protocol::ResponseError;
+
+use super::Setback;
+use crate::api::topics::Named;
+use crate::api::{Problem, produce};
+use crate::node::Node;
+use crate::partition::{Partition, error_of, placed};
+
+/// That is 2,048 batches without records.
+const GAP_MAX: i64 = 1 << 42;
+
+pub async fn copy(node: &Node, copy: Copy, records: Bytes) -> Result<Outcome, Setback> {
+    let (partition, term) = mirrored(node, &copy.topic, copy.partition)?;
+    produce::claim_room(node, &node.catalog(), &partition, records.len())?;
+    let (from, until, inflated_bytes_max) =
+        (Offset(copy.from), Offset(copy.until), node.config.limits.inflated_bytes_max);
+    let turn = node.inflating.clone().acquire_owned().await;
+    let checking = move || (lay_out(&records, from, until, inflated_bytes_max), turn).0;
+    let batches = esker_host::spawn_blocking(checking).await.map_err(Setback::passing)?;
+    let batches = batches.map_err(Setback::lasting)?;
+
+    let replica = partition.replica().ok_or(ResponseError::NotLeaderOrFollower)?;
+    let receipts = batches.into_iter().map(|batch| replica.propose_batch(term, batch));
+    let outcomes = join_all(receipts.collect::<Vec<_>>()).await;
+    let outcomes: Vec<_> = outcomes.into_iter().collect::<Result<_, _>>().map_err(error_of)?;
+    if outcomes.iter().all(|outcome| matches!(outcome, Stored(_)))
+        && let Some(start) = copy.log_start
+    {
+        let end = partition.ledger.bounds().high_watermark;
+        partition.trim(term, end.min(Offset(start))).await.map_err(error_of)?;
+    }
+    Ok(Outcome::Copied { end: partition.ledger.bounds().high_watermark.0 })
+}
+
+/// The other cluster's producer ids mean nothing here, and this one will give them out again.
+pub async fn seal(node: &Node, topic: &str, index: i32) -> Result<Outcome, Setback> {
+    let (partition, term) = mirrored(node, topic, index)?;
+    partition.forget_producers(term).await.map_err(error_of)?;
+    Ok(Outcome::Copied { end: partition.ledger.bounds().high_watermark.0 })
+}
+
+fn mirrored(node: &Node, topic: &str, index: i32) -> Result<(Arc<Partition>, Term), Setback> {
+    node.check_writable()?;
+    let catalog = node.catalog();
+    let partition = node.partition(&catalog, Named::Name(topic), index)?;
+    if !catalog.settings(node.topic(&catalog, Named::Name(topic))?).is_mirrored {
+        // This node may not have heard yet.
+        return Err(Setback::passing(format!("{topic} does not have mirror.enable=true")));
+    }
+    let term = partition.leading().ok_or(ResponseError::NotLeaderOrFollower)?;
+    Ok((partition, term))
+}
+
+/// The batches that fill `from..until`, each of which enters the log only at its own offset.
+fn lay_out(
+    records: &[u8],
+    from: Offset,
+    until: Offset,
+    inflated_bytes_max: usize,
+) -> Result<Vec<Bytes>, String> {
+    if from.0 < 0 || !(0..=GAP_MAX).contains(&(until - from)) {
+        return Err(format!("offsets {from} to {until} can't be copied at once"));
+    }
+    let (mut laid, mut next) = (Vec::new(), from);
+    let fill = |laid: &mut Vec<Bytes>, from: Offset, until: Offset| {
+        for base in (from.0..until.0).step_by(i32::MAX as usize).map(Offset) {
+            laid.push(placed(&batch::filler((until - base).min(i32::MAX.into()) as i32), base));
+        }
+    };
+    for batch in Batches(records) {
+        let faulty = |cause: &dyn ToString| {
+            format!("the batch after offset {next} is faulty: {}", cause.to_string())
+        };
+        let (header, batch) = batch.map_err(|error| faulty(&error))?;
+        batch::verify(batch).map_err(|error| faulty(&error))?;
+        let (mut free, end) = (header.base_offset, header.next_offset());
+        for record in
+            Records::open(batch, inflated_bytes_max).map_err(|error| faulty(&error))?.iter()
+        {
+            let offset = record.map_err(|error| faulty(&error))?.offset;
+            if !(free..end).contains(&offset) {
+                return Err(faulty(&"its records are out of order"));
+            }
+            free = offset + 1;
+        }
+        if !(next <= header.base_offset && header.base_offset < end && end <= until) {
+            return Err(faulty(&"its offsets are out of order"));
+        }
+        fill(&mut laid, next, header.base_offset);
+        laid.push(placed(batch, header.base_offset));
+        next = end;
+    }
+    fill(&mut laid, next, until);
+    Ok(laid)
+}
+
+impl From<ResponseError> for Setback {
+    fn from(error: ResponseError) -> Setback {
+        Problem::from(error).into()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use esker_segment::batch::{Builder, Header};
+
+    use super::*;
+
+    fn at(offset: i64) -> Vec<u8> {
+        let mut builder = Builder::new();
+        (0..2).for_each(|_| builder.push(0, None, None, &[]));
+        [&offset.to_be_bytes()[..], &builder.finish()[8..]].concat()
+    }
+
+    #[test]
+    fn gaps_are_filled_and_disorder_is_refused() {
+        let spans = |records: &[u8], from, until| {
+            let laid = lay_out(records, Offset(from), Offset(until), 0)?;
+            let headers = laid.iter().map(|batch| Header::parse(batch).unwrap());
+            let span = |it: Header| (!it.base_offset.0, it.last_offset_delta + 1, it.record_count);
+            Ok::<_, String>(headers.map(span).collect::<Vec<_>>())
+        };
+        let far = i64::from(i32::MAX);
+        let expected =
+            [(0, 2, 2), (2, i32::MAX, 0), (far + 2, 3, 0), (far + 5, 2, 2), (far + 7, 1, 0)];
+        assert_eq!(spans(&[at(0), at(far + 5)].concat(), 0, far + 8), Ok(expected.into()));
+        for (records, from, until) in [
+            (at(4), 5, 9),
+            (at(4), 0, 5),
+            ([at(4), at(5)].concat(), 0, 9),
+            (at(4)[..70].to_vec(), 0, 9),
+            (Vec::new(), 0, i64::MAX),
+            (Vec::new(), -1, 0),
+        ] {
+            assert!(spans(&records, from, until).is_err(), "{from}..{until}");
+        }
+    }
+}

@@ -1,0 +1,81 @@
+//! The writer and the readers of a compacted partition.
+
+use bytes::Bytes;
+use esker_segment::batch::{Builder, Compression};
+use parking_lot::{MappedMutexGuard, MutexGuard};
+
+use super::{Client, insist, producer};
+use crate::checker::table::{Rows, TOMBSTONE_MS, TOPIC, Table};
+use crate::dice;
+use crate::faults::Fault;
+use crate::timeline::now;
+use crate::world::WallClock;
+
+impl Client {
+    fn table(&self) -> MappedMutexGuard<'_, Table> {
+        MutexGuard::map(self.cluster.history.lock(), |history| &mut history.table)
+    }
+
+    pub async fn write_table(mut self) {
+        let producer_id = insist!(self.producer_id());
+        self.link = None;
+        while self.rest(1).await {
+            let base = self.table().acknowledged;
+            let codec = dice::pick(&[Compression::None, Compression::Snappy]);
+            let mut builder =
+                Builder::new().compression(codec).producer(producer_id, 0, base as i32);
+            for offset in base..base + dice::roll(1..=4) as usize {
+                let (key, has_value) = (dice::spread(40) as u8, dice::chance(70));
+                let value = has_value.then(|| offset.to_string());
+                builder.push(
+                    WallClock::true_ms(),
+                    Some(&[key]),
+                    value.as_deref().map(str::as_bytes),
+                    &[],
+                );
+                self.table().written.push((key, has_value));
+            }
+            let batch = builder.finish();
+            assert_eq!(
+                insist!(self.append_row(batch.clone())),
+                base as i64,
+                "a row is out of place"
+            );
+            let mut table = self.table();
+            table.acknowledged = table.written.len();
+        }
+    }
+
+    async fn append_row(&mut self, batch: Bytes) -> Option<i64> {
+        if self.link.is_none() {
+            self.dial_leader_of(TOPIC, 0).await?;
+        }
+        let response = self.call(producer::request(TOPIC, 0, -1, batch)).await?;
+        let answer = &response.responses[0].partition_responses[0];
+        self.check("a row", answer.error_code).map(|()| answer.base_offset)
+    }
+
+    pub async fn read_table(mut self) {
+        while self.rest(4).await {
+            self.scan_table().await;
+        }
+    }
+
+    /// From the start to the end, and from any replica that will answer.
+    pub async fn scan_table(&mut self) {
+        let (began, end) = (now(), self.table().acknowledged as i64);
+        let (mut rows, mut position) = (Rows::new(), 0);
+        while position < end {
+            if dice::chance(20) {
+                self.dial_any().await;
+            }
+            let (fetched, _) = insist!(self.fetch_committed(TOPIC, 0, position));
+            self.table().fetched(&fetched, &mut rows);
+            position = fetched.next;
+        }
+        // The tombstones' time runs on the leaders' clocks.
+        if now() - began < TOMBSTONE_MS && !self.cluster.plan.faults.contains(&Fault::ClockJump) {
+            self.table().scanned(&rows, position);
+        }
+    }
+}

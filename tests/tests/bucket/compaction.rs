@@ -1,0 +1,155 @@
+//! Compacted topics keep the last record of each key, in the bucket.
+
+use std::collections::BTreeMap;
+
+use esker_client::{Client, OffsetQuery, Producer, Record};
+use esker_segment::batch::Compression;
+use esker_tests::{Esker, eventually};
+use kafka_protocol::ResponseError;
+
+use crate::log::{LONG_AGO_MS, Log, create_topic};
+use crate::program::Program;
+use crate::store::{Store, connect};
+use crate::transactions::{TOPIC, Writer};
+
+const EAGER: [(&str, &str); 3] =
+    [("cleanup.policy", "compact"), ("min.cleanable.dirty.ratio", "0"), ("fragment.ms", "100")];
+
+/// What was written at each offset.
+#[derive(Default)]
+struct Table(Vec<(String, Option<String>)>);
+
+impl Table {
+    async fn write(&mut self, client: &Client, codec: Compression, rows: Vec<(u32, bool)>) {
+        let mut producer = Producer::new(client, TOPIC).await.unwrap().with_compression(codec);
+        for (key, has_value) in rows {
+            let (key, value) = (format!("k{key}"), has_value.then(|| format!("v{}", self.0.len())));
+            let record = Record {
+                timestamp_ms: LONG_AGO_MS + self.0.len() as i64,
+                key: Some(key.clone().into()),
+                value: value.clone().map(Into::into),
+                headers: Vec::new(),
+            };
+            producer.send(Some(0), &record).await.unwrap();
+            self.0.push((key, value));
+        }
+        producer.flush().await.unwrap();
+    }
+
+    /// The offsets of each key's last record, with or without the tombstones.
+    fn last(&self, with_tombstones: bool) -> Vec<i64> {
+        let last: BTreeMap<_, _> = self.0.iter().zip(0..).map(|((key, _), at)| (key, at)).collect();
+        let mut offsets: Vec<i64> = last.into_values().collect();
+        offsets.retain(|at| with_tombstones || self.0[*at as usize].1.is_some());
+        offsets.sort();
+        offsets
+    }
+}
+
+fn offsets_in(json_lines: &str) -> Vec<i64> {
+    let offset = |line| serde_json::from_str::<serde_json::Value>(line).unwrap()["offset"].as_i64();
+    json_lines.lines().map(|line| offset(line).unwrap()).collect()
+}
+
+async fn await_offsets(node: &Esker, expected: &[i64]) {
+    eventually(&format!("the topic has only {expected:?}"), async || {
+        offsets_in(&node.run(&["consume", TOPIC, "--json"]).await) == expected
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn every_client_reads_the_last_values_at_their_offsets() {
+    let store = Store::start().await;
+    let mut node = store.node().start().await;
+    let (client, mut table) = (connect(&node).await, Table::default());
+    // Retention would take records this old, were it in force.
+    create_topic(&client, TOPIC, 1, &[&EAGER[..], &[("retention.ms", "1")]].concat()).await;
+    let mut random = fastrand::Rng::with_seed(1);
+    use Compression::{Gzip, Lz4, Snappy, Zstd};
+    for codec in [Compression::None, Gzip, Snappy, Lz4, Zstd] {
+        let rows = (0..60).map(|_| (random.u32(..100), random.u8(..5) > 0)).collect();
+        table.write(&client, codec, rows).await;
+    }
+    // The last batch will be emptied, and a consumer must get past it all the same.
+    table.write(&client, Gzip, vec![(0, false)]).await;
+    await_offsets(&node, &table.last(true)).await;
+
+    node.kill();
+    node.restart().await;
+    node.run(&["topic", "alter", TOPIC, "--set", "delete.retention.ms=1"]).await;
+    let live = table.last(false);
+    await_offsets(&node, &live).await;
+    use Program::*;
+    for program in [Java, Kcat, ConfluentKafka, FranzGo, Sarama, KafkaPython] {
+        let arguments = [TOPIC, "0", "1", &live.len().to_string()];
+        for (read, offset) in
+            program.read("seek", &node.bootstrap(), &arguments).await.iter().zip(&live)
+        {
+            let (key, value) = &table.0[*offset as usize];
+            let content = format!("{key}\t{}\t", value.as_ref().unwrap());
+            let expected = (*offset, LONG_AGO_MS + offset, &content);
+            assert_eq!((read.offset, read.timestamp_ms, &read.content), expected, "{program:?}");
+        }
+    }
+    let gone = (0..).find(|offset| !live.contains(offset)).unwrap();
+    let found = client.offset(TOPIC, 0, OffsetQuery::Time(LONG_AGO_MS + gone)).await;
+    assert_eq!(found.ok(), live.iter().copied().find(|offset| *offset > gone));
+
+    node.run(&["tier", "flush"]).await;
+    node.run(&["tier", "verify"]).await;
+    assert_eq!(offsets_in(&store.replay(&[TOPIC, "--json"]).await), live);
+    store.await_keys(".fragment", 1).await;
+    node.assert_quiet();
+    node.kill();
+    let heir = store.node();
+    store.restore(&heir).await;
+    let mut heir = heir.start().await;
+    table.write(&connect(&heir).await, Zstd, (0..50).map(|key| (key, true)).collect()).await;
+    await_offsets(&heir, &table.last(false)).await;
+    heir.assert_quiet();
+}
+
+#[tokio::test]
+async fn only_a_committed_record_replaces_another() {
+    let store = Store::start().await;
+    let mut node = store.node().start().await;
+    let client = connect(&node).await;
+    let log =
+        Log::create(&client, TOPIC, &[&EAGER[..], &[("delete.retention.ms", "0")]].concat()).await;
+    let mut writer = Writer::start(&client, "writer", 600_000).await;
+    for (value, commits) in [("first", true), ("second", true), ("undone", false)] {
+        writer.write(&node, value).await;
+        writer.end(&node, commits).await;
+    }
+    writer.write(&node, "open").await;
+    await_offsets(&node, &[2]).await;
+    writer.end(&node, false).await;
+    eventually("the aborted records have gone", async || {
+        let fetched = log.fetch(3).await.unwrap();
+        let mut batches = esker_segment::batch::Batches(&fetched).flatten().peekable();
+        batches.peek().is_some() && batches.all(|(header, _)| header.base_offset.0 == 7)
+    })
+    .await;
+    assert_eq!(node.run(&["consume", TOPIC]).await, "second\n");
+    assert_eq!(store.replay(&[TOPIC]).await, "second\n");
+    node.assert_quiet();
+}
+
+#[tokio::test]
+async fn with_both_policies_records_expire_too() {
+    let store = Store::start().await;
+    let mut node = store.node().start().await;
+    let (client, mut table) = (connect(&node).await, Table::default());
+    create_topic(&client, TOPIC, 1, &[&EAGER[..], &[("retention.ms", "-1")]].concat()).await;
+    table.write(&client, Compression::None, vec![(1, true), (1, true), (2, true)]).await;
+    let refusal = client.truncate(TOPIC, 0, 1).await.unwrap_err();
+    assert_eq!(refusal.code(), Some(ResponseError::PolicyViolation));
+
+    node.run(&["topic", "alter", TOPIC, "--set", "cleanup.policy=compact,delete"]).await;
+    await_offsets(&node, &[1, 2]).await;
+    node.run(&["topic", "alter", TOPIC, "--set", "retention.ms=1000"]).await;
+    await_offsets(&node, &[]).await;
+    store.await_keys(".fragment", 0).await;
+    node.assert_quiet();
+}

@@ -1,0 +1,33 @@
+//! Finding the aborted transactions among some records. Each is listed in the fragment that holds
+//! its marker, which may come long after them.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use esker_manifest::Root;
+use esker_segment::{AbortedTransaction, Offset, PartitionId};
+
+use super::Reader;
+use crate::error::Result;
+
+impl Reader {
+    /// Those that overlap `offsets`, in order of marker. Where no transaction crosses the end of
+    /// a fragment, it reads only the footers that reading the records needs too.
+    pub async fn aborted(
+        &self,
+        partition: PartitionId,
+        root: Arc<Root>,
+        offsets: Range<Offset>,
+    ) -> Result<Vec<AbortedTransaction>> {
+        let objects = self.objects(partition);
+        let (mut walk, mut found) = (root.walk(offsets.start), Vec::new());
+        while let Some(entry) = objects.next_fragment(&mut walk).await? {
+            let fragment = objects.open(entry).await?;
+            found.extend(fragment.footer.aborted.iter().filter(|it| it.overlaps(&offsets)));
+            if entry.oldest_open_transaction.unwrap_or(entry.next_offset) >= offsets.end {
+                break;
+            }
+        }
+        Ok(found)
+    }
+}
