@@ -121,6 +121,12 @@ impl Consumer {
         }
     }
 
+    /// Goes on to another topic, over the same connections.
+    pub fn turn_to(self, topic: &str, positions: Offsets) -> Consumer {
+        let fresh = Consumer::new(&self.client, topic, positions);
+        Consumer { client: self.client, ..fresh }
+    }
+
     /// Sets how much one fetch takes from each partition.
     pub fn with_fetch_bytes(self, partition_bytes_max: i32) -> Consumer {
         Consumer { partition_bytes_max, ..self }

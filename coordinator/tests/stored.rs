@@ -135,6 +135,7 @@ fn transactions_replay_as_they_always_have() {
         &transaction(2, b"\xa7Ongoing", &both),
         b"\xa6staged\x81\xa1g\x81\x07",
         &staged,
+        b"\xacstaged_count\x01",
     ]
     .concat();
     let (changes, mut ledger) = (unpack::<Vec<Change>>(&log).unwrap(), Ledger::default());

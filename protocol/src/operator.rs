@@ -58,6 +58,7 @@ pub struct Copy {
     pub from: i64,
     /// Where the log is to end afterwards. The batches may leave gaps.
     pub until: i64,
+    /// The source's, if that is beyond `from`. What is open in the copy is then aborted.
     pub log_start: Option<i64>,
 }
 

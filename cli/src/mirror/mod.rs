@@ -7,19 +7,20 @@ mod records;
 mod topics;
 mod verify;
 
+use std::cell::RefCell;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use esker_client::{Client, OffsetQuery};
+use esker_client::{Client, Consumer, OffsetQuery};
 use futures::{StreamExt, TryStreamExt, stream};
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep_until};
 
 use crate::bootstrap::Bootstrap;
 use crate::output::{count, remark, say, size};
-use topics::{MIRRORED, Topic};
+use topics::{MIRRORED, Told, Topic};
 
 const TOPICS_AT_ONCE_MAX: usize = 8;
-const IDLE_INTERVAL: Duration = Duration::from_millis(500);
+const TURN_INTERVAL: Duration = Duration::from_millis(500);
 /// How often topics, settings and groups are looked at, and progress is told.
 const SURVEY_INTERVAL: Duration = Duration::from_secs(5);
 
@@ -44,40 +45,40 @@ pub struct Args {
 struct Mirror {
     source: Client,
     target: Client,
+    /// Between turns, for their connections.
+    consumers: RefCell<Vec<Consumer>>,
 }
 
 pub async fn run(args: Args) -> Result<()> {
     // Without its cause's type, so that the advice for --bootstrap is not given for --from.
     let source = Client::connect(&args.from).await.map_err(|it| anyhow::anyhow!("--from: {it}"))?;
-    let mirror = Mirror { source, target: args.bootstrap.connect().await? };
-    let (mut told, mut copied_bytes, mut last_report) = (topics::Told::new(), 0, String::new());
+    let target = args.bootstrap.connect().await?;
+    let mirror = Mirror { source, target, consumers: RefCell::default() };
+    let (mut told, mut copied_bytes, mut last_report) = (Told::new(), 0, String::new());
     loop {
         let topics = mirror.match_topics(&args.topic, &mut told).await?;
-        let (began, mut is_level) = (Instant::now(), false);
-        while began.elapsed() < SURVEY_INTERVAL && !(args.cut_over && is_level) {
-            let copies = each(&topics, async |topic| mirror.copy(topic).await).await?;
-            let size_bytes: u64 = copies.into_iter().sum();
-            (copied_bytes, is_level) = (copied_bytes + size_bytes, size_bytes == 0);
-            if is_level && !args.cut_over {
-                sleep(IDLE_INTERVAL).await;
+        let round = async {
+            if mirror.follow(&topics, args.cut_over, &mut copied_bytes).await? {
+                return Ok(None);
             }
-        }
-        if args.cut_over && is_level {
-            return mirror.cut_over(&topics, args.verify_last).await;
-        }
-        let groups = mirror.copy_groups(&topics, &mut told).await?;
-        let lag: i64 =
-            each(&topics, async |topic| mirror.lag(topic).await).await?.into_iter().sum();
-        let report = format!(
-            "Mirroring {} and {}: {} copied, {} behind.",
-            count(topics.len(), "topic"),
-            count(groups.len(), "group"),
-            size(copied_bytes),
-            count(lag, "offset"),
-        );
-        if report != last_report {
-            remark(&report);
-            last_report = report;
+            let groups = mirror.copy_groups(&topics, &mut told).await?;
+            let lags = each(&topics, async |topic| mirror.lag(topic).await).await?;
+            anyhow::Ok(Some(format!(
+                "Mirroring {} and {}: {} copied, {} behind.",
+                count(topics.len(), "topic"),
+                count(groups.len(), "group"),
+                size(copied_bytes),
+                count(lags.into_iter().sum::<i64>(), "offset"),
+            )))
+        };
+        match round.await {
+            Ok(None) => return mirror.cut_over(&topics, args.verify_last).await,
+            Ok(Some(report)) if report != last_report => {
+                remark(&report);
+                last_report = report;
+            }
+            Err(error) if !mirror.has_lost_any(&topics).await => return Err(error),
+            _ => {}
         }
     }
 }
@@ -89,6 +90,21 @@ async fn each<T>(topics: &[Topic], work: impl AsyncFn(&Topic) -> Result<T>) -> R
 }
 
 impl Mirror {
+    /// Copies until the next survey is due. With `stops_level`, says whether it has stopped sooner.
+    async fn follow(&self, topics: &[Topic], stops_level: bool, bytes: &mut u64) -> Result<bool> {
+        let began = Instant::now();
+        while began.elapsed() < SURVEY_INTERVAL {
+            let again = Instant::now() + TURN_INTERVAL;
+            let turns = each(topics, async |topic| self.copy(topic).await).await?;
+            *bytes += turns.iter().map(|turn| turn.size_bytes).sum::<u64>();
+            if stops_level && turns.iter().all(|turn| turn.is_level) {
+                return Ok(true);
+            }
+            sleep_until(again).await;
+        }
+        Ok(false)
+    }
+
     /// The offsets that the source has and the copy lacks.
     async fn lag(&self, topic: &Topic) -> Result<i64> {
         let here = topic.offsets(&self.target, OffsetQuery::End).await?;
@@ -109,7 +125,7 @@ impl Mirror {
             Ok(())
         };
         each(topics, check_level).await?;
-        let groups = self.copy_groups(topics, &mut topics::Told::new()).await?;
+        let groups = self.copy_groups(topics, &mut Told::new()).await?;
         self.check_groups(&groups, topics).await?;
         let compared = each(topics, async |topic| self.verify(topic, verify_last).await).await?;
         each(topics, check_level).await?;
@@ -119,7 +135,8 @@ impl Mirror {
             for index in &topic.partitions {
                 self.target.seal_copy(&topic.name, *index).await?;
             }
-            Ok(self.target.alter_settings(&topic.name, &[(MIRRORED.to_owned(), None)]).await?)
+            let opened = [(MIRRORED.to_owned(), Some("false".to_owned()))];
+            Ok(self.target.alter_settings(&topic.name, &opened).await?)
         })
         .await?;
         say(format_args!(

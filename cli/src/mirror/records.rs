@@ -3,8 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use bytes::Bytes;
-use esker_client::{Consumer, Error, OffsetQuery, Offsets};
+use esker_client::{Consumer, Error, Fetched, OffsetQuery, Offsets};
 use esker_protocol::operator::Copy;
 use futures::future::try_join_all;
 use tokio::time::Instant;
@@ -16,9 +15,14 @@ const FETCH_BYTES: i32 = 4 << 20;
 /// A topic that is far behind gives the others their turn after this long.
 const TURN: Duration = Duration::from_secs(5);
 
+pub struct Turn {
+    pub size_bytes: u64,
+    /// Whether the copy now has all that the source had when the turn began.
+    pub is_level: bool,
+}
+
 impl Mirror {
-    /// Takes one turn, and returns the bytes copied. They are 0 only if there was nothing to copy.
-    pub(super) async fn copy(&self, topic: &Topic) -> Result<u64> {
+    pub(super) async fn copy(&self, topic: &Topic) -> Result<Turn> {
         // In this order, a copy that is ahead is not merely one that another mirror has just fed.
         let mut positions = topic.offsets(&self.target, OffsetQuery::End).await?;
         let ends = topic.offsets(&self.source, OffsetQuery::Latest).await?;
@@ -32,51 +36,74 @@ impl Mirror {
             );
         }
         positions.retain(|index, position| *position < ends[index]);
-        let consumer = Consumer::new(&self.source, &topic.name, positions.clone());
-        let (mut consumer, began) = (consumer.with_fetch_bytes(FETCH_BYTES), Instant::now());
-        // The source's log starts, where they are beyond the copy's end.
-        let (mut starts, mut size_bytes) = (Offsets::new(), u64::from(!positions.is_empty()));
-        while !positions.is_empty() && began.elapsed() < TURN {
-            let pieces = match consumer.poll().await {
-                Err(Error::OutOfRange { partition: index, offset }) => {
-                    let start =
-                        self.source.offset(&topic.name, index, OffsetQuery::Earliest).await?;
-                    ensure!(
-                        start > offset,
-                        "partition {index} of the source ends before offset {offset}"
-                    );
-                    if offset > 0 {
-                        let name = &topic.name;
-                        remark(format_args!(
-                            "Offsets {offset} to {start} of {name}-{index} left the source uncopied."
-                        ));
-                    }
-                    starts.insert(index, start);
-                    consumer.seek(index, start);
-                    // With nothing after the start, no batch will come to show the gap.
-                    Vec::from_iter((start >= ends[&index]).then(|| (index, start, Bytes::new())))
+        let mut turn = Turn { size_bytes: 0, is_level: true };
+        if positions.is_empty() {
+            return Ok(turn);
+        }
+        let mut starts = topic.offsets(&self.source, OffsetQuery::Earliest).await?;
+        starts.retain(|index, start| positions.get(index).is_some_and(|at| at < start));
+        let mut pieces = self.emptied(topic, &starts).await?;
+        let mut wanted = positions.clone();
+        wanted.extend(&starts);
+        let spare = self.consumers.borrow_mut().pop();
+        let mut consumer = match spare {
+            Some(spare) => spare.turn_to(&topic.name, wanted),
+            None => Consumer::new(&self.source, &topic.name, wanted),
+        }
+        .with_fetch_bytes(FETCH_BYTES);
+
+        let began = Instant::now();
+        loop {
+            let copies = pieces.iter().map(async |piece| {
+                let (partition, from) = (piece.partition, positions[&piece.partition]);
+                let log_start = starts.get(&partition).copied().filter(|start| from < *start);
+                let topic = topic.name.clone();
+                if let Some(start) = log_start.filter(|_| from > 0) {
+                    remark(format_args!(
+                        "Offsets {from} to {start} of {topic}-{partition} left the source uncopied."
+                    ));
                 }
-                fetched => {
-                    fetched?.into_iter().map(|it| (it.partition, it.next, it.bytes)).collect()
-                }
-            };
-            let copies = pieces.iter().map(async |(index, until, records)| {
-                let (partition, from, until) = (*index, positions[index], *until);
-                let log_start = starts.get(index).copied().filter(|_| from == 0);
-                let copy = Copy { topic: topic.name.clone(), partition, from, until, log_start };
-                self.target.copy(copy, records.clone()).await
+                let copy = Copy { topic, partition, from, until: piece.next, log_start };
+                self.target.copy(copy, piece.bytes.clone()).await
             });
             let copied = try_join_all(copies).await?;
-            for ((index, until, records), end) in pieces.into_iter().zip(copied) {
-                size_bytes += records.len() as u64;
-                positions.insert(index, end);
+            for (Fetched { partition, next, bytes, .. }, end) in pieces.into_iter().zip(copied) {
+                turn.size_bytes += bytes.len() as u64;
+                positions.insert(partition, end);
                 // A retry, or another mirror, can leave the copy elsewhere. The next turn finds it.
-                if end != until || end >= ends[&index] {
-                    positions.remove(&index);
-                    consumer.unassign(index);
+                if end != next || end >= ends[&partition] {
+                    turn.is_level &= end >= ends[&partition];
+                    positions.remove(&partition);
+                    consumer.unassign(partition);
                 }
             }
+            if positions.is_empty() || began.elapsed() >= TURN {
+                break;
+            }
+            pieces = match consumer.poll().await {
+                // Its start has moved since the turn began, which the next turn finds too.
+                Err(Error::OutOfRange { partition, .. }) => {
+                    turn.is_level = false;
+                    positions.remove(&partition);
+                    consumer.unassign(partition);
+                    Vec::new()
+                }
+                fetched => fetched?,
+            };
         }
-        Ok(size_bytes)
+        self.consumers.borrow_mut().push(consumer);
+        Ok(Turn { is_level: turn.is_level && positions.is_empty(), ..turn })
+    }
+
+    /// With nothing after a partition's start, no batch will come to show the gap.
+    async fn emptied(&self, topic: &Topic, starts: &Offsets) -> Result<Vec<Fetched>> {
+        if starts.is_empty() {
+            return Ok(Vec::new());
+        }
+        let ends = topic.offsets(&self.source, OffsetQuery::End).await?.into_iter();
+        let ends = ends.filter(|(index, end)| starts.get(index) == Some(end));
+        Ok(ends
+            .map(|(partition, next)| Fetched { partition, next, ..Fetched::default() })
+            .collect())
     }
 }

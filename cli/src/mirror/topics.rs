@@ -45,7 +45,7 @@ impl Topic {
 }
 
 impl Mirror {
-    /// The topics to copy. One that has been cut over, and has not changed since, is left out.
+    /// The topics to copy. One that has been cut over is left out.
     pub(super) async fn match_topics(
         &self,
         chosen: &[String],
@@ -69,7 +69,22 @@ impl Mirror {
             let matched = self.match_topic(topic, twins.get(&topic.name), told).await;
             topics.extend(matched.with_context(|| format!("topic {}", topic.name))?);
         }
+        let names: BTreeSet<_> = there.topics.iter().map(|it| &it.name).collect();
+        for name in twins.into_keys().filter(|name| is_chosen(name) && !names.contains(name)) {
+            let settings = self.target.settings(name).await.unwrap_or_default();
+            if settings.get(MIRRORED).is_some_and(|it| it.value.as_deref() == Some("true")) {
+                let advice = "delete it here, or set mirror.enable=false";
+                tell_once(told, format!("The source no longer has topic {name}: {advice}."));
+            }
+        }
         Ok(topics)
+    }
+
+    pub(super) async fn has_lost_any(&self, topics: &[Topic]) -> bool {
+        self.source.metadata(None).await.is_ok_and(|there| {
+            let names: BTreeSet<_> = there.topics.iter().map(|it| &it.name).collect();
+            topics.iter().any(|topic| !names.contains(&topic.name))
+        })
     }
 
     async fn match_topic(
@@ -93,20 +108,20 @@ impl Mirror {
         let has = |key: &str, value: &str| {
             present.get(key).and_then(|it| it.value.as_deref()) == Some(value)
         };
+        if has(MIRRORED, "false") && present[MIRRORED].overridden {
+            tell_once(told, format!("Topic {name} is cut over already."));
+            return Ok(None);
+        }
         ensure!(
             twin.len() <= count,
             "it has more partitions here: delete it here, or leave it out with --topic"
         );
         if !has(MIRRORED, "true") {
             let ends = self.target.offsets(name, twin, OffsetQuery::End).await?;
-            if ends.values().any(|end| *end > 0) {
-                ensure!(
-                    ends == topic.offsets(&self.source, OffsetQuery::End).await?,
-                    "it has records here, and is not a mirror: delete it here, or leave it out with --topic"
-                );
-                tell_once(told, format!("Topic {name} is cut over already."));
-                return Ok(None);
-            }
+            ensure!(
+                ends.values().all(|end| *end == 0),
+                "it has records here, and is not a mirror: delete it here, or leave it out with --topic"
+            );
         }
         let changed = settings.into_iter().filter(|(key, value)| !has(key, value));
         let changes: Vec<_> = changed.map(|(key, value)| (key, Some(value))).collect();

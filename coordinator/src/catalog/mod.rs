@@ -115,6 +115,10 @@ impl Catalog {
         topic.overrides.resolve(self.has_store())
     }
 
+    pub fn is_mirrored(&self, id: TopicId) -> bool {
+        self.topics.by_id(id).is_some_and(|topic| self.settings(topic).is_mirrored)
+    }
+
     pub fn placement(&self, unit: Unit) -> Option<&Placement> {
         match unit {
             Unit::Partition(id) => self.topics.by_id(id.topic)?.partition(id.index),

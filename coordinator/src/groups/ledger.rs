@@ -21,6 +21,12 @@ pub struct Ledger {
     /// By group and producer id. Their transactions may be other shards'.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub(super) staged: BTreeMap<String, BTreeMap<i64, Staged>>,
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub(super) staged_count: usize,
+}
+
+fn is_zero(count: &usize) -> bool {
+    *count == 0
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -167,20 +173,18 @@ impl Ledger {
             }
             Change::Commit { group, catalog_version, offsets } => {
                 self.catalog_version = self.catalog_version.max(catalog_version);
-                // The later commit stands, whichever way the transaction of an earlier one ends.
-                for staged in self.staged.get_mut(&group).into_iter().flat_map(BTreeMap::values_mut)
-                {
-                    offsets.iter().for_each(|(id, _)| _ = staged.offsets.remove(id));
-                }
+                self.supersede(&group, offsets.iter().map(|(id, _)| (*id, i64::MAX)));
                 self.commit(group, offsets);
             }
             Change::DeleteOffsets { group, partitions } => {
+                self.supersede(&group, partitions.iter().map(|id| (*id, i64::MAX)));
                 let Some(record) = self.groups.get_mut(&group) else { return };
                 let removed = partitions.iter().filter_map(|id| record.offsets.remove(id));
                 self.offset_count -= removed.count();
             }
             Change::DeleteGroup { group } => {
-                self.staged.remove(&group);
+                let staged = self.staged.remove(&group).unwrap_or_default();
+                self.staged_count -= staged.values().map(|it| it.offsets.len()).sum::<usize>();
                 self.offset_count -= self.groups.remove(&group).map_or(0, |it| it.offsets.len());
             }
             Change::DeleteTopics(topics) => {
@@ -220,19 +224,37 @@ impl Ledger {
                 self.catalog_version = self.catalog_version.max(catalog_version);
                 self.groups.entry(group.clone()).or_default();
                 let kept = self.staged.entry(group).or_default().entry(producer_id).or_default();
+                self.staged_count -= kept.offsets.len();
                 match kept.serial == staged.serial {
                     true => kept.offsets.extend(staged.offsets),
                     false => *kept = staged,
                 }
+                self.staged_count += kept.offsets.len();
             }
             Change::Unstage { group, producer_id, commits } => {
                 let Some(all) = self.staged.get_mut(&group) else { return };
-                let staged = all.remove(&producer_id).filter(|_| commits);
+                let Staged { offsets, .. } = all.remove(&producer_id).unwrap_or_default();
                 if all.is_empty() {
                     self.staged.remove(&group);
                 }
-                self.commit(group, staged.into_iter().flat_map(|staged| staged.offsets));
+                self.staged_count -= offsets.len();
+                if commits {
+                    self.supersede(&group, offsets.iter().map(|(id, it)| (*id, it.wall_ms)));
+                    self.commit(group, offsets);
+                }
             }
+        }
+    }
+
+    /// Drops what was staged for each partition before its time, so that the later change stands
+    /// whichever way those transactions end.
+    fn supersede(&mut self, group: &str, times: impl Iterator<Item = (PartitionId, i64)>) {
+        let Some(all) = self.staged.get_mut(group) else { return };
+        let times: BTreeMap<_, _> = times.collect();
+        for Staged { offsets, .. } in all.values_mut() {
+            self.staged_count -= offsets.len();
+            offsets.retain(|id, it| times.get(id).is_none_or(|wall_ms| *wall_ms <= it.wall_ms));
+            self.staged_count += offsets.len();
         }
     }
 
@@ -256,6 +278,7 @@ impl Ledger {
     pub fn rewind(&mut self, end_of: impl Fn(PartitionId) -> Option<Offset>) -> Vec<String> {
         self.transactions.clear();
         self.staged.clear();
+        self.staged_count = 0;
         let mut moved = Vec::new();
         for (group, Record { generation, offsets, membership }) in &mut self.groups {
             membership.iter_mut().for_each(|it| it.members.clear());
@@ -287,10 +310,10 @@ impl Ledger {
         groups.flat_map(|(group, all)| all.iter().map(|(id, staged)| (group.as_str(), *id, staged)))
     }
 
-    /// Whether a transaction may yet change the group's offset.
-    pub(super) fn is_unstable(&self, group: &str, partition: PartitionId) -> bool {
-        let mut staged = self.staged.get(group).into_iter().flat_map(BTreeMap::values);
-        staged.any(|staged| staged.offsets.contains_key(&partition))
+    /// The partitions in which a transaction may yet change the group's offset.
+    pub(super) fn unstable(&self, group: &str) -> BTreeSet<PartitionId> {
+        let staged = self.staged.get(group).into_iter().flat_map(BTreeMap::values);
+        staged.flat_map(|staged| staged.offsets.keys().copied()).collect()
     }
 
     pub fn committed(&self, group: &str, partition: PartitionId) -> Option<&Committed> {

@@ -24,9 +24,10 @@ fn find<'a>(
     wanted: Option<impl Iterator<Item = (&'a TopicName, &'a Vec<i32>)>>,
 ) -> Found<'a> {
     let mut found = Found::new();
+    let unstable = source.ok().filter(|_| must_be_stable).map(|turn| turn.ledger.unstable(group));
     let position = |id: Option<PartitionId>| {
         let (ledger, Some(id)) = (&source?.ledger, id) else { return Ok(None) };
-        let is_unstable = must_be_stable && ledger.is_unstable(group, id);
+        let is_unstable = unstable.as_ref().is_some_and(|all| all.contains(&id));
         require(!is_unstable, ResponseError::UnstableOffsetCommit)
             .map(|()| ledger.committed(group, id))
     };

@@ -68,8 +68,7 @@ pub(super) fn stage(
         }
         let kept = turn.ledger.staged.get(&group.id).and_then(|all| all.get(&producer_id));
         require(kept.is_none_or(|kept| kept.serial <= serial), ResponseError::InvalidTxnState)?;
-        let staged_count = turn.ledger.staged().map(|(.., staged)| staged.offsets.len()).sum();
-        let (response, offsets) = accept(turn, request, staged_count);
+        let (response, offsets) = accept(turn, request, turn.ledger.staged_count);
         if !offsets.is_empty() {
             let staged = Staged { serial, offsets: offsets.into_iter().collect() };
             let (group, catalog_version) = (group.id.clone(), turn.catalog.version);
@@ -169,12 +168,14 @@ pub(super) fn delete(
     let understood = group.phase == Phase::Empty || group.protocol_type == CONSUMER_PROTOCOL;
     require(understood, ResponseError::NonEmptyGroup)?;
     let subscribed = group.topics(turn.catalog);
-    let mut partitions = Vec::new();
+    let (mut partitions, unstable) = (Vec::new(), turn.ledger.unstable(&group.id));
     let mut accept = |topic: &str, index| {
         let id = partition_id(turn, topic, index)?;
         let unread = subscribed.as_ref().is_some_and(|topics| !topics.contains(topic));
         require(unread, ResponseError::GroupSubscribedToTopic)?;
-        partitions.extend(turn.ledger.committed(&group.id, id).map(|_| id));
+        if turn.ledger.committed(&group.id, id).is_some() || unstable.contains(&id) {
+            partitions.push(id);
+        }
         Ok(())
     };
     let topics = request.topics.iter().map(|topic| {

@@ -36,6 +36,10 @@ impl Pattern {
         })
     }
 
+    pub fn size_bytes(&self) -> usize {
+        self.0.memory_usage()
+    }
+
     /// The whole name must match, as in Kafka.
     pub fn matches(&self, name: &str) -> bool {
         let longest = self.0.try_search_fwd(&Input::new(name).anchored(Anchored::Yes));

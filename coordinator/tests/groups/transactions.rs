@@ -44,8 +44,12 @@ impl Shard {
     }
 
     fn stage(&mut self, serial: u64, offset: i64) -> Option<ResponseError> {
+        self.stage_for(FIRST.id, serial, offset)
+    }
+
+    fn stage_for(&mut self, producer_id: i64, serial: u64, offset: i64) -> Option<ResponseError> {
         let commit = commit(&JoinGroupResponse::default().with_generation_id(-1), "a", offset);
-        let ticket = self.send(5, Request::Stage(Staging { commit, producer_id: 7, serial }));
+        let ticket = self.send(5, Request::Stage(Staging { commit, producer_id, serial }));
         let Some(Response::OffsetCommit(it)) = self.replies.remove(&ticket) else { unreachable!() };
         error(it.topics[0].partitions[0].error_code)
     }
@@ -160,4 +164,18 @@ fn staged_offsets_heed_only_their_own_marker() {
     shard.ask(9, commit(&JoinGroupResponse::default().with_generation_id(-1), "a", 41));
     assert_eq!(shard.mark(4, true), Some(41));
     assert_eq!(shard.ledger.staged().count(), 0);
+}
+
+#[test]
+fn of_two_transactions_the_offset_that_was_staged_later_stands() {
+    let mut shard = Shard::new(Limits { shard_offsets_max: 2, ..Limits::default() });
+    shard.stage_for(8, 1, 10);
+    shard.wait(1);
+    shard.stage(1, 20);
+    assert_eq!(shard.stage_for(9, 1, 30), Some(InvalidCommitOffsetSize));
+    assert_eq!(shard.mark(1, true), Some(20));
+    let earlier = Marker { producer: Producer { id: 8, epoch: 0 }, serial: 1, commits: true };
+    shard.send(0, Request::Mark("g".into(), earlier));
+    assert_eq!(shard.mark(1, true), Some(20));
+    assert_eq!(shard.stage_for(9, 1, 30), None);
 }

@@ -175,9 +175,7 @@ async fn propose(
 
     let settings = partition.settings();
     // The partition's own settings may trail a cut-over that this node's catalog shows.
-    if settings.is_mirrored
-        && catalog.topics.by_id(id.topic).is_some_and(|it| catalog.settings(it).is_mirrored)
-    {
+    if settings.is_mirrored && catalog.is_mirrored(id.topic) {
         let message =
             "The topic is a mirror, and takes no writes before `esker mirror --cut-over`.";
         return Err(Problem::new(ResponseError::PolicyViolation, message));

@@ -117,6 +117,10 @@ impl Watch {
         });
         let Some(receipt) = proposed.ok_or(Fault::NotLeader)? else { return Ok(()) };
         receipt.await?;
+        // Were a power cut to take an abort, the producer's next commit would show its records.
+        if !commits {
+            replica.sync().await.map_err(|_| Fault::Unknown)?;
+        }
         self.with_gate(|gate| gate.opened = gate.opened.filter(|_| is_later(gate)));
         Ok(())
     }

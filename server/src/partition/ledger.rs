@@ -301,7 +301,11 @@ impl Machine for Ledger {
                 inner.wake();
             }
             Command::ForgetProducers => inner.state.producers = Producers::default(),
-            Command::Compacted(compacted) => inner.state.compacted = compacted,
+            Command::Compacted(compacted) => {
+                // A later pass drops these markers, and an abort without one would never end.
+                inner.state.transactions.forget_before(compacted.end());
+                inner.state.compacted = compacted;
+            }
             Command::Edit(edit) => inner.state.edit(&edit, OpenTransactions::default()),
             Command::EditAmid(edit, open) => inner.state.edit(&edit, open),
         }

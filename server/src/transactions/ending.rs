@@ -82,6 +82,10 @@ async fn mark_partition(
 ) -> Option<()> {
     let (partition, producer_id) = (node.replicas.partition(id)?, marker.producer.id);
     let watch = partition.watch_producer(partition.leading()?, producer_id);
+    // A mirror has refused the transaction's batches, and its offsets are another cluster's.
+    if watch.serial().is_none() && node.catalog().is_mirrored(id.topic) {
+        return Some(());
+    }
     // Only the coordinator knows which transaction an earlier leader has left open.
     if watch.serial().is_none() && partition.ledger.open_transaction(producer_id).is_some() {
         let claim = (producer_id, Participant::Partition(id));

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use esker_client::{Client, OffsetQuery, Producer, Record};
-use esker_segment::batch::Compression;
+use esker_segment::batch::{Batches, Compression, Header};
 use esker_tests::{Esker, eventually};
 use kafka_protocol::ResponseError;
 
@@ -127,12 +127,33 @@ async fn only_a_committed_record_replaces_another() {
     writer.end(&node, false).await;
     eventually("the aborted records have gone", async || {
         let fetched = log.fetch(3).await.unwrap();
-        let mut batches = esker_segment::batch::Batches(&fetched).flatten().peekable();
+        let mut batches = Batches(&fetched).flatten().peekable();
         batches.peek().is_some() && batches.all(|(header, _)| header.base_offset.0 == 7)
     })
     .await;
     assert_eq!(node.run(&["consume", TOPIC]).await, "second\n");
     assert_eq!(store.replay(&[TOPIC]).await, "second\n");
+    node.assert_quiet();
+}
+
+#[tokio::test]
+async fn an_abort_is_forgotten_with_its_marker() {
+    let store = Store::start().await;
+    let mut node = store.node().start().await;
+    let client = connect(&node).await;
+    let log =
+        Log::create(&client, TOPIC, &[&EAGER[..], &[("delete.retention.ms", "0")]].concat()).await;
+    let mut writer = Writer::start(&client, "writer", 600_000).await;
+    for (value, commits) in [("undone", false), ("kept", true)] {
+        writer.write(&node, value).await;
+        writer.end(&node, commits).await;
+    }
+    eventually("the abort's marker has gone", async || {
+        let first = Header::parse(&log.fetch(0).await.unwrap());
+        first.is_ok_and(|header| header.base_offset.0 == 2)
+    })
+    .await;
+    assert_eq!(node.run(&["consume", TOPIC]).await, "kept\n");
     node.assert_quiet();
 }
 

@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use esker_client::{Client, OffsetQuery, Positions, Producer, Record};
+use esker_client::{Client, Consumer, OffsetQuery, Positions, Producer, Record};
+use esker_protocol::operator::Copy;
 use esker_tests::{
     Deployment, Esker, Kafka, KafkaOptions, PATIENCE, Process, Shape, eventually, tools,
 };
@@ -147,7 +148,9 @@ async fn a_live_cluster_moves_in_with_its_offsets() {
     // The source's producer ids are given out again here.
     transact(&node.bootstrap(), "0:d 1:e commit").await;
     write(&here, "events", 10).await.unwrap();
-    assert_refuses(mirror(node, &source, &["--topic", "events"]), "is not a mirror").await;
+    let mut again = mirror(node, &source, &["--cut-over"]);
+    assert!(again.wait().await.success());
+    assert!(again.stderr().contains("Topic events is cut over already."), "{}", again.stderr());
     deployment.finish_unharmed();
 }
 
@@ -160,9 +163,58 @@ async fn a_cut_over_finds_a_copy_that_differs() {
         let produce = ["produce", "events", "--bootstrap", &side.bootstrap()];
         Process::run(&mut side.command(&produce), &side.bootstrap()).await;
     }
+    assert_refuses(mirror(&node, &source.bootstrap(), &[]), "is not a mirror").await;
     node.run(&["topic", "alter", "events", "--set", "mirror.enable=true"]).await;
     assert_refuses(mirror(&node, &source.bootstrap(), &["--cut-over"]), "differ at offset 0").await;
     assert_refuses(mirror(&node, &node.bootstrap(), &[]), "the same cluster").await;
     assert_refuses(mirror(&node, &source.bootstrap(), &["--topic", "typo"]), "no topic").await;
+    node.assert_quiet();
+}
+
+#[tokio::test]
+async fn it_goes_on_when_the_source_drops_records_and_topics() {
+    let (source, mut node) = tokio::join!(Esker::new().start(), Esker::new().start());
+    let (from, to) = (source.bootstrap(), node.bootstrap());
+    let (there, here) =
+        (Client::connect(&from).await.unwrap(), Client::connect(&to).await.unwrap());
+    for (topic, partitions) in [("payments", 1), ("wide", 200), ("doomed", 1)] {
+        create_topic(&there, topic, partitions, &[]).await;
+    }
+    write(&there, "wide", 20).await.unwrap();
+    for (index, end) in
+        there.offsets("wide", &Vec::from_iter(0..200), OffsetQuery::End).await.unwrap()
+    {
+        there.truncate("wide", index, (end - 1).max(0)).await.unwrap();
+    }
+    // A copy that ends inside a transaction, as that of a mirror that was stopped may.
+    transact(&from, "0:undone abort").await;
+    let mut reader = Consumer::new(&there, "payments", [(0, 0)].into()).with_fetch_bytes(1);
+    let first = loop {
+        if let Some(fetched) = reader.poll().await.unwrap().pop() {
+            break fetched.bytes;
+        }
+    };
+    create_topic(&here, "payments", 1, &[("mirror.enable", "true")]).await;
+    let copy = Copy { topic: "payments".into(), partition: 0, from: 0, until: 1, log_start: None };
+    assert_eq!(here.copy(copy, first).await, Ok(1));
+    there.truncate("payments", 0, 2).await.unwrap();
+    transact(&from, "0:kept commit").await;
+
+    let mut running = mirror(&node, &from, &[]);
+    eventually("it has begun", async || running.stderr().contains("Mirroring 3 topics")).await;
+    assert!(running.stderr().contains("Offsets 1 to 2 of payments-0 left the source uncopied."));
+    there.delete_topic("doomed").await.unwrap();
+    eventually("it has noticed", async || running.stderr().contains("no longer has topic doomed"))
+        .await;
+    running.assert_running();
+    running.kill();
+
+    tokio::select! {
+        stopped = write(&there, "wide", u32::MAX) => panic!("{stopped:?}"),
+        () = assert_refuses(mirror(&node, &from, &["--cut-over"]), "stop its producers") => {}
+    }
+    assert!(mirror(&node, &from, &["--cut-over"]).wait().await.success());
+    assert_eq!(node.run(&["consume", "payments"]).await, "kept\n");
+    assert_eq!(printed(&to, "wide").await, printed(&from, "wide").await);
     node.assert_quiet();
 }

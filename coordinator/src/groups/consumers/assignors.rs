@@ -10,8 +10,9 @@ use crate::groups::Pattern;
 
 /// Levelling one audience can unsettle another that shares its members. Few need a third pass.
 const PASSES_MAX: usize = 16;
-/// What compiling a pattern costs, in steps.
+/// What compiling a pattern costs: some steps, and one more for each so many bytes of the result.
 const PATTERN_STEPS: usize = 500;
+const PATTERN_BYTES_PER_STEP: usize = 16;
 
 /// Topics that the same members read.
 pub(super) struct Audience {
@@ -48,6 +49,7 @@ pub(super) fn audiences<'a>(
     });
     let matched = by_pattern.into_iter().filter_map(|(source, members)| {
         let pattern = Pattern::new(source).ok()?;
+        steps += pattern.size_bytes() / PATTERN_BYTES_PER_STEP;
         Some((catalog.topics.iter().filter(|it| pattern.matches(&it.name)).collect(), members))
     });
 

@@ -1,13 +1,14 @@
 //! A mirror's writes: another cluster's batches, at the offsets that they have there.
 //!
-//! A log has no holes, so a batch without records takes the place of each gap.
+//! A log has no holes, so a batch without records takes the place of each gap. Where the source's
+//! log starts beyond the copy's end, the copy's is made to start there too.
 
 use std::sync::Arc;
 
 use bytes::Bytes;
 use esker_protocol::operator::{Copy, Outcome};
 use esker_replication::Outcome::Stored;
-use esker_segment::batch::{self, Batches, Records};
+use esker_segment::batch::{self, Batches, Header, Records};
 use esker_segment::{Offset, Term};
 use futures::future::join_all;
 use kafka_protocol::ResponseError;
@@ -26,8 +27,14 @@ pub async fn copy(node: &Node, copy: Copy, records: Bytes) -> Result<Outcome, Se
     produce::claim_room(node, &node.catalog(), &partition, records.len())?;
     let (from, until, inflated_bytes_max) =
         (Offset(copy.from), Offset(copy.until), node.config.limits.inflated_bytes_max);
+    // Their markers may have expired in the gap, and their records are about to go.
+    let cut_off = copy.log_start.map(|_| partition.ledger.transactions(|all| all.open().clone()));
+    let now_ms = node.host.clock.now_ms();
+    let cut_off = cut_off.unwrap_or_default().0.into_iter();
+    let aborts =
+        cut_off.map(move |(id, it)| batch::end_marker(id, it.producer_epoch, false, now_ms));
     let turn = node.inflating.clone().acquire_owned().await;
-    let checking = move || (lay_out(&records, from, until, inflated_bytes_max), turn).0;
+    let checking = move || (lay_out(aborts, &records, from, until, inflated_bytes_max), turn).0;
     let batches = esker_host::spawn_blocking(checking).await.map_err(Setback::passing)?;
     let batches = batches.map_err(Setback::lasting)?;
 
@@ -64,7 +71,9 @@ fn mirrored(node: &Node, topic: &str, index: i32) -> Result<(Arc<Partition>, Ter
 }
 
 /// The batches that fill `from..until`, each of which enters the log only at its own offset.
+/// `markers` go before the records, as far as there is a gap for them.
 fn lay_out(
+    markers: impl Iterator<Item = Bytes>,
     records: &[u8],
     from: Offset,
     until: Offset,
@@ -73,7 +82,10 @@ fn lay_out(
     if from.0 < 0 || !(0..=GAP_MAX).contains(&(until - from)) {
         return Err(format!("offsets {from} to {until} can't be copied at once"));
     }
-    let (mut laid, mut next) = (Vec::new(), from);
+    let first = Header::parse(records).map_or(until, |header| header.base_offset.min(until));
+    let markers = markers.zip(from.0..first.0).map(|(marker, at)| placed(&marker, Offset(at)));
+    let mut laid: Vec<_> = markers.collect();
+    let mut next = from + laid.len() as i64;
     let fill = |laid: &mut Vec<Bytes>, from: Offset, until: Offset| {
         for base in (from.0..until.0).step_by(i32::MAX as usize).map(Offset) {
             laid.push(placed(&batch::filler((until - base).min(i32::MAX.into()) as i32), base));
@@ -114,7 +126,7 @@ impl From<ResponseError> for Setback {
 
 #[cfg(test)]
 mod tests {
-    use esker_segment::batch::{Builder, Header};
+    use esker_segment::batch::Builder;
 
     use super::*;
 
@@ -127,7 +139,7 @@ mod tests {
     #[test]
     fn gaps_are_filled_and_disorder_is_refused() {
         let spans = |records: &[u8], from, until| {
-            let laid = lay_out(records, Offset(from), Offset(until), 0)?;
+            let laid = lay_out([].into_iter(), records, Offset(from), Offset(until), 0)?;
             let headers = laid.iter().map(|batch| Header::parse(batch).unwrap());
             let span = |it: Header| (!it.base_offset.0, it.last_offset_delta + 1, it.record_count);
             Ok::<_, String>(headers.map(span).collect::<Vec<_>>())

@@ -40,7 +40,10 @@ pub async fn enter(
         for data in &topic.partition_data {
             let header = data.records.as_ref().and_then(|records| Header::parse(records).ok());
             let Some(header) = header.filter(Header::is_transactional) else { continue };
-            let Ok(partition) = node.partition(catalog, named, data.index) else { continue };
+            let partition = node.partition(catalog, named, data.index).ok();
+            let Some(partition) = partition.filter(|it| !catalog.is_mirrored(it.id.topic)) else {
+                continue;
+            };
             let Some(term) = partition.await_leading(node, leader_deadline).await else { continue };
             let producer = *writer.get_or_insert(producer_of(&header));
             entries.insert(partition.id, Ok(term));

@@ -68,10 +68,10 @@ impl<'a> Rewrite<'a> {
         if let Some(Dropped { batch, abort, .. }) = closing {
             this.push(&last, batch, abort)?;
         }
-        if has_changed {
+        if has_changed || !this.stored.is_empty() {
             this.store(last.next_offset, last.oldest_open_transaction).await?;
         }
-        Ok((if has_changed { this.stored } else { Vec::new() }, last.next_offset))
+        Ok((this.stored, last.next_offset))
     }
 
     /// Adds what is kept of a fragment, and says whether that is less than all of it. `closing`
@@ -95,12 +95,10 @@ impl<'a> Rewrite<'a> {
                 let (thinned, has_any) = thinned.map_err(|error| context.damaged(&entry, error))?;
                 let abort = abort.filter(|_| header.is_control());
                 has_changed |= closing.take().is_some() || thinned != batch;
-                let is_needed = match header.is_control() {
-                    true => header.base_offset >= pass.horizon,
-                    // The batch at the pass's end shows a consumer of committed records where that is.
-                    false => has_any || header.next_offset() >= pass.end,
-                };
-                if !is_needed {
+                let is_needed =
+                    if header.is_control() { header.base_offset >= pass.horizon } else { has_any };
+                // The batch at the pass's end shows a consumer of committed records where that is.
+                if !is_needed && header.next_offset() < pass.end {
                     *closing = Some(Dropped { batch: thinned, abort });
                     continue;
                 }
