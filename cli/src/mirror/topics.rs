@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result, ensure};
-use esker_client::{Client, NewTopic, OffsetQuery, Offsets, Setting};
+use esker_client::{Client, Error, NewTopic, OffsetQuery, Offsets, Setting};
 use esker_coordinator::settings::{Alteration, Overrides};
 
 use super::Mirror;
@@ -94,7 +94,11 @@ impl Mirror {
         told: &mut Told,
     ) -> Result<Option<Topic>> {
         let (name, count) = (&source.name, source.partitions.len());
-        let settings = wanted(name, self.source.settings(name).await?, told);
+        let settings = match self.source.settings(name).await {
+            // It has been deleted since it was listed.
+            Err(Error::UnknownTopic(_)) => return Ok(None),
+            settings => wanted(name, settings?, told),
+        };
         let is_compacted = settings.get("cleanup.policy").is_some_and(|it| it.contains("compact"));
         let topic = Topic { name: name.clone(), partitions: source.indexes(), is_compacted };
         let Some(twin) = twin else {
