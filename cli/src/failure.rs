@@ -26,7 +26,11 @@ fn fix(error: &Error) -> Option<&'static str> {
         Error::Unreachable { .. } => {
             "start a node with `esker serve`, or give a running one's host:port as --bootstrap"
         }
-        Error::NotKafka { .. } | Error::Disconnected { .. } | Error::TimedOut { .. } => {
+        Error::NotKafka { .. } => {
+            "check that --bootstrap is a node's --listen address, and give --tls-ca if it speaks TLS"
+        }
+        Error::Tls { .. } => "check --tls-ca, and --tls-client-cert if the node asks for one",
+        Error::Disconnected { .. } | Error::TimedOut { .. } => {
             "check that the node is well, and that --bootstrap is its --listen address"
         }
         Error::UnknownTopic(_) => "`esker topic list` shows those there are",

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use esker_host::network::tls::Tls;
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::metadata_request::MetadataRequestTopic;
 use kafka_protocol::messages::{FindCoordinatorRequest, MetadataRequest};
@@ -26,6 +27,7 @@ pub struct Client {
     /// Look-ups keep their own connections, so as never to queue behind a long poll.
     lookup_pool: Arc<Pool>,
     patience: Duration,
+    tls: Option<Tls>,
 }
 
 #[derive(Default)]
@@ -43,12 +45,12 @@ struct Known {
 struct Pool(Mutex<BTreeMap<String, Arc<tokio::sync::Mutex<Option<Connection>>>>>);
 
 impl Pool {
-    async fn connection(&self, address: &str) -> Result<Connection> {
+    async fn connection(&self, address: &str, tls: &Option<Tls>) -> Result<Connection> {
         let slot = self.0.lock().entry(address.to_owned()).or_default().clone();
         let mut slot = slot.lock().await;
         match &*slot {
             Some(connection) if !connection.is_closed() => Ok(connection.clone()),
-            _ => Ok(slot.insert(Connection::open(address).await?).clone()),
+            _ => Ok(slot.insert(Connection::open_with(address, tls.clone()).await?).clone()),
         }
     }
 }
@@ -56,12 +58,17 @@ impl Pool {
 impl Client {
     /// Takes comma-separated `host:port` addresses. Fails at once if none of them answers.
     pub async fn connect(bootstrap: &str) -> Result<Client> {
+        Client::connect_with(bootstrap, None).await
+    }
+
+    pub async fn connect_with(bootstrap: &str, tls: Option<Tls>) -> Result<Client> {
         let contacts = bootstrap.split(',').map(|address| address.trim().to_owned()).collect();
         let client = Client {
             known: Arc::new(Mutex::new(Known { contacts, ..Known::default() })),
             pool: Arc::default(),
             lookup_pool: Arc::default(),
             patience: PATIENCE,
+            tls,
         };
         client.any_broker().await?;
         client.metadata(Some(&[])).await?;
@@ -134,7 +141,7 @@ impl Client {
 
     pub async fn broker(&self, id: i32) -> Result<Connection> {
         let address = self.known.lock().brokers.get(&id).cloned();
-        self.pool.connection(&address.ok_or(ResponseError::LeaderNotAvailable)?).await
+        self.pool.connection(&address.ok_or(ResponseError::LeaderNotAvailable)?, &self.tls).await
     }
 
     pub async fn leader(&self, topic: &str, partition: i32) -> Result<Connection> {
@@ -144,13 +151,13 @@ impl Client {
     pub async fn coordinator(&self, group: &str) -> Result<Connection> {
         let cached = self.known.lock().coordinators.get(group).cloned();
         if let Some(address) = cached {
-            return self.pool.connection(&address).await;
+            return self.pool.connection(&address, &self.tls).await;
         }
         let found = self.ask(&FindCoordinatorRequest::default().with_key(text(group))).await?;
         check(found.error_code, found.error_message.as_ref())?;
         let address = address(&found.host, found.port);
         self.known.lock().coordinators.insert(group.to_owned(), address.clone());
-        self.pool.connection(&address).await
+        self.pool.connection(&address, &self.tls).await
     }
 
     pub(crate) async fn leader_id(&self, topic: &str, partition: i32) -> Result<i32> {
@@ -195,7 +202,7 @@ impl Client {
         let contacts = self.known.lock().contacts.clone();
         let mut errors = Vec::new();
         for address in contacts {
-            match pool.connection(&address).await {
+            match pool.connection(&address, &self.tls).await {
                 Ok(connection) => return Ok(connection),
                 Err(error) => errors.push(error),
             }

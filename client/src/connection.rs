@@ -7,6 +7,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use bytes::{Bytes, BytesMut};
+use esker_host::network::tls::Tls;
 use futures::FutureExt;
 use futures::future::BoxFuture;
 use kafka_protocol::messages::produce_request::{PartitionProduceData, TopicProduceData};
@@ -18,7 +19,7 @@ use tokio::task::AbortHandle;
 use tokio::time::{Instant, timeout, timeout_at};
 
 use crate::error::only;
-use crate::wire::{self, Outgoing, REQUESTS_IN_FLIGHT_MAX, Waiter};
+use crate::wire::{self, Outgoing, REQUESTS_IN_FLIGHT_MAX, Socket, Waiter};
 use crate::{Error, Result, check, text};
 
 const CLIENT_ID: &str = "esker";
@@ -44,6 +45,7 @@ pub struct Connection {
 
 struct Link {
     address: String,
+    tls: Option<Tls>,
     outgoing: mpsc::Sender<Outgoing>,
     correlation_id: AtomicI32,
     /// Why the socket closed.
@@ -54,22 +56,31 @@ struct Link {
 impl Connection {
     /// Connects to `host:port`, and learns which versions the broker serves.
     pub async fn open(address: &str) -> Result<Connection> {
+        Connection::open_with(address, None).await
+    }
+
+    pub async fn open_with(address: &str, tls: Option<Tls>) -> Result<Connection> {
         let address = address.to_owned();
-        let connect = async {
-            let socket = timeout(CONNECT_TIMEOUT, TcpStream::connect(&address)).await??;
-            socket.set_nodelay(true).map(|()| socket)
-        };
-        let socket = connect.await.map_err(|cause| Error::Unreachable {
-            address: address.clone(),
-            cause: cause.to_string(),
+        let socket = timeout(CONNECT_TIMEOUT, dial(&address, tls.as_ref())).await;
+        let socket = socket.unwrap_or_else(|late| Err(late.into())).map_err(|error| {
+            let (address, cause) = (address.clone(), error.to_string());
+            match error.kind() {
+                io::ErrorKind::InvalidData => Error::Tls { address, cause },
+                _ => Error::Unreachable { address, cause },
+            }
         })?;
-        let link = Arc::new(Link::spawn(address, socket));
+        let link = Arc::new(Link::spawn(address, tls, socket));
         let greeter = Connection { link, versions: Arc::default(), timeout: CONNECT_TIMEOUT };
         let served = match greeter.call_at(0, &ApiVersionsRequest::default()).await {
             Err(Error::Disconnected { cause, .. } | Error::Malformed(cause))
                 if cause != HUNG_UP =>
             {
-                return Err(Error::NotKafka { address: greeter.address().to_owned(), cause });
+                // In TLS 1.3, a client hears only now that its certificate is refused.
+                let address = greeter.address().to_owned();
+                return Err(match greeter.link.tls {
+                    Some(_) => Error::Tls { address, cause },
+                    None => Error::NotKafka { address, cause },
+                });
             }
             served => served?,
         };
@@ -81,6 +92,11 @@ impl Connection {
             timeout: REQUEST_TIMEOUT,
             ..greeter
         })
+    }
+
+    /// Another one to the same broker.
+    pub(crate) async fn open_again(&self) -> Result<Connection> {
+        Connection::open_with(self.address(), self.link.tls.clone()).await
     }
 
     pub fn address(&self) -> &str {
@@ -230,8 +246,19 @@ impl Connection {
 
 const HUNG_UP: &str = "the server closed it";
 
+async fn dial(address: &str, tls: Option<&Tls>) -> io::Result<Socket> {
+    if let Some(tls) = tls {
+        let (reader, writer) = tokio::io::split(tls.open(address).await?);
+        return Ok((Box::new(reader), Box::new(writer)));
+    }
+    let socket = TcpStream::connect(address).await?;
+    socket.set_nodelay(true)?;
+    let (reader, writer) = socket.into_split();
+    Ok((Box::new(reader), Box::new(writer)))
+}
+
 impl Link {
-    fn spawn(address: String, mut socket: TcpStream) -> Link {
+    fn spawn(address: String, tls: Option<Tls>, mut socket: Socket) -> Link {
         let (outgoing, mut queue) = mpsc::channel(REQUESTS_QUEUED_MAX);
         let cause = Arc::new(OnceLock::new());
         let noted = cause.clone();
@@ -240,12 +267,12 @@ impl Link {
             let mut waiters = mpsc::channel(REQUESTS_IN_FLIGHT_MAX);
             if let Err(error) = wire::drive(&mut socket, &mut queue, &mut waiters).await {
                 noted.get_or_init(|| match error.kind() {
-                    io::ErrorKind::Other => error.to_string(),
+                    io::ErrorKind::Other | io::ErrorKind::InvalidData => error.to_string(),
                     _ => HUNG_UP.to_owned(),
                 });
             }
         });
-        Link { address, outgoing, correlation_id: 1.into(), cause, task: task.abort_handle() }
+        Link { address, tls, outgoing, correlation_id: 1.into(), cause, task: task.abort_handle() }
     }
 }
 

@@ -13,6 +13,8 @@ pub enum Error {
     Unreachable { address: String, cause: String },
     #[error("{address} does not answer in Kafka's plain-text protocol: {cause}")]
     NotKafka { address: String, cause: String },
+    #[error("TLS with {address} has failed: {cause}")]
+    Tls { address: String, cause: String },
     #[error("lost the connection to {address}: {cause}")]
     Disconnected { address: String, cause: String },
     #[error("{address} did not answer within {after:?}")]

@@ -213,9 +213,9 @@ async fn ask(mut node: Connection, operation: &Operation) -> Result<Outcome> {
         // A Kafka broker hangs up on an API that it does not know. Unlike a node that has died, it
         // then takes a new connection and hangs up again.
         Err(Error::Disconnected { address, .. }) => {
-            let again = Connection::open(&address).await?;
+            let again = node.open_again().await?;
             match again.operate(&Operation::ClusterStatus).await {
-                Err(Error::Disconnected { .. }) if Connection::open(&address).await.is_ok() => {
+                Err(Error::Disconnected { .. }) if node.open_again().await.is_ok() => {
                     let api = "Esker's operations, so it is not an Esker node".to_owned();
                     Err(Error::Unsupported { address, api })
                 }

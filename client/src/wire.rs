@@ -3,14 +3,16 @@
 use std::io::{self, IoSlice};
 
 use bytes::{Bytes, BytesMut};
-use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader};
-use tokio::net::TcpStream;
-use tokio::net::tcp::{ReadHalf, WriteHalf};
+use esker_host::network::Reader;
+use tokio::io::{AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
 use tokio::sync::{mpsc, oneshot};
 
 const FRAME_BYTES_MAX: usize = 128 << 20;
 const FRAMES_PER_WRITE_MAX: usize = 64;
 pub(crate) const REQUESTS_IN_FLIGHT_MAX: usize = 1024;
+
+type Writer = Box<dyn AsyncWrite + Send + Unpin>;
+pub(crate) type Socket = (Reader, Writer);
 
 pub(crate) struct Outgoing {
     /// One frame. It has two parts so that a batch can follow its request without a copy.
@@ -26,11 +28,10 @@ pub(crate) struct Waiter {
 
 /// Ends when the socket fails, or when nothing can send to `outgoing` any more.
 pub(crate) async fn drive(
-    socket: &mut TcpStream,
+    (reader, writer): &mut Socket,
     outgoing: &mut mpsc::Receiver<Outgoing>,
     waiters: &mut (mpsc::Sender<Waiter>, mpsc::Receiver<Waiter>),
 ) -> io::Result<()> {
-    let (reader, writer) = socket.split();
     tokio::select! {
         end = write(writer, outgoing, &waiters.0) => end,
         end = read(reader, &mut waiters.1) => end,
@@ -38,7 +39,7 @@ pub(crate) async fn drive(
 }
 
 async fn write(
-    mut socket: WriteHalf<'_>,
+    socket: &mut Writer,
     outgoing: &mut mpsc::Receiver<Outgoing>,
     waiters: &mpsc::Sender<Waiter>,
 ) -> io::Result<()> {
@@ -54,12 +55,13 @@ async fn write(
             let written = socket.write_vectored(rest).await?;
             IoSlice::advance_slices(&mut rest, written);
         }
+        socket.flush().await?;
         frames.clear();
     }
     Ok(())
 }
 
-async fn read(socket: ReadHalf<'_>, waiters: &mut mpsc::Receiver<Waiter>) -> io::Result<()> {
+async fn read(socket: &mut Reader, waiters: &mut mpsc::Receiver<Waiter>) -> io::Result<()> {
     let mut socket = BufReader::new(socket);
     // Once an answer has been dropped, the next one reuses its memory.
     let mut frame = BytesMut::new();

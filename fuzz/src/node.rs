@@ -143,6 +143,8 @@ fn config() -> Config {
         advertise: None,
         http_listen: None,
         http_hosts: Vec::new(),
+        tls: None,
+        peer_tls: None,
         peer_listen: Some(PEERS.to_owned()),
         peer_advertise: None,
         seeds: Vec::new(),

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use esker_coordinator::catalog;
 use esker_host::disk::{Disk, SystemDisk};
+use esker_host::network::tls::Tls;
 use esker_host::network::{Network, Tcp};
 use esker_host::{Clock, Random, SystemClock};
 use esker_log::Journal;
@@ -27,6 +28,9 @@ pub struct Config {
     pub http_listen: Option<String>,
     /// Names that HTTP requests may be addressed to, besides the node's own.
     pub http_hosts: Vec<String>,
+    /// For the Kafka and HTTP ports.
+    pub tls: Option<Tls>,
+    pub peer_tls: Option<Tls>,
     pub peer_listen: Option<String>,
     pub peer_advertise: Option<String>,
     pub seeds: Vec<String>,
@@ -95,6 +99,10 @@ pub struct Host {
 }
 
 impl Host {
+    pub(crate) fn network_under(&self, tls: &Option<Tls>) -> Arc<dyn Network> {
+        tls.clone().map_or_else(|| self.network.clone(), |tls| Arc::new(tls))
+    }
+
     pub fn system(background: Handle, pulse: Handle) -> Host {
         Host {
             clock: Arc::new(SystemClock),

@@ -6,7 +6,7 @@ use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use esker_coordinator::catalog;
-use esker_host::network::Listener;
+use esker_host::network::{Listener, Network};
 use esker_log::Journal;
 use esker_replication::{GroupId, Mesh};
 use tokio::net::TcpListener;
@@ -45,7 +45,11 @@ pub async fn serve(
     ready: impl FnOnce(Addresses),
     stop: impl Future<Output = ()>,
 ) -> Result<(), Error> {
-    let (kafka, kafka_address) = listen(&host, "--listen", &config.listen).await?;
+    for tls in config.tls.iter().chain(&config.peer_tls) {
+        host.background.spawn(tls.clone().follow_files());
+    }
+    let network = host.network_under(&config.tls);
+    let (kafka, kafka_address) = listen(&*network, "--listen", &config.listen).await?;
     let (shown, mut http_address) = (Arc::new(OnceLock::new()), None);
     if let Some(address) = &config.http_listen {
         let refused = |error| Error::listen("--http-listen", address, error);
@@ -82,11 +86,11 @@ pub async fn serve(
 }
 
 async fn listen(
-    host: &Host,
+    network: &dyn Network,
     flag: &str,
     address: &str,
 ) -> Result<(Box<dyn Listener>, SocketAddr), Error> {
-    let bound = host.network.listen(address).await;
+    let bound = network.listen(address).await;
     let bound = bound.and_then(|listener| listener.address().map(|address| (listener, address)));
     bound.map_err(|error| Error::listen(flag, address, error))
 }
@@ -107,8 +111,9 @@ async fn open(
     host: Host,
     kafka: SocketAddr,
 ) -> Result<(Arc<Node>, Option<Inheritance>), Error> {
+    let network = host.network_under(&config.peer_tls);
     let peers = match &config.peer_listen {
-        Some(address) => Some(listen(&host, "--peer-listen", address).await?),
+        Some(address) => Some(listen(&*network, "--peer-listen", address).await?),
         None => None,
     };
     let peer_address = match (&config.peer_advertise, &peers) {
@@ -128,7 +133,7 @@ async fn open(
         rack: config.rack.clone(),
         draining: false,
     };
-    let (network, pulse) = (host.network.clone(), host.pulse.clone());
+    let pulse = host.pulse.clone();
     let mesh = Mesh::new(network, pulse, file.identity.replica(), peer_address.unwrap_or_default());
     let inheritance = Inheritance::load(&config, &host, file.identity.membership).await?;
     let heir = inheritance.as_ref().map(|inheritance| inheritance.owner);

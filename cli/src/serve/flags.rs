@@ -77,6 +77,8 @@ pub struct Args {
     #[arg(long, env = "ESKER_LOG", value_name = "LEVEL", default_value = "warn")]
     pub log: tracing::Level,
     #[command(flatten)]
+    tls: super::tls::TlsFlags,
+    #[command(flatten)]
     limits: super::limits::LimitFlags,
 }
 
@@ -131,11 +133,13 @@ impl Args {
         let is_plain = [&options.storage_class, &options.encryption, &options.kms_key]
             .iter()
             .all(|it| it.is_none());
+        let default_store = self.default_store();
+        let (tls, peer_tls) = self.tls.load()?;
         let store = match self.object_store.as_deref() {
             None | Some("none") if !is_plain => {
                 bail!("storage class and encryption need an s3:// --object-store")
             }
-            None => Some(Store::directory(self.default_store())?),
+            None => Some(Store::directory(default_store)?),
             Some("none") => None,
             Some(url) if self.read_only => Some(Store::open_existing(url).await?),
             Some(url) => Some(Store::open(url, &options).await?),
@@ -148,6 +152,8 @@ impl Args {
             advertise: self.advertise,
             http_listen: Some(self.http_listen),
             http_hosts: self.http_hosts,
+            tls,
+            peer_tls,
             peer_listen: self.peer_listen,
             peer_advertise: self.peer_advertise,
             seeds: self.seeds,

@@ -4,6 +4,7 @@ mod file;
 mod flags;
 mod limits;
 mod process;
+mod tls;
 
 use std::fs::{self, File, TryLockError};
 use std::io::IsTerminal;

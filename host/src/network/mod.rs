@@ -2,6 +2,7 @@
 
 mod frames;
 mod tcp;
+pub mod tls;
 
 use std::io;
 use std::net::SocketAddr;

@@ -47,13 +47,17 @@ impl Listener for TcpListener {
     }
 }
 
-fn split(stream: TcpStream) -> io::Result<Connection> {
+pub(super) fn tuned(stream: TcpStream) -> io::Result<TcpStream> {
     stream.set_nodelay(true)?;
     sockopt::set_socket_keepalive(&stream, true)?;
     sockopt::set_tcp_keepidle(&stream, KEEPALIVE)?;
     sockopt::set_tcp_keepintvl(&stream, KEEPALIVE / 3)?;
+    Ok(stream)
+}
+
+fn split(stream: TcpStream) -> io::Result<Connection> {
     let remote = stream.peer_addr()?;
-    let (reader, writer) = stream.into_split();
+    let (reader, writer) = tuned(stream)?.into_split();
     Ok(Connection { reader: Box::new(reader), writer: Box::new(writer), remote })
 }
 

@@ -1,6 +1,7 @@
 //! The HTTP listener: probes, metrics and the list of topics.
 
 mod guard;
+mod secure;
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock};
@@ -11,6 +12,7 @@ use axum::http::header::CONTENT_TYPE;
 use axum::response::IntoResponse;
 use axum::routing::get;
 use axum::{Json, Router, middleware};
+use esker_host::network::tls::TlsListener;
 use esker_segment::PartitionId;
 use serde_json::{Value, json};
 use tokio::net::TcpListener;
@@ -32,7 +34,11 @@ pub async fn serve(listener: TcpListener, config: Config, shown: Shown) {
         .route("/v1/topics", get(topics))
         .layer(middleware::from_fn_with_state(Arc::new(guard::Hosts::new(&config)), guard::check))
         .with_state(shown);
-    if let Err(error) = axum::serve(listener, routes).await {
+    let served = match config.tls {
+        Some(tls) => axum::serve(secure::Secure(TlsListener::new(tls, listener)), routes).await,
+        None => axum::serve(listener, routes).await,
+    };
+    if let Err(error) = served {
         tracing::error!(%error, "the HTTP listener has failed");
     }
 }

@@ -49,6 +49,8 @@ impl World {
             advertise: None,
             http_listen: None,
             http_hosts: Vec::new(),
+            tls: None,
+            peer_tls: None,
             peer_listen: Some(address(host, PEER_PORT).to_string()),
             peer_advertise: None,
             seeds: seeds.iter().map(|seed| address(*seed, PEER_PORT).to_string()).collect(),

@@ -22,4 +22,5 @@ mod program;
 mod rebalances;
 mod startup;
 mod tier;
+mod tls;
 mod transactions;

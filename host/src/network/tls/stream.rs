@@ -1,0 +1,73 @@
+//! A TLS stream as the two directions of a [`Connection`]. File ranges are encrypted from their maps.
+
+use std::future::poll_fn;
+use std::io::{self, IoSlice};
+use std::os::fd::AsFd;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use async_trait::async_trait;
+use parking_lot::Mutex;
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::net::TcpStream;
+
+use super::Stream;
+use crate::network::{Chunk, Connection, Reader, Writer};
+
+/// rustls walks all the slices that it is given, however little it takes.
+const SLICES_MAX: usize = 64;
+
+struct Half(Arc<Mutex<Stream>>);
+
+pub(super) fn split(stream: Stream) -> io::Result<Connection> {
+    let (remote, shared) = (stream.get_ref().0.peer_addr()?, Arc::new(Mutex::new(stream)));
+    Ok(Connection {
+        reader: Box::new(Half(shared.clone())),
+        writer: Box::new(Half(shared)),
+        remote,
+    })
+}
+
+impl AsyncRead for Half {
+    fn poll_read(
+        self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        Pin::new(&mut *self.0.lock()).poll_read(context, buffer)
+    }
+}
+
+#[async_trait]
+impl Writer for Half {
+    async fn send(&mut self, chunks: &[Chunk]) -> io::Result<()> {
+        for some in chunks.chunks(SLICES_MAX) {
+            let parts = some.iter().map(|chunk| match chunk {
+                Chunk::Memory(bytes) => Ok(bytes.clone()),
+                Chunk::File(part) => part.file.map(part.range.clone()),
+            });
+            let parts = parts.collect::<io::Result<Vec<_>>>()?;
+            let mut slices: Vec<_> = parts.iter().map(|part| IoSlice::new(part)).collect();
+            let mut rest = &mut slices[..];
+            IoSlice::advance_slices(&mut rest, 0);
+            while !rest.is_empty() {
+                let sent =
+                    poll_fn(|it| Pin::new(&mut *self.0.lock()).poll_write_vectored(it, rest));
+                match sent.await? {
+                    0 => return Err(io::ErrorKind::WriteZero.into()),
+                    sent => IoSlice::advance_slices(&mut rest, sent),
+                }
+            }
+        }
+        poll_fn(|context| Pin::new(&mut *self.0.lock()).poll_flush(context)).await
+    }
+
+    fn relocate(self: Box<Self>, reader: Reader) -> io::Result<(Reader, Box<dyn Writer>)> {
+        let mut stream = self.0.lock();
+        let socket = stream.get_mut().0;
+        *socket = TcpStream::from_std(socket.as_fd().try_clone_to_owned()?.into())?;
+        drop(stream);
+        Ok((reader, self))
+    }
+}

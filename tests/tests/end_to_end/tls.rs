@@ -1,0 +1,223 @@
+//! TLS on all three ports, with certificates that OpenSSL has made.
+
+use std::fs;
+use std::process::Command;
+
+use esker_tests::{Esker, Process, eventually, tools};
+use tempfile::TempDir;
+use tokio::net::TcpStream;
+
+struct Authority(TempDir);
+
+impl Authority {
+    async fn new() -> Authority {
+        let authority = Authority(TempDir::new().unwrap());
+        authority.request("ca", "-x509 -out ca.pem").await;
+        authority.issue("node", "IP:127.0.0.1", 1).await;
+        authority.issue("user", "DNS:user", 1).await;
+        authority
+    }
+
+    async fn openssl(&self, arguments: &str) {
+        let mut command = Command::new("openssl");
+        Process::run(command.current_dir(&self.0).args(arguments.split(' ')), "").await;
+    }
+
+    async fn request(&self, name: &str, more: &str) {
+        let key = format!("-newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout {name}.key");
+        self.openssl(&format!("req {key} -subj /CN={name} {more}")).await;
+    }
+
+    async fn issue(&self, name: &str, host: &str, days: u32) {
+        fs::write(self.path("names"), format!("subjectAltName={host}")).unwrap();
+        self.request(name, "-out request").await;
+        let signing = "x509 -req -in request -CA ca.pem -CAkey ca.key -extfile names";
+        self.openssl(&format!("{signing} -days {days} -out {name}.pem")).await;
+    }
+
+    fn path(&self, name: &str) -> String {
+        self.0.path().join(name).to_str().unwrap().to_owned()
+    }
+
+    fn serve(&self, node: Esker, name: &str) -> Esker {
+        node.flag("--tls-cert", &self.path(&format!("{name}.pem")))
+            .flag("--tls-key", &self.path(&format!("{name}.key")))
+    }
+
+    fn peer(&self, node: Esker, trusted: &Authority) -> Esker {
+        node.flag("--peer-tls-cert", &self.path("node.pem"))
+            .flag("--peer-tls-key", &self.path("node.key"))
+            .flag("--peer-tls-ca", &trusted.path("ca.pem"))
+    }
+}
+
+/// What `esker topic list` complains of, if anything.
+async fn refusal(node: &Esker, trusted: Option<&Authority>, shown: Option<String>) -> String {
+    let mut command = tools::esker();
+    command.args(["topic", "list", "--bootstrap", &node.bootstrap()]);
+    command.args(trusted.map(|it| format!("--tls-ca={}", it.path("ca.pem"))));
+    if let Some(stem) = shown {
+        command.arg(format!("--tls-client-cert={stem}.pem"));
+        command.arg(format!("--tls-client-key={stem}.key"));
+    }
+    let mut process = Process::spawn(&mut command);
+    assert_eq!(process.wait().await.success(), process.stderr().is_empty());
+    process.stderr()
+}
+
+#[track_caller]
+fn assert_has(text: &str, part: &str) {
+    assert!(text.contains(part), "{part:?} is not in {text:?}");
+}
+
+#[tokio::test]
+async fn stock_clients_are_served_if_they_show_a_certificate() {
+    let (ours, foreign) = tokio::join!(Authority::new(), Authority::new());
+    ours.issue("former", "DNS:former", 0).await;
+    let [ca, certificate, key, both] =
+        ["ca.pem", "user.pem", "user.key", "both.pem"].map(|name| ours.path(name));
+    let mut node = ours.serve(Esker::new(), "node").flag("--tls-client-ca", &ca).start().await;
+    let mut silent = Vec::new();
+    for _ in 0..600 {
+        silent.push(TcpStream::connect(node.bootstrap()).await.unwrap());
+    }
+
+    // Enough to fill the sockets' buffers in both directions.
+    let lines: String = (0..20_000).map(|number| format!("{number:0>999}\n")).collect();
+    fs::write(ours.path("lines"), &lines).unwrap();
+    let mut kcat = Command::new("kcat");
+    kcat.args([
+        "-P",
+        "-b",
+        &node.bootstrap(),
+        "-t",
+        "events",
+        "-p",
+        "0",
+        "-l",
+        &ours.path("lines"),
+    ]);
+    kcat.args(["-Xsecurity.protocol=SSL", &format!("-Xssl.ca.location={ca}")]);
+    kcat.args([
+        format!("-Xssl.certificate.location={certificate}"),
+        format!("-Xssl.key.location={key}"),
+    ]);
+    let flags = ["--tls-ca", &ca, "--tls-client-cert", &certificate, "--tls-client-key", &key];
+    node.run(&[&["topic", "create", "events"], &flags[..]].concat()).await;
+    Process::run(&mut kcat, "").await;
+    assert!(node.run(&[&["consume", "events"], &flags[..]].concat()).await == lines);
+
+    fs::write(&both, [&key, &certificate].map(|path| fs::read(path).unwrap()).concat()).unwrap();
+    let mut java = tools::java(tools::SMALL_JVM, "org.apache.kafka.tools.consumer.ConsoleConsumer");
+    java.args(["--bootstrap-server", &node.bootstrap(), "--topic", "events", "--from-beginning"]);
+    let properties = format!(
+        "security.protocol=SSL ssl.truststore.type=PEM ssl.truststore.location={ca} \
+         ssl.keystore.type=PEM ssl.keystore.location={both}"
+    );
+    java.args(properties.split(' ').flat_map(|property| ["--command-property", property]));
+    assert!(Process::run(java.args(["--max-messages", "20000"]), "").await == lines);
+
+    let url = format!("https://{}/ready", node.http_address());
+    let mut curl = Command::new("curl");
+    curl.args(["--silent", "--noproxy", "*", "--cacert", &ca, &url]);
+    assert!(!Process::spawn(&mut curl).wait().await.success());
+    assert_eq!(Process::run(curl.args(["--cert", &both]), "").await, "ready\n");
+
+    assert_has(&refusal(&node, None, None).await, "--tls-ca");
+    assert_has(&refusal(&node, Some(&ours), None).await, "CertificateRequired");
+    assert_has(&refusal(&node, Some(&ours), Some(foreign.path("user"))).await, "fatal alert");
+    eventually("the certificate has expired", async || {
+        refusal(&node, Some(&ours), Some(ours.path("former"))).await.contains("CertificateExpired")
+    })
+    .await;
+    assert_has(&node.log(), "a TLS handshake has failed");
+    node.assert_unharmed();
+}
+
+#[tokio::test]
+async fn a_certificate_is_replaced_without_a_restart_and_a_faulty_one_is_not_taken() {
+    let (old, new) = tokio::join!(Authority::new(), Authority::new());
+    let mut node = old.serve(Esker::new(), "node").start().await;
+    assert_has(&refusal(&node, Some(&new), None).await, "invalid peer certificate");
+
+    fs::copy(new.path("node.pem"), old.path("node.pem")).unwrap();
+    eventually("it has noticed", async || node.log().contains("node.key: it is not the key")).await;
+    assert_eq!(refusal(&node, Some(&old), None).await, "");
+    fs::copy(new.path("node.key"), old.path("node.key")).unwrap();
+    eventually("it shows the new one", async || refusal(&node, Some(&new), None).await.is_empty())
+        .await;
+
+    new.issue("node", "DNS:elsewhere", 1).await;
+    for file in ["node.pem", "node.key"] {
+        fs::copy(new.path(file), old.path(file)).unwrap();
+    }
+    eventually("its name is wrong", async || {
+        refusal(&node, Some(&new), None).await.contains("not valid for name")
+    })
+    .await;
+    node.assert_unharmed();
+}
+
+#[tokio::test]
+async fn a_faulty_file_is_named_and_never_quoted() {
+    let ours = Authority::new().await;
+    let key = fs::read_to_string(ours.path("node.key")).unwrap();
+    ours.openssl("pkey -in node.key -aes128 -passout pass:secret -out locked.key").await;
+    fs::write(ours.path("marked.key"), format!("\u{feff}{key}")).unwrap();
+    fs::write(ours.path("joined.key"), key.replace('\n', " ")).unwrap();
+    for (name, cause) in [
+        ("locked.key", "password"),
+        ("marked.key", "byte-order mark"),
+        ("joined.key", "no sound"),
+        ("node.pem", "BEGIN PRIVATE KEY"),
+        ("user.key", "not the key"),
+        ("absent.key", "No such file"),
+    ] {
+        let node = Esker::new().flag("--tls-cert", &ours.path("node.pem"));
+        let mut node = node.flag("--tls-key", &ours.path(name));
+        node.spawn();
+        assert_eq!(node.process().wait().await.code(), Some(1));
+        assert_has(&node.log(), &format!("{name}: "));
+        assert_has(&node.log(), cause);
+        assert!(!node.log().contains(key.lines().nth(1).unwrap()));
+    }
+    fs::write(ours.path("node.key"), format!("A note\n{key}").replace('\n', "\r\n")).unwrap();
+    let node = ours.serve(Esker::new(), "node").start().await;
+    assert_eq!(refusal(&node, Some(&ours), None).await, "");
+}
+
+#[tokio::test]
+async fn nodes_prove_themselves_and_a_stranger_cannot_join() {
+    let (ours, foreign) = tokio::join!(Authority::new(), Authority::new());
+    let store = format!("file://{}", ours.path("store"));
+    let new = || Esker::new().flag("--object-store", &store);
+    let mut nodes =
+        Esker::start_cluster(3, |node| ours.peer(node.flag("--object-store", &store), &ours)).await;
+    let seeds = nodes.iter().map(Esker::peer_address).collect::<Vec<_>>().join(",");
+    let mut strangers =
+        [foreign.peer(new(), &ours).in_cluster(4, &seeds), new().in_cluster(5, &seeds)];
+    for (stranger, cause) in
+        strangers.iter_mut().zip(["invalid peer certificate", "corrupt message"])
+    {
+        stranger.spawn();
+        eventually(cause, async || nodes.iter().any(|node| node.log().contains(cause))).await;
+        stranger.process().assert_running();
+        assert_eq!(stranger.process().stdout(), "");
+        stranger.kill();
+    }
+    let guest = ours.peer(new(), &ours).in_cluster(6, &seeds).start().await;
+    let client = esker_client::Client::connect(&guest.bootstrap()).await.unwrap();
+    assert!(client.metadata(None).await.unwrap().brokers.keys().all(|id| ![4, 5].contains(id)));
+
+    let lines: String = (0..5_000).map(|number| format!("{number:0>999}\n")).collect();
+    guest.run(&["topic", "create", "events", "--replicas", "3"]).await;
+    let produce = ["produce", "events", "--bootstrap", &guest.bootstrap()];
+    Process::run(&mut guest.command(&produce), &lines).await;
+    nodes.push(guest);
+    for index in 0..nodes.len() {
+        nodes[index].kill();
+        assert!(nodes[(index + 1) % 4].run(&["consume", "events"]).await == lines);
+        nodes[index].restart().await;
+    }
+    nodes.iter_mut().for_each(Esker::assert_unharmed);
+}
