@@ -1,5 +1,6 @@
 //! The flags of `esker serve`. Each is also an `ESKER_*` variable, and a key of the `--config` file.
 
+use std::net::ToSocketAddrs;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -35,6 +36,9 @@ pub struct Args {
     /// More host names that HTTP requests may be addressed to
     #[arg(long, env = "ESKER_HTTP_HOSTS", value_name = "NAME,…", value_delimiter = ',')]
     http_hosts: Vec<String>,
+    /// Listen beyond loopback although anyone who connects may do everything
+    #[arg(long, env = "ESKER_ALLOW_ANONYMOUS", value_parser = BoolishValueParser::new())]
+    allow_anonymous: bool,
     /// s3://bucket/prefix, file:///path or none [default: a directory under --data-dir]
     #[arg(long, env = "ESKER_OBJECT_STORE", value_name = "URL")]
     object_store: Option<String>,
@@ -121,6 +125,29 @@ impl Args {
             self.read_cache >= READ_CACHE_MIN,
             "--read-cache is too small: give it at least {READ_CACHE_MIN}"
         );
+        if self.allow_anonymous { Ok(()) } else { self.check_exposure() }
+    }
+
+    /// An address that does not resolve is left for its listener to refuse.
+    fn check_exposure(&self) -> Result<()> {
+        let clients = (self.tls.checks_clients(), "--tls-client-ca");
+        for (flag, address, (is_guarded, guard)) in [
+            ("--listen", Some(&self.listen), clients),
+            ("--http-listen", Some(&self.http_listen), clients),
+            (
+                "--peer-listen",
+                self.peer_listen.as_ref(),
+                (self.tls.checks_peers(), "--peer-tls-ca"),
+            ),
+        ] {
+            let Some(address) = address.filter(|_| !is_guarded) else { continue };
+            let mut resolved = address.to_socket_addrs().into_iter().flatten();
+            ensure!(
+                resolved.all(|it| it.ip().to_canonical().is_loopback()),
+                "{flag} {address} is open to anyone who can reach it: ask for certificates with \
+                 {guard}, or add --allow-anonymous"
+            );
+        }
         Ok(())
     }
 

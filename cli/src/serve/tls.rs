@@ -29,6 +29,14 @@ pub struct TlsFlags {
 }
 
 impl TlsFlags {
+    pub fn checks_clients(&self) -> bool {
+        self.tls_client_ca.is_some()
+    }
+
+    pub fn checks_peers(&self) -> bool {
+        self.peer_tls_ca.is_some()
+    }
+
     /// For clients, and for peers. clap's own rules would not see what the config file has set.
     pub fn load(self) -> Result<(Option<Tls>, Option<Tls>)> {
         let load = |certificate, key, authorities| {

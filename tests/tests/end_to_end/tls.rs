@@ -221,3 +221,29 @@ async fn nodes_prove_themselves_and_a_stranger_cannot_join() {
     }
     nodes.iter_mut().for_each(Esker::assert_unharmed);
 }
+
+/// No machine has this address, so a node that is let through fails to bind it.
+#[tokio::test]
+async fn a_port_beyond_loopback_needs_certificates_or_consent() {
+    let ours = Authority::new().await;
+    let clients = "--tls-cert=node.pem --tls-key=node.key --tls-client-ca=ca.pem";
+    let peers = "--peer-tls-cert=node.pem --peer-tls-key=node.key --peer-tls-ca=ca.pem";
+    let encrypted = "--tls-cert=node.pem --tls-key=node.key";
+    for (flag, enough, too_little) in [
+        ("LISTEN", clients, encrypted),
+        ("HTTP_LISTEN", clients, peers),
+        ("PEER_LISTEN", peers, clients),
+    ] {
+        for (flags, is_open) in [(enough, false), ("--allow-anonymous", false), (too_little, true)]
+        {
+            let mut command = tools::esker();
+            command.current_dir(&ours.0).args(["serve", "--object-store=none"]);
+            command.envs(["ESKER_LISTEN", "ESKER_HTTP_LISTEN"].map(|name| (name, "127.0.0.1:0")));
+            command.env(format!("ESKER_{flag}"), "192.0.2.1:9092").args(flags.split(' '));
+            let mut process = Process::spawn(&mut command);
+            assert_eq!(process.wait().await.code(), Some(1));
+            assert_has(&process.stderr(), "192.0.2.1:9092");
+            assert_eq!(process.stderr().contains("is open to anyone"), is_open, "{flag} {flags}");
+        }
+    }
+}
