@@ -73,8 +73,7 @@ impl Mirror {
         for name in twins.into_keys().filter(|name| is_chosen(name) && !names.contains(name)) {
             let settings = self.target.settings(name).await.unwrap_or_default();
             if settings.get(MIRRORED).is_some_and(|it| it.value.as_deref() == Some("true")) {
-                let advice = "delete it here, or set mirror.enable=false";
-                tell_once(told, format!("The source no longer has topic {name}: {advice}."));
+                tell_once(told, format!("The source no longer has topic {name}: delete it here."));
             }
         }
         Ok(topics)
@@ -113,6 +112,12 @@ impl Mirror {
             present.get(key).and_then(|it| it.value.as_deref()) == Some(value)
         };
         if has(MIRRORED, "false") && present[MIRRORED].overridden {
+            let here = self.target.offsets(name, twin, OffsetQuery::End).await?;
+            let there = topic.offsets(&self.source, OffsetQuery::End).await?;
+            ensure!(
+                there.iter().all(|(index, end)| end <= here.get(index).unwrap_or(&0)),
+                "it is cut over, and the source has more since: delete it here, or leave it out with --topic"
+            );
             tell_once(told, format!("Topic {name} is cut over already."));
             return Ok(None);
         }

@@ -216,5 +216,7 @@ async fn it_goes_on_when_the_source_drops_records_and_topics() {
     assert!(mirror(&node, &from, &["--cut-over"]).wait().await.success());
     assert_eq!(node.run(&["consume", "payments"]).await, "kept\n");
     assert_eq!(printed(&to, "wide").await, printed(&from, "wide").await);
+    write(&there, "wide", 1).await.unwrap();
+    assert_refuses(mirror(&node, &from, &["--cut-over"]), "the source has more since").await;
     node.assert_quiet();
 }

@@ -7,7 +7,6 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use esker_protocol::operator::{Copy, Outcome};
-use esker_replication::Outcome::Stored;
 use esker_segment::batch::{self, Batches, Header, Records};
 use esker_segment::{Offset, Term};
 use futures::future::join_all;
@@ -40,13 +39,13 @@ pub async fn copy(node: &Node, copy: Copy, records: Bytes) -> Result<Outcome, Se
 
     let replica = partition.replica().ok_or(ResponseError::NotLeaderOrFollower)?;
     let receipts = batches.into_iter().map(|batch| replica.propose_batch(term, batch));
-    let outcomes = join_all(receipts.collect::<Vec<_>>()).await;
-    let outcomes: Vec<_> = outcomes.into_iter().collect::<Result<_, _>>().map_err(error_of)?;
-    if outcomes.iter().all(|outcome| matches!(outcome, Stored(_)))
-        && let Some(start) = copy.log_start
-    {
-        let end = partition.ledger.bounds().high_watermark;
-        partition.trim(term, end.min(Offset(start))).await.map_err(error_of)?;
+    for outcome in join_all(receipts.collect::<Vec<_>>()).await {
+        outcome.map_err(error_of)?;
+    }
+    // Also if the batches were declined, as those of a retry are.
+    let end = partition.ledger.bounds().high_watermark;
+    if let Some(start) = copy.log_start.map(Offset).filter(|start| *start <= end) {
+        partition.trim(term, start).await.map_err(error_of)?;
     }
     Ok(Outcome::Copied { end: partition.ledger.bounds().high_watermark.0 })
 }
@@ -71,18 +70,25 @@ fn mirrored(node: &Node, topic: &str, index: i32) -> Result<(Arc<Partition>, Ter
 }
 
 /// The batches that fill `from..until`, each of which enters the log only at its own offset.
-/// `markers` go before the records, as far as there is a gap for them.
+/// `markers` go before the records, if there is a gap.
 fn lay_out(
-    markers: impl Iterator<Item = Bytes>,
+    markers: impl ExactSizeIterator<Item = Bytes>,
     records: &[u8],
     from: Offset,
     until: Offset,
     inflated_bytes_max: usize,
 ) -> Result<Vec<Bytes>, String> {
-    if from.0 < 0 || !(0..=GAP_MAX).contains(&(until - from)) {
+    if from.0 < 0 || until < from || until - from > GAP_MAX {
         return Err(format!("offsets {from} to {until} can't be copied at once"));
     }
-    let first = Header::parse(records).map_or(until, |header| header.base_offset.min(until));
+    let first =
+        Header::parse(records).map_or(until, |header| header.base_offset.clamp(from, until));
+    if (1..markers.len() as i64).contains(&(first - from)) {
+        return Err(format!(
+            "the source no longer shows which transactions ended before offset {first}: delete the \
+             topic here, and mirror again"
+        ));
+    }
     let markers = markers.zip(from.0..first.0).map(|(marker, at)| placed(&marker, Offset(at)));
     let mut laid: Vec<_> = markers.collect();
     let mut next = from + laid.len() as i64;
@@ -137,6 +143,15 @@ mod tests {
     }
 
     #[test]
+    fn a_gap_takes_all_the_markers_or_is_refused() {
+        let count = |first| {
+            let markers = [7, 8].map(|id| batch::end_marker(id, 0, false, 0)).into_iter();
+            lay_out(markers, &at(first), Offset(10), Offset(first + 2), 0).ok().map(|it| it.len())
+        };
+        assert_eq!([10, 11, 12, 13].map(count), [Some(1), None, Some(3), Some(4)]);
+    }
+
+    #[test]
     fn gaps_are_filled_and_disorder_is_refused() {
         let spans = |records: &[u8], from, until| {
             let laid = lay_out([].into_iter(), records, Offset(from), Offset(until), 0)?;
@@ -155,6 +170,7 @@ mod tests {
             (at(4)[..70].to_vec(), 0, 9),
             (Vec::new(), 0, i64::MAX),
             (Vec::new(), -1, 0),
+            (at(4), i64::MAX, i64::MIN),
         ] {
             assert!(spans(&records, from, until).is_err(), "{from}..{until}");
         }
