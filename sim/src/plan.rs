@@ -127,7 +127,8 @@ impl Plan {
 
     pub fn topic(&self, name: String) -> Topic {
         let has = |faults: &[Fault]| faults.iter().any(|fault| self.faults.contains(fault));
-        // The guarantees except a lost disk without three replicas, and a power cut with caching.
+        // The guarantees except a lost disk without three replicas, and with caching a power cut or a
+        // file that loses its unsynced end.
         let factors: &[i16] =
             if has(&Fault::DESTROYS) { &[-1, 3] } else { &[-1, -1, 3, 3, 3, 2, 1] };
         let retention = roll(0..=5);
@@ -142,7 +143,9 @@ impl Plan {
             min_in_sync: pick(&[1, 1, 2, 2, 3]),
             is_tiered: self.has_store && chance(90),
             has_append_time: chance(10),
-            write_caching: !has(&Fault::CUTS_POWER) && chance(30),
+            write_caching: !has(&Fault::CUTS_POWER)
+                && chance(30)
+                && !has(&[Fault::CutFile, Fault::LostFile]),
             is_compacted: false,
             segment_ms: pick(&[1, 1500, 4000, 1 << 30]),
             fragment_ms: pick(&[100, 400, 1000, 3000]),

@@ -197,10 +197,11 @@ fn settle(me: ReplicaId, memories: &BTreeMap<ReplicaId, Memory>) -> Result<(Term
         return Err("it was the only voter".to_owned());
     }
     // A learner may have become a candidate by an entry that nobody else has.
-    let mut members = latest.members.all().into_iter();
+    // This node's lost disk may still be listed. Nothing was promised to that, and it can't answer.
+    let mut members = latest.members.all().into_iter().filter(|id| id.node != me.node);
     // A debtor's word counts where the latest log holds all that it has forgotten.
     let has_spoken = |id: &_| memories.get(id).is_some_and(|it| it.debt <= Some(latest.end.into()));
-    if let Some(silent) = members.find(|id| *id != me && !has_spoken(id)) {
+    if let Some(silent) = members.find(|id| !has_spoken(id)) {
         return Err(format!("it waits for the replica on node {}", silent.node));
     }
     let term = memories.values().map(|memory| memory.term).max().unwrap_or_default();
@@ -243,6 +244,13 @@ mod tests {
         };
         assert_eq!(owing(50), Ok((Term(6), Debt { term: Term(4), index: 50 })));
         assert_eq!(owing(51), Err("it waits for the replica on node 3".into()));
+    }
+
+    #[test]
+    fn a_replica_does_not_wait_for_its_own_nodes_lost_disk() {
+        let heir = ReplicaId { incarnation: 1, ..id(&1) };
+        let memories = memories(&[(2, 4, 4, 50, &[1, 2, 3]), (3, 4, 4, 50, &[1, 2, 3])]);
+        assert_eq!(settle(heir, &memories), Ok((Term(4), Debt { term: Term(4), index: 50 })));
     }
 
     #[test]

@@ -174,13 +174,15 @@ impl Slot<'_> {
         let (rack, min_bytes) = (request.rack_id.as_str(), request.min_bytes.max(0) as usize);
         let partition = self.partition.as_ref().map_err(|error| *error)?;
         let (offset, epoch) = (Offset(self.asked.fetch_offset), self.asked.current_leader_epoch);
+        // A follower that trails may have a value whose tombstone will have gone when it is reached.
+        let may_follow = || version >= FOLLOWER_VERSION && !partition.settings().compacts;
         let leads = match partition.check_leader(epoch) {
-            Err(ResponseError::NotLeaderOrFollower) if version >= FOLLOWER_VERSION => {
+            Err(ResponseError::NotLeaderOrFollower) if may_follow() => {
                 check_follower(node, partition, epoch).map(|()| false)?
             }
             checked => checked.map(|()| true)?,
         };
-        let redirect = (leads && !rack.is_empty())
+        let redirect = (leads && !rack.is_empty() && may_follow())
             .then(|| nearest(node, &node.catalog(), partition, rack))
             .flatten();
         let (limit, is_first) = if redirect.is_some() { (0, false) } else { (limit, is_first) };
