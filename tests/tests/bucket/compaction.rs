@@ -110,14 +110,18 @@ async fn every_client_reads_the_last_values_at_their_offsets() {
     heir.assert_quiet();
 }
 
+/// A topic whose markers go at the first chance, and its transactional writer.
+async fn hasty_table(node: &Esker) -> (Log, Writer) {
+    let client = connect(node).await;
+    let settings = [&EAGER[..], &[("delete.retention.ms", "0")]].concat();
+    (Log::create(&client, TOPIC, &settings).await, Writer::start(&client, "writer", 600_000).await)
+}
+
 #[tokio::test]
 async fn only_a_committed_record_replaces_another() {
     let store = Store::start().await;
     let mut node = store.node().start().await;
-    let client = connect(&node).await;
-    let log =
-        Log::create(&client, TOPIC, &[&EAGER[..], &[("delete.retention.ms", "0")]].concat()).await;
-    let mut writer = Writer::start(&client, "writer", 600_000).await;
+    let (log, mut writer) = hasty_table(&node).await;
     for (value, commits) in [("first", true), ("second", true), ("undone", false)] {
         writer.write(&node, value).await;
         writer.end(&node, commits).await;
@@ -140,10 +144,7 @@ async fn only_a_committed_record_replaces_another() {
 async fn an_abort_is_forgotten_with_its_marker() {
     let store = Store::start().await;
     let mut node = store.node().start().await;
-    let client = connect(&node).await;
-    let log =
-        Log::create(&client, TOPIC, &[&EAGER[..], &[("delete.retention.ms", "0")]].concat()).await;
-    let mut writer = Writer::start(&client, "writer", 600_000).await;
+    let (log, mut writer) = hasty_table(&node).await;
     for (value, commits) in [("undone", false), ("kept", true)] {
         writer.write(&node, value).await;
         writer.end(&node, commits).await;

@@ -61,7 +61,7 @@ fn mirrored(node: &Node, topic: &str, index: i32) -> Result<(Arc<Partition>, Ter
     node.check_writable()?;
     let catalog = node.catalog();
     let partition = node.partition(&catalog, Named::Name(topic), index)?;
-    if !catalog.settings(node.topic(&catalog, Named::Name(topic))?).is_mirrored {
+    if !catalog.is_mirrored(partition.id.topic) {
         // This node may not have heard yet.
         return Err(Setback::passing(format!("{topic} does not have mirror.enable=true")));
     }
