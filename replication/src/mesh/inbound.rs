@@ -58,7 +58,7 @@ impl Mesh {
                 _ => return Err(io::ErrorKind::InvalidData.into()),
             };
         connection.writer.send(&message::encode(0, &Response::Hello(self.hello()), vec![])).await?;
-        hello.check_version()?;
+        self.versions.check(&hello)?;
         if self.is_member(&hello) {
             self.introduce(hello.id.node, &hello.address);
         }

@@ -57,7 +57,7 @@ impl Line {
         let (_, Response::Hello(hello), _) = message::decode(frames.next().await?)? else {
             return Err(io::ErrorKind::InvalidData.into());
         };
-        hello.check_version()?;
+        mesh.versions.check(&hello)?;
         let (outbox, queued) = mpsc::unbounded_channel();
         let room = Arc::new(Semaphore::new(IN_FLIGHT_BYTES_MAX));
         let line = Arc::new(Line { outbox, room, pending: Mutex::new(Some(Pending::default())) });

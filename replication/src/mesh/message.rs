@@ -25,11 +25,12 @@ use crate::raft::Ballot;
 use crate::replica::Memory;
 use crate::{GroupId, ReplicaId};
 
-pub const VERSION: u16 = 1;
+pub const VERSION: u16 = 2;
 /// The oldest version that this release can speak.
-pub const VERSION_MIN: u16 = 1;
+pub const VERSION_MIN: u16 = 2;
 
-/// How a node introduces itself.
+/// How a node introduces itself. Every release must be able to read the hello of every other, so
+/// that it can name a peer that it refuses. A new field therefore needs a default.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Hello {
     pub version: u16,
@@ -39,19 +40,6 @@ pub struct Hello {
     pub cluster: Option<ClusterId>,
     /// Where its peers reach it.
     pub address: String,
-}
-
-impl Hello {
-    pub(super) fn check_version(&self) -> io::Result<()> {
-        if self.version < VERSION_MIN || self.version_min > VERSION {
-            return Err(io::Error::other(format!(
-                "node {} speaks peer versions {} to {}, and this one {VERSION_MIN} to {VERSION}: \
-                 upgrade one release at a time",
-                self.id.node, self.version_min, self.version
-            )));
-        }
-        Ok(())
-    }
 }
 
 /// A leader's word that it serves a group.

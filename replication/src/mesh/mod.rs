@@ -9,6 +9,7 @@ mod line;
 mod message;
 mod peer;
 mod pulse;
+mod version;
 
 use std::collections::BTreeMap;
 use std::io;
@@ -30,6 +31,7 @@ use line::Line;
 use message::Request;
 use peer::{Peer, Session};
 use pulse::{Pulse, Untold};
+use version::VersionCheck;
 
 pub use dialer::Dialer;
 pub use message::{Claim, Hello};
@@ -64,6 +66,7 @@ pub struct Mesh {
     network: Arc<dyn Network>,
     buffers: Arc<Buffers>,
     pulse: Pulse,
+    versions: VersionCheck,
     me: ReplicaId,
     address: String,
     cluster: OnceLock<ClusterId>,
@@ -100,6 +103,7 @@ impl Mesh {
             network,
             buffers: Buffers::new(MESSAGE_BYTES_MAX, INBOUND_BYTES_MAX),
             pulse: Pulse::new(pulse),
+            versions: VersionCheck::default(),
             me,
             address,
             cluster: OnceLock::new(),
