@@ -11,7 +11,7 @@ pub struct Bug {
     pub bend: fn(&mut Plan),
 }
 
-pub static BUGS: [Bug; 22] = [
+pub static BUGS: &[Bug] = &[
     Bug { name: "ack-before-sync", faults: &[Blackout], bend: |_| {} },
     Bug { name: "vote-not-saved", faults: &[Kill], bend: |_| {} },
     Bug { name: "journal-not-replayed", faults: &[Blackout], bend: |_| {} },

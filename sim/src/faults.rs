@@ -8,12 +8,15 @@ use esker_schema::operator::Operation;
 
 use crate::clients::Cluster;
 use crate::dice::{chance, pick, roll, shuffled, spread};
+use crate::plan::Restore;
 use crate::rare::Rare;
 use crate::timeline::{CLIENTS, Host, now, sleep};
 use crate::trace::{note, reach};
-use crate::world::World;
 use crate::world::network::fabric;
 use crate::world::store::Fate;
+use crate::world::{Stall, World};
+
+const YEAR_MS: i64 = 365 * 24 * 3600 * 1000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum Fault {
@@ -29,22 +32,33 @@ pub enum Fault {
     /// By SIGTERM
     Restart,
     Pause,
+    /// By minutes, on any node
     ClockJump,
+    /// By years, always on the same node
+    WrongClock,
     PowerCut,
     /// At one of the node's next writes
     PowerCutMidWrite,
     /// Of every node at once
     Blackout,
     StalledDisk,
+    /// The syncs of one kind of file hang, on one node or on all
+    StalledFiles,
+    /// The same, and the power goes before they finish
+    StalledFilesThenPowerCut,
     FailedSync,
     FullDisk,
     LostDisk,
     FlippedBit,
+    /// A read of it fails with an I/O error
+    BadSector,
     /// While its node is down
     CutFile,
     LostFile,
     StoreErrors,
     StoreOutage,
+    /// The owner, a copy of the cluster's state or a root vanishes from the bucket
+    LostObject,
     Join,
     Drain,
     Reassign,
@@ -55,11 +69,18 @@ pub enum Fault {
 }
 
 impl Fault {
-    pub const CUTS_POWER: [Fault; 4] =
-        [Fault::PowerCut, Fault::PowerCutMidWrite, Fault::Blackout, Fault::FailedSync];
+    pub const CUTS_POWER: [Fault; 5] = [
+        Fault::PowerCut,
+        Fault::PowerCutMidWrite,
+        Fault::Blackout,
+        Fault::FailedSync,
+        Fault::StalledFilesThenPowerCut,
+    ];
     /// These take what was synced, so they strike one node in a run.
-    pub const DESTROYS: [Fault; 4] =
-        [Fault::LostDisk, Fault::FlippedBit, Fault::CutFile, Fault::LostFile];
+    pub const DESTROYS: [Fault; 5] =
+        [Fault::LostDisk, Fault::FlippedBit, Fault::BadSector, Fault::CutFile, Fault::LostFile];
+    /// These change which nodes hold a partition.
+    pub const MOVES_REPLICAS: [Fault; 3] = [Fault::Join, Fault::Drain, Fault::Reassign];
 
     /// Whether it needs no more than a cluster that is still forming has.
     pub fn can_strike_early(self) -> bool {
@@ -73,6 +94,8 @@ pub struct Nemesis {
     cluster: Arc<Cluster>,
     /// The one node whose disk may lose what it has synced.
     victim: usize,
+    /// The one node whose clock may be wrong by years.
+    clock_victim: usize,
     pub drained: Option<Host>,
     scratch_topics: u64,
     pub errands: Vec<tokio::task::JoinHandle<Option<()>>>,
@@ -80,8 +103,16 @@ pub struct Nemesis {
 
 impl Nemesis {
     pub fn new(cluster: Arc<Cluster>) -> Nemesis {
-        let victim = roll(0..=u64::from(cluster.plan.nodes) - 1) as usize;
-        Nemesis { cluster, victim, drained: None, scratch_topics: 0, errands: Vec::new() }
+        let [victim, clock_victim] =
+            [(); 2].map(|()| roll(0..=u64::from(cluster.plan.nodes) - 1) as usize);
+        Nemesis {
+            cluster,
+            victim,
+            clock_victim,
+            drained: None,
+            scratch_topics: 0,
+            errands: Vec::new(),
+        }
     }
 
     pub fn rage(&mut self, world: &mut World, faults: &[Fault], duration_ms: u64) {
@@ -105,9 +136,10 @@ impl Nemesis {
         // A replica that has failed a sync relies on its peers, as a damaged one does.
         let has_victim = world.plan.faults.iter().any(|it| Fault::DESTROYS.contains(it));
         let is_harm = Fault::DESTROYS.contains(&fault) || fault == Fault::FailedSync;
-        let index = match is_harm && has_victim {
-            true => self.victim,
-            false => roll(0..=hosts.len() as u64 - 1) as usize,
+        let index = match fault {
+            _ if is_harm && has_victim => self.victim,
+            Fault::WrongClock => self.clock_victim,
+            _ => roll(0..=hosts.len() as u64 - 1) as usize,
         };
         // A peer is missed after 1.5 seconds.
         let duration_ms = if chance(60) { roll(1300..=5000) } else { spread(1500) };
@@ -132,12 +164,26 @@ impl Nemesis {
             Fault::Pause => node.troubles.paused = until,
             // Further back, and a producer's timestamps would be refused.
             Fault::ClockJump => node.clock.set_skew(spread(3_000_000) as i64 * pick(&[-1, 1])),
+            Fault::WrongClock => node.clock.set_skew(pick(&[-10, -1, 0, 1, 1, 10]) * YEAR_MS),
             Fault::PowerCut => node.cut_power(duration_ms),
             Fault::PowerCutMidWrite => node.disk.fail_after(roll(1..=30)),
             Fault::Blackout => {
                 world.nodes.iter_mut().for_each(|node| node.cut_power(spread(duration_ms)))
             }
             Fault::StalledDisk => node.troubles.stalled_disk = until,
+            Fault::StalledFiles | Fault::StalledFilesThenPowerCut => {
+                let stall =
+                    pick(&[Stall::Journal, Stall::StateFiles, Stall::Segments, Stall::Segments]);
+                let (is_general, until) = (chance(50), until + duration_ms);
+                let struck = world.nodes.iter_mut().filter(|node| is_general || node.host == host);
+                for node in struck.filter(|node| node.troubles.stalled_files.is_none()) {
+                    note!("{stall:?} of node {} stall until {until}", node.host);
+                    node.troubles.stalled_files = Some((until + 1, stall));
+                    if fault == Fault::StalledFilesThenPowerCut {
+                        node.troubles.power = Some(until);
+                    }
+                }
+            }
             Fault::FailedSync => {
                 node.disk.fail_syncs(roll(1..=3));
                 (node.has_bad_disk, node.troubles.power) = (true, Some(until));
@@ -147,14 +193,14 @@ impl Nemesis {
                 (node.has_bad_disk, node.troubles.full_disk) = (true, Some(until));
             }
             // The guarantees except damage to what a power cut has left without a witness.
-            Fault::FlippedBit | Fault::CutFile | Fault::LostFile
+            Fault::FlippedBit | Fault::BadSector | Fault::CutFile | Fault::LostFile
                 if !node.is_ready() || node.troubles.power.is_some() => {}
-            Fault::FlippedBit | Fault::CutFile | Fault::LostFile => {
+            Fault::FlippedBit | Fault::BadSector | Fault::CutFile | Fault::LostFile => {
                 if fault == Fault::CutFile || chance(30) {
                     node.kill(duration_ms);
                 }
                 node.has_bad_disk = true;
-                damage(&node.disk, fault);
+                damage(&node.disk, fault, world.plan.has_write_caching);
             }
             Fault::LostDisk => {
                 reach(Rare::DiskReplaced);
@@ -174,6 +220,11 @@ impl Nemesis {
                 let struck = hosts.iter().filter(|other| is_general || **other == host);
                 world.store.troubles.lock().extend(struck.map(|host| (*host, (until, fates))));
             }
+            // Only the running cluster can publish a catalog or a root again.
+            Fault::LostObject if world.plan.restore == Restore::UnderFire => {
+                world.store.lose_objects(|key| key.starts_with("owners/"))
+            }
+            Fault::LostObject => world.store.lose_objects(|key| !key.contains("/data/")),
             _ => self.operate(world, fault, hosts, host),
         }
     }
@@ -218,7 +269,7 @@ impl Nemesis {
 }
 
 /// Strikes one file of one log, after the kernel has written the witnesses back.
-fn damage(disk: &MemoryDisk, fault: Fault) {
+fn damage(disk: &MemoryDisk, fault: Fault, has_write_caching: bool) {
     let (mut files, held) = (disk.files(), Path::new("/data/held"));
     let mut witnesses = files.iter().filter(|(path, _)| path.starts_with(held));
     let synced = witnesses.try_for_each(|(path, _)| disk.open(path)?.sync());
@@ -226,11 +277,18 @@ fn damage(disk: &MemoryDisk, fault: Fault) {
         return;
     }
     files.retain(|(path, size_bytes)| path.starts_with("/data/logs") && *size_bytes > 0);
+    if has_write_caching && matches!(fault, Fault::CutFile | Fault::LostFile) {
+        // Such a topic acknowledges what only the page cache has, and promises nothing for that.
+        files.retain(|(path, _)| {
+            path.extension() != Some("segment".as_ref()) || disk.is_synced(path)
+        });
+    }
     let Some((path, size_bytes)) = shuffled(files).pop() else { return };
     let byte = roll(0..=size_bytes - 1);
     note!("{} is struck at byte {byte} of {size_bytes}", path.display());
     match fault {
         Fault::FlippedBit => disk.flip_bit(&path, 8 * byte + roll(0..=7)),
+        Fault::BadSector => disk.make_unreadable(&path, byte),
         Fault::CutFile => disk.cut(&path, byte),
         _ => _ = disk.remove(&path),
     }

@@ -106,7 +106,7 @@ fn main() -> Result<()> {
             seed::run(seed::Run { seed, hunt, is_printed: !quiet, libraries: log })
         }
         Command::Hunt { bugs, jobs } if bugs.is_empty() => {
-            campaign::hunt(&BUGS.each_ref(), jobs.count())
+            campaign::hunt(&Vec::from_iter(BUGS), jobs.count())
         }
         Command::Hunt { bugs, jobs } => campaign::hunt(&bugs, jobs.count()),
     }

@@ -34,6 +34,10 @@ pub struct Plan {
     pub pace_ms: u64,
     pub timeout_ms: u64,
     pub large_percent: u64,
+    /// The share of batches whose records have no timestamp.
+    pub unstamped_percent: u64,
+    /// Whether topics may set `write.caching`.
+    pub has_write_caching: bool,
 
     pub faults: Vec<Fault>,
     pub fault_interval_ms: u64,
@@ -41,7 +45,16 @@ pub struct Plan {
     pub duration_ms: u64,
     /// How long anything may take once the faults have stopped.
     pub patience_ms: u64,
+    pub rollback: Rollback,
     pub restore: Restore,
+}
+
+/// Whose disks go back to an older copy, once the faults have stopped and all is published.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Rollback {
+    Never,
+    OneNode,
+    EveryNode,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -69,15 +82,24 @@ pub struct Topic {
 }
 
 impl Plan {
-    /// `faults`, if given, take the place of those that the seed would draw.
+    /// `faults`, if given, take the place of all that the seed would have go wrong.
     pub fn draw(faults: Option<&[Fault]>) -> Plan {
         let share = pick(&[15, 30, 60]);
         let drawn = Fault::value_variants().iter().copied().filter(|_| chance(share));
-        let faults = faults
+        let draws_faults = faults.is_none();
+        let mut faults = faults
             .map_or_else(|| drawn.chain([pick(Fault::value_variants())]).collect(), Vec::from);
+        let is_lone = draws_faults && chance(10);
+        if is_lone {
+            faults
+                .retain(|it| !Fault::DESTROYS.contains(it) && !Fault::MOVES_REPLICAS.contains(it));
+        }
+        // The guarantees except a power cut with caching.
+        let has_write_caching =
+            !faults.iter().any(|it| Fault::CUTS_POWER.contains(it)) && chance(40);
         let has_store = chance(85);
         let mut plan = Plan {
-            nodes: pick(&[3, 3, 3, 3, 3, 3, 4, 4, 4, 5]),
+            nodes: if is_lone { 1 } else { pick(&[3, 3, 3, 3, 3, 3, 4, 4, 4, 5]) },
             racks: chance(20).then(|| pick(&[2, 3])),
             has_store,
             read_cache_bytes: pick(&[1 << 20, 256 << 20]),
@@ -95,11 +117,14 @@ impl Plan {
             pace_ms: pick(&[50, 100, 200, 200]),
             timeout_ms: pick(&[2000, 3000, 8000]),
             large_percent: pick(&[0, 0, 2, 10]),
+            unstamped_percent: if draws_faults { pick(&[0, 0, 0, 10, 100]) } else { 0 },
+            has_write_caching,
             faults,
             fault_interval_ms: pick(&[400, 1000, 2500]),
             faults_while_forming: chance(15),
             duration_ms: roll(4000..=16_000),
             patience_ms: 120_000,
+            rollback: Rollback::Never,
             restore: match has_store {
                 true => {
                     pick(&[Restore::Never, Restore::Never, Restore::AfterFlush, Restore::UnderFire])
@@ -107,6 +132,13 @@ impl Plan {
                 false => Restore::Never,
             },
         };
+        if draws_faults && chance(if is_lone { 50 } else { 15 }) {
+            plan.rollback = match plan.restore {
+                Restore::AfterFlush => Rollback::EveryNode,
+                Restore::Never if !is_lone => Rollback::OneNode,
+                _ => Rollback::Never,
+            };
+        }
         plan.topics =
             (0..pick(&[1, 1, 1, 2])).map(|index| plan.topic(format!("t{index}"))).collect();
         if plan.topics.iter().all(|topic| topic.is_tiered) && chance(10) {
@@ -144,10 +176,16 @@ impl Plan {
 
     pub fn topic(&self, name: String) -> Topic {
         let has = |faults: &[Fault]| faults.iter().any(|fault| self.faults.contains(fault));
-        // The guarantees except a lost disk without three replicas, and with caching a power cut or a
-        // file that loses its unsynced end.
-        let factors: &[i16] =
-            if has(&Fault::DESTROYS) { &[-1, 3] } else { &[-1, -1, 3, 3, 3, 2, 1] };
+        let is_tiered = self.has_store && chance(90);
+        // Without three replicas, the guarantees except a lost disk. So they do a disk's rollback,
+        // unless the bucket has the records and the older disk has a replica.
+        let needs_peers = has(&Fault::DESTROYS)
+            || (self.rollback == Rollback::OneNode && (!is_tiered || has(&Fault::MOVES_REPLICAS)));
+        let factors: &[i16] = match self.nodes {
+            1 => &[-1, 1],
+            _ if needs_peers => &[-1, 3],
+            _ => &[-1, -1, 3, 3, 3, 2, 1],
+        };
         let retention = roll(0..=5);
         Topic {
             name,
@@ -158,11 +196,9 @@ impl Plan {
                 pick(factors)
             },
             min_in_sync: pick(&[1, 1, 2, 2, 3]),
-            is_tiered: self.has_store && chance(90),
+            is_tiered,
             has_append_time: chance(10),
-            write_caching: !has(&Fault::CUTS_POWER)
-                && chance(30)
-                && !has(&[Fault::CutFile, Fault::LostFile]),
+            write_caching: self.has_write_caching && chance(80),
             is_compacted: false,
             segment_ms: pick(&[1, 1500, 4000, 1 << 30]),
             fragment_ms: pick(&[100, 400, 1000, 3000]),

@@ -26,6 +26,12 @@ pub enum Rare {
     DiskFull,
     /// A node came back with an empty disk
     DiskReplaced,
+    /// A node came back with an older copy of its disk
+    DiskRolledBack,
+    /// A node stopped because the bucket knew more than its disk
+    RollbackRefused,
+    /// An object that had vanished from the bucket was published again
+    Republished,
     /// A replica moved back to a node that it had left
     ReplicaReturned,
     /// A node was removed from the cluster

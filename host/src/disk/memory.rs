@@ -10,6 +10,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use bytes::Bytes;
 use parking_lot::Mutex;
+use rustix::io::Errno;
 
 use super::{Disk, File, Space};
 use crate::Random;
@@ -100,10 +101,21 @@ impl MemoryDisk {
         }
     }
 
+    /// Makes every read of one byte of a file fail with an I/O error, until that byte is written again.
+    pub fn make_unreadable(&self, path: &Path, byte: u64) {
+        self.names.lock().visible[path].content.lock().unreadable.insert(byte as usize);
+    }
+
+    /// Whether all that was written to a file has been synced there.
+    pub fn is_synced(&self, path: &Path) -> bool {
+        self.names.lock().visible[path].content.lock().dirty.is_empty()
+    }
+
     /// Has a file that no process has open lose all from `size_bytes` on.
     pub fn cut(&self, path: &Path, size_bytes: u64) {
         let file = self.names.lock().visible[path].clone();
-        let Content { written, synced, dirty } = &mut *file.content.lock();
+        let Content { written, synced, dirty, unreadable } = &mut *file.content.lock();
+        unreadable.retain(|byte| *byte < size_bytes as usize);
         written.truncate(size_bytes as usize);
         synced.truncate(size_bytes as usize);
         dirty.retain_mut(|range| {
@@ -134,8 +146,15 @@ impl MemoryDisk {
         for path in names.visible.keys().chain(names.durable.keys()).collect::<BTreeSet<_>>() {
             let side = if random.u64().is_multiple_of(2) { &names.visible } else { &names.durable };
             if let Some(file) = side.get(path) {
-                let bytes = file.content.lock().torn(random);
-                let content = Content { synced: bytes.clone(), written: bytes, dirty: Vec::new() };
+                let before = file.content.lock();
+                let bytes = before.torn(random);
+                let unreadable = before.unreadable.range(..bytes.len()).copied().collect();
+                let content = Content {
+                    synced: bytes.clone(),
+                    written: bytes,
+                    dirty: Vec::new(),
+                    unreadable,
+                };
                 kept.insert(path.clone(), disk.file(content));
             }
         }
@@ -224,6 +243,8 @@ struct Content {
     synced: Vec<u8>,
     /// What the next sync has to write.
     dirty: Vec<Range<usize>>,
+    /// The positions of the bytes that the disk fails to read.
+    unreadable: BTreeSet<usize>,
 }
 
 impl Content {
@@ -247,7 +268,7 @@ impl Content {
 impl File for MemoryFile {
     fn write_at(&self, parts: &mut [IoSlice<'_>], position: u64) -> io::Result<()> {
         self.power.spend()?;
-        let Content { written, dirty, .. } = &mut *self.content.lock();
+        let Content { written, dirty, unreadable, .. } = &mut *self.content.lock();
         let mut position = position as usize;
         for part in parts {
             let wanted = (position + part.len()).saturating_sub(written.len());
@@ -257,6 +278,7 @@ impl File for MemoryFile {
             if position < end {
                 written[position..end].copy_from_slice(&part[..end - position]);
                 dirty.push(position..end);
+                unreadable.retain(|byte| !(position..end).contains(byte));
             }
             if granted < wanted {
                 return Err(io::ErrorKind::StorageFull.into());
@@ -273,7 +295,11 @@ impl File for MemoryFile {
 
     fn map(&self, range: Range<u64>) -> io::Result<Bytes> {
         let content = self.content.lock();
-        let bytes = content.written.get(range.start as usize..range.end as usize);
+        let range = range.start as usize..range.end as usize;
+        if content.unreadable.iter().any(|byte| range.contains(byte)) {
+            return Err(Errno::IO.into());
+        }
+        let bytes = content.written.get(range);
         Ok(Bytes::copy_from_slice(bytes.ok_or(io::ErrorKind::UnexpectedEof)?))
     }
 
@@ -283,7 +309,7 @@ impl File for MemoryFile {
 
     fn sync(&self) -> io::Result<()> {
         self.power.spend()?;
-        let Content { written, synced, dirty } = &mut *self.content.lock();
+        let Content { written, synced, dirty, .. } = &mut *self.content.lock();
         let dirty = std::mem::take(dirty);
         if take(&self.power.failing_syncs, 1) > 0 {
             return Err(io::Error::other("the disk has failed a sync"));

@@ -244,7 +244,20 @@ impl Journal {
 
     /// Serves one other sync. Says whether there was one.
     pub fn run_direct(&self) -> bool {
-        let job = self.direct.queue.lock().pop_front();
+        self.run_direct_where(|_| true)
+    }
+
+    /// Serves the first other sync whose files all pass `is_ready`. Says whether there was one.
+    ///
+    /// Several threads serve these syncs, so they finish in any order. A test chooses the order here.
+    pub fn run_direct_where(&self, is_ready: impl Fn(&Path) -> bool) -> bool {
+        let mut queue = self.direct.queue.lock();
+        let position = queue.iter().position(|job| match job {
+            Job::Sync(file) => is_ready(&file.path),
+            Job::Retire(covered) => covered.iter().all(|path| is_ready(path)),
+        });
+        let job = position.and_then(|position| queue.remove(position));
+        drop(queue);
         match job {
             None => return false,
             Some(Job::Sync(file)) => {

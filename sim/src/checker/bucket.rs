@@ -23,15 +23,27 @@ pub struct Audit {
     /// By partition folder.
     highest_roots: BTreeMap<String, Option<String>>,
     ever_named: BTreeSet<String>,
+    /// The folders that a fault has emptied, each with the highest key that it had.
+    lost: BTreeMap<String, String>,
 }
 
 impl Audit {
     /// At every moment, the highest root of a partition names only objects that are there.
     pub fn changed(&mut self, objects: &InMemory, key: &Path) {
+        let (directory, _) = key.as_ref().rsplit_once('/').unwrap_or_default();
+        if self
+            .lost
+            .get(directory)
+            .is_some_and(|highest| list(objects, directory).last() >= Some(highest))
+        {
+            reach(Rare::Republished);
+            self.lost.remove(directory);
+        }
         let Some((topic, folder)) = partition_of(key.as_ref()) else { return };
         let is_there = objects.head(key).now_or_never().is_some_and(|head| head.is_ok());
         let is_data = key.extension().is_some();
-        if !self.lasting.contains(topic) || (is_there && is_data) {
+        let lacks_root = self.lost.contains_key(&format!("{folder}/roots"));
+        if !self.lasting.contains(topic) || lacks_root || (is_there && is_data) {
             return;
         }
         let (root, named) = published(objects, folder);
@@ -43,6 +55,27 @@ impl Audit {
         }
     }
 
+    /// The keys of the objects that belong to the cluster or to a topic that is never deleted.
+    pub fn lasting_keys(&self, objects: &InMemory) -> BTreeSet<String> {
+        let mut keys = list(objects, "");
+        keys.retain(|key| match partition_of(key) {
+            Some((topic, _)) => self.lasting.contains(topic),
+            None => key.starts_with("owners/") || is_document(key),
+        });
+        keys
+    }
+
+    /// A fault is about to empty `folder`. The cluster has to publish as much there again.
+    pub fn losing(&mut self, objects: &InMemory, folder: &str) {
+        let highest = self.lost.entry(folder.to_owned()).or_default();
+        *highest = list(objects, folder).pop_last().unwrap_or_default().max(highest.clone());
+    }
+
+    /// A folder that a fault has emptied, and that has not been published again.
+    pub fn still_lost(&self) -> Option<String> {
+        self.lost.keys().next().cloned()
+    }
+
     /// The objects that no reader of the bucket would be led to. `topics` are the ids that exist.
     pub fn orphans(objects: &InMemory, topics: &BTreeSet<String>) -> BTreeSet<String> {
         let mut keys = list(objects, "");
@@ -52,13 +85,22 @@ impl Audit {
             let (root, named) = published(objects, &folder);
             root.iter().chain(&named).for_each(|key| _ = keys.remove(key));
         }
-        let documents = keys.iter().filter(|key| key.contains("/state/"));
+        let documents = keys.iter().filter(|key| is_document(key));
         let highest = documents.filter_map(|key| Some((key.rsplit_once('/')?.0, key)));
         let highest: BTreeMap<_, _> = highest.collect();
-        let is_orphan =
-            |key: &&String| !key.starts_with("owners/") && highest.values().all(|it| it != key);
+        let is_orphan = |key: &&String| !stays(key) && highest.values().all(|it| it != key);
         keys.iter().filter(is_orphan).cloned().collect()
     }
+}
+
+/// Whether `key` is one of those that a cluster never deletes.
+fn stays(key: &str) -> bool {
+    key.starts_with("owners/") || key.contains("/heartbeats/") || key == "create-only-check"
+}
+
+/// Whether `key` is a copy of the catalog, of its secrets or of a shard.
+fn is_document(key: &str) -> bool {
+    key.contains("/state/") || key.starts_with("secrets/")
 }
 
 /// The topic's id and the partition's folder.

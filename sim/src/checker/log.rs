@@ -42,6 +42,8 @@ struct Sent {
     header: Header,
     /// One for each record. The leader's, on a topic that takes those, are learned by reading.
     timestamps: Option<Vec<i64>>,
+    /// Its records' age counts from no earlier than this, where no producer has stamped them.
+    sent_ms: i64,
     before: Known,
     /// It must never be seen.
     is_refused: bool,
@@ -102,6 +104,7 @@ impl Log {
         self.batches.push(Sent {
             header: Header::parse(batch).expect("it was just built"),
             timestamps: (!self.topic.has_append_time).then_some(timestamps),
+            sent_ms: WallClock::earliest_ms(),
             before: self.known,
             is_refused: false,
             offsets: None,
@@ -162,6 +165,9 @@ impl Log {
 
     /// Returns the offset to fetch next.
     pub fn fetched(&mut self, from: i64, high_watermark: i64, records: &[u8]) -> i64 {
+        // Some clients take such an answer for a gap that compaction has left, and skip ahead.
+        let looks_like_gap = records.is_empty() && from < high_watermark;
+        require!(self, !looks_like_gap, "a read for offset {from} gave no records and no error");
         let mut next = from;
         for batch in Batches(records) {
             let batch = batch.and_then(|(_, bytes)| Ok((batch::verify(bytes)?, bytes)));
@@ -214,7 +220,10 @@ impl Log {
             let gone = |at: &Range<i64>| at.end > self.truncated && at.start < start;
             let is_old = |age_ms: u64| {
                 let gone = self.placed().filter(|(_, at)| gone(at));
-                let mut times = gone.flat_map(|(sent, _)| sent.timestamps.iter().flatten());
+                let mut times = gone.map(|(sent, _)| match sent.header.max_timestamp_ms {
+                    stamp if stamp < 0 || self.topic.has_append_time => sent.sent_ms,
+                    stamp => stamp,
+                });
                 times.all(|time| time + (age_ms as i64) < WallClock::latest_ms())
             };
             let is_large = |limit_bytes: u64| {

@@ -66,6 +66,7 @@ fn records_are_neither_lost_nor_repeated_nor_reordered() {
         log.stored(3, 3);
     });
     assert_refused("gave 2..3", |log, batches| log.fetched(1, 3, &batches[2]));
+    assert_refused("no records and no error", |log, _| log.fetched(1, 3, &[]));
 }
 
 #[test]

@@ -83,11 +83,14 @@ impl Client {
             .with_fetch_offset(from)
             .with_partition_max_bytes(dice::spread(20_000) as i32);
         let asked = FetchTopic::default().with_topic(text(topic)).with_partitions(vec![asked]);
-        let request = FetchRequest::default().with_max_wait_ms(500).with_min_bytes(1);
-        let request = request.with_isolation_level(1).with_topics(vec![asked]);
+        let request = fetch_request(asked).with_isolation_level(1);
         let answer = self.call(request).await?.responses.remove(0).partitions.remove(0);
         self.check(&format!("a fetch of {topic}-{partition} at {from}"), answer.error_code)?;
         let bytes = answer.records.unwrap_or_default();
+        assert!(
+            !bytes.is_empty() || from >= answer.last_stable_offset,
+            "{topic}-{partition}: a read for offset {from} gave no records and no error"
+        );
         let next = Batches(&bytes).flatten().last().map_or(from, |(it, _)| it.next_offset().0);
         let aborted = answer.aborted_transactions.into_iter().flatten();
         let aborted = aborted.map(|it| (it.first_offset, it.producer_id.0)).collect();
@@ -103,11 +106,7 @@ impl Client {
             .with_fetch_offset(position)
             .with_partition_max_bytes(size_bytes_max as i32);
         let asked = FetchTopic::default().with_topic(text(&topic)).with_partitions(vec![asked]);
-        let request = FetchRequest::default()
-            .with_max_wait_ms(500)
-            .with_min_bytes(1)
-            .with_topics(vec![asked]);
-        let response = self.call(request).await?;
+        let response = self.call(fetch_request(asked)).await?;
         let (answer, mut log) = (&response.responses[0].partitions[0], self.log());
         if answer.error_code == ResponseError::OffsetOutOfRange.code() {
             note!("node {} no longer has offset {position} of {topic}-{partition}", self.peer());
@@ -127,4 +126,14 @@ impl Client {
         log.expired(start);
         Some(next)
     }
+}
+
+/// Most fetches wait for records, and some ask to be answered at once.
+fn fetch_request(topic: FetchTopic) -> FetchRequest {
+    let (wait_ms, min_bytes) =
+        if dice::chance(80) { (500, 1) } else { dice::pick(&[(500, 0), (0, 1)]) };
+    FetchRequest::default()
+        .with_max_wait_ms(wait_ms)
+        .with_min_bytes(min_bytes)
+        .with_topics(vec![topic])
 }

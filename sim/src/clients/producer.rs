@@ -126,8 +126,11 @@ impl Client {
     fn batch(&self, mut builder: Builder) -> Batch {
         let (plan, mut log) = (&self.cluster.plan, self.log());
         let (number, is_large) = (log.next_number(), dice::chance(plan.large_percent));
-        let times =
-            (0..dice::roll(1..=3)).map(|_| WallClock::true_ms() - dice::spread(4000) as i64);
+        let is_stamped = !dice::chance(plan.unstamped_percent);
+        let times = (0..dice::roll(1..=3)).map(|_| match is_stamped {
+            true => WallClock::true_ms() - dice::spread(4000) as i64,
+            false => -1,
+        });
         let times: Vec<_> = times.collect();
         for time in &times {
             let value =

@@ -5,6 +5,7 @@ pub mod network;
 mod node;
 mod process;
 pub mod store;
+mod syncs;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,6 +17,7 @@ use futures::FutureExt;
 
 pub use clock::WallClock;
 pub use node::Node;
+pub use syncs::Stall;
 
 use crate::plan::Plan;
 use crate::timeline::{self, CLIENTS, Host, now};

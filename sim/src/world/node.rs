@@ -16,10 +16,14 @@ use super::WallClock;
 use super::network::{Interface, fabric};
 use super::process::Process;
 use super::store::LOCATION;
+use super::syncs::{self, Stall};
 use crate::dice;
 use crate::rare::Rare;
 use crate::timeline::{Host, now};
 use crate::trace::{self, note, reach};
+
+/// While only stalled syncs wait, the disk is looked at this often.
+const HELD_SYNC_RETRY_MS: u64 = 20;
 
 thread_local!(static OPENED: Cell<Option<Arc<Journal>>> = const { Cell::new(None) });
 
@@ -38,6 +42,10 @@ pub struct Node {
     pub has_left: bool,
     /// Its disk has been made to fail, so it has reason to complain of it.
     pub has_bad_disk: bool,
+    /// A copy of its disk, to roll it back to.
+    snapshot: Option<MemoryDisk>,
+    /// The bucket knows more than any disk does, so the node may refuse to run.
+    pub is_behind_bucket: bool,
 }
 
 /// Each lasts until the time that it holds.
@@ -46,6 +54,7 @@ pub struct Troubles {
     pub down: u64,
     pub paused: u64,
     pub stalled_disk: u64,
+    pub stalled_files: Option<(u64, Stall)>,
     pub full_disk: Option<u64>,
     /// The power goes then, if the disk has not failed before.
     pub power: Option<u64>,
@@ -66,7 +75,7 @@ impl Node {
             host,
             config,
             disk: Arc::default(),
-            clock: Arc::default(),
+            clock: Arc::new(WallClock::new(host)),
             sync_ms_max,
             server: None,
             troubles: Troubles::default(),
@@ -74,6 +83,8 @@ impl Node {
             is_dismissed: false,
             has_left: false,
             has_bad_disk: false,
+            snapshot: None,
+            is_behind_bucket: false,
         }
     }
 
@@ -103,16 +114,15 @@ impl Node {
         }
         let mut server = self.server.take().unwrap_or_else(|| self.start());
         let syncing = server.sync_at.take_if(|at| *at <= now()).and(server.journal.as_ref());
-        server.process.run(|| {
-            // The journal's two lanes have threads of their own, so either may be first.
-            syncing.map(|it| {
-                (dice::chance(50) && it.run_direct()) || it.run_small() || it.run_direct()
-            });
-        });
+        self.troubles.stalled_files.take_if(|(until, _)| *until <= now());
+        let stall = self.troubles.stalled_files.map(|(_, stall)| stall);
+        let mut is_held = false;
+        server.process.run(|| is_held = syncing.is_some_and(|it| !syncs::finish_one(it, stall)));
         server.journal = OPENED.take().or(server.journal);
         if server.sync_at.is_none() && server.journal.as_ref().is_some_and(|it| !it.is_idle()) {
+            let earliest = now() + if is_held { HELD_SYNC_RETRY_MS } else { 0 };
             server.sync_at =
-                Some(now().max(self.troubles.stalled_disk) + dice::spread(self.sync_ms_max));
+                Some(earliest.max(self.troubles.stalled_disk) + dice::spread(self.sync_ms_max));
         }
         let exit = server.main.is_finished().then(|| (&mut server.main).now_or_never()).flatten();
         self.server = Some(server);
@@ -121,7 +131,11 @@ impl Node {
         for error in trace::take_errors() {
             // An heir deletes what it no longer needs, perhaps before the old cluster has stopped.
             let is_forsaken = self.is_dismissed && error.contains("is missing from the store");
-            let has_reason = is_out || is_forsaken || self.has_bad_disk || error.contains(LOCATION);
+            let has_reason = is_out
+                || is_forsaken
+                || self.has_bad_disk
+                || self.is_behind_bucket
+                || error.contains(LOCATION);
             assert!(has_reason, "node {} has logged an error: {error}", self.host);
         }
         if is_out || self.troubles.power.is_some_and(|until| until <= now()) {
@@ -167,10 +181,11 @@ impl Node {
     fn exited(&mut self, exit: Result<(), Error>) {
         note!("node {} exits: {exit:?}", self.host);
         if let Err(error) = exit.map_err(|error| error.to_string()) {
-            self.has_left = self.is_dismissed
-                && ["was removed", "taken over", "another object store"]
-                    .iter()
-                    .any(|it| error.contains(it));
+            let is_ousted = ["was removed", "taken over", "another object store"]
+                .iter()
+                .any(|it| error.contains(it));
+            let refuses_rollback = self.is_behind_bucket && error.contains("esker restore");
+            self.has_left = (self.is_dismissed && is_ousted) || refuses_rollback;
             let is_outage = error.contains(LOCATION) && error.contains("503")
                 || error.contains("did not answer");
             assert!(
@@ -208,6 +223,20 @@ impl Node {
         self.end(MemoryDisk::default(), down_ms);
     }
 
+    /// Copies the disk while the node runs, as a volume's snapshot does.
+    pub fn take_snapshot(&mut self) {
+        note!("the disk of node {} is copied", self.host);
+        self.snapshot = Some(self.disk.after_kill());
+    }
+
+    /// Starts the node again from the copy of its disk, if it has one.
+    pub fn roll_back(&mut self, down_ms: u64) {
+        let Some(snapshot) = self.snapshot.take() else { return };
+        note!("FAULT the disk of node {} is rolled back", self.host);
+        reach(Rare::DiskRolledBack);
+        self.end(snapshot, down_ms);
+    }
+
     /// Whatever the server does as it is dropped, it does to the disk that is left behind.
     fn end(&mut self, next: MemoryDisk, down_ms: u64) {
         if self.server.is_some() && !self.is_ready() {
@@ -225,6 +254,7 @@ impl Node {
             self.cut_power(0);
         }
         self.troubles = Troubles::default();
+        self.clock.correct_wrong_date();
         self.disk.leave_room(None);
         self.server.iter_mut().flat_map(|server| &mut server.sync_at).for_each(|at| *at = now());
     }

@@ -4,6 +4,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
+use std::time::{Duration, UNIX_EPOCH};
 
 use async_trait::async_trait;
 use futures::stream::{self, BoxStream};
@@ -17,6 +18,7 @@ use object_store::{
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
+use super::WallClock;
 use crate::checker::Audit;
 use crate::dice;
 use crate::rare::Rare;
@@ -46,6 +48,31 @@ pub struct Service {
     pub troubles: Mutex<BTreeMap<Host, (u64, &'static [Fate])>>,
     /// By then, all that was sent so far has landed.
     pub quiet_at: Mutex<u64>,
+    /// When each key was last written. The store's clock is always right.
+    pub written_ms: Mutex<BTreeMap<Path, i64>>,
+}
+
+impl Service {
+    /// Replaces the real time that [`InMemory`] has given an object with the simulated time.
+    fn dated(&self, mut meta: ObjectMeta) -> ObjectMeta {
+        let written = Duration::from_millis(self.written_ms.lock()[&meta.location] as u64);
+        meta.last_modified = (UNIX_EPOCH + written).into();
+        meta
+    }
+
+    /// Empties one folder that has a key which `may_go`, as a careless expiry rule would.
+    pub fn lose_objects(&self, may_go: impl Fn(&str) -> bool) {
+        let mut audit = self.audit.lock();
+        let keys = audit.lasting_keys(&self.objects).into_iter().filter(|key| may_go(key));
+        let keys = dice::shuffled(keys.collect());
+        let Some((folder, _)) = keys.first().and_then(|key| key.rsplit_once('/')) else { return };
+        note!("FAULT the bucket loses {folder}");
+        audit.losing(&self.objects, folder);
+        for key in keys.iter().filter(|key| key.starts_with(&format!("{folder}/"))) {
+            let deleted = self.objects.delete(&key.as_str().into()).now_or_never();
+            deleted.and_then(Result::ok).expect("it is memory");
+        }
+    }
 }
 
 /// The service, as one host reaches it.
@@ -77,6 +104,9 @@ impl Endpoint {
             timeline::at(landing, move || {
                 let outcome = effect(&service.objects, &key).now_or_never().expect("it is memory");
                 note!("store: {verb} {key} for node {host}: {fate:?}, {}", outcome.is_ok());
+                if verb == "PUT" && outcome.is_ok() {
+                    service.written_ms.lock().insert(key.clone(), WallClock::true_ms());
+                }
                 match verb {
                     "GET" if key.extension() == Some("fragment") => reach(Rare::BucketRead),
                     "PUT" | "DELETE" => service.audit.lock().changed(&service.objects, &key),
@@ -114,9 +144,12 @@ impl ObjectStore for Endpoint {
     }
 
     async fn get_opts(&self, key: &Path, options: GetOptions) -> Result<GetResult> {
-        self.clone()
-            .request("GET", key.clone(), async |it, key| it.get_opts(key, options).await)
-            .await
+        let service = self.0.clone();
+        let get = async move |objects: &InMemory, key: &Path| {
+            let found = objects.get_opts(key, options).await?;
+            Ok(GetResult { meta: service.dated(found.meta), ..found })
+        };
+        self.clone().request("GET", key.clone(), get).await
     }
 
     fn delete_stream(
@@ -134,7 +167,8 @@ impl ObjectStore for Endpoint {
     fn list(&self, prefix: Option<&Path>) -> BoxStream<'static, Result<ObjectMeta>> {
         let prefix = prefix.cloned().unwrap_or_default();
         let listed = self.clone().request("LIST", prefix, async |it, key| Ok(it.list(Some(key))));
-        stream::once(listed).try_flatten().boxed()
+        let service = self.0.clone();
+        stream::once(listed).try_flatten().map_ok(move |meta| service.dated(meta)).boxed()
     }
 
     async fn put_multipart_opts(
@@ -145,8 +179,11 @@ impl ObjectStore for Endpoint {
         unused()
     }
 
-    async fn list_with_delimiter(&self, _: Option<&Path>) -> Result<ListResult> {
-        unused()
+    async fn list_with_delimiter(&self, prefix: Option<&Path>) -> Result<ListResult> {
+        let prefix = prefix.cloned().unwrap_or_default();
+        let list =
+            async |objects: &InMemory, key: &Path| objects.list_with_delimiter(Some(key)).await;
+        self.clone().request("LIST", prefix, list).await
     }
 
     async fn copy_opts(&self, _: &Path, _: &Path, _: CopyOptions) -> Result<()> {

@@ -1,5 +1,8 @@
 //! What happens in every run: a cluster forms, works under faults, is mended, and is examined.
 
+mod lost_objects;
+mod rollback;
+
 use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -8,15 +11,15 @@ use esker_schema::operator::Operation;
 use tokio::task::JoinHandle;
 
 use crate::checker::{Audit, History, Log, books};
-use crate::clients::{Cluster, WRITERS, insist};
+use crate::clients::{Client, Cluster, WRITERS, insist};
 use crate::dice;
 use crate::faults::{Fault, Nemesis};
-use crate::plan::{Plan, Restore, Topic};
+use crate::plan::{Plan, Restore, Rollback, Topic};
 use crate::rare::Rare;
 use crate::timeline::{Host, now};
 use crate::trace::{note, reach};
-use crate::world::World;
 use crate::world::store::Fate;
+use crate::world::{Node, World};
 
 /// The one node of a restored cluster.
 const HEIR: Host = 9;
@@ -42,7 +45,12 @@ pub fn run(plan: Plan) -> World {
 
     story.form();
     let clients = story.start_clients();
-    story.nemesis.rage(&mut story.world, &plan.faults, plan.duration_ms);
+    let before_snapshot_ms = dice::roll(0..=plan.duration_ms);
+    story.nemesis.rage(&mut story.world, &plan.faults, before_snapshot_ms);
+    if plan.rollback != Rollback::Never {
+        story.world.nodes.iter_mut().for_each(Node::take_snapshot);
+    }
+    story.nemesis.rage(&mut story.world, &plan.faults, plan.duration_ms - before_snapshot_ms);
     if plan.restore == Restore::UnderFire {
         reach(Rare::RestoredUnderFire);
         story.restore();
@@ -60,6 +68,11 @@ pub fn run(plan: Plan) -> World {
     story.examine_table();
     story.examine_jobs();
     story.examine_topics_and_bucket();
+    match plan.rollback {
+        Rollback::Never => {}
+        Rollback::OneNode => story.roll_back_one_node(),
+        Rollback::EveryNode => story.roll_back_every_node(),
+    }
     if plan.restore == Restore::AfterFlush {
         story.restore();
     }
@@ -245,6 +258,17 @@ impl Story {
         }
     }
 
+    fn tiered_logs(&self) -> Vec<Client> {
+        let clients = self.logs().map(|log| self.cluster.client(log));
+        clients.filter(|client| client.log().topic.is_tiered).collect()
+    }
+
+    fn flush_logs(&mut self) {
+        for mut client in self.tiered_logs() {
+            self.world.finish("a flush succeeds", async move { insist!(client.flush()) });
+        }
+    }
+
     fn examine_topics_and_bucket(&mut self) {
         let quiet_at = *self.world.store.quiet_at.lock();
         self.world.run_for(quiet_at.saturating_sub(now()));
@@ -260,10 +284,9 @@ impl Story {
         if !has_store {
             return;
         }
-        for mut client in self.logs().map(|log| self.cluster.client(log)).collect::<Vec<_>>() {
-            if client.log().topic.is_tiered {
-                self.world.finish("a flush succeeds", async move { insist!(client.flush()) });
-            }
+        self.flush_logs();
+        if self.world.plan.faults.contains(&Fault::LostObject) {
+            self.lose_objects_while_idle();
         }
         let (ids, deadline): (BTreeSet<_>, _) =
             (topics.into_values().collect(), now() + self.world.plan.patience_ms);
