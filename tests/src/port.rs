@@ -7,6 +7,8 @@ use std::ops::Range;
 
 use tokio::net::TcpSocket;
 
+use crate::eventually;
+
 /// Below the range from which the kernel picks the ports of outgoing connections.
 const PORTS: Range<u16> = 24_000..26_000;
 
@@ -19,23 +21,35 @@ pub struct Port {
 
 impl Port {
     pub fn reserve() -> Port {
-        let user = rustix::process::getuid().as_raw();
-        let locks = std::env::temp_dir().join(format!("esker-test-ports-{user}"));
-        fs::create_dir_all(&locks).unwrap();
         // From a random start, so that a dying client does not meet its port's next owner.
         let start = fastrand::u16(PORTS);
         let mut numbers = (start..PORTS.end).chain(PORTS.start..start);
-        let free = numbers.find_map(|number| {
-            let lock = File::create(locks.join(number.to_string())).unwrap();
-            lock.try_lock().ok()?;
-            // Programs other than tests know nothing of the locks.
-            let address = SocketAddr::from((Ipv4Addr::LOCALHOST, number));
-            let probe = TcpSocket::new_v4().unwrap();
-            probe.set_reuseaddr(true).unwrap();
-            probe.bind(address).ok()?;
-            Some(Port { address, _lock: lock })
-        });
-        free.expect("every test port is taken")
+        numbers.find_map(Port::try_reserve).expect("every test port is taken")
+    }
+
+    /// Reserves a port that stored data names, once no other test holds it.
+    pub async fn wait_for(number: u16) -> Port {
+        let mut port = None;
+        eventually(&format!("port {number} is free"), async || {
+            port = Port::try_reserve(number);
+            port.is_some()
+        })
+        .await;
+        port.unwrap()
+    }
+
+    fn try_reserve(number: u16) -> Option<Port> {
+        let user = rustix::process::getuid().as_raw();
+        let locks = std::env::temp_dir().join(format!("esker-test-ports-{user}"));
+        fs::create_dir_all(&locks).unwrap();
+        let lock = File::create(locks.join(number.to_string())).unwrap();
+        lock.try_lock().ok()?;
+        // Programs other than tests know nothing of the locks.
+        let address = SocketAddr::from((Ipv4Addr::LOCALHOST, number));
+        let probe = TcpSocket::new_v4().unwrap();
+        probe.set_reuseaddr(true).unwrap();
+        probe.bind(address).ok()?;
+        Some(Port { address, _lock: lock })
     }
 
     pub fn address(&self) -> SocketAddr {
