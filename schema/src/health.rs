@@ -41,6 +41,8 @@ pub struct Vitals {
     pub upload_error: Option<String>,
     pub store_requests: u64,
     pub store_errors: u64,
+    /// The key of the last object that the node found missing and wrote again, within a day.
+    pub rewritten_object: Option<String>,
     pub cache_hits: u64,
     pub cache_misses: u64,
     /// `None` if it is turned off.

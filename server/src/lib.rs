@@ -45,5 +45,5 @@ pub use error::Error;
 pub use monitor::canary::Canary;
 pub use monitor::{diagnose, span};
 pub use queues::Destination;
-pub use restore::{Recovered, Restored, restore};
+pub use restore::{Recovered, RestoreOptions, Restored, restore};
 pub use start::{Addresses, serve};

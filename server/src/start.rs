@@ -232,6 +232,7 @@ async fn take_part(
     node.spawn(vitals::run(node.clone()));
     node.spawn(transactions::strays::run(node.clone()));
     repair::start(node);
+    archive::watch_store(node);
     let newcomers = cluster::register(node).await?;
     archive::start(node).await?;
     access::start(node).await?;

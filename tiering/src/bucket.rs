@@ -1,9 +1,6 @@
-//! What a cluster publishes so that the bucket stands alone: roots, and its own state.
+//! One cluster's view of a store, and the roots that it publishes so that the bucket stands alone.
 //!
-//! | Object | Envelope | Body |
-//! |---|---|---|
-//! | published root | `ESKR` | [`PublishedRoot`], as MessagePack |
-//! | cluster state | `ESKD` | the caller's bytes |
+//! A published root is an `ESKR` envelope around a [`PublishedRoot`], as MessagePack.
 
 use std::future::ready;
 use std::sync::Arc;
@@ -22,7 +19,6 @@ use crate::store::{DELETE_KEYS_MAX, REPORTED_KEYS_MAX};
 use crate::{Error, Owner, Store};
 
 const ROOT: Format = Format { magic: *b"ESKR", version: 1 };
-const STATE: Format = Format { magic: *b"ESKD", version: 1 };
 /// How often to list again when the highest document goes before it is read.
 const LISTINGS_MAX: usize = 8;
 
@@ -40,14 +36,6 @@ impl PublishedRoot {
     pub fn decode(object: &[u8]) -> std::result::Result<PublishedRoot, FormatError> {
         Ok(ROOT.decode(object)?.0)
     }
-}
-
-/// One version of a cluster-state document.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct PublishedState {
-    pub generation: u32,
-    pub version: u64,
-    pub content: Bytes,
 }
 
 /// A store, as one owner sees it. Cheap to clone, and making one sends no request.
@@ -69,34 +57,10 @@ impl Bucket {
         highest.map(|(revision, bytes)| decode_root(&revision.key(&folder), &bytes)).transpose()
     }
 
-    /// Publishes a version of the document `name`, and removes all but the highest, which a later
-    /// leader may have published. The first content that a version is given stays.
-    pub async fn publish_state(&self, name: &str, version: u64, content: &[u8]) -> Result<()> {
-        let folder = keys::state(self.owner.cluster, name);
-        let revision = self.revision(version);
-        let mut bytes = Vec::new();
-        STATE.wrap(&[content], &mut bytes);
-        let key = revision.key(&folder);
-        if let Some(earlier) = self.store.create(&key, bytes.into()).await? {
-            STATE.open(&earlier).map_err(|error| Error::unreadable(&key, error))?;
-        }
-        let listed = self.store.list(&folder).map_ok(|object| object.location);
-        let listed: Vec<_> = listed.try_collect().await?;
-        let highest = listed.iter().filter_map(|key| Revision::parse(&folder, key)).max();
-        let is_lower =
-            |key: &Path| Revision::parse(&folder, key).is_some_and(|it| Some(it) < highest);
-        self.delete(listed.into_iter().filter(is_lower).collect()).await?;
-        self.store.clear_staging(&folder, is_lower).await
-    }
-
-    /// The highest published version of the document `name`.
-    pub async fn read_state(&self, name: &str) -> Result<Option<PublishedState>> {
-        let folder = keys::state(self.owner.cluster, name);
-        let Some((revision, bytes)) = self.read_highest(&folder).await? else { return Ok(None) };
-        let (content, _) =
-            STATE.open(&bytes).map_err(|error| Error::unreadable(&revision.key(&folder), error))?;
-        let Revision { generation, version } = revision;
-        Ok(Some(PublishedState { generation, version, content: bytes.slice_ref(content) }))
+    /// Whether the partition has any fragment or group, named by a root or not.
+    pub async fn has_data(&self, partition: PartitionId) -> Result<bool> {
+        let folder = self.keys(partition).folder().join("data");
+        Ok(self.store.list(&folder).try_next().await?.is_some())
     }
 
     /// The key and size of what [`Bucket::remove_topic`] would remove, up to 100,000 objects.
@@ -144,7 +108,7 @@ impl Bucket {
         self.store.delete(keys).await
     }
 
-    async fn read_highest(&self, folder: &Path) -> Result<Option<(Revision, Bytes)>> {
+    pub(crate) async fn read_highest(&self, folder: &Path) -> Result<Option<(Revision, Bytes)>> {
         let mut listed_empty = false;
         for _ in 0..LISTINGS_MAX {
             let highest = self.store.list(folder).try_fold(None, |highest, object| {

@@ -4,6 +4,9 @@
 //! |---|---|
 //! | `owners/GENERATION` | a claim on the prefix |
 //! | `doctor/ID` | what `esker doctor` writes and removes |
+//! | `create-only-check` | what a node writes twice, to see the second write refused |
+//! | `secrets/CLUSTER/NAME/GENERATION-VERSION` | a cluster-state document that holds secrets |
+//! | `CLUSTER/heartbeats/GENERATION-CLAIM-NODE` | a node's heartbeat |
 //! | `CLUSTER/state/NAME/GENERATION-VERSION` | a cluster-state document |
 //! | `CLUSTER/topics/TOPIC/PARTITION/roots/GENERATION-VERSION` | a published root |
 //! | `CLUSTER/topics/TOPIC/PARTITION/data/BASE-GENERATION-TERM-ID.fragment` | a fragment |
@@ -12,8 +15,10 @@
 //! A key is understood only if formatting what was parsed gives the same key back.
 
 use esker_manifest::ObjectName;
-use esker_segment::{ClusterId, Offset, PartitionId, Term, TopicId};
+use esker_segment::{ClusterId, NodeId, Offset, PartitionId, Term, TopicId};
 use object_store::path::Path;
+
+use crate::Owner;
 
 pub fn owners() -> Path {
     Path::from("owners")
@@ -31,12 +36,58 @@ pub fn scratch(id: u64) -> Path {
     Path::from(format!("doctor/{id:016x}"))
 }
 
+pub fn create_only_check() -> Path {
+    Path::from("create-only-check")
+}
+
+/// The cluster that a folder at the top of the prefix is named after.
+pub fn parse_cluster(folder: &Path) -> Option<ClusterId> {
+    let cluster = ClusterId(folder.as_ref().parse().ok()?);
+    (cluster.to_string() == folder.as_ref()).then_some(cluster)
+}
+
+pub fn heartbeats(cluster: ClusterId) -> Path {
+    Path::from(format!("{cluster}/heartbeats"))
+}
+
+pub fn heartbeat(Owner { cluster, generation, claim_id }: Owner, node: NodeId) -> Path {
+    heartbeats(cluster).join(format!("{generation:010}-{claim_id:016x}-{node}"))
+}
+
+pub fn parse_heartbeat(cluster: ClusterId, key: &Path) -> Option<(Owner, NodeId)> {
+    let mut fields = key.filename()?.splitn(3, '-');
+    let generation = fields.next()?.parse().ok()?;
+    let claim_id = u64::from_str_radix(fields.next()?, 16).ok()?;
+    let node = NodeId(fields.next()?.parse().ok()?);
+    let owner = Owner { cluster, generation, claim_id };
+    (heartbeat(owner, node) == *key).then_some((owner, node))
+}
+
+pub fn states(cluster: ClusterId) -> Path {
+    Path::from(format!("{cluster}/state"))
+}
+
 pub fn state(cluster: ClusterId, name: &str) -> Path {
-    Path::from(format!("{cluster}/state")).join(name)
+    states(cluster).join(name)
+}
+
+/// The revision of any of the cluster's documents under `state/`.
+pub fn parse_state(cluster: ClusterId, key: &Path) -> Option<Revision> {
+    let folder = states(cluster);
+    let name = key.prefix_match(&folder)?.next()?;
+    Revision::parse(&folder.clone().join(name), key)
+}
+
+pub fn secret(cluster: ClusterId, name: &str) -> Path {
+    Path::from(format!("secrets/{cluster}")).join(name)
+}
+
+pub fn topics(cluster: ClusterId) -> Path {
+    Path::from(format!("{cluster}/topics"))
 }
 
 pub fn topic(cluster: ClusterId, topic: TopicId) -> Path {
-    Path::from(format!("{cluster}/topics/{topic}"))
+    topics(cluster).join(topic.to_string())
 }
 
 /// Orders the documents of one folder. The highest is the current one.

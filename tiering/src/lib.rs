@@ -15,19 +15,22 @@
 
 mod bucket;
 mod doctor;
+mod documents;
 mod error;
 mod fragment;
+mod heartbeat;
 mod keys;
 mod owner;
 mod reader;
 mod store;
 mod uploader;
 
-pub use bucket::{Bucket, PublishedRoot, PublishedState};
+pub use bucket::{Bucket, PublishedRoot};
 pub use doctor::{Finding, Verdict};
+pub use documents::{Document, PublishedState};
 pub use error::Error;
 pub use fragment::Dissection;
-pub use owner::Owner;
+pub use owner::{Owner, Ownership, Standing};
 pub use reader::{Fault, Found, Reader, Verified};
 pub use store::{Counters, OperationCounters, Store, StoreOptions};
 pub use uploader::{

@@ -16,8 +16,8 @@ use crate::topic::{CACHED, Topic};
 pub async fn run(plan: &Plan, table: &mut Table) {
     let (partitions, size) = (plan.count(1000), plan.mib(250));
     table.note(format!(
-        "{size} in {partitions} partitions. Each round runs `esker restore` and `esker serve` in a \
-         new directory, and reads the last partition's first record."
+        "{size} in {partitions} partitions. Each round runs `esker restore --take-over` and \
+         `esker serve` in a new directory, and reads the last partition's first record."
     ));
     let store = FarStore::start().await;
     let lost = Servers::from(store.node().start().await);
@@ -31,7 +31,8 @@ pub async fn run(plan: &Plan, table: &mut Table) {
 
     for _ in plan.rounds() {
         let (heir, began) = (store.node(), Instant::now());
-        let mut restore = heir.command(&["restore", "--object-store", &store.url(), "--data-dir"]);
+        let mut restore =
+            heir.command(&["restore", "--take-over", "--object-store", &store.url(), "--data-dir"]);
         Process::run(restore.arg(heir.data_directory()), "").await;
         let restored = began.elapsed();
         let heir = Servers::from(heir.start().await);

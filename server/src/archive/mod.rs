@@ -1,6 +1,8 @@
 //! The node's use of the bucket, beyond single partitions.
 
+mod catalog;
 mod follow;
+mod ownership;
 mod publish;
 mod reaper;
 
@@ -9,10 +11,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use esker_replication::GroupId;
-use esker_tiering::{Bucket, Owner, Reader, Store, Uploaders};
+use esker_tiering::{Bucket, Reader, Store, Uploaders};
 use tokio::sync::{Mutex, watch};
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 
+pub use catalog::{read_catalog, read_public_catalog};
+use ownership::CheckError;
 pub use publish::{await_catalog, publish, read_document};
 pub use reaper::reap;
 
@@ -23,14 +27,12 @@ use crate::{Config, Error, Host};
 const UPLOADS_IN_FLIGHT_MAX: usize = 4;
 /// A node that restarts waits this long for the store, and then starts without it.
 const START_WAIT: Duration = Duration::from_secs(2);
-/// How often a node makes sure that its cluster still owns the store.
-const OWNER_CHECK_INTERVAL: Duration = Duration::from_secs(5);
 
 pub struct Archive {
     pub reader: Reader,
     pub uploaders: Uploaders,
-    /// The node has seen its cluster's claim in its own store. Until then it uploads and evicts
-    /// nothing.
+    /// The node has seen its cluster's claim in its own store, and has seen that store refuse a
+    /// create-only write. Until then it uploads and evicts nothing.
     verified: watch::Sender<bool>,
     /// The last version of the catalog and of each shard that this node has published.
     published: Mutex<BTreeMap<GroupId, u64>>,
@@ -61,19 +63,31 @@ impl Archive {
             true
         } else if !membership.has_store {
             // Were every node to claim, each could vouch for a store of its own.
-            if membership.is_founder {
-                store.claim(owner).await?;
-            } else if store.owner().await? != Some(owner) {
+            let found = store.owner().await?;
+            if !membership.is_founder && found != Some(owner) {
                 return Err(Error(format!(
                     "this cluster has not claimed {store}: give it to the founding node first"
                 )));
             }
+            if found.is_some_and(|found| found.cluster != owner.cluster) {
+                return Err(store.belongs_to_another().into());
+            }
+            store.require_create_only().await?;
+            if membership.is_founder {
+                store.claim(owner).await?;
+            }
             file.save(Some(Membership { has_store: true, ..membership }))?;
             true
         } else {
-            match timeout(START_WAIT, store.owner()).await {
-                Ok(Err(esker_tiering::Error::Unavailable(_))) | Err(_) => false,
-                Ok(found) => compare(store, owner, found?).map(|()| true)?,
+            let bucket = Bucket::new(store.clone(), owner);
+            match timeout(START_WAIT, ownership::verify(&bucket)).await {
+                Ok(Ok(())) => true,
+                Err(_)
+                | Ok(Err(
+                    CheckError::Read(esker_tiering::Error::Unavailable(_)) | CheckError::Write(_),
+                )) => false,
+                Ok(Err(CheckError::Read(error))) => return Err(error.into()),
+                Ok(Err(CheckError::Refused(error))) => return Err(error),
             }
         };
         let bucket = Bucket::new(store.clone(), owner);
@@ -104,22 +118,15 @@ impl Archive {
         self.verified.subscribe().wait_for(|verified| *verified).await.ok();
     }
 
-    /// Returns only once the store has turned out not to be this cluster's.
+    /// Returns only once the store has turned out to be unfit, or not to be this cluster's.
     async fn guard(&self) -> Error {
-        let Bucket { store, owner } = self.bucket();
-        while !self.is_verified() {
-            match store.owner().await.map(|found| compare(store, *owner, found)) {
-                Ok(Ok(())) => _ = self.verified.send_replace(true),
-                Ok(Err(error)) => return error,
-                Err(_) => sleep(Duration::from_secs(1)).await,
+        if !self.is_verified() {
+            if let Err(error) = ownership::await_verified(self.bucket()).await {
+                return error;
             }
+            self.verified.send_replace(true);
         }
-        loop {
-            sleep(OWNER_CHECK_INTERVAL).await;
-            if let Err(error @ esker_tiering::Error::Fenced(_)) = store.check_owner(*owner).await {
-                return error.into();
-            }
-        }
+        ownership::guard(self.bucket()).await
     }
 }
 
@@ -127,18 +134,18 @@ pub fn unused(store: &Store) -> Error {
     Error(format!("no cluster has published to {store}: check the bucket and the prefix"))
 }
 
-fn compare(store: &Store, mine: Owner, found: Option<Owner>) -> Result<(), Error> {
-    match found {
-        Some(found) if found == mine => Ok(()),
-        Some(found) if found.cluster == mine.cluster && found.generation >= mine.generation => {
-            Err(Error(format!(
-                "{store} was taken over by a restored cluster: join that one with an empty --data-dir"
-            )))
-        }
-        _ => Err(Error(format!(
-            "this node's cluster uses another object store than {store}: correct --object-store"
-        ))),
-    }
+/// Starts the checks of the owner, and the node's heartbeats. Neither waits for the catalog, so a
+/// node that has no majority still shows that it runs, and still stops after a restore.
+pub fn watch_store(node: &Arc<Node>) {
+    let Some(archive) = node.archive.clone().filter(|_| !node.config.read_only) else { return };
+    let owned = node.clone();
+    node.spawn_in_background(async move {
+        let heartbeats = async {
+            archive.verified().await;
+            archive.bucket().send_heartbeats(owned.id(), &owned.host.random).await;
+        };
+        tokio::join!(async { owned.fail(archive.guard().await) }, heartbeats);
+    });
 }
 
 /// Starts the background work, once the catalog is current.
@@ -153,14 +160,13 @@ pub async fn start(node: &Arc<Node>) -> Result<(), Error> {
         return Ok(());
     };
     if node.config.read_only {
-        let mut followed = None;
+        let mut followed = follow::Followed::default();
         follow::step(node, &archive, &mut followed).await?;
         node.spawn_in_background(follow::run(node.clone(), archive, followed));
     } else {
         let owned = node.clone();
         node.spawn_in_background(async move {
-            let guard = async { owned.fail(archive.guard().await) };
-            tokio::join!(guard, publish::run(&owned), reaper::run(owned.clone()));
+            tokio::join!(publish::run(&owned), reaper::run(owned.clone()));
         });
     }
     Ok(())

@@ -168,6 +168,11 @@ pub fn store(node: &Node, page: &mut Page) -> fmt::Result {
     each("store_requests", "Requests to the object store", |it| it.requests.load(Relaxed))?;
     each("store_errors", "Those that failed", |it| it.errors.load(Relaxed))?;
     each("store_bytes", "Sent to or read from the object store", |it| it.bytes.load(Relaxed))?;
+    page.counter(
+        "store_objects_rewritten",
+        "Objects that had vanished from the store, and were written again",
+        counters.rewritten.load(Relaxed),
+    )?;
     page.counter("store_hedges", "Slow reads that were sent again", counters.hedges.load(Relaxed))?;
     page.counter(
         "read_cache_hits",

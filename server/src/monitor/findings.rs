@@ -78,7 +78,7 @@ pub fn diagnose(health: &Health) -> Vec<Finding> {
                 sum(|it| it.store_requests),
                 hits + misses
             ),
-            of_nodes(store),
+            [of_nodes(store), of_nodes(rewritten_objects)].concat(),
         ),
         (
             "readers",
@@ -244,6 +244,17 @@ fn store(it: &Vitals) -> Option<Trouble> {
     let seen = || format!("has had {} of {} requests fail", it.store_errors, it.store_requests);
     (it.store_errors > 2 + it.store_requests / 20)
         .then(|| (Warning, seen(), "check the store's health and its rate limits"))
+}
+
+fn rewritten_objects(it: &Vitals) -> Option<Trouble> {
+    Some((
+        Warning,
+        format!(
+            "found {} missing from the store, and wrote it again",
+            it.rewritten_object.as_ref()?
+        ),
+        "look for an expiry rule with `esker doctor --object-store URL`, and run `esker tier verify`",
+    ))
 }
 
 fn reader(it: &Lag) -> Option<Trouble> {

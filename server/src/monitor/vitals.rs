@@ -91,6 +91,8 @@ pub fn measure(node: &Node) -> Vitals {
         damaged_replicas: node.repairs.damaged_replicas() as u64,
         store_requests: rise(|it| it.store_requests),
         store_errors: rise(|it| it.store_errors),
+        rewritten_object: (node.archive.as_ref())
+            .and_then(|archive| archive.bucket().store.counters().recently_rewritten()),
         cache_hits: rise(|it| it.cache_hits),
         cache_misses: rise(|it| it.cache_misses),
         canary: node.config.canary.as_ref().map(|_| node.monitor.canary.lock().clone()),

@@ -167,7 +167,9 @@ impl Node {
         let bucket = config.store.clone().filter(|_| std::mem::take(&mut self.restores));
         let main = process.handle().spawn(async move {
             if let Some(store) = bucket {
-                esker_server::restore(store, &config.data_directory, false, &host).await?;
+                let options =
+                    esker_server::RestoreOptions { take_over: true, ..Default::default() };
+                esker_server::restore(store, &config.data_directory, options, &host).await?;
             }
             let ready = |_| {
                 note!("is ready");

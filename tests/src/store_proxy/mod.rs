@@ -32,6 +32,8 @@ pub enum StoreFault {
     HoldFragments,
     /// Answers each fragment upload itself, and keeps nothing of it: a store that costs no work.
     SwallowFragments,
+    /// Answers a create-only write with success where the store refuses it.
+    IgnoreCreateOnly,
 }
 
 #[derive(Clone, Copy, Debug, Default)]

@@ -126,6 +126,12 @@ impl Relay {
             }
             _ => self.upstream.request(Request::from_parts(head, Either::Left(body))).await?,
         };
+        if fault == StoreFault::IgnoreCreateOnly
+            && response.status() == StatusCode::PRECONDITION_FAILED
+        {
+            let response = Response::builder().header("ETag", "\"ignored\"");
+            return Ok(response.body(Either::Right(Full::default()))?);
+        }
         if fault == StoreFault::LoseReplies {
             return Err("the reply is lost".into());
         }

@@ -1,6 +1,7 @@
 //! The built `esker` binary and its bucket, with a fault proxy between them.
 
 mod compaction;
+mod create_only;
 mod damage;
 mod disk;
 mod history;
@@ -9,12 +10,14 @@ mod litter;
 #[expect(dead_code, reason = "the other target uses the rest")]
 #[path = "../end_to_end/log.rs"]
 mod log;
+mod lost_state;
 mod outages;
 #[path = "../end_to_end/program.rs"]
 mod program;
 mod read_only;
 mod replay;
 mod restore;
+mod secrets;
 mod settings;
 mod store;
 mod transactions;

@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use esker_client::{Client, Offsets};
 use esker_segment::batch::{Batches, Builder};
-use esker_tests::{Esker, Process, eventually};
+use esker_tests::{Esker, Process, assert_has, eventually};
 
 use crate::log::{Log, batch, create_topic, new_producer_id};
 use crate::store::{Store, assert_fails_saying, connect, topic_folder};
@@ -91,6 +91,40 @@ async fn a_lost_node_comes_back_as_it_was_published() {
     heir.assert_unharmed();
 }
 
+fn assert_wrote_nothing(store: &Store) {
+    let requests = store.proxy.requests();
+    assert!(!requests.is_empty() && requests.iter().all(|it| it.method == "GET"), "{requests:#?}");
+}
+
+#[tokio::test]
+async fn a_cluster_is_refused_while_it_runs_even_when_idle() {
+    let store = Store::start().await;
+    let mut old = store.node().flag("--canary-interval", "0s").start().await;
+    let mut log = Log::create(&connect(&old).await, "events", &[]).await;
+    log.publish(64).await;
+
+    let view = store.with_own_proxy().await;
+    let (heir, rehearsal) = (view.node(), view.node());
+    let mut refused = Process::spawn(&mut view.watchful_restore_command(&heir));
+    let mut dry = Process::spawn(view.watchful_restore_command(&rehearsal).arg("--dry-run"));
+    for part in ["signs of life", "node 1", "--take-over"] {
+        assert_fails_saying(&mut refused, part).await;
+    }
+    assert!(dry.wait().await.success(), "{}", dry.stderr());
+    assert_has(&dry.stderr(), "signs of life");
+    assert_has(&dry.stdout(), "\"end\": 64");
+    assert!(!rehearsal.data_directory().exists(), "a dry run made its data directory");
+    assert_wrote_nothing(&view);
+    log.publish(64).await;
+    old.assert_quiet();
+
+    old.kill();
+    let printed = Process::run(&mut view.watchful_restore_command(&heir), "").await;
+    assert_has(&printed, "\"end\": 128");
+    let heir = heir.start().await;
+    log.through(&connect(&heir).await).assert_holds_from(0).await;
+}
+
 #[tokio::test]
 async fn the_old_cluster_is_fenced_even_when_idle() {
     let store = Store::start().await;
@@ -170,6 +204,12 @@ async fn a_damaged_root_stops_a_restore_unless_its_topic_is_left_out() {
     for part in [root, "\"spoilt\"", "--skip-damaged"] {
         assert_fails_saying(&mut careful, part).await;
     }
+    assert_eq!(store.keys("owners/").await.len(), 1, "a restore that failed has fenced");
+    store.delete(root).await;
+    let mut dry = Process::spawn(store.restore_command(&heir).arg("--dry-run"));
+    assert!(dry.wait().await.success(), "{}", dry.stderr());
+    assert_has(&dry.stderr(), "Partition 0 of \"spoilt\" has fragments but no root");
+    store.put(root, "no root".into()).await;
     let mut resigned = Process::spawn(store.restore_command(&heir).arg("--skip-damaged"));
     let (status, said) = (resigned.wait().await, resigned.stderr());
     assert!(status.success() && said.contains("Left out topic \"spoilt\""), "{status}: {said}");

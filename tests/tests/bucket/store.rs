@@ -74,7 +74,14 @@ impl Store {
         Process::run(self.command("replay").args(arguments), "").await
     }
 
+    /// A restore that does not spend 20 seconds watching for signs of life.
     pub fn restore_command(&self, heir: &Esker) -> Command {
+        let mut command = self.watchful_restore_command(heir);
+        command.arg("--take-over");
+        command
+    }
+
+    pub fn watchful_restore_command(&self, heir: &Esker) -> Command {
         let mut command = self.command("restore");
         command.args(["--json", "--data-dir"]).arg(heir.data_directory());
         command
@@ -116,6 +123,14 @@ impl Store {
 
     pub async fn get(&self, key: &str) -> Bytes {
         self.objects.get(&key.into()).await.unwrap().bytes().await.unwrap()
+    }
+
+    /// `None` if the object has gone since it was listed.
+    pub async fn find(&self, key: &str) -> Option<Bytes> {
+        match self.objects.get(&key.into()).await {
+            Err(object_store::Error::NotFound { .. }) => None,
+            found => Some(found.unwrap().bytes().await.unwrap()),
+        }
     }
 
     pub async fn put(&self, key: &str, bytes: Bytes) {

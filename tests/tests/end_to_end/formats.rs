@@ -52,7 +52,8 @@ async fn a_stored_bucket_is_restored() {
     for fixture in FIXTURES {
         let esker = node_with(fixture, "objects");
         let (data, store) = (esker.data_directory(), store_of(&esker));
-        let mut restore = esker.command(&["restore", "--object-store", &store, "--data-dir"]);
+        let mut restore =
+            esker.command(&["restore", "--take-over", "--object-store", &store, "--data-dir"]);
         Process::run(restore.arg(data), "").await;
         assert_goes_on_from(esker, 200).await;
     }

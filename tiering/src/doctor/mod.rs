@@ -7,7 +7,7 @@ use object_store::path::Path;
 use serde::Serialize;
 
 use crate::error::Result;
-use crate::{Error, Store, keys};
+use crate::{Bucket, Error, Owner, Ownership, Store, keys};
 
 const CONTENT: &[u8] = b"esker doctor wrote this, and it may be deleted";
 const USE_ANOTHER: &str = "upgrade the store, or use one that follows S3 in this";
@@ -62,7 +62,8 @@ impl Store {
     /// Tries each kind of request that Esker makes, and reads the bucket's rules. A check that
     /// needs one that failed is left out.
     pub async fn examine(&self, random_id: u64) -> Vec<Finding> {
-        let owner = self.owner().await;
+        let owner = self.ownership().await;
+        let ownership = owner.clone().ok().flatten();
         // A refused permission is the only fault that the other checks may not share.
         let is_reachable = owner.as_ref().err().is_none_or(|error| {
             error.is_loss() || error.to_string().contains(crate::store::REFUSED_ACCESS)
@@ -72,11 +73,45 @@ impl Store {
             Some(it) => format!("cluster {}, generation {}, owns it", it.cluster, it.generation),
         });
         let mut findings = vec![Finding::of("list", owner)];
+        if let Some(ownership) = ownership {
+            findings.extend(self.find_losses(ownership).await);
+        }
         if is_reachable {
             findings.extend(self.probe(&keys::scratch(random_id)).await);
             if let Some(bucket) = &self.s3 {
                 findings.extend(rules::examine(bucket).await);
             }
+        }
+        findings
+    }
+
+    /// A finding for the owner object and for the catalog, if they are missing.
+    async fn find_losses(&self, ownership: Ownership) -> Vec<Finding> {
+        let Ownership { cluster, generation, has_claim, .. } = ownership;
+        let missing = |check, verdict, key: Path| Finding {
+            check,
+            verdict,
+            detail: format!("{key} is missing"),
+            next_step: Some(
+                "find what deletes objects there, and start the cluster, which writes it again"
+                    .into(),
+            ),
+        };
+        let mut findings = Vec::new();
+        if !has_claim {
+            findings.push(missing("owner", Verdict::Warning, keys::owner(generation)));
+        }
+        let bucket = Bucket::new(self.clone(), Owner::founder(cluster));
+        // A catalog is published before the first upload.
+        let lacks_catalog = async {
+            Ok(self.has_topics(cluster).await? && bucket.highest_state("catalog").await?.is_none())
+        };
+        match lacks_catalog.await {
+            Ok(true) => {
+                findings.push(missing("catalog", Verdict::Fault, keys::state(cluster, "catalog")));
+            }
+            Ok(false) => {}
+            Err(error) => findings.push(Finding::of("catalog", Err(error))),
         }
         findings
     }

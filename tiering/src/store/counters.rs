@@ -1,7 +1,15 @@
 //! What a store has been asked, for metrics and `tier status`.
 
+use std::fmt::Display;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+/// A bucket's expiry rules run about once a day, so a loss is shown for that long.
+const REWRITE_SHOWN: Duration = Duration::from_secs(24 * 3600);
 
 #[derive(Clone, Copy)]
 pub(super) enum Operation {
@@ -24,6 +32,9 @@ pub struct Counters {
     pub cache_misses: AtomicU64,
     /// Slow requests that were sent a second time.
     pub hedges: AtomicU64,
+    /// Objects that had vanished from the store, and were written again.
+    pub rewritten: AtomicU64,
+    last_rewritten: Mutex<Option<(String, Instant)>>,
 }
 
 #[derive(Debug, Default)]
@@ -37,6 +48,22 @@ impl Counters {
     /// Each operation's counters, under its name.
     pub fn operations(&self) -> [(&'static str, &OperationCounters); 4] {
         [("put", &self.put), ("get", &self.get), ("list", &self.list), ("delete", &self.delete)]
+    }
+
+    /// Logs and counts an object that had vanished from the store, and has been written again.
+    pub fn rewrote(&self, key: &impl Display) {
+        tracing::warn!(
+            "the object {key} was missing from the store, and has been written again: find what \
+             deletes objects there, such as an expiry rule"
+        );
+        self.rewritten.fetch_add(1, Relaxed);
+        *self.last_rewritten.lock() = Some((key.to_string(), Instant::now()));
+    }
+
+    /// The key of the last object that was written again, if that was within a day.
+    pub fn recently_rewritten(&self) -> Option<String> {
+        let (key, at) = self.last_rewritten.lock().clone()?;
+        (at.elapsed() < REWRITE_SHOWN).then_some(key)
     }
 
     pub(super) fn of(&self, operation: Operation) -> &OperationCounters {

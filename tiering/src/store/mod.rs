@@ -1,6 +1,7 @@
 //! Requests to an object store: each has a deadline, is counted, and fails with an [`Error`].
 
 mod counters;
+mod create_only;
 mod credentials;
 mod directory;
 mod explain;
@@ -184,6 +185,12 @@ impl Store {
         Ok(Some(bytes))
     }
 
+    /// Asks for an object without reading it.
+    pub(crate) async fn exists(&self, key: &Path) -> Result<bool> {
+        let request = async { explain::optional(self.objects.head(key).await) };
+        Ok(self.request(Operation::Get, key, 0, request).await?.is_some())
+    }
+
     /// Reads exactly `range`.
     pub(crate) async fn get_range(&self, key: &Path, range: Range<u64>) -> Result<Bytes> {
         Ok(self.get_ranges(key, &[range]).await?.remove(0))
@@ -227,6 +234,12 @@ impl Store {
         let parts = parts.ok_or_else(|| Error::damaged(key, "it is cut short"))?;
         self.counters.get.moved(last.end - first.start);
         Ok(parts)
+    }
+
+    /// The folders directly under the prefix.
+    pub(crate) async fn top_folders(&self) -> Result<Vec<Path>> {
+        let request = self.objects.list_with_delimiter(None);
+        Ok(self.request(Operation::List, &Path::default(), 0, request).await?.common_prefixes)
     }
 
     /// Every object under `folder`, in no particular order.

@@ -34,7 +34,8 @@ async fn leases_tries_and_acknowledgements_outlive_each_node_and_the_cluster() {
     drop(nodes);
 
     let heir = Esker::new().on(&minio);
-    let mut restore = heir.command(&["restore", "--object-store", &minio.url(), "--data-dir"]);
+    let mut restore =
+        heir.command(&["restore", "--take-over", "--object-store", &minio.url(), "--data-dir"]);
     Process::run(restore.arg(heir.data_directory()), "").await;
     let left = pull_exactly(&heir.start().await, 2).await;
     assert_eq!((values(&left), &left[0]["tries"]), (vec!["failing", "left"], &json!(5)));

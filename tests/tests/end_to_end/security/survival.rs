@@ -44,7 +44,8 @@ async fn they_survive_the_loss_of_each_node_and_then_of_all() {
     };
     check_rights(&bare().variable("ESKER_READ_ONLY", "true").start().await).await;
     let heir = bare();
-    let mut restore = heir.command(&["restore", "--object-store", &url, "--data-dir"]);
+    let mut restore =
+        heir.command(&["restore", "--take-over", "--object-store", &url, "--data-dir"]);
     Process::run(restore.arg(heir.data_directory()), "").await;
     let mut heir = heir.start().await;
     check_rights(&heir).await;

@@ -201,7 +201,13 @@ async fn a_released_bucket_is_restored_whole() {
         let ports = Ports::of(&fixture(release)).await;
         let bucket = Bucket::of(&fixture(release));
         let node = bucket.node();
-        let mut restore = node.command(&["restore", "--object-store", &bucket.url(), "--data-dir"]);
+        let mut restore = node.command(&[
+            "restore",
+            "--take-over",
+            "--object-store",
+            &bucket.url(),
+            "--data-dir",
+        ]);
         Process::run(restore.arg(node.data_directory()), "").await;
         let mut node = node.start().await;
 

@@ -1,38 +1,56 @@
 //! Rebuilding a lost cluster from its bucket.
 //!
-//! [`restore`] claims the prefix, which fences the old cluster, and only then reads what it had
-//! published. That goes into the file `inheritance`, an `ESIN` envelope around an [`Inheritance`].
-//! The node's next start founds its logs from the file, and removes it.
+//! [`restore`] first reads all that was published, and watches for signs of life. If either check
+//! fails, it has written nothing. Then it claims the prefix, which fences the old cluster, and
+//! reads everything again: until the claim, the old cluster could still delete objects that the
+//! first reading named.
+//!
+//! The second reading goes into the file `inheritance`, an `ESIN` envelope around an
+//! [`Inheritance`]. The node's next start founds its logs from the file, and removes it.
 
-use std::collections::{BTreeMap, BTreeSet};
+mod published;
+
 use std::io::{self, IoSlice};
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
-use esker_coordinator::catalog::{self, Catalog, Identity, SHARDS, Unit};
+use esker_coordinator::catalog::{self, Catalog, Identity, Unit};
 use esker_coordinator::groups::Ledger;
-use esker_coordinator::topic_name::CANARY;
 use esker_host::rig::planted;
-use esker_replication::GroupId;
 use esker_segment::envelope::{Format, pack};
 use esker_segment::{NodeId, Offset, PartitionId, Term};
 use esker_tiering::{Bucket, Owner, Store};
 use futures::future::BoxFuture;
-use futures::{StreamExt, stream};
 use serde::{Deserialize, Serialize};
+use tokio::time::{Instant, sleep};
 
-use crate::archive::{read_document, unused};
+use crate::archive::unused;
 use crate::identity::{IdentityFile, Membership};
 use crate::node::Node;
 use crate::replicas::{self, Origins};
 use crate::{Config, Error, Host, partition, shard};
+use published::ReadError;
 
 const FORMAT: Format = Format { magic: *b"ESIN", version: 1 };
 const NAME: &str = "inheritance";
-const READS_IN_FLIGHT_MAX: usize = 64;
+/// Once the old cluster is fenced, a restore waits this long for a store that stops answering.
+const OUTAGE_MAX: Duration = Duration::from_secs(60);
+const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 /// An heir's leader epochs start this far up, above any that the old cluster reached unpublished.
 pub const EPOCH_LEAP: u64 = 100_000;
+
+/// What the operator has asked of a restore.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct RestoreOptions {
+    /// Leave out what is damaged or missing, where the rest can do without it.
+    pub skip_damaged: bool,
+    /// Fence the old cluster without watching whether it still runs.
+    pub take_over: bool,
+    /// Only report what would come back.
+    pub dry_run: bool,
+}
 
 /// What a restore has found.
 #[derive(Clone, Debug)]
@@ -42,6 +60,10 @@ pub struct Restored {
     pub rewound_groups: Vec<String>,
     /// What was left out, and why.
     pub skipped: Vec<String>,
+    /// The topic and index of each partition that has fragments but no root, and so is empty.
+    pub rootless: Vec<(String, i32)>,
+    /// How a dry run saw that the old cluster still runs. A real restore fails instead.
+    pub sign_of_life: Option<String>,
 }
 
 /// The offsets that one partition has after a restore.
@@ -65,88 +87,34 @@ pub struct Inheritance {
 pub fn restore<'a>(
     store: Store,
     directory: &'a Path,
-    skip_damaged: bool,
+    options: RestoreOptions,
     host: &'a Host,
 ) -> BoxFuture<'a, Result<Restored, Error>> {
-    Box::pin(prepare(store, directory, skip_damaged, host))
+    Box::pin(prepare(store, directory, options, host))
 }
 
 async fn prepare(
     store: Store,
     directory: &Path,
-    skip_damaged: bool,
+    options: RestoreOptions,
     host: &Host,
 ) -> Result<Restored, Error> {
-    if IdentityFile::has_cluster(&*host.disk, directory) {
+    if !options.dry_run && IdentityFile::has_cluster(&*host.disk, directory) {
         let directory = directory.display();
         return Err(Error(format!(
             "{directory} holds a node already: restore into an empty --data-dir"
         )));
     }
     let old = store.owner().await?.ok_or_else(|| unused(&store))?;
+    let preview = check(&Bucket::new(store.clone(), old), options).await?;
+    if options.dry_run {
+        return Ok(preview);
+    }
+    store.require_create_only().await?;
+
     let bucket = Bucket::new(store, old.heir(host.random.u64()));
-    bucket.store.claim(bucket.owner).await?;
-
-    let mut skipped = Vec::new();
-    let mut skip = |what: String, error: esker_tiering::Error| match (error.is_loss(), skip_damaged)
-    {
-        (true, true) => {
-            skipped.push(format!("{what}: {error}"));
-            Ok(())
-        }
-        (true, false) => Err(Error(format!(
-            "{error}: put a copy back and restore again, or leave out {what} with --skip-damaged"
-        ))),
-        (false, _) => Err(error.into()),
-    };
-
-    let mut catalog: Catalog =
-        read_document(&bucket, GroupId::Catalog).await?.map(|it| it.0).unwrap_or_default();
-    let ids = catalog.units().filter_map(|(unit, _)| match unit {
-        Unit::Partition(id) => Some(id),
-        Unit::Shard(_) => None,
-    });
-    let reads =
-        stream::iter(ids.collect::<Vec<_>>()).map(async |id| (id, read_state(&bucket, id).await));
-    let (mut partitions, mut lost) = (Vec::new(), BTreeSet::new());
-    for (id, state) in reads.buffered(READS_IN_FLIGHT_MAX).collect::<Vec<_>>().await {
-        match state {
-            Ok(state) => partitions.push((id, state)),
-            Err(error) => {
-                let name = catalog.topics.by_id(id.topic).map_or("", |topic| &topic.name);
-                skip(format!("topic {name:?}"), error)?;
-                lost.insert(id.topic);
-            }
-        }
-    }
-    // An heir never touches the objects of a topic that it doesn't know, so these can be salvaged.
-    catalog.topics =
-        Vec::from_iter(catalog.topics.iter().filter(|it| !lost.contains(&it.id)).cloned()).into();
-    partitions.retain(|(id, _)| !lost.contains(&id.topic));
-
-    let ends: BTreeMap<_, _> =
-        partitions.iter().map(|(id, state)| (*id, state.root.end_offset())).collect();
-    let (mut ledgers, mut rewound_groups) = (Vec::new(), Vec::new());
-    for group in (0..SHARDS).map(GroupId::Shard) {
-        let read = read_document::<Ledger>(&bucket, group).await;
-        let read =
-            read.or_else(|error| skip(format!("the offsets in {group}"), error).map(|()| None))?;
-        let mut ledger = read.map(|it| it.0).unwrap_or_default();
-        rewound_groups.extend(ledger.rewind(|id| ends.get(&id).copied()));
-        ledgers.push(ledger);
-    }
-    let recovered = partitions.iter().filter_map(|(id, state)| {
-        let topic = catalog.topics.by_id(id.topic).filter(|it| it.name != CANARY)?.name.clone();
-        Some(Recovered {
-            topic,
-            partition: id.index,
-            start: state.log_start,
-            end: state.root.end_offset(),
-        })
-    });
-    let restored = Restored { partitions: recovered.collect(), rewound_groups, skipped };
-
-    let bytes = FORMAT.encode(&Inheritance { owner: bucket.owner, catalog, ledgers, partitions });
+    let (inheritance, restored) = take_over(&bucket, options).await?;
+    let bytes = FORMAT.encode(&inheritance);
     let save = || {
         host.disk.remove(&directory.join(NAME)).ok();
         let file = host.disk.create(&directory.join(NAME))?;
@@ -156,6 +124,60 @@ async fn prepare(
     };
     save().map_err(|error| Error::disk(directory, error))?;
     Ok(restored)
+}
+
+/// Reads all that a restore needs while it watches for signs of life, and writes nothing.
+async fn check(bucket: &Bucket, options: RestoreOptions) -> Result<Restored, Error> {
+    let read = async { published::read(bucket, options.skip_damaged).await.map_err(Error::from) };
+    let watch = async {
+        if options.take_over || planted("restore-ignores-life") {
+            return Ok(None);
+        }
+        match bucket.watch_for_life().await? {
+            Some(sign) if !options.dry_run => Err(Error(format!(
+                "the cluster in {} shows signs of life ({sign}), so nothing was changed: stop its \
+                 nodes first, or give --take-over to stop it for good and lose what it has not \
+                 published",
+                bucket.store
+            ))),
+            sign => Ok(sign),
+        }
+    };
+    let ((_, restored), sign_of_life) = futures::future::try_join(read, watch).await?;
+    Ok(Restored { sign_of_life, ..restored })
+}
+
+/// Claims the prefix, and reads what was published up to then.
+async fn take_over(
+    bucket: &Bucket,
+    options: RestoreOptions,
+) -> Result<(Inheritance, Restored), Error> {
+    let deadline = Instant::now() + OUTAGE_MAX;
+    loop {
+        let attempt = async {
+            bucket.store.claim(bucket.owner).await?;
+            published::read(bucket, options.skip_damaged).await
+        };
+        match attempt.await {
+            Ok(read) => return Ok(read),
+            Err(ReadError::Store(esker_tiering::Error::Unavailable(_)))
+                if Instant::now() < deadline =>
+            {
+                sleep(RETRY_INTERVAL).await;
+            }
+            Err(ReadError::Store(esker_tiering::Error::Fenced(_))) => {
+                return Err(Error(format!(
+                    "another restore has just taken {} over: join its cluster with an empty \
+                     --data-dir",
+                    bucket.store
+                )));
+            }
+            Err(error) => {
+                let error = Error::from(error);
+                return Err(Error(format!("the old cluster may be fenced already, but {error}")));
+            }
+        }
+    }
 }
 
 pub async fn read_state(

@@ -1,0 +1,119 @@
+//! A node makes sure that the store is its cluster's, at its start and for as long as it runs.
+
+use std::time::Duration;
+
+use esker_host::rig::planted;
+use esker_tiering::{Bucket, Standing};
+use tokio::time::{Instant, sleep};
+
+use crate::Error;
+
+const CHECK_INTERVAL: Duration = Duration::from_secs(5);
+/// Most checks read two owner objects. This often, a check also lists the bucket for a restored
+/// cluster whose owner object is gone.
+const SEARCH_INTERVAL: Duration = Duration::from_secs(60);
+const RETRY_INTERVAL: Duration = Duration::from_secs(1);
+
+/// Why a node has not accepted its store.
+pub enum CheckError {
+    /// The store is another cluster's, or is unfit for use. The node must stop.
+    Refused(Error),
+    /// The owner could not be read.
+    Read(esker_tiering::Error),
+    /// The store is the cluster's, and takes no writes at present.
+    Write(esker_tiering::Error),
+}
+
+/// The check that a node makes before it first writes to the store.
+pub async fn verify(bucket: &Bucket) -> Result<(), CheckError> {
+    let Bucket { store, owner } = bucket;
+    let standing = store.standing(*owner).await.map_err(CheckError::Read)?;
+    if !matches!(standing, Standing::Holds | Standing::ClaimMissing) {
+        return Err(refusal(bucket, standing));
+    }
+    if !store.honours_create_only().await.map_err(CheckError::Write)? {
+        return Err(CheckError::Refused(store.ignores_create_only().into()));
+    }
+    if standing == Standing::ClaimMissing {
+        rewrite_claim(bucket).await?;
+    }
+    Ok(())
+}
+
+/// Repeats [`verify`] until the store answers.
+pub async fn await_verified(bucket: &Bucket) -> Result<(), Error> {
+    let mut has_warned = false;
+    loop {
+        match verify(bucket).await {
+            Ok(()) => return Ok(()),
+            Err(CheckError::Refused(error)) => return Err(error),
+            Err(CheckError::Read(error) | CheckError::Write(error)) => {
+                warn_once(&mut has_warned, &error);
+            }
+        }
+        sleep(RETRY_INTERVAL).await;
+    }
+}
+
+/// Keeps the owner object in place. Returns only once the store is no longer this cluster's.
+pub async fn guard(bucket: &Bucket) -> Error {
+    let (mut search_at, mut has_warned) = (Instant::now() + SEARCH_INTERVAL, false);
+    loop {
+        sleep(CHECK_INTERVAL).await;
+        let is_intact = match bucket.store.is_claim_intact(bucket.owner).await {
+            Err(error @ esker_tiering::Error::Fenced(_)) => return error.into(),
+            outcome => outcome == Ok(true),
+        };
+        if is_intact && Instant::now() < search_at {
+            continue;
+        }
+        match search(bucket).await {
+            Ok(()) => (search_at, has_warned) = (Instant::now() + SEARCH_INTERVAL, false),
+            Err(CheckError::Refused(error)) => return error,
+            Err(CheckError::Read(error) | CheckError::Write(error)) => {
+                // A restore may happen during an outage, so search as soon as it is over.
+                search_at = Instant::now();
+                warn_once(&mut has_warned, &error);
+            }
+        }
+    }
+}
+
+async fn search(bucket: &Bucket) -> Result<(), CheckError> {
+    match bucket.store.standing(bucket.owner).await.map_err(CheckError::Read)? {
+        Standing::Holds => Ok(()),
+        // This node has seen its cluster in this store, so an empty prefix is not a mistyped one.
+        Standing::ClaimMissing | Standing::Absent => rewrite_claim(bucket).await,
+        standing => Err(refusal(bucket, standing)),
+    }
+}
+
+async fn rewrite_claim(bucket: &Bucket) -> Result<(), CheckError> {
+    if planted("owner-not-rewritten") {
+        return Ok(());
+    }
+    bucket.store.reclaim(bucket.owner).await.map_err(|error| match error {
+        esker_tiering::Error::Fenced(_) => CheckError::Refused(error.into()),
+        _ => CheckError::Write(error),
+    })
+}
+
+fn refusal(Bucket { store, .. }: &Bucket, standing: Standing) -> CheckError {
+    CheckError::Refused(Error(if standing == Standing::TakenOver {
+        format!(
+            "{store} was taken over by a restored cluster: join that one with an empty --data-dir"
+        )
+    } else {
+        format!(
+            "this node's cluster uses another object store than {store}: correct --object-store"
+        )
+    }))
+}
+
+/// An outage passes by itself, and is reported elsewhere. Any other error needs an operator.
+fn warn_once(has_warned: &mut bool, error: &esker_tiering::Error) {
+    if !*has_warned && !matches!(error, esker_tiering::Error::Unavailable(_)) {
+        *has_warned = true;
+        tracing::warn!("can't confirm that this cluster owns its store: {error}");
+    }
+}

@@ -1,0 +1,48 @@
+//! A store that ignores create-only writes is refused.
+
+use esker_tests::{Process, StoreFault};
+
+use crate::log::Log;
+use crate::store::{Store, assert_fails_saying, connect};
+
+const REFUSAL: &str = "ignores If-None-Match";
+
+#[tokio::test]
+async fn by_a_new_node_a_restarted_one_and_a_restore() {
+    let store = Store::start().await;
+    let mut node = store.node();
+    store.proxy.set(StoreFault::IgnoreCreateOnly);
+    node.spawn();
+    assert_fails_saying(node.process(), REFUSAL).await;
+    assert_eq!(store.keys("owners/").await, [""; 0]);
+
+    store.proxy.set(StoreFault::None);
+    node.restart().await;
+    Log::create(&connect(&node).await, "events", &[]).await.publish(8).await;
+    node.kill();
+    store.proxy.set(StoreFault::IgnoreCreateOnly);
+    node.spawn();
+    assert_fails_saying(node.process(), REFUSAL).await;
+
+    let heir = store.node();
+    assert_fails_saying(&mut Process::spawn(&mut store.restore_command(&heir)), REFUSAL).await;
+    assert_eq!(store.keys("owners/").await.len(), 1);
+}
+
+#[tokio::test]
+async fn when_it_comes_up_after_the_node() {
+    let store = Store::start().await;
+    let mut node = store.node().start().await;
+    let mut log = Log::create(&connect(&node).await, "events", &[("fragment.ms", "100")]).await;
+    node.kill();
+    store.proxy.set(StoreFault::Down);
+    node.restart().await;
+    log.write(8).await;
+
+    store.proxy.clear();
+    store.proxy.set(StoreFault::IgnoreCreateOnly);
+    assert_fails_saying(node.process(), REFUSAL).await;
+    for request in store.proxy.requests().iter().filter(|request| request.method != "GET") {
+        assert!(request.path.ends_with("/create-only-check"), "{request:?}");
+    }
+}

@@ -1,0 +1,157 @@
+//! The owner object or a cluster-state document vanishes, as under an expiry rule.
+
+use esker_client::Offsets;
+use esker_tests::{Esker, Process, assert_has, eventually, http};
+
+use crate::history::assert_same_lines;
+use crate::log::Log;
+use crate::store::{Store, assert_fails_saying, connect};
+
+const FIRST_OWNER: &str = "owners/0000000001";
+
+/// Deletes every key that contains `part`. There must be one.
+async fn lose(store: &Store, part: &str) {
+    let keys = store.keys(part).await;
+    assert!(!keys.is_empty(), "no key contains {part:?}");
+    for key in keys {
+        store.delete(&key).await;
+    }
+}
+
+#[tokio::test]
+async fn a_running_cluster_reports_each_loss_and_writes_it_again() {
+    let store = Store::start().await;
+    // The canary's topic would change the catalog, and so replace its lost copy.
+    let mut node = store.node().flag("--canary-interval", "0s").start().await;
+    let client = connect(&node).await;
+    let mut log = Log::create(&client, "events", &[]).await;
+    let create = ["user", "create", "ann", "--bootstrap", &node.bootstrap()];
+    Process::run(&mut node.command(&create), "a password\n").await;
+    log.write(32).await;
+    client.commit("readers", "events", &Offsets::from([(0, 20)])).await.unwrap();
+    log.flush().await;
+
+    let parts = ["owners/", "/state/catalog/", "/state/groups-", "secrets/"];
+    for part in parts {
+        lose(&store, part).await;
+    }
+    for part in parts {
+        let is_report = |line: &str| line.contains(part) && line.contains("written again");
+        eventually(&format!("{part} is reported"), async || node.log().lines().any(is_report))
+            .await;
+        assert_eq!(store.keys(part).await.len(), 1, "{part}");
+    }
+    let metrics = http::get(&node.http_address(), "/metrics").await.unwrap().body;
+    assert_has(&metrics, "esker_store_objects_rewritten_total 4\n");
+    assert_has(&node.run(&["doctor"]).await, "missing from the store");
+
+    // A flush does not wait for the next check.
+    lose(&store, "/state/").await;
+    log.flush().await;
+    node.kill();
+    let heir = store.node();
+    assert_eq!(store.restore(&heir).await, [("events".to_owned(), 0, 0, 32)]);
+    let heir = heir.start().await;
+    let committed = connect(&heir).await.committed("readers").await.unwrap();
+    assert_eq!(committed["events"][&0], 20);
+    assert_has(&heir.run(&["user", "list"]).await, "ann");
+}
+
+#[tokio::test]
+async fn nodes_restart_without_the_owner() {
+    let store = Store::start().await;
+    let mut nodes = Esker::start_cluster(3, |node| store.attach(node)).await;
+    let mut log = Log::create(&connect(&nodes[0]).await, "events", &[]).await;
+    log.publish(32).await;
+    for node in &mut nodes {
+        assert!(node.terminate().await.success());
+        store.delete(FIRST_OWNER).await;
+        node.restart().await;
+        store.await_keys(FIRST_OWNER, 1).await;
+    }
+
+    // With all of them stopped, no running node can write it first.
+    nodes.iter_mut().for_each(Esker::kill);
+    store.delete(FIRST_OWNER).await;
+    nodes.iter_mut().for_each(Esker::spawn);
+    for node in &mut nodes {
+        node.ready().await;
+    }
+    log.publish(32).await;
+    log.assert_holds_from(0).await;
+    assert_eq!(store.keys("owners/").await, [FIRST_OWNER]);
+    nodes.iter_mut().for_each(Esker::assert_unharmed);
+}
+
+#[tokio::test]
+async fn a_stopped_cluster_is_found_without_its_owner() {
+    let store = Store::start().await;
+    let mut lost = store.node().start().await;
+    let mut log = Log::create(&connect(&lost).await, "events", &[]).await;
+    log.publish(32).await;
+    lost.kill();
+    lose(&store, "owners/").await;
+    // The documents are enough, as they must be in a bucket from before there were heartbeats.
+    for key in store.keys("/heartbeats/").await {
+        store.delete(&key).await;
+    }
+
+    assert_same_lines(&store.replay(&["events"]).await, &log.lines(0..32));
+    assert_has(&Process::run(&mut store.command("doctor"), "").await, "0000000001 is missing");
+    let mut stranger = store.node();
+    stranger.spawn();
+    assert_fails_saying(stranger.process(), "holds a cluster's data").await;
+
+    let heir = store.node();
+    assert_eq!(store.restore(&heir).await, [("events".to_owned(), 0, 0, 32)]);
+    let heir = heir.start().await;
+    log.through(&connect(&heir).await).assert_holds_from(0).await;
+}
+
+#[tokio::test]
+async fn losing_the_owner_undoes_no_restore() {
+    let store = Store::start().await;
+    let mut old = store.node().start().await;
+    let mut log = Log::create(&connect(&old).await, "events", &[]).await;
+    log.publish(32).await;
+    old.kill();
+    let heir = store.node();
+    store.restore(&heir).await;
+    let mut heir = heir.start().await;
+    let mut log = log.through(&connect(&heir).await);
+    log.publish(32).await;
+    heir.kill();
+
+    for (owner, left) in [("owners/0000000002", 1), (FIRST_OWNER, 0)] {
+        store.delete(owner).await;
+        old.spawn();
+        assert_fails_saying(old.process(), "taken over").await;
+        assert_eq!(store.keys("owners/").await.len(), left);
+    }
+    heir.restart().await;
+    log.publish(32).await;
+    log.assert_holds_from(0).await;
+    assert_eq!(store.keys("owners/").await, ["owners/0000000002"]);
+    heir.assert_unharmed();
+}
+
+#[tokio::test]
+async fn a_bucket_without_its_catalog_is_not_restored_as_empty() {
+    let store = Store::start().await;
+    let mut node = store.node().start().await;
+    let mut log = Log::create(&connect(&node).await, "events", &[]).await;
+    log.publish(32).await;
+    node.kill();
+    lose(&store, "/state/catalog/").await;
+
+    let heir = store.node();
+    let mut restore = Process::spawn(store.restore_command(&heir).arg("--skip-damaged"));
+    assert_fails_saying(&mut restore, "state/catalog is missing").await;
+    let mut doctor = Process::spawn(&mut store.command("doctor"));
+    assert_fails_saying(&mut doctor, "1 check failed").await;
+    assert_has(&doctor.stdout(), "state/catalog is missing");
+
+    node.restart().await;
+    store.await_keys("/state/catalog/", 1).await;
+    assert_same_lines(&store.replay(&["events"]).await, &log.lines(0..32));
+}
