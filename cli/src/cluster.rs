@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use clap::Subcommand;
-use esker_client::Client;
+use esker_client::{Client, Error};
 use esker_schema::operator::{ClusterStatus, Operation};
 use serde_json::json;
 
@@ -62,12 +62,37 @@ pub async fn run(Args { command, bootstrap, format }: Args) -> Result<()> {
         Command::Drain { node, .. } => (Operation::Drain { node }, format!("Drained node {node}")),
         Command::Remove { node, consent } => {
             consent.ask(format_args!("This takes node {node} out of the cluster for good."))?;
-            (Operation::Remove { node }, format!("Removed node {node}"))
+            return report(
+                &client,
+                remove(&client, node).await?,
+                &format!("Removed node {node}"),
+                format,
+            )
+            .await;
         }
         Command::Rebalance => (Operation::Rebalance, "Rebalanced".to_owned()),
     };
     let moves = client.start_moves(&operation).await?;
-    await_moves(&client, moves).await?;
+    report(&client, moves, &done, format).await
+}
+
+/// Gives the number of moves. An attempt whose answer was lost may have removed the node, and the
+/// next attempt is then refused for naming an unknown node.
+async fn remove(client: &Client, node: i32) -> Result<u64> {
+    let is_listed = |status: ClusterStatus| status.nodes.iter().any(|it| it.id == node);
+    let was_listed = is_listed(client.cluster_status().await?);
+    match client.start_moves(&Operation::Remove { node }).await {
+        Err(Error::Refused { retry: false, .. })
+            if was_listed && !is_listed(client.cluster_status().await?) =>
+        {
+            Ok(0)
+        }
+        moves => Ok(moves?),
+    }
+}
+
+async fn report(client: &Client, moves: u64, done: &str, format: Format) -> Result<()> {
+    await_moves(client, moves).await?;
     format.print(&json!({"moves": moves}), format_args!("{done}, in {}.", count(moves, "move")))
 }
 

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use esker_host::Random;
 use esker_schema::operator::{Operation, Outcome};
 use esker_schema::queue::{Delivery, Order, Receipt, Status, WAIT_MS_MAX};
 
@@ -23,8 +24,11 @@ impl Client {
         }
     }
 
+    /// The order acts once, however often it has to be sent.
     pub async fn order(&self, queue: &str, order: Order) -> Result<Receipt> {
-        match self.order_any(&Operation::Queue { queue: queue.to_owned(), order }).await? {
+        let idempotency_key = Some(format!("{:032x}", Random::system().u128()));
+        let operation = Operation::Queue { queue: queue.to_owned(), order, idempotency_key };
+        match self.order_any(&operation).await? {
             Outcome::Queue { receipt } => Ok(receipt),
             other => unexpected(other),
         }

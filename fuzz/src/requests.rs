@@ -195,7 +195,11 @@ fn of_queues() -> Vec<Vec<u8>> {
     let id =
         decode_response::<MetadataRequest>(answer, 12).expect("it is sound").1.topics[0].topic_id;
     node::retire();
-    let order = |order| Operation::Queue { queue: "q".into(), order }.encode(0)[4..].to_vec();
+    let order = |order| {
+        Operation::Queue { queue: "q".into(), order, idempotency_key: Some("k".into()) }.encode(0)
+            [4..]
+            .to_vec()
+    };
     let seek = order(Order::Seek { to: Position::Offset(0), topics: vec!["t".into()] });
     let fetch = |epoch, batches| {
         let topics = vec![message!(FetchTopic {

@@ -57,6 +57,9 @@ pub enum Operation {
     Queue {
         queue: String,
         order: Order,
+        /// An order that is sent again with the same key acts once.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        idempotency_key: Option<String>,
     },
     Health,
     /// Of a group or a queue.

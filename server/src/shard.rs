@@ -7,7 +7,9 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use esker_coordinator::catalog::{SHARDS, shard_of};
-use esker_coordinator::groups::queues::ask::{Ask as QueueAsk, Errand};
+use esker_coordinator::groups::queues::ask::{
+    Answer as QueueAnswer, Ask as QueueAsk, Errand, Settled,
+};
 use esker_coordinator::groups::{
     Ask, Call, Change, Coordinator, Ending, Ledger, Limits, Marker, Now, Outcome, Request,
     Response, Step, Ticket, queues,
@@ -135,7 +137,7 @@ impl Shard {
         let is_trusted = match &*request {
             Request::OffsetFetch(_) => true,
             Request::Transaction(ask) => ask.only_reads(),
-            Request::Queue(QueueAsk::Of(_, Errand::Describe(_))) => true,
+            Request::Queue(QueueAsk::Of(_, Errand::Describe(_)) | QueueAsk::Recall(_)) => true,
             _ => false,
         };
         if self.replica.leading().is_some() && (!is_trusted || self.replica.confirm().await.is_ok())
@@ -159,6 +161,13 @@ impl Shard {
             self.watch.follow(queue);
         }
         match self.handle(&Caller::node(), Request::Queue(ask)).await {
+            // A later leader may have given out the leases that this one does not know.
+            Response::Queue(Ok(QueueAnswer::Settled(all)))
+                if all.iter().any(|it| *it != Settled::Done) =>
+            {
+                self.replica.confirm().await.or(Err(ResponseError::NotCoordinator))?;
+                Ok(QueueAnswer::Settled(all))
+            }
             Response::Queue(outcome) => self.vouch(outcome).await,
             _ => Err(ResponseError::NotCoordinator),
         }

@@ -8,7 +8,10 @@ use bytes::Bytes;
 use esker_segment::{Offset, PartitionId, TopicId};
 use serde::{Deserialize, Serialize};
 
+use super::queues::answers::{Answers, StoredAnswer};
+use super::queues::ask::{RequestId, Source};
 use super::queues::state::{Edit, Queue, Run};
+use super::transactions::staging::Order;
 use super::{Consumer, Membership, Participant, Staged, Transaction};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -29,6 +32,12 @@ pub struct Ledger {
     /// The latest time that any queue has seen.
     #[serde(default, skip_serializing_if = "is_zero")]
     pub(super) queue_clock_ms: i64,
+    /// None is empty.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub(super) queue_answers: BTreeMap<Source, Answers>,
+    /// The highest of [`Staged::sequences`] so far.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub(super) staging_sequence: u64,
 }
 
 fn is_zero<T: Default + PartialEq>(number: &T) -> bool {
@@ -162,6 +171,14 @@ pub enum Change {
         catalog_version: u64,
         edits: Vec<Edit>,
     },
+    RememberAnswer {
+        source: Source,
+        request: RequestId,
+        answer: StoredAnswer,
+    },
+    RotateAnswers {
+        source: Source,
+    },
 }
 
 impl Ledger {
@@ -186,11 +203,11 @@ impl Ledger {
             }
             Change::Commit { group, catalog_version, offsets } => {
                 self.catalog_version = self.catalog_version.max(catalog_version);
-                self.supersede(&group, offsets.iter().map(|(id, _)| (*id, i64::MAX)));
+                self.supersede(&group, offsets.iter().map(|(id, _)| (*id, Staged::LATEST)));
                 self.commit(group, offsets);
             }
             Change::DeleteOffsets { group, partitions } => {
-                self.supersede(&group, partitions.iter().map(|id| (*id, i64::MAX)));
+                self.supersede(&group, partitions.iter().map(|id| (*id, Staged::LATEST)));
                 let Some(record) = self.groups.get_mut(&group) else { return };
                 let removed = partitions.iter().filter_map(|id| record.offsets.remove(id));
                 self.offset_count -= removed.count();
@@ -200,6 +217,13 @@ impl Ledger {
                 self.catalog_version = self.catalog_version.max(catalog_version);
                 let queue = self.queues.entry(queue).or_default();
                 edits.into_iter().for_each(|edit| queue.apply(edit, &mut |_, _, _: &Run, _| {}));
+            }
+            Change::RememberAnswer { source, request, answer } => {
+                self.queue_answers.entry(source).or_default().insert(request, answer);
+            }
+            Change::RotateAnswers { source } => {
+                self.queue_answers.entry(source).or_default().rotate();
+                self.queue_answers.retain(|_, answers| !answers.is_empty());
             }
             Change::DeleteGroup { group } => {
                 self.queues.remove(&group);
@@ -245,36 +269,40 @@ impl Ledger {
                 self.groups.entry(group.clone()).or_default();
                 let kept = self.staged.entry(group).or_default().entry(producer_id).or_default();
                 self.staged_count -= kept.offsets.len();
-                match kept.serial == staged.serial {
-                    true => kept.offsets.extend(staged.offsets),
-                    false => *kept = staged,
+                let sequences = staged.sequences.values().copied();
+                self.staging_sequence = sequences.fold(self.staging_sequence, u64::max);
+                if kept.serial == staged.serial {
+                    kept.offsets.extend(staged.offsets);
+                    kept.sequences.extend(staged.sequences);
+                } else {
+                    *kept = staged;
                 }
                 self.staged_count += kept.offsets.len();
             }
             Change::Unstage { group, producer_id, commits } => {
                 let Some(all) = self.staged.get_mut(&group) else { return };
-                let Staged { offsets, .. } = all.remove(&producer_id).unwrap_or_default();
+                let staged = all.remove(&producer_id).unwrap_or_default();
                 if all.is_empty() {
                     self.staged.remove(&group);
                 }
-                self.staged_count -= offsets.len();
+                self.staged_count -= staged.offsets.len();
                 if commits {
-                    self.supersede(&group, offsets.iter().map(|(id, it)| (*id, it.wall_ms)));
-                    self.commit(group, offsets);
+                    self.supersede(&group, staged.orders());
+                    self.commit(group, staged.offsets);
                 }
             }
         }
     }
 
-    /// Drops what was staged for each partition before its time, so that the later change stands
-    /// whichever way those transactions end.
-    fn supersede(&mut self, group: &str, times: impl Iterator<Item = (PartitionId, i64)>) {
+    /// Drops what was staged for each partition before the given place in the log, so that the later
+    /// change stands whichever way those transactions end.
+    fn supersede(&mut self, group: &str, orders: impl Iterator<Item = (PartitionId, Order)>) {
         let Some(all) = self.staged.get_mut(group) else { return };
-        let times: BTreeMap<_, _> = times.collect();
-        for Staged { offsets, .. } in all.values_mut() {
-            self.staged_count -= offsets.len();
-            offsets.retain(|id, it| times.get(id).is_none_or(|wall_ms| *wall_ms <= it.wall_ms));
-            self.staged_count += offsets.len();
+        let orders: BTreeMap<_, _> = orders.collect();
+        for staged in all.values_mut() {
+            self.staged_count -= staged.offsets.len();
+            staged.drop_before(&orders);
+            self.staged_count += staged.offsets.len();
         }
     }
 
@@ -297,6 +325,7 @@ impl Ledger {
     /// transactions belong to the old cluster, and go. Returns the groups that had to be moved back.
     pub fn rewind(&mut self, end_of: impl Fn(PartitionId) -> Option<Offset>) -> Vec<String> {
         self.transactions.clear();
+        self.queue_answers.clear();
         self.staged.clear();
         self.staged_count = 0;
         let mut moved = Vec::new();

@@ -73,6 +73,9 @@ pub struct Limits {
     /// For a queue's lanes, runs, leased records and subscriptions together.
     pub queue_size_max: usize,
     pub shard_queue_size_max: usize,
+    /// The answers that a shard remembers for each kind of sender: at least this many, and at most
+    /// twice as many.
+    pub shard_queue_answers_max: usize,
 }
 
 impl Default for Limits {
@@ -94,6 +97,7 @@ impl Default for Limits {
             shard_participants_max: 250_000,
             queue_size_max: 250_000,
             shard_queue_size_max: 1_000_000,
+            shard_queue_answers_max: 50_000,
         }
     }
 }

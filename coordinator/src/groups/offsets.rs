@@ -1,5 +1,6 @@
 //! Offsets being committed, staged, deleted and expired.
 
+use esker_host::rig::planted;
 use esker_segment::{Offset, PartitionId};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::offset_commit_request::OffsetCommitRequestPartition;
@@ -70,7 +71,7 @@ pub(super) fn stage(
         require(kept.is_none_or(|kept| kept.serial <= serial), ResponseError::InvalidTxnState)?;
         let (response, offsets) = accept(turn, request, turn.ledger.staged_count);
         if !offsets.is_empty() {
-            let staged = Staged { serial, offsets: offsets.into_iter().collect() };
+            let staged = Staged::after(turn.ledger, serial, offsets.into_iter().collect());
             let (group, catalog_version) = (group.id.clone(), turn.catalog.version);
             turn.record(Change::Stage { group, producer_id, staged, catalog_version });
         }
@@ -129,6 +130,8 @@ fn check_committer(
 ) -> Result<(), ResponseError> {
     let (id, generation) = (request.member_id.as_str(), request.generation_id_or_member_epoch);
     let Some(consumers) = &group.consumers else {
+        let generation =
+            if planted("old-generation-commits") { group.generation } else { generation };
         return group.check_member(id, request.group_instance_id.as_deref(), generation);
     };
     let member = consumers.identify(id, None)?;

@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 use esker_coordinator::catalog::Command;
 use esker_coordinator::groups::queues::Outcome;
 use esker_coordinator::groups::queues::ask::{
-    Answer, Ask, Errand, Extent, Holder, Settlement, Take, Verdict,
+    Answer, Ask, Errand, Extent, Holder, Once, RequestId, Settled, Settlement, Source, Span, Take,
+    Verdict,
 };
 use esker_coordinator::groups::{Limits, Request, Response};
 use esker_coordinator::settings::Alteration;
@@ -35,17 +36,30 @@ fn configure(shard: &mut Shard, settings: &[(&str, &str)]) {
 }
 
 fn run(shard: &mut Shard, errand: Errand) -> Outcome {
-    let ticket = shard.send(0, Request::Queue(Ask::Of("q".into(), errand)));
+    ask(shard, Ask::Of("q".into(), errand))
+}
+
+fn ask(shard: &mut Shard, ask: Ask) -> Outcome {
+    let ticket = shard.send(0, Request::Queue(ask));
     let Some(Response::Queue(outcome)) = shard.replies.remove(&ticket) else { panic!("no answer") };
     outcome
 }
 
+fn request(number: u128) -> RequestId {
+    RequestId(uuid::Uuid::from_u128(number))
+}
+
+/// Asks for one of `end` records.
+fn pull(shard: &mut Shard, request: RequestId, end: i64) -> Option<Span> {
+    let offers = [(partition(), Extent { start: 0, stable: end, end })].into();
+    let take = Take { request, worker: "w".into(), offers, count: 1, wait_ms: 0, lease_ms: None };
+    let Ok(Answer::Spans(mut spans)) = run(shard, Errand::Take(take)) else { panic!("refused") };
+    spans.pop()
+}
+
 /// The try that the queue's one record is delivered for, if it is.
 fn take(shard: &mut Shard) -> Option<u16> {
-    let offers = [(partition(), Extent { start: 0, stable: 1, end: 1 })].into();
-    let take = Take { worker: "w".into(), offers, count: 9, wait_ms: 0, lease_ms: None };
-    let Ok(Answer::Spans(spans)) = run(shard, Errand::Take(take)) else { panic!("refused") };
-    spans.first().map(|span| span.tries)
+    pull(shard, request(shard.changes as u128 + 1), 1).map(|span| span.tries)
 }
 
 fn fail(shard: &mut Shard) -> Outcome {
@@ -112,4 +126,59 @@ fn a_loss_to_retention_is_warned_of_for_an_hour() {
     assert_eq!(lost(shard, 8), 0);
     configure(shard, &[("queue.topics", "c")]);
     assert_eq!(lost(shard, 50), 0, "it no longer draws from that topic");
+}
+
+fn give_back(span: &Span, by: fn(u64) -> Holder) -> Errand {
+    let (offsets, verdict) = (span.offsets.clone(), Verdict::Return { delay_ms: 0 });
+    Errand::Settle(vec![Settlement {
+        partition: partition(),
+        offsets,
+        by: by(span.serial()),
+        verdict,
+    }])
+}
+
+#[test]
+fn a_repeated_pull_gets_the_same_lease_anew_and_the_first_attempt_cannot_give_it_back() {
+    let shard = &mut Shard::new(Limits::default());
+    configure(shard, &[]);
+    let first = pull(shard, request(1), 9).unwrap();
+    shard.wait(29_999);
+    shard.fail_over();
+    let repeat = pull(shard, request(1), 9).unwrap();
+    assert_eq!((&repeat.offsets, repeat.tries, repeat.serial()), (&(0..1), 1, first.serial()));
+    let settled = |outcome| Ok(Answer::Settled(vec![outcome]));
+    assert_eq!(run(shard, give_back(&first, Holder::Undelivered)), settled(Settled::NotHeld));
+    shard.wait(29_999);
+    let other = pull(shard, request(2), 9).unwrap();
+    assert_eq!(other.offsets, 1..2);
+    assert_eq!(run(shard, give_back(&other, Holder::Undelivered)), settled(Settled::Done));
+    assert_eq!(run(shard, give_back(&repeat, Holder::Lease)), settled(Settled::Done));
+}
+
+#[test]
+fn answers_are_kept_for_ten_minutes_and_workers_evict_only_their_own() {
+    let shard = &mut Shard::new(Limits { shard_queue_answers_max: 2, ..Limits::default() });
+    configure(shard, &[]);
+    let once = |number, source| Once { request: request(number), source };
+    let is_known =
+        |shard: &mut Shard, once| ask(shard, Ask::Recall(once)) == Ok(Answer::Recalled(true));
+    let resume = once(0, Source::Operator);
+    ask(shard, Ask::Once(resume, "q".into(), Errand::Pause(false))).unwrap();
+    for number in 1..=5 {
+        let errand = give_back(&pull(shard, request(number), 1).unwrap(), Holder::Lease);
+        for _ in 0..2 {
+            let answer =
+                ask(shard, Ask::Once(once(number, Source::Worker), "q".into(), errand.clone()));
+            assert_eq!(answer, Ok(Answer::Settled(vec![Settled::Done])));
+            shard.fail_over();
+        }
+    }
+    let known = (1..=5).filter(|number| is_known(shard, once(*number, Source::Worker)));
+    assert_eq!(Vec::from_iter(known), [3, 4, 5]);
+    shard.wait(600_000);
+    assert!(is_known(shard, resume));
+    shard.wait(600_000);
+    assert!(!is_known(shard, resume) && !is_known(shard, once(5, Source::Worker)));
+    assert_eq!(shard.coordinator.next_deadline(), None);
 }

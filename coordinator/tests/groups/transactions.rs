@@ -179,3 +179,50 @@ fn of_two_transactions_the_offset_that_was_staged_later_stands() {
     assert_eq!(shard.mark(1, true), Some(20));
     assert_eq!(shard.stage_for(9, 1, 30), None);
 }
+
+#[test]
+fn the_order_of_the_log_decides_between_offsets_whatever_the_clocks_say() {
+    let outsider = JoinGroupResponse::default().with_generation_id(-1);
+    // The next leader's clock is behind, the same, or ahead.
+    for wall_ms in [0, 1000, 2000] {
+        for (plain, markers) in [(0, [8, 9]), (0, [9, 8]), (10, [8, 9]), (20, [8, 9])] {
+            let mut shard = Shard::new(Limits::default());
+            for (producer_id, offset, wall_ms) in [(8, 10, 1000), (9, 20, wall_ms)] {
+                shard.now.wall_ms = wall_ms;
+                shard.fail_over();
+                if offset == plain {
+                    shard.ask(9, commit(&outsider, "a", offset));
+                } else {
+                    assert_eq!(shard.stage_for(producer_id, 1, offset), None);
+                }
+            }
+            for id in markers {
+                let marker =
+                    Marker { producer: Producer { id, epoch: 0 }, serial: 1, commits: true };
+                shard.send(0, Request::Mark("g".into(), marker));
+            }
+            let offsets = Vec::from_iter(shard.ledger.offsets("g").map(|(_, it)| it.offset.0));
+            assert_eq!(offsets, [20], "clock {wall_ms}, plain commit {plain}, markers {markers:?}");
+        }
+    }
+}
+
+#[test]
+fn an_offset_that_was_stored_without_a_sequence_number_is_the_earlier() {
+    let mut shard = Shard::new(Limits::default());
+    shard.now.wall_ms = 1000;
+    shard.stage_for(8, 1, 10);
+    let offsets = shard.ledger.staged().next().unwrap().2.offsets.clone();
+    let staged = Staged { serial: 1, offsets, ..Staged::default() };
+    let mut shard = Shard::new(Limits::default());
+    shard.ledger.apply(Change::Stage {
+        group: "g".into(),
+        producer_id: 8,
+        staged,
+        catalog_version: 0,
+    });
+    shard.fail_over();
+    shard.stage(1, 20);
+    assert_eq!(shard.mark(1, true), Some(20));
+    assert!(shard.ledger.staged().all(|(.., staged)| staged.offsets.is_empty()));
+}

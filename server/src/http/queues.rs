@@ -2,6 +2,7 @@
 
 use axum::extract::rejection::QueryRejection;
 use axum::extract::{Path, Query};
+use axum::http::HeaderMap;
 use axum::routing::{MethodRouter, delete, get, post};
 use axum::{Extension, Json};
 use bytes::Bytes;
@@ -15,6 +16,8 @@ use super::{HttpError, Need, Shown};
 use crate::access::Gate;
 use crate::queues::orders::{self, carry_out, permission};
 
+const KEY_BYTES_MAX: usize = 255;
+
 macro_rules! posted {
     ($($order:literal),*) => { [$((concat!("/v1/queues/{queue}/", $order), $order)),*] };
 }
@@ -23,6 +26,7 @@ pub fn routes() -> impl Iterator<Item = (&'static str, Need, MethodRouter<Shown>
     let ordered = |name: &'static str| {
         async move |Extension(gate): Extension<Gate>,
                     Path(queue): Path<String>,
+                    headers: HeaderMap,
                     Extension(body): Extension<Bytes>| {
             if body.len() > OPERATION_BYTES_MAX {
                 return Err(HttpError::invalid(format!(
@@ -33,7 +37,9 @@ pub fn routes() -> impl Iterator<Item = (&'static str, Need, MethodRouter<Shown>
                 if body.trim_ascii().is_empty() { Map::new() } else { super::json(&body)? };
             fields.insert("order".to_owned(), name.into());
             let order = Order::deserialize(Value::Object(fields)).map_err(HttpError::invalid)?;
-            Ok::<_, HttpError>(Json(carry_out(&gate, &queue, order).await?))
+            Ok::<_, HttpError>(Json(
+                carry_out(&gate, &queue, order, idempotency_key(&headers)?).await?,
+            ))
         }
     };
     let posted = posted!(
@@ -50,6 +56,16 @@ pub fn routes() -> impl Iterator<Item = (&'static str, Need, MethodRouter<Shown>
     let orders =
         orders.map(|(path, name, handler)| (path, Need::Right(permission(name), Group), handler));
     orders.chain([("/v1/queues", Need::Login, get(list))])
+}
+
+fn idempotency_key(headers: &HeaderMap) -> Result<Option<&str>, HttpError> {
+    let Some(value) = headers.get("idempotency-key") else { return Ok(None) };
+    match value.to_str() {
+        Ok(key) if (1..=KEY_BYTES_MAX).contains(&key.len()) => Ok(Some(key)),
+        _ => Err(HttpError::invalid(format!(
+            "An Idempotency-Key has from 1 to {KEY_BYTES_MAX} ASCII characters."
+        ))),
+    }
 }
 
 async fn list(Extension(gate): Extension<Gate>) -> Result<Json<Vec<Status>>, HttpError> {
@@ -70,5 +86,5 @@ async fn peek(
     look: Result<Query<Look>, QueryRejection>,
 ) -> Result<Json<Receipt>, HttpError> {
     let Query(Look { limit, dead }) = look.map_err(HttpError::invalid)?;
-    Ok(Json(carry_out(&gate, &queue, Order::Peek { limit, dead }).await?))
+    Ok(Json(carry_out(&gate, &queue, Order::Peek { limit, dead }, None).await?))
 }

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use esker_coordinator::groups::queues::ask::{
-    Errand, Extents, Holder, Settlement, Span, Take, Verdict,
+    Errand, Extents, Holder, RequestId, Settlement, Span, Take, Verdict,
 };
 use esker_coordinator::groups::queues::state::{Fate, State};
 use esker_coordinator::settings::QueueSettings;
@@ -20,7 +20,7 @@ use kafka_protocol::ResponseError;
 use tokio::sync::oneshot;
 use tokio::time::Instant;
 
-use super::{settle, spans};
+use super::{spans, try_settle};
 use crate::access::Taken;
 use crate::api::Problem;
 use crate::node::Node;
@@ -35,6 +35,7 @@ const UNREADABLE_DELAY_MS: i64 = 1000;
 const LANES_AT_ONCE_MAX: usize = 8;
 
 pub struct Wish {
+    pub request: RequestId,
     pub queue: String,
     pub worker: Arc<str>,
     pub partitions: Vec<PartitionId>,
@@ -122,15 +123,20 @@ impl Parcel {
         Settlement { partition: self.partition, offsets, by, verdict }
     }
 
-    /// Gives back what is on lease from `from` on.
-    pub fn returns(&self, from: i64, delay_ms: i64) -> impl Iterator<Item = Settlement> {
+    /// Gives back what is on lease from `from` on. `by` makes the holder from a lease's serial.
+    pub fn returns(
+        &self,
+        from: i64,
+        delay_ms: i64,
+        by: fn(u64) -> Holder,
+    ) -> impl Iterator<Item = Settlement> {
         let rests = self
             .spans
             .iter()
             .map(move |it| (it.offsets.start.max(from)..it.offsets.end, it.serial()));
         let rests = rests.filter(|(offsets, _)| !offsets.is_empty());
         rests.map(move |(offsets, serial)| {
-            self.settlement(offsets, Holder::Lease(serial), Verdict::Return { delay_ms })
+            self.settlement(offsets, by(serial), Verdict::Return { delay_ms })
         })
     }
 }
@@ -170,8 +176,9 @@ pub async fn deliver(node: &Arc<Node>, wish: Wish) -> Result<Vec<Parcel>, Respon
     node.spawn(async move {
         let parcels = gather(&shared, &wish, || sender.is_closed()).await;
         if let Err(Ok(parcels)) = sender.send(parcels) {
-            let returns = parcels.iter().flat_map(|parcel| parcel.returns(0, 0));
-            settle(&shared, &wish.queue, returns.collect()).await.ok();
+            let returns =
+                parcels.iter().flat_map(|parcel| parcel.returns(0, 0, Holder::Undelivered));
+            try_settle(&shared, &wish.queue, returns.collect()).await;
         }
     });
     receiver.await.unwrap_or(Err(ResponseError::CoordinatorNotAvailable))
@@ -190,8 +197,8 @@ async fn gather(
             false => node.extents(ids).await,
         };
         let wait_ms = (deadline - Instant::now()).min(SLICE).as_micros().div_ceil(1000) as i64;
-        let Wish { count, lease_ms, .. } = *wish;
-        let take = Take { worker: wish.worker.clone(), offers, count, wait_ms, lease_ms };
+        let Wish { request, count, lease_ms, .. } = *wish;
+        let take = Take { request, worker: wish.worker.clone(), offers, count, wait_ms, lease_ms };
         let spans = spans(node, &wish.queue, Errand::Take(take)).await?;
         let deadline = if spans.is_empty() { deadline } else { deadline + SKIPPING_MAX };
         let settings = node.catalog().queue_settings(&wish.queue);
@@ -200,13 +207,13 @@ async fn gather(
             ..fresh(node, &settings, reading)
         };
         let mut parcels = load(node, spans, wish.size_bytes_max, how).await;
+        let by: fn(u64) -> Holder = if has_left() { Holder::Undelivered } else { Holder::Lease };
         let unsent = parcels.iter().flat_map(|parcel| {
             let (from, delay_ms) =
                 parcel.excerpt.as_ref().map_or((0, UNREADABLE_DELAY_MS), |it| (it.until, 0));
-            parcel.blanks().chain(parcel.returns(from, delay_ms))
+            parcel.blanks().chain(parcel.returns(from, delay_ms, by))
         });
-        // If this fails, their leases run out.
-        settle(node, &wish.queue, unsent.collect()).await.ok();
+        try_settle(node, &wish.queue, unsent.collect()).await;
         parcels.retain(|parcel| parcel.excerpt.is_err() || parcel.found().next().is_some());
         if !parcels.is_empty() || Instant::now() >= deadline || has_left() {
             return Ok(parcels);

@@ -16,7 +16,7 @@ use tokio::sync::{Notify, watch};
 use tokio::time::{sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{ask, feed, holds, letters, push, settle, status};
+use super::{ask, feed, holds, letters, push, status, try_settle};
 use crate::node::Node;
 use crate::shard::{Shard, shard_for};
 
@@ -161,7 +161,7 @@ async fn skip(node: Arc<Node>, report: Report, settings: QueueSettings) {
         {
             let (by, verdict) = (Holder::Untried, Verdict::Close(Some(Fate::Skipped)));
             let stale = Settlement { partition, offsets: lane.next..end, by, verdict };
-            settle(&node, &report.queue, vec![stale]).await.ok();
+            try_settle(&node, &report.queue, vec![stale]).await;
         }
     }
     sleep(SLOW_ROUND).await;

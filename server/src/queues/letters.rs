@@ -8,7 +8,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use esker_coordinator::groups::queues::ask::{Answer, Errand, Holder, Report, Span, Verdict};
+use esker_coordinator::groups::queues::ask::{
+    Answer, Errand, Holder, Once, Redrive, Redriven, Report, Source, Span, Verdict,
+};
 use esker_coordinator::groups::queues::state::{Fate, State};
 use esker_host::rig::planted;
 use esker_schema::Record;
@@ -19,7 +21,7 @@ use kafka_protocol::ResponseError;
 use tokio::time::sleep;
 
 use super::delivery::{Parcel, load};
-use super::{ask, note, settle, spans, status};
+use super::{ask_once, note, retries, settle, spans, status};
 use crate::api::Problem;
 use crate::node::Node;
 use crate::partition::Reading;
@@ -75,7 +77,8 @@ async fn bury_some(node: &Node, queue: &str) -> Result<bool, Problem> {
                 parcel.settlement(offsets, Holder::Undertaker, Verdict::Close(Some(fate)))
             };
             let settlements: Vec<_> = parcel.found().map(close).chain(parcel.blanks()).collect();
-            Ok(!settle(node, queue, settlements).await?.is_empty())
+            let once = retries::new_request(node, Source::Worker);
+            Ok(!settle(node, queue, once, settlements).await?.is_empty())
         };
         let buried: Result<_, Problem> = buried.await;
         outcome = outcome.and_then(|earlier| Ok(buried? || earlier));
@@ -144,16 +147,18 @@ pub async fn pending(node: &Node, report: &Report) -> Result<Vec<Span>, Response
     Ok(spans.filter(|span| !span.offsets.is_empty()).collect())
 }
 
-async fn pass(
+/// Sends back the oldest letters of one partition.
+pub async fn redrive(
     node: &Node,
     report: &Report,
-    (dead, until): (PartitionId, i64),
-    origins: Vec<(PartitionId, i64)>,
-) -> Result<i64, Problem> {
-    let errand =
-        Errand::Redrive { dead, after: report.redriven.get(&dead).copied(), until, origins };
-    match ask(node, &report.queue, errand).await {
-        Ok(Answer::Redriven(count)) => Ok(count),
+    once: Once,
+    count_max: usize,
+) -> Result<Receipt, Problem> {
+    let errand = Errand::Redrive(plan_redrive(node, report, count_max).await?);
+    match ask_once(node, &report.queue, once, errand).await {
+        Ok(Answer::Redriven(Redriven { redriven, gone, read })) => {
+            Ok(Receipt::Redriven { redriven, gone, read })
+        }
         Err(ResponseError::PolicyViolation) => Err(Problem::new(
             ResponseError::ThrottlingQuotaExceeded,
             "The queue has too much to try again already.",
@@ -166,22 +171,25 @@ async fn pass(
     }
 }
 
-pub async fn write_off(node: &Node, report: &Report) -> Result<(), Problem> {
-    for span in pending(node, report).await? {
-        pass(node, report, (span.partition, span.offsets.end), Vec::new()).await?;
-    }
+pub async fn write_off(node: &Node, report: &Report, once: Once) -> Result<(), Problem> {
+    let ends = pending(node, report).await?.into_iter().map(|it| (it.partition, it.offsets.end));
+    ask_once(node, &report.queue, once, Errand::WriteOff(ends.collect())).await?;
     Ok(())
 }
 
-/// Sends back the oldest letters of one partition.
-pub async fn redrive(node: &Node, report: &Report, count_max: usize) -> Result<Receipt, Problem> {
+/// `None` if there are no letters.
+async fn plan_redrive(
+    node: &Node,
+    report: &Report,
+    count_max: usize,
+) -> Result<Option<Redrive>, Problem> {
     let mut aged = Vec::new();
     for span in pending(node, report).await? {
         aged.push((status::stamp_ms(node, span.partition, span.offsets.start).await, span));
     }
     let Some((_, Span { partition: dead, offsets, .. })) = aged.into_iter().min_by_key(|it| it.0)
     else {
-        return Ok(Receipt::Redriven { redriven: 0, gone: 0, read: 0 });
+        return Ok(None);
     };
     let reading = Reading { count_max, ..Reading::new(Some(offsets.clone()), READ_BYTES_MAX) };
     let (letters, catalog) = (node.read(dead, reading).await?, node.catalog());
@@ -213,6 +221,6 @@ pub async fn redrive(node: &Node, report: &Report, count_max: usize) -> Result<R
         gone += (letters.len() - (origins.len() - before)) as i64;
     }
     let until = letters.until.clamp(offsets.start, offsets.end);
-    let redriven = pass(node, report, (dead, until), origins).await?;
-    Ok(Receipt::Redriven { redriven, gone, read: until - offsets.start })
+    let after = report.redriven.get(&dead).copied();
+    Ok(Some(Redrive { dead, after, letters: offsets.start..until, origins, gone }))
 }

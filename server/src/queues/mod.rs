@@ -5,6 +5,7 @@
 //! |---|---|
 //! | `delivery` | from a request for work to records in hand |
 //! | `orders`, `status` | what HTTP and `esker queue` ask |
+//! | `retries` | which attempts are one request, and so act once |
 //! | `keeper`, `feed` | what a shard's leader does for its queues unasked |
 //! | `letters`, `push`, `holds` | dead letters, webhooks, and back-pressure on producers |
 
@@ -15,13 +16,16 @@ pub mod keeper;
 mod letters;
 pub mod orders;
 mod push;
+pub mod retries;
 pub mod status;
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use esker_coordinator::groups::queues::Outcome;
-use esker_coordinator::groups::queues::ask::{Answer, Ask, Errand, Settled, Settlement, Span};
+use esker_coordinator::groups::queues::ask::{
+    Answer, Ask, Errand, Once, Settled, Settlement, Span,
+};
 use esker_host::rig::planted;
 use esker_replication::GroupId;
 use esker_schema::queue::Status;
@@ -54,7 +58,7 @@ pub async fn ask_here(node: &Node, shard: u16, ask: Ask) -> Outcome {
     node.replicas.shard(shard).ok_or(ResponseError::NotCoordinator)?.ask_queues(ask).await
 }
 
-/// Asks a shard's leader, and again if that changes. So an errand may be run twice.
+/// Asks a shard's leader, and again if that changes. So the leader may get `ask` twice.
 async fn ask_shard(node: &Node, shard: u16, ask: Ask) -> Outcome {
     use ResponseError::{CoordinatorLoadInProgress, CoordinatorNotAvailable, NotCoordinator};
     let wait_ms = if let Ask::Of(_, Errand::Take(take)) = &ask { take.wait_ms } else { 0 };
@@ -75,7 +79,8 @@ async fn ask_shard(node: &Node, shard: u16, ask: Ask) -> Outcome {
             match outcome {
                 Err(NotCoordinator)
                     if planted("verdict-not-awaited")
-                        && let Ask::Of(_, Errand::Settle(all)) = &ask =>
+                        && let Ask::Of(_, Errand::Settle(all))
+                        | Ask::Once(_, _, Errand::Settle(all)) = &ask =>
                 {
                     return Ok(Answer::Settled(vec![Settled::Done; all.len()]));
                 }
@@ -87,9 +92,21 @@ async fn ask_shard(node: &Node, shard: u16, ask: Ask) -> Outcome {
     timeout_at(deadline, asking).await.unwrap_or(Err(CoordinatorNotAvailable))
 }
 
+/// For an errand that does no harm if it runs twice.
 pub async fn ask(node: &Node, queue: &str, errand: Errand) -> Outcome {
     node.check_writable().map_err(|problem| problem.error)?;
     ask_shard(node, shard_for(queue), Ask::Of(queue.to_owned(), errand)).await
+}
+
+/// However often it is sent, an errand with the same `once` runs once.
+pub async fn ask_once(node: &Node, queue: &str, once: Once, errand: Errand) -> Outcome {
+    node.check_writable().map_err(|problem| problem.error)?;
+    ask_shard(node, shard_for(queue), Ask::Once(once, queue.to_owned(), errand)).await
+}
+
+/// Whether the errand with this `once` has run.
+async fn has_run(node: &Node, queue: &str, once: Once) -> Result<bool, ResponseError> {
+    Ok(ask_shard(node, shard_for(queue), Ask::Recall(once)).await? == Answer::Recalled(true))
 }
 
 async fn spans(node: &Node, queue: &str, errand: Errand) -> Result<Vec<Span>, ResponseError> {
@@ -99,16 +116,25 @@ async fn spans(node: &Node, queue: &str, errand: Errand) -> Result<Vec<Span>, Re
     }
 }
 
+/// For settlements that do no harm if they run twice, and whose outcomes nobody is told. If they
+/// can't be made, the leases run out.
+async fn try_settle(node: &Node, queue: &str, settlements: Vec<Settlement>) {
+    if !settlements.is_empty() {
+        ask(node, queue, Errand::Settle(settlements)).await.ok();
+    }
+}
+
 /// Gives an outcome for each.
 pub async fn settle(
     node: &Node,
     queue: &str,
+    once: Once,
     settlements: Vec<Settlement>,
 ) -> Result<Vec<Settled>, ResponseError> {
     if settlements.is_empty() {
         return Ok(Vec::new());
     }
-    match ask(node, queue, Errand::Settle(settlements)).await? {
+    match ask_once(node, queue, once, Errand::Settle(settlements)).await? {
         Answer::Settled(outcomes) => Ok(outcomes),
         _ => Err(ResponseError::CoordinatorNotAvailable),
     }

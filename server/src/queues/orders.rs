@@ -8,7 +8,7 @@ use esker_access::Operation::{self, AlterConfigs, Delete, Describe, Read};
 use esker_access::ResourceType::{Group, Topic};
 use esker_coordinator::catalog::Command;
 use esker_coordinator::groups::queues::ask::{
-    Errand, Holder, Report, Settled, Settlement, Verdict, When,
+    Answer, Errand, Holder, Once, Report, Settled, Settlement, Verdict, When,
 };
 use esker_coordinator::groups::queues::state::Fate;
 use esker_coordinator::settings::Alteration;
@@ -17,7 +17,7 @@ use esker_segment::PartitionId;
 use kafka_protocol::ResponseError;
 
 use super::delivery::{Parcel, Wish, deliver, fresh, load};
-use super::{ask, letters, settle, spans, status};
+use super::{ask, ask_once, has_run, letters, retries, settle, spans, status};
 use crate::access::{Event, Gate};
 use crate::api::Problem;
 use crate::partition::Reading;
@@ -46,6 +46,11 @@ fn limit(asked: Option<u32>, default: u32) -> Result<u32, Problem> {
     limit.ok_or_else(|| invalid(format!("The limit is from 1 to {RECORDS_MAX}.")))
 }
 
+fn dropping(partition: PartitionId, offsets: std::ops::Range<i64>) -> Settlement {
+    let verdict = Verdict::Close(Some(Fate::Dropped));
+    Settlement { partition, offsets, by: Holder::Anybody, verdict }
+}
+
 pub async fn list(gate: &Gate) -> Result<Vec<Status>, Problem> {
     let mut statuses = Vec::new();
     for queue in status::names(&gate.node).await?.iter().filter(|it| gate.shows(Group, it)) {
@@ -63,7 +68,13 @@ async fn describe(gate: &Gate, queue: &str) -> Result<Status, ResponseError> {
     Ok(status)
 }
 
-pub async fn carry_out(gate: &Gate, queue: &str, order: Order) -> Result<Receipt, Problem> {
+/// An order that is sent again with the same `idempotency_key` acts once.
+pub async fn carry_out(
+    gate: &Gate,
+    queue: &str,
+    order: Order,
+    idempotency_key: Option<&str>,
+) -> Result<Receipt, Problem> {
     let explained = |problem: Problem| match (problem.error, &problem.message) {
         (error @ ResponseError::GroupIdNotFound, None) => {
             Problem::new(error, format!("There is no queue {queue:.255}."))
@@ -76,7 +87,8 @@ pub async fn carry_out(gate: &Gate, queue: &str, order: Order) -> Result<Receipt
     gate.node.check_writable()?;
     let is_change = !matches!(permission((&order).into()), Describe | Read);
     let change = is_change.then(|| format!("Queue {queue:.255}: {:.1000}", format!("{order:?}")));
-    let done = Errands { gate, queue }.run(order).await;
+    let once = retries::identify(gate, queue, &order, idempotency_key);
+    let done = Errands { gate, queue, once }.run(order).await;
     if let Some(change) = change {
         let outcome = done.as_ref().map_or_else(|it| format!("{:?}", it.error), |_| "done".into());
         gate.node.audit(Event::Change, &gate.visitor.actor, format_args!("{change}: {outcome}"));
@@ -87,11 +99,13 @@ pub async fn carry_out(gate: &Gate, queue: &str, order: Order) -> Result<Receipt
 struct Errands<'a> {
     gate: &'a Gate,
     queue: &'a str,
+    /// An order makes all its changes to the queue in one errand, which has this name.
+    once: Once,
 }
 
 impl Errands<'_> {
     async fn run(&self, order: Order) -> Result<Receipt, Problem> {
-        let (node, queue) = (&self.gate.node, self.queue);
+        let (node, queue, once) = (&self.gate.node, self.queue, self.once);
         let failure =
             |error: Option<String>| error.as_deref().unwrap_or("its worker gave it back").into();
         match order {
@@ -123,27 +137,31 @@ impl Errands<'_> {
             }
             Order::Redrive { limit: count } => {
                 let (count, report) = (limit(count, RECORDS_MAX)?, self.readable_report().await?);
-                return letters::redrive(node, &report, count as usize).await;
+                return letters::redrive(node, &report, once, count as usize).await;
             }
-            Order::Pause {} => _ = ask(node, queue, Errand::Pause(true)).await?,
-            Order::Resume {} => _ = ask(node, queue, Errand::Pause(false)).await?,
+            Order::Pause {} => _ = ask_once(node, queue, once, Errand::Pause(true)).await?,
+            Order::Resume {} => _ = ask_once(node, queue, once, Errand::Pause(false)).await?,
             Order::Drop { topic, partition, offset } => {
                 let id = self.gate.readable(&topic, partition)?;
                 let exists =
                     (0..node.find(id, Position::Offset(i64::MAX)).await?).contains(&offset);
-                let dropped = if exists { self.drop(id, offset..offset + 1).await? } else { false };
+                let dropped = exists
+                    && settle(node, queue, once, vec![dropping(id, offset..offset + 1)]).await?
+                        == [Settled::Done];
                 dropped.then_some(()).ok_or(Problem::new(
                     ResponseError::ResourceNotFound,
                     "The queue has no such unfinished record.",
                 ))?;
             }
             Order::Purge { dead: true } => {
-                letters::write_off(node, &self.readable_report().await?).await?
+                letters::write_off(node, &self.readable_report().await?, once).await?
             }
             Order::Purge { dead: false } => {
+                let mut drops = Vec::new();
                 for (id, lane) in self.readable_report().await?.lanes {
-                    self.drop(id, lane.start..node.find(id, Position::Latest).await?).await?;
+                    drops.push(dropping(id, lane.start..node.find(id, Position::Latest).await?));
                 }
+                ask_once(node, queue, once, Errand::Settle(drops)).await?;
             }
             Order::Seek { to, topics } => self.seek(to, topics).await?,
             Order::Delete {} => self.delete().await?,
@@ -169,6 +187,7 @@ impl Errands<'_> {
         let reads = visitor.spare_reads(node)?;
         let name = name.unwrap_or_else(|| visitor.actor.address.to_string());
         let wish = Wish {
+            request: self.once.request,
             queue: self.queue.to_owned(),
             worker: format!("{}/{name:.64}", visitor.actor.principal).into(),
             partitions: partitions_of(&catalog, &topics).collect(),
@@ -217,8 +236,17 @@ impl Errands<'_> {
             })
         });
         let settlements = settlements.collect::<Result<_, Problem>>()?;
-        let outcomes =
-            leases.into_iter().zip(settle(&self.gate.node, self.queue, settlements).await?);
+        let (node, queue) = (&self.gate.node, self.queue);
+        let outcomes = if let Verdict::Extend(_) = verdict {
+            // A repeat extends the leases again, and so says truly whether they hold now.
+            match ask(node, queue, Errand::Settle(settlements)).await? {
+                Answer::Settled(outcomes) => outcomes,
+                _ => return Err(ResponseError::CoordinatorNotAvailable.into()),
+            }
+        } else {
+            settle(node, queue, self.once, settlements).await?
+        };
+        let outcomes = leases.into_iter().zip(outcomes);
         let lost =
             outcomes.filter(|(_, outcome)| *outcome != Settled::Done).map(|(lease, _)| lease);
         Ok(Receipt::Settled { lost: lost.collect() })
@@ -274,17 +302,6 @@ impl Errands<'_> {
         Ok(report)
     }
 
-    /// Says whether any was unfinished.
-    async fn drop(
-        &self,
-        partition: PartitionId,
-        offsets: std::ops::Range<i64>,
-    ) -> Result<bool, Problem> {
-        let (by, verdict) = (Holder::Anybody, Verdict::Close(Some(Fate::Dropped)));
-        let settlement = Settlement { partition, offsets, by, verdict };
-        Ok(settle(&self.gate.node, self.queue, vec![settlement]).await? == [Settled::Done])
-    }
-
     async fn seek(&self, to: Position, named: Vec<String>) -> Result<(), Problem> {
         let (node, catalog) = (&self.gate.node, self.gate.node.catalog());
         let mut topics = BTreeSet::from_iter(named);
@@ -302,7 +319,9 @@ impl Errands<'_> {
         for id in Vec::from_iter(partitions_of(&catalog, &topics)) {
             offsets.push((id, node.find(id, to).await?));
         }
-        match ask(node, self.queue, Errand::Seek { offsets, when: When::Always }).await {
+        match ask_once(node, self.queue, self.once, Errand::Seek { offsets, when: When::Always })
+            .await
+        {
             Err(ResponseError::GroupIdNotFound) => Err(invalid("A consumer group has that name.")),
             sought => Ok(sought.map(drop)?),
         }
@@ -311,7 +330,12 @@ impl Errands<'_> {
     /// The settings go first, or they would bring the queue back.
     async fn delete(&self) -> Result<(), Problem> {
         let (node, group) = (&self.gate.node, self.queue.to_owned());
-        if status::report(node, self.queue).await?.members > 0 {
+        let report = status::report(node, self.queue).await;
+        // After an earlier attempt the queue is missing, or it is a new one of the same name.
+        if has_run(node, self.queue, self.once).await? {
+            return Ok(());
+        }
+        if report?.members > 0 {
             return Err(ResponseError::NonEmptyGroup.into());
         }
         let names = node.catalog().overrides_of_group(&group).queue.into_keys();
@@ -323,6 +347,6 @@ impl Errands<'_> {
         };
         node.change(&self.gate.visitor, command, false).await?;
         node.spread().await;
-        Ok(ask(node, self.queue, Errand::Delete).await.map(drop)?)
+        Ok(ask_once(node, self.queue, self.once, Errand::Delete).await.map(drop)?)
     }
 }

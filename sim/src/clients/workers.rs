@@ -88,7 +88,10 @@ impl Client {
     }
 
     async fn order(&mut self, order: Order) -> Option<Receipt> {
-        match self.ask_any(Operation::Queue { queue: QUEUE.to_owned(), order }).await? {
+        match self
+            .ask_any(Operation::Queue { queue: QUEUE.to_owned(), order, idempotency_key: None })
+            .await?
+        {
             Outcome::Queue { receipt } => Some(receipt),
             _ => None,
         }

@@ -197,7 +197,8 @@ async fn a_coordinator_that_is_cut_off_never_says_that_there_is_no_such_queue() 
     let cluster = Cluster::start().await;
     cluster.await_health().await;
     let old = cluster.coordinator("q").await;
-    let pause = Operation::Queue { queue: "q".into(), order: Order::Pause {} };
+    let pause =
+        Operation::Queue { queue: "q".into(), order: Order::Pause {}, idempotency_key: None };
     let refusal = cluster.client(old).await.order("q", Order::Pause {}).await.unwrap_err();
     assert_eq!(refusal.to_string(), "There is no queue q.");
 

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use esker_access::Actor;
+use esker_host::rig::planted;
 use esker_segment::PartitionId;
 use kafka_protocol::ResponseError;
 use serde::{Deserialize, Serialize};
@@ -135,7 +136,9 @@ impl Consumer {
             return;
         }
         self.revoking.clear();
-        for id in target.iter().filter(|id| !held.contains(id)) {
+        for id in
+            target.iter().filter(|id| !held.contains(id) || planted("assigned-before-revoked"))
+        {
             self.assigned.entry(*id).or_insert(epoch);
         }
         if self.epoch != epoch {

@@ -15,6 +15,7 @@ mod plan;
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use esker_host::rig::planted;
 use esker_segment::PartitionId;
 use kafka_protocol::ResponseError;
 use member::AWAY;
@@ -68,7 +69,9 @@ impl Consumers {
         let mut consumers = Self { group, epoch, plan, ..Self::default() };
         for (id, consumer) in &stored.members {
             consumers.seat(id, consumer.clone());
-            consumers.touch(id, now_ms);
+            if !planted("sessions-not-resumed") {
+                consumers.touch(id, now_ms);
+            }
             if !consumer.revoking.is_empty() {
                 consumers.oblige(id, now_ms);
             }

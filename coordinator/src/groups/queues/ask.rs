@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use esker_segment::{PartitionId, TopicId};
 use serde::{Deserialize, Serialize};
+use uuid::Uuid;
 
 use super::state::{Fate, State};
 
@@ -29,6 +30,28 @@ pub enum Ask {
     List,
     /// The name of a queue, and what is asked of it.
     Of(String, Errand),
+    /// Like `Of`, but a repeat does nothing, and gets the first answer again.
+    Once(Once, String, Errand),
+    /// Whether such a request has been carried out.
+    Recall(Once),
+}
+
+/// It is the same in every attempt at one request, and differs between requests.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct RequestId(pub Uuid);
+
+/// Names a request that must act only once.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Once {
+    pub request: RequestId,
+    pub source: Source,
+}
+
+/// Each has its own table of answers, so that busy workers can't evict the answer to a purge.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Source {
+    Worker,
+    Operator,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -52,14 +75,10 @@ pub enum Errand {
         when: When,
     },
     Forget(Vec<TopicId>),
-    /// Makes `origins` ready again, and counts the dead letters below `until` as sent back,
-    /// provided that they were so far counted up to `after`.
-    Redrive {
-        dead: PartitionId,
-        after: Option<i64>,
-        until: i64,
-        origins: Vec<(PartitionId, i64)>,
-    },
+    /// `None` is a redrive that found no letters. It is sent so that its answer is remembered.
+    Redrive(Option<Redrive>),
+    /// Gives up the dead letters below these offsets.
+    WriteOff(Vec<(PartitionId, i64)>),
     /// What keeps one part of the queue's work from going on, if anything.
     Note(String, Option<String>),
     Delete,
@@ -74,8 +93,31 @@ pub enum When {
     Unopened,
 }
 
+/// Makes `origins` ready again, and counts the dead letters below the end of `letters` as sent back,
+/// provided that they were so far counted up to `after`.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Redrive {
+    pub dead: PartitionId,
+    pub after: Option<i64>,
+    pub letters: Range<i64>,
+    pub origins: Vec<(PartitionId, i64)>,
+    /// How many of the letters name a record that has left its topic.
+    pub gone: i64,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Redriven {
+    /// The records that were made ready.
+    pub redriven: i64,
+    pub gone: i64,
+    /// The offsets of the dead-letter topic that were passed.
+    pub read: i64,
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Take {
+    /// A repeat is given the leases that this request still holds, if there are any.
+    pub request: RequestId,
     pub worker: Arc<str>,
     /// The partitions that the asker can deliver from.
     pub offers: Extents,
@@ -100,6 +142,9 @@ pub enum Holder {
     Worker(Arc<str>),
     /// Those that are on the lease with this serial.
     Lease(u64),
+    /// Like `Lease`, unless a repeat of the pull was given the lease too. For an asker whose own
+    /// client has left: the client may have got the records from the repeat.
+    Undelivered(u64),
     /// Those that are dying.
     Undertaker,
     /// Those that have never been leased. The verdict must be `Close`.
@@ -160,8 +205,8 @@ pub enum Answer {
     Settled(Vec<Settled>),
     Reports(Vec<Report>),
     Names(Vec<String>),
-    /// How many records were made ready.
-    Redriven(i64),
+    Redriven(Redriven),
+    Recalled(bool),
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -4,7 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use esker_segment::{PartitionId, TopicId};
+use uuid::Uuid;
 
+use super::ask::RequestId;
 use super::state::{Run, State};
 
 #[derive(Debug, Default)]
@@ -12,6 +14,8 @@ pub(super) struct Index {
     pub runs: usize,
     /// When each lease ends, and its run.
     pub leases: BTreeSet<(i64, PartitionId, i64)>,
+    /// The leased runs, by the request that they were given to.
+    pub pulls: BTreeSet<(RequestId, PartitionId, i64)>,
     /// Each lane's runs, by when they are ready.
     pub waiting: BTreeSet<(PartitionId, i64, i64)>,
     pub dying: BTreeSet<(PartitionId, i64)>,
@@ -52,7 +56,10 @@ impl Index {
     pub fn note(&mut self, partition: PartitionId, first: i64, run: &Run, comes: bool) {
         self.runs = if comes { self.runs + 1 } else { self.runs - 1 };
         match &run.state {
-            State::Leased { worker, until_ms, .. } => {
+            State::Leased { worker, until_ms, pull, .. } => {
+                if let Some(pull) = pull {
+                    toggle(&mut self.pulls, (pull.request, partition, first), comes);
+                }
                 toggle(&mut self.leases, (*until_ms, partition, first), comes);
                 let more = if comes { run.end - first } else { first - run.end };
                 self.leased += more;
@@ -65,6 +72,13 @@ impl Index {
             }
             State::Dying { .. } => toggle(&mut self.dying, (partition, first), comes),
         }
+    }
+
+    /// The partition and first offset of each run that is on lease to `request`, in order.
+    pub fn leased_to(&self, request: RequestId) -> impl Iterator<Item = (PartitionId, i64)> {
+        let lowest = PartitionId { topic: TopicId(Uuid::nil()), index: i32::MIN };
+        let runs = self.pulls.range((request, lowest, i64::MIN)..);
+        runs.take_while(move |run| run.0 == request).map(|&(_, id, first)| (id, first))
     }
 
     /// When the lane's next waiting run is ready, and its first offset.

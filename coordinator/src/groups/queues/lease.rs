@@ -3,12 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use esker_host::rig::planted;
 use esker_segment::{PartitionId, TopicId};
 
 use super::Visit;
-use super::ask::{Answer, Span, Take};
+use super::ask::{Answer, RequestId, Span, Take};
 use super::settle::{DESERTED, LAPSED};
-use super::state::{Edit, Run, State, partitions_of};
+use super::state::{Edit, Pull, Run, State, partitions_of};
 use crate::groups::{Response, Ticket};
 use crate::settings::{LEASE_MS, Start};
 
@@ -19,6 +20,7 @@ pub(super) struct Waiter {
     pub ticket: Ticket,
     pub worker: Arc<str>,
     pub offers: BTreeSet<PartitionId>,
+    request: RequestId,
     count: i64,
     lease_ms: i64,
     until_ms: i64,
@@ -36,6 +38,7 @@ impl Visit<'_> {
             ticket,
             worker: take.worker.clone(),
             offers: take.offers.keys().copied().collect(),
+            request: take.request,
             count: take.count,
             lease_ms: self.lease_ms(take.lease_ms),
             until_ms: self.now_ms.saturating_add(wait_ms),
@@ -76,7 +79,10 @@ impl Visit<'_> {
             ready.retain(|_, lanes| !lanes.is_empty());
         }
         for waiter in std::mem::take(&mut self.desk.waiters) {
-            let spans = self.serve(&waiter, &mut ready);
+            let mut spans = self.repeat_leases(&waiter);
+            if spans.is_empty() {
+                spans = self.serve(&waiter, &mut ready);
+            }
             match spans.is_empty() && self.now_ms < waiter.until_ms {
                 true => self.desk.waiters.push_back(waiter),
                 false => {
@@ -96,6 +102,27 @@ impl Visit<'_> {
         let session = self.desk.sessions.next().map(|ms| ms as i64);
         let lease = index.leases.first().map(|(until_ms, ..)| *until_ms);
         waiters.iter().map(|it| it.until_ms).chain(chances).chain(session).chain(lease).min()
+    }
+
+    /// The leases that an earlier attempt at the waiter's request was given, and that still hold.
+    /// Their time starts again, since the worker may only now hear of them. That edit also keeps a
+    /// deposed leader from answering.
+    fn repeat_leases(&mut self, waiter: &Waiter) -> Vec<Span> {
+        let mut spans = Vec::new();
+        if planted("queue-retry-acts-twice") {
+            return spans;
+        }
+        let pull = Some(Pull { request: waiter.request, is_repeated: true });
+        for (partition, first) in Vec::from_iter(self.desk.index.leased_to(waiter.request)) {
+            let Run { end, tries, state } = self.queue.lanes[&partition].runs[&first].clone();
+            let State::Leased { worker, until_ms, serial, .. } = state else { continue };
+            let left_ms = waiter.lease_ms.max(until_ms - self.now_ms);
+            let state = |until_ms| State::Leased { worker: worker.clone(), until_ms, serial, pull };
+            let run = Run { end, tries, state: state(self.now_ms + left_ms) };
+            self.edit(Edit::Put { partition, first, run });
+            spans.push(Span { partition, offsets: first..end, tries, state: state(left_ms) });
+        }
+        spans
     }
 
     fn serve(&mut self, waiter: &Waiter, ready: &mut Ready) -> Vec<Span> {
@@ -171,7 +198,9 @@ impl Visit<'_> {
             (end.min(first.saturating_add(count.min(room))), tries.saturating_add(1));
         // The clock outlives the queue, so one that is made again does not repeat its serials.
         let serial = self.queue.serial.saturating_add(1).max((self.now_ms as u64) << 10);
-        let state = |until_ms| State::Leased { worker: waiter.worker.clone(), until_ms, serial };
+        let pull = Some(Pull { request: waiter.request, is_repeated: false });
+        let state =
+            |until_ms| State::Leased { worker: waiter.worker.clone(), until_ms, serial, pull };
         let run = Run { end, tries, state: state(self.now_ms + waiter.lease_ms) };
         self.edit(Edit::Put { partition, first, run });
         Some(Span { partition, offsets: first..end, tries, state: state(waiter.lease_ms) })

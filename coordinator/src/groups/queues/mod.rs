@@ -8,11 +8,13 @@
 //! |---|---|
 //! | `state`, `index` | what is replicated, and what a leader derives from it |
 //! | `ask` | the requests and answers |
+//! | `answers` | what is remembered, so that a repeated request acts once |
 //! | `lease`, `priority` | which records go to whom |
 //! | `settle`, `breaker` | what becomes of them |
 //! | `members` | Kafka's workers |
 //! | `operate`, `report` | what operators and the shard's keeper do and see |
 
+pub mod answers;
 pub mod ask;
 mod breaker;
 mod index;
@@ -27,7 +29,7 @@ pub mod state;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 
-use ask::{Answer, Ask, Errand, Extent, Extents};
+use ask::{Answer, Ask, Errand, Extent, Extents, Source};
 use breaker::Breaker;
 use esker_segment::PartitionId;
 use index::Index;
@@ -53,6 +55,8 @@ pub(super) struct Queues {
     /// The queues that have workers waiting.
     hungry: BTreeSet<String>,
     deadlines: Deadlines,
+    /// When each table of remembered answers begins its next generation, in monotonic time.
+    rotations: BTreeMap<Source, u64>,
     /// Added to monotonic time, it gives the queues' clock. That starts from the wall clock, but
     /// never behind where the last leader had it, and does not jump.
     clock_base_ms: i64,
@@ -132,6 +136,7 @@ impl Queues {
         let clock_ms = now.wall_ms.max(ledger.queue_clock_ms).max(0);
         let mut queues =
             Queues { clock_base_ms: clock_ms - now.monotonic_ms as i64, ..Queues::default() };
+        queues.rotations = answers::first_rotations(ledger, now.monotonic_ms);
         for (name, queue) in &ledger.queues {
             let mut desk = Desk::default();
             for (id, lane) in &queue.lanes {
@@ -150,10 +155,11 @@ impl Queues {
     }
 
     pub fn next_deadline(&self) -> Option<u64> {
-        self.deadlines.next()
+        self.rotations.values().copied().chain(self.deadlines.next()).min()
     }
 
     pub fn tick(&mut self, turn: &mut Turn) {
+        self.expire_answers(turn);
         while let Some(name) = self.deadlines.due(turn.now.monotonic_ms) {
             if self.visit(turn, &name, |_| Ok(())).is_err() {
                 self.deadlines.set(&name, Some(turn.now.monotonic_ms + CATALOG_WAIT_MS));
@@ -169,8 +175,27 @@ impl Queues {
         ticket: Ticket,
         ask: &Ask,
     ) -> Result<Option<Answer>, ResponseError> {
-        let (name, errand) = match ask {
-            Ask::Of(name, errand) => (name, errand),
+        match ask {
+            Ask::Of(name, errand) => self.run(groups, turn, ticket, name, errand),
+            Ask::Once(once, name, errand) => {
+                if let Some(answer) = answers::recall(turn.ledger, *once) {
+                    return Ok(Some(answer));
+                }
+                let changes_before = turn.step.changes.len();
+                let answer = self.run(groups, turn, ticket, name, errand)?;
+                // A worker's request that has changed nothing can safely run again. An operator's
+                // can't: a purge of an empty queue would later find records to drop.
+                let has_acted = turn.step.changes.len() > changes_before;
+                if let Some(answer) = &answer
+                    && (has_acted || once.source == Source::Operator)
+                {
+                    self.remember(turn, *once, answer);
+                }
+                Ok(answer)
+            }
+            Ask::Recall(once) => {
+                Ok(Some(Answer::Recalled(answers::recall(turn.ledger, *once).is_some())))
+            }
             Ask::Learn(news) => {
                 for &(id, extent) in news {
                     match extent {
@@ -187,11 +212,21 @@ impl Queues {
                 for name in Vec::from_iter(self.hungry.iter().filter(is_news).cloned()) {
                     self.visit(turn, &name, |_| Ok(()))?;
                 }
-                return Ok(Some(Answer::Done));
+                Ok(Some(Answer::Done))
             }
-            Ask::Survey(shard) => return self.survey(groups, turn, (*shard).into()).map(Some),
-            Ask::List => return Ok(Some(Answer::Names(self.desks.keys().cloned().collect()))),
-        };
+            Ask::Survey(shard) => self.survey(groups, turn, (*shard).into()).map(Some),
+            Ask::List => Ok(Some(Answer::Names(self.desks.keys().cloned().collect()))),
+        }
+    }
+
+    fn run(
+        &mut self,
+        groups: &Groups,
+        turn: &mut Turn,
+        ticket: Ticket,
+        name: &str,
+        errand: &Errand,
+    ) -> Result<Option<Answer>, ResponseError> {
         if let Errand::Take(ask::Take { offers: extents, .. }) | Errand::Describe(extents) = errand
         {
             extents.iter().for_each(|(id, extent)| self.hear(*id, *extent));

@@ -4,7 +4,7 @@ use esker_segment::{PartitionId, TopicId};
 use kafka_protocol::ResponseError;
 
 use super::Visit;
-use super::ask::{Answer, Errand, When};
+use super::ask::{Answer, Errand, Redrive, Redriven, When};
 use super::state::{Edit, Run, State, partitions_of};
 use crate::groups::require;
 
@@ -22,8 +22,14 @@ impl Visit<'_> {
             }
             Errand::Peek(count) => return Ok(Answer::Spans(self.peek(*count))),
             Errand::Dying(count) => return Ok(Answer::Spans(self.dying(*count))),
-            Errand::Redrive { dead, after, until, origins } => {
-                return self.redrive(*dead, *after, *until, origins).map(Answer::Redriven);
+            Errand::Redrive(Some(redrive)) => return self.redrive(redrive).map(Answer::Redriven),
+            Errand::Redrive(None) => return Ok(Answer::Redriven(Redriven::default())),
+            Errand::WriteOff(ends) => {
+                for &(dead, until) in ends {
+                    if self.queue.redriven.get(&dead).is_none_or(|passed| *passed < until) {
+                        self.edit(Edit::Redriven(dead, until));
+                    }
+                }
             }
             Errand::Abandon { worker, partitions } => self.abandon(worker, partitions.as_deref()),
             Errand::Pause(is_paused) => {
@@ -70,13 +76,8 @@ impl Visit<'_> {
         }
     }
 
-    fn redrive(
-        &mut self,
-        dead: PartitionId,
-        after: Option<i64>,
-        until: i64,
-        origins: &[(PartitionId, i64)],
-    ) -> Result<i64, ResponseError> {
+    fn redrive(&mut self, redrive: &Redrive) -> Result<Redriven, ResponseError> {
+        let &Redrive { dead, after, ref letters, ref origins, gone } = redrive;
         require(
             self.queue.redriven.get(&dead).copied() == after,
             ResponseError::InvalidRecordState,
@@ -97,7 +98,7 @@ impl Visit<'_> {
                 count += 1;
             }
         }
-        self.edit(Edit::Redriven(dead, until));
-        Ok(count)
+        self.edit(Edit::Redriven(dead, letters.end));
+        Ok(Redriven { redriven: count, gone, read: letters.end - letters.start })
     }
 }

@@ -34,6 +34,9 @@ impl Visit<'_> {
         let held = lane.within(offsets.clone()).filter(|(_, run)| match (by, &run.state) {
             (Holder::Worker(asker), State::Leased { worker, .. }) => asker == worker,
             (Holder::Lease(named), State::Leased { serial, .. }) => named == serial,
+            (Holder::Undelivered(named), State::Leased { serial, pull, .. }) => {
+                named == serial && !pull.is_some_and(|pull| pull.is_repeated)
+            }
             (Holder::Undertaker, State::Dying { .. }) => true,
             _ => false,
         });
@@ -96,8 +99,8 @@ impl Visit<'_> {
             (&Verdict::Close(fate), _) => {
                 return self.edit(Edit::Close { partition, offsets, fate });
             }
-            (Verdict::Extend(ms), State::Leased { worker, serial, .. }) => {
-                State::Leased { worker, serial, until_ms: after(self.lease_ms(*ms)) }
+            (Verdict::Extend(ms), State::Leased { worker, serial, pull, .. }) => {
+                State::Leased { worker, serial, pull, until_ms: after(self.lease_ms(*ms)) }
             }
             (Verdict::Extend(_), state) => state,
             (Verdict::Return { delay_ms }, _) => {

@@ -11,6 +11,8 @@ use std::sync::Arc;
 use esker_segment::{Offset, PartitionId, TopicId};
 use serde::{Deserialize, Serialize};
 
+use super::ask::RequestId;
+
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Queue {
     pub lanes: BTreeMap<PartitionId, Lane>,
@@ -54,11 +56,21 @@ pub enum State {
         until_ms: i64,
         /// No two leases of a record have the same, so a stale verdict can't end a later one.
         serial: u64,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        pull: Option<Pull>,
     },
     /// It is ready from that time.
     Waiting { until_ms: i64, error: Option<Arc<str>> },
     /// It has had its last try, and is yet to be in the dead-letter topic.
     Dying { error: Arc<str> },
+}
+
+/// The request that a lease was given to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Pull {
+    pub request: RequestId,
+    /// More than one attempt at the request has been given the lease.
+    pub is_repeated: bool,
 }
 
 impl State {

@@ -29,7 +29,7 @@ pub fn check_operation(gate: &Gate, operation: &Operation) -> Result<(), String>
         }
         // It lists only what its gate shows.
         Operation::Queues => return Ok(()),
-        Operation::Queue { queue, order } => {
+        Operation::Queue { queue, order, .. } => {
             let needed = orders::permission(order.into());
             return gate
                 .group(needed, queue)

@@ -61,8 +61,9 @@ pub async fn handle(gate: &Gate, operation: Operation, records: Bytes) -> Outcom
             Operation::Remove { node: id } => cluster::remove(node, by, id).await,
             Operation::Rebalance => cluster::rebalance(node, by).await,
             Operation::Queues => Ok(Outcome::Queues { queues: orders::list(gate).await? }),
-            Operation::Queue { queue, order } => {
-                Ok(Outcome::Queue { receipt: orders::carry_out(gate, &queue, order).await? })
+            Operation::Queue { queue, order, idempotency_key } => {
+                let key = idempotency_key.as_deref();
+                Ok(Outcome::Queue { receipt: orders::carry_out(gate, &queue, order, key).await? })
             }
             Operation::Health => Ok(Outcome::Health(monitor::health(gate).await)),
             Operation::Lag { name } => {

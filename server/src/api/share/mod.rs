@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use esker_access::Operation::Read;
 use esker_coordinator::groups::NAME_BYTES_MAX;
-use esker_coordinator::groups::queues::ask::{Holder, Settled, Settlement, Verdict};
+use esker_coordinator::groups::queues::ask::{Holder, Settled, Settlement, Source, Verdict};
 use esker_coordinator::groups::queues::state::Fate;
 use esker_segment::{PartitionId, TopicId};
 use kafka_protocol::ResponseError;
@@ -34,8 +34,8 @@ use super::session::Pause;
 use super::topics::Named;
 use crate::access::{Gate, Subject};
 use crate::node::Node;
-use crate::queues;
 use crate::queues::delivery::{Parcel, Wish, deliver};
+use crate::queues::{self, retries};
 use sessions::{CLOSING, Key, OPENING, Owner, abandon};
 
 const RESPONSE_BYTES_MAX: usize = 8 << 20;
@@ -127,7 +127,8 @@ async fn settle(
         codes.insert(*id, check(gate, *id).and(sound).map(|more| all.extend(more)));
     }
     let ids: Vec<_> = all.iter().map(|it| it.partition).collect();
-    let outcomes = queues::settle(&gate.node, queue, all).await;
+    let once = retries::new_request(&gate.node, Source::Worker);
+    let outcomes = queues::settle(&gate.node, queue, once, all).await;
     for (place, id) in ids.into_iter().enumerate() {
         match outcomes.as_ref().map(|all| all.get(place)) {
             Ok(Some(Settled::Done | Settled::Late)) => None,
@@ -214,6 +215,7 @@ pub async fn fetch(
     let size_bytes_max =
         if node.memory.answers.is_spent() { RESPONSE_BYTES_MAX / 32 } else { RESPONSE_BYTES_MAX };
     let wish = Wish {
+        request: retries::new_id(node),
         queue: key.0.clone(),
         worker: key.1.clone(),
         partitions: partitions.clone(),

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use esker_coordinator::groups::queues::ask::{Errand, When};
+use esker_coordinator::groups::queues::ask::{Errand, Source, When};
 use esker_segment::PartitionId;
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::alter_share_group_offsets_response::*;
@@ -17,7 +17,7 @@ use super::code;
 use crate::api::topics::Named;
 use crate::api::{Caller, text};
 use crate::node::Node;
-use crate::queues::{ask, status};
+use crate::queues::{ask_once, retries, status};
 
 pub async fn describe(
     node: &Node,
@@ -90,7 +90,11 @@ pub async fn alter(
             .with_partitions(partitions.collect())
     });
     let (topics, response) = (topics.collect(), AlterShareGroupOffsetsResponse::default());
-    match ask(node, &request.group_id, Errand::Seek { offsets, when: When::Vacant }).await {
+    let (once, seek) = (
+        retries::new_request(node, Source::Operator),
+        Errand::Seek { offsets, when: When::Vacant },
+    );
+    match ask_once(node, &request.group_id, once, seek).await {
         Ok(_) => response.with_responses(topics),
         Err(error) => response.with_error_code(error.code()),
     }
@@ -111,7 +115,8 @@ pub async fn delete(
         answer.with_topic_id(id.unwrap_or_default().0).with_error_code(code(id.map(drop)))
     });
     let (topics, response) = (topics.collect(), DeleteShareGroupOffsetsResponse::default());
-    match ask(node, &request.group_id, Errand::Forget(ids)).await {
+    let once = retries::new_request(node, Source::Operator);
+    match ask_once(node, &request.group_id, once, Errand::Forget(ids)).await {
         Ok(_) => response.with_responses(topics),
         Err(error) => response.with_error_code(error.code()),
     }

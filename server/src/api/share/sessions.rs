@@ -5,13 +5,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Weak};
 
-use esker_coordinator::groups::queues::ask::Errand;
+use esker_coordinator::groups::queues::ask::{Errand, Source};
 use esker_segment::PartitionId;
 use kafka_protocol::ResponseError;
 use parking_lot::Mutex;
 
 use crate::node::Node;
-use crate::queues;
+use crate::queues::{ask_once, retries};
 
 pub const OPENING: i32 = 0;
 pub const CLOSING: i32 = -1;
@@ -94,7 +94,8 @@ impl Owner {
 }
 
 pub async fn abandon(node: &Node, (queue, worker): Key, partitions: Vec<PartitionId>) {
-    queues::ask(node, &queue, Errand::Abandon { worker, partitions: Some(partitions) }).await.ok();
+    let errand = Errand::Abandon { worker, partitions: Some(partitions) };
+    ask_once(node, &queue, retries::new_request(node, Source::Worker), errand).await.ok();
 }
 
 impl Drop for Owner {

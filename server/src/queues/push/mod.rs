@@ -30,7 +30,7 @@ pub use allow::Destination;
 
 use super::delivery::{Wish, deliver};
 use super::orders::ANSWER_BYTES_MAX;
-use super::{note, settle};
+use super::{note, retries, try_settle};
 use crate::access::Visitor;
 use crate::error::causes;
 use crate::node::Node;
@@ -77,6 +77,7 @@ pub async fn run(node: Arc<Node>, queue: String) {
             line = opened.ok();
         }
         let wish = Wish {
+            request: retries::new_id(&node),
             queue: queue.clone(),
             worker: "push".into(),
             partitions: partitions_of(&node.catalog(), &settings.topics).collect(),
@@ -94,7 +95,7 @@ pub async fn run(node: Arc<Node>, queue: String) {
         for parcel in parcels {
             // Its owner may have lost the right during the wait.
             if check_owner(&node, &node.catalog().queue_settings(&queue)).is_err() {
-                settle(&node, &queue, parcel.returns(0, 0).collect()).await.ok();
+                try_settle(&node, &queue, parcel.returns(0, 0, Holder::Lease).collect()).await;
                 continue;
             }
             let leases =
@@ -115,7 +116,7 @@ pub async fn run(node: Arc<Node>, queue: String) {
                     let (by, verdict) = (Holder::Lease(serial), send(request).await);
                     let settlement =
                         Settlement { partition, offsets: offset..offset + 1, by, verdict };
-                    settle(&node, &queue, vec![settlement]).await.ok();
+                    try_settle(&node, &queue, vec![settlement]).await;
                 });
             }
         }

@@ -1,8 +1,10 @@
 //! Queues, through each of their doors.
 
 mod http;
+mod lossy_proxy;
 mod policies;
 mod push;
+mod retries;
 mod stock;
 mod survival;
 mod work;

@@ -256,7 +256,9 @@ async fn a_lease_that_was_given_back_does_not_settle_the_next() {
     assert_eq!(settle(&node, "release", &first, json!({})).await, 0);
     let second = pull_exactly(&node, 1).await;
     assert_eq!(second[0]["tries"], 1);
-    assert_eq!(settle(&node, "release", &first, json!({})).await, 1);
+    assert_eq!(settle(&node, "release", &first, json!({})).await, 0, "a repeat is no loss");
+    assert_eq!(settle(&node, "extend", &first, json!({})).await, 1);
+    assert_eq!(settle(&node, "extend", &second, json!({})).await, 0);
     esker(&node, "queue seek q --to earliest").await;
     let third = pull_exactly(&node, 1).await;
     assert_eq!(settle(&node, "ack", &second, json!({})).await, 1);

@@ -316,7 +316,7 @@ async fn every_operation_and_route_asks_for_its_right() {
 
     let (topic, absent) = (|| "t".to_owned(), 9);
     let copy = Copy { topic: topic(), partition: 0, from: 0, until: 0, log_start: None };
-    let queue = |order| Own::Queue { queue: "g".into(), order };
+    let queue = |order| Own::Queue { queue: "g".into(), order, idempotency_key: None };
     let operations = [
         (Own::TierStatus { topic: None }, "describe-cluster"),
         (Own::TierFlush { topic: None }, "alter-cluster"),
