@@ -1,14 +1,21 @@
 //! Fetch. There are no fetch sessions, and only consumers fetch.
 //!
-//! A read from the bucket that is still under way at the deadline gives no records and no error.
-//! It goes on, and the next fetch finds its result.
+//! Some clients take an answer without records, below the high watermark, for a gap in the log, and
+//! step over the offset. So a fetch waits for its reads from the bucket, whatever its `min_bytes`
+//! and `max_wait_ms`. A read that takes too long gives a retriable error. It goes on, and the next
+//! fetch finds its result.
+//!
+//! As in Kafka, a partition gets no records and no error if other partitions' records have taken the
+//! room. Every client that fetches several partitions at once has to expect that.
 
+use std::future::poll_fn;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
 use esker_coordinator::catalog::Catalog;
 use esker_host::network::Chunk;
+use esker_host::rig::planted;
 use esker_protocol::Responder;
 use esker_protocol::fetch::{self, Response, Topic};
 use esker_segment::{NodeId, Offset};
@@ -37,6 +44,18 @@ const UNCOUNTED_SLOTS_MAX: usize = 64;
 const PENDING_READ_BYTES: usize = 1 << 20;
 /// The first version whose clients may read from a follower.
 const FOLLOWER_VERSION: i16 = 11;
+/// The first version whose clients know KAFKA_STORAGE_ERROR.
+const STORAGE_ERROR_VERSION: i16 = 6;
+/// How long any fetch may wait for the bucket. Clients allow at least twice this for an answer.
+const BUCKET_WAIT: Duration = Duration::from_secs(5);
+/// The same, when that holds up an error or records from the disk. It is Kafka's
+/// `remote.fetch.max.wait.ms`.
+const BUCKET_WAIT_BESIDE_OTHERS: Duration = Duration::from_millis(500);
+/// An answer with less room left than this may have none for one more batch.
+const USUAL_BATCH_BYTES_MAX: usize = 1 << 20;
+/// The pause that is asked of a client whose quota on the bucket leaves it nothing. It is short,
+/// because the client may still read what is on the disk.
+const BUCKET_THROTTLE_MS: i32 = 10;
 
 type Remote = MaybeDone<BoxFuture<'static, Result<Batches, ResponseError>>>;
 
@@ -58,6 +77,34 @@ struct Answer {
     redirect: Option<NodeId>,
     /// It has records, and there are more than it has room for or has at hand.
     leaves_more: bool,
+    missing: Option<Missing>,
+}
+
+/// Why an answer has no records, although the log has some at the offset.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Missing {
+    /// They do not fit.
+    Room,
+    /// The read from the bucket is under way.
+    Read,
+    /// They are in the bucket, and the client is over its quota on that.
+    Quota,
+}
+
+/// What a request's answers come to.
+#[derive(Clone, Copy, Default)]
+struct Totals {
+    size_bytes: usize,
+    /// What is charged to the quota on the bucket.
+    remote_bytes: usize,
+    left_bytes: usize,
+}
+
+impl Totals {
+    /// Whether a client has to expect that partitions were left out for lack of room.
+    fn is_full(self) -> bool {
+        self.left_bytes < self.size_bytes.min(USUAL_BATCH_BYTES_MAX)
+    }
 }
 
 impl Answer {
@@ -70,8 +117,8 @@ impl Answer {
 /// What a request may take.
 struct Ration {
     version: i16,
-    /// While it is in debt for the bucket, it gets only what is on the disk.
-    bucket_debt: Duration,
+    /// Until then it is in debt for the bucket, and gets only what is on the disk.
+    bucket_paid_at: Option<Instant>,
     /// One second's worth of its quota on the bucket.
     bucket_bytes: usize,
 }
@@ -97,11 +144,16 @@ pub async fn handle(
         }
         let ration = Ration {
             version: caller.version,
-            bucket_debt,
+            bucket_paid_at: (!bucket_debt.is_zero()).then(|| Instant::now() + bucket_debt),
             bucket_bytes: reads.bucket.map_or(usize::MAX, |it| it.per_second as usize),
         };
-        let (topics, [all_bytes, bucket_bytes]) = respond(node, &ration, &request).await;
-        (response.topics, debt) = (topics, reads.charge(node, [Taken { all_bytes, bucket_bytes }]));
+        let (topics, totals) = respond(node, &ration, &request).await;
+        match topics {
+            Some(topics) => response.topics = topics,
+            None => response.throttle_time_ms = BUCKET_THROTTLE_MS,
+        }
+        let taken = Taken { all_bytes: totals.size_bytes, bucket_bytes: totals.remote_bytes };
+        debt = reads.charge(node, [taken]);
     }
     if !debt.is_zero() {
         response.throttle_time_ms = pause.impose(node, debt);
@@ -117,15 +169,15 @@ pub fn reply(responder: Responder, response: Response<Records>) -> Vec<Chunk> {
     chunks.collect()
 }
 
-/// Also gives the size of all the records, and that of those from the bucket.
+/// Gives no topics if only the quota on the bucket keeps the client from its records. That is how
+/// Kafka answers a client that it throttles.
 async fn respond(
     node: &Node,
     ration: &Ration,
     request: &FetchRequest,
-) -> (Vec<Topic<Records>>, [usize; 2]) {
-    let patience = Duration::from_millis(request.max_wait_ms.max(0) as u64);
-    let until_paid = Some(ration.bucket_debt).filter(|debt| !debt.is_zero());
-    let deadline = Instant::now() + patience.min(until_paid.unwrap_or(patience));
+) -> (Option<Vec<Topic<Records>>>, Totals) {
+    let began = Instant::now();
+    let deadline = began + Duration::from_millis(request.max_wait_ms.max(0) as u64);
     let catalog = node.catalog();
     let slots = request.topics.iter().flat_map(|topic| {
         let named = Named::either(ration.version >= 13, topic.topic_id, &topic.topic);
@@ -140,17 +192,24 @@ async fn respond(
 
     let counted = slots.len().saturating_sub(UNCOUNTED_SLOTS_MAX);
     let charge = node.memory.fetches.charge(counted * size_of::<(Slot, FetchPartition)>());
-    let (mut news, mut is_late) = (None, charge.is_beyond(1));
-    let sizes_bytes = loop {
-        let [size_bytes, remote_bytes] = gather(node, ration, request, &mut slots).await;
-        let is_final = |slot: &Slot| slot.answer.is_final();
-        if is_late
-            || size_bytes >= request.min_bytes.max(0) as usize
+    let (mut news, may_wait) = (None, !charge.is_beyond(1));
+    let totals = loop {
+        let totals = gather(node, ration, request, &mut slots).await;
+        let now = Instant::now();
+        let is_due = now >= deadline
+            || totals.size_bytes >= request.min_bytes.max(0) as usize
             || slots.is_empty()
-            || slots.iter().any(is_final)
-        {
-            node.metrics.fetched_bytes.inc_by(size_bytes as u64);
-            break [size_bytes, remote_bytes];
+            || slots.iter().any(|slot| slot.answer.is_final());
+        let until = match is_due {
+            true => wait_for_bucket_until(&slots, totals, ration, began, deadline),
+            false => Some(deadline),
+        };
+        let Some(until) = until.filter(|until| may_wait && *until > now) else { break totals };
+        if is_due && totals.size_bytes > 0 {
+            // Looking again at each arrival would read the other partitions again each time.
+            let arrivals = poll_fn(|context| poll_awaited(&mut slots, totals.left_bytes, context));
+            timeout_at(until, arrivals).await.ok();
+            continue;
         }
         // Watching costs a lock for each partition, so it begins only now, and is followed by one
         // more look.
@@ -159,19 +218,70 @@ async fn respond(
             slots.iter().flat_map(|slot| &slot.partition).for_each(|it| it.ledger.watch(watcher));
             continue;
         };
-        let arrival = std::future::poll_fn(|context| poll_remotes(&mut slots, context));
+        let paid_at = ration.bucket_paid_at.filter(|_| is_missing(&slots, Missing::Quota));
+        let arrival = poll_fn(|context| poll_remotes(&mut slots, context));
         let notified = std::pin::pin!(news.notified());
         let change = futures::future::select(notified, arrival).map(drop);
-        is_late = Instant::now() >= deadline || timeout_at(deadline, change).await.is_err();
+        timeout_at(until.min(paid_at.unwrap_or(until)), change).await.ok();
     };
+    node.metrics.fetched_bytes.inc_by(totals.size_bytes as u64);
 
+    if !planted("cold-fetch-answers-empty") {
+        let has_news = totals.size_bytes > 0 || slots.iter().any(|slot| slot.answer.is_final());
+        if !has_news && is_missing(&slots, Missing::Quota) {
+            return (None, totals);
+        }
+        slots.iter_mut().for_each(|slot| slot.fail_if_like_a_gap(totals, ration.version));
+    }
     let mut slots = slots.into_iter();
     let topics = request.topics.iter().map(|topic| {
         let partitions = slots.by_ref().take(topic.partitions.len());
         let partitions = partitions.map(|slot| slot.finish(request.isolation_level == 1)).collect();
         Topic { name: topic.topic.clone(), id: topic.topic_id, partitions }
     });
-    (topics.collect(), sizes_bytes)
+    (Some(topics.collect()), totals)
+}
+
+fn is_missing(slots: &[Slot], why: Missing) -> bool {
+    slots.iter().any(|slot| slot.answer.missing == Some(why))
+}
+
+/// How long an answer that is otherwise due waits for records from the bucket, if at all.
+fn wait_for_bucket_until(
+    slots: &[Slot],
+    totals: Totals,
+    ration: &Ration,
+    began: Instant,
+    deadline: Instant,
+) -> Option<Instant> {
+    if totals.is_full() || planted("cold-fetch-answers-empty") {
+        return None;
+    }
+    let awaits_a_read = slots.iter().any(Slot::is_awaited);
+    if slots.iter().any(Slot::is_urgent) {
+        return awaits_a_read.then(|| began + BUCKET_WAIT_BESIDE_OTHERS);
+    }
+    if totals.size_bytes > 0 {
+        return awaits_a_read.then(|| began + BUCKET_WAIT);
+    }
+    let latest = deadline.max(began + BUCKET_WAIT);
+    if is_missing(slots, Missing::Read) {
+        return Some(latest);
+    }
+    let paid_at = ration.bucket_paid_at.filter(|_| is_missing(slots, Missing::Quota))?;
+    Some(if paid_at < deadline { latest } else { deadline })
+}
+
+/// Is ready when all awaited reads from the bucket have ended, or have brought `room_bytes`.
+fn poll_awaited(slots: &mut [Slot], room_bytes: usize, context: &mut Context) -> Poll<()> {
+    let (mut is_pending, mut arrived_bytes) = (false, 0);
+    for remote in slots.iter_mut().filter(|it| it.is_awaited()).flat_map(|it| &mut it.remote) {
+        is_pending |= remote.poll_unpin(context).is_pending();
+        if let MaybeDone::Done(Ok(batches)) = remote {
+            arrived_bytes += batches.size_bytes();
+        }
+    }
+    if is_pending && arrived_bytes <= room_bytes { Poll::Pending } else { Poll::Ready(()) }
 }
 
 /// Is ready when a read from the bucket ends.
@@ -185,24 +295,28 @@ fn poll_remotes(slots: &mut [Slot], context: &mut Context) -> Poll<()> {
     }
 }
 
-/// Fills in every slot's answer as things stand, and returns the two sizes of their records.
+/// Fills in every slot's answer as things stand.
 async fn gather(
     node: &Node,
     ration: &Ration,
     request: &FetchRequest,
     slots: &mut [Slot<'_>],
-) -> [usize; 2] {
+) -> Totals {
     let is_sparing = node.memory.answers.is_spent();
     let room_bytes = if is_sparing { SPARING_RESPONSE_BYTES_MAX } else { RESPONSE_BYTES_MAX };
     let room_bytes = room_bytes.min(request.max_bytes.max(0) as usize);
     let [mut size_bytes, mut remote_bytes] = [0; 2];
+    let is_in_debt = ration.bucket_paid_at.is_some_and(|paid_at| paid_at > Instant::now());
     for slot in slots {
         slot.answer = Answer::default();
         let limit = room_bytes
             .saturating_sub(size_bytes)
             .min(slot.asked.partition_max_bytes.max(0) as usize);
-        let takes_remote = ration.bucket_debt.is_zero() && remote_bytes < ration.bucket_bytes;
-        let room = Room { limit, is_first: size_bytes == 0, takes_remote };
+        let no_remote = match is_in_debt {
+            true => Some(Missing::Quota),
+            false => (remote_bytes >= ration.bucket_bytes).then_some(Missing::Room),
+        };
+        let room = Room { limit, is_first: size_bytes == 0, no_remote };
         if let Err(error) = slot.read(node, ration.version, request, room).await {
             slot.answer = Answer { error: Some(error), ..Answer::default() };
         }
@@ -214,14 +328,15 @@ async fn gather(
             None => 0,
         };
     }
-    [size_bytes, remote_bytes]
+    Totals { size_bytes, remote_bytes, left_bytes: room_bytes.saturating_sub(size_bytes) }
 }
 
 /// What is left for one slot. The first to have records may pass the limit by a batch.
 struct Room {
     limit: usize,
     is_first: bool,
-    takes_remote: bool,
+    /// Why no read from the bucket may begin.
+    no_remote: Option<Missing>,
 }
 
 impl Slot<'_> {
@@ -230,7 +345,7 @@ impl Slot<'_> {
         node: &Node,
         version: i16,
         request: &FetchRequest,
-        Room { limit, is_first, takes_remote }: Room,
+        Room { limit, is_first, no_remote }: Room,
     ) -> Result<(), ResponseError> {
         let (rack, min_bytes) = (request.rack_id.as_str(), request.min_bytes.max(0) as usize);
         let partition = self.partition.as_ref().map_err(|error| *error)?;
@@ -261,14 +376,25 @@ impl Slot<'_> {
             }
         };
         let is_remote = matches!(read, Read::Remote(_));
+        let mut why_empty = Missing::Room;
         let batches = match read {
             Read::Outside => return Err(ResponseError::OffsetOutOfRange),
             Read::Local(batches) => batches,
-            Read::Remote(_) if !takes_remote && self.remote.is_none() => Batches::default(),
+            Read::Remote(_) if no_remote.is_some() && self.remote.is_none() => {
+                why_empty = no_remote.unwrap_or(why_empty);
+                Batches::default()
+            }
             Read::Remote(read) => {
                 let remote = self.remote.get_or_insert_with(|| maybe_done(read));
                 remote.now_or_never();
+                if matches!(remote, MaybeDone::Done(Ok(_))) {
+                    partition.set_bucket_overdue(false);
+                }
                 match remote {
+                    MaybeDone::Future(_) => {
+                        why_empty = Missing::Read;
+                        Batches::default()
+                    }
                     MaybeDone::Done(Err(error)) => return Err(*error),
                     MaybeDone::Done(Ok(batches)) if is_first || batches.size_bytes() <= limit => {
                         Batches {
@@ -284,8 +410,42 @@ impl Slot<'_> {
         let leaves_more = size_bytes > 0
             && (is_remote
                 || size_bytes < min_bytes && partition.bytes_from(offset) > size_bytes as u64);
-        self.answer = Answer { bounds: Some(bounds), batches, error: None, redirect, leaves_more };
+        let end =
+            if request.isolation_level == 1 { bounds.last_stable } else { bounds.high_watermark };
+        let missing = (size_bytes == 0 && offset < end && redirect.is_none()).then_some(why_empty);
+        let bounds = Some(bounds);
+        self.answer = Answer { bounds, batches, error: None, redirect, leaves_more, missing };
         Ok(())
+    }
+
+    /// Whether other partitions' answers wait for this one's read from the bucket. They stop doing
+    /// so while its reads are overdue, so that a store that hangs delays them only once.
+    fn is_awaited(&self) -> bool {
+        self.answer.missing == Some(Missing::Read)
+            && self.partition.as_ref().is_ok_and(|partition| !partition.is_bucket_overdue())
+    }
+
+    /// Whether the answer has an error, a redirection or records from the disk.
+    fn is_urgent(&self) -> bool {
+        let is_from_disk = self.remote.is_none() && self.answer.batches.size_bytes() > 0;
+        is_from_disk || self.answer.error.is_some() || self.answer.redirect.is_some()
+    }
+
+    /// Puts a retriable error in place of an empty answer that lack of room does not explain.
+    fn fail_if_like_a_gap(&mut self, totals: Totals, version: i16) {
+        let Some(missing) = self.answer.missing else { return };
+        if totals.is_full() || (missing == Missing::Room && totals.size_bytes > 0) {
+            return;
+        }
+        if let (Missing::Read, Ok(partition)) = (missing, &self.partition) {
+            partition.set_bucket_overdue(true);
+        }
+        // Java's consumer treats REQUEST_TIMED_OUT in a fetch as fatal.
+        let error = match version >= STORAGE_ERROR_VERSION {
+            true => ResponseError::KafkaStorageError,
+            false => ResponseError::NotLeaderOrFollower,
+        };
+        self.answer = Answer { error: Some(error), ..Answer::default() };
     }
 
     fn finish(self, read_committed: bool) -> fetch::Partition<Records> {

@@ -64,6 +64,7 @@ pub struct Partition {
     /// The failed reads that were logged lately.
     complaints: Mutex<Vec<(Instant, String)>>,
     needs_repair: AtomicBool,
+    is_bucket_overdue: AtomicBool,
     is_halted: AtomicBool,
     closed: CancellationToken,
 }
@@ -124,6 +125,7 @@ impl Partition {
             is_busy: AtomicBool::new(false),
             complaints: Mutex::default(),
             needs_repair: AtomicBool::new(false),
+            is_bucket_overdue: AtomicBool::new(false),
             is_halted: AtomicBool::new(false),
             closed: node.stopping.child_token(),
         });

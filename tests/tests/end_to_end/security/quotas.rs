@@ -84,7 +84,7 @@ async fn one_who_is_over_a_quota_is_told_and_held_up_and_nobody_else_is() {
         fetch(&node, "ann", "shop.old").await == (true, true)
     })
     .await;
-    assert_eq!(fetch(&node, "ann", "shop.old").await, (false, false));
+    assert_eq!(fetch(&node, "ann", "shop.old").await, (false, true));
     assert_eq!(fetch(&node, "ann", "shop.new").await, (true, false));
     eventually("another reads it", async || {
         fetch(&node, "admin", "shop.old").await == (true, false)

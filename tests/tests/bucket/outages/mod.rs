@@ -1,5 +1,7 @@
 //! The store fails, and only those who need it notice.
 
+mod cold_reads;
+
 use std::fs;
 
 use esker_client::check;
@@ -25,11 +27,9 @@ async fn assert_serves_without_the_store(log: &mut Log) {
     log.assert_reads(REMOTE_END..log.end()).await;
     assert_eq!(log.offset(EARLIEST).await, 0, "the log's start in an outage");
 
-    for _ in 0..3 {
-        match log.try_fetch(0).await {
-            Ok(records) => assert!(records.is_empty(), "a remote fetch got records in an outage"),
-            Err(error) => assert!(error.is_retriable(), "a remote fetch got {error:?}"),
-        }
+    for _ in 0..2 {
+        let error = log.try_fetch(0).await.expect_err("a remote fetch in an outage");
+        assert!(error.is_retriable(), "a remote fetch got {error:?}");
     }
     let seek = list_offsets_request(&log.topic, 0, log.entries[5].timestamp_ms);
     let leader = log.client.leader(&log.topic, 0).await.unwrap();
