@@ -11,7 +11,7 @@ use openraft::RaftSnapshotBuilder;
 use openraft::storage::{EntryResponder, RaftStateMachine};
 
 use super::Outcome;
-use super::core::Core;
+use super::core::{Core, synced};
 use crate::marker::Image;
 use crate::raft::{self, LogId, Snapshot, SnapshotMeta, StoredMembership, Types};
 
@@ -39,6 +39,7 @@ impl Applier {
             let outcome = state.apply(&next.entry, machine)?;
             answers.extend(next.waiter.map(|waiter| (waiter, outcome)));
         }
+        state.assert_invariants();
         machine.advance(state.applied);
         for (waiter, outcome) in answers {
             let outcome = waiter.declined.map_or(outcome, Outcome::Declined);
@@ -91,6 +92,11 @@ impl RaftStateMachine<Types> for Applier {
     ) -> io::Result<()> {
         tracing::debug!(index = base.index, "installing a snapshot");
         let _turn = self.0.checkpointing.lock().await;
+        // When this returns, openraft acknowledges every earlier append. Recovery also takes the
+        // entries before a checkpoint as synced, and the log keeps them if it holds `base`.
+        let entries = synced(|done| self.0.state.lock().log.sync(done));
+        entries.await?;
+        self.0.flushes.drained().await?;
         self.0.save(Checkpoint { base, applied: base, state: pack(&image).into() }).await?;
         let state = &mut *self.0.state.lock();
         state.unapplied.clear();
@@ -99,6 +105,7 @@ impl RaftStateMachine<Types> for Applier {
         self.0.machine.advance(base);
         (state.purged, state.base, state.applied) = (base, base, base);
         (state.memberships, state.through) = (image.memberships, image.through);
+        state.assert_invariants();
         Ok(())
     }
 

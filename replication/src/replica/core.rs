@@ -1,4 +1,11 @@
 //! What a replica's log store, state machine and callers share, under one lock.
+//!
+//! These invariants are asserted after each change. In Raft indexes:
+//!
+//! - `purged <= base <= applied <= log.end()`: nothing is given up before a snapshot stands for it,
+//!   and no snapshot stands for an entry that is not applied.
+//! - The entries in `unapplied` are the log's last, and none of them is applied.
+//! - The term of the vote never goes back.
 
 use std::collections::VecDeque;
 use std::io;
@@ -14,6 +21,7 @@ use esker_segment::{Damage, Entry, Offset, Payload, Position};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, oneshot};
 
+use super::flushes::Flushes;
 use super::{Fault, Outcome, Policy};
 use crate::Machine;
 use crate::marker::{EntryId, Image, Marker, Members};
@@ -22,6 +30,7 @@ use crate::raft::{Reply, Vote};
 pub struct Core {
     pub machine: Arc<dyn Machine>,
     pub state: Mutex<State>,
+    pub flushes: Flushes,
     /// Held while a checkpoint is made durable, so that an older one never lands on a newer.
     pub checkpointing: tokio::sync::Mutex<()>,
     /// Wakes the steward.
@@ -30,7 +39,6 @@ pub struct Core {
     pub quiet: AtomicBool,
 }
 
-/// `purged <= base <= applied <= log.end()`.
 pub struct State {
     pub log: Log,
     pub policy: Policy,
@@ -134,6 +142,7 @@ impl Core {
         Ok(Core {
             machine,
             state: Mutex::new(state),
+            flushes: Flushes::default(),
             checkpointing: tokio::sync::Mutex::default(),
             attention: Notify::new(),
             quiet: AtomicBool::new(false),
@@ -185,6 +194,17 @@ impl Core {
 }
 
 impl State {
+    pub fn assert_invariants(&self) {
+        let indexes = [self.purged.index, self.base.index, self.applied.index];
+        let (end, unapplied) = (self.log.end().index, self.unapplied.len() as u64);
+        assert!(indexes.is_sorted(), "purged, base and applied are out of order: {indexes:?}");
+        assert!(
+            self.applied.index + unapplied <= end,
+            "{} applied and {unapplied} unapplied entries are more than the log's {end}",
+            self.applied.index
+        );
+    }
+
     pub fn is_ahead_of_checkpoint(&self) -> bool {
         let checkpoint = self.log.checkpoint();
         (checkpoint.base, checkpoint.applied) != (self.purged, self.applied)
@@ -197,6 +217,7 @@ impl State {
             let superseded = self.memberships.partition_point(|(id, _)| id.1 <= index);
             self.memberships.drain(..superseded.saturating_sub(1));
         }
+        self.assert_invariants();
         Ok(())
     }
 

@@ -3,6 +3,7 @@
 mod applier;
 mod campaign;
 mod core;
+mod flushes;
 mod leadership;
 mod proposals;
 mod repair;
@@ -44,7 +45,7 @@ const PATIENCE: Duration = Duration::from_secs(2);
 #[derive(Clone, Copy, Debug)]
 pub struct Policy {
     pub segment_bytes: u64,
-    /// Count an entry as stored once it is in the page cache.
+    /// Count a batch as stored once it is in the page cache.
     pub write_caching: bool,
 }
 
@@ -109,7 +110,7 @@ pub struct Replica {
     standing: Mutex<Standing>,
     leading: watch::Sender<Option<Term>>,
     gathering: Gathering,
-    /// The steward has left. That is the only sign of a panic in Raft.
+    /// The steward has left, as it does when Raft ends.
     is_deserted: AtomicBool,
     /// Since it was opened, it has led or a leader has told it what is committed.
     pub(crate) is_informed: AtomicBool,
@@ -147,9 +148,9 @@ impl Replica {
         if log.vote().is_some() {
             // A killed process leaves unsynced writes in the page cache, and Raft takes all that it
             // finds as promised.
-            let entries = (!policy.write_caching).then(|| synced(|done| log.sync(done)));
+            let entries = synced(|done| log.sync(done));
             synced(|done| log.sync_state(done)).await?;
-            futures::future::try_join_all(entries).await?;
+            entries.await?;
         }
         if log.end().index == 0 && log.debt().is_none() && founding.voters.contains(&mesh.me()) {
             founding.begin(&mut log, policy).await?;
@@ -201,21 +202,20 @@ impl Replica {
             || self.raft.metrics().borrow_watched().running_state.is_err()
     }
 
-    /// Stops if the leader of `term` names entries in the place of those that were applied here,
-    /// as after a commit that `write_caching` has lost. Raft would keep its own, and differ.
+    /// Stops if the leader of `term` names entries in the place of those that are committed here,
+    /// as after a commit that `write_caching` has lost. Raft would keep its own and differ, or panic.
     pub(crate) async fn stop_if_contradicted(
         &self,
         term: Term,
         ids: impl IntoIterator<Item = EntryId>,
     ) {
-        let applied = {
+        let committed = {
             let metrics = self.raft.metrics();
             let metrics = metrics.borrow_watched();
-            metrics
-                .last_applied
+            (metrics.local_committed.max(metrics.last_applied))
                 .filter(|_| term.0 >= metrics.current_term && metrics.running_state.is_ok())
         };
-        if applied.is_some_and(|applied| ids.into_iter().any(|id| id.displaces(applied.into()))) {
+        if committed.is_some_and(|last| ids.into_iter().any(|id| id.displaces(last.into()))) {
             tracing::error!(log = %self.group, "the leader contradicts entries that were committed");
             self.stop().await;
         }

@@ -123,9 +123,16 @@ impl RaftLogStorage<Types> for Store {
         self.clone()
     }
 
+    /// When this returns, openraft acknowledges every earlier append. So it waits for their syncs,
+    /// even if the vote itself needs no write.
     async fn save_vote(&mut self, vote: &Vote) -> io::Result<()> {
+        if !planted("vote-overtakes-appends") {
+            self.0.flushes.drained().await?;
+        }
         let saved = {
             let mut state = self.0.state.lock();
+            let old_term = state.vote.map_or(0, |old| old.leader_id.term);
+            assert!(old_term <= vote.leader_id.term, "the vote {vote} is below term {old_term}");
             state.vote = Some(*vote);
             // Within a term a vote changes only to name the winner, which is safe to forget.
             let term = Term(vote.leader_id.term);
@@ -179,15 +186,27 @@ impl RaftLogStorage<Types> for Store {
             return Err(error);
         }
         state.unapplied.extend(unapplied);
-        match state.policy.write_caching || planted("ack-before-sync") {
-            true => callback.io_completed(Ok(())),
-            false => state.log.sync(|result| callback.io_completed(result)),
+        state.assert_invariants();
+        let flushed = self.0.flushes.register(|result| callback.io_completed(result));
+        // Only records may be cached. A committed command can reach the bucket, or delete objects
+        // there, so a power cut must not take it back. The same goes for a change of members.
+        let are_records = stored.iter().all(|entry| matches!(entry.payload, Payload::Batch(_)));
+        if (state.policy.write_caching && are_records) || planted("ack-before-sync") {
+            flushed(Ok(()));
+        } else {
+            state.log.sync(flushed);
         }
         self.0.stir();
         Ok(())
     }
 
+    /// The truncation becomes durable with the next append. A crash before that brings back the log
+    /// as it was, which is safe, because nothing has been acknowledged in place of those entries.
     async fn truncate_after(&mut self, last: Option<LogId>) -> io::Result<()> {
+        // A later sync skips the files that are dropped here, so it can't vouch for their appends.
+        if !planted("vote-overtakes-appends") {
+            self.0.flushes.drained().await?;
+        }
         let state = &mut *self.0.state.lock();
         let index = last.map_or(0, |last| last.index + 1);
         if index < state.applied.index {
@@ -196,10 +215,13 @@ impl RaftLogStorage<Types> for Store {
         tracing::debug!(index, "dropping entries that were never committed");
         let kept = index.saturating_sub(state.unapplied_start());
         state.unapplied.truncate(kept as usize);
-        state.log.truncate(index)
+        state.log.truncate(index)?;
+        state.assert_invariants();
+        Ok(())
     }
 
     /// The files stay until they are evicted. A follower that needs them gets a snapshot anyway.
+    /// Nothing is written here, and openraft does not move its flushed mark for a purge.
     async fn purge(&mut self, last: LogId) -> io::Result<()> {
         self.0.state.lock().purge(last.index)
     }

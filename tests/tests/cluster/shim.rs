@@ -1,0 +1,68 @@
+//! Faults below a real node, injected by preloading `shim.c` into its process.
+
+use std::fs;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use esker_tests::{Esker, Process};
+use tempfile::TempDir;
+
+const SECTOR_BYTES: u64 = 4096;
+/// To a node with the library, a sector that begins with this can't be read.
+const BAD_SECTOR: &[u8] = b"THIS SECTOR CANNOT BE READ";
+
+/// Makes sectors of a stopped node's file unreadable until they are written again. A read of one
+/// fails with EIO, and touching it in a mapping raises SIGBUS.
+pub fn make_unreadable(path: &Path, sectors: Range<u64>) {
+    let file = fs::File::options().write(true).open(path).unwrap();
+    sectors.for_each(|sector| file.write_all_at(BAD_SECTOR, sector * SECTOR_BYTES).unwrap());
+}
+
+/// The faults of one node. Each is a file in a directory that the library looks at.
+pub struct Shim {
+    directory: TempDir,
+}
+
+impl Shim {
+    pub async fn build() -> Shim {
+        let shim = Shim { directory: TempDir::new().unwrap() };
+        let mut compiler = Command::new("cc");
+        compiler.args(["-shared", "-fPIC", "-x", "c", "-", "-ldl", "-o"]).arg(shim.path("shim.so"));
+        Process::run(&mut compiler, include_str!("shim.c")).await;
+        shim
+    }
+
+    pub fn preload(&self, node: Esker) -> Esker {
+        node.variable("LD_PRELOAD", self.path("shim.so").to_str().unwrap())
+            .variable("SHIM_DIRECTORY", self.directory.path().to_str().unwrap())
+    }
+
+    /// Makes every sync of a segment wait. The journal and the state files are synced as usual.
+    pub fn hold_segment_syncs(&self) {
+        fs::write(self.path("hold-syncs"), "").unwrap();
+    }
+
+    pub fn is_holding_a_sync(&self) -> bool {
+        self.path("sync-is-held").exists()
+    }
+
+    pub fn release_segment_syncs(&self) {
+        fs::remove_file(self.path("hold-syncs")).unwrap();
+    }
+
+    /// Makes each look-up of a name under `.test` take 2 seconds. All of them lead to 127.0.0.1.
+    pub fn slow_down_names(&self) {
+        fs::write(self.path("slow-names"), "").unwrap();
+    }
+
+    /// Fails the next reading of the time in one of the node's tasks, at which Rust panics.
+    pub fn cause_a_panic(&self) {
+        fs::write(self.path("fail-clock"), "").unwrap();
+    }
+
+    fn path(&self, name: &str) -> PathBuf {
+        self.directory.path().join(name)
+    }
+}

@@ -1,0 +1,48 @@
+//! The sync of one file is slow.
+
+use std::time::Duration;
+
+use esker_segment::batch::Builder;
+use esker_tests::{Esker, Minio, eventually};
+use fastrand::Rng;
+use tokio::time::{sleep, timeout};
+
+use crate::cluster::{Cluster, FOUNDERS, others};
+use crate::log::{Entry, FOREVER, LATEST, LONG_AGO_MS, Log, batch};
+use crate::shim::Shim;
+
+#[tokio::test]
+async fn an_election_acknowledges_no_append_that_is_still_being_synced() {
+    let (minio, rng) = (Minio::start().await, &mut Rng::with_seed(1));
+    let shims = [Shim::build().await, Shim::build().await, Shim::build().await];
+    let founders = shims.each_ref().map(|shim| shim.preload(Esker::new().on(&minio)));
+    let mut cluster = Cluster::of(minio, founders);
+    cluster.restart(&FOUNDERS).await;
+    let mut log = Log::create(&cluster.client(1).await, "events", &[FOREVER]).await;
+    let leader = cluster.settled_leaders(&log.topic).await[0];
+    log.fill(rng, LONG_AGO_MS, 8).await;
+
+    // This batch is too large for the journal, so each replica syncs it in its segment.
+    let followers = others(leader).map(|id| &shims[id as usize - 1]);
+    followers.iter().for_each(|shim| shim.hold_segment_syncs());
+    let (connection, record) =
+        (cluster.connection(leader).await, Entry::random(rng, LONG_AGO_MS, 500_000));
+    let sent = batch(Builder::new(), std::slice::from_ref(&record));
+    let answer = connection.produce(&log.topic, 0, -1, sent).await.unwrap();
+    let are_held = async || followers.iter().all(|shim| shim.is_holding_a_sync());
+    eventually("both followers are syncing the batch", are_held).await;
+
+    // The followers miss the leader, and save a vote.
+    cluster.node(leader).process().pause();
+    sleep(Duration::from_secs(3)).await;
+    cluster.node(leader).process().resume();
+    let answer = timeout(Duration::from_secs(2), answer).await;
+    assert!(!matches!(answer, Ok(Ok(_))), "it was acknowledged with one copy synced: {answer:?}");
+
+    // Every replica has the batch, so the next leader commits it.
+    followers.iter().for_each(|shim| shim.release_segment_syncs());
+    log.entries.push(record);
+    log.await_offset(LATEST, log.end()).await;
+    log.assert_holds_from(0).await;
+    cluster.finish();
+}
