@@ -33,7 +33,8 @@ const APPENDS_IN_FLIGHT_MAX: usize = 8;
 /// How long the news of a partition's commit waits for the next append, which would carry it. In a
 /// busy group that spares every other message.
 const COMMIT_DELAY: Duration = Duration::from_millis(10);
-/// A live peer that takes longer has a stuck disk.
+/// A live peer that takes longer has a stuck disk. This stands in for openraft's `soft_ttl`, which
+/// follows from an election timeout that is set never to pass.
 const RESPONSE_TIME_MAX: Duration = Duration::from_secs(30);
 /// Raft keeps the entries that a stream may still send, so a stream can't wait for a peer for ever.
 const PEER_WAIT: Duration = Duration::from_secs(1);
@@ -156,10 +157,9 @@ impl Route {
             .unzip();
         let (vote, commit) = (append.vote.into(), append.leader_commit.map(Into::into));
         let request = RaftRequest::Append { vote, after: after.map(Into::into), commit, entries };
-        let response = self
-            .line(self.bulk)?
-            .send(&Request::Raft(self.group, self.to, request), payloads)
-            .await?;
+        let (line, request) = (self.line(self.bulk)?, Request::Raft(self.group, self.to, request));
+        // Other groups' unanswered appends can leave the connection without room for this one.
+        let response = timeout(RESPONSE_TIME_MAX, line.send(&request, payloads)).await??;
         Ok(async move {
             match (timeout(RESPONSE_TIME_MAX, response).await??, after) {
                 (Response::Appended, _) => Ok(Ok(last.or(after))),
@@ -269,7 +269,10 @@ impl NetTransferLeader<Types> for Route {
         let (vote, to) = ((*transfer.from_leader()).into(), *transfer.to_node_id());
         let request =
             RaftRequest::Transfer { vote, to, last: transfer.last_log_id().map(|&id| id.into()) };
-        self.ask(false, request).await.map(|_| Ok(())).map_err(unreachable)
+        match self.ask(false, request).await.map_err(unreachable)? {
+            Response::Transferred => Ok(Ok(())),
+            _ => Err(unreachable(absent())),
+        }
     }
 }
 

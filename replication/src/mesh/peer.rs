@@ -89,9 +89,11 @@ impl Mesh {
 
     async fn converse(self: &Arc<Self>, node: NodeId, address: &str) -> io::Result<Infallible> {
         let both = async { tokio::try_join!(Line::open(self, address), Line::open(self, address)) };
-        let ((control, hello, control_driver), (bulk, _, bulk_driver)) =
+        let ((control, hello, control_driver), (bulk, bulk_hello, bulk_driver)) =
             timeout(SILENCE_MAX, both).await??;
-        if hello.id.node != node || !self.is_member(&hello) {
+        // A name can lead to several hosts, so each connection has to reach the same replica.
+        let is_one_host = (bulk_hello.id, bulk_hello.cluster) == (hello.id, hello.cluster);
+        if hello.id.node != node || !self.is_member(&hello) || !is_one_host {
             return Err(io::Error::other("another node or another cluster answers there"));
         }
         let mut tasks = JoinSet::new();

@@ -102,8 +102,19 @@ async fn found_or_join(
                 has_store: false,
             });
         }
-        waiting.pause("waiting for a seed that has a cluster, or for all seeds to answer").await;
+        let reason = "waiting for a seed that has a cluster, or for all seeds to answer";
+        waiting.pause(&with_silent_seeds(reason, config, &seeds)).await;
     }
+}
+
+/// Adds the seeds that did not answer, since the fault may lie in reaching them and not with them.
+fn with_silent_seeds(reason: &str, config: &Config, answers: &[(&str, Hello)]) -> String {
+    let seeds = config.seeds.iter().map(|seed| &**seed);
+    let silent: Vec<&str> = seeds.filter(|seed| answers.iter().all(|it| it.0 != *seed)).collect();
+    if silent.is_empty() {
+        return reason.to_owned();
+    }
+    format!("{reason}: this node can't reach {}", silent.join(", "))
 }
 
 /// Those of the seeds that answer. The node itself may be one.
@@ -219,7 +230,10 @@ pub async fn register(node: &Node) -> Result<BTreeSet<NodeId>, Error> {
         };
         match version {
             Some(version) => break (version, seeds),
-            None => waiting.pause("waiting for a majority of the cluster's voters").await,
+            None => {
+                let reason = "waiting for a majority of the cluster's voters";
+                waiting.pause(&with_silent_seeds(reason, &node.config, &seeds)).await;
+            }
         }
     };
     cluster.reach(version).await;
