@@ -1,4 +1,7 @@
 //! The only way that a root changes.
+//!
+//! An edit comes from a peer or a disk, so one that would break the tiling is refused. That the
+//! version rises, and that the start and the end never go back, holds for any edit and is asserted.
 
 use std::ops::Range;
 
@@ -48,7 +51,11 @@ impl Root {
         if edit.from_version != self.version {
             return Err(Conflict::Stale { from: edit.from_version, current: self.version });
         }
-        *self = self.changed(&edit.change).filter(Root::is_sound).ok_or(Conflict::Misfit)?;
+        let next = self.changed(&edit.change).filter(Root::is_sound).ok_or(Conflict::Misfit)?;
+        assert!(next.version > self.version, "an edit kept the manifest's version");
+        assert!(next.start_offset >= self.start_offset, "an edit moved the manifest's start back");
+        assert!(next.end_offset >= self.end_offset, "an edit moved the manifest's end back");
+        *self = next;
         Ok(())
     }
 

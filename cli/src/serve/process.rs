@@ -1,4 +1,4 @@
-//! How a node uses its machine: threads, their priorities, descriptors and the heap.
+//! How a node uses its machine: threads, their priorities, descriptors, the heap and panics.
 
 use std::io;
 use std::time::Duration;
@@ -10,6 +10,10 @@ use tokio::runtime::{Builder, Runtime};
 const STORE_NICENESS: i32 = 5;
 /// From Linux 6.12 on, a thread that wakes takes the core from one with a longer slice at once.
 const STORE_SLICE: Duration = Duration::from_millis(20);
+/// Rust's usual status for a panic.
+const PANIC_STATUS: i32 = 101;
+/// A panic ends the process after this long, even if stderr is blocked and can't take the report.
+const PANIC_REPORT_TIME_MAX: Duration = Duration::from_secs(1);
 
 pub struct Runtimes {
     pub foreground: Runtime,
@@ -19,6 +23,8 @@ pub struct Runtimes {
 
 /// Requests and the store each get half of the cores. The rest of the work is the kernel's.
 pub fn prepare() -> io::Result<Runtimes> {
+    exit_on_panic();
+
     // Every segment and every client takes a descriptor.
     let maximum = getrlimit(Resource::Nofile).maximum;
     setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).ok();
@@ -42,6 +48,22 @@ pub fn prepare() -> io::Result<Runtimes> {
         pulse: runtime("esker-pulse", 1, niceness, Duration::ZERO)?,
         background,
     })
+}
+
+/// Tokio would end only the task that panics, and the node would go on leading groups that it no
+/// longer serves. The process ends before the stack unwinds, so no other thread finds a lock
+/// released on half-changed state. To the node's files and its peers, this is a `kill -9`.
+fn exit_on_panic() {
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        let watchdog = std::thread::Builder::new().spawn(|| {
+            std::thread::sleep(PANIC_REPORT_TIME_MAX);
+            std::process::exit(PANIC_STATUS);
+        });
+        drop(watchdog);
+        report(panic);
+        std::process::exit(PANIC_STATUS);
+    }));
 }
 
 /// For the calling thread, as far as it is allowed. A slice of zero is the system's.

@@ -15,6 +15,7 @@ mod load;
 mod log;
 mod majority;
 mod operating;
+mod panics;
 #[expect(dead_code, reason = "the end-to-end tests use the rest")]
 #[path = "../end_to_end/program.rs"]
 mod program;
