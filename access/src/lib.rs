@@ -27,5 +27,5 @@ pub use binding::{
 };
 pub use role::Role;
 pub use secret::{Secret, random_word};
-pub use state::{Access, Change, NAME_BYTES_MAX};
+pub use state::{Access, Change, Edit, NAME_BYTES_MAX};
 pub use users::{User, Users};

@@ -12,7 +12,7 @@ use crate::{Acls, Binding, PatternType, Role, Users, WILDCARD, principal_of};
 
 /// For a user, a principal, a client id or a resource.
 pub const NAME_BYTES_MAX: usize = 1024;
-/// For each of users, ACLs and quotas. Stored changes were decided by it, so it can never change.
+/// For each of users, ACLs and quotas. The first release's stored changes are replayed by it.
 const COUNT_MAX: usize = 100_000;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -41,6 +41,23 @@ pub enum Change {
     },
 }
 
+/// One step of what a [`Change`] comes to. The catalog's log stores these, and applying one checks
+/// nothing.
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Edit {
+    AddAcl(Binding),
+    RemoveAcl(Binding),
+    /// `serial` is taken only by a new user, and `decoy_key` only with the first.
+    PutCredential {
+        user: String,
+        credential: Credential,
+        serial: u64,
+        decoy_key: String,
+    },
+    RemoveCredential(String, Hash),
+    SetQuota(Entity, Flow, Option<u64>),
+}
+
 impl Access {
     pub fn is_empty(&self) -> bool {
         *self == Access::default()
@@ -49,27 +66,7 @@ impl Access {
     /// `serial` must differ from that of every earlier change. The error says what is past its limit.
     pub fn changed(&self, change: &Change, serial: u64) -> Result<Access, String> {
         let mut new = self.clone();
-        match change {
-            Change::AddAcls(bindings) => new.add(bindings.iter().cloned()),
-            Change::RemoveAcls(bindings) => {
-                bindings.iter().for_each(|it| _ = Arc::make_mut(&mut new.acls).remove(it));
-            }
-            Change::Credentials { removed, put, decoy_key } => {
-                let users = Arc::make_mut(&mut new.users);
-                put.iter().for_each(|(name, it)| users.put(name, it, serial, decoy_key));
-                removed.iter().for_each(|(name, hash)| users.remove(name, *hash));
-            }
-            Change::Quotas(rates) => {
-                let quotas = Arc::make_mut(&mut new.quotas);
-                rates.iter().for_each(|(entity, flow, rate)| quotas.set(entity, *flow, *rate));
-            }
-            Change::FirstAdmin { .. } if self.acls.count() > 0 => {}
-            Change::FirstAdmin { name, credentials, decoy_key } => {
-                let users = Arc::make_mut(&mut new.users);
-                credentials.iter().for_each(|it| users.put(name, it, serial, decoy_key));
-                new.add(Role::Admin.bindings(&principal_of(name), PatternType::Literal, WILDCARD));
-            }
-        }
+        self.edits(change, serial).into_iter().for_each(|edit| new.apply(edit));
         let counts = [
             ("users", new.users.iter().len()),
             ("ACLs", new.acls.count()),
@@ -81,8 +78,52 @@ impl Access {
         }
     }
 
-    fn add(&mut self, bindings: impl IntoIterator<Item = Binding>) {
-        bindings.into_iter().for_each(|it| Arc::make_mut(&mut self.acls).insert(it));
+    /// The steps by which [`Access::changed`] makes the new state.
+    pub fn edits(&self, change: &Change, serial: u64) -> Vec<Edit> {
+        let put = |user: &str, credential: &Credential, decoy_key: &str| Edit::PutCredential {
+            user: user.to_owned(),
+            credential: credential.clone(),
+            serial,
+            decoy_key: decoy_key.to_owned(),
+        };
+        match change {
+            Change::AddAcls(bindings) => bindings.iter().cloned().map(Edit::AddAcl).collect(),
+            Change::RemoveAcls(bindings) => bindings.iter().cloned().map(Edit::RemoveAcl).collect(),
+            Change::Credentials { removed, put: added, decoy_key } => {
+                let added = added.iter().map(|(user, credential)| put(user, credential, decoy_key));
+                let removed = removed.iter().cloned();
+                added
+                    .chain(removed.map(|(user, hash)| Edit::RemoveCredential(user, hash)))
+                    .collect()
+            }
+            Change::Quotas(rates) => {
+                let rates = rates.iter().cloned();
+                rates.map(|(entity, flow, rate)| Edit::SetQuota(entity, flow, rate)).collect()
+            }
+            Change::FirstAdmin { .. } if self.acls.count() > 0 => Vec::new(),
+            Change::FirstAdmin { name, credentials, decoy_key } => {
+                let added = credentials.iter().map(|credential| put(name, credential, decoy_key));
+                let acls =
+                    Role::Admin.bindings(&principal_of(name), PatternType::Literal, WILDCARD);
+                added.chain(acls.into_iter().map(Edit::AddAcl)).collect()
+            }
+        }
+    }
+
+    pub fn apply(&mut self, edit: Edit) {
+        match edit {
+            Edit::AddAcl(binding) => Arc::make_mut(&mut self.acls).insert(binding),
+            Edit::RemoveAcl(binding) => _ = Arc::make_mut(&mut self.acls).remove(&binding),
+            Edit::PutCredential { user, credential, serial, decoy_key } => {
+                Arc::make_mut(&mut self.users).put(&user, &credential, serial, &decoy_key);
+            }
+            Edit::RemoveCredential(user, hash) => {
+                Arc::make_mut(&mut self.users).remove(&user, hash)
+            }
+            Edit::SetQuota(entity, flow, rate) => {
+                Arc::make_mut(&mut self.quotas).set(&entity, flow, rate);
+            }
+        }
     }
 }
 

@@ -108,12 +108,14 @@ async fn await_moves(client: &Client, moves: u64) -> Result<()> {
 }
 
 pub fn describe(status: &ClusterStatus) -> String {
-    let ClusterStatus { cluster_id, nodes, leaderless, under_replicated, moving } = status;
+    let ClusterStatus { cluster_id, nodes, leaderless, under_replicated, moving, .. } = status;
+    let feature_level = status.describe_feature_level();
     let nodes: Vec<_> = nodes.iter().map(|node| json!(node)).collect();
     let nodes =
         table(&["id", "address", "rack", "live", "draining", "replicas", "leaders"], &nodes);
     format!(
         "Cluster {cluster_id}\n\n{nodes}\n\n\
+         Feature level: {feature_level}.\n\
          Partitions: {leaderless} without a leader, {under_replicated} under-replicated, {moving} moving."
     )
 }

@@ -18,6 +18,7 @@ fn node(incarnation: u32, rack: Option<String>) -> Node {
         rack,
         draining: false,
         listeners: [].into(),
+        feature_level: FeatureLevel::LATEST,
     }
 }
 

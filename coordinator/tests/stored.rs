@@ -1,7 +1,7 @@
 //! Each golden file holds a log with every kind of entry, and then the state that it leads to.
 //! A release must read both, write the same bytes, and reach the same state, placement included.
 
-use esker_coordinator::catalog::{Catalog, Command, Limits};
+use esker_coordinator::catalog::{Catalog, Command, FeatureLevel, Limits};
 use esker_coordinator::groups::{Change, Ledger};
 use esker_segment::envelope::{pack, unpack};
 
@@ -11,7 +11,7 @@ fn the_catalog_replays_as_it_always_has() {
     let (log, stored): (Vec<Command>, Catalog) = unpack(golden).unwrap();
     let mut catalog = Catalog::default();
     for command in &log {
-        catalog.apply(command.clone()).unwrap();
+        catalog.apply_entry(&pack(command), FeatureLevel::LATEST).unwrap();
     }
     assert_eq!(catalog, stored);
     assert_eq!(pack(&(log, catalog)), golden);

@@ -195,6 +195,24 @@ pub struct ClusterStatus {
     pub leaderless: u64,
     pub under_replicated: u64,
     pub moving: u64,
+    /// A server of the first release sends neither this nor the next.
+    #[serde(default)]
+    pub feature_level: u16,
+    /// The nodes that support no higher level, where there is one.
+    #[serde(default)]
+    pub feature_level_held_by: Vec<i32>,
+}
+
+impl ClusterStatus {
+    /// As in "1, held back by nodes 2, 3".
+    pub fn describe_feature_level(&self) -> String {
+        let ids = Vec::from_iter(self.feature_level_held_by.iter().map(i32::to_string));
+        match &ids[..] {
+            [] => self.feature_level.to_string(),
+            [id] => format!("{}, held back by node {id}", self.feature_level),
+            ids => format!("{}, held back by nodes {}", self.feature_level, ids.join(", ")),
+        }
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -84,7 +84,7 @@ impl Config {
     }
 }
 
-/// What clients may take of a node.
+/// What clients may take of a node, and what it takes part in.
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
     pub request_bytes_max: usize,
@@ -101,6 +101,8 @@ pub struct Limits {
     pub group_members_max: usize,
     /// Idempotent ones, in each partition.
     pub producers_max: usize,
+    /// The node keeps its cluster's feature level from rising above this.
+    pub feature_level_max: catalog::FeatureLevel,
 }
 
 impl Default for Limits {
@@ -119,6 +121,7 @@ impl Default for Limits {
             groups_max: 100_000,
             group_members_max: 10_000,
             producers_max: 10_000,
+            feature_level_max: catalog::FeatureLevel::LATEST,
         }
     }
 }

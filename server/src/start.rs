@@ -164,6 +164,7 @@ async fn open(
         rack: config.rack.clone(),
         draining: false,
         listeners,
+        feature_level: config.limits.feature_level_max,
     };
     let pulse = host.pulse.clone();
     let mesh = Mesh::new(network, pulse, file.identity.replica(), peer_address.unwrap_or_default());

@@ -91,6 +91,7 @@ async fn found(store: Store) -> [Leader; 3] {
         rack: None,
         draining,
         listeners: [].into(),
+        feature_level: catalog::FeatureLevel::LATEST,
     };
     let layout = Layout::Spread { partitions: 3, replication_factor: 1 };
     let (mut state, name, settings) = (Catalog::default(), "orders".into(), Vec::new());

@@ -63,6 +63,11 @@ pub struct LimitFlags {
     #[arg(long, env = "ESKER_MAX_PRODUCER_IDS", value_name = "N")]
     #[arg(default_value_t = count(Limits::default().producers_max))]
     max_producer_ids: NonZero<usize>,
+    /// Hold the cluster's feature level at this or below, as a node of an earlier release would
+    #[arg(long, env = "ESKER_MAX_FEATURE_LEVEL", value_name = "N")]
+    #[arg(default_value_t = Limits::default().feature_level_max.0)]
+    #[arg(value_parser = clap::value_parser!(u16).range(1..=i64::from(Limits::default().feature_level_max.0)))]
+    max_feature_level: u16,
 }
 
 fn size(bytes: usize) -> ByteSize {
@@ -104,6 +109,7 @@ impl From<LimitFlags> for Limits {
         };
         limits.catalog.topics_max = flags.max_topics.get();
         limits.catalog.partitions_max = flags.max_partitions.get();
+        limits.feature_level_max.0 = flags.max_feature_level;
         limits
     }
 }

@@ -1,4 +1,6 @@
 //! What can be asked of the catalog, and what it answers.
+//!
+//! The first release stored commands in its log, so their encoding can only be extended.
 
 use std::ops::Range;
 
@@ -83,8 +85,7 @@ pub enum Command {
         access: Access,
     },
     Access(Change),
-    /// Holds a command to other limits than the defaults. They travel with it, so that every
-    /// replica decides alike.
+    /// Holds a command to other limits than the defaults: those of the node that was asked.
     Within {
         limits: Limits,
         command: Box<Command>,
@@ -99,7 +100,6 @@ pub struct Limits {
     pub partitions_max: usize,
 }
 
-/// Stored commands were decided by these, so they can never change.
 impl Default for Limits {
     fn default() -> Limits {
         Limits { topics_max: 100_000, partitions_max: 100_000 }

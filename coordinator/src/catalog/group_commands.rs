@@ -1,6 +1,6 @@
 //! Consumer groups' settings. They need no group, and outlive one, as in Kafka.
 
-use super::{Catalog, Edit, Edits};
+use super::{Catalog, Edit, Edits, Rules};
 use crate::groups::NAME_BYTES_MAX;
 use crate::settings::{Alteration, GroupOverrides, GroupSettings, QueueSettings};
 use crate::{Reason, Refusal};
@@ -32,14 +32,15 @@ impl Catalog {
         group: &str,
         replace: bool,
         alterations: &[Alteration],
+        Rules { alter_group, .. }: Rules,
     ) -> Result<Edits, Refusal> {
         if !(1..=NAME_BYTES_MAX).contains(&group.len()) {
             let rule = format!("A group's name has 1 to {NAME_BYTES_MAX} bytes.");
             return Err(Reason::InvalidRequest.because(rule));
         }
         let old = self.overrides_of_group(group);
-        let new =
-            if replace { GroupOverrides::default() } else { old.clone() }.altered(alterations)?;
+        let start = if replace { GroupOverrides::default() } else { old.clone() };
+        let new = alter_group(start, alterations)?;
         if new == old {
             return Ok(Vec::new());
         }

@@ -32,6 +32,7 @@ impl Catalog {
             shards: vec![alone; SHARDS.into()],
             group_overrides: self.group_overrides.clone(),
             access: self.access.clone(),
+            feature_level: self.feature_level,
             next_producer_id: self.next_producer_id.saturating_add(LEAP.into()),
         }
     }
@@ -50,7 +51,8 @@ impl Catalog {
         let fresh = wanted.iter().filter(|new| self.topics.by_id(new.id) != Some(new));
         let dropped = stale.map(|old| Edit::DropTopic(old.id));
         let added = fresh.map(|new| Edit::AddTopic(Topic::clone(new)));
-        Ok(dropped.chain(added).chain(self.put_access(access.clone())).collect())
+        let access = (*access != self.access).then(|| Edit::ReplaceAccess(access.clone()));
+        Ok(dropped.chain(added).chain(access).collect())
     }
 }
 

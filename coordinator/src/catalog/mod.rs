@@ -1,9 +1,14 @@
 //! The replicated state of the cluster: its nodes, its topics, and where every Raft group lives.
 //!
-//! A command is first decided, reading only, into a list of edits that cannot fail. So a refused
-//! command changes nothing, and a dry run is the same code as the real one.
+//! The leader decides a command, reading only, into a list of edits that cannot fail. So a refused
+//! command changes nothing, and a dry run is the same code as the real one. The log carries the
+//! edits, so replicas of different releases reach the same catalog.
 
 mod command;
+mod edit;
+mod entry;
+mod feature_level;
+mod first_release;
 mod group_commands;
 mod inherit;
 mod moves;
@@ -16,13 +21,16 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 pub use command::{Applied, Command, Layout, Limits, Moved, Reassignment, Unit};
-use esker_access::Access;
+use edit::{Edit, Edits};
+pub use entry::{Proposal, ReadError};
+use esker_access::{Access, Change};
 use esker_segment::{ClusterId, NodeId, PartitionId, TopicId};
+pub use feature_level::FeatureLevel;
 pub use replicas::Placement;
 use serde::{Deserialize, Serialize};
 pub use topics::{Load, Topic, Topics};
 
-use crate::settings::{GroupOverrides, Overrides, TopicSettings};
+use crate::settings::{Alteration, GroupOverrides, Overrides, TopicSettings};
 use crate::{Reason, Refusal};
 
 /// How many Raft groups hold consumer groups.
@@ -53,6 +61,8 @@ pub struct Catalog {
     pub group_overrides: Arc<BTreeMap<Arc<str>, GroupOverrides>>,
     #[serde(default, skip_serializing_if = "Access::is_empty")]
     pub access: Access,
+    #[serde(default, skip_serializing_if = "FeatureLevel::is_first")]
+    pub feature_level: FeatureLevel,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -75,6 +85,9 @@ pub struct Node {
     /// The host and port of each further listener, by its name.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub listeners: BTreeMap<String, (String, u16)>,
+    /// The highest that the node supported when it last started.
+    #[serde(default, skip_serializing_if = "FeatureLevel::is_first")]
+    pub feature_level: FeatureLevel,
 }
 
 impl Node {
@@ -93,35 +106,36 @@ pub struct Tombstone {
     pub tiered_ever: bool,
 }
 
-enum Edit {
-    Identify(Identity),
-    PutNode(NodeId, Node),
-    RemoveNode(NodeId),
-    AddTopic(Topic),
-    DeleteTopic(TopicId),
-    /// Leaves no tombstone, since its objects are another cluster's.
-    DropTopic(TopicId),
-    ForgetDeleted(TopicId),
-    Configure(TopicId, Overrides),
-    ConfigureGroup(Arc<str>, GroupOverrides),
-    Place(Unit, Placement),
-    NextProducerId(i64),
-    Access(Access),
+/// What commands are decided by. An entry of the first release is replayed by that release's rules.
+#[derive(Clone, Copy)]
+struct Rules {
+    limits: Limits,
+    /// The last argument says whether the cluster has a store.
+    alter_topic: fn(&Overrides, &[Alteration], bool) -> Result<Overrides, Refusal>,
+    alter_group: fn(GroupOverrides, &[Alteration]) -> Result<GroupOverrides, Refusal>,
 }
 
-type Edits = Vec<Edit>;
+impl Rules {
+    fn current() -> Rules {
+        Rules {
+            limits: Limits::default(),
+            alter_topic: Overrides::altered,
+            alter_group: GroupOverrides::altered,
+        }
+    }
+}
 
 impl Catalog {
+    /// Decides a command and applies it at once. A replicated catalog takes a [`Proposal`] instead.
     pub fn apply(&mut self, command: Command) -> Result<Applied, Refusal> {
-        let (applied, edits) = self.decide(&command, Limits::default())?;
-        self.version += u64::from(!edits.is_empty());
-        edits.into_iter().for_each(|edit| self.edit(edit));
+        let (applied, edits) = self.decide(&command, Rules::current())?;
+        self.apply_edits(edits);
         Ok(applied)
     }
 
     /// What [`Catalog::apply`] would answer.
     pub fn check(&self, command: &Command) -> Result<Applied, Refusal> {
-        Ok(self.decide(command, Limits::default())?.0)
+        Ok(self.decide(command, Rules::current())?.0)
     }
 
     pub fn has_store(&self) -> bool {
@@ -152,7 +166,17 @@ impl Catalog {
         (0..SHARDS).map(Unit::Shard).zip(&self.shards).chain(partitions)
     }
 
-    fn decide(&self, command: &Command, limits: Limits) -> Result<(Applied, Edits), Refusal> {
+    fn decide(&self, command: &Command, rules: Rules) -> Result<(Applied, Edits), Refusal> {
+        let (applied, edits) = self.decide_at_any_level(command, rules)?;
+        self.check_feature_level(&edits)?;
+        Ok((applied, edits))
+    }
+
+    fn decide_at_any_level(
+        &self,
+        command: &Command,
+        rules: Rules,
+    ) -> Result<(Applied, Edits), Refusal> {
         let edits = match (command, self.identity) {
             (Command::Found { identity, id, node }, _) => self.found(*identity, *id, node)?,
             (_, None) => return Err(Reason::NotFounded.because("The cluster is still forming.")),
@@ -161,33 +185,35 @@ impl Catalog {
             (Command::Drain { node, draining }, _) => self.drain(*node, *draining)?,
             (Command::Remove { node }, _) => self.remove(*node)?,
             (Command::CreateTopic { id, name, layout, settings }, _) => {
-                return self.create_topic(*id, name, layout, settings, limits);
+                return self.create_topic(*id, name, layout, settings, rules);
             }
             (Command::DeleteTopic(id), _) => vec![Edit::DeleteTopic(self.topic(*id)?.id)],
             (Command::ForgetDeleted(id), _) => {
                 Vec::from_iter(self.deleted.contains_key(id).then_some(Edit::ForgetDeleted(*id)))
             }
             (Command::AlterSettings { topic, replace, alterations }, _) => {
-                self.alter_settings(self.topic(*topic)?, *replace, alterations)?
+                self.alter_settings(self.topic(*topic)?, *replace, alterations, rules)?
             }
             (Command::AlterGroupSettings { group, replace, alterations }, _) => {
-                self.alter_group_settings(group, *replace, alterations)?
+                self.alter_group_settings(group, *replace, alterations, rules)?
             }
-            (Command::AddPartitions { topic, total, assignment }, _) => {
-                self.add_partitions(self.topic(*topic)?, *total, assignment.as_deref(), limits)?
-            }
+            (Command::AddPartitions { topic, total, assignment }, _) => self.add_partitions(
+                self.topic(*topic)?,
+                *total,
+                assignment.as_deref(),
+                rules.limits,
+            )?,
             (Command::AllocateProducerIds { count }, _) => return self.producer_ids(*count),
             (Command::Reassign(reassignments), _) => return Ok(self.reassign(reassignments)),
             (Command::Moved(moves), _) => self.end_moves(moves),
             (Command::Avoiding { absent, command }, _) => {
-                return self.avoiding(absent, command, limits);
+                return self.avoiding(absent, command, rules);
             }
-            (Command::Within { limits, command }, _) => return self.decide(command, *limits),
+            (Command::Within { limits, command }, _) => {
+                return self.decide(command, Rules { limits: *limits, ..rules });
+            }
             (Command::Follow { topics, node, access }, _) => self.follow(topics, access, *node)?,
-            (Command::Access(change), _) => {
-                let access = self.access.changed(change, self.version);
-                Vec::from_iter(self.put_access(access.map_err(|rule| Reason::Limit.because(rule))?))
-            }
+            (Command::Access(change), _) => self.change_access(change)?,
         };
         Ok((Applied::Done, edits))
     }
@@ -203,7 +229,7 @@ impl Catalog {
         &self,
         absent: &[NodeId],
         command: &Command,
-        limits: Limits,
+        rules: Rules,
     ) -> Result<(Applied, Edits), Refusal> {
         if !matches!(command, Command::CreateTopic { .. } | Command::AddPartitions { .. }) {
             return Err(Reason::InvalidRequest.because("The command places nothing."));
@@ -214,7 +240,7 @@ impl Catalog {
             _ => None,
         };
         let (anywhere, apart) =
-            (self.decide(command, limits)?, self.without(absent).decide(command, limits));
+            (self.decide(command, rules)?, self.without(absent).decide(command, rules));
         Ok(apart.ok().filter(|apart| width(apart) == width(&anywhere)).unwrap_or(anywhere))
     }
 
@@ -224,60 +250,25 @@ impl Catalog {
         }
         let now_tiered = self.topics.iter().filter(|it| it.overrides.resolve(true).remote_storage);
         let mut edits = vec![Edit::Identify(Identity { has_store: true, ..identity })];
-        edits.extend(now_tiered.map(|topic| Edit::Configure(topic.id, topic.overrides.clone())));
+        edits.extend(now_tiered.map(|topic| Edit::Configure {
+            topic: topic.id,
+            overrides: topic.overrides.clone(),
+            tiered_ever: true,
+        }));
         edits
     }
 
-    fn put_access(&self, access: Access) -> Option<Edit> {
-        (access != self.access).then_some(Edit::Access(access))
+    fn change_access(&self, change: &Change) -> Result<Edits, Refusal> {
+        let changed = self.access.changed(change, self.version);
+        if changed.map_err(|rule| Reason::Limit.because(rule))? == self.access {
+            return Ok(Vec::new());
+        }
+        Ok(self.access.edits(change, self.version).into_iter().map(Edit::Access).collect())
     }
 
     fn producer_ids(&self, count: u32) -> Result<(Applied, Edits), Refusal> {
         let end = self.next_producer_id.checked_add(count.into());
         let end = end.ok_or_else(|| Reason::Limit.because("No producer ids are left."))?;
         Ok((Applied::ProducerIds(self.next_producer_id..end), vec![Edit::NextProducerId(end)]))
-    }
-
-    fn edit(&mut self, edit: Edit) {
-        match edit {
-            Edit::Identify(identity) => self.identity = Some(identity),
-            Edit::PutNode(id, node) => {
-                self.nodes.insert(id, node);
-            }
-            Edit::RemoveNode(id) => {
-                self.removed.extend(self.nodes.remove(&id).map(|node| (id, node.incarnation)));
-            }
-            Edit::AddTopic(topic) => self.topics.insert(Arc::new(topic)),
-            Edit::DeleteTopic(id) => self.deleted.extend(self.topics.remove(id).map(|topic| {
-                let partitions = topic.partitions.len() as i32;
-                (id, Tombstone { partitions, tiered_ever: topic.tiered_ever })
-            })),
-            Edit::DropTopic(id) => {
-                self.topics.remove(id);
-            }
-            Edit::ForgetDeleted(id) => {
-                self.deleted.remove(&id);
-            }
-            Edit::Configure(id, overrides) => {
-                self.topics.configure(id, overrides, self.has_store());
-            }
-            Edit::ConfigureGroup(group, overrides) => {
-                match overrides == GroupOverrides::default() {
-                    true => Arc::make_mut(&mut self.group_overrides).remove(&group),
-                    false => Arc::make_mut(&mut self.group_overrides).insert(group, overrides),
-                };
-            }
-            Edit::Place(Unit::Partition(id), placement) => {
-                self.topics.place(id.topic, id.index as usize, placement);
-            }
-            Edit::Place(Unit::Shard(index), placement) => {
-                match self.shards.get_mut(usize::from(index)) {
-                    Some(shard) => *shard = placement,
-                    None => self.shards.push(placement),
-                }
-            }
-            Edit::NextProducerId(next) => self.next_producer_id = next,
-            Edit::Access(access) => self.access = access,
-        }
     }
 }

@@ -32,11 +32,17 @@ impl Catalog {
                 "Node {id} was removed from the cluster. It can join with an empty data directory."
             )));
         }
+        if node.feature_level < self.feature_level {
+            return Err(node.feature_level.refusal(id, self.feature_level));
+        }
         let known = self.nodes.get(&id);
         if known.is_none() && self.nodes.len() >= NODES_MAX {
             return Err(Reason::Limit.because(format!("A cluster has at most {NODES_MAX} nodes.")));
         }
-        Ok(self.put_node(id, Node { draining: known.unwrap_or(node).draining, ..node.clone() }))
+        let draining = known.unwrap_or(node).draining;
+        let mut edits = self.put_node(id, Node { draining, ..node.clone() });
+        edits.extend(self.raise_level(id, Some(node.feature_level)));
+        Ok(edits)
     }
 
     pub(super) fn drain(&self, id: NodeId, draining: bool) -> Result<Edits, Refusal> {
@@ -52,7 +58,7 @@ impl Catalog {
         self.node(id)?;
         let shards = self.shards.iter().filter(|shard| shard.is_held_by(id)).count();
         match self.topics.load(id).held + shards {
-            0 => Ok(vec![Edit::RemoveNode(id)]),
+            0 => Ok([Edit::RemoveNode(id)].into_iter().chain(self.raise_level(id, None)).collect()),
             held => Err(Reason::InvalidRequest
                 .because(format!("Node {id} still holds {held} replica(s): drain it first."))),
         }

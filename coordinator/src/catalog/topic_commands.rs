@@ -2,7 +2,9 @@
 
 use esker_segment::{NodeId, PartitionId, TopicId};
 
-use super::{Applied, Catalog, Edit, Edits, Layout, Limits, Placement, REPLICAS_MAX, Topic, Unit};
+use super::{
+    Applied, Catalog, Edit, Edits, Layout, Limits, Placement, REPLICAS_MAX, Rules, Topic, Unit,
+};
 use crate::settings::{Alteration, Overrides};
 use crate::{Reason, Refusal, placement, topic_name};
 
@@ -18,7 +20,7 @@ impl Catalog {
         name: &str,
         layout: &Layout,
         settings: &[Alteration],
-        limits: Limits,
+        Rules { limits, alter_topic, .. }: Rules,
     ) -> Result<(Applied, Edits), Refusal> {
         let created = |topic: &Topic| Applied::TopicCreated {
             partitions: topic.partitions.len() as i32,
@@ -28,7 +30,7 @@ impl Catalog {
             return Ok((created(topic), Vec::new()));
         }
         self.check_vacant(id, name, limits)?;
-        let overrides = Overrides::default().altered(settings, self.has_store())?;
+        let overrides = alter_topic(&Overrides::default(), settings, self.has_store())?;
         let partitions = match *layout {
             Layout::Assigned(ref assignment) => {
                 self.assigned(assignment, assignment.first().map_or(0, Vec::len), limits)?
@@ -59,11 +61,15 @@ impl Catalog {
         topic: &Topic,
         replace: bool,
         alterations: &[Alteration],
+        Rules { alter_topic, .. }: Rules,
     ) -> Result<Edits, Refusal> {
         let start = if replace { &Overrides::default() } else { &topic.overrides };
-        let overrides = start.altered(alterations, self.has_store())?;
-        let changed = overrides != topic.overrides;
-        Ok(Vec::from_iter(changed.then_some(Edit::Configure(topic.id, overrides))))
+        let overrides = alter_topic(start, alterations, self.has_store())?;
+        if overrides == topic.overrides {
+            return Ok(Vec::new());
+        }
+        let tiered_ever = topic.tiered_ever || overrides.resolve(self.has_store()).remote_storage;
+        Ok(vec![Edit::Configure { topic: topic.id, overrides, tiered_ever }])
     }
 
     pub(super) fn add_partitions(

@@ -126,9 +126,9 @@ impl Topics {
         Some(topic)
     }
 
-    pub(super) fn configure(&mut self, id: TopicId, overrides: Overrides, has_store: bool) {
+    pub(super) fn configure(&mut self, id: TopicId, overrides: Overrides, tiered_ever: bool) {
         let Some(topic) = self.by_id.get_mut(&id).map(Arc::make_mut) else { return };
-        topic.tiered_ever |= overrides.resolve(has_store).remote_storage;
+        topic.tiered_ever = tiered_ever;
         topic.overrides = overrides;
     }
 

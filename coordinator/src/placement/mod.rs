@@ -1,8 +1,8 @@
 //! Chooses the nodes for replicas and preferred leaders.
 //!
-//! Replicas of one group go to different racks before load is considered. The choices for new
-//! partitions and wider groups are made while a command applies, so all replicas of the catalog
-//! must agree on them: a different rule needs a new command. The plans are only proposals.
+//! Replicas of one group go to different racks before load is considered. The catalog's leader
+//! chooses for new partitions and wider groups. The first release's entries are replayed by these
+//! same rules: see `catalog/first_release.rs` before changing them. The plans are only proposals.
 
 mod scales;
 

@@ -115,6 +115,7 @@ impl Shard {
             rack: None,
             peer_address: None,
             listeners: [].into(),
+            feature_level: Default::default(),
         };
         shard.catalog.apply(Command::Found { identity, id: NodeId(1), node }).unwrap();
         shard.create_topic(1, "a");

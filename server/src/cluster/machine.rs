@@ -4,32 +4,65 @@
 //! on that one out of sight until it has caught up, so the node never sees a version go back.
 
 use std::io;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
-use esker_coordinator::Refusal;
-use esker_coordinator::catalog::{Applied, Catalog};
+use esker_coordinator::catalog::{Catalog, FeatureLevel, ReadError};
 use esker_replication::Machine;
-use esker_segment::envelope::{pack, unpack};
+use esker_segment::NodeId;
+use esker_segment::envelope::pack;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
-/// What a command came to, and the catalog's version after it.
-pub type Verdict = (Result<Applied, Refusal>, u64);
+use crate::Error;
+
+/// The highest feature level that this node supports, and whether the cluster is beyond it.
+pub struct LevelCheck {
+    node: NodeId,
+    supported: FeatureLevel,
+    needed: OnceLock<FeatureLevel>,
+}
+
+impl LevelCheck {
+    pub fn new(node: NodeId, supported: FeatureLevel) -> LevelCheck {
+        LevelCheck { node, supported, needed: OnceLock::new() }
+    }
+
+    /// Fails once the catalog's replica has stopped at a level that this node does not support.
+    pub fn check(&self) -> Result<(), Error> {
+        match self.needed.get() {
+            Some(needed) => Err(Error(self.supported.refusal(self.node, *needed).message)),
+            None => Ok(()),
+        }
+    }
+
+    fn note(&self, error: ReadError) -> io::Error {
+        if let ReadError::Unsupported(needed) = error {
+            self.needed.get_or_init(|| needed);
+        }
+        io::Error::other(error)
+    }
+}
 
 pub struct State {
     shown: watch::Sender<Arc<Catalog>>,
     behind: Mutex<Option<Catalog>>,
+    level: Arc<LevelCheck>,
 }
 
 impl State {
-    pub fn new(shown: watch::Sender<Arc<Catalog>>) -> State {
+    pub fn new(shown: watch::Sender<Arc<Catalog>>, level: Arc<LevelCheck>) -> State {
         let behind = (shown.borrow().version > 0).then(Catalog::default);
-        State { shown, behind: Mutex::new(behind) }
+        State { shown, behind: Mutex::new(behind), level }
     }
 
     pub fn is_behind(&self) -> bool {
         self.behind.lock().is_some()
+    }
+
+    /// The catalog that the next entry applies to.
+    pub fn applied(&self) -> Arc<Catalog> {
+        self.behind.lock().clone().map_or_else(|| self.shown.borrow().clone(), Arc::new)
     }
 
     fn catch_up(&self, behind: &mut Option<Catalog>) {
@@ -41,12 +74,12 @@ impl State {
 }
 
 impl Machine for State {
-    fn apply_command(&self, command: &[u8]) -> io::Result<Bytes> {
-        let (command, mut answer) = (unpack(command).map_err(io::Error::other)?, Vec::new());
-        let apply = |catalog: &mut Catalog| {
+    /// Answers whether the entry was decided on this version of the catalog, and so took effect.
+    fn apply_command(&self, entry: &[u8]) -> io::Result<Bytes> {
+        let mut outcome = Ok(false);
+        let mut apply = |catalog: &mut Catalog| {
             let before = catalog.version;
-            let verdict: Verdict = (catalog.apply(command), catalog.version);
-            answer = pack(&verdict);
+            outcome = catalog.apply_entry(entry, self.level.supported);
             catalog.version != before
         };
         let behind = &mut *self.behind.lock();
@@ -55,7 +88,8 @@ impl Machine for State {
             None => self.shown.send_if_modified(|catalog| apply(Arc::make_mut(catalog))),
         };
         self.catch_up(behind);
-        Ok(answer.into())
+        let took_effect = outcome.map_err(|error| self.level.note(error))?;
+        Ok(pack(&took_effect).into())
     }
 
     fn encode(&self) -> Vec<u8> {
@@ -63,8 +97,9 @@ impl Machine for State {
     }
 
     fn restore(&self, state: &[u8]) -> io::Result<()> {
+        let catalog = Catalog::decode(state, self.level.supported);
         let behind = &mut *self.behind.lock();
-        *behind = Some(unpack(state).map_err(io::Error::other)?);
+        *behind = Some(catalog.map_err(|error| self.level.note(error))?);
         self.catch_up(behind);
         Ok(())
     }

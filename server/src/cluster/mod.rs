@@ -5,6 +5,7 @@ mod forming;
 mod machine;
 mod moves;
 mod opening;
+mod proposer;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
@@ -15,20 +16,20 @@ use bytes::Bytes;
 use esker_coordinator::Refusal;
 use esker_coordinator::catalog::{Applied, Catalog, Command, REPLICAS_DEFAULT};
 use esker_host::rig::scaled;
-use esker_replication::{Fault, Goal, GroupId, Mesh, Outcome, Policy, Replica, ReplicaId};
+use esker_replication::{Goal, GroupId, Mesh, Policy, Replica, ReplicaId};
 use esker_segment::NodeId;
 use esker_segment::envelope::{pack, unpack};
 use kafka_protocol::ResponseError;
-use parking_lot::RwLock;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout_at};
 
 pub use calls::{Call, call};
 pub use forming::{await_settling, enter, register, watch_standing};
-use machine::{State, Verdict};
+use machine::LevelCheck;
 pub use moves::report_moves;
 pub use opening::keep_open;
+use proposer::{OpenReplica, Proposer, Verdict};
 
 /// How long a command waits for a leader, and for its commit.
 const COMMAND_TIME_MAX: Duration = Duration::from_secs(5);
@@ -61,7 +62,9 @@ impl Failure {
 }
 
 pub struct Cluster {
-    open: RwLock<(Arc<Replica>, Arc<State>)>,
+    open: Arc<OpenReplica>,
+    proposer: Proposer,
+    level: Arc<LevelCheck>,
     mesh: Arc<Mesh>,
     shown: watch::Sender<Arc<Catalog>>,
     /// True from when the catalog has caught up after a start. Until then it may be old, so nothing
@@ -130,15 +133,8 @@ impl Cluster {
     }
 
     async fn propose(&self, command: Bytes) -> Result<Verdict, Failure> {
-        let replica = self.replica();
-        let term = replica.leading().ok_or(Failure::NoLeader)?;
-        // A command that a replica can't read would stop it.
-        unpack::<Command>(&command).map_err(|_| Failure::Unknown)?;
-        match replica.propose_command(term, command).await {
-            Ok(Outcome::Answered(verdict)) => unpack(&verdict).map_err(|_| Failure::Unknown),
-            Err(Fault::NotLeader) => Err(Failure::NoLeader),
-            _ => Err(Failure::Unknown),
-        }
+        self.replica().leading().ok_or(Failure::NoLeader)?;
+        self.proposer.propose(unpack(&command).or(Err(Failure::Unknown))?).await
     }
 
     /// The members that the catalog's own group should have: the lowest ids of different racks.

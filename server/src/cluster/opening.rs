@@ -14,7 +14,8 @@ use tokio::sync::watch;
 use tokio::time::sleep;
 
 use super::forming::{Waiting, probe};
-use super::machine::State;
+use super::machine::{LevelCheck, State};
+use super::proposer::Proposer;
 use super::{Cluster, command_log};
 use crate::identity::Membership;
 use crate::node::Node;
@@ -30,12 +31,13 @@ struct Opener<'a> {
     journal: &'a Arc<Journal>,
     repairs: &'a Repairs,
     shown: &'a watch::Sender<Arc<Catalog>>,
+    level: &'a Arc<LevelCheck>,
 }
 
 impl Opener<'_> {
     async fn open(&self, founding: Founding) -> io::Result<(Arc<Replica>, Arc<State>)> {
         let (Opener { mesh, journal, .. }, state) =
-            (self, Arc::new(State::new(self.shown.clone())));
+            (self, Arc::new(State::new(self.shown.clone(), self.level.clone())));
         let (machine, goal) = (state.clone(), Goal::default());
         let replica = Replica::open(mesh, journal, GROUP, machine, command_log(), goal, founding);
         Ok((replica.await?, state))
@@ -74,9 +76,12 @@ impl Cluster {
             origin: first.map(|catalog| (Term(1), Offset(0), pack(&catalog).into())),
         };
         let (shown, mut waiting) = (watch::Sender::default(), Waiting::new());
-        let opener = Opener { mesh, journal, repairs, shown: &shown };
+        let level = Arc::new(LevelCheck::new(config.node_id, config.limits.feature_level_max));
+        let opener = Opener { mesh, journal, repairs, shown: &shown, level: &level };
         let (replica, state) = loop {
-            match opener.open_or_revive(founding.clone()).await {
+            let opened = opener.open_or_revive(founding.clone()).await;
+            level.check()?;
+            match opened {
                 Ok(opened) => break opened,
                 Err(error) if error.kind() != io::ErrorKind::WouldBlock => {
                     return Err(Error(format!("can't open the catalog: {error}")));
@@ -98,22 +103,28 @@ impl Cluster {
             probe(config, mesh).await;
             waiting.pause("waiting for the catalog's leader to repair this node's copy").await;
         }
+        level.check()?;
         if replica.is_recovering() {
             let directory = config.data_directory.display();
             return Err(Error(format!("can't repair the catalog: check the disk of {directory}")));
         }
-        let (open, is_current) = (RwLock::new((replica, state)), watch::Sender::new(false));
-        Ok(Cluster { open, mesh: mesh.clone(), shown, is_current })
+        let open = Arc::new(RwLock::new((replica, state)));
+        let (proposer, is_current) = (Proposer::start(open.clone()), watch::Sender::new(false));
+        Ok(Cluster { open, proposer, level, mesh: mesh.clone(), shown, is_current })
     }
 }
 
 /// Opens the catalog's replica again whenever it stops. Meanwhile the node goes on with the catalog
-/// that it has.
+/// that it has. The node stops if the cluster's feature level is beyond it.
 pub async fn keep_open(node: Arc<Node>) {
     let Node { cluster, mesh, journal, repairs, .. } = &*node;
-    let (opener, mut said) = (Opener { mesh, journal, repairs, shown: &cluster.shown }, None);
+    let opener = Opener { mesh, journal, repairs, shown: &cluster.shown, level: &cluster.level };
+    let mut said = None;
     loop {
         sleep(REOPEN_DELAY).await;
+        if let Err(error) = cluster.level.check() {
+            return node.fail(error);
+        }
         let old = cluster.replica();
         if !old.has_stopped() {
             continue;

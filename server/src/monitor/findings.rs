@@ -56,6 +56,7 @@ pub fn diagnose(health: &Health) -> Vec<Finding> {
     });
     let checks = [
         ("nodes", format!("{} of {} answer", vitals.len(), cluster.nodes.len()), nodes(health)),
+        ("features", format!("level {}", cluster.feature_level), features(health)),
         ("partitions", "all have leaders, and all their replicas".to_owned(), partitions(health)),
         ("elections", format!("{} lately", sum(|it| it.elections)), elections(health)),
         ("canary", sang.unwrap_or(silence.to_owned()), of_nodes(|it| canary(it.canary.as_ref()?))),
@@ -134,6 +135,14 @@ fn nodes(Health { cluster, vitals, has_coordinators, .. }: &Health) -> Vec<Troub
         }),
     ];
     silent.chain(others.into_iter().flatten()).collect()
+}
+
+fn features(Health { cluster, .. }: &Health) -> Vec<Trouble> {
+    if cluster.feature_level_held_by.is_empty() {
+        return Vec::new();
+    }
+    let step = "restart each such node with the new release, and without --max-feature-level";
+    vec![(Warning, format!("level {}", cluster.describe_feature_level()), step)]
 }
 
 fn partitions(Health { cluster, .. }: &Health) -> Vec<Trouble> {

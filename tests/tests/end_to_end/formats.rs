@@ -4,6 +4,8 @@
 //! `events`, whose values count from 0 to 249. The first 200 are only in the bucket, and the rest
 //! only on the disk. A fixture never changes: a new format gets one more.
 
+mod feature_level;
+mod peer_version;
 mod pinned;
 
 use std::fs;

@@ -45,7 +45,12 @@ pub fn status(node: &Node) -> ClusterStatus {
         replicas: catalog.topics.load(*id).held as u64,
         leaders: leaders.get(id).copied().unwrap_or(0),
     });
-    ClusterStatus { nodes: nodes.collect(), ..status }
+    ClusterStatus {
+        nodes: nodes.collect(),
+        feature_level: catalog.feature_level.0,
+        feature_level_held_by: catalog.nodes_holding_level_back().iter().map(|id| id.0).collect(),
+        ..status
+    }
 }
 
 async fn start(node: &Node, by: &Visitor, plan: Vec<Reassignment>) -> Result<Outcome, Setback> {

@@ -24,6 +24,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use esker_client::Client;
+use esker_coordinator::catalog::FeatureLevel;
 use esker_tests::{Esker, PATIENCE, Port, Process, eventually, files_under, http, tools};
 use serde_json::{Map, Value, json};
 use tempfile::TempDir;
@@ -184,6 +185,11 @@ async fn assert_opens_whole(fixture: &Path) {
     for node in &nodes {
         assert_eq!(describe_topics(&client(node).await).await, described_topics(fixture));
     }
+    eventually("the feature level has risen", async || {
+        let status = client(&nodes[0]).await.cluster_status().await.unwrap();
+        status.feature_level == FeatureLevel::LATEST.0
+    })
+    .await;
     check::everything(&nodes[0], &ports.webhook, Source::Disks).await;
     nodes.iter_mut().for_each(Esker::assert_unharmed);
 }
