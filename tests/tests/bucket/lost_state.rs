@@ -73,7 +73,13 @@ async fn nodes_restart_without_the_owner() {
     // With all of them stopped, no running node can write it first.
     nodes.iter_mut().for_each(Esker::kill);
     store.delete(FIRST_OWNER).await;
-    nodes.iter_mut().for_each(Esker::spawn);
+    nodes[0].spawn();
+    store.await_keys(FIRST_OWNER, 1).await;
+    // A node that has no majority shows signs of life too.
+    let heir = store.node();
+    let mut restore = Process::spawn(&mut store.watchful_restore_command(&heir));
+    assert_fails_saying(&mut restore, "signs of life (node 1 ").await;
+    nodes[1..].iter_mut().for_each(Esker::spawn);
     for node in &mut nodes {
         node.ready().await;
     }

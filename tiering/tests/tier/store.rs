@@ -1,9 +1,13 @@
 //! Owners, cluster state, and a directory as the store.
 
 use std::fs;
+use std::time::Duration;
 
-use esker_segment::{ClusterId, Offset};
-use esker_tiering::{Bucket, Error, Owner, Store, StoreOptions};
+use esker_host::Random;
+use esker_segment::{ClusterId, NodeId, Offset};
+use esker_tiering::{Bucket, Error, Owner, Standing, Store, StoreOptions};
+use object_store::ObjectStoreExt;
+use tokio::time::{Instant, sleep, timeout};
 
 use crate::faulty::{Fault, Faulty};
 use crate::world::{CLUSTER, ID, World, folder};
@@ -36,6 +40,62 @@ async fn a_prefix_has_one_owner_and_an_heir_outranks_it() {
     assert!(matches!(old.publish_state("catalog", 10, b"late").await, Err(Error::Fenced(_))));
     assert_eq!(heir.read_state("catalog").await.unwrap().unwrap().content, "restored");
     assert_eq!(heir.read_state("../groups/1").await.unwrap().unwrap().content, "offsets");
+}
+
+fn empty_bucket() -> (Faulty, Bucket) {
+    let faulty = Faulty::default();
+    let store = Store::wrap(std::sync::Arc::new(faulty.clone()), "memory");
+    (faulty, Bucket::new(store, Owner::founder(CLUSTER)))
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_heartbeat_or_a_document_is_a_sign_of_life_and_an_outage_is_no_silence() {
+    let (faulty, bucket) = empty_bucket();
+    let random = Random::seeded(1);
+    let sign = tokio::select! {
+        () = bucket.send_heartbeats(NodeId(7), &random) => unreachable!(),
+        sign = bucket.watch_for_life() => sign,
+    };
+    assert!(sign.unwrap().unwrap().contains("node 7"));
+
+    let publish_late = async {
+        sleep(Duration::from_secs(19)).await;
+        bucket.publish_state("groups-0", 1, b"offsets").await.unwrap();
+    };
+    let (sign, ()) = tokio::join!(bucket.watch_for_life(), publish_late);
+    assert!(sign.unwrap().unwrap().contains("groups-0"));
+
+    let began = Instant::now();
+    assert_eq!(bucket.watch_for_life().await, Ok(None));
+    assert!((20..=22).contains(&began.elapsed().as_secs()));
+
+    for fault in [Fault::Refuse, Fault::Hang] {
+        let began = Instant::now();
+        let is_down = move || began.elapsed() > Duration::from_secs(10);
+        faulty.script.set(move |_| if is_down() { fault } else { Fault::None });
+        assert!(matches!(bucket.watch_for_life().await, Err(Error::Unavailable(_))));
+        assert!(began.elapsed() <= Duration::from_secs(30));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_heartbeat_keeps_a_restore_in_force_without_its_owner_object() {
+    let (faulty, old) = empty_bucket();
+    let (store, heir) = (&old.store, Bucket::new(old.store.clone(), old.owner.heir(5)));
+    assert_eq!(store.standing(old.owner).await, Ok(Standing::Absent));
+    store.claim(heir.owner).await.unwrap();
+    let random = Random::seeded(1);
+    timeout(Duration::from_secs(1), heir.send_heartbeats(NodeId(1), &random)).await.unwrap_err();
+    faulty.memory.delete(&"owners/0000000002".into()).await.unwrap();
+
+    assert_eq!(store.owner().await, Ok(Some(heir.owner)));
+    assert_eq!(store.standing(old.owner).await, Ok(Standing::TakenOver));
+    assert_eq!(store.standing(old.owner.heir(6)).await, Ok(Standing::TakenOver));
+    assert_eq!(store.standing(heir.owner).await, Ok(Standing::ClaimMissing));
+    store.reclaim(heir.owner).await.unwrap();
+    assert_eq!(store.standing(heir.owner).await, Ok(Standing::Holds));
+    let stranger = Owner::founder(ClusterId::default());
+    assert_eq!(store.standing(stranger).await, Ok(Standing::OtherCluster));
 }
 
 #[tokio::test]

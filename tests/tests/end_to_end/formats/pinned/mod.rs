@@ -65,6 +65,21 @@ impl Bucket {
         format!("file://{}", self.0.path().display())
     }
 
+    /// Waits until the webhook's key and the password hashes lie under `secrets/`, and only there.
+    async fn await_secrets_apart(&self) {
+        eventually("the secrets lie only under secrets/", async || {
+            [WEBHOOK_KEY, "stored_key"].into_iter().all(|secret| {
+                let mut holders = files_under(self.0.path());
+                holders.retain(|(name, _)| {
+                    let bytes = fs::read(self.0.path().join(name)).unwrap_or_default();
+                    String::from_utf8_lossy(&bytes).contains(secret)
+                });
+                !holders.is_empty() && holders.iter().all(|(name, _)| name.starts_with("secrets/"))
+            })
+        })
+        .await;
+    }
+
     /// A node that is yet to be started. Its second listener takes logins.
     fn node(&self) -> Esker {
         let node = Esker::new().flag("--object-store", &self.url());
@@ -190,6 +205,7 @@ async fn assert_opens_whole(fixture: &Path) {
         status.feature_level == FeatureLevel::LATEST.0
     })
     .await;
+    bucket.await_secrets_apart().await;
     check::everything(&nodes[0], &ports.webhook, Source::Disks).await;
     nodes.iter_mut().for_each(Esker::assert_unharmed);
 }
@@ -224,6 +240,7 @@ async fn a_released_bucket_is_restored_whole() {
             assert_eq!(partitions(&found), partitions(&described), "{topic}");
             assert_eq!(found[topic]["settings"], described[topic]["settings"], "{topic}");
         }
+        bucket.await_secrets_apart().await;
         check::everything(&node, &ports.webhook, Source::Bucket).await;
         node.assert_unharmed();
     }
