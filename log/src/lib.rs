@@ -23,6 +23,7 @@ mod removal;
 mod state;
 mod tend;
 mod transactions;
+mod unreadable;
 mod witness;
 
 pub use epochs::Epochs;

@@ -1,4 +1,10 @@
 //! The log's changes: append, sync, truncate, roll and evict.
+//!
+//! These invariants are asserted:
+//!
+//! - An append moves the end by one index for each entry, and a truncation moves it to its index.
+//! - A checkpoint's base is not past its applied position.
+//! - No entry from the checkpoint's base on is evicted.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io::{self, IoSlice};
@@ -90,6 +96,7 @@ impl Log {
     /// Appends `entries`, in one write for each segment that they fall in. They are readable at
     /// once. A segment passes `segment_bytes` only for the sake of its first entry.
     pub fn append(&mut self, mut entries: &[Entry], segment_bytes: u64) -> io::Result<()> {
+        let end_index = self.end().index + entries.len() as u64;
         while !entries.is_empty() {
             let mut size_bytes = self.active().end().byte;
             let fitting = entries.iter().take_while(|entry| {
@@ -105,6 +112,7 @@ impl Log {
             self.segments[last].segment.append(&entries[..count])?;
             entries = &entries[count..];
         }
+        assert_eq!(self.end().index, end_index, "an append left a hole");
         Ok(())
     }
 
@@ -144,6 +152,7 @@ impl Log {
 
     /// The caller has synced the entries between `checkpoint.base` and `checkpoint.applied`.
     pub fn save_checkpoint(&mut self, checkpoint: Checkpoint) -> io::Result<()> {
+        assert!(checkpoint.base.index <= checkpoint.applied.index, "a base is not applied yet");
         self.check_open()?;
         self.state.save_checkpoint(&self.journal, &self.directory, checkpoint)
     }
@@ -166,7 +175,9 @@ impl Log {
         {
             stored.segment.truncate(index)?;
         }
-        self.start_segment(at)
+        self.start_segment(at)?;
+        assert_eq!(self.end().index, index, "a truncation ended in another place");
+        Ok(())
     }
 
     /// Makes the log hold the base of its checkpoint, which must be durable. If it doesn't yet,
@@ -188,7 +199,10 @@ impl Log {
     pub fn evict(&mut self, index: u64) -> io::Result<Vec<Segment>> {
         let index = index.min(self.checkpoint().base.index);
         let due = self.segments.partition_point(|stored| stored.segment.end().at.index <= index);
-        self.remove_front(due.min(self.segments.len() - 1))
+        let evicted = self.remove_front(due.min(self.segments.len() - 1))?;
+        let is_kept = evicted.is_empty() || self.start().index <= self.checkpoint().base.index;
+        assert!(is_kept, "entries were evicted that the checkpoint needs");
+        Ok(evicted)
     }
 
     fn remove_front(&mut self, count: usize) -> io::Result<Vec<Segment>> {

@@ -1,5 +1,7 @@
 //! The log against a plain vector, with a crash at every write.
 
+mod disk_faults;
+
 use std::io;
 use std::path::Path;
 use std::sync::{Arc, mpsc};
@@ -20,10 +22,12 @@ impl Clock for Stopped {
     }
 }
 
+fn open_journal(disk: &Arc<MemoryDisk>, seed: u64) -> io::Result<Arc<Journal>> {
+    Journal::open(disk.clone(), Arc::new(Stopped), Random::seeded(seed), Path::new("/data"))
+}
+
 fn open(disk: &Arc<MemoryDisk>, seed: u64) -> io::Result<Log> {
-    let journal =
-        Journal::open(disk.clone(), Arc::new(Stopped), Random::seeded(seed), Path::new("/data"))?;
-    Log::open(journal, Path::new("log"))
+    Log::open(open_journal(disk, seed)?, Path::new("log"))
 }
 
 fn sync(log: &mut Log) -> io::Result<()> {

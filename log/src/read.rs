@@ -3,7 +3,7 @@
 use std::io;
 use std::ops::Range;
 
-use esker_segment::{Entry, Extent, Offset, Payload, Position, Segment, batch};
+use esker_segment::{Cursor, Entry, Extent, Offset, Payload, Position, Segment, batch};
 
 use crate::Log;
 
@@ -48,7 +48,17 @@ impl Log {
     }
 
     /// The entries in `indexes`, checked, until they pass `size_bytes_max` or the next is damaged.
+    /// They are for sending to a peer: see [`Segment::mapped_entry`].
     pub fn entries(&self, indexes: Range<u64>, size_bytes_max: usize) -> io::Result<Vec<Entry>> {
+        self.read_entries(indexes, size_bytes_max, Segment::mapped_entry)
+    }
+
+    fn read_entries(
+        &self,
+        indexes: Range<u64>,
+        size_bytes_max: usize,
+        read_entry: impl Fn(&Segment, Cursor) -> io::Result<(Entry, Cursor)>,
+    ) -> io::Result<Vec<Entry>> {
         let (mut entries, mut size_bytes) = (Vec::new(), 0);
         self.position_at(indexes.start)?;
         for segment in self.segments_from(|at| at.index <= indexes.start) {
@@ -57,7 +67,7 @@ impl Log {
                 if cursor.at.index >= indexes.end || size_bytes >= size_bytes_max {
                     return Ok(entries);
                 }
-                let (entry, next) = match segment.entry(cursor) {
+                let (entry, next) = match read_entry(segment, cursor) {
                     Err(_) if !entries.is_empty() => return Ok(entries),
                     read => read?,
                 };
@@ -68,12 +78,14 @@ impl Log {
         Ok(entries)
     }
 
-    /// Like [`Log::entries`], for entries that are applied once and in order. A large batch that was
-    /// checked when the log was opened is not read again, and comes cut to its header.
+    /// Like [`Log::entries`], but gives copies, of entries that are applied once and in order. A large
+    /// batch that was checked when the log was opened is not read again, and comes cut to its header.
     pub fn replay(&mut self, indexes: Range<u64>, size_bytes_max: usize) -> io::Result<Vec<Entry>> {
         self.checked = self.checked.split_off(&indexes.start);
         match self.checked.keys().next().map_or(indexes.end, |&first| first.min(indexes.end)) {
-            first if first > indexes.start => self.entries(indexes.start..first, size_bytes_max),
+            first if first > indexes.start => {
+                self.read_entries(indexes.start..first, size_bytes_max, Segment::entry)
+            }
             _ => Ok(indexes.map_while(|index| self.checked.remove(&index)).collect()),
         }
     }

@@ -3,7 +3,8 @@
 //! Segments are read in the order they were made, and a later one overrides whatever earlier ones
 //! hold from its first index on. The log is then the unbroken run that holds the checkpoint's base.
 //! A break past the checkpoint is a torn write, and is cut. A break before it is damage, and so
-//! is one before the end that the witness knows to have been synced.
+//! is one before the end that the witness knows to have been synced. A sector that can't be read is
+//! damage wherever it stops the scan: see [`crate::unreadable`].
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
@@ -16,6 +17,7 @@ use parking_lot::Mutex;
 use crate::journal::Journal;
 use crate::log::{Log, Stored};
 use crate::state::{Checkpoint, StateFile, Vote};
+use crate::unreadable::{JOURNAL_LOSS, has_journal_loss};
 use crate::witness::Witness;
 
 impl Log {
@@ -33,17 +35,41 @@ impl Log {
             let offsets = from..applied.offset.max(promised.end.offset);
             io::Error::from(Damage { path: path.to_owned(), byte, offsets, reason })
         };
-        if let Some(path) = journal.failed_in(&directory)?.first() {
-            return Err(damage(path, 0, applied.offset, "a sync of it has failed"));
+        for path in journal.failed_in(&directory)? {
+            if !journal.rewrite_failed(&path)? {
+                return Err(damage(&path, 0, applied.offset, "a sync of it has failed"));
+            }
+        }
+        if has_journal_loss(&*journal.disk, &directory)? {
+            let reason = "its last writes may have been lost with an unreadable sector";
+            return Err(damage(&directory.join(JOURNAL_LOSS), 0, applied.offset, reason));
+        }
+        let leave = journal.unreadable.get(&directory);
+        journal.unreadable.update(&directory, |it| it.hides_end = false);
+        if let Some(unreadable) = state.unreadable.take() {
+            if !leave.may_skip_state {
+                return Err(unreadable.into());
+            }
+            state.flaw = Some(unreadable);
+        }
+        if base.index > applied.index {
+            return Err(damage(&directory, 0, applied.offset, "its checkpoint contradicts itself"));
         }
 
         let (mut segments, mut unused) = (VecDeque::<Stored>::new(), Vec::new());
-        let mut next_serial = 0;
+        let (mut next_serial, mut unreadable_headers) = (0, Vec::new());
         for (serial, tracked) in journal.open_all(&directory, "segment")? {
             next_serial = serial + 1;
-            let Some(segment) = Segment::open(tracked.file.clone(), &tracked.path)? else {
-                unused.push(tracked);
-                continue;
+            let segment = match Segment::open(tracked.file.clone(), &tracked.path) {
+                Ok(Some(segment)) => segment,
+                Ok(None) => {
+                    unused.push(tracked);
+                    continue;
+                }
+                Err(error) => {
+                    unreadable_headers.push(Damage::within(&error).cloned().ok_or(error)?);
+                    continue;
+                }
             };
             let kept =
                 segments.partition_point(|old| old.segment.start().index < segment.start().index);
@@ -57,6 +83,7 @@ impl Log {
 
         let last_term = segments.back().map(|last| last.segment.start().term).unwrap_or_default();
         let (mut run, mut checked) = (VecDeque::<Stored>::new(), BTreeMap::new());
+        let mut unreadable = unreadable_headers.first().cloned();
         while let Some(mut stored) = segments.pop_front() {
             let start = stored.segment.start();
             let follows = run.back().is_some_and(|last| last.segment.end().at == start);
@@ -70,6 +97,7 @@ impl Log {
             }
             let limit = segments.front().map(|next| next.segment.start().index);
             checked.extend(load(&journal, &mut stored, limit, applied.index)?);
+            unreadable = unreadable.or(stored.segment.unreadable_tail());
             run.push_back(stored);
         }
 
@@ -84,6 +112,10 @@ impl Log {
                 let reason = "entries that were synced are missing or unreadable from there on";
                 return Err(damage(path, byte, offset, reason));
             }
+        }
+        if let Some(unreadable) = unreadable.clone().filter(|_| !leave.may_skip_entries) {
+            journal.unreadable.update(&directory, |it| it.hides_end = true);
+            return Err(unreadable.into());
         }
         // A vote is durable before any entry of its term is written.
         let voted = state.vote.unwrap_or_default().term;
@@ -103,6 +135,10 @@ impl Log {
             mended = vec![mended.pop().unwrap_or(lost_vote)];
         }
         journal.disk.create_directory(&directory)?;
+        for header in &unreadable_headers {
+            journal.remove(&header.path)?;
+            journal.disk.sync_directory(&directory)?;
+        }
         if !mended.is_empty() {
             state.rewrite(&journal, &directory)?;
         }
@@ -127,10 +163,11 @@ impl Log {
         match end {
             None => log.start_segment(base)?,
             // A new segment overrides what was cut.
-            Some(_) if !log.overridden.is_empty() => log.roll()?,
+            Some(_) if !log.overridden.is_empty() || unreadable.is_some() => log.roll()?,
             Some(_) => {}
         }
         log.rebase()?;
+        log.journal.unreadable.forget(&log.directory);
         Ok(log)
     }
 }

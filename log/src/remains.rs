@@ -8,6 +8,7 @@ use esker_segment::{Position, Term};
 
 use crate::journal::Journal;
 use crate::state::{Checkpoint, Debt, StateFile, Vote};
+use crate::unreadable::{JOURNAL_LOSS, has_journal_loss};
 use crate::witness::Witness;
 
 /// What can still be read of a log's state.
@@ -34,6 +35,23 @@ impl Remains {
     pub fn end(&self) -> Option<Position> {
         let applied = self.checkpoint().applied;
         self.witness.promised.map(|it| if it.end.index > applied.index { it.end } else { applied })
+    }
+
+    /// Whether the disk can't read what lies past [`Remains::end`], which may have been synced too.
+    pub fn may_end_later(&self) -> bool {
+        self.journal.unreadable.get(&self.directory).hides_end
+    }
+
+    /// For a log that has no peer to ask. Lets it open without the unreadable parts of its state
+    /// files and of the journal, provided that it still holds all that its witness knows of.
+    /// Returns whether that changes anything.
+    pub fn rely_on_witness(&self) -> io::Result<bool> {
+        let Remains { journal, directory, state, .. } = self;
+        let had_journal_loss = has_journal_loss(&*journal.disk, directory)?;
+        journal.remove(&directory.join(JOURNAL_LOSS))?;
+        let had_leave = journal.unreadable.get(directory).may_skip_state;
+        journal.unreadable.update(directory, |it| it.may_skip_state = true);
+        Ok(had_journal_loss || (state.unreadable.is_some() && !had_leave))
     }
 
     /// The highest term that there is a trace of.
@@ -69,7 +87,10 @@ impl Remains {
         for path in self.journal.failed_in(&self.directory)? {
             self.journal.remove(&path)?;
         }
+        self.journal.remove(&self.directory.join(JOURNAL_LOSS))?;
         self.journal.disk.sync_directory(&self.directory)?;
-        self.witness.lower(Position::default())
+        self.witness.lower(Position::default())?;
+        self.journal.unreadable.update(&self.directory, |it| it.may_skip_entries = true);
+        Ok(())
     }
 }

@@ -8,6 +8,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use esker_host::disk::Readable;
 use esker_segment::envelope::{Format, FormatError, skip};
 use esker_segment::{Damage, Offset, Position, Term};
 use serde::{Deserialize, Serialize};
@@ -73,6 +74,8 @@ pub(crate) struct StateFile {
     pub debt: Option<Debt>,
     /// What was wrong with the last file when it was opened, by a crash or otherwise.
     pub flaw: Option<Damage>,
+    /// The first place in any of the files that the disk could not read when they were opened.
+    pub unreadable: Option<Damage>,
     /// Oldest first. The last is written to, unless it is torn.
     files: Vec<Arc<Tracked>>,
     torn: bool,
@@ -83,8 +86,10 @@ impl StateFile {
     pub fn open(journal: &Journal, directory: &Path) -> io::Result<StateFile> {
         let mut state = StateFile::default();
         for (serial, file) in journal.open_all(directory, KIND)? {
-            let mut bytes = vec![0; file.file.size_bytes() as usize];
-            file.file.read_at(&mut bytes, 0)?;
+            let Readable { bytes, gaps } = Readable::of(&*file.file)?;
+            if let Some(gap) = gaps.first() {
+                state.unreadable.get_or_insert(Damage::unreadable(&file.path, gap.start as u64));
+            }
             let mut rest = &bytes[..];
             state.flaw = None;
             while !rest.is_empty() {

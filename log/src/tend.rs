@@ -29,7 +29,7 @@ impl Log {
     pub fn span(&self, index: u64) -> Option<Extent> {
         let segment = &self.segments[self.holder(index)].segment;
         let is_held = (self.start().index..self.end().index).contains(&index);
-        is_held.then(|| segment.span(|start| start.at.index <= index))
+        is_held.then(|| segment.span(|start| start.at.index <= index))?.ok()
     }
 
     /// What the log has made good by itself since the last call.

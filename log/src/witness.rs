@@ -17,7 +17,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use bytes::Buf;
-use esker_host::disk::{Disk, File};
+use esker_host::disk::{Disk, File, is_unreadable};
 use esker_segment::envelope::{Format, FormatError};
 use esker_segment::{Offset, Position, Term};
 
@@ -134,14 +134,23 @@ impl Witness {
 
     fn write(&mut self, promised: Promised) -> io::Result<&dyn File> {
         self.promised = Some(promised);
-        let file = match self.file.take().map_or_else(|| self.disk.open(&self.path), Ok) {
+        let mut file = match self.file.take().map_or_else(|| self.disk.open(&self.path), Ok) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => {
                 self.disk.create_directory(self.path.parent().unwrap_or(&self.path))?;
                 self.disk.create(&self.path)?
             }
             opened => opened?,
         };
-        file.write_at(&mut [IoSlice::new(&promised.encode())], 0)?;
+        let bytes = promised.encode();
+        match file.write_at(&mut [IoSlice::new(&bytes)], 0) {
+            // To write a part of a sector, the kernel has to read it. A new file gets another one.
+            Err(error) if is_unreadable(&error) => {
+                self.disk.remove(&self.path)?;
+                file = self.disk.create(&self.path)?;
+                file.write_at(&mut [IoSlice::new(&bytes)], 0)?;
+            }
+            written => written?,
+        }
         Ok(&**self.file.insert(file))
     }
 }

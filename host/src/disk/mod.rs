@@ -1,7 +1,9 @@
 //! Files. Every call blocks, and nothing is durable until it is synced.
 
+mod mapping;
 mod memory;
 mod system;
+mod unreadable;
 
 use std::io::{self, IoSlice};
 use std::ops::Range;
@@ -12,8 +14,10 @@ use std::sync::Arc;
 use bytes::Bytes;
 use rustix::io::Errno;
 
+pub use mapping::check_mapped;
 pub use memory::MemoryDisk;
 pub use system::SystemDisk;
+pub use unreadable::{Readable, is_unreadable, overwrite};
 
 /// A file system.
 pub trait Disk: Send + Sync + 'static {
@@ -46,6 +50,8 @@ pub trait File: Send + Sync + 'static {
     fn read_at(&self, buffer: &mut [u8], position: u64) -> io::Result<()>;
     /// Reads without a copy. While the result is held, nothing is written to `range` but the bytes
     /// that belong there. A file that something else has cut gives `UnexpectedEof`.
+    ///
+    /// An unreadable sector is either an error here, or zeros that [`check_mapped`] reports later.
     fn map(&self, range: Range<u64>) -> io::Result<Bytes>;
     fn size_bytes(&self) -> u64;
     fn sync(&self) -> io::Result<()>;
@@ -67,4 +73,13 @@ pub struct Space {
 pub struct FileRange {
     pub file: Arc<dyn File>,
     pub range: Range<u64>,
+}
+
+impl FileRange {
+    /// Reads a copy, in which an unreadable sector is an error and never zeros.
+    pub fn read(&self) -> io::Result<Bytes> {
+        let mut bytes = vec![0; (self.range.end - self.range.start) as usize];
+        self.file.read_at(&mut bytes, self.range.start)?;
+        Ok(bytes.into())
+    }
 }

@@ -11,10 +11,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use bytes::Bytes;
-use memmap2::{MmapOptions, MmapRaw};
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 
+use super::mapping::Pages;
 use super::{Disk, File, Space};
 
 /// A mapping reaches past the end of a growing file, so that it is seldom made again. That costs
@@ -90,7 +90,7 @@ impl Drop for Descriptor {
 
 /// A mapping holds its file too, so it has to go before the descriptor does.
 struct Mapping {
-    pages: MmapRaw,
+    pages: Pages,
     _file: Arc<Descriptor>,
 }
 
@@ -129,17 +129,17 @@ impl File for SystemFile {
     }
 
     fn map(&self, range: Range<u64>) -> io::Result<Bytes> {
-        // A page past the true end would be a SIGBUS.
+        // A page past the true end would pass for an unreadable one.
         let size_bytes = self.size_bytes().min(rustix::fs::fstat(&**self.file)?.st_size as u64);
         if range.start > range.end || range.end > size_bytes {
             return Err(io::ErrorKind::UnexpectedEof.into());
         }
         let mut current = self.mapping.lock();
-        let mapping = match current.as_ref().filter(|it| it.pages.len() as u64 >= range.end) {
+        let mapping = match current.as_ref().filter(|it| it.pages.can_serve(range.end)) {
             Some(mapping) => mapping.clone(),
             None => {
                 let length = (range.end * 2).max(MAPPING_BYTES_MIN) as usize;
-                let pages = MmapOptions::new().len(length).map_raw_read_only(&**self.file)?;
+                let pages = Pages::map(&self.file, length)?;
                 current.insert(Arc::new(Mapping { pages, _file: self.file.clone() })).clone()
             }
         };
@@ -177,7 +177,8 @@ impl AsRef<[u8]> for Mapped {
     fn as_ref(&self) -> &[u8] {
         // SAFETY: `map` checked that the range lies inside both the mapping and the file. The `Arc`
         // keeps the mapping, the file never shrinks, and its callers change no sound byte of a
-        // mapped range. The data directory's lock keeps other Esker processes away.
+        // mapped range. The data directory's lock keeps other Esker processes away. A page that
+        // can't be read is replaced by one of zeros.
         unsafe {
             let start = self.mapping.pages.as_ptr().add(self.range.start);
             std::slice::from_raw_parts(start, self.range.len())

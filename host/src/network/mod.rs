@@ -1,6 +1,7 @@
 //! Connections, and the length-prefixed frames that both clients and peers send over them.
 
 mod frames;
+mod names;
 mod tcp;
 pub mod tls;
 
@@ -56,11 +57,11 @@ pub enum Chunk {
 }
 
 impl Chunk {
-    /// A file's range is mapped, and not copied.
+    /// A file's range is copied.
     pub fn bytes(&self) -> io::Result<Bytes> {
         match self {
             Chunk::Memory(bytes) => Ok(bytes.clone()),
-            Chunk::File(part) => part.file.map(part.range.clone()),
+            Chunk::File(part) => part.read(),
         }
     }
 

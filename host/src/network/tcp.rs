@@ -13,10 +13,12 @@ use tokio::io::Interest;
 use tokio::net::tcp::OwnedWriteHalf;
 use tokio::net::{TcpListener, TcpStream};
 
-use super::{Chunk, Connection, Listener, Network, Reader, Writer};
+use super::{Chunk, Connection, Listener, Network, Reader, Writer, names};
 
 /// Below this, a copy in one call with its neighbours is cheaper than a call of its own.
 const SENDFILE_BYTES_MIN: usize = 16 << 10;
+/// Such copies are sent once they add up to this size, which bounds a connection's memory.
+const COPIED_BYTES_MAX: usize = 256 << 10;
 /// Linux's `IOV_MAX`.
 const SLICES_MAX: usize = 1024;
 /// A line between nodes can be quiet for days, and a firewall would forget it unnoticed.
@@ -32,7 +34,7 @@ impl Network for Tcp {
     }
 
     async fn connect(&self, address: &str) -> io::Result<Connection> {
-        split(TcpStream::connect(address).await?)
+        split(names::connect(address).await?)
     }
 }
 
@@ -66,7 +68,13 @@ impl Writer for OwnedWriteHalf {
     async fn send(&mut self, chunks: &[Chunk]) -> io::Result<()> {
         let stream: &TcpStream = self.as_ref();
         let mut gathered = Vec::with_capacity(chunks.len());
+        let mut copied_bytes = 0;
         for chunk in chunks {
+            if copied_bytes >= COPIED_BYTES_MAX {
+                send_memory(stream, &gathered, SendFlags::MORE).await?;
+                gathered.clear();
+                copied_bytes = 0;
+            }
             match chunk {
                 Chunk::Memory(bytes) => gathered.push(bytes.clone()),
                 Chunk::File(part) => match part.file.descriptor() {
@@ -75,7 +83,10 @@ impl Writer for OwnedWriteHalf {
                         gathered.clear();
                         send_file(stream, file, part.range.clone()).await?;
                     }
-                    _ => gathered.push(part.file.map(part.range.clone())?),
+                    _ => {
+                        gathered.push(part.read()?);
+                        copied_bytes += chunk.size_bytes();
+                    }
                 },
             }
         }

@@ -6,6 +6,7 @@
 //!
 //! Redo is safe to repeat because tracked files only grow, and their names are never used twice.
 
+mod failed;
 mod redo;
 mod tracked;
 
@@ -20,6 +21,7 @@ use esker_host::disk::{Disk, File, lacks_descriptors};
 use esker_host::{Clock, Random};
 use parking_lot::{Condvar, Mutex};
 
+use crate::unreadable::UnreadableLogs;
 use redo::Redo;
 use tracked::{Completion, Turn};
 
@@ -44,6 +46,7 @@ pub struct Journal {
     direct: Lane<Job>,
     /// After a failed sync the page cache may show bytes that the disk will never have.
     failed: Mutex<BTreeSet<PathBuf>>,
+    pub(crate) unreadable: UnreadableLogs,
     syncs: AtomicU64,
     observer: OnceLock<Box<dyn Fn(Duration) + Send + Sync>>,
 }
@@ -95,6 +98,7 @@ impl Journal {
             small,
             direct,
             failed,
+            unreadable: UnreadableLogs::default(),
             syncs,
             observer: OnceLock::new(),
         }))

@@ -22,11 +22,12 @@ use std::sync::Arc;
 
 use bytes::Buf;
 use esker_host::Random;
-use esker_host::disk::{Disk, File};
+use esker_host::disk::{Disk, File, Readable, is_unreadable};
 use esker_host::rig::planted;
-use esker_segment::envelope::{Format, FormatError};
+use esker_segment::envelope::{Format, FormatError, OVERHEAD_BYTES, skip};
 
 use super::{Tracked, if_kept, open_if_kept};
+use crate::unreadable::{note_journal_loss, note_journal_loss_in_all};
 
 const RECORD: Format = Format { magic: *b"EJNL", version: 1 };
 const NAMES: [&str; 2] = ["journal-0", "journal-1"];
@@ -56,23 +57,35 @@ impl Redo {
             let path = root.join(name);
             open_if_kept(disk, &path)?.map_or_else(|| disk.create(&path), Ok)
         };
-        let halves = [open(NAMES[0])?, open(NAMES[1])?];
-        for (half, name) in halves.iter().zip(NAMES) {
-            if let Err(error @ FormatError::Newer { .. }) =
-                RECORD.open(&half.map(0..half.size_bytes())?)
-            {
+        let mut halves = [open(NAMES[0])?, open(NAMES[1])?];
+        let contents = [Readable::of(&*halves[0])?, Readable::of(&*halves[1])?];
+        for (content, name) in contents.iter().zip(NAMES) {
+            if let Err(error @ FormatError::Newer { .. }) = RECORD.open(&content.bytes) {
                 return Err(error.at(&root.join(name)));
             }
         }
         disk.sync_directory(root)?;
         let mut redone = BTreeSet::new();
-        for half in halves.iter().filter(|_| !planted("journal-not-replayed")) {
-            replay(disk, root, &half.map(0..half.size_bytes())?, &mut redone)?;
+        for (content, name) in contents.iter().zip(NAMES) {
+            if !planted("journal-not-replayed") && !replay(disk, root, content, &mut redone)? {
+                let path = root.join(name);
+                tracing::error!(
+                    "the disk can't read all of {}: logs may lack writes",
+                    path.display()
+                );
+                note_journal_loss_in_all(disk, root)?;
+            }
         }
         sync_paths(disk, &redone)?;
-        for half in halves.iter().filter(|half| half.size_bytes() > 0) {
-            half.write_at(&mut [IoSlice::new(&[0; 4])], 0)?;
-            half.sync()?;
+        for ((half, content), name) in halves.iter_mut().zip(&contents).zip(NAMES) {
+            if !content.gaps.is_empty() {
+                disk.remove(&root.join(name))?;
+                *half = disk.create(&root.join(name))?;
+                disk.sync_directory(root)?;
+            } else if half.size_bytes() > 0 {
+                half.write_at(&mut [IoSlice::new(&[0; 4])], 0)?;
+                half.sync()?;
+            }
         }
         let (salt, staged, covered) = (random.u64().to_be_bytes(), Vec::new(), BTreeSet::new());
         Ok(Redo {
@@ -148,24 +161,59 @@ impl Redo {
     }
 }
 
+/// Writes the records of one half again. Returns whether the disk could read them all.
 fn replay(
     disk: &dyn Disk,
     root: &Path,
-    half: &[u8],
+    half: &Readable,
     redone: &mut BTreeSet<PathBuf>,
-) -> io::Result<()> {
-    let Ok((salt, mut rest)) = RECORD.open(half) else { return Ok(()) };
-    while let Ok((body, next)) = RECORD.open(rest) {
-        let Some((path, position, data)) = body.strip_prefix(salt).and_then(parse) else { break };
+) -> io::Result<bool> {
+    let Ok((salt, mut rest)) = RECORD.open(&half.bytes) else {
+        return Ok(gap_in_record(half, &half.bytes).is_none());
+    };
+    let mut is_whole = true;
+    loop {
+        let Some((body, next)) = open_salted(rest, salt) else {
+            let Some(gap) = gap_in_record(half, rest) else { return Ok(is_whole) };
+            is_whole = false;
+            // No producer knows the salt, so nothing inside a record passes for the next one.
+            let mut tails = (gap.end..half.bytes.len()).map(|start| &half.bytes[start..]);
+            rest = tails.find(|tail| open_salted(tail, salt).is_some()).unwrap_or_default();
+            continue;
+        };
+        let Some((path, position, data)) = parse(body) else { return Ok(is_whole) };
         let path = root.join(path);
         // A file's name is durable before its first record, so one that is missing was removed.
         if let Some(file) = open_if_kept(disk, &path)? {
-            file.write_at(&mut [IoSlice::new(data)], position)?;
+            match file.write_at(&mut [IoSlice::new(data)], position) {
+                // To write a part of a sector, the kernel has to read it.
+                Err(error) if is_unreadable(&error) => {
+                    note_journal_loss(disk, path.parent().unwrap_or(root))?;
+                }
+                written => written?,
+            }
         }
         redone.insert(path);
         rest = next;
     }
-    Ok(())
+}
+
+/// If `bytes` start with a whole record of this turn: its body after the salt, and what follows it.
+fn open_salted<'a>(bytes: &'a [u8], salt: &[u8]) -> Option<(&'a [u8], &'a [u8])> {
+    // The salt comes first, so that a search spends no checksum on other bytes.
+    bytes.get(OVERHEAD_BYTES - 4..)?.strip_prefix(salt)?;
+    let (body, next) = RECORD.open(bytes).ok()?;
+    Some((body.strip_prefix(salt)?, next))
+}
+
+/// The first unreadable part of the record that would begin at `rest`, which is a tail of `half`.
+fn gap_in_record<'a>(half: &'a Readable, rest: &[u8]) -> Option<&'a Range<usize>> {
+    let start = half.bytes.len() - rest.len();
+    let end = match skip(rest).filter(|_| rest.starts_with(&RECORD.magic)) {
+        Some(next) => half.bytes.len() - next.len(),
+        None => start + OVERHEAD_BYTES,
+    };
+    half.gaps.iter().find(|gap| gap.start < end && start < gap.end)
 }
 
 fn parse(mut body: &[u8]) -> Option<(&Path, u64, &[u8])> {

@@ -102,7 +102,10 @@ impl Turn {
     pub fn finish(self, result: io::Result<()>) -> Option<Arc<Tracked>> {
         let mut state = self.file.state.lock();
         match result {
-            Ok(()) => state.durable_bytes = Some(self.range.end),
+            Ok(()) => {
+                assert!(state.durable_bytes <= Some(self.range.end), "a durable length went back");
+                state.durable_bytes = Some(self.range.end);
+            }
             Err(error) => {
                 let failure = (state.failure)
                     .get_or_insert(format!("can't sync {}: {error}", self.file.path.display()));

@@ -123,6 +123,11 @@ impl Mesh {
         self.me
     }
 
+    /// Whether other nodes can reach this one. If not, it is alone in every group.
+    pub fn takes_peers(&self) -> bool {
+        !self.address.is_empty()
+    }
+
     /// Names this node's cluster. From then on, only its members are peers.
     pub fn enter(&self, cluster: ClusterId) {
         self.cluster.get_or_init(|| cluster);

@@ -133,9 +133,14 @@ impl Wreck {
         Ok(Wreck { mesh: mesh.clone(), group, remains })
     }
 
-    /// The offset that the log is known to have reached.
+    /// The offset that the log is known to have reached, unless it may have gone further.
     pub fn end(&self) -> Option<Offset> {
-        self.remains.end().map(|end| end.offset)
+        self.remains.end().filter(|_| !self.remains.may_end_later()).map(|end| end.offset)
+    }
+
+    /// For a group that has no other member. See [`Remains::rely_on_witness`].
+    pub fn rely_on_witness(&self) -> io::Result<bool> {
+        self.remains.rely_on_witness()
     }
 
     pub fn term(&self) -> Term {
@@ -147,7 +152,8 @@ impl Wreck {
         let Checkpoint { applied, state, .. } = self.remains.checkpoint();
         let Image { memberships, machine, .. } = unpack(state).ok()?;
         let is_alone = memberships.last()?.1.all() == [self.mesh.me()].into();
-        (is_alone && self.remains.end() == Some(*applied)).then_some((applied.offset, machine))
+        let is_last = self.remains.end() == Some(*applied) && !self.remains.may_end_later();
+        (is_alone && is_last).then_some((applied.offset, machine))
     }
 
     /// Has the log open with what is sound of it, and with a debt that a leader will pay.

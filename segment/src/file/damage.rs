@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::{fmt, io};
 
 use bytes::Bytes;
-use esker_host::disk::File;
+use esker_host::disk::{File, check_mapped, is_unreadable};
 use parking_lot::Mutex;
 
 use super::frame::Cursor;
@@ -27,6 +27,15 @@ pub struct Damage {
 }
 
 impl Damage {
+    /// The reason for a sector that can't be read.
+    pub const UNREADABLE: &str = "the disk can't read it";
+
+    /// Of a file, or a part of one, that holds no records.
+    pub fn unreadable(path: &Path, byte: u64) -> Damage {
+        let offsets = Offset(0)..Offset(0);
+        Damage { path: path.to_owned(), byte, offsets, reason: Damage::UNREADABLE }
+    }
+
     pub fn within(error: &io::Error) -> Option<&Damage> {
         error.get_ref()?.downcast_ref()
     }
@@ -63,14 +72,28 @@ impl Shared {
         Shared { file, path: path.to_owned(), suspects: Mutex::default() }
     }
 
-    pub fn map(&self, start: Cursor, end: Cursor) -> io::Result<Bytes> {
-        self.file.map(start.byte..end.byte).map_err(|error| {
-            if error.kind() != io::ErrorKind::UnexpectedEof {
-                return error;
-            }
+    /// Maps the bytes between two cursors for `read`. Its result counts only if the disk could read
+    /// all the pages that it touched.
+    pub fn read<T>(
+        &self,
+        start: Cursor,
+        end: Cursor,
+        read: impl FnOnce(&Bytes) -> Result<T, Damage>,
+    ) -> io::Result<T> {
+        let bytes = self.file.map(start.byte..end.byte).map_err(|error| {
+            let reason = match error.kind() {
+                io::ErrorKind::UnexpectedEof => "the file is cut short",
+                _ if is_unreadable(&error) => Damage::UNREADABLE,
+                _ => return error,
+            };
             self.suspect(end.at.index.saturating_sub(1));
-            self.damage(start, end, "the file is cut short").into()
-        })
+            self.damage(start, end, reason).into()
+        })?;
+        match (read(&bytes), check_mapped(&bytes)) {
+            (result, Ok(())) => Ok(result?),
+            (Err(damage), Err(_)) => Err(Damage { reason: Damage::UNREADABLE, ..damage }.into()),
+            (Ok(_), Err(_)) => Err(self.damage(start, end, Damage::UNREADABLE).into()),
+        }
     }
 
     /// Notes that the entries between two cursors can't be read.

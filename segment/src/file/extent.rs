@@ -3,7 +3,8 @@
 use std::io;
 use std::sync::Arc;
 
-use esker_host::disk::FileRange;
+use esker_host::disk::{FileRange, overwrite};
+use esker_host::rig::planted;
 
 use super::damage::{Damage, Shared};
 use super::frame::{Cursor, Entry, Frame, Position};
@@ -31,16 +32,22 @@ impl Extent {
     /// Checks the entries every time: the kernel may have read them from the disk again.
     pub fn verified(mut self) -> io::Result<FileRange> {
         let range = self.start.byte..self.end.byte;
-        self.verify(&self.shared.map(self.start, self.end)?)?;
-        Ok(FileRange { file: self.shared.file.clone(), range })
+        let (shared, start, end) = (self.shared.clone(), self.start, self.end);
+        shared.read(start, end, |bytes| self.verify(bytes))?;
+        Ok(FileRange { file: shared.file.clone(), range })
     }
 
-    /// Checks a copy, which maps no page and survives a sector that can't be read. After a failure
-    /// the extent starts at the first bad entry.
+    /// Checks a copy, which maps no page. After a failure the extent starts at the first bad entry,
+    /// if its bytes could be read.
     pub fn check(&mut self) -> Result<(), Damage> {
         let mut bytes = vec![0; self.size_bytes() as usize];
-        if self.shared.file.read_at(&mut bytes, self.start.byte).is_err() {
-            return Err(self.shared.damage(self.start, self.end, "it is cut short or unreadable"));
+        if let Err(error) = self.shared.file.read_at(&mut bytes, self.start.byte) {
+            let reason = match error.kind() {
+                io::ErrorKind::UnexpectedEof => "the file is cut short",
+                _ if planted("read-error-not-repaired") => return Ok(()),
+                _ => Damage::UNREADABLE,
+            };
+            return Err(self.shared.damage(self.start, self.end, reason));
         }
         self.verify(&bytes)?;
         let indexes = self.start.at.index..self.end.at.index;
@@ -48,7 +55,8 @@ impl Extent {
         Ok(())
     }
 
-    /// Writes a good copy of the first entries over this one, and syncs it.
+    /// Writes a good copy of the first entries over this one, and syncs it. If this one is
+    /// unreadable, its segment must take no more appends.
     pub fn mend(&self, entries: &[Entry]) -> io::Result<()> {
         let count =
             entries.len().min(self.end.at.index.saturating_sub(self.start.at.index) as usize);
@@ -60,8 +68,11 @@ impl Extent {
         if !fits {
             return Err(io::Error::other("the copy does not fit in its place"));
         }
-        let mut slices: Vec<_> = framed.iter().flat_map(|framing| framing.slices()).collect();
-        self.shared.file.write_at(&mut slices, self.start.byte)?;
+        let mut bytes = Vec::new();
+        for slice in framed.iter().flat_map(|framing| framing.slices()) {
+            bytes.extend_from_slice(&slice);
+        }
+        overwrite(&*self.shared.file, &bytes, self.start.byte)?;
         self.shared.file.sync()
     }
 

@@ -9,6 +9,7 @@
 //! |---|---|---|---|---|---|---|
 
 use bytes::{Buf, BufMut, Bytes};
+use esker_host::disk::check_mapped;
 
 use super::frame::{Cursor, Frame, Position};
 use crate::envelope::Format;
@@ -62,9 +63,15 @@ impl Index {
         *end = end.after(frame);
     }
 
-    pub fn truncate(&mut self, end_byte: u64) {
+    /// A copy of the rows that start before `end_byte`.
+    pub fn truncated(&self, end_byte: u64) -> Index {
         let kept = self.count_while(|start| start.byte < end_byte);
-        *self = Index::Sealed(Bytes::copy_from_slice(self.rows()[..kept].as_flattened()));
+        Index::Sealed(Bytes::copy_from_slice(self.rows()[..kept].as_flattened()))
+    }
+
+    /// Whether the disk could read all the rows that were looked at so far.
+    pub fn is_readable(&self) -> bool {
+        check_mapped(self.rows().as_flattened()).is_ok()
     }
 
     pub fn has_room(&self) -> bool {

@@ -2,6 +2,13 @@
 //!
 //! Bytes are only ever appended, or put back as they were. A segment that Raft truncates gets a
 //! logical end, so a range that was once handed out stays valid for as long as it is held.
+//!
+//! These invariants are asserted:
+//!
+//! - Only a segment whose index is still growing takes entries.
+//! - After an append, the index ends where the written frames do.
+//!
+//! What is read from a file is never asserted on. If it is wrong or unreadable, that is [`Damage`].
 
 mod damage;
 mod extent;
@@ -16,7 +23,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use esker_host::disk::File;
+use esker_host::disk::{File, Readable, check_mapped, is_unreadable, overwrite};
 use serde::{Deserialize, Serialize};
 
 use crate::batch;
@@ -47,6 +54,8 @@ pub struct Segment {
     start: Cursor,
     end: Cursor,
     index: Index,
+    /// [`Segment::recover`] ended at a sector that can't be read.
+    ends_unreadable: bool,
 }
 
 impl Segment {
@@ -63,11 +72,14 @@ impl Segment {
         Ok(Segment::empty(file, path, header, bytes.len()))
     }
 
-    /// Reads the header of `file`, or finds it torn. The segment is empty until
-    /// [`Segment::recover`] or [`Segment::adopt_index`] finds its entries.
+    /// Reads the header of `file`, or finds it torn. An unreadable one is [`Damage`]. The segment
+    /// is empty until [`Segment::recover`] or [`Segment::adopt_index`] finds its entries.
     pub fn open(file: Arc<dyn File>, path: &Path) -> io::Result<Option<Segment>> {
         let mut front = vec![0; file.size_bytes().min(4096) as usize];
-        file.read_at(&mut front, 0)?;
+        match file.read_at(&mut front, 0) {
+            Err(error) if is_unreadable(&error) => return Err(Damage::unreadable(path, 0).into()),
+            read => read?,
+        }
         match HEADER.decode(&front) {
             Ok((header, rest)) => {
                 Ok(Some(Segment::empty(file, path, header, front.len() - rest.len())))
@@ -86,11 +98,13 @@ impl Segment {
             start,
             end: start,
             index: Index::default(),
+            ends_unreadable: false,
         }
     }
 
     /// Scans for entries below `limit_index`, and ends before the first that is not whole. Batches
-    /// below `synced_index` can't be torn, so their CRCs wait until they are first served.
+    /// below `synced_index` can't be torn, so their CRCs wait until they are first served. If it
+    /// ends at an unreadable sector, [`Segment::unreadable_tail`] says so.
     ///
     /// Returns the large batches that it has checked, by index, each cut to a copy of its header.
     pub fn recover(
@@ -98,36 +112,56 @@ impl Segment {
         limit_index: u64,
         synced_index: u64,
     ) -> io::Result<Vec<(u64, Entry)>> {
-        let bytes = self.shared.file.map(0..self.shared.file.size_bytes())?;
-        let mut checked = Vec::new();
+        let (file, mut checked) = (&*self.shared.file, Vec::new());
+        let (bytes, is_whole) = match file.map(0..file.size_bytes()) {
+            Err(error) if is_unreadable(&error) => {
+                let Readable { mut bytes, gaps } = Readable::of(file)?;
+                bytes.truncate(gaps.first().map_or(usize::MAX, |gap| gap.start));
+                (Bytes::from(bytes), gaps.is_empty())
+            }
+            mapped => (mapped?, true),
+        };
         while self.end.at.index < limit_index {
-            let rest = &bytes[self.end.byte as usize..];
+            let rest = bytes.get(self.end.byte as usize..).unwrap_or_default();
             let Ok(frame) = Frame::parse(rest, self.end.at) else { break };
+            let mut gist = None;
             if self.end.at.index >= synced_index {
                 let Ok(()) = frame.verify(rest) else { break };
                 if matches!(frame, Frame::Batch(header) if header.size_bytes >= LARGE_BYTES) {
-                    let gist = batch::gist(rest);
-                    checked.push((self.end.at.index, frame.entry(gist, self.end.at)));
+                    gist = Some(frame.entry(batch::gist(rest), self.end.at));
                 }
             }
+            let Ok(()) = check_mapped(&bytes) else { break };
+            checked.extend(gist.map(|gist| (self.end.at.index, gist)));
             self.index.push(&mut self.end, &frame);
         }
+        let is_readable = is_whole && check_mapped(&bytes).is_ok();
+        self.ends_unreadable = self.end.at.index < limit_index && !is_readable;
         Ok(checked)
+    }
+
+    /// Where [`Segment::recover`] was stopped by the disk, and not by a torn write or the file's end.
+    pub fn unreadable_tail(&self) -> Option<Damage> {
+        self.ends_unreadable.then(|| Damage::unreadable(&self.shared.path, self.end.byte))
     }
 
     /// Appends `entries` in one write, and stamps each batch with its offset and epoch.
     pub fn append(&mut self, entries: &[Entry]) -> io::Result<()> {
-        let (framed, _) = Frame::encode_all(entries, self.end)?;
+        assert!(matches!(self.index, Index::Growing(_)), "a sealed segment takes no entries");
+        let (framed, end) = Frame::encode_all(entries, self.end)?;
         let mut slices: Vec<_> = framed.iter().flat_map(|framing| framing.slices()).collect();
         self.shared.file.write_at(&mut slices, self.end.byte)?;
         framed.iter().for_each(|framing| self.index.push(&mut self.end, &framing.frame));
+        assert_eq!(self.end, end, "the index does not end where the frames do");
         Ok(())
     }
 
     /// Forgets the entries from `index` on. Nothing may be appended afterwards.
     pub fn truncate(&mut self, index: u64) -> io::Result<()> {
-        self.end = self.seek(|cursor| cursor.at.index > index)?;
-        self.index.truncate(self.end.byte);
+        let end = self.seek(|cursor| cursor.at.index > index)?;
+        let truncated = self.index.truncated(end.byte);
+        self.check_index()?;
+        (self.index, self.end) = (truncated, end);
         Ok(())
     }
 
@@ -147,9 +181,10 @@ impl Segment {
         true
     }
 
-    /// Whether `bytes` are a whole index file of this segment.
+    /// Whether `bytes` are a whole index file of this segment, and the index in use is whole too.
     pub fn is_indexed_by(&self, bytes: Vec<u8>) -> bool {
-        Index::decode(bytes.into()).is_some_and(|(_, end)| end == self.end)
+        self.index.is_readable()
+            && Index::decode(bytes.into()).is_some_and(|(_, end)| end == self.end)
     }
 
     /// Writes the header again if it is unreadable, and says whether it was.
@@ -160,7 +195,7 @@ impl Segment {
         }
         let header =
             HEADER.encode(&FileHeader { start: self.start.at, created_ms: self.created_ms });
-        file.write_at(&mut [IoSlice::new(&header)], 0)?;
+        overwrite(&**file, &header, 0)?;
         file.sync().map(|()| true)
     }
 

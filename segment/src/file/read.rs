@@ -2,8 +2,10 @@
 
 use std::io;
 
+use bytes::Bytes;
+
 use super::frame::{Cursor, Entry, Frame};
-use super::{Extent, Segment};
+use super::{Damage, Extent, Segment};
 use crate::Offset;
 
 const DISAGREES: &str = "it disagrees with its index";
@@ -17,23 +19,25 @@ impl Segment {
         if past(&self.start) {
             return Ok(self.start);
         }
-        let Extent { start, end, .. } = self.span(|start| !past(start));
-        let (mut cursor, bytes) = (start, self.shared.map(start, end)?);
-        // No CRC is checked here, so a bad frame may be to blame on any before it.
-        while cursor.byte < end.byte {
-            let frame = Frame::parse(&bytes[(cursor.byte - start.byte) as usize..], cursor.at)
-                .map_err(|reason| self.shared.damage(start, end, reason))?;
-            let next = cursor.after(&frame);
-            if past(&next) {
-                return Ok(cursor);
+        let Extent { start, end, .. } = self.span(|start| !past(start))?;
+        self.shared.read(start, end, |bytes| {
+            let mut cursor = start;
+            // No CRC is checked here, so a bad frame may be to blame on any before it.
+            while cursor.byte < end.byte {
+                let frame = Frame::parse(&bytes[(cursor.byte - start.byte) as usize..], cursor.at)
+                    .map_err(|reason| self.shared.damage(start, end, reason))?;
+                let next = cursor.after(&frame);
+                if past(&next) {
+                    return Ok(cursor);
+                }
+                cursor = next;
             }
-            cursor = next;
-        }
-        // Where only timestamps differ, the caller checks each batch that it goes on to read.
-        match (cursor.at, cursor.batch_bytes) == (end.at, end.batch_bytes) {
-            true => Ok(start),
-            false => Err(self.shared.damage(start, end, DISAGREES).into()),
-        }
+            // Where only timestamps differ, the caller checks each batch that it goes on to read.
+            match (cursor.at, cursor.batch_bytes) == (end.at, end.batch_bytes) {
+                true => Ok(start),
+                false => Err(self.shared.damage(start, end, DISAGREES)),
+            }
+        })
     }
 
     /// Just before the batch that holds `offset`.
@@ -41,23 +45,47 @@ impl Segment {
         self.seek(|cursor| cursor.at.offset > offset.max(self.start.at.offset))
     }
 
-    /// The entry at `cursor`, checked, and the cursor after it.
+    /// A copy of the entry at `cursor`, checked, and the cursor after it.
     pub fn entry(&self, cursor: Cursor) -> io::Result<(Entry, Cursor)> {
-        let end = self.span(|start| start.byte <= cursor.byte).end;
-        let bytes = self.shared.map(cursor, end)?;
-        let frame = Frame::parse(&bytes, cursor.at)
-            .and_then(|frame| frame.verify(&bytes).map(|()| frame))
-            .map_err(|reason| self.shared.damage(cursor, end, reason))?;
-        Ok((frame.entry(bytes.slice(..frame.size_bytes()), cursor.at), cursor.after(&frame)))
+        self.read_entry(cursor, false)
+    }
+
+    /// Like [`Segment::entry`], but a batch stays mapped. If its sector becomes unreadable later, it
+    /// shows zeros. So it is only for sending to a peer, which checks the batch's CRC again.
+    pub fn mapped_entry(&self, cursor: Cursor) -> io::Result<(Entry, Cursor)> {
+        self.read_entry(cursor, true)
+    }
+
+    fn read_entry(&self, cursor: Cursor, maps_batch: bool) -> io::Result<(Entry, Cursor)> {
+        let end = self.span(|start| start.byte <= cursor.byte)?.end;
+        self.shared.read(cursor, end, |bytes| {
+            let frame = Frame::parse(bytes, cursor.at)
+                .and_then(|frame| frame.verify(bytes).map(|()| frame))
+                .map_err(|reason| self.shared.damage(cursor, end, reason))?;
+            let own = match frame {
+                Frame::Batch(_) if maps_batch => bytes.slice(..frame.size_bytes()),
+                _ => Bytes::copy_from_slice(&bytes[..frame.size_bytes()]),
+            };
+            Ok((frame.entry(own, cursor.at), cursor.after(&frame)))
+        })
     }
 
     /// The last span of the index whose start `holds`, which must be true of a prefix of them.
-    pub fn span(&self, holds: impl Fn(&Cursor) -> bool) -> Extent {
+    pub fn span(&self, holds: impl Fn(&Cursor) -> bool) -> Result<Extent, Damage> {
         let mut starts = self.index.spans_from(holds).map(|span| span.start);
         // A mapped index can change on the disk.
         let start = starts.next().filter(|it| it.byte <= self.end.byte).unwrap_or(self.start);
         let end = starts.next().filter(|it| (start.byte..=self.end.byte).contains(&it.byte));
-        Extent { shared: self.shared.clone(), start, end: end.unwrap_or(self.end) }
+        self.check_index()?;
+        Ok(Extent { shared: self.shared.clone(), start, end: end.unwrap_or(self.end) })
+    }
+
+    /// To be called after a look at the index, and before what was seen there is used.
+    pub(super) fn check_index(&self) -> Result<(), Damage> {
+        if self.index.is_readable() {
+            return Ok(());
+        }
+        Err(self.shared.damage(self.start, self.end, "the disk can't read its index"))
     }
 
     /// The batches between two cursors, without the markers among them.
@@ -76,6 +104,7 @@ impl Segment {
             }
         }
         close(open, until);
+        self.check_index()?;
         let size_bytes: u64 = extents.iter().map(Extent::size_bytes).sum();
         if size_bytes != until.batch_bytes.saturating_sub(from.batch_bytes) {
             return Err(self.shared.damage(from, until, DISAGREES).into());

@@ -67,13 +67,7 @@ async fn mend_all(
             return Err(damage.into());
         }
         // With its index in a file, the segment opens in spite of the damage, and can be evicted.
-        if replica.log().summaries().last().is_some_and(|last| last.start.index < span.end().index)
-        {
-            let rolled = replica.log().roll();
-            if rolled.is_err() {
-                replica.stop().await;
-            }
-        }
+        seal(replica, &span).await;
         match partition {
             Some(partition) if partition.needs(&damage.offsets) => _ = loss.get_or_insert(damage),
             Some(partition) => partition.shed(span.start().index).await?,
@@ -91,6 +85,20 @@ async fn mend_all(
         node.repairs.note_repair(group);
     }
     Ok(())
+}
+
+/// Ends the appends to the segment that holds `span`. If that fails, it stops the replica and
+/// returns false.
+async fn seal(replica: &Replica, span: &Extent) -> bool {
+    let is_sealed = {
+        let mut log = replica.log();
+        let active_index = log.summaries().last().map_or(0, |last| last.start.index);
+        span.end().index <= active_index || log.roll().is_ok()
+    };
+    if !is_sealed {
+        replica.stop().await;
+    }
+    is_sealed
 }
 
 /// Mends from entry `index` up to the first span that is sound. Returns what has no copy, if any.
@@ -116,6 +124,10 @@ async fn mend_from(
             (Err(damage), _) => damage,
         };
         node.repairs.note_damage(group, &damage);
+        // An append to an unreadable sector would fail, and could meet the zeros that clear it.
+        if damage.reason == Damage::UNREADABLE && !seal(replica, &span).await {
+            return Ok(Some((span, damage)));
+        }
         let is_mended = match (replica.mend(&span).await?, partition) {
             (false, Some(partition)) => partition.mend_from_bucket(&span).await?,
             (is_mended, _) => is_mended,

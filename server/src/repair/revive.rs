@@ -38,6 +38,9 @@ pub async fn revive(node: &Node, unit: Unit, placement: &Placement) -> io::Resul
     if !node.cluster.is_current() {
         return Err(io::Error::other("it waits for the catalog to say that it has no peers"));
     }
+    if wreck.rely_on_witness()? {
+        return Ok(());
+    }
     let needs_no_log = |(end, state): &(Offset, Bytes)| match unit {
         Unit::Partition(_) => unpack::<partition::State>(state)
             .is_ok_and(|state| state.log_start.max(state.root.end_offset()) >= *end),
@@ -101,6 +104,9 @@ async fn read_published(node: &Node, unit: Unit) -> Result<(Term, Offset, Bytes)
 /// Like [`revive`]. The bucket's catalog may be behind the other logs, so it is no help here.
 pub async fn revive_catalog(mesh: &Arc<Mesh>, journal: &Arc<Journal>) -> io::Result<()> {
     let wreck = Wreck::open(mesh, journal, GroupId::Catalog)?;
+    if !mesh.takes_peers() && wreck.rely_on_witness()? {
+        return Ok(());
+    }
     let term = Term(wreck.term().0 + 1);
     match wreck.last_state() {
         Some((end, state)) => wreck.refound(term, end, state).await,

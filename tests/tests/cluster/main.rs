@@ -14,6 +14,7 @@ mod load;
 #[path = "../end_to_end/log.rs"]
 mod log;
 mod majority;
+mod names;
 mod operating;
 mod panics;
 #[expect(dead_code, reason = "the end-to-end tests use the rest")]
@@ -23,6 +24,7 @@ mod pulse;
 mod racks;
 mod replicas;
 mod rover;
+mod sectors;
 mod shim;
 mod soak;
 mod stock;

@@ -39,6 +39,10 @@ int fdatasync(int file) {
         close(open(flag(path, "sync-is-held"), O_CREAT | O_WRONLY, 0600));
         usleep(10000);
     }
+    if (is_segment(file) && !unlink(flag(path, "fail-sync"))) {
+        errno = EIO;
+        return -1;
+    }
     return syscall(SYS_fdatasync, file);
 }
 

@@ -52,6 +52,10 @@ impl Shim {
         fs::remove_file(self.path("hold-syncs")).unwrap();
     }
 
+    pub fn fail_next_segment_sync(&self) {
+        fs::write(self.path("fail-sync"), "").unwrap();
+    }
+
     /// Makes each look-up of a name under `.test` take 2 seconds. All of them lead to 127.0.0.1.
     pub fn slow_down_names(&self) {
         fs::write(self.path("slow-names"), "").unwrap();

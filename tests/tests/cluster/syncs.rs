@@ -1,9 +1,10 @@
-//! The sync of one file is slow.
+//! The sync of one file is slow, or fails.
 
 use std::time::Duration;
 
+use esker_client::Client;
 use esker_segment::batch::Builder;
-use esker_tests::{Esker, Minio, eventually};
+use esker_tests::{Esker, Minio, PATIENCE, eventually};
 use fastrand::Rng;
 use tokio::time::{sleep, timeout};
 
@@ -45,4 +46,26 @@ async fn an_election_acknowledges_no_append_that_is_still_being_synced() {
     log.await_offset(LATEST, log.end()).await;
     log.assert_holds_from(0).await;
     cluster.finish();
+}
+
+#[tokio::test]
+async fn a_replica_keeps_its_records_after_a_failed_sync_without_another_copy() {
+    let (shim, rng) = (Shim::build().await, &mut Rng::with_seed(1));
+    let mut esker = shim.preload(Esker::new()).start().await;
+    let client = Client::connect(&esker.bootstrap()).await.unwrap().with_patience(PATIENCE);
+    let settings = [FOREVER, ("remote.storage.enable", "false")];
+    let mut log = Log::create(&client, "events", &settings).await;
+    log.fill(rng, LONG_AGO_MS, 8).await;
+
+    shim.fail_next_segment_sync();
+    let record = Entry::random(rng, LONG_AGO_MS, 500_000);
+    let sent = batch(Builder::new(), std::slice::from_ref(&record));
+    let leader = client.leader(&log.topic, 0).await.unwrap();
+    leader.produce(&log.topic, 0, -1, sent).await.unwrap().await.unwrap_err();
+
+    // The batch was written, so it is committed once the log is open again.
+    log.entries.push(record);
+    log.fill(rng, LONG_AGO_MS, 8).await;
+    log.assert_holds_from(0).await;
+    esker.assert_unharmed();
 }

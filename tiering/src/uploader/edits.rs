@@ -1,6 +1,7 @@
 //! Stores the object that an edit will name. Nothing here commits.
 
 use bytes::Bytes;
+use esker_host::disk::check_mapped;
 use esker_host::rig::planted;
 use esker_manifest::{Entry, ObjectName, group};
 use esker_segment::{Offset, OpenTransactions};
@@ -144,7 +145,12 @@ impl Context {
         } else if entry.is_group() {
             store.put(&key, payload).await
         } else {
-            store.put_fragment(&key, payload).await
+            store.put_fragment(&key, payload.clone()).await?;
+            // The batches are sent from the log's mapping, which shows zeros for a sector that has
+            // become unreadable since they were checked. Such a fragment must not be committed.
+            payload.iter().try_for_each(|part| check_mapped(part)).map_err(|error| {
+                Error::Unavailable(format!("the local log could not be read for {key}: {error}"))
+            })
         }
     }
 }

@@ -17,7 +17,7 @@ use tokio_rustls::{TlsAcceptor, TlsConnector};
 use x509_cert::Certificate;
 use x509_cert::der::Decode;
 
-use super::{Connection, Listener, Network, tcp};
+use super::{Connection, Listener, Network, names, tcp};
 use credentials::Credentials;
 pub use credentials::{Files, Pem};
 pub use listener::TlsListener;
@@ -85,7 +85,7 @@ impl Tls {
         let host = address.rsplit_once(':').map_or(address, |(host, _)| host);
         let name = ServerName::try_from(host.trim_matches(['[', ']']).to_owned());
         let name = name.map_err(io::Error::other)?;
-        let socket = tcp::tuned(TcpStream::connect(address).await?)?;
+        let socket = tcp::tuned(names::connect(address).await?)?;
         let connector = TlsConnector::from(self.0.credentials.lock().client.clone());
         self.conclude(address, connector.connect(name, socket)).await
     }

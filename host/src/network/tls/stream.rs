@@ -1,4 +1,4 @@
-//! A TLS stream as the two directions of a [`Connection`]. File ranges are encrypted from their maps.
+//! A TLS stream as the two directions of a [`Connection`].
 
 use std::future::poll_fn;
 use std::io;
@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use async_trait::async_trait;
-use bytes::Buf;
+use bytes::{Buf, Bytes};
 use bytes_utils::SegmentedBuf;
 use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
@@ -16,10 +16,12 @@ use tokio::net::TcpStream;
 use tokio_util::io::poll_write_buf;
 
 use super::Stream;
+use crate::disk::FileRange;
 use crate::network::{Chunk, Connection, Reader, Writer};
 
-/// How many chunks are mapped at a time.
-const MAPS_MAX: usize = 64;
+/// File ranges are copied and encrypted in pieces of this size. A mapping would spare the copy, but
+/// it would send zeros in the place of an unreadable sector.
+const PIECE_BYTES: usize = 64 << 10;
 
 struct Half(Arc<Mutex<Stream>>);
 
@@ -44,20 +46,43 @@ impl AsyncRead for Half {
     }
 }
 
+impl Half {
+    async fn write_all(&self, parts: Vec<Bytes>) -> io::Result<()> {
+        let mut rest = SegmentedBuf::from(parts);
+        while rest.has_remaining() {
+            let sent = poll_fn(|it| poll_write_buf(Pin::new(&mut *self.0.lock()), it, &mut rest));
+            if sent.await? == 0 {
+                return Err(io::ErrorKind::WriteZero.into());
+            }
+        }
+        Ok(())
+    }
+}
+
 #[async_trait]
 impl Writer for Half {
     async fn send(&mut self, chunks: &[Chunk]) -> io::Result<()> {
-        for some in chunks.chunks(MAPS_MAX) {
-            let parts = some.iter().map(Chunk::bytes).collect::<io::Result<Vec<_>>>()?;
-            let mut rest = SegmentedBuf::from(parts);
-            while rest.has_remaining() {
-                let sent =
-                    poll_fn(|it| poll_write_buf(Pin::new(&mut *self.0.lock()), it, &mut rest));
-                if sent.await? == 0 {
-                    return Err(io::ErrorKind::WriteZero.into());
+        let (mut parts, mut copied_bytes) = (Vec::new(), 0);
+        for chunk in chunks {
+            let FileRange { file, range } = match chunk {
+                Chunk::File(part) => part,
+                Chunk::Memory(bytes) => {
+                    parts.push(bytes.clone());
+                    continue;
+                }
+            };
+            for start in range.clone().step_by(PIECE_BYTES) {
+                let end = range.end.min(start + PIECE_BYTES as u64);
+                let piece = FileRange { file: file.clone(), range: start..end }.read()?;
+                copied_bytes += piece.len();
+                parts.push(piece);
+                if copied_bytes >= PIECE_BYTES {
+                    self.write_all(std::mem::take(&mut parts)).await?;
+                    copied_bytes = 0;
                 }
             }
         }
+        self.write_all(parts).await?;
         poll_fn(|context| Pin::new(&mut *self.0.lock()).poll_flush(context)).await
     }
 

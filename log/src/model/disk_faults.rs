@@ -1,0 +1,116 @@
+//! The log on a disk that fails a read or a sync.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use esker_host::Random;
+use esker_host::disk::{Disk, MemoryDisk};
+use esker_segment::{Damage, Entry, Offset, Payload, Position, Term};
+
+use super::{Model, open, read, sync, synced_log, vote};
+use crate::{Checkpoint, Log, Remains};
+
+fn marker(size_bytes: usize) -> Entry {
+    Entry { term: Term(1), payload: Payload::Marker(vec![7; size_bytes].into()) }
+}
+
+fn assert_damaged(opened: std::io::Result<Log>, reason: &str) {
+    let error = opened.map(drop).unwrap_err();
+    assert!(Damage::within(&error).is_some_and(|it| it.reason.contains(reason)), "{error}");
+}
+
+#[test]
+fn an_unreadable_tail_is_not_cut_until_the_log_has_a_debt() {
+    let disk = Arc::<MemoryDisk>::default();
+    let (mut log, model) = synced_log(&disk);
+    // These are too large for the journal, which would write them again.
+    log.append(&[marker(600_000), marker(600_000)], u64::MAX).unwrap();
+    sync(&mut log).unwrap();
+    let (path, end) = (log.segments[0].tracked.path.clone(), log.active().end());
+    // The witness is not synced, so after a power cut it may know nothing of them.
+    disk.remove(Path::new("/data/held/log")).unwrap();
+    disk.make_unreadable(&path, end.byte - 1);
+
+    let journal = log.journal.clone();
+    assert_damaged(Log::open(journal.clone(), Path::new("log")), Damage::UNREADABLE);
+    let mut remains = Remains::open(journal.clone(), Path::new("log")).unwrap();
+    assert!(remains.may_end_later() && !remains.rely_on_witness().unwrap());
+    assert_damaged(Log::open(journal.clone(), Path::new("log")), Damage::UNREADABLE);
+
+    remains.rewrite(Term(3), Checkpoint::default(), Some(end.at.into())).unwrap();
+    remains.sync(Result::unwrap);
+    journal.run_pending();
+    remains.clear().unwrap();
+    let mut log = Log::open(journal, Path::new("log")).unwrap();
+    assert_eq!((log.end().index, log.debt()), (model.end.index + 1, Some(end.at.into())));
+    sync(&mut log).unwrap();
+    assert_eq!(open(&disk, 1).unwrap().end(), log.end());
+}
+
+#[test]
+fn an_unreadable_entry_is_a_suspect_until_it_is_mended() {
+    let disk = Arc::<MemoryDisk>::default();
+    let (log, model): (Log, Model) = synced_log(&disk);
+    let index = model.rows.iter().position(|row| !row.timestamps.is_empty()).unwrap() as u64;
+    let byte = log.active().seek(|cursor| cursor.at.index > index).unwrap().byte;
+    let read_all = || read(&log, Offset(0)..model.end.offset, u64::MAX, true);
+    let whole = read_all().unwrap();
+    disk.make_unreadable(&log.segments[0].tracked.path, byte + 30);
+
+    assert!(Damage::within(&read_all().unwrap_err()).is_some());
+    assert!(log.suspects().contains(&index));
+    let mut span = log.span(index).unwrap();
+    assert_eq!(span.check().unwrap_err().reason, Damage::UNREADABLE);
+    let copy = model.rows[index as usize..].iter().map(|row| row.entry.clone());
+    span.mend(&Vec::from_iter(copy)).unwrap();
+    assert_eq!(read_all().unwrap(), whole);
+}
+
+#[test]
+fn an_unreadable_journal_puts_every_log_in_doubt_and_loses_no_readable_record() {
+    for seed in 0..8 {
+        let disk = Arc::<MemoryDisk>::default();
+        let mut first = open(&disk, 0).unwrap();
+        let mut second = Log::open(first.journal.clone(), Path::new("second")).unwrap();
+        for log in [&mut first, &mut second] {
+            vote(log, 1).unwrap();
+            sync(log).unwrap();
+        }
+        for (log, size_bytes) in [(&mut first, 10_000), (&mut second, 500)] {
+            log.append(&[marker(size_bytes)], u64::MAX).unwrap();
+            log.sync(Result::unwrap);
+        }
+        // The journal takes both, and the segments are not synced in place.
+        assert!(first.journal.run_small());
+        let disk = Arc::new(disk.after_power_cut(&Random::seeded(seed)));
+        disk.make_unreadable(Path::new("/data/journal-0"), 5000);
+
+        assert_damaged(open(&disk, 1), "may have been lost");
+        let disk = Arc::new(disk.after_power_cut(&Random::seeded(seed)));
+        let journal = super::open_journal(&disk, 2).unwrap();
+        assert_damaged(Log::open(journal.clone(), Path::new("second")), "may have been lost");
+        let remains = Remains::open(journal.clone(), Path::new("second")).unwrap();
+        assert!(remains.rely_on_witness().unwrap());
+        assert_eq!(Log::open(journal, Path::new("second")).unwrap().end(), second.end());
+    }
+}
+
+#[test]
+fn a_failed_sync_costs_no_entry_unless_the_next_one_fails_too() {
+    for failures in [1, 2] {
+        let disk = Arc::<MemoryDisk>::default();
+        let (mut log, _) = synced_log(&disk);
+        log.append(&[marker(600_000)], u64::MAX).unwrap();
+        disk.fail_syncs(failures);
+        sync(&mut log).unwrap_err();
+        let end: Position = log.end();
+        let reopened = Log::open(log.journal.clone(), Path::new("log"));
+        if failures == 2 {
+            assert_damaged(reopened, "a sync of it has failed");
+            continue;
+        }
+        assert_eq!(reopened.unwrap().end(), end);
+        let disk = Arc::new(disk.after_power_cut(&Random::seeded(1)));
+        assert_eq!(open(&disk, 1).unwrap().end(), end);
+    }
+}
