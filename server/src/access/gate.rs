@@ -2,12 +2,14 @@
 
 use std::fmt;
 use std::sync::Arc;
+use std::time::Duration;
 
 use esker_access::Operation::{Alter, AlterConfigs, Create, Delete};
 use esker_access::{Acls, CLUSTER, Operation, ResourceType};
 use esker_segment::PartitionId;
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::ApiKey;
+use tokio::time::Instant;
 
 use super::{Event, Visitor};
 use crate::api::Problem;
@@ -27,20 +29,45 @@ pub struct Gate {
     pub visitor: Arc<Visitor>,
     subject: Subject,
     acls: Arc<Acls>,
+    /// The visitor's user has been removed, so nothing is allowed.
+    is_closed: bool,
 }
 
 impl Gate {
     pub fn new(node: Arc<Node>, visitor: Arc<Visitor>, subject: Subject) -> Gate {
-        Gate { acls: node.catalog().access.acls.clone(), node, visitor, subject }
+        let acls = node.catalog().access.acls.clone();
+        Gate { node, visitor, subject, acls, is_closed: false }
+    }
+
+    /// The gate as it is now, if the ACLs have changed or the user has been removed since this one
+    /// was made. A request that has waited must pass it too before it hands out records.
+    pub fn changed(&self) -> Option<Gate> {
+        if !self.node.controls_access {
+            return None;
+        }
+        let acls = self.node.catalog().access.acls.clone();
+        let is_closed = self.visitor.is_removed(&self.node);
+        (is_closed || !Arc::ptr_eq(&acls, &self.acls)).then(|| Gate {
+            acls,
+            is_closed,
+            ..self.clone()
+        })
+    }
+
+    /// Shortens a wait for records, so that it ends with the visitor's session or token.
+    pub fn limit_wait(&self, wait: Duration) -> Duration {
+        self.visitor.expires.map_or(wait, |expires| wait.min(expires - Instant::now()))
     }
 
     /// For leaving things out of a listing, which is no denial.
     pub fn allows(&self, operation: Operation, kind: ResourceType, name: &str) -> bool {
-        !self.visitor.is_restricted || self.acls.allows(&self.visitor.actor, operation, kind, name)
+        let Visitor { actor, is_restricted, .. } = &*self.visitor;
+        !self.is_closed && (!is_restricted || self.acls.allows(actor, operation, kind, name))
     }
 
     pub fn allows_some(&self, operation: Operation, kind: ResourceType) -> bool {
-        !self.visitor.is_restricted || self.acls.allows_some(&self.visitor.actor, operation, kind)
+        let Visitor { actor, is_restricted, .. } = &*self.visitor;
+        !self.is_closed && (!is_restricted || self.acls.allows_some(actor, operation, kind))
     }
 
     pub fn demand(

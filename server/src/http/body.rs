@@ -6,7 +6,6 @@ use std::time::Duration;
 use axum::body::{Body, HttpBody, to_bytes};
 use axum::extract::Request;
 use axum::http::StatusCode;
-use axum::middleware::Next;
 use axum::response::Response;
 use bytes::Bytes;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
@@ -32,10 +31,10 @@ impl AsRef<[u8]> for Unsent {
 }
 
 /// Gives the handler the whole body, as an extension.
-pub async fn run(
+pub async fn run<F: Future<Output = Result<Response, HttpError>>>(
     budget: &Arc<Semaphore>,
     request: Request,
-    next: Next,
+    handler: impl FnOnce(Request) -> F,
 ) -> Result<Response, HttpError> {
     let (mut head, body) = request.into_parts();
     let too_large = || {
@@ -59,7 +58,7 @@ pub async fn run(
     let share =
         share.ok().and_then(|mut all| all.split(body.len().saturating_sub(UNCOUNTED_BYTES_MAX)));
     head.extensions.insert(body);
-    let (head, body) = next.run(Request::from_parts(head, Body::empty())).await.into_parts();
+    let (head, body) = handler(Request::from_parts(head, Body::empty())).await?.into_parts();
     drop(share);
 
     let busy = || unavailable("Too many answers are waiting to be read.");

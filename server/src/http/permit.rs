@@ -56,13 +56,32 @@ pub async fn check(
             );
         }
     };
+    let mut right = None;
     if let Need::Right(operation, kind) = need {
         let path = request.extract_parts::<RawPathParams>().await;
         let path = path.map_err(|it| HttpError::new(it.status(), "invalid_request", it))?;
-        gate.require(operation, kind, path.iter().next().map_or(CLUSTER, |(_, name)| name))?;
+        let name = path.iter().next().map_or(CLUSTER, |(_, name)| name);
+        gate.require(operation, kind, name)?;
+        right = Some((operation, kind, name.to_owned()));
     }
-    request.extensions_mut().insert(gate);
-    super::body::run(&node.memory.http, request, next).await
+    // A right can be revoked while the body arrives, and while a read waits for records.
+    let check_again = move |old: Gate| {
+        let Some(new) = old.changed() else { return Ok(old) };
+        match &right {
+            Some((operation, kind, name)) => new.require(*operation, *kind, name).map(|()| new),
+            None => Ok(new),
+        }
+    };
+    let handler = |mut request: Request| async move {
+        let (gate, is_read) = (check_again(gate)?, request.method().is_safe());
+        request.extensions_mut().insert(gate.clone());
+        let response = next.run(request).await;
+        if is_read {
+            check_again(gate)?;
+        }
+        Ok::<_, HttpError>(response)
+    };
+    super::body::run(&node.memory.http, request, handler).await
 }
 
 async fn identify(

@@ -161,7 +161,7 @@ pub async fn read(
         node.watch_at(
             leader,
             vec![(id, known)],
-            Duration::from_millis(range.wait_ms.min(WAIT_MS_MAX).into()),
+            gate.limit_wait(Duration::from_millis(range.wait_ms.min(WAIT_MS_MAX).into())),
         )
         .await;
     }

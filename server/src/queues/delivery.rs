@@ -184,6 +184,12 @@ pub async fn deliver(node: &Arc<Node>, wish: Wish) -> Result<Vec<Parcel>, Respon
     receiver.await.unwrap_or(Err(ResponseError::CoordinatorNotAvailable))
 }
 
+/// Gives back records that their worker may no longer read. This does not count as a try.
+pub async fn withhold(node: &Node, queue: &str, parcels: Vec<Parcel>) {
+    let returns = parcels.iter().flat_map(|parcel| parcel.returns(0, 0, Holder::Undelivered));
+    try_settle(node, queue, returns.collect()).await;
+}
+
 async fn gather(
     node: &Node,
     wish: &Wish,

@@ -16,7 +16,7 @@ use esker_schema::queue::{Order, Position, RECORDS_MAX, Receipt, Status, WAIT_MS
 use esker_segment::PartitionId;
 use kafka_protocol::ResponseError;
 
-use super::delivery::{Parcel, Wish, deliver, fresh, load};
+use super::delivery::{Parcel, Wish, deliver, fresh, load, withhold};
 use super::{ask, ask_once, has_run, letters, retries, settle, spans, status};
 use crate::access::{Event, Gate};
 use crate::api::Problem;
@@ -194,11 +194,15 @@ impl Errands<'_> {
             is_local: false,
             count: count.into(),
             size_bytes_max: ANSWER_BYTES_MAX,
-            wait: Duration::from_millis(wait_ms.min(WAIT_MS_MAX).into()),
+            wait: self.gate.limit_wait(Duration::from_millis(wait_ms.min(WAIT_MS_MAX).into())),
             lease_ms: lease_ms.map(Into::into),
         };
         drop(catalog);
         let parcels = deliver(node, wish).await?;
+        if let Err(problem) = self.check_still_readable(&topics) {
+            withhold(node, self.queue, parcels).await;
+            return Err(problem);
+        }
         reads.charge(node, parcels.iter().map(Parcel::taken));
         let (mut records, mut problem) = (Vec::new(), None);
         for parcel in parcels {
@@ -290,7 +294,18 @@ impl Errands<'_> {
                 records.truncate(count as usize);
             }
         }
+        self.check_still_readable(records.iter().map(|record| &record.topic))?;
         Ok(Receipt::Records { records })
+    }
+
+    /// A right may have been revoked while the request waited for records.
+    fn check_still_readable<'t>(
+        &self,
+        topics: impl IntoIterator<Item = &'t String>,
+    ) -> Result<(), Problem> {
+        let Some(gate) = self.gate.changed() else { return Ok(()) };
+        gate.require(Read, Group, self.queue)?;
+        topics.into_iter().try_for_each(|topic| gate.require(Read, Topic, topic))
     }
 
     /// For one who may read all of its topics.

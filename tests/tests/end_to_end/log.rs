@@ -1,13 +1,16 @@
 //! One partition beside a model of what it should hold.
 
 use bytes::Bytes;
-use esker_client::{Client, Error, NewTopic, check, text};
+use esker_client::{Client, Connection, Error, NewTopic, check, text};
 use esker_segment::batch::{Batches, Builder, Compression, INFLATED_BYTES_MAX, Records, verify};
 use esker_tests::eventually;
 use fastrand::Rng;
 use kafka_protocol::messages::fetch_request::{FetchPartition, FetchTopic};
 use kafka_protocol::messages::list_offsets_request::{ListOffsetsPartition, ListOffsetsTopic};
-use kafka_protocol::messages::{FetchRequest, InitProducerIdRequest, ListOffsetsRequest};
+use kafka_protocol::messages::{
+    FetchRequest, InitProducerIdRequest, ListOffsetsRequest, ShareFetchRequest,
+    ShareGroupHeartbeatRequest, share_fetch_request,
+};
 
 pub const LATEST: i64 = -1;
 pub const EARLIEST: i64 = -2;
@@ -71,6 +74,30 @@ pub fn fetch_request(topic: &str, partition: i32, offset: i64) -> FetchRequest {
         .with_partition_max_bytes(1 << 20);
     let topic = FetchTopic::default().with_topic(text(topic)).with_partitions(vec![partition]);
     FetchRequest::default().with_min_bytes(1).with_topics(vec![topic])
+}
+
+/// Joins a share group, and returns the member's first request for partition 0 of the topic.
+pub async fn join_share_group(node: &Connection, group: &str, topic: &str) -> ShareFetchRequest {
+    let mut beat = ShareGroupHeartbeatRequest::default()
+        .with_group_id(text(group))
+        .with_member_id(text("worker"))
+        .with_subscribed_topic_names(Some(vec![text(topic)]));
+    let mut assigned = None;
+    eventually("the worker has the partition", async || {
+        let answer = node.call(&beat).await.unwrap();
+        beat.member_epoch = beat.member_epoch.max(answer.member_epoch);
+        assigned = answer.assignment.and_then(|mut it| it.topic_partitions.pop());
+        assigned.is_some()
+    })
+    .await;
+    let topic = share_fetch_request::FetchTopic::default()
+        .with_topic_id(assigned.unwrap().topic_id)
+        .with_partitions(vec![share_fetch_request::FetchPartition::default()]);
+    ShareFetchRequest::default()
+        .with_group_id(Some(text(group)))
+        .with_member_id(Some(text("worker")))
+        .with_max_records(10)
+        .with_topics(vec![topic])
 }
 
 pub fn list_offsets_request(topic: &str, partition: i32, timestamp: i64) -> ListOffsetsRequest {

@@ -1,5 +1,7 @@
 //! The APIs that read and write partitions.
 
+use std::time::Duration;
+
 use esker_access::Operation::{ClusterAction, Delete, Describe, Read, Write};
 use esker_access::{CLUSTER, ResourceType};
 use esker_protocol::fetch;
@@ -15,12 +17,9 @@ use kafka_protocol::messages::{
     OffsetForLeaderEpochRequest, ProduceRequest,
 };
 
-use super::{Check, Guarded, Ruling, append, by_name_or_id, withhold};
+use super::{Check, Guarded, Ruling, amend, append, by_name_or_id, withhold};
 use crate::api::topics::Named;
 use crate::partition::Records;
-
-/// A fetch is checked when it comes, so this is how long a right outlasts its end.
-const FETCH_WAIT_MS_MAX: i32 = 30_000;
 
 impl Guarded for ProduceRequest {
     fn guard(&mut self, check: &Check) -> Ruling<ProduceResponse> {
@@ -55,7 +54,8 @@ impl Guarded for ProduceRequest {
 
 impl Guarded<fetch::Response<Records>> for FetchRequest {
     fn guard(&mut self, check: &Check) -> Ruling<fetch::Response<Records>> {
-        self.max_wait_ms = self.max_wait_ms.min(FETCH_WAIT_MS_MAX);
+        let wait = Duration::from_millis(self.max_wait_ms.max(0) as u64);
+        self.max_wait_ms = check.limit_wait(wait).as_millis() as i32;
         let refused = withhold(
             &mut self.topics,
             |it| {
@@ -69,7 +69,21 @@ impl Guarded<fetch::Response<Records>> for FetchRequest {
                 fetch::Topic { name, id, partitions: refused.collect() }
             },
         );
-        append(refused, |answer| &mut answer.topics)
+        let (gate, is_by_id) = (check.gate.clone(), check.version >= 13);
+        amend(move |answer: &mut fetch::Response<Records>| {
+            // A right may have been revoked while the fetch waited.
+            if let Some(gate) = gate.changed() {
+                for topic in &mut answer.topics {
+                    let named = Named::either(is_by_id, topic.id, &topic.name);
+                    if let Err(error) = by_name_or_id(&gate, named, |name| gate.topic(Read, name)) {
+                        for partition in &mut topic.partitions {
+                            *partition = fetch::Partition::refused(partition.index, error.code());
+                        }
+                    }
+                }
+            }
+            answer.topics.extend(refused);
+        })
     }
 }
 

@@ -34,7 +34,7 @@ use super::session::Pause;
 use super::topics::Named;
 use crate::access::{Gate, Subject};
 use crate::node::Node;
-use crate::queues::delivery::{Parcel, Wish, deliver};
+use crate::queues::delivery::{Parcel, Wish, deliver, withhold};
 use crate::queues::{self, retries};
 use sessions::{CLOSING, Key, OPENING, Owner, abandon};
 
@@ -214,6 +214,7 @@ pub async fn fetch(
     let is_final = errors.values().any(Result::is_err) || partitions.is_empty();
     let size_bytes_max =
         if node.memory.answers.is_spent() { RESPONSE_BYTES_MAX / 32 } else { RESPONSE_BYTES_MAX };
+    let wait_ms = if is_final { 0 } else { request.max_wait_ms.max(0) as u64 };
     let wish = Wish {
         request: retries::new_id(node),
         queue: key.0.clone(),
@@ -222,8 +223,7 @@ pub async fn fetch(
         is_local: true,
         count: request.max_records.into(),
         size_bytes_max: size_bytes_max.min(request.max_bytes.max(0) as usize),
-        wait: Duration::from_millis(if is_final { 0 } else { request.max_wait_ms.max(0) as u64 })
-            .min(WAIT_MAX),
+        wait: gate.limit_wait(Duration::from_millis(wait_ms).min(WAIT_MAX)),
         lease_ms: None,
     };
     // Side by side, so that the two share a sync.
@@ -231,7 +231,7 @@ pub async fn fetch(
         if takes && !partitions.is_empty() { deliver(node, wish).await } else { Ok(Vec::new()) }
     };
     let (acknowledged, parcels) = tokio::join!(biased; settle(&gate, &key, &asked), taking);
-    let parcels = match parcels {
+    let mut parcels = match parcels {
         Ok(parcels) => parcels,
         Err(error) => {
             // The worker asks again at once, and its heartbeat is what can bring the group back.
@@ -243,6 +243,17 @@ pub async fn fetch(
             Vec::new()
         }
     };
+    // A right may have been revoked while the fetch waited.
+    if let Some(gate) = gate.changed() {
+        let may_consume = gate.group(Read, &key.0);
+        response.error_code = code(may_consume);
+        let checked = parcels.iter().map(|it| it.partition).map(|id| (id, check(&gate, id)));
+        let refused: Codes = checked.filter(|(_, checked)| checked.is_err()).collect();
+        if may_consume.is_err() || !refused.is_empty() {
+            errors.extend(refused);
+            withhold(node, &key.0, std::mem::take(&mut parcels)).await;
+        }
+    }
     if epoch == CLOSING {
         abandon(node, key, partitions).await;
     }

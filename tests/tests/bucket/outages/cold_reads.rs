@@ -8,7 +8,7 @@ use esker_tests::{Esker, StoreFault, http};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::FetchRequest;
 
-use crate::log::{Log, fetch_request};
+use crate::log::{Log, fetch_request, join_share_group};
 use crate::store::{Store, connect};
 
 async fn evicted(client: &Client, names: &[&str]) -> Vec<Log> {
@@ -50,9 +50,12 @@ async fn every_way_of_reading_waits_for_a_slow_store() {
     let store = Store::start().await;
     let mut node = store.node().start().await;
     let client = connect(&node).await;
-    let names = ["no-minimum", "no-wait", "short-wait", "a", "b", "c", "http", "queued"];
+    let names = ["no-minimum", "no-wait", "short-wait", "a", "b", "c", "http", "queued", "shared"];
     evicted(&client, &names).await;
     node.run(&["queue", "create", "q", "--topic", "queued"]).await;
+    node.run(&["queue", "create", "s", "--topic", "shared"]).await;
+    let worker = client.any_broker().await.unwrap();
+    let share_fetch = join_share_group(&worker, "s", "shared").await;
     store.proxy.shape(Duration::from_millis(200), None);
 
     for (topic, min_bytes, wait_ms) in
@@ -68,6 +71,9 @@ async fn every_way_of_reading_waits_for_a_slow_store() {
     assert_eq!((&read["records"][0]["offset"], &read["next"]), (&0.into(), &1.into()), "{read}");
     let pulled = call(&node, "POST", "/v1/queues/q/pull").await;
     assert_eq!(pulled["records"][0]["record"]["offset"], 0, "{pulled}");
+    let shared = worker.call(&share_fetch).await.unwrap().responses.remove(0).partitions.remove(0);
+    assert_eq!(shared.acquired_records[0].first_offset, 0);
+    assert_eq!(Header::parse(&shared.records.unwrap()).unwrap().base_offset.0, 0);
     node.assert_unharmed();
 }
 

@@ -5,6 +5,7 @@ mod logins;
 mod manual;
 mod permissions;
 mod quotas;
+mod revocation;
 mod settings;
 mod survival;
 
