@@ -19,6 +19,8 @@ const RULES: Rules = Rules {
     needs_keys: false,
     size_bytes_max: usize::MAX,
     inflated_bytes_max: usize::MAX,
+    inflated_record_bytes_max: usize::MAX,
+    recompression: None,
     log_append_time: false,
     now_ms: 0,
     timestamp_before_ms_max: i64::MAX,

@@ -6,7 +6,9 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use clap::Command;
 use clap_complete::Shell;
-use esker_coordinator::settings::{GroupOverrides, QUEUE_SETTINGS, SETTINGS};
+use esker_coordinator::settings::{
+    GroupOverrides, INERT_SETTINGS, QUEUE_SETTINGS, SETTINGS, Setting,
+};
 
 use crate::output;
 
@@ -47,15 +49,12 @@ pub fn reference(esker: &Command) -> Result<()> {
             [code(&name), default.unwrap_or(said.trim_end_matches(']').to_owned()), help.to_owned()]
         });
     let row = |name, default: &str, doc: &str| [code(name), code(default), doc.to_owned()];
-    let tables: [(_, Vec<_>); 4] = [
+    let topic_row =
+        |it: &Setting| row(it.name, it.default(true), &format!("{} {}", it.doc, it.values()));
+    let tables: [(_, Vec<_>); 5] = [
         ("Flags of `esker serve`", flags.collect()),
-        (
-            "Topic settings",
-            SETTINGS
-                .iter()
-                .map(|it| row(it.name, it.default(true), &format!("{} {}", it.doc, it.values())))
-                .collect(),
-        ),
+        ("Topic settings", SETTINGS.iter().map(topic_row).collect()),
+        ("Topic settings that have no effect", INERT_SETTINGS.iter().map(topic_row).collect()),
         (
             "Group settings",
             GroupOverrides::default()

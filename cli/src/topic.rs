@@ -252,6 +252,12 @@ async fn alter(
     let present = topic.partitions.len() as i32;
     let wanted = partitions.unwrap_or(present);
     ensure!(wanted >= present, "{name} has {present} partitions, and their number can only rise");
+    // A broker accepts the deletion of any name, so a typing mistake has to be caught here.
+    for (key, _) in changes.iter().filter(|(_, value)| value.is_none()) {
+        if let Err(refusal) = esker_coordinator::settings::Setting::named(key) {
+            ensure!(client.settings(name).await?.contains_key(key), "{refusal}");
+        }
+    }
     // Settings go first: they are likelier to be refused, and growth cannot be undone.
     if !changes.is_empty() {
         client.alter_settings(name, changes).await?;

@@ -38,9 +38,11 @@ fn values_are_read_as_kafka_reads_them() {
 fn a_refusal_says_what_to_do() {
     for (name, value, advice) in [
         ("retention.sm", "1", "Did you mean retention.ms?"),
-        ("flush.messages", "1", "write.caching"),
+        ("message.format.version", "3.0", "always in format 2"),
+        ("compression.gzip.level", "0", "from 1 to 9, or -1"),
+        ("leader.replication.throttled.replicas", "*,0:1", "partition:broker"),
         ("cleanup.policy", "compact,shred", "it may list compact and delete"),
-        ("min.cleanable.dirty.ratio", "NaN", "a number from 0 to 1"),
+        ("min.cleanable.dirty.ratio", "inf", "a number from 0 to 1"),
         ("fragment.bytes", "65535", "at least 65536"),
         ("fragment.bytes", "1073741825", "at most 1073741824"),
         ("retention.ms", "7d", "whole number"),
@@ -52,6 +54,9 @@ fn a_refusal_says_what_to_do() {
     }
     assert!(set(&[("segment.ms", "1"), ("segment.ms", "2")]).unwrap_err().contains("twice"));
     assert!(set(&[(&"x".repeat(100_000), "1")]).unwrap_err().len() < 300);
+    let many = Vec::from_iter((0..9999).map(|partition| format!("{partition}:1"))).join(",");
+    let too_long = set(&[("leader.replication.throttled.replicas", &many)]).unwrap_err();
+    assert!(too_long.contains("at most 32767 bytes"), "{too_long}");
     let tiered = [Alteration::set("remote.storage.enable", Some("True"))];
     assert!(Overrides::default().altered(&tiered, false).unwrap_err().message.contains("store"));
 }
@@ -73,7 +78,7 @@ fn settings_alter_one_at_a_time() {
     assert_eq!(kept_for_ever.resolve(true).retention_ms, None);
     assert_eq!(alter(Operation::Append, "segment.ms", Some("1")), None);
     assert_eq!(alter(Operation::Set, "segment.ms", None), None);
-    assert_eq!(alter(Operation::Delete, "segment.sm", None), None);
+    assert_eq!(alter(Operation::Delete, "segment.sm", None).as_ref(), Some(&start));
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! A producer's batch. Whatever is admitted must read back whole.
 
 use esker_segment::Offset;
-use esker_segment::batch::{self, Compression, Records, Rules};
+use esker_segment::batch::{self, Compression, Levels, Recompression, Records, Rules};
 
 use crate::forge;
 
@@ -9,6 +9,8 @@ const RULES: Rules = Rules {
     needs_keys: false,
     size_bytes_max: 1 << 20,
     inflated_bytes_max: 1 << 20,
+    inflated_record_bytes_max: usize::MAX,
+    recompression: None,
     log_append_time: false,
     now_ms: 1000,
     timestamp_before_ms_max: i64::MAX,
@@ -16,7 +18,9 @@ const RULES: Rules = Rules {
 };
 
 pub fn run(input: &[u8]) -> bool {
-    let rules = Rules { log_append_time: input.len() % 2 == 1, ..RULES };
+    let codec = Compression::ALL.get(input.len() / 2 % 16);
+    let recompression = codec.map(|&codec| Recompression { codec, levels: Levels::DEFAULT });
+    let rules = Rules { log_append_time: input.len() % 2 == 1, recompression, ..RULES };
     let Ok((header, stored)) = batch::admit(forge::sealed(input).into(), &rules) else {
         return false;
     };

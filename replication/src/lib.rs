@@ -15,4 +15,4 @@ mod replica;
 pub use machine::Machine;
 pub use mesh::{Hello, Leader, Mesh, Service};
 pub use names::{GroupId, ReplicaId};
-pub use replica::{Fault, Founding, Goal, Outcome, Policy, Receipt, Replica, Wreck};
+pub use replica::{Fault, FlushLimits, Founding, Goal, Outcome, Policy, Receipt, Replica, Wreck};

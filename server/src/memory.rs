@@ -16,6 +16,8 @@ pub struct Memory {
     pub answers: Budget,
     /// The bodies of HTTP requests and answers.
     pub http: Arc<Semaphore>,
+    /// Batches that have been recompressed, and are not yet committed.
+    pub recompressed: Arc<Semaphore>,
 }
 
 impl Memory {
@@ -25,7 +27,8 @@ impl Memory {
         let http = Arc::new(Semaphore::new(
             limits.memory_bytes_max.max(2 * crate::http::REQUEST_BYTES_MAX),
         ));
-        Memory { requests, fetches: budget(), answers: budget(), http }
+        let recompressed = Arc::new(Semaphore::new(limits.memory_bytes_max));
+        Memory { requests, fetches: budget(), answers: budget(), http, recompressed }
     }
 }
 

@@ -23,7 +23,16 @@ pub fn installed(path: &str) -> PathBuf {
 
 /// Runs a main class from Apache Kafka's jars, or the Java client program.
 pub fn java(jvm_options: &[impl AsRef<str>], class: &str) -> Command {
-    let class_path = [installed("kafka").join("*"), installed("clients/java")];
+    java_on(&[installed("kafka").join("*"), installed("clients/java")], jvm_options, class)
+}
+
+/// Runs a Connect worker that has MirrorMaker 2's connectors.
+pub fn mirror_maker() -> Command {
+    let class = "org.apache.kafka.connect.cli.ConnectStandalone";
+    java_on(&[installed("mirror_maker").join("*")], SMALL_JVM, class)
+}
+
+fn java_on(class_path: &[PathBuf], jvm_options: &[impl AsRef<str>], class: &str) -> Command {
     let mut command = Command::new("java");
     command.args(jvm_options.iter().map(AsRef::as_ref));
     command

@@ -1,20 +1,27 @@
 //! Topic settings: checking them, altering them, describing them and resolving them to types.
 
 mod group;
+mod inert;
 mod queue;
 mod table;
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use esker_segment::batch::Compression;
 pub use group::{GroupOverrides, GroupSetting, GroupSettings};
+pub use inert::INERT_SETTINGS;
+use inert::INTERNAL_SEGMENT_BYTES;
 pub use queue::{
     DELAY_MS, LEASE_MS, PUSH_OWNER, PUSH_SECRET, PUSH_URL, QUEUE_SETTINGS, QueueSettings, Start,
 };
 use serde::{Deserialize, Serialize};
 pub use table::{ConfigType, SETTINGS, Setting};
-use table::{REMOTE_STORAGE, UNSUPPORTED, Values};
+use table::{REMOTE_STORAGE, REMOVED, Values};
 
 use crate::{Reason, Refusal};
+
+/// Kafka's limit, which keeps a value within what every version of DescribeConfigs can carry.
+const VALUE_BYTES_MAX: usize = i16::MAX as usize;
 
 /// What a topic's settings come to. `None` is no limit.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -29,7 +36,15 @@ pub struct TopicSettings {
     pub fragment_bytes: u64,
     pub fragment_ms: u64,
     pub write_caching: bool,
+    /// With `write_caching`, how many records may be unsynced, and for how long.
+    pub flush_records: u64,
+    pub flush_ms: u64,
     pub max_message_bytes: usize,
+    pub max_decompressed_record_bytes: usize,
+    /// `None` keeps the producer's codec.
+    pub compression: Option<Compression>,
+    pub gzip_level: i32,
+    pub zstd_level: i32,
     pub timestamp_type: TimestampType,
     pub timestamp_before_max_ms: i64,
     pub timestamp_after_max_ms: i64,
@@ -125,6 +140,12 @@ impl Described<'_> {
     }
 }
 
+impl From<BTreeMap<String, String>> for Overrides {
+    fn from(given: BTreeMap<String, String>) -> Self {
+        Self(given)
+    }
+}
+
 impl Overrides {
     pub fn iter(&self) -> impl Iterator<Item = (&str, &str)> {
         self.0.iter().map(|(name, value)| (name.as_str(), value.as_str()))
@@ -132,7 +153,10 @@ impl Overrides {
 
     /// Every setting with the value in force.
     pub fn describe(&self, has_store: bool) -> impl Iterator<Item = Described<'_>> {
-        SETTINGS.iter().map(move |setting| {
+        let is_shown = |setting: &&Setting| {
+            setting.name != INTERNAL_SEGMENT_BYTES || self.0.contains_key(setting.name)
+        };
+        Setting::all().filter(is_shown).map(move |setting| {
             let given = self.0.get(setting.name).map(String::as_str);
             let default = setting.default(has_store);
             Described {
@@ -146,7 +170,9 @@ impl Overrides {
 
     pub fn resolve(&self, has_store: bool) -> TopicSettings {
         let mut settings = TopicSettings::default();
-        for Described { setting, value, default, .. } in self.describe(has_store) {
+        for setting in SETTINGS {
+            let default = setting.default(has_store);
+            let value = self.0.get(setting.name).map_or(default, String::as_str);
             // A value that only a later release understands leaves the default in force.
             if setting.read(value, &mut settings).is_err() {
                 setting.read(default, &mut settings).expect("defaults are within their bounds");
@@ -161,12 +187,12 @@ impl Overrides {
         let mut seen = BTreeSet::new();
         for Alteration { name, operation, value } in alterations {
             if !seen.insert(name) {
-                return Err(Reason::InvalidRequest.because(format!("{name} is given twice.")));
+                return Err(Reason::InvalidRequest.because(format!("{name:.100} is given twice.")));
             }
-            // Kafka's reassignment tool deletes throttles that it never set.
-            if *operation == Operation::Delete
-                && (altered.remove(name).is_some() || advice(name).is_some())
-            {
+            // Kafka accepts this for any name. MirrorMaker relies on that: it deletes every setting
+            // that has its default at the source, whichever version the source runs.
+            if *operation == Operation::Delete {
+                altered.remove(name);
                 continue;
             }
             let setting = Setting::named(name)?;
@@ -189,6 +215,9 @@ impl Overrides {
             let value = setting.read(&value, &mut TopicSettings::default()).map_err(|rule| {
                 invalid(format!("Invalid value {value:.100} for configuration {name}: {rule}."))
             })?;
+            if value.len() > VALUE_BYTES_MAX {
+                return Err(invalid(format!("{name} may have at most {VALUE_BYTES_MAX} bytes.")));
+            }
             if name == REMOTE_STORAGE && value == "true" && !has_store {
                 return Err(invalid(format!(
                     "{name}=true needs an object store, and this cluster has none: \
@@ -207,15 +236,19 @@ impl Overrides {
 }
 
 impl Setting {
+    fn all() -> impl Iterator<Item = &'static Setting> {
+        SETTINGS.iter().chain(INERT_SETTINGS)
+    }
+
     pub fn named(name: &str) -> Result<&'static Setting, Refusal> {
-        if let Some(setting) = SETTINGS.iter().find(|setting| setting.name == name) {
+        if let Some(setting) = Setting::all().find(|setting| setting.name == name) {
             return Ok(setting);
         }
         if let Some(advice) = advice(name) {
             return Err(invalid(format!("{name} is not supported: {advice}.")));
         }
         let name = format!("{name:.100}");
-        let names = SETTINGS.iter().map(|setting| setting.name);
+        let names = Setting::all().map(|setting| setting.name);
         let nearest = names.min_by_key(|known| strsim::damerau_levenshtein(known, &name));
         let nearest = nearest.unwrap_or_default();
         Err(invalid(format!("Unknown topic config name: {name}. Did you mean {nearest}?")))
@@ -234,6 +267,10 @@ impl Setting {
                 Ok(number) if number <= max => store(settings, number),
                 _ => return Err(format!("it must be at most {max}")),
             },
+            Values::GzipLevel(store) => match text.parse() {
+                Ok(level @ (-1 | 1..=9)) => store(settings, level),
+                _ => return Err("it must be from 1 to 9, or -1".into()),
+            },
             Values::Boolean(store) => store(settings, text == "true"),
             Values::Word(words, store) if words.contains(&&*text) => store(settings, &text),
             Values::Word(words, _) => return Err(format!("it must be {}", words.join(" or "))),
@@ -241,12 +278,11 @@ impl Setting {
                 store(settings, &items(&text).collect::<Vec<_>>());
             }
             Values::Words(words, _) => return Err(format!("it may list {}", words.join(" and "))),
-            Values::Fraction(store) => match text.parse::<f64>() {
-                Ok(fraction) if (0.0..=1.0).contains(&fraction) => store(settings, fraction),
-                _ => return Err("it must be a number from 0 to 1".into()),
-            },
-            Values::Fixed(_) if text == self.default => {}
-            Values::Fixed(why) => return Err(format!("only {} is supported: {why}", self.default)),
+            Values::Fraction(store) => {
+                store(settings, fraction(&text).ok_or("it must be a number from 0 to 1")?);
+            }
+            Values::Replicas if text == "*" || items(&text).all(is_replica) => {}
+            Values::Replicas => return Err("it must be * or list partition:broker pairs".into()),
         }
         Ok(text)
     }
@@ -275,8 +311,23 @@ fn items(list: &str) -> impl Iterator<Item = &str> {
     list.split(',').map(str::trim).filter(|item| !item.is_empty())
 }
 
+/// Java reads a type suffix too. Kafka's range check lets NaN through, and no ratio exceeds NaN.
+fn fraction(text: &str) -> Option<f64> {
+    if text == "NaN" {
+        return Some(1.0);
+    }
+    let digits = text.strip_suffix(['d', 'D', 'f', 'F']).unwrap_or(text);
+    digits.parse().ok().filter(|fraction| (0.0..=1.0).contains(fraction))
+}
+
+fn is_replica(item: &str) -> bool {
+    let is_number = |text: &str| !text.is_empty() && text.bytes().all(|it| it.is_ascii_digit());
+    item.split_once(':')
+        .is_some_and(|(partition, broker)| is_number(partition) && is_number(broker))
+}
+
 fn advice(name: &str) -> Option<&'static str> {
-    UNSUPPORTED.iter().find(|(names, _)| names.contains(&name)).map(|(_, advice)| *advice)
+    REMOVED.iter().find(|(names, _)| names.contains(&name)).map(|(_, advice)| *advice)
 }
 
 fn invalid(message: String) -> Refusal {

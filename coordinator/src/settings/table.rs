@@ -1,4 +1,6 @@
-//! Every topic setting: its name, type, default, bounds and meaning.
+//! The topic settings that have an effect: their names, types, defaults, bounds and meanings.
+
+use esker_segment::batch::Compression;
 
 use super::{TimestampType, TopicSettings};
 
@@ -19,14 +21,16 @@ pub enum ConfigType {
 pub(super) enum Values {
     /// From the first number to the second, inclusive.
     Number(i64, i64, fn(&mut TopicSettings, i64)),
+    /// From 1 to 9, or -1.
+    GzipLevel(fn(&mut TopicSettings, i32)),
     Boolean(fn(&mut TopicSettings, bool)),
     Word(&'static [&'static str], fn(&mut TopicSettings, &str)),
     /// A list of any of these.
     Words(&'static [&'static str], fn(&mut TopicSettings, &[&str])),
     /// From 0 to 1.
     Fraction(fn(&mut TopicSettings, f64)),
-    /// Only the default, for the reason given.
-    Fixed(&'static str),
+    /// `*`, or a list of `partition:broker` pairs.
+    Replicas,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -49,7 +53,8 @@ impl Setting {
             Values::Word(words, _) => format!("One of {}.", words.join(", ")),
             Values::Words(words, _) => format!("Any of {}.", words.join(", ")),
             Values::Fraction(_) => "From 0 to 1.".to_owned(),
-            Values::Fixed(reason) => format!("Fixed: {reason}."),
+            Values::GzipLevel(_) => "From 1 to 9, or -1.".to_owned(),
+            Values::Replicas => "Either * or a list of partition:broker pairs.".to_owned(),
         }
     }
 }
@@ -59,7 +64,9 @@ pub(super) const REMOTE_STORAGE: &str = "remote.storage.enable";
 const KIB: i64 = 1 << 10;
 const MIB: i64 = 1 << 20;
 const GIB: i64 = 1 << 30;
-const INT_MAX: i64 = i32::MAX as i64;
+pub(super) const INT_MAX: i64 = i32::MAX as i64;
+/// The largest array that Java can allocate.
+const RECORD_BYTES_MAX: i64 = INT_MAX - 8;
 
 fn limit(value: i64) -> Option<u64> {
     u64::try_from(value).ok()
@@ -69,8 +76,9 @@ fn local_limit(value: i64, total: Option<u64>) -> Option<u64> {
     if value == -2 { total } else { limit(value) }
 }
 
-/// Settings resolve in this order, so a `local.retention.*` follows its `retention.*`, and
-/// `cleanup.policy` overrules the latter.
+/// Settings resolve in this order, so a later one can follow or overrule an earlier one:
+/// `local.retention.*` follows `retention.*`, `cleanup.policy` overrules `retention.*`, and
+/// `remote.log.copy.disable` overrules `remote.storage.enable`.
 pub static SETTINGS: &[Setting] = &[
     Setting {
         name: "retention.ms",
@@ -113,6 +121,13 @@ pub static SETTINGS: &[Setting] = &[
         doc: "Whether records are uploaded to the object store. Turning it off only stops uploads.",
     },
     Setting {
+        name: "remote.log.copy.disable",
+        config_type: ConfigType::Boolean,
+        default: "false",
+        values: Values::Boolean(|to, is_disabled| to.remote_storage &= !is_disabled),
+        doc: "Stops uploads. The records in the object store stay readable.",
+    },
+    Setting {
         name: "segment.bytes",
         config_type: ConfigType::Int,
         default: "134217728",
@@ -148,11 +163,35 @@ pub static SETTINGS: &[Setting] = &[
         doc: "Acknowledge from a majority's page cache, without waiting for their disks to sync.",
     },
     Setting {
+        name: "flush.messages",
+        config_type: ConfigType::Long,
+        default: "9223372036854775807",
+        values: Values::Number(1, i64::MAX, |to, count| to.flush_records = count as u64),
+        doc: "With write.caching, a replica syncs before it acknowledges once this many records \
+              are unsynced.",
+    },
+    Setting {
+        name: "flush.ms",
+        config_type: ConfigType::Long,
+        default: "9223372036854775807",
+        values: Values::Number(0, i64::MAX, |to, ms| to.flush_ms = ms as u64),
+        doc: "With write.caching, the longest that a record waits for its sync to begin.",
+    },
+    Setting {
         name: "max.message.bytes",
         config_type: ConfigType::Int,
         default: "1048588",
         values: Values::Number(0, INT_MAX, |to, bytes| to.max_message_bytes = bytes as usize),
         doc: "The largest record batch that a producer may send, after compression.",
+    },
+    Setting {
+        name: "max.decompressed.message.bytes",
+        config_type: ConfigType::Int,
+        default: "2147483639",
+        values: Values::Number(1, RECORD_BYTES_MAX, |to, bytes| {
+            to.max_decompressed_record_bytes = bytes as usize;
+        }),
+        doc: "The largest record that a compressed batch may hold, after decompression.",
     },
     Setting {
         name: "message.timestamp.type",
@@ -238,67 +277,40 @@ pub static SETTINGS: &[Setting] = &[
         name: "compression.type",
         config_type: ConfigType::String,
         default: "producer",
-        values: Values::Fixed(NO_RECOMPRESSION),
-        doc: "Batches keep the producer's compression.",
+        values: Values::Word(
+            &["producer", "uncompressed", "gzip", "snappy", "lz4", "zstd"],
+            |to, word| {
+                to.compression = match word {
+                    "uncompressed" => Some(Compression::None),
+                    "gzip" => Some(Compression::Gzip),
+                    "snappy" => Some(Compression::Snappy),
+                    "lz4" => Some(Compression::Lz4),
+                    "zstd" => Some(Compression::Zstd),
+                    _ => None,
+                };
+            },
+        ),
+        doc: "The codec that batches are stored in. A batch that arrives in another is \
+              recompressed.",
     },
     Setting {
-        name: "unclean.leader.election.enable",
-        config_type: ConfigType::Boolean,
-        default: "false",
-        values: Values::Fixed("a replica that lacks acknowledged records never leads"),
-        doc: "Only a replica with every committed record can lead.",
+        name: "compression.gzip.level",
+        config_type: ConfigType::Int,
+        default: "-1",
+        values: Values::GzipLevel(|to, level| to.gzip_level = level),
+        doc: "The level at which batches are recompressed to gzip. -1 means 6.",
     },
     Setting {
-        name: "preallocate",
-        config_type: ConfigType::Boolean,
-        default: "false",
-        values: Values::Fixed("a segment file grows with its traffic"),
-        doc: "Segment files are not made at their full size.",
-    },
-    Setting {
-        name: "segment.jitter.ms",
-        config_type: ConfigType::Long,
-        default: "0",
-        values: Values::Fixed("segments roll by segment.ms and segment.bytes alone"),
-        doc: "Nothing random is taken off segment.ms.",
-    },
-    Setting {
-        name: "remote.log.copy.disable",
-        config_type: ConfigType::Boolean,
-        default: "false",
-        values: Values::Fixed("set remote.storage.enable=false to stop uploads"),
-        doc: "Uploads follow remote.storage.enable alone.",
-    },
-    Setting {
-        name: "remote.log.delete.on.disable",
-        config_type: ConfigType::Boolean,
-        default: "false",
-        values: Values::Fixed("lower retention.ms to remove uploaded records"),
-        doc: "Stopping uploads deletes nothing.",
+        name: "compression.zstd.level",
+        config_type: ConfigType::Int,
+        default: "3",
+        values: Values::Number(-131_072, 22, |to, level| to.zstd_level = level as i32),
+        doc: "The level at which batches are recompressed to zstd.",
     },
 ];
 
-const NO_RECOMPRESSION: &str = "batches are stored as sent; set compression on the producer";
-
-/// Kafka's other topic settings, and what to do without them.
-pub(super) static UNSUPPORTED: &[(&[&str], &str)] = &[
-    (
-        &["flush.messages", "flush.ms"],
-        "every acknowledged write is synced; set write.caching=true to relax that",
-    ),
-    (
-        &["compression.gzip.level", "compression.lz4.level", "compression.zstd.level"],
-        NO_RECOMPRESSION,
-    ),
-    (
-        &["index.interval.bytes", "segment.index.bytes"],
-        "indexes size themselves; segment.bytes bounds a segment",
-    ),
-    (&["file.delete.delay.ms"], "a file goes once it is due; local.retention.ms keeps it longer"),
-    (
-        &["follower.replication.throttled.replicas", "leader.replication.throttled.replicas"],
-        "a new replica copies only what is not yet uploaded; reassign without a throttle",
-    ),
+/// Settings that Kafka 4 has removed and refuses, and what to do without them.
+pub(super) static REMOVED: &[(&[&str], &str)] = &[
     (
         &["message.downconversion.enable", "message.format.version"],
         "batches are always in format 2; use a client for Kafka 0.11 or later",

@@ -21,6 +21,7 @@ use esker_segment::{Damage, Entry, Offset, Payload, Position};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, oneshot};
 
+use super::caching::Cached;
 use super::flushes::Flushes;
 use super::{Fault, Outcome, Policy};
 use crate::Machine;
@@ -42,6 +43,7 @@ pub struct Core {
 pub struct State {
     pub log: Log,
     pub policy: Policy,
+    pub cached: Cached,
     pub vote: Option<Vote>,
     /// Raft asks for no entry before this.
     pub purged: Position,
@@ -130,6 +132,7 @@ impl Core {
         let state = State {
             log,
             policy,
+            cached: Cached::default(),
             vote,
             purged: base,
             base,

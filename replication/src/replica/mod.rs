@@ -1,6 +1,7 @@
 //! One node's member of one group.
 
 mod applier;
+mod caching;
 mod campaign;
 mod core;
 mod flushes;
@@ -27,6 +28,8 @@ use openraft::raft::linearizable_read::LinearizerOption;
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use tokio::sync::watch;
 
+use self::caching::Cached;
+pub use self::caching::FlushLimits;
 use self::core::{Core, synced};
 use self::proposals::Gathering;
 use crate::marker::{EntryId, Image, Marker, Members};
@@ -47,6 +50,7 @@ pub struct Policy {
     pub segment_bytes: u64,
     /// Count a batch as stored once it is in the page cache.
     pub write_caching: bool,
+    pub flush_limits: FlushLimits,
 }
 
 /// The members that a group should have. Its leader works towards them, one safe step at a time.
@@ -185,6 +189,8 @@ impl Replica {
         self.leading.send_replace(None);
         self.raft.shutdown().await.ok();
         self.core.state.lock().abandon_waiters();
+        // A timer for `flush.ms` must not sync a log that has been closed.
+        self.core.state.lock().cached = Cached::default();
         self.core.attention.notify_one();
         let kept = if keep { self.core.checkpoint().await } else { Ok(()) };
         self.log().close();

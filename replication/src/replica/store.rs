@@ -158,6 +158,7 @@ impl RaftLogStorage<Types> for Store {
     {
         let state = &mut *self.0.state.lock();
         let (mut at, mut stored, mut unapplied) = (state.log.end(), Vec::new(), Vec::new());
+        let first_offset = at.offset;
         for entry in entries {
             if entry.log_id.index != at.index {
                 return Err(io::Error::other(format!("entry {} is out of place", entry.log_id)));
@@ -191,9 +192,14 @@ impl RaftLogStorage<Types> for Store {
         // Only records may be cached. A committed command can reach the bucket, or delete objects
         // there, so a power cut must not take it back. The same goes for a change of members.
         let are_records = stored.iter().all(|entry| matches!(entry.payload, Payload::Batch(_)));
-        if (state.policy.write_caching && are_records) || planted("ack-before-sync") {
+        let record_count = (at.offset - first_offset) as u64;
+        let is_cached = state.policy.write_caching
+            && are_records
+            && state.cached.admit(record_count, state.policy.flush_limits, &self.0);
+        if is_cached || planted("ack-before-sync") {
             flushed(Ok(()));
         } else {
+            state.cached.note_sync();
             state.log.sync(flushed);
         }
         self.0.stir();

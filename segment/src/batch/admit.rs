@@ -8,7 +8,7 @@ use bytes::{Bytes, BytesMut};
 
 use super::InvalidBatch::{self, InvalidRecord};
 use super::header::{LOG_APPEND_TIME, MAGIC};
-use super::{BatchError, Header, Records, verify};
+use super::{BatchError, Compression, Header, Recompression, Records, verify};
 use crate::Offset;
 
 const NO_TIMESTAMP: i64 = -1;
@@ -18,9 +18,13 @@ const LENGTH_MIN: i32 = 14;
 /// What a topic's configuration asks of a batch.
 #[derive(Clone, Copy, Debug)]
 pub struct Rules {
-    /// `max.message.bytes`, which limits the batch as it was sent.
+    /// `max.message.bytes`, which limits the batch both as it was sent and as it is stored.
     pub size_bytes_max: usize,
     pub inflated_bytes_max: usize,
+    /// `max.decompressed.message.bytes`, which limits each record of a compressed batch.
+    pub inflated_record_bytes_max: usize,
+    /// `None` keeps the producer's codec.
+    pub recompression: Option<Recompression>,
     /// Whether `message.timestamp.type` is `LogAppendTime`.
     pub log_append_time: bool,
     /// Whether the topic is compacted.
@@ -30,10 +34,18 @@ pub struct Rules {
     pub timestamp_after_ms_max: i64,
 }
 
+impl Rules {
+    /// How a batch with this header has to be recompressed, if at all.
+    pub fn recompression_of(&self, sent: &Header) -> Option<Recompression> {
+        self.recompression.filter(|wanted| sent.compression() != Ok(wanted.codec))
+    }
+}
+
 /// Checks one partition's `records` from a Produce request, and returns the batch to store.
 ///
 /// Its largest timestamp, its timestamp type and its CRC are right; its offset and leader epoch are
-/// yet to be stamped. It is copied only if it needs a patch and `records` shares its buffer.
+/// yet to be stamped. It is copied only if it is recompressed, or if it needs a patch and `records`
+/// shares its buffer.
 pub fn admit(mut records: Bytes, rules: &Rules) -> Result<(Header, Bytes), InvalidBatch> {
     records.truncate(only_batch(&records)?.len());
     if !records.starts_with(&[0; 8]) {
@@ -45,7 +57,8 @@ pub fn admit(mut records: Bytes, rules: &Rules) -> Result<(Header, Bytes), Inval
     }
     let sent = verify(&records)?;
     check_header(&sent, rules)?;
-    let created_ms = check_records(&records, rules)?;
+    let mut inflated = Records::open(&records, rules.inflated_bytes_max)?;
+    let created_ms = check_records(&mut inflated, rules)?;
 
     let (attributes, max_timestamp_ms) = if rules.log_append_time {
         (sent.attributes | LOG_APPEND_TIME, rules.now_ms)
@@ -53,6 +66,15 @@ pub fn admit(mut records: Bytes, rules: &Rules) -> Result<(Header, Bytes), Inval
         (sent.attributes & !LOG_APPEND_TIME, created_ms)
     };
     let mut header = Header { attributes, max_timestamp_ms, ..sent };
+    if let Some(recompression) = rules.recompression_of(&sent) {
+        // Readers refuse to decompress more than this, even if it arrived uncompressed.
+        if inflated.bytes.len() > rules.inflated_bytes_max {
+            let size_bytes_max = rules.inflated_bytes_max;
+            return Err(InvalidBatch::TooLarge { size_bytes_max, inflated: true });
+        }
+        return recompression.apply(header, &inflated.bytes, rules.size_bytes_max);
+    }
+    drop(inflated);
     if header != sent {
         // This takes the buffer over where nothing else refers to it.
         let mut patched = BytesMut::from(records);
@@ -108,8 +130,13 @@ fn check_header(header: &Header, rules: &Rules) -> Result<(), InvalidBatch> {
 }
 
 /// Returns the largest timestamp that the producer gave to a record.
-fn check_records(batch: &[u8], rules: &Rules) -> Result<i64, InvalidBatch> {
-    let mut records = Records::open(batch, rules.inflated_bytes_max)?;
+fn check_records(records: &mut Records, rules: &Rules) -> Result<i64, InvalidBatch> {
+    if records.bytes.len() > rules.inflated_record_bytes_max
+        && records.header.compression() != Ok(Compression::None)
+        && records.largest_record_bytes() > rules.inflated_record_bytes_max
+    {
+        return Err(InvalidRecord("a record is larger than max.decompressed.message.bytes"));
+    }
     // The records' own timestamps are the ones that consumers will see, whatever the flag says.
     records.header.attributes &= !LOG_APPEND_TIME;
     let earliest_ms = rules.now_ms.saturating_sub(rules.timestamp_before_ms_max);

@@ -17,6 +17,9 @@ pub enum InvalidBatch {
         if *inflated { "inflates to" } else { "is" }
     )]
     TooLarge { size_bytes_max: usize, inflated: bool },
+    /// MESSAGE_TOO_LARGE too.
+    #[error("in the topic's compression.type, the batch is more than {size_bytes_max} bytes")]
+    TooLargeRecompressed { size_bytes_max: usize },
     /// INVALID_TIMESTAMP.
     #[error("the timestamp {timestamp_ms} is outside the allowed {} to {latest_ms}", earliest_ms.max(&0))]
     Timestamp { timestamp_ms: i64, earliest_ms: i64, latest_ms: i64 },

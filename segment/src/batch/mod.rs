@@ -6,6 +6,7 @@ mod compression;
 mod control;
 mod header;
 mod invalid;
+mod recompress;
 mod records;
 #[cfg(test)]
 mod tests;
@@ -14,10 +15,11 @@ mod varint;
 
 pub use admit::{Rules, admit};
 pub use builder::Builder;
-pub use compression::Compression;
+pub use compression::{Compression, Levels};
 pub use control::{end_marker, gist, is_abort};
 pub use header::{BatchError, Batches, HEADER_BYTES, Header, reseal, stamp, verify};
 pub use invalid::InvalidBatch;
+pub use recompress::Recompression;
 pub use records::{
     INFLATED_BYTES_MAX, Record, RecordHeaders, Records, first_at_or_after, largest_timestamp,
 };

@@ -59,6 +59,12 @@ impl<'a> Records<'a> {
         Ok(Records { header, bytes: header.compression()?.inflate(stored, inflated_bytes_max)? })
     }
 
+    /// The size of the largest record, without its length field.
+    pub(super) fn largest_record_bytes(&self) -> usize {
+        let mut rest = &*self.bytes;
+        std::iter::from_fn(|| take_nullable(&mut rest)?).map(<[u8]>::len).max().unwrap_or(0)
+    }
+
     /// Ends after the first error.
     #[inline]
     pub fn iter(&self) -> impl Iterator<Item = Result<Record<'_>, InvalidBatch>> {

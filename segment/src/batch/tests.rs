@@ -11,6 +11,8 @@ const RULES: Rules = Rules {
     needs_keys: false,
     size_bytes_max: 1 << 20,
     inflated_bytes_max: 1 << 20,
+    inflated_record_bytes_max: usize::MAX,
+    recompression: None,
     log_append_time: false,
     now_ms: 1_000,
     timestamp_before_ms_max: i64::MAX,

@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use esker_coordinator::catalog::{Catalog, Command, REPLICAS_DEFAULT};
 use esker_coordinator::settings::{
-    Alteration, ConfigType, Described, Operation, PUSH_OWNER, PUSH_SECRET, PUSH_URL, QUEUE_SETTINGS,
+    Alteration, ConfigType, Described, GroupOverrides, Operation, PUSH_OWNER, PUSH_SECRET,
+    PUSH_URL, QUEUE_SETTINGS,
 };
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::describe_configs_request::DescribeConfigsResource;
@@ -191,6 +192,11 @@ altering! {
     }
 }
 
+fn is_group_setting(name: &str) -> bool {
+    QUEUE_SETTINGS.iter().any(|setting| setting.name == name)
+        || GroupOverrides::default().describe().iter().any(|(setting, _)| setting.name == name)
+}
+
 async fn change(
     node: &Arc<Node>,
     caller: &Caller,
@@ -199,7 +205,7 @@ async fn change(
     alterations: Result<Vec<Alteration>, Problem>,
     dry_run: bool,
 ) -> Result<(), Problem> {
-    let alterations = alterations?;
+    let mut alterations = alterations?;
     if let Some(null) =
         alterations.iter().find(|it| it.value.is_none() && it.operation != Operation::Delete)
     {
@@ -220,6 +226,9 @@ async fn change(
             .map(drop)
         }
         GROUP => {
+            // Kafka accepts the deletion of any name.
+            alterations
+                .retain(|it| it.operation != Operation::Delete || is_group_setting(&it.name));
             let gate = Gate::new(
                 node.clone(),
                 caller.visitor.clone(),

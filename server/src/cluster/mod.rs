@@ -16,7 +16,7 @@ use bytes::Bytes;
 use esker_coordinator::Refusal;
 use esker_coordinator::catalog::{Applied, Catalog, Command, REPLICAS_DEFAULT};
 use esker_host::rig::scaled;
-use esker_replication::{Goal, GroupId, Mesh, Policy, Replica, ReplicaId};
+use esker_replication::{FlushLimits, Goal, GroupId, Mesh, Policy, Replica, ReplicaId};
 use esker_segment::NodeId;
 use esker_segment::envelope::{pack, unpack};
 use kafka_protocol::ResponseError;
@@ -37,7 +37,11 @@ const RETRY: Duration = Duration::from_millis(10);
 
 /// For the logs that hold only commands.
 pub fn command_log() -> Policy {
-    Policy { segment_bytes: scaled(4 << 20, 2 << 10), write_caching: false }
+    Policy {
+        segment_bytes: scaled(4 << 20, 2 << 10),
+        write_caching: false,
+        flush_limits: FlushLimits::NONE,
+    }
 }
 
 /// Why a command had no effect, or may not have.

@@ -22,7 +22,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::time::Duration;
 
 use esker_coordinator::settings::TopicSettings;
-use esker_replication::{Fault, Founding, Goal, GroupId, Policy, Replica};
+use esker_replication::{Fault, FlushLimits, Founding, Goal, GroupId, Policy, Replica};
 use esker_segment::envelope::pack;
 use esker_segment::{Offset, PartitionId, Term};
 use futures::FutureExt;
@@ -76,7 +76,12 @@ enum Source {
 }
 
 fn policy(settings: &TopicSettings) -> Policy {
-    Policy { segment_bytes: settings.segment_bytes, write_caching: settings.write_caching }
+    let delay = Duration::from_millis(settings.flush_ms);
+    Policy {
+        segment_bytes: settings.segment_bytes,
+        write_caching: settings.write_caching,
+        flush_limits: FlushLimits { records: settings.flush_records, delay },
+    }
 }
 
 /// An unknown outcome is a timeout, never a definite failure.

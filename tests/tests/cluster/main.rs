@@ -3,6 +3,7 @@
 //! A test tells its story on stderr, which `--nocapture` shows as it happens. A wait that fails says
 //! what it saw last, and each process then shows the end of its log.
 
+mod caching;
 mod catching_up;
 mod checker;
 mod cluster;

@@ -5,23 +5,22 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use esker_coordinator::catalog::{Catalog, Unit};
-use esker_coordinator::settings::{TimestampType, TopicSettings};
 use esker_log::Sequence;
 use esker_replication::{Outcome, Receipt};
-use esker_segment::batch::{self, Compression, Header, InvalidBatch, Rules};
+use esker_segment::batch::{Compression, Header};
 use esker_segment::{Offset, PartitionId, Term};
 use futures::future::OptionFuture;
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::produce_response::PartitionProduceResponse;
 use tokio::time::{Instant, sleep, timeout_at};
 
+use super::admit::{admit, rules};
 use super::starts::{Start, Tenure};
 use crate::api::transactions::entry::{Entries, producer_of};
 use crate::api::{Problem, verdict};
 use crate::node::Node;
 use crate::partition::{LEADER_WAIT, Partition, error_of};
 
-const INLINE_INFLATED_BYTES_MAX: usize = 512 << 10;
 /// Kafka's timeout is for replication alone, so even one of 0 lets a single node answer.
 pub const TIMEOUT_MIN: Duration = Duration::from_secs(5);
 
@@ -135,8 +134,9 @@ pub async fn propose(
     if takes_any_size {
         rules.size_bytes_max = usize::MAX;
     }
+    let is_zstd = Header::parse(&records).is_ok_and(|it| it.compression() == Ok(Compression::Zstd));
     let (header, batch) = admit(node, records, rules).await?;
-    if version < 7 && header.compression() == Ok(Compression::Zstd) {
+    if version < 7 && is_zstd {
         return Err(Problem::new(
             ResponseError::UnsupportedCompressionType,
             "zstd needs Produce version 7.",
@@ -209,56 +209,6 @@ pub fn claim_room(
         return Err(Problem::new(ResponseError::KafkaStorageError, message));
     }
     Ok(())
-}
-
-fn rules(node: &Node, settings: &TopicSettings) -> Rules {
-    Rules {
-        size_bytes_max: settings.max_message_bytes,
-        inflated_bytes_max: node.config.limits.inflated_bytes_max,
-        log_append_time: settings.timestamp_type == TimestampType::LogAppendTime,
-        needs_keys: settings.compacts,
-        now_ms: node.host.clock.now_ms(),
-        timestamp_before_ms_max: settings.timestamp_before_max_ms,
-        timestamp_after_ms_max: settings.timestamp_after_max_ms,
-    }
-}
-
-/// Whether a topic with these settings would take the batch, which is not compressed.
-pub fn check(node: &Node, settings: &TopicSettings, batch: Bytes) -> Result<(), Problem> {
-    batch::admit(batch, &rules(node, settings)).map(drop).map_err(refusal)
-}
-
-/// Inflating can take seconds, and elections and other clients share this thread.
-async fn admit(node: &Node, records: Bytes, rules: Rules) -> Result<(Header, Bytes), Problem> {
-    if Header::parse(&records).is_ok_and(|sent| sent.compression() == Ok(Compression::None)) {
-        return batch::admit(records, &rules).map_err(refusal);
-    }
-    if records.len() <= INLINE_INFLATED_BYTES_MAX / 4 {
-        tokio::task::yield_now().await;
-        let brief = Rules {
-            inflated_bytes_max: INLINE_INFLATED_BYTES_MAX.min(rules.inflated_bytes_max),
-            ..rules
-        };
-        match batch::admit(records.clone(), &brief) {
-            Err(InvalidBatch::TooLarge { inflated: true, .. }) => {}
-            admitted => return admitted.map_err(refusal),
-        }
-    }
-    let turn = node.inflating.clone().acquire_owned().await;
-    let admitted =
-        esker_host::spawn_blocking(move || (batch::admit(records, &rules), turn).0).await;
-    admitted.map_err(|_| ResponseError::NotLeaderOrFollower)?.map_err(refusal)
-}
-
-fn refusal(invalid: InvalidBatch) -> Problem {
-    let error = match invalid {
-        InvalidBatch::Corrupt(_) => ResponseError::CorruptMessage,
-        InvalidBatch::InvalidRecord(_) => ResponseError::InvalidRecord,
-        InvalidBatch::TooLarge { .. } => ResponseError::MessageTooLarge,
-        InvalidBatch::Timestamp { .. } => ResponseError::InvalidTimestamp,
-        InvalidBatch::UnsupportedCompression(_) => ResponseError::UnsupportedCompressionType,
-    };
-    Problem::new(error, invalid)
 }
 
 pub async fn conclude(

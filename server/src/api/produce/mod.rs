@@ -1,5 +1,6 @@
 //! Produce. Unlike Kafka, `acks=1` waits for a majority too.
 
+mod admit;
 mod intake;
 mod starts;
 
@@ -27,7 +28,8 @@ use crate::partition::LEADER_WAIT;
 use intake::{Context, TIMEOUT_MIN, conclude, propose};
 use starts::{Lane, Start};
 
-pub use intake::{append, check, claim_room};
+pub use admit::check;
+pub use intake::{append, claim_room};
 pub use starts::Starts;
 
 /// Proposes the request's batches, in order. The answer waits for their commits.

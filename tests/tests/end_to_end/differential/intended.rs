@@ -33,7 +33,27 @@ pub const INTENDED: &[Difference] = &[
     Difference {
         request: "CreateTopics",
         field: ".configs",
-        reason: "A new topic's settings are Esker's own list, with its own defaults for tiering.",
+        reason: "A new topic's settings include Esker's own, and its own defaults for tiering.",
+    },
+    Difference {
+        request: "DescribeConfigs: the default of local.retention.ms",
+        field: "value",
+        reason: "Uploaded records stay on the disk for a day.",
+    },
+    Difference {
+        request: "DescribeConfigs: the default of min.insync.replicas",
+        field: "config_source",
+        reason: "Topics have no defaults on the broker, where Kafka always has this one.",
+    },
+    Difference {
+        request: "DescribeConfigs: the default of remote.storage.enable",
+        field: "value",
+        reason: "Topics are tiered by default.",
+    },
+    Difference {
+        request: "DescribeConfigs: the default of segment.bytes",
+        field: "value",
+        reason: "Segments are smaller by default, so that they leave the disk sooner.",
     },
     Difference {
         request: "InitProducerId: over an open transaction",

@@ -7,6 +7,7 @@ mod groups;
 mod intended;
 mod probe;
 mod records;
+mod settings;
 mod shares;
 mod topics;
 mod transactions;
@@ -22,9 +23,14 @@ use probe::{Exchange, Probe, Versions};
 
 const SEED: u64 = 1;
 
-async fn transcript(deployment: &Deployment, versions: &Versions) -> Vec<Exchange> {
+async fn transcript(
+    deployment: &Deployment,
+    versions: &Versions,
+    setting_names: &[String],
+) -> Vec<Exchange> {
     let mut probe = Probe::new(deployment, versions, SEED).await;
     topics::script(&mut probe).await;
+    settings::script(&mut probe, setting_names).await;
     records::script(&mut probe).await;
     groups::script(&mut probe).await;
     consumers::script(&mut probe).await;
@@ -49,7 +55,9 @@ async fn esker_answers_as_apache_kafka_does() {
     let shared =
         of_esker.iter().filter_map(|(key, ours)| Some((*key, of_kafka.get(key)?.intersect(ours))));
     let shared = shared.collect();
-    let (expected, actual) = tokio::join!(transcript(&kafka, &shared), transcript(&esker, &shared));
+    let names = settings::names(&kafka, &esker).await;
+    let (expected, actual) =
+        tokio::join!(transcript(&kafka, &shared, &names), transcript(&esker, &shared, &names));
     drop(kafka);
     assert_eq!(expected.len(), actual.len());
 

@@ -20,9 +20,9 @@ use super::probe::Probe;
 use crate::faulty;
 
 const TIMEOUT_MS: i32 = 20_000;
-const RESOURCE_TOPIC: i8 = 2;
-const SET: i8 = 0;
-const DELETE: i8 = 1;
+pub const RESOURCE_TOPIC: i8 = 2;
+pub const SET: i8 = 0;
+pub const DELETE: i8 = 1;
 const APPEND: i8 = 2;
 pub const UNKNOWN_ID: Uuid = Uuid::from_u128(0xe5ce2);
 
@@ -53,19 +53,19 @@ async fn api_versions(probe: &mut Probe<'_>) {
     }
 }
 
-fn new_topic(name: &str, partitions: i32) -> CreatableTopic {
+pub fn new_topic(name: &str, partitions: i32) -> CreatableTopic {
     CreatableTopic::default()
         .with_name(text(name))
         .with_num_partitions(partitions)
         .with_replication_factor(1)
 }
 
-fn with_setting(topic: CreatableTopic, key: &str, value: Option<&str>) -> CreatableTopic {
+pub fn with_setting(topic: CreatableTopic, key: &str, value: Option<&str>) -> CreatableTopic {
     let setting = CreatableTopicConfig::default().with_name(text(key)).with_value(value.map(text));
     topic.with_configs(vec![setting])
 }
 
-fn create_request(topics: impl IntoIterator<Item = CreatableTopic>) -> CreateTopicsRequest {
+pub fn create_request(topics: impl IntoIterator<Item = CreatableTopic>) -> CreateTopicsRequest {
     CreateTopicsRequest::default().with_timeout_ms(TIMEOUT_MS).with_topics(Vec::from_iter(topics))
 }
 
@@ -134,7 +134,7 @@ async fn describe(probe: &mut Probe<'_>, what: &str, topic: &str) {
     probe.ask(what, DescribeConfigsRequest::default().with_resources(vec![resource])).await;
 }
 
-fn alter_request(
+pub fn alter_request(
     topic: &str,
     changes: &[(i8, &str, Option<&str>)],
 ) -> IncrementalAlterConfigsRequest {
