@@ -10,8 +10,8 @@ mod verify;
 use std::cell::RefCell;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
-use esker_client::{Client, Consumer, OffsetQuery};
+use anyhow::{Context, Result, bail, ensure};
+use esker_client::{Client, Consumer, Error, OffsetQuery};
 use futures::{StreamExt, TryStreamExt, stream};
 use tokio::time::{Instant, sleep_until};
 
@@ -59,6 +59,13 @@ pub async fn run(args: Args) -> Result<()> {
     };
     let source = source.await.map_err(|it: anyhow::Error| anyhow::anyhow!("--from: {it:#}"))?;
     let target = args.bootstrap.connect().await?;
+    // Any other failure comes from Esker, which may not let this user describe the cluster.
+    if let Err(Error::Unsupported { address, .. }) = target.cluster_status().await {
+        bail!(
+            "The target is not Esker: {address} does not serve Esker's operations. Give the \
+             cluster to copy as --from, and the Esker cluster as --bootstrap."
+        );
+    }
     let mirror = Mirror { source, target, consumers: RefCell::default() };
     let (mut told, mut copied_bytes, mut last_report) = (Told::new(), 0, String::new());
     loop {

@@ -129,6 +129,7 @@ impl Mirror {
         };
 
         let present = self.target.settings(name).await?;
+        ensure!(present.contains_key(MIRRORED), "The target is not Esker: it has no {MIRRORED}.");
         let has = |key: &str, value: &str| {
             present.get(key).and_then(|it| it.value.as_deref()) == Some(value)
         };
@@ -137,20 +138,20 @@ impl Mirror {
             let there = topic.offsets(&self.source, OffsetQuery::End).await?;
             ensure!(
                 there.iter().all(|(index, end)| end <= here.get(index).unwrap_or(&0)),
-                "it is cut over, and the source has more since: delete it here, or leave it out with --topic"
+                "it is cut over, and the source has more since: leave it out with --topic"
             );
             tell_once(told, format!("Topic {name} is cut over already."));
             return Ok(None);
         }
         ensure!(
             twin.len() <= count,
-            "it has more partitions here: delete it here, or leave it out with --topic"
+            "it has more partitions here than at the source: leave it out with --topic"
         );
         if !has(MIRRORED, "true") {
             let ends = self.target.offsets(name, twin, OffsetQuery::End).await?;
             ensure!(
                 ends.values().all(|end| *end == 0),
-                "it has records here, and is not a mirror: delete it here, or leave it out with --topic"
+                "it has records here, and is not a mirror: check the direction of --from and --bootstrap, or leave it out with --topic"
             );
         }
         let changed = settings.into_iter().filter(|(key, value)| !has(key, value));
@@ -165,7 +166,7 @@ impl Mirror {
     }
 }
 
-/// Where records are kept is for each cluster to choose.
+/// Where records are kept is for each cluster to choose, and throttles name the source's brokers.
 fn wanted(
     topic: &str,
     settings: BTreeMap<String, Setting>,
@@ -174,12 +175,13 @@ fn wanted(
     let mut wanted = BTreeMap::new();
     for (key, Setting { value, overridden }) in settings {
         let is_about_tiers = key.starts_with("remote.") || key.starts_with("local.");
-        let is_wanted = !is_about_tiers && (overridden || DECISIVE.contains(&key.as_str()));
+        let is_own = is_about_tiers || key.ends_with(".throttled.replicas");
+        let is_wanted = !is_own && (overridden || DECISIVE.contains(&key.as_str()));
         let Some(value) = value.filter(|_| is_wanted) else { continue };
         match Overrides::default().altered(&[Alteration::set(&key, Some(&value))], true) {
             Ok(plain) => wanted.extend(plain.iter().map(|(key, value)| (key.into(), value.into()))),
             Err(refusal) => {
-                tell_once(told, format!("Topic {topic} goes without a setting. {refusal}"))
+                tell_once(told, format!("Topic {topic}: skipped {key}={value}. {refusal}"))
             }
         }
     }

@@ -89,7 +89,7 @@ async fn a_live_cluster_moves_in_with_its_offsets() {
     let mut first = mirror(node, &source, &[]);
     write(&there, "events", 100).await.unwrap();
     eventually("it has begun", async || first.stderr().contains("Mirroring 4 topics")).await;
-    assert!(first.stderr().contains("flush.ms is not supported"), "{}", first.stderr());
+    assert_eq!(here.settings("table").await.unwrap()["flush.ms"].value.as_deref(), Some("1000"));
     first.kill();
     let mut second = mirror(node, &source, &[]);
     there.grow_topic("events", 3).await.unwrap();
@@ -151,6 +151,12 @@ async fn a_live_cluster_moves_in_with_its_offsets() {
     let mut again = mirror(node, &source, &["--cut-over"]);
     assert!(again.wait().await.success());
     assert!(again.stderr().contains("Topic events is cut over already."), "{}", again.stderr());
+
+    let reversed = ["mirror", "--from", &node.bootstrap(), "--bootstrap", &source];
+    let mut reversed = Process::spawn(&mut node.command(&reversed));
+    assert_eq!(reversed.wait().await.code(), Some(1));
+    let said = reversed.stderr();
+    assert!(said.contains("The target is not Esker") && !said.contains("delete"), "{said}");
     deployment.finish_unharmed();
 }
 
