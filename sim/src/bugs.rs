@@ -2,7 +2,7 @@
 //! the server's code, at a call of `esker_host::rig::planted`.
 
 use crate::faults::Fault::{self, *};
-use crate::plan::{Plan, Restore};
+use crate::plan::{Plan, Protocols, Restore};
 
 pub struct Bug {
     pub name: &'static str,
@@ -32,6 +32,15 @@ pub static BUGS: &[Bug] = &[
     Bug { name: "tombstones-go-early", faults: &[Flush], bend: compacted },
     Bug { name: "letter-not-awaited", faults: &[Kill, Isolation], bend: queued },
     Bug { name: "verdict-not-awaited", faults: &[Kill, Isolation], bend: queued },
+    Bug { name: "queue-retry-acts-twice", faults: &[Kill, Reset], bend: queued },
+    Bug {
+        name: "staged-offsets-by-clock",
+        faults: &[ClockJump, ClockJump, ClockJump, Restart],
+        bend: with_rivals,
+    },
+    Bug { name: "old-generation-commits", faults: &[Kill, Reset], bend: classic_group },
+    Bug { name: "assigned-before-revoked", faults: &[Kill, Reset], bend: consumer_group },
+    Bug { name: "sessions-not-resumed", faults: &[Kill, Restart], bend: consumer_group },
     Bug { name: "follower-never-asks", faults: &[Kill, Restart], bend: quiet },
     Bug { name: "leaver-never-stands", faults: &[Reassign, Reassign, Kill], bend: unreplicated },
 ];
@@ -39,6 +48,24 @@ pub static BUGS: &[Bug] = &[
 fn queued(plan: &mut Plan) {
     busy(plan);
     (plan.has_queue, plan.restore) = (true, Restore::Never);
+}
+
+fn with_rivals(plan: &mut Plan) {
+    (plan.has_rivals, plan.pace_ms, plan.fault_interval_ms) = (true, 50, 100);
+    for topic in &mut plan.topics {
+        topic.retention_ms = None;
+    }
+}
+
+fn classic_group(plan: &mut Plan) {
+    (plan.members, plan.restore, plan.patience_ms) =
+        (Some(Protocols::Classic), Restore::Never, 60_000);
+    (plan.topics[0].partitions, plan.pace_ms) = (4, 100);
+}
+
+fn consumer_group(plan: &mut Plan) {
+    classic_group(plan);
+    plan.members = Some(Protocols::Consumer);
 }
 
 fn quiet(plan: &mut Plan) {

@@ -23,6 +23,12 @@ pub struct Plan {
     pub has_transactions: bool,
     pub has_table: bool,
     pub has_queue: bool,
+    /// Whether the queue is purged once. Its checker can't account for the jobs that this drops.
+    pub purges_queue: bool,
+    /// What the members of one consumer group speak, if there are any.
+    pub members: Option<Protocols>,
+    /// Whether two transactions write the same offset of one group.
+    pub has_rivals: bool,
 
     pub latency_ms_max: u64,
     pub sync_ms_max: u64,
@@ -47,6 +53,14 @@ pub struct Plan {
     pub patience_ms: u64,
     pub rollback: Rollback,
     pub restore: Restore,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Protocols {
+    Classic,
+    Consumer,
+    /// Each member chooses again whenever it restarts, so the group changes protocol as it runs.
+    Both,
 }
 
 /// Whose disks go back to an older copy, once the faults have stopped and all is published.
@@ -110,6 +124,10 @@ impl Plan {
             has_transactions: chance(40),
             has_table: chance(30),
             has_queue: chance(40),
+            purges_queue: chance(25),
+            members: (draws_faults && chance(35))
+                .then(|| pick(&[Protocols::Classic, Protocols::Consumer, Protocols::Both])),
+            has_rivals: draws_faults && chance(15),
             latency_ms_max: pick(&[1, 5, 40]),
             sync_ms_max: pick(&[1, 10, 100]),
             store_ms_max: pick(&[5, 50, 200]),

@@ -58,6 +58,12 @@ pub enum Rare {
     StrayAborted,
     /// A worker's lease had ended when it was settled
     LeaseLost,
+    /// A queue answered the same order twice
+    OrderRepeated,
+    /// A commit was refused from a member whose partition had another owner
+    FencedCommitRefused,
+    /// Two transactions ended that had staged the same offset
+    RivalOffsetsCommitted,
     /// A dead letter was written twice
     LetterRepeated,
     /// A cluster was restored while the old one was running under faults

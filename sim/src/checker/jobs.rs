@@ -19,8 +19,8 @@ pub struct Jobs {
     pub moment: u64,
     /// With whether each is too old to be done.
     pub stored: BTreeMap<Place, bool>,
-    /// A worker or an operator has asked to end these, and may not have been answered.
-    pub closing: BTreeSet<Place>,
+    /// How many requests to end each job have succeeded, or may have. None has 0.
+    closing: BTreeMap<Place, usize>,
     closed: BTreeMap<Place, u64>,
     /// The last try that is confirmed to have failed, and when.
     failed: BTreeMap<Place, (u16, u64)>,
@@ -43,6 +43,17 @@ impl Jobs {
         );
     }
 
+    pub fn asked_to_end(&mut self, places: impl IntoIterator<Item = Place>) {
+        places.into_iter().for_each(|place| *self.closing.entry(place).or_default() += 1);
+    }
+
+    /// An acknowledgement was told that its lease was lost. If it has ended the job after all, the
+    /// job is in the end found to be lost.
+    pub fn not_ended(&mut self, place: Place) {
+        self.closing.entry(place).and_modify(|requests| *requests -= 1);
+        self.closing.retain(|_, requests| *requests > 0);
+    }
+
     pub fn closed(&mut self, place: Place) {
         self.moment += 1;
         self.closed.entry(place).or_insert(self.moment);
@@ -58,7 +69,7 @@ impl Jobs {
     pub fn conclude(&self, status: &Status, records: i64, letters: &BTreeSet<Place>) {
         for (place, is_stale) in &self.stored {
             assert!(
-                *is_stale || self.closing.contains(place) || letters.contains(place),
+                *is_stale || self.closing.contains_key(place) || letters.contains(place),
                 "job {place:?} is lost"
             );
         }

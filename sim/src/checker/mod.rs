@@ -6,6 +6,7 @@ pub mod books;
 mod bucket;
 pub mod jobs;
 mod log;
+pub mod members;
 mod position;
 pub mod table;
 #[cfg(test)]
@@ -28,6 +29,7 @@ pub struct History {
     pub books: books::Books,
     pub table: table::Table,
     pub jobs: jobs::Jobs,
+    pub members: members::Members,
     producer_ids: BTreeSet<i64>,
 }
 

@@ -5,9 +5,12 @@
 
 mod consumer;
 mod group;
+mod members;
 mod offsets;
 mod operator;
 mod producer;
+mod retries;
+mod rivals;
 mod table;
 mod transactor;
 mod workers;
@@ -47,6 +50,7 @@ macro_rules! insist {
     };
 }
 pub(crate) use insist;
+pub use members::Topics;
 pub use transactor::WRITERS;
 
 /// What the clients of one cluster share.

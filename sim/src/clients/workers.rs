@@ -4,7 +4,6 @@ use std::collections::BTreeSet;
 
 use esker_client::text;
 use esker_protocol::message;
-use esker_schema::operator::{Operation, Outcome};
 use esker_schema::queue::{Order, Receipt, Status};
 use esker_segment::batch::Builder;
 use kafka_protocol::messages::incremental_alter_configs_request::{
@@ -31,7 +30,7 @@ use crate::world::WallClock;
 const AGE_MS_MAX: i64 = 1 << 36;
 
 impl Client {
-    fn jobs(&self) -> MappedMutexGuard<'_, Jobs> {
+    pub(super) fn jobs(&self) -> MappedMutexGuard<'_, Jobs> {
         MutexGuard::map(self.cluster.history.lock(), |history| &mut history.jobs)
     }
 
@@ -62,12 +61,13 @@ impl Client {
 
     pub async fn submit_jobs(mut self) {
         while self.rest(2).await {
-            self.submit().await;
+            self.submit(dice::roll(0..=PARTITIONS as u64 - 1) as i32).await;
         }
     }
 
-    async fn submit(&mut self) -> Option<()> {
-        let (partition, mut batch) = (dice::roll(0..=PARTITIONS as u64 - 1) as i32, Builder::new());
+    /// Gives the offset of the first job.
+    pub(super) async fn submit(&mut self, partition: i32) -> Option<i64> {
+        let mut batch = Builder::new();
         let are_stale = Vec::from_iter((0..dice::roll(1..=4)).map(|_| dice::chance(10)));
         for is_stale in &are_stale {
             batch.push(
@@ -84,17 +84,7 @@ impl Client {
         self.jobs()
             .stored
             .extend((answer.base_offset..).map(|offset| (partition, offset)).zip(are_stale));
-        Some(())
-    }
-
-    async fn order(&mut self, order: Order) -> Option<Receipt> {
-        match self
-            .ask_any(Operation::Queue { queue: QUEUE.to_owned(), order, idempotency_key: None })
-            .await?
-        {
-            Outcome::Queue { receipt } => Some(receipt),
-            _ => None,
-        }
+        Some(answer.base_offset)
     }
 
     pub async fn work(mut self) {
@@ -141,7 +131,7 @@ impl Client {
                 matches!(order, Order::Ack { .. } | Order::Drop { .. }),
                 matches!(order, Order::Nack { .. }),
             );
-            self.jobs().closing.extend(jobs.iter().filter(|_| closes).map(|it| it.0));
+            self.jobs().asked_to_end(jobs.iter().filter(|_| closes).map(|it| it.0));
             let lost = if let Receipt::Settled { lost } = self.order(order).await? {
                 lost
             } else {
@@ -149,7 +139,12 @@ impl Client {
             };
             for (place, tries, lease) in jobs {
                 match (lost.contains(lease), closes, fails) {
-                    (true, ..) => reach(Rare::LeaseLost),
+                    (true, ..) => {
+                        reach(Rare::LeaseLost);
+                        if closes {
+                            self.jobs().not_ended(*place);
+                        }
+                    }
                     (_, true, _) => self.jobs().closed(*place),
                     (.., true) => self.jobs().failed(*place, *tries),
                     _ => {}
@@ -197,7 +192,7 @@ impl Client {
                     });
                     let [accept, release, reject] = [1, 2, 3];
                     let verdict = dice::pick(&[accept, accept, release, reject]);
-                    self.jobs().closing.extend(places().filter(|_| verdict == accept));
+                    self.jobs().asked_to_end(places().filter(|_| verdict == accept));
                     let request = in_session!(ShareAcknowledgeRequest {
                         topics: [AcknowledgeTopic {
                             topic_id: (topic_id),
@@ -223,7 +218,7 @@ impl Client {
         Some(())
     }
 
-    async fn queue_status(&mut self) -> Option<Status> {
+    pub(super) async fn queue_status(&mut self) -> Option<Status> {
         let Receipt::Status(status) = self.order(Order::Describe {}).await? else { return None };
         status.is_complete.then_some(*status)
     }
@@ -258,5 +253,6 @@ impl Client {
             status.partitions.iter().map(|it| it.position).sum(),
             &letters,
         );
+        self.redrive_twice(status.dead).await;
     }
 }

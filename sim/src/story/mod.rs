@@ -1,6 +1,7 @@
 //! What happens in every run: a cluster forms, works under faults, is mended, and is examined.
 
 mod lost_objects;
+mod members;
 mod rollback;
 
 use std::collections::BTreeSet;
@@ -44,6 +45,7 @@ pub fn run(plan: Plan) -> World {
         Story { world: World::new(plan.clone()), nemesis: Nemesis::new(cluster.clone()), cluster };
 
     story.form();
+    let group = story.start_members();
     let clients = story.start_clients();
     let before_snapshot_ms = dice::roll(0..=plan.duration_ms);
     story.nemesis.rage(&mut story.world, &plan.faults, before_snapshot_ms);
@@ -64,6 +66,7 @@ pub fn run(plan: Plan) -> World {
     story.settle();
     story.examine_logs();
     story.examine_groups();
+    story.examine_members(group);
     story.examine_books();
     story.examine_table();
     story.examine_jobs();
@@ -153,6 +156,10 @@ impl Story {
             let client = || self.cluster.client(0);
             clients.extend([world.spawn(client().submit_jobs()), world.spawn(client().share())]);
             clients.extend([(); 2].map(|()| world.spawn(client().work())));
+            clients.extend(world.plan.purges_queue.then(|| world.spawn(client().purge_twice())));
+        }
+        if world.plan.has_rivals {
+            clients.push(world.spawn(self.cluster.client(0).stage_rival_offsets()));
         }
         clients
     }

@@ -1,0 +1,40 @@
+//! The part that a consumer group's members play in a run.
+
+use std::sync::Arc;
+
+use tokio::task::JoinHandle;
+
+use super::Story;
+use crate::checker::members::MEMBERS;
+use crate::clients::{Topics, insist};
+
+pub struct Group {
+    topics: Arc<Topics>,
+    members: Vec<JoinHandle<()>>,
+}
+
+impl Story {
+    /// It must be called while the cluster has only the topics that last.
+    pub(super) fn start_members(&mut self) -> Option<Group> {
+        self.world.plan.members?;
+        let names = self.cluster.history.lock().topics.keys().cloned().collect();
+        let mut client = self.cluster.client(0);
+        let prepared = async move { insist!(client.prepare_group(&names)) };
+        let topics = Arc::new(self.world.finish("the group has its settings", prepared));
+        let members =
+            (0..MEMBERS).map(|number| self.cluster.client(0).take_part(number, topics.clone()));
+        Some(Group { members: members.map(|member| self.world.spawn(member)).collect(), topics })
+    }
+
+    pub(super) fn examine_members(&mut self, group: Option<Group>) {
+        let Some(Group { topics, members }) = group else { return };
+        self.world.run_until("the group has settled, with an owner for each partition", |_| {
+            members.iter().any(JoinHandle::is_finished)
+        });
+        members.iter().for_each(JoinHandle::abort);
+        let mut client = self.cluster.client(0);
+        self.world.finish("the group's offsets have been read", async move {
+            insist!(client.fetch_group_offsets(&topics));
+        });
+    }
+}
