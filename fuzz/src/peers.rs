@@ -52,8 +52,14 @@ fn greeting(hello: Hello) -> Vec<u8> {
 
 /// Asks as a stranger who the node is. One that has been made to stop says nothing.
 async fn greet(node: &Node) -> Hello {
-    let stranger =
-        Hello { version: 1, version_min: 1, id: PEER, cluster: None, address: "".into() };
+    let stranger = Hello {
+        version: 1,
+        version_min: 1,
+        id: PEER,
+        cluster: None,
+        address: "".into(),
+        counters: vec![],
+    };
     let frame = frame(&message(&greeting(stranger.clone()), &[]));
     let answer = node.exchange(node::PEERS, &[frame]).await.pop();
     let hello =

@@ -13,6 +13,6 @@ mod raft;
 mod replica;
 
 pub use machine::Machine;
-pub use mesh::{Hello, Leader, Mesh, Service};
+pub use mesh::{Hello, Leader, Mesh, Progress, Service};
 pub use names::{GroupId, ReplicaId};
 pub use replica::{Fault, FlushLimits, Founding, Goal, Outcome, Policy, Receipt, Replica, Wreck};

@@ -9,6 +9,7 @@
 //! | `transactions` | what a transaction's coordinator and its participants say to each other |
 //! | `queues`, `reach` | work queues, and any node's way to a partition's leader |
 //! | `repair` | finds damage on the disk, and makes it good |
+//! | `rollback` | notices a disk that has gone back to an older state |
 //! | `archive` | the node's use of the bucket |
 //! | `access` | who a client is, what it may do, and how fast |
 //! | `monitor`, `metrics` | lag, the canary, and the node's health |
@@ -33,6 +34,7 @@ mod reach;
 mod repair;
 mod replicas;
 mod restore;
+mod rollback;
 mod shard;
 mod space;
 mod start;

@@ -22,6 +22,7 @@ use crate::monitor::Monitor;
 use crate::queues::Queues;
 use crate::repair::Repairs;
 use crate::replicas::Replicas;
+use crate::rollback::Rollback;
 use crate::space::Space;
 use crate::{Config, Error, Host};
 
@@ -42,6 +43,7 @@ pub struct Node {
     pub space: Space,
     pub memory: Memory,
     pub repairs: Repairs,
+    pub rollback: Rollback,
     pub queues: Queues,
     pub share_sessions: ShareSessions,
     pub metrics: Metrics,

@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use esker_coordinator::catalog::{Catalog, Placement, SHARDS, Topic, Unit};
-use esker_replication::{Founding, Goal, GroupId, Replica, ReplicaId};
+use esker_replication::{Founding, Goal, GroupId, Replica, ReplicaId, Wreck};
 use esker_segment::{Damage, Offset, PartitionId, Term, TopicId};
 use futures::future::OptionFuture;
 use futures::{StreamExt, stream};
@@ -24,6 +24,7 @@ use crate::cluster::members;
 use crate::node::Node;
 use crate::partition::Partition;
 use crate::repair::revive;
+use crate::restore::EPOCH_LEAP;
 use crate::shard::Shard;
 
 /// Opening a log waits for a sync, which many can share.
@@ -292,6 +293,11 @@ async fn place(
             match replicas.partition(id) {
                 Some(partition) => partition.configure(settings),
                 None => {
+                    if let Some((term, end, state)) = node.rollback.take_restart(id) {
+                        let old = Wreck::open(&node.mesh, &node.journal, group_of(unit))?;
+                        let term = term.max(Term(old.term().0 + EPOCH_LEAP));
+                        old.refound(term, end, state).await?;
+                    }
                     let partition = Partition::open(node, id, settings, goal, founding).await?;
                     replicas.partitions.write().insert(id, partition);
                 }

@@ -33,6 +33,7 @@ use crate::cluster::command_log;
 use crate::monitor::lag;
 use crate::node::Node;
 use crate::queues::keeper;
+use crate::rollback::{self, BucketCheck};
 use crate::transactions;
 
 const QUEUED_MAX: usize = 256;
@@ -74,6 +75,7 @@ impl Machine for Replicated {
 
 pub struct Shard {
     pub replica: Arc<Replica>,
+    pub check: BucketCheck,
     pub watch: keeper::Watch,
     state: Arc<Replicated>,
     queue: mpsc::Sender<Asked>,
@@ -105,13 +107,18 @@ impl Shard {
         );
         let (queue, queued) = mpsc::channel(QUEUED_MAX);
         let closed = node.stopping.child_token();
+        let replica = replica.await?;
         let shard = Arc::new(Shard {
-            replica: replica.await?,
+            check: BucketCheck::of(node, Some(&replica)),
+            replica,
             watch: Default::default(),
             state,
             queue,
             closed: closed.clone(),
         });
+        let (checked, home) = (shard.clone(), node.clone());
+        let checking = async move { rollback::check_shard(&home, &checked, index).await };
+        tokio::spawn(closed.clone().run_until_cancelled_owned(checking));
         tokio::spawn(closed.run_until_cancelled_owned(run(
             node.clone(),
             shard.clone(),
@@ -123,6 +130,10 @@ impl Shard {
 
     pub fn close(&self) {
         self.closed.cancel();
+    }
+
+    pub fn version(&self) -> u64 {
+        self.state.0.lock().version
     }
 
     /// The ledger and its version, if that is above `known`.
@@ -140,8 +151,8 @@ impl Shard {
             Request::Queue(QueueAsk::Of(_, Errand::Describe(_)) | QueueAsk::Recall(_)) => true,
             _ => false,
         };
-        if self.replica.leading().is_some() && (!is_trusted || self.replica.confirm().await.is_ok())
-        {
+        let serves = self.replica.leading().is_some() && self.check.allows_serving();
+        if serves && (!is_trusted || self.replica.confirm().await.is_ok()) {
             let asked = Asked { caller: caller.clone(), request: request.clone(), reply };
             self.queue.send(asked).await.ok();
         } else {
@@ -250,6 +261,7 @@ async fn coordinate(
     queued: &mut mpsc::Receiver<Asked>,
 ) -> Option<()> {
     let propose = |changes: &[Change]| shard.replica.propose_command(term, pack(&changes).into());
+    shard.check.await_serving().await;
     // Once this is applied, so is all that an earlier coordinator left in doubt.
     propose(&[]).await.ok()?;
     let start = Instant::now();

@@ -23,6 +23,7 @@ use crate::monitor::{canary, vitals};
 use crate::node::Node;
 use crate::repair::{self, Repairs};
 use crate::restore::Inheritance;
+use crate::rollback::{self, Rollback};
 use crate::space::Space;
 use crate::{Config, Error, Host, access, connection, http, replicas, transactions, upkeep};
 
@@ -168,6 +169,8 @@ async fn open(
     };
     let pulse = host.pulse.clone();
     let mesh = Mesh::new(network, pulse, file.identity.replica(), peer_address.unwrap_or_default());
+    let is_new = file.identity.membership.is_none();
+    let rollback = Rollback::open(&config, &host, &mesh, is_new)?;
     let inheritance = Inheritance::load(&config, &host, file.identity.membership).await?;
     let heir = inheritance.as_ref().map(|inheritance| inheritance.owner);
     // A node that has a cluster must never look empty to its peers.
@@ -192,6 +195,7 @@ async fn open(
         space: Space::default(),
         memory: Memory::new(&config.limits),
         repairs,
+        rollback,
         controls_access: config.controls_access(),
         sentry: Default::default(),
         queues: Default::default(),
@@ -214,6 +218,7 @@ async fn open(
         tasks: Default::default(),
     });
     node.journal.observe(node.metrics.sync_observer());
+    rollback::start(&node, is_new);
     node.mesh.set_service(Arc::downgrade(&node) as Weak<Node>);
     Ok((node, inheritance))
 }
@@ -243,6 +248,7 @@ async fn take_part(
     let stocking = node.clone();
     node.spawn(async move { _ = stocking.producer_id().await });
     cluster::await_settling(node, &newcomers).await;
+    rollback::await_checks(node).await;
     Ok(())
 }
 

@@ -4,6 +4,46 @@ use std::fs;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
+use tempfile::TempDir;
+
+/// A copy of the data directory of a node that is stopped or paused.
+pub struct Snapshot {
+    original: PathBuf,
+    copy: TempDir,
+}
+
+impl Snapshot {
+    pub fn take(directory: &Path) -> Snapshot {
+        let copy = TempDir::new().unwrap();
+        copy_files(directory, copy.path());
+        Snapshot { original: directory.to_owned(), copy }
+    }
+
+    /// Replaces the directory, as a restore from a backup does.
+    pub fn put_back_as_copy(&self) {
+        fs::remove_dir_all(&self.original).unwrap();
+        copy_files(self.copy.path(), &self.original);
+    }
+
+    /// Overwrites the files, so that nothing but their content shows the rollback.
+    pub fn put_back_in_place(&self) {
+        for (name, _) in files_under(&self.original) {
+            if !self.copy.path().join(&name).exists() {
+                fs::remove_file(self.original.join(name)).unwrap();
+            }
+        }
+        copy_files(self.copy.path(), &self.original);
+    }
+}
+
+fn copy_files(from: &Path, to: &Path) {
+    for (name, _) in files_under(from) {
+        let target = to.join(&name);
+        fs::create_dir_all(target.parent().unwrap()).unwrap();
+        fs::copy(from.join(name), target).unwrap();
+    }
+}
+
 /// The relative path and size of every file, in order. One that vanishes meanwhile is left out.
 pub fn files_under(root: &Path) -> Vec<(String, u64)> {
     let (mut files, mut directories) = (Vec::new(), vec![root.to_owned()]);

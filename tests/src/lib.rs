@@ -27,7 +27,7 @@ mod wait;
 pub use authority::Authority;
 pub use deployment::{Deployment, Shape};
 pub use esker::Esker;
-pub use files::{files_under, flip_bit, largest_file};
+pub use files::{Snapshot, files_under, flip_bit, largest_file};
 pub use issuer::Issuer;
 pub use kafka::{Kafka, KafkaOptions};
 pub use minio::Minio;

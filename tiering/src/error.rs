@@ -24,6 +24,9 @@ pub enum Error {
     /// Another cluster, or a restored heir of this one, owns the prefix. Stop using it.
     #[error("{0}")]
     Fenced(String),
+    /// The bucket has history that the disks have forgotten. Use newer disks, or restore.
+    #[error("{0}")]
+    RolledBack(String),
     /// The uploader has ended. Ask the partition's present leader.
     #[error("this node no longer leads the partition")]
     Stopped,

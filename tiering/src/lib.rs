@@ -21,6 +21,7 @@ mod fragment;
 mod heartbeat;
 mod keys;
 mod owner;
+mod published;
 mod reader;
 mod store;
 mod uploader;

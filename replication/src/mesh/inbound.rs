@@ -59,6 +59,7 @@ impl Mesh {
             };
         connection.writer.send(&message::encode(0, &Response::Hello(self.hello()), vec![])).await?;
         self.versions.check(&hello)?;
+        self.check_for_rollback(&hello);
         if self.is_member(&hello) {
             self.introduce(hello.id.node, &hello.address);
         }
@@ -117,6 +118,12 @@ impl Mesh {
             RaftRequest::Knock => raft.trigger().heartbeat().await.ok().map(|()| Response::Present),
             RaftRequest::Copy { from, until } => replica.copy(from, until),
             RaftRequest::Recall => replica.recall().await,
+            // Its sender may lead in a term that this replica has forgotten leaving.
+            RaftRequest::Append { .. } | RaftRequest::Snapshot { .. }
+                if self.must_recall(group) =>
+            {
+                None
+            }
             RaftRequest::Vote { last, .. } if !replica.may_support(last) => None,
             RaftRequest::Transfer { .. } if !replica.may_support(None) => None,
             RaftRequest::Append { vote, after, commit, entries } => {

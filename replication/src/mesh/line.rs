@@ -58,6 +58,7 @@ impl Line {
             return Err(io::ErrorKind::InvalidData.into());
         };
         mesh.versions.check(&hello)?;
+        mesh.check_for_rollback(&hello);
         let (outbox, queued) = mpsc::unbounded_channel();
         let room = Arc::new(Semaphore::new(IN_FLIGHT_BYTES_MAX));
         let line = Arc::new(Line { outbox, room, pending: Mutex::new(Some(Pending::default())) });

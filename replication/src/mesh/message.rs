@@ -40,6 +40,9 @@ pub struct Hello {
     pub cluster: Option<ClusterId>,
     /// Where its peers reach it.
     pub address: String,
+    /// The highest [progress](super::Progress) counter that it has heard from each peer.
+    #[serde(default)]
+    pub counters: Vec<(ReplicaId, u64)>,
 }
 
 /// A leader's word that it serves a group.
@@ -105,6 +108,9 @@ pub enum Response {
         leaving: bool,
         /// Its disk has no room for more records.
         full: bool,
+        /// Its saved [progress](super::Progress) counter.
+        #[serde(default)]
+        counter: u64,
     },
     Present,
     Appended,

@@ -8,6 +8,7 @@ mod inbound;
 mod line;
 mod message;
 mod peer;
+mod progress;
 mod pulse;
 mod version;
 
@@ -36,6 +37,7 @@ use version::VersionCheck;
 pub use dialer::Dialer;
 pub use message::{Claim, Hello};
 pub(crate) use message::{RaftRequest, Response};
+pub use progress::Progress;
 
 /// The largest message: an append that ends with the largest batch, or a snapshot.
 const MESSAGE_BYTES_MAX: usize = 256 << 20;
@@ -73,6 +75,8 @@ pub struct Mesh {
     service: OnceLock<Weak<dyn Service>>,
     leaving: AtomicBool,
     full: AtomicBool,
+    catalog_is_held: AtomicBool,
+    progress: Mutex<progress::Tracker>,
     pub(crate) elections: std::sync::atomic::AtomicU64,
     peers: RwLock<BTreeMap<NodeId, Peer>>,
     replicas: RwLock<BTreeMap<GroupId, Arc<Replica>>>,
@@ -110,6 +114,8 @@ impl Mesh {
             service: OnceLock::new(),
             leaving: AtomicBool::new(false),
             full: AtomicBool::new(false),
+            catalog_is_held: AtomicBool::new(false),
+            progress: Mutex::default(),
             elections: 0.into(),
             peers: RwLock::default(),
             replicas: RwLock::default(),
@@ -150,6 +156,15 @@ impl Mesh {
     /// Tells the peers whether this node's disk is full. Returns what they were told before.
     pub fn set_full(&self, full: bool) -> bool {
         self.full.swap(full, Ordering::Relaxed)
+    }
+
+    /// While the catalog is held, this node's replica of it takes no proposals, even if it leads.
+    pub fn hold_catalog(&self, is_held: bool) {
+        self.catalog_is_held.store(is_held, Ordering::SeqCst);
+    }
+
+    pub(crate) fn is_held(&self, group: GroupId) -> bool {
+        group == GroupId::Catalog && self.catalog_is_held.load(Ordering::SeqCst)
     }
 
     /// How often this node has become a group's leader, first terms aside.
@@ -323,6 +338,7 @@ impl Mesh {
             id: self.me,
             cluster,
             address,
+            counters: self.counters_heard(),
         }
     }
 

@@ -104,9 +104,10 @@ impl Mesh {
         asked_at: Instant,
         pong: Response,
     ) -> io::Result<()> {
-        let Response::Pong { claims, leaving, full } = pong else {
+        let Response::Pong { counter, claims, leaving, full } = pong else {
             return Err(io::ErrorKind::InvalidData.into());
         };
+        self.hear_counter(from, counter);
         let (mut peers, is_new) = (self.peers.write(), new.is_some());
         let session = peers.get_mut(&from.node).and_then(|peer| match new {
             Some(new) => Some(peer.session.insert(new)),
@@ -161,6 +162,7 @@ impl Mesh {
     }
 
     fn pong(&self, untold: &Untold) -> Response {
+        let counter = self.saved_counter();
         let own = &self.claims.lock().own;
         let mut groups = untold.groups.lock();
         let told = std::iter::from_fn(|| groups.pop_first()).take(PONG_CLAIMS_MAX);
@@ -170,6 +172,7 @@ impl Mesh {
         }
         Response::Pong {
             claims,
+            counter,
             leaving: self.leaving.load(Ordering::SeqCst),
             full: self.full.load(Ordering::Relaxed),
         }

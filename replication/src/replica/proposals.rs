@@ -78,7 +78,7 @@ impl Replica {
 
     fn propose(self: &Arc<Self>, term: Term, content: Content) -> Receipt {
         let (reply, receipt) = oneshot::channel();
-        if *self.leading.borrow() == Some(term) {
+        if *self.leading.borrow() == Some(term) && !self.mesh.is_held(self.group) {
             let mut waiting = self.gathering.waiting.lock();
             if waiting.is_none() {
                 self.gathering.runtime.spawn(self.clone().pass_on());

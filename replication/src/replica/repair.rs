@@ -8,6 +8,9 @@
 //! asks them all for their term and their log's end. It comes back as having voted in the highest
 //! term, with the highest end as its [`Debt`]. Until its log has reached that, it does not campaign,
 //! and votes only for logs that have. It is then at least as strict as its old self would have been.
+//!
+//! A replica on a disk that was rolled back does the same, but while it runs, so that several such
+//! replicas can answer each other. It takes no entries and gives no vote until it has their answers.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -19,6 +22,7 @@ use esker_log::{Checkpoint, Debt, Journal, Remains};
 use esker_segment::envelope::unpack;
 use esker_segment::{Entry, Extent, Offset, Payload, Position, Term, batch};
 use futures::future::join_all;
+use openraft::raft::VoteRequest;
 use serde::{Deserialize, Serialize};
 use tokio::time::timeout;
 
@@ -26,7 +30,7 @@ use super::core::synced;
 use super::{Replica, first_checkpoint};
 use crate::marker::{EntryId, Image, Members};
 use crate::mesh::{RaftRequest, Response};
-use crate::{GroupId, Mesh, ReplicaId};
+use crate::{GroupId, Mesh, ReplicaId, raft};
 
 /// A peer that takes longer is asked again at the next try.
 const PATIENCE: Duration = Duration::from_secs(2);
@@ -45,6 +49,17 @@ pub struct Memory {
 
 async fn ask(mesh: &Mesh, group: GroupId, to: ReplicaId, request: RaftRequest) -> Option<Response> {
     timeout(PATIENCE, mesh.ask_replica(group, to, request)).await.ok()?.ok()
+}
+
+/// What the live peers' replicas of `group` know.
+async fn recall_peers(mesh: &Mesh, group: GroupId) -> BTreeMap<ReplicaId, Memory> {
+    let asking = mesh.live_peers().into_iter().map(|peer| async move {
+        match ask(mesh, group, peer, RaftRequest::Recall).await? {
+            Response::Recalled(memory) => Some((peer, memory)),
+            _ => None,
+        }
+    });
+    join_all(asking).await.into_iter().flatten().collect()
 }
 
 impl Replica {
@@ -77,7 +92,45 @@ impl Replica {
     /// Whether it may help a candidate whose log ends with `last`, or with `None` be one itself.
     pub(crate) fn may_support(&self, last: Option<EntryId>) -> bool {
         let end = last.map(|EntryId(term, index)| Debt { term, index: index.saturating_add(1) });
-        self.log().debt().is_none_or(|debt| end >= Some(debt))
+        let target = self.mesh.catch_up_target(self.group);
+        let log = self.log();
+        let target = target.filter(|target| Debt::from(log.end()) < *target);
+        !self.mesh.must_recall(self.group) && end >= log.debt().max(target)
+    }
+
+    /// Whether the node's disk was rolled back, and this replica has yet to catch up.
+    pub fn is_behind_peers(&self) -> bool {
+        self.mesh.is_rolled_back() && self.leading().is_none() && !self.may_support(None)
+    }
+
+    /// Asks the other members for the term and the log's end that cover all that this replica may
+    /// have promised before its disk was rolled back. It changes nothing unless all have answered.
+    pub(super) async fn recall_after_rollback(self: Arc<Self>) {
+        let (me, mut memories) = (self.mesh.me(), recall_peers(&self.mesh, self.group).await);
+        let Some(Response::Recalled(own)) = self.recall().await else { return };
+        let (own_term, own_end) = (own.term, own.end);
+        let is_latest = memories.values().all(|it| Debt::from(it.end) <= own_end.into());
+        let is_only_voter = is_latest && own.members.voters.contains(&[me].into());
+        memories.insert(me, own);
+        let (term, target) = match settle(me, &memories) {
+            Ok(settled) => settled,
+            Err(_) if is_only_voter => (own_term, own_end.into()),
+            Err(_) => return,
+        };
+        if term > own_term {
+            // It may have voted in that term, so it must not vote there again.
+            let request = VoteRequest {
+                vote: raft::Vote::new(term.0, u64::MAX.into()),
+                last_log_id: raft::log_id_before(own_end),
+                leadership_transfer: true,
+            };
+            if !self.raft.vote(request).await.is_ok_and(|it| it.vote.leader_id.term >= term.0) {
+                return;
+            }
+        }
+        self.mesh.set_catch_up_target(self.group, target);
+        self.remind_leader();
+        self.call_attention();
     }
 
     pub(crate) fn copy(&self, from: u64, until: Position) -> Option<Response> {
@@ -158,15 +211,8 @@ impl Wreck {
 
     /// Has the log open with what is sound of it, and with a debt that a leader will pay.
     pub async fn rejoin(self) -> io::Result<()> {
-        let (mesh, group) = (&*self.mesh, self.group);
-        let asking = mesh.live_peers().into_iter().map(|peer| async move {
-            match ask(mesh, group, peer, RaftRequest::Recall).await? {
-                Response::Recalled(memory) => Some((peer, memory)),
-                _ => None,
-            }
-        });
-        let memories = join_all(asking).await.into_iter().flatten().collect();
-        let (term, debt) = settle(mesh.me(), &memories).map_err(io::Error::other)?;
+        let memories = recall_peers(&self.mesh, self.group).await;
+        let (term, debt) = settle(self.mesh.me(), &memories).map_err(io::Error::other)?;
         // As after a snapshot, the machine is ahead of the log until the entries have come again.
         let old = self.remains.checkpoint().clone();
         let term = term.max(self.term());

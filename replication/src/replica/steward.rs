@@ -43,6 +43,7 @@ pub async fn run(replica: Arc<Replica>) {
         leadership: None,
         handing_over: None,
         changing: None,
+        recalling: None,
         checkpoint: Checkpointing::Current,
         wake_at: None,
         remind_at: Instant::now() + REMINDER_DELAY,
@@ -73,6 +74,7 @@ struct Steward<'a> {
     leadership: Option<Leadership>,
     handing_over: Option<HandOver>,
     changing: Option<JoinHandle<()>>,
+    recalling: Option<JoinHandle<()>>,
     checkpoint: Checkpointing,
     wake_at: Option<Instant>,
     remind_at: Instant,
@@ -206,7 +208,12 @@ impl Steward<'_> {
         let (replica, term) = (self.replica, Term(vote.leader_id.term));
         let (mesh, me) = (&replica.mesh, replica.mesh.me());
         let led = mesh.leader(replica.group).is_some_and(|leader| leader.term >= term);
-        if replica.is_recovering() {
+        if mesh.must_recall(replica.group) {
+            if self.recalling.as_ref().is_none_or(JoinHandle::is_finished) {
+                self.recalling = Some(tokio::spawn(replica.clone().recall_after_rollback()));
+            }
+            self.wake_by(now + 2 * GLANCE);
+        } else if replica.is_recovering() || replica.is_behind_peers() {
             replica.remind_leader();
             self.wake_by(now + 2 * GLANCE);
         }

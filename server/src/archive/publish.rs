@@ -99,6 +99,11 @@ async fn publish_version(node: &Node, group: GroupId, is_lost: bool) -> Result<u
     let archive = node.archive.as_ref().ok_or(Error::Stopped)?;
     let mut published = archive.published.lock().await;
     archive_of_leader(node, group)?;
+    if !crate::rollback::has_passed(node, group) {
+        return Err(Error::Unavailable(format!(
+            "{group} has not been compared with the store yet: is the store reachable?"
+        )));
+    }
     let known = published.get(&group).copied().filter(|_| !is_lost);
     let version = if let GroupId::Shard(index) = group {
         let shard = node.replicas.shard(index).ok_or(Error::Stopped)?;

@@ -45,6 +45,8 @@ pub enum Call {
     Read(PartitionId, Offset),
     /// Has the leader of the catalog or of a shard publish it in the bucket.
     Publish(GroupId),
+    /// Whether the node's replica of a group is known not to be behind the bucket, or is trusted.
+    MayServe(GroupId),
     /// Has a leader hand over to the preferred one.
     Hurry(Vec<GroupId>),
     /// For the leader of a shard, about a transaction.
@@ -117,6 +119,7 @@ impl Node {
             Call::Publish(group) => {
                 pack(&archive::publish(self, group).await.map_err(|it| it.to_string()))
             }
+            Call::MayServe(group) => pack(&crate::rollback::may_serve(self, group)),
             Call::Hurry(groups) => {
                 groups
                     .into_iter()

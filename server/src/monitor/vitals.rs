@@ -109,6 +109,7 @@ pub fn measure(node: &Node) -> Vitals {
         vitals.upload_error =
             vitals.upload_error.or_else(|| status.last_error.map(|it| it.to_string()));
     }
+    vitals.upload_error = vitals.upload_error.or_else(|| crate::rollback::trouble(node));
     vitals
 }
 

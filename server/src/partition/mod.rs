@@ -39,6 +39,7 @@ pub use read::{Batches, Read, Records};
 
 use crate::archive::Archive;
 use crate::node::Node;
+use crate::rollback::BucketCheck;
 use gates::Gates;
 use ledger::Command;
 use mirror::Mirror;
@@ -49,6 +50,7 @@ pub const LEADER_WAIT: Duration = Duration::from_millis(500);
 pub struct Partition {
     pub id: PartitionId,
     pub ledger: Arc<Ledger>,
+    pub check: BucketCheck,
     source: Source,
     archive: Option<Arc<Archive>>,
     /// The topic's settings, and whether the bucket may hold some of it.
@@ -117,8 +119,13 @@ impl Partition {
             );
             Source::Log(replica.await?)
         };
+        let check = match &source {
+            Source::Log(replica) => BucketCheck::of(node, Some(replica)),
+            Source::Bucket(_) => BucketCheck::of(node, None),
+        };
         let partition = Arc::new(Partition {
             id,
+            check,
             ledger,
             source,
             archive: node.archive.clone(),
@@ -171,15 +178,15 @@ impl Partition {
         self.reconfigured.notify_one();
     }
 
-    /// The term in which this node leads.
+    /// The term in which this node leads, unless it may be behind the bucket.
     pub fn leading(&self) -> Option<Term> {
-        self.replica()?.leading()
+        self.replica()?.leading().filter(|_| self.check.allows_serving())
     }
 
     /// Like [`Partition::leading`], but waits for an election or a hand-over to end.
     pub async fn await_leading(&self, node: &Node, deadline: Instant) -> Option<Term> {
         let replica = self.replica()?;
-        if let Some(term) = replica.leading() {
+        if let Some(term) = self.leading() {
             return Some(term);
         }
         let mut leading = replica.watch_leading();
@@ -187,19 +194,22 @@ impl Partition {
             node.mesh.wait_for_leader(GroupId::Partition(self.id), |it| it.node != node.id());
         let decided = async {
             tokio::select! {
-                _ = leading.wait_for(Option::is_some) => {}
+                () = async {
+                    leading.wait_for(Option::is_some).await.ok();
+                    self.check.await_serving().await;
+                } => {}
                 _ = other => {}
             }
         };
         timeout_at(deadline, decided).await.ok();
-        replica.leading()
+        self.leading()
     }
 
     /// Checks that this node may answer as the leader, to a client that knows of `epoch`.
     pub fn check_leader(&self, epoch: i32) -> Result<(), ResponseError> {
         match &self.source {
-            Source::Log(replica) => {
-                check_epoch(replica.leading().ok_or(ResponseError::NotLeaderOrFollower)?, epoch)
+            Source::Log(_) => {
+                check_epoch(self.leading().ok_or(ResponseError::NotLeaderOrFollower)?, epoch)
             }
             Source::Bucket(mirror) => mirror.touch(),
         }
@@ -225,7 +235,8 @@ impl Partition {
     /// What a command changes is soon acted on outside the log. So it is synced here even with
     /// `write.caching`, and a power cut can't take back what the bucket shows.
     async fn command(&self, term: Term, command: &Command) -> Result<(), Fault> {
-        let replica = self.replica().ok_or(Fault::NotLeader)?;
+        let replica = self.replica().filter(|_| self.check.allows_serving());
+        let replica = replica.ok_or(Fault::NotLeader)?;
         replica.propose_command(term, pack(command).into()).await?;
         replica.sync().await.map_err(|_| Fault::Unknown)
     }

@@ -24,6 +24,7 @@ use crate::node::Node;
 /// Runs an uploader whenever this replica leads a topic that is or was tiered.
 pub async fn run(node: Arc<Node>, partition: Arc<Partition>) {
     let Some(replica) = partition.replica() else { return };
+    Box::pin(crate::rollback::check_partition(&node, &partition)).await;
     let (mut leading, mut last_term) = (replica.watch_leading(), None);
     loop {
         let term = *leading.borrow_and_update();
@@ -70,8 +71,12 @@ async fn upload(
     let tier =
         Tier { node: node.clone(), partition: partition.clone(), replica: replica.clone(), term };
     let (uploader, uploading) = archive.uploaders.start(partition.id, term, Arc::new(tier));
-    partition.ledger.set_uploader(Some(uploader));
-    uploading.await;
+    partition.ledger.set_uploader(Some(uploader.clone()));
+    tokio::select! {
+        biased;
+        error = uploader.rolled_back() => node.fail(error.into()),
+        () = uploading => {}
+    }
 }
 
 pub fn retention(settings: &TopicSettings) -> Retention {

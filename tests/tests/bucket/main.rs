@@ -17,6 +17,7 @@ mod program;
 mod read_only;
 mod replay;
 mod restore;
+mod rollback;
 mod secrets;
 mod settings;
 mod store;

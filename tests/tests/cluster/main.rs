@@ -24,6 +24,7 @@ mod program;
 mod pulse;
 mod racks;
 mod replicas;
+mod rollback;
 mod rover;
 mod sectors;
 mod shim;

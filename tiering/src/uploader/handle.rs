@@ -1,8 +1,8 @@
 //! How the server talks to a running uploader.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Duration;
 
 use esker_manifest::Root;
@@ -22,6 +22,7 @@ pub type Reply<T> = oneshot::Sender<Result<T>>;
 pub enum Request {
     Flush(Offset, Reply<()>),
     Repair(Offset, Reply<bool>),
+    CheckRoot(Reply<bool>),
 }
 
 pub struct SweepRequest {
@@ -54,6 +55,10 @@ pub struct Signals {
     pub settled: watch::Sender<Option<Settled>>,
     /// There is known to be litter.
     pub littered: Notify,
+    /// A sweep has not found the published root in the bucket.
+    pub doubts_root: AtomicBool,
+    /// Set once the bucket has shown a root that the replicas do not know.
+    pub rolled_back: watch::Sender<Option<Error>>,
     pub backlog_since: Mutex<Option<Instant>>,
     pub last_error: Mutex<Option<Error>>,
 }
@@ -75,6 +80,8 @@ impl Uploader {
             awaited_bytes: AtomicU64::new(u64::MAX),
             settled: watch::Sender::new(None),
             littered: Notify::new(),
+            doubts_root: AtomicBool::new(false),
+            rolled_back: watch::Sender::new(None),
             backlog_since: Mutex::default(),
             last_error: Mutex::default(),
         });
@@ -115,6 +122,19 @@ impl Uploader {
     /// Uploads the fragment that holds `offset` again. Says whether a replica still had it.
     pub async fn repair(&self, offset: Offset) -> Result<bool> {
         ask(&self.requests, |reply| Request::Repair(offset, reply)).await
+    }
+
+    /// Looks for the published root in the bucket, and publishes it again if it has gone. Says
+    /// whether it had.
+    pub async fn check_root(&self) -> Result<bool> {
+        ask(&self.requests, Request::CheckRoot).await
+    }
+
+    /// Returns only if the bucket turns out to have history that the replicas have forgotten.
+    pub async fn rolled_back(&self) -> Error {
+        let mut changes = self.signals.rolled_back.subscribe();
+        let found = changes.wait_for(Option::is_some).await;
+        found.ok().and_then(|error| error.clone()).unwrap_or(Error::Stopped)
     }
 }
 

@@ -3,11 +3,13 @@
 //! It judges by a root that this uploader has published. An object that the root does not name goes
 //! only if no later root can name it: it is from an earlier generation or term, or it is from this
 //! term and its upload was settled before the root was published. It never touches a later term or
-//! a key that it does not understand, and it holds one path of the tree in memory.
+//! a key that it does not understand, and it holds one path of the tree in memory. It deletes
+//! nothing while the bucket lacks that root, or has one that the uploader does not know.
 //!
 //! Edits happen at the two ends of a partition, so the sweep that follows an election or an outage
 //! lists only those, however long the history is. The others list everything.
 
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use esker_host::rig::{planted, scaled};
@@ -103,9 +105,34 @@ impl Context {
         })
     }
 
+    /// Fails unless the bucket's highest root is `settled`'s, or a later one of this uploader's.
+    async fn require_published(&self, settled: &Settled) -> Result<()> {
+        let (bucket, partition) = (self.bucket(), self.objects.keys.partition);
+        let Some(highest) = bucket.root_version(partition).await? else {
+            let has_no_root = settled.root.version() == 0 && bucket.owner.generation == 1;
+            return if has_no_root { Ok(()) } else { Err(self.doubt_root()) };
+        };
+        let known = settled.root.version()..=self.partition.view().root.version();
+        if known.contains(&highest) || planted("disk-outranks-bucket") {
+            return Ok(());
+        }
+        Err(self.doubt_root())
+    }
+
+    /// Has the working loop check the root.
+    fn doubt_root(&self) -> Error {
+        self.signals.doubts_root.store(true, SeqCst);
+        self.signals.wake();
+        Error::Unavailable(format!(
+            "the store does not have the present root of {}, so nothing is swept: try again",
+            self.objects.keys.partition
+        ))
+    }
+
     async fn sweep(&self, kind: Kind) -> Result<Swept> {
         let _sweep = self.node.sweeps.acquire().await;
         let (settled, mut swept) = (&self.settled().await?, Swept::default());
+        self.require_published(settled).await?;
         let (bucket, keys) = (self.bucket(), self.objects.keys);
         let (folder, roots) = (keys.folder(), keys.roots());
         let current = bucket.revision(settled.root.version());

@@ -1,6 +1,9 @@
 //! The loop that changes the manifest: upload, commit, publish, delete, always in that order.
 
+mod root_check;
+
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use esker_host::rig::planted;
@@ -37,6 +40,10 @@ struct Worker<'a> {
     /// The version last published. Version 0 is empty, so only an heir publishes it: to outrank a
     /// root of the old cluster's that lands late.
     published_version: Option<u64>,
+    /// When to compare the root with the bucket's again. `None` until that has been done once.
+    root_check_at: Option<Instant>,
+    /// A root that has gone from the bucket, to report once it has been replaced.
+    lost_root: Option<Path>,
     /// What committed edits have dropped, to delete once a root without it is published.
     garbage: Vec<Path>,
     flushes: Vec<Flush>,
@@ -50,6 +57,8 @@ pub async fn run(context: &Context, planner: Planner, mut requests: mpsc::Receiv
         planner,
         objects: 0,
         published_version: (context.bucket().owner.generation == 1).then_some(0),
+        root_check_at: None,
+        lost_root: None,
         garbage: Vec::new(),
         flushes: Vec::new(),
         outage: None,
@@ -96,11 +105,20 @@ impl Worker<'_> {
                 let View { log_start, committed_end, .. } = self.context.partition.view();
                 let until = until.min(committed_end);
                 self.planner.hurry(until);
+                self.ask_for_root_check();
                 self.flushes.push(Flush { log_start, until, reply });
             }
             Request::Repair(offset, reply) => {
                 let _upload = self.context.node.uploads.acquire().await;
                 let _ = reply.send(self.context.repair(offset).await);
+            }
+            Request::CheckRoot(reply) => {
+                self.ask_for_root_check();
+                let checked = match self.check_root().await {
+                    Ok(was_missing) => self.publish().await.map(|()| was_missing),
+                    Err(error) => Err(error),
+                };
+                let _ = reply.send(checked);
             }
         }
     }
@@ -118,8 +136,21 @@ impl Worker<'_> {
             let _step = node.steps.acquire().await;
             bucket.store.check_owner(bucket.owner).await?;
         }
+        if signals.doubts_root.swap(false, SeqCst) {
+            self.ask_for_root_check();
+        }
+        // A partition that has never had anything to publish sends the store no request.
+        let uses_bucket = self.is_stored(view.root.version())
+            || !matches!(step, Step::Wait { .. })
+            || !self.flushes.is_empty();
+        if uses_bucket && self.root_check_at.is_none_or(|due| due <= viewed_at) {
+            self.check_root().await?;
+        }
+        let root_check_at = self.root_check_at.filter(|_| uses_bucket);
         let mut wait = match step {
-            Step::Wait { until, backlog_bytes } => Some((until, backlog_bytes)),
+            Step::Wait { until, backlog_bytes } => {
+                Some((until.into_iter().chain(root_check_at).min(), backlog_bytes))
+            }
             _ => None,
         };
         // Neither may hold up the other: a later version gets past a root that cannot be published.
@@ -305,9 +336,12 @@ impl Worker<'_> {
                 bucket.delete(self.garbage.clone()).await?;
             }
             bucket.publish_root(&key(root.version()), &self.published(&root)).await?;
-            let stored = |version: &u64| *version > 0 || bucket.owner.generation > 1;
+            if let Some(lost) = self.lost_root.take() {
+                bucket.store.counters().rewrote(&lost);
+            }
+            let replaced = self.published_version.filter(|version| self.is_stored(*version));
             if self.garbage.len() < 2 * GARBAGE_KEYS_MAX {
-                self.garbage.extend(self.published_version.filter(stored).map(key));
+                self.garbage.extend(replaced.map(key));
             }
             // This also shows that the bucket is still ours, before a flush is told so.
             bucket.delete(self.garbage.clone()).await?;
@@ -347,11 +381,11 @@ impl Worker<'_> {
 
     fn failed(&mut self, error: Error) {
         let Context { node, signals, .. } = self.context;
-        if matches!(error, Error::Misconfigured(_) | Error::Fenced(_)) {
+        if matches!(error, Error::Misconfigured(_) | Error::Fenced(_) | Error::RolledBack(_)) {
             self.refuse_flushes(&error);
         }
         let repeated = signals.last_error.lock().replace(error.clone()).as_ref() == Some(&error);
-        if !error.is_loss() {
+        if !error.is_loss() && !matches!(error, Error::RolledBack(_)) {
             self.outage.get_or_insert_with(|| node.outage.join(&error));
         } else if !repeated {
             tracing::error!("{error}");

@@ -4,6 +4,7 @@ mod crashes;
 mod faulty;
 mod formats;
 mod reads;
+mod roots;
 mod store;
 mod uploads;
 mod world;

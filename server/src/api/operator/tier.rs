@@ -57,9 +57,23 @@ async fn each<T, F: Future<Output = Result<T, Setback>>>(
             .topics
             .by_id(partition.id.topic)
             .filter(|it| topic.map_or(it.name != CANARY, |name| it.name == name))?;
-        partition.check_leader(-1).ok().map(|()| Led { topic: found.clone(), partition })
+        let leads = match partition.replica() {
+            Some(replica) => replica.leading().is_some(),
+            None => partition.check_leader(-1).is_ok(),
+        };
+        leads.then(|| Led { topic: found.clone(), partition })
     });
-    let working: Vec<F> = led.map(work).collect();
+    let led: Vec<Led> = led.collect();
+    if let Some(waiting) = led.iter().find(|led| !led.partition.check.allows_serving()) {
+        return Err(Setback::passing(format!(
+            "partition {} of {:?} waits for the store, to see whether the disk of node {} was \
+             rolled back",
+            waiting.partition.id.index,
+            waiting.topic.name,
+            node.id()
+        )));
+    }
+    let working: Vec<F> = led.into_iter().map(work).collect();
     stream::iter(working).buffered(at_once).try_collect().await
 }
 
@@ -158,6 +172,13 @@ pub async fn verify(node: &Node, topic: Option<String>) -> Result<Outcome, Setba
     let partitions = each(node, topic.as_deref(), VERIFICATIONS_MAX, |led| async move {
         let (partition, mut problems) = (&led.partition, Vec::new());
         confirm(partition).await?;
+        if partition.replica().is_some()
+            && let Some(uploader) = led.uploader()?
+            && uploader.check_root().await?
+        {
+            problems
+                .push("its root was missing from the store; it has been published again".into());
+        }
         for fault in
             archive.reader.verify(partition.id, partition.ledger.bounds().root).await?.faults
         {

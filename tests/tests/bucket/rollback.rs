@@ -1,0 +1,157 @@
+//! A lone node starts from an older copy of its disk, or finds that the bucket has lost a root.
+
+use std::fs;
+use std::time::Duration;
+
+use esker_client::Offsets;
+use esker_tests::{Esker, Process, Snapshot, StoreFault, eventually};
+
+use crate::log::Log;
+use crate::store::{Store, assert_fails_saying, connect};
+
+/// A running node with 32 published records, and a snapshot of its disk from then.
+async fn node_with_snapshot(store: &Store) -> (Esker, Log, Snapshot) {
+    let mut node = store.node().start().await;
+    let mut log = Log::create(&connect(&node).await, "events", &[]).await;
+    log.publish(32).await;
+    node.process().pause();
+    let snapshot = Snapshot::take(&node.data_directory());
+    node.process().resume();
+    (node, log, snapshot)
+}
+
+/// It must exit before it is ready, twice over, and leave the bucket's history as it was.
+async fn assert_refuses(store: &Store, node: &mut Esker, naming: &str) {
+    let published = store.keys("/topics/").await;
+    for _ in 0..2 {
+        node.spawn();
+        let process = node.process();
+        eventually("the node is ready or refuses", async || {
+            !process.stdout().is_empty() || process.stderr().contains("esker restore")
+        })
+        .await;
+        assert_eq!(process.stdout(), "", "a node that is behind its bucket is ready");
+        assert_fails_saying(process, naming).await;
+    }
+    assert_eq!(store.keys("/topics/").await, published);
+}
+
+#[tokio::test]
+async fn a_node_that_has_forgotten_published_records_refuses_to_run() {
+    let store = Store::start().await;
+    let (mut node, mut log, snapshot) = node_with_snapshot(&store).await;
+    log.publish(32).await;
+    node.kill();
+    snapshot.put_back_in_place();
+    assert_refuses(&store, &mut node, "partition 0 of \"events\"").await;
+
+    let heir = store.node();
+    assert_eq!(store.restore(&heir).await, [("events".to_owned(), 0, 0, 64)]);
+    let heir = heir.start().await;
+    log.through(&connect(&heir).await).assert_holds_from(0).await;
+}
+
+#[tokio::test]
+async fn a_node_that_has_forgotten_a_topic_refuses_to_run() {
+    let store = Store::start().await;
+    let (mut node, log, snapshot) = node_with_snapshot(&store).await;
+    Log::create(&log.client, "later", &[]).await.publish(32).await;
+    node.kill();
+    snapshot.put_back_as_copy();
+    let catalogs = store.keys("/state/catalog/").await;
+    assert_refuses(&store, &mut node, "the catalog").await;
+    assert_eq!(store.keys("/state/catalog/").await, catalogs);
+}
+
+#[tokio::test]
+async fn a_node_that_has_forgotten_group_offsets_refuses_to_run() {
+    let store = Store::start().await;
+    let (mut node, log, snapshot) = node_with_snapshot(&store).await;
+    log.client.commit("readers", "events", &Offsets::from([(0, 7)])).await.unwrap();
+    log.flush().await;
+    node.kill();
+    snapshot.put_back_as_copy();
+    let documents = store.keys("/state/groups-").await;
+    assert_refuses(&store, &mut node, "the groups in").await;
+    assert_eq!(store.keys("/state/groups-").await, documents);
+}
+
+#[tokio::test]
+async fn a_copied_disk_takes_no_writes_until_the_store_is_back() {
+    let store = Store::start().await;
+    let (mut node, mut log, snapshot) = node_with_snapshot(&store).await;
+    let mut forgetful = log.through(&log.client);
+    log.publish(32).await;
+    node.kill();
+    snapshot.put_back_as_copy();
+    let published = store.keys("/topics/").await;
+
+    store.proxy.set(StoreFault::Down);
+    node.spawn();
+    let process = node.process();
+    eventually("the node is ready or waits", async || {
+        !process.stdout().is_empty() || process.stderr().contains("trust-disk")
+    })
+    .await;
+    forgetful.client = connect(&node).await.with_patience(Duration::from_secs(2));
+    assert!(forgetful.try_write(1).await.is_err(), "a published offset was used again");
+
+    store.proxy.set(StoreFault::None);
+    assert_fails_saying(node.process(), "`esker restore`").await;
+    assert_eq!(store.keys("/topics/").await, published);
+}
+
+#[tokio::test]
+async fn a_copied_disk_that_its_operator_trusts_serves_without_the_store() {
+    let store = Store::start().await;
+    let (mut node, mut log, snapshot) = node_with_snapshot(&store).await;
+    node.kill();
+    snapshot.put_back_as_copy();
+    store.proxy.set(StoreFault::Down);
+    let consent = node.data_directory().join("trust-disk");
+    fs::write(&consent, "").unwrap();
+    node.restart().await;
+    log.write(32).await;
+    assert!(!consent.exists(), "the consent would hold for a later start too");
+
+    let mut doctor = node.command(&["doctor"]);
+    let mut doctor = Process::spawn(doctor.env("ESKER_BOOTSTRAP", node.bootstrap()));
+    doctor.wait().await;
+    assert!(doctor.stdout().contains("has not been compared"), "{}", doctor.stdout());
+
+    store.proxy.set(StoreFault::None);
+    log.evict().await;
+    log.assert_holds_from(0).await;
+    node.assert_unharmed();
+}
+
+#[tokio::test]
+async fn a_missing_root_is_reported_and_published_again() {
+    let store = Store::start().await;
+    let mut node = store.node().start().await;
+    let mut log = Log::create(&connect(&node).await, "events", &[]).await;
+    log.publish(32).await;
+    let keys = store.keys("/topics/").await;
+    let root = store.keys("/roots/").await.remove(0);
+    let content = store.get(&root).await;
+
+    store.delete(&root).await;
+    let mut verify = node.command(&["tier", "verify"]);
+    let mut verify = Process::spawn(verify.env("ESKER_BOOTSTRAP", node.bootstrap()));
+    assert!(!verify.wait().await.success(), "`tier verify` passes without the root");
+    assert!(verify.stdout().contains("root was missing"), "{}", verify.stdout());
+    assert_eq!(store.get(&root).await, content);
+    assert!(node.log().contains(&root), "{}", node.log());
+
+    for command in ["flush", "gc"] {
+        store.delete(&root).await;
+        node.run(&["tier", command]).await;
+        assert_eq!(store.keys("/topics/").await, keys, "after `tier {command}`");
+    }
+
+    node.kill();
+    store.delete(&root).await;
+    node.restart().await;
+    store.await_keys("/roots/", 1).await;
+    assert_eq!(store.replay(&["events"]).await, log.lines(0..32));
+}

@@ -1,0 +1,97 @@
+//! Compares the committed root with the bucket's, before the first edit and every few minutes.
+//!
+//! A root that has gone from the bucket is published again. A root that this leader does not know
+//! means that the replicas have forgotten edits, as after a rollback of their disks. The uploader
+//! then changes nothing, because its roots would hide or replace published records.
+
+use std::time::Duration;
+
+use esker_host::rig::{planted, scaled};
+use tokio::time::{Instant, sleep};
+
+use super::Worker;
+use crate::error::Result;
+use crate::uploader::Context;
+use crate::uploader::outage::{Backoff, jitter};
+use crate::{Error, PublishedRoot};
+
+/// Each check is one listing, which costs as much as a PUT.
+const INTERVAL: Duration = Duration::from_secs(300);
+
+impl Worker<'_> {
+    /// Whether the bucket should have a root of this version.
+    pub(super) fn is_stored(&self, version: u64) -> bool {
+        version > 0 || self.context.bucket().owner.generation > 1
+    }
+
+    /// Has the next turn begin with a check.
+    pub(super) fn ask_for_root_check(&mut self) {
+        self.root_check_at = self.root_check_at.map(|_| Instant::now());
+    }
+
+    /// Returns whether the root that was last published has gone. The caller publishes it again.
+    pub(super) async fn check_root(&mut self) -> Result<bool> {
+        let context = self.context;
+        let highest = {
+            let _step = context.node.steps.acquire().await;
+            context.bucket().root_version(context.objects.keys.partition).await?
+        };
+        if let Some(highest) = highest.filter(|_| !planted("disk-outranks-bucket")) {
+            self.require_known(highest).await?;
+        }
+        let interval = scaled(INTERVAL, Duration::from_secs(2));
+        let expected = self.published_version.filter(|version| self.is_stored(*version));
+        let is_missing = highest < expected && !planted("root-not-republished");
+        if let Some(version) = expected.filter(|_| is_missing) {
+            // A successor deletes the roots of a deposed leader, which must not bring them back.
+            await_confirmation(context).await;
+            let key = context.bucket().revision(version).key(&context.objects.keys.roots());
+            self.lost_root = Some(key);
+            self.published_version = None;
+            context.signals.settled.send_replace(None);
+        }
+        self.root_check_at = Some(Instant::now() + jitter(interval, &context.node.random));
+        Ok(is_missing)
+    }
+
+    /// Fails unless the committed root is the published one of version `highest`, or a later one.
+    async fn require_known(&mut self, highest: u64) -> Result<()> {
+        let context = self.context;
+        let committed = context.partition.view().root.version();
+        if highest > committed {
+            // A deposed leader finds its successor's root.
+            await_confirmation(context).await;
+        }
+        let root = context.partition.view().root;
+        let key = context.bucket().revision(highest).key(&context.objects.keys.roots());
+        let mut is_known = highest <= root.version();
+        if highest == root.version() && self.root_check_at.is_none() {
+            let _step = context.node.steps.acquire().await;
+            let stored = context.bucket().store.find(&key).await?;
+            // An unreadable root is reported when this one is published.
+            if let Some(Ok(published)) = stored.map(|bytes| PublishedRoot::decode(&bytes)) {
+                is_known = published.root == root;
+                self.published_version = Some(highest);
+            }
+        }
+        if is_known {
+            return Ok(());
+        }
+        let error = Error::RolledBack(format!(
+            "the store has {key}, which the partition's replicas do not know, so their disks were \
+             rolled back: start from the newest disks, or rebuild the cluster with `esker restore`"
+        ));
+        self.published_version = None;
+        context.signals.settled.send_replace(None);
+        context.signals.rolled_back.send_replace(Some(error.clone()));
+        Err(error)
+    }
+}
+
+/// Never returns on a leader that has been deposed.
+async fn await_confirmation(context: &Context) {
+    let mut backoff = Backoff::default();
+    while context.partition.confirm().await.is_err() {
+        sleep(backoff.next(&context.node.random)).await;
+    }
+}
