@@ -57,7 +57,7 @@ pub fn run(plan: &Plan, table: &mut Table) {
         let (end, mut offset) = (segment.end().at.offset.0, 0);
         time("Find and check a batch", &mut || {
             offset = (offset + 7919) % end;
-            black_box(segment.entry(segment.seek_offset(Offset(offset)).unwrap()).unwrap());
+            black_box(segment.mapped_entry(segment.seek_offset(Offset(offset)).unwrap()).unwrap());
         });
     }
 }
