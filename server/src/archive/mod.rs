@@ -1,6 +1,7 @@
 //! The node's use of the bucket, beyond single partitions.
 
 mod catalog;
+mod failures;
 mod follow;
 mod ownership;
 mod publish;
@@ -16,6 +17,7 @@ use tokio::sync::{Mutex, watch};
 use tokio::time::timeout;
 
 pub use catalog::{read_catalog, read_public_catalog};
+use failures::Failures;
 use ownership::CheckError;
 pub use publish::{await_catalog, publish, read_document};
 pub use reaper::reap;
@@ -38,6 +40,8 @@ pub struct Archive {
     published: Mutex<BTreeMap<GroupId, u64>>,
     /// The version of the catalog that its leader last said was published.
     catalog_seen: Mutex<u64>,
+    ownership_failures: Failures,
+    catalog_failures: Failures,
 }
 
 impl Archive {
@@ -103,6 +107,8 @@ impl Archive {
             verified,
             published,
             catalog_seen: 0.into(),
+            ownership_failures: Failures::default(),
+            catalog_failures: Failures::default(),
         })))
     }
 
@@ -114,19 +120,25 @@ impl Archive {
         *self.verified.borrow()
     }
 
+    /// What keeps failing, apart from the uploaders' own requests.
+    pub fn error(&self) -> Option<String> {
+        self.ownership_failures.report().or_else(|| self.catalog_failures.report())
+    }
+
     pub async fn verified(&self) {
         self.verified.subscribe().wait_for(|verified| *verified).await.ok();
     }
 
     /// Returns only once the store has turned out to be unfit, or not to be this cluster's.
     async fn guard(&self) -> Error {
+        let failures = &self.ownership_failures;
         if !self.is_verified() {
-            if let Err(error) = ownership::await_verified(self.bucket()).await {
+            if let Err(error) = ownership::await_verified(self.bucket(), failures).await {
                 return error;
             }
             self.verified.send_replace(true);
         }
-        ownership::guard(self.bucket()).await
+        ownership::guard(self.bucket(), failures).await
     }
 }
 
@@ -166,7 +178,7 @@ pub async fn start(node: &Arc<Node>) -> Result<(), Error> {
     } else {
         let owned = node.clone();
         node.spawn_in_background(async move {
-            tokio::join!(publish::run(&owned), reaper::run(owned.clone()));
+            tokio::join!(publish::run(&owned, &archive), reaper::run(owned.clone()));
         });
     }
     Ok(())

@@ -6,6 +6,7 @@ use esker_host::rig::planted;
 use esker_tiering::{Bucket, Standing};
 use tokio::time::{Instant, sleep};
 
+use super::Failures;
 use crate::Error;
 
 const CHECK_INTERVAL: Duration = Duration::from_secs(5);
@@ -13,6 +14,7 @@ const CHECK_INTERVAL: Duration = Duration::from_secs(5);
 /// cluster whose owner object is gone.
 const SEARCH_INTERVAL: Duration = Duration::from_secs(60);
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
+const STEP: &str = "confirm that its cluster owns the store";
 
 /// Why a node has not accepted its store.
 pub enum CheckError {
@@ -41,14 +43,16 @@ pub async fn verify(bucket: &Bucket) -> Result<(), CheckError> {
 }
 
 /// Repeats [`verify`] until the store answers.
-pub async fn await_verified(bucket: &Bucket) -> Result<(), Error> {
-    let mut has_warned = false;
+pub async fn await_verified(bucket: &Bucket, failures: &Failures) -> Result<(), Error> {
     loop {
         match verify(bucket).await {
-            Ok(()) => return Ok(()),
+            Ok(()) => {
+                failures.clear();
+                return Ok(());
+            }
             Err(CheckError::Refused(error)) => return Err(error),
             Err(CheckError::Read(error) | CheckError::Write(error)) => {
-                warn_once(&mut has_warned, &error);
+                failures.failed(STEP, &error);
             }
         }
         sleep(RETRY_INTERVAL).await;
@@ -56,8 +60,8 @@ pub async fn await_verified(bucket: &Bucket) -> Result<(), Error> {
 }
 
 /// Keeps the owner object in place. Returns only once the store is no longer this cluster's.
-pub async fn guard(bucket: &Bucket) -> Error {
-    let (mut search_at, mut has_warned) = (Instant::now() + SEARCH_INTERVAL, false);
+pub async fn guard(bucket: &Bucket, failures: &Failures) -> Error {
+    let mut search_at = Instant::now() + SEARCH_INTERVAL;
     loop {
         sleep(CHECK_INTERVAL).await;
         let is_intact = match bucket.store.is_claim_intact(bucket.owner).await {
@@ -68,12 +72,15 @@ pub async fn guard(bucket: &Bucket) -> Error {
             continue;
         }
         match search(bucket).await {
-            Ok(()) => (search_at, has_warned) = (Instant::now() + SEARCH_INTERVAL, false),
+            Ok(()) => {
+                search_at = Instant::now() + SEARCH_INTERVAL;
+                failures.clear();
+            }
             Err(CheckError::Refused(error)) => return error,
             Err(CheckError::Read(error) | CheckError::Write(error)) => {
                 // A restore may happen during an outage, so search as soon as it is over.
                 search_at = Instant::now();
-                warn_once(&mut has_warned, &error);
+                failures.failed(STEP, &error);
             }
         }
     }
@@ -108,12 +115,4 @@ fn refusal(Bucket { store, .. }: &Bucket, standing: Standing) -> CheckError {
             "this node's cluster uses another object store than {store}: correct --object-store"
         )
     }))
-}
-
-/// An outage passes by itself, and is reported elsewhere. Any other error needs an operator.
-fn warn_once(has_warned: &mut bool, error: &esker_tiering::Error) {
-    if !*has_warned && !matches!(error, esker_tiering::Error::Unavailable(_)) {
-        *has_warned = true;
-        tracing::warn!("can't confirm that this cluster owns its store: {error}");
-    }
 }

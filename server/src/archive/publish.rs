@@ -20,11 +20,15 @@ const CATALOG_INTERVAL: Duration = Duration::from_millis(500);
 /// Consumers commit all the time, and every copy costs four requests.
 const OFFSETS_INTERVAL: Duration = Duration::from_secs(10);
 
-pub async fn run(node: &Node) {
+pub async fn run(node: &Node, archive: &Archive) {
     let catalog_changes = async {
         loop {
-            pause_after(GroupId::Catalog, publish_version(node, GroupId::Catalog, false).await)
-                .await;
+            let outcome = publish_version(node, GroupId::Catalog, false).await;
+            match &outcome {
+                Ok(_) | Err(Error::Stopped) => archive.catalog_failures.clear(),
+                Err(error) => archive.catalog_failures.failed("publish the catalog", error),
+            }
+            pause_after(GroupId::Catalog, outcome).await;
             sleep(CATALOG_INTERVAL).await;
         }
     };
@@ -39,7 +43,7 @@ pub async fn run(node: &Node) {
     tokio::join!(catalog_changes, all_documents);
 }
 
-/// Backs off in an outage, which the uploaders report.
+/// Backs off in an outage.
 async fn pause_after(group: GroupId, outcome: Result<u64, Error>) {
     if let Err(error @ (Error::Unavailable(_) | Error::Misconfigured(_))) = outcome {
         tracing::debug!(%group, "not published: {error}");

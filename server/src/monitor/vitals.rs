@@ -110,6 +110,7 @@ pub fn measure(node: &Node) -> Vitals {
             vitals.upload_error.or_else(|| status.last_error.map(|it| it.to_string()));
     }
     vitals.upload_error = vitals.upload_error.or_else(|| crate::rollback::trouble(node));
+    vitals.upload_error = vitals.upload_error.or_else(|| node.archive.as_ref()?.error());
     vitals
 }
 

@@ -1,7 +1,7 @@
 //! The owner object or a cluster-state document vanishes, as under an expiry rule.
 
 use esker_client::Offsets;
-use esker_tests::{Esker, Process, assert_has, eventually, http};
+use esker_tests::{Esker, Process, StoreFault, assert_has, eventually, http};
 
 use crate::history::assert_same_lines;
 use crate::log::Log;
@@ -160,4 +160,37 @@ async fn a_bucket_without_its_catalog_is_not_restored_as_empty() {
     node.restart().await;
     store.await_keys("/state/catalog/", 1).await;
     assert_same_lines(&store.replay(&["events"]).await, &log.lines(0..32));
+}
+
+#[tokio::test]
+async fn an_outage_is_reported_before_any_uploader_has_started() {
+    let store = Store::start().await;
+    let mut node = store.node().flag("--canary-interval", "0s").start().await;
+    let await_report = async |node: &Esker, report: &str| {
+        eventually(report, async || node.log().contains(report)).await;
+        let doctor = ["doctor", "--bootstrap", &node.bootstrap()];
+        let mut doctor = Process::spawn(&mut node.command(&doctor));
+        assert_fails_saying(&mut doctor, "failed").await;
+        assert_has(&doctor.stdout(), "can't upload");
+    };
+    store.proxy.set(StoreFault::Down);
+    let mut log = Log::create(&connect(&node).await, "events", &[]).await;
+    log.write(8).await;
+    await_report(&node, "can't publish the catalog").await;
+
+    // A new process has logged nothing, and has not seen its store.
+    node.kill();
+    let reports = |node: &Esker| node.log().matches("can't confirm").count();
+    let before = reports(&node);
+    node.restart().await;
+    eventually("the restarted node warns", async || reports(&node) > before).await;
+    await_report(&node, "can't confirm that its cluster owns the store").await;
+
+    store.proxy.set(StoreFault::None);
+    eventually("the doctor finds no fault", async || {
+        let doctor = ["doctor", "--bootstrap", &node.bootstrap()];
+        Process::spawn(&mut node.command(&doctor)).wait().await.success()
+    })
+    .await;
+    log.flush().await;
 }

@@ -148,6 +148,10 @@ async fn a_store_that_fails_is_found_and_logged_as_json() {
     let node = Esker::new().on(&minio).variable("AWS_ENDPOINT_URL", &proxy.endpoint());
     let node = node.flag("--canary-interval", "100ms").flag("--log-format", "json").start().await;
     await_doctor(&node, true, "a record is read back within").await;
+    eventually("the canary's uploader has started", async || {
+        metric(&node, "esker_canary_probes_total{path=\"bucket\"}").await > Some(0.0)
+    })
+    .await;
     proxy.set(StoreFault::Down);
     await_doctor(&node, false, "can't read its canary back from the bucket").await;
     assert!(metric(&node, "esker_canary_errors_total{path=\"bucket\"}").await > Some(0.0));
