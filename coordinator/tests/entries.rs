@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use esker_coordinator::Reason;
 use esker_coordinator::catalog::*;
 use esker_coordinator::settings::Alteration;
 use esker_segment::envelope::{Format, pack, unpack};
@@ -164,4 +165,16 @@ fn the_level_is_the_lowest_that_every_node_supports() {
     }
     let restored = catalog.inherited(catalog.identity.unwrap(), NodeId(1), node(2));
     assert_eq!(Catalog::decode(&pack(&restored), LATEST).unwrap().feature_level, FeatureLevel(2));
+}
+
+#[test]
+fn settings_that_the_first_release_refused_need_level_two() {
+    let (held, free) = (founded_at(1), founded_at(2));
+    held.check(&create(1, &[("compression.type", "producer"), ("retention.ms", " +5")])).unwrap();
+    for setting in [("compression.type", "lz4"), ("flush.ms", "1"), ("preallocate", "true")] {
+        free.check(&create(1, &[setting])).unwrap();
+        let refusal = held.check(&create(1, &[setting])).unwrap_err();
+        assert_eq!(refusal.reason, Reason::InvalidSetting);
+        assert!(refusal.message.contains("needs feature level 2"), "{refusal}");
+    }
 }

@@ -196,11 +196,15 @@ pub struct ClusterStatus {
     pub under_replicated: u64,
     pub moving: u64,
     /// A server of the first release sends neither this nor the next.
-    #[serde(default)]
+    #[serde(default = "first_feature_level")]
     pub feature_level: u16,
     /// The nodes that support no higher level, where there is one.
     #[serde(default)]
     pub feature_level_held_by: Vec<i32>,
+}
+
+fn first_feature_level() -> u16 {
+    1
 }
 
 impl ClusterStatus {

@@ -17,7 +17,9 @@ use uuid::Uuid;
 
 use crate::{Config, Error, Host};
 
-const FORMAT: Format = Format { magic: *b"ESID", version: 1 };
+/// Version 2 has the same fields. It keeps out the first release, which knows no feature levels and
+/// would drop whatever it does not understand from the other files.
+const FORMAT: Format = Format { magic: *b"ESID", version: 2 };
 const NAME: &str = "identity";
 /// A node writes a handful of records in its life.
 const FILE_BYTES_MAX: u64 = 1 << 20;
@@ -64,14 +66,14 @@ pub struct IdentityFile {
 
 impl IdentityFile {
     pub fn has_cluster(disk: &dyn Disk, directory: &Path) -> bool {
-        read(disk, directory)
-            .map_or(true, |(_, stored, _)| stored.is_some_and(|it| it.membership.is_some()))
+        let has_membership = |identity: Identity| identity.membership.is_some();
+        read(disk, directory).map_or(true, |found| found.stored.is_some_and(has_membership))
     }
 
     /// Reads the identity and holds it against the flags, or draws a new one.
     pub fn open(config: &Config, host: &Host) -> Result<IdentityFile, Error> {
         let directory = &config.data_directory;
-        let (file, stored, end) =
+        let Found { file, stored, end, is_outdated } =
             read(&*host.disk, directory).map_err(|error| Error::disk(directory, error))?;
         let wanted = Identity {
             node: config.node_id,
@@ -97,7 +99,11 @@ impl IdentityFile {
             }
             _ => {
                 let (disk, directory) = (host.disk.clone(), directory.clone());
-                Ok(IdentityFile { identity: wanted, disk, directory, file, end })
+                let mut file = IdentityFile { identity: wanted, disk, directory, file, end };
+                if is_outdated {
+                    file.save(wanted.membership)?;
+                }
+                Ok(file)
             }
         }
     }
@@ -113,7 +119,16 @@ impl IdentityFile {
     }
 }
 
-fn read(disk: &dyn Disk, directory: &Path) -> io::Result<(Arc<dyn File>, Option<Identity>, u64)> {
+struct Found {
+    file: Arc<dyn File>,
+    /// The last whole record.
+    stored: Option<Identity>,
+    end: u64,
+    /// That record has an earlier version of the format.
+    is_outdated: bool,
+}
+
+fn read(disk: &dyn Disk, directory: &Path) -> io::Result<Found> {
     let path = directory.join(NAME);
     let file = match disk.open(&path) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => disk.create(&path)?,
@@ -121,12 +136,16 @@ fn read(disk: &dyn Disk, directory: &Path) -> io::Result<(Arc<dyn File>, Option<
     };
     let mut bytes = vec![0; file.size_bytes().min(FILE_BYTES_MAX) as usize];
     file.read_at(&mut bytes, 0)?;
-    let (mut identity, mut rest) = (None, &bytes[..]);
+    let (mut stored, mut rest, mut is_outdated) = (None, &bytes[..], false);
     loop {
         match FORMAT.decode(rest) {
-            Ok((record, next)) => (identity, rest) = (Some(record), next),
+            Ok((record, next)) => {
+                is_outdated = Format { version: FORMAT.version - 1, ..FORMAT }.open(rest).is_ok();
+                (stored, rest) = (Some(record), next);
+            }
             Err(FormatError::Short | FormatError::Magic | FormatError::Checksum) => {
-                return Ok((file, identity, (bytes.len() - rest.len()) as u64));
+                let end = (bytes.len() - rest.len()) as u64;
+                return Ok(Found { file, stored, end, is_outdated });
             }
             Err(error) => return Err(error.at(&path)),
         }
@@ -146,7 +165,7 @@ mod tests {
             \xa5owner\x83\xa7cluster\xc4\x10\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\x09\xaageneration\x01\
             \xa8claim_id\0\xaais_founder\xc3\xa9has_store\xc2";
         let stored = FORMAT.encode(&identity);
-        assert_eq!((&stored[..6], FORMAT.open(&stored).unwrap().0), (&b"ESID\0\x01"[..], body));
+        assert_eq!((&stored[..6], FORMAT.open(&stored).unwrap().0), (&b"ESID\0\x02"[..], body));
     }
 
     #[test]

@@ -7,8 +7,6 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use esker_segment::envelope::{pack, unpack};
-
 use super::{Catalog, Command, Limits, Rules};
 use crate::settings::{Alteration, GroupOverrides, Operation, Overrides};
 use crate::{Reason, Refusal};
@@ -171,7 +169,7 @@ fn alter_topic(old: &Overrides, alterations: &[Alteration], has_store: bool) -> 
     if lag_ms_min > number("max.compaction.lag.ms").unwrap_or(i64::MAX) {
         return None;
     }
-    unpack(&pack(&given)).ok()
+    Some(given.into())
 }
 
 fn alter_group(old: GroupOverrides, alterations: &[Alteration]) -> Result<GroupOverrides, Refusal> {

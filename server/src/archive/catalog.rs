@@ -6,11 +6,10 @@
 
 use std::sync::Arc;
 
-use esker_coordinator::catalog::Catalog;
+use esker_coordinator::catalog::{Catalog, FeatureLevel, ReadError};
 use esker_coordinator::settings::{PUSH_OWNER, PUSH_SECRET, PUSH_URL};
 use esker_segment::envelope::{pack, unpack};
 use esker_tiering::{Bucket, Document, Error};
-use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 const NAME: &str = "catalog";
@@ -78,10 +77,12 @@ pub async fn publish(bucket: &Bucket, catalog: &Catalog) -> Result<(), Error> {
 /// The highest copy under `state/`. One that was written before `secrets/` existed is whole.
 pub async fn read_public_catalog(bucket: &Bucket) -> Result<Option<PublishedCatalog>, Error> {
     let Some(state) = bucket.read_state(NAME).await? else { return Ok(None) };
+    let catalog = decode("state", &state.content)?;
+    let marker: Marker = unpack(&state.content).map_err(|error| damaged("state", error))?;
     Ok(Some(PublishedCatalog {
-        catalog: decode("state", &state.content)?,
+        catalog,
         revision: (state.generation, state.version),
-        lacks_secrets: decode::<Marker>("state", &state.content)?.has_secrets,
+        lacks_secrets: marker.has_secrets,
     }))
 }
 
@@ -110,9 +111,18 @@ pub async fn read_catalog(bucket: &Bucket) -> Result<Option<PublishedCatalog>, E
     Err(Error::Unavailable("the catalog changes faster than it can be read: try again".into()))
 }
 
-fn decode<T: DeserializeOwned>(folder: &str, content: &[u8]) -> Result<T, Error> {
-    unpack(content).map_err(|error| Error::Damaged {
-        key: format!("{folder}/{NAME}"),
-        reason: error.to_string(),
+/// A catalog of a later feature level is not damaged, so nothing may replace it or leave it out.
+fn decode(folder: &str, content: &[u8]) -> Result<Catalog, Error> {
+    let supported = FeatureLevel::LATEST;
+    Catalog::decode(content, supported).map_err(|error| match error {
+        ReadError::Unsupported(level) => Error::Misconfigured(format!(
+            "the bucket's cluster is at feature level {level}, and this release supports levels up \
+             to {supported}: upgrade Esker"
+        )),
+        error => damaged(folder, error),
     })
+}
+
+fn damaged(folder: &str, reason: impl std::fmt::Display) -> Error {
+    Error::Damaged { key: format!("{folder}/{NAME}"), reason: reason.to_string() }
 }

@@ -12,8 +12,9 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
-use esker_segment::envelope::Format;
-use esker_tests::{Esker, Process, eventually, files_under};
+use esker_coordinator::catalog::{Catalog, FeatureLevel};
+use esker_segment::envelope::{Format, FormatError};
+use esker_tests::{Esker, Process, assert_has, eventually, files_under};
 
 const FIXTURES: [&str; 1] = ["format-1"];
 
@@ -47,6 +48,23 @@ async fn a_stored_data_directory_opens() {
     for fixture in FIXTURES {
         assert_goes_on_from(node_with(fixture, ""), 250).await;
     }
+}
+
+/// The first release reads `identity` up to version 1, and exits at a later one.
+#[tokio::test]
+async fn an_upgraded_data_directory_is_closed_to_the_first_release() {
+    let mut esker = node_with(FIXTURES[0], "").start().await;
+    let path = esker.data_directory().join("identity");
+    let upgraded = fs::read(&path).unwrap();
+    let (first_release, mut rest) = (Format { magic: *b"ESID", version: 1 }, &upgraded[..]);
+    while let Ok((_, next)) = first_release.open(rest) {
+        rest = next;
+    }
+    assert_eq!(first_release.open(rest), Err(FormatError::Newer { found: 2, known: 1 }));
+
+    esker.kill();
+    esker.restart().await;
+    assert_eq!(fs::read(&path).unwrap(), upgraded, "the file grows with each start");
 }
 
 #[tokio::test]
@@ -133,6 +151,33 @@ async fn a_restore_does_not_skip_a_newer_object_as_damaged() {
         restore.arg(heir.data_directory()).args(["--object-store", &store_of(&newer.esker)]);
         newer.assert_fails(&mut restore).await;
     }
+}
+
+#[tokio::test]
+async fn a_bucket_of_a_later_feature_level_is_neither_restored_nor_served() {
+    let source = node_with(FIXTURES[0], "objects");
+    let (store, files) = (store_of(&source), files_under(&source.data_directory()));
+    let (name, _) = files.iter().find(|(name, _)| name.contains("state/catalog")).unwrap();
+    let (path, format) =
+        (source.data_directory().join(name), Format { magic: *b"ESKD", version: 1 });
+    let (catalog, _) = format.decode::<Catalog>(&fs::read(&path).unwrap()).unwrap();
+    fs::write(path, format.encode(&Catalog { feature_level: FeatureLevel(99), ..catalog }))
+        .unwrap();
+    let before = files_under(&source.data_directory());
+    let refusal = "the bucket's cluster is at feature level 99";
+
+    let target = Esker::new();
+    let mut restore = target.command(&["restore", "--skip-damaged", "--object-store", &store]);
+    let mut restore = Process::spawn(restore.arg("--data-dir").arg(target.data_directory()));
+    assert_eq!(restore.wait().await.code(), Some(1));
+    assert_has(&restore.stderr(), refusal);
+
+    let mut reader =
+        Esker::new().flag("--object-store", &store).variable("ESKER_READ_ONLY", "true");
+    reader.spawn();
+    assert_eq!(reader.process().wait().await.code(), Some(1));
+    assert_has(&reader.log(), refusal);
+    assert_eq!(files_under(&source.data_directory()), before);
 }
 
 #[tokio::test]

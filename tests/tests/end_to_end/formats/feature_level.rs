@@ -5,7 +5,7 @@
 use std::collections::BTreeSet;
 
 use esker_client::{Client, NewTopic};
-use esker_tests::{Esker, PATIENCE, assert_has, eventually};
+use esker_tests::{Esker, PATIENCE, Process, assert_has, eventually};
 use futures::future::join_all;
 use kafka_protocol::ResponseError;
 use tempfile::TempDir;
@@ -20,6 +20,32 @@ async fn client(node: &Esker) -> Client {
     Client::connect(&node.bootstrap()).await.unwrap().with_patience(PATIENCE)
 }
 
+fn topic_with(name: &str, value: &str) -> NewTopic {
+    NewTopic { settings: vec![(name.into(), value.into())], ..NewTopic::default() }
+}
+
+async fn await_level(nodes: &[Esker], described: &str) {
+    let line = format!("Feature level: {described}.\n");
+    for node in nodes {
+        eventually(&line, async || node.run(&["cluster", "status"]).await.contains(&line)).await;
+    }
+}
+
+/// The verdict and the detail of the doctor's check of the level.
+async fn diagnosis(node: &Esker) -> String {
+    let mut doctor = node.command(&["doctor", "--json", "--bootstrap", &node.bootstrap()]);
+    let mut doctor = Process::spawn(&mut doctor);
+    doctor.wait().await;
+    let findings: Vec<serde_json::Value> = serde_json::from_str(&doctor.stdout()).unwrap();
+    let finding = findings.iter().find(|finding| finding["check"] == "features").unwrap();
+    format!("{}: {}", finding["verdict"].as_str().unwrap(), finding["detail"].as_str().unwrap())
+}
+
+async fn produce(node: &Esker, line: &str) {
+    let mut produce = node.command(&["produce", "events", "--bootstrap", &node.bootstrap()]);
+    Process::run(&mut produce, line).await;
+}
+
 async fn assert_refused_at_level_one(node: &mut Esker, id: u32) {
     node.spawn();
     assert_eq!(node.process().wait().await.code(), Some(1));
@@ -27,6 +53,55 @@ async fn assert_refused_at_level_one(node: &mut Esker, id: u32) {
         format!("Node {id} supports feature levels up to 1, and the cluster is at level 2");
     assert_has(node.process().stderr().lines().last().unwrap(), &refusal);
     assert_eq!(node.process().stdout(), "", "it said that it was ready");
+}
+
+#[tokio::test]
+async fn an_upgrade_rolls_and_the_level_rises_after_the_last_node() {
+    let bucket = TempDir::new().unwrap();
+    let mut nodes = Esker::start_cluster(3, |node| on(&bucket, node).variable(LEVEL, "1")).await;
+    await_level(&nodes, "1, held back by nodes 1, 2, 3").await;
+    let events = topic_with("compression.type", "producer");
+    client(&nodes[0]).await.create_topic("events", &events).await.unwrap();
+    let (lz4, flush) =
+        (topic_with("compression.type", "lz4"), [("flush.ms".into(), Some("5".into()))]);
+
+    for (index, level) in
+        ["1, held back by nodes 2, 3", "1, held back by node 3", "2"].into_iter().enumerate()
+    {
+        if index == 2 {
+            assert_eq!(diagnosis(&nodes[0]).await, "warning: level 1, held back by node 3");
+            let client = client(&nodes[0]).await;
+            let created = client.create_topic("lz4", &lz4).await.map(drop);
+            for refused in [created, client.alter_settings("events", &flush).await] {
+                let refusal = refused.unwrap_err();
+                assert_eq!(refusal.code(), Some(ResponseError::InvalidConfig));
+                let why =
+                    "needs feature level 2, and the cluster is at level 1: upgrade node(s) 3,";
+                assert_has(&refusal.to_string(), why);
+            }
+        }
+        let mut node = nodes.remove(index);
+        assert!(node.terminate().await.success());
+        produce(&nodes[0], &format!("{index}\n")).await;
+        nodes.insert(index, node.variable(LEVEL, "2").start().await);
+        await_level(&nodes, level).await;
+    }
+    assert_eq!(diagnosis(&nodes[0]).await, "ok: level 2");
+    let client = client(&nodes[2]).await;
+    client.create_topic("lz4", &lz4).await.unwrap();
+    client.alter_settings("events", &flush).await.unwrap();
+
+    // No node of the lower level gets in now, whether it is new or a member.
+    let newcomer = on(&bucket, Esker::new()).in_cluster(4, &nodes[0].peer_address());
+    assert_refused_at_level_one(&mut newcomer.variable(LEVEL, "1"), 4).await;
+    let mut member = nodes.remove(2).variable(LEVEL, "1");
+    member.kill();
+    assert_refused_at_level_one(&mut member, 3).await;
+    nodes.push(member.variable(LEVEL, "2").start().await);
+    await_level(&nodes, "2").await;
+    assert_eq!(client.cluster_status().await.unwrap().nodes.len(), 3);
+    assert_eq!(nodes[2].run(&["consume", "events"]).await, "0\n1\n2\n");
+    nodes.iter_mut().for_each(Esker::assert_unharmed);
 }
 
 #[tokio::test]
