@@ -231,3 +231,46 @@ fn a_queue_replays_as_it_always_has() {
     assert!(pack(&ledger).ends_with(&golden.concat()));
     assert_eq!(unpack(&pack(&ledger)), Ok(ledger));
 }
+
+/// Spelled out from `docs/bucket.md`.
+#[test]
+fn answers_pulls_and_sequences_replay_as_they_always_have() {
+    let uuid = |byte: u8| [&b"\xc4\x10"[..], &[byte; 16]].concat();
+    let id: &[u8] = &[&b"\x82\xa5topic"[..], &uuid(7), b"\xa5index\x00"].concat();
+    let answers: [&[u8]; 3] = [
+        b"\xa4Done",
+        b"\x81\xa7Settled\x93\x92\xa4Done\x02\x92\xa4Late\x01\x92\xa7NotHeld\x01",
+        b"\x81\xa8Redriven\x83\xa8redriven\x01\xa4gone\x02\xa4read\x03",
+    ];
+    let remember = |number: u8| {
+        let front: &[u8] = b"\x81\xaeRememberAnswer\x83\xa6source\xa8Operator\xa7request";
+        [front, &uuid(number), b"\xa6answer", answers[number as usize]].concat()
+    };
+    let log = [
+        &b"\x96"[..], &remember(0), b"\x81\xadRotateAnswers\x81\xa6source\xa8Operator", &remember(1), &remember(2),
+        b"\x81\xa5Queue\x84\xa5queue\xa1q\xa8clock_ms\x00\xafcatalog_version\x00\xa5edits\x91",
+        b"\x81\xa3Put\x83\xa9partition", id, b"\xa5first\x00\xa3run\x83\xa3end\x01\xa5tries\x01",
+        b"\xa5state\x81\xa6Leased\x84\xa6worker\xa1w\xa8until_ms\x09\xa6serial\x07",
+        b"\xa4pull\x82\xa7request", &uuid(3), b"\xabis_repeated\xc3",
+        b"\x81\xa5Stage\x84\xa5group\xa1g\xabproducer_id\x07\xa6staged\x83\xa6serial\x02\xa7offsets\x81", id,
+        b"\x84\xa6offset\x2a\xacleader_epoch\x03\xa8metadata\xa0\xa7wall_ms\x63",
+        b"\xa9sequences\x81", id, b"\x04\xafcatalog_version\x05",
+    ].concat();
+    let end_of_state = [
+        &b"\xadqueue_answers\x81\xa8Operator\x83\xa6recent\x82"[..],
+        &uuid(1),
+        answers[1],
+        &uuid(2),
+        answers[2],
+        b"\xabrecent_size\x04\xa5older\x81",
+        &uuid(0),
+        answers[0],
+        b"\xb0staging_sequence\x04",
+    ]
+    .concat();
+    let (changes, mut ledger) = (unpack::<Vec<Change>>(&log).unwrap(), Ledger::default());
+    assert_eq!(pack(&changes), log);
+    changes.into_iter().for_each(|change| ledger.apply(change));
+    assert!(pack(&ledger).ends_with(&end_of_state));
+    assert_eq!(unpack(&pack(&ledger)), Ok(ledger));
+}
