@@ -140,7 +140,7 @@ fn check_committer(
         let indexes = topic.partitions.iter().map(|it| it.partition_index);
         indexes.filter_map(|index| partition_id(turn, &topic.name, index).ok())
     });
-    member.check_commit(generation, partitions)
+    consumers.check_commit(member, generation, &Vec::from_iter(partitions))
 }
 
 pub(super) fn commit_response(

@@ -99,6 +99,25 @@ fn a_late_commit_counts_only_for_what_the_member_still_has() {
 }
 
 #[test]
+fn a_member_that_stays_in_its_epoch_to_give_up_more_cannot_commit_what_it_has_given_up() {
+    let mut shard = start(Limits::default());
+    let [mut first, mut second, mut third, mut fourth] = ["1", "2", "3", "4"].map(modern);
+    first.step(&mut shard);
+    let epoch = first.epoch;
+    second.step(&mut shard);
+    first.step(&mut shard);
+    let held = first.owned.clone();
+    third.step(&mut shard);
+    fourth.step(&mut shard);
+    first.step(&mut shard);
+    assert_eq!((first.epoch, held.len(), first.owned.len()), (epoch, 2, 1));
+    for index in 0..4 {
+        let refusal = (!held.contains(&(1, index))).then_some(StaleMemberEpoch);
+        assert_eq!(first.commit(&mut shard, index), refusal);
+    }
+}
+
+#[test]
 fn a_pattern_follows_topics_as_they_come_grow_and_go() {
     let mut shard = start(Limits::default());
     let mut member = Member { topics: vec![], pattern: Some("b|c.*"), ..modern("m") };

@@ -80,16 +80,24 @@ impl Consumer {
         self.assigned.keys().chain(self.revoking.keys())
     }
 
-    pub(in crate::groups) fn check_epoch(&self, epoch: i32) -> Result<(), ResponseError> {
-        let stale = match self.is_classic() {
+    pub(super) fn holds(&self, partition: PartitionId) -> bool {
+        self.assigned.contains_key(&partition) || self.revoking.contains_key(&partition)
+    }
+
+    /// How its protocol says that a request is out of date.
+    pub(super) fn stale_error(&self) -> ResponseError {
+        match self.is_classic() {
             true => ResponseError::IllegalGeneration,
             false => ResponseError::StaleMemberEpoch,
-        };
-        require(epoch == self.epoch, stale)
+        }
+    }
+
+    pub(in crate::groups) fn check_epoch(&self, epoch: i32) -> Result<(), ResponseError> {
+        require(epoch == self.epoch, self.stale_error())
     }
 
     /// A commit that was sent before the epoch rose is good for what the member has held since.
-    pub(in crate::groups) fn check_commit(
+    pub(super) fn check_commit(
         &self,
         epoch: i32,
         mut partitions: impl Iterator<Item = PartitionId>,

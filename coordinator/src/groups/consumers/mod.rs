@@ -123,6 +123,23 @@ impl Consumers {
         self.members.get(id).ok_or(ResponseError::UnknownMemberId)
     }
 
+    /// A member that is told to give up more, just as it has given some partitions up, stays in its
+    /// epoch. Those partitions may have their next owner by then, so the epoch alone does not fence it.
+    pub fn check_commit(
+        &self,
+        member: &Consumer,
+        epoch: i32,
+        partitions: &[PartitionId],
+    ) -> Result<(), ResponseError> {
+        if !member.revoking.is_empty() {
+            let is_anothers = |id: &PartitionId| {
+                !member.holds(*id) && (self.held.contains(id) || self.plan.contains(*id))
+            };
+            require(!partitions.iter().any(is_anothers), member.stale_error())?;
+        }
+        member.check_commit(epoch, partitions.iter().copied())
+    }
+
     pub fn next_deadline(&self) -> Option<u64> {
         [self.sessions.next(), self.duties.next()].into_iter().flatten().min()
     }

@@ -44,6 +44,10 @@ impl Plan {
         self.targets.values().flatten()
     }
 
+    pub fn contains(&self, partition: PartitionId) -> bool {
+        self.targets.values().any(|target| target.contains(&partition))
+    }
+
     pub fn size_bytes(&self) -> usize {
         self.partition_count * PARTITION_BYTES
     }
