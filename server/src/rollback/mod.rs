@@ -111,7 +111,7 @@ async fn keep_record(node: Arc<Node>, mut files: RecordFiles, is_new: bool) {
     loop {
         take_consent(&node);
         let is_rolled_back = node.mesh.is_rolled_back();
-        if is_rolled_back && !was_rolled_back && node.catalog().nodes.len() > 1 {
+        if is_rolled_back && !was_rolled_back {
             tracing::warn!(
                 "this node's disk is a copy, or is older than its peers remember: each replica \
                  takes part again once all the other replicas of its log have answered"

@@ -1,10 +1,14 @@
 //! Nodes that start from older copies of their disks.
 
+use std::collections::BTreeSet;
+use std::fs;
+use std::time::{Duration, Instant};
+
 use esker_client::NewTopic;
 use esker_tests::{Snapshot, eventually};
 use fastrand::Rng;
 
-use crate::cluster::{Cluster, FOUNDERS};
+use crate::cluster::{Cluster, FOUNDERS, others};
 use crate::log::{FOREVER, LONG_AGO_MS, Log};
 
 fn snapshot(cluster: &mut Cluster, id: i32) -> Snapshot {
@@ -13,6 +17,57 @@ fn snapshot(cluster: &mut Cluster, id: i32) -> Snapshot {
     let snapshot = Snapshot::take(&node.data_directory());
     node.process().resume();
     snapshot
+}
+
+/// Writes until a node has saved its progress several times.
+async fn write_for_a_while(cluster: &mut Cluster, log: &mut Log, watched: i32) {
+    let file = cluster.node(watched).data_directory().join("progress.0");
+    let (mut rng, mut seen) = (Rng::with_seed(1), BTreeSet::new());
+    let began = Instant::now();
+    eventually("the node has saved its progress three times", async || {
+        log.fill(&mut rng, LONG_AGO_MS, 8).await;
+        seen.extend(fs::read(&file).ok());
+        // A release that saves none must fail for what it loses.
+        seen.len() > 3 || (seen.is_empty() && began.elapsed().as_secs() > 5)
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_rolled_back_voter_elects_no_leader_that_lacks_acknowledged_records() {
+    let mut cluster = Cluster::start().await;
+    let mut log = Log::create(&cluster.client(1).await, "events", &[FOREVER]).await;
+    let leader = cluster.settled_leaders(&log.topic).await[0];
+    let [forgetful, behind] = others(leader);
+    let old_disk = snapshot(&mut cluster, forgetful);
+    write_for_a_while(&mut cluster, &mut log, behind).await;
+
+    // With the vote of `forgetful`, `behind` would lead without these records.
+    cluster.kill(&[behind]);
+    log.client = cluster.client(leader).await;
+    log.fill(&mut Rng::with_seed(2), LONG_AGO_MS, 64).await;
+    cluster.kill(&[leader, forgetful]);
+    old_disk.put_back_in_place();
+
+    cluster.spawn(&[forgetful, behind]);
+    eventually("the rollback is noticed, or the two elect leaders", async || {
+        cluster.nodes[&forgetful].log().contains("older than its peers remember")
+            || !cluster.node(behind).process().stdout().is_empty()
+    })
+    .await;
+    // An election would be over in well under this time.
+    tokio::time::sleep(Duration::from_secs(3)).await;
+
+    cluster.restart(&[leader]).await;
+    cluster.settled_leaders(&log.topic).await;
+    log.assert_holds_from(0).await;
+
+    // It counts as a voter again.
+    cluster.kill(&[leader]);
+    log.client = cluster.client(forgetful).await;
+    log.fill(&mut Rng::with_seed(3), LONG_AGO_MS, 8).await;
+    log.assert_holds_from(0).await;
+    cluster.node(forgetful).assert_unharmed();
 }
 
 #[tokio::test]
