@@ -190,6 +190,18 @@ tests:
               runbook: docs/runbook.md#unread-records-expiring
   - interval: 1m
     input_series:
+      - { series: 'esker_clock_skew_seconds{job="esker",instance="a"}', values: 1x9 -90x20 }
+    alert_rule_test:
+      - { alertname: EskerClockWrong, eval_time: 9m }
+      - alertname: EskerClockWrong
+        eval_time: 29m
+        exp_alerts:
+          - exp_labels: { severity: warning, job: esker, instance: a }
+            exp_annotations:
+              summary: A node's clock disagrees with the others.
+              runbook: docs/runbook.md#clock-wrong
+  - interval: 1m
+    input_series:
       - { series: 'esker_queue_records{queue="q",state="dead",job="esker",instance="a"}', values: 0x9 2x20 }
     alert_rule_test:
       - { alertname: EskerDeadLetters, eval_time: 9m }

@@ -109,6 +109,13 @@ groups:
         annotations:
           summary: Records were deleted before a group had read them.
           runbook: docs/runbook.md#unread-records-expiring
+      - alert: EskerClockWrong
+        expr: abs(esker_clock_skew_seconds) > 60
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: A node's clock disagrees with the others.
+          runbook: docs/runbook.md#clock-wrong
       - alert: EskerDeadLetters
         expr: max without (instance, state) (esker_queue_records{state="dead"}) > 0
         for: 10m

@@ -1,12 +1,10 @@
 //! `esker topic`
 
 use std::collections::BTreeMap;
-use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use clap::Subcommand;
-use esker_client::{Client, NewTopic, Offsets, Setting, Topic};
-use jiff::Timestamp;
+use esker_client::{Client, Error, NewTopic, Offsets, Setting, Topic};
 use serde_json::{Value, json};
 
 use crate::bootstrap::Bootstrap;
@@ -178,7 +176,7 @@ pub async fn run(Args { command, bootstrap, format }: Args) -> Result<()> {
             if consent.will_ask()
                 && let Some(loss) = loss(client, &topic, &changes).await?
             {
-                consent.ask(format_args!("This {loss} of {topic}."))?;
+                consent.ask(loss)?;
             }
             let altered = alter(client, &topic, partitions, &changes).await?;
             format.print(&summary(&altered), format_args!("Altered {topic}."))
@@ -219,23 +217,34 @@ async fn loss(
     topic: &str,
     changes: &[(String, Option<String>)],
 ) -> Result<Option<String>> {
-    let change =
-        |name| changes.iter().find(|(key, _)| key == name).map(|(_, value)| value.as_deref());
-    let limit = |name| change(name)??.parse::<u64>().ok();
-    if limit("retention.bytes").is_some()
-        || change("retention.ms") == Some(None)
-        || change("cleanup.policy").is_some()
-    {
-        return Ok(Some("may delete old records".to_owned()));
+    let changes_any = |names: &[&str]| changes.iter().any(|(key, _)| names.contains(&key.as_str()));
+    if !changes_any(&["retention.ms", "retention.bytes", "cleanup.policy"]) {
+        return Ok(None);
     }
-    let then = limit("retention.ms")
-        .and_then(|ms| Timestamp::now().checked_sub(Duration::from_millis(ms)).ok());
-    let Some(then) = then else { return Ok(None) };
-    let partitions = client.topic(topic).await?.indexes();
-    let starts = Position::Earliest.resolve(client, topic, &partitions).await?;
-    let doomed =
-        distance(&starts, &Position::Time(then).resolve(client, topic, &partitions).await?);
-    Ok((doomed > 0).then(|| format!("deletes the oldest {}", count(doomed, "record"))))
+    // A topic that does not exist is reported as it would be without the question.
+    client.topic(topic).await?;
+    let unknown = format!("This may delete old records of {topic}.");
+    let preview = match client.preview_retention(topic, changes).await {
+        // Apache Kafka has no preview, and an outage must not keep an operator from freeing a disk.
+        Err(Error::Unsupported { .. } | Error::Refused { retry: true, .. }) => {
+            return Ok(Some(unknown));
+        }
+        preview => preview?,
+    };
+    let records: i64 = preview.partitions.iter().map(|cut| cut.records).sum();
+    let mut sentences = Vec::new();
+    if records > 0 {
+        sentences.push(format!("This deletes the oldest {} of {topic}.", count(records, "record")));
+    }
+    if !preview.unread_by.is_empty() {
+        let names = Vec::from_iter(preview.unread_by.iter().map(|name| format!("{name:?}")));
+        sentences.push(format!("Some are not yet read by {}.", names.join(", ")));
+    }
+    // What compaction would remove is not previewed.
+    if changes_any(&["cleanup.policy"]) {
+        sentences.push(if records > 0 { "It may delete more.".to_owned() } else { unknown });
+    }
+    Ok((!sentences.is_empty()).then(|| sentences.join(" ")))
 }
 
 async fn alter(

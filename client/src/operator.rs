@@ -6,7 +6,8 @@ use std::time::Duration;
 use bytes::Bytes;
 use esker_schema::health::{Health, Lag};
 use esker_schema::operator::{
-    ClusterStatus, Copy, Object, Operation, Outcome, Partition, Store, TierRow, Verdict,
+    ClusterStatus, Copy, Object, Operation, Outcome, Partition, RetentionPreview, Store, TierRow,
+    Verdict,
 };
 use futures::future::join_all;
 use tokio::time::sleep_until;
@@ -116,6 +117,19 @@ impl Client {
     pub async fn lag(&self, name: &str) -> Result<Option<Lag>> {
         match self.operate(&Operation::Lag { name: name.to_owned() }).await? {
             Outcome::Lag { lag } => Ok(lag.map(|lag| *lag)),
+            other => Err(unexpected(&other)),
+        }
+    }
+
+    /// What retention would remove after `changes` to a topic's settings. It changes nothing.
+    pub async fn preview_retention(
+        &self,
+        topic: &str,
+        changes: &[(String, Option<String>)],
+    ) -> Result<RetentionPreview> {
+        let (topic, changes) = (topic.to_owned(), changes.to_vec());
+        match self.operate(&Operation::PreviewRetention { topic, changes }).await? {
+            Outcome::RetentionPreview(preview) => Ok(preview),
             other => Err(unexpected(&other)),
         }
     }

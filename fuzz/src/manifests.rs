@@ -1,6 +1,6 @@
 //! A published root, an edit of it, and a group object that it may name.
 
-use esker_manifest::{Change, Edit, Entry, ObjectName, Retention, Root, group};
+use esker_manifest::{AppendTimes, Change, Edit, Entry, ObjectName, Retention, Root, group};
 use esker_segment::Offset;
 use esker_segment::envelope::{pack, unpack};
 
@@ -40,7 +40,7 @@ fn use_root(root: &Root, object: &[u8]) {
         group::summarize(ObjectName::default(), &root.entries()[folded]);
     }
     let retention = Retention { age_ms: Some(5), size_bytes: Some(root.size_bytes() / 2) };
-    let expiry = retention.expire(root.spans(&[], 0), start, end, 30);
+    let expiry = retention.expire(root.spans(&[], 0), start..end, &AppendTimes::default(), 30);
     assert!((start..=end).contains(&expiry.log_start));
 }
 

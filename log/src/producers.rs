@@ -174,6 +174,11 @@ impl Producers {
         Stored { by_id }.into()
     }
 
+    /// Notes that no producer has written after `now_ms`, whatever time was recorded for it.
+    pub fn limit_times(&mut self, now_ms: i64) {
+        self.by_id.values_mut().for_each(|it| it.written_ms = it.written_ms.min(now_ms));
+    }
+
     /// Forgets the producers whose last write was before `before_ms`.
     pub fn expire(&mut self, before_ms: i64) {
         for (id, producer) in self.by_id.extract_if(.., |_, kept| kept.written_ms < before_ms) {

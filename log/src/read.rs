@@ -21,8 +21,8 @@ pub struct Summary {
     pub start: Position,
     pub end: Position,
     pub batch_bytes: u64,
-    /// The largest timestamp, or when the segment was made if its records have none.
-    pub newest_ms: i64,
+    /// Negative if its records have none.
+    pub largest_timestamp_ms: i64,
     pub created_ms: i64,
 }
 
@@ -189,10 +189,13 @@ impl Log {
     pub fn summaries(&self) -> impl DoubleEndedIterator<Item = Summary> {
         self.segments.iter().map(|stored| {
             let (start, end) = (stored.segment.start(), stored.segment.end());
-            let created_ms = stored.segment.created_ms();
-            let newest_ms =
-                if end.max_timestamp_ms < 0 { created_ms } else { end.max_timestamp_ms };
-            Summary { start, end: end.at, batch_bytes: end.batch_bytes, newest_ms, created_ms }
+            Summary {
+                start,
+                end: end.at,
+                batch_bytes: end.batch_bytes,
+                largest_timestamp_ms: end.max_timestamp_ms,
+                created_ms: stored.segment.created_ms(),
+            }
         })
     }
 

@@ -8,6 +8,7 @@
 //! The tree is shallow at both ends: appends and merges need no group, and retention needs one for
 //! every [`FAN_OUT`] fragments that it drops.
 
+mod append_times;
 mod edit;
 mod entry;
 pub mod group;
@@ -15,8 +16,9 @@ mod retention;
 mod root;
 mod walk;
 
+pub use append_times::AppendTimes;
 pub use edit::{Change, Conflict, Edit};
 pub use entry::{Entry, ObjectName};
-pub use retention::{Expiry, Retention, Span};
+pub use retention::{Expiry, FUTURE_MS_MAX, Retention, Span};
 pub use root::{FAN_OUT, Root};
 pub use walk::Walk;

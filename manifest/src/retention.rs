@@ -1,68 +1,109 @@
 //! Where a log should start. As in Kafka, the oldest piece goes while it is too old, or while the
 //! rest is big enough without it; a piece that must stay protects all that follow.
+//!
+//! A batch's age counts from its largest timestamp, with two exceptions. If it has none, the age
+//! counts from its append. And a timestamp counts as at most an hour after the append, or one
+//! `retention.ms` if that is less, so that a time in the future does not keep the log for ever.
 
+use std::ops::Range;
+
+use esker_host::rig::planted;
 use esker_segment::Offset;
+use serde::{Deserialize, Serialize};
 
-use crate::Root;
+use crate::{AppendTimes, Entry, Root};
+
+/// How far after its append a timestamp can count. It is the default of
+/// `message.timestamp.after.max.ms`.
+pub const FUTURE_MS_MAX: i64 = 3600 * 1000;
 
 /// A topic's limits. `None` is no limit.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Retention {
     pub age_ms: Option<i64>,
     pub size_bytes: Option<u64>,
 }
 
-/// A piece of a log that leaves whole: a segment, a fragment or a group.
+/// A piece of a log: a segment, a fragment, a group, or a part of one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Span {
     pub base_offset: Offset,
     pub next_offset: Offset,
     pub size_bytes: u64,
-    /// Its age counts from here. If no record has a timestamp, give the time of the last write.
+    /// Negative if no record has a timestamp.
     pub largest_timestamp_ms: i64,
 }
 
-/// What retention wants now, and when to ask again.
+/// What retention wants now.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Expiry {
     /// Never below the present start.
     pub log_start: Offset,
-    /// The time at which the next piece gets too old.
-    pub due_ms: Option<i64>,
-    /// Appending fewer bytes than this makes nothing else due, by size or by age.
-    pub headroom_bytes: Option<u64>,
+    /// The first piece that stays. More may go if the caller divides it and asks again.
+    pub first_kept: Option<Span>,
 }
 
 impl Retention {
-    /// Applies the limits to `spans`, oldest first. Nothing from `committed_end` on is dropped.
+    /// Applies the limits to `spans`, oldest first. Only the `committed` offsets can be dropped.
     pub fn expire(
         self,
         spans: impl Iterator<Item = Span> + Clone,
-        log_start: Offset,
-        committed_end: Offset,
+        committed: Range<Offset>,
+        appended: &AppendTimes,
         now_ms: i64,
     ) -> Expiry {
-        let spans = spans.filter(|span| span.next_offset > log_start.max(span.base_offset));
+        let mut log_start = committed.start;
+        let spans = spans.filter(|span| span.next_offset > committed.start.max(span.base_offset));
         let mut rest_bytes: u128 = spans.clone().map(|span| u128::from(span.size_bytes)).sum();
-        // With nothing left, it takes an append to set a new deadline.
-        let headroom_bytes = (self != Retention::default()).then_some(1);
-        let mut expiry = Expiry { log_start, due_ms: None, headroom_bytes };
         for span in spans {
             rest_bytes -= u128::from(span.size_bytes);
-            let due_ms = self
-                .age_ms
-                .map(|age_ms| span.largest_timestamp_ms.saturating_add(age_ms).saturating_add(1));
-            let headroom_bytes =
-                self.size_bytes.map(|limit| u128::from(limit).saturating_sub(rest_bytes) as u64);
-            if due_ms.is_none_or(|due_ms| now_ms < due_ms) && headroom_bytes != Some(0) {
-                return Expiry { due_ms, headroom_bytes, ..expiry };
+            let is_surplus = self.size_bytes.is_some_and(|limit| rest_bytes >= u128::from(limit));
+            let expired_end = match self.age_ms {
+                _ if is_surplus => span.next_offset,
+                Some(age_ms) => old_end(span, log_start, appended, age_ms, now_ms),
+                None => log_start,
+            };
+            log_start = log_start.max(expired_end.min(span.next_offset).min(committed.end));
+            if log_start < span.next_offset {
+                return Expiry { log_start, first_kept: Some(span) };
             }
-            if span.next_offset > committed_end {
-                break;
-            }
-            expiry.log_start = span.next_offset;
         }
-        expiry
+        Expiry { log_start, first_kept: None }
+    }
+}
+
+/// The offset up to which the batches from `from` on are known to be older than `age_ms`.
+fn old_end(span: Span, from: Offset, appended: &AppendTimes, age_ms: i64, now_ms: i64) -> Offset {
+    let cutoff_ms = now_ms.saturating_sub(age_ms);
+    if planted("unstamped-expires-early") && span.largest_timestamp_ms < cutoff_ms {
+        return span.next_offset;
+    }
+    let by_timestamp = match span.largest_timestamp_ms {
+        ..0 => appended.end_before(cutoff_ms),
+        largest_ms if largest_ms < cutoff_ms => span.next_offset,
+        _ => from,
+    };
+    let unstamped = appended.first_unstamped_since(cutoff_ms, from);
+    let by_timestamp = unstamped.map_or(by_timestamp, |first| first.min(by_timestamp));
+    by_timestamp.max(appended.end_whatever_the_timestamps(age_ms, now_ms))
+}
+
+impl AppendTimes {
+    /// Every record below this offset is older than `age_ms`, even if it is stamped in the future.
+    pub fn end_whatever_the_timestamps(&self, age_ms: i64, now_ms: i64) -> Offset {
+        self.end_before(now_ms.saturating_sub(age_ms).saturating_sub(age_ms.min(FUTURE_MS_MAX)))
+    }
+}
+
+impl From<&Entry> for Span {
+    fn from(entry: &Entry) -> Span {
+        let has_timestamps = entry.largest_timestamp_ms >= 0;
+        Span {
+            base_offset: entry.base_offset(),
+            next_offset: entry.next_offset,
+            size_bytes: entry.size_bytes,
+            largest_timestamp_ms: if has_timestamps { entry.retention_timestamp_ms } else { -1 },
+        }
     }
 }
 
@@ -83,12 +124,6 @@ impl Root {
             }
             first
         });
-        let remote = self.entries.iter().map(|entry| Span {
-            base_offset: entry.base_offset(),
-            next_offset: entry.next_offset,
-            size_bytes: entry.size_bytes,
-            largest_timestamp_ms: entry.retention_timestamp_ms,
-        });
-        remote.chain(first).chain(local)
+        self.entries.iter().map(Span::from).chain(first).chain(local)
     }
 }

@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use esker_manifest::{Change, Conflict, Entry, Expiry, ObjectName, Retention, Root, Span, group};
+use esker_manifest::{
+    AppendTimes, Change, Conflict, Entry, ObjectName, Retention, Root, Span, group,
+};
 use esker_segment::envelope::{pack, unpack};
 use esker_segment::{Offset, Term};
 use proptest::collection::vec;
@@ -210,22 +212,38 @@ fn retention_counts_both_tiers_once_and_stops_at_the_first_piece_that_stays() {
     // Half of the second is uploaded, so the log has 300 bytes.
     let segments =
         [segment(5, 15, 100, 5000), segment(15, 25, 100, 2000), segment(25, 30, 50, 3000)];
-    let expire =
-        |age_ms, size_bytes, committed_end, now_ms| {
-            let spans = tree.root.spans(&segments, 100);
-            let Expiry { log_start, due_ms, headroom_bytes } = Retention { age_ms, size_bytes }
-                .expire(spans, Offset(3), Offset(committed_end), now_ms);
-            (log_start.0, due_ms, headroom_bytes)
-        };
-    assert_eq!(expire(None, None, 30, i64::MAX), (3, None, None));
-    assert_eq!(expire(Some(10), None, 30, 1010), (3, Some(1011), None));
-    assert_eq!(expire(Some(10), None, 30, 4000), (10, Some(5011), None));
-    assert_eq!(expire(Some(10), None, 30, 5011), (30, None, Some(1)));
-    assert_eq!(expire(Some(10), None, 28, 5011), (25, None, Some(1)));
-    assert_eq!(expire(Some(i64::MAX), None, 30, 5011).0, 3);
-    assert_eq!(expire(None, Some(201), 30, 0), (3, None, Some(1)));
-    assert_eq!(expire(None, Some(200), 30, 0), (10, None, Some(100)));
-    assert_eq!(expire(None, Some(0), 30, 0).0, 30);
+    let expire = |age_ms, size_bytes, committed_end, now_ms| {
+        let (spans, committed) =
+            (tree.root.spans(&segments, 100), Offset(3)..Offset(committed_end));
+        let retention = Retention { age_ms, size_bytes };
+        retention.expire(spans, committed, &AppendTimes::default(), now_ms).log_start.0
+    };
+    assert_eq!(expire(None, None, 30, i64::MAX), 3);
+    assert_eq!([1010, 1011, 5010, 5011].map(|ms| expire(Some(10), None, 30, ms)), [3, 10, 10, 30]);
+    assert_eq!(expire(Some(10), None, 28, 5011), 28);
+    assert_eq!(expire(Some(i64::MAX), None, 30, 5011), 3);
+    assert_eq!([201, 200, 0].map(|bytes| expire(None, Some(bytes), 30, 0)), [3, 10, 30]);
+}
+
+#[test]
+fn a_batch_with_no_timestamp_or_a_future_one_ages_from_its_append() {
+    // One span. Offsets 0 to 4 are appended at time 100, and 5 to 9 at time 500.
+    let start = |largest_timestamp_ms, unstamped: Option<i64>, now_ms| {
+        let mut appended = AppendTimes::default();
+        appended.mark(Offset(0), Offset(5), 100);
+        unstamped.into_iter().for_each(|offset| appended.note_unstamped(Offset(offset)));
+        appended.mark(Offset(0), Offset(10), 500);
+        let (base_offset, next_offset) = (Offset(0), Offset(10));
+        let span = Span { base_offset, next_offset, size_bytes: 1, largest_timestamp_ms };
+        let retention = Retention { age_ms: Some(50), size_bytes: None };
+        retention
+            .expire([span].into_iter(), base_offset..next_offset, &appended, now_ms)
+            .log_start
+            .0
+    };
+    assert_eq!([150, 151, 550, 551].map(|ms| start(-1, Some(5), ms)), [0, 5, 5, 10]);
+    assert_eq!([550, 551].map(|ms| start(100, Some(7), ms)), [7, 10]);
+    assert_eq!([200, 201, 600, 601].map(|ms| start(i64::MAX, None, ms)), [0, 5, 5, 10]);
 }
 
 #[test]

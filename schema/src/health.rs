@@ -45,6 +45,10 @@ pub struct Vitals {
     pub rewritten_object: Option<String>,
     pub cache_hits: u64,
     pub cache_misses: u64,
+    /// How far its own clock is ahead of the agreed time. It is negative if it is behind.
+    pub clock_skew_ms: i64,
+    /// How many peers and stores it compares its clock with.
+    pub other_clocks: u64,
     /// `None` if it is turned off.
     pub canary: Option<Canary>,
 }

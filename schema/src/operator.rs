@@ -66,6 +66,30 @@ pub enum Operation {
     Lag {
         name: String,
     },
+    /// Asks what retention would remove after these changes to a topic's settings, and changes
+    /// nothing. A value of `None` puts a setting back to its default.
+    PreviewRetention {
+        topic: String,
+        changes: Vec<(String, Option<String>)>,
+    },
+}
+
+/// What retention would remove from a topic now.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RetentionPreview {
+    pub partitions: Vec<PartitionCut>,
+    /// The groups and queues, of those that the asker may see, that have not read all of it.
+    pub unread_by: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PartitionCut {
+    pub partition: i32,
+    /// Where the partition would start.
+    pub log_start: i64,
+    pub records: i64,
+    /// An estimate.
+    pub bytes: u64,
 }
 
 /// Another cluster's batches, which enter a mirrored partition only if it ends at `from`.
@@ -120,6 +144,7 @@ pub enum Outcome {
     Lag {
         lag: Option<Box<Lag>>,
     },
+    RetentionPreview(RetentionPreview),
     /// `message` is a sentence for the operator. `retry` says that asking again may succeed.
     Error {
         message: String,

@@ -4,6 +4,7 @@
 //! |---|---|
 //! | `start`, `identity`, `restore` | how a node comes to be, and how it stops |
 //! | `cluster` | the catalog's Raft group, joining, and calls between nodes |
+//! | `clock` | the time, checked against other clocks |
 //! | `replicas` | keeps this node's replicas in step with the catalog |
 //! | `partition`, `shard` | one replica of a partition, and one of the consumer groups' shards |
 //! | `transactions` | what a transaction's coordinator and its participants say to each other |
@@ -18,6 +19,7 @@
 mod access;
 mod api;
 mod archive;
+mod clock;
 mod cluster;
 mod config;
 mod connection;

@@ -14,6 +14,7 @@ use tokio_util::task::TaskTracker;
 use crate::access::Sentry;
 use crate::api::ShareSessions;
 use crate::archive::Archive;
+use crate::clock::ClusterClock;
 use crate::cluster::Cluster;
 use crate::identity::Membership;
 use crate::memory::Memory;
@@ -29,6 +30,8 @@ use crate::{Config, Error, Host};
 pub struct Node {
     pub config: Config,
     pub host: Host,
+    /// The same clock as in `host`.
+    pub clock: Arc<ClusterClock>,
     /// Whether ACLs are in force.
     pub controls_access: bool,
     pub sentry: Sentry,
@@ -52,6 +55,8 @@ pub struct Node {
     pub producer_ids: tokio::sync::Mutex<Range<i64>>,
     /// Turns at inflating a large batch, which bound the memory that it takes.
     pub inflating: Arc<Semaphore>,
+    /// Turns at searching inside a segment or a fragment for what has expired.
+    pub retention_searches: Semaphore,
     /// Why the node has to stop, once it does.
     pub failure: watch::Sender<Option<Error>>,
     pub stopping: CancellationToken,

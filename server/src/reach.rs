@@ -7,6 +7,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use esker_coordinator::catalog::Catalog;
 use esker_coordinator::groups::queues::ask::{Extent, Extents};
+use esker_manifest::Retention;
 use esker_schema::operator::TierRow;
 use esker_schema::queue::Position;
 use esker_segment::{NodeId, PartitionId};
@@ -19,7 +20,7 @@ use tokio::time::{Instant, sleep, timeout, timeout_at};
 use crate::api::{self, Problem};
 use crate::cluster::{Call, call};
 use crate::node::Node;
-use crate::partition::{Excerpt, Partition, Query, Reading};
+use crate::partition::{Excerpt, Partition, Query, Reading, Removal};
 
 /// Long enough for a failover.
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -30,6 +31,8 @@ const RETRY: Duration = Duration::from_millis(50);
 pub enum Chore {
     Read(Reading),
     Find(Position),
+    /// Asks what these limits would remove.
+    PreviewRetention(Retention),
     /// A dead letter may pass the topic's limit on size, which its record has passed in another.
     Append {
         batches: Vec<Bytes>,
@@ -41,6 +44,7 @@ pub enum Chore {
 pub enum Done {
     Read(Excerpt),
     Offsets(Vec<i64>),
+    Removal(Removal),
 }
 
 /// A [`Problem`] on its way between nodes.
@@ -167,7 +171,7 @@ impl Node {
     pub async fn read(&self, id: PartitionId, reading: Reading) -> Result<Excerpt, Problem> {
         match self.at_leader(id, Chore::Read(reading)).await? {
             Done::Read(excerpt) => Ok(excerpt),
-            Done::Offsets(_) => Err(ResponseError::UnknownServerError.into()),
+            _ => Err(ResponseError::UnknownServerError.into()),
         }
     }
 
@@ -175,6 +179,14 @@ impl Node {
     pub async fn find(&self, id: PartitionId, position: Position) -> Result<i64, Problem> {
         let found = self.offsets(id, Chore::Find(position)).await?;
         Ok(*found.first().ok_or(ResponseError::UnknownServerError)?)
+    }
+
+    /// What `limits` would remove now.
+    pub async fn removal(&self, id: PartitionId, limits: Retention) -> Result<Removal, Problem> {
+        match self.at_leader(id, Chore::PreviewRetention(limits)).await? {
+            Done::Removal(removal) => Ok(removal),
+            _ => Err(ResponseError::UnknownServerError.into()),
+        }
     }
 
     /// Each batch's offset. After an error, any of them may be stored.
@@ -190,7 +202,7 @@ impl Node {
     async fn offsets(&self, id: PartitionId, chore: Chore) -> Result<Vec<i64>, Problem> {
         match self.at_leader(id, chore).await? {
             Done::Offsets(offsets) => Ok(offsets),
-            Done::Read(_) => Err(ResponseError::UnknownServerError.into()),
+            _ => Err(ResponseError::UnknownServerError.into()),
         }
     }
 
@@ -232,6 +244,11 @@ impl Node {
                 }
                 Chore::Find(position) => {
                     Done::Offsets(vec![find(&*self.led(id)?, position).await?])
+                }
+                Chore::PreviewRetention(limits) => {
+                    let partition = self.led(id)?;
+                    partition.confirm().await?;
+                    Done::Removal(partition.removal(limits, self.host.clock.expiry_ms()).await?)
                 }
                 Chore::Append { batches, is_dead_letter } => {
                     Done::Offsets(api::append(self, id, batches, is_dead_letter).await?)

@@ -268,6 +268,7 @@ async fn coordinate(
     let now = || Now {
         monotonic_ms: start.elapsed().as_millis() as u64,
         wall_ms: node.host.clock.now_ms(),
+        expiry_ms: node.host.clock.expiry_ms(),
     };
     let initial_rebalance_delay_ms = node.config.group_initial_rebalance_delay.as_millis() as u64;
     let limits = Limits {

@@ -16,6 +16,7 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use crate::archive::{self, Archive};
+use crate::clock::{self, ClusterClock};
 use crate::cluster::{self, Cluster};
 use crate::identity::{IdentityFile, Membership, mesh_name};
 use crate::memory::Memory;
@@ -30,6 +31,7 @@ use crate::{Config, Error, Host, access, connection, http, replicas, transaction
 /// A node that is not ready by then takes clients anyway, to give them retriable errors.
 const ACCEPT_DELAY_MAX: Duration = Duration::from_secs(1);
 const INFLATING_MAX: usize = 4;
+const RETENTION_SEARCHES_MAX: usize = 16;
 const HAND_OVER_MAX: Duration = Duration::from_secs(10);
 /// After handing over, the node stays this long to point its clients at the new leaders.
 const REDIRECTING: Duration = Duration::from_millis(250);
@@ -171,6 +173,9 @@ async fn open(
     let mesh = Mesh::new(network, pulse, file.identity.replica(), peer_address.unwrap_or_default());
     let is_new = file.identity.membership.is_none();
     let rollback = Rollback::open(&config, &host, &mesh, is_new)?;
+    mesh.share_clock(host.clock.clone());
+    let clock = ClusterClock::open(&config, &host);
+    let host = Host { clock: clock.clone(), ..host };
     let inheritance = Inheritance::load(&config, &host, file.identity.membership).await?;
     let heir = inheritance.as_ref().map(|inheritance| inheritance.owner);
     // A node that has a cluster must never look empty to its peers.
@@ -185,8 +190,8 @@ async fn open(
     let membership = Membership { has_store: archive.is_some(), ..membership };
 
     let on_disk = |error| Error::disk(&config.data_directory, error);
-    let (disk, clock) = (host.disk.clone(), host.clock.clone());
-    let journal = Journal::open(disk, clock, host.random.clone(), &config.data_directory);
+    let (disk, random) = (host.disk.clone(), host.random.clone());
+    let journal = Journal::open(disk, host.clock.clone(), random, &config.data_directory);
     let journal = journal.and_then(|it| (host.run_journal)(&it).map(|()| it)).map_err(on_disk)?;
     let first = inheritance.as_ref().map(|it| it.catalog(config.node_id, &registration));
     let repairs = Repairs::default();
@@ -202,6 +207,7 @@ async fn open(
         share_sessions: Default::default(),
         config,
         host,
+        clock,
         membership,
         registration,
         mesh,
@@ -213,6 +219,7 @@ async fn open(
         monitor: Default::default(),
         producer_ids: Default::default(),
         inflating: Arc::new(Semaphore::new(INFLATING_MAX)),
+        retention_searches: Semaphore::new(RETENTION_SEARCHES_MAX),
         failure: watch::Sender::new(None),
         stopping: CancellationToken::new(),
         tasks: Default::default(),
@@ -229,6 +236,7 @@ async fn take_part(
     inheritance: Option<Inheritance>,
     knows_users: CancellationToken,
 ) -> Result<(), Error> {
+    clock::start(node).await;
     if let Some(inheritance) = inheritance {
         inheritance.settle(node).await?;
     }
@@ -277,6 +285,7 @@ async fn shut_down(node: &Arc<Node>) -> Result<(), Error> {
         sleep(REDIRECTING).await;
     }
     node.stop_tasks().await;
+    node.clock.save().await;
     let closed = node.open_replicas().map(|replica| async move { replica.close(true).await });
     let closed = futures::future::join_all(closed).await.into_iter().collect::<Result<(), _>>();
     closed.map_err(|error| Error::disk(&node.config.data_directory, error))

@@ -11,7 +11,7 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use esker_coordinator::catalog::{self, Catalog, Identity, Layout, Node};
 use esker_host::{Random, SystemClock};
-use esker_manifest::{Edit, Retention, Span};
+use esker_manifest::{Edit, Retention};
 use esker_segment::batch::{self, Builder};
 use esker_segment::envelope::pack;
 use esker_segment::{ClusterId, NodeId, Offset, PartitionId, Term, TopicId};
@@ -31,21 +31,12 @@ impl Partition for Log {
         self.0.lock().unwrap().0.clone()
     }
 
-    fn segments(&self) -> Vec<Span> {
-        Vec::new()
-    }
-
     async fn read(&self, _: Offset, _: usize) -> Result<Vec<Bytes>, PartitionError> {
         Ok(vec![self.0.lock().unwrap().1.clone()])
     }
 
     async fn commit(&self, edit: Edit) -> Result<(), PartitionError> {
         Ok(Arc::make_mut(&mut self.0.lock().unwrap().0.root).apply(&edit)?)
-    }
-
-    async fn advance_start(&self, offset: Offset) -> Result<(), PartitionError> {
-        self.0.lock().unwrap().0.log_start = offset;
-        Ok(())
     }
 
     fn state(&self, _: Offset) -> Bytes {
@@ -71,7 +62,7 @@ impl Leader {
     }
 
     async fn truncate(&self, start: i64) {
-        self.0.advance_start(Offset(start)).await.unwrap();
+        self.0.0.lock().unwrap().0.log_start = Offset(start);
         self.1.flush(Offset(start)).await.unwrap();
     }
 }

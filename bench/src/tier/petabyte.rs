@@ -7,7 +7,7 @@ use async_trait::async_trait;
 use bytes::{Bytes, BytesMut};
 use bytesize::{KIB, MIB, PIB};
 use esker_host::{Random, SystemClock};
-use esker_manifest::{Change, Edit, Entry, FAN_OUT, ObjectName, Retention, Root, Span, group};
+use esker_manifest::{Change, Edit, Entry, FAN_OUT, ObjectName, Retention, Root, group};
 use esker_segment::batch::Builder;
 use esker_segment::{ClusterId, Offset, PartitionId, Term, TopicId};
 use esker_tests::PATIENCE;
@@ -160,10 +160,6 @@ impl Partition for Log {
         }
     }
 
-    fn segments(&self) -> Vec<Span> {
-        Vec::new()
-    }
-
     async fn read(&self, from: Offset, bytes_max: usize) -> Result<Vec<Bytes>, PartitionError> {
         let count = (bytes_max / self.batches[0].len()).max(1);
         Ok(self.batches_from(from).iter().take(count).cloned().collect())
@@ -171,10 +167,6 @@ impl Partition for Log {
 
     async fn commit(&self, edit: Edit) -> Result<(), PartitionError> {
         Ok(self.root.lock().apply(&edit)?)
-    }
-
-    async fn advance_start(&self, _: Offset) -> Result<(), PartitionError> {
-        Err("nothing in this log expires".into())
     }
 
     fn state(&self, _: Offset) -> Bytes {

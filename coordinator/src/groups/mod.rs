@@ -102,11 +102,14 @@ impl Default for Limits {
     }
 }
 
-/// Timeouts run on the monotonic clock. Only offset expiry, which outlives a leader, uses the wall.
+/// Timeouts run on the monotonic clock. Only what outlives a leader uses the time of day.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Now {
     pub monotonic_ms: u64,
+    /// For times that are stored. It may be ahead of the true time.
     pub wall_ms: i64,
+    /// For deciding that a stored time is long enough ago. It may be behind the true time.
+    pub expiry_ms: i64,
 }
 
 /// The caller's name for a request, which comes back with its reply.

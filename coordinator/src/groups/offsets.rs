@@ -221,7 +221,7 @@ pub(super) fn expire(group: &Group, turn: &mut Turn) {
                 used_wall_ms.saturating_add_unsigned(turn.limits.offset_retention_ms)
             }
         };
-        expires_wall_ms <= turn.now.wall_ms && !subscribed.contains(topic.name.as_str())
+        expires_wall_ms <= turn.now.expiry_ms && !subscribed.contains(topic.name.as_str())
     });
     let partitions: Vec<_> = expired.map(|(id, _)| *id).collect();
     if group.headcount() == 0 && partitions.len() == record.offsets.len() {

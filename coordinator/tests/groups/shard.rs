@@ -183,7 +183,7 @@ impl Shard {
         while self.now.monotonic_ms < end {
             let next = self.coordinator.next_deadline().unwrap_or(end);
             let at = next.clamp(self.now.monotonic_ms, end);
-            self.now = Now { monotonic_ms: at, wall_ms: at as i64 };
+            self.now = Now { monotonic_ms: at, wall_ms: at as i64, expiry_ms: at as i64 };
             let step = self.coordinator.tick(self.now, &self.catalog);
             self.absorb(step);
         }

@@ -111,6 +111,8 @@ pub enum Response {
         /// Its saved [progress](super::Progress) counter.
         #[serde(default)]
         counter: u64,
+        /// What its machine's own clock shows.
+        wall_ms: Option<i64>,
     },
     Present,
     Appended,

@@ -36,6 +36,8 @@ pub struct Session {
     pub asked_at: Instant,
     pub leaving: bool,
     pub full: bool,
+    /// What the peer's clock showed in its last pong, and when that pong arrived.
+    pub clock: Option<(i64, Instant)>,
     pub claims: BTreeMap<GroupId, Claim>,
 }
 

@@ -1,4 +1,4 @@
-//! Pings, by which nodes know who is live and who leads what.
+//! Pings, by which nodes know who is live, who leads what, and what time the others have.
 //!
 //! They have a line and a thread of their own. The threads that serve requests write files, and a
 //! saturated disk holds them up for seconds, which must not pass for a node's death.
@@ -6,10 +6,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::convert::Infallible;
 use std::io;
-use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use esker_host::Clock;
 use esker_host::network::{Buffers, Frames, Reader, Writer};
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
@@ -35,6 +36,7 @@ pub struct Pulse {
     buffers: Arc<Buffers>,
     /// When the threads that serve requests last ran.
     awake_at: Mutex<Instant>,
+    clock: OnceLock<Arc<dyn Clock>>,
 }
 
 /// The claims that one peer has yet to hear.
@@ -47,7 +49,7 @@ pub struct Untold {
 impl Pulse {
     pub fn new(runtime: Handle) -> Pulse {
         let buffers = Buffers::new(PONG_BYTES_MAX, PONG_BYTES_MAX);
-        Pulse { runtime, buffers, awake_at: Mutex::new(Instant::now()) }
+        Pulse { runtime, buffers, awake_at: Mutex::new(Instant::now()), clock: OnceLock::new() }
     }
 
     /// To be run among the requests.
@@ -66,6 +68,19 @@ impl Pulse {
 }
 
 impl Mesh {
+    /// Tells the peers what `clock` shows from now on. It must be the machine's own, or one wrong
+    /// clock could be counted twice.
+    pub fn share_clock(&self, clock: Arc<dyn Clock>) {
+        self.pulse.clock.get_or_init(|| clock);
+    }
+
+    /// For each live peer, a time that its clock has reached.
+    pub fn peer_times_ms(&self) -> Vec<i64> {
+        let peers = self.peers.read();
+        let readings = peers.values().filter_map(|peer| peer.session.as_ref()?.clock);
+        readings.map(|(ms, at)| ms.saturating_add(at.elapsed().as_millis() as i64)).collect()
+    }
+
     /// Opens a session with the member `id` at its first pong, and keeps it up to date.
     pub(super) async fn ping(
         self: Arc<Self>,
@@ -80,8 +95,17 @@ impl Mesh {
         }
         let (since, claims) = (Instant::now(), BTreeMap::new());
         let (leaving, full) = (false, false);
-        let mut new =
-            Some(Session { id, control, bulk, since, asked_at: since, leaving, full, claims });
+        let mut new = Some(Session {
+            id,
+            control,
+            bulk,
+            since,
+            asked_at: since,
+            leaving,
+            full,
+            clock: None,
+            claims,
+        });
         let pings = async {
             loop {
                 self.pulse.await_awake().await;
@@ -104,7 +128,7 @@ impl Mesh {
         asked_at: Instant,
         pong: Response,
     ) -> io::Result<()> {
-        let Response::Pong { counter, claims, leaving, full } = pong else {
+        let Response::Pong { counter, claims, leaving, full, wall_ms } = pong else {
             return Err(io::ErrorKind::InvalidData.into());
         };
         self.hear_counter(from, counter);
@@ -116,6 +140,7 @@ impl Mesh {
         let session = session.ok_or(io::ErrorKind::NotFound)?;
         let is_news = is_new || session.leaving != leaving;
         (session.asked_at, session.leaving, session.full) = (asked_at, leaving, full);
+        session.clock = wall_ms.map(|ms| (ms, Instant::now()));
         for (group, claim) in &claims {
             match claim {
                 Some(claim) => session.claims.insert(*group, claim.clone()),
@@ -175,6 +200,7 @@ impl Mesh {
             counter,
             leaving: self.leaving.load(Ordering::SeqCst),
             full: self.full.load(Ordering::Relaxed),
+            wall_ms: self.pulse.clock.get().map(|clock| clock.now_ms()),
         }
     }
 }

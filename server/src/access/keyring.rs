@@ -63,7 +63,7 @@ impl Node {
     pub(super) async fn check_token(&self, token: &Secret) -> Result<Bearer, Fault> {
         let (source, expected) = self.config.security.tokens.as_ref().ok_or(Fault::UnknownKey)?;
         let keyring = &self.sentry.keyring;
-        let verify = || keyring.keys.read().verify(token, expected, self.host.clock.now_ms());
+        let verify = || keyring.keys.read().verify(token, expected, self.clock.own_ms());
         match verify() {
             Err(Fault::UnknownKey) => {
                 // Apart from the request, or a client could cancel every refresh by hanging up.

@@ -89,7 +89,7 @@ impl<'a> Attempt<'a> {
     pub async fn token(self, token: &Secret, acting_as: Option<&str>) -> Result<Visitor, String> {
         match self.node.check_token(token).await {
             Ok(bearer) if acting_as.is_none_or(|other| other == bearer.user) => {
-                let left_ms = bearer.expires_ms.saturating_sub(self.node.host.clock.now_ms());
+                let left_ms = bearer.expires_ms.saturating_sub(self.node.clock.own_ms());
                 let left = Duration::from_millis(left_ms.clamp(1, i32::MAX.into()) as u64);
                 Ok(Visitor { expires: Some(Instant::now() + left), ..self.admit(&bearer.user) })
             }

@@ -39,7 +39,7 @@ use kafka_protocol::ResponseError;
 use kafka_protocol::protocol::{Encodable, StrBytes};
 
 pub use dispatch::{Breach, begin, is_produce};
-pub use operator::{cluster_status, tier_row};
+pub use operator::{cluster_status, preview_retention, tier_row};
 pub use produce::{append, check as check_batch};
 pub use session::{Caller, Session};
 pub use share::sessions::Sessions as ShareSessions;

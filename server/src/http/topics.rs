@@ -10,20 +10,16 @@ use esker_access::Operation::DescribeConfigs;
 use esker_access::ResourceType;
 use esker_coordinator::catalog::{Command, Topic};
 use esker_coordinator::settings::Alteration;
-use esker_schema::queue::Position;
 use esker_segment::PartitionId;
-use futures::{StreamExt, TryStreamExt, stream};
 use kafka_protocol::ResponseError;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::HttpError;
 use crate::access::Gate;
-use crate::api::Problem;
+use crate::api::{Problem, preview_retention};
 use crate::monitor;
 use crate::monitor::lag::Wanted;
-
-const SEARCHES_AT_ONCE_MAX: usize = 16;
 
 fn find(gate: &Gate, name: &str) -> Result<Arc<Topic>, Problem> {
     let id = gate.partition(name, 0)?.topic;
@@ -86,7 +82,7 @@ struct Retention {
     dry_run: bool,
 }
 
-/// Answers with what is then due to go. It goes in whole fragments, so some of it may stay a while.
+/// Answers with what is then due to go.
 pub async fn retain(
     Extension(gate): Extension<Gate>,
     Path(name): Path<String>,
@@ -98,30 +94,12 @@ pub async fn retain(
     let alterations: Vec<_> = limits
         .filter_map(|(key, limit)| Some(Alteration::set(key, Some(&limit?.to_string()))))
         .collect();
-    let has_store = node.catalog().has_store();
-    let settings =
-        topic.overrides.altered(&alterations, has_store).map_err(Problem::from)?.resolve(has_store);
-    let rows = node.rows(topic.partition_ids().collect()).await;
-    let cuts = topic.partition_ids().map(|id| {
-        let row = rows.get(&id);
-        async move {
-            let row = row.ok_or(ResponseError::LeaderNotAvailable)?;
-            let kept = settings.retention_bytes.map(|limit| (limit as f64 / row.record_bytes()).ceil() as i64);
-            let mut start = row.log_start.max(kept.map_or(0, |kept| row.high_watermark.saturating_sub(kept)));
-            if let Some(ms) = settings.retention_ms {
-                start = start.max(node.find(id, Position::Time(node.host.clock.now_ms().saturating_sub(ms as i64).max(0))).await?);
-            }
-            let records = start - row.log_start;
-            Ok::<_, Problem>(json!({"partition": id.index, "log_start": start, "records": records, "bytes": (records as f64 * row.record_bytes()) as u64}))
-        }
-    });
-    let cuts: Vec<_> =
-        stream::iter(Vec::from_iter(cuts)).buffered(SEARCHES_AT_ONCE_MAX).try_collect().await?;
+    let preview = preview_retention(&gate, &topic, &alterations).await?;
     node.change(
         &gate.visitor,
         Command::AlterSettings { topic: topic.id, replace: false, alterations },
         dry_run,
     )
     .await?;
-    Ok(Json(json!({"partitions": cuts})))
+    Ok(Json(json!(preview)))
 }

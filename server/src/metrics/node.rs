@@ -86,6 +86,11 @@ pub fn health(node: &Node, vitals: &Vitals, page: &mut Page) -> fmt::Result {
     page.one("damage_found", "Times that a replica was found damaged", &repairs.found)?;
     page.one("damage_repaired", "Times that one was made whole", &repairs.repaired)?;
     page.gauge("damaged_replicas", "Those that are not whole yet", vitals.damaged_replicas)?;
+    page.seconds(
+        "clock_skew_seconds",
+        "How far this machine's clock is ahead of the agreed time, or behind if negative",
+        vitals.clock_skew_ms as f64,
+    )?;
     page.gauge("disk_used_bytes", "Of the batches on this disk", vitals.disk_used_bytes)?;
     page.gauge(
         "disk_room_bytes",

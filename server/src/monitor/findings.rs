@@ -7,6 +7,8 @@ use esker_schema::health::{Canary, Health, Lag, Outlook, RETENTION_WARNING, Vita
 use esker_tiering::Verdict::{Fault, Warning};
 use esker_tiering::{Finding, Verdict};
 
+use crate::clock::{SKEW_WARNING_MS, describe_skew};
+
 const SLOW_SYNC_MS: f64 = 100.0;
 const SLOW_CANARY_MS: f64 = 1000.0;
 const FULL_SOON_MS: i64 = 4 * 3_600_000;
@@ -59,6 +61,7 @@ pub fn diagnose(health: &Health) -> Vec<Finding> {
         ("features", format!("level {}", cluster.feature_level), features(health)),
         ("partitions", "all have leaders, and all their replicas".to_owned(), partitions(health)),
         ("elections", format!("{} lately", sum(|it| it.elections)), elections(health)),
+        ("clocks", "none is off by more than a minute".to_owned(), of_nodes(clock)),
         ("canary", sang.unwrap_or(silence.to_owned()), of_nodes(|it| canary(it.canary.as_ref()?))),
         ("disk", format!("each node has at least {headroom} left"), of_nodes(disk)),
         (
@@ -178,6 +181,28 @@ fn elections(Health { cluster, vitals, .. }: &Health) -> Vec<Trouble> {
         (count > 5 * (led + 5))
             .then(|| (Warning, format!("{count} in a few minutes, for {led} partitions"), step)),
     )
+}
+
+fn clock(it: &Vitals) -> Option<Trouble> {
+    if it.clock_skew_ms.unsigned_abs() <= SKEW_WARNING_MS {
+        return None;
+    }
+    let (compared, step) = match it.other_clocks {
+        0 => (
+            "the time that it has counted itself, so its expiry is held back",
+            "set the clock if it is wrong; if the node was only stopped, this passes within a day",
+        ),
+        1 => (
+            "the only other clock that it hears, so its expiry is held back to the earlier one",
+            "set whichever clock is wrong, and keep it set with NTP",
+        ),
+        _ => (
+            "the others, so its expiry is held to their time",
+            "set the clock, and keep it set with NTP",
+        ),
+    };
+    let skew = describe_skew(it.clock_skew_ms);
+    Some((Warning, format!("has a clock that is {skew} {compared}"), step))
 }
 
 fn canary(it: &Canary) -> Option<Trouble> {

@@ -30,6 +30,8 @@ pub enum Wanted {
     Histories,
     /// Those that read it, with its partitions.
     OfTopic(String),
+    /// The same, as they stand now, but with no figure other than their positions.
+    PositionsIn(String),
     /// Measured afresh, with everything.
     One(String),
 }
@@ -97,7 +99,7 @@ pub async fn answer(node: &Node, index: u16, wanted: Wanted) -> Option<Vec<Lag>>
         let has_history = matches!(wanted, Wanted::Histories | Wanted::One(_));
         let partitions = reader.tracks.iter().filter_map(|(id, track)| {
             let topic = &catalog.topics.by_id(id.topic)?.name;
-            let is_wanted = matches!(&wanted, Wanted::OfTopic(name) if name == topic)
+            let is_wanted = matches!(&wanted, Wanted::OfTopic(name) | Wanted::PositionsIn(name) if name == topic)
                 || matches!(wanted, Wanted::One(_));
             let (Track { position, records, .. }, oldest_ms) = (*track, track.oldest_ms(now_ms));
             is_wanted.then(|| PartitionLag {
@@ -110,11 +112,16 @@ pub async fn answer(node: &Node, index: u16, wanted: Wanted) -> Option<Vec<Lag>>
         });
         let history = if has_history { reader.trend.history() } else { Vec::new() };
         let lag = Lag { partitions: partitions.collect(), history, ..reader.lag.clone() };
-        (!lag.partitions.is_empty() || !matches!(wanted, Wanted::OfTopic(_))).then_some(lag)
+        (!lag.partitions.is_empty()
+            || !matches!(wanted, Wanted::OfTopic(_) | Wanted::PositionsIn(_)))
+        .then_some(lag)
     };
     Some(match &wanted {
         Wanted::One(name) => {
             measure(node, &shard, index, Some(name)).await.values().filter_map(shown).collect()
+        }
+        Wanted::PositionsIn(_) => {
+            gather(node, &shard, index, None).await.values().filter_map(shown).collect()
         }
         _ => node.monitor.lags[usize::from(index)].lock().values().filter_map(shown).collect(),
     })

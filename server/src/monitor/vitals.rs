@@ -95,6 +95,8 @@ pub fn measure(node: &Node) -> Vitals {
             .and_then(|archive| archive.bucket().store.counters().recently_rewritten()),
         cache_hits: rise(|it| it.cache_hits),
         cache_misses: rise(|it| it.cache_misses),
+        clock_skew_ms: node.clock.skew_ms(),
+        other_clocks: node.clock.other_clocks() as u64,
         canary: node.config.canary.as_ref().map(|_| node.monitor.canary.lock().clone()),
         ..Vitals::default()
     };

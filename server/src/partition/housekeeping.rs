@@ -10,12 +10,11 @@ use esker_log::Summary;
 use esker_replication::Replica;
 use esker_segment::{Damage, Offset, Position};
 
-use super::{Bounds, Partition, tier};
+use super::{Bounds, Partition};
 use crate::node::Node;
 use crate::space::Pressure;
 
-/// Kafka's `producer.id.expiration.ms`, and how often it is applied.
-const PRODUCER_IDLE_MS_MAX: i64 = 24 * 3600 * 1000;
+/// How often idle producers are forgotten.
 const PRODUCER_CHECK_SECONDS: i64 = 600;
 /// After this many rounds in which nothing happens, a partition takes part in only one of a few.
 const CALM_ROUNDS: u32 = 10;
@@ -27,6 +26,8 @@ struct Facts {
     /// No record below this is read from the disk.
     served_from: Offset,
     safe_end: Offset,
+    /// The records before this have been here for `local.retention.ms`, whatever their timestamps.
+    aged_end: Offset,
     pressure: Pressure,
     now_ms: i64,
 }
@@ -46,13 +47,19 @@ fn plan(segments: &[Summary], facts: &Facts) -> Plan {
     let mut is_short = pressure > Pressure::None;
     let due = segments.iter().take_while(|segment| {
         rest_bytes -= segment.batch_bytes;
-        let is_due = segment.end.offset <= facts.served_from
+        let newest_ms = match segment.largest_timestamp_ms {
+            ..0 => segment.created_ms,
+            largest_ms => largest_ms,
+        };
+        let is_due = segment.end.offset <= facts.served_from.max(facts.aged_end)
             || segment.batch_bytes == 0
-            || settings.local_retention_ms.is_some_and(|ms| ms <= 1 || age_ms(segment.newest_ms) > ms)
+            || settings.local_retention_ms.is_some_and(|ms| ms <= 1 || age_ms(newest_ms) > ms)
             || settings.local_retention_bytes.is_some_and(|limit| rest_bytes >= limit)
             // A tight disk takes one segment from each log and is measured again.
             || std::mem::replace(&mut is_short, pressure == Pressure::Full);
-        is_due && segment.end.offset <= facts.safe_end && (*segment != active || active.batch_bytes > 0)
+        is_due
+            && segment.end.offset <= facts.safe_end
+            && (*segment != active || active.batch_bytes > 0)
     });
     let evict_until = due.last().map(|segment| segment.end);
     // Only a whole segment can go, so a short disk must not wait for a large one to fill.
@@ -92,38 +99,28 @@ impl Partition {
     }
 
     /// Starts whatever is due. It is cheap when nothing is.
-    pub fn keep_house(self: &Arc<Self>, node: &Node) {
+    pub fn keep_house(self: &Arc<Self>, node: &Arc<Node>) {
+        self.ledger.mark_append_time();
         let Some(replica) = self.replica().filter(|_| !self.is_busy.load(SeqCst)) else { return };
         let (now_ms, settings) = (node.host.clock.now_ms(), self.settings());
         if now_ms / 1000 % PRODUCER_CHECK_SECONDS <= CALM_STRIDE.into() {
-            self.ledger.expire_producers(now_ms - PRODUCER_IDLE_MS_MAX);
+            self.ledger.expire_producers();
         }
-        let (leading, uploader) = (replica.leading(), self.ledger.uploader());
+        let (leading, uploader) = (self.leading(), self.ledger.uploader());
         let mut log = replica.log();
         let bounds = self.ledger.bounds();
         let safe_end = self.safe_end(&bounds);
         self.ledger.forget_aborts_before(safe_end.min(log.start().offset.max(bounds.log_start)));
         let served_from = bounds.log_start.max(bounds.compacted_end);
         let pressure = node.space.pressure();
-        let facts = Facts { settings, served_from, safe_end, pressure, now_ms };
+        let aged_end = settings.local_retention_ms.map_or(Offset(0), |ms| {
+            self.ledger.append_times(|it| it.end_whatever_the_timestamps(ms as i64, now_ms))
+        });
+        let facts = Facts { settings, served_from, safe_end, aged_end, pressure, now_ms };
         let Plan { roll, evict_until } = plan(&log.summaries().collect::<Vec<_>>(), &facts);
         let rolled = if roll { log.roll() } else { Ok(()) };
-
-        // An uploader, where there is one, applies retention.
-        let trim = leading.filter(|_| uploader.is_none()).and_then(|term| {
-            let segments = tier::spans(&log);
-            let backlog_bytes =
-                if bounds.root.is_empty() { u64::MAX } else { tier::backlog_bytes(&log, &bounds) };
-            let spans = bounds.root.spans(&segments, backlog_bytes);
-            let expiry = tier::retention(&settings).expire(
-                spans,
-                bounds.log_start,
-                bounds.high_watermark,
-                now_ms,
-            );
-            (expiry.log_start > bounds.log_start).then_some((term, expiry.log_start))
-        });
         drop(log);
+        let trim = leading.and_then(|term| Some((term, self.apply_retention(node, term)?)));
         let hurry =
             uploader.filter(|_| pressure == Pressure::Full && safe_end < bounds.high_watermark);
         if rolled.is_ok()
@@ -204,7 +201,7 @@ mod tests {
                 start: at(number),
                 end: at(number + 1),
                 batch_bytes: 100,
-                newest_ms: written_ms,
+                largest_timestamp_ms: written_ms,
                 created_ms: written_ms,
             }
         });
@@ -212,6 +209,7 @@ mod tests {
             settings: Overrides::default().resolve(true),
             served_from: Offset(0),
             safe_end: Offset(30),
+            aged_end: Offset(0),
             pressure: Pressure::None,
             now_ms: 3 * HOUR_MS,
         };
@@ -231,6 +229,7 @@ mod tests {
         assert_eq!(planned(|it| it.settings.local_retention_bytes = Some(150)), (false, Some(10)));
         assert_eq!(planned(|it| it.pressure = Pressure::Tight), (true, Some(10)));
         assert_eq!(planned(|it| it.pressure = Pressure::Full), (true, Some(30)));
+        assert_eq!(planned(|it| it.aged_end = Offset(25)), (false, Some(20)));
         assert_eq!(planned(|it| it.served_from = Offset(15)), (false, Some(10)));
     }
 

@@ -9,7 +9,7 @@ use bytes::Bytes;
 use esker_host::Clock;
 use esker_host::rig::planted;
 use esker_log::{Epochs, Producer, Producers, Sequence, Transactions};
-use esker_manifest::{Edit, Root};
+use esker_manifest::{AppendTimes, Edit, Root};
 use esker_replication::Machine;
 use esker_schema::MESSAGE_IDS_FROM;
 use esker_segment::batch::Header;
@@ -19,6 +19,8 @@ use esker_tiering::{Compacted, PublishedRoot, Uploader};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::sync::Notify;
+
+use crate::clock::TOLERANCE_MS;
 
 /// The entries of a partition's log that are not batches.
 #[derive(Debug, Serialize, Deserialize)]
@@ -39,6 +41,8 @@ pub fn placed(batch: &[u8], base: Offset) -> Bytes {
     [&(!base.0).to_be_bytes()[..], batch.get(8..).unwrap_or_default()].concat().into()
 }
 
+/// Kafka's `producer.id.expiration.ms`.
+const PRODUCER_IDLE_MS_MAX: i64 = 24 * 3600 * 1000;
 const MESSAGE_WINDOW_MS: i64 = 600_000;
 
 /// A partition's checkpoint and snapshot.
@@ -58,6 +62,9 @@ pub struct State {
     /// Apart, so that they push no producer out.
     #[serde(default, skip_serializing_if = "Producers::is_empty")]
     pub messages: Producers,
+    /// Each replica notes these by itself, as it does the times of its producers.
+    #[serde(default, skip_serializing_if = "AppendTimes::is_empty")]
+    pub appended: AppendTimes,
 }
 
 /// What goes into the bucket with a root, as of its end.
@@ -67,11 +74,13 @@ struct Published {
     producers: Producers,
     #[serde(default, skip_serializing_if = "OpenTransactions::is_empty")]
     open: OpenTransactions,
+    #[serde(default, skip_serializing_if = "AppendTimes::is_empty")]
+    appended: AppendTimes,
 }
 
 impl State {
     pub fn from_bucket(published: PublishedRoot) -> Result<State, FormatError> {
-        let (Published { epochs, producers, open }, root) =
+        let (Published { epochs, producers, open, appended }, root) =
             (unpack(&published.state)?, published.root);
         let transactions = Transactions::resumed(open.clone(), root.end_offset());
         Ok(State {
@@ -81,6 +90,7 @@ impl State {
             producers,
             transactions,
             open_in_bucket: open,
+            appended,
             ..State::default()
         })
     }
@@ -125,6 +135,9 @@ pub struct Ledger {
 struct Inner {
     state: State,
     high_watermark: Offset,
+    /// After the last batch without a timestamp. It is ahead of the high watermark while a run of
+    /// entries is being applied.
+    unstamped_end: Offset,
     /// On a leader: the producers with batches that are in the log and not yet applied, each with
     /// the offset of its last. They hold for one epoch.
     ahead: BTreeMap<i64, (Producer, Offset)>,
@@ -196,11 +209,12 @@ impl Ledger {
     }
 
     pub fn published(&self, end: Offset) -> Bytes {
-        let State { epochs, producers, open_in_bucket, .. } = &self.inner.lock().state;
+        let State { epochs, producers, open_in_bucket, appended, .. } = &self.inner.lock().state;
         pack(&Published {
             epochs: epochs.until(end),
             producers: producers.until(end),
             open: open_in_bucket.clone(),
+            appended: appended.until(end),
         })
         .into()
     }
@@ -212,10 +226,28 @@ impl Ledger {
         is_ahead || inner.state.producers.get(id).is_some()
     }
 
-    pub fn expire_producers(&self, before_ms: i64) {
-        let state = &mut self.inner.lock().state;
-        state.producers.expire(before_ms);
-        state.messages.expire(self.clock.now_ms() - MESSAGE_WINDOW_MS);
+    pub fn expire_producers(&self) {
+        let Some(now_ms) = self.clock.checked_ms() else { return };
+        let (expiry_ms, state) = (self.clock.expiry_ms(), &mut self.inner.lock().state);
+        for (table, idle_ms_max) in
+            [(&mut state.producers, PRODUCER_IDLE_MS_MAX), (&mut state.messages, MESSAGE_WINDOW_MS)]
+        {
+            table.limit_times(now_ms);
+            table.expire(expiry_ms.saturating_sub(idle_ms_max));
+        }
+    }
+
+    /// Notes that all committed records have been appended by now.
+    pub fn mark_append_time(&self) {
+        let Inner { state, high_watermark, unstamped_end, .. } = &mut *self.inner.lock();
+        if let Some(now_ms) = self.clock.checked_ms() {
+            let latest_ms = now_ms.saturating_add(TOLERANCE_MS);
+            state.appended.mark(state.log_start, *high_watermark.max(unstamped_end), latest_ms);
+        }
+    }
+
+    pub fn append_times<T>(&self, read: impl FnOnce(&AppendTimes) -> T) -> T {
+        read(&self.inner.lock().state.appended)
     }
 
     /// Has `watcher` notified of new records, for as long as it lives.
@@ -295,11 +327,17 @@ impl Machine for Ledger {
         let inner = &mut *self.inner.lock();
         inner.applied_bytes += header.size_bytes as u64;
         inner.state.epochs.observe(header.leader_epoch, header.base_offset);
+        if header.record_count > 0 && header.max_timestamp_ms.min(header.base_timestamp_ms) < 0 {
+            inner.state.appended.note_unstamped(header.base_offset);
+            inner.unstamped_end = header.next_offset();
+        }
         if header.has_producer() {
+            // A time that is not known yet is filled in by `expire_producers`.
+            let now_ms = self.clock.checked_ms().unwrap_or(i64::MAX);
             inner.state.transactions.record(header, batch);
             inner.state.producers_for(header.producer_id).record(
                 header,
-                self.clock.now_ms(),
+                now_ms,
                 self.producers_max,
             );
             if inner

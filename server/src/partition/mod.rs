@@ -14,6 +14,7 @@ mod ledger;
 mod mirror;
 mod offsets;
 mod read;
+mod retention;
 mod tier;
 
 use std::io;
@@ -36,6 +37,7 @@ pub use excerpt::{Excerpt, Reading};
 pub use ledger::{Bounds, Ledger, State, placed};
 pub use offsets::Query;
 pub use read::{Batches, Read, Records};
+pub use retention::{Removal, retention_of};
 
 use crate::archive::Archive;
 use crate::node::Node;
@@ -43,6 +45,7 @@ use crate::rollback::BucketCheck;
 use gates::Gates;
 use ledger::Command;
 use mirror::Mirror;
+use retention::NextSearch;
 
 /// How long a request waits for an election here that is all but won.
 pub const LEADER_WAIT: Duration = Duration::from_millis(500);
@@ -63,6 +66,7 @@ pub struct Partition {
     weighed_bytes: AtomicU64,
     /// A round of housekeeping is under way.
     is_busy: AtomicBool,
+    next_search: Mutex<NextSearch>,
     /// The failed reads that were logged lately.
     complaints: Mutex<Vec<(Instant, String)>>,
     needs_repair: AtomicBool,
@@ -135,6 +139,7 @@ impl Partition {
             calm_rounds: AtomicU32::new(0),
             weighed_bytes: AtomicU64::new(0),
             is_busy: AtomicBool::new(false),
+            next_search: Mutex::default(),
             complaints: Mutex::default(),
             needs_repair: AtomicBool::new(false),
             is_bucket_overdue: AtomicBool::new(false),

@@ -10,14 +10,14 @@ use bytes::Bytes;
 use esker_coordinator::settings::TopicSettings;
 use esker_host::rig::planted;
 use esker_log::Log;
-use esker_manifest::{Edit, Retention, Span};
+use esker_manifest::Edit;
 use esker_replication::Replica;
 use esker_segment::batch::{Batches, verify};
 use esker_segment::{AbortedTransaction, Offset, OpenTransactions, Term};
 use esker_tiering::{Compacted, Compaction, PartitionError, Settings, View};
 
 use super::ledger::Command;
-use super::{Bounds, Partition};
+use super::{Bounds, Partition, retention_of};
 use crate::cluster::Call;
 use crate::node::Node;
 
@@ -54,7 +54,7 @@ async fn upload(
     is_first: bool,
 ) {
     let Some(archive) = &partition.archive else { return };
-    // Retention must not run on old settings, nor an upload go to the wrong bucket.
+    // Compaction must not run on old settings, nor an upload go to the wrong bucket.
     node.replicas.reach(0).await;
     archive.verified().await;
     while !partition.settings.lock().1 {
@@ -79,13 +79,6 @@ async fn upload(
     }
 }
 
-pub fn retention(settings: &TopicSettings) -> Retention {
-    Retention {
-        age_ms: settings.retention_ms.map(|ms| ms as i64),
-        size_bytes: settings.retention_bytes,
-    }
-}
-
 fn compaction(settings: &TopicSettings) -> Option<Compaction> {
     // A cut-over expects to find every record that the source has.
     (settings.compacts && !settings.is_mirrored).then_some(Compaction {
@@ -100,16 +93,6 @@ fn compaction(settings: &TopicSettings) -> Option<Compaction> {
 fn fragment_ms(settings: &TopicSettings) -> u64 {
     let hurried_ms = settings.segment_ms.min(settings.compaction_lag_ms_max as u64).max(100);
     settings.fragment_ms.min(if settings.compacts { hurried_ms } else { u64::MAX })
-}
-
-pub fn spans(log: &Log) -> Vec<Span> {
-    let spans = log.summaries().map(|segment| Span {
-        base_offset: segment.start.offset,
-        next_offset: segment.end.offset,
-        size_bytes: segment.batch_bytes,
-        largest_timestamp_ms: segment.newest_ms,
-    });
-    spans.collect()
 }
 
 /// Of the committed batches that are not in the bucket. An unreadable log counts as all of it.
@@ -161,7 +144,7 @@ impl esker_tiering::Partition for Tier {
                 fragment_size_bytes: settings.fragment_bytes,
                 fragment_age: Duration::from_millis(fragment_ms(&settings)),
                 compaction: compaction(&settings),
-                retention: retention(&settings),
+                retention: retention_of(&settings),
             },
         }
     }
@@ -170,10 +153,6 @@ impl esker_tiering::Partition for Tier {
         let (ledger, earlier) = (&self.partition.ledger, self.term.0 as i32 - 1);
         let end = ledger.bounds().high_watermark;
         ledger.epochs(|epochs| epochs.end_of(earlier, end)).map_or(end, |(_, start)| start)
-    }
-
-    fn segments(&self) -> Vec<Span> {
-        spans(&self.replica.log())
     }
 
     async fn read(
@@ -211,10 +190,6 @@ impl esker_tiering::Partition for Tier {
         self.partition.command(self.term, &command).await?;
         // From now on, a replica that lacks these records is not sent them.
         Ok(self.replica.release(self.partition.ledger.bounds().root.end_offset()).await?)
-    }
-
-    async fn advance_start(&self, offset: Offset) -> Result<(), PartitionError> {
-        Ok(self.partition.trim(self.term, offset).await?)
     }
 
     async fn confirm(&self) -> Result<(), PartitionError> {

@@ -229,6 +229,7 @@ async fn gather(
 
 /// Leaves out what the queue would not deliver.
 pub fn fresh(node: &Node, settings: &QueueSettings, reading: Reading) -> Reading {
-    let stale_before_ms = settings.age_ms_max.map(|ms| node.host.clock.now_ms().saturating_sub(ms));
+    let stale_before_ms =
+        settings.age_ms_max.map(|ms| node.host.clock.expiry_ms().saturating_sub(ms));
     Reading { only_committed: settings.only_committed, stale_before_ms, ..reading }
 }

@@ -144,7 +144,7 @@ fn attend(
 /// Opens the lanes that begin at a time.
 async fn open(node: Arc<Node>, report: Report, ago_ms: i64) {
     let (then, mut offsets) =
-        (Position::Time(node.host.clock.now_ms().saturating_sub(ago_ms)), Vec::new());
+        (Position::Time(node.host.clock.expiry_ms().saturating_sub(ago_ms)), Vec::new());
     for id in report.unopened {
         offsets.extend(node.find(id, then).await.ok().map(|offset| (id, offset)));
     }
@@ -153,7 +153,7 @@ async fn open(node: Arc<Node>, report: Report, ago_ms: i64) {
 
 /// Passes over the stale front of each lane's backlog in one step, without reading it.
 async fn skip(node: Arc<Node>, report: Report, settings: QueueSettings) {
-    let then = node.host.clock.now_ms().saturating_sub(settings.age_ms_max.unwrap_or(i64::MAX));
+    let then = node.host.clock.expiry_ms().saturating_sub(settings.age_ms_max.unwrap_or(i64::MAX));
     for (partition, lane) in report.lanes.into_iter().filter(|(_, lane)| lane.ready > 0) {
         // A search by time passes over records that have no timestamp, and so no age.
         if status::stamp_ms(&node, partition, lane.next).await.is_some_and(|ms| ms < then)

@@ -6,6 +6,7 @@
 
 mod bad_input;
 mod clients;
+mod clocks;
 mod connect;
 mod connections;
 mod crash;
@@ -24,6 +25,7 @@ mod program;
 mod queues;
 mod rebalances;
 mod recompression;
+mod retention;
 mod security;
 mod startup;
 mod tier;

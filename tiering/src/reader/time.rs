@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use esker_manifest::Root;
+use esker_manifest::{Entry, Root};
 use esker_segment::batch::{self, Batches};
 use esker_segment::{Offset, PartitionId};
 
@@ -25,6 +25,36 @@ impl Reader {
     ) -> Result<Option<Found>> {
         let objects = self.objects(partition);
         self.detach(async move { find(&objects, &root, timestamp_ms, floor).await }).await
+    }
+
+    /// The base offset and largest timestamp of the first batch in `fragment` that ends after
+    /// `floor` and has a record stamped `timestamp_ms` or later.
+    pub async fn find_batch(
+        &self,
+        partition: PartitionId,
+        fragment: Entry,
+        timestamp_ms: i64,
+        floor: Offset,
+    ) -> Result<Option<(Offset, i64)>> {
+        let objects = self.objects(partition);
+        let (key, fragment) = (objects.key(&fragment), objects.open(fragment).await?);
+        for block in fragment.footer.blocks_from(floor) {
+            if block.largest_timestamp_ms < timestamp_ms {
+                continue;
+            }
+            for batch in Batches(&objects.block(&fragment, block).await?) {
+                let (header, _) = batch.map_err(|error| Error::damaged(&key, error))?;
+                if header.max_timestamp_ms >= timestamp_ms && header.next_offset() > floor {
+                    return Ok(Some((header.base_offset, header.max_timestamp_ms)));
+                }
+            }
+        }
+        Ok(None)
+    }
+
+    /// The entries that `group` holds.
+    pub async fn children(&self, partition: PartitionId, group: &Entry) -> Result<Arc<[Entry]>> {
+        self.objects(partition).children(group).await
     }
 
     /// The first record from `floor` on that has the largest timestamp.

@@ -1,6 +1,8 @@
 //! S3 and its look-alikes. Region, endpoint and credentials all come from `aws-config`: left to
 //! itself, `object_store` would ask the instance metadata address even when told not to.
 
+mod clock;
+
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -17,6 +19,7 @@ use super::credentials::Credentials;
 use super::{REQUEST_TIME_MAX, Store, StoreOptions};
 use crate::Error;
 use crate::error::Result;
+use clock::StoreClock;
 
 const CONNECT_TIME_MAX: Duration = Duration::from_secs(3);
 const IDLE_CONNECTION_TIME_MAX: Duration = Duration::from_secs(15);
@@ -32,6 +35,7 @@ pub struct S3Bucket {
     region: Region,
     credentials: Arc<Credentials>,
     client: ClientOptions,
+    clock: StoreClock,
 }
 
 /// Boxed, or each caller would compile the loader again.
@@ -71,7 +75,9 @@ pub async fn open(
     let unusable = |error| {
         Error::Misconfigured(format!("S3 cannot be used ({error}): check the AWS settings"))
     };
+    let clock = StoreClock::default();
     let mut builder = AmazonS3Builder::new()
+        .with_http_connector(clock.clone())
         .with_bucket_name(bucket)
         .with_region(region.as_ref())
         .with_endpoint(url.as_str())
@@ -90,7 +96,7 @@ pub async fn open(
     let objects = PrefixStore::new(builder.build().map_err(unusable)?, prefix.clone());
     let url = format!("{}/{bucket}", url.as_str().trim_end_matches('/'));
     Ok(Store {
-        s3: Some(Arc::new(S3Bucket { prefix, url, region, credentials, client })),
+        s3: Some(Arc::new(S3Bucket { prefix, url, region, credentials, client, clock })),
         storage_class: options.storage_class.as_deref().map(Arc::from),
         ..Store::wrap(Arc::new(objects), location)
     })

@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use esker_host::disk::check_mapped;
 use esker_host::rig::planted;
-use esker_manifest::{Entry, ObjectName, group};
+use esker_manifest::{Entry, FUTURE_MS_MAX, ObjectName, group};
 use esker_segment::{Offset, OpenTransactions};
 use futures::{StreamExt, TryStreamExt, stream};
 use object_store::PutPayload;
@@ -135,7 +135,13 @@ impl Context {
         oldest_open: Option<Offset>,
     ) -> (Entry, PutPayload) {
         let aborted = self.partition.aborted(base..builder.next_offset());
-        builder.finish(name, Transactions { aborted, oldest_open }, self.node.clock.now_ms())
+        let now_ms = self.node.clock.now_ms();
+        let (mut entry, payload) =
+            builder.finish(name, Transactions { aborted, oldest_open }, now_ms);
+        // A timestamp far in the future must not hold compaction up until then.
+        entry.retention_timestamp_ms =
+            entry.retention_timestamp_ms.min(now_ms.saturating_add(FUTURE_MS_MAX));
+        (entry, payload)
     }
 
     pub(super) async fn put(&self, entry: &Entry, payload: PutPayload) -> Result<()> {

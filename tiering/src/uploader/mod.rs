@@ -1,11 +1,10 @@
 //! One uploader for each partition that a node leads.
 //!
-//! It is three loops in one future, so that none waits for another: `work` edits and publishes the
-//! manifest, `expire` moves the log start even while the store hangs, and `sweep` removes orphans.
+//! It is two loops in one future, so that neither waits for the other: `work` edits and publishes
+//! the manifest, and `sweep` removes orphans. The partition moves its own log start.
 
 mod compact;
 mod edits;
-mod expire;
 mod handle;
 mod outage;
 mod partition;
@@ -52,7 +51,7 @@ struct Node {
     outage: outage::Outage,
 }
 
-/// What an uploader's three loops share.
+/// What an uploader's loops share.
 struct Context {
     node: Arc<Node>,
     partition: Arc<dyn Partition>,
@@ -118,7 +117,6 @@ impl Uploaders {
             tokio::join!(
                 biased;
                 work::run(&context, planner, requests),
-                expire::run(&context),
                 sweep::run(&context, sweeps),
             );
         };

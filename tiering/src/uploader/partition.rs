@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use esker_manifest::{Edit, Retention, Root, Span};
+use esker_manifest::{Edit, Retention, Root};
 use esker_segment::{AbortedTransaction, Offset, OpenTransactions};
 
 use super::{Compacted, Compaction};
@@ -47,9 +47,6 @@ pub trait Partition: Send + Sync + 'static {
         self.view().committed_end
     }
 
-    /// The local segments, oldest first, the active one included.
-    fn segments(&self) -> Vec<Span>;
-
     /// Runs of committed, verified, whole batches, from the one that holds `from`: one batch at
     /// least, and no more of them than fit `size_bytes_max`.
     async fn read(&self, from: Offset, size_bytes_max: usize)
@@ -58,9 +55,6 @@ pub trait Partition: Send + Sync + 'static {
     /// Proposes `edit` in the uploader's term only, and waits until it is applied. The uploader
     /// learns the outcome from [`Partition::view`], and proposes the same edit until that moves.
     async fn commit(&self, edit: Edit) -> Result<(), PartitionError>;
-
-    /// Commits a new log start, in the same way.
-    async fn advance_start(&self, offset: Offset) -> Result<(), PartitionError>;
 
     /// Succeeds only while the uploader's term lasts. This default suits a log with one writer.
     async fn confirm(&self) -> Result<(), PartitionError> {

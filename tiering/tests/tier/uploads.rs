@@ -52,7 +52,6 @@ async fn neither_idling_nor_appending_wakes_the_uploader() {
 async fn uploads_and_retention_ride_out_an_outage() {
     for fault in [Fault::Refuse, Fault::Hang, Fault::LoseReply] {
         let world = World::new(1000);
-        world.alter(|log| log.settings.retention.age_ms = Some(100_000));
         world.append(&[0], 1000);
         world.flush().await;
         world.faulty.script.set(move |operation| match operation {
@@ -62,62 +61,50 @@ async fn uploads_and_retention_ride_out_an_outage() {
         world.append(&[50_000], 1000);
         world.append(&[900_000], 1000);
         pass(101.0).await;
-        assert_eq!(world.log.lock().start, Offset(1));
+        world.alter(|log| log.start = Offset(1));
         pass(50.0).await;
-        assert_eq!(world.log.lock().start, Offset(2));
+        world.alter(|log| log.start = Offset(2));
         assert!(matches!(world.uploader.status().last_error, Some(Error::Unavailable(_))));
         world.faulty.script.set(|_| Fault::None);
         pass(30.0).await;
         assert_eq!(world.uploader.status().last_error, None);
+        assert_eq!(world.objects().published().unwrap().start_offset(), Offset(2));
         world.assert_replays(&world.reader).await;
         world.assert_no_litter();
     }
 }
 
 #[tokio::test(start_paused = true)]
-async fn retention_by_age_reaches_into_groups_and_empties_an_idle_bucket() {
+async fn retention_reaches_into_groups_and_empties_an_idle_bucket() {
     let world = World::new(1);
     (0..40).for_each(|index| world.append(&[index * 10_000], 10));
     world.flush().await;
     assert!(world.root().entries().iter().any(|entry| entry.name.level == 2));
-    world.alter(|log| log.settings.retention.age_ms = Some(1000));
-    pass(5.0).await;
     for expired in 1..=40 {
+        world.alter(|log| log.start = Offset(expired));
+        pass(10.0).await;
         assert_eq!(world.objects().published().unwrap().start_offset(), Offset(expired));
         world.assert_no_litter();
-        pass(10.0).await;
     }
     assert_eq!(world.objects().keys().len(), 1);
 }
 
 #[tokio::test(start_paused = true)]
-async fn retention_by_size_follows_appends_whether_or_not_they_are_uploaded() {
+async fn a_log_start_that_follows_appends_is_published_only_if_uploads_are_on() {
     for uploads_enabled in [true, false] {
         let world = World::new(3000);
         world.alter(|log| log.settings.retention.size_bytes = Some(10_000));
         world.alter(|log| log.settings.uploads_enabled = uploads_enabled);
         for appended in 1..60 {
             world.append(&[1], 1000);
+            world.alter(|log| log.start = Offset((appended - 10).max(0)));
             pass(1.0).await;
-            let kept = appended - world.log.lock().start.0;
-            assert!((appended.min(10)..=12).contains(&kept), "{kept} of {appended} kept");
         }
+        let published_start = world.objects().published().map(|root| root.start_offset());
+        assert_eq!(published_start, uploads_enabled.then_some(Offset(49)));
         assert_eq!(world.objects().keys().is_empty(), !uploads_enabled);
         assert_eq!(world.uploader.flush(Offset(59)).await.is_ok(), uploads_enabled);
     }
-}
-
-#[tokio::test(start_paused = true)]
-async fn records_without_a_timestamp_age_from_their_upload() {
-    let world = World::new(1);
-    pass(100.0).await;
-    world.append(&[-1], 10);
-    world.flush().await;
-    world.alter(|log| log.settings.retention.age_ms = Some(50_000));
-    pass(49.0).await;
-    assert_eq!(world.log.lock().start, Offset(0));
-    pass(2.0).await;
-    assert_eq!(world.log.lock().start, Offset(1));
 }
 
 #[tokio::test(start_paused = true)]

@@ -8,7 +8,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use bytes::Bytes;
 use esker_host::{Clock, Random};
-use esker_manifest::{Edit, Entry, Retention, Root, Span, group};
+use esker_manifest::{Edit, Entry, Retention, Root, group};
 use esker_segment::batch::{self, Batches, Builder, Header};
 use esker_segment::{ClusterId, Offset, PartitionId, Term, TopicId};
 use esker_tiering::{
@@ -41,7 +41,7 @@ impl Clock for Wall {
     }
 }
 
-/// What the partition's replicas have committed. Each batch is a segment of its own.
+/// What the partition's replicas have committed.
 pub struct Log {
     pub term: Term,
     pub root: Arc<Root>,
@@ -103,16 +103,6 @@ impl Partition for Leader {
         self.last_view.lock().clone()
     }
 
-    fn segments(&self) -> Vec<Span> {
-        let span = |(header, _): &(Header, Bytes)| Span {
-            base_offset: header.base_offset,
-            next_offset: header.next_offset(),
-            size_bytes: header.size_bytes as u64,
-            largest_timestamp_ms: header.max_timestamp_ms,
-        };
-        self.log.lock().batches.iter().map(span).collect()
-    }
-
     async fn read(&self, from: Offset, mut room: usize) -> Result<Vec<Bytes>, PartitionError> {
         let (log, mut runs) = (self.log.lock(), Vec::new());
         if from < log.root.end_offset() && log.batches.iter().all(|(it, _)| from < it.base_offset) {
@@ -130,10 +120,6 @@ impl Partition for Leader {
 
     async fn commit(&self, edit: Edit) -> Result<(), PartitionError> {
         self.propose(move |log| drop(Arc::make_mut(&mut log.root).apply(&edit))).await
-    }
-
-    async fn advance_start(&self, offset: Offset) -> Result<(), PartitionError> {
-        self.propose(move |log| log.start = log.start.max(offset)).await
     }
 
     async fn confirm(&self) -> Result<(), PartitionError> {

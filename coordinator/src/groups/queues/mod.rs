@@ -133,7 +133,7 @@ impl Visit<'_> {
 
 impl Queues {
     pub fn resume(ledger: &Ledger, catalog: &Catalog, now: Now) -> Queues {
-        let clock_ms = now.wall_ms.max(ledger.queue_clock_ms).max(0);
+        let clock_ms = now.expiry_ms.max(ledger.queue_clock_ms).max(0);
         let mut queues =
             Queues { clock_base_ms: clock_ms - now.monotonic_ms as i64, ..Queues::default() };
         queues.rotations = answers::first_rotations(ledger, now.monotonic_ms);

@@ -223,7 +223,7 @@ impl Transactions {
             Progress::Ongoing => (transaction.begun_wall_ms, transaction.timeout_ms),
             Progress::Empty | Progress::Ended { .. } => (transaction.changed_wall_ms, IDLE_MS_MAX),
         };
-        let passed_ms = now.wall_ms.saturating_sub(since_wall_ms).max(0) as u64;
+        let passed_ms = now.expiry_ms.saturating_sub(since_wall_ms).max(0) as u64;
         let deadline = now.monotonic_ms.saturating_add(limit_ms.saturating_sub(passed_ms));
         self.deadlines.set(id, Some(deadline));
     }

@@ -35,6 +35,11 @@ pub fn check_operation(gate: &Gate, operation: &Operation) -> Result<(), String>
                 .group(needed, queue)
                 .map_err(|_| format!("this needs the right to {needed} the queue"));
         }
+        Operation::PreviewRetention { topic, .. } => {
+            return gate
+                .topic(esker_access::Operation::AlterConfigs, topic)
+                .map_err(|_| "this needs the right to alter the topic's settings".into());
+        }
         Operation::Lag { name } => {
             return gate
                 .group(Describe, name)

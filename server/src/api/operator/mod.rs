@@ -2,12 +2,14 @@
 
 mod cluster;
 mod mirror;
+mod retention;
 mod tier;
 
 use bytes::Bytes;
 use esker_schema::operator::{Operation, Outcome};
 
 pub use cluster::status as cluster_status;
+pub use retention::preview as preview_retention;
 pub use tier::row as tier_row;
 
 use super::Problem;
@@ -69,6 +71,9 @@ pub async fn handle(gate: &Gate, operation: Operation, records: Bytes) -> Outcom
             Operation::Lag { name } => {
                 Ok(Outcome::Lag { lag: monitor::lag(gate, &name).await?.map(Box::new) })
             }
+            Operation::PreviewRetention { topic, changes } => Ok(Outcome::RetentionPreview(
+                retention::preview_changes(gate, &topic, &changes).await?,
+            )),
             Operation::Copy(copy) => mirror::copy(node, copy, records).await,
             Operation::SealCopy { topic, partition } => mirror::seal(node, &topic, partition).await,
         }

@@ -4,7 +4,7 @@ import { path } from "./api.js";
 import { button, field, form, h, show } from "./dom.js";
 import { number, readSize, readSpan, size } from "./units.js";
 
-export function retentionEditor(page, topic, readers) {
+export function retentionEditor(page, topic) {
   const outcome = h("div", { role: "status" });
   const report = (message) => show(outcome, h("p", { class: "fault" }, message));
   const input = (placeholder) => h("input", { placeholder, oninput: () => show(outcome) });
@@ -15,12 +15,9 @@ export function retentionEditor(page, topic, readers) {
     const typed = () => `${age.value}\n${bytes.value}`;
     const [asked, limits] = [typed(), { ms: readSpan(age.value), bytes: readSize(bytes.value) }];
     if (!asked.trim()) throw new Error("Give a time, a size or both.");
-    const { partitions } = await send({ ...limits, dry_run: true });
+    const { partitions, unread_by } = await send({ ...limits, dry_run: true });
     if (typed() !== asked) return;
     const sum = (name) => partitions.reduce((total, it) => total + it[name], 0);
-    const loses = ({ partition, position }) =>
-      partitions[partition]?.records > 0 && position < partitions[partition].log_start;
-    const losers = readers().filter((it) => it.partitions.some(loses));
     const apply = async () => {
       await send(limits);
       show(outcome, h("p", { class: "ok" }, "The retention is changed."));
@@ -30,8 +27,7 @@ export function retentionEditor(page, topic, readers) {
     show(
       outcome,
       h("p", {}, sum("records") > 0 ? loss : "No record would be deleted now."),
-      losers.length > 0 &&
-        h("p", { class: "warning" }, `Some are not yet read by ${losers.map((it) => it.name).join(", ")}.`),
+      unread_by.length > 0 && h("p", { class: "warning" }, `Some are not yet read by ${unread_by.join(", ")}.`),
       button("Apply", () => page.attempt(apply, report)),
     );
   }

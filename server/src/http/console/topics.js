@@ -94,9 +94,6 @@ export function topic(page, name) {
     totals,
     section("Partitions", legend(), list.element),
     section("Read by", readers),
-    section(
-      "Change retention",
-      retentionEditor(page, name, () => latest.readers),
-    ),
+    section("Change retention", retentionEditor(page, name)),
   ];
 }

@@ -77,8 +77,13 @@ async fn on_a_terminal_what_destroys_data_says_so_and_asks() {
     for (line, warning) in [
         ("topic delete t", "every record in its 3 partitions"),
         ("topic truncate t", "the oldest 4 records"),
-        ("topic alter t --retention 1h", "the oldest 4 records"),
-        ("topic alter t --set retention.bytes=1", "may delete"),
+        // The batch without a timestamp was appended just now.
+        (
+            "topic alter t --retention 1h",
+            "the oldest 3 records of t. Some are not yet read by \"q\"",
+        ),
+        ("topic alter t --set retention.bytes=0", "the oldest 4 records"),
+        ("topic alter t --set cleanup.policy=compact", "may delete"),
         ("queue purge q", "gives up 4 records"),
         ("queue drop q t:0:0", "gives up one record"),
         ("queue delete q", "has 4 unfinished records"),

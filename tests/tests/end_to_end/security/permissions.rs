@@ -329,6 +329,7 @@ async fn every_operation_and_route_asks_for_its_right() {
         (Own::Rebalance, "alter-cluster"),
         (Own::Copy(copy), "write-topic"),
         (Own::SealCopy { topic: topic(), partition: 0 }, "alter-topic"),
+        (Own::PreviewRetention { topic: topic(), changes: vec![] }, "alter-configs-topic"),
         (Own::Health, "describe-cluster"),
         (Own::Lag { name: "g".into() }, "describe-group"),
         (queue(Order::Describe {}), "describe-group"),

@@ -33,6 +33,8 @@ pub(super) use rewrite::Rewrite;
 const BLOCKS_IN_FLIGHT_MAX: usize = 8;
 /// How soon a partition that is due looks again for its turn.
 const TURN_INTERVAL: Duration = Duration::from_secs(1);
+/// The clock may be held back and then catch up, so a far deadline is looked at again.
+const WAIT_MAX: Duration = Duration::from_secs(60);
 
 pub(super) struct Pass {
     keys: Keys,
@@ -58,8 +60,10 @@ impl Context {
     /// Begins a pass if one is due and it is this partition's turn, or says when to ask again.
     pub(super) fn begin_pass(&self, view: &View) -> Result<Pass, Option<Duration>> {
         let rules = view.settings.compaction.ok_or(None)?;
-        let (compacted, now_ms) = (self.partition.compacted(), self.node.clock.now_ms());
-        let (end, horizon) = compacted.due(&view.root, &rules, now_ms)?;
+        let (compacted, now_ms) = (self.partition.compacted(), self.node.clock.expiry_ms());
+        let (end, horizon) = compacted
+            .due(&view.root, &rules, now_ms)
+            .map_err(|wait| wait.map(|wait| wait.min(WAIT_MAX)))?;
         let turn = self.node.passes.clone().try_acquire_owned().or(Err(Some(TURN_INTERVAL)))?;
         Ok(Pass {
             keys: Keys::new(self.node.random.u128()),

@@ -81,6 +81,8 @@ impl Compacted {
     pub(super) fn after(mut self, end: Offset, horizon: Offset, buried_ms: Option<i64>) -> Self {
         self.burials.retain(|(end, _)| *end > horizon);
         if let Some(buried_ms) = buried_ms {
+            // An earlier pass with a later time took it from a clock that was ahead.
+            self.burials.iter_mut().for_each(|(_, at_ms)| *at_ms = buried_ms.min(*at_ms));
             self.burials.truncate(BURIALS_MAX - 1);
             self.burials.push((end, buried_ms));
         }

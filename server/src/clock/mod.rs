@@ -1,0 +1,206 @@
+//! The node's time, checked against its peers' clocks, the store's and the monotonic one.
+//!
+//! One wrong clock could delete data in two ways. One that is ahead makes everything look old now,
+//! and one that is behind stamps things with times that look old later. So the node keeps a range
+//! in which the true time lies. It expires things by the start of that range, and stamps them with
+//! the end.
+//!
+//! A running node's `host.clock` is a [`ClusterClock`].
+
+mod estimate;
+mod file;
+
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use esker_host::Clock;
+use esker_host::rig::planted;
+use parking_lot::Mutex;
+use tokio::time::{Instant, sleep, timeout};
+
+use crate::monitor::span;
+use crate::node::Node;
+use crate::{Config, Host};
+use estimate::{Estimate, TimeRange};
+use file::ClockFile;
+
+/// The node stamps with its own clock while that is this close to the others. Their readings are
+/// less exact: a pong takes time to arrive, and a store tells only whole seconds.
+pub const TOLERANCE_MS: i64 = 2000;
+/// A clock that is further off is reported.
+pub const SKEW_WARNING_MS: u64 = 60_000;
+const COMPARE_INTERVAL: Duration = Duration::from_secs(1);
+const SAVE_INTERVAL: Duration = Duration::from_secs(10);
+
+pub struct ClusterClock {
+    own: Arc<dyn Clock>,
+    origin: Instant,
+    last: Mutex<Comparison>,
+    /// `None` if there was no room to make it.
+    file: Mutex<Option<ClockFile>>,
+}
+
+/// The outcome of one look at all clocks.
+#[derive(Clone, Copy)]
+struct Comparison {
+    /// Monotonic time since the origin.
+    at_ms: u64,
+    estimate: Estimate,
+    range: TimeRange,
+    skew_ms: i64,
+    other_clocks: usize,
+    /// Another clock was heard, or the cluster has no other node.
+    is_checked: bool,
+}
+
+impl ClusterClock {
+    pub fn open(config: &Config, host: &Host) -> Arc<ClusterClock> {
+        let opened = ClockFile::open(&*host.disk, &config.data_directory);
+        let (file, saved) = opened.inspect_err(report_unsaved).ok().unzip();
+        let own_ms = host.clock.now_ms();
+        let mut estimate = saved.flatten().unwrap_or(Estimate::new(own_ms));
+        let range = estimate.update(0, own_ms, &[]);
+        let skew_ms = skew_ms(own_ms, range);
+        let last =
+            Comparison { at_ms: 0, estimate, range, skew_ms, other_clocks: 0, is_checked: false };
+        Arc::new(ClusterClock {
+            own: host.clock.clone(),
+            origin: Instant::now(),
+            last: Mutex::new(last),
+            file: Mutex::new(file),
+        })
+    }
+
+    /// What this machine's own clock shows. Nothing may be deleted by it.
+    pub fn own_ms(&self) -> i64 {
+        self.own.now_ms()
+    }
+
+    /// How far this machine's clock is ahead of the agreed time. It is negative if it is behind.
+    pub fn skew_ms(&self) -> i64 {
+        self.last.lock().skew_ms
+    }
+
+    /// How many peers and stores tell their time.
+    pub fn other_clocks(&self) -> usize {
+        self.last.lock().other_clocks
+    }
+
+    pub async fn save(self: &Arc<Self>) {
+        let this = self.clone();
+        let save = move || {
+            let estimate = this.last.lock().estimate;
+            this.file.lock().as_mut().map_or(Ok(()), |file| file.save(estimate))
+        };
+        if let Ok(Err(error)) = esker_host::spawn_blocking(save).await {
+            report_unsaved(&error);
+        }
+    }
+
+    fn monotonic_ms(&self) -> u64 {
+        self.origin.elapsed().as_millis() as u64
+    }
+
+    fn compare(&self, others_ms: &[i64], is_only_node: bool) {
+        let mut last = self.last.lock();
+        let (own_ms, at_ms, mut estimate) = (self.own_ms(), self.monotonic_ms(), last.estimate);
+        let range = estimate.update(at_ms.saturating_sub(last.at_ms), own_ms, others_ms);
+        *last = Comparison {
+            at_ms,
+            estimate,
+            range,
+            skew_ms: skew_ms(own_ms, range),
+            other_clocks: others_ms.len(),
+            is_checked: is_only_node || !others_ms.is_empty(),
+        };
+    }
+
+    /// The range of the last comparison, moved on by the monotonic time since then.
+    fn range(&self) -> TimeRange {
+        let Comparison { at_ms, range, .. } = *self.last.lock();
+        let passed_ms = self.monotonic_ms().saturating_sub(at_ms);
+        TimeRange {
+            earliest_ms: range.earliest_ms.saturating_add_unsigned(passed_ms),
+            latest_ms: range.latest_ms.saturating_add_unsigned(passed_ms),
+        }
+    }
+}
+
+impl Clock for ClusterClock {
+    fn now_ms(&self) -> i64 {
+        let (own_ms, latest_ms) = (self.own_ms(), self.range().latest_ms);
+        if own_ms.abs_diff(latest_ms) <= TOLERANCE_MS as u64 { own_ms } else { latest_ms }
+    }
+
+    fn expiry_ms(&self) -> i64 {
+        if planted("expiry-by-one-clock") {
+            return self.own_ms();
+        }
+        // Monotonic time is counted in whole milliseconds, which can add one that has not passed.
+        self.range().earliest_ms.saturating_sub(1)
+    }
+
+    fn checked_ms(&self) -> Option<i64> {
+        let is_checked = self.last.lock().is_checked;
+        is_checked.then(|| self.now_ms())
+    }
+}
+
+/// The distance from the further end of the range.
+fn skew_ms(own_ms: i64, range: TimeRange) -> i64 {
+    let ahead_ms = own_ms.saturating_sub(range.earliest_ms);
+    let behind_ms = range.latest_ms.saturating_sub(own_ms);
+    if ahead_ms >= behind_ms { ahead_ms } else { -behind_ms }
+}
+
+/// As in "2h 5m ahead of".
+pub fn describe_skew(skew_ms: i64) -> String {
+    let direction = if skew_ms > 0 { "ahead of" } else { "behind" };
+    format!("{} {direction}", span(skew_ms.saturating_abs()))
+}
+
+/// An older estimate only holds expiry back for longer after a restart, so the node goes on.
+fn report_unsaved(error: &io::Error) {
+    tracing::debug!(%error, "can't save the time");
+}
+
+/// Compares the clocks once, and then keeps doing so in the background.
+pub async fn start(node: &Arc<Node>) {
+    compare(node);
+    node.clock.save().await;
+    node.spawn(keep_comparing(node.clone()));
+    let clock = node.clock.clone();
+    node.spawn(async move {
+        loop {
+            sleep(SAVE_INTERVAL).await;
+            clock.save().await;
+        }
+    });
+}
+
+async fn keep_comparing(node: Arc<Node>) {
+    let (mut peers, mut has_warned) = (node.mesh.watch(), false);
+    loop {
+        compare(&node);
+        let skew_ms = node.clock.skew_ms();
+        // A lone node finds a step after every stop, which is no reason for a warning in its log.
+        let disagrees = skew_ms.unsigned_abs() > SKEW_WARNING_MS && node.clock.other_clocks() > 0;
+        if disagrees && !has_warned {
+            tracing::warn!(
+                "this machine's clock is {} its peers' or the store's: set the wrong one",
+                describe_skew(skew_ms)
+            );
+        }
+        has_warned = disagrees;
+        // A peer that has just connected may give this node the lead, so its clock counts at once.
+        timeout(COMPARE_INTERVAL, peers.changed()).await.ok();
+    }
+}
+
+fn compare(node: &Node) {
+    let mut others_ms = node.mesh.peer_times_ms();
+    others_ms.extend(node.archive.as_ref().and_then(|archive| archive.bucket().store.time_ms()));
+    let is_only_node = node.catalog().nodes.keys().eq([&node.id()]);
+    node.clock.compare(&others_ms, is_only_node);
+}

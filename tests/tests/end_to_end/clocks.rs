@@ -1,0 +1,206 @@
+//! One node's clock is wrong by a year, and nothing is deleted for it.
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::process::Command;
+
+use esker_client::{Client, OffsetQuery, Offsets};
+use esker_segment::batch::Builder;
+use esker_tests::{Esker, Minio, PATIENCE, Process, assert_has, eventually, http};
+use jiff::Timestamp;
+use tempfile::TempDir;
+
+use crate::log::{Entry, LONG_AGO_MS, batch, create_topic};
+
+const YEAR_SECONDS: i64 = 365 * 24 * 3600;
+/// Enough for each of three nodes to lead one.
+const PARTITIONS: [i32; 3] = [0, 1, 2];
+
+/// The time of day of the processes that preload `clock_shim.c`.
+struct ShiftedClock {
+    directory: TempDir,
+    shift: File,
+}
+
+impl ShiftedClock {
+    async fn build() -> ShiftedClock {
+        let directory = TempDir::new().unwrap();
+        let mut compiler = Command::new("cc");
+        compiler.args(["-shared", "-fPIC", "-x", "c", "-", "-o"]);
+        compiler.arg(directory.path().join("shim.so"));
+        Process::run(&mut compiler, include_str!("clock_shim.c")).await;
+        let shift = File::create(directory.path().join("shift")).unwrap();
+        let clock = ShiftedClock { directory, shift };
+        clock.shift(0);
+        clock
+    }
+
+    fn preload(&self, node: Esker) -> Esker {
+        let path = |name| self.directory.path().join(name).display().to_string();
+        node.variable("LD_PRELOAD", &path("shim.so")).variable("CLOCK_SHIFT_FILE", &path("shift"))
+    }
+
+    fn shift(&self, seconds: i64) {
+        self.shift.write_all_at(&seconds.to_ne_bytes(), 0).unwrap();
+    }
+}
+
+async fn connect(node: &Esker) -> Client {
+    Client::connect(&node.bootstrap()).await.unwrap().with_patience(PATIENCE)
+}
+
+/// Adds one record to each partition.
+async fn append(client: &Client, topic: &str, timestamp_ms: i64) {
+    let batch = batch(Builder::new(), &[Entry { timestamp_ms, value: b"kept".to_vec() }]);
+    for partition in PARTITIONS {
+        let attempt = || async {
+            let leader = client.leader(topic, partition).await?;
+            leader.produce(topic, partition, -1, batch.clone()).await?.await
+        };
+        client.retry(attempt).await.unwrap();
+    }
+}
+
+async fn offsets(client: &Client, topic: &str, query: OffsetQuery) -> Offsets {
+    client.offsets(topic, &PARTITIONS, query).await.unwrap()
+}
+
+/// Makes the topic `kept`, with records and a group's offsets that have a week to live.
+async fn fill(client: &Client) {
+    create_topic(client, "kept", 3, &[]).await;
+    create_topic(client, "expired", 3, &[]).await;
+    append(client, "kept", Timestamp::now().as_millisecond()).await;
+    client.commit("readers", "kept", &[(0, 1)].into()).await.unwrap();
+}
+
+/// Checks that `topic` is whole, after every leader has removed records that really are too old.
+async fn assert_whole(client: &Client, topic: &str) {
+    // A change of settings has the leaders look at once.
+    let age_ms = 7 * 86_400_000 + fastrand::u32(..1_000_000);
+    let change = ("retention.ms".to_owned(), Some(age_ms.to_string()));
+    client.alter_settings(topic, &[change]).await.unwrap();
+    for _ in 0..2 {
+        append(client, "expired", LONG_AGO_MS).await;
+        let ends = offsets(client, "expired", OffsetQuery::Latest).await;
+        eventually("old records have expired", async || {
+            offsets(client, "expired", OffsetQuery::Earliest).await == ends
+        })
+        .await;
+    }
+    let starts = offsets(client, topic, OffsetQuery::Earliest).await;
+    assert_eq!(starts, PARTITIONS.map(|partition| (partition, 0)).into(), "records were deleted");
+    assert_eq!(client.committed("readers").await.unwrap()["kept"], [(0, 1)].into());
+}
+
+async fn await_skew(node: &Esker, seconds: i64) {
+    eventually("the node has noticed its clock's error", async || {
+        let page = http::get(&node.http_address(), "/metrics").await.unwrap().body;
+        let skew = page.lines().find_map(|line| line.strip_prefix("esker_clock_skew_seconds "));
+        (skew.expect("the metric").parse::<f64>().unwrap() - seconds as f64).abs() < 600.0
+    })
+    .await;
+}
+
+/// What `doctor` prints, whether or not other checks fail.
+async fn doctor(node: &Esker) -> String {
+    let mut doctor =
+        Process::spawn(&mut node.command(&["doctor", "--bootstrap", &node.bootstrap()]));
+    doctor.wait().await;
+    doctor.stdout()
+}
+
+#[tokio::test]
+async fn a_lone_node_believes_no_jump_of_its_clock_even_after_a_restart() {
+    let clock = ShiftedClock::build().await;
+    let mut node = clock.preload(Esker::new()).start().await;
+    let client = connect(&node).await;
+    fill(&client).await;
+    node.run(&["tier", "flush", "kept"]).await;
+
+    clock.shift(YEAR_SECONDS);
+    assert_whole(&client, "kept").await;
+    await_skew(&node, YEAR_SECONDS).await;
+    assert_has(&doctor(&node).await, "ahead of the time that it has counted itself, so its expiry");
+
+    node.kill();
+    node.restart().await;
+    assert_whole(&connect(&node).await, "kept").await;
+    await_skew(&node, YEAR_SECONDS).await;
+
+    // What it stamps while its clock is behind must not look a year old afterwards.
+    node.kill();
+    clock.shift(-YEAR_SECONDS);
+    node.restart().await;
+    let client = connect(&node).await;
+    create_topic(&client, "stamped", 3, &[("message.timestamp.type", "LogAppendTime")]).await;
+    append(&client, "stamped", LONG_AGO_MS).await;
+    clock.shift(0);
+    await_skew(&node, 0).await;
+    assert_whole(&client, "stamped").await;
+    assert_has(&doctor(&node).await, "none is off by more than a minute");
+}
+
+#[tokio::test]
+async fn a_lone_node_compares_its_clock_with_the_stores() {
+    let (clock, minio) = tokio::join!(ShiftedClock::build(), Minio::start());
+    let mut node = clock.preload(Esker::new().on(&minio)).start().await;
+    fill(&connect(&node).await).await;
+
+    // The node is left with no time of its own to count from.
+    node.kill();
+    std::fs::remove_file(node.data_directory().join("clock")).unwrap();
+    // The store accepts signatures that are up to 15 minutes off.
+    clock.shift(14 * 60);
+    node.restart().await;
+    let client = connect(&node).await;
+    create_topic(&client, "brief", 3, &[("retention.ms", "600000")]).await;
+    append(&client, "brief", Timestamp::now().as_millisecond()).await;
+    assert_whole(&client, "kept").await;
+    assert_eq!(offsets(&client, "brief", OffsetQuery::Earliest).await[&0], 0);
+
+    clock.shift(YEAR_SECONDS);
+    await_skew(&node, YEAR_SECONDS).await;
+    assert_whole(&client, "kept").await;
+    assert_has(&doctor(&node).await, "ahead of the only other clock that it hears");
+}
+
+#[tokio::test]
+async fn the_majority_outvotes_a_clock_that_is_ahead_or_behind() {
+    let (clock, bucket) = (ShiftedClock::build().await, TempDir::new().unwrap());
+    let store = format!("file://{}", bucket.path().display());
+    let is_first = std::cell::Cell::new(true);
+    let mut nodes = Esker::start_cluster(3, |node| {
+        let node = node.flag("--object-store", &store);
+        if is_first.replace(false) { clock.preload(node) } else { node }
+    })
+    .await;
+    let client = connect(&nodes[1]).await;
+    fill(&client).await;
+    create_topic(&client, "stamped", 3, &[("message.timestamp.type", "LogAppendTime")]).await;
+    let await_lead = async |topic: &str| {
+        eventually("node 1 leads a partition", async || {
+            client.topic(topic).await.unwrap().partitions.iter().any(|it| it.leader == Some(1))
+        })
+        .await;
+    };
+
+    await_lead("kept").await;
+    clock.shift(YEAR_SECONDS);
+    assert_whole(&client, "kept").await;
+    await_skew(&nodes[0], YEAR_SECONDS).await;
+    let report = doctor(&nodes[1]).await;
+    assert_has(&report, "node 1 has a clock that is 11months");
+    assert_has(&report, "ahead of the others");
+    assert!(!report.contains("node 2 has a clock"), "{report}");
+
+    nodes[0].kill();
+    clock.shift(-YEAR_SECONDS);
+    nodes[0].restart().await;
+    await_lead("stamped").await;
+    append(&client, "stamped", LONG_AGO_MS).await;
+    await_skew(&nodes[0], -YEAR_SECONDS).await;
+    clock.shift(0);
+    await_skew(&nodes[0], 0).await;
+    assert_whole(&client, "stamped").await;
+    assert_has(&nodes[0].log(), "this machine's clock is");
+}
