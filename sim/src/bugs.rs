@@ -2,7 +2,7 @@
 //! the server's code, at a call of `esker_host::rig::planted`.
 
 use crate::faults::Fault::{self, *};
-use crate::plan::{Plan, Protocols, Restore};
+use crate::plan::{Plan, Protocols, Restore, Rollback};
 
 pub struct Bug {
     pub name: &'static str,
@@ -43,6 +43,19 @@ pub static BUGS: &[Bug] = &[
     Bug { name: "sessions-not-resumed", faults: &[Kill, Restart], bend: consumer_group },
     Bug { name: "follower-never-asks", faults: &[Kill, Restart], bend: quiet },
     Bug { name: "leaver-never-stands", faults: &[Reassign, Reassign, Kill], bend: unreplicated },
+    Bug {
+        name: "vote-overtakes-appends",
+        faults: &[StalledFilesThenPowerCut, Pause],
+        bend: large_batches,
+    },
+    Bug { name: "read-error-not-repaired", faults: &[BadSector], bend: busy },
+    Bug { name: "cold-fetch-answers-empty", faults: &[Flush], bend: tiered },
+    Bug { name: "expiry-by-one-clock", faults: &[WrongClock], bend: kept_for_a_day },
+    Bug { name: "unstamped-expires-early", faults: &[Flush], bend: unstamped },
+    Bug { name: "disk-outranks-bucket", faults: &[Flush], bend: rolled_back },
+    Bug { name: "root-not-republished", faults: &[LostObject], bend: tiered },
+    Bug { name: "owner-not-rewritten", faults: &[LostObject], bend: tiered },
+    Bug { name: "restore-ignores-life", faults: &[Flush], bend: restored_by_mistake },
 ];
 
 fn queued(plan: &mut Plan) {
@@ -107,4 +120,32 @@ fn tiered(plan: &mut Plan) {
 
 fn restored(plan: &mut Plan) {
     (plan.has_store, plan.restore, plan.fault_interval_ms) = (true, Restore::UnderFire, 400);
+}
+
+fn restored_by_mistake(plan: &mut Plan) {
+    tiered(plan);
+    plan.has_mistaken_restore = true;
+}
+
+/// Such batches are synced in their segments, apart from the journal that holds the votes.
+fn large_batches(plan: &mut Plan) {
+    busy(plan);
+    (plan.large_percent, plan.latency_ms_max, plan.sync_ms_max) = (50, 5, 5);
+}
+
+fn kept_for_a_day(plan: &mut Plan) {
+    tiered(plan);
+    for topic in &mut plan.topics {
+        (topic.retention_ms, topic.retention_bytes) = (Some(24 * 3600 * 1000), None);
+    }
+}
+
+fn unstamped(plan: &mut Plan) {
+    kept_for_a_day(plan);
+    plan.unstamped_percent = 100;
+}
+
+fn rolled_back(plan: &mut Plan) {
+    tiered(plan);
+    (plan.rollback, plan.restore) = (Rollback::EveryNode, Restore::AfterFlush);
 }

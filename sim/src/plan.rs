@@ -52,6 +52,8 @@ pub struct Plan {
     /// How long anything may take once the faults have stopped.
     pub patience_ms: u64,
     pub rollback: Rollback,
+    /// Whether somebody tries a restore while the cluster runs, without `--take-over`.
+    pub has_mistaken_restore: bool,
     pub restore: Restore,
 }
 
@@ -143,6 +145,7 @@ impl Plan {
             duration_ms: roll(4000..=16_000),
             patience_ms: 120_000,
             rollback: Rollback::Never,
+            has_mistaken_restore: has_store && draws_faults && chance(10),
             restore: match has_store {
                 true => {
                     pick(&[Restore::Never, Restore::Never, Restore::AfterFlush, Restore::UnderFire])

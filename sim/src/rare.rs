@@ -30,6 +30,8 @@ pub enum Rare {
     DiskRolledBack,
     /// A node stopped because the bucket knew more than its disk
     RollbackRefused,
+    /// A restore found that the old cluster still ran
+    RestoreRefused,
     /// An object that had vanished from the bucket was published again
     Republished,
     /// A replica moved back to a node that it had left

@@ -2,6 +2,7 @@
 
 mod lost_objects;
 mod members;
+mod mistaken_restore;
 mod rollback;
 
 use std::collections::BTreeSet;
@@ -71,6 +72,9 @@ pub fn run(plan: Plan) -> World {
     story.examine_table();
     story.examine_jobs();
     story.examine_topics_and_bucket();
+    if plan.has_mistaken_restore {
+        story.restore_by_mistake();
+    }
     match plan.rollback {
         Rollback::Never => {}
         Rollback::OneNode => story.roll_back_one_node(),
