@@ -8,11 +8,9 @@ mod blocking;
 mod clock;
 pub mod disk;
 pub mod network;
-mod origin;
 mod random;
 pub mod rig;
 
 pub use blocking::spawn_blocking;
 pub use clock::{Clock, SystemClock};
-pub use origin::origin;
 pub use random::Random;

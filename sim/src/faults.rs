@@ -133,14 +133,13 @@ impl Nemesis {
 
     pub fn strike(&mut self, world: &mut World, fault: Fault) {
         let hosts: Vec<Host> = world.nodes.iter().map(|node| node.host).collect();
-        // A replica that has failed a sync relies on its peers, as a damaged one does.
-        let has_victim = world.plan.faults.iter().any(|it| Fault::DESTROYS.contains(it));
-        let is_harm = Fault::DESTROYS.contains(&fault) || fault == Fault::FailedSync;
         let index = match fault {
-            _ if is_harm && has_victim => self.victim,
+            _ if Fault::DESTROYS.contains(&fault) => self.victim,
             Fault::WrongClock => self.clock_victim,
             _ => roll(0..=hosts.len() as u64 - 1) as usize,
         };
+        let has_victim = world.plan.faults.iter().any(|it| Fault::DESTROYS.contains(it));
+        let may_be_damaged = !has_victim || index == self.victim;
         // A peer is missed after 1.5 seconds.
         let duration_ms = if chance(60) { roll(1300..=5000) } else { spread(1500) };
         let (node, until) = (&mut world.nodes[index], now() + duration_ms);
@@ -184,8 +183,10 @@ impl Nemesis {
                     }
                 }
             }
+            // A sync that fails again when it is repeated is damage, which only one node may have.
+            Fault::FailedSync if !may_be_damaged && node.troubles.power.is_some() => {}
             Fault::FailedSync => {
-                node.disk.fail_syncs(roll(1..=3));
+                node.disk.fail_syncs(if may_be_damaged { roll(1..=3) } else { 1 });
                 (node.has_bad_disk, node.troubles.power) = (true, Some(until));
             }
             Fault::FullDisk => {

@@ -25,6 +25,8 @@ const SIZE_BYTES: u64 = 1 << 50;
 pub struct MemoryDisk {
     names: Mutex<Names>,
     power: Arc<Power>,
+    /// How often its machine has been started before.
+    boots: u64,
 }
 
 #[derive(Default)]
@@ -126,7 +128,16 @@ impl MemoryDisk {
 
     /// The disk that the next process finds after this one is killed.
     pub fn after_kill(&self) -> MemoryDisk {
-        let (names, disk) = (self.names.lock(), MemoryDisk::default());
+        self.copy(self.boots)
+    }
+
+    /// A copy of all that was written, as a machine finds it that starts from a volume's snapshot.
+    pub fn snapshot(&self) -> MemoryDisk {
+        self.copy(self.boots + 1)
+    }
+
+    fn copy(&self, boots: u64) -> MemoryDisk {
+        let (names, disk) = (self.names.lock(), MemoryDisk { boots, ..MemoryDisk::default() });
         let copy = |file: &Arc<MemoryFile>| disk.file(file.content.lock().clone());
         let visible: BTreeMap<_, _> =
             names.visible.iter().map(|(path, file)| (path.clone(), copy(file))).collect();
@@ -141,7 +152,8 @@ impl MemoryDisk {
 
     /// The disk after a power cut: each unsynced name and sector is kept or lost by a coin toss.
     pub fn after_power_cut(&self, random: &Random) -> MemoryDisk {
-        let (names, disk) = (self.names.lock(), MemoryDisk::default());
+        let disk = MemoryDisk { boots: self.boots + 1, ..MemoryDisk::default() };
+        let names = self.names.lock();
         let mut kept = BTreeMap::new();
         for path in names.visible.keys().chain(names.durable.keys()).collect::<BTreeSet<_>>() {
             let side = if random.u64().is_multiple_of(2) { &names.visible } else { &names.durable };
@@ -224,6 +236,10 @@ impl Disk for MemoryDisk {
         let inside = visible.iter().filter(|(name, _)| name.parent() == Some(path));
         durable.extend(inside.map(|(name, file)| (name.clone(), file.clone())));
         Ok(())
+    }
+
+    fn origin(&self, path: &Path) -> Option<(String, u64)> {
+        self.names.lock().visible.contains_key(path).then(|| (self.boots.to_string(), 1))
     }
 
     fn space(&self, _: &Path) -> io::Result<Space> {

@@ -35,6 +35,10 @@ pub trait Disk: Send + Sync + 'static {
     /// Makes the names in a directory durable.
     fn sync_directory(&self, path: &Path) -> io::Result<()>;
     fn space(&self, path: &Path) -> io::Result<Space>;
+    /// Tells a file from a copy of it: the machine's boot and the device that the file is on, and
+    /// when it was created, in nanoseconds. A copy has another time, and a volume that is put back
+    /// from a snapshot mostly has another boot or device. `None` where the system does not say.
+    fn origin(&self, path: &Path) -> Option<(String, u64)>;
 }
 
 /// Whether the process or the system had no descriptor left. Nothing was done, so it is safe to retry.

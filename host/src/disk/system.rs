@@ -9,6 +9,7 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::UNIX_EPOCH;
 
 use bytes::Bytes;
 use parking_lot::Mutex;
@@ -56,6 +57,14 @@ impl Disk for SystemDisk {
 
     fn sync_directory(&self, path: &Path) -> io::Result<()> {
         fs::File::open(path)?.sync_all()
+    }
+
+    fn origin(&self, path: &Path) -> Option<(String, u64)> {
+        let metadata = fs::metadata(path).ok()?;
+        let created = metadata.created().ok()?.duration_since(UNIX_EPOCH).ok()?;
+        let created_ns = u64::try_from(created.as_nanos()).ok().filter(|ns| *ns > 0)?;
+        let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
+        Some((format!("{}/{}", boot.trim(), metadata.dev()), created_ns))
     }
 
     fn space(&self, path: &Path) -> io::Result<Space> {

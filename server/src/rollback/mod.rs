@@ -59,8 +59,7 @@ impl Rollback {
         let directory = &config.data_directory;
         let files = RecordFiles::open(host.disk.clone(), directory);
         let files = files.map_err(|error| Error::disk(directory, error))?;
-        let identity = host.disk.open(&directory.join("identity")).ok();
-        let origin = identity.and_then(|file| esker_host::origin(&*file));
+        let origin = host.disk.origin(&directory.join("identity"));
         let origin = origin.map(|(mount, created_ns)| Origin { mount, created_ns });
         let both = origin.as_ref().zip(files.saved.origin.as_ref());
         let is_same = both.is_some_and(|(now, then)| now == then);

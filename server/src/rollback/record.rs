@@ -16,7 +16,7 @@ const FORMAT: Format = Format { magic: *b"ESPR", version: 1 };
 /// A record has about 20 bytes for each peer.
 const FILE_BYTES_MAX: u64 = 1 << 20;
 
-/// Which file a path names, and in which boot of the machine. See [`esker_host::origin`].
+/// Which file a path names, and in which boot of the machine. See [`Disk::origin`].
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Origin {
     pub mount: String,

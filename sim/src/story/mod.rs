@@ -185,12 +185,16 @@ impl Story {
                 .troubles
                 .lock()
                 .extend(hosts.into_iter().map(|host| (host, (u64::MAX, fates))));
+            // Without the store, a machine that has restarted can't rule out a rollback.
+            let cuts_power = plan.faults.iter().any(|fault| Fault::CUTS_POWER.contains(fault));
+            self.world.nodes.iter().for_each(|node| node.trust_disk(cuts_power));
             for log in self.logs() {
                 let mut client = self.cluster.client(log);
                 self.world.finish("a write succeeds without the store", async move {
                     insist!(client.produce_once())
                 });
             }
+            self.world.nodes.iter().for_each(|node| node.trust_disk(false));
         }
         self.world.mend_store();
     }
@@ -285,7 +289,11 @@ impl Story {
         self.world.run_for(quiet_at.saturating_sub(now()));
         // The node that makes a topic has the catalog up to there.
         let name = format!("last-of-{}", self.cluster.bootstrap[0]);
-        let last = Topic { replicas: 1, partitions: 1, ..self.world.plan.topic(name) };
+        // A rollback to a disk that was replaced loses the new disk, and any only replica on it.
+        let plan = &self.world.plan;
+        let loses_disk = plan.rollback != Rollback::Never && plan.faults.contains(&Fault::LostDisk);
+        let replicas = if loses_disk { -1 } else { 1 };
+        let last = Topic { replicas, partitions: 1, ..plan.topic(name) };
         let (mut client, has_store) = (self.cluster.client(0), self.world.plan.has_store);
         let topics = self.world.finish("a topic can be made", async move {
             insist!(client.create_topic(&last));

@@ -9,8 +9,8 @@ use crate::timeline::{self, EPOCH_MS, Host};
 const DAY_MS: i64 = 24 * 3600 * 1000;
 
 thread_local! {
-    /// The furthest that each host's clock has ever been behind, and ahead.
-    static EXTREME_SKEWS_MS: RefCell<BTreeMap<Host, (i64, i64)>> = RefCell::default();
+    /// Every skew that each host's clock has had.
+    static SKEWS_MS: RefCell<BTreeMap<Host, Vec<i64>>> = RefCell::default();
 }
 
 pub struct WallClock {
@@ -25,11 +25,7 @@ impl WallClock {
 
     pub fn set_skew(&self, skew_ms: i64) {
         self.skew_ms.store(skew_ms, Relaxed);
-        EXTREME_SKEWS_MS.with_borrow_mut(|all| {
-            let (behind_ms, ahead_ms) = all.entry(self.host).or_default();
-            *behind_ms = (-skew_ms).max(*behind_ms);
-            *ahead_ms = skew_ms.max(*ahead_ms);
-        });
+        SKEWS_MS.with_borrow_mut(|all| all.entry(self.host).or_default().push(skew_ms));
     }
 
     /// Sets a clock right that is wrong by more than a day. A smaller error stays.
@@ -43,22 +39,31 @@ impl WallClock {
         EPOCH_MS + timeline::now() as i64
     }
 
-    /// At most one clock has shown a later time than this.
+    /// No node has had reason to believe in a later time than this.
     pub fn latest_ms() -> i64 {
-        WallClock::true_ms() + second_largest(|(_, ahead_ms)| ahead_ms)
+        WallClock::true_ms() + credible_skew_ms(1)
     }
 
-    /// At most one clock has been further behind the true time than this.
+    /// No node has had reason to believe in an earlier time than this.
     pub fn earliest_ms() -> i64 {
-        WallClock::true_ms() - second_largest(|(behind_ms, _)| behind_ms)
+        WallClock::true_ms() - credible_skew_ms(-1)
     }
 }
 
-fn second_largest(side: fn((i64, i64)) -> i64) -> i64 {
-    let mut skews_ms: Vec<i64> =
-        EXTREME_SKEWS_MS.with_borrow(|all| all.values().copied().map(side).collect());
-    skews_ms.sort_unstable();
-    skews_ms.into_iter().nth_back(1).unwrap_or(0)
+/// The largest skew in one direction that two hosts have had, or that one host may have had for
+/// longer than the skew is large. A node with no other clock to ask believes such a step.
+fn credible_skew_ms(direction: i64) -> i64 {
+    SKEWS_MS.with_borrow(|all| {
+        let sizes_ms =
+            |skews_ms: &Vec<i64>| Vec::from_iter(skews_ms.iter().map(|ms| ms * direction));
+        let mut largest_ms =
+            Vec::from_iter(all.values().flat_map(|it| sizes_ms(it).into_iter().max()));
+        largest_ms.sort_unstable();
+        let shared_ms = largest_ms.into_iter().nth_back(1);
+        let outlasted_ms =
+            all.values().flat_map(sizes_ms).filter(|ms| *ms <= timeline::now() as i64);
+        outlasted_ms.chain(shared_ms).fold(0, i64::max)
+    })
 }
 
 impl esker_host::Clock for WallClock {

@@ -1,11 +1,12 @@
 //! A machine that runs `esker_server::serve`, and a supervisor that starts it again.
 
 use std::cell::Cell;
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use esker_host::Random;
-use esker_host::disk::MemoryDisk;
+use esker_host::disk::{Disk, MemoryDisk};
 use esker_log::Journal;
 use esker_server::{Config, Error};
 use futures::FutureExt;
@@ -225,10 +226,21 @@ impl Node {
         self.end(MemoryDisk::default(), down_ms);
     }
 
+    /// Says that the disk was not rolled back, or takes that back, as an operator does.
+    pub fn trust_disk(&self, is_trusted: bool) {
+        let path = Path::new("/data/trust-disk");
+        // The node removes the file once it has made use of it.
+        if is_trusted {
+            self.disk.create(path).ok();
+        } else {
+            self.disk.remove(path).ok();
+        }
+    }
+
     /// Copies the disk while the node runs, as a volume's snapshot does.
     pub fn take_snapshot(&mut self) {
         note!("the disk of node {} is copied", self.host);
-        self.snapshot = Some(self.disk.after_kill());
+        self.snapshot = Some(self.disk.snapshot());
     }
 
     /// Starts the node again from the copy of its disk, if it has one.
