@@ -8,7 +8,8 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use esker_host::Random;
 use esker_host::disk::{Disk, MemoryDisk};
 use esker_log::Journal;
-use esker_server::{Config, Error};
+use esker_server::{Config, Error, RestoreOptions};
+use esker_tiering::Store;
 use futures::FutureExt;
 use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
@@ -168,9 +169,7 @@ impl Node {
         let bucket = config.store.clone().filter(|_| std::mem::take(&mut self.restores));
         let main = process.handle().spawn(async move {
             if let Some(store) = bucket {
-                let options =
-                    esker_server::RestoreOptions { take_over: true, ..Default::default() };
-                esker_server::restore(store, &config.data_directory, options, &host).await?;
+                restore(store, &config.data_directory, &host).await?;
             }
             let ready = |_| {
                 note!("is ready");
@@ -271,5 +270,19 @@ impl Node {
         self.clock.correct_wrong_date();
         self.disk.leave_room(None);
         self.server.iter_mut().flat_map(|server| &mut server.sync_at).for_each(|at| *at = now());
+    }
+}
+
+/// Takes the cluster over. A partition's first upload may be under way then, and is given up.
+async fn restore(store: Store, directory: &Path, host: &esker_server::Host) -> Result<(), Error> {
+    let mut options = RestoreOptions { take_over: true, ..RestoreOptions::default() };
+    match esker_server::restore(store.clone(), directory, options, host).await {
+        Err(error) if error.to_string().contains("has fragments but no root") => {
+            options.skip_damaged = true;
+            let skipped = esker_server::restore(store, directory, options, host).await?.skipped;
+            assert!(skipped.is_empty(), "a restore has left out {skipped:?}");
+            Ok(())
+        }
+        restored => restored.map(drop),
     }
 }

@@ -206,7 +206,10 @@ async fn a_damaged_root_stops_a_restore_unless_its_topic_is_left_out() {
     }
     assert_eq!(store.keys("owners/").await.len(), 1, "a restore that failed has fenced");
     store.delete(root).await;
-    let mut dry = Process::spawn(store.restore_command(&heir).arg("--dry-run"));
+    let mut careful = Process::spawn(&mut store.restore_command(&heir));
+    assert_fails_saying(&mut careful, "partition 0 of \"spoilt\" has fragments but no root").await;
+    let mut dry =
+        Process::spawn(store.restore_command(&heir).args(["--dry-run", "--skip-damaged"]));
     assert!(dry.wait().await.success(), "{}", dry.stderr());
     assert_has(&dry.stderr(), "Partition 0 of \"spoilt\" has fragments but no root");
     store.put(root, "no root".into()).await;
