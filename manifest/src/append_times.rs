@@ -14,6 +14,9 @@ pub struct AppendTimes {
     marks: Vec<Mark>,
     /// The first batch without a timestamp after the last mark.
     unstamped: Option<Offset>,
+    /// Below this offset, batches without a timestamp were not noted.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    untracked_end: Option<Offset>,
 }
 
 /// Every record before `end` had been appended at `time_ms`.
@@ -26,6 +29,11 @@ struct Mark {
 }
 
 impl AppendTimes {
+    /// For a log that was stored without append times. It ends where the first mark will.
+    pub fn untracked() -> AppendTimes {
+        AppendTimes { untracked_end: Some(Offset(i64::MAX)), ..AppendTimes::default() }
+    }
+
     pub fn is_empty(&self) -> bool {
         *self == AppendTimes::default()
     }
@@ -39,6 +47,7 @@ impl AppendTimes {
     /// `now_ms`.
     pub fn mark(&mut self, start: Offset, end: Offset, now_ms: i64) {
         self.marks.retain(|mark| mark.end > start);
+        self.untracked_end = self.untracked_end.map(|it| it.min(end)).filter(|it| *it > start);
         // A time that is still to come was taken from a clock that was ahead.
         self.marks.iter_mut().for_each(|mark| mark.time_ms = mark.time_ms.min(now_ms));
         if end <= start {
@@ -68,6 +77,11 @@ impl AppendTimes {
         earlier.last().map_or(Offset(0), |mark| mark.end)
     }
 
+    /// Whether a batch from `from` on may lack a timestamp, unnoted, and be from `time_ms` or later.
+    pub fn is_untracked_since(&self, time_ms: i64, from: Offset) -> bool {
+        self.untracked_end.is_some_and(|end| from.max(self.end_before(time_ms)) < end)
+    }
+
     /// No batch from `from` up to this offset both lacks a timestamp and may have been appended at
     /// `time_ms` or later. `None` means that there is no such batch at all.
     pub(crate) fn first_unstamped_since(&self, time_ms: i64, from: Offset) -> Option<Offset> {
@@ -86,7 +100,7 @@ impl AppendTimes {
                 break;
             }
         }
-        AppendTimes { marks, unstamped: self.unstamped.filter(is_inside) }
+        AppendTimes { marks, unstamped: self.unstamped.filter(is_inside), ..*self }
     }
 }
 
@@ -121,6 +135,17 @@ mod tests {
         times.mark(Offset(0), Offset(5), 1_000_000);
         times.mark(Offset(0), Offset(5), 70);
         assert_eq!([70, 71].map(|ms| times.end_before(ms)), [Offset(0), Offset(5)]);
+    }
+
+    #[test]
+    fn records_without_append_times_are_untracked_until_they_are_old_for_certain() {
+        let mut times = AppendTimes::untracked();
+        assert!(times.is_untracked_since(0, Offset(7)));
+        times.mark(Offset(0), Offset(5), 100);
+        times.mark(Offset(0), Offset(9), 200);
+        let asked = [(100, 4), (101, 4), (100, 5)];
+        let answers = asked.map(|(ms, from)| times.is_untracked_since(ms, Offset(from)));
+        assert_eq!(answers, [true, false, false]);
     }
 
     #[test]

@@ -2,8 +2,9 @@
 //! rest is big enough without it; a piece that must stay protects all that follow.
 //!
 //! A batch's age counts from its largest timestamp, with two exceptions. If it has none, the age
-//! counts from its append. And a timestamp counts as at most an hour after the append, or one
-//! `retention.ms` if that is less, so that a time in the future does not keep the log for ever.
+//! counts from its append. And a timestamp that is still in the future counts as an hour after the
+//! append, or one `retention.ms` if that is less, so that it does not keep the log for ever. Append
+//! times never overrule a timestamp in the past, since they may come from a clock that was behind.
 
 use std::ops::Range;
 
@@ -85,6 +86,9 @@ fn old_end(span: Span, from: Offset, appended: &AppendTimes, age_ms: i64, now_ms
     };
     let unstamped = appended.first_unstamped_since(cutoff_ms, from);
     let by_timestamp = unstamped.map_or(by_timestamp, |first| first.min(by_timestamp));
+    if span.largest_timestamp_ms <= now_ms {
+        return by_timestamp;
+    }
     by_timestamp.max(appended.end_whatever_the_timestamps(age_ms, now_ms))
 }
 
@@ -97,12 +101,11 @@ impl AppendTimes {
 
 impl From<&Entry> for Span {
     fn from(entry: &Entry) -> Span {
-        let has_timestamps = entry.largest_timestamp_ms >= 0;
         Span {
             base_offset: entry.base_offset(),
             next_offset: entry.next_offset,
             size_bytes: entry.size_bytes,
-            largest_timestamp_ms: if has_timestamps { entry.retention_timestamp_ms } else { -1 },
+            largest_timestamp_ms: entry.largest_timestamp_ms,
         }
     }
 }

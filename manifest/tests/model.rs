@@ -244,6 +244,8 @@ fn a_batch_with_no_timestamp_or_a_future_one_ages_from_its_append() {
     assert_eq!([150, 151, 550, 551].map(|ms| start(-1, Some(5), ms)), [0, 5, 5, 10]);
     assert_eq!([550, 551].map(|ms| start(100, Some(7), ms)), [7, 10]);
     assert_eq!([200, 201, 600, 601].map(|ms| start(i64::MAX, None, ms)), [0, 5, 5, 10]);
+    // The clock that gave the append times was behind, and has been corrected.
+    assert_eq!([9050, 9051].map(|ms| start(9000, None, ms)), [0, 10]);
 }
 
 #[test]

@@ -83,7 +83,7 @@ impl State {
         let (Published { epochs, producers, open, appended }, root) =
             (unpack(&published.state)?, published.root);
         let transactions = Transactions::resumed(open.clone(), root.end_offset());
-        Ok(State {
+        let state = State {
             log_start: root.start_offset(),
             root,
             epochs,
@@ -92,7 +92,16 @@ impl State {
             open_in_bucket: open,
             appended,
             ..State::default()
-        })
+        };
+        Ok(state.with_untracked_appends())
+    }
+
+    /// The first release stored no append times with its records.
+    fn with_untracked_appends(mut self) -> State {
+        if self.appended.is_empty() && self.epochs.at(self.log_start).is_some() {
+            self.appended = AppendTimes::untracked();
+        }
+        self
     }
 
     fn producers_for(&mut self, id: i64) -> &mut Producers {
@@ -387,7 +396,8 @@ impl Machine for Ledger {
     }
 
     fn restore(&self, state: &[u8]) -> io::Result<()> {
-        self.inner.lock().state = unpack(state).map_err(io::Error::other)?;
+        let state: State = unpack(state).map_err(io::Error::other)?;
+        self.inner.lock().state = state.with_untracked_appends();
         Ok(())
     }
 }

@@ -150,6 +150,10 @@ impl Partition {
             let end = kept.next_offset.min(committed_end);
             let is_searchable = kept.largest_timestamp_ms >= 0 && end > searched_end.max(log_start);
             let Some(cutoff_ms) = cutoff_ms.filter(|_| is_searchable) else { break log_start };
+            // The search would pass over a young batch that has no timestamp.
+            if layout.appended.is_untracked_since(cutoff_ms, log_start) {
+                break log_start;
+            }
             let young = self.first_young_batch(entry, log_start, end, cutoff_ms).await?;
             (searched_end, first_kept_ms) = (end, young.map(|(_, timestamp_ms)| timestamp_ms));
             let middle = young.map_or(end, |(offset, _)| offset);
