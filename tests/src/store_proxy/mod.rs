@@ -34,6 +34,8 @@ pub enum StoreFault {
     SwallowFragments,
     /// Answers a create-only write with success where the store refuses it.
     IgnoreCreateOnly,
+    /// Resets a connection at the request after a refused create-only write, as MinIO may.
+    ResetAfterRefusal,
 }
 
 #[derive(Clone, Copy, Debug, Default)]

@@ -3,6 +3,7 @@
 use std::error::Error;
 use std::future::pending;
 use std::io;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use http_body_util::{BodyExt, Either, Full};
@@ -58,14 +59,23 @@ impl Relay {
     async fn serve(self, mut stream: TcpStream) {
         // Socket options fail only on a connection that is over anyway.
         let _ = stream.set_nodelay(true);
+        let must_reset = Arc::new(AtomicBool::new(false));
         let service = service_fn(|request| {
-            let relay = self.clone();
+            let (relay, must_reset) = (self.clone(), must_reset.clone());
             async move {
+                if must_reset.load(Relaxed) {
+                    return Err(io::ErrorKind::ConnectionReset.into());
+                }
                 let (head, body) = Request::into_parts(request);
                 let recording = Arc::new(Recording::begin(&head));
+                let fault = relay.conditions.borrow().fault;
                 relay.requests.lock().unwrap().push(recording.0.clone());
                 let response =
                     relay.answer(Request::from_parts(head, body), recording.clone()).await;
+                let is_refusal = response
+                    .as_ref()
+                    .is_ok_and(|it| it.status() == StatusCode::PRECONDITION_FAILED);
+                must_reset.store(is_refusal && fault == StoreFault::ResetAfterRefusal, Relaxed);
                 io::Result::Ok(response.map_err(io::Error::other)?.map(|body| {
                     body.map_frame(move |frame| {
                         recording.replied(frame.data_ref().map_or(0, Bytes::len));
@@ -80,7 +90,7 @@ impl Relay {
             () = self.until(|fault| fault == StoreFault::Down) => true,
             _ = connection => false,
         };
-        if is_down {
+        if is_down || must_reset.load(Relaxed) {
             let _ = stream.set_zero_linger();
         }
     }

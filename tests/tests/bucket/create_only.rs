@@ -46,3 +46,12 @@ async fn when_it_comes_up_after_the_node() {
         assert!(request.path.ends_with("/create-only-check"), "{request:?}");
     }
 }
+
+#[tokio::test]
+async fn a_store_that_resets_the_connection_after_its_refusal_is_accepted() {
+    let store = Store::start().await;
+    store.proxy.set(StoreFault::ResetAfterRefusal);
+    let node = store.node().start().await;
+    Log::create(&connect(&node).await, "events", &[]).await.publish(8).await;
+    assert_eq!(store.keys("owners/").await.len(), 1);
+}

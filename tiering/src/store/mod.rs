@@ -18,6 +18,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
+use object_store::client::{HttpError, HttpErrorKind};
 use object_store::path::Path;
 use object_store::{
     Attribute, GetOptions, GetResultPayload, ObjectMeta, ObjectStore, ObjectStoreExt, PutMode,
@@ -156,7 +157,13 @@ impl Store {
         let size_bytes = payload.content_length() as u64;
         let create = options.mode == PutMode::Create;
         let request = async {
-            match self.objects.put_opts(key, payload, options).await {
+            let mut put = self.objects.put_opts(key, payload.clone(), options.clone()).await;
+            // MinIO closes a connection on which it has refused a write, perhaps under the next one.
+            // The library repeats no create-only write, but our callers allow for finding their own.
+            if create && put.as_ref().is_err_and(was_interrupted) {
+                put = self.objects.put_opts(key, payload, options).await;
+            }
+            match put {
                 Err(object_store::Error::AlreadyExists { .. }) if create => Ok(false),
                 other => other.map(|_| true),
             }
@@ -324,4 +331,11 @@ impl Store {
         self.counters.of(operation).failed();
         Err(error)
     }
+}
+
+/// Whether the connection broke during the request.
+fn was_interrupted(error: &object_store::Error) -> bool {
+    let causes = std::iter::successors(std::error::Error::source(error), |cause| cause.source());
+    let mut http_errors = causes.filter_map(|cause| cause.downcast_ref::<HttpError>());
+    http_errors.any(|error| error.kind() == HttpErrorKind::Interrupted)
 }
