@@ -347,11 +347,12 @@ fn note_store_error(node: &Node, error: String) {
     }
 }
 
-/// Returns once the store is down, and the replica may serve without it.
+/// Returns once the store is down or slow, and the replica may serve without it.
 async fn await_postponement(node: &Arc<Node>, group: GroupId) {
     let mut store_error = node.rollback.store_error.subscribe();
+    // A node with many replicas takes long to list them all, even if each listing is quick.
+    timeout(STORE_WAIT, store_error.wait_for(Option::is_some)).await.ok();
     loop {
-        store_error.wait_for(Option::is_some).await.ok();
         let catalog = node.catalog();
         let is_untiered = match group {
             GroupId::Partition(id) if node.cluster.is_current() => {
