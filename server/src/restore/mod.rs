@@ -144,6 +144,14 @@ async fn check(bucket: &Bucket, options: RestoreOptions) -> Result<Restored, Err
         }
     };
     let ((_, restored), sign_of_life) = futures::future::try_join(read, watch).await?;
+    // A partition that has no root only at the second reading has just begun its first upload.
+    if let Some((topic, index)) = restored.rootless.first().filter(|_| !options.skip_damaged) {
+        return Err(Error(format!(
+            "partition {index} of {topic:?} has fragments but no root: put a copy of the root back \
+             and restore again, or give --skip-damaged, which restores the partition empty and \
+             deletes its fragments"
+        )));
+    }
     Ok(Restored { sign_of_life, ..restored })
 }
 

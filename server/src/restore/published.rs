@@ -68,14 +68,6 @@ pub async fn read(
     let mut skipped = Skipped { is_allowed: skip_damaged, descriptions: Vec::new() };
     let mut catalog = catalog(bucket, &mut skipped).await?;
     let partitions = partitions(bucket, &mut catalog, &mut skipped).await?;
-    let rootless = rootless(bucket, &catalog, &partitions).await?;
-    if let Some((topic, index)) = rootless.first().filter(|_| !skip_damaged) {
-        return Err(ReadError::Loss(Error(format!(
-            "partition {index} of {topic:?} has fragments but no root: put a copy of the root back \
-             and restore again, or give --skip-damaged, which restores the partition empty and \
-             deletes its fragments"
-        ))));
-    }
 
     let ends: BTreeMap<_, _> =
         partitions.iter().map(|(id, state)| (*id, state.root.end_offset())).collect();
@@ -105,7 +97,7 @@ pub async fn read(
         partitions: recovered.collect(),
         rewound_groups,
         skipped: skipped.descriptions,
-        rootless,
+        rootless: rootless(bucket, &catalog, &partitions).await?,
         sign_of_life: None,
     };
     Ok((Inheritance { owner: bucket.owner, catalog, ledgers, partitions }, restored))
