@@ -150,7 +150,8 @@ pub async fn flush(node: &Arc<Node>, topic: Option<String>) -> Result<Outcome, S
             led.uploader()?.ok_or(Error::Stopped)?.flush(end).await?;
         } else if is_named {
             return Err(Setback::lasting(
-                "the topic is not tiered: set remote.storage.enable=true on it",
+                "the topic is not tiered: set remote.storage.enable=true on it, and unset \
+                 remote.log.copy.disable",
             ));
         }
         Ok(led.name())
