@@ -43,11 +43,7 @@ pub static BUGS: &[Bug] = &[
     Bug { name: "sessions-not-resumed", faults: &[Kill, Restart], bend: consumer_group },
     Bug { name: "follower-never-asks", faults: &[Kill, Restart], bend: quiet },
     Bug { name: "leaver-never-stands", faults: &[Reassign, Reassign, Kill], bend: unreplicated },
-    Bug {
-        name: "vote-overtakes-appends",
-        faults: &[StalledFilesThenPowerCut, Pause],
-        bend: large_batches,
-    },
+    Bug { name: "vote-overtakes-appends", faults: &[ElectionDuringStall], bend: large_batches },
     Bug { name: "read-error-not-repaired", faults: &[BadSector], bend: busy },
     Bug { name: "cold-fetch-answers-empty", faults: &[Flush], bend: tiered },
     Bug { name: "expiry-by-one-clock", faults: &[WrongClock], bend: kept_for_a_day },
@@ -130,7 +126,9 @@ fn restored_by_mistake(plan: &mut Plan) {
 /// Such batches are synced in their segments, apart from the journal that holds the votes.
 fn large_batches(plan: &mut Plan) {
     busy(plan);
-    (plan.large_percent, plan.latency_ms_max, plan.sync_ms_max) = (50, 5, 5);
+    (plan.large_percent, plan.large_bytes_min) = (50, 140_000);
+    (plan.latency_ms_max, plan.sync_ms_max, plan.timeout_ms) = (5, 5, 8000);
+    (plan.fault_interval_ms, plan.disk_limit_bytes) = (2500, None);
 }
 
 fn kept_for_a_day(plan: &mut Plan) {

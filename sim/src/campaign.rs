@@ -13,7 +13,7 @@ use crate::bugs::Bug;
 use crate::rare::Rare;
 
 /// How many seeds a hunt may take.
-const HUNT_SEEDS_MAX: u64 = 100;
+const HUNT_SEEDS_MAX: u64 = 500;
 
 #[derive(Default)]
 struct Tally {

@@ -46,6 +46,8 @@ pub enum Fault {
     StalledFiles,
     /// The same, and the power goes before they finish
     StalledFilesThenPowerCut,
+    /// Every node's segment syncs hang, one node pauses for an election, and then all lose power
+    ElectionDuringStall,
     FailedSync,
     FullDisk,
     LostDisk,
@@ -69,12 +71,13 @@ pub enum Fault {
 }
 
 impl Fault {
-    pub const CUTS_POWER: [Fault; 5] = [
+    pub const CUTS_POWER: [Fault; 6] = [
         Fault::PowerCut,
         Fault::PowerCutMidWrite,
         Fault::Blackout,
         Fault::FailedSync,
         Fault::StalledFilesThenPowerCut,
+        Fault::ElectionDuringStall,
     ];
     /// These take what was synced, so they strike one node in a run.
     pub const DESTROYS: [Fault; 5] =
@@ -118,14 +121,15 @@ impl Nemesis {
     pub fn rage(&mut self, world: &mut World, faults: &[Fault], duration_ms: u64) {
         let end = now() + duration_ms;
         loop {
-            world.run_for(roll(0..=2 * world.plan.fault_interval_ms).min(end - now()));
+            let left_ms = end.saturating_sub(now());
+            world.run_for(roll(0..=2 * world.plan.fault_interval_ms).min(left_ms));
             if now() >= end || faults.is_empty() {
                 return;
             }
             self.strike(world, pick(faults));
             // A second fault often finds the first half dealt with.
             if chance(30) {
-                world.run_for(spread(300).min(end - now()));
+                world.run_for(spread(300).min(end.saturating_sub(now())));
                 self.strike(world, pick(faults));
             }
         }
@@ -183,6 +187,7 @@ impl Nemesis {
                     }
                 }
             }
+            Fault::ElectionDuringStall => elect_during_stall(world, index),
             // A sync that fails again when it is repeated is damage, which only one node may have.
             Fault::FailedSync if !may_be_damaged && node.troubles.power.is_some() => {}
             Fault::FailedSync => {
@@ -267,6 +272,19 @@ impl Nemesis {
         };
         self.errands.push(errand);
     }
+}
+
+/// Votes are saved while earlier appends still wait for their syncs, which then never happen.
+fn elect_during_stall(world: &mut World, paused: usize) {
+    let (before_pause_ms, pause_ms) = (roll(100..=600), roll(1600..=2500));
+    let until = now() + before_pause_ms + pause_ms + roll(100..=600);
+    for node in &mut world.nodes {
+        node.troubles.stalled_files = Some((until + 1, Stall::Segments));
+        node.troubles.power = Some(until);
+    }
+    world.run_for(before_pause_ms);
+    world.nodes[paused].troubles.paused = now() + pause_ms;
+    world.run_for(until - now());
 }
 
 /// Strikes one file of one log, after the kernel has written the witnesses back.

@@ -40,6 +40,8 @@ pub struct Plan {
     pub pace_ms: u64,
     pub timeout_ms: u64,
     pub large_percent: u64,
+    /// The least size of a large batch's records. Above 128 KiB, a sync bypasses the journal.
+    pub large_bytes_min: u64,
     /// The share of batches whose records have no timestamp.
     pub unstamped_percent: u64,
     /// Whether topics may set `write.caching`.
@@ -113,7 +115,7 @@ impl Plan {
         // The guarantees except a power cut with caching.
         let has_write_caching =
             !faults.iter().any(|it| Fault::CUTS_POWER.contains(it)) && chance(40);
-        let has_store = chance(85);
+        let (has_store, large_percent) = (chance(85), pick(&[0, 0, 2, 10]));
         let mut plan = Plan {
             nodes: if is_lone { 1 } else { pick(&[3, 3, 3, 3, 3, 3, 4, 4, 4, 5]) },
             racks: chance(20).then(|| pick(&[2, 3])),
@@ -136,7 +138,8 @@ impl Plan {
             tick_ms: pick(&[5, 20, 40, 40]),
             pace_ms: pick(&[50, 100, 200, 200]),
             timeout_ms: pick(&[2000, 3000, 8000]),
-            large_percent: pick(&[0, 0, 2, 10]),
+            large_percent,
+            large_bytes_min: if large_percent <= 2 { 140_000 } else { 0 },
             unstamped_percent: if draws_faults { pick(&[0, 0, 0, 10, 100]) } else { 0 },
             has_write_caching,
             faults,

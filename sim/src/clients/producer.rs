@@ -133,8 +133,11 @@ impl Client {
         });
         let times: Vec<_> = times.collect();
         for time in &times {
-            let value =
-                vec![number as u8; dice::spread(if is_large { 200_000 } else { 200 }) as usize];
+            let size_bytes = match is_large {
+                true => dice::spread(200_000).max(plan.large_bytes_min),
+                false => dice::spread(200),
+            };
+            let value = vec![number as u8; size_bytes as usize];
             builder.push(*time, Some(number.to_string().as_bytes()), Some(&value), &[]);
         }
         let compression = if dice::chance(10) { Compression::Snappy } else { Compression::None };

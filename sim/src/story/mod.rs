@@ -66,6 +66,9 @@ pub fn run(plan: Plan) -> World {
         .run_until("the clients have finished", |_| clients.iter().all(JoinHandle::is_finished));
     story.settle();
     story.examine_logs();
+    if plan.faults.contains(&Fault::Restart) {
+        story.restart_while_idle();
+    }
     story.examine_groups();
     story.examine_members(group);
     story.examine_books();
@@ -242,6 +245,17 @@ impl Story {
             "every replica of every log has been read",
             futures::future::join_all(examinations),
         );
+    }
+
+    /// No write follows that would tell the node's replicas what is committed.
+    fn restart_while_idle(&mut self) {
+        let host = dice::pick(&self.members());
+        note!("FAULT node {host} is killed while the cluster is idle");
+        self.world.nodes[usize::from(host) - 1].kill(dice::spread(1000));
+        self.await_calm();
+        let scans = self.logs().map(|log| self.cluster.client(log));
+        let scans = scans.map(async |mut client| client.scan_replicas().await);
+        self.world.finish("every idle replica has been read", futures::future::join_all(scans));
     }
 
     fn examine_groups(&mut self) {
