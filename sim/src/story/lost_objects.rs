@@ -1,6 +1,9 @@
 //! Objects that vanish from the bucket of a cluster that has nothing new to publish.
 
+use esker_schema::operator::Operation;
+
 use super::Story;
+use crate::clients::insist;
 use crate::timeline::now;
 
 impl Story {
@@ -9,7 +12,12 @@ impl Story {
         self.world.store.lose_objects(|key| !key.contains("/data/"));
         // Unless limits are shrunk, an idle partition looks for its root too seldom to wait for.
         if !self.world.plan.shrinks_limits {
-            self.flush_logs();
+            for host in self.members() {
+                let mut client = self.cluster.client(0);
+                self.world.finish("a node has flushed", async move {
+                    insist!(client.ask(host, Operation::TierFlush { topic: None }))
+                });
+            }
         }
         let deadline = now() + self.world.plan.patience_ms;
         loop {

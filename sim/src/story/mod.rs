@@ -109,8 +109,12 @@ impl Story {
         for host in &cluster.bootstrap {
             world.add_node(*host, &cluster.bootstrap).troubles.down = dice::spread(200);
         }
-        let early: Vec<_> =
+        let mut early: Vec<_> =
             cluster.plan.faults.iter().copied().filter(|it| it.can_strike_early()).collect();
+        if cluster.plan.nodes == 1 {
+            // At its first start, a lone node has nothing to compare its clock with.
+            early.retain(|it| !matches!(it, Fault::ClockJump | Fault::WrongClock));
+        }
         if cluster.plan.faults_while_forming && !early.is_empty() {
             for _ in 0..dice::roll(1..=4) {
                 world.run_for(dice::spread(600));
@@ -190,14 +194,14 @@ impl Story {
                 .extend(hosts.into_iter().map(|host| (host, (u64::MAX, fates))));
             // Without the store, a machine that has restarted can't rule out a rollback.
             let cuts_power = plan.faults.iter().any(|fault| Fault::CUTS_POWER.contains(fault));
-            self.world.nodes.iter().for_each(|node| node.trust_disk(cuts_power));
+            self.world.nodes.iter_mut().for_each(|node| node.trust_disk(cuts_power));
             for log in self.logs() {
                 let mut client = self.cluster.client(log);
                 self.world.finish("a write succeeds without the store", async move {
                     insist!(client.produce_once())
                 });
             }
-            self.world.nodes.iter().for_each(|node| node.trust_disk(false));
+            self.world.nodes.iter_mut().for_each(|node| node.trust_disk(false));
         }
         self.world.mend_store();
     }

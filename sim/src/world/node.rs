@@ -48,6 +48,8 @@ pub struct Node {
     snapshot: Option<MemoryDisk>,
     /// The bucket knows more than any disk does, so the node may refuse to run.
     pub is_behind_bucket: bool,
+    /// At each start, an operator says that the disk was not rolled back.
+    is_disk_trusted: bool,
 }
 
 /// Each lasts until the time that it holds.
@@ -87,6 +89,7 @@ impl Node {
             has_bad_disk: false,
             snapshot: None,
             is_behind_bucket: false,
+            is_disk_trusted: false,
         }
     }
 
@@ -149,6 +152,9 @@ impl Node {
 
     fn start(&mut self) -> Server {
         note!("node {} starts", self.host);
+        if self.is_disk_trusted {
+            self.trust_disk(true);
+        }
         fabric(|fabric| fabric.dark.remove(&self.host));
         let (process, stop, is_ready) =
             (Process::new(self.host), CancellationToken::new(), Arc::new(AtomicBool::new(false)));
@@ -226,7 +232,8 @@ impl Node {
     }
 
     /// Says that the disk was not rolled back, or takes that back, as an operator does.
-    pub fn trust_disk(&self, is_trusted: bool) {
+    pub fn trust_disk(&mut self, is_trusted: bool) {
+        self.is_disk_trusted = is_trusted;
         let path = Path::new("/data/trust-disk");
         // The node removes the file once it has made use of it.
         if is_trusted {
