@@ -93,3 +93,42 @@ impl RecordFiles {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use esker_host::disk::MemoryDisk;
+    use esker_segment::NodeId;
+
+    use super::*;
+
+    fn record(counter: u64) -> Record {
+        let peers = [(NodeId(2), (7, 9))].into();
+        Record {
+            origin: Some(Origin { mount: "m".into(), created_ns: 3 }),
+            progress: Progress { counter, peers, is_rolled_back: true },
+        }
+    }
+
+    /// Spelled out from `docs/formats.md`.
+    #[test]
+    fn golden_bytes() {
+        let body = [
+            &b"\x92\x01\x82\xa6origin\x82\xa5mount\xa1m\xaacreated_ns\x03"[..],
+            b"\xa8progress\x83\xa7counter\x05\xa5peers\x81\x02\x92\x07\x09\xaeis_rolled_back\xc3",
+        ];
+        let stored = FORMAT.encode(&(1_u64, record(5)));
+        assert_eq!(stored[..6], *b"ESPR\0\x01");
+        assert_eq!(stored[10..stored.len() - 4], body.concat());
+    }
+
+    #[test]
+    fn damage_to_the_newer_file_does_not_look_like_a_rollback() {
+        let (disk, directory) = (Arc::new(MemoryDisk::default()), Path::new("/data"));
+        let mut files = RecordFiles::open(disk.clone(), directory).unwrap();
+        files.save(record(4)).unwrap();
+        files.save(record(5)).unwrap();
+        assert_eq!(RecordFiles::open(disk.clone(), directory).unwrap().saved, record(5));
+        disk.flip_bit(&files.path(2), 100);
+        assert_eq!(RecordFiles::open(disk, directory).unwrap().saved, record(5));
+    }
+}
