@@ -26,8 +26,10 @@ use crate::timeline::sleep;
 use crate::trace::reach;
 use crate::world::WallClock;
 
-/// Far more than a clock jumps.
+/// About two years, so a node that followed a clock ten years ahead would drop fresh jobs.
 const AGE_MS_MAX: i64 = 1 << 36;
+/// Too old even for a node that holds its expiry back for a clock ten years behind.
+const STALE_AGE_MS: i64 = 8 * AGE_MS_MAX;
 
 impl Client {
     pub(super) fn jobs(&self) -> MappedMutexGuard<'_, Jobs> {
@@ -71,7 +73,7 @@ impl Client {
         let are_stale = Vec::from_iter((0..dice::roll(1..=4)).map(|_| dice::chance(10)));
         for is_stale in &are_stale {
             batch.push(
-                WallClock::true_ms() - i64::from(*is_stale) * 2 * AGE_MS_MAX,
+                WallClock::true_ms() - i64::from(*is_stale) * STALE_AGE_MS,
                 None,
                 Some(b"job"),
                 &[],
