@@ -7,7 +7,7 @@ use esker_client::{Client, Connection, NewTopic, Offsets, text};
 use esker_segment::batch::{Builder, Compression};
 use esker_tests::{Esker, PATIENCE, eventually};
 use fastrand::Rng;
-use futures::future::{join_all, select_all};
+use futures::future::{join_all, select_ok};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::join_group_request::JoinGroupRequestProtocol;
 use kafka_protocol::messages::{DescribeGroupsRequest, JoinGroupRequest, MetadataRequest};
@@ -208,13 +208,14 @@ async fn fetches_that_wait_for_ever_take_bounded_memory() {
     };
     // Small ones are not read ahead, and large ones are answered at once past their budget.
     let _small = never_read(&esker, 50, endless(400));
-    let mut large = Vec::new();
+    let (mut large, request) = (Vec::new(), endless(50_000));
     for _ in 0..4 {
         large.push(TcpStream::connect(esker.bootstrap()).await.unwrap());
-        large.last_mut().unwrap().write_all(&endless(50_000)).await.unwrap();
+        large.last_mut().unwrap().write_all(&request).await.unwrap();
     }
-    let answers = select_all(large.iter_mut().map(|stream| Box::pin(stream.read_i32())));
-    assert!(timeout(PATIENCE, answers).await.expect("one is answered").0.unwrap() > 1_000_000);
+    // The first one waits, and the node closes its connection if the others need its memory.
+    let answers = select_ok(large.iter_mut().map(|stream| Box::pin(stream.read_i32())));
+    assert!(timeout(PATIENCE, answers).await.expect("one is answered").unwrap().0 > 1_000_000);
     assert_serves(&mut esker, &mut log).await;
 }
 

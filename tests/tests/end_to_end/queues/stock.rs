@@ -19,6 +19,11 @@ async fn two_workers_share_a_partition_under_the_queues_policies() {
     let mut stuck = worker(&node.bootstrap());
     eventually("one is held", async || stuck.stdout() == "holding\n").await;
     let other = worker(&node.bootstrap());
+    await_status(&node, json!({"members": 2})).await;
+    // Java's consumer may go on fetching in the background while its application is stuck, and would
+    // then take the next records too. So it is paused, and this pull outlasts its last fetch.
+    stuck.pause();
+    assert_eq!(pull_with(&node, json!({"wait_ms": 1500})).await, Vec::<Value>::new());
     publish(&node, "t", ["reject", "release", "renew", "fine"]).await;
     let expected = [
         "fine 1 accept",
