@@ -86,6 +86,7 @@ impl Remains {
         self.state.prune(&self.journal)?;
         for path in self.journal.failed_in(&self.directory)? {
             self.journal.remove(&path)?;
+            self.journal.forget_failure(&path)?;
         }
         self.journal.remove(&self.directory.join(JOURNAL_LOSS))?;
         self.journal.disk.sync_directory(&self.directory)?;

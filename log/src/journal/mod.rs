@@ -189,13 +189,6 @@ impl Journal {
         Ok(files)
     }
 
-    /// The files in `directory` that have failed a sync, and are still there.
-    pub(crate) fn failed_in(&self, directory: &Path) -> io::Result<Vec<PathBuf>> {
-        let names = if_kept(self.disk.list(directory))?.unwrap_or_default();
-        let (paths, failed) = (names.iter().map(|name| directory.join(name)), self.failed.lock());
-        Ok(paths.filter(|path| failed.contains(path)).collect())
-    }
-
     /// Removes a file, unless it has gone already.
     pub(crate) fn remove(&self, path: &Path) -> io::Result<()> {
         if_kept(self.disk.remove(path)).map(drop)
@@ -268,7 +261,7 @@ impl Journal {
                 let turn = file.take_turn();
                 let result = self.counted(|| turn.file.sync_in_place(&*self.disk));
                 if result.as_ref().is_err_and(|error| !lacks_descriptors(error)) {
-                    self.failed.lock().insert(turn.file.path.clone());
+                    self.record_failure(&turn.file.path);
                 }
                 self.finish(turn, result);
             }

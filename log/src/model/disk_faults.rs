@@ -114,3 +114,21 @@ fn a_failed_sync_costs_no_entry_unless_the_next_one_fails_too() {
         assert_eq!(open(&disk, 1).unwrap().end(), end);
     }
 }
+
+#[test]
+fn a_failed_sync_is_remembered_after_a_kill() {
+    let disk = Arc::<MemoryDisk>::default();
+    let (mut log, _) = synced_log(&disk);
+    log.append(&[marker(600_000)], u64::MAX).unwrap();
+    disk.fail_syncs(1);
+    sync(&mut log).unwrap_err();
+    let end: Position = log.end();
+
+    // The next process finds the entry in the page cache, and may acknowledge it.
+    let disk = Arc::new(disk.after_kill());
+    let mut reopened = open(&disk, 1).unwrap();
+    sync(&mut reopened).unwrap();
+    assert_eq!(reopened.end(), end);
+    let disk = Arc::new(disk.after_power_cut(&Random::seeded(1)));
+    assert_eq!(open(&disk, 2).unwrap().end(), end);
+}
