@@ -153,6 +153,18 @@ tests:
               runbook: docs/runbook.md#uploads-late
   - interval: 1m
     input_series:
+      - { series: 'esker_store_objects_rewritten_total{job="esker",instance="a"}', values: 0x9 1x20 }
+    alert_rule_test:
+      - { alertname: EskerObjectsVanishing, eval_time: 9m }
+      - alertname: EskerObjectsVanishing
+        eval_time: 29m
+        exp_alerts:
+          - exp_labels: { severity: critical, job: esker, instance: a }
+            exp_annotations:
+              summary: Something other than Esker deletes objects from the bucket.
+              runbook: docs/runbook.md#objects-vanishing
+  - interval: 1m
+    input_series:
       - { series: 'esker_lag_seconds{name="g",job="esker",instance="a"}', values: 5x9 900x20 }
       - { series: 'esker_lag_catch_up_seconds{name="g",job="esker",instance="a"}', values: 1000000000x30 }
     alert_rule_test:

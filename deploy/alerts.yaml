@@ -88,6 +88,12 @@ groups:
         annotations:
           summary: Requests to the object store fail.
           runbook: docs/runbook.md#uploads-late
+      - alert: EskerObjectsVanishing
+        expr: increase(esker_store_objects_rewritten_total[1h]) > 0
+        labels: { severity: critical }
+        annotations:
+          summary: Something other than Esker deletes objects from the bucket.
+          runbook: docs/runbook.md#objects-vanishing
       - alert: EskerFallingBehind
         expr: max without (instance) (esker_lag_seconds > 600 and esker_lag_catch_up_seconds > 86400)
         for: 10m
