@@ -41,7 +41,8 @@ pub struct Entry {
     /// Of a fragment's footer, or of a whole group object.
     pub index_bytes: u32,
     pub largest_timestamp_ms: i64,
-    /// What its age counts from: the largest timestamp, or the upload if no record has one.
+    /// The time from which compaction and merging count its age. That is the largest timestamp, but
+    /// at most an hour after the upload. If no record has a timestamp, it is the time of the upload.
     pub retention_timestamp_ms: i64,
     /// Where the oldest transaction that is still open at `next_offset` began.
     pub oldest_open_transaction: Option<Offset>,

@@ -165,7 +165,6 @@ impl Nemesis {
             Fault::Kill => node.kill(duration_ms),
             Fault::Restart => node.stop(),
             Fault::Pause => node.troubles.paused = until,
-            // Further back, and a producer's timestamps would be refused.
             Fault::ClockJump => node.clock.set_skew(spread(3_000_000) as i64 * pick(&[-1, 1])),
             Fault::WrongClock => node.clock.set_skew(pick(&[-10, -1, 0, 1, 1, 10]) * YEAR_MS),
             Fault::PowerCut => node.cut_power(duration_ms),

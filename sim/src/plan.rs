@@ -14,6 +14,7 @@ pub struct Plan {
     pub nodes: u8,
     pub racks: Option<u8>,
     pub has_store: bool,
+    pub store_tells_time: bool,
     pub read_cache_bytes: u64,
     pub disk_limit_bytes: Option<u64>,
     /// See `esker_host::rig::scaled`.
@@ -120,6 +121,7 @@ impl Plan {
             nodes: if is_lone { 1 } else { pick(&[3, 3, 3, 3, 3, 3, 4, 4, 4, 5]) },
             racks: chance(20).then(|| pick(&[2, 3])),
             has_store,
+            store_tells_time: has_store && chance(70),
             read_cache_bytes: pick(&[1 << 20, 256 << 20]),
             disk_limit_bytes: None,
             shrinks_limits: chance(70),

@@ -33,7 +33,7 @@ pub use error::Error;
 pub use fragment::Dissection;
 pub use owner::{Owner, Ownership, Standing};
 pub use reader::{Fault, Found, Reader, Verified};
-pub use store::{Counters, OperationCounters, Store, StoreOptions};
+pub use store::{Counters, OperationCounters, Store, StoreClock, StoreOptions};
 pub use uploader::{
     Compacted, Compaction, Partition, PartitionError, Settings, Status, Swept, Uploader, Uploaders,
     View,

@@ -32,7 +32,6 @@ use tokio::time::timeout;
 
 use crate::checker::{History, Log};
 use crate::dice;
-use crate::faults::Fault;
 use crate::plan::Plan;
 use crate::timeline::{CLIENTS, Host, sleep};
 use crate::trace::note;
@@ -193,11 +192,7 @@ impl Client {
     fn check(&self, what: &str, code: i16) -> Option<()> {
         let Some(error) = ResponseError::try_from_code(code) else { return Some(()) };
         note!("node {} answers {what} with {error:?}", self.peer());
-        // A node whose clock is years behind takes today's records for those of the future.
-        let is_misdated = error == ResponseError::InvalidTimestamp
-            && self.cluster.plan.faults.contains(&Fault::WrongClock);
-        let is_deserved = error.is_retriable() || is_misdated;
-        assert!(is_deserved, "node {} has answered {what} with {error:?}", self.peer());
+        assert!(error.is_retriable(), "node {} has answered {what} with {error:?}", self.peer());
         None
     }
 }

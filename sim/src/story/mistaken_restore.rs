@@ -3,37 +3,25 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use esker_host::Random;
-use esker_host::disk::MemoryDisk;
 use esker_server::RestoreOptions;
-use esker_tiering::Store;
 use tokio::runtime::Handle;
 
 use super::{HEIR, Story};
 use crate::rare::Rare;
 use crate::timeline::now;
 use crate::trace::reach;
-use crate::world::WallClock;
-use crate::world::network::Interface;
-use crate::world::store::{Endpoint, LOCATION};
+use crate::world::{WallClock, machine};
 
 const REFUSAL_MS_MAX: u64 = 30_000;
 
 impl Story {
     /// The restore must refuse, though no client is using the cluster, and the cluster must go on.
     pub(super) fn restore_by_mistake(&mut self) {
-        let store = Store::wrap(Arc::new(Endpoint(self.world.store.clone(), HEIR)), LOCATION);
+        let store = self.world.store.connect(HEIR);
         let began = now();
         let outcome = self.world.finish("the restore has ended", async move {
-            let host = esker_server::Host {
-                clock: Arc::new(WallClock::new(HEIR)),
-                random: Random::seeded(0),
-                disk: Arc::new(MemoryDisk::default()),
-                network: Arc::new(Interface(HEIR)),
-                background: Handle::current(),
-                pulse: Handle::current(),
-                run_journal: |_| Ok(()),
-            };
+            let host =
+                machine(HEIR, Arc::new(WallClock::new(HEIR)), Arc::default(), &Handle::current());
             esker_server::restore(store, Path::new("/data"), RestoreOptions::default(), &host).await
         });
         let Err(refusal) = outcome else { panic!("a restore has fenced a running cluster") };

@@ -111,8 +111,8 @@ impl Story {
         }
         let mut early: Vec<_> =
             cluster.plan.faults.iter().copied().filter(|it| it.can_strike_early()).collect();
-        if cluster.plan.nodes == 1 {
-            // At its first start, a lone node has nothing to compare its clock with.
+        if cluster.plan.nodes == 1 && !cluster.plan.store_tells_time {
+            // At its first start, such a node has nothing to compare its clock with.
             early.retain(|it| !matches!(it, Fault::ClockJump | Fault::WrongClock));
         }
         if cluster.plan.faults_while_forming && !early.is_empty() {

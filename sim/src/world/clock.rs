@@ -6,8 +6,6 @@ use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
 
 use crate::timeline::{self, EPOCH_MS, Host};
 
-const DAY_MS: i64 = 24 * 3600 * 1000;
-
 thread_local! {
     /// Every skew that each host's clock has had.
     static SKEWS_MS: RefCell<BTreeMap<Host, Vec<i64>>> = RefCell::default();
@@ -26,13 +24,6 @@ impl WallClock {
     pub fn set_skew(&self, skew_ms: i64) {
         self.skew_ms.store(skew_ms, Relaxed);
         SKEWS_MS.with_borrow_mut(|all| all.entry(self.host).or_default().push(skew_ms));
-    }
-
-    /// Sets a clock right that is wrong by more than a day. A smaller error stays.
-    pub fn correct_wrong_date(&self) {
-        if self.skew_ms.load(Relaxed).abs() > DAY_MS {
-            self.set_skew(0);
-        }
     }
 
     pub fn true_ms() -> i64 {

@@ -12,11 +12,10 @@ use std::time::Duration;
 
 use esker_segment::NodeId;
 use esker_server::{Config, Limits};
-use esker_tiering::Store;
 use futures::FutureExt;
 
 pub use clock::WallClock;
-pub use node::Node;
+pub use node::{Node, machine};
 pub use syncs::Stall;
 
 use crate::plan::Plan;
@@ -24,7 +23,7 @@ use crate::timeline::{self, CLIENTS, Host, now};
 use crate::trace::note;
 use network::{KAFKA_PORT, PEER_PORT, address, fabric};
 use process::Process;
-use store::{Endpoint, Service};
+use store::Service;
 
 pub struct World {
     pub plan: Arc<Plan>,
@@ -36,13 +35,17 @@ pub struct World {
 impl World {
     pub fn new(plan: Arc<Plan>) -> World {
         fabric(|fabric| fabric.latency_ms_max = plan.latency_ms_max);
-        let store = Arc::new(Service { latency_ms_max: plan.store_ms_max, ..Service::default() });
+        let store = Arc::new(Service {
+            latency_ms_max: plan.store_ms_max,
+            tells_time: plan.store_tells_time,
+            ..Service::default()
+        });
         World { plan, nodes: Vec::new(), store, clients: Process::new(CLIENTS) }
     }
 
     /// It starts at the next step.
     pub fn add_node(&mut self, host: Host, seeds: &[Host]) -> &mut Node {
-        let (plan, endpoint) = (&self.plan, Arc::new(Endpoint(self.store.clone(), host)));
+        let plan = &self.plan;
         let config = Config {
             data_directory: "/data".into(),
             node_id: NodeId(host.into()),
@@ -60,7 +63,8 @@ impl World {
             peer_listen: Some(address(host, PEER_PORT).to_string()),
             peer_advertise: None,
             seeds: seeds.iter().map(|seed| address(*seed, PEER_PORT).to_string()).collect(),
-            store: plan.has_store.then(|| Store::wrap(endpoint, store::LOCATION)),
+            // Each start makes its own connection.
+            store: None,
             read_only: false,
             read_cache_bytes: plan.read_cache_bytes,
             disk_limit_bytes: plan.disk_limit_bytes,
@@ -69,7 +73,8 @@ impl World {
             canary: None,
             limits: Limits::default(),
         };
-        self.nodes.push_mut(Node::new(host, config, plan.sync_ms_max))
+        let store = plan.has_store.then(|| self.store.clone());
+        self.nodes.push_mut(Node::new(host, config, store, plan.sync_ms_max))
     }
 
     pub fn spawn<T: Send + 'static>(

@@ -11,13 +11,14 @@ use esker_log::Journal;
 use esker_server::{Config, Error, RestoreOptions};
 use esker_tiering::Store;
 use futures::FutureExt;
+use tokio::runtime::Handle;
 use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 
 use super::WallClock;
 use super::network::{Interface, fabric};
 use super::process::Process;
-use super::store::LOCATION;
+use super::store::{LOCATION, Service};
 use super::syncs::{self, Stall};
 use crate::dice;
 use crate::rare::Rare;
@@ -32,6 +33,7 @@ thread_local!(static OPENED: Cell<Option<Arc<Journal>>> = const { Cell::new(None
 pub struct Node {
     pub host: Host,
     config: Config,
+    store: Option<Arc<Service>>,
     pub disk: Arc<MemoryDisk>,
     pub clock: Arc<WallClock>,
     pub sync_ms_max: u64,
@@ -74,10 +76,11 @@ struct Server {
 }
 
 impl Node {
-    pub fn new(host: Host, config: Config, sync_ms_max: u64) -> Node {
+    pub fn new(host: Host, config: Config, store: Option<Arc<Service>>, sync_ms_max: u64) -> Node {
         Node {
             host,
             config,
+            store,
             disk: Arc::default(),
             clock: Arc::new(WallClock::new(host)),
             sync_ms_max,
@@ -158,20 +161,10 @@ impl Node {
         fabric(|fabric| fabric.dark.remove(&self.host));
         let (process, stop, is_ready) =
             (Process::new(self.host), CancellationToken::new(), Arc::new(AtomicBool::new(false)));
-        let host = esker_server::Host {
-            clock: self.clock.clone(),
-            random: Random::seeded(dice::roll(0..=u64::MAX)),
-            disk: self.disk.clone(),
-            network: Arc::new(Interface(self.host)),
-            background: process.handle().clone(),
-            pulse: process.handle().clone(),
-            run_journal: |journal| {
-                OPENED.set(Some(journal.clone()));
-                Ok(())
-            },
-        };
-        let (config, ready, stopped) =
-            (self.config.clone(), is_ready.clone(), stop.clone().cancelled_owned());
+        let host = machine(self.host, self.clock.clone(), self.disk.clone(), process.handle());
+        let store = self.store.as_ref().map(|service| service.connect(self.host));
+        let config = Config { store, ..self.config.clone() };
+        let (ready, stopped) = (is_ready.clone(), stop.clone().cancelled_owned());
         let bucket = config.store.clone().filter(|_| std::mem::take(&mut self.restores));
         let main = process.handle().spawn(async move {
             if let Some(store) = bucket {
@@ -211,10 +204,7 @@ impl Node {
     }
 
     pub fn kill(&mut self, down_ms: u64) {
-        match self.troubles.power {
-            Some(_) => self.cut_power(down_ms),
-            None => self.end(self.disk.after_kill(), down_ms),
-        }
+        self.end(self.disk.after_kill(), down_ms);
     }
 
     pub fn cut_power(&mut self, down_ms: u64) {
@@ -268,15 +258,35 @@ impl Node {
         trace::take_errors();
     }
 
-    /// Ends every trouble now.
+    /// Ends every trouble now. A clock that is wrong stays wrong.
     pub fn mend(&mut self) {
         if self.troubles.power.is_some() {
             self.cut_power(0);
         }
         self.troubles = Troubles::default();
-        self.clock.correct_wrong_date();
         self.disk.leave_room(None);
         self.server.iter_mut().flat_map(|server| &mut server.sync_at).for_each(|at| *at = now());
+    }
+}
+
+/// What a process on `host` sees of the world.
+pub fn machine(
+    host: Host,
+    clock: Arc<WallClock>,
+    disk: Arc<MemoryDisk>,
+    runtime: &Handle,
+) -> esker_server::Host {
+    esker_server::Host {
+        clock,
+        random: Random::seeded(dice::roll(0..=u64::MAX)),
+        disk,
+        network: Arc::new(Interface(host)),
+        background: runtime.clone(),
+        pulse: runtime.clone(),
+        run_journal: |journal| {
+            OPENED.set(Some(journal.clone()));
+            Ok(())
+        },
     }
 }
 

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
 
 use async_trait::async_trait;
+use esker_tiering::{Store, StoreClock};
 use futures::stream::{self, BoxStream};
 use futures::{FutureExt, StreamExt, TryStreamExt};
 use object_store::memory::InMemory;
@@ -44,6 +45,8 @@ pub struct Service {
     pub objects: Arc<InMemory>,
     pub audit: Mutex<Audit>,
     pub latency_ms_max: u64,
+    /// Whether its answers carry the time, as those of S3 do. Those of a directory do not.
+    pub tells_time: bool,
     /// Until that time, a host's requests draw from these fates.
     pub troubles: Mutex<BTreeMap<Host, (u64, &'static [Fate])>>,
     /// By then, all that was sent so far has landed.
@@ -53,6 +56,12 @@ pub struct Service {
 }
 
 impl Service {
+    pub fn connect(self: &Arc<Self>, host: Host) -> Store {
+        let clock = StoreClock::default();
+        Store::wrap(Arc::new(Endpoint(self.clone(), host, clock.clone())), LOCATION)
+            .with_clock(clock)
+    }
+
     /// Replaces the real time that [`InMemory`] has given an object with the simulated time.
     fn dated(&self, mut meta: ObjectMeta) -> ObjectMeta {
         let written = Duration::from_millis(self.written_ms.lock()[&meta.location] as u64);
@@ -77,7 +86,7 @@ impl Service {
 
 /// The service, as one host reaches it.
 #[derive(Clone)]
-pub struct Endpoint(pub Arc<Service>, pub Host);
+struct Endpoint(Arc<Service>, Host, StoreClock);
 
 impl Endpoint {
     /// `effect` happens on the timeline, whatever has become of the caller by then.
@@ -87,7 +96,8 @@ impl Endpoint {
         key: Path,
         effect: impl AsyncFnOnce(&InMemory, &Path) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let Endpoint(service, host) = self;
+        let Endpoint(service, host, clock) = self;
+        let tells_time = service.tells_time;
         let trouble = service.troubles.lock().get(&host).copied().filter(|it| now() < it.0);
         let fate = trouble.map_or(Fate::Served, |(_, fates)| dice::pick(fates));
         let trip_ms = || 1 + dice::spread(service.latency_ms_max);
@@ -119,7 +129,11 @@ impl Endpoint {
         }
         match fate {
             Fate::Served | Fate::Slow => {
+                let answered_ms = WallClock::true_ms() + landing_ms.unwrap_or(0) as i64;
                 timeline::sleep(landing_ms.unwrap_or(0) + reply_ms).await;
+                if tells_time {
+                    clock.record(answered_ms / 1000 * 1000);
+                }
                 replied.await.expect("it has landed")
             }
             Fate::Hangs => std::future::pending().await,

@@ -1,5 +1,6 @@
 //! Requests to an object store: each has a deadline, is counted, and fails with an [`Error`].
 
+mod clock;
 mod counters;
 mod create_only;
 mod credentials;
@@ -25,6 +26,7 @@ use object_store::{
     PutOptions, PutPayload,
 };
 
+pub use clock::StoreClock;
 use counters::Operation;
 pub use counters::{Counters, OperationCounters};
 pub(crate) use explain::REFUSED_ACCESS;
@@ -55,6 +57,7 @@ pub struct Store {
     pub(crate) s3: Option<Arc<S3Bucket>>,
     storage_class: Option<Arc<str>>,
     counters: Arc<Counters>,
+    clock: StoreClock,
 }
 
 impl fmt::Display for Store {
@@ -123,7 +126,19 @@ impl Store {
             s3: None,
             storage_class: None,
             counters: Arc::default(),
+            clock: StoreClock::default(),
         }
+    }
+
+    /// For a wrapped store that records the time of its answers in `clock`.
+    pub fn with_clock(self, clock: StoreClock) -> Store {
+        Store { clock, ..self }
+    }
+
+    /// A time that the store's clock has reached. It is `None` during an outage, and for a
+    /// directory, whose files are stamped by this machine.
+    pub fn time_ms(&self) -> Option<i64> {
+        self.clock.time_ms()
     }
 
     pub fn counters(&self) -> &Counters {
@@ -157,10 +172,13 @@ impl Store {
         let size_bytes = payload.content_length() as u64;
         let create = options.mode == PutMode::Create;
         let request = async {
-            let mut put = self.objects.put_opts(key, payload.clone(), options.clone()).await;
+            let repeat = create.then(|| (payload.clone(), options.clone()));
+            let mut put = self.objects.put_opts(key, payload, options).await;
             // MinIO closes a connection on which it has refused a write, perhaps under the next one.
             // The library repeats no create-only write, but our callers allow for finding their own.
-            if create && put.as_ref().is_err_and(was_interrupted) {
+            if let Some((payload, options)) = repeat
+                && put.as_ref().is_err_and(was_interrupted)
+            {
                 put = self.objects.put_opts(key, payload, options).await;
             }
             match put {

@@ -1,7 +1,7 @@
 //! S3 and its look-alikes. Region, endpoint and credentials all come from `aws-config`: left to
 //! itself, `object_store` would ask the instance metadata address even when told not to.
 
-mod clock;
+mod date_header;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,11 +15,11 @@ use object_store::path::Path;
 use object_store::prefix::PrefixStore;
 use object_store::{ClientOptions, CredentialProvider, RetryConfig};
 
+use super::clock::StoreClock;
 use super::credentials::Credentials;
 use super::{REQUEST_TIME_MAX, Store, StoreOptions};
 use crate::Error;
 use crate::error::Result;
-use clock::StoreClock;
 
 const CONNECT_TIME_MAX: Duration = Duration::from_secs(3);
 const IDLE_CONNECTION_TIME_MAX: Duration = Duration::from_secs(15);
@@ -35,7 +35,6 @@ pub struct S3Bucket {
     region: Region,
     credentials: Arc<Credentials>,
     client: ClientOptions,
-    clock: StoreClock,
 }
 
 /// Boxed, or each caller would compile the loader again.
@@ -96,7 +95,8 @@ pub async fn open(
     let objects = PrefixStore::new(builder.build().map_err(unusable)?, prefix.clone());
     let url = format!("{}/{bucket}", url.as_str().trim_end_matches('/'));
     Ok(Store {
-        s3: Some(Arc::new(S3Bucket { prefix, url, region, credentials, client, clock })),
+        s3: Some(Arc::new(S3Bucket { prefix, url, region, credentials, client })),
+        clock,
         storage_class: options.storage_class.as_deref().map(Arc::from),
         ..Store::wrap(Arc::new(objects), location)
     })

@@ -1,10 +1,7 @@
-//! The store's own time, from the `Date` header of its answers.
+//! Reads the store's time from the `Date` header of its answers.
 //!
 //! This costs no request. A refusal carries the header too, so it works on a machine whose clock is
 //! so wrong that the store accepts none of its signatures.
-
-use std::sync::Arc;
-use std::time::Duration;
 
 use async_trait::async_trait;
 use jiff::fmt::rfc2822::DateTimeParser;
@@ -12,27 +9,8 @@ use object_store::ClientOptions;
 use object_store::client::{
     HttpClient, HttpConnector, HttpError, HttpRequest, HttpResponse, HttpService, ReqwestConnector,
 };
-use parking_lot::Mutex;
-use tokio::time::Instant;
 
-use crate::Store;
-
-/// A node asks the store something every few seconds, so an older reading means an outage.
-const READING_AGE_MAX: Duration = Duration::from_secs(60);
-
-/// The time in the last answer, and when that answer arrived.
-#[derive(Clone, Debug, Default)]
-pub struct StoreClock(Arc<Mutex<Option<(i64, Instant)>>>);
-
-impl Store {
-    /// A time that the store's clock has reached. It is `None` during an outage, and for a
-    /// directory, whose files are stamped by this machine.
-    pub fn time_ms(&self) -> Option<i64> {
-        let (ms, at) = (*self.s3.as_ref()?.clock.0.lock())?;
-        let age = at.elapsed();
-        (age < READING_AGE_MAX).then(|| ms + age.as_millis() as i64)
-    }
-}
+use crate::store::clock::StoreClock;
 
 impl HttpConnector for StoreClock {
     fn connect(&self, options: &ClientOptions) -> object_store::Result<HttpClient> {
@@ -54,7 +32,7 @@ impl HttpService for DateReader {
         if let Some(date) = response.headers().get("date")
             && let Ok(time) = DateTimeParser::new().parse_timestamp(date.as_bytes())
         {
-            *self.clock.0.lock() = Some((time.as_millisecond(), Instant::now()));
+            self.clock.record(time.as_millisecond());
         }
         Ok(response)
     }
