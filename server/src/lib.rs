@@ -17,6 +17,7 @@
 //! | `connection`, `memory`, `api`, `http` | what clients and operators talk to |
 
 mod access;
+mod alternating_files;
 mod api;
 mod archive;
 mod clock;

@@ -174,7 +174,7 @@ async fn open(
     let is_new = file.identity.membership.is_none();
     let rollback = Rollback::open(&config, &host, &mesh, is_new)?;
     mesh.share_clock(host.clock.clone());
-    let clock = ClusterClock::open(&config, &host);
+    let clock = ClusterClock::open(&config, &host)?;
     let host = Host { clock: clock.clone(), ..host };
     let inheritance = Inheritance::load(&config, &host, file.identity.membership).await?;
     let heir = inheritance.as_ref().map(|inheritance| inheritance.owner);

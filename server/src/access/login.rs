@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use esker_access::scram::Challenge;
@@ -27,7 +27,8 @@ const WRONG: &str = "the user or the password is wrong";
 
 /// Spares a client that sends its password with every request the slow hash.
 pub struct Passwords {
-    key: String,
+    /// Drawn at the first login, because seeding the generator takes tens of milliseconds.
+    key: LazyLock<String>,
     fingerprints: Mutex<BTreeMap<String, Vec<u8>>>,
     hashing: Arc<Semaphore>,
 }
@@ -35,7 +36,7 @@ pub struct Passwords {
 impl Default for Passwords {
     fn default() -> Passwords {
         let hashing = Arc::new(Semaphore::new(HASHING_MAX));
-        Passwords { key: random_word(), fingerprints: Mutex::default(), hashing }
+        Passwords { key: LazyLock::new(random_word), fingerprints: Mutex::default(), hashing }
     }
 }
 

@@ -8,28 +8,29 @@
 //! A running node's `host.clock` is a [`ClusterClock`].
 
 mod estimate;
-mod file;
 
-use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
 use esker_host::Clock;
 use esker_host::rig::planted;
+use esker_segment::envelope::Format;
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, timeout};
 
+use crate::alternating_files::AlternatingFiles;
 use crate::monitor::span;
 use crate::node::Node;
-use crate::{Config, Host};
+use crate::{Config, Error, Host};
 use estimate::{Estimate, TimeRange};
-use file::ClockFile;
 
 /// The node stamps with its own clock while that is this close to the others. Their readings are
 /// less exact: a pong takes time to arrive, and a store tells only whole seconds.
 pub const TOLERANCE_MS: i64 = 2000;
 /// A clock that is further off is reported.
 pub const SKEW_WARNING_MS: u64 = 60_000;
+/// The saved [`Estimate`], from which a node knows after a restart what time it was when it stopped.
+const FORMAT: Format = Format { magic: *b"ESCK", version: 1 };
 const COMPARE_INTERVAL: Duration = Duration::from_secs(1);
 const SAVE_INTERVAL: Duration = Duration::from_secs(10);
 
@@ -37,8 +38,7 @@ pub struct ClusterClock {
     own: Arc<dyn Clock>,
     origin: Instant,
     last: Mutex<Comparison>,
-    /// `None` if there was no room to make it.
-    file: Mutex<Option<ClockFile>>,
+    files: Mutex<AlternatingFiles>,
 }
 
 /// The outcome of one look at all clocks.
@@ -55,21 +55,22 @@ struct Comparison {
 }
 
 impl ClusterClock {
-    pub fn open(config: &Config, host: &Host) -> Arc<ClusterClock> {
-        let opened = ClockFile::open(&*host.disk, &config.data_directory);
-        let (file, saved) = opened.inspect_err(report_unsaved).ok().unzip();
+    pub fn open(config: &Config, host: &Host) -> Result<Arc<ClusterClock>, Error> {
+        let directory = &config.data_directory;
+        let opened = AlternatingFiles::open(host.disk.clone(), directory, "clock", FORMAT);
+        let (files, mut copies) = opened.map_err(|error| Error::disk(directory, error))?;
         let own_ms = host.clock.now_ms();
-        let mut estimate = saved.flatten().unwrap_or(Estimate::new(own_ms));
+        let mut estimate = copies.pop().unwrap_or(Estimate::new(own_ms));
         let range = estimate.update(0, own_ms, &[]);
         let skew_ms = skew_ms(own_ms, range);
         let last =
             Comparison { at_ms: 0, estimate, range, skew_ms, other_clocks: 0, is_checked: false };
-        Arc::new(ClusterClock {
+        Ok(Arc::new(ClusterClock {
             own: host.clock.clone(),
             origin: Instant::now(),
             last: Mutex::new(last),
-            file: Mutex::new(file),
-        })
+            files: Mutex::new(files),
+        }))
     }
 
     /// What this machine's own clock shows. Nothing may be deleted by it.
@@ -91,10 +92,11 @@ impl ClusterClock {
         let this = self.clone();
         let save = move || {
             let estimate = this.last.lock().estimate;
-            this.file.lock().as_mut().map_or(Ok(()), |file| file.save(estimate))
+            this.files.lock().save(&estimate)
         };
+        // An older estimate only holds expiry back for longer after a restart, so the node goes on.
         if let Ok(Err(error)) = esker_host::spawn_blocking(save).await {
-            report_unsaved(&error);
+            tracing::debug!(%error, "can't save the time");
         }
     }
 
@@ -158,11 +160,6 @@ fn skew_ms(own_ms: i64, range: TimeRange) -> i64 {
 pub fn describe_skew(skew_ms: i64) -> String {
     let direction = if skew_ms > 0 { "ahead of" } else { "behind" };
     format!("{} {direction}", span(skew_ms.saturating_abs()))
-}
-
-/// An older estimate only holds expiry back for longer after a restart, so the node goes on.
-fn report_unsaved(error: &io::Error) {
-    tracing::debug!(%error, "can't save the time");
 }
 
 /// Compares the clocks once, and then keeps doing so in the background.

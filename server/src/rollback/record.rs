@@ -1,20 +1,17 @@
 //! What a node saves in order to tell, at its next start, whether its disk is the same one.
-//!
-//! The files `progress.0` and `progress.1` are overwritten in turn. Each starts with an `ESPR`
-//! envelope around a serial number and a [`Record`], and the whole one with the higher number counts.
 
-use std::io::{self, IoSlice};
-use std::path::{Path, PathBuf};
+use std::io;
+use std::path::Path;
 use std::sync::Arc;
 
 use esker_host::disk::Disk;
 use esker_replication::Progress;
-use esker_segment::envelope::{Format, FormatError};
+use esker_segment::envelope::Format;
 use serde::{Deserialize, Serialize};
 
+use crate::alternating_files::AlternatingFiles;
+
 const FORMAT: Format = Format { magic: *b"ESPR", version: 1 };
-/// A record has about 20 bytes for each peer.
-const FILE_BYTES_MAX: u64 = 1 << 20;
 
 /// Which file a path names, and in which boot of the machine. See [`Disk::origin`].
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -32,65 +29,25 @@ pub struct Record {
 
 #[derive(Clone)]
 pub struct RecordFiles {
-    disk: Arc<dyn Disk>,
-    directory: PathBuf,
-    serial: u64,
+    files: AlternatingFiles,
     pub saved: Record,
 }
 
 impl RecordFiles {
     pub fn open(disk: Arc<dyn Disk>, directory: &Path) -> io::Result<RecordFiles> {
-        let directory = directory.to_owned();
-        let mut files = RecordFiles { disk, directory, serial: 0, saved: Record::default() };
-        let found: Vec<_> = [files.read(0)?, files.read(1)?].into_iter().flatten().collect();
-        let has_one_only = found.len() == 1;
-        if let Some((serial, record)) = found.into_iter().max_by_key(|(serial, _)| *serial) {
-            files.serial = serial;
-            files.saved = record;
-        }
+        let (files, mut copies) = AlternatingFiles::open(disk, directory, "progress", FORMAT)?;
+        let has_one_only = copies.len() == 1;
+        let mut saved: Record = copies.pop().unwrap_or_default();
         // The unreadable file may have been the newer one, and damage to it is not a rollback.
-        let counter = &mut files.saved.progress.counter;
-        *counter = counter.saturating_add(has_one_only.into());
-        Ok(files)
+        saved.progress.counter = saved.progress.counter.saturating_add(has_one_only.into());
+        Ok(RecordFiles { files, saved })
     }
 
     /// Returns once `record` is durable.
     pub fn save(&mut self, record: Record) -> io::Result<()> {
-        let serial = self.serial.wrapping_add(1);
-        let path = self.path(serial);
-        let file = match self.disk.open(&path) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => self.disk.create(&path)?,
-            opened => opened?,
-        };
-        if file.size_bytes() == 0 {
-            self.disk.sync_directory(&self.directory)?;
-        }
-        file.write_at(&mut [IoSlice::new(&FORMAT.encode(&(serial, &record)))], 0)?;
-        file.sync()?;
-        self.serial = serial;
+        self.files.save(&record)?;
         self.saved = record;
         Ok(())
-    }
-
-    fn path(&self, serial: u64) -> PathBuf {
-        self.directory.join(format!("progress.{}", serial % 2))
-    }
-
-    /// Gives `None` for a file that is missing, torn or unreadable.
-    fn read(&self, serial: u64) -> io::Result<Option<(u64, Record)>> {
-        let path = self.path(serial);
-        let file = match self.disk.open(&path) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
-            opened => opened?,
-        };
-        let mut bytes = vec![0; file.size_bytes().min(FILE_BYTES_MAX) as usize];
-        if file.read_at(&mut bytes, 0).is_err() {
-            return Ok(None);
-        }
-        match FORMAT.decode(&bytes) {
-            Err(error @ FormatError::Newer { .. }) => Err(error.at(&path)),
-            decoded => Ok(decoded.ok().map(|(stored, _)| stored)),
-        }
     }
 }
 
@@ -128,7 +85,7 @@ mod tests {
         files.save(record(4)).unwrap();
         files.save(record(5)).unwrap();
         assert_eq!(RecordFiles::open(disk.clone(), directory).unwrap().saved, record(5));
-        disk.flip_bit(&files.path(2), 100);
+        disk.flip_bit(&directory.join("progress.0"), 100);
         assert_eq!(RecordFiles::open(disk, directory).unwrap().saved, record(5));
     }
 }

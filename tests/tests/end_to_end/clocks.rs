@@ -148,7 +148,9 @@ async fn a_lone_node_compares_its_clock_with_the_stores() {
 
     // The node is left with no time of its own to count from.
     node.kill();
-    std::fs::remove_file(node.data_directory().join("clock")).unwrap();
+    for name in ["clock.0", "clock.1"] {
+        std::fs::write(node.data_directory().join(name), "").unwrap();
+    }
     // The store accepts signatures that are up to 15 minutes off.
     clock.shift(14 * 60);
     node.restart().await;
