@@ -20,7 +20,7 @@ const EVERYBODY: &str = "User:*";
 type Names = BTreeMap<String, BTreeSet<Entry>>;
 type Patterns = BTreeMap<(ResourceType, PatternType), Names>;
 
-/// Somebody, and where from.
+/// A principal, and the address that it connects from.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Actor {
     pub principal: String,
@@ -42,18 +42,18 @@ impl Acls {
 
     pub fn allows(
         &self,
-        who: &Actor,
+        actor: &Actor,
         operation: Operation,
         kind: ResourceType,
         name: &str,
     ) -> bool {
         let mut is_allowed = false;
-        for patterns in self.patterns_of(who) {
+        for patterns in self.patterns_of(actor) {
             let literal = patterns.get(&(kind, Literal)).into_iter();
             let literal = literal.flat_map(|it| [it.get(name), it.get(WILDCARD)]).flatten();
             let prefixed = patterns.get(&(kind, Prefixed)).into_iter();
             let entries = literal.chain(prefixed.flat_map(|it| prefixes(it, name))).flatten();
-            for entry in entries.filter(|entry| entry.is_for(who.address)) {
+            for entry in entries.filter(|entry| entry.is_for(actor.address)) {
                 let is_named = [Operation::All, operation].contains(&entry.operation);
                 match entry.permission {
                     Permission::Deny if is_named => return false,
@@ -68,11 +68,13 @@ impl Acls {
     }
 
     /// Whether there could be a resource of this type on which the operation is allowed.
-    pub fn allows_some(&self, who: &Actor, operation: Operation, kind: ResourceType) -> bool {
-        let names =
-            |how| self.patterns_of(who).filter_map(move |it| it.get(&(kind, how))).flatten();
-        let allows = |name: &str| self.allows(who, operation, kind, name);
-        // A prefix is tried with a name that only its own prefixes can deny.
+    pub fn allows_some(&self, actor: &Actor, operation: Operation, kind: ResourceType) -> bool {
+        let names = |pattern_type| {
+            self.patterns_of(actor).filter_map(move |it| it.get(&(kind, pattern_type))).flatten()
+        };
+        let allows = |name: &str| self.allows(actor, operation, kind, name);
+        // A prefix is tested with a name that only a denial of that prefix, or of a shorter prefix
+        // or the wildcard, can match.
         names(Literal).any(|(name, _)| allows(name))
             || names(Prefixed).any(|(prefix, _)| allows(&format!("{prefix}\0")))
     }
@@ -85,9 +87,9 @@ impl Acls {
         let mut found = Vec::new();
         for (principal, patterns) in self.by_principal.range::<str, _>(principals) {
             for (&(resource_type, pattern_type), names) in patterns.iter() {
-                let is_taken = |name| filter.takes_pattern(resource_type, pattern_type, name);
-                for (name, entries) in names.iter().filter(|(name, _)| is_taken(name)) {
-                    let entries = entries.iter().filter(|entry| filter.takes_entry(entry));
+                let is_match = |name| filter.matches_pattern(resource_type, pattern_type, name);
+                for (name, entries) in names.iter().filter(|(name, _)| is_match(name)) {
+                    let entries = entries.iter().filter(|entry| filter.matches_entry(entry));
                     found.extend(entries.map(|entry| Binding {
                         principal: principal.clone(),
                         pattern: Pattern { resource_type, pattern_type, name: name.clone() },
@@ -105,20 +107,27 @@ impl Acls {
         self.count += usize::from(names.entry(pattern.name).or_default().insert(entry));
     }
 
-    pub(crate) fn remove(&mut self, Binding { principal, pattern, entry }: &Binding) -> Option<()> {
+    /// Removes a binding, and every level of the index that it leaves empty.
+    pub(crate) fn remove(&mut self, Binding { principal, pattern, entry }: &Binding) {
         let kind = (pattern.resource_type, pattern.pattern_type);
-        let patterns = Arc::make_mut(self.by_principal.get_mut(principal)?);
-        let names = patterns.get_mut(&kind)?;
-        let entries = names.get_mut(&pattern.name)?;
+        let Some(patterns) = self.by_principal.get_mut(principal) else { return };
+        let patterns = Arc::make_mut(patterns);
+        let Some(names) = patterns.get_mut(&kind) else { return };
+        let Some(entries) = names.get_mut(&pattern.name) else { return };
         self.count -= usize::from(entries.remove(entry));
-        // What is left empty goes too.
-        entries.is_empty().then(|| names.remove(&pattern.name))?;
-        names.is_empty().then(|| patterns.remove(&kind))?;
-        patterns.is_empty().then(|| _ = self.by_principal.remove(principal))
+        if entries.is_empty() {
+            names.remove(&pattern.name);
+        }
+        if names.is_empty() {
+            patterns.remove(&kind);
+        }
+        if patterns.is_empty() {
+            self.by_principal.remove(principal);
+        }
     }
 
-    fn patterns_of(&self, who: &Actor) -> impl Iterator<Item = &Arc<Patterns>> {
-        [&who.principal, EVERYBODY].into_iter().filter_map(|it| self.by_principal.get(it))
+    fn patterns_of(&self, actor: &Actor) -> impl Iterator<Item = &Arc<Patterns>> {
+        [&actor.principal, EVERYBODY].into_iter().filter_map(|it| self.by_principal.get(it))
     }
 }
 

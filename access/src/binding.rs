@@ -42,7 +42,8 @@ coded! {
 }
 
 impl Operation {
-    /// Whether being allowed this is being allowed `other`. A denial implies nothing.
+    /// Whether permission for this operation implies permission for `other`. A denial implies
+    /// nothing.
     pub(crate) fn implies(self, other: Operation) -> bool {
         use Operation::*;
         matches!((self, other), (Read | Write | Delete | Alter, Describe))
@@ -51,7 +52,7 @@ impl Operation {
 }
 
 impl ResourceType {
-    /// Those that a client is told of when it asks what it may do.
+    /// The operations that are reported when a client asks for its authorized operations.
     pub fn operations(self) -> &'static [Operation] {
         use Operation::*;
         match self {
@@ -149,18 +150,24 @@ pub struct Filter {
 }
 
 impl Filter {
-    pub(crate) fn takes_pattern(&self, kind: ResourceType, how: PatternType, name: &str) -> bool {
-        let has_name = self.name.as_deref().is_none_or(|wanted| match (self.search, how) {
-            (Search::Match, PatternType::Literal) => name == wanted || name == WILDCARD,
-            (Search::Match, PatternType::Prefixed) => wanted.starts_with(name),
-            _ => name == wanted,
-        });
+    pub(crate) fn matches_pattern(
+        &self,
+        kind: ResourceType,
+        pattern_type: PatternType,
+        name: &str,
+    ) -> bool {
+        let has_name =
+            self.name.as_deref().is_none_or(|wanted| match (self.search, pattern_type) {
+                (Search::Match, PatternType::Literal) => name == wanted || name == WILDCARD,
+                (Search::Match, PatternType::Prefixed) => wanted.starts_with(name),
+                _ => name == wanted,
+            });
         has_name
             && self.resource_type.is_none_or(|wanted| wanted == kind)
-            && !matches!(self.search, Search::Exactly(wanted) if wanted != how)
+            && !matches!(self.search, Search::Exactly(wanted) if wanted != pattern_type)
     }
 
-    pub(crate) fn takes_entry(&self, entry: &Entry) -> bool {
+    pub(crate) fn matches_entry(&self, entry: &Entry) -> bool {
         self.host.as_ref().is_none_or(|wanted| *wanted == entry.host)
             && self.operation.is_none_or(|wanted| wanted == entry.operation)
             && self.permission.is_none_or(|wanted| wanted == entry.permission)

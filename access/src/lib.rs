@@ -6,11 +6,13 @@
 //! |---|---|
 //! | `state` | what a cluster stores, and the changes to it |
 //! | `binding`, `acls`, `role` | one rule, the index that decides by them, and shorthands for them |
-//! | `users`, `scram`, `sasl`, `token` | credentials, and the exchanges that prove them |
+//! | `users`, `scram`, `sasl`, `gs2`, `token` | credentials, and the exchanges that prove them |
 //! | `quota` | the rate that applies to a client, and the meter that holds it to that |
 
 mod acls;
 mod binding;
+mod gs2;
+mod limits;
 pub mod quota;
 mod role;
 pub mod sasl;
@@ -25,7 +27,8 @@ pub use binding::{
     Binding, CLUSTER, Entry, Filter, Operation, Pattern, PatternType, Permission, ResourceType,
     Search, WILDCARD, principal_of,
 };
+pub use limits::NAME_BYTES_MAX;
 pub use role::Role;
 pub use secret::{Secret, random_word};
-pub use state::{Access, Change, Edit, NAME_BYTES_MAX};
+pub use state::{Access, Change, Edit};
 pub use users::{User, Users};

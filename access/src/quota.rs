@@ -1,4 +1,4 @@
-//! Rates in bytes a second, by user and client id. Each node holds its own clients to them.
+//! Quotas in bytes per second, by user and client id. Each node enforces them on its own clients.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -6,10 +6,10 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use strum::{Display, EnumString, VariantArray};
 
-/// One who has been idle may take this long's worth at once.
+/// An idle client may use this much time's worth of its rate at once.
 pub const BURST: Duration = Duration::from_secs(1);
-/// No debt is longer, so that one huge request does not lock a client out for days.
-const DEBT_MAX: Duration = Duration::from_secs(600);
+/// The longest throttle, so that one huge request does not lock a client out for days.
+const THROTTLE_MAX: Duration = Duration::from_secs(600);
 
 #[derive(
     Clone,
@@ -43,9 +43,9 @@ impl Flow {
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Scope {
     Named(String),
-    /// Each one that has no quota of its own, separately.
+    /// Each user or client id that has no quota of its own, metered separately.
     Default,
-    /// All of them, together.
+    /// All users or client ids, metered together.
     Unnamed,
 }
 
@@ -110,26 +110,29 @@ impl Quotas {
     }
 }
 
-/// Bytes are paid for in time. Times count from any one start.
+/// A rate limiter that converts bytes to time. All times are measured from one arbitrary start.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Meter {
-    /// When all that was taken will have been paid for. A debt is what lies beyond the burst.
+    /// The time at which all bytes charged so far will have been paid for. The client is throttled
+    /// for the part that lies more than [`BURST`] ahead.
     paid_at: Duration,
     bytes_per_second: u64,
 }
 
 impl Meter {
-    /// Takes `size_bytes`, and says how long to wait before taking more. A new rate clears the debt.
+    /// Charges `size_bytes`, and returns how long the client must wait. A change of rate resets the
+    /// meter.
     pub fn charge(&mut self, now: Duration, size_bytes: usize, bytes_per_second: u64) -> Duration {
-        if std::mem::replace(&mut self.bytes_per_second, bytes_per_second) != bytes_per_second {
+        if self.bytes_per_second != bytes_per_second {
+            self.bytes_per_second = bytes_per_second;
             self.paid_at = now;
         }
         let price = Duration::from_secs_f64(size_bytes as f64 / bytes_per_second.max(1) as f64);
-        self.paid_at = (self.paid_at.max(now) + price).min(now + BURST + DEBT_MAX);
+        self.paid_at = (self.paid_at.max(now) + price).min(now + BURST + THROTTLE_MAX);
         self.paid_at.saturating_sub(now + BURST)
     }
 
-    /// Whether it is as good as a new one.
+    /// Whether the meter is equivalent to a new meter, and so can be dropped.
     pub fn is_idle(&self, now: Duration) -> bool {
         self.paid_at <= now
     }

@@ -33,8 +33,8 @@ impl Role {
         }
     }
 
-    /// The role over the topics, groups and transactional ids of one name or prefix. Over the
-    /// wildcard, it is over the cluster too.
+    /// The ACLs that grant the role on the topics, groups and transactional ids of one name or
+    /// prefix. For the wildcard, they grant it on the cluster too.
     pub fn bindings(self, principal: &str, pattern_type: PatternType, name: &str) -> Vec<Binding> {
         let is_all = (pattern_type, name) == (PatternType::Literal, WILDCARD);
         let named = [Topic, Group, TransactionalId].map(|kind| (kind, name));

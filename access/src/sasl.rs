@@ -1,10 +1,11 @@
 //! The mechanisms, and the one message each of PLAIN (RFC 4616) and OAUTHBEARER (RFC 7628).
 //!
-//! A client may name somebody to act as. That has to be itself.
+//! A client may give an authorization identity, which must be its own user name.
 
 use strum::{Display, EnumString, VariantArray};
 
 use crate::Secret;
+use crate::gs2::split_header;
 use crate::scram::Hash;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Display, EnumString, VariantArray)]
@@ -52,27 +53,10 @@ pub fn write_bearer(token: &Secret) -> String {
     format!("n,,\x01auth=Bearer {}\x01\x01", token.expose())
 }
 
-/// Whom the client would act as, and its token.
+/// The client's authorization identity, if it gave one, and its token.
 pub fn read_bearer(message: &[u8]) -> Option<(Option<String>, Secret)> {
     let (acting_as, pairs) = split_header(str::from_utf8(message).ok()?)?;
     let auth = pairs.split('\x01').find_map(|pair| pair.strip_prefix("auth="))?;
     let (scheme, token) = auth.split_once(' ')?;
     scheme.eq_ignore_ascii_case("bearer").then(|| (acting_as, token.trim().into()))
-}
-
-/// Takes off the GS2 header (RFC 5801), which may not ask for channel binding.
-pub(crate) fn split_header(message: &str) -> Option<(Option<String>, &str)> {
-    let rest = message.strip_prefix("n,").or_else(|| message.strip_prefix("y,"))?;
-    match rest.split_once(',')? {
-        ("" | "a=", rest) => Some((None, rest)),
-        (acting_as, rest) => Some((Some(unescape(acting_as.strip_prefix("a=")?)), rest)),
-    }
-}
-
-pub(crate) fn escape(name: &str) -> String {
-    name.replace('=', "=3D").replace(',', "=2C")
-}
-
-pub(crate) fn unescape(name: &str) -> String {
-    name.replace("=2C", ",").replace("=3D", "=")
 }

@@ -12,7 +12,7 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use strum::FromRepr;
 
-use crate::{Secret, random_word, sasl};
+use crate::{Secret, gs2, random_word};
 
 /// Kafka's bounds. The first is the default.
 pub const ITERATIONS: RangeInclusive<u32> = 4096..=16_384;
@@ -32,7 +32,7 @@ impl Hash {
         self.hmac().digest_algorithm().output_len()
     }
 
-    /// The slow step.
+    /// Derives the salted password with PBKDF2. This is the slow step of a login.
     pub fn salt(self, password: &Secret, salt: &[u8], iterations: u32) -> Vec<u8> {
         let algorithm = match self {
             Hash::Sha256 => pbkdf2::PBKDF2_HMAC_SHA256,
@@ -86,13 +86,15 @@ impl Credential {
         }
     }
 
-    /// Takes as long as a client's side of an exchange does.
+    /// Whether this is the credential of `password`. The check is as slow as a client's side of an
+    /// exchange.
     pub fn is_of(&self, password: &Secret) -> bool {
         let salted = self.hash.salt(password, &self.salt, self.iterations);
         self.is_client_key(&self.hash.sign(&salted, b"Client Key"))
     }
 
-    /// A quick digest of this credential and a password, by which to know the pair again.
+    /// A fast digest of this credential and a password, for recognising a pair that was already
+    /// verified.
     pub fn fingerprint(&self, key: &str, password: &Secret) -> Vec<u8> {
         Hash::Sha256
             .sign(key.as_bytes(), &[&self.stored_key, password.expose().as_bytes()].concat())
@@ -127,7 +129,7 @@ fn fields<'a, const N: usize>(message: &'a str, names: [&str; N]) -> Option<[&'a
 }
 
 /// The server's side, between the client's two messages.
-pub struct Challenge {
+pub struct ServerExchange {
     pub user: String,
     credential: Credential,
     header: String,
@@ -135,24 +137,26 @@ pub struct Challenge {
     transcript: String,
 }
 
-impl Challenge {
+impl ServerExchange {
     /// Reads the client's first message, and gives the answer. `nonce` must be fresh.
     pub fn new(
         first: &[u8],
         nonce: &str,
         credential_of: impl FnOnce(&str) -> Credential,
-    ) -> Option<(Challenge, String)> {
+    ) -> Option<(ServerExchange, String)> {
         let first = str::from_utf8(first).ok()?;
-        let (acting_as, bare) = sasl::split_header(first)?;
+        let (acting_as, bare) = gs2::split_header(first)?;
         let [user, client_nonce] = fields(bare, ["n=", "r="])?;
-        let user = sasl::unescape(user);
-        acting_as.is_none_or(|other| other == user).then_some(())?;
+        let user = gs2::unescape(user);
+        if acting_as.is_some_and(|other| other != user) {
+            return None;
+        }
         let (credential, nonce) = (credential_of(&user), format!("{client_nonce}{nonce}"));
         let salt = BASE64_STANDARD.encode(&credential.salt);
         let answer = format!("r={nonce},s={salt},i={}", credential.iterations);
         let header = BASE64_STANDARD.encode(&first[..first.len() - bare.len()]);
         let transcript = format!("{bare},{answer}");
-        Some((Challenge { user, credential, header, nonce, transcript }, answer))
+        Some((ServerExchange { user, credential, header, nonce, transcript }, answer))
     }
 
     pub fn credential(&self) -> &Credential {
@@ -173,18 +177,18 @@ impl Challenge {
 }
 
 /// The client's side.
-pub struct Claim {
+pub struct ClientExchange {
     hash: Hash,
     nonce: String,
     bare: String,
 }
 
-impl Claim {
-    /// Gives the first message too. `nonce` must be fresh.
-    pub fn new(hash: Hash, user: &str, nonce: String) -> (Claim, String) {
-        let bare = format!("n={},r={nonce}", sasl::escape(user));
+impl ClientExchange {
+    /// Starts an exchange, and returns the client's first message. `nonce` must be fresh.
+    pub fn new(hash: Hash, user: &str, nonce: String) -> (ClientExchange, String) {
+        let bare = format!("n={},r={nonce}", gs2::escape(user));
         let first = format!("n,,{bare}");
-        (Claim { hash, nonce, bare }, first)
+        (ClientExchange { hash, nonce, bare }, first)
     }
 
     /// The last message, and the answer that only a server with the credential can give.

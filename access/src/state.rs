@@ -6,14 +6,10 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use crate::limits::COUNT_MAX;
 use crate::quota::{Entity, Flow, Quotas};
 use crate::scram::{Credential, Hash};
 use crate::{Acls, Binding, PatternType, Role, Users, WILDCARD, principal_of};
-
-/// For a user, a principal, a client id or a resource.
-pub const NAME_BYTES_MAX: usize = 1024;
-/// For each of users, ACLs and quotas. The first release's stored changes are replayed by it.
-const COUNT_MAX: usize = 100_000;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Access {
@@ -113,7 +109,7 @@ impl Access {
     pub fn apply(&mut self, edit: Edit) {
         match edit {
             Edit::AddAcl(binding) => Arc::make_mut(&mut self.acls).insert(binding),
-            Edit::RemoveAcl(binding) => _ = Arc::make_mut(&mut self.acls).remove(&binding),
+            Edit::RemoveAcl(binding) => Arc::make_mut(&mut self.acls).remove(&binding),
             Edit::PutCredential { user, credential, serial, decoy_key } => {
                 Arc::make_mut(&mut self.users).put(&user, &credential, serial, &decoy_key);
             }

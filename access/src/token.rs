@@ -28,7 +28,7 @@ pub struct Bearer {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display)]
-pub enum Fault {
+pub enum TokenError {
     #[strum(to_string = "it is not a signed JSON Web Token")]
     Unsigned,
     #[strum(to_string = "none of the issuer's keys has signed it")]
@@ -45,7 +45,7 @@ pub enum Fault {
     Incomplete,
 }
 
-/// Each with its id, if it has one.
+/// An issuer's public keys, each with its key id if it has one.
 #[derive(Default)]
 pub struct Keys(Vec<(Option<String>, DecodingKey)>);
 
@@ -79,20 +79,20 @@ impl Keys {
         token: &Secret,
         expected: &Expected,
         now_ms: i64,
-    ) -> Result<Bearer, Fault> {
+    ) -> Result<Bearer, TokenError> {
         let claims = self.claims(token.expose(), expected)?;
         let time_ms = |name| Some((claims.get(name)?.as_f64()? * 1000.0) as i64);
         let user = claims.get(&expected.user_claim).and_then(Value::as_str);
         let user = user.filter(|user| (1..=NAME_BYTES_MAX).contains(&user.len()));
-        match user.zip(time_ms("exp")).ok_or(Fault::Incomplete)? {
-            (_, expires_ms) if expires_ms <= now_ms => Err(Fault::Expired),
-            _ if time_ms("nbf") > Some(now_ms + SKEW_MS) => Err(Fault::Early),
+        match user.zip(time_ms("exp")).ok_or(TokenError::Incomplete)? {
+            (_, expires_ms) if expires_ms <= now_ms => Err(TokenError::Expired),
+            _ if time_ms("nbf") > Some(now_ms + SKEW_MS) => Err(TokenError::Early),
             (user, expires_ms) => Ok(Bearer { user: user.to_owned(), expires_ms }),
         }
     }
 
-    fn claims(&self, token: &str, expected: &Expected) -> Result<Map<String, Value>, Fault> {
-        let header = jsonwebtoken::decode_header(token).map_err(|_| Fault::Unsigned)?;
+    fn claims(&self, token: &str, expected: &Expected) -> Result<Map<String, Value>, TokenError> {
+        let header = jsonwebtoken::decode_header(token).map_err(|_| TokenError::Unsigned)?;
         let mut validation = Validation::new(header.alg);
         // The library would read the system's clock.
         validation.validate_exp = false;
@@ -106,12 +106,12 @@ impl Keys {
         for (_, key) in named.filter(|(_, key)| key.family() == header.alg.family()) {
             match jsonwebtoken::decode(token, key, &validation).map_err(|it| it.into_kind()) {
                 Ok(data) => return Ok(data.claims),
-                Err(ErrorKind::InvalidAudience) => return Err(Fault::Audience),
-                Err(ErrorKind::InvalidIssuer) => return Err(Fault::Issuer),
-                Err(ErrorKind::MissingRequiredClaim(_)) => return Err(Fault::Incomplete),
+                Err(ErrorKind::InvalidAudience) => return Err(TokenError::Audience),
+                Err(ErrorKind::InvalidIssuer) => return Err(TokenError::Issuer),
+                Err(ErrorKind::MissingRequiredClaim(_)) => return Err(TokenError::Incomplete),
                 Err(_) => {}
             }
         }
-        Err(Fault::UnknownKey)
+        Err(TokenError::UnknownKey)
     }
 }

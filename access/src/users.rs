@@ -1,4 +1,4 @@
-//! Those who log in with a password.
+//! The users who log in with a password.
 
 use std::collections::BTreeMap;
 
@@ -31,12 +31,13 @@ impl Users {
         self.by_name.iter()
     }
 
-    /// The user's credential for `hash`, or with `None` the strongest. Where there is none, it gives
-    /// one that no password fits, and that looks the same at every attempt and on every node.
+    /// The user's credential for `hash`, or the strongest credential if `hash` is `None`. If there
+    /// is none, this returns a decoy that no password matches, and that looks the same at every
+    /// attempt and on every node.
     pub fn credential(&self, name: &str, hash: Option<Hash>) -> Credential {
         let mut all = self.get(name).into_iter().flat_map(|user| user.credentials.values());
         let real = all.rfind(|it| hash.is_none_or(|hash| hash == it.hash));
-        // Made in either case, so that both take as long.
+        // The decoy is made even for a real user, so that timing does not reveal which users exist.
         let hash = hash.unwrap_or(Hash::Sha512);
         let salt = word(&hash.sign(self.decoy_key.as_bytes(), name.as_bytes()));
         let salted = crate::random_word();

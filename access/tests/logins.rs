@@ -2,7 +2,7 @@
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use esker_access::scram::{Challenge, Claim, Credential, Hash};
+use esker_access::scram::{ClientExchange, Credential, Hash, ServerExchange};
 use esker_access::{Access, Change, sasl};
 
 fn with_user(name: &str, password: &str) -> (Access, Change) {
@@ -17,25 +17,25 @@ fn both_sides_compute_the_standard_exchange() {
     let salt = BASE64_STANDARD.decode("W22ZaJ0SNY7soEsUEjb6gQ==").unwrap();
     let salted = Hash::Sha256.salt(&"pencil".into(), &salt, 4096);
     let credential = |_: &str| Credential::of_salted(Hash::Sha256, &salted, &salt, 4096);
-    let (claim, first) = Claim::new(Hash::Sha256, "user", "rOprNGfwEbeRWgbNEkqO".into());
+    let (claim, first) = ClientExchange::new(Hash::Sha256, "user", "rOprNGfwEbeRWgbNEkqO".into());
     let nonce = "%hvYDpWUa2RaTCAfuxFIlj)hNlF$k0";
-    let (challenge, answer) = Challenge::new(first.as_bytes(), nonce, credential).unwrap();
+    let (challenge, answer) = ServerExchange::new(first.as_bytes(), nonce, credential).unwrap();
     let (last, expected) = claim.prove(answer.as_bytes(), &"pencil".into()).unwrap();
     assert!(last.ends_with(",p=dHzbZapWIk4jUhN+Ute9ytag9zjfMHgsqmmiz7AndVQ="), "{last}");
     assert_eq!(expected, "v=6rriTRBi23WpRR/wtup+mMhUZUn/dB5nLTJRsjl95G4=");
     assert_eq!(challenge.verify(last.as_bytes()), Some(expected));
 
-    let (replayed, _) = Challenge::new(first.as_bytes(), "another", credential).unwrap();
+    let (replayed, _) = ServerExchange::new(first.as_bytes(), "another", credential).unwrap();
     assert_eq!(replayed.verify(last.as_bytes()), None);
 }
 
 #[test]
-fn a_stranger_is_challenged_as_a_user_is() {
+fn an_unknown_user_gets_the_same_kind_of_challenge_as_a_real_one() {
     let (access, _) = with_user("a,=b", "päss");
     let attempt = |user: &str, password: &str| {
-        let (claim, first) = Claim::new(Hash::Sha512, user, "c".into());
+        let (claim, first) = ClientExchange::new(Hash::Sha512, user, "c".into());
         let credential = |name: &str| access.users.credential(name, Some(Hash::Sha512));
-        let (challenge, answer) = Challenge::new(first.as_bytes(), "s", credential).unwrap();
+        let (challenge, answer) = ServerExchange::new(first.as_bytes(), "s", credential).unwrap();
         let (last, _) = claim.prove(answer.as_bytes(), &password.into()).unwrap();
         (answer, challenge.verify(last.as_bytes()).is_some())
     };
@@ -51,9 +51,9 @@ fn nobody_may_act_as_another() {
     assert_eq!(sasl::read_plain(b"ann\0ann\0p"), Some(("ann", "p".into())));
     assert_eq!(sasl::read_plain(b"admin\0ann\0p"), None);
     let credential = |name: &str| Access::default().users.credential(name, None);
-    assert!(Challenge::new(b"n,a=ann,n=ann,r=x", "y", credential).is_some());
-    assert!(Challenge::new(b"n,a=admin,n=ann,r=x", "y", credential).is_none());
-    assert!(Challenge::new(b"p=tls-unique,,n=ann,r=x", "y", credential).is_none());
+    assert!(ServerExchange::new(b"n,a=ann,n=ann,r=x", "y", credential).is_some());
+    assert!(ServerExchange::new(b"n,a=admin,n=ann,r=x", "y", credential).is_none());
+    assert!(ServerExchange::new(b"p=tls-unique,,n=ann,r=x", "y", credential).is_none());
 }
 
 #[test]

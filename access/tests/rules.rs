@@ -119,7 +119,7 @@ fn the_most_specific_quota_applies() {
 }
 
 #[test]
-fn one_who_waits_as_told_gets_the_rate_and_one_burst() {
+fn a_client_that_obeys_throttling_gets_its_rate_plus_one_burst() {
     let (mut meter, mut now, mut taken) = (Meter::default(), Duration::ZERO, 0);
     let mut rng = Rng::with_seed(1);
     while taken < 101_000 {

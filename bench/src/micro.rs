@@ -7,7 +7,8 @@ use bytes::Bytes;
 use esker_host::disk::{Disk, SystemDisk};
 use esker_protocol::{Request, encode_request};
 use esker_segment::batch::{self, Builder, Rules};
-use esker_segment::{Entry, Offset, Payload, Position, Segment, Term};
+use esker_segment::{Entry, Payload, Position, Segment};
+use esker_types::{Offset, Term};
 use kafka_protocol::messages::ProduceRequest;
 use kafka_protocol::messages::produce_request::{PartitionProduceData, TopicProduceData};
 

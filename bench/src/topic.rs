@@ -113,7 +113,7 @@ impl Topic {
     }
 
     /// Of the first partition.
-    pub async fn tier_status(&self) -> esker_schema::operator::TierRow {
+    pub async fn tier_status(&self) -> esker_api_types::operator::TierRow {
         let survey = self.client.tier_status(Some(&self.name)).await.complete();
         self.expect("get the tier status of", survey).rows.pop_first().unwrap().1
     }

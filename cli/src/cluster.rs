@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use anyhow::Result;
 use clap::Subcommand;
+use esker_api_types::operator::{ClusterStatus, Operation};
 use esker_client::{Client, Error};
-use esker_schema::operator::{ClusterStatus, Operation};
 use serde_json::json;
 
 use crate::bootstrap::Bootstrap;

@@ -1,7 +1,7 @@
 //! `esker doctor`
 
 use anyhow::{Result, ensure};
-use esker_tiering::{Store, Verdict};
+use esker_tiering::{Severity, Store};
 use serde_json::json;
 
 use crate::bootstrap::Bootstrap;
@@ -36,7 +36,7 @@ pub async fn run(args: Args) -> Result<()> {
         rows.extend(finding.next_step.as_ref().map(step));
     }
     let printed = args.format.print(&findings, table(&["check", "verdict", "detail"], &rows));
-    let faults = findings.iter().filter(|finding| finding.verdict == Verdict::Fault).count();
+    let faults = findings.iter().filter(|finding| finding.verdict == Severity::Fault).count();
     ensure!(faults == 0, "{} failed", count(faults, "check"));
     printed
 }

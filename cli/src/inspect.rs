@@ -4,12 +4,12 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
 use bytes::Bytes;
+use esker_api_types::json_line;
 use esker_client::Fetched;
-use esker_manifest::{Entry, group};
-use esker_schema::json_line;
+use esker_manifest::{Entry, index_node};
 use esker_segment::Payload;
 use esker_segment::batch::{self, Header};
-use esker_tiering::{Dissection, PublishedRoot};
+use esker_tiering::{InspectedFragment, PublishedRoot};
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
@@ -85,7 +85,7 @@ fn decode(file: Bytes) -> Result<Contents> {
                 "end_offset": root.end_offset(), "last_stable_offset": last_stable_offset});
             manifest(facts, root.entries())
         }
-        Some(b"ESKG") => manifest(json!({"kind": "group"}), &group::children(&file)?),
+        Some(b"ESKG") => manifest(json!({"kind": "group"}), &index_node::children(&file)?),
         _ => bail!("it is not a segment, a fragment, or a manifest's root or group"),
     })
 }
@@ -118,8 +118,8 @@ fn segment(file: &Bytes) -> Result<Contents> {
 }
 
 fn fragment(file: &Bytes) -> Result<Contents> {
-    let Dissection { cluster, partition, base_offset, batches, aborted, faults } =
-        Dissection::of(file)?;
+    let InspectedFragment { cluster, partition, base_offset, batches, aborted, faults } =
+        InspectedFragment::of(file)?;
     let facts = json!({"kind": "fragment", "cluster": cluster, "topic": partition.topic, "partition": partition.index,
         "base_offset": base_offset, "aborted_transactions": aborted.len()});
     let (mut contents, mut byte) =
@@ -141,7 +141,7 @@ fn fragment(file: &Bytes) -> Result<Contents> {
 
 fn manifest(facts: Value, entries: &[Entry]) -> Contents {
     let rows = entries.iter().map(|it| {
-        json!({"kind": if it.is_group() { "group" } else { "fragment" }, "offset": it.base_offset(), "next_offset": it.next_offset,
+        json!({"kind": if it.is_index_node() { "group" } else { "fragment" }, "offset": it.base_offset(), "next_offset": it.next_offset,
             "size_bytes": it.size_bytes, "term": it.name.term, "id": format!("{:016x}", it.name.id), "newest": time(it.largest_timestamp_ms)})
     });
     Contents { facts, columns: &ENTRY, rows: rows.collect(), ..Contents::default() }

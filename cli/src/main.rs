@@ -11,6 +11,7 @@ mod doctor;
 mod dump;
 mod failure;
 mod filter;
+mod flag_names;
 mod group;
 mod inspect;
 mod lag;
@@ -102,6 +103,7 @@ enum Command {
 }
 
 fn main() -> ExitCode {
+    esker_types::NodeOption::set_spelling(flag_names::flag_of);
     let result = parse().and_then(run);
     result.map_or_else(|error| failure::report(&error), |()| ExitCode::SUCCESS)
 }

@@ -6,9 +6,7 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use clap::Command;
 use clap_complete::Shell;
-use esker_coordinator::settings::{
-    GroupOverrides, INERT_SETTINGS, QUEUE_SETTINGS, SETTINGS, Setting,
-};
+use esker_metadata::settings::{GroupOverrides, INERT_SETTINGS, QUEUE_SETTINGS, SETTINGS, Setting};
 
 use crate::output;
 

@@ -62,7 +62,9 @@ pub fn table(fields: &[&str], rows: &[Value]) -> String {
     for row in rows {
         table.add_row(fields.iter().map(|field| match row[field].as_u64() {
             Some(bytes) if field.ends_with("_bytes") => size(bytes),
-            Some(ms @ 120_000..) if field.ends_with("_ms") => esker_server::span(ms as i64),
+            Some(ms @ 120_000..) if field.ends_with("_ms") => {
+                esker_server::format_duration(ms as i64)
+            }
             Some(ms) if field.ends_with("_ms") => format!("{:.1} s", ms as f64 / 1000.0),
             _ => cell(&row[field]),
         }));

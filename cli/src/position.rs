@@ -3,8 +3,8 @@
 use std::str::FromStr;
 
 use anyhow::Result;
+use esker_api_types::queue;
 use esker_client::{Client, OffsetQuery, Offsets};
-use esker_schema::queue;
 use jiff::civil::DateTime;
 use jiff::{Timestamp, Zoned};
 

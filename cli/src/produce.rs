@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use bytes::Bytes;
+use esker_api_types::json_line;
 use esker_client::{Producer, Record};
-use esker_schema::json_line;
 use esker_segment::batch::Compression;
 use jiff::Timestamp;
 use tokio::sync::mpsc;

@@ -5,12 +5,12 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use esker_client::Fetched;
-use esker_coordinator::catalog::{Catalog, Topic};
 use esker_manifest::Root;
+use esker_metadata::catalog::{Catalog, Topic};
 use esker_segment::batch::Batches;
-use esker_segment::envelope::unpack;
-use esker_segment::{Offset, PartitionId};
 use esker_tiering::{Bucket, Error, Reader, Store};
+use esker_types::envelope::unpack;
+use esker_types::{Offset, PartitionId};
 use futures::{StreamExt, TryStreamExt, stream};
 use tokio::runtime::Handle;
 use tokio::time::{Instant, sleep};

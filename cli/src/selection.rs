@@ -3,8 +3,8 @@
 use std::io::{self, IsTerminal};
 
 use anyhow::Result;
+use esker_api_types::json_line;
 use esker_client::{Fetched, Record};
-use esker_schema::json_line;
 use jiff::Timestamp;
 
 use crate::filter::Filter;

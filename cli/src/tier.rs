@@ -103,7 +103,7 @@ pub async fn wait(doing: &'static str, survey: impl Future<Output = Survey>) -> 
 }
 
 async fn status(client: Client, topic: Option<&str>, format: Format) -> Result<()> {
-    let mut survey = client.with_patience(STATUS_PATIENCE).tier_status(topic).await;
+    let mut survey = client.with_retry_timeout(STATUS_PATIENCE).tier_status(topic).await;
     if survey.stores.is_empty() {
         survey = survey.complete()?;
     }

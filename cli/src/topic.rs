@@ -263,7 +263,7 @@ async fn alter(
     ensure!(wanted >= present, "{name} has {present} partitions, and their number can only rise");
     // A broker accepts the deletion of any name, so a typing mistake has to be caught here.
     for (key, _) in changes.iter().filter(|(_, value)| value.is_none()) {
-        if let Err(refusal) = esker_coordinator::settings::Setting::named(key) {
+        if let Err(refusal) = esker_metadata::settings::Setting::named(key) {
             ensure!(client.settings(name).await?.contains_key(key), "{refusal}");
         }
     }

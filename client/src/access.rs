@@ -30,7 +30,7 @@ const USER: &str = "user";
 const CLIENT_ID: &str = "client-id";
 
 impl Client {
-    /// Each with the hashes that it has a credential for.
+    /// Each user, with the hashes for which it has a credential.
     pub async fn users(&self) -> Result<BTreeMap<String, Vec<Hash>>> {
         let request = DescribeUserScramCredentialsRequest::default().with_users(None);
         self.ask_any(&request, |answer| {
@@ -61,7 +61,7 @@ impl Client {
         Ok(())
     }
 
-    /// A user goes with its last credential.
+    /// Deleting a user's last credential deletes the user.
     pub async fn delete_credential(&self, user: &str, hash: Hash) -> Result<()> {
         let deletion = ScramCredentialDeletion::default().with_name(text(user));
         let deletions = vec![deletion.with_mechanism(hash as i8)];

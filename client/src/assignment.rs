@@ -27,8 +27,8 @@ pub(crate) fn assign_ranges(
             .collect();
         let mut rest = &partitions[..];
         for (remaining, (_, assignment)) in (1..=subscribers.len()).rev().zip(subscribers) {
-            let run;
-            (run, rest) = rest.split_at(rest.len().div_ceil(remaining));
+            let (run, later) = rest.split_at(rest.len().div_ceil(remaining));
+            rest = later;
             assignment.insert(topic.clone(), run.to_vec());
         }
     }
@@ -41,16 +41,16 @@ pub(crate) fn encode_assignment(assignment: &Assignment) -> Bytes {
 }
 
 pub(crate) fn decode_subscription(bytes: Bytes) -> Result<Vec<String>> {
-    let topics = consumer::topics(&mut &bytes[..]).ok_or_else(foreign)?;
+    let topics = consumer::topics(&mut &bytes[..]).ok_or_else(not_a_consumer)?;
     Ok(topics.into_iter().map(str::to_owned).collect())
 }
 
 pub(crate) fn decode_assignment(bytes: Bytes) -> Result<Assignment> {
-    let partitions = consumer::assignment(&bytes).ok_or_else(foreign)?.partitions;
+    let partitions = consumer::assignment(&bytes).ok_or_else(not_a_consumer)?.partitions;
     Ok(partitions.into_iter().map(|(topic, indexes)| (topic.to_owned(), indexes)).collect())
 }
 
-fn foreign() -> Error {
+fn not_a_consumer() -> Error {
     Error::malformed("a member of the group does not speak the consumer protocol")
 }
 

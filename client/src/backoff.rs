@@ -10,30 +10,30 @@ const PAUSE_MIN: Duration = Duration::from_millis(10);
 /// Short, because it adds to the stall that a failover causes.
 const PAUSE_MAX: Duration = Duration::from_millis(100);
 /// A broker may not yet have heard of a topic that another has just made.
-const UNKNOWN_TOPIC_PATIENCE: Duration = Duration::from_millis(300);
+const UNKNOWN_TOPIC_RETRY_TIMEOUT: Duration = Duration::from_millis(300);
 
-/// Follows one run of failures.
+/// Paces the retries during one run of consecutive failures.
 #[derive(Clone, Debug)]
 pub struct Backoff {
-    patience: Duration,
+    retry_timeout: Duration,
     failing_since: Option<Instant>,
 }
 
 impl Backoff {
-    pub(crate) fn new(patience: Duration) -> Backoff {
-        Backoff { patience, failing_since: None }
+    pub(crate) fn new(retry_timeout: Duration) -> Backoff {
+        Backoff { retry_timeout, failing_since: None }
     }
 
     /// When to try again after `error`, or the error itself if there is no point.
     pub fn failed(&mut self, error: Error) -> Result<Instant> {
         let now = Instant::now();
         let waited = now - *self.failing_since.get_or_insert(now);
-        let patience = match error {
-            Error::UnknownTopic(_) | Error::UnknownPartition { .. } => UNKNOWN_TOPIC_PATIENCE,
-            _ if error.is_retriable() => self.patience,
+        let retry_timeout = match error {
+            Error::UnknownTopic(_) | Error::UnknownPartition { .. } => UNKNOWN_TOPIC_RETRY_TIMEOUT,
+            _ if error.is_retriable() => self.retry_timeout,
             _ => Duration::ZERO,
         };
-        if waited >= patience {
+        if waited >= retry_timeout {
             return Err(error);
         }
         Ok(now + waited.clamp(PAUSE_MIN, PAUSE_MAX))

@@ -1,4 +1,5 @@
-//! A cluster as one thing: who leads what, a connection to each, and retries while that changes.
+//! A client for a whole cluster. It tracks leaders and coordinators, keeps a connection to each,
+//! and retries while they change.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -14,23 +15,23 @@ use crate::error::only;
 use crate::metadata::{Metadata, Topic, address};
 use crate::{Backoff, Connection, Credentials, Error, Result, check, text};
 
-const PATIENCE: Duration = Duration::from_secs(60);
-/// Any broker can say where things are, so a silent one is soon passed over.
+const RETRY_TIMEOUT: Duration = Duration::from_secs(60);
+/// Any broker can answer a look-up, so a silent broker is abandoned quickly.
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Clones share what they know of the cluster, and their connections.
 #[derive(Clone)]
 pub struct Client {
-    known: Arc<Mutex<Known>>,
+    known: Arc<Mutex<MetadataCache>>,
     pool: Arc<Pool>,
     /// Look-ups keep their own connections, so as never to queue behind a long poll.
     lookup_pool: Arc<Pool>,
-    patience: Duration,
+    retry_timeout: Duration,
     credentials: Credentials,
 }
 
 #[derive(Default)]
-struct Known {
+struct MetadataCache {
     /// Whom to ask, in order: the bootstrap addresses and every broker heard of.
     contacts: Vec<String>,
     brokers: BTreeMap<i32, String>,
@@ -65,14 +66,15 @@ impl Client {
     pub async fn connect_with(bootstrap: &str, credentials: Credentials) -> Result<Client> {
         let contacts = bootstrap.split(',').map(|address| address.trim().to_owned()).collect();
         let client = Client {
-            known: Arc::new(Mutex::new(Known { contacts, ..Known::default() })),
+            known: Arc::new(Mutex::new(MetadataCache { contacts, ..MetadataCache::default() })),
             pool: Arc::default(),
             lookup_pool: Arc::default(),
-            patience: PATIENCE,
+            retry_timeout: RETRY_TIMEOUT,
             credentials,
         };
         let first = client.any_broker().await?;
-        // A listener that wants a login hangs up on one who asks anything else, and does not say why.
+        // A listener that requires a login closes the connection on any other request, without
+        // saying why.
         let greeting = MetadataRequest::default().with_topics(Some(Vec::new()));
         if client.credentials.login.is_none()
             && let Err(Error::Disconnected { address, .. }) = first.call(&greeting).await
@@ -86,8 +88,8 @@ impl Client {
     }
 
     /// Sets how long retriable errors are retried. The default is a minute.
-    pub fn with_patience(self, patience: Duration) -> Client {
-        Client { patience, ..self }
+    pub fn with_retry_timeout(self, retry_timeout: Duration) -> Client {
+        Client { retry_timeout, ..self }
     }
 
     /// The same cluster over new connections. A broker answers each connection in order, so work
@@ -97,7 +99,7 @@ impl Client {
     }
 
     pub fn backoff(&self) -> Backoff {
-        Backoff::new(self.patience)
+        Backoff::new(self.retry_timeout)
     }
 
     /// Forgets leaders and coordinators, and says when to try again, if at all.
@@ -110,7 +112,7 @@ impl Client {
         backoff.failed(error)
     }
 
-    /// Repeats `attempt`, looking leaders up afresh, until it succeeds or patience runs out.
+    /// Repeats `attempt`, looking leaders up afresh, until it succeeds or the retry timeout passes.
     pub async fn retry<T, F>(&self, mut attempt: impl FnMut() -> F) -> Result<T>
     where
         F: Future<Output = Result<T>>,
@@ -124,8 +126,8 @@ impl Client {
         }
     }
 
-    /// Retries a change that can be made only once. An attempt that fails may still have made it,
-    /// so after one, the refusal `done_already` is a success.
+    /// Retries a change that can be made only once. A failed attempt may still have made the
+    /// change, so after such an attempt the error `done_already` counts as success.
     pub(crate) async fn change<F>(
         &self,
         done_already: ResponseError,
@@ -145,7 +147,7 @@ impl Client {
         Ok(())
     }
 
-    /// Asks any broker, until `read` takes its answer.
+    /// Sends the request to any broker, and retries until `read` accepts the response.
     pub(crate) async fn ask_any<T, R>(
         &self,
         request: &T,
@@ -240,7 +242,7 @@ impl Client {
         T: kafka_protocol::protocol::Request + 'static,
     {
         let contact = self.first_to_answer(&self.lookup_pool).await?.with_timeout(LOOKUP_TIMEOUT);
-        contact.call(request).await.inspect_err(|_| self.pass_over(contact.address()))
+        contact.call(request).await.inspect_err(|_| self.move_to_back(contact.address()))
     }
 
     async fn first_to_answer(&self, pool: &Pool) -> Result<Connection> {
@@ -251,12 +253,12 @@ impl Client {
                 Ok(connection) => return Ok(connection),
                 Err(error) => errors.push(error),
             }
-            self.pass_over(&address);
+            self.move_to_back(&address);
         }
         Err(only(errors)?)
     }
 
-    fn pass_over(&self, address: &str) {
+    fn move_to_back(&self, address: &str) {
         self.known.lock().contacts.sort_by_key(|contact| contact == address);
     }
 }

@@ -41,7 +41,8 @@ pub struct Connection {
     link: Arc<Link>,
     versions: Arc<BTreeMap<i16, VersionRange>>,
     timeout: Duration,
-    /// Shortly before its login expires, it counts as closed, so that another takes its place.
+    /// From this time, shortly before its login expires, the connection counts as closed so that it
+    /// is replaced.
     stale_at: Option<Instant>,
 }
 
@@ -72,15 +73,27 @@ impl Connection {
             }
         })?;
         let link = Arc::new(Link::spawn(address, credentials, socket));
-        let greeter =
+        let handshake =
             Connection { link, versions: Arc::default(), timeout: CONNECT_TIMEOUT, stale_at: None };
-        let served = match greeter.call_at(0, &ApiVersionsRequest::default()).await {
+        let versions = Arc::new(handshake.fetch_versions().await?);
+        let mut connection = Connection { versions, timeout: REQUEST_TIMEOUT, ..handshake };
+        if let Some(login) = &connection.link.credentials.login {
+            let lifetime = connection.log_in(login).await?;
+            connection.stale_at =
+                lifetime.and_then(|it| Instant::now().checked_add(it.mul_f64(0.8)));
+        }
+        Ok(connection)
+    }
+
+    /// Sends the first request of a connection, which also shows whether the peer speaks Kafka.
+    async fn fetch_versions(&self) -> Result<BTreeMap<i16, VersionRange>> {
+        let served = match self.call_at(0, &ApiVersionsRequest::default()).await {
             Err(Error::Disconnected { cause, .. } | Error::Malformed(cause))
                 if cause != HUNG_UP =>
             {
                 // In TLS 1.3, a client hears only now that its certificate is refused.
-                let address = greeter.address().to_owned();
-                return Err(match greeter.link.credentials.tls {
+                let address = self.address().to_owned();
+                return Err(match self.link.credentials.tls {
                     Some(_) => Error::Tls { address, cause },
                     None => Error::NotKafka { address, cause },
                 });
@@ -90,17 +103,10 @@ impl Connection {
         check(served.error_code, None)?;
         let versions = (served.api_keys.iter())
             .map(|api| (api.api_key, VersionRange { min: api.min_version, max: api.max_version }));
-        let versions = Arc::new(versions.collect());
-        let mut connection = Connection { versions, timeout: REQUEST_TIMEOUT, ..greeter };
-        if let Some(login) = &connection.link.credentials.login {
-            let lifetime = connection.log_in(login).await?;
-            connection.stale_at =
-                lifetime.and_then(|it| Instant::now().checked_add(it.mul_f64(0.8)));
-        }
-        Ok(connection)
+        Ok(versions.collect())
     }
 
-    /// Another one to the same broker.
+    /// Opens another connection to the same broker.
     pub(crate) async fn open_again(&self) -> Result<Connection> {
         Connection::open_with(self.address(), self.link.credentials.clone()).await
     }
@@ -118,7 +124,7 @@ impl Connection {
         self.link.cause.get().is_some() || self.stale_at.is_some_and(|at| at <= Instant::now())
     }
 
-    /// Sets how long this handle's requests wait. One that waits longer closes the socket.
+    /// Sets how long this handle's requests wait. A request that times out closes the socket.
     pub fn with_timeout(self, timeout: Duration) -> Connection {
         Connection { timeout, ..self }
     }
@@ -269,7 +275,8 @@ impl Link {
         let cause = Arc::new(OnceLock::new());
         let noted = cause.clone();
         let task = tokio::spawn(async move {
-            // The channels outlive the note, so that those who see them close find the cause.
+            // The channels are dropped only after the cause is recorded, so a caller that sees them
+            // close finds the cause.
             let mut waiters = mpsc::channel(REQUESTS_IN_FLIGHT_MAX);
             if let Err(error) = wire::drive(&mut socket, &mut queue, &mut waiters).await {
                 noted.get_or_init(|| match error.kind() {

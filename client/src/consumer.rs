@@ -1,19 +1,16 @@
 //! Reads assigned partitions of one topic, with one fetch under way to each leader.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
-use bytes::Bytes;
-use esker_segment::batch::{self, BatchError, Batches, Header, INFLATED_BYTES_MAX, Records};
 use futures::StreamExt;
 use futures::future::BoxFuture;
 use futures::stream::FuturesUnordered;
-use kafka_protocol::ResponseError;
 use kafka_protocol::messages::FetchRequest;
 use kafka_protocol::messages::fetch_request::{FetchPartition, FetchTopic};
 use kafka_protocol::messages::fetch_response::PartitionData;
 use tokio::time::{Instant, sleep_until};
 
-use crate::{Backoff, Client, Error, Offsets, Record, Result, check, text};
+use crate::{Backoff, Client, Error, Fetched, Offsets, Result, check, text};
 
 const WAIT_MS_MAX: i32 = 250;
 const PARTITION_BYTES_MAX: i32 = 1 << 20;
@@ -31,80 +28,6 @@ pub struct Consumer {
     asked: BTreeMap<i32, Offsets>,
     fetches: FuturesUnordered<BoxFuture<'static, (i32, Result<Vec<PartitionData>>)>>,
     rounds: usize,
-}
-
-/// Whole batches from one partition, with their CRCs checked.
-#[derive(Clone, Debug, Default)]
-pub struct Fetched {
-    pub partition: i32,
-    /// The offset asked for. The first batch may begin before it.
-    pub from: i64,
-    /// The offset after the last batch.
-    pub next: i64,
-    pub bytes: Bytes,
-    /// The first offset and the producer id of each aborted transaction among them.
-    pub aborted: BTreeSet<(i64, i64)>,
-}
-
-impl Fetched {
-    pub fn batches(&self) -> impl Iterator<Item = (Header, &[u8])> {
-        Batches(&self.bytes).flatten()
-    }
-
-    /// Each record from `from` on, after its offset. Markers and aborted records are left out.
-    pub fn records(&self) -> Result<Vec<(i64, Record)>> {
-        let mut records = Vec::new();
-        let (mut ahead, mut aborting) = (self.aborted.iter().peekable(), BTreeSet::new());
-        for (header, batch) in self.batches() {
-            while let Some((_, id)) = ahead.next_if(|(first, _)| *first < header.next_offset().0) {
-                aborting.insert(id);
-            }
-            if header.is_control() {
-                aborting.remove(&header.producer_id);
-                continue;
-            }
-            if header.is_transactional() && aborting.contains(&header.producer_id) {
-                continue;
-            }
-            let batch = Records::open(batch, INFLATED_BYTES_MAX).map_err(Error::malformed)?;
-            for record in batch.iter() {
-                let record = record.map_err(Error::malformed)?;
-                if record.offset.0 >= self.from {
-                    records.push((record.offset.0, record.into()));
-                }
-            }
-        }
-        Ok(records)
-    }
-
-    fn new(from: i64, data: PartitionData) -> Result<Fetched> {
-        let partition = data.partition_index;
-        if data.error_code == ResponseError::OffsetOutOfRange.code() {
-            return Err(Error::OutOfRange { partition, offset: from });
-        }
-        check(data.error_code, None)?;
-        let mut bytes = data.records.unwrap_or_default();
-        let (mut whole_bytes, mut next) = (0, from);
-        loop {
-            match batch::verify(&bytes[whole_bytes..]) {
-                Ok(header) => {
-                    whole_bytes += header.size_bytes;
-                    next = next.max(header.next_offset().0);
-                }
-                // Kafka cuts the last batch wherever the size limit falls.
-                Err(BatchError::Short) if whole_bytes > 0 || bytes.is_empty() => break,
-                Err(BatchError::Short) if Header::parse(&bytes).is_ok() => break,
-                Err(cause) => {
-                    let place = format!("partition {partition} is damaged at offset {next}");
-                    return Err(Error::Malformed(format!("{place}: {cause}")));
-                }
-            }
-        }
-        bytes.truncate(whole_bytes);
-        let aborted = data.aborted_transactions.iter().flatten();
-        let aborted = aborted.map(|it| (it.first_offset, it.producer_id.0)).collect();
-        Ok(Fetched { partition, from, next, bytes, aborted })
-    }
 }
 
 impl Consumer {
@@ -147,8 +70,8 @@ impl Consumer {
         self.failing.remove(&partition);
     }
 
-    /// The next answer from any leader, which is empty if it had nothing for a while. Cancelling
-    /// this loses nothing, and nor does an error.
+    /// The next response from any leader. It is empty if that leader had no records for a while.
+    /// Neither cancelling this call nor an error loses records.
     pub async fn poll(&mut self) -> Result<Vec<Fetched>> {
         self.start_fetches().await?;
         let Some((broker, answers)) = self.fetches.next().await else {
@@ -157,7 +80,7 @@ impl Consumer {
             return Ok(Vec::new());
         };
         let mut asked = self.asked.remove(&broker).unwrap_or_default();
-        // A seek outdates what was asked before it.
+        // The response to a fetch that was sent before a seek is ignored.
         asked.retain(|partition, offset| self.positions.get(partition) == Some(offset));
         let mut fetched = Vec::new();
         match answers {
@@ -184,8 +107,9 @@ impl Consumer {
     async fn start_fetches(&mut self) -> Result<()> {
         let mut wanted = BTreeMap::<i32, Offsets>::new();
         for (partition, offset) in self.positions.clone() {
-            let resting = self.failing.get(&partition).is_some_and(|(_, at)| *at > Instant::now());
-            if resting || self.asked.values().any(|asked| asked.contains_key(&partition)) {
+            let is_backing_off =
+                self.failing.get(&partition).is_some_and(|(_, at)| *at > Instant::now());
+            if is_backing_off || self.asked.values().any(|asked| asked.contains_key(&partition)) {
                 continue;
             }
             match self.client.leader_id(&self.topic, partition).await {
@@ -215,7 +139,7 @@ impl Consumer {
                 .with_fetch_offset(offset)
                 .with_partition_max_bytes(self.partition_bytes_max)
         });
-        // Those at the front are served first, so each takes its turn there.
+        // A broker serves the first partitions of a request first, so the order is rotated.
         let mut partitions: Vec<_> = partitions.collect();
         partitions.rotate_left(self.rounds % offsets.len());
         let topic = FetchTopic::default().with_topic(text(&self.topic)).with_partitions(partitions);

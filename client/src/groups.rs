@@ -16,15 +16,15 @@ use crate::assignment::{self, Assignment, PROTOCOL_TYPE};
 use crate::error::only;
 use crate::{Client, Offsets, Result, check, text};
 
-/// The member id and generation of one who has not joined.
-const OUTSIDER: (&str, i32) = ("", -1);
+/// The member id and generation with which a client commits from outside the group.
+const NON_MEMBER: (&str, i32) = ("", -1);
 
 /// A group's offsets and their metadata, by topic and partition.
 pub type Positions = BTreeMap<(String, i32), (i64, String)>;
 
 #[derive(Clone, Debug)]
 pub struct Group {
-    /// Kafka's name for it, such as `Stable` or `Empty`.
+    /// Kafka's name for the group's state, such as `Stable` or `Empty`.
     pub state: String,
     pub members: Vec<GroupMember>,
 }
@@ -140,9 +140,9 @@ impl Client {
                 for partition in topic.partitions {
                     check(partition.error_code, None)?;
                     if partition.committed_offset >= 0 {
-                        let note = partition.metadata.unwrap_or_default().to_string();
+                        let metadata = partition.metadata.unwrap_or_default().to_string();
                         let place = (topic.name.to_string(), partition.partition_index);
-                        positions.insert(place, (partition.committed_offset, note));
+                        positions.insert(place, (partition.committed_offset, metadata));
                     }
                 }
             }
@@ -153,12 +153,12 @@ impl Client {
 
     /// Commits from outside the group, which works only while it has no members.
     pub async fn commit(&self, group: &str, topic: &str, offsets: &Offsets) -> Result<()> {
-        self.commit_as(group, OUTSIDER, topic, offsets).await
+        self.commit_as(group, NON_MEMBER, topic, offsets).await
     }
 
     /// Like [`Client::commit`].
     pub async fn commit_positions(&self, group: &str, positions: &Positions) -> Result<()> {
-        self.send_commit(group, OUTSIDER, positions).await
+        self.send_commit(group, NON_MEMBER, positions).await
     }
 
     pub(crate) async fn commit_as(
@@ -180,11 +180,11 @@ impl Client {
         positions: &Positions,
     ) -> Result<()> {
         let mut topics = BTreeMap::<_, Vec<_>>::new();
-        for ((topic, partition), (offset, note)) in positions {
+        for ((topic, partition), (offset, metadata)) in positions {
             let commit = OffsetCommitRequestPartition::default()
                 .with_partition_index(*partition)
                 .with_committed_offset(*offset)
-                .with_committed_metadata(Some(text(note)));
+                .with_committed_metadata(Some(text(metadata)));
             topics.entry(topic).or_default().push(commit);
         }
         if topics.is_empty() {

@@ -1,9 +1,10 @@
 //! A small Kafka client for Esker's commands, canary, tests and benchmarks.
 //!
 //! [`Connection`] sends any request to one broker. [`Client`] follows leaders and coordinators, and
-//! retries until its patience runs out, so it rides out a failover. [`Producer`] writes each record
-//! once and in order, [`Consumer`] checks every CRC, and [`Member`] shares a group with Java's
-//! consumers. Only the tier, cluster, queue and health operations need Esker: the rest is plain Kafka.
+//! retries until its retry timeout passes, so it survives a failover. [`Producer`] writes each
+//! record once and in order, [`Consumer`] checks every CRC, and [`Member`] shares a group with
+//! Java's consumers. Only the tier, cluster, queue and health operations need Esker: the rest is
+//! plain Kafka.
 
 mod access;
 mod assignment;
@@ -11,7 +12,9 @@ mod backoff;
 mod client;
 mod connection;
 mod consumer;
+mod credentials;
 mod error;
+mod fetched;
 mod groups;
 mod login;
 mod member;
@@ -29,11 +32,12 @@ pub use assignment::Assignment;
 pub use backoff::Backoff;
 pub use client::Client;
 pub use connection::{Connection, Reply};
-pub use consumer::{Consumer, Fetched};
+pub use consumer::Consumer;
+pub use credentials::{Credentials, Login, TokenSource};
 pub use error::{Error, Result, check};
-pub use esker_schema::Record;
+pub use esker_api_types::Record;
+pub use fetched::Fetched;
 pub use groups::{Group, GroupMember, Positions};
-pub use login::{Credentials, Login, TokenSource};
 pub use member::Member;
 pub use metadata::{Metadata, Partition, Topic};
 pub use operator::Survey;

@@ -4,10 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use bytes::Bytes;
-use esker_schema::health::{Health, Lag};
-use esker_schema::operator::{
-    ClusterStatus, Copy, Object, Operation, Outcome, Partition, RetentionPreview, Store, TierRow,
-    Verdict,
+use esker_api_types::health::{Health, Lag};
+use esker_api_types::operator::{
+    ClusterStatus, Copy, Object, Operation, Outcome, Partition, PartitionCheck, RetentionPreview,
+    Store, TierRow,
 };
 use futures::future::join_all;
 use tokio::time::sleep_until;
@@ -24,7 +24,7 @@ pub struct Survey {
     /// Each node's object store, from a status.
     pub stores: BTreeMap<i32, Store>,
     pub rows: BTreeMap<Partition, TierRow>,
-    pub verdicts: BTreeMap<Partition, Verdict>,
+    pub verdicts: BTreeMap<Partition, PartitionCheck>,
     pub objects: BTreeSet<Object>,
     /// Why the survey is incomplete, if it is.
     pub failure: Option<Error>,
@@ -113,7 +113,7 @@ impl Client {
         }
     }
 
-    /// Of a group or a queue, if it has any position.
+    /// The lag of a group or a queue, or `None` if it has no position.
     pub async fn lag(&self, name: &str) -> Result<Option<Lag>> {
         match self.operate(&Operation::Lag { name: name.to_owned() }).await? {
             Outcome::Lag { lag } => Ok(lag.map(|lag| *lag)),

@@ -1,13 +1,13 @@
 //! An idempotent producer for one topic.
 //!
-//! Each partition has a lane: a task that keeps its batches until they are acknowledged, and after
-//! a failure sends them all again, in order. The broker knows the repeats by their sequence numbers.
+//! Each partition has a sender task, which keeps batches until they are acknowledged and resends
+//! them in order after a failure. The broker recognises duplicates by their sequence numbers.
 
 use std::collections::VecDeque;
 
 use bytes::Bytes;
+use esker_api_types::partition_of;
 use esker_protocol::message;
-use esker_schema::partition_of;
 use esker_segment::batch::{Builder, Compression};
 use futures::StreamExt;
 use futures::stream::FuturesOrdered;
@@ -32,13 +32,13 @@ pub struct Producer {
     id: i64,
     epoch: i16,
     compression: Compression,
-    lanes: Vec<LaneHandle>,
-    /// Takes the records that have no key, until its batch is sent.
+    senders: Vec<SenderHandle>,
+    /// The partition that takes records without a key, until its batch is sent.
     sticky: usize,
     _tasks: JoinSet<()>,
 }
 
-struct LaneHandle {
+struct SenderHandle {
     open: Builder,
     dispatched: u64,
     batches: mpsc::Sender<Batch>,
@@ -70,7 +70,8 @@ impl Producer {
         Ok(Producer::start(client, topic, (granted.producer_id.0, granted.producer_epoch), counts))
     }
 
-    /// Goes on as the producer `id`, after what each partition remembers of it.
+    /// Continues as the producer `id`, from the last sequence number that each partition has for
+    /// it.
     pub async fn resume(client: &Client, topic: Topic, id: i64) -> Result<Producer> {
         let mut counts = Vec::new();
         for index in topic.indexes() {
@@ -95,10 +96,10 @@ impl Producer {
 
     fn start(client: Client, topic: Topic, (id, epoch): (i64, i16), counts: Vec<u64>) -> Producer {
         let mut tasks = JoinSet::new();
-        let lanes = topic.indexes().into_iter().zip(counts).map(|(partition, acknowledged)| {
+        let senders = topic.indexes().into_iter().zip(counts).map(|(partition, acknowledged)| {
             let (batches, queue) = mpsc::channel(BATCHES_QUEUED_MAX);
             let (report, progress) = watch::channel(Progress { acknowledged, failure: None });
-            let lane = Lane {
+            let sender = PartitionSender {
                 client: client.clone(),
                 topic: topic.name.clone(),
                 partition,
@@ -108,11 +109,11 @@ impl Producer {
                 unacknowledged: VecDeque::new(),
                 replies: FuturesOrdered::new(),
             };
-            tasks.spawn(lane.run());
-            LaneHandle { open: Builder::new(), dispatched: acknowledged, batches, progress }
+            tasks.spawn(sender.run());
+            SenderHandle { open: Builder::new(), dispatched: acknowledged, batches, progress }
         });
         Producer {
-            lanes: lanes.collect(),
+            senders: senders.collect(),
             sticky: id as usize % topic.partitions.len(),
             id,
             epoch,
@@ -134,24 +135,26 @@ impl Producer {
     /// the key chooses one.
     pub async fn send(&mut self, partition: Option<i32>, record: &Record) -> Result<()> {
         let key = record.key.as_deref();
-        let lane = match (partition, key) {
+        let index = match (partition, key) {
             (Some(partition), _) => self.topic.partition(partition).map(|_| partition as usize)?,
-            (None, Some(key)) => partition_of(key, self.lanes.len()),
+            (None, Some(key)) => partition_of(key, self.senders.len()),
             (None, None) => self.sticky,
         };
-        // A large record goes alone, so that it takes no others over the topic's limit.
-        if self.lanes[lane].open.size_bytes() + record.size_bytes() > BATCH_BYTES_MAX {
-            self.dispatch_lane(lane).await?;
+        // A large record gets its own batch, so that it can't push other records over the topic's
+        // size limit.
+        if self.senders[index].open.size_bytes() + record.size_bytes() > BATCH_BYTES_MAX {
+            self.dispatch_partition(index).await?;
         }
-        let lane = if partition.is_none() && key.is_none() { self.sticky } else { lane };
-        record.add_to(&mut self.lanes[lane].open);
+        // Dispatching moves the sticky partition on.
+        let index = if partition.is_none() && key.is_none() { self.sticky } else { index };
+        record.add_to(&mut self.senders[index].open);
         Ok(())
     }
 
     /// Sends the batches that are not yet full, without waiting for them to be acknowledged.
     pub async fn dispatch(&mut self) -> Result<()> {
-        for lane in 0..self.lanes.len() {
-            self.dispatch_lane(lane).await?;
+        for index in 0..self.senders.len() {
+            self.dispatch_partition(index).await?;
         }
         Ok(())
     }
@@ -159,8 +162,8 @@ impl Producer {
     /// Returns once every record is acknowledged.
     pub async fn flush(&mut self) -> Result<()> {
         self.dispatch().await?;
-        for lane in &mut self.lanes {
-            lane.settle().await?;
+        for sender in &mut self.senders {
+            sender.wait_for_acks().await?;
         }
         Ok(())
     }
@@ -171,22 +174,22 @@ impl Producer {
     }
 
     pub fn acknowledged_by_partition(&self) -> Vec<u64> {
-        self.lanes.iter().map(|lane| lane.progress.borrow().acknowledged).collect()
+        self.senders.iter().map(|sender| sender.progress.borrow().acknowledged).collect()
     }
 
-    async fn dispatch_lane(&mut self, index: usize) -> Result<()> {
-        let count = self.lanes.len();
-        let lane = &mut self.lanes[index];
-        if lane.open.is_empty() {
-            return lane.failure();
+    async fn dispatch_partition(&mut self, index: usize) -> Result<()> {
+        let count = self.senders.len();
+        let sender = &mut self.senders[index];
+        if sender.open.is_empty() {
+            return sender.failure();
         }
-        let Ok(place) = lane.batches.reserve().await else { return lane.failure() };
-        let sequence = (lane.dispatched % (1 << 31)) as i32;
-        let open = std::mem::take(&mut lane.open);
+        let Ok(place) = sender.batches.reserve().await else { return sender.failure() };
+        let sequence = (sender.dispatched % (1 << 31)) as i32;
+        let open = std::mem::take(&mut sender.open);
         let records = open.len() as u64;
         let open = open.compression(self.compression).producer(self.id, self.epoch, sequence);
         place.send(Batch { bytes: open.finish(), records });
-        lane.dispatched += records;
+        sender.dispatched += records;
         if index == self.sticky {
             self.sticky = (index + 1) % count;
         }
@@ -194,9 +197,9 @@ impl Producer {
     }
 }
 
-impl LaneHandle {
-    async fn settle(&mut self) -> Result<()> {
-        // A lane ends only after it has reported a failure.
+impl SenderHandle {
+    async fn wait_for_acks(&mut self) -> Result<()> {
+        // A sender ends only after it has reported a failure.
         let _ = self.progress.wait_for(|progress| progress.acknowledged == self.dispatched).await;
         self.failure()
     }
@@ -206,20 +209,22 @@ impl LaneHandle {
     }
 }
 
-struct Lane {
+struct PartitionSender {
     client: Client,
     topic: String,
     partition: i32,
     queue: mpsc::Receiver<Batch>,
     report: watch::Sender<Progress>,
-    /// Kept until it fails, because only batches on one connection arrive in order.
+    /// The connection is kept until it fails, because batches arrive in order only within one
+    /// connection.
     leader: Option<Connection>,
     unacknowledged: VecDeque<Batch>,
-    /// For the first of `unacknowledged`. The rest are yet to be sent.
+    /// The pending replies for the first batches of `unacknowledged`. The other batches are yet to
+    /// be sent.
     replies: FuturesOrdered<Reply<i64>>,
 }
 
-impl Lane {
+impl PartitionSender {
     async fn run(mut self) {
         let mut backoff = self.client.backoff();
         let failure = loop {
@@ -230,7 +235,8 @@ impl Lane {
                 }
                 Err(error) => match self.client.failed(&mut backoff, error) {
                     Ok(again) => {
-                        (self.leader, self.replies) = (None, FuturesOrdered::new());
+                        self.leader = None;
+                        self.replies = FuturesOrdered::new();
                         sleep_until(again).await;
                     }
                     Err(error) => break error,

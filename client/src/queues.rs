@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
+use esker_api_types::operator::{Operation, Outcome};
+use esker_api_types::queue::{Delivery, QueueCommand, QueueCommandResponse, Status, WAIT_MS_MAX};
 use esker_host::Random;
-use esker_schema::operator::{Operation, Outcome};
-use esker_schema::queue::{Delivery, Order, Receipt, Status, WAIT_MS_MAX};
 
 use crate::operator::ask;
 use crate::{Client, Error, Result};
@@ -24,8 +24,8 @@ impl Client {
         }
     }
 
-    /// The order acts once, however often it has to be sent.
-    pub async fn order(&self, queue: &str, order: Order) -> Result<Receipt> {
+    /// The request takes effect once, however often it has to be sent.
+    pub async fn order(&self, queue: &str, order: QueueCommand) -> Result<QueueCommandResponse> {
         let idempotency_key = Some(format!("{:032x}", Random::system().u128()));
         let operation = Operation::Queue { queue: queue.to_owned(), order, idempotency_key };
         match self.order_any(&operation).await? {
@@ -35,24 +35,24 @@ impl Client {
     }
 
     pub async fn queue(&self, queue: &str) -> Result<Status> {
-        match self.order(queue, Order::Describe {}).await? {
-            Receipt::Status(status) => Ok(*status),
+        match self.order(queue, QueueCommand::Describe {}).await? {
+            QueueCommandResponse::Status(status) => Ok(*status),
             other => unexpected(other),
         }
     }
 
     /// For a pull or a peek.
-    pub async fn deliveries(&self, queue: &str, order: Order) -> Result<Vec<Delivery>> {
+    pub async fn deliveries(&self, queue: &str, order: QueueCommand) -> Result<Vec<Delivery>> {
         match self.order(queue, order).await? {
-            Receipt::Records { records } => Ok(records),
+            QueueCommandResponse::Records { records } => Ok(records),
             other => unexpected(other),
         }
     }
 
-    /// For an order about leases. Gives those that had ended.
-    pub async fn settle(&self, queue: &str, order: Order) -> Result<Vec<String>> {
+    /// For a request about leases. Returns the leases that had already ended.
+    pub async fn settle(&self, queue: &str, order: QueueCommand) -> Result<Vec<String>> {
         match self.order(queue, order).await? {
-            Receipt::Settled { lost } => Ok(lost),
+            QueueCommandResponse::Settled { lost } => Ok(lost),
             other => unexpected(other),
         }
     }

@@ -73,7 +73,7 @@ impl Client {
             .with_timeout_ms(BROKER_TIMEOUT_MS);
         self.change(ResponseError::InvalidPartitions, || async {
             let answer = only(self.any_broker().await?.call(&request).await?.results)?;
-            check(answer.error_code, answer.error_message.as_ref()).map_err(about(name))
+            check(answer.error_code, answer.error_message.as_ref()).map_err(naming_topic(name))
         })
         .await?;
         self.await_partitions(name, count).await
@@ -87,7 +87,7 @@ impl Client {
             let answer = only(self.any_broker().await?.call(&request).await?.responses)?;
             check(answer.error_code, answer.error_message.as_ref())
         });
-        deleted.await.map_err(about(name))
+        deleted.await.map_err(naming_topic(name))
     }
 
     /// Deletes the records below `offset`, and gives the partition's new start.
@@ -166,7 +166,7 @@ impl Client {
     where
         F: Future<Output = Result<T>>,
     {
-        self.retry(|| async { attempt().await.map_err(about(name)) }).await
+        self.retry(|| async { attempt().await.map_err(naming_topic(name)) }).await
     }
 
     async fn await_partitions(&self, name: &str, count: i32) -> Result<Topic> {
@@ -186,7 +186,7 @@ impl Client {
 }
 
 /// In an admin call "unknown topic" is an answer, not a sign of stale metadata.
-fn about(topic: &str) -> impl Fn(Error) -> Error {
+fn naming_topic(topic: &str) -> impl Fn(Error) -> Error {
     |error| match error.code() {
         Some(ResponseError::UnknownTopicOrPartition) => Error::UnknownTopic(topic.to_owned()),
         _ => error,

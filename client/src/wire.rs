@@ -1,4 +1,5 @@
-//! The task that owns a socket: it writes frames in order, and pairs answers with who waits.
+//! The task that owns a socket. It writes frames in order, and hands each response to the caller
+//! that waits for it.
 
 use std::io;
 

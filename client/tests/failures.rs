@@ -4,10 +4,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use esker_api_types::operator::{Operation, Outcome, Partition};
 use esker_client::{Client, Connection, Error, NewTopic, Producer, Record, text};
-use esker_schema::operator::{Operation, Outcome, Partition};
 use esker_segment::batch;
 use kafka_protocol::ResponseError;
+use kafka_protocol::messages::api_versions_response::ApiVersion;
 use kafka_protocol::messages::create_partitions_response::CreatePartitionsTopicResult;
 use kafka_protocol::messages::create_topics_response::CreatableTopicResult;
 use kafka_protocol::messages::delete_topics_response::DeletableTopicResult;
@@ -19,7 +20,7 @@ use kafka_protocol::messages::produce_response::{PartitionProduceResponse, Topic
 use kafka_protocol::messages::{
     ApiKey, ApiVersionsResponse, CreatePartitionsResponse, CreateTopicsResponse,
     DeleteTopicsResponse, InitProducerIdResponse, ListOffsetsResponse, MetadataResponse,
-    ProduceRequest, ProduceResponse, ResponseHeader, api_versions_response::ApiVersion,
+    ProduceRequest, ProduceResponse, ResponseHeader,
 };
 use kafka_protocol::protocol::{Decodable, Encodable, decode_request_header_from_buffer};
 use parking_lot::Mutex;
@@ -217,7 +218,7 @@ async fn a_survey_asks_again_for_a_partition_that_moved() {
 #[tokio::test]
 async fn a_survey_names_the_partition_that_nobody_answered_for() {
     let (client, _) = Cluster { leader: -1, ..Cluster::default() }.start().await;
-    let survey = client.with_patience(Duration::ZERO).tier_flush(None).await;
+    let survey = client.with_retry_timeout(Duration::ZERO).tier_flush(None).await;
     assert_eq!(survey.complete().unwrap_err().to_string(), "no node leads partition 0 of \"t\"");
 }
 

@@ -1,52 +1,29 @@
 //! Each golden file holds a log with every kind of entry, and then the state that it leads to.
-//! A release must read both, write the same bytes, and reach the same state, placement included.
+//! A release must read both, write the same bytes, and reach the same state.
 
-use esker_coordinator::catalog::{Catalog, Command, FeatureLevel, Limits};
-use esker_coordinator::groups::{Change, Ledger};
-use esker_segment::envelope::{pack, unpack};
+use esker_coordinator::{Change, CoordinatorState};
+use esker_types::envelope::{pack, unpack};
 
-#[test]
-fn the_catalog_replays_as_it_always_has() {
-    let golden = include_bytes!("golden/catalog.msgpack");
-    let (log, stored): (Vec<Command>, Catalog) = unpack(golden).unwrap();
-    let mut catalog = Catalog::default();
-    for command in &log {
-        catalog.apply_entry(&pack(command), FeatureLevel::LATEST).unwrap();
-    }
-    assert_eq!(catalog, stored);
-    assert_eq!(pack(&(log, catalog)), golden);
+/// Applies an encoded list of changes to an empty state. Checks that both the changes and the
+/// resulting state survive a round trip.
+#[track_caller]
+fn replay(log: &[u8]) -> CoordinatorState {
+    let changes: Vec<Change> = unpack(log).unwrap();
+    assert_eq!(pack(&changes), log);
+    let mut state = CoordinatorState::default();
+    changes.into_iter().for_each(|change| state.apply(change));
+    assert_eq!(unpack::<CoordinatorState>(&pack(&state)).unwrap(), state);
+    state
 }
 
 #[test]
-fn a_command_carries_its_limits() {
-    let limits = Limits { topics_max: 1, partitions_max: 2 };
-    let command = Command::Within { limits, command: Box::new(Command::AttachStore) };
-    let golden: &[u8] = b"\x81\xa6Within\x82\xa6limits\x82\xaatopics_max\x01\xaepartitions_max\x02\
-        \xa7command\xabAttachStore";
-    assert_eq!((pack(&command), unpack(golden)), (golden.to_vec(), Ok(command)));
-}
-
-#[test]
-fn the_ledger_replays_as_it_always_has() {
+fn the_coordinator_state_replays_as_it_always_has() {
     let golden = include_bytes!("golden/ledger.msgpack");
-    let (log, stored): (Vec<Change>, Ledger) = unpack(golden).unwrap();
-    let mut ledger = Ledger::default();
-    log.iter().for_each(|change| ledger.apply(change.clone()));
-    assert_eq!(ledger, stored);
-    assert_eq!(pack(&(log, ledger)), golden);
-}
-
-#[test]
-fn a_groups_settings_are_stored_by_name() {
-    let command = b"\x81\xb2AlterGroupSettings\x83\xa5group\xa1g\xa7replace\xc2\xabalterations\x91\
-        \x83\xa4name\xbbconsumer.session.timeout.ms\xa9operation\xa3Set\xa5value\xa46000";
-    let (_, mut catalog): (Vec<Command>, Catalog) =
-        unpack(include_bytes!("golden/catalog.msgpack")).unwrap();
-    catalog.apply(unpack(command).unwrap()).unwrap();
-    let golden = b"\xafgroup_overrides\x81\xa1g\
-        \x82\xb5heartbeat_interval_ms\xc0\xb2session_timeout_ms\xcd\x17\x70";
-    assert!(pack(&catalog).ends_with(golden));
-    assert_eq!(unpack(&pack(&catalog)), Ok(catalog));
+    let (log, stored): (Vec<Change>, CoordinatorState) = unpack(golden).unwrap();
+    let mut state = CoordinatorState::default();
+    log.iter().for_each(|change| state.apply(change.clone()));
+    assert_eq!(state, stored);
+    assert_eq!(pack(&(log, state)), golden);
 }
 
 /// Spelled out from `docs/bucket.md`.
@@ -75,7 +52,7 @@ fn consumers_replay_as_they_always_have() {
         b"\x81\xacDropConsumer\x83\xa5group\xa1g\xa2id\xa1m\xa7wall_ms\x63",
     ]
     .concat();
-    let state = [
+    let golden = [
         &b"\x83\xa6groups\x81\xa1g\x83\xaageneration\x86\xa2id\0\xadprotocol_type\xa0"[..],
         b"\xa8protocol\xa0\xa6leader\xa0\xa7members\x80\xafsettled_wall_ms\x63\xa7offsets\x80",
         b"\xaamembership\x82\xa5epoch\x04\xa7members\x81\xa1n",
@@ -83,10 +60,8 @@ fn consumers_replay_as_they_always_have() {
         b"\xacoffset_count\0\xafcatalog_version\x05",
     ]
     .concat();
-    let (changes, mut ledger) = (unpack::<Vec<Change>>(&log).unwrap(), Ledger::default());
-    assert_eq!(pack(&changes), log);
-    changes.into_iter().for_each(|change| ledger.apply(change));
-    assert_eq!((pack(&ledger), unpack(&state)), (state, Ok(ledger)));
+    let state = replay(&log);
+    assert_eq!(pack(&state), golden);
 }
 
 /// Spelled out from `docs/bucket.md`.
@@ -138,52 +113,8 @@ fn transactions_replay_as_they_always_have() {
         b"\xacstaged_count\x01",
     ]
     .concat();
-    let (changes, mut ledger) = (unpack::<Vec<Change>>(&log).unwrap(), Ledger::default());
-    assert_eq!(pack(&changes), log);
-    changes.into_iter().for_each(|change| ledger.apply(change));
-    assert!(pack(&ledger).ends_with(&end_of_state));
-    assert_eq!(unpack(&pack(&ledger)), Ok(ledger));
-}
-
-/// Spelled out from `docs/bucket.md`.
-#[test]
-fn users_acls_and_quotas_replay_as_they_always_have() {
-    let credential = b"\x85\xa4hash\xa6Sha256\xaaiterations\x09\xa4salt\xc4\x01s\
-        \xaastored_key\xc4\x01t\xaaserver_key\xc4\x01u";
-    let acls = b"\x91\x83\xa9principal\xa6User:u\
-        \xa7pattern\x83\xadresource_type\xa5Topic\xacpattern_type\xa8Prefixed\xa4name\xa1t\
-        \xa5entry\x83\xa4host\xa1*\xa9operation\xa4Read\xaapermission\xa5Allow";
-    let changes: [&[&[u8]]; 5] = [
-        &[
-            b"\xabCredentials\x83\xa7removed\x90\xa3put\x91\x92\xa1u",
-            credential,
-            b"\xa9decoy_key\xa1k",
-        ],
-        &[b"\xaaRemoveAcls", acls],
-        &[b"\xa7AddAcls", acls],
-        &[b"\xaaFirstAdmin\x83\xa4name\xa1a\xabcredentials\x90\xa9decoy_key\xa1l"],
-        &[b"\xa6Quotas\x91\x93\x82\xa4user\x81\xa5Named\xa1u\xa9client_id\xa7Default\xa5Fetch\x07"],
-    ];
-    let (_, mut catalog): (Vec<Command>, Catalog) =
-        unpack(include_bytes!("golden/catalog.msgpack")).unwrap();
-    let serial = pack(&catalog.version);
-    for change in changes {
-        let stored = [b"\x81\xa6Access\x81", &change.concat()[..]].concat();
-        let command: Command = unpack(&stored).unwrap();
-        assert_eq!(pack(&command), stored);
-        catalog.apply(command).unwrap();
-    }
-    let golden: [&[u8]; 7] = [
-        b"\xa6access\x83\xa5users\x82\xa7by_name\x81\xa1u\x82\xa6serial",
-        &serial,
-        b"\xabcredentials\x81\xa6Sha256",
-        credential,
-        b"\xa9decoy_key\xa1k\xa4acls",
-        acls,
-        b"\xa6quotas\x81\x81\xa5Named\xa1u\x81\xa7Default\x81\xa5Fetch\x07",
-    ];
-    assert!(pack(&catalog).ends_with(&golden.concat()));
-    assert_eq!(unpack(&pack(&catalog)), Ok(catalog));
+    let state = replay(&log);
+    assert!(pack(&state).ends_with(&end_of_state));
 }
 
 /// Spelled out from `docs/bucket.md`.
@@ -220,16 +151,13 @@ fn a_queue_replays_as_it_always_has() {
         b"\x81\xa4Seat\x92\xa1m", member,
         b"\x81\xa5Pause\xc3\x81\xa4Trip\xc2\x81\xa8Redriven\x92", id, b"\x02",
     ].concat();
-    let (change, mut ledger) = (unpack::<Change>(&stored).unwrap(), Ledger::default());
-    assert_eq!(pack(&change), stored);
-    ledger.apply(change);
+    let state = replay(&[b"\x91", &stored[..]].concat());
     let golden = [
         b"\xa6queues\x81\xa1q\x8a\xa5lanes\x81", id, b"\x82\xa4next\x08\xa4runs\x83\x00", runs[0], b"\x01", runs[1], b"\x02", runs[2],
         b"\xa6widths\x81", topic, b"\x01\xa7members\x81\xa1m", member,
         b"\xa5epoch\x04\xa9is_paused\xc3\xaais_tripped\xc2\xa5tally\x82\xa8Accepted\x03\xa7Expired\x02\xa8redriven\x81", id, b"\x02\xa6serial\x07\xa4lost\x02\xaequeue_clock_ms\x05",
     ];
-    assert!(pack(&ledger).ends_with(&golden.concat()));
-    assert_eq!(unpack(&pack(&ledger)), Ok(ledger));
+    assert!(pack(&state).ends_with(&golden.concat()));
 }
 
 /// Spelled out from `docs/bucket.md`.
@@ -268,9 +196,6 @@ fn answers_pulls_and_sequences_replay_as_they_always_have() {
         b"\xb0staging_sequence\x04",
     ]
     .concat();
-    let (changes, mut ledger) = (unpack::<Vec<Change>>(&log).unwrap(), Ledger::default());
-    assert_eq!(pack(&changes), log);
-    changes.into_iter().for_each(|change| ledger.apply(change));
-    assert!(pack(&ledger).ends_with(&end_of_state));
-    assert_eq!(unpack(&pack(&ledger)), Ok(ledger));
+    let state = replay(&log);
+    assert!(pack(&state).ends_with(&end_of_state));
 }

@@ -1,7 +1,7 @@
 //! A producer's batch. Whatever is admitted must read back whole.
 
-use esker_segment::Offset;
 use esker_segment::batch::{self, Compression, Levels, Recompression, Records, Rules};
+use esker_types::Offset;
 
 use crate::forge;
 

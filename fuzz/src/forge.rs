@@ -1,7 +1,7 @@
 //! What a fuzzer can't do by itself: keep the parts of an input apart, and get checksums right.
 
 use esker_segment::batch::{self, Builder, Compression, Header};
-use esker_segment::{Offset, envelope};
+use esker_types::{Offset, envelope};
 
 const SEPARATOR: &[u8] = b"<<>>";
 const MARKER_MAGIC: u8 = 0xE5;

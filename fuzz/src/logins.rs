@@ -3,7 +3,7 @@
 use std::sync::LazyLock;
 
 use esker_access::sasl::{self, Mechanism};
-use esker_access::scram::{Challenge, Claim, Credential, Hash};
+use esker_access::scram::{ClientExchange, Credential, Hash, ServerExchange};
 use esker_access::token::{Expected, Keys};
 use esker_protocol::message;
 use kafka_protocol::messages::{SaslAuthenticateRequest, SaslHandshakeRequest};
@@ -23,7 +23,7 @@ pub fn run(input: &[u8]) -> bool {
     let parts = forge::parts(input);
     let credential = |_: &str| Credential::of_salted(Hash::Sha256, b"unknown", b"salt", 4096);
     for pair in parts.windows(2) {
-        let challenge = Challenge::new(&pair[0], "nonce", credential);
+        let challenge = ServerExchange::new(&pair[0], "nonce", credential);
         assert!(
             challenge.is_none_or(|(it, _)| it.verify(&pair[1]).is_none()),
             "a guess has passed"
@@ -42,7 +42,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
     for &mechanism in Mechanism::ALL {
         let messages = match (mechanism, mechanism.hash()) {
             (_, Some(hash)) => {
-                vec![Claim::new(hash, "u", "n".into()).1, "c=biws,r=nnonce,p=AAAA".into()]
+                vec![ClientExchange::new(hash, "u", "n".into()).1, "c=biws,r=nnonce,p=AAAA".into()]
             }
             (Mechanism::Plain, _) => vec![sasl::write_plain("u", &"password".into())],
             _ => vec![sasl::write_bearer(&TOKEN.into())],

@@ -1,8 +1,8 @@
 //! A published root, an edit of it, and a group object that it may name.
 
-use esker_manifest::{AppendTimes, Change, Edit, Entry, ObjectName, Retention, Root, group};
-use esker_segment::Offset;
-use esker_segment::envelope::{pack, unpack};
+use esker_manifest::{AppendTimes, Change, Edit, Entry, ObjectName, Retention, Root, index_node};
+use esker_types::Offset;
+use esker_types::envelope::{pack, unpack};
 
 use crate::forge;
 
@@ -30,14 +30,14 @@ fn use_root(root: &Root, object: &[u8]) {
     let (mut walk, mut reached) = (root.walk(start), start);
     while let Some(entry) = walk.next() {
         assert!((entry.base_offset()..entry.next_offset).contains(&reached));
-        match group::decode(&entry, object) {
+        match index_node::decode(&entry, object) {
             Ok(children) => walk.descend(children),
             Err(_) => reached = entry.next_offset,
         }
     }
     assert_eq!(reached, end);
     if let Some(folded) = root.foldable(2) {
-        group::summarize(ObjectName::default(), &root.entries()[folded]);
+        index_node::summarize(ObjectName::default(), &root.entries()[folded]);
     }
     let retention = Retention { age_ms: Some(5), size_bytes: Some(root.size_bytes() / 2) };
     let expiry = retention.expire(root.spans(&[], 0), start..end, &AppendTimes::default(), 30);
@@ -53,7 +53,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
         ..Entry::default()
     };
     let children = vec![fragment(1), fragment(2)];
-    let folded = group::summarize(ObjectName::default(), &children).expect("they tile");
+    let folded = index_node::summarize(ObjectName::default(), &children).expect("they tile");
     let merged = Entry { next_offset: Offset(30), ..fragment(1) };
     let changes = (0..4).map(|number| Change::Append(fragment(number))).chain([
         Change::Fold(folded),
@@ -64,7 +64,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
     let mut root = Root::default();
     let seed = |change| {
         let edit = root.edit(change);
-        let seed = forge::join([pack(&root), pack(&edit), group::encode(&children)]);
+        let seed = forge::join([pack(&root), pack(&edit), index_node::encode(&children)]);
         root.apply(&edit).expect("each change fits the last");
         seed
     };

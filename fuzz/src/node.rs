@@ -10,9 +10,9 @@ use bytes::Bytes;
 use esker_access::sasl::Mechanism;
 use esker_host::disk::{Disk, MemoryDisk};
 use esker_host::{Clock, Random};
-use esker_segment::NodeId;
-use esker_server::{Config, Endpoint, Error, Host, Limits, Security};
+use esker_server::{Config, Endpoint, Host, Limits, NodeError, SecurityConfig};
 use esker_tiering::Store;
+use esker_types::NodeId;
 use object_store::memory::InMemory;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::runtime::{Builder, Handle, Runtime};
@@ -34,7 +34,7 @@ thread_local!(static CURRENT: RefCell<Option<(Runtime, Node)>> = const { RefCell
 
 pub struct Node {
     network: Arc<Pipes>,
-    main: JoinHandle<Result<(), Error>>,
+    main: JoinHandle<Result<(), NodeError>>,
     stop: oneshot::Sender<()>,
     inputs: usize,
 }
@@ -86,7 +86,7 @@ impl Node {
             disk,
             network: network.clone(),
             background: Handle::current(),
-            pulse: Handle::current(),
+            heartbeats: Handle::current(),
             run_journal: |journal| {
                 let journal = journal.clone();
                 tokio::spawn(async move {
@@ -155,11 +155,11 @@ fn config() -> Config {
             tls: None,
             sasl: true,
         }],
-        security: Security {
+        security: SecurityConfig {
             mechanisms: Mechanism::ALL.into(),
             super_users: vec!["User:ANONYMOUS".to_owned()],
             first_admin: Some(("u".to_owned(), "password".into())),
-            ..Security::default()
+            ..SecurityConfig::default()
         },
         push_allow: Vec::new(),
         peer_tls: None,

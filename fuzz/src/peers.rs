@@ -4,11 +4,11 @@
 use std::collections::BTreeMap;
 
 use bytes::Bytes;
-use esker_coordinator::catalog::{Catalog, Command, Layout};
-use esker_replication::{GroupId, Hello, ReplicaId};
+use esker_metadata::catalog::{Catalog, Command, Layout};
+use esker_replication::{Hello, ReplicaId};
 use esker_segment::batch::Compression;
-use esker_segment::envelope::{pack, unpack};
-use esker_segment::{NodeId, PartitionId, TopicId};
+use esker_types::envelope::{pack, unpack};
+use esker_types::{NodeId, PartitionId, RaftGroup, TopicId};
 use kafka_protocol::messages::MetadataRequest;
 use serde_json::{Value, json};
 
@@ -86,7 +86,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
         (greet(node).await.id, TopicId(answer.expect("it is sound").1.topics[0].topic_id))
     });
     let partition = PartitionId { topic, index: 0 };
-    let groups = [GroupId::Partition(partition), GroupId::Shard(0), GroupId::Catalog];
+    let groups = [RaftGroup::Partition(partition), RaftGroup::Shard(0), RaftGroup::Catalog];
     let of_raft = groups.into_iter().flat_map(|group| of_raft(group, me));
     let seeds = calls(partition).into_iter().chain(of_raft).collect();
     node::retire();
@@ -101,22 +101,24 @@ fn calls(partition: PartitionId) -> Vec<Vec<u8>> {
         Command::Drain { node: NodeId(1), draining: false },
         Command::AllocateProducerIds { count: 1 },
     ];
-    let proposals = commands.map(|it| fill(json!({"Propose": HOLE}), &binary(pack(&it))));
+    let named = |name: &str, body: Vec<u8>| [&[name.len() as u8], name.as_bytes(), &body].concat();
+    let proposals = commands.map(|it| named("propose", binary(pack(&it))));
+    let registration = json!({"incarnation": 0, "host": "h", "port": 1, "peer_address": "h:2",
+        "rack": null, "draining": false});
     let calls = [
-        pack(&"Describe"),
-        pack(&"Version"),
-        pack(&json!({"IsOusted": PEER})),
-        pack(&json!({"Publish": "Catalog"})),
-        pack(&json!({"Hurry": ["Catalog"]})),
-        fill(json!({"Read": [HOLE, 0]}), &pack(&partition)),
-        pack(&json!({"Join": {"incarnation": 0, "host": "h", "port": 1, "peer_address": "h:2",
-            "rack": null, "draining": false}})),
+        named("describe-membership", pack(&())),
+        named("catalog-version", pack(&())),
+        named("is-removed", pack(&PEER)),
+        named("publish-catalog", pack(&())),
+        named("hand-over", pack(&["Catalog"])),
+        named("read-batches", pack(&(partition, 0))),
+        named("join", pack(&registration)),
     ];
     let call = |call| message(&fill(json!({"Call": HOLE}), &binary(call)), &[]);
     proposals.into_iter().chain(calls).map(call).collect()
 }
 
-fn of_raft(group: GroupId, me: ReplicaId) -> Vec<Vec<u8>> {
+fn of_raft(group: RaftGroup, me: ReplicaId) -> Vec<Vec<u8>> {
     let raft = |request: Value, payload: &[u8]| {
         message(&fill(json!({"Raft": [HOLE, me, request]}), &pack(&group)), payload)
     };
@@ -128,7 +130,7 @@ fn of_raft(group: GroupId, me: ReplicaId) -> Vec<Vec<u8>> {
     let members = json!({"voters": [[me, PEER]], "learners": []});
     let (marker, batch) =
         ([&[1], &pack(&members)[..]].concat(), forge::batch(Compression::None, 0));
-    let machine = if group == GroupId::Catalog { pack(&Catalog::default()) } else { vec![0x80] };
+    let machine = if group == RaftGroup::Catalog { pack(&Catalog::default()) } else { vec![0x80] };
     let (vote, base) = (json!([5, PEER, true]), json!({"index": FAR, "term": 5, "offset": FAR}));
     let image = json!({"memberships": [[[5, FAR - 9], members]], "through": [5, FAR - 1], "machine": machine});
     let entries = json!([[5, false, marker.len()], [5, true, batch.len()]]);

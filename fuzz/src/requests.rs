@@ -1,8 +1,8 @@
 //! Frames on a client's connection to a whole node, so the handlers are fuzzed with the parser.
 
+use esker_api_types::operator::{Copy, Operation};
+use esker_api_types::queue::{Position, QueueCommand};
 use esker_protocol::{SERVED, decode_response, encode_request, message};
-use esker_schema::operator::{Copy, Operation};
-use esker_schema::queue::{Order, Position};
 use esker_segment::batch::Compression;
 use kafka_protocol::messages::*;
 use kafka_protocol::protocol::{Request, StrBytes};
@@ -200,7 +200,7 @@ fn of_queues() -> Vec<Vec<u8>> {
             [4..]
             .to_vec()
     };
-    let seek = order(Order::Seek { to: Position::Offset(0), topics: vec!["t".into()] });
+    let seek = order(QueueCommand::Seek { to: Position::Offset(0), topics: vec!["t".into()] });
     let fetch = |epoch, batches| {
         let topics = vec![message!(FetchTopic {
             topic_id: (id),
@@ -238,8 +238,9 @@ fn of_queues() -> Vec<Vec<u8>> {
             configs: (settings.into())
         }]
     }));
-    let pull = order(Order::Pull { limit: Some(2), wait_ms: 0, lease_ms: Some(100), worker: None });
-    let nack = Order::Nack {
+    let pull =
+        order(QueueCommand::Pull { limit: Some(2), wait_ms: 0, lease_ms: Some(100), worker: None });
+    let nack = QueueCommand::Nack {
         leases: vec!["t:0:0:1".into()],
         error: None,
         delay_ms: Some(1),
@@ -253,11 +254,11 @@ fn of_queues() -> Vec<Vec<u8>> {
             configure[0].clone(),
             pull,
             order(nack),
-            order(Order::Peek { limit: None, dead: false }),
+            order(QueueCommand::Peek { limit: None, dead: false }),
         ],
         vec![
-            order(Order::Drop { topic: "t".into(), partition: 0, offset: 1 }),
-            order(Order::Describe {}),
+            order(QueueCommand::Drop { topic: "t".into(), partition: 0, offset: 1 }),
+            order(QueueCommand::Describe {}),
             lag,
         ],
     ];

@@ -7,9 +7,10 @@ use std::sync::Arc;
 use bytes::Bytes;
 use esker_host::disk::{Disk, MemoryDisk};
 use esker_host::{Random, SystemClock};
-use esker_log::{Checkpoint, Journal, Log, Remains, Vote};
+use esker_log::{Checkpoint, DamagedLog, Journal, Log, Vote};
 use esker_segment::batch::Compression;
-use esker_segment::{Entry, Offset, Payload, Position, Term};
+use esker_segment::{Entry, Payload, Position};
+use esker_types::{Offset, Term};
 
 use crate::forge;
 
@@ -52,7 +53,7 @@ fn use_log(input: &[u8]) -> io::Result<()> {
     }
     let journal = open_journal(disk)?;
     let mut log = Log::open(journal.clone(), LOG.as_ref()).inspect_err(|_| {
-        Remains::open(journal.clone(), LOG.as_ref()).map(|it| (it.end(), it.term())).ok();
+        DamagedLog::open(journal.clone(), LOG.as_ref()).map(|it| (it.end(), it.term())).ok();
     })?;
     let (start, end) = (log.start(), log.end());
     let mut outcomes = Vec::new();
@@ -67,10 +68,10 @@ fn use_log(input: &[u8]) -> io::Result<()> {
             log.position_at(index.min(end.index)).map(drop),
             log.entries(index.min(end.index)..end.index, 1000).map(drop),
             log.span(index).map_or(Ok(()), |mut span| Ok(span.check()?)),
-            log.tend_segment(index),
+            log.verify_and_repair_segment(index),
         ]);
     }
-    log.tend_state()?;
+    log.verify_and_repair_state()?;
     log.truncate(end.index.saturating_sub(1).max(start.index))?;
     log.append(&entries(Term(2)), 1000)?;
     log.sync(drop);

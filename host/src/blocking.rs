@@ -1,4 +1,4 @@
-//! Work that would hold up an async thread.
+//! Running blocking work without stalling an async thread.
 
 use tokio::runtime::{Handle, RuntimeFlavor};
 use tokio::task::JoinHandle;

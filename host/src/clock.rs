@@ -4,8 +4,8 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 /// Tells the time of day.
 ///
-/// A machine's own clock can be wrong by years. A running node therefore wraps it in one that checks
-/// it against other clocks, and that overrides the provided methods.
+/// A machine's own clock can be wrong by years. A running node therefore wraps it in one that
+/// checks it against other clocks, and that overrides the provided methods.
 pub trait Clock: Send + Sync + 'static {
     /// Milliseconds since the Unix epoch, for a time that is stored or shown. Where clocks
     /// disagree it errs on the late side, so that what is stamped with it does not look too old.
@@ -17,7 +17,8 @@ pub trait Clock: Send + Sync + 'static {
         self.now_ms()
     }
 
-    /// Like [`Clock::now_ms`], but `None` while there are other clocks that have not been heard.
+    /// Like [`Clock::now_ms`], but returns `None` until the clocks that it is checked against have
+    /// answered.
     fn checked_ms(&self) -> Option<i64> {
         Some(self.now_ms())
     }

@@ -1,4 +1,4 @@
-//! The seams to the machine: clock, randomness, disk and network.
+//! The interfaces to the machine: clock, randomness, disk and network.
 //!
 //! The rest of the server takes these as arguments and never reaches for the ambient ones, so that
 //! a test can run production code on a disk that loses power. Monotonic time is Tokio's, which a

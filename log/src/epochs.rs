@@ -1,10 +1,10 @@
 //! Where each leader epoch began. An epoch is a Raft term.
 
-use esker_segment::Offset;
+use esker_types::Offset;
 use serde::{Deserialize, Serialize};
 
-/// Past this many, the oldest is forgotten. A consumer that asks about it is told where the next
-/// known one began, which is never before its true end.
+/// Past this many epochs, the oldest is forgotten. A consumer that asks about a forgotten epoch is
+/// told where the next known epoch began, which is never before the forgotten epoch's true end.
 const EPOCHS_MAX: usize = 1024;
 
 /// The epochs that hold records, and the current one, in order.

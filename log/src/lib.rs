@@ -10,7 +10,9 @@
 //! committed. A crash at any moment loses only entries past `durable`, and only as a suffix. A
 //! log that has lost more than that does not open.
 
+mod damaged;
 mod epochs;
+mod files;
 mod journal;
 mod log;
 #[cfg(test)]
@@ -18,19 +20,18 @@ mod model;
 mod producers;
 mod read;
 mod recover;
-mod remains;
 mod removal;
 mod state;
-mod tend;
 mod transactions;
 mod unreadable;
-mod witness;
+mod verify;
+mod watermark;
 
+pub use damaged::DamagedLog;
 pub use epochs::Epochs;
 pub use journal::Journal;
 pub use log::Log;
 pub use producers::{Producer, Producers, Sequence};
 pub use read::{Found, Summary};
-pub use remains::Remains;
-pub use state::{Checkpoint, Debt, Vote};
+pub use state::{CatchUpTarget, Checkpoint, Vote};
 pub use transactions::Transactions;

@@ -14,9 +14,9 @@ use std::sync::Arc;
 use esker_segment::{Damage, Entry, Position, Segment};
 use parking_lot::Mutex;
 
-use crate::journal::{Journal, Tracked};
-use crate::state::{Checkpoint, Debt, StateFile, Vote};
-use crate::witness::{Promised, Witness};
+use crate::journal::{Journal, TrackedFile};
+use crate::state::{CatchUpTarget, Checkpoint, StateFile, Vote};
+use crate::watermark::{DurableWatermark, Watermark};
 
 /// One replica's entries, vote and checkpoint. After any error from a change, open it again.
 pub struct Log {
@@ -24,26 +24,27 @@ pub struct Log {
     pub(crate) directory: PathBuf,
     pub(crate) state: StateFile,
     /// Never empty. Each starts where the one before ends, and the last is the active one.
-    pub(crate) segments: VecDeque<Stored>,
+    pub(crate) segments: VecDeque<StoredSegment>,
     /// The files that a sync has to look at: the active one, and any left with unsynced bytes.
-    pub(crate) unsynced: Vec<Arc<Tracked>>,
-    /// Segments that later ones override. One may itself be the only durable record of an earlier
-    /// truncation, so they stay until the headers that override them are durable.
-    pub(crate) overridden: Vec<Arc<Tracked>>,
+    pub(crate) unsynced: Vec<Arc<TrackedFile>>,
+    /// Segments that later segments override. Such a segment may be the only durable record of an
+    /// earlier truncation, so it stays until the headers that override it are durable.
+    pub(crate) overridden: Vec<Arc<TrackedFile>>,
     pub(crate) next_serial: u64,
-    pub(crate) witness: Arc<Mutex<Witness>>,
-    pub(crate) mended: Vec<Damage>,
-    /// For [`Log::replay`], by index.
+    pub(crate) watermark: Arc<Mutex<DurableWatermark>>,
+    pub(crate) repaired: Vec<Damage>,
+    /// The large batches that recovery has verified, by index. [`Log::replay`] does not read them
+    /// again.
     pub(crate) checked: BTreeMap<u64, Entry>,
     pub(crate) is_closed: bool,
 }
 
-pub(crate) struct Stored {
+pub(crate) struct StoredSegment {
     pub segment: Segment,
-    pub tracked: Arc<Tracked>,
+    pub tracked: Arc<TrackedFile>,
 }
 
-impl Stored {
+impl StoredSegment {
     pub fn index_path(&self) -> PathBuf {
         self.tracked.path.with_extension("index")
     }
@@ -78,23 +79,26 @@ impl Log {
     }
 
     /// The entry that the log has to reach before its replica may campaign, or vote freely.
-    pub fn debt(&self) -> Option<Debt> {
-        self.debt_at(self.end())
+    pub fn catch_up_target(&self) -> Option<CatchUpTarget> {
+        self.catch_up_target_at(self.end())
     }
 
-    /// Like [`Log::debt`], were the log to end at `position`.
-    pub fn debt_at(&self, position: Position) -> Option<Debt> {
-        self.state.debt.filter(|debt| Debt::from(position) < *debt)
+    /// What [`Log::catch_up_target`] would return if the log ended at `position`.
+    pub fn catch_up_target_at(&self, position: Position) -> Option<CatchUpTarget> {
+        self.state
+            .catch_up_target
+            .filter(|catch_up_target| CatchUpTarget::from(position) < *catch_up_target)
     }
 
-    /// Leaves the directory to whoever opens it next. Readers go on, and all else fails.
+    /// Releases the directory, so that the log can be opened again. Reads still work, and changes
+    /// fail.
     pub fn close(&mut self) {
         self.is_closed = true;
-        self.witness.lock().round += 1;
+        self.watermark.lock().round += 1;
     }
 
     /// Appends `entries`, in one write for each segment that they fall in. They are readable at
-    /// once. A segment passes `segment_bytes` only for the sake of its first entry.
+    /// once. A segment exceeds `segment_bytes` only if its first entry alone does.
     pub fn append(&mut self, mut entries: &[Entry], segment_bytes: u64) -> io::Result<()> {
         let end_index = self.end().index + entries.len() as u64;
         while !entries.is_empty() {
@@ -120,26 +124,28 @@ impl Log {
     pub fn sync(&mut self, done: impl FnOnce(io::Result<()>) + Send + 'static) {
         let active = &self.segments[self.segments.len() - 1].tracked;
         self.unsynced.retain(|file| Arc::ptr_eq(file, active) || !file.is_durable());
-        let synced = Promised { end: self.end(), ..Promised::default() };
-        self.journal.sync(&self.unsynced, self.witnessed(synced, done));
+        let synced = Watermark { end: self.end(), ..Watermark::default() };
+        self.journal.sync(&self.unsynced, self.raising_watermark(synced, done));
     }
 
     /// Calls `done`, on any thread, once the vote and the checkpoint are durable.
     pub fn sync_state(&self, done: impl FnOnce(io::Result<()>) + Send + 'static) {
-        let (term, debt) = (self.vote().unwrap_or_default().term, self.state.debt);
-        let synced = Promised { term, debt, ..Promised::default() };
-        self.journal.sync(self.state.files(), self.witnessed(synced, done));
+        let (term, catch_up_target) =
+            (self.vote().unwrap_or_default().term, self.state.catch_up_target);
+        let synced = Watermark { term, catch_up_target, ..Watermark::default() };
+        self.journal.sync(self.state.files(), self.raising_watermark(synced, done));
     }
 
-    fn witnessed<F: FnOnce(io::Result<()>)>(
+    fn raising_watermark<F: FnOnce(io::Result<()>)>(
         &self,
-        synced: Promised,
+        synced: Watermark,
         done: F,
     ) -> impl FnOnce(io::Result<()>) + use<F> {
-        let witness = (!self.is_closed).then(|| (self.witness.clone(), self.witness.lock().round));
+        let watermark =
+            (!self.is_closed).then(|| (self.watermark.clone(), self.watermark.lock().round));
         move |result| {
-            if let (Ok(()), Some((witness, round))) = (&result, witness) {
-                witness.lock().raise(round, synced);
+            if let (Ok(()), Some((watermark, round))) = (&result, watermark) {
+                watermark.lock().raise(round, synced);
             }
             done(result);
         }
@@ -169,7 +175,7 @@ impl Log {
             return Ok(());
         }
         let at = self.position_at(index)?;
-        self.witness.lock().lower(at)?;
+        self.watermark.lock().lower(at)?;
         if let Some(stored) =
             self.segments.iter_mut().rfind(|stored| stored.segment.start().index < index)
         {
@@ -180,8 +186,8 @@ impl Log {
         Ok(())
     }
 
-    /// Makes the log hold the base of its checkpoint, which must be durable. If it doesn't yet,
-    /// all its entries are of no use, and it starts again from there.
+    /// Makes sure that the log contains the base of its checkpoint, which must be durable. If the
+    /// log does not, its entries are discarded, and it starts again at the base.
     pub fn rebase(&mut self) -> io::Result<()> {
         let base = self.checkpoint().base;
         let inside = (self.start().index..=self.end().index).contains(&base.index);
@@ -209,7 +215,7 @@ impl Log {
         self.check_open()?;
         let (removed, mut unused): (Vec<_>, Vec<_>) =
             self.segments.drain(..count).map(|stored| (stored.segment, stored.tracked)).unzip();
-        if self.unsynced.iter().all(|file| file.is_named()) {
+        if self.unsynced.iter().all(|file| file.has_durable_name()) {
             unused.append(&mut self.overridden);
         }
         for tracked in unused {
@@ -233,12 +239,15 @@ impl Log {
         let replaced = self.segments.split_off(kept);
         self.checked.split_off(&at.index);
         self.unsynced.push(tracked.clone());
-        self.segments.push_back(Stored { segment, tracked });
+        self.segments.push_back(StoredSegment { segment, tracked });
         for stored in replaced {
             self.unsynced.retain(|file| !Arc::ptr_eq(file, &stored.tracked));
             self.overridden.push(stored.tracked);
         }
-        kept.checked_sub(1).map_or(Ok(()), |before| self.segments[before].seal(&self.journal))
+        if kept > 0 {
+            self.segments[kept - 1].seal(&self.journal)?;
+        }
+        Ok(())
     }
 
     pub(crate) fn check_open(&self) -> io::Result<()> {

@@ -1,4 +1,4 @@
-//! The log against a plain vector, with a crash at every write.
+//! Tests the log against a model in a plain vector, with a crash at every write.
 
 mod disk_faults;
 
@@ -10,20 +10,21 @@ use bytes::Bytes;
 use esker_host::disk::{Disk, MemoryDisk};
 use esker_host::{Clock, Random};
 use esker_segment::batch::{self, Batches, Builder, Header};
-use esker_segment::{Damage, Entry, Offset, Payload, Position, Term};
+use esker_segment::{Damage, Entry, Payload, Position};
+use esker_types::{Offset, Term};
 
 use crate::{Checkpoint, Journal, Log, Vote};
 
-struct Stopped;
+struct StoppedClock;
 
-impl Clock for Stopped {
+impl Clock for StoppedClock {
     fn now_ms(&self) -> i64 {
         0
     }
 }
 
 fn open_journal(disk: &Arc<MemoryDisk>, seed: u64) -> io::Result<Arc<Journal>> {
-    Journal::open(disk.clone(), Arc::new(Stopped), Random::seeded(seed), Path::new("/data"))
+    Journal::open(disk.clone(), Arc::new(StoppedClock), Random::seeded(seed), Path::new("/data"))
 }
 
 fn open(disk: &Arc<MemoryDisk>, seed: u64) -> io::Result<Log> {
@@ -219,15 +220,15 @@ fn queries_match_a_plain_scan() {
     }
 }
 
-/// Each life is cut at one write, by a kill or a power cut. The first life tries every write in
-/// turn, and the later ones, which start with recovery, a random one.
+/// Each run ends at one write, by a kill or a power cut. The first run tries every write in turn.
+/// The later runs start with recovery, and end at a random write.
 #[test]
 fn a_crash_at_any_write_keeps_all_that_was_synced() {
     for (seed, first_crash) in (0..12).flat_map(|seed| (0..150).map(move |write| (seed, write))) {
         let (random, tosses) = (&mut fastrand::Rng::with_seed(seed), Random::seeded(first_crash));
         let (mut disk, mut model) = (Arc::<MemoryDisk>::default(), Model::default());
-        for life in 0..4 {
-            disk.fail_after([first_crash, tosses.u64() % 40, tosses.u64() % 60, 200][life]);
+        for run in 0..4 {
+            disk.fail_after([first_crash, tosses.u64() % 40, tosses.u64() % 60, 200][run]);
             let error = (|| -> io::Result<()> {
                 let mut log = open(&disk, tosses.u64())?;
                 model.adopt(&log);
@@ -237,7 +238,7 @@ fn a_crash_at_any_write_keeps_all_that_was_synced() {
                     model.check_queries(&log, random);
                 }
             })();
-            assert!(disk.has_failed(), "seed {seed}, crash {first_crash}, life {life}: {error:?}");
+            assert!(disk.has_failed(), "seed {seed}, crash {first_crash}, run {run}: {error:?}");
             let killed = tosses.u64().is_multiple_of(3);
             disk = Arc::new(if killed { disk.after_kill() } else { disk.after_power_cut(&tosses) });
         }
@@ -297,7 +298,7 @@ fn a_snapshot_beyond_the_log_replaces_it_even_across_a_crash() {
 
 fn remove(disk: &Arc<MemoryDisk>, group_exists: bool) {
     let journal =
-        Journal::open(disk.clone(), Arc::new(Stopped), Random::seeded(9), Path::new("/data"));
+        Journal::open(disk.clone(), Arc::new(StoppedClock), Random::seeded(9), Path::new("/data"));
     journal.unwrap().remove_logs(Path::new(""), &["log".to_owned()], |_| group_exists).unwrap();
 }
 
@@ -311,7 +312,7 @@ fn a_log_that_was_damaged_when_it_left_comes_back_as_damage() {
 }
 
 #[test]
-fn a_log_that_comes_back_owes_what_the_removed_one_had_promised() {
+fn a_log_that_comes_back_must_catch_up_to_the_end_of_the_removed_one() {
     for (seed, group_exists) in (0..16).map(|seed| (seed, seed % 2 == 0)) {
         let disk = Arc::<MemoryDisk>::default();
         let (mut log, mut model) = synced_log(&disk);
@@ -319,14 +320,14 @@ fn a_log_that_comes_back_owes_what_the_removed_one_had_promised() {
         log.append(&[model.push(random), model.push(random)], u64::MAX).unwrap();
         sync(&mut log).unwrap();
 
-        // The first cut may leave a witness that knows nothing of the last entries.
+        // The first cut may leave a durable watermark that knows nothing of the last entries.
         let disk = Arc::new(disk.after_power_cut(&Random::seeded(seed)));
         remove(&disk, group_exists);
         let disk = Arc::new(disk.after_power_cut(&Random::seeded(seed)));
         let mut log = open(&disk, 1).unwrap();
-        let owed = group_exists.then(|| (Vote::for_nobody(Term(3)), model.end.into()));
-        assert_eq!((log.vote(), log.debt()), owed.unzip());
-        assert_eq!((log.end().index, log.take_mended().len()), (0, 0));
+        let expected = group_exists.then(|| (Vote::for_nobody(Term(3)), model.end.into()));
+        assert_eq!((log.vote(), log.catch_up_target()), expected.unzip());
+        assert_eq!((log.end().index, log.take_repaired().len()), (0, 0));
 
         vote(&mut log, 4).unwrap();
         disk.remove_directory(&log.directory).unwrap();

@@ -1,6 +1,6 @@
-//! What a partition remembers of its idempotent producers, to tell a new batch from a retry.
+//! A partition's idempotent producer state, which tells a new batch from a retry.
 //!
-//! | The batch, against its producer's newest | Verdict |
+//! | The batch, against its producer's newest | Result |
 //! |---|---|
 //! | an older epoch | fenced |
 //! | a newer epoch | next if it starts at sequence 0, or else out of order |
@@ -13,8 +13,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use esker_segment::Offset;
 use esker_segment::batch::Header;
+use esker_types::Offset;
 use serde::{Deserialize, Serialize};
 
 /// An idempotent client keeps no more requests than this in flight.
@@ -115,7 +115,7 @@ impl Producer {
 
 /// A partition's producers. It is stored with named fields, so a new field needs only a default.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(from = "Stored")]
+#[serde(from = "StoredProducers")]
 pub struct Producers {
     by_id: BTreeMap<i64, Producer>,
     /// Each producer's newest offset and id. Offsets, unlike clocks, are the same on every replica.
@@ -124,12 +124,12 @@ pub struct Producers {
 }
 
 #[derive(Deserialize)]
-struct Stored {
+struct StoredProducers {
     by_id: BTreeMap<i64, Producer>,
 }
 
-impl From<Stored> for Producers {
-    fn from(Stored { by_id }: Stored) -> Producers {
+impl From<StoredProducers> for Producers {
+    fn from(StoredProducers { by_id }: StoredProducers) -> Producers {
         let by_age = by_id.iter().map(|(&id, producer)| (producer.newest_offset(), id)).collect();
         Producers { by_id, by_age }
     }
@@ -164,14 +164,14 @@ impl Producers {
         self.by_id.iter().map(|(id, producer)| (*id, producer))
     }
 
-    /// As far as they are known of a log that ends at `end`.
+    /// The producer state of a log that ends at `end`, as far as the retained batches show it.
     pub fn until(&self, end: Offset) -> Producers {
         let mut by_id = self.by_id.clone();
         by_id.retain(|_, producer| {
             producer.batches.retain(|batch| batch.base_offset < end);
             !producer.batches.is_empty()
         });
-        Stored { by_id }.into()
+        StoredProducers { by_id }.into()
     }
 
     /// Notes that no producer has written after `now_ms`, whatever time was recorded for it.
@@ -198,7 +198,7 @@ impl Producers {
 #[cfg(test)]
 mod tests {
     use esker_segment::batch::Builder;
-    use esker_segment::envelope::{pack, unpack};
+    use esker_types::envelope::{pack, unpack};
 
     use super::*;
 

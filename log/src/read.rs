@@ -3,7 +3,8 @@
 use std::io;
 use std::ops::Range;
 
-use esker_segment::{Cursor, Entry, Extent, Offset, Payload, Position, Segment, batch};
+use esker_segment::{Cursor, Entry, Extent, Payload, Position, Segment, batch};
+use esker_types::Offset;
 
 use crate::Log;
 
@@ -41,14 +42,16 @@ impl Log {
         Ok(at)
     }
 
-    /// The last position that `holds`, which must be true of a prefix of them; or else the start.
+    /// The last position for which `holds` is true, or the start if there is none. `holds` must be
+    /// true for a prefix of the positions.
     pub fn last_position(&self, holds: impl Fn(&Position) -> bool) -> io::Result<Position> {
         let segment = self.segments_from(&holds).next().unwrap_or(self.active());
         Ok(segment.seek(|cursor| !holds(&cursor.at))?.at)
     }
 
-    /// The entries in `indexes`, checked, until they pass `size_bytes_max` or the next is damaged.
-    /// They are for sending to a peer: see [`Segment::mapped_entry`].
+    /// The entries in `indexes`, with their checksums verified. It stops once they exceed
+    /// `size_bytes_max`, or before a damaged entry. They are for sending to a peer: see
+    /// [`Segment::mapped_entry`].
     pub fn entries(&self, indexes: Range<u64>, size_bytes_max: usize) -> io::Result<Vec<Entry>> {
         self.read_entries(indexes, size_bytes_max, Segment::mapped_entry)
     }
@@ -71,15 +74,17 @@ impl Log {
                     Err(_) if !entries.is_empty() => return Ok(entries),
                     read => read?,
                 };
-                (cursor, size_bytes) = (next, size_bytes + entry.payload.bytes().len());
+                cursor = next;
+                size_bytes += entry.payload.bytes().len();
                 entries.push(entry);
             }
         }
         Ok(entries)
     }
 
-    /// Like [`Log::entries`], but gives copies, of entries that are applied once and in order. A large
-    /// batch that was checked when the log was opened is not read again, and comes cut to its header.
+    /// Like [`Log::entries`], but gives copies, of entries that are applied once and in order. A
+    /// large batch that was checked when the log was opened is not read again, and comes cut to its
+    /// header.
     pub fn replay(&mut self, indexes: Range<u64>, size_bytes_max: usize) -> io::Result<Vec<Entry>> {
         self.checked = self.checked.split_off(&indexes.start);
         match self.checked.keys().next().map_or(indexes.end, |&first| first.min(indexes.end)) {
@@ -204,7 +209,8 @@ impl Log {
             .take_while(|segment| !offsets.is_empty() && segment.start().offset < offsets.end)
     }
 
-    /// The segments from the last whose start `holds`, which must be true of a prefix of them.
+    /// The segments from the last one whose start satisfies `holds`, which must be true for a
+    /// prefix of them.
     fn segments_from(&self, holds: impl Fn(&Position) -> bool) -> impl Iterator<Item = &Segment> {
         let count = self.segments.partition_point(|stored| holds(&stored.segment.start()));
         self.segments.range(count.saturating_sub(1)..).map(|stored| &stored.segment)

@@ -2,37 +2,39 @@
 //!
 //! Segments are read in the order they were made, and a later one overrides whatever earlier ones
 //! hold from its first index on. The log is then the unbroken run that holds the checkpoint's base.
-//! A break past the checkpoint is a torn write, and is cut. A break before it is damage, and so
-//! is one before the end that the witness knows to have been synced. A sector that can't be read is
-//! damage wherever it stops the scan: see [`crate::unreadable`].
+//! A break past the checkpoint is a torn write, and is cut. A break before it is damage, and so is
+//! one before the end that the durable watermark knows to have been synced. A sector that can't be
+//! read is damage wherever it stops the scan: see [`crate::unreadable`].
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
 use std::path::Path;
 use std::sync::Arc;
 
-use esker_segment::{Damage, Entry, Offset, Segment};
+use esker_segment::{Damage, Entry, Position, Segment};
+use esker_types::{Offset, Term};
 use parking_lot::Mutex;
 
-use crate::journal::Journal;
-use crate::log::{Log, Stored};
+use crate::journal::{Journal, TrackedFile};
+use crate::log::{Log, StoredSegment};
 use crate::state::{Checkpoint, StateFile, Vote};
 use crate::unreadable::{JOURNAL_LOSS, has_journal_loss};
-use crate::witness::Witness;
+use crate::watermark::{DurableWatermark, Watermark};
 
 impl Log {
     /// Opens the log in `name`, a directory under the journal's, or makes an empty one. What it
     /// finds may be only in the page cache, until [`Log::sync`] and [`Log::sync_state`] are done.
     ///
-    /// It fails with [`Damage`] if the log may have forgotten a promise. See [`crate::Remains`].
+    /// It fails with [`Damage`] if the log may have lost a synced entry or vote. See
+    /// [`crate::DamagedLog`].
     pub fn open(journal: Arc<Journal>, name: &Path) -> io::Result<Log> {
         let directory = journal.root.join(name);
-        let witness = Witness::open(&journal, name)?;
+        let watermark = DurableWatermark::open(&journal, name)?;
         let mut state = StateFile::open(&journal, &directory)?;
-        let (Checkpoint { base, applied, .. }, promised) =
-            (state.checkpoint.clone(), witness.promised.unwrap_or_default());
+        let Checkpoint { base, applied, .. } = state.checkpoint;
+        let durable = watermark.durable.unwrap_or_default();
         let damage = |path: &Path, byte, from: Offset, reason| {
-            let offsets = from..applied.offset.max(promised.end.offset);
+            let offsets = from..applied.offset.max(durable.end.offset);
             io::Error::from(Damage { path: path.to_owned(), byte, offsets, reason })
         };
         for path in journal.failed_in(&directory)? {
@@ -44,107 +46,53 @@ impl Log {
             let reason = "its last writes may have been lost with an unreadable sector";
             return Err(damage(&directory.join(JOURNAL_LOSS), 0, applied.offset, reason));
         }
-        let leave = journal.unreadable.get(&directory);
+        let permitted = journal.unreadable.get(&directory);
         journal.unreadable.update(&directory, |it| it.hides_end = false);
         if let Some(unreadable) = state.unreadable.take() {
-            if !leave.may_skip_state {
+            if !permitted.may_skip_state {
                 return Err(unreadable.into());
             }
-            state.flaw = Some(unreadable);
+            state.damage = Some(unreadable);
         }
         if base.index > applied.index {
             return Err(damage(&directory, 0, applied.offset, "its checkpoint contradicts itself"));
         }
 
-        let (mut segments, mut unused) = (VecDeque::<Stored>::new(), Vec::new());
-        let (mut next_serial, mut unreadable_headers) = (0, Vec::new());
-        for (serial, tracked) in journal.open_all(&directory, "segment")? {
-            next_serial = serial + 1;
-            let segment = match Segment::open(tracked.file.clone(), &tracked.path) {
-                Ok(Some(segment)) => segment,
-                Ok(None) => {
-                    unused.push(tracked);
-                    continue;
-                }
-                Err(error) => {
-                    unreadable_headers.push(Damage::within(&error).cloned().ok_or(error)?);
-                    continue;
-                }
-            };
-            let kept =
-                segments.partition_point(|old| old.segment.start().index < segment.start().index);
-            unused.extend(segments.drain(kept..).map(|old| old.tracked));
-            segments.push_back(Stored { segment, tracked });
-        }
-
-        if witness.existed && !promised.is_retired && next_serial == 0 && state.vote.is_none() {
+        let SegmentFiles { segments, mut unused, next_serial, unreadable_headers } =
+            open_segments(&journal, &directory)?;
+        if watermark.existed && !durable.is_retired && next_serial == 0 && state.vote.is_none() {
             return Err(damage(&directory, 0, Offset(0), "it has gone"));
         }
 
         let last_term = segments.back().map(|last| last.segment.start().term).unwrap_or_default();
-        let (mut run, mut checked) = (VecDeque::<Stored>::new(), BTreeMap::new());
-        let mut unreadable = unreadable_headers.first().cloned();
-        while let Some(mut stored) = segments.pop_front() {
-            let start = stored.segment.start();
-            let follows = run.back().is_some_and(|last| last.segment.end().at == start);
-            if !follows && start.index > base.index {
-                unused.push(stored.tracked);
-                unused.extend(segments.drain(..).map(|cut| cut.tracked));
-                break;
-            }
-            if !follows {
-                unused.extend(run.drain(..).map(|old| old.tracked));
-            }
-            let limit = segments.front().map(|next| next.segment.start().index);
-            checked.extend(load(&journal, &mut stored, limit, applied.index)?);
-            unreadable = unreadable.or(stored.segment.unreadable_tail());
-            run.push_back(stored);
-        }
+        let Run { segments: run, mut checked, unreadable_tail } =
+            load_run(&journal, segments, &mut unused, base, applied)?;
+        let unreadable = unreadable_headers.first().cloned().or(unreadable_tail);
 
         let end = run.back().map(|last| last.segment.end());
-        for synced in [applied, promised.end].into_iter().filter(|it| it.index > base.index) {
-            let holder = run.iter().rfind(|stored| stored.segment.start().index < synced.index);
-            let reached = holder.map(|it| it.segment.seek(|cursor| cursor.at.index > synced.index));
-            let reached = reached.transpose()?;
-            if reached.is_none_or(|cursor| cursor.at != synced) {
-                let path = holder.map_or(&directory, |stored| &stored.tracked.path);
-                let (byte, offset) = reached.map_or((0, base.offset), |it| (it.byte, it.at.offset));
+        for synced in [applied, durable.end].into_iter().filter(|it| it.index > base.index) {
+            if let Some((path, byte, offset)) = find_shortfall(&run, synced, &directory, base)? {
                 let reason = "entries that were synced are missing or unreadable from there on";
                 return Err(damage(path, byte, offset, reason));
             }
         }
-        if let Some(unreadable) = unreadable.clone().filter(|_| !leave.may_skip_entries) {
+        if let Some(unreadable) = unreadable.clone().filter(|_| !permitted.may_skip_entries) {
             journal.unreadable.update(&directory, |it| it.hides_end = true);
             return Err(unreadable.into());
         }
-        // A vote is durable before any entry of its term is written.
-        let voted = state.vote.unwrap_or_default().term;
-        let path = state.files().last().map_or(&directory, |file| &file.path).clone();
-        let offsets = Offset(0)..Offset(0);
-        let lost_vote = Damage { path, byte: 0, offsets, reason: "the last vote is missing" };
-        if end.map_or(last_term, |end| end.at.term.max(last_term)) > voted.max(promised.term) {
-            return Err(lost_vote.into());
-        }
-        let mut mended = Vec::from_iter(state.flaw.take());
-        state.debt = state.debt.max(promised.debt);
-        if promised.term > voted {
-            // The checkpoint may be an old one too. Its replica can tell by what it owes.
-            state.debt =
-                state.debt.max(end.map(|end| end.at).filter(|at| at.index > 0).map(Into::into));
-            state.vote = Some(Vote::for_nobody(promised.term));
-            mended = vec![mended.pop().unwrap_or(lost_vote)];
-        }
+        let last_position = end.map(|end| end.at);
+        let mut repaired = restore_vote(&mut state, durable, last_position, last_term, &directory)?;
         journal.disk.create_directory(&directory)?;
         for header in &unreadable_headers {
             journal.remove(&header.path)?;
             journal.disk.sync_directory(&directory)?;
         }
-        if !mended.is_empty() {
+        if !repaired.is_empty() {
             state.rewrite(&journal, &directory)?;
         }
-        if promised.is_retired {
+        if durable.is_retired {
             tracing::debug!(log = %name.display(), "a log has come back");
-            mended.clear();
+            repaired.clear();
         }
 
         let mut log = Log {
@@ -155,8 +103,8 @@ impl Log {
             segments: run,
             overridden: unused,
             next_serial,
-            witness: Arc::new(Mutex::new(witness)),
-            mended,
+            watermark: Arc::new(Mutex::new(watermark)),
+            repaired,
             checked: checked.split_off(&applied.index),
             is_closed: false,
         };
@@ -172,11 +120,132 @@ impl Log {
     }
 }
 
+/// The segment files in a log's directory. Only their headers have been read.
+struct SegmentFiles {
+    /// In order of their first index.
+    segments: VecDeque<StoredSegment>,
+    /// The files that have a torn header, or that a later segment overrides.
+    unused: Vec<Arc<TrackedFile>>,
+    next_serial: u64,
+    unreadable_headers: Vec<Damage>,
+}
+
+fn open_segments(journal: &Journal, directory: &Path) -> io::Result<SegmentFiles> {
+    let (mut segments, mut unused) = (VecDeque::<StoredSegment>::new(), Vec::new());
+    let (mut next_serial, mut unreadable_headers) = (0, Vec::new());
+    for (serial, tracked) in journal.open_all(directory, "segment")? {
+        next_serial = serial + 1;
+        let segment = match Segment::open(tracked.file.clone(), &tracked.path) {
+            Ok(Some(segment)) => segment,
+            Ok(None) => {
+                unused.push(tracked);
+                continue;
+            }
+            Err(error) => {
+                unreadable_headers.push(Damage::within(&error).cloned().ok_or(error)?);
+                continue;
+            }
+        };
+        let kept =
+            segments.partition_point(|old| old.segment.start().index < segment.start().index);
+        unused.extend(segments.drain(kept..).map(|old| old.tracked));
+        segments.push_back(StoredSegment { segment, tracked });
+    }
+    Ok(SegmentFiles { segments, unused, next_serial, unreadable_headers })
+}
+
+/// Segments of which each starts where the one before it ends.
+struct Run {
+    segments: VecDeque<StoredSegment>,
+    /// The large batches whose checksums were verified, by index.
+    checked: BTreeMap<u64, Entry>,
+    /// The first unreadable sector that stopped a scan.
+    unreadable_tail: Option<Damage>,
+}
+
+/// Loads the unbroken run of `segments` that holds `base`, and moves all others to `unused`.
+fn load_run(
+    journal: &Journal,
+    mut segments: VecDeque<StoredSegment>,
+    unused: &mut Vec<Arc<TrackedFile>>,
+    base: Position,
+    applied: Position,
+) -> io::Result<Run> {
+    let (mut run, mut checked) = (VecDeque::<StoredSegment>::new(), BTreeMap::new());
+    let mut unreadable_tail = None;
+    while let Some(mut stored) = segments.pop_front() {
+        let start = stored.segment.start();
+        let follows = run.back().is_some_and(|last| last.segment.end().at == start);
+        if !follows && start.index > base.index {
+            unused.push(stored.tracked);
+            unused.extend(segments.drain(..).map(|cut| cut.tracked));
+            break;
+        }
+        if !follows {
+            unused.extend(run.drain(..).map(|old| old.tracked));
+        }
+        let limit = segments.front().map(|next| next.segment.start().index);
+        checked.extend(load(journal, &mut stored, limit, applied.index)?);
+        unreadable_tail = unreadable_tail.or(stored.segment.unreadable_tail());
+        run.push_back(stored);
+    }
+    Ok(Run { segments: run, checked, unreadable_tail })
+}
+
+/// If `run` does not reach the position `synced`, returns the file, byte and offset where it stops.
+fn find_shortfall<'a>(
+    run: &'a VecDeque<StoredSegment>,
+    synced: Position,
+    directory: &'a Path,
+    base: Position,
+) -> io::Result<Option<(&'a Path, u64, Offset)>> {
+    let Some(holder) = run.iter().rfind(|stored| stored.segment.start().index < synced.index)
+    else {
+        return Ok(Some((directory, 0, base.offset)));
+    };
+    let reached = holder.segment.seek(|cursor| cursor.at.index > synced.index)?;
+    if reached.at == synced {
+        return Ok(None);
+    }
+    Ok(Some((&holder.tracked.path, reached.byte, reached.at.offset)))
+}
+
+/// Raises the term and the catch-up target in `state` to those of the durable watermark. Returns
+/// the damage that rewriting the state file will repair. Fails if the log has entries of a later
+/// term than either file records.
+fn restore_vote(
+    state: &mut StateFile,
+    durable: Watermark,
+    end: Option<Position>,
+    last_term: Term,
+    directory: &Path,
+) -> io::Result<Vec<Damage>> {
+    // A vote is durable before any entry of its term is written.
+    let voted = state.vote.unwrap_or_default().term;
+    let path = state.files().last().map_or(directory, |file| &file.path).to_owned();
+    let offsets = Offset(0)..Offset(0);
+    let lost_vote = Damage { path, byte: 0, offsets, reason: "the last vote is missing" };
+    if end.map_or(last_term, |end| end.term.max(last_term)) > voted.max(durable.term) {
+        return Err(lost_vote.into());
+    }
+    let mut repaired = Vec::from_iter(state.damage.take());
+    state.catch_up_target = state.catch_up_target.max(durable.catch_up_target);
+    if durable.term > voted {
+        // The checkpoint may be out of date too. The catch-up target tells the replica that it is
+        // recovering.
+        state.catch_up_target =
+            state.catch_up_target.max(end.filter(|at| at.index > 0).map(Into::into));
+        state.vote = Some(Vote::for_nobody(durable.term));
+        repaired = vec![repaired.pop().unwrap_or(lost_vote)];
+    }
+    Ok(repaired)
+}
+
 /// Finds the entries of a segment. `limit_index` is where the next one starts, if there is one.
 /// Returns what [`Segment::recover`] does.
 fn load(
     journal: &Journal,
-    stored: &mut Stored,
+    stored: &mut StoredSegment,
     limit_index: Option<u64>,
     synced_index: u64,
 ) -> io::Result<Vec<(u64, Entry)>> {

@@ -1,8 +1,9 @@
 //! Removing logs.
 //!
-//! A group can come back to a node that it has left, and a member that has missed both moves still
-//! counts on what the first replica promised. So the witness stays for as long as the group exists,
-//! and the next log there opens with that replica's term, and with its end as a debt.
+//! A Raft group can move back to a node that it has left, and a member that has missed both moves
+//! still relies on what the first replica acknowledged. So the durable watermark stays for as long
+//! as the Raft group exists. The next log of that name opens with the old replica's term, and with
+//! the old log's end as its catch-up target.
 
 use std::io;
 use std::path::Path;
@@ -10,13 +11,15 @@ use std::sync::Arc;
 
 use esker_segment::Damage;
 
-use crate::journal::{Journal, if_kept};
+use crate::files::if_exists;
+use crate::journal::Journal;
 use crate::log::Log;
-use crate::witness::Witness;
+use crate::watermark::DurableWatermark;
 
 impl Journal {
-    /// Removes the closed logs `names` from `directory`, and the witness of each log, of these or
-    /// earlier ones, whose group no longer `exists`. One that fails does not hold up the others.
+    /// Removes the closed logs `names` from `directory`. Also removes the durable watermark of
+    /// every log, including those removed earlier, whose Raft group no longer `exists`. A failure
+    /// on one log does not stop the others.
     pub fn remove_logs(
         self: &Arc<Self>,
         directory: &Path,
@@ -30,11 +33,11 @@ impl Journal {
                 _ => retired.push(name),
             }
         }
-        let witnesses = Witness::directory(self);
-        if let Some(mut forgotten) = if_kept(self.disk.list(&witnesses))? {
+        let watermarks = DurableWatermark::directory(self);
+        if let Some(mut forgotten) = if_exists(self.disk.list(&watermarks))? {
             forgotten.retain(|name| !exists(name));
-            forgotten.iter().try_for_each(|name| self.remove(&witnesses.join(name)))?;
-            self.disk.sync_directory(&witnesses)?;
+            forgotten.iter().try_for_each(|name| self.remove(&watermarks.join(name)))?;
+            self.disk.sync_directory(&watermarks)?;
         }
         let directory = self.root.join(directory);
         for name in retired {
@@ -43,21 +46,23 @@ impl Journal {
         outcome.and(self.disk.sync_directory(&directory))
     }
 
-    /// Leaves all that a log has promised with its witness. That may claim too little by itself,
-    /// so the log is read.
+    /// Records a log's term and end in its durable watermark. The watermark alone may be too low,
+    /// so the log is opened and read.
     fn retire(self: &Arc<Self>, name: &Path) -> io::Result<()> {
-        let mut witness = Witness::open(self, name)?;
-        let promised = witness.promised.unwrap_or_default();
-        if promised.is_retired {
-            return witness.retire(promised.term, promised.debt);
+        let mut watermark = DurableWatermark::open(self, name)?;
+        let durable = watermark.durable.unwrap_or_default();
+        if durable.is_retired {
+            return watermark.retire(durable.term, durable.catch_up_target);
         }
         match Log::open(self.clone(), name) {
             Ok(log) => {
                 let end = Some(log.end()).filter(|end| end.index > 0).map(Into::into);
-                witness.retire(log.vote().unwrap_or_default().term, log.debt().or(end))
+                watermark.retire(log.vote().unwrap_or_default().term, log.catch_up_target().or(end))
             }
-            // The next log there is then taken for one that has gone, and asks its peers.
-            Err(error) if Damage::within(&error).is_some() => witness.bind(promised.term, None),
+            // The next log of this name then opens as damaged, and its replica asks its peers.
+            Err(error) if Damage::within(&error).is_some() => {
+                watermark.record_recovery(durable.term, None)
+            }
             Err(error) => Err(error),
         }
     }

@@ -1,4 +1,4 @@
-//! A replica's state file: its vote, its checkpoint and any debt.
+//! A replica's state file: its vote, its checkpoint and any catch-up target.
 //!
 //! The file is a run of envelopes, and the last whole one of each kind counts. When it has grown,
 //! all are written to a new file, and the old one goes once that is durable.
@@ -9,15 +9,18 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use esker_host::disk::Readable;
-use esker_segment::envelope::{Format, FormatError, skip};
-use esker_segment::{Damage, Offset, Position, Term};
+use esker_segment::{Damage, Position};
+use esker_types::envelope::{Format, FormatError, skip};
+use esker_types::{Offset, Term};
 use serde::{Deserialize, Serialize};
 
-use crate::journal::{Journal, Tracked, read_if_kept};
+use crate::files::read_if_exists;
+use crate::journal::{Journal, TrackedFile};
 
 const RECORD: Format = Format { magic: *b"ESTA", version: 1 };
 const KIND: &str = "state";
-/// A file is left behind once it passes both this size and four times its last record's.
+/// A new file is started once the current one exceeds both this size and four times the size of the
+/// checkpoint's state.
 const FILE_BYTES_MIN: u64 = if cfg!(test) { 256 } else { 64 << 10 };
 
 /// Whom this replica supported in the highest term that it has seen.
@@ -34,17 +37,17 @@ impl Vote {
     }
 }
 
-/// The end of a log that holds all that this replica may have acknowledged and lost. Debts compare
-/// as Raft compares logs.
+/// The end of a log that holds all that this replica may have acknowledged and lost. Targets
+/// compare as Raft compares logs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Debt {
+pub struct CatchUpTarget {
     pub term: Term,
     pub index: u64,
 }
 
-impl From<Position> for Debt {
-    fn from(end: Position) -> Debt {
-        Debt { term: end.term, index: end.index }
+impl From<Position> for CatchUpTarget {
+    fn from(end: Position) -> CatchUpTarget {
+        CatchUpTarget { term: end.term, index: end.index }
     }
 }
 
@@ -56,7 +59,7 @@ pub struct Checkpoint {
     /// Entries before this are committed and durable. One that is not whole is damage, where a
     /// later one is a torn write.
     pub applied: Position,
-    /// What those entries added up to.
+    /// The state that results from applying those entries.
     pub state: Bytes,
 }
 
@@ -64,20 +67,21 @@ pub struct Checkpoint {
 enum Record {
     Vote(Vote),
     Checkpoint(Checkpoint),
-    Debt(Debt),
+    #[serde(rename = "Debt")]
+    CatchUpTarget(CatchUpTarget),
 }
 
 #[derive(Default)]
 pub(crate) struct StateFile {
     pub vote: Option<Vote>,
     pub checkpoint: Checkpoint,
-    pub debt: Option<Debt>,
+    pub catch_up_target: Option<CatchUpTarget>,
     /// What was wrong with the last file when it was opened, by a crash or otherwise.
-    pub flaw: Option<Damage>,
+    pub damage: Option<Damage>,
     /// The first place in any of the files that the disk could not read when they were opened.
     pub unreadable: Option<Damage>,
     /// Oldest first. The last is written to, unless it is torn.
-    files: Vec<Arc<Tracked>>,
+    files: Vec<Arc<TrackedFile>>,
     torn: bool,
     next_serial: u64,
 }
@@ -91,23 +95,25 @@ impl StateFile {
                 state.unreadable.get_or_insert(Damage::unreadable(&file.path, gap.start as u64));
             }
             let mut rest = &bytes[..];
-            state.flaw = None;
+            state.damage = None;
             while !rest.is_empty() {
                 match RECORD.decode(rest) {
                     Ok((record, next)) => {
-                        state.take(record);
+                        state.apply(record);
                         rest = next;
                     }
                     Err(FormatError::Short | FormatError::Magic | FormatError::Checksum) => {
-                        state.flaw.get_or_insert(flaw(&file.path, bytes.len() - rest.len()));
-                        // A whole record after a broken one is as true as any.
+                        state
+                            .damage
+                            .get_or_insert(broken_record(&file.path, bytes.len() - rest.len()));
+                        // An intact record after a broken one is still valid.
                         rest = skip(rest).unwrap_or_default();
                     }
                     Err(error) => return Err(error.at(&file.path)),
                 }
             }
             // Of several files, the last may have lost the records that it was opened with.
-            state.torn = state.flaw.is_some() || !state.files.is_empty();
+            state.torn = state.damage.is_some() || !state.files.is_empty();
             state.next_serial = serial + 1;
             state.files.push(file);
         }
@@ -127,20 +133,21 @@ impl StateFile {
         self.save(journal, directory, Record::Checkpoint(checkpoint))
     }
 
-    pub fn files(&self) -> &[Arc<Tracked>] {
+    pub fn files(&self) -> &[Arc<TrackedFile>] {
         &self.files
     }
 
     /// Reads the last file again by its name, and says what is wrong with it.
     pub fn check(&self, journal: &Journal) -> io::Result<Option<Damage>> {
         let Some(last) = self.files.last() else { return Ok(None) };
-        let bytes = read_if_kept(&*journal.disk, &last.path)?.unwrap_or_default();
+        let bytes = read_if_exists(&*journal.disk, &last.path)?.unwrap_or_default();
         let mut rest = &bytes[..];
         while let Ok((_, next)) = RECORD.open(rest) {
             rest = next;
         }
         let whole_bytes = bytes.len() - rest.len();
-        Ok((whole_bytes as u64 != last.file.size_bytes()).then(|| flaw(&last.path, whole_bytes)))
+        Ok((whole_bytes as u64 != last.file.size_bytes())
+            .then(|| broken_record(&last.path, whole_bytes)))
     }
 
     /// Writes all that is in memory to a new file.
@@ -159,15 +166,16 @@ impl StateFile {
         Ok(())
     }
 
-    fn take(&mut self, record: Record) {
+    fn apply(&mut self, record: Record) {
         match record {
             Record::Vote(vote) => self.vote = Some(vote),
             Record::Checkpoint(checkpoint) => self.checkpoint = checkpoint,
-            Record::Debt(debt) => self.debt = Some(debt),
+            Record::CatchUpTarget(catch_up_target) => self.catch_up_target = Some(catch_up_target),
         }
     }
 
-    /// A record counts only once it is written, so that a full disk evicts nothing on its word.
+    /// A record takes effect in memory only after it is written. Otherwise, on a full disk,
+    /// segments could be evicted for a checkpoint that was never stored.
     fn save(&mut self, journal: &Journal, directory: &Path, record: Record) -> io::Result<()> {
         self.prune(journal)?;
         let limit = FILE_BYTES_MIN.max(4 * self.checkpoint.state.len() as u64);
@@ -175,12 +183,12 @@ impl StateFile {
             Some(file) if !self.torn && file.size_bytes() < limit => {
                 let bytes = RECORD.encode(&record);
                 let written = file.write_at(&mut [IoSlice::new(&bytes)], file.size_bytes());
-                // What was left of it would hide the records behind it.
+                // A partly written record would hide any records appended after it.
                 written.inspect_err(|_| self.torn = true)?
             }
             _ => self.start_file(journal, directory, Some(&record))?,
         }
-        self.take(record);
+        self.apply(record);
         Ok(())
     }
 
@@ -188,15 +196,15 @@ impl StateFile {
         &mut self,
         journal: &Journal,
         directory: &Path,
-        news: Option<&Record>,
+        pending: Option<&Record>,
     ) -> io::Result<()> {
         let (mut vote, mut checkpoint) = (self.vote, &self.checkpoint);
-        match news {
+        match pending {
             Some(Record::Vote(new)) => vote = Some(*new),
             Some(Record::Checkpoint(new)) => checkpoint = new,
             _ => {}
         }
-        let mut records = Vec::from_iter(self.debt.map(Record::Debt));
+        let mut records = Vec::from_iter(self.catch_up_target.map(Record::CatchUpTarget));
         records.push(Record::Checkpoint(checkpoint.clone()));
         records.extend(vote.map(Record::Vote));
         let bytes: Vec<_> = records.iter().map(|record| RECORD.encode(record)).collect();
@@ -211,7 +219,7 @@ impl StateFile {
     }
 }
 
-fn flaw(path: &Path, byte: usize) -> Damage {
+fn broken_record(path: &Path, byte: usize) -> Damage {
     let (path, offsets) = (path.to_owned(), Offset(0)..Offset(0));
     Damage { path, byte: byte as u64, offsets, reason: "a record is missing or unreadable" }
 }

@@ -7,13 +7,14 @@ use std::collections::VecDeque;
 use std::ops::Range;
 
 use esker_segment::batch::{self, Header};
-use esker_segment::{AbortedTransaction, Offset, OpenTransactions};
+use esker_segment::{AbortedTransaction, OpenTransactions};
+use esker_types::Offset;
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Transactions {
     open: OpenTransactions,
-    /// Where the oldest of those began.
+    /// Where the oldest open transaction began.
     oldest: Option<Offset>,
     /// In order of marker, each with the offset below which nothing was open after it.
     aborted: VecDeque<(AbortedTransaction, Offset)>,
@@ -22,7 +23,7 @@ pub struct Transactions {
 }
 
 impl Transactions {
-    /// Of a log that goes on from `offset`, where these are open.
+    /// The state of a log that resumes at `offset`, with the transactions that are `open` there.
     pub fn resumed(open: OpenTransactions, offset: Offset) -> Transactions {
         Transactions { oldest: open.oldest(), open, aborted: VecDeque::new(), known_from: offset }
     }
@@ -63,7 +64,7 @@ impl Transactions {
         self.known_from
     }
 
-    /// Those that have a batch or their marker within `offsets`, as far as they are known.
+    /// The known aborted transactions that have a batch or their marker within `offsets`.
     pub fn aborted(&self, offsets: &Range<Offset>) -> Vec<AbortedTransaction> {
         let first = self.aborted.partition_point(|(it, _)| it.marker_offset < offsets.start);
         let last = self.aborted.partition_point(|(_, stable)| *stable < offsets.end);

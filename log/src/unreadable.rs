@@ -1,12 +1,13 @@
 //! What a node knows about logs that the disk could not read in full.
 //!
-//! Unreadable bytes may have been synced and acknowledged, whatever the witness says. So a log that
-//! meets any does not open, even where they look like a torn tail. It opens without them only after
-//! [`crate::Remains`] has given it leave, which is once its replica has asked its peers what it may
-//! have promised. That leave is kept in memory only: after a crash, the replica asks again.
+//! Unreadable bytes may have been synced and acknowledged, even past the durable watermark. So a
+//! log with any unreadable bytes does not open, even where they look like a torn tail. It opens
+//! without them only after [`crate::DamagedLog`] has permitted that, which happens once the replica
+//! has asked its peers what it may have acknowledged. The permission is kept only in memory, so
+//! after a crash the replica asks again.
 //!
 //! An unreadable part of the journal may have held the last writes of any log. Before the journal
-//! is reused, each log's directory therefore gets an empty file that records the doubt.
+//! is reused, each log's directory therefore gets an empty file that records the possible loss.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -81,5 +82,5 @@ pub(crate) fn note_journal_loss_in_all(disk: &dyn Disk, root: &Path) -> io::Resu
 }
 
 pub(crate) fn has_journal_loss(disk: &dyn Disk, directory: &Path) -> io::Result<bool> {
-    Ok(crate::journal::open_if_kept(disk, &directory.join(JOURNAL_LOSS))?.is_some())
+    Ok(crate::files::open_if_exists(disk, &directory.join(JOURNAL_LOSS))?.is_some())
 }

@@ -8,8 +8,9 @@ use esker_host::disk::{Disk, MemoryDisk};
 use esker_host::{Clock, Random};
 use esker_log::{Checkpoint, Journal, Log, Vote};
 use esker_segment::batch::Builder;
-use esker_segment::envelope::Format;
-use esker_segment::{Entry, Payload, Position, Term};
+use esker_segment::{Entry, Payload, Position};
+use esker_types::Term;
+use esker_types::envelope::Format;
 
 const SEED: u64 = 1;
 const ORIGIN: &[u8] = b"\x83\xa5index\0\xa4term\0\xa6offset\0";
@@ -118,7 +119,7 @@ fn a_state_file() {
 }
 
 #[test]
-fn a_witness_and_what_is_left_of_it_when_its_log_has_moved() {
+fn a_durable_watermark_before_and_after_its_log_is_removed() {
     let integers = |values: [u64; 6]| values.map(u64::to_be_bytes).concat();
     let disk = written();
     assert_eq!(read(&disk, "held/log"), envelope(b"EWIT", &[&integers([0, 2, 3, 1, 0, 0])]));

@@ -1,9 +1,10 @@
 //! When a partition's records were appended, for those whose timestamps don't tell their age.
 //!
-//! A time here is never before the true one, so nothing expires early by it. To bound the size, old
-//! marks are merged, which makes a record look younger by at most an eighth of its age.
+//! A recorded time is never earlier than the true time, so it never makes a record expire early. To
+//! bound the size, old marks are merged, which makes a record look younger by at most an eighth of
+//! its age.
 
-use esker_segment::Offset;
+use esker_types::Offset;
 use serde::{Deserialize, Serialize};
 
 const AGE_PARTS: i64 = 8;
@@ -29,7 +30,8 @@ struct Mark {
 }
 
 impl AppendTimes {
-    /// For a log that was stored without append times. It ends where the first mark will.
+    /// For a log that was stored without append times. The untracked range will end where the first
+    /// mark ends.
     pub fn untracked() -> AppendTimes {
         AppendTimes { untracked_end: Some(Offset(i64::MAX)), ..AppendTimes::default() }
     }
@@ -43,7 +45,7 @@ impl AppendTimes {
         self.unstamped.get_or_insert(offset);
     }
 
-    /// Notes that the log holds the offsets from `start` to `end`, and that it is no later than
+    /// Records that the log holds the offsets from `start` to `end`, all appended no later than
     /// `now_ms`.
     pub fn mark(&mut self, start: Offset, end: Offset, now_ms: i64) {
         self.marks.retain(|mark| mark.end > start);
@@ -77,7 +79,8 @@ impl AppendTimes {
         earlier.last().map_or(Offset(0), |mark| mark.end)
     }
 
-    /// Whether a batch from `from` on may lack a timestamp, unnoted, and be from `time_ms` or later.
+    /// Whether the untracked range may hold a batch, at or after `from`, that has no timestamp and
+    /// was appended at `time_ms` or later.
     pub fn is_untracked_since(&self, time_ms: i64, from: Offset) -> bool {
         self.untracked_end.is_some_and(|end| from.max(self.end_before(time_ms)) < end)
     }
@@ -89,7 +92,7 @@ impl AppendTimes {
         later.find_map(|mark| mark.unstamped).or(self.unstamped)
     }
 
-    /// As far as they are known of a log that ends at `end`.
+    /// The append times of the log as if it ended at `end`.
     pub fn until(&self, end: Offset) -> AppendTimes {
         let is_inside = |offset: &Offset| *offset < end;
         let mut marks = Vec::new();
@@ -106,7 +109,7 @@ impl AppendTimes {
 
 #[cfg(test)]
 mod tests {
-    use esker_segment::envelope::pack;
+    use esker_types::envelope::pack;
 
     use super::*;
 

@@ -5,10 +5,10 @@
 
 use std::ops::Range;
 
-use esker_segment::Offset;
+use esker_types::Offset;
 use serde::{Deserialize, Serialize};
 
-use crate::{Entry, Root, entry, group};
+use crate::{Entry, Root, entry, index_node};
 
 /// A change, and the version that it was made from. Applying it twice changes a root once.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -21,9 +21,9 @@ pub struct Edit {
 pub enum Change {
     /// Adds a fragment that starts at the end.
     Append(Entry),
-    /// Puts a group in the place of the entries that it holds.
+    /// Puts an index node in the place of the entries that it holds.
     Fold(Entry),
-    /// Puts the children of a group in its place.
+    /// Puts the children of an index node in its place.
     Unfold(Vec<Entry>),
     /// Moves the start forward, and drops the entries that lie wholly below it. A start beyond the
     /// end moves the end too: that is the only way for the bucket to skip offsets.
@@ -34,11 +34,11 @@ pub enum Change {
 
 /// Why an edit was not applied. The root is unchanged.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Conflict {
+pub enum EditError {
     #[error("the edit was made from version {from}, and the manifest is at {current}")]
     Stale { from: u64, current: u64 },
     #[error("the edit does not fit the manifest")]
-    Misfit,
+    DoesNotFit,
 }
 
 impl Root {
@@ -47,11 +47,12 @@ impl Root {
         Edit { from_version: self.version, change }
     }
 
-    pub fn apply(&mut self, edit: &Edit) -> Result<(), Conflict> {
+    pub fn apply(&mut self, edit: &Edit) -> Result<(), EditError> {
         if edit.from_version != self.version {
-            return Err(Conflict::Stale { from: edit.from_version, current: self.version });
+            return Err(EditError::Stale { from: edit.from_version, current: self.version });
         }
-        let next = self.changed(&edit.change).filter(Root::is_sound).ok_or(Conflict::Misfit)?;
+        let next =
+            self.changed(&edit.change).filter(Root::is_sound).ok_or(EditError::DoesNotFit)?;
         assert!(next.version > self.version, "an edit kept the manifest's version");
         assert!(next.start_offset >= self.start_offset, "an edit moved the manifest's start back");
         assert!(next.end_offset >= self.end_offset, "an edit moved the manifest's end back");
@@ -59,8 +60,8 @@ impl Root {
         Ok(())
     }
 
-    /// The entries whose objects `change` leaves unreferenced. What lies under a group among them
-    /// may be unreferenced too.
+    /// The entries whose objects `change` leaves unreferenced. What lies under an index node among
+    /// them may be unreferenced too.
     pub fn dropped_by(&self, change: &Change) -> Vec<Entry> {
         match (change, self.splice(change)) {
             (Change::Fold(_), _) | (_, None) => Vec::new(),
@@ -88,7 +89,7 @@ impl Root {
             Change::Trim(start) => (*start, self.end_offset.max(*start)),
             _ => (self.start_offset, self.end_offset),
         };
-        // A group that held the start may have held children that lie wholly below it.
+        // An index node that held the start may have held children that lie wholly below it.
         entries.retain(|entry| entry.next_offset > start_offset);
         let version = self.version.checked_add(1)?;
         Some(Root { version, start_offset, end_offset, entries: entries.into() })
@@ -99,19 +100,20 @@ impl Root {
         match change {
             Change::Append(fragment) => {
                 let (new, end) = (std::slice::from_ref(fragment), self.entries.len());
-                let fits = !fragment.is_group() && entry::tiled(new)?.0 == self.end_offset;
+                let fits = !fragment.is_index_node() && entry::tiled(new)?.0 == self.end_offset;
                 fits.then_some((end..end, new))
             }
-            Change::Fold(group) => {
-                let new = std::slice::from_ref(group);
+            Change::Fold(index_entry) => {
+                let new = std::slice::from_ref(index_entry);
                 let old = self.covered_by(new)?;
-                let summary = group::summarize(group.name, &self.entries[old.clone()])?;
-                (summary == *group).then_some((old, new))
+                let summary = index_node::summarize(index_entry.name, &self.entries[old.clone()])?;
+                (summary == *index_entry).then_some((old, new))
             }
             Change::Unfold(children) => {
                 let old = self.covered_by(children)?;
-                let [group] = self.entries[old.clone()] else { return None };
-                (group::summarize(group.name, children)? == group).then_some((old, children))
+                let [index_entry] = self.entries[old.clone()] else { return None };
+                (index_node::summarize(index_entry.name, children)? == index_entry)
+                    .then_some((old, children))
             }
             Change::Trim(start) => {
                 let below = self.entries.partition_point(|entry| entry.next_offset <= *start);

@@ -1,4 +1,4 @@
-//! One fragment or group, as its parent lists it. Stored as 73 big-endian bytes:
+//! One fragment or index node, as its parent lists it. Stored as 73 big-endian bytes:
 //!
 //! | Byte | Field | | Byte | Field |
 //! |---|---|---|---|---|
@@ -10,7 +10,7 @@
 //! | 29 | next offset | | | |
 
 use bytes::{Buf, BufMut, Bytes};
-use esker_segment::{Offset, Term};
+use esker_types::{Offset, Term};
 use serde::{Deserialize, Serialize};
 
 pub(crate) const ENTRY_BYTES: usize = 73;
@@ -18,27 +18,27 @@ pub(crate) const ENTRY_BYTES: usize = 73;
 /// What names an object within its partition. No name is ever used twice.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct ObjectName {
-    /// 0 for a fragment. A group is one level above its children.
+    /// 0 for a fragment. An index node is one level above its children.
     pub level: u8,
     /// Where the previous entry ends. The first batch starts later if offsets have a gap there, and
     /// earlier if the log started in the middle of it.
     pub base_offset: Offset,
-    /// Of the bucket's owner.
+    /// The generation of the bucket's owner.
     pub generation: u32,
-    /// Of the leader that uploaded it.
+    /// The term of the leader that uploaded the object.
     pub term: Term,
     pub id: u64,
 }
 
-/// A fragment or a group, with all that a seek or retention needs to pass over it unread.
+/// A fragment or an index node, with all that a seek or retention needs to pass over it unread.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(into = "Bytes", try_from = "Bytes")]
 pub struct Entry {
     pub name: ObjectName,
     pub next_offset: Offset,
-    /// Of the batches in it, or under it.
+    /// The size of the batches in the fragment, or under the index node.
     pub size_bytes: u64,
-    /// Of a fragment's footer, or of a whole group object.
+    /// The size of a fragment's footer, or of a whole index node.
     pub index_bytes: u32,
     pub largest_timestamp_ms: i64,
     /// The time from which compaction and merging count its age. That is the largest timestamp, but
@@ -53,7 +53,7 @@ impl Entry {
         self.name.base_offset
     }
 
-    pub fn is_group(&self) -> bool {
+    pub fn is_index_node(&self) -> bool {
         self.name.level > 0
     }
 

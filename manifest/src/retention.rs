@@ -9,7 +9,7 @@
 use std::ops::Range;
 
 use esker_host::rig::planted;
-use esker_segment::Offset;
+use esker_types::Offset;
 use serde::{Deserialize, Serialize};
 
 use crate::{AppendTimes, Entry, Root};
@@ -25,7 +25,7 @@ pub struct Retention {
     pub size_bytes: Option<u64>,
 }
 
-/// A piece of a log: a segment, a fragment, a group, or a part of one.
+/// A piece of a log: a segment, a fragment, an index node, or a part of one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Span {
     pub base_offset: Offset,

@@ -7,12 +7,12 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use esker_segment::Offset;
+use esker_types::Offset;
 use serde::{Deserialize, Serialize};
 
 use crate::{Entry, Walk, entry};
 
-/// How many entries fold into a group.
+/// How many entries fold into an index node.
 pub const FAN_OUT: usize = 1024;
 
 /// One version of a partition's manifest. Clones share their entries.
@@ -25,7 +25,7 @@ pub struct Root {
 }
 
 impl Root {
-    /// How many edits made it.
+    /// The number of edits that made this root.
     pub fn version(&self) -> u64 {
         self.version
     }
@@ -48,7 +48,7 @@ impl Root {
         self.entries.is_empty()
     }
 
-    /// Of all the batches in the bucket.
+    /// The size of all the batches in the bucket.
     pub fn size_bytes(&self) -> u64 {
         entry::size_bytes(&self.entries)
     }
@@ -58,7 +58,8 @@ impl Root {
         self.entries.iter().map(|entry| entry.largest_timestamp_ms).max()
     }
 
-    /// Whether the invariants hold. Edits keep them; a root from a bucket has to be asked.
+    /// Whether the invariants hold. Edits preserve them, but a root read from a bucket must be
+    /// checked.
     pub fn is_sound(&self) -> bool {
         match self.entries.first() {
             None => self.start_offset == self.end_offset,
@@ -74,16 +75,17 @@ impl Root {
         self.walk_by_time(from, i64::MIN)
     }
 
-    /// The same, but only those that may hold a record stamped `timestamp_ms` or later. The record
-    /// that put the first fragment among them may lie below `floor`: then go on to the next.
+    /// Like [`Root::walk`], but visits only the entries that may hold a record stamped
+    /// `timestamp_ms` or later. The first fragment's matching record may lie below `floor`, in
+    /// which case the caller goes on to the next fragment.
     pub fn walk_by_time(&self, floor: Offset, timestamp_ms: i64) -> Walk {
         Walk::new(self.entries.clone(), floor, timestamp_ms)
     }
 
-    /// The entries that are due to fold into a group, if any.
+    /// The entries that are due to fold into an index node, if any.
     ///
     /// A margin stays unfolded at the end of each level, where fragments are merged, and at the
-    /// front of the root, or else retention would open each group as soon as it was made.
+    /// front of the root, or else retention would open each index node as soon as it was made.
     pub fn foldable(&self, fan_out: usize) -> Option<Range<usize>> {
         let margin = fan_out.div_ceil(8);
         let mut start = 0;

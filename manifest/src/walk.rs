@@ -1,13 +1,14 @@
-//! Look-up by offset and by time, with the reading of groups left to the caller.
+//! Look-up by offset and by time, with the reading of index nodes left to the caller.
 
 use std::sync::Arc;
 
-use esker_segment::Offset;
+use esker_types::Offset;
 
 use crate::Entry;
 
-/// Yields entries in order of offset. A group is passed over whole, unless the caller reads it and
-/// calls [`Walk::descend`] before asking for more. It holds one group for each level at most.
+/// Yields entries in order of offset. An index node is passed over whole, unless the caller reads
+/// it and calls [`Walk::descend`] before asking for more. It holds one index node for each level at
+/// most.
 #[derive(Clone, Debug)]
 pub struct Walk {
     /// From the root down: a list of entries, and the next of them to consider.
@@ -23,7 +24,7 @@ impl Walk {
         walk
     }
 
-    /// Goes on among the children of the group that was just yielded.
+    /// Goes on among the children of the index node that was just yielded.
     pub fn descend(&mut self, children: Arc<[Entry]>) {
         let first = children.partition_point(|child| child.next_offset <= self.floor);
         self.path.push((children, first));

@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use esker_manifest::{
-    AppendTimes, Change, Conflict, Entry, ObjectName, Retention, Root, Span, group,
+    AppendTimes, Change, EditError, Entry, ObjectName, Retention, Root, Span, index_node,
 };
-use esker_segment::envelope::{pack, unpack};
-use esker_segment::{Offset, Term};
+use esker_types::envelope::{pack, unpack};
+use esker_types::{Offset, Term};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
@@ -43,7 +43,7 @@ impl Tree {
         }
         let edit = unpack(&pack(&self.root.edit(change))).unwrap();
         self.root.apply(&edit).unwrap();
-        assert!(matches!(self.root.apply(&edit), Err(Conflict::Stale { .. })));
+        assert!(matches!(self.root.apply(&edit), Err(EditError::Stale { .. })));
     }
 
     fn start_after(&self, change: &Change) -> Offset {
@@ -51,25 +51,25 @@ impl Tree {
     }
 
     fn delete(&mut self, entry: Entry, with_children: bool) {
-        if entry.is_group() && with_children {
+        if entry.is_index_node() && with_children {
             self.children(&entry).iter().for_each(|child| self.delete(*child, true));
         }
         self.objects.remove(&entry.name).unwrap();
     }
 
     fn children(&self, entry: &Entry) -> Arc<[Entry]> {
-        group::decode(entry, &self.objects[&entry.name]).unwrap()
+        index_node::decode(entry, &self.objects[&entry.name]).unwrap()
     }
 
-    fn tidy(&mut self, fan_out: usize) {
+    fn fold_and_unfold(&mut self, fan_out: usize) {
         loop {
-            if let Some(first) = self.root.entries().first().filter(|first| first.is_group()) {
+            if let Some(first) = self.root.entries().first().filter(|first| first.is_index_node()) {
                 self.change(Change::Unfold(self.children(first).to_vec()));
             } else if let Some(range) = self.root.foldable(fan_out) {
                 let children = &self.root.entries()[range];
                 let name = ObjectName { id: self.root.version(), ..ObjectName::default() };
-                let entry = group::summarize(name, children).unwrap();
-                self.objects.insert(entry.name, group::encode(children));
+                let entry = index_node::summarize(name, children).unwrap();
+                self.objects.insert(entry.name, index_node::encode(children));
                 self.change(Change::Fold(entry));
             } else {
                 return;
@@ -77,19 +77,19 @@ impl Tree {
         }
     }
 
-    /// The fragments that a walk finds, and how many groups it read.
+    /// The fragments that a walk finds, and how many index nodes it read.
     fn find(&self, floor: i64, timestamp_ms: i64) -> (Vec<Entry>, usize) {
         let mut walk = self.root.walk_by_time(Offset(floor), timestamp_ms);
-        let (mut found, mut groups) = (Vec::new(), 0);
+        let (mut found, mut index_nodes) = (Vec::new(), 0);
         while let Some(entry) = walk.next() {
-            if entry.is_group() {
-                groups += 1;
+            if entry.is_index_node() {
+                index_nodes += 1;
                 walk.descend(self.children(&entry));
             } else {
                 found.push(entry);
             }
         }
-        (found, groups)
+        (found, index_nodes)
     }
 }
 
@@ -111,7 +111,7 @@ proptest! {
                     tree.change(Change::Trim(start));
                     flat.retain(|entry| entry.next_offset > start);
                 }
-                (2, &[.., left, right]) if !left.is_group() && !right.is_group() => {
+                (2, &[.., left, right]) if !left.is_index_node() && !right.is_index_node() => {
                     let one = fragment(id, left.base_offset().0, end, size as u64, number);
                     tree.objects.insert(one.name, Vec::new());
                     tree.change(Change::Replace(vec![one]));
@@ -122,10 +122,10 @@ proptest! {
                     tree.change(Change::Append(flat[flat.len() - 1]));
                 }
             }
-            tree.tidy(FAN_OUT);
-            let (all, groups) = tree.find(0, 0);
+            tree.fold_and_unfold(FAN_OUT);
+            let (all, index_nodes) = tree.find(0, 0);
             prop_assert_eq!(&all, &flat);
-            prop_assert_eq!(tree.objects.len(), flat.len() + groups);
+            prop_assert_eq!(tree.objects.len(), flat.len() + index_nodes);
             prop_assert_eq!(tree.root.size_bytes(), flat.iter().map(|it| it.size_bytes).sum::<u64>());
             let floor = start + (end - start) * size / 8;
             let wanted = |it: &&Entry| it.next_offset.0 > floor && it.largest_timestamp_ms >= number;
@@ -170,7 +170,7 @@ fn only_a_trim_lets_the_bucket_skip_offsets() {
     let mut tree = Tree::default();
     tree.change(Change::Append(fragment(0, 0, 10, 1, 1)));
     let later = Change::Append(fragment(1, 20, 30, 1, 1));
-    assert_eq!(tree.root.apply(&tree.root.edit(later.clone())), Err(Conflict::Misfit));
+    assert_eq!(tree.root.apply(&tree.root.edit(later.clone())), Err(EditError::DoesNotFit));
     tree.change(Change::Trim(Offset(20)));
     tree.change(later);
     assert_eq!((tree.root.start_offset(), tree.root.end_offset()), (Offset(20), Offset(30)));
@@ -178,7 +178,8 @@ fn only_a_trim_lets_the_bucket_skip_offsets() {
 
 #[test]
 fn a_sliding_window_of_any_length_keeps_the_root_small_and_seldom_folds() {
-    // The worst window is a group and its two margins: it folds and unfolds once for each margin.
+    // The worst window is an index node and its two margins: it folds and unfolds once for each
+    // margin.
     let (fan_out, margin) = (64, 8);
     for kept in [10, 63, 72, 78, 79, 80, 81, 143, 400] {
         let mut tree = Tree::default();
@@ -187,13 +188,13 @@ fn a_sliding_window_of_any_length_keeps_the_root_small_and_seldom_folds() {
             if offset > kept {
                 tree.change(Change::Trim(Offset(offset - kept)));
             }
-            tree.tidy(fan_out);
+            tree.fold_and_unfold(fan_out);
             assert!(tree.root.entries().len() <= 3 * (fan_out + margin));
         }
-        let tidyings = tree.root.version() - 1000 - (999 - kept as u64);
+        let restructurings = tree.root.version() - 1000 - (999 - kept as u64);
         assert!(
-            tidyings as usize <= 2 * 1000 / margin,
-            "{tidyings} folds and unfolds for a window of {kept}"
+            restructurings as usize <= 2 * 1000 / margin,
+            "{restructurings} folds and unfolds for a window of {kept}"
         );
     }
 }
@@ -265,10 +266,10 @@ fn golden_bytes() {
         &6_i64.to_be_bytes(),
     ]
     .concat();
-    let object = group::encode(&[entry]);
+    let object = index_node::encode(&[entry]);
     assert_eq!(object, [b"ESKG\0\x01\0\0\0\x49", &stored[..], b"\x84\xe6\xc3\x3f"].concat());
-    let other = group::summarize(entry.name, &[fragment(3, 0, 8, 8, 9)]).unwrap();
-    assert!(group::decode(&other, &object).is_err());
+    let other = index_node::summarize(entry.name, &[fragment(3, 0, 8, 8, 9)]).unwrap();
+    assert!(index_node::decode(&other, &object).is_err());
 
     let mut root = Root::default();
     let edit = root.edit(Change::Append(entry));

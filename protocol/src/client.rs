@@ -23,7 +23,7 @@ pub fn encode_request<T: Request>(
 
 /// The correlation id and the answer to a `T`, from a frame that has lost its length prefix.
 ///
-/// The broker's array lengths are believed, so a server must not read its peers with this.
+/// Array lengths in the response are trusted, so a server must not use this to read from its peers.
 pub fn decode_response<T: Request>(
     mut frame: Bytes,
     version: i16,

@@ -1,10 +1,6 @@
 //! Why a frame cannot be read or written.
 
-use bytes::Bytes;
-use kafka_protocol::ResponseError;
 use kafka_protocol::messages::ApiKey;
-
-use crate::{Responder, api_versions};
 
 /// Unless there is a [`ProtocolError::reply`], the remedy is to close the connection.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -24,17 +20,6 @@ pub enum ProtocolError {
 }
 
 impl ProtocolError {
-    /// The frame that answers an ApiVersions request of an unknown version: version 0, which every
-    /// client reads, with UNSUPPORTED_VERSION and the versions to choose from.
-    pub fn reply(&self) -> Option<Bytes> {
-        let &Self::UnsupportedVersion { key: key @ ApiKey::ApiVersions, correlation_id, .. } = self
-        else {
-            return None;
-        };
-        let response = api_versions().with_error_code(ResponseError::UnsupportedVersion.code());
-        Responder { key, version: 0, correlation_id }.encode(&response).ok()
-    }
-
     pub(crate) fn malformed(reason: impl ToString) -> ProtocolError {
         ProtocolError::Malformed(reason.to_string())
     }

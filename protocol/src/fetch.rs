@@ -20,7 +20,7 @@ impl Payload for Bytes {
     }
 }
 
-/// It opens no fetch session.
+/// A Fetch response. It never opens a fetch session.
 #[derive(Clone, Debug)]
 pub struct Response<R> {
     pub throttle_time_ms: i32,
@@ -66,7 +66,7 @@ impl<R> Partition<R> {
     }
 }
 
-/// A piece of a frame. None is empty.
+/// A piece of a frame. A chunk is never empty.
 #[derive(Clone, Debug)]
 pub enum Chunk<R> {
     Bytes(Bytes),
@@ -93,7 +93,7 @@ struct Writer<R> {
     flexible: bool,
     /// The frame without its records.
     fields: Vec<u8>,
-    /// Each with the place in `fields` where it belongs.
+    /// Each payload, with the position in `fields` where it belongs.
     records: Vec<(usize, R)>,
     records_bytes: usize,
 }
@@ -144,7 +144,8 @@ impl<R: Payload> Writer<R> {
             self.fields.put_i32(partition.preferred_read_replica);
         }
 
-        let (before_bytes, mut fits) = (self.records_bytes, true);
+        let before_bytes = self.records_bytes;
+        let mut fits = true;
         partition.records.retain(|payload| {
             fits &= payload.size_bytes() <= RECORDS_BYTES_MAX - self.records_bytes;
             self.records_bytes += if fits { payload.size_bytes() } else { 0 };

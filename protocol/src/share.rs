@@ -4,10 +4,10 @@
 //! it always keeps to a fetch's limit on records, and finds renewals among the acknowledgements. So
 //! those are cut out. This module can go once that crate has the version.
 
-use bytes::{BufMut, Bytes};
-use kafka_protocol::messages::{ApiKey, ShareAcknowledgeResponse};
+use bytes::Bytes;
+use kafka_protocol::messages::ApiKey;
 
-use crate::{ProtocolError, Responder, wire};
+use crate::{ProtocolError, wire};
 
 /// The version in which the crate reads and writes a message.
 pub(crate) fn known_version(key: ApiKey, version: i16) -> i16 {
@@ -27,28 +27,7 @@ pub(crate) fn downgrade(key: ApiKey, version: i16, body: Bytes) -> Result<Bytes,
     Ok([&body[..body.len() - rest.len() - flags_bytes], rest].concat().into())
 }
 
-fn skip_text(bytes: &mut &[u8]) -> Result<(), ProtocolError> {
+pub(crate) fn skip_text(bytes: &mut &[u8]) -> Result<(), ProtocolError> {
     let length = wire::take_varint(bytes)?.saturating_sub(1);
     wire::take(bytes, length).map(drop)
-}
-
-impl Responder {
-    /// From version 2, the answer tells how long a lease lasts, after its error message.
-    pub fn encode_acknowledged(
-        self,
-        response: &ShareAcknowledgeResponse,
-        lease_ms: i32,
-    ) -> Result<Bytes, ProtocolError> {
-        let frame = self.encode(response)?;
-        if self.version < 2 {
-            return Ok(frame);
-        }
-        // The length, the header, the throttle time and the error code.
-        let rest = &mut &frame[wire::PREFIX_BYTES + 5 + 6..];
-        skip_text(rest)?;
-        let mut longer =
-            [&frame[..frame.len() - rest.len()], &lease_ms.to_be_bytes(), rest].concat();
-        (&mut longer[..]).put_u32(frame.len() as u32);
-        Ok(longer.into())
-    }
 }

@@ -1,18 +1,26 @@
 //! Raft groups over local logs, many to a node. openraft's types stay inside this crate.
 //!
-//! No group has a timer or a heartbeat of its own. Nodes ping each other, and each answer says
-//! which groups that node leads. A replica campaigns when no live node claims its group, and a
-//! leader serves only while its node reaches a majority. So an idle group costs no CPU, and a busy
-//! one can't miss a heartbeat. Those signals decide only when to try: safety is Raft's alone.
+//! No Raft group has a timer or a heartbeat of its own. Nodes ping each other, and each answer says
+//! which Raft groups that node leads. A replica campaigns when no live node claims its Raft group,
+//! and a leader serves only while its node reaches a majority. So an idle Raft group costs no CPU,
+//! and a busy one can't miss a heartbeat. Pings decide only when to start an election: safety
+//! depends on Raft alone.
 
-mod machine;
 mod marker;
-mod mesh;
-mod names;
+mod message;
+mod outcome;
 mod raft;
 mod replica;
+mod replica_id;
+mod state_machine;
+mod transport;
 
-pub use machine::Machine;
-pub use mesh::{Hello, Leader, Mesh, Progress, Service};
-pub use names::{GroupId, ReplicaId};
-pub use replica::{Fault, FlushLimits, Founding, Goal, Outcome, Policy, Receipt, Replica, Wreck};
+pub use message::Hello;
+pub use outcome::{Outcome, ProposalError};
+pub use replica::{
+    DamagedReplica, FlushLimits, InitialState, PendingProposal, Replica, TargetMembership,
+    WritePolicy,
+};
+pub use replica_id::ReplicaId;
+pub use state_machine::StateMachine;
+pub use transport::{Leader, Progress, Service, Transport};

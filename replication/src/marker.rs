@@ -12,8 +12,9 @@ use std::collections::BTreeSet;
 use std::io;
 
 use bytes::Bytes;
-use esker_segment::envelope::{pack, unpack};
-use esker_segment::{Payload, Position, Term};
+use esker_segment::{Payload, Position};
+use esker_types::Term;
+use esker_types::envelope::{pack, unpack};
 use serde::{Deserialize, Serialize};
 
 use crate::ReplicaId;
@@ -41,7 +42,7 @@ impl Members {
         self.voters.iter().flatten().chain(&self.learners).copied().collect()
     }
 
-    /// Whether those that `count` are a majority of every set of voters.
+    /// Whether the replicas for which `counts` is true are a majority of every set of voters.
     pub fn has_quorum(&self, counts: impl Fn(ReplicaId) -> bool) -> bool {
         let majority =
             |set: &BTreeSet<_>| 2 * set.iter().filter(|&&id| counts(id)).count() > set.len();
@@ -83,7 +84,7 @@ impl EntryId {
         Some(EntryId(position.term, position.index.checked_sub(1)?))
     }
 
-    /// Whether this is of a later term than `other`, and yet does not follow it. No log holds both.
+    /// Whether this entry has a later term than `other`, but not a higher index. No log holds both.
     pub fn displaces(self, other: EntryId) -> bool {
         self.0 > other.0 && self.1 <= other.1
     }
@@ -91,7 +92,7 @@ impl EntryId {
 
 /// A machine's state with what Raft needs beside it. It serves as checkpoint and as snapshot.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Image {
+pub struct SnapshotState {
     /// The membership in force at the base, and those applied since.
     pub memberships: Vec<(EntryId, Members)>,
     /// The last entry that `machine` reflects.

@@ -5,7 +5,8 @@ use std::io;
 use std::sync::{Arc, LazyLock};
 
 use bytes::Bytes;
-use esker_segment::{Payload, Position, Term};
+use esker_segment::{Payload, Position};
+use esker_types::Term;
 use openraft::impls::leader_id_std::LeaderId;
 use openraft::type_config::alias;
 use openraft::vote::leader_id_std::CommittedLeaderId;
@@ -13,9 +14,8 @@ use openraft::{Config, EntryPayload, SnapshotPolicy, StepDownPolicy};
 use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
 
-use crate::marker::{EntryId, Image, Marker, Members};
-use crate::replica::Applier;
-use crate::{Fault, Outcome, ReplicaId};
+use crate::marker::{EntryId, Marker, Members, SnapshotState};
+use crate::{Outcome, ProposalError, ReplicaId};
 
 openraft::declare_raft_types!(
     pub Types:
@@ -26,13 +26,12 @@ openraft::declare_raft_types!(
         LeaderId = LeaderId<u64, ReplicaId>,
 );
 
-pub type Raft = openraft::Raft<Types, Applier>;
 pub type Entry = alias::EntryOf<Types>;
 pub type LogId = alias::LogIdOf<Types>;
 pub type Vote = alias::VoteOf<Types>;
 pub type Membership = openraft::Membership<ReplicaId, ()>;
 pub type StoredMembership = alias::StoredMembershipOf<Types>;
-pub type Snapshot = alias::SnapshotOf<Types, (Position, Image)>;
+pub type Snapshot = alias::SnapshotOf<Types, (Position, SnapshotState)>;
 pub type SnapshotMeta = alias::SnapshotMetaOf<Types>;
 
 const CENTURY_MS: u64 = 100 * 365 * 24 * 3600 * 1000;
@@ -42,8 +41,8 @@ pub static CONFIG: LazyLock<Arc<Config>> = LazyLock::new(|| {
         enable_tick: false,
         enable_heartbeat: false,
         enable_elect: false,
-        // These set the leader's lease, which would lapse in a quiet group and refuse its next
-        // write. Nothing here reads by lease, and the mesh decides when a leader is gone.
+        // These set the leader's lease, which would lapse in a quiet Raft group and refuse its next
+        // write. Nothing here reads by lease, and the transport decides when a leader is gone.
         election_timeout_min: CENTURY_MS,
         election_timeout_max: CENTURY_MS + 1,
         // With no ticks, this is only how long a ReadIndex round waits for a follower.
@@ -66,7 +65,7 @@ pub static CONFIG: LazyLock<Arc<Config>> = LazyLock::new(|| {
     Arc::new(config.validate().expect("the settings above are valid"))
 });
 
-pub type Reply = oneshot::Sender<Result<Outcome, Fault>>;
+pub type Reply = oneshot::Sender<Result<Outcome, ProposalError>>;
 
 /// An entry's content. On the leader it carries its proposer's reply as far as the log store, so a
 /// reply that is dropped unanswered means that the entry never reached the log.
@@ -132,7 +131,7 @@ pub fn membership_at(memberships: &[(EntryId, Members)], position: Position) -> 
     })
 }
 
-pub fn snapshot(base: Position, image: Image) -> Snapshot {
+pub fn snapshot(base: Position, image: SnapshotState) -> Snapshot {
     let last_membership = membership_at(&image.memberships, base);
     let meta = SnapshotMeta { last_log_id: log_id_before(base), last_membership };
     Snapshot { meta, snapshot: (base, image) }

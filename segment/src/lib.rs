@@ -4,11 +4,8 @@
 //! panics on bytes from a socket, a file or a bucket, and nothing here is async.
 
 pub mod batch;
-pub mod envelope;
 mod file;
-mod names;
 mod transactions;
 
 pub use file::{Cursor, Damage, Entry, Extent, Payload, Position, Scan, Segment, scan};
-pub use names::{ClusterId, NodeId, Offset, PartitionId, Term, TopicId};
 pub use transactions::{AbortedTransaction, OpenTransaction, OpenTransactions};

@@ -5,8 +5,8 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use crate::Offset;
 use crate::batch::Header;
+use esker_types::Offset;
 
 /// A consumer of committed records drops this producer's batches between the two offsets.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -28,7 +28,7 @@ pub struct OpenTransaction {
     pub producer_epoch: i16,
 }
 
-/// Those that have begun and not ended at some place in a log, by producer id.
+/// The transactions that are open at some position in a log, by producer id.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(transparent)]
 pub struct OpenTransactions(pub BTreeMap<i64, OpenTransaction>);

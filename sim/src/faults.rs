@@ -3,8 +3,8 @@
 use std::path::Path;
 use std::sync::Arc;
 
+use esker_api_types::operator::Operation;
 use esker_host::disk::{Disk, MemoryDisk};
-use esker_schema::operator::Operation;
 
 use crate::clients::Cluster;
 use crate::dice::{chance, pick, roll, shuffled, spread};

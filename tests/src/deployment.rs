@@ -57,7 +57,7 @@ impl Deployment {
     }
 
     pub async fn client(&self) -> Client {
-        Client::connect(&self.bootstrap()).await.unwrap().with_patience(PATIENCE)
+        Client::connect(&self.bootstrap()).await.unwrap().with_retry_timeout(PATIENCE)
     }
 
     /// Returns once all of a topic's records are in the tier, and none is on a leader's disk.

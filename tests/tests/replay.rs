@@ -9,16 +9,16 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use esker_coordinator::catalog::{self, Catalog, Identity, Layout, Node};
 use esker_host::{Random, SystemClock};
 use esker_manifest::{Edit, Retention};
+use esker_metadata::catalog::{self, Catalog, Identity, Layout, Node};
 use esker_segment::batch::{self, Builder};
-use esker_segment::envelope::pack;
-use esker_segment::{ClusterId, NodeId, Offset, PartitionId, Term, TopicId};
 use esker_tests::{Minio, Process, StoreFault, StoreProxy, eventually, files_under, tools};
 use esker_tiering::{
     Bucket, Owner, Partition, PartitionError, Reader, Settings, Store, Uploader, Uploaders, View,
 };
+use esker_types::envelope::pack;
+use esker_types::{ClusterId, NodeId, Offset, PartitionId, Term, TopicId};
 use tempfile::TempDir;
 use tokio::runtime::Handle;
 
@@ -35,7 +35,11 @@ impl Partition for Log {
         Ok(vec![self.0.lock().unwrap().1.clone()])
     }
 
-    async fn commit(&self, edit: Edit) -> Result<(), PartitionError> {
+    async fn commit(
+        &self,
+        edit: Edit,
+        _: esker_segment::OpenTransactions,
+    ) -> Result<(), PartitionError> {
         Ok(Arc::make_mut(&mut self.0.lock().unwrap().0.root).apply(&edit)?)
     }
 

@@ -1,4 +1,5 @@
-//! One cluster's view of a store, and the roots that it publishes so that the bucket stands alone.
+//! One cluster's view of a store. It publishes manifest roots, so that the bucket can be read
+//! without the cluster.
 //!
 //! A published root is an `ESKR` envelope around a [`PublishedRoot`], as MessagePack.
 
@@ -7,8 +8,8 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use esker_manifest::Root;
-use esker_segment::envelope::{Format, FormatError};
-use esker_segment::{Offset, PartitionId, TopicId};
+use esker_types::envelope::{Format, FormatError};
+use esker_types::{Offset, PartitionId, TopicId};
 use futures::{StreamExt, TryStreamExt};
 use object_store::path::Path;
 use serde::{Deserialize, Serialize};
@@ -19,10 +20,10 @@ use crate::store::{DELETE_KEYS_MAX, REPORTED_KEYS_MAX};
 use crate::{Error, Owner, Store};
 
 const ROOT: Format = Format { magic: *b"ESKR", version: 1 };
-/// How often to list again when the highest document goes before it is read.
+/// How many times to list a folder, if its highest document is deleted before it can be read.
 const LISTINGS_MAX: usize = 8;
 
-/// A committed root, with what else a reader without the cluster needs.
+/// A committed root, and the other state that a reader needs when the cluster is gone.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PublishedRoot {
     /// Its start offset is the log start.
@@ -57,13 +58,14 @@ impl Bucket {
         highest.map(|(revision, bytes)| decode_root(&revision.key(&folder), &bytes)).transpose()
     }
 
-    /// Whether the partition has any fragment or group, named by a root or not.
+    /// Whether the partition has any fragment or index node, named by a root or not.
     pub async fn has_data(&self, partition: PartitionId) -> Result<bool> {
         let folder = self.keys(partition).folder().join("data");
         Ok(self.store.list(&folder).try_next().await?.is_some())
     }
 
-    /// The key and size of what [`Bucket::remove_topic`] would remove, up to 100,000 objects.
+    /// The key and size of each object that [`Bucket::remove_topic`] would remove, up to 100,000
+    /// objects.
     pub async fn list_topic(&self, topic: TopicId) -> Result<Vec<(String, u64)>> {
         let listed = self.store.list(&keys::topic(self.owner.cluster, topic));
         let described = listed.map_ok(|object| (object.location.into(), object.size));
@@ -108,13 +110,18 @@ impl Bucket {
         self.store.delete(keys).await
     }
 
+    /// The highest revision that one listing of `folder` shows.
+    pub(crate) async fn highest_revision(&self, folder: &Path) -> Result<Option<Revision>> {
+        let highest = self.store.list(folder).try_fold(None, |highest, object| {
+            ready(Ok(Revision::parse(folder, &object.location).max(highest)))
+        });
+        highest.await
+    }
+
     pub(crate) async fn read_highest(&self, folder: &Path) -> Result<Option<(Revision, Bytes)>> {
         let mut listed_empty = false;
         for _ in 0..LISTINGS_MAX {
-            let highest = self.store.list(folder).try_fold(None, |highest, object| {
-                ready(Ok(Revision::parse(folder, &object.location).max(highest)))
-            });
-            match highest.await? {
+            match self.highest_revision(folder).await? {
                 Some(revision) => {
                     if let Some(bytes) = self.store.find(&revision.key(folder)).await? {
                         return Ok(Some((revision, bytes)));

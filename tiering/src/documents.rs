@@ -4,7 +4,7 @@
 //! own, and the highest version replaces those below it.
 
 use bytes::Bytes;
-use esker_segment::envelope::Format;
+use esker_types::envelope::Format;
 use futures::TryStreamExt;
 use object_store::path::Path;
 
@@ -26,7 +26,7 @@ pub struct PublishedState {
 #[derive(Clone, Copy, Debug)]
 pub enum Document<'a> {
     Public(&'a str),
-    /// It lies under `secrets/`, which the readers' policy leaves out.
+    /// The document is stored under `secrets/`, which the readers' bucket policy excludes.
     Secret(&'a str),
 }
 
@@ -37,9 +37,9 @@ impl<'a> From<&'a str> for Document<'a> {
 }
 
 impl Bucket {
-    /// Publishes a version of a document, and removes all but the highest, which a later leader
-    /// may have published. The first content that a version is given stays, and is returned if
-    /// the version was there already.
+    /// Publishes a version of a document, and then removes every version but the highest, which a
+    /// later leader may have published. If this version already exists, its content is kept and
+    /// returned.
     pub async fn publish_state(
         &self,
         document: impl Into<Document<'_>>,
@@ -59,7 +59,7 @@ impl Bucket {
         Ok(earlier)
     }
 
-    /// Overwrites a version that holds what it must not.
+    /// Overwrites a version whose content must not stay in the bucket.
     pub async fn replace_state(&self, name: &str, version: u64, content: &[u8]) -> Result<()> {
         let key = self.revision(version).key(&self.folder(name.into()));
         self.store.put(&key, wrap(content).into()).await

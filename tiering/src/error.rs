@@ -2,11 +2,11 @@
 
 use std::fmt::Display;
 
-use esker_segment::envelope::FormatError;
+use esker_types::envelope::FormatError;
 
 pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// Each displays as one sentence, with the cause and the fix.
+/// Each error displays as one sentence, with the cause and the fix.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Error {
     /// Someone has to change a setting, a key, a permission or the release.
@@ -21,7 +21,8 @@ pub enum Error {
     /// Upload it again from a replica, or bring it back from a backup.
     #[error("the object {key} is damaged: {reason}")]
     Damaged { key: String, reason: String },
-    /// Another cluster, or a restored heir of this one, owns the prefix. Stop using it.
+    /// Another cluster, or a cluster restored from this one, owns the prefix. Stop using the
+    /// prefix.
     #[error("{0}")]
     Fenced(String),
     /// The bucket has history that the disks have forgotten. Use newer disks, or restore.
@@ -37,7 +38,8 @@ impl Error {
         Error::Damaged { key: key.to_string(), reason: reason.to_string() }
     }
 
-    /// What a later release wrote is not damaged, so nothing may replace it or leave it out.
+    /// An object in a newer format is not reported as damaged, because a damaged object may be
+    /// replaced or skipped.
     pub(crate) fn unreadable(key: &impl Display, error: FormatError) -> Error {
         match error {
             FormatError::Newer { .. } => Error::Misconfigured(format!("can't read {key}: {error}")),

@@ -15,10 +15,9 @@ use std::ops::Range;
 use bytes::{Buf, Bytes};
 use esker_manifest::{Entry, ObjectName};
 use esker_segment::batch::{BatchError, Batches};
-use esker_segment::envelope::{Format, FormatError};
-use esker_segment::{
-    AbortedTransaction, ClusterId, Offset, OpenTransactions, PartitionId, TopicId,
-};
+use esker_segment::{AbortedTransaction, OpenTransactions};
+use esker_types::envelope::{Format, FormatError};
+use esker_types::{ClusterId, Offset, PartitionId, TopicId};
 use object_store::PutPayload;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
@@ -34,7 +33,7 @@ pub const BLOCK_BYTES: u64 = 1 << 20;
 /// What a fragment records of transactions.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Transactions {
-    /// Those whose markers lie in it.
+    /// The aborted transactions whose markers are in the fragment.
     pub aborted: Vec<AbortedTransaction>,
     /// Where the oldest transaction that is still open at the fragment's end began.
     pub oldest_open: Option<Offset>,
@@ -43,12 +42,12 @@ pub struct Transactions {
 /// A run of whole batches.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Block {
-    /// Within the object.
+    /// The block's first byte, counted from the start of the object.
     pub position: u64,
     pub size_bytes: u64,
     pub next_offset: Offset,
     pub largest_timestamp_ms: i64,
-    /// Of all its bytes: Kafka's own CRC leaves out offsets and epochs.
+    /// The checksum of the whole block. Kafka's own CRC does not cover offsets and epochs.
     pub crc: u32,
 }
 
@@ -67,7 +66,8 @@ impl Block {
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Footer {
-    /// Of the header's body. It ties the footer, and so every block, to one place in one partition.
+    /// The checksum of the header's body. It ties the footer, and so every block, to one base
+    /// offset in one partition.
     pub identity_crc: u32,
     pub blocks: Vec<Block>,
     pub aborted: Vec<AbortedTransaction>,
@@ -104,6 +104,30 @@ impl Footer {
         Ok(footer)
     }
 
+    /// Locates and decodes the footer at the end of `bytes`, using only the trailing length.
+    fn find(bytes: &[u8]) -> Result<(usize, Footer), FormatError> {
+        let trailer = bytes.last_chunk().ok_or(FormatError::Short)?;
+        let index_bytes = u32::from_be_bytes(*trailer) as usize;
+        let position = bytes.len().checked_sub(index_bytes).ok_or(FormatError::Short)?;
+        Ok((position, FOOTER.decode::<Footer>(&bytes[position..])?.0))
+    }
+
+    /// Describes each way in which `object` does not match this footer.
+    fn faults(&self, object: &[u8], identity_crc: u32) -> Vec<String> {
+        let mut faults = Vec::new();
+        if self.identity_crc != identity_crc {
+            faults.push("its footer is that of another fragment".to_owned());
+        }
+        for block in &self.blocks {
+            let rest = object.get(block.position as usize..);
+            let bytes = rest.and_then(|rest| rest.get(..block.size_bytes as usize));
+            if let Err(fault) = block.check(bytes.unwrap_or_default()) {
+                faults.push(fault);
+            }
+        }
+        faults
+    }
+
     /// The blocks that end after `offset`.
     pub fn blocks_from(&self, offset: Offset) -> &[Block] {
         &self.blocks[self.blocks.partition_point(|block| block.next_offset <= offset)..]
@@ -116,60 +140,52 @@ fn identity(keys: PartitionKeys, base_offset: Offset) -> Vec<u8> {
     [&cluster.0.as_bytes()[..], partition.topic.0.as_bytes(), &index, &base_offset].concat()
 }
 
-/// What a whole fragment says of itself, with no manifest to hold it against.
-pub struct Dissection {
+/// What can be read from a fragment object alone, without a manifest entry to check it against.
+pub struct InspectedFragment {
     pub cluster: ClusterId,
     pub partition: PartitionId,
     pub base_offset: Offset,
-    /// Where they lie in the object. Without a footer, that is all the rest.
+    /// The byte range of the batches. If the footer is unreadable, the range runs to the end of the
+    /// object.
     pub batches: Range<usize>,
     pub aborted: Vec<AbortedTransaction>,
     pub faults: Vec<String>,
 }
 
-impl Dissection {
-    pub fn of(object: &[u8]) -> Result<Dissection, FormatError> {
+impl InspectedFragment {
+    pub fn of(object: &[u8]) -> Result<InspectedFragment, FormatError> {
         let (mut identity, rest) = HEADER.open(object)?;
-        let (start, crc) = (object.len() - rest.len(), crc32fast::hash(identity));
-        (start as u64 == HEADER_BYTES).then_some(()).ok_or(FormatError::Short)?;
-        let [cluster, topic] = [(); 2].map(|()| Uuid::from_u128(identity.get_u128()));
-        let (partition, base_offset) = (
-            PartitionId { topic: TopicId(topic), index: identity.get_i32() },
-            Offset(identity.get_i64()),
-        );
-        let end = rest
-            .last_chunk()
-            .and_then(|trailer| rest.len().checked_sub(u32::from_be_bytes(*trailer) as usize));
-        let footer = end
-            .ok_or(FormatError::Short)
-            .and_then(|end| Ok((start + end, FOOTER.decode::<Footer>(&rest[end..])?.0)));
-        let mut faults = Vec::from_iter(
-            footer.as_ref().err().map(|error| format!("its footer can't be read, as {error}")),
-        );
-        let (end, footer) =
-            footer.unwrap_or((object.len(), Footer { identity_crc: crc, ..Footer::default() }));
-        faults.extend(
-            (footer.identity_crc != crc)
-                .then(|| "its footer is that of another fragment".to_owned()),
-        );
-        faults.extend(footer.blocks.iter().filter_map(|block| {
-            let bytes = object
-                .get(block.position as usize..)
-                .and_then(|rest| rest.get(..block.size_bytes as usize));
-            block.check(bytes.unwrap_or_default()).err()
-        }));
-        Ok(Dissection {
-            cluster: ClusterId(cluster),
+        let start = object.len() - rest.len();
+        if start as u64 != HEADER_BYTES {
+            return Err(FormatError::Short);
+        }
+        let identity_crc = crc32fast::hash(identity);
+        let cluster = ClusterId(Uuid::from_u128(identity.get_u128()));
+        let topic = TopicId(Uuid::from_u128(identity.get_u128()));
+        let partition = PartitionId { topic, index: identity.get_i32() };
+        let base_offset = Offset(identity.get_i64());
+
+        let (end, aborted, faults) = match Footer::find(rest) {
+            Ok((position, footer)) => {
+                let faults = footer.faults(object, identity_crc);
+                (start + position, footer.aborted, faults)
+            }
+            Err(error) => {
+                (object.len(), Vec::new(), vec![format!("its footer can't be read, as {error}")])
+            }
+        };
+        Ok(InspectedFragment {
+            cluster,
             partition,
             base_offset,
             batches: start..end,
-            aborted: footer.aborted,
+            aborted,
             faults,
         })
     }
 }
 
-/// Checks that `object` begins as the fragment at that place does.
+/// Checks that the header of `object` names this cluster, partition and base offset.
 pub fn check_header(
     keys: PartitionKeys,
     base_offset: Offset,
@@ -202,7 +218,8 @@ pub struct Builder {
     base_offset: Offset,
     runs: Vec<Bytes>,
     blocks: Vec<Block>,
-    /// What is open after the batches so far, if it was set to what is open before them.
+    /// The transactions that are open after the batches added so far. For this to be right, the
+    /// caller first sets it to those that are open at the base offset.
     pub open: OpenTransactions,
 }
 

@@ -8,8 +8,8 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use esker_host::Random;
-use esker_segment::NodeId;
-use esker_segment::envelope::Format;
+use esker_types::NodeId;
+use esker_types::envelope::Format;
 use futures::{StreamExt, TryStreamExt};
 use object_store::path::Path;
 use tokio::time::{Instant, sleep, timeout};
@@ -20,7 +20,7 @@ use crate::{Bucket, Error, keys};
 
 const FORMAT: Format = Format { magic: *b"ESKH", version: 1 };
 const INTERVAL: Duration = Duration::from_secs(5);
-/// A write that hangs is given up early enough for the next one to land within [`SILENCE`].
+/// A write that hangs is abandoned early enough for the next write to finish within [`SILENCE`].
 const WRITE_TIME_MAX: Duration = Duration::from_secs(8);
 /// A cluster counts as stopped once nothing has changed for this long.
 const SILENCE: Duration = Duration::from_secs(20);
@@ -45,7 +45,7 @@ impl Bucket {
     /// Watches the heartbeats and the cluster-state documents, and writes nothing. Describes the
     /// first change, or returns `None` if the cluster has been silent for 20 seconds. If the store
     /// is too slow to tell within 30 seconds, that is an error.
-    pub async fn watch_for_life(&self) -> Result<Option<String>> {
+    pub async fn watch_for_activity(&self) -> Result<Option<String>> {
         let watch = async {
             let before = self.list_activity().await?;
             let silent_at = Instant::now() + SILENCE;

@@ -10,12 +10,12 @@
 //! | `CLUSTER/state/NAME/GENERATION-VERSION` | a cluster-state document |
 //! | `CLUSTER/topics/TOPIC/PARTITION/roots/GENERATION-VERSION` | a published root |
 //! | `CLUSTER/topics/TOPIC/PARTITION/data/BASE-GENERATION-TERM-ID.fragment` | a fragment |
-//! | `CLUSTER/topics/TOPIC/PARTITION/data/BASE-GENERATION-TERM-ID.groupLEVEL` | a group |
+//! | `CLUSTER/topics/TOPIC/PARTITION/data/BASE-GENERATION-TERM-ID.groupLEVEL` | an index node |
 //!
 //! A key is understood only if formatting what was parsed gives the same key back.
 
 use esker_manifest::ObjectName;
-use esker_segment::{ClusterId, NodeId, Offset, PartitionId, Term, TopicId};
+use esker_types::{ClusterId, NodeId, Offset, PartitionId, Term, TopicId};
 use object_store::path::Path;
 
 use crate::Owner;
@@ -125,7 +125,7 @@ impl PartitionKeys {
         self.folder().join("roots")
     }
 
-    /// Sorts just before the objects that have this base offset.
+    /// A key that sorts just before the objects that have this base offset.
     pub fn before(self, Offset(base): Offset) -> Path {
         self.folder().join("data").join(format!("{base:020}"))
     }

@@ -21,20 +21,22 @@ mod fragment;
 mod heartbeat;
 mod keys;
 mod owner;
+mod ownership;
 mod published;
 mod reader;
 mod store;
 mod uploader;
 
 pub use bucket::{Bucket, PublishedRoot};
-pub use doctor::{Finding, Verdict};
+pub use doctor::{Finding, Severity};
 pub use documents::{Document, PublishedState};
 pub use error::Error;
-pub use fragment::Dissection;
-pub use owner::{Owner, Ownership, Standing};
-pub use reader::{Fault, Found, Reader, Verified};
+pub use fragment::InspectedFragment;
+pub use owner::Owner;
+pub use ownership::{OwnerStatus, Ownership};
+pub use reader::{FoundRecord, Reader, UnreadableRange, VerifyReport};
 pub use store::{Counters, OperationCounters, Store, StoreClock, StoreOptions};
 pub use uploader::{
-    Compacted, Compaction, Partition, PartitionError, Settings, Status, Swept, Uploader, Uploaders,
-    View,
+    Compacted, Compaction, Partition, PartitionError, Settings, Status, SweepReport, Uploader,
+    Uploaders, View,
 };

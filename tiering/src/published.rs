@@ -1,14 +1,12 @@
 //! How far the bucket's history goes, for comparison with what a disk knows.
 
-use std::future::ready;
+use esker_types::PartitionId;
 
-use esker_segment::PartitionId;
-use futures::TryStreamExt;
 use object_store::path::Path;
 
+use crate::Bucket;
 use crate::error::Result;
-use crate::keys::{self, Revision};
-use crate::{Bucket, Error};
+use crate::keys;
 
 impl Bucket {
     /// The highest version of the partition's root that this owner has published.
@@ -21,17 +19,12 @@ impl Bucket {
         self.own_highest_version(&keys::state(self.owner.cluster, name)).await
     }
 
-    /// This is one listing. It can miss a version only while another node publishes a later one.
+    /// Lists the folder once. The listing can miss a version only while another node publishes a
+    /// later version.
     async fn own_highest_version(&self, folder: &Path) -> Result<Option<u64>> {
-        let listed = self.store.list(folder).try_fold(None, |highest, object| {
-            ready(Ok(Revision::parse(folder, &object.location).max(highest)))
-        });
-        match listed.await? {
+        match self.highest_revision(folder).await? {
             Some(highest) if highest.generation > self.owner.generation => {
-                Err(Error::Fenced(format!(
-                    "{} was taken over by a restored cluster: stop this one, and move its clients",
-                    self.store
-                )))
+                Err(self.store.taken_over())
             }
             Some(highest) if highest.generation == self.owner.generation => {
                 Ok(Some(highest.version))

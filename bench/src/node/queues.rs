@@ -3,9 +3,9 @@
 use std::cell::{Cell, RefCell};
 use std::time::{Duration, Instant};
 
+use esker_api_types::queue::{Delivery, Position, QueueCommand};
 use esker_client::{Client, Producer, Record, text};
 use esker_protocol::message;
-use esker_schema::queue::{Delivery, Order, Position};
 use esker_tests::{Process, tools};
 use futures::future::join_all;
 use kafka_protocol::messages::DescribeShareGroupOffsetsRequest;
@@ -45,14 +45,18 @@ async fn configure(client: &Client, queue: &str, settings: &str) {
 }
 
 async fn pull(client: &Client, limit: u32) -> Vec<Delivery> {
-    let order = Order::Pull { limit: Some(limit), wait_ms: 200, lease_ms: None, worker: None };
+    let order =
+        QueueCommand::Pull { limit: Some(limit), wait_ms: 200, lease_ms: None, worker: None };
     client.deliveries("q", order).await.expect("it delivers")
 }
 
 async fn ack(client: &Client, deliveries: Vec<Delivery>) {
     let leases: Vec<_> = deliveries.into_iter().filter_map(|it| it.lease).collect();
     if !leases.is_empty() {
-        assert_eq!(client.settle("q", Order::Ack { leases }).await.expect("it settles"), [""; 0]);
+        assert_eq!(
+            client.settle("q", QueueCommand::Ack { leases }).await.expect("it settles"),
+            [""; 0]
+        );
     }
 }
 
@@ -172,7 +176,10 @@ pub async fn priority(plan: &Plan, table: &mut Table) {
         high.client
             .order(
                 "q",
-                Order::Seek { to: Position::Latest, topics: vec!["high".into(), "low".into()] },
+                QueueCommand::Seek {
+                    to: Position::Latest,
+                    topics: vec!["high".into(), "low".into()],
+                },
             )
             .await
             .unwrap();

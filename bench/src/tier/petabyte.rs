@@ -7,13 +7,13 @@ use async_trait::async_trait;
 use bytes::{Bytes, BytesMut};
 use bytesize::{KIB, MIB, PIB};
 use esker_host::{Random, SystemClock};
-use esker_manifest::{Change, Edit, Entry, FAN_OUT, ObjectName, Retention, Root, group};
+use esker_manifest::{Change, Edit, Entry, FAN_OUT, ObjectName, Retention, Root, index_node};
 use esker_segment::batch::Builder;
-use esker_segment::{ClusterId, Offset, PartitionId, Term, TopicId};
 use esker_tests::PATIENCE;
 use esker_tiering::{
     Bucket, Owner, Partition, PartitionError, Reader, Settings, Store, Uploaders, View,
 };
+use esker_types::{ClusterId, Offset, PartitionId, Term, TopicId};
 use object_store::{ObjectStore, ObjectStoreExt};
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
@@ -92,8 +92,8 @@ fn entry(level: u8, base: Offset, real: &Entry, groups: &mut Vec<(ObjectName, Ve
     }
     let bases = (0..FAN_OUT as i64).map(|child| base + child * (records / FAN_OUT as i64));
     let children: Vec<_> = bases.map(|base| entry(level - 1, base, real, groups)).collect();
-    groups.push((name, group::encode(&children)));
-    group::summarize(name, &children).expect("the children tile their group")
+    groups.push((name, index_node::encode(&children)));
+    index_node::summarize(name, &children).expect("the children tile their group")
 }
 
 /// Has the server's own uploader store one whole fragment.
@@ -165,7 +165,11 @@ impl Partition for Log {
         Ok(self.batches_from(from).iter().take(count).cloned().collect())
     }
 
-    async fn commit(&self, edit: Edit) -> Result<(), PartitionError> {
+    async fn commit(
+        &self,
+        edit: Edit,
+        _: esker_segment::OpenTransactions,
+    ) -> Result<(), PartitionError> {
         Ok(self.root.lock().apply(&edit)?)
     }
 

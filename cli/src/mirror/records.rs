@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use esker_api_types::operator::Copy;
 use esker_client::{Consumer, Error, Fetched, OffsetQuery, Offsets};
-use esker_schema::operator::Copy;
 use futures::future::try_join_all;
 use tokio::time::Instant;
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use esker_client::{Client, Error, NewTopic, OffsetQuery, Offsets, Setting};
-use esker_coordinator::settings::{Alteration, Overrides};
+use esker_metadata::settings::{Alteration, Overrides};
 use kafka_protocol::ResponseError::{InvalidPartitions, TopicAlreadyExists};
 use tokio::time::{Instant, sleep};
 

@@ -5,9 +5,9 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use esker_api_types::json_line;
+use esker_api_types::queue::{Delivery, QueueCommand};
 use esker_client::Client;
-use esker_schema::json_line;
-use esker_schema::queue::{Delivery, Order};
 use rustix::process::{Pid, Signal, kill_process_group};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::process::{Child, ChildStderr, Command};
@@ -37,14 +37,14 @@ impl Job<'_> {
         let (order, outcome) = match (!is_unwanted).then(|| self.start()).transpose() {
             Ok(Some(child)) => match (self.watch(child, leases, cut).await, ensure_open()) {
                 // It has died of the worker's closed output, as every later job would.
-                (Order::Nack { leases, .. }, Err(closed)) => {
-                    (Order::Release { leases }, Err(closed))
+                (QueueCommand::Nack { leases, .. }, Err(closed)) => {
+                    (QueueCommand::Release { leases }, Err(closed))
                 }
                 ended => ended,
             },
-            unstarted => (Order::Release { leases }, unstarted.map(drop)),
+            unstarted => (QueueCommand::Release { leases }, unstarted.map(drop)),
         };
-        if let Order::Nack { error: Some(error), .. } = &order {
+        if let QueueCommand::Nack { error: Some(error), .. } = &order {
             remark(format_args!(
                 "{}, try {}: {}",
                 name(&self.delivery),
@@ -101,11 +101,16 @@ impl Job<'_> {
         Ok(child)
     }
 
-    async fn watch(&self, mut child: Child, leases: Vec<String>, cut: &CancellationToken) -> Order {
+    async fn watch(
+        &self,
+        mut child: Child,
+        leases: Vec<String>,
+        cut: &CancellationToken,
+    ) -> QueueCommand {
         let last_words = tokio::spawn(relay(child.stderr.take()));
         let failure = tokio::select! {
             status = child.wait() => match status {
-                Ok(status) if status.success() => return Order::Ack { leases },
+                Ok(status) if status.success() => return QueueCommand::Ack { leases },
                 status => Some(status.map_or_else(|error| error.to_string(), |status| status.to_string())),
             },
             () = sleep(self.args.timeout) => Some(format!("killed after {}", humantime::format_duration(self.args.timeout))),
@@ -116,11 +121,11 @@ impl Job<'_> {
             _ = kill_process_group(group, Signal::KILL);
             _ = child.wait().await;
         }
-        let Some(mut error) = failure else { return Order::Release { leases } };
+        let Some(mut error) = failure else { return QueueCommand::Release { leases } };
         if let Ok(Ok(Some(words))) = timeout(LAST_WORDS_WAIT, last_words).await {
             error = format!("{error}: {words}");
         }
-        Order::Nack { leases, error: Some(error), delay_ms: None, reject: false }
+        QueueCommand::Nack { leases, error: Some(error), delay_ms: None, reject: false }
     }
 
     /// Ends if the lease is lost.
@@ -128,7 +133,7 @@ impl Job<'_> {
         let left_ms = self.delivery.left_ms.max(100) as u32;
         loop {
             sleep(Duration::from_millis(left_ms.into()) / 3).await;
-            let order = Order::Extend { leases: leases.to_vec(), lease_ms: None };
+            let order = QueueCommand::Extend { leases: leases.to_vec(), lease_ms: None };
             if self.client.settle(&self.args.queue, order).await.is_ok_and(|lost| !lost.is_empty())
             {
                 return;

@@ -10,8 +10,8 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use clap::Subcommand;
+use esker_api_types::queue::{QueueCommand, QueueCommandResponse, RECORDS_MAX};
 use esker_client::{Client, Error, NewTopic};
-use esker_schema::queue::{Order, RECORDS_MAX, Receipt};
 use kafka_protocol::ResponseError;
 use serde_json::json;
 use tokio::time::{Instant, sleep_until};
@@ -82,7 +82,7 @@ enum Command {
         queue: String,
         /// As `peek` shows it
         #[arg(value_name = "TOPIC:PARTITION:OFFSET", value_parser = show::place)]
-        record: Order,
+        record: QueueCommand,
         #[command(flatten)]
         consent: Consent,
     },
@@ -161,7 +161,7 @@ pub async fn run(Args { command, bootstrap, format }: Args) -> Result<()> {
         }
         Command::Peek { queue, limit, dead } => {
             return show::records(
-                &client.deliveries(&queue, Order::Peek { limit: Some(limit), dead }).await?,
+                &client.deliveries(&queue, QueueCommand::Peek { limit: Some(limit), dead }).await?,
                 format,
             );
         }
@@ -169,8 +169,8 @@ pub async fn run(Args { command, bootstrap, format }: Args) -> Result<()> {
             return redrive(client, &queue, limit, rate, format).await;
         }
         Command::Work(args) => return work::run(client, args).await,
-        Command::Pause { queue } => (queue, Order::Pause {}, "Paused"),
-        Command::Resume { queue } => (queue, Order::Resume {}, "Resumed"),
+        Command::Pause { queue } => (queue, QueueCommand::Pause {}, "Paused"),
+        Command::Resume { queue } => (queue, QueueCommand::Resume {}, "Resumed"),
         Command::Drop { queue, record, consent } => {
             consent.ask(format_args!(
                 "This gives up one record of {queue}, which no worker will then get."
@@ -185,19 +185,19 @@ pub async fn run(Args { command, bootstrap, format }: Args) -> Result<()> {
                 count(status.counts.backlog(), "record")
             };
             consent.ask(format_args!("This gives up {doomed} of {queue}."))?;
-            (queue, Order::Purge { dead }, "Purged")
+            (queue, QueueCommand::Purge { dead }, "Purged")
         }
         Command::Seek { queue, to, topic, consent } => {
             let backlog = count(client.queue(&queue).await?.counts.backlog(), "unfinished record");
             consent.ask(format_args!(
                 "This may skip some of the {backlog} of {queue}, or repeat finished ones."
             ))?;
-            (queue, Order::Seek { to: to.into(), topics: topic }, "Moved")
+            (queue, QueueCommand::Seek { to: to.into(), topics: topic }, "Moved")
         }
         Command::Delete { queue, consent } => {
             let backlog = count(client.queue(&queue).await?.counts.backlog(), "unfinished record");
             consent.ask(format_args!("This deletes {queue}, which has {backlog}."))?;
-            (queue, Order::Delete {}, "Deleted")
+            (queue, QueueCommand::Delete {}, "Deleted")
         }
     };
     client.order(&queue, order).await?;
@@ -219,7 +219,9 @@ async fn create(client: &Client, queue: &str, from: Position, policy: Policy) ->
         // Kafka's workers began it, and it keeps its place.
         Ok(status) if status.members > 0 || status.totals.values().any(|total| *total > 0) => {}
         _ => {
-            _ = client.order(queue, Order::Seek { to: from.into(), topics: policy.topics }).await?
+            _ = client
+                .order(queue, QueueCommand::Seek { to: from.into(), topics: policy.topics })
+                .await?
         }
     }
     Ok(client.alter_group_settings(queue, &changes, false).await?)
@@ -261,8 +263,11 @@ async fn redrive(
     let (mut all_redriven, mut all_gone, mut all_read, mut due) = (0, 0, 0, Instant::now());
     while let wanted @ 1.. = (present - all_read).min(limit - all_redriven).min(step.into()) {
         sleep_until(due).await;
-        let receipt = client.order(queue, Order::Redrive { limit: Some(wanted as u32) }).await?;
-        let Receipt::Redriven { redriven, gone, read: read @ 1.. } = receipt else { break };
+        let receipt =
+            client.order(queue, QueueCommand::Redrive { limit: Some(wanted as u32) }).await?;
+        let QueueCommandResponse::Redriven { redriven, gone, read: read @ 1.. } = receipt else {
+            break;
+        };
         (all_redriven, all_gone, all_read) =
             (all_redriven + redriven, all_gone + gone, all_read + read);
         progress.set(all_read as u64);

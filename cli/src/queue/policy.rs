@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use esker_api_types::queue::Status;
 use esker_client::Setting;
-use esker_coordinator::settings::PUSH_URL;
-use esker_schema::queue::Status;
+use esker_metadata::settings::PUSH_URL;
 use humantime::parse_duration;
 
 use crate::credentials::secret_from;

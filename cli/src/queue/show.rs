@@ -1,8 +1,8 @@
 //! What `esker queue list`, `describe` and `peek` print.
 
 use anyhow::{Context, Result};
+use esker_api_types::queue::{Delivery, QueueCommand};
 use esker_client::Client;
-use esker_schema::queue::{Delivery, Order};
 use serde_json::{Value, json};
 
 use crate::output::{Format, cell, count, table};
@@ -46,10 +46,10 @@ pub fn name(Delivery { topic, record, .. }: &Delivery) -> String {
 }
 
 /// The order to drop the record of this [`name`].
-pub fn place(text: &str) -> Result<Order> {
+pub fn place(text: &str) -> Result<QueueCommand> {
     let [topic, partition, offset] =
         Vec::from_iter(text.split(':')).try_into().ok().context("write it as in jobs:0:17")?;
-    Ok(Order::Drop {
+    Ok(QueueCommand::Drop {
         topic: topic.to_owned(),
         partition: partition.parse()?,
         offset: offset.parse()?,

@@ -5,8 +5,8 @@ use std::pin::pin;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
+use esker_api_types::queue::{Delivery, QueueCommand};
 use esker_client::Client;
-use esker_schema::queue::{Delivery, Order};
 use futures::future::{Fuse, FusedFuture};
 use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt};
@@ -89,7 +89,7 @@ async fn next(
     room: u32,
 ) -> Result<Option<Vec<Delivery>>> {
     let pulled = async {
-        let order = Order::Pull {
+        let order = QueueCommand::Pull {
             limit: Some(room),
             wait_ms: PULL_WAIT_MS,
             lease_ms: None,

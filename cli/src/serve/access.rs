@@ -8,7 +8,7 @@ use clap::builder::BoolishValueParser;
 use esker_access::sasl::Mechanism;
 use esker_access::token::Expected;
 use esker_access::{NAME_BYTES_MAX, principal_of};
-use esker_server::Security;
+use esker_server::SecurityConfig;
 
 use crate::credentials::{mechanism, secret_from};
 
@@ -53,7 +53,7 @@ pub struct AccessFlags {
 }
 
 impl AccessFlags {
-    pub fn load(self, authenticates: bool) -> Result<Security> {
+    pub fn load(self, authenticates: bool) -> Result<SecurityConfig> {
         let password = secret_from(self.admin_password_file.as_deref(), "ESKER_ADMIN_PASSWORD")?;
         let tokens = match (self.oauth_jwks, self.oauth_audience, self.oauth_issuer) {
             (Some(keys), Some(audience), issuer) => {
@@ -78,7 +78,7 @@ impl AccessFlags {
             false => self.sasl_mechanisms,
         };
         let names = self.super_users.iter().map(|name| name.trim()).filter(|name| !name.is_empty());
-        Ok(Security {
+        Ok(SecurityConfig {
             mechanisms,
             super_users: names
                 .map(|it| principal_of(it.strip_prefix("User:").unwrap_or(it)))

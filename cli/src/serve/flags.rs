@@ -8,9 +8,9 @@ use std::time::Duration;
 use anyhow::{Result, bail, ensure};
 use bytesize::ByteSize;
 use clap::builder::BoolishValueParser;
-use esker_segment::NodeId;
-use esker_server::{Canary, Config, Destination, Endpoint};
+use esker_server::{CanaryConfig, Config, Destination, Endpoint};
 use esker_tiering::{Store, StoreOptions};
+use esker_types::NodeId;
 
 use super::listener::Listener;
 use crate::credentials::properties;
@@ -232,7 +232,7 @@ impl Args {
         let mut login = self.canary_config.as_deref().map(properties::read).transpose()?;
         let address = login.as_mut().and_then(|it| it.bootstrap.take());
         let credentials = login.map(|it| it.credentials()).transpose()?;
-        let canary = Canary { interval: self.canary_interval, address, credentials };
+        let canary = CanaryConfig { interval: self.canary_interval, address, credentials };
         Ok(Config {
             canary: (!self.read_only && !canary.interval.is_zero()).then_some(canary),
             data_directory: std::path::absolute(self.data_dir)?,

@@ -3,36 +3,38 @@
 use std::collections::BTreeSet;
 
 use bytes::Bytes;
+use esker_metadata::catalog::Catalog;
 use esker_protocol::consumer::{self, Assignment, Partitions, Subscription};
-use esker_segment::PartitionId;
+use esker_types::PartitionId;
 
-use super::{NAME_BYTES_MAX, by_topic};
-use crate::catalog::Catalog;
+use crate::limits::NAME_BYTES_MAX;
+use crate::wire::by_topic;
 
-pub(super) use consumer::{PROTOCOL_TYPE as CONSUMER_PROTOCOL, topics};
+pub(crate) use esker_protocol::consumer::{PROTOCOL_TYPE as CONSUMER_PROTOCOL, topics};
 
-pub(super) struct Said {
+pub(crate) struct ClassicSubscription {
     pub topics: BTreeSet<String>,
     pub owned: BTreeSet<PartitionId>,
     pub rack: Option<String>,
 }
 
-pub(super) fn subscription(catalog: &Catalog, bytes: &[u8]) -> Option<Said> {
+pub(crate) fn subscription(catalog: &Catalog, bytes: &[u8]) -> Option<ClassicSubscription> {
     let Subscription { topics, owned, rack } = consumer::subscription(bytes)?;
-    Some(Said {
+    Some(ClassicSubscription {
         topics: topics.into_iter().map(str::to_owned).collect(),
         owned: existing(catalog, owned),
         rack: (1..=NAME_BYTES_MAX).contains(&rack.len()).then(|| rack.to_owned()),
     })
 }
 
-/// `None` too if it has user data, which only the assignor that wrote it could write again.
-pub(super) fn assignment(catalog: &Catalog, bytes: &[u8]) -> Option<BTreeSet<PartitionId>> {
+/// Also returns `None` if the assignment has user data, because only the assignor that wrote that
+/// data could write it again.
+pub(crate) fn assignment(catalog: &Catalog, bytes: &[u8]) -> Option<BTreeSet<PartitionId>> {
     let Assignment { partitions, user_data } = consumer::assignment(bytes)?;
     user_data.is_empty().then(|| existing(catalog, partitions))
 }
 
-pub(super) fn encode_assignment<'a>(
+pub(crate) fn encode_assignment<'a>(
     catalog: &Catalog,
     partitions: impl Iterator<Item = &'a PartitionId>,
 ) -> Bytes {

@@ -8,16 +8,22 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::mem::take;
 
 use bytes::Bytes;
+use esker_metadata::catalog::Catalog;
 use kafka_protocol::ResponseError;
+use kafka_protocol::messages::JoinGroupResponse;
+use kafka_protocol::messages::join_group_response::JoinGroupResponseMember;
 
-use super::consumers::{Consumers, convert};
+use super::consumers::group::ConsumerGroup;
 use super::embedded::{self, CONSUMER_PROTOCOL};
-use super::roster::Roster;
-use super::{Change, Generation, Turn, join, require, session};
-use crate::catalog::Catalog;
+use super::members::Members;
+use super::responses::{join_error, sync_error};
+use crate::state::change::Change;
+use crate::state::generation::{Generation, MemberAssignment};
+use crate::step::Context;
+use crate::wire::{require, text};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(super) enum Phase {
+pub(crate) enum Phase {
     #[default]
     Empty,
     Joining,
@@ -27,37 +33,37 @@ pub(super) enum Phase {
 
 /// The wait that lets the members of a new group start together, and rebalance once.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Gathering {
-    pub someone_came: bool,
+pub(crate) struct InitialDelay {
+    pub has_new_member: bool,
     ends_by: u64,
 }
 
 #[derive(Debug, Default)]
-pub(super) struct Group {
+pub(crate) struct Group {
     pub id: String,
-    /// While it has these, it uses the consumer protocol, and its classic side is empty.
-    pub consumers: Option<Consumers>,
+    /// While this is set, the group uses the consumer protocol, and its classic fields are empty.
+    pub consumers: Option<ConsumerGroup>,
     pub phase: Phase,
     pub generation: i32,
     pub protocol_type: String,
     pub protocol: String,
     pub leader: String,
-    pub roster: Roster,
-    pub gathering: Option<Gathering>,
-    /// The member id that the ledger has for each instance id.
+    pub members: Members,
+    pub initial_delay: Option<InitialDelay>,
+    /// The member id that the replicated state has for each instance id.
     pub recorded_instances: BTreeMap<String, String>,
     pub expiry_check_at: u64,
-    /// When those who have not joined, or not synced, are given up on.
+    /// When the members that have not joined, or have not synced, are removed.
     phase_deadline: Option<u64>,
 }
 
 impl Group {
     /// Members carry on as they were, each with a full session to find the new coordinator.
     pub fn resume(id: &str, stored: &Generation, now_ms: u64, expiry_check_at: u64) -> Self {
-        let mut roster = Roster::default();
-        for (id, seat) in &stored.members {
-            roster.seat(id, seat.clone());
-            roster.touch(id, now_ms);
+        let mut members = Members::default();
+        for (id, assigned) in &stored.members {
+            members.insert_member(id, assigned.clone());
+            members.touch(id, now_ms);
         }
         Self {
             id: id.to_owned(),
@@ -67,7 +73,7 @@ impl Group {
             protocol: stored.protocol.clone(),
             leader: stored.leader.clone(),
             recorded_instances: instances(stored),
-            roster,
+            members,
             expiry_check_at,
             ..Self::default()
         }
@@ -87,27 +93,27 @@ impl Group {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.phase == Phase::Empty && self.consumers.iter().all(|it| it.headcount() == 0)
+        self.phase == Phase::Empty && self.consumers.iter().all(|it| it.member_count() == 0)
     }
 
-    pub fn headcount(&self) -> usize {
-        self.consumers.as_ref().map_or(self.roster.headcount(), Consumers::headcount)
+    pub fn member_count(&self) -> usize {
+        self.consumers.as_ref().map_or(self.members.member_count(), ConsumerGroup::member_count)
     }
 
     pub fn size_bytes(&self) -> usize {
-        self.consumers.as_ref().map_or(self.roster.size_bytes(), Consumers::size_bytes)
+        self.consumers.as_ref().map_or(self.members.size_bytes(), ConsumerGroup::size_bytes)
     }
 
-    /// What the members read, whose offsets neither expire nor can be deleted. `None` where their
-    /// metadata cannot be read, so that any topic may be in use.
+    /// The topics that the members subscribe to. Their offsets neither expire nor can be deleted.
+    /// `None` means that the members' metadata can't be parsed, so any topic may be in use.
     pub fn topics<'a>(&'a self, catalog: &'a Catalog) -> Option<BTreeSet<&'a str>> {
         let mut topics: BTreeSet<_> =
             self.consumers.iter().flat_map(|it| it.topics(catalog)).collect();
-        for seat in self.roster.seats().values() {
+        for assigned in self.members.assignments().values() {
             if self.protocol_type != CONSUMER_PROTOCOL {
                 return None;
             }
-            for (_, metadata) in &seat.profile.protocols {
+            for (_, metadata) in &assigned.profile.protocols {
                 topics.extend(embedded::topics(&mut &metadata[..])?);
             }
         }
@@ -120,133 +126,160 @@ impl Group {
         instance_id: Option<&str>,
         generation: i32,
     ) -> Result<(), ResponseError> {
-        self.roster.identify(id, instance_id)?;
+        self.members.identify(id, instance_id)?;
         require(generation == self.generation, ResponseError::IllegalGeneration)
     }
 
     pub fn next_deadline(&self) -> u64 {
-        let of_consumers = self.consumers.as_ref().and_then(Consumers::next_deadline);
-        let others = [self.phase_deadline, self.roster.sessions.next(), of_consumers];
+        let of_consumers = self.consumers.as_ref().and_then(ConsumerGroup::next_deadline);
+        let others = [self.phase_deadline, self.members.sessions.next(), of_consumers];
         others.into_iter().flatten().fold(self.expiry_check_at, u64::min)
     }
 
-    pub fn tick(&mut self, turn: &mut Turn) {
-        self.consumers.iter_mut().for_each(|consumers| consumers.tick(turn));
-        convert::follow_members(self, turn);
-        let now_ms = turn.now.monotonic_ms;
-        while let Some(id) = self.roster.sessions.due(now_ms) {
-            self.expel(turn, &id);
+    pub fn tick(&mut self, context: &mut Context) {
+        let now_ms = context.now.monotonic_ms;
+        while let Some(id) = self.members.sessions.due(now_ms) {
+            self.evict(context, &id);
         }
-        if self.phase_deadline.take_if(|deadline| *deadline <= now_ms).is_none() {
+        if self.phase_deadline.is_none_or(|deadline| deadline > now_ms) {
             return;
         }
-        match (self.phase, self.gathering) {
-            (_, Some(Gathering { someone_came: true, ends_by })) if now_ms < ends_by => {
-                self.gather(turn, ends_by);
+        self.phase_deadline = None;
+        match (self.phase, self.initial_delay) {
+            (_, Some(InitialDelay { has_new_member: true, ends_by })) if now_ms < ends_by => {
+                self.start_initial_delay(context, ends_by);
             }
-            (Phase::Joining, _) => self.end_joining(turn),
-            _ => take(&mut self.roster.unsynced).iter().for_each(|id| self.expel(turn, id)),
+            (Phase::Joining, _) => self.end_joining(context),
+            _ => take(&mut self.members.unsynced).iter().for_each(|id| self.evict(context, id)),
         }
     }
 
     /// Removes a member or a pending id, and moves on without it.
-    pub fn expel(&mut self, turn: &mut Turn, id: &str) {
-        self.dismiss(turn, id, ResponseError::UnknownMemberId);
-        self.roster.pending.remove(id);
-        if self.roster.unseat(id).is_some() || self.phase == Phase::Joining {
-            self.rebalance(turn);
+    pub fn evict(&mut self, context: &mut Context, id: &str) {
+        self.fail_waiting_requests(context, id, ResponseError::UnknownMemberId);
+        self.members.pending.remove(id);
+        if self.members.remove_member(id).is_some() || self.phase == Phase::Joining {
+            self.rebalance(context);
         }
     }
 
-    /// Fails whatever `id` is waiting for, and stops waiting for it.
-    pub fn dismiss(&mut self, turn: &mut Turn, id: &str, error: ResponseError) {
-        if let Some((ticket, version)) = self.roster.joining.remove(id) {
-            turn.reply(ticket, join::refusal(version, id, error));
+    /// Fails the waiting requests of member `id`, and stops waiting for that member.
+    pub fn fail_waiting_requests(&mut self, context: &mut Context, id: &str, error: ResponseError) {
+        if let Some((ticket, version)) = self.members.joining.remove(id) {
+            context.reply(ticket, join_error(version, id, error));
         }
-        if let Some(ticket) = self.roster.syncing.remove(id) {
-            turn.reply(ticket, session::sync_refusal(error));
+        if let Some(ticket) = self.members.syncing.remove(id) {
+            context.reply(ticket, sync_error(error));
         }
-        self.roster.unsynced.remove(id);
-        self.roster.sessions.set(id, None);
+        self.members.unsynced.remove(id);
+        self.members.sessions.set(id, None);
     }
 
-    /// Starts a rebalance unless one is under way, and ends its joining if everyone is here.
-    pub fn rebalance(&mut self, turn: &mut Turn) {
+    /// Starts a rebalance unless one is under way. Ends the join phase if every member has joined.
+    pub fn rebalance(&mut self, context: &mut Context) {
         if self.phase != Phase::Joining {
-            for (id, ticket) in take(&mut self.roster.syncing) {
-                turn.reply(ticket, session::sync_refusal(ResponseError::RebalanceInProgress));
-                self.roster.touch(&id, turn.now.monotonic_ms);
+            for (id, ticket) in take(&mut self.members.syncing) {
+                context.reply(ticket, sync_error(ResponseError::RebalanceInProgress));
+                self.members.touch(&id, context.now.monotonic_ms);
             }
-            self.roster.unsynced.clear();
-            let deadline = turn.after(self.roster.rebalance_timeout_ms());
+            self.members.unsynced.clear();
+            let deadline = context.after(self.members.rebalance_timeout_ms());
             self.phase_deadline = Some(deadline);
-            if self.phase == Phase::Empty && turn.limits.initial_rebalance_delay_ms > 0 {
-                self.gather(turn, deadline);
+            if self.phase == Phase::Empty && context.limits.initial_rebalance_delay_ms > 0 {
+                self.start_initial_delay(context, deadline);
             }
             self.phase = Phase::Joining;
         }
-        if self.gathering.is_none() && self.roster.joining.len() == self.roster.headcount() {
-            self.end_joining(turn);
+        if self.initial_delay.is_none() && self.members.joining.len() == self.members.member_count()
+        {
+            self.end_joining(context);
         }
     }
 
     /// Stores the generation as it stands.
-    pub fn settle(&mut self, turn: &mut Turn) {
+    pub fn store_generation(&mut self, context: &mut Context) {
         let generation = Generation {
             id: self.generation,
             protocol_type: self.protocol_type.clone(),
             protocol: self.protocol.clone(),
             leader: self.leader.clone(),
-            members: self.roster.seats().clone(),
-            settled_wall_ms: turn.now.wall_ms,
+            members: self.members.assignments().clone(),
+            settled_wall_ms: context.now.wall_ms,
         };
         self.phase = if generation.members.is_empty() { Phase::Empty } else { Phase::Stable };
         self.recorded_instances = instances(&generation);
-        turn.record(Change::Settle { group: self.id.clone(), generation });
+        context.record(Change::Settle { group: self.id.clone(), generation });
     }
 
-    fn gather(&mut self, turn: &Turn, ends_by: u64) {
-        self.gathering = Some(Gathering { someone_came: false, ends_by });
-        self.phase_deadline = Some(turn.after(turn.limits.initial_rebalance_delay_ms).min(ends_by));
+    fn start_initial_delay(&mut self, context: &Context, ends_by: u64) {
+        self.initial_delay = Some(InitialDelay { has_new_member: false, ends_by });
+        self.phase_deadline =
+            Some(context.after(context.limits.initial_rebalance_delay_ms).min(ends_by));
     }
 
-    fn end_joining(&mut self, turn: &mut Turn) {
-        self.gathering = None;
-        // A static member keeps its seat until its session ends, whether or not it joins.
-        let absent = self.roster.seats().iter().filter(|(id, seat)| {
-            seat.profile.instance_id.is_none() && !self.roster.joining.contains_key(*id)
+    fn remove_absent_members(&mut self) {
+        // A static member stays in the group until its session ends, whether or not it joins.
+        let absent = self.members.assignments().iter().filter(|(id, assigned)| {
+            assigned.profile.instance_id.is_none() && !self.members.joining.contains_key(*id)
         });
         for id in absent.map(|(id, _)| id.clone()).collect::<Vec<_>>() {
-            self.roster.unseat(&id);
-            self.roster.sessions.set(&id, None);
+            self.members.remove_member(&id);
+            self.members.sessions.set(&id, None);
         }
-        let timeout_ms = self.roster.rebalance_timeout_ms();
-        if self.roster.joining.is_empty() && !self.roster.seats().is_empty() {
-            // Nobody is here to lead. The floor keeps a timeout of zero from spinning.
-            self.phase_deadline = Some(turn.after(timeout_ms.max(1_000)));
+    }
+
+    fn end_joining(&mut self, context: &mut Context) {
+        self.initial_delay = None;
+        self.remove_absent_members();
+        let timeout_ms = self.members.rebalance_timeout_ms();
+        if self.members.joining.is_empty() && !self.members.assignments().is_empty() {
+            // No member has joined, so there is no leader yet. The minimum keeps a timeout of zero
+            // from causing a busy loop.
+            self.phase_deadline = Some(context.after(timeout_ms.max(1_000)));
             return;
         }
-        if !self.roster.joining.contains_key(&self.leader) {
-            self.leader = self.roster.joining.keys().next().cloned().unwrap_or_default();
+        if !self.members.joining.contains_key(&self.leader) {
+            self.leader = self.members.joining.keys().next().cloned().unwrap_or_default();
         }
         self.generation = self.generation.checked_add(1).unwrap_or(1);
-        self.protocol = self.roster.elect_protocol().to_owned();
-        if self.roster.seats().is_empty() {
+        self.protocol = self.members.elect_protocol().to_owned();
+        if self.members.assignments().is_empty() {
             self.phase_deadline = None;
-            return self.settle(turn);
+            return self.store_generation(context);
         }
         self.phase = Phase::Syncing;
-        self.phase_deadline = Some(turn.after(timeout_ms));
-        self.roster.assign(|_| Bytes::new());
-        self.roster.unsynced = self.roster.seats().keys().cloned().collect();
-        for (id, (ticket, _)) in take(&mut self.roster.joining) {
-            turn.reply(ticket, join::welcome(self, &id));
-            self.roster.touch(&id, turn.now.monotonic_ms);
+        self.phase_deadline = Some(context.after(timeout_ms));
+        self.members.assign(|_| Bytes::new());
+        self.members.unsynced = self.members.assignments().keys().cloned().collect();
+        for (id, (ticket, _)) in take(&mut self.members.joining) {
+            context.reply(ticket, join_response(self, &id));
+            self.members.touch(&id, context.now.monotonic_ms);
         }
     }
 }
 
 fn instances(generation: &Generation) -> BTreeMap<String, String> {
     let members = generation.members.iter();
-    members.filter_map(|(id, seat)| Some((seat.profile.instance_id.clone()?, id.clone()))).collect()
+    members
+        .filter_map(|(id, assigned)| Some((assigned.profile.instance_id.clone()?, id.clone())))
+        .collect()
+}
+
+/// The response tells a member its generation. The leader's response also lists the members.
+pub(crate) fn join_response(group: &Group, id: &str) -> JoinGroupResponse {
+    let member = |(id, assigned): (&String, &MemberAssignment)| {
+        JoinGroupResponseMember::default()
+            .with_member_id(text(id))
+            .with_group_instance_id(assigned.profile.instance_id.as_deref().map(text))
+            .with_metadata(assigned.profile.metadata(&group.protocol))
+    };
+    let members =
+        (id == group.leader).then(|| group.members.assignments().iter().map(member).collect());
+    JoinGroupResponse::default()
+        .with_generation_id(group.generation)
+        .with_protocol_type(Some(text(&group.protocol_type)))
+        .with_protocol_name(Some(text(&group.protocol)))
+        .with_leader(text(&group.leader))
+        .with_member_id(text(id))
+        .with_members(members.unwrap_or_default())
 }

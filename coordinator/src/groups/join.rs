@@ -4,53 +4,62 @@ use std::collections::BTreeSet;
 
 use bytes::Bytes;
 use kafka_protocol::ResponseError;
-use kafka_protocol::messages::join_group_response::JoinGroupResponseMember;
 use kafka_protocol::messages::{JoinGroupRequest, JoinGroupResponse};
 
+use super::capacity::Capacity;
 use super::consumers::convert;
-use super::coordinator::{Groups, Room};
-use super::group::{Group, Phase};
-use super::{Call, Change, NAME_BYTES_MAX, Profile, Seat, Turn, require, text};
+use super::group::{Group, Phase, join_response};
+use super::responses::{join_error, new_member_id};
+use super::table::Groups;
+use crate::limits::NAME_BYTES_MAX;
+use crate::state::change::Change;
+use crate::state::generation::{MemberAssignment, MemberProfile};
+use crate::step::{Call, Context};
+use crate::wire::{require, text};
 
-/// A newcomer that has waited this long has given up, and would be assigned partitions in vain.
+/// A new member that has waited this long has given up, so it should be assigned no partitions.
 const NEWCOMER_WAIT_MS_MAX: u64 = 300_000;
 
 /// `None` means that the request waits, or has been answered with the rest of its group.
-pub(super) fn join(
+pub(crate) fn join(
     groups: &mut Groups,
-    turn: &mut Turn,
+    context: &mut Context,
     call: Call,
     request: &JoinGroupRequest,
 ) -> Result<Option<JoinGroupResponse>, ResponseError> {
     require(!request.group_id.is_empty(), ResponseError::InvalidGroupId)?;
-    let profile = profile(turn, call, request)?;
+    let profile = profile(context, call, request)?;
     if request.member_id.is_empty() {
-        let is_queue = turn.ledger.queues.contains_key(request.group_id.as_str());
+        let is_queue = context.state.queues.contains_key(request.group_id.as_str());
         require(!is_queue, ResponseError::InconsistentGroupProtocol)?;
-        groups.open(turn, &request.group_id)?;
+        groups.open(context, &request.group_id)?;
     }
-    groups.visit(turn, &request.group_id, |group, turn, room| {
+    groups.update(context, &request.group_id, |group, context, capacity| {
         match &mut group.consumers {
-            Some(consumers) if consumers.headcount() > 0 => {
-                return consumers.classic_join(turn, room, call, request, profile).map(Some);
+            Some(consumers) if consumers.member_count() > 0 => {
+                return consumers.classic_join(context, capacity, call, request, profile).map(Some);
             }
             Some(_) if !request.member_id.is_empty() => return Err(ResponseError::UnknownMemberId),
-            _ => convert::downgrade(group, turn),
+            _ => convert::downgrade(group, context),
         }
-        let same_type = group.roster.seats().is_empty()
+        let same_type = group.members.assignments().is_empty()
             || group.protocol_type == request.protocol_type.as_str();
-        let compatible = same_type && group.roster.favourite(&profile).is_some();
+        let compatible = same_type && group.members.preferred_protocol(&profile).is_some();
         require(
             compatible && !request.protocol_type.is_empty(),
             ResponseError::InconsistentGroupProtocol,
         )?;
-        Join { group, turn, room, call, protocol_type: &request.protocol_type }
+        Join { group, context, capacity, call, protocol_type: &request.protocol_type }
             .run(&request.member_id, profile)
     })
 }
 
-fn profile(turn: &Turn, call: Call, request: &JoinGroupRequest) -> Result<Profile, ResponseError> {
-    let allowed = turn.limits.session_timeout_ms_min..=turn.limits.session_timeout_ms_max;
+fn profile(
+    context: &Context,
+    call: Call,
+    request: &JoinGroupRequest,
+) -> Result<MemberProfile, ResponseError> {
+    let allowed = context.limits.session_timeout_ms_min..=context.limits.session_timeout_ms_max;
     let session = u64::try_from(request.session_timeout_ms).ok().filter(|ms| allowed.contains(ms));
     let session_timeout_ms = session.ok_or(ResponseError::InvalidSessionTimeout)?;
     let names = request.protocols.iter().map(|protocol| &protocol.name);
@@ -58,7 +67,7 @@ fn profile(turn: &Turn, call: Call, request: &JoinGroupRequest) -> Result<Profil
     require(names.all(|name| name.len() <= NAME_BYTES_MAX), ResponseError::InvalidRequest)?;
     let mut seen = BTreeSet::new();
     let protocols = request.protocols.iter().filter(|protocol| seen.insert(protocol.name.as_str()));
-    Ok(Profile {
+    Ok(MemberProfile {
         instance_id: request.group_instance_id.as_deref().map(str::to_owned),
         client_id: call.client_id.to_owned(),
         client_host: call.client_host.to_owned(),
@@ -72,97 +81,112 @@ fn profile(turn: &Turn, call: Call, request: &JoinGroupRequest) -> Result<Profil
     })
 }
 
-struct Join<'a, 'turn> {
+struct Join<'a, 'context> {
     group: &'a mut Group,
-    turn: &'a mut Turn<'turn>,
-    room: Room,
+    context: &'a mut Context<'context>,
+    capacity: Capacity,
     call: Call<'a>,
     protocol_type: &'a str,
 }
 
-type Outcome = Result<Option<JoinGroupResponse>, ResponseError>;
+type JoinResult = Result<Option<JoinGroupResponse>, ResponseError>;
 
 impl Join<'_, '_> {
-    fn run(self, id: &str, profile: Profile) -> Outcome {
-        let roster = &self.group.roster;
+    fn run(self, id: &str, profile: MemberProfile) -> JoinResult {
+        let members = &self.group.members;
         let instance_id = profile.instance_id.as_deref();
-        if instance_id.is_none() && roster.pending.contains(id) {
+        if instance_id.is_none() && members.pending.contains(id) {
             return self.admit(id, profile);
         }
         if !id.is_empty() {
-            let seat = roster.identify(id, instance_id)?.clone();
-            return self.rejoin(id, seat, profile);
+            let assigned = members.identify(id, instance_id)?.clone();
+            return self.rejoin(id, assigned, profile);
         }
         let id = new_member_id(self.call, instance_id);
-        if let Some(old_id) = instance_id.and_then(|instance_id| roster.holder_of(instance_id)) {
-            let (old_id, seat) = (old_id.clone(), roster.identify(old_id, None)?.clone());
-            return self.replace(&old_id, seat, &id, profile);
+        if let Some(old_id) = instance_id.and_then(|instance_id| members.holder_of(instance_id)) {
+            let (old_id, assigned) = (old_id.clone(), members.identify(old_id, None)?.clone());
+            return self.replace(&old_id, assigned, &id, profile);
         }
-        require(roster.headcount() < self.room.members, ResponseError::GroupMaxSizeReached)?;
+        require(
+            members.member_count() < self.capacity.members,
+            ResponseError::GroupMaxSizeReached,
+        )?;
         if instance_id.is_some() || self.call.version < 4 {
             return self.admit(&id, profile);
         }
-        self.group.roster.sessions.set(&id, Some(self.turn.after(profile.session_timeout_ms)));
-        self.group.roster.pending.insert(id.clone());
-        Ok(Some(refusal(self.call.version, &id, ResponseError::MemberIdRequired)))
+        self.group.members.sessions.set(&id, Some(self.context.after(profile.session_timeout_ms)));
+        self.group.members.pending.insert(id.clone());
+        Ok(Some(join_error(self.call.version, &id, ResponseError::MemberIdRequired)))
     }
 
-    fn admit(mut self, id: &str, profile: Profile) -> Outcome {
-        self.check_room(None, &profile)?;
-        if self.group.roster.seats().is_empty() {
+    fn admit(mut self, id: &str, profile: MemberProfile) -> JoinResult {
+        self.check_capacity(None, &profile)?;
+        if self.group.members.assignments().is_empty() {
             self.group.protocol_type = self.protocol_type.to_owned();
             self.group.leader = id.to_owned();
         }
-        if let Some(gathering) = &mut self.group.gathering {
-            gathering.someone_came = true;
+        if let Some(initial_delay) = &mut self.group.initial_delay {
+            initial_delay.has_new_member = true;
         }
         self.record_instance(id, &profile);
-        self.group.roster.pending.remove(id);
-        self.group.roster.seat(id, Seat { profile, assignment: Bytes::new() });
-        let give_up_at = self.turn.after(NEWCOMER_WAIT_MS_MAX);
+        self.group.members.pending.remove(id);
+        self.group
+            .members
+            .insert_member(id, MemberAssignment { profile, assignment: Bytes::new() });
+        let give_up_at = self.context.after(NEWCOMER_WAIT_MS_MAX);
         self.wait(id, Some(give_up_at))
     }
 
-    fn rejoin(self, id: &str, seat: Seat, profile: Profile) -> Outcome {
-        // With nothing new to say, a member has merely lost our answer. But a stable group's
-        // leader joins to ask for a rebalance, as when a topic has grown.
+    fn rejoin(self, id: &str, assigned: MemberAssignment, profile: MemberProfile) -> JoinResult {
+        // A member that rejoins with the same protocols has only lost the response. But the leader
+        // of a stable group rejoins to ask for a rebalance, for example when a topic has grown.
         let repeats = match self.group.phase {
             Phase::Syncing => true,
             Phase::Stable => self.group.leader != id,
             Phase::Empty | Phase::Joining => false,
         };
-        if repeats && seat.profile.protocols == profile.protocols {
-            self.group.roster.touch(id, self.turn.now.monotonic_ms);
-            return Ok(Some(welcome(self.group, id)));
+        if repeats && assigned.profile.protocols == profile.protocols {
+            self.group.members.touch(id, self.context.now.monotonic_ms);
+            return Ok(Some(join_response(self.group, id)));
         }
-        self.check_room(Some(&seat), &profile)?;
-        let profile = Profile { instance_id: seat.profile.instance_id, ..profile };
-        self.group.dismiss(self.turn, id, ResponseError::RebalanceInProgress);
-        self.group.roster.seat(id, Seat { profile, assignment: seat.assignment });
+        self.check_capacity(Some(&assigned), &profile)?;
+        let profile = MemberProfile { instance_id: assigned.profile.instance_id, ..profile };
+        self.group.fail_waiting_requests(self.context, id, ResponseError::RebalanceInProgress);
+        self.group
+            .members
+            .insert_member(id, MemberAssignment { profile, assignment: assigned.assignment });
         self.wait(id, None)
     }
 
-    /// A static member has restarted. Its former self is fenced, and the others need not notice.
-    fn replace(mut self, old_id: &str, seat: Seat, id: &str, profile: Profile) -> Outcome {
-        self.check_room(Some(&seat), &profile)?;
+    /// Replaces a static member that has restarted. Its old member id is fenced, and the other
+    /// members need not rebalance.
+    fn replace(
+        mut self,
+        old_id: &str,
+        assigned: MemberAssignment,
+        id: &str,
+        profile: MemberProfile,
+    ) -> JoinResult {
+        self.check_capacity(Some(&assigned), &profile)?;
         self.record_instance(id, &profile);
-        let same_votes = seat.profile.protocol_names().eq(profile.protocol_names());
+        let same_votes = assigned.profile.protocol_names().eq(profile.protocol_names());
         let group = &mut *self.group;
-        group.dismiss(self.turn, old_id, ResponseError::FencedInstanceId);
-        group.roster.unseat(old_id);
-        group.roster.seat(id, Seat { profile, ..seat });
+        group.fail_waiting_requests(self.context, old_id, ResponseError::FencedInstanceId);
+        group.members.remove_member(old_id);
+        group.members.insert_member(id, MemberAssignment { profile, ..assigned });
         let leads = group.leader == old_id;
         if leads {
             group.leader = id.to_owned();
         }
         if group.phase != Phase::Stable
-            || !(same_votes || group.roster.elect_protocol() == group.protocol)
+            || !(same_votes || group.members.elect_protocol() == group.protocol)
         {
             return self.wait(id, None);
         }
-        group.roster.touch(id, self.turn.now.monotonic_ms);
-        let response = welcome(group, id);
-        // A leader must not assign again. Before version 9, it can only be told that it isn't one.
+        group.members.touch(id, self.context.now.monotonic_ms);
+        let response = join_response(group, id);
+        // The leader must not assign again. Before version 9, the only way to stop it is to say
+        // that it is not the leader.
         Ok(Some(match leads {
             true if self.call.version >= 9 => response.with_skip_assignment(true),
             true => response.with_leader(text(old_id)).with_members(Vec::new()),
@@ -170,11 +194,12 @@ impl Join<'_, '_> {
         }))
     }
 
-    /// Were the ledger to keep an instance's former id, a failover would fence the living member.
-    fn record_instance(&mut self, id: &str, profile: &Profile) {
+    /// Stores a static member's new id. If the replicated state kept the old id, a failover would
+    /// fence the running member.
+    fn record_instance(&mut self, id: &str, profile: &MemberProfile) {
         let Some(instance_id) = &profile.instance_id else { return };
         let Some(recorded) = self.group.recorded_instances.get_mut(instance_id) else { return };
-        self.turn.record(Change::Replace {
+        self.context.record(Change::Replace {
             old_id: std::mem::replace(recorded, id.to_owned()),
             new_id: id.to_owned(),
             group: self.group.id.clone(),
@@ -182,50 +207,22 @@ impl Join<'_, '_> {
         });
     }
 
-    fn check_room(&self, old: Option<&Seat>, new: &Profile) -> Result<(), ResponseError> {
+    fn check_capacity(
+        &self,
+        old: Option<&MemberAssignment>,
+        new: &MemberProfile,
+    ) -> Result<(), ResponseError> {
         let growth = new.size_bytes().saturating_sub(old.map_or(0, |it| it.profile.size_bytes()));
-        let roster = &self.group.roster;
-        let fits = roster.profile_bytes() + growth <= self.turn.limits.group_bytes_max
-            && roster.size_bytes() + growth <= self.room.bytes;
+        let members = &self.group.members;
+        let fits = members.profile_bytes() + growth <= self.context.limits.group_bytes_max
+            && members.size_bytes() + growth <= self.capacity.bytes;
         require(fits, ResponseError::GroupMaxSizeReached)
     }
 
-    fn wait(self, id: &str, give_up_at: Option<u64>) -> Outcome {
-        self.group.roster.joining.insert(id.to_owned(), (self.call.ticket, self.call.version));
-        self.group.roster.sessions.set(id, give_up_at);
-        self.group.rebalance(self.turn);
+    fn wait(self, id: &str, give_up_at: Option<u64>) -> JoinResult {
+        self.group.members.joining.insert(id.to_owned(), (self.call.ticket, self.call.version));
+        self.group.members.sessions.set(id, give_up_at);
+        self.group.rebalance(self.context);
         Ok(None)
     }
-}
-
-pub(super) fn new_member_id(call: Call, instance_id: Option<&str>) -> String {
-    let prefix = instance_id.unwrap_or(call.client_id);
-    format!("{prefix:.200}-{}", uuid::Uuid::from_u128(call.random))
-}
-
-/// Tells a member its generation, and the leader whom to assign to.
-pub(super) fn welcome(group: &Group, id: &str) -> JoinGroupResponse {
-    let member = |(id, seat): (&String, &Seat)| {
-        JoinGroupResponseMember::default()
-            .with_member_id(text(id))
-            .with_group_instance_id(seat.profile.instance_id.as_deref().map(text))
-            .with_metadata(seat.profile.metadata(&group.protocol))
-    };
-    let members = (id == group.leader).then(|| group.roster.seats().iter().map(member).collect());
-    JoinGroupResponse::default()
-        .with_generation_id(group.generation)
-        .with_protocol_type(Some(text(&group.protocol_type)))
-        .with_protocol_name(Some(text(&group.protocol)))
-        .with_leader(text(&group.leader))
-        .with_member_id(text(id))
-        .with_members(members.unwrap_or_default())
-}
-
-pub(super) fn refusal(version: i16, id: &str, error: ResponseError) -> JoinGroupResponse {
-    JoinGroupResponse::default()
-        .with_error_code(error.code())
-        .with_generation_id(-1)
-        // The name may be null only from version 7.
-        .with_protocol_name((version < 7).then(|| text("")))
-        .with_member_id(text(id))
 }

@@ -2,15 +2,17 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use esker_segment::PartitionId;
+use esker_types::PartitionId;
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::offset_fetch_request::OffsetFetchRequestGroup;
 use kafka_protocol::messages::offset_fetch_response::*;
 use kafka_protocol::messages::{OffsetFetchRequest, TopicName};
 
-use super::coordinator::Groups;
 use super::offsets::partition_id;
-use super::{Committed, Turn, code, require, text};
+use super::table::Groups;
+use crate::state::offsets::Committed;
+use crate::step::Context;
+use crate::wire::{code, require, text};
 
 /// Each partition is listed once however often it is asked for, so a small request cannot
 /// multiply stored metadata into a large response.
@@ -18,27 +20,29 @@ type Found<'a> = BTreeMap<&'a str, BTreeMap<i32, Position<'a>>>;
 type Position<'a> = Result<Option<&'a Committed>, ResponseError>;
 
 fn find<'a>(
-    source: Result<&'a Turn, ResponseError>,
+    source: Result<&'a Context, ResponseError>,
     group: &str,
     must_be_stable: bool,
     wanted: Option<impl Iterator<Item = (&'a TopicName, &'a Vec<i32>)>>,
 ) -> Found<'a> {
     let mut found = Found::new();
-    let unstable = source.ok().filter(|_| must_be_stable).map(|turn| turn.ledger.unstable(group));
+    let unstable =
+        source.ok().filter(|_| must_be_stable).map(|context| context.state.unstable(group));
     let position = |id: Option<PartitionId>| {
-        let (ledger, Some(id)) = (&source?.ledger, id) else { return Ok(None) };
+        let (state, Some(id)) = (&source?.state, id) else { return Ok(None) };
         let is_unstable = unstable.as_ref().is_some_and(|all| all.contains(&id));
         require(!is_unstable, ResponseError::UnstableOffsetCommit)
-            .map(|()| ledger.committed(group, id))
+            .map(|()| state.committed(group, id))
     };
     if let Some(wanted) = wanted {
         for (topic, indexes) in wanted {
-            let get = |at| position(source.and_then(|turn| partition_id(turn, topic, at)).ok());
+            let get =
+                |at| position(source.and_then(|context| partition_id(context, topic, at)).ok());
             found.entry(topic).or_default().extend(indexes.iter().map(|at| (*at, get(*at))));
         }
-    } else if let Ok(turn) = source {
-        for (id, _) in turn.ledger.offsets(group) {
-            let Some(topic) = turn.catalog.topics.by_id(id.topic) else { continue };
+    } else if let Ok(context) = source {
+        for (id, _) in context.state.offsets(group) {
+            let Some(topic) = context.catalog.topics.by_id(id.topic) else { continue };
             found.entry(&topic.name).or_default().insert(id.index, position(Some(*id)));
         }
     }
@@ -66,28 +70,28 @@ macro_rules! fetched {
     }};
 }
 
-pub(super) fn fetch(
+pub(crate) fn fetch(
     groups: &Groups,
-    turn: &Turn,
+    context: &Context,
     version: i16,
     request: &OffsetFetchRequest,
 ) -> Result<OffsetFetchResponse, ResponseError> {
-    turn.check_catalog()?;
-    Ok(fetch_response(request, version, Ok(turn), |asker| {
-        let consumers = groups.get(&asker.group_id).and_then(|group| group.consumers.as_ref());
-        // Tools do not say who they are.
-        let is_member = asker.member_id.is_some() || asker.member_epoch >= 0;
+    context.check_catalog()?;
+    Ok(fetch_response(request, version, Ok(context), |requester| {
+        let consumers = groups.get(&requester.group_id).and_then(|group| group.consumers.as_ref());
+        // Admin tools send no member id or epoch.
+        let is_member = requester.member_id.is_some() || requester.member_epoch >= 0;
         consumers.filter(|_| is_member).map_or(Ok(()), |consumers| {
-            let id = asker.member_id.as_deref().unwrap_or_default();
-            consumers.identify(id, None)?.check_epoch(asker.member_epoch)
+            let id = requester.member_id.as_deref().unwrap_or_default();
+            consumers.identify(id, None)?.check_epoch(requester.member_epoch)
         })
     }))
 }
 
-pub(super) fn fetch_response(
+pub(crate) fn fetch_response(
     request: &OffsetFetchRequest,
     version: i16,
-    source: Result<&Turn, ResponseError>,
+    source: Result<&Context, ResponseError>,
     check: impl Fn(&OffsetFetchRequestGroup) -> Result<(), ResponseError>,
 ) -> OffsetFetchResponse {
     let error_code = code(source);
@@ -101,15 +105,15 @@ pub(super) fn fetch_response(
     let mut seen = BTreeSet::new();
     let groups = request.groups.iter().filter(|it| seen.insert(it.group_id.as_str()));
     let groups = groups.map(|group| {
-        let answer = OffsetFetchResponseGroup::default().with_group_id(group.group_id.clone());
+        let response = OffsetFetchResponseGroup::default().with_group_id(group.group_id.clone());
         if let Err(error) = check(group) {
-            return answer.with_error_code(error.code());
+            return response.with_error_code(error.code());
         }
         let wanted = group.topics.as_ref().map(|topics| topics.iter());
         let wanted = wanted.map(|topics| topics.map(|it| (&it.name, &it.partition_indexes)));
         let found = find(source, &group.group_id, request.require_stable, wanted);
         let topics = fetched!(found, OffsetFetchResponseTopics, OffsetFetchResponsePartitions);
-        answer.with_error_code(error_code).with_topics(topics)
+        response.with_error_code(error_code).with_topics(topics)
     });
     OffsetFetchResponse::default().with_groups(groups.collect())
 }

@@ -10,21 +10,23 @@ use kafka_protocol::messages::{
     SyncGroupResponse,
 };
 
-use super::coordinator::{Groups, Room};
+use super::capacity::Capacity;
 use super::group::{Group, Phase};
-use super::{Call, Turn, code, require, text};
+use super::table::Groups;
+use crate::step::{Call, Context};
+use crate::wire::{code, require, text};
 
 /// `None` means that the request waits, or has been answered with the rest of its group.
-pub(super) fn sync(
+pub(crate) fn sync(
     groups: &mut Groups,
-    turn: &mut Turn,
+    context: &mut Context,
     call: Call,
     request: &SyncGroupRequest,
 ) -> Result<Option<SyncGroupResponse>, ResponseError> {
     require(!request.group_id.is_empty(), ResponseError::InvalidGroupId)?;
-    groups.visit(turn, &request.group_id, |group, turn, room| {
+    groups.update(context, &request.group_id, |group, context, capacity| {
         if let Some(consumers) = &mut group.consumers {
-            return consumers.classic_sync(turn, request).map(Some);
+            return consumers.classic_sync(context, request).map(Some);
         }
         let id = request.member_id.as_str();
         group.check_member(id, request.group_instance_id.as_deref(), request.generation_id)?;
@@ -32,92 +34,94 @@ pub(super) fn sync(
             && request.protocol_name.as_deref().is_none_or(|it| it == group.protocol);
         require(agrees, ResponseError::InconsistentGroupProtocol)?;
         require(group.phase != Phase::Joining, ResponseError::RebalanceInProgress)?;
-        group.dismiss(turn, id, ResponseError::RebalanceInProgress);
+        group.fail_waiting_requests(context, id, ResponseError::RebalanceInProgress);
         if group.phase == Phase::Stable {
-            return Ok(Some(hand_over(group, turn, id)));
+            return Ok(Some(sync_response(group, context, id)));
         }
-        group.roster.syncing.insert(id.to_owned(), call.ticket);
+        group.members.syncing.insert(id.to_owned(), call.ticket);
         if id == group.leader {
-            assign(group, turn, room, request);
+            assign(group, context, capacity, request);
         }
         Ok(None)
     })
 }
 
-fn assign(group: &mut Group, turn: &mut Turn, room: Room, request: &SyncGroupRequest) {
+fn assign(
+    group: &mut Group,
+    context: &mut Context,
+    capacity: Capacity,
+    request: &SyncGroupRequest,
+) {
     let size_bytes: usize = request.assignments.iter().map(|it| it.assignment.len()).sum();
-    if size_bytes > turn.limits.group_bytes_max
-        || size_bytes + group.roster.size_bytes() > room.bytes
+    if size_bytes > context.limits.group_bytes_max
+        || size_bytes + group.members.size_bytes() > capacity.bytes
     {
         let leader = group.leader.clone();
-        group.dismiss(turn, &leader, ResponseError::GroupMaxSizeReached);
-        return group.expel(turn, &leader);
+        group.fail_waiting_requests(context, &leader, ResponseError::GroupMaxSizeReached);
+        return group.evict(context, &leader);
     }
     let given: BTreeMap<&str, &[u8]> =
         request.assignments.iter().map(|it| (it.member_id.as_str(), &it.assignment[..])).collect();
-    group.roster.assign(|id| Bytes::copy_from_slice(given.get(id).copied().unwrap_or_default()));
-    group.settle(turn);
-    for (id, ticket) in std::mem::take(&mut group.roster.syncing) {
-        let response = hand_over(group, turn, &id);
-        turn.reply(ticket, response);
+    group.members.assign(|id| Bytes::copy_from_slice(given.get(id).copied().unwrap_or_default()));
+    group.store_generation(context);
+    for (id, ticket) in std::mem::take(&mut group.members.syncing) {
+        let response = sync_response(group, context, &id);
+        context.reply(ticket, response);
     }
 }
 
-fn hand_over(group: &mut Group, turn: &Turn, id: &str) -> SyncGroupResponse {
-    group.roster.touch(id, turn.now.monotonic_ms);
-    let assignment = group.roster.seats().get(id).map(|seat| seat.assignment.clone());
+fn sync_response(group: &mut Group, context: &Context, id: &str) -> SyncGroupResponse {
+    group.members.touch(id, context.now.monotonic_ms);
+    let assignment =
+        group.members.assignments().get(id).map(|assigned| assigned.assignment.clone());
     SyncGroupResponse::default()
         .with_protocol_type(Some(text(&group.protocol_type)))
         .with_protocol_name(Some(text(&group.protocol)))
         .with_assignment(assignment.unwrap_or_default())
 }
 
-pub(super) fn sync_refusal(error: ResponseError) -> SyncGroupResponse {
-    SyncGroupResponse::default().with_error_code(error.code())
-}
-
-pub(super) fn heartbeat(
+pub(crate) fn heartbeat(
     groups: &mut Groups,
-    turn: &mut Turn,
+    context: &mut Context,
     request: &HeartbeatRequest,
 ) -> Result<HeartbeatResponse, ResponseError> {
     require(!request.group_id.is_empty(), ResponseError::InvalidGroupId)?;
-    groups.visit(turn, &request.group_id, |group, turn, room| {
+    groups.update(context, &request.group_id, |group, context, capacity| {
         if let Some(consumers) = &mut group.consumers {
-            return consumers.classic_heartbeat(turn, room, request);
+            return consumers.classic_heartbeat(context, capacity, request);
         }
         let id = request.member_id.as_str();
         group.check_member(id, request.group_instance_id.as_deref(), request.generation_id)?;
-        group.roster.touch(id, turn.now.monotonic_ms);
+        group.members.touch(id, context.now.monotonic_ms);
         require(group.phase != Phase::Joining, ResponseError::RebalanceInProgress)
     })?;
     Ok(HeartbeatResponse::default())
 }
 
-pub(super) fn leave(
+pub(crate) fn leave(
     groups: &mut Groups,
-    turn: &mut Turn,
+    context: &mut Context,
     version: i16,
     request: &LeaveGroupRequest,
 ) -> Result<LeaveGroupResponse, ResponseError> {
     require(!request.group_id.is_empty(), ResponseError::InvalidGroupId)?;
     let mut leave = |id: &str, instance_id: Option<&str>| {
-        groups.visit(turn, &request.group_id, |group, turn, _| {
+        groups.update(context, &request.group_id, |group, context, _| {
             // An operator removes a static member by its instance id alone.
             let holder = instance_id.and_then(|instance_id| match &group.consumers {
                 Some(consumers) => consumers.holder_of(instance_id),
-                None => group.roster.holder_of(instance_id),
+                None => group.members.holder_of(instance_id),
             });
             let id = holder.filter(|_| id.is_empty()).map_or(id, String::as_str).to_owned();
             if let Some(consumers) = &mut group.consumers {
                 consumers.identify(&id, instance_id)?;
-                consumers.expel(turn, &id);
+                consumers.evict(context, &id);
                 return Ok(());
             }
-            if !group.roster.pending.contains(&id) {
-                group.roster.identify(&id, instance_id)?;
+            if !group.members.pending.contains(&id) {
+                group.members.identify(&id, instance_id)?;
             }
-            group.expel(turn, &id);
+            group.evict(context, &id);
             Ok(())
         })
     };

@@ -1,11 +1,11 @@
 //! Confused clients at every version. The driver checks each reply as it comes.
 
-use esker_coordinator::groups::{Limits, Response};
+use esker_coordinator::{Limits, Response};
 use kafka_protocol::messages::leave_group_request::MemberIdentity;
 use kafka_protocol::messages::offset_fetch_request::OffsetFetchRequestGroup;
 use kafka_protocol::messages::*;
 
-use crate::member::modern;
+use crate::member::consumer;
 use crate::shard::*;
 
 #[test]
@@ -39,7 +39,7 @@ fn every_ticket_is_answered_once_and_everything_is_forgotten_in_the_end() {
         shard.wait(3_600_000);
         assert!(shard.open.is_empty(), "seed {seed}");
         assert_eq!(shard.coordinator.next_deadline(), None, "seed {seed}");
-        assert_eq!(shard.ledger.groups().count(), 0, "seed {seed}");
+        assert_eq!(shard.replicated.groups().count(), 0, "seed {seed}");
     }
     assert!(assignments > 500, "only {assignments} assignments were reached");
 }
@@ -83,7 +83,7 @@ fn act(shard: &mut Shard, random: &mut fastrand::Rng, member: &JoinGroupResponse
         15 | 16 => {
             let epoch = random.choice([0, 0, -1, -2, member.generation_id]).unwrap();
             let id = random.choice([&member.member_id, "", "m", "n"]).unwrap();
-            let request = modern(id).heartbeat().with_member_epoch(epoch);
+            let request = consumer(id).heartbeat().with_member_epoch(epoch);
             shard.send(version % 2, request.with_instance_id(instance_id));
             let request = ConsumerGroupDescribeRequest::default().with_group_ids(vec![group]);
             shard.send(version % 2, request)

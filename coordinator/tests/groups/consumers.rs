@@ -2,13 +2,13 @@
 
 use std::collections::BTreeSet;
 
-use esker_coordinator::catalog::Command;
-use esker_coordinator::groups::Limits;
-use esker_coordinator::settings::Alteration;
+use esker_coordinator::Limits;
+use esker_metadata::catalog::Command;
+use esker_metadata::settings::Alteration;
 use kafka_protocol::ResponseError::*;
 use kafka_protocol::messages::*;
 
-use crate::member::{Member, modern};
+use crate::member::{Member, consumer};
 use crate::shard::*;
 
 fn start(limits: Limits) -> Shard {
@@ -27,7 +27,7 @@ fn settle(shard: &mut Shard, members: &mut [&mut Member]) {
 #[test]
 fn a_partition_moves_only_once_its_holder_has_let_go() {
     let mut shard = start(Limits::default());
-    let (mut first, mut second) = (modern("first"), modern("second"));
+    let (mut first, mut second) = (consumer("first"), consumer("second"));
     first.step(&mut shard);
     assert_eq!(first.owned.len(), 4);
     second.step(&mut shard);
@@ -49,7 +49,7 @@ fn a_partition_moves_only_once_its_holder_has_let_go() {
 #[test]
 fn a_settled_group_stores_nothing_even_over_a_failover() {
     let mut shard = start(Limits::default());
-    let (mut first, mut second) = (modern("first"), modern("second"));
+    let (mut first, mut second) = (consumer("first"), consumer("second"));
     settle(&mut shard, &mut [&mut first, &mut second]);
     let before = shard.changes;
     shard.fail_over();
@@ -58,22 +58,22 @@ fn a_settled_group_stores_nothing_even_over_a_failover() {
 }
 
 #[test]
-fn a_member_that_is_silent_or_clings_is_removed() {
+fn a_member_that_is_silent_or_does_not_revoke_is_removed() {
     let mut shard = start(Limits::default());
     let alterations = vec![Alteration::set("consumer.session.timeout.ms", Some("20000"))];
     let command = Command::AlterGroupSettings { group: "g".into(), replace: false, alterations };
     shard.catalog.apply(command).unwrap();
-    let (mut clinger, mut sleeper, mut heir) = (modern("c"), modern("s"), modern("h"));
-    clinger.step(&mut shard);
-    sleeper.step(&mut shard);
-    heir.step(&mut shard);
+    let (mut holder, mut silent, mut successor) = (consumer("c"), consumer("s"), consumer("h"));
+    holder.step(&mut shard);
+    silent.step(&mut shard);
+    successor.step(&mut shard);
     for second in 0..=30 {
         let expected = (second == 30).then_some(UnknownMemberId);
-        assert_eq!(error(shard.ask(1, clinger.heartbeat()).error_code), expected);
-        assert_eq!(heir.step(&mut shard), None);
-        assert_eq!(heir.owned.len(), if second == 30 { 4 } else { 0 });
+        assert_eq!(error(shard.ask(1, holder.heartbeat()).error_code), expected);
+        assert_eq!(successor.step(&mut shard), None);
+        assert_eq!(successor.owned.len(), if second == 30 { 4 } else { 0 });
         if second == 20 {
-            assert_eq!(sleeper.step(&mut shard), Some(UnknownMemberId));
+            assert_eq!(silent.step(&mut shard), Some(UnknownMemberId));
         }
         shard.wait(1_000);
     }
@@ -82,7 +82,7 @@ fn a_member_that_is_silent_or_clings_is_removed() {
 #[test]
 fn a_late_commit_counts_only_for_what_the_member_still_has() {
     let mut shard = start(Limits::default());
-    let (mut first, mut second) = (modern("first"), modern("second"));
+    let (mut first, mut second) = (consumer("first"), consumer("second"));
     first.step(&mut shard);
     let late = first.clone();
     settle(&mut shard, &mut [&mut first, &mut second]);
@@ -101,7 +101,7 @@ fn a_late_commit_counts_only_for_what_the_member_still_has() {
 #[test]
 fn a_member_that_stays_in_its_epoch_to_give_up_more_cannot_commit_what_it_has_given_up() {
     let mut shard = start(Limits::default());
-    let [mut first, mut second, mut third, mut fourth] = ["1", "2", "3", "4"].map(modern);
+    let [mut first, mut second, mut third, mut fourth] = ["1", "2", "3", "4"].map(consumer);
     first.step(&mut shard);
     let epoch = first.epoch;
     second.step(&mut shard);
@@ -112,15 +112,15 @@ fn a_member_that_stays_in_its_epoch_to_give_up_more_cannot_commit_what_it_has_gi
     first.step(&mut shard);
     assert_eq!((first.epoch, held.len(), first.owned.len()), (epoch, 2, 1));
     for index in 0..4 {
-        let refusal = (!held.contains(&(1, index))).then_some(StaleMemberEpoch);
-        assert_eq!(first.commit(&mut shard, index), refusal);
+        let failure = (!held.contains(&(1, index))).then_some(StaleMemberEpoch);
+        assert_eq!(first.commit(&mut shard, index), failure);
     }
 }
 
 #[test]
 fn a_pattern_follows_topics_as_they_come_grow_and_go() {
     let mut shard = start(Limits::default());
-    let mut member = Member { topics: vec![], pattern: Some("b|c.*"), ..modern("m") };
+    let mut member = Member { topics: vec![], pattern: Some("b|c.*"), ..consumer("m") };
     let mut owned = |shard: &mut Shard| {
         shard.wait(100);
         settle(shard, &mut [&mut member]);
@@ -140,7 +140,7 @@ fn a_coordinator_with_an_old_catalog_takes_nothing_away() {
     let mut shard = start(Limits::default());
     let old = shard.catalog.clone();
     shard.grow_topic(1, 8);
-    let mut member = modern("m");
+    let mut member = consumer("m");
     member.step(&mut shard);
     shard.fail_over();
     shard.catalog = old;
@@ -151,7 +151,7 @@ fn a_coordinator_with_an_old_catalog_takes_nothing_away() {
 fn members_that_arrive_together_share_a_plan() {
     let mut shard = start(Limits::default());
     shard.grow_topic(1, 1_000);
-    let mut members: Vec<_> = (0..200).map(|number| modern(&number.to_string())).collect();
+    let mut members: Vec<_> = (0..200).map(|number| consumer(&number.to_string())).collect();
     for _ in 0..4 {
         members.iter_mut().for_each(|member| assert_eq!(member.step(&mut shard), None));
         shard.wait(500);
@@ -164,19 +164,19 @@ fn limits_turn_a_newcomer_away_and_leave_the_rest_alone() {
     let mut shard =
         start(Limits { group_members_max: 2, shard_bytes_max: 2_000, ..Limits::default() });
     shard.grow_topic(2, 100);
-    let (mut first, mut second) = (modern("first"), modern("second"));
+    let (mut first, mut second) = (consumer("first"), consumer("second"));
     first.step(&mut shard);
-    let mut greedy = Member { topics: vec!["b"], ..modern("greedy") };
+    let mut greedy = Member { topics: vec!["b"], ..consumer("greedy") };
     assert_eq!(greedy.step(&mut shard), Some(GroupMaxSizeReached));
     shard.wait(100);
     settle(&mut shard, &mut [&mut first, &mut second]);
-    assert_eq!(modern("third").step(&mut shard), Some(GroupMaxSizeReached));
+    assert_eq!(consumer("third").step(&mut shard), Some(GroupMaxSizeReached));
 }
 
 #[test]
 fn offsets_outlast_their_retention_only_while_they_are_read() {
     let mut shard = start(Limits { offset_retention_ms: 1_000_000, ..Limits::default() });
-    let mut member = modern("m");
+    let mut member = consumer("m");
     member.step(&mut shard);
     member.commit(&mut shard, 0);
     for _ in 0..100 {
@@ -185,16 +185,16 @@ fn offsets_outlast_their_retention_only_while_they_are_read() {
     }
     member.leave(&mut shard);
     shard.wait(900_000);
-    assert_eq!(shard.ledger.offsets("g").count(), 1);
+    assert_eq!(shard.replicated.offsets("g").count(), 1);
     shard.wait(900_000);
-    assert_eq!(shard.ledger.groups().count(), 0);
+    assert_eq!(shard.replicated.groups().count(), 0);
 }
 
 #[test]
 fn a_group_of_another_kind_is_not_converted() {
     let mut shard = start(Limits::default());
     let workers = shard.form(vec![join("", &["p"]).with_protocol_type(text("connect"))]);
-    assert_eq!(modern("m").step(&mut shard), Some(GroupIdNotFound));
+    assert_eq!(consumer("m").step(&mut shard), Some(GroupIdNotFound));
     assert_eq!(shard.beat(&workers[0]), None);
 }
 
@@ -220,14 +220,14 @@ fn no_partition_ever_has_two_readers_and_each_has_one_in_the_end() {
                 2..5 => members.push(Member {
                     is_classic: random.bool(),
                     assignor: random.choice([None, Some("range")]).unwrap(),
-                    ..modern(&step.to_string())
+                    ..consumer(&step.to_string())
                 }),
                 _ if members.is_empty() => {}
                 5..7 => members.swap_remove(chosen).leave(&mut shard),
                 7..9 => {
-                    let mut ghost = members[chosen].clone();
-                    if !ghost.is_classic && ghost.epoch > 0 {
-                        ghost.step(&mut shard);
+                    let mut stale = members[chosen].clone();
+                    if !stale.is_classic && stale.epoch > 0 {
+                        stale.step(&mut shard);
                     }
                 }
                 _ => _ = members[chosen].step(&mut shard),
@@ -251,7 +251,7 @@ fn no_partition_ever_has_two_readers_and_each_has_one_in_the_end() {
             assert!(shares.max() <= Some(least + 1), "seed {seed}");
         }
         shard.wait(30 * 86_400_000);
-        assert_eq!(shard.ledger.groups().count(), 0, "seed {seed}");
+        assert_eq!(shard.replicated.groups().count(), 0, "seed {seed}");
     }
     assert!(conversions > 240, "only {conversions} conversions were reached");
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use bytes::{Buf, BufMut, Bytes, BytesMut};
-use esker_coordinator::groups::Ticket;
+use esker_coordinator::Ticket;
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::consumer_group_heartbeat_request::TopicPartitions;
 use kafka_protocol::messages::consumer_protocol_assignment::TopicPartition;
@@ -21,7 +21,7 @@ pub struct Member {
     pub assignor: Option<&'static str>,
     /// Topics by number, and their partitions.
     pub owned: BTreeSet<(u128, i32)>,
-    /// It is then an eager reader of topic "a".
+    /// A classic member is an eager consumer of topic "a".
     pub is_classic: bool,
     pub stage: Stage,
     /// How many partitions it saw when it joined. It joins again when there are more.
@@ -37,7 +37,7 @@ pub enum Stage {
     Reading,
 }
 
-pub fn modern(id: &str) -> Member {
+pub fn consumer(id: &str) -> Member {
     Member { id: id.to_owned(), topics: vec!["a"], ..Member::default() }
 }
 
@@ -66,7 +66,8 @@ impl Member {
 
     /// Sends its next request. After an error it owns nothing, and starts again.
     pub fn step(&mut self, shard: &mut Shard) -> Option<ResponseError> {
-        let failure = error(if self.is_classic { self.classic(shard) } else { self.modern(shard) });
+        let failure =
+            error(if self.is_classic { self.classic(shard) } else { self.consumer(shard) });
         if failure.is_some() {
             (self.epoch, self.owned, self.stage) = Default::default();
         }
@@ -98,7 +99,7 @@ impl Member {
         JoinGroupResponse::default().with_member_id(text(&self.id)).with_generation_id(self.epoch)
     }
 
-    fn modern(&mut self, shard: &mut Shard) -> i16 {
+    fn consumer(&mut self, shard: &mut Shard) -> i16 {
         let response = shard.ask(1, self.heartbeat());
         self.epoch = response.member_epoch;
         if let Some(assignment) = response.assignment {

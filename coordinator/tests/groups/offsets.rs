@@ -1,7 +1,8 @@
-use esker_coordinator::catalog::Command;
-use esker_coordinator::groups::Limits;
-use esker_segment::{Offset, PartitionId};
-use kafka_protocol::ResponseError::{self, *};
+use esker_coordinator::Limits;
+use esker_metadata::catalog::Command;
+use esker_types::{Offset, PartitionId};
+use kafka_protocol::ResponseError;
+use kafka_protocol::ResponseError::*;
 use kafka_protocol::messages::offset_delete_request::*;
 use kafka_protocol::messages::offset_fetch_request::*;
 use kafka_protocol::messages::*;
@@ -32,8 +33,8 @@ fn stored(shard: &mut Shard) -> Vec<i64> {
 #[test]
 fn only_the_current_generation_commits() {
     let mut shard = Shard::new(Limits::default());
-    let ghost = outsider().with_generation_id(4);
-    assert_eq!(store(&mut shard, commit(&ghost, "a", 1)), Some(IllegalGeneration));
+    let stale = outsider().with_generation_id(4);
+    assert_eq!(store(&mut shard, commit(&stale, "a", 1)), Some(IllegalGeneration));
     assert_eq!(store(&mut shard, commit(&outsider(), "a", 1)), None);
     let ann = shard.form(vec![join("", &["range"])]).remove(0);
     assert_eq!(store(&mut shard, commit(&outsider(), "a", 2)), Some(UnknownMemberId));
@@ -80,7 +81,7 @@ fn offsets_expire_a_week_after_their_last_reader() {
     assert_eq!(stored(&mut shard), [1, -1]);
     shard.wait(DAY_MS / 24);
     assert_eq!(stored(&mut shard), [-1, -1]);
-    assert_eq!((shard.ledger.groups().count(), shard.coordinator.next_deadline()), (0, None));
+    assert_eq!((shard.replicated.groups().count(), shard.coordinator.next_deadline()), (0, None));
 }
 
 #[test]
@@ -101,8 +102,8 @@ fn offsets_in_use_cannot_be_deleted() {
 fn a_topic_made_again_inherits_nothing_and_a_stale_catalog_loses_nothing() {
     let offsets_left = |shard: &mut Shard| {
         let step = shard.coordinator.drop_deleted_topics(shard.now, &shard.catalog);
-        shard.absorb(step);
-        shard.ledger.offsets("g").count()
+        shard.apply_step(step);
+        shard.replicated.offsets("g").count()
     };
     let mut shard = Shard::new(Limits::default());
     let stale = shard.catalog.clone();
@@ -133,8 +134,8 @@ fn a_restore_moves_back_what_is_past_the_end_and_forgets_the_members() {
     }
     let mut rewind = |ends: [Option<i64>; 2]| {
         let end_of = |id: PartitionId| ends[usize::from(id.topic == topic_id(2))].map(Offset);
-        let moved = shard.ledger.rewind(end_of);
-        let offsets = shard.ledger.offsets("g").map(|(_, it)| (it.offset.0, it.leader_epoch));
+        let moved = shard.replicated.rewind(end_of);
+        let offsets = shard.replicated.offsets("g").map(|(_, it)| (it.offset.0, it.leader_epoch));
         (moved.join(" "), offsets.collect::<Vec<_>>())
     };
     assert_eq!(rewind([Some(50), None]), (String::new(), vec![(50, 5), (50, 5)]));

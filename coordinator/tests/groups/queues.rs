@@ -2,15 +2,14 @@
 
 use std::collections::BTreeMap;
 
-use esker_coordinator::catalog::Command;
-use esker_coordinator::groups::queues::Outcome;
-use esker_coordinator::groups::queues::ask::{
-    Answer, Ask, Errand, Extent, Holder, Once, RequestId, Settled, Settlement, Source, Span, Take,
-    Verdict,
+use esker_coordinator::queues::{
+    Disposition, Extent, Holder, Once, QueueOperation, QueueRequest, QueueResponse, QueueResult,
+    RequestId, Settled, Settlement, Source, Span, Take,
 };
-use esker_coordinator::groups::{Limits, Request, Response};
-use esker_coordinator::settings::Alteration;
-use esker_segment::PartitionId;
+use esker_coordinator::{Limits, Request, Response};
+use esker_metadata::catalog::Command;
+use esker_metadata::settings::Alteration;
+use esker_types::PartitionId;
 use kafka_protocol::ResponseError;
 
 use crate::shard::{Shard, topic_id};
@@ -35,11 +34,11 @@ fn configure(shard: &mut Shard, settings: &[(&str, &str)]) {
         .unwrap();
 }
 
-fn run(shard: &mut Shard, errand: Errand) -> Outcome {
-    ask(shard, Ask::Of("q".into(), errand))
+fn run(shard: &mut Shard, operation: QueueOperation) -> QueueResult {
+    ask(shard, QueueRequest::Of("q".into(), operation))
 }
 
-fn ask(shard: &mut Shard, ask: Ask) -> Outcome {
+fn ask(shard: &mut Shard, ask: QueueRequest) -> QueueResult {
     let ticket = shard.send(0, Request::Queue(ask));
     let Some(Response::Queue(outcome)) = shard.replies.remove(&ticket) else { panic!("no answer") };
     outcome
@@ -53,7 +52,9 @@ fn request(number: u128) -> RequestId {
 fn pull(shard: &mut Shard, request: RequestId, end: i64) -> Option<Span> {
     let offers = [(partition(), Extent { start: 0, stable: end, end })].into();
     let take = Take { request, worker: "w".into(), offers, count: 1, wait_ms: 0, lease_ms: None };
-    let Ok(Answer::Spans(mut spans)) = run(shard, Errand::Take(take)) else { panic!("refused") };
+    let Ok(QueueResponse::Spans(mut spans)) = run(shard, QueueOperation::Take(take)) else {
+        panic!("refused")
+    };
     spans.pop()
 }
 
@@ -62,12 +63,17 @@ fn take(shard: &mut Shard) -> Option<u16> {
     pull(shard, request(shard.changes as u128 + 1), 1).map(|span| span.tries)
 }
 
-fn fail(shard: &mut Shard) -> Outcome {
-    let (by, verdict) =
-        (Holder::Worker("w".into()), Verdict::Release { error: "e".into(), delay_ms: None });
+fn fail(shard: &mut Shard) -> QueueResult {
+    let (by, disposition) =
+        (Holder::Worker("w".into()), Disposition::Release { error: "e".into(), delay_ms: None });
     run(
         shard,
-        Errand::Settle(vec![Settlement { partition: partition(), offsets: 0..1, by, verdict }]),
+        QueueOperation::Settle(vec![Settlement {
+            partition: partition(),
+            offsets: 0..1,
+            by,
+            disposition,
+        }]),
     )
 }
 
@@ -113,7 +119,8 @@ fn a_loss_to_retention_is_warned_of_for_an_hour() {
     assert_eq!(take(shard), Some(1));
     let lost = |shard: &mut Shard, start| {
         let extents = [(partition(), Extent { start, stable: 99, end: 99 })].into();
-        let Ok(Answer::Reports(reports)) = run(shard, Errand::Describe(extents)) else {
+        let Ok(QueueResponse::Reports(reports)) = run(shard, QueueOperation::Describe(extents))
+        else {
             panic!("refused")
         };
         reports[0].lost
@@ -128,13 +135,13 @@ fn a_loss_to_retention_is_warned_of_for_an_hour() {
     assert_eq!(lost(shard, 50), 0, "it no longer draws from that topic");
 }
 
-fn give_back(span: &Span, by: fn(u64) -> Holder) -> Errand {
-    let (offsets, verdict) = (span.offsets.clone(), Verdict::Return { delay_ms: 0 });
-    Errand::Settle(vec![Settlement {
+fn give_back(span: &Span, by: fn(u64) -> Holder) -> QueueOperation {
+    let (offsets, disposition) = (span.offsets.clone(), Disposition::Return { delay_ms: 0 });
+    QueueOperation::Settle(vec![Settlement {
         partition: partition(),
         offsets,
         by: by(span.serial()),
-        verdict,
+        disposition,
     }])
 }
 
@@ -147,7 +154,7 @@ fn a_repeated_pull_gets_the_same_lease_anew_and_the_first_attempt_cannot_give_it
     shard.fail_over();
     let repeat = pull(shard, request(1), 9).unwrap();
     assert_eq!((&repeat.offsets, repeat.tries, repeat.serial()), (&(0..1), 1, first.serial()));
-    let settled = |outcome| Ok(Answer::Settled(vec![outcome]));
+    let settled = |outcome| Ok(QueueResponse::Settled(vec![outcome]));
     assert_eq!(run(shard, give_back(&first, Holder::Undelivered)), settled(Settled::NotHeld));
     shard.wait(29_999);
     let other = pull(shard, request(2), 9).unwrap();
@@ -161,16 +168,19 @@ fn answers_are_kept_for_ten_minutes_and_workers_evict_only_their_own() {
     let shard = &mut Shard::new(Limits { shard_queue_answers_max: 2, ..Limits::default() });
     configure(shard, &[]);
     let once = |number, source| Once { request: request(number), source };
-    let is_known =
-        |shard: &mut Shard, once| ask(shard, Ask::Recall(once)) == Ok(Answer::Recalled(true));
+    let is_known = |shard: &mut Shard, once| {
+        ask(shard, QueueRequest::Recall(once)) == Ok(QueueResponse::Recalled(true))
+    };
     let resume = once(0, Source::Operator);
-    ask(shard, Ask::Once(resume, "q".into(), Errand::Pause(false))).unwrap();
+    ask(shard, QueueRequest::Once(resume, "q".into(), QueueOperation::Pause(false))).unwrap();
     for number in 1..=5 {
-        let errand = give_back(&pull(shard, request(number), 1).unwrap(), Holder::Lease);
+        let operation = give_back(&pull(shard, request(number), 1).unwrap(), Holder::Lease);
         for _ in 0..2 {
-            let answer =
-                ask(shard, Ask::Once(once(number, Source::Worker), "q".into(), errand.clone()));
-            assert_eq!(answer, Ok(Answer::Settled(vec![Settled::Done])));
+            let answer = ask(
+                shard,
+                QueueRequest::Once(once(number, Source::Worker), "q".into(), operation.clone()),
+            );
+            assert_eq!(answer, Ok(QueueResponse::Settled(vec![Settled::Done])));
             shard.fail_over();
         }
     }

@@ -1,4 +1,4 @@
-use esker_coordinator::groups::Limits;
+use esker_coordinator::Limits;
 use kafka_protocol::ResponseError::*;
 use kafka_protocol::messages::leave_group_request::MemberIdentity;
 use kafka_protocol::messages::*;
@@ -89,7 +89,7 @@ fn the_favourite_among_common_protocols_wins() {
     let mut shard = Shard::new(Limits::default());
     let joins = vec![join("", &["z", "a"]), join("", &["x", "a", "z"]), join("", &["a", "a", "z"])];
     assert_eq!(shard.form(joins)[0].protocol_name.as_deref(), Some("a"));
-    for (request, refusal) in [
+    for (request, failure) in [
         (join("", &["x"]), InconsistentGroupProtocol),
         (join("", &[]), InconsistentGroupProtocol),
         (join("", &["a"]).with_protocol_type(text("connect")), InconsistentGroupProtocol),
@@ -97,7 +97,7 @@ fn the_favourite_among_common_protocols_wins() {
         (join("", &["a"]).with_group_id(text("")), InvalidGroupId),
         (join("stranger", &["a"]), UnknownMemberId),
     ] {
-        assert_eq!(error(shard.ask(9, request).error_code), Some(refusal));
+        assert_eq!(error(shard.ask(9, request).error_code), Some(failure));
     }
     assert_eq!(shard.describe().group_state.as_str(), "Stable");
 }

@@ -1,12 +1,14 @@
-//! A driver that commits at once, and checks that every reply is owed and survives the wire.
+//! A driver that commits at once. It checks that every reply answers an open request and can be
+//! encoded.
 
 use std::collections::BTreeMap;
 
 use bytes::{Bytes, BytesMut};
-use esker_coordinator::catalog::{Catalog, Command, Identity, Layout, Node};
-use esker_coordinator::groups::*;
-use esker_segment::envelope::{pack, unpack};
-use esker_segment::{ClusterId, NodeId, TopicId};
+use esker_coordinator::transactions::Ending;
+use esker_coordinator::*;
+use esker_metadata::catalog::{Catalog, Command, Identity, Layout, Node};
+use esker_types::envelope::{pack, unpack};
+use esker_types::{ClusterId, NodeId, TopicId};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::join_group_request::JoinGroupRequestProtocol;
 use kafka_protocol::messages::offset_commit_request::*;
@@ -72,12 +74,12 @@ pub fn commit(by: &JoinGroupResponse, topic: &str, offset: i64) -> OffsetCommitR
 
 pub struct Shard {
     pub catalog: Catalog,
-    pub ledger: Ledger,
+    pub replicated: CoordinatorState,
     pub coordinator: Coordinator,
     pub now: Now,
     pub open: BTreeMap<Ticket, i16>,
     pub replies: BTreeMap<Ticket, Response>,
-    /// How many have been stored.
+    /// How many changes have been stored.
     pub changes: usize,
     pub endings: Vec<Ending>,
     limits: Limits,
@@ -89,9 +91,9 @@ impl Shard {
     pub fn new(limits: Limits) -> Self {
         let mut shard = Self {
             catalog: Catalog::default(),
-            ledger: Ledger::default(),
+            replicated: CoordinatorState::default(),
             coordinator: Coordinator::new(
-                Ledger::default(),
+                CoordinatorState::default(),
                 &Catalog::default(),
                 limits,
                 Now::default(),
@@ -137,21 +139,23 @@ impl Shard {
     pub fn send(&mut self, version: i16, request: impl Into<Request>) -> Ticket {
         self.tickets += 1;
         let (ticket, request) = (self.tickets, request.into());
-        let refusal = request.refusal(version, ResponseError::NotCoordinator);
-        refusal.encode(&mut BytesMut::new(), version).unwrap();
+        let failure = request.error_response(version, ResponseError::NotCoordinator);
+        failure.encode(&mut BytesMut::new(), version).unwrap();
         self.open.insert(ticket, version);
         let random = ticket.into();
         let call =
             Call { ticket, version, client_id: "c", client_host: "/h", restricted: None, random };
         let step = self.coordinator.handle(self.now, &self.catalog, call, &request);
-        self.absorb(step);
+        self.apply_step(step);
         ticket
     }
 
-    pub fn absorb(&mut self, step: Step) {
+    pub fn apply_step(&mut self, step: Step) {
         self.changes += step.changes.len();
         self.endings.extend(step.endings);
-        step.changes.iter().for_each(|change| self.ledger.apply(unpack(&pack(change)).unwrap()));
+        step.changes
+            .iter()
+            .for_each(|change| self.replicated.apply(unpack(&pack(change)).unwrap()));
         for (ticket, response) in step.replies {
             let version = self.open.remove(&ticket).expect("a ticket is answered once");
             response.encode(&mut BytesMut::new(), version).unwrap();
@@ -185,14 +189,14 @@ impl Shard {
             let at = next.clamp(self.now.monotonic_ms, end);
             self.now = Now { monotonic_ms: at, wall_ms: at as i64, expiry_ms: at as i64 };
             let step = self.coordinator.tick(self.now, &self.catalog);
-            self.absorb(step);
+            self.apply_step(step);
         }
     }
 
     pub fn fail_over(&mut self) {
         self.open.clear();
-        let ledger = unpack(&pack(&self.ledger)).unwrap();
-        self.coordinator = Coordinator::new(ledger, &self.catalog, self.limits, self.now);
+        let replicated = unpack(&pack(&self.replicated)).unwrap();
+        self.coordinator = Coordinator::new(replicated, &self.catalog, self.limits, self.now);
         self.endings = self.coordinator.endings();
     }
 

@@ -1,6 +1,7 @@
 //! The transaction coordinator, and offsets that are part of a transaction.
 
-use esker_coordinator::groups::*;
+use esker_coordinator::transactions::*;
+use esker_coordinator::*;
 use kafka_protocol::ResponseError::{self, *};
 use kafka_protocol::messages::JoinGroupResponse;
 
@@ -12,34 +13,43 @@ fn at(epoch: i16) -> Producer {
     Producer { epoch, ..FIRST }
 }
 
-fn init(known: Option<Producer>, spare_id: i64) -> Ask {
-    Ask::Init { id: "t".into(), timeout_ms: 10_000, known, spare_id }
+fn init(known: Option<Producer>, spare_id: i64) -> TransactionRequest {
+    TransactionRequest::Init { id: "t".into(), timeout_ms: 10_000, known, spare_id }
 }
 
-fn enlist(producer: Producer, group: &str) -> Ask {
+fn enlist(producer: Producer, group: &str) -> TransactionRequest {
     let participants = vec![Participant::Group(group.into())];
-    Ask::Enlist { id: "t".into(), producer, participants, adds: true, catalog_version: 0 }
+    TransactionRequest::Enlist {
+        id: "t".into(),
+        producer,
+        participants,
+        adds: true,
+        catalog_version: 0,
+    }
 }
 
-fn end(producer: Producer, commits: bool) -> Ask {
-    Ask::End { id: "t".into(), producer, commits, bumps: true, spare_id: Some(8) }
+fn end(producer: Producer, commits: bool) -> TransactionRequest {
+    TransactionRequest::End { id: "t".into(), producer, commits, bumps: true, spare_id: Some(8) }
 }
 
 impl Shard {
-    fn outcome(&mut self, ticket: Ticket) -> Option<Outcome> {
+    fn outcome(&mut self, ticket: Ticket) -> Option<TransactionResult> {
         let Response::Transaction(outcome) = self.replies.remove(&ticket)? else { unreachable!() };
         Some(outcome)
     }
 
-    fn transact(&mut self, ask: Ask) -> Outcome {
-        let ticket = self.send(0, Request::Transaction(ask));
+    fn transact(&mut self, request: TransactionRequest) -> TransactionResult {
+        let ticket = self.send(0, Request::Transaction(request));
         self.outcome(ticket).expect("it is parked")
     }
 
     /// Does the driver's part for the one ending that is due.
     fn finish(&mut self) -> Marker {
         let [Ending { id, marker, .. }] = std::mem::take(&mut self.endings).try_into().unwrap();
-        assert_eq!(self.transact(Ask::Finished { id, serial: marker.serial }), Ok(Answer::Done));
+        assert_eq!(
+            self.transact(TransactionRequest::Finished { id, serial: marker.serial }),
+            Ok(TransactionResponse::Done)
+        );
         marker
     }
 
@@ -57,23 +67,23 @@ impl Shard {
     /// Gives the group's offset afterwards.
     fn mark(&mut self, serial: u64, commits: bool) -> Option<i64> {
         self.send(0, Request::Mark("g".into(), Marker { producer: FIRST, serial, commits }));
-        self.ledger.offsets("g").next().map(|(_, committed)| committed.offset.0)
+        self.replicated.offsets("g").next().map(|(_, committed)| committed.offset.0)
     }
 }
 
 fn begun(limits: Limits) -> Shard {
     let mut shard = Shard::new(limits);
-    assert_eq!(shard.transact(init(None, 7)), Ok(Answer::Producer(FIRST)));
-    assert_eq!(shard.transact(enlist(FIRST, "g")), Ok(Answer::Serial(1)));
+    assert_eq!(shard.transact(init(None, 7)), Ok(TransactionResponse::Producer(FIRST)));
+    assert_eq!(shard.transact(enlist(FIRST, "g")), Ok(TransactionResponse::Serial(1)));
     shard
 }
 
 #[test]
 fn a_decision_outlives_its_coordinator_and_the_next_transaction_waits_for_it() {
     let mut shard = begun(Limits::default());
-    assert_eq!(shard.transact(end(FIRST, true)), Ok(Answer::Producer(at(1))));
+    assert_eq!(shard.transact(end(FIRST, true)), Ok(TransactionResponse::Producer(at(1))));
     shard.fail_over();
-    assert_eq!(shard.transact(end(FIRST, true)), Ok(Answer::Producer(at(1))));
+    assert_eq!(shard.transact(end(FIRST, true)), Ok(TransactionResponse::Producer(at(1))));
     assert_eq!(shard.transact(end(FIRST, false)), Err(InvalidTxnState));
 
     let impatient = shard.send(0, Request::Transaction(enlist(at(1), "g")));
@@ -82,7 +92,7 @@ fn a_decision_outlives_its_coordinator_and_the_next_transaction_waits_for_it() {
     let next = shard.send(0, Request::Transaction(enlist(at(1), "g")));
     assert_eq!(shard.outcome(next), None);
     assert_eq!(shard.finish(), Marker { producer: at(1), serial: 1, commits: true });
-    assert_eq!(shard.outcome(next), Some(Ok(Answer::Serial(2))));
+    assert_eq!(shard.outcome(next), Some(Ok(TransactionResponse::Serial(2))));
     assert_eq!(shard.transact(end(FIRST, true)), Err(ProducerFenced));
 }
 
@@ -97,19 +107,22 @@ fn a_timeout_counts_from_the_start_through_a_failover_and_its_producer_may_go_on
     shard.wait(1);
     assert_eq!(shard.finish(), Marker { producer: at(1), serial: 1, commits: false });
     assert_eq!(shard.transact(end(FIRST, true)), Err(InvalidTxnState));
-    assert_eq!(shard.transact(init(Some(FIRST), 8)), Ok(Answer::Producer(at(1))));
+    assert_eq!(shard.transact(init(Some(FIRST), 8)), Ok(TransactionResponse::Producer(at(1))));
 
     shard.wait(7 * 86_400_000);
-    assert_eq!(shard.transact(Ask::List), Ok(Answer::Listed(Vec::new())));
+    assert_eq!(
+        shard.transact(TransactionRequest::List),
+        Ok(TransactionResponse::Listed(Vec::new()))
+    );
     assert_eq!(shard.coordinator.next_deadline(), None);
 }
 
 #[test]
-fn a_fenced_producer_cannot_disturb_its_heir() {
+fn a_fenced_producer_cannot_disturb_its_successor() {
     let mut shard = begun(Limits::default());
-    let heir = shard.send(0, Request::Transaction(init(None, 8)));
+    let successor = shard.send(0, Request::Transaction(init(None, 8)));
     assert!(!shard.finish().commits);
-    assert_eq!(shard.outcome(heir), Some(Ok(Answer::Producer(at(2)))));
+    assert_eq!(shard.outcome(successor), Some(Ok(TransactionResponse::Producer(at(2)))));
     shard.transact(enlist(at(2), "g")).unwrap();
     for zombie in [init(Some(FIRST), 9), enlist(FIRST, "g"), end(FIRST, false), end(at(1), false)] {
         assert_eq!(shard.transact(zombie), Err(ProducerFenced));
@@ -119,7 +132,7 @@ fn a_fenced_producer_cannot_disturb_its_heir() {
 
 #[test]
 fn the_last_epoch_leads_to_a_new_producer_id() {
-    let renewed = Ok(Answer::Producer(Producer { id: 8, epoch: 0 }));
+    let renewed = Ok(TransactionResponse::Producer(Producer { id: 8, epoch: 0 }));
     for times_out in [false, true] {
         let (mut shard, last) = (Shard::new(Limits::default()), at(i16::MAX - 1));
         (0..i16::MAX).for_each(|_| _ = shard.transact(init(None, 7)));
@@ -128,8 +141,8 @@ fn the_last_epoch_leads_to_a_new_producer_id() {
         for _ in 0..2 {
             assert_eq!(shard.transact(end(last, !times_out)), renewed);
         }
-        let claim = Ask::Serials(vec![(7, Participant::Group("g".into()))]);
-        assert_eq!(shard.transact(claim), Ok(Answer::Serials(vec![Some(1)])));
+        let claim = TransactionRequest::Serials(vec![(7, Participant::Group("g".into()))]);
+        assert_eq!(shard.transact(claim), Ok(TransactionResponse::Serials(vec![Some(1)])));
         assert_eq!(shard.finish().producer, at(i16::MAX));
     }
 }
@@ -139,12 +152,13 @@ fn limits_are_refused_and_free_again_when_a_transaction_ends() {
     let limits =
         Limits { shard_transactions_max: 1, shard_participants_max: 1, ..Limits::default() };
     let mut shard = begun(limits);
-    let other = Ask::Init { id: "u".into(), timeout_ms: 1, known: None, spare_id: 8 };
+    let other =
+        TransactionRequest::Init { id: "u".into(), timeout_ms: 1, known: None, spare_id: 8 };
     assert_eq!(shard.transact(other), Err(PolicyViolation));
     assert_eq!(shard.transact(enlist(FIRST, "h")), Err(PolicyViolation));
     shard.transact(end(FIRST, true)).unwrap();
     shard.finish();
-    assert_eq!(shard.transact(enlist(at(1), "h")), Ok(Answer::Serial(2)));
+    assert_eq!(shard.transact(enlist(at(1), "h")), Ok(TransactionResponse::Serial(2)));
 }
 
 #[test]
@@ -157,13 +171,13 @@ fn staged_offsets_heed_only_their_own_marker() {
         [shard.mark(1, true), shard.mark(1, false), shard.mark(2, true)],
         [None, None, Some(20)]
     );
-    // This one has come after its marker.
+    // These offsets arrive after their marker.
     shard.stage(2, 21);
     assert_eq!(shard.mark(3, true), Some(20));
     shard.stage(4, 40);
     shard.ask(9, commit(&JoinGroupResponse::default().with_generation_id(-1), "a", 41));
     assert_eq!(shard.mark(4, true), Some(41));
-    assert_eq!(shard.ledger.staged().count(), 0);
+    assert_eq!(shard.replicated.staged().count(), 0);
 }
 
 #[test]
@@ -201,7 +215,7 @@ fn the_order_of_the_log_decides_between_offsets_whatever_the_clocks_say() {
                     Marker { producer: Producer { id, epoch: 0 }, serial: 1, commits: true };
                 shard.send(0, Request::Mark("g".into(), marker));
             }
-            let offsets = Vec::from_iter(shard.ledger.offsets("g").map(|(_, it)| it.offset.0));
+            let offsets = Vec::from_iter(shard.replicated.offsets("g").map(|(_, it)| it.offset.0));
             assert_eq!(offsets, [20], "clock {wall_ms}, plain commit {plain}, markers {markers:?}");
         }
     }
@@ -212,10 +226,10 @@ fn an_offset_that_was_stored_without_a_sequence_number_is_the_earlier() {
     let mut shard = Shard::new(Limits::default());
     shard.now.wall_ms = 1000;
     shard.stage_for(8, 1, 10);
-    let offsets = shard.ledger.staged().next().unwrap().2.offsets.clone();
+    let offsets = shard.replicated.staged().next().unwrap().2.offsets.clone();
     let staged = Staged { serial: 1, offsets, ..Staged::default() };
     let mut shard = Shard::new(Limits::default());
-    shard.ledger.apply(Change::Stage {
+    shard.replicated.apply(Change::Stage {
         group: "g".into(),
         producer_id: 8,
         staged,
@@ -224,5 +238,5 @@ fn an_offset_that_was_stored_without_a_sequence_number_is_the_earlier() {
     shard.fail_over();
     shard.stage(1, 20);
     assert_eq!(shard.mark(1, true), Some(20));
-    assert!(shard.ledger.staged().all(|(.., staged)| staged.offsets.is_empty()));
+    assert!(shard.replicated.staged().all(|(.., staged)| staged.offsets.is_empty()));
 }

@@ -1,9 +1,9 @@
 //! Mapped files that survive a sector that can't be read.
 //!
 //! The kernel reports such a sector with SIGBUS, in whichever thread touches its page. The handler
-//! here records the page and puts zeros in its place, so that the thread can go on. Whoever has read
-//! mapped bytes must therefore call [`check_mapped`] before relying on them, unless they are sent
-//! with a checksum that their receiver verifies.
+//! here records the page and puts zeros in its place, so that the thread can go on. Whoever has
+//! read mapped bytes must therefore call [`check_mapped`] before relying on them, unless they are
+//! sent with a checksum that their receiver verifies.
 
 use std::collections::BTreeMap;
 use std::ffi::{c_int, c_void};
@@ -108,7 +108,8 @@ extern "C" fn on_bus_error(signal: c_int, info: *mut libc::siginfo_t, _: *mut c_
     }
 }
 
-/// Puts zeros in the place of the page at `address`, and says so, if it is in one of our mappings.
+/// Replaces the page at `address` with zeros, if the page is in one of our mappings. Returns
+/// whether it did.
 #[expect(unsafe_code, reason = "it maps over a part of another mapping")]
 fn replace_page(address: *mut c_void) -> bool {
     let page_bytes = rustix::param::page_size();

@@ -24,8 +24,8 @@ const SIZE_BYTES: u64 = 1 << 50;
 #[derive(Default)]
 pub struct MemoryDisk {
     names: Mutex<Names>,
-    power: Arc<Power>,
-    /// How often its machine has been started before.
+    faults: Arc<FaultInjection>,
+    /// How many times the simulated machine has rebooted.
     boots: u64,
 }
 
@@ -36,15 +36,15 @@ struct Names {
     durable: BTreeMap<PathBuf, Arc<MemoryFile>>,
 }
 
-struct Power {
+struct FaultInjection {
     writes_left: AtomicU64,
     failing_syncs: AtomicU64,
     room_bytes: AtomicU64,
 }
 
-impl Default for Power {
-    fn default() -> Power {
-        Power {
+impl Default for FaultInjection {
+    fn default() -> FaultInjection {
+        FaultInjection {
             writes_left: u64::MAX.into(),
             failing_syncs: 0.into(),
             room_bytes: SIZE_BYTES.into(),
@@ -52,8 +52,8 @@ impl Default for Power {
     }
 }
 
-impl Power {
-    fn spend(&self) -> io::Result<()> {
+impl FaultInjection {
+    fn count_write(&self) -> io::Result<()> {
         match take(&self.writes_left, 1) {
             0 => Err(io::Error::other("the disk has no power")),
             _ => Ok(()),
@@ -69,23 +69,24 @@ fn take(stock: &AtomicU64, wanted: u64) -> u64 {
 impl MemoryDisk {
     /// Lets `writes` more changes or syncs through, and fails all that follow.
     pub fn fail_after(&self, writes: u64) {
-        self.power.writes_left.store(writes, Ordering::SeqCst);
+        self.faults.writes_left.store(writes, Ordering::SeqCst);
     }
 
     /// Whether [`MemoryDisk::fail_after`] has run out.
     pub fn has_failed(&self) -> bool {
-        self.power.writes_left.load(Ordering::SeqCst) == 0
+        self.faults.writes_left.load(Ordering::SeqCst) == 0
     }
 
     /// Fails the next `syncs` of files. As on Linux, what they were to write can still be read, and
     /// no later sync writes it.
     pub fn fail_syncs(&self, syncs: u64) {
-        self.power.failing_syncs.store(syncs, Ordering::SeqCst);
+        self.faults.failing_syncs.store(syncs, Ordering::SeqCst);
     }
 
-    /// Has another program take all but `room_bytes` and whatever is freed, or give it all back.
+    /// Simulates another program that fills the disk until only `room_bytes` are free. `None` frees
+    /// the whole disk again.
     pub fn leave_room(&self, room_bytes: Option<u64>) {
-        self.power.room_bytes.store(room_bytes.unwrap_or(SIZE_BYTES), Ordering::SeqCst);
+        self.faults.room_bytes.store(room_bytes.unwrap_or(SIZE_BYTES), Ordering::SeqCst);
     }
 
     /// Every file, with its size.
@@ -103,7 +104,8 @@ impl MemoryDisk {
         }
     }
 
-    /// Makes every read of one byte of a file fail with an I/O error, until that byte is written again.
+    /// Makes every read of one byte of a file fail with an I/O error, until that byte is written
+    /// again.
     pub fn make_unreadable(&self, path: &Path, byte: u64) {
         self.names.lock().visible[path].content.lock().unreadable.insert(byte as usize);
     }
@@ -113,7 +115,7 @@ impl MemoryDisk {
         self.names.lock().visible[path].content.lock().dirty.is_empty()
     }
 
-    /// Has a file that no process has open lose all from `size_bytes` on.
+    /// Truncates a file to `size_bytes`. No process may have the file open.
     pub fn cut(&self, path: &Path, size_bytes: u64) {
         let file = self.names.lock().visible[path].clone();
         let Content { written, synced, dirty, unreadable } = &mut *file.content.lock();
@@ -131,7 +133,8 @@ impl MemoryDisk {
         self.copy(self.boots)
     }
 
-    /// A copy of all that was written, as a machine finds it that starts from a volume's snapshot.
+    /// A copy of everything written, as a machine that boots from a snapshot of the volume would
+    /// find it.
     pub fn snapshot(&self) -> MemoryDisk {
         self.copy(self.boots + 1)
     }
@@ -177,18 +180,27 @@ impl MemoryDisk {
     }
 
     fn file(&self, content: Content) -> Arc<MemoryFile> {
-        Arc::new(MemoryFile { content: Mutex::new(content), power: self.power.clone() })
+        Arc::new(MemoryFile { content: Mutex::new(content), faults: self.faults.clone() })
     }
+}
+
+/// Compares bytes, which is far quicker than comparing components, and rules most paths out.
+fn may_be_below(path: &Path, directory: &Path) -> bool {
+    path.as_os_str().as_encoded_bytes().starts_with(directory.as_os_str().as_encoded_bytes())
+}
+
+fn is_child(path: &Path, directory: &Path) -> bool {
+    may_be_below(path, directory) && path.parent() == Some(directory)
 }
 
 impl Disk for MemoryDisk {
     fn create(&self, path: &Path) -> io::Result<Arc<dyn File>> {
-        self.power.spend()?;
+        self.faults.count_write()?;
         let mut names = self.names.lock();
         if names.visible.contains_key(path) {
             return Err(io::ErrorKind::AlreadyExists.into());
         }
-        if self.power.room_bytes.load(Ordering::SeqCst) == 0 {
+        if self.faults.room_bytes.load(Ordering::SeqCst) == 0 {
             return Err(io::ErrorKind::StorageFull.into());
         }
         let file = self.file(Content::default());
@@ -201,19 +213,19 @@ impl Disk for MemoryDisk {
     }
 
     fn remove(&self, path: &Path) -> io::Result<()> {
-        self.power.spend()?;
+        self.faults.count_write()?;
         self.names.lock().visible.remove(path).ok_or(io::ErrorKind::NotFound)?;
         Ok(())
     }
 
     fn create_directory(&self, path: &Path) -> io::Result<()> {
-        self.power.spend()?;
+        self.faults.count_write()?;
         self.names.lock().directories.extend(path.ancestors().map(Path::to_owned));
         Ok(())
     }
 
     fn remove_directory(&self, path: &Path) -> io::Result<()> {
-        self.power.spend()?;
+        self.faults.count_write()?;
         let mut names = self.names.lock();
         names.directories.retain(|name| !name.starts_with(path));
         names.visible.retain(|name, _| !name.starts_with(path));
@@ -223,17 +235,18 @@ impl Disk for MemoryDisk {
     fn list(&self, directory: &Path) -> io::Result<Vec<String>> {
         let names = self.names.lock();
         let inside = (names.directories.iter().chain(names.visible.keys()))
-            .filter(|path| path.parent() == Some(directory))
+            .filter(|path| is_child(path, directory))
             .filter_map(|path| Some(path.file_name()?.to_string_lossy().into_owned()));
         Ok(inside.collect::<BTreeSet<_>>().into_iter().collect())
     }
 
     fn sync_directory(&self, path: &Path) -> io::Result<()> {
-        self.power.spend()?;
+        self.faults.count_write()?;
         let Names { directories, visible, durable } = &mut *self.names.lock();
         let is_gone = |inner: &Path| inner.parent() == Some(path) && !directories.contains(inner);
-        durable.retain(|name, _| !name.ancestors().take(2).any(is_gone));
-        let inside = visible.iter().filter(|(name, _)| name.parent() == Some(path));
+        durable
+            .retain(|name, _| !(may_be_below(name, path) && name.ancestors().take(2).any(is_gone)));
+        let inside = visible.iter().filter(|(name, _)| is_child(name, path));
         durable.extend(inside.map(|(name, file)| (name.clone(), file.clone())));
         Ok(())
     }
@@ -243,14 +256,14 @@ impl Disk for MemoryDisk {
     }
 
     fn space(&self, _: &Path) -> io::Result<Space> {
-        let free_bytes = self.power.room_bytes.load(Ordering::SeqCst);
+        let free_bytes = self.faults.room_bytes.load(Ordering::SeqCst);
         Ok(Space { total_bytes: SIZE_BYTES, free_bytes })
     }
 }
 
 struct MemoryFile {
     content: Mutex<Content>,
-    power: Arc<Power>,
+    faults: Arc<FaultInjection>,
 }
 
 #[derive(Clone, Default)]
@@ -283,12 +296,12 @@ impl Content {
 
 impl File for MemoryFile {
     fn write_at(&self, parts: &mut [IoSlice<'_>], position: u64) -> io::Result<()> {
-        self.power.spend()?;
+        self.faults.count_write()?;
         let Content { written, dirty, unreadable, .. } = &mut *self.content.lock();
         let mut position = position as usize;
         for part in parts {
             let wanted = (position + part.len()).saturating_sub(written.len());
-            let granted = take(&self.power.room_bytes, wanted as u64) as usize;
+            let granted = take(&self.faults.room_bytes, wanted as u64) as usize;
             written.extend_from_slice(&vec![0; granted]);
             let end = written.len().min(position + part.len());
             if position < end {
@@ -324,10 +337,10 @@ impl File for MemoryFile {
     }
 
     fn sync(&self) -> io::Result<()> {
-        self.power.spend()?;
+        self.faults.count_write()?;
         let Content { written, synced, dirty, .. } = &mut *self.content.lock();
         let dirty = std::mem::take(dirty);
-        if take(&self.power.failing_syncs, 1) > 0 {
+        if take(&self.faults.failing_syncs, 1) > 0 {
             return Err(io::Error::other("the disk has failed a sync"));
         }
         synced.extend_from_slice(&vec![0; written.len() - synced.len()]);

@@ -41,7 +41,8 @@ pub trait Disk: Send + Sync + 'static {
     fn origin(&self, path: &Path) -> Option<(String, u64)>;
 }
 
-/// Whether the process or the system had no descriptor left. Nothing was done, so it is safe to retry.
+/// Whether the process or the system had no descriptor left. Nothing was done, so it is safe to
+/// retry.
 pub fn lacks_descriptors(error: &io::Error) -> bool {
     matches!(Errno::from_io_error(error), Some(Errno::MFILE | Errno::NFILE))
 }
@@ -59,9 +60,10 @@ pub trait File: Send + Sync + 'static {
     fn map(&self, range: Range<u64>) -> io::Result<Bytes>;
     fn size_bytes(&self) -> u64;
     fn sync(&self) -> io::Result<()>;
-    /// Starts on `range`, so that a later sync has less to do. That sync reports any failure.
+    /// Starts writing `range` to the disk, so that a later sync has less to do. That sync reports
+    /// any failure.
     fn write_behind(&self, range: Range<u64>);
-    /// What `sendfile` reads from, where the kernel knows the file.
+    /// The descriptor for `sendfile`, or `None` if this is not a file of the operating system.
     fn descriptor(&self) -> Option<BorrowedFd<'_>>;
 }
 

@@ -76,8 +76,9 @@ impl Disk for SystemDisk {
     }
 }
 
-/// Whoever lets go of a removed file last waits while its blocks are freed. On a busy disk that is
-/// mounted with `discard`, that takes seconds, so it is left to a thread for blocking work.
+/// Closing the last descriptor of a removed file blocks while the file's blocks are freed. On a
+/// busy disk that is mounted with `discard`, that takes seconds, so this type closes it on a thread
+/// for blocking work.
 struct Descriptor(Option<fs::File>);
 
 impl Deref for Descriptor {
@@ -97,7 +98,7 @@ impl Drop for Descriptor {
     }
 }
 
-/// A mapping holds its file too, so it has to go before the descriptor does.
+/// A mapping also keeps its file open, so the pages must be dropped before the descriptor.
 struct Mapping {
     pages: Pages,
     _file: Arc<Descriptor>,
@@ -138,7 +139,7 @@ impl File for SystemFile {
     }
 
     fn map(&self, range: Range<u64>) -> io::Result<Bytes> {
-        // A page past the true end would pass for an unreadable one.
+        // A page past the real end of the file would look like an unreadable page.
         let size_bytes = self.size_bytes().min(rustix::fs::fstat(&**self.file)?.st_size as u64);
         if range.start > range.end || range.end > size_bytes {
             return Err(io::ErrorKind::UnexpectedEof.into());

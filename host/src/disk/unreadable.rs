@@ -54,8 +54,8 @@ fn try_read(file: &dyn File, buffer: &mut [u8], position: u64) -> io::Result<boo
 /// Writes `bytes` over a place that may be unreadable.
 ///
 /// To change a part of a block, the kernel first reads the block. So an unreadable block at either
-/// end is first filled with zeros, and the rest of it then fails its checksums until that is written
-/// again too. This can lengthen the file, so nothing may append to it meanwhile.
+/// end is first filled with zeros, and the rest of it then fails its checksums until that is
+/// written again too. This can lengthen the file, so nothing may append to it meanwhile.
 pub fn overwrite(file: &dyn File, bytes: &[u8], position: u64) -> io::Result<()> {
     let write = |bytes: &[u8], position| file.write_at(&mut [IoSlice::new(bytes)], position);
     match write(bytes, position) {

@@ -20,37 +20,40 @@ use super::Reader;
 const SMALL_FRAME_BYTES_MAX: usize = 16 << 10;
 /// The largest pooled buffer: room for the largest request of a client with default settings.
 const POOLED_BYTES_MAX: usize = 2 << 20;
-/// What the pool keeps of buffers that nobody uses, and for how long.
+/// How many bytes of unused buffers the pool keeps, and for how long.
 const IDLE_BYTES_MAX: usize = 32 << 20;
 const IDLE_TIME: Duration = Duration::from_millis(500);
 /// A frame holds its share of the budget while it arrives, so it can't take for ever.
 const ARRIVAL_TIME_MAX: Duration = Duration::from_secs(30);
-/// While other frames wait for the budget, one that takes longer over a stride loses its share.
+/// While other frames wait for the budget, a frame loses its share if `STRIDE_BYTES` of it take
+/// longer than this to arrive.
 const STRIDE_TIME_MAX: Duration = Duration::from_secs(2);
 const STRIDE_BYTES: usize = 16 << 10;
 /// A frame takes its share only once this much has come, so a false length alone costs nothing.
-const EARNEST_BYTES: usize = 256;
+const PREFIX_BYTES: usize = 256;
 
 /// The memory that the frames of many connections share. A frame's share returns when the last
 /// slice of it is dropped.
 pub struct Buffers {
     frame_bytes_max: usize,
     ordinary: Arc<Semaphore>,
-    /// Frames above [`POOLED_BYTES_MAX`] wait apart, so that a false length holds up only its kind.
-    outsize: Arc<Semaphore>,
-    idle: Mutex<Idle>,
+    /// Frames above [`POOLED_BYTES_MAX`] have their own budget, so that a frame with a false length
+    /// can delay only other oversize frames.
+    oversize: Arc<Semaphore>,
+    idle: Mutex<IdleBuffers>,
     trimming: Once,
 }
 
-/// Fresh memory costs a page fault for every 4 KiB, which is more than the copy into it. These are
-/// mappings, since the allocator would keep what a burst has taken.
+/// The pool of unused buffers. Fresh memory costs a page fault for every 4 KiB, which is slower
+/// than the copy into it. The buffers are mappings, because the allocator would not return the
+/// memory of a burst to the system.
 #[derive(Default)]
-struct Idle {
+struct IdleBuffers {
     oldest_first: VecDeque<(Instant, MmapMut)>,
     size_bytes: usize,
 }
 
-impl Idle {
+impl IdleBuffers {
     fn take(&mut self, capacity: usize) -> Option<MmapMut> {
         let found = self.oldest_first.iter().rposition(|(_, it)| it.len() == capacity)?;
         self.size_bytes -= capacity;
@@ -73,35 +76,36 @@ impl Idle {
 }
 
 impl Buffers {
-    /// At most `budget_bytes` in ordinary frames, and `frame_bytes_max` more in outsize ones.
+    /// At most `budget_bytes` in ordinary frames, and `frame_bytes_max` more in oversize ones.
     pub fn new(frame_bytes_max: usize, budget_bytes: usize) -> Arc<Buffers> {
         Arc::new(Buffers {
             frame_bytes_max,
             ordinary: Arc::new(Semaphore::new(budget_bytes.max(POOLED_BYTES_MAX))),
-            outsize: Arc::new(Semaphore::new(frame_bytes_max)),
+            oversize: Arc::new(Semaphore::new(frame_bytes_max)),
             idle: Mutex::default(),
             trimming: Once::new(),
         })
     }
 
-    fn budget(&self, is_outsize: bool) -> &Arc<Semaphore> {
-        if is_outsize { &self.outsize } else { &self.ordinary }
+    fn budget(&self, is_oversize: bool) -> &Arc<Semaphore> {
+        if is_oversize { &self.oversize } else { &self.ordinary }
     }
 }
 
-/// What one connection's frames hold of the [`Buffers`].
-pub struct Holdings {
+/// One connection's use of the shared [`Buffers`].
+pub struct BufferUsage {
     buffers: Arc<Buffers>,
-    /// Of ordinary frames, and of outsize ones.
+    /// How many ordinary frames, and how many oversize frames, the connection holds.
     counts: [AtomicUsize; 2],
 }
 
-impl Holdings {
-    /// Whether it holds some of a budget that is used up.
-    pub fn is_in_the_way(&self) -> bool {
-        [false, true].into_iter().any(|is_outsize| {
-            self.counts[usize::from(is_outsize)].load(Relaxed) > 0
-                && self.buffers.budget(is_outsize).available_permits() == 0
+impl BufferUsage {
+    /// Whether the connection holds part of a budget that is exhausted, and so may be blocking
+    /// others.
+    pub fn holds_exhausted_budget(&self) -> bool {
+        [false, true].into_iter().any(|is_oversize| {
+            self.counts[usize::from(is_oversize)].load(Relaxed) > 0
+                && self.buffers.budget(is_oversize).available_permits() == 0
         })
     }
 
@@ -110,10 +114,10 @@ impl Holdings {
     }
 
     async fn lease(self: &Arc<Self>, size_bytes: usize) -> io::Result<Lease> {
-        let (buffers, is_outsize) = (&self.buffers, size_bytes > POOLED_BYTES_MAX);
+        let (buffers, is_oversize) = (&self.buffers, size_bytes > POOLED_BYTES_MAX);
         buffers.trimming.call_once(|| _ = tokio::spawn(trim(Arc::downgrade(buffers))));
-        let capacity = if is_outsize { size_bytes } else { size_bytes.next_power_of_two() };
-        let share = buffers.budget(is_outsize).clone().acquire_many_owned(capacity as u32).await;
+        let capacity = if is_oversize { size_bytes } else { size_bytes.next_power_of_two() };
+        let share = buffers.budget(is_oversize).clone().acquire_many_owned(capacity as u32).await;
         let _share = share.expect("budgets are never closed");
         let pooled = buffers.idle.lock().take(capacity);
         let buffer = pooled.map_or_else(|| MmapMut::map_anon(capacity), Ok)?;
@@ -134,7 +138,7 @@ struct Lease {
     /// It is there until the lease is dropped.
     buffer: Option<MmapMut>,
     size_bytes: usize,
-    holder: Arc<Holdings>,
+    holder: Arc<BufferUsage>,
     _share: OwnedSemaphorePermit,
 }
 
@@ -163,17 +167,17 @@ impl Drop for Lease {
 pub struct Frames {
     reader: Reader,
     unread: BytesMut,
-    holdings: Arc<Holdings>,
+    usage: Arc<BufferUsage>,
 }
 
 impl Frames {
     pub fn new(reader: Reader, buffers: Arc<Buffers>) -> Frames {
-        let holdings = Arc::new(Holdings { buffers, counts: Default::default() });
-        Frames { reader, unread: BytesMut::new(), holdings }
+        let usage = Arc::new(BufferUsage { buffers, counts: Default::default() });
+        Frames { reader, unread: BytesMut::new(), usage }
     }
 
-    pub fn holdings(&self) -> Arc<Holdings> {
-        self.holdings.clone()
+    pub fn usage(&self) -> Arc<BufferUsage> {
+        self.usage.clone()
     }
 
     /// Whatever has come beyond the last frame is lost.
@@ -184,10 +188,11 @@ impl Frames {
     /// The next frame's body. A closed connection is `UnexpectedEof`. If this is cancelled, the
     /// connection is of no further use.
     pub async fn next(&mut self) -> io::Result<Bytes> {
-        self.next_up_to(self.holdings.buffers.frame_bytes_max).await
+        self.next_up_to(self.usage.buffers.frame_bytes_max).await
     }
 
-    /// For a stranger: takes only a frame that needs none of the shared budget.
+    /// For a connection that is not trusted yet. Accepts only a frame that is small enough to need
+    /// none of the shared budget.
     pub async fn next_small(&mut self) -> io::Result<Bytes> {
         self.next_up_to(SMALL_FRAME_BYTES_MAX).await
     }
@@ -203,10 +208,11 @@ impl Frames {
             self.fill(size_bytes).await?;
             return Ok(self.unread.split_to(size_bytes).freeze());
         }
-        self.fill(EARNEST_BYTES).await?;
-        // The first stride counts from here: an honest sender has it ready when its turn comes.
+        self.fill(PREFIX_BYTES).await?;
+        // The deadline for the first stride starts before the wait for a buffer, because a
+        // well-behaved sender has sent those bytes by the time the buffer is granted.
         let mut due = Instant::now() + STRIDE_TIME_MAX;
-        let mut lease = self.holdings.lease(size_bytes).await?;
+        let mut lease = self.usage.lease(size_bytes).await?;
         let mut filled = self.unread.len().min(size_bytes);
         self.unread.copy_to_slice(&mut lease.as_mut()[..filled]);
         let arrival = async {
@@ -215,11 +221,12 @@ impl Frames {
                 match timeout_at(due, self.reader.read(&mut lease.as_mut()[filled..])).await {
                     Ok(Ok(0)) => return Err(io::Error::from(io::ErrorKind::UnexpectedEof)),
                     Ok(read) => filled += read?,
-                    Err(late) if self.holdings.is_in_the_way() => return Err(late.into()),
+                    Err(late) if self.usage.holds_exhausted_budget() => return Err(late.into()),
                     Err(_) => due = Instant::now() + STRIDE_TIME_MAX / 4,
                 }
                 if filled >= goal {
-                    (goal, due) = (filled + STRIDE_BYTES, Instant::now() + STRIDE_TIME_MAX);
+                    goal = filled + STRIDE_BYTES;
+                    due = Instant::now() + STRIDE_TIME_MAX;
                 }
             }
             Ok(())
@@ -277,7 +284,7 @@ mod tests {
     }
 
     #[tokio::test(start_paused = true)]
-    async fn any_number_of_tricklers_hold_up_a_frame_for_one_stride() {
+    async fn any_number_of_slow_senders_delay_a_frame_by_only_one_stride() {
         let buffers = Buffers::new(4 << 20, 2 << 20);
         for _ in 0..50 {
             let (mut sender, reader) = tokio::io::duplex(64 << 10);
@@ -285,15 +292,15 @@ mod tests {
             tokio::spawn(async move { frames.next().await.unwrap_err() });
             tokio::spawn(async move {
                 sender.write_u32(2 << 20).await.unwrap();
-                sender.write_all(&[0; EARNEST_BYTES]).await.unwrap();
+                sender.write_all(&[0; PREFIX_BYTES]).await.unwrap();
                 while sender.write_u8(0).await.is_ok() {
                     tokio::time::sleep(Duration::from_secs(1)).await;
                 }
             });
         }
         tokio::time::sleep(Duration::from_millis(1)).await;
-        let mut honest = frames(&[1 << 20], buffers);
-        let frame = timeout(2 * STRIDE_TIME_MAX, honest.next()).await;
+        let mut prompt = frames(&[1 << 20], buffers);
+        let frame = timeout(2 * STRIDE_TIME_MAX, prompt.next()).await;
         assert_eq!(frame.unwrap().unwrap().len(), 1 << 20);
     }
 

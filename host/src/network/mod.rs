@@ -14,7 +14,7 @@ use tokio::io::AsyncRead;
 
 use crate::disk::FileRange;
 
-pub use frames::{Buffers, Frames, Holdings};
+pub use frames::{BufferUsage, Buffers, Frames};
 pub use tcp::Tcp;
 
 /// Makes connections. An address is `host:port`.
@@ -37,7 +37,7 @@ pub struct Connection {
     pub reader: Reader,
     pub writer: Box<dyn Writer>,
     pub remote: SocketAddr,
-    /// Of the certificate that the other side has proved to be its own, as in `CN=app,O=shop`.
+    /// The subject of the other side's verified certificate, as in `CN=app,O=shop`.
     pub subject: Option<String>,
 }
 
@@ -45,7 +45,8 @@ pub struct Connection {
 pub trait Writer: Send + 'static {
     /// Sends all of `chunks`, in order. If this is cancelled, the connection is of no further use.
     async fn send(&mut self, chunks: &[Chunk]) -> io::Result<()>;
-    /// A socket is watched by the runtime that made it. This moves it to the caller's.
+    /// A socket is registered with the runtime that created it. This moves it to the caller's
+    /// runtime.
     fn relocate(self: Box<Self>, reader: Reader) -> io::Result<(Reader, Box<dyn Writer>)>;
 }
 
@@ -57,7 +58,7 @@ pub enum Chunk {
 }
 
 impl Chunk {
-    /// A file's range is copied.
+    /// The chunk's content. A file's range is read into a copy.
     pub fn bytes(&self) -> io::Result<Bytes> {
         match self {
             Chunk::Memory(bytes) => Ok(bytes.clone()),

@@ -17,7 +17,8 @@ use tokio::time::{sleep, timeout};
 
 /// How long a connection waits for a new answer when it has an old one.
 const NEW_ANSWER_WAIT: Duration = Duration::from_millis(100);
-/// A name's next address is tried after this long, so that one that drops packets hides no other.
+/// A name's next address is tried after this long, so that an address that drops packets does not
+/// block the others.
 const NEXT_ADDRESS_DELAY: Duration = Duration::from_millis(250);
 const NAMES_MAX: usize = 1024;
 

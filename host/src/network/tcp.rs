@@ -15,13 +15,14 @@ use tokio::net::{TcpListener, TcpStream};
 
 use super::{Chunk, Connection, Listener, Network, Reader, Writer, names};
 
-/// Below this, a copy in one call with its neighbours is cheaper than a call of its own.
+/// A smaller range is copied and sent together with its neighbours, which is cheaper than a
+/// `sendfile` call of its own.
 const SENDFILE_BYTES_MIN: usize = 16 << 10;
 /// Such copies are sent once they add up to this size, which bounds a connection's memory.
 const COPIED_BYTES_MAX: usize = 256 << 10;
 /// Linux's `IOV_MAX`.
 const SLICES_MAX: usize = 1024;
-/// A line between nodes can be quiet for days, and a firewall would forget it unnoticed.
+/// A connection between nodes can be idle for days, and a firewall would silently drop it.
 const KEEPALIVE: Duration = Duration::from_secs(15);
 
 /// The operating system's network.

@@ -14,7 +14,8 @@ use std::path::{Path, PathBuf};
 
 use esker_host::disk::lacks_descriptors;
 
-use super::{Journal, Tracked, if_kept};
+use super::{Journal, TrackedFile};
+use crate::files::if_exists;
 
 const PIECE_BYTES: u64 = 1 << 20;
 
@@ -25,7 +26,8 @@ fn marker_of(path: &Path) -> PathBuf {
 impl Journal {
     pub(super) fn record_failure(&self, path: &Path) {
         self.failed.lock().insert(path.to_owned());
-        // A disk that has just failed may refuse this too. Then only this process knows.
+        // A disk that has just failed may refuse this write too. Then only this process knows of
+        // the failure.
         self.disk.create(&marker_of(path)).ok();
     }
 
@@ -37,7 +39,7 @@ impl Journal {
 
     /// The files in `directory` that have failed a sync, and are still there.
     pub(crate) fn failed_in(&self, directory: &Path) -> io::Result<Vec<PathBuf>> {
-        let names = if_kept(self.disk.list(directory))?.unwrap_or_default();
+        let names = if_exists(self.disk.list(directory))?.unwrap_or_default();
         let paths: BTreeSet<_> = names.iter().map(|name| directory.join(name)).collect();
         let failed = self.failed.lock();
         let has_failed =
@@ -45,10 +47,10 @@ impl Journal {
         Ok(paths.iter().filter(has_failed).cloned().collect())
     }
 
-    /// Writes all of a file that has failed a sync again, and syncs it. Returns whether that worked.
-    /// No open log may hold the file.
+    /// Writes all of a file that has failed a sync again, and syncs it. Returns whether that
+    /// worked. No open log may hold the file.
     pub(crate) fn rewrite_failed(&self, path: &Path) -> io::Result<bool> {
-        let tracked = Tracked::new(self.disk.open(path)?, path.to_owned());
+        let tracked = TrackedFile::new(self.disk.open(path)?, path.to_owned());
         let size_bytes = tracked.file.size_bytes();
         let written = (0..size_bytes).step_by(PIECE_BYTES as usize).try_for_each(|position| {
             let mut piece = vec![0; PIECE_BYTES.min(size_bytes - position) as usize];

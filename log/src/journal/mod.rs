@@ -1,8 +1,9 @@
-//! The node-wide seam for durability: one sync serves all who wait.
+//! The journal, which makes all of a node's logs durable, and shares one sync among all waiting
+//! writers.
 //!
-//! A disk takes few syncs a second, however small. So small appends, to any number of files, are
-//! copied into one redo file and synced together there, and are written again from it at the next
-//! start. Large appends are written once, and synced where they lie.
+//! A disk completes few syncs a second, however small they are. So small appends, to any number of
+//! files, are copied into one redo file and synced together there. The next start replays the redo
+//! file. Large appends are written once, and their own file is synced.
 //!
 //! Redo is safe to repeat because tracked files only grow, and their names are never used twice.
 
@@ -17,17 +18,19 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use esker_host::disk::{Disk, File, lacks_descriptors};
+use esker_host::disk::{Disk, lacks_descriptors};
 use esker_host::{Clock, Random};
 use parking_lot::{Condvar, Mutex};
 
+use crate::files::if_exists;
 use crate::unreadable::UnreadableLogs;
 use redo::Redo;
-use tracked::{Completion, Turn};
+use tracked::{Completion, SyncAttempt};
 
-pub(crate) use tracked::Tracked;
+pub(crate) use tracked::TrackedFile;
 
-/// Up to this many new bytes of a file are cheaper to write twice than to sync apart.
+/// Up to this many new bytes of a file are cheaper to copy into the redo file than to sync in
+/// place.
 const REDO_BYTES_MAX: u64 = 128 << 10;
 /// A journalled file goes to the disk in steps of this size. Left until its half of the redo file
 /// is retired, it would go all at once, and every commit would queue behind it.
@@ -42,8 +45,8 @@ pub struct Journal {
     pub(crate) random: Random,
     pub(crate) root: PathBuf,
     redo: Mutex<Redo>,
-    small: Lane<Arc<Tracked>>,
-    direct: Lane<Job>,
+    small: WorkQueue<Arc<TrackedFile>>,
+    direct: WorkQueue<Job>,
     /// After a failed sync the page cache may show bytes that the disk will never have.
     failed: Mutex<BTreeSet<PathBuf>>,
     pub(crate) unreadable: UnreadableLogs,
@@ -52,19 +55,19 @@ pub struct Journal {
 }
 
 enum Job {
-    Sync(Arc<Tracked>),
+    Sync(Arc<TrackedFile>),
     /// Sync the files that the full half of the redo file covers, so that it can be used again.
     Retire(BTreeSet<PathBuf>),
 }
 
-struct Lane<T> {
+struct WorkQueue<T> {
     queue: Mutex<VecDeque<T>>,
     work: Condvar,
 }
 
-impl<T> Lane<T> {
-    fn new() -> Lane<T> {
-        Lane { queue: Mutex::default(), work: Condvar::new() }
+impl<T> WorkQueue<T> {
+    fn new() -> WorkQueue<T> {
+        WorkQueue { queue: Mutex::default(), work: Condvar::new() }
     }
 
     fn push(&self, item: T) {
@@ -87,7 +90,7 @@ impl Journal {
         root: &Path,
     ) -> io::Result<Arc<Journal>> {
         let redo = Mutex::new(Redo::recover(&*disk, &random, root)?);
-        let (small, direct) = (Lane::new(), Lane::new());
+        let (small, direct) = (WorkQueue::new(), WorkQueue::new());
         let (root, failed, syncs) = (root.to_owned(), Mutex::default(), AtomicU64::new(0));
         Ok(Arc::new(Journal {
             disk,
@@ -142,7 +145,8 @@ impl Journal {
         self.syncs.load(Ordering::Relaxed)
     }
 
-    /// Tells the first `observer` how long each of those takes.
+    /// Registers a function that is told how long each of those syncs takes. Only the first call
+    /// has an effect.
     pub fn observe(&self, observer: impl Fn(Duration) + Send + Sync + 'static) {
         self.observer.get_or_init(|| Box::new(observer));
     }
@@ -150,12 +154,12 @@ impl Journal {
     /// Calls `done`, on any thread, once all that `files` hold now is durable.
     pub(crate) fn sync<'a>(
         &self,
-        files: impl IntoIterator<Item = &'a Arc<Tracked>>,
+        files: impl IntoIterator<Item = &'a Arc<TrackedFile>>,
         done: impl FnOnce(io::Result<()>) + Send + 'static,
     ) {
         let completion = Arc::new(Completion::new(done));
         for file in files {
-            if file.enlist(&completion) {
+            if file.add_waiter(&completion) {
                 self.queue(file.clone());
             }
         }
@@ -167,9 +171,9 @@ impl Journal {
         directory: &Path,
         serial: u64,
         kind: &str,
-    ) -> io::Result<Arc<Tracked>> {
+    ) -> io::Result<Arc<TrackedFile>> {
         let path = directory.join(format!("{serial:012}-{:016x}.{kind}", self.random.u64()));
-        Ok(Tracked::new(self.disk.create(&path)?, path))
+        Ok(TrackedFile::new(self.disk.create(&path)?, path))
     }
 
     /// Opens the files of one `kind` that [`Journal::create`] made, with their serials, in order.
@@ -177,13 +181,13 @@ impl Journal {
         &self,
         directory: &Path,
         kind: &str,
-    ) -> io::Result<Vec<(u64, Arc<Tracked>)>> {
+    ) -> io::Result<Vec<(u64, Arc<TrackedFile>)>> {
         let mut files = Vec::new();
-        for name in if_kept(self.disk.list(directory))?.unwrap_or_default() {
+        for name in if_exists(self.disk.list(directory))?.unwrap_or_default() {
             let path = directory.join(&name);
             let serial = name.split_once('-').and_then(|(serial, _)| serial.parse().ok());
             if let Some(serial) = serial.filter(|_| path.extension() == Some(kind.as_ref())) {
-                files.push((serial, Tracked::new(self.disk.open(&path)?, path)));
+                files.push((serial, TrackedFile::new(self.disk.open(&path)?, path)));
             }
         }
         Ok(files)
@@ -191,10 +195,10 @@ impl Journal {
 
     /// Removes a file, unless it has gone already.
     pub(crate) fn remove(&self, path: &Path) -> io::Result<()> {
-        if_kept(self.disk.remove(path)).map(drop)
+        if_exists(self.disk.remove(path)).map(drop)
     }
 
-    fn queue(&self, file: Arc<Tracked>) {
+    fn queue(&self, file: Arc<TrackedFile>) {
         match file.unsynced_bytes() {
             Some(..=REDO_BYTES_MAX) => self.small.push(file),
             _ => self.direct.push(Job::Sync(file)),
@@ -208,45 +212,49 @@ impl Journal {
             return false;
         }
         let mut redo = self.redo.lock();
-        let mut turns = Vec::with_capacity(files.len());
+        let mut attempts = Vec::with_capacity(files.len());
         for file in files {
-            let turn = file.take_turn();
-            let small = turn.range.end - turn.range.start <= 4 * REDO_BYTES_MAX;
-            if small && redo.stage(&self.root, &turn.file, turn.range.clone()) {
-                turns.push(turn);
+            let attempt = file.begin_attempt();
+            let small = attempt.range.end - attempt.range.start <= 4 * REDO_BYTES_MAX;
+            if small && redo.stage(&self.root, &attempt.file, attempt.range.clone()) {
+                attempts.push(attempt);
             } else {
-                self.direct.push(Job::Sync(turn.give_back()));
+                self.direct.push(Job::Sync(attempt.give_back()));
             }
         }
-        let committed = turns.is_empty() || self.counted(|| redo.commit()).is_ok();
+        let committed = attempts.is_empty() || self.counted(|| redo.commit()).is_ok();
         if let Some(covered) = redo.rotate(&self.random) {
             self.direct.push(Job::Retire(covered));
         }
         drop(redo);
         let whole = |bytes: u64| bytes - bytes % WRITE_BEHIND_BYTES;
-        let steps: Vec<_> = (turns.iter())
-            .map(|turn| (turn.file.file.clone(), whole(turn.range.start)..whole(turn.range.end)))
+        let steps: Vec<_> = (attempts.iter())
+            .map(|attempt| {
+                (attempt.file.file.clone(), whole(attempt.range.start)..whole(attempt.range.end))
+            })
             .filter(|(_, step)| !step.is_empty())
             .collect();
-        for turn in turns {
+        for attempt in attempts {
             // The files themselves may be fine, and can still be synced where they lie.
             match committed {
-                true => self.finish(turn, Ok(())),
-                false => self.direct.push(Job::Sync(turn.give_back())),
+                true => self.finish(attempt, Ok(())),
+                false => self.direct.push(Job::Sync(attempt.give_back())),
             }
         }
         steps.into_iter().for_each(|(file, step)| file.write_behind(step));
         true
     }
 
-    /// Serves one other sync. Says whether there was one.
+    /// Serves one job from the queue of in-place syncs. Returns whether there was one.
     pub fn run_direct(&self) -> bool {
         self.run_direct_where(|_| true)
     }
 
-    /// Serves the first other sync whose files all pass `is_ready`. Says whether there was one.
+    /// Serves the first in-place sync whose files all pass `is_ready`. Returns whether there was
+    /// one.
     ///
-    /// Several threads serve these syncs, so they finish in any order. A test chooses the order here.
+    /// Several threads serve these syncs, so they finish in any order. A test chooses the order
+    /// here.
     pub fn run_direct_where(&self, is_ready: impl Fn(&Path) -> bool) -> bool {
         let mut queue = self.direct.queue.lock();
         let position = queue.iter().position(|job| match job {
@@ -258,16 +266,16 @@ impl Journal {
         match job {
             None => return false,
             Some(Job::Sync(file)) => {
-                let turn = file.take_turn();
-                let result = self.counted(|| turn.file.sync_in_place(&*self.disk));
+                let attempt = file.begin_attempt();
+                let result = self.counted(|| attempt.file.sync_in_place(&*self.disk));
                 if result.as_ref().is_err_and(|error| !lacks_descriptors(error)) {
-                    self.record_failure(&turn.file.path);
+                    self.record_failure(&attempt.file.path);
                 }
-                self.finish(turn, result);
+                self.finish(attempt, result);
             }
             Some(Job::Retire(covered)) => match redo::sync_paths(&*self.disk, &covered) {
                 Ok(()) => self.redo.lock().retire(),
-                Err(error) if lacks_descriptors(&error) => self.redo.lock().put_off(covered),
+                Err(error) if lacks_descriptors(&error) => self.redo.lock().retry_later(covered),
                 Err(error) => {
                     tracing::error!(%error, "can't sync the files that the journal covers")
                 }
@@ -276,34 +284,19 @@ impl Journal {
         true
     }
 
-    fn finish(&self, turn: Turn, result: io::Result<()>) {
-        if let Some(file) = turn.finish(result) {
+    fn finish(&self, attempt: SyncAttempt, result: io::Result<()>) {
+        if let Some(file) = attempt.finish(result) {
             self.queue(file);
         }
     }
 
     fn counted(&self, sync: impl FnOnce() -> io::Result<()>) -> io::Result<()> {
-        let (began, result) = (Instant::now(), sync());
-        self.observer.get().inspect(|observe| observe(began.elapsed()));
+        let began = Instant::now();
+        let result = sync();
+        if let Some(observe) = self.observer.get() {
+            observe(began.elapsed());
+        }
         self.syncs.fetch_add(1, Ordering::Relaxed);
         result
     }
-}
-
-pub(crate) fn if_kept<T>(result: io::Result<T>) -> io::Result<Option<T>> {
-    match result {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
-        other => other.map(Some),
-    }
-}
-
-pub(crate) fn open_if_kept(disk: &dyn Disk, path: &Path) -> io::Result<Option<Arc<dyn File>>> {
-    if_kept(disk.open(path))
-}
-
-pub(crate) fn read_if_kept(disk: &dyn Disk, path: &Path) -> io::Result<Option<Vec<u8>>> {
-    let Some(file) = open_if_kept(disk, path)? else { return Ok(None) };
-    let mut bytes = vec![0; file.size_bytes() as usize];
-    // What the disk can't read is as good as cut.
-    Ok(Some(file.read_at(&mut bytes, 0).map_or(Vec::new(), |()| bytes)))
 }

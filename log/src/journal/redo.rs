@@ -24,9 +24,10 @@ use bytes::Buf;
 use esker_host::Random;
 use esker_host::disk::{Disk, File, Readable, is_unreadable};
 use esker_host::rig::planted;
-use esker_segment::envelope::{Format, FormatError, OVERHEAD_BYTES, skip};
+use esker_types::envelope::{Format, FormatError, OVERHEAD_BYTES, skip};
 
-use super::{Tracked, if_kept, open_if_kept};
+use super::tracked::TrackedFile;
+use crate::files::{if_exists, open_if_exists};
 use crate::unreadable::{note_journal_loss, note_journal_loss_in_all};
 
 const RECORD: Format = Format { magic: *b"EJNL", version: 1 };
@@ -46,7 +47,8 @@ pub(super) struct Redo {
     /// The files that the first of `halves`, which is the one in use, has records for.
     covered: BTreeSet<PathBuf>,
     other_is_free: bool,
-    /// What the other half covers, after a try at syncing it that can be made again.
+    /// The files that the other half covers, if syncing them has failed in a way that can be
+    /// retried.
     unretired: Option<BTreeSet<PathBuf>>,
     failed: bool,
 }
@@ -55,7 +57,7 @@ impl Redo {
     pub fn recover(disk: &dyn Disk, random: &Random, root: &Path) -> io::Result<Redo> {
         let open = |name: &str| {
             let path = root.join(name);
-            open_if_kept(disk, &path)?.map_or_else(|| disk.create(&path), Ok)
+            open_if_exists(disk, &path)?.map_or_else(|| disk.create(&path), Ok)
         };
         let mut halves = [open(NAMES[0])?, open(NAMES[1])?];
         let contents = [Readable::of(&*halves[0])?, Readable::of(&*halves[1])?];
@@ -100,8 +102,8 @@ impl Redo {
         })
     }
 
-    /// Copies `range` of `file` into the next commit, or says that it can't.
-    pub fn stage(&mut self, root: &Path, file: &Tracked, range: Range<u64>) -> bool {
+    /// Copies `range` of `file` into the next commit. Returns `false` if it can't.
+    pub fn stage(&mut self, root: &Path, file: &TrackedFile, range: Range<u64>) -> bool {
         if self.failed || self.position >= HALF_BYTES || self.staged.len() >= STAGED_BYTES_MAX {
             return false;
         }
@@ -144,11 +146,14 @@ impl Redo {
         if self.unretired.is_some() {
             return self.unretired.take();
         }
-        (self.position >= HALF_BYTES && self.other_is_free).then(|| {
-            self.halves.swap(0, 1);
-            (self.salt, self.position, self.other_is_free) = (random.u64().to_be_bytes(), 0, false);
-            std::mem::take(&mut self.covered)
-        })
+        if self.position < HALF_BYTES || !self.other_is_free {
+            return None;
+        }
+        self.halves.swap(0, 1);
+        self.salt = random.u64().to_be_bytes();
+        self.position = 0;
+        self.other_is_free = false;
+        Some(std::mem::take(&mut self.covered))
     }
 
     pub fn retire(&mut self) {
@@ -156,7 +161,7 @@ impl Redo {
     }
 
     /// Has the next [`Redo::rotate`] ask for the same files again.
-    pub fn put_off(&mut self, covered: BTreeSet<PathBuf>) {
+    pub fn retry_later(&mut self, covered: BTreeSet<PathBuf>) {
         self.unretired = Some(covered);
     }
 }
@@ -176,7 +181,8 @@ fn replay(
         let Some((body, next)) = open_salted(rest, salt) else {
             let Some(gap) = gap_in_record(half, rest) else { return Ok(is_whole) };
             is_whole = false;
-            // No producer knows the salt, so nothing inside a record passes for the next one.
+            // No producer knows the salt, so no bytes inside a record can be mistaken for the next
+            // record.
             let mut tails = (gap.end..half.bytes.len()).map(|start| &half.bytes[start..]);
             rest = tails.find(|tail| open_salted(tail, salt).is_some()).unwrap_or_default();
             continue;
@@ -184,7 +190,7 @@ fn replay(
         let Some((path, position, data)) = parse(body) else { return Ok(is_whole) };
         let path = root.join(path);
         // A file's name is durable before its first record, so one that is missing was removed.
-        if let Some(file) = open_if_kept(disk, &path)? {
+        if let Some(file) = open_if_exists(disk, &path)? {
             match file.write_at(&mut [IoSlice::new(data)], position) {
                 // To write a part of a sector, the kernel has to read it.
                 Err(error) if is_unreadable(&error) => {
@@ -226,8 +232,8 @@ fn parse(mut body: &[u8]) -> Option<(&Path, u64, &[u8])> {
 
 /// A removal is synced too, or a power cut could bring the file back without what the journal held.
 pub(super) fn sync_paths(disk: &dyn Disk, paths: &BTreeSet<PathBuf>) -> io::Result<()> {
-    paths.iter().try_for_each(|path| match open_if_kept(disk, path)? {
+    paths.iter().try_for_each(|path| match open_if_exists(disk, path)? {
         Some(file) => file.sync(),
-        None => if_kept(disk.sync_directory(path.parent().unwrap_or(path))).map(drop),
+        None => if_exists(disk.sync_directory(path.parent().unwrap_or(path))).map(drop),
     })
 }

@@ -9,36 +9,38 @@ use esker_host::disk::{Disk, File};
 use esker_host::rig::planted;
 use parking_lot::Mutex;
 
-use super::if_kept;
+use crate::files::if_exists;
 
-pub(crate) struct Tracked {
+pub(crate) struct TrackedFile {
     pub file: Arc<dyn File>,
     pub path: PathBuf,
-    state: Mutex<State>,
+    state: Mutex<SyncState>,
 }
 
 #[derive(Default)]
-struct State {
+struct SyncState {
     /// `None` until the file's name is known to be durable too.
     durable_bytes: Option<u64>,
-    /// In a lane, or being synced. One turn at a time keeps a file's waiters in order.
+    /// The file is in a queue, or is being synced. Only one attempt runs at a time, which keeps the
+    /// file's waiters in order.
     queued: bool,
     waiters: Vec<Arc<Completion>>,
     failure: Option<String>,
 }
 
-impl Tracked {
-    pub fn new(file: Arc<dyn File>, path: PathBuf) -> Arc<Tracked> {
-        Arc::new(Tracked { file, path, state: Mutex::default() })
+impl TrackedFile {
+    pub fn new(file: Arc<dyn File>, path: PathBuf) -> Arc<TrackedFile> {
+        Arc::new(TrackedFile { file, path, state: Mutex::default() })
     }
 
-    /// For a file that a checkpoint vouches for.
+    /// Marks the whole file as durable, when that is known without a sync, as it is below a
+    /// checkpoint.
     pub fn assume_durable(&self) {
         self.state.lock().durable_bytes = Some(self.file.size_bytes());
     }
 
     /// Whether the file has been synced at least once.
-    pub fn is_named(&self) -> bool {
+    pub fn has_durable_name(&self) -> bool {
         self.unsynced_bytes().is_some()
     }
 
@@ -50,22 +52,25 @@ impl Tracked {
         self.state.lock().durable_bytes.map(|durable| self.file.size_bytes() - durable)
     }
 
-    /// Makes `completion` wait for the file as it is now. Returns whether to put it in a lane.
-    pub(super) fn enlist(&self, completion: &Arc<Completion>) -> bool {
+    /// Makes `completion` wait until the file's present content is durable. Returns whether the
+    /// caller must queue the file.
+    pub(super) fn add_waiter(&self, completion: &Arc<Completion>) -> bool {
         let mut state = self.state.lock();
         if state.durable_bytes == Some(self.file.size_bytes()) {
             return false;
         }
         state.waiters.push(completion.clone());
-        !std::mem::replace(&mut state.queued, true)
+        let was_queued = state.queued;
+        state.queued = true;
+        !was_queued
     }
 
-    pub(super) fn take_turn(self: Arc<Self>) -> Turn {
+    pub(super) fn begin_attempt(self: Arc<Self>) -> SyncAttempt {
         let mut state = self.state.lock();
         let range = state.durable_bytes.unwrap_or(0)..self.file.size_bytes();
         let waiters = std::mem::take(&mut state.waiters);
         drop(state);
-        Turn { file: self, range, waiters }
+        SyncAttempt { file: self, range, waiters }
     }
 
     pub fn sync_in_place(&self, disk: &dyn Disk) -> io::Result<()> {
@@ -76,30 +81,32 @@ impl Tracked {
         let named = state.durable_bytes.is_some() || planted("name-not-synced");
         drop(state);
         self.file.sync()?;
-        // The directory may be as new as the file. One that has gone holds nothing to keep.
+        // The directory may be as new as the file, so its parent is synced too. A directory that
+        // has been removed needs no sync.
         for directory in self.path.ancestors().skip(1).take(if named { 0 } else { 2 }) {
-            if_kept(disk.sync_directory(directory))?;
+            if_exists(disk.sync_directory(directory))?;
         }
         Ok(())
     }
 }
 
 /// One attempt to make `range` durable, for those who waited when it began.
-pub(super) struct Turn {
-    pub file: Arc<Tracked>,
+pub(super) struct SyncAttempt {
+    pub file: Arc<TrackedFile>,
     pub range: Range<u64>,
     waiters: Vec<Arc<Completion>>,
 }
 
-impl Turn {
-    /// Leaves the waiters to the other lane.
-    pub fn give_back(self) -> Arc<Tracked> {
+impl SyncAttempt {
+    /// Returns the waiters to the file, so that an in-place sync can serve them.
+    pub fn give_back(self) -> Arc<TrackedFile> {
         self.file.state.lock().waiters.splice(..0, self.waiters);
         self.file
     }
 
-    /// Answers the waiters. Returns the file if more have come since, and it needs another turn.
-    pub fn finish(self, result: io::Result<()>) -> Option<Arc<Tracked>> {
+    /// Answers the waiters. Returns the file if new waiters have arrived, so that it needs another
+    /// attempt.
+    pub fn finish(self, result: io::Result<()>) -> Option<Arc<TrackedFile>> {
         let mut state = self.file.state.lock();
         match result {
             Ok(()) => {
@@ -122,21 +129,25 @@ impl Turn {
 
 type Callback = Box<dyn FnOnce(io::Result<()>) + Send>;
 
-/// Calls back when the last file that it waits for lets go of it.
-pub(super) struct Completion(Mutex<(Option<Callback>, io::Result<()>)>);
+/// Runs its callback when it is dropped, which is when the last file that it waits for has been
+/// synced.
+pub(super) struct Completion {
+    done: Mutex<Option<Callback>>,
+    failure: Mutex<Option<io::Error>>,
+}
 
 impl Completion {
     pub fn new(done: impl FnOnce(io::Result<()>) + Send + 'static) -> Completion {
-        Completion(Mutex::new((Some(Box::new(done)), Ok(()))))
+        Completion { done: Mutex::new(Some(Box::new(done))), failure: Mutex::new(None) }
     }
 
     fn fail(&self, failure: &str) {
-        self.0.lock().1 = Err(io::Error::other(failure));
+        *self.failure.lock() = Some(io::Error::other(failure));
     }
 }
 
-impl Drop for State {
-    /// Only a journal that stops with work in its lanes leaves waiters.
+impl Drop for SyncState {
+    /// Waiters remain only if the journal has stopped with work in its queues.
     fn drop(&mut self) {
         self.waiters.iter().for_each(|waiter| waiter.fail("the journal has stopped"));
     }
@@ -144,8 +155,8 @@ impl Drop for State {
 
 impl Drop for Completion {
     fn drop(&mut self) {
-        if let (Some(done), result) = std::mem::replace(self.0.get_mut(), (None, Ok(()))) {
-            done(result);
+        if let Some(done) = self.done.get_mut().take() {
+            done(self.failure.get_mut().take().map_or(Ok(()), Err));
         }
     }
 }

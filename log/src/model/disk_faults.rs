@@ -5,10 +5,11 @@ use std::sync::Arc;
 
 use esker_host::Random;
 use esker_host::disk::{Disk, MemoryDisk};
-use esker_segment::{Damage, Entry, Offset, Payload, Position, Term};
+use esker_segment::{Damage, Entry, Payload, Position};
+use esker_types::{Offset, Term};
 
 use super::{Model, open, read, sync, synced_log, vote};
-use crate::{Checkpoint, Log, Remains};
+use crate::{Checkpoint, DamagedLog, Log};
 
 fn marker(size_bytes: usize) -> Entry {
     Entry { term: Term(1), payload: Payload::Marker(vec![7; size_bytes].into()) }
@@ -20,35 +21,38 @@ fn assert_damaged(opened: std::io::Result<Log>, reason: &str) {
 }
 
 #[test]
-fn an_unreadable_tail_is_not_cut_until_the_log_has_a_debt() {
+fn an_unreadable_tail_is_not_cut_until_the_log_has_a_catch_up_target() {
     let disk = Arc::<MemoryDisk>::default();
     let (mut log, model) = synced_log(&disk);
     // These are too large for the journal, which would write them again.
     log.append(&[marker(600_000), marker(600_000)], u64::MAX).unwrap();
     sync(&mut log).unwrap();
     let (path, end) = (log.segments[0].tracked.path.clone(), log.active().end());
-    // The witness is not synced, so after a power cut it may know nothing of them.
+    // The durable watermark is not synced, so after a power cut it may know nothing of them.
     disk.remove(Path::new("/data/held/log")).unwrap();
     disk.make_unreadable(&path, end.byte - 1);
 
     let journal = log.journal.clone();
     assert_damaged(Log::open(journal.clone(), Path::new("log")), Damage::UNREADABLE);
-    let mut remains = Remains::open(journal.clone(), Path::new("log")).unwrap();
-    assert!(remains.may_end_later() && !remains.rely_on_witness().unwrap());
+    let mut damaged = DamagedLog::open(journal.clone(), Path::new("log")).unwrap();
+    assert!(damaged.may_end_later() && !damaged.rely_on_watermark().unwrap());
     assert_damaged(Log::open(journal.clone(), Path::new("log")), Damage::UNREADABLE);
 
-    remains.rewrite(Term(3), Checkpoint::default(), Some(end.at.into())).unwrap();
-    remains.sync(Result::unwrap);
+    damaged.rewrite(Term(3), Checkpoint::default(), Some(end.at.into())).unwrap();
+    damaged.sync(Result::unwrap);
     journal.run_pending();
-    remains.clear().unwrap();
+    damaged.clear().unwrap();
     let mut log = Log::open(journal, Path::new("log")).unwrap();
-    assert_eq!((log.end().index, log.debt()), (model.end.index + 1, Some(end.at.into())));
+    assert_eq!(
+        (log.end().index, log.catch_up_target()),
+        (model.end.index + 1, Some(end.at.into()))
+    );
     sync(&mut log).unwrap();
     assert_eq!(open(&disk, 1).unwrap().end(), log.end());
 }
 
 #[test]
-fn an_unreadable_entry_is_a_suspect_until_it_is_mended() {
+fn an_unreadable_entry_is_a_suspect_until_it_is_repaired() {
     let disk = Arc::<MemoryDisk>::default();
     let (log, model): (Log, Model) = synced_log(&disk);
     let index = model.rows.iter().position(|row| !row.timestamps.is_empty()).unwrap() as u64;
@@ -62,7 +66,7 @@ fn an_unreadable_entry_is_a_suspect_until_it_is_mended() {
     let mut span = log.span(index).unwrap();
     assert_eq!(span.check().unwrap_err().reason, Damage::UNREADABLE);
     let copy = model.rows[index as usize..].iter().map(|row| row.entry.clone());
-    span.mend(&Vec::from_iter(copy)).unwrap();
+    span.repair(&Vec::from_iter(copy)).unwrap();
     assert_eq!(read_all().unwrap(), whole);
 }
 
@@ -89,8 +93,8 @@ fn an_unreadable_journal_puts_every_log_in_doubt_and_loses_no_readable_record() 
         let disk = Arc::new(disk.after_power_cut(&Random::seeded(seed)));
         let journal = super::open_journal(&disk, 2).unwrap();
         assert_damaged(Log::open(journal.clone(), Path::new("second")), "may have been lost");
-        let remains = Remains::open(journal.clone(), Path::new("second")).unwrap();
-        assert!(remains.rely_on_witness().unwrap());
+        let damaged = DamagedLog::open(journal.clone(), Path::new("second")).unwrap();
+        assert!(damaged.rely_on_watermark().unwrap());
         assert_eq!(Log::open(journal, Path::new("second")).unwrap().end(), second.end());
     }
 }

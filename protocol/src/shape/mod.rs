@@ -3,6 +3,7 @@
 //! `kafka-protocol` reserves room for whatever an array's length claims, so five bytes can abort
 //! the process. This module can go once that crate bounds its own decoding.
 
+mod grammar;
 mod requests;
 #[cfg(test)]
 mod tests;
@@ -11,25 +12,7 @@ use bytes::Buf;
 use kafka_protocol::messages::ApiKey;
 
 use crate::{ProtocolError, wire};
-
-#[derive(Clone, Copy)]
-enum Shape {
-    Fixed(usize),
-    /// A string or a byte string, whose length is this wide in versions that are not flexible.
-    Prefixed(usize),
-    Array(&'static Shape),
-    /// An array of structures.
-    Rows(&'static [Shape]),
-    /// Its fields and then, in flexible versions, its tagged fields.
-    Struct(&'static [Shape]),
-    Optional(&'static Shape),
-    /// There from this version on.
-    Since(i16, &'static Shape),
-    /// There up to and including this version.
-    Until(i16, &'static Shape),
-    /// A tagged field that the decoder knows.
-    Tagged(usize, &'static Shape),
-}
+use grammar::Shape;
 
 /// The number of array elements and tagged fields in a body, all of which are really there.
 pub fn count(key: ApiKey, version: i16, mut body: &[u8]) -> Result<usize, ProtocolError> {

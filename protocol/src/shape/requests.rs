@@ -2,7 +2,9 @@
 
 use kafka_protocol::messages::ApiKey;
 
-use super::Shape::{self, Array, Fixed, Optional, Prefixed, Rows, Since, Struct, Tagged, Until};
+use super::grammar::Shape::{
+    self, Array, Fixed, Optional, Prefixed, Rows, Since, Struct, Tagged, Until,
+};
 
 const BOOL: Shape = Fixed(1);
 const I8: Shape = Fixed(1);

@@ -47,23 +47,24 @@ fn allocated_bytes<T>(work: impl FnOnce() -> T) -> (T, usize) {
 }
 
 /// Draws a random request.
-struct Draw {
+struct RequestGenerator {
     random: Rng,
     version: i16,
     flexible: bool,
     elements: usize,
 }
 
-impl Draw {
+impl RequestGenerator {
     /// A frame without its length prefix, and how many elements it has.
     fn request(key: ApiKey, version: i16, seed: u64) -> (Bytes, usize) {
         let flexible = wire::is_flexible(key, version);
-        let mut draw = Draw { random: Rng::with_seed(seed), version, flexible, elements: 0 };
+        let mut generator =
+            RequestGenerator { random: Rng::with_seed(seed), version, flexible, elements: 0 };
         let mut out = [(key as i16).to_be_bytes(), version.to_be_bytes()].concat();
         out.extend(b"\0\0\0\x07\0\x02me");
         out.extend(flexible.then_some(0));
-        draw.value(Shape::Struct(requests::fields(key).unwrap()), &mut out);
-        (out.into(), draw.elements)
+        generator.value(Shape::Struct(requests::fields(key).unwrap()), &mut out);
+        (out.into(), generator.elements)
     }
 
     fn value(&mut self, shape: Shape, out: &mut Vec<u8>) {
@@ -126,7 +127,7 @@ impl Draw {
 
 fn mangle(frame: &[u8], random: &mut Rng) -> Bytes {
     let mut frame = frame.to_vec();
-    let lies: [&[u8]; 6] = [
+    let false_lengths: [&[u8]; 6] = [
         b"\x7f\xff\xff\xff",
         b"\xff\xff\xff\xff\x0f",
         b"\0\0\x7f\xff",
@@ -140,7 +141,9 @@ fn mangle(frame: &[u8], random: &mut Rng) -> Bytes {
         match random.u8(..8) {
             0 => frame.truncate(start),
             1..4 => frame[start..end].fill_with(|| random.u8(..)),
-            _ => drop(frame.splice(start..end, random.choice(lies).unwrap().iter().copied())),
+            _ => drop(
+                frame.splice(start..end, random.choice(false_lengths).unwrap().iter().copied()),
+            ),
         }
     }
     frame.into()
@@ -161,7 +164,7 @@ fn check<T: protocol::Request + Default>() -> ApiKey {
 
     for (version, seed) in versions().flat_map(|version| (0..CASES).map(move |n| (version, n))) {
         let case = format!("{key:?} version {version}, seed {seed}");
-        let (frame, elements) = Draw::request(key, version, seed);
+        let (frame, elements) = RequestGenerator::request(key, version, seed);
         let shared = frame.clone();
         let (request, parse_bytes) = allocated_bytes(|| Request::parse(shared).unwrap());
         assert_eq!(parse_bytes, 0, "{case}");

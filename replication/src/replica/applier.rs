@@ -5,18 +5,20 @@ use std::sync::Arc;
 
 use esker_log::Checkpoint;
 use esker_segment::Position;
-use esker_segment::envelope::pack;
+use esker_types::envelope::pack;
 use futures::{Stream, TryStreamExt};
 use openraft::RaftSnapshotBuilder;
 use openraft::storage::{EntryResponder, RaftStateMachine};
 
-use super::Outcome;
 use super::core::{Core, synced};
-use crate::marker::Image;
+use crate::Outcome;
+use crate::marker::SnapshotState;
 use crate::raft::{self, LogId, Snapshot, SnapshotMeta, StoredMembership, Types};
 
 /// After a restart, other tasks get a turn each time this much has been read back.
 const REPLAY_BYTES: usize = 4 << 20;
+
+pub type Raft = openraft::Raft<Types, Applier>;
 
 #[derive(Clone)]
 pub struct Applier(pub Arc<Core>);
@@ -46,15 +48,15 @@ impl Applier {
             waiter.answer(outcome);
         }
         match state.applied.term == term_before {
-            true => self.0.stir(),
-            false => self.0.attention.notify_one(),
+            true => self.0.wake_if_idle(),
+            false => self.0.wake.notify_one(),
         }
         Ok(state.applied.index >= end_index)
     }
 }
 
 impl RaftStateMachine<Types> for Applier {
-    type SnapshotData = (Position, Image);
+    type SnapshotData = (Position, SnapshotState);
     type SnapshotBuilder = Applier;
 
     async fn applied_state(&mut self) -> io::Result<(Option<LogId>, StoredMembership)> {
@@ -88,10 +90,10 @@ impl RaftStateMachine<Types> for Applier {
     async fn install_snapshot(
         &mut self,
         _: &SnapshotMeta,
-        (base, image): (Position, Image),
+        (base, image): (Position, SnapshotState),
     ) -> io::Result<()> {
         tracing::debug!(index = base.index, "installing a snapshot");
-        let _turn = self.0.checkpointing.lock().await;
+        let _guard = self.0.checkpointing.lock().await;
         // When this returns, openraft acknowledges every earlier append. Recovery also takes the
         // entries before a checkpoint as synced, and the log keeps them if it holds `base`.
         let entries = synced(|done| self.0.state.lock().log.sync(done));
@@ -103,8 +105,11 @@ impl RaftStateMachine<Types> for Applier {
         state.log.rebase()?;
         self.0.machine.restore(&image.machine)?;
         self.0.machine.advance(base);
-        (state.purged, state.base, state.applied) = (base, base, base);
-        (state.memberships, state.through) = (image.memberships, image.through);
+        state.purged = base;
+        state.base = base;
+        state.applied = base;
+        state.memberships = image.memberships;
+        state.through = image.through;
         state.assert_invariants();
         Ok(())
     }
@@ -116,12 +121,14 @@ impl RaftStateMachine<Types> for Applier {
 }
 
 impl RaftSnapshotBuilder<Types> for Applier {
-    type SnapshotData = (Position, Image);
+    type SnapshotData = (Position, SnapshotState);
 
-    /// openraft keeps only the metadata of this, to purge by. It asks again when it needs to send.
+    /// openraft keeps only this snapshot's metadata, to decide what to purge. It calls
+    /// `get_current_snapshot` when it needs to send one.
     async fn build_snapshot(&mut self) -> io::Result<Snapshot> {
         let state = self.0.state.lock();
-        let image = Image { memberships: state.memberships.clone(), ..Image::default() };
+        let image =
+            SnapshotState { memberships: state.memberships.clone(), ..SnapshotState::default() };
         Ok(raft::snapshot(state.base, image))
     }
 }

@@ -1,17 +1,22 @@
-//! When a replica without a leader tries for the job. It takes the time and returns a decision.
+//! Decides when a replica without a leader starts an election. It does no I/O: it takes the time
+//! and returns a decision.
 
 use std::time::Duration;
 
-use esker_segment::Term;
+use esker_types::Term;
 use tokio::time::Instant;
 
-/// Each voter lets those ranked before it try first, so that votes are seldom split.
-const TURN: Duration = Duration::from_millis(300);
-/// The members of a new group open their logs at different times, and nobody waits on it yet.
-const FIRST_TURN: Duration = Duration::from_secs(2);
-/// A new term means that somebody is being elected, and is given this long to claim the group.
-const ELECTION: Duration = Duration::from_secs(1);
-/// A refused pre-vote costs little, and mostly means that the others have yet to miss the leader.
+/// Each voter waits this long for each voter that is ranked before it, so that votes are seldom
+/// split.
+const RANK_DELAY: Duration = Duration::from_millis(300);
+/// The wait is longer in the first term, because the members open their logs at different times,
+/// and no client is waiting yet.
+const FIRST_RANK_DELAY: Duration = Duration::from_secs(2);
+/// A new term means that an election is under way. The winner has this long to claim the Raft
+/// group.
+const ELECTION_WAIT: Duration = Duration::from_secs(1);
+/// A refused pre-vote is cheap, and usually means that the others have not yet noticed that the
+/// leader is gone.
 const RETRY_MIN: Duration = Duration::from_millis(10);
 const RETRY_MAX: Duration = Duration::from_secs(1);
 
@@ -28,19 +33,21 @@ impl Campaign {
         Campaign { term, term_since: None, leaderless_since: None, retry: None }
     }
 
-    /// The group has a leader in `term`, or can't have one now.
-    pub fn rest(&mut self, term: Term) {
+    /// The Raft group has a leader in `term`, or can't have one now.
+    pub fn reset(&mut self, term: Term) {
         *self = Campaign::new(term);
     }
 
     /// Returns whether to ask for pre-votes now, and when to decide again.
     pub fn decide(&mut self, now: Instant, term: Term, rank: u32) -> (bool, Instant) {
         if term != self.term {
-            (self.term, self.term_since, self.retry) = (term, Some(now), None);
+            self.term = term;
+            self.term_since = Some(now);
+            self.retry = None;
         }
         let leaderless_since = *self.leaderless_since.get_or_insert(now);
-        let open = self.term_since.map_or(leaderless_since, |since| since + ELECTION);
-        let turn = open + if term == Term(0) { FIRST_TURN } else { TURN } * rank;
+        let open = self.term_since.map_or(leaderless_since, |since| since + ELECTION_WAIT);
+        let turn = open + if term == Term(0) { FIRST_RANK_DELAY } else { RANK_DELAY } * rank;
         let (due, pause) = self.retry.unwrap_or((turn, RETRY_MIN));
         if now < due {
             return (false, due);
@@ -63,7 +70,7 @@ mod tests {
         assert_eq!(campaign.decide(at(300), Term(4), 1), (true, at(310)));
         assert_eq!(campaign.decide(at(310), Term(4), 1), (true, at(330)));
         assert_eq!(campaign.decide(at(320), Term(5), 1), (false, at(1620)));
-        campaign.rest(Term(5));
+        campaign.reset(Term(5));
         assert_eq!(campaign.decide(at(400), Term(5), 0), (true, at(410)));
     }
 }

@@ -16,40 +16,42 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use bytes::Bytes;
 use esker_log::{Checkpoint, Log, Sequence};
 use esker_segment::batch::{self, Header};
-use esker_segment::envelope::{pack, unpack};
-use esker_segment::{Damage, Entry, Offset, Payload, Position};
+use esker_segment::{Damage, Entry, Payload, Position};
+use esker_types::Offset;
+use esker_types::envelope::{pack, unpack};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, oneshot};
 
-use super::caching::Cached;
+use super::caching::UnsyncedRecords;
 use super::flushes::Flushes;
-use super::{Fault, Outcome, Policy};
-use crate::Machine;
-use crate::marker::{EntryId, Image, Marker, Members};
+use super::settings::WritePolicy;
+use crate::marker::{EntryId, Marker, Members, SnapshotState};
 use crate::raft::{Reply, Vote};
+use crate::{Outcome, ProposalError, StateMachine};
 
 pub struct Core {
-    pub machine: Arc<dyn Machine>,
-    pub state: Mutex<State>,
+    pub machine: Arc<dyn StateMachine>,
+    pub state: Mutex<ReplicaState>,
     pub flushes: Flushes,
     /// Held while a checkpoint is made durable, so that an older one never lands on a newer.
     pub checkpointing: tokio::sync::Mutex<()>,
-    /// Wakes the steward.
-    pub attention: Notify,
-    /// The steward sleeps with no timer, and wants to hear of the next entry.
-    pub quiet: AtomicBool,
+    /// Wakes the driver.
+    pub wake: Notify,
+    /// The driver is asleep with no timer, and must be woken for the next entry.
+    pub driver_is_idle: AtomicBool,
 }
 
-pub struct State {
+pub struct ReplicaState {
     pub log: Log,
-    pub policy: Policy,
-    pub cached: Cached,
+    pub policy: WritePolicy,
+    pub cached: UnsyncedRecords,
     pub vote: Option<Vote>,
     /// Raft asks for no entry before this.
     pub purged: Position,
-    /// Where a snapshot sets a follower down.
+    /// The position at which a follower's log resumes after it installs a snapshot.
     pub base: Position,
-    /// How far the records were said to be safe elsewhere. It may lie inside the batch at `base`.
+    /// The layer above has reported that the records below this offset are safe elsewhere. The
+    /// offset may lie inside the batch at `base`.
     pub released: Offset,
     pub applied: Position,
     pub memberships: Vec<(EntryId, Members)>,
@@ -61,7 +63,7 @@ pub struct State {
 
 pub struct Unapplied {
     /// A batch is kept whole only while its proposer waits. Otherwise it is cut to its header, so
-    /// that it doesn't hold a network buffer that the news of its commit may need.
+    /// that it does not hold a network buffer that the message which commits it may need.
     pub entry: Entry,
     pub waiter: Option<Waiter>,
 }
@@ -78,20 +80,26 @@ impl Waiter {
     }
 
     pub fn answer(mut self, outcome: Outcome) {
-        self.reply.take().map(|reply| reply.send(Ok(outcome)));
+        if let Some(reply) = self.reply.take() {
+            reply.send(Ok(outcome)).ok();
+        }
     }
 }
 
 impl Drop for Waiter {
     fn drop(&mut self) {
-        self.reply.take().map(|reply| reply.send(Err(Fault::Unknown)));
+        if let Some(reply) = self.reply.take() {
+            reply.send(Err(ProposalError::Unknown)).ok();
+        }
     }
 }
 
 impl Unapplied {
     pub fn new(entry: &Entry, waiter: Option<Waiter>) -> Unapplied {
         let payload = match &entry.payload {
-            Payload::Batch(bytes) if waiter.is_none() => Payload::Batch(batch::gist(bytes)),
+            Payload::Batch(bytes) if waiter.is_none() => {
+                Payload::Batch(batch::part_to_apply(bytes))
+            }
             payload => payload.clone(),
         };
         Unapplied { entry: Entry { term: entry.term, payload }, waiter }
@@ -118,21 +126,21 @@ pub fn synced(
 }
 
 impl Core {
-    pub fn new(log: Log, machine: Arc<dyn Machine>, policy: Policy) -> io::Result<Core> {
+    pub fn new(log: Log, machine: Arc<dyn StateMachine>, policy: WritePolicy) -> io::Result<Core> {
         let Checkpoint { base, applied, state: stored } = log.checkpoint().clone();
         let vote = log.vote().map(|vote| Vote::new(vote.term.0, vote.candidate.into()));
-        let mut image = Image::default();
+        let mut image = SnapshotState::default();
         if !stored.is_empty() {
             image = unpack(&stored).map_err(io::Error::other)?;
             machine.restore(&image.machine)?;
         }
         machine.advance(applied);
-        let Image { memberships, through, .. } = image;
+        let SnapshotState { memberships, through, .. } = image;
         let unapplied = VecDeque::new();
-        let state = State {
+        let state = ReplicaState {
             log,
             policy,
-            cached: Cached::default(),
+            cached: UnsyncedRecords::default(),
             vote,
             purged: base,
             base,
@@ -147,26 +155,27 @@ impl Core {
             state: Mutex::new(state),
             flushes: Flushes::default(),
             checkpointing: tokio::sync::Mutex::default(),
-            attention: Notify::new(),
-            quiet: AtomicBool::new(false),
+            wake: Notify::new(),
+            driver_is_idle: AtomicBool::new(false),
         })
     }
 
-    pub fn stir(&self) {
-        if self.quiet.swap(false, Ordering::SeqCst) {
-            self.attention.notify_one();
+    /// Wakes the driver if it has asked to hear of the next entry.
+    pub fn wake_if_idle(&self) {
+        if self.driver_is_idle.swap(false, Ordering::SeqCst) {
+            self.wake.notify_one();
         }
     }
 
-    pub fn image(&self, state: &State) -> Image {
+    pub fn image(&self, state: &ReplicaState) -> SnapshotState {
         let machine = self.machine.encode().into();
-        Image { memberships: state.memberships.clone(), through: state.through, machine }
+        SnapshotState { memberships: state.memberships.clone(), through: state.through, machine }
     }
 
     /// Records how far the log is applied and durable, so that recovery starts there and what Raft
     /// has purged can be evicted.
     pub async fn checkpoint(&self) -> io::Result<()> {
-        let _turn = self.checkpointing.lock().await;
+        let _guard = self.checkpointing.lock().await;
         let (checkpoint, entries) = {
             let mut state = self.state.lock();
             let checkpoint = state.is_ahead_of_checkpoint().then(|| {
@@ -176,7 +185,7 @@ impl Core {
             let synced = synced(|done| match checkpoint {
                 // A leader can commit and apply an entry that only its followers have synced.
                 Some(_) => state.log.sync(done),
-                // The last one may have been written, and never synced.
+                // The last checkpoint may have been written, but never synced.
                 None => state.log.sync_state(done),
             });
             (checkpoint, synced)
@@ -196,7 +205,7 @@ impl Core {
     }
 }
 
-impl State {
+impl ReplicaState {
     pub fn assert_invariants(&self) {
         let indexes = [self.purged.index, self.base.index, self.applied.index];
         let (end, unapplied) = (self.log.end().index, self.unapplied.len() as u64);
@@ -224,7 +233,7 @@ impl State {
         Ok(())
     }
 
-    /// Raft passes on only the text of an error.
+    /// Finds the damage behind a storage error, since openraft passes on only an error's text.
     pub fn first_damage(&self) -> Option<Damage> {
         self.log.span(*self.log.suspects().first()?)?.check().err()
     }
@@ -259,7 +268,7 @@ impl State {
     }
 
     /// Applies the entry at `self.applied`.
-    pub fn apply(&mut self, entry: &Entry, machine: &dyn Machine) -> io::Result<Outcome> {
+    pub fn apply(&mut self, entry: &Entry, machine: &dyn StateMachine) -> io::Result<Outcome> {
         let id = EntryId(entry.term, self.applied.index);
         let is_new = Some(id) > self.through;
         let mut next = Position { index: id.1 + 1, term: id.0, ..self.applied };
@@ -281,7 +290,8 @@ impl State {
                 _ => Bytes::new(),
             }),
         };
-        (self.applied, self.through) = (next, self.through.max(Some(id)));
+        self.applied = next;
+        self.through = self.through.max(Some(id));
         Ok(outcome)
     }
 }

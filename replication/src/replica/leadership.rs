@@ -4,17 +4,17 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use esker_segment::Term;
+use esker_types::Term;
 use tokio::time::Instant;
 
-use super::Goal;
+use super::settings::TargetMembership;
 use crate::ReplicaId;
 use crate::marker::Members;
 
 /// A follower is in sync while it is no further behind than this.
 const LAG_MAX: Duration = Duration::from_secs(10);
-/// To gain a vote or the lead, it must be closer.
-const LAG_TO_TRUST_MAX: Duration = Duration::from_secs(1);
+/// To become a voter or the leader, a follower must be no further behind than this.
+const CAUGHT_UP_LAG_MAX: Duration = Duration::from_secs(1);
 
 pub struct Leadership {
     pub term: Term,
@@ -25,14 +25,14 @@ pub struct Leadership {
 struct Follower {
     live: bool,
     has_all: bool,
-    /// It holds all that was applied at this time.
+    /// The follower holds every entry that the leader had applied at this time.
     caught_up: Option<Instant>,
-    /// The next thing to catch up with.
+    /// The next index for the follower to reach, and when the leader had applied it.
     mark: (u64, Instant),
 }
 
 #[derive(Debug, PartialEq, Eq)]
-pub enum Change {
+pub enum MembershipChange {
     AddLearners(BTreeSet<ReplicaId>),
     SetVoters(BTreeSet<ReplicaId>),
     RemoveLearners(BTreeSet<ReplicaId>),
@@ -54,7 +54,8 @@ impl Leadership {
         for (id, live, held) in members {
             let new = Follower { live, has_all: false, caught_up: None, mark: (applied, now) };
             let mut follower = old.remove(&id).unwrap_or(new);
-            (follower.live, follower.has_all) = (live, held >= applied && held > 0);
+            follower.live = live;
+            follower.has_all = held >= applied && held > 0;
             if follower.has_all || (held >= follower.mark.0 && held > 0) {
                 follower.caught_up = Some(if follower.has_all { now } else { follower.mark.1 });
                 follower.mark = (applied, now);
@@ -64,19 +65,20 @@ impl Leadership {
     }
 
     /// Nothing is left to watch until the next entry or change of peers.
-    pub fn is_quiet(&self) -> bool {
+    pub fn is_idle(&self) -> bool {
         self.followers.values().all(|follower| follower.has_all || !follower.live)
     }
 
     pub fn is_in_sync(&self, id: ReplicaId, now: Instant) -> bool {
-        // A new leader has yet to hear from its slower followers, and must not refuse writes for it.
-        let presumed = now < self.since + LAG_TO_TRUST_MAX;
+        // A new leader has not yet heard from its slower followers, and must not refuse writes
+        // because of that.
+        let presumed = now < self.since + CAUGHT_UP_LAG_MAX;
         self.is_within(id, now, LAG_MAX)
             || (presumed && self.followers.get(&id).is_some_and(|it| it.live))
     }
 
-    pub fn is_trusted(&self, id: ReplicaId, now: Instant) -> bool {
-        self.is_within(id, now, LAG_TO_TRUST_MAX)
+    pub fn is_caught_up(&self, id: ReplicaId, now: Instant) -> bool {
+        self.is_within(id, now, CAUGHT_UP_LAG_MAX)
     }
 
     fn is_within(&self, id: ReplicaId, now: Instant, lag: Duration) -> bool {
@@ -84,23 +86,28 @@ impl Leadership {
         self.followers.get(&id).is_some_and(|follower| follower.live && recent(follower))
     }
 
-    /// The next step from `members` to `goal`, if one can be taken now.
-    pub fn next_change(&self, members: &Members, goal: &Goal, now: Instant) -> Option<Change> {
-        let voters: BTreeSet<_> = goal.voters.iter().copied().collect();
-        let wanted: BTreeSet<_> = voters.iter().chain(&goal.learners).copied().collect();
+    /// The next step from `members` to `target`, if one can be taken now.
+    pub fn next_change(
+        &self,
+        members: &Members,
+        target: &TargetMembership,
+        now: Instant,
+    ) -> Option<MembershipChange> {
+        let voters: BTreeSet<_> = target.voters.iter().copied().collect();
+        let wanted: BTreeSet<_> = voters.iter().chain(&target.learners).copied().collect();
         let (missing, spare) = (&wanted - &members.all(), &members.learners - &wanted);
         match &members.voters[..] {
-            _ if voters.is_empty() || goal.provisional => None,
+            _ if voters.is_empty() || target.provisional => None,
             // The last leader left a change half done.
-            [_, new] => Some(Change::SetVoters(new.clone())),
-            _ if !missing.is_empty() => Some(Change::AddLearners(missing)),
+            [_, new] => Some(MembershipChange::SetVoters(new.clone())),
+            _ if !missing.is_empty() => Some(MembershipChange::AddLearners(missing)),
             [old] if *old != voters => {
                 let next = Members { voters: vec![voters.clone()], ..Members::default() };
-                let ready = voters.difference(old).all(|&id| self.is_trusted(id, now))
-                    && next.has_quorum(|id| self.is_trusted(id, now));
-                ready.then_some(Change::SetVoters(voters))
+                let ready = voters.difference(old).all(|&id| self.is_caught_up(id, now))
+                    && next.has_quorum(|id| self.is_caught_up(id, now));
+                ready.then_some(MembershipChange::SetVoters(voters))
             }
-            _ => (!spare.is_empty()).then_some(Change::RemoveLearners(spare)),
+            _ => (!spare.is_empty()).then_some(MembershipChange::RemoveLearners(spare)),
         }
     }
 }
@@ -117,7 +124,7 @@ mod tests {
     fn a_replacement_learns_before_it_votes() {
         let now = Instant::now();
         let mut leadership = Leadership::new(Term(2), now);
-        let goal = Goal { voters: ids(&[1, 2, 4]), ..Goal::default() };
+        let target = TargetMembership { voters: ids(&[1, 2, 4]), ..TargetMembership::default() };
         let mut members = Members { voters: vec![ids(&[1, 2, 3])], learners: ids(&[]) };
         let mut next = |members: &Members, held_by_four| {
             let seen = [(1, true, 9), (2, true, 9), (3, false, 5), (4, true, held_by_four)];
@@ -126,14 +133,14 @@ mod tests {
                 9,
                 seen.into_iter().map(|(id, live, held)| (id.into(), live, held)),
             );
-            leadership.next_change(members, &goal, now)
+            leadership.next_change(members, &target, now)
         };
-        assert_eq!(next(&members, 0), Some(Change::AddLearners(ids(&[4]))));
+        assert_eq!(next(&members, 0), Some(MembershipChange::AddLearners(ids(&[4]))));
         members.learners = ids(&[4]);
         assert_eq!(next(&members, 8), None);
-        assert_eq!(next(&members, 9), Some(Change::SetVoters(ids(&[1, 2, 4]))));
+        assert_eq!(next(&members, 9), Some(MembershipChange::SetVoters(ids(&[1, 2, 4]))));
         members = Members { voters: vec![ids(&[1, 2, 4])], learners: ids(&[3]) };
-        assert_eq!(next(&members, 9), Some(Change::RemoveLearners(ids(&[3]))));
+        assert_eq!(next(&members, 9), Some(MembershipChange::RemoveLearners(ids(&[3]))));
         members.learners.clear();
         assert_eq!(next(&members, 9), None);
     }

@@ -1,16 +1,19 @@
-//! What replicas do for one whose disk has failed it.
+//! How replicas help a replica whose disk has failed.
 //!
-//! Entries that are merely unreadable are copied from a peer, and Raft never knows: two logs that
-//! have the same position agree on all before it.
+//! Entries that are only unreadable are copied from a peer, without involving Raft. That is safe
+//! because two logs that contain the same position agree on every entry before it.
 //!
-//! A replica that has lost entries or its vote has broken promises, and must not vote as if it had
-//! made none. But each of them was made to another member, who remembers. So while it is offline it
-//! asks them all for their term and their log's end. It comes back as having voted in the highest
-//! term, with the highest end as its [`Debt`]. Until its log has reached that, it does not campaign,
-//! and votes only for logs that have. It is then at least as strict as its old self would have been.
+//! A replica that has lost entries or its vote has forgotten what it acknowledged, and must not
+//! vote as if it had acknowledged nothing. But each acknowledgement went to another member, which
+//! remembers it. So, while offline, the replica asks every member for its term and the end of its
+//! log. It restarts as if it had voted in the highest term, with the highest end as its
+//! [`CatchUpTarget`]. Until its log reaches that target, it does not campaign, and votes only for
+//! candidates whose logs have reached it. It is then at least as strict as it would have been
+//! without the loss.
 //!
 //! A replica on a disk that was rolled back does the same, but while it runs, so that several such
-//! replicas can answer each other. It takes no entries and gives no vote until it has their answers.
+//! replicas can answer each other. It takes no entries and gives no vote until it has their
+//! answers.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -18,44 +21,40 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use esker_log::{Checkpoint, Debt, Journal, Remains};
-use esker_segment::envelope::unpack;
-use esker_segment::{Entry, Extent, Offset, Payload, Position, Term, batch};
+use esker_log::CatchUpTarget;
+use esker_segment::{Entry, Extent, Payload, Position, batch};
+use esker_types::{RaftGroup, Term};
 use futures::future::join_all;
 use openraft::raft::VoteRequest;
-use serde::{Deserialize, Serialize};
 use tokio::time::timeout;
 
-use super::core::synced;
-use super::{Replica, first_checkpoint};
-use crate::marker::{EntryId, Image, Members};
-use crate::mesh::{RaftRequest, Response};
-use crate::{GroupId, Mesh, ReplicaId, raft};
+use super::handle::Replica;
+use crate::marker::{EntryId, Members};
+use crate::message::{RaftRequest, RecoveryInfo, Response};
+use crate::{ReplicaId, Transport, raft};
 
 /// A peer that takes longer is asked again at the next try.
-const PATIENCE: Duration = Duration::from_secs(2);
+const WAIT_MAX: Duration = Duration::from_secs(2);
 /// A copy ends with the entry that passes this size.
 const COPY_BYTES: usize = 1 << 20;
 
-/// A member's answer to [`RaftRequest::Recall`].
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Memory {
-    term: Term,
-    end: Position,
-    members: Members,
-    /// What it has forgotten itself.
-    debt: Option<Debt>,
-}
-
-async fn ask(mesh: &Mesh, group: GroupId, to: ReplicaId, request: RaftRequest) -> Option<Response> {
-    timeout(PATIENCE, mesh.ask_replica(group, to, request)).await.ok()?.ok()
+async fn ask(
+    transport: &Transport,
+    group: RaftGroup,
+    to: ReplicaId,
+    request: RaftRequest,
+) -> Option<Response> {
+    timeout(WAIT_MAX, transport.ask_replica(group, to, request)).await.ok()?.ok()
 }
 
 /// What the live peers' replicas of `group` know.
-async fn recall_peers(mesh: &Mesh, group: GroupId) -> BTreeMap<ReplicaId, Memory> {
-    let asking = mesh.live_peers().into_iter().map(|peer| async move {
-        match ask(mesh, group, peer, RaftRequest::Recall).await? {
-            Response::Recalled(memory) => Some((peer, memory)),
+pub(super) async fn query_peers(
+    transport: &Transport,
+    group: RaftGroup,
+) -> BTreeMap<ReplicaId, RecoveryInfo> {
+    let asking = transport.live_peers().into_iter().map(|peer| async move {
+        match ask(transport, group, peer, RaftRequest::GetRecoveryInfo).await? {
+            Response::RecoveryInfo(info) => Some((peer, info)),
             _ => None,
         }
     });
@@ -63,56 +62,61 @@ async fn recall_peers(mesh: &Mesh, group: GroupId) -> BTreeMap<ReplicaId, Memory
 }
 
 impl Replica {
-    /// Writes a peer's copy of the first entries of `damaged` over them. Says whether one had any.
-    pub async fn mend(&self, damaged: &Extent) -> io::Result<bool> {
-        let members = self.standing.lock().members.all();
-        for peer in members.into_iter().filter(|id| *id != self.mesh.me()) {
+    /// Overwrites the first entries of `damaged` with a peer's copy. Returns whether any peer had a
+    /// copy.
+    pub async fn repair(&self, damaged: &Extent) -> io::Result<bool> {
+        let members = self.membership.lock().members.all();
+        for peer in members.into_iter().filter(|id| *id != self.transport.me()) {
             let request = RaftRequest::Copy { from: damaged.start().index, until: damaged.end() };
-            if let Some(Response::Copied(copy)) = ask(&self.mesh, self.group, peer, request).await
+            if let Some(Response::Copied(copy)) =
+                ask(&self.transport, self.group, peer, request).await
                 && let Some(entries) = copy.into_iter().map(checked).collect::<Option<Vec<_>>>()
             {
-                return damaged.mend(&entries).map(|()| true);
+                return damaged.repair(&entries).map(|()| true);
             }
         }
         Ok(false)
     }
 
     /// Whether it leads, and can commit nothing until it has sent entry `index`.
-    pub fn is_held_up_by(&self, index: u64) -> bool {
-        let leads = self.mesh.leader(self.group).is_some_and(|it| it.node == self.mesh.me().node);
+    pub fn is_blocked_by_entry(&self, index: u64) -> bool {
+        let leads =
+            self.transport.leader(self.group).is_some_and(|it| it.node == self.transport.me().node);
         leads && index >= self.core.state.lock().applied.index
     }
 
     /// Whether the replica has yet to apply all that it may have applied before it was damaged.
     pub fn is_recovering(&self) -> bool {
         let state = self.core.state.lock();
-        state.log.debt_at(state.applied).is_some()
+        state.log.catch_up_target_at(state.applied).is_some()
     }
 
-    /// Whether it may help a candidate whose log ends with `last`, or with `None` be one itself.
-    pub(crate) fn may_support(&self, last: Option<EntryId>) -> bool {
-        let end = last.map(|EntryId(term, index)| Debt { term, index: index.saturating_add(1) });
-        let target = self.mesh.catch_up_target(self.group);
+    /// Whether the replica may vote for a candidate whose log ends with `last`. With `None`,
+    /// whether the replica may be a candidate itself.
+    pub(crate) fn may_vote_for(&self, last: Option<EntryId>) -> bool {
+        let end =
+            last.map(|EntryId(term, index)| CatchUpTarget { term, index: index.saturating_add(1) });
+        let target = self.transport.catch_up_target(self.group);
         let log = self.log();
-        let target = target.filter(|target| Debt::from(log.end()) < *target);
-        !self.mesh.must_recall(self.group) && end >= log.debt().max(target)
+        let target = target.filter(|target| CatchUpTarget::from(log.end()) < *target);
+        !self.transport.must_query_peers(self.group) && end >= log.catch_up_target().max(target)
     }
 
     /// Whether the node's disk was rolled back, and this replica has yet to catch up.
     pub fn is_behind_peers(&self) -> bool {
-        self.mesh.is_rolled_back() && self.leading().is_none() && !self.may_support(None)
+        self.transport.is_rolled_back() && self.leading().is_none() && !self.may_vote_for(None)
     }
 
     /// Asks the other members for the term and the log's end that cover all that this replica may
     /// have promised before its disk was rolled back. It changes nothing unless all have answered.
-    pub(super) async fn recall_after_rollback(self: Arc<Self>) {
-        let (me, mut memories) = (self.mesh.me(), recall_peers(&self.mesh, self.group).await);
-        let Some(Response::Recalled(own)) = self.recall().await else { return };
+    pub(super) async fn query_peers_after_rollback(self: Arc<Self>) {
+        let (me, mut infos) = (self.transport.me(), query_peers(&self.transport, self.group).await);
+        let Some(Response::RecoveryInfo(own)) = self.recovery_info().await else { return };
         let (own_term, own_end) = (own.term, own.end);
-        let is_latest = memories.values().all(|it| Debt::from(it.end) <= own_end.into());
+        let is_latest = infos.values().all(|it| CatchUpTarget::from(it.end) <= own_end.into());
         let is_only_voter = is_latest && own.members.voters.contains(&[me].into());
-        memories.insert(me, own);
-        let (term, target) = match settle(me, &memories) {
+        infos.insert(me, own);
+        let (term, target) = match recovery_target(me, &infos) {
             Ok(settled) => settled,
             Err(_) if is_only_voter => (own_term, own_end.into()),
             Err(_) => return,
@@ -128,9 +132,9 @@ impl Replica {
                 return;
             }
         }
-        self.mesh.set_catch_up_target(self.group, target);
-        self.remind_leader();
-        self.call_attention();
+        self.transport.set_catch_up_target(self.group, target);
+        self.probe_leader();
+        self.wake_driver();
     }
 
     pub(crate) fn copy(&self, from: u64, until: Position) -> Option<Response> {
@@ -142,25 +146,28 @@ impl Replica {
         Some(Response::Copied(entries.collect()))
     }
 
-    pub(crate) async fn recall(&self) -> Option<Response> {
+    pub(crate) async fn recovery_info(&self) -> Option<Response> {
         let members =
             || self.raft.with_raft_state(|it| it.membership_state.effective().membership().into());
         let before: Members = members().await.ok()?;
-        let (term, end, debt) = {
+        let (term, end, catch_up_target) = {
             let log = self.log();
-            (log.vote().unwrap_or_default().term, log.end(), log.debt())
+            (log.vote().unwrap_or_default().term, log.end(), log.catch_up_target())
         };
-        // A debt to an entry that a crash then takes could keep the group from electing anyone.
+        // Sync before answering. If a crash then lost the entry that became the peer's catch-up
+        // target, the Raft group might never elect a leader.
         self.sync().await.ok()?;
         let members = members().await.ok().filter(|after| *after == before)?;
-        Some(Response::Recalled(Memory { term, end, members, debt }))
+        Some(Response::RecoveryInfo(RecoveryInfo { term, end, members, catch_up_target }))
     }
 
-    /// A leader of a quiet group takes a follower to have what it once had, until it looks.
-    pub(super) fn remind_leader(&self) {
-        let (mesh, group) = (self.mesh.clone(), self.group);
-        if let Some(leader) = mesh.leader(group).and_then(|leader| mesh.live(leader.node)) {
-            tokio::spawn(async move { ask(&mesh, group, leader, RaftRequest::Knock).await });
+    /// Asks the leader for a heartbeat. In an idle Raft group, the leader assumes that a follower
+    /// still has what it once acknowledged.
+    pub(super) fn probe_leader(&self) {
+        let (transport, group) = (self.transport.clone(), self.group);
+        if let Some(leader) = transport.leader(group).and_then(|leader| transport.live(leader.node))
+        {
+            tokio::spawn(async move { ask(&transport, group, leader, RaftRequest::Probe).await });
         }
     }
 }
@@ -173,76 +180,13 @@ fn checked((term, is_batch, bytes): (Term, bool, Bytes)) -> Option<Entry> {
     Some(Entry { term, payload })
 }
 
-/// A replica whose log is too damaged to open. It must not be running.
-pub struct Wreck {
-    mesh: Arc<Mesh>,
-    group: GroupId,
-    remains: Remains,
-}
-
-impl Wreck {
-    pub fn open(mesh: &Arc<Mesh>, journal: &Arc<Journal>, group: GroupId) -> io::Result<Wreck> {
-        let remains = Remains::open(journal.clone(), &group.directory())?;
-        Ok(Wreck { mesh: mesh.clone(), group, remains })
-    }
-
-    /// The offset that the log is known to have reached, unless it may have gone further.
-    pub fn end(&self) -> Option<Offset> {
-        self.remains.end().filter(|_| !self.remains.may_end_later()).map(|end| end.offset)
-    }
-
-    /// For a group that has no other member. See [`Remains::rely_on_witness`].
-    pub fn rely_on_witness(&self) -> io::Result<bool> {
-        self.remains.rely_on_witness()
-    }
-
-    pub fn term(&self) -> Term {
-        self.remains.term()
-    }
-
-    /// The machine's state, if the group has no other member and nothing came after its checkpoint.
-    pub fn last_state(&self) -> Option<(Offset, Bytes)> {
-        let Checkpoint { applied, state, .. } = self.remains.checkpoint();
-        let Image { memberships, machine, .. } = unpack(state).ok()?;
-        let is_alone = memberships.last()?.1.all() == [self.mesh.me()].into();
-        let is_last = self.remains.end() == Some(*applied) && !self.remains.may_end_later();
-        (is_alone && is_last).then_some((applied.offset, machine))
-    }
-
-    /// Has the log open with what is sound of it, and with a debt that a leader will pay.
-    pub async fn rejoin(self) -> io::Result<()> {
-        let memories = recall_peers(&self.mesh, self.group).await;
-        let (term, debt) = settle(self.mesh.me(), &memories).map_err(io::Error::other)?;
-        // As after a snapshot, the machine is ahead of the log until the entries have come again.
-        let old = self.remains.checkpoint().clone();
-        let term = term.max(self.term());
-        self.rewrite(term, Checkpoint { applied: old.base, ..old }, Some(debt)).await
-    }
-
-    /// Has the log start again with no entries, for a group that has no other member. `term` must
-    /// be above any that it has had.
-    pub async fn refound(self, term: Term, offset: Offset, machine: Bytes) -> io::Result<()> {
-        let index = self.remains.end().unwrap_or_default().index + 1;
-        let members = Members { voters: vec![[self.mesh.me()].into()], ..Members::default() };
-        let checkpoint = first_checkpoint(members, Position { index, term, offset }, machine);
-        self.rewrite(term, checkpoint, None).await
-    }
-
-    async fn rewrite(
-        mut self,
-        term: Term,
-        checkpoint: Checkpoint,
-        debt: Option<Debt>,
-    ) -> io::Result<()> {
-        self.remains.rewrite(term, checkpoint, debt)?;
-        synced(|done| self.remains.sync(done)).await?;
-        self.remains.clear()
-    }
-}
-
-/// The term and the debt that cover all of `me`'s promises, or why they can't be known yet.
-fn settle(me: ReplicaId, memories: &BTreeMap<ReplicaId, Memory>) -> Result<(Term, Debt), String> {
-    let latest = memories.values().max_by_key(|memory| Debt::from(memory.end));
+/// The term and the catch-up target that cover everything `me` may have acknowledged, or the reason
+/// why they can't be known yet.
+pub(super) fn recovery_target(
+    me: ReplicaId,
+    infos: &BTreeMap<ReplicaId, RecoveryInfo>,
+) -> Result<(Term, CatchUpTarget), String> {
+    let latest = infos.values().max_by_key(|info| CatchUpTarget::from(info.end));
     let latest = latest.filter(|latest| !latest.members.voters.is_empty());
     let latest = latest.ok_or("no other replica answers")?;
     if latest.members.voters.contains(&[me].into()) {
@@ -251,18 +195,20 @@ fn settle(me: ReplicaId, memories: &BTreeMap<ReplicaId, Memory>) -> Result<(Term
     // A learner may have become a candidate by an entry that nobody else has.
     // This node's lost disk may still be listed. Nothing was promised to that, and it can't answer.
     let mut members = latest.members.all().into_iter().filter(|id| id.node != me.node);
-    // A debtor's word counts where the latest log holds all that it has forgotten.
-    let has_spoken = |id: &_| memories.get(id).is_some_and(|it| it.debt <= Some(latest.end.into()));
-    if let Some(silent) = members.find(|id| !has_spoken(id)) {
+    // A peer that is itself catching up counts only if the latest log already contains every entry
+    // that the peer lost.
+    let has_answered =
+        |id: &_| infos.get(id).is_some_and(|it| it.catch_up_target <= Some(latest.end.into()));
+    if let Some(silent) = members.find(|id| !has_answered(id)) {
         return Err(format!("it waits for the replica on node {}", silent.node));
     }
-    let term = memories.values().map(|memory| memory.term).max().unwrap_or_default();
+    let term = infos.values().map(|info| info.term).max().unwrap_or_default();
     Ok((term, latest.end.into()))
 }
 
 #[cfg(test)]
 mod tests {
-    use esker_segment::NodeId;
+    use esker_types::{NodeId, Offset};
 
     use super::*;
 
@@ -273,40 +219,45 @@ mod tests {
     /// A peer's node, term, last term, end index and voters.
     type Answer<'a> = (i32, u64, u64, u64, &'a [i32]);
 
-    fn memories(answers: &[Answer<'_>]) -> BTreeMap<ReplicaId, Memory> {
-        let memories = answers.iter().map(|&(node, term, last_term, index, voters)| {
+    fn infos(answers: &[Answer<'_>]) -> BTreeMap<ReplicaId, RecoveryInfo> {
+        let infos = answers.iter().map(|&(node, term, last_term, index, voters)| {
             let end = Position { index, term: Term(last_term), offset: Offset(0) };
             let voters = vec![voters.iter().map(id).collect()];
             let members = Members { voters, ..Members::default() };
-            (id(&node), Memory { term: Term(term), end, members, debt: None })
+            (id(&node), RecoveryInfo { term: Term(term), end, members, catch_up_target: None })
         });
-        memories.collect()
+        infos.collect()
     }
 
     fn settled(answers: &[Answer<'_>]) -> Result<(u64, u64, u64), String> {
-        settle(id(&1), &memories(answers)).map(|(term, debt)| (term.0, debt.term.0, debt.index))
+        recovery_target(id(&1), &infos(answers))
+            .map(|(term, catch_up_target)| (term.0, catch_up_target.term.0, catch_up_target.index))
     }
 
     #[test]
-    fn a_debtor_counts_only_if_the_latest_log_pays_its_debt() {
-        let mut memories = memories(&[(2, 4, 4, 50, &[1, 2, 3]), (3, 6, 0, 0, &[])]);
-        let mut owing = |index| {
-            memories.get_mut(&id(&3)).unwrap().debt = Some(Debt { term: Term(4), index });
-            settle(id(&1), &memories)
+    fn a_peer_that_is_catching_up_counts_only_if_the_latest_log_reaches_its_target() {
+        let mut infos = infos(&[(2, 4, 4, 50, &[1, 2, 3]), (3, 6, 0, 0, &[])]);
+        let mut with_target = |index| {
+            infos.get_mut(&id(&3)).unwrap().catch_up_target =
+                Some(CatchUpTarget { term: Term(4), index });
+            recovery_target(id(&1), &infos)
         };
-        assert_eq!(owing(50), Ok((Term(6), Debt { term: Term(4), index: 50 })));
-        assert_eq!(owing(51), Err("it waits for the replica on node 3".into()));
+        assert_eq!(with_target(50), Ok((Term(6), CatchUpTarget { term: Term(4), index: 50 })));
+        assert_eq!(with_target(51), Err("it waits for the replica on node 3".into()));
     }
 
     #[test]
     fn a_replica_does_not_wait_for_its_own_nodes_lost_disk() {
-        let heir = ReplicaId { incarnation: 1, ..id(&1) };
-        let memories = memories(&[(2, 4, 4, 50, &[1, 2, 3]), (3, 4, 4, 50, &[1, 2, 3])]);
-        assert_eq!(settle(heir, &memories), Ok((Term(4), Debt { term: Term(4), index: 50 })));
+        let replacement = ReplicaId { incarnation: 1, ..id(&1) };
+        let infos = infos(&[(2, 4, 4, 50, &[1, 2, 3]), (3, 4, 4, 50, &[1, 2, 3])]);
+        assert_eq!(
+            recovery_target(replacement, &infos),
+            Ok((Term(4), CatchUpTarget { term: Term(4), index: 50 }))
+        );
     }
 
     #[test]
-    fn a_debt_takes_the_word_of_every_member_that_the_latest_log_names() {
+    fn a_catch_up_target_needs_an_answer_from_every_member_in_the_latest_log() {
         let (two, three) = ((2, 9, 4, 50, &[1, 2, 3][..]), (3, 5, 5, 40, &[1, 2, 3][..]));
         assert_eq!(settled(&[two, three]), Ok((9, 5, 40)));
         assert_eq!(settled(&[two]), Err("it waits for the replica on node 3".into()));

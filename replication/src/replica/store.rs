@@ -3,15 +3,17 @@
 use std::fmt::Debug;
 use std::io;
 use std::ops::{Bound, Range, RangeBounds};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use esker_host::rig::planted;
 use esker_log::Sequence;
-use esker_segment::{Damage, Payload, Term};
+use esker_segment::{Damage, Payload};
+use esker_types::Term;
 use futures::{Stream, StreamExt, stream};
 use openraft::storage::{IOFlushed, LogState, RaftLogStorage};
 use openraft::{EntryPayload, RaftLogReader};
+use tokio::time::{Instant, sleep_until};
 
 use super::core::{Core, Unapplied, Waiter, header_at, synced};
 use crate::marker::{EntryId, Marker};
@@ -19,13 +21,13 @@ use crate::raft::{self, Entry, LogId, Types, Vote, log_id_before};
 
 /// One append to a follower ends with the entry that passes this size.
 const APPEND_BYTES: usize = 1 << 20;
-/// A follower waits this long for a damaged entry to be mended, and then asks again.
-const MENDING: Duration = Duration::from_millis(250);
+/// A follower waits this long for a damaged entry to be repaired, and then asks again.
+const REPAIR_WAIT: Duration = Duration::from_millis(250);
 
 #[derive(Clone)]
-pub struct Store(pub Arc<Core>);
+pub struct LogStore(pub Arc<Core>);
 
-impl Store {
+impl LogStore {
     fn read(&self, indexes: Range<u64>) -> io::Result<Vec<Entry>> {
         let entries = self.0.state.lock().entries(indexes.clone(), APPEND_BYTES)?;
         indexes.zip(entries).map(|(index, entry)| raft::entry(index, entry)).collect()
@@ -44,9 +46,9 @@ impl Store {
     }
 }
 
-impl RaftLogReader<Types> for Store {
-    /// Raft reads this way only at a start. Of an applied entry it wants only the term, which a
-    /// damaged batch still has.
+impl RaftLogReader<Types> for LogStore {
+    /// Raft calls this only at start-up. It needs only the term of an applied entry, which is known
+    /// even if the batch is damaged.
     async fn try_get_log_entries<R: RangeBounds<u64> + Clone + Debug + Send>(
         &mut self,
         range: R,
@@ -75,7 +77,7 @@ impl RaftLogReader<Types> for Store {
             held if held.is_empty() || held.start != start => Ok(Vec::new()),
             held => match self.read(held) {
                 Err(error) if Damage::within(&error).is_some() => {
-                    tokio::time::sleep(MENDING).await;
+                    tokio::time::sleep(REPAIR_WAIT).await;
                     Ok(Vec::new())
                 }
                 read => read,
@@ -83,8 +85,9 @@ impl RaftLogReader<Types> for Store {
         }
     }
 
-    /// Only the applier reads this, and it takes the entries' content from the core. Raft answers a
-    /// change of members with the entry's own, so those that may have a proposer are whole.
+    /// Only the applier reads this stream, and it takes the entries' content from the core, so most
+    /// entries here are blanks. Raft answers a change of members from the entry itself, so a
+    /// membership entry that may have a proposer is returned whole.
     async fn entries_stream<R: RangeBounds<u64> + Clone + Debug + Send>(
         &mut self,
         range: R,
@@ -110,8 +113,8 @@ impl RaftLogReader<Types> for Store {
     }
 }
 
-impl RaftLogStorage<Types> for Store {
-    type LogReader = Store;
+impl RaftLogStorage<Types> for LogStore {
+    type LogReader = LogStore;
 
     async fn get_log_state(&mut self) -> io::Result<LogState<Types>> {
         let state = self.0.state.lock();
@@ -119,7 +122,7 @@ impl RaftLogStorage<Types> for Store {
         Ok(LogState { last_purged_log_id: log_id_before(purged), last_log_id: log_id_before(end) })
     }
 
-    async fn get_log_reader(&mut self) -> Store {
+    async fn get_log_reader(&mut self) -> LogStore {
         self.clone()
     }
 
@@ -148,9 +151,10 @@ impl RaftLogStorage<Types> for Store {
         saved.await
     }
 
-    /// A leader decides on its producers' batches here, where their order in the log is final.
-    /// It can't refuse an entry, but nobody has seen it yet: a declined batch becomes a blank. The
-    /// answer then waits for that blank's commit, and so for the commit of all it was judged by.
+    /// A leader checks its producers' sequence numbers here, where the order in the log is final.
+    /// It can't refuse an entry, but no follower has seen the entry yet, so a declined batch is
+    /// replaced by a blank. The producer is answered when the blank commits, and so after every
+    /// entry that the decision relied on has committed.
     async fn append<I>(&mut self, entries: I, callback: IOFlushed<Types>) -> io::Result<()>
     where
         I: IntoIterator<Item = Entry> + Send,
@@ -164,19 +168,23 @@ impl RaftLogStorage<Types> for Store {
                 return Err(io::Error::other(format!("entry {} is out of place", entry.log_id)));
             }
             let (mut entry, reply) = raft::stored(entry);
-            (at.index, at.term) = (at.index + 1, entry.term);
+            at.index += 1;
+            at.term = entry.term;
             let mut declined = None;
             if let Payload::Batch(bytes) = &entry.payload {
                 let header = header_at(bytes, at)?;
-                match reply
-                    .as_ref()
-                    .map_or(Sequence::Next, |_| self.0.machine.admit(&header, bytes))
-                {
-                    Sequence::Next => at.offset = header.next_offset(),
-                    verdict => {
-                        (entry.payload, declined) =
-                            (Payload::Marker(Marker::Blank.encode()), Some(verdict))
-                    }
+                // Only the leader has a proposer to answer. A follower stores what the leader
+                // decided.
+                let sequence = if reply.is_some() {
+                    self.0.machine.admit(&header, bytes)
+                } else {
+                    Sequence::Next
+                };
+                if sequence == Sequence::Next {
+                    at.offset = header.next_offset();
+                } else {
+                    entry.payload = Payload::Marker(Marker::Blank.encode());
+                    declined = Some(sequence);
                 }
             }
             unapplied.push(Unapplied::new(&entry, reply.map(|reply| Waiter::new(reply, declined))));
@@ -193,16 +201,17 @@ impl RaftLogStorage<Types> for Store {
         // there, so a power cut must not take it back. The same goes for a change of members.
         let are_records = stored.iter().all(|entry| matches!(entry.payload, Payload::Batch(_)));
         let record_count = (at.offset - first_offset) as u64;
+        let start_timer = |due| drop(tokio::spawn(sync_later(Arc::downgrade(&self.0), due)));
         let is_cached = state.policy.write_caching
             && are_records
-            && state.cached.admit(record_count, state.policy.flush_limits, &self.0);
+            && state.cached.admit(record_count, state.policy.flush_limits, start_timer);
         if is_cached || planted("ack-before-sync") {
             flushed(Ok(()));
         } else {
             state.cached.note_sync();
             state.log.sync(flushed);
         }
-        self.0.stir();
+        self.0.wake_if_idle();
         Ok(())
     }
 
@@ -230,5 +239,18 @@ impl RaftLogStorage<Types> for Store {
     /// Nothing is written here, and openraft does not move its flushed mark for a purge.
     async fn purge(&mut self, last: LogId) -> io::Result<()> {
         self.0.state.lock().purge(last.index)
+    }
+}
+
+/// Syncs the cached records at `due`, unless another sync has covered them by then.
+async fn sync_later(core: Weak<Core>, due: Instant) {
+    sleep_until(due).await;
+    let Some(core) = core.upgrade() else { return };
+    let state = &mut *core.state.lock();
+    if state.cached.on_timer(due) {
+        state.cached.note_sync();
+        // Later appends are reported behind this sync. So a slow disk can't let unsynced records
+        // pile up, and a failed sync fails the next append.
+        state.log.sync(core.flushes.register(drop));
     }
 }

@@ -6,10 +6,10 @@
 
 use bytes::{Bytes, BytesMut};
 
-use super::InvalidBatch::{self, InvalidRecord};
+use super::InvalidBatch::InvalidRecord;
 use super::header::{LOG_APPEND_TIME, MAGIC};
-use super::{BatchError, Compression, Header, Recompression, Records, verify};
-use crate::Offset;
+use super::{BatchError, Compression, Header, InvalidBatch, Recompression, Records, verify};
+use esker_types::Offset;
 
 const NO_TIMESTAMP: i64 = -1;
 /// The length of the shortest message of any magic.
@@ -84,7 +84,7 @@ pub fn admit(mut records: Bytes, rules: &Rules) -> Result<(Header, Bytes), Inval
     Ok((header, records))
 }
 
-/// Like Kafka, overlooks bytes after the batch that do not amount to a second one.
+/// Like Kafka, ignores trailing bytes that are too few to be a second batch.
 fn only_batch(records: &[u8]) -> Result<&[u8], InvalidBatch> {
     let batch = whole_batch(records)?.ok_or(InvalidRecord("the records hold no whole batch"))?;
     if batch[16] != MAGIC {
@@ -107,7 +107,7 @@ fn whole_batch(bytes: &[u8]) -> Result<Option<&[u8]>, BatchError> {
 }
 
 fn check_header(header: &Header, rules: &Rules) -> Result<(), InvalidBatch> {
-    let fault = if header.record_count <= 0 {
+    let reason = if header.record_count <= 0 {
         "the batch has no records"
     } else if header.last_offset_delta != header.record_count - 1 {
         "the batch's last offset delta does not agree with its number of records"
@@ -116,7 +116,7 @@ fn check_header(header: &Header, rules: &Rules) -> Result<(), InvalidBatch> {
     } else if header.has_producer() && header.base_sequence < 0 {
         "the batch has a producer id and a negative sequence number"
     } else if header.is_log_append_time() && rules.log_append_time {
-        // The producer has claimed to know the time that only the broker may give.
+        // Only the broker may set a log append time.
         let (timestamp_ms, now_ms) = (header.max_timestamp_ms, rules.now_ms);
         return Err(InvalidBatch::Timestamp {
             timestamp_ms,
@@ -126,7 +126,7 @@ fn check_header(header: &Header, rules: &Rules) -> Result<(), InvalidBatch> {
     } else {
         return Ok(());
     };
-    Err(InvalidRecord(fault))
+    Err(InvalidRecord(reason))
 }
 
 /// Returns the largest timestamp that the producer gave to a record.

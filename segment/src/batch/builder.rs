@@ -4,7 +4,7 @@ use bytes::Bytes;
 
 use super::header::{CONTROL, TRANSACTIONAL};
 use super::{Compression, HEADER_BYTES, Header, varint};
-use crate::Offset;
+use esker_types::Offset;
 
 /// Gathers records into one batch with base offset 0. The caller keeps it below 2 GiB.
 #[derive(Clone, Debug)]
@@ -105,7 +105,7 @@ impl Builder {
         self.len() == 0
     }
 
-    /// Of the batch so far, before compression.
+    /// The size of the batch so far, before compression.
     pub fn size_bytes(&self) -> usize {
         self.bytes.len()
     }

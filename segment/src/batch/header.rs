@@ -12,8 +12,8 @@
 
 use bytes::{Buf, BufMut};
 
-use super::{Compression, InvalidBatch};
-use crate::Offset;
+use super::{BatchError, Compression, InvalidBatch};
+use esker_types::Offset;
 
 pub const HEADER_BYTES: usize = 61;
 pub(super) const MAGIC: u8 = 2;
@@ -25,22 +25,11 @@ pub(super) const LOG_APPEND_TIME: i16 = 1 << 3;
 pub(super) const TRANSACTIONAL: i16 = 1 << 4;
 pub(super) const CONTROL: i16 = 1 << 5;
 
-/// Why bytes are not a batch.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum BatchError {
-    #[error("the batch is cut short")]
-    Short,
-    #[error("the batch has magic {0}, and only magic 2 is supported")]
-    Magic(u8),
-    #[error("the batch's CRC is wrong")]
-    Checksum,
-}
-
 /// A batch's header, decoded.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Header {
     pub base_offset: Offset,
-    /// Of the whole batch, this header included.
+    /// The size of the whole batch, including this header.
     pub size_bytes: usize,
     pub leader_epoch: i32,
     pub crc: u32,

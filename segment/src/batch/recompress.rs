@@ -25,7 +25,7 @@ impl Recompression {
         records: &[u8],
         size_bytes_max: usize,
     ) -> Result<(Header, Bytes), InvalidBatch> {
-        let mut out = Capped { bytes: vec![0; HEADER_BYTES], size_bytes_max };
+        let mut out = LimitedWriter { bytes: vec![0; HEADER_BYTES], size_bytes_max };
         self.codec
             .deflate_at(self.levels, records, &mut out)
             .or(Err(InvalidBatch::TooLargeRecompressed { size_bytes_max }))?;
@@ -38,12 +38,12 @@ impl Recompression {
 }
 
 /// An encoder's output, which refuses to grow past a limit.
-struct Capped {
+struct LimitedWriter {
     bytes: Vec<u8>,
     size_bytes_max: usize,
 }
 
-impl Write for Capped {
+impl Write for LimitedWriter {
     fn write(&mut self, more: &[u8]) -> io::Result<usize> {
         if self.bytes.len() + more.len() > self.size_bytes_max {
             return Err(io::ErrorKind::FileTooLarge.into());

@@ -13,7 +13,7 @@ use std::borrow::Cow;
 
 use super::varint::{take_int, take_long, take_nullable};
 use super::{BatchError, HEADER_BYTES, Header, InvalidBatch};
-use crate::Offset;
+use esker_types::Offset;
 
 /// How far a stored batch may inflate. Admit none that inflates further, or searches fail on it.
 pub const INFLATED_BYTES_MAX: usize = 256 << 20;
@@ -81,7 +81,8 @@ impl<'a> Records<'a> {
                 },
                 _ => MISCOUNTED,
             };
-            (rest, remaining) = (&[], 0);
+            rest = &[];
+            remaining = 0;
             Some(Err(error))
         })
     }
@@ -119,7 +120,7 @@ pub fn first_at_or_after(
     Ok(None)
 }
 
-/// The largest timestamp from `from` on, after the offset of the first record that has it.
+/// The offset and timestamp of the first record, from `from` on, that has the largest timestamp.
 pub fn largest_timestamp(
     batch: &[u8],
     from: Offset,

@@ -5,7 +5,7 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::*;
-use crate::Offset;
+use esker_types::Offset;
 
 const RULES: Rules = Rules {
     needs_keys: false,
@@ -35,7 +35,7 @@ fn edited(batch: &[u8], edit: impl FnOnce(&mut Header, &mut Vec<u8>)) -> Bytes {
     bytes.into()
 }
 
-fn refusal(batch: impl Into<Bytes>) -> InvalidBatch {
+fn rejection(batch: impl Into<Bytes>) -> InvalidBatch {
     admit(batch.into(), &RULES).unwrap_err()
 }
 
@@ -84,7 +84,7 @@ fn malformed_batches_are_invalid_records() {
         ("magic 2", [&good[..16], &[1], &good[17..]].concat().into()),
     ]);
     for (reason, bytes) in cases {
-        let error = refusal(bytes);
+        let error = rejection(bytes);
         let matches = matches!(error, InvalidBatch::InvalidRecord(text) if text.contains(reason));
         assert!(matches, "{reason}: {error:?}");
     }
@@ -97,10 +97,10 @@ fn damage_is_corruption() {
     for (at, byte, error) in cases.into_iter().chain([(70, 0, BatchError::Checksum)]) {
         let mut bytes = good.to_vec();
         bytes[at] = byte;
-        assert_eq!(refusal(bytes), InvalidBatch::Corrupt(error));
+        assert_eq!(rejection(bytes), InvalidBatch::Corrupt(error));
     }
     let unknown = edited(&good, |header, _| header.attributes = 5);
-    assert_eq!(refusal(unknown), InvalidBatch::UnsupportedCompression(5));
+    assert_eq!(rejection(unknown), InvalidBatch::UnsupportedCompression(5));
 }
 
 #[test]
@@ -130,7 +130,7 @@ fn a_compressed_stream_must_reach_its_end() {
         for cut_bytes in 1..=8 {
             let whole = batch(compression, &[1, 2]);
             let cut = edited(&whole, |_, records| records.truncate(records.len() - cut_bytes));
-            assert!(matches!(refusal(cut), InvalidBatch::InvalidRecord(_)), "{compression:?}");
+            assert!(matches!(rejection(cut), InvalidBatch::InvalidRecord(_)), "{compression:?}");
         }
     }
 }

@@ -11,9 +11,9 @@ use esker_host::disk::{File, check_mapped, is_unreadable};
 use parking_lot::Mutex;
 
 use super::frame::Cursor;
-use crate::Offset;
+use esker_types::Offset;
 
-/// Any more are found again, once these are mended.
+/// Further damaged entries are not recorded. They are found again once these are repaired.
 const SUSPECTS_MAX: usize = 16;
 
 /// A file of a log is not as it was written. It travels inside an [`io::Error`].
@@ -30,7 +30,7 @@ impl Damage {
     /// The reason for a sector that can't be read.
     pub const UNREADABLE: &str = "the disk can't read it";
 
-    /// Of a file, or a part of one, that holds no records.
+    /// An unreadable sector in a file, or a part of a file, that holds no records.
     pub fn unreadable(path: &Path, byte: u64) -> Damage {
         let offsets = Offset(0)..Offset(0);
         Damage { path: path.to_owned(), byte, offsets, reason: Damage::UNREADABLE }
@@ -60,16 +60,16 @@ impl From<Damage> for io::Error {
 }
 
 /// What a segment shares with its readers, who may outlive it.
-pub(super) struct Shared {
+pub(super) struct SharedFile {
     pub file: Arc<dyn File>,
     pub path: PathBuf,
     /// The Raft indexes at which a read has failed, whoever made it.
     pub suspects: Mutex<BTreeSet<u64>>,
 }
 
-impl Shared {
-    pub fn new(file: Arc<dyn File>, path: &Path) -> Shared {
-        Shared { file, path: path.to_owned(), suspects: Mutex::default() }
+impl SharedFile {
+    pub fn new(file: Arc<dyn File>, path: &Path) -> SharedFile {
+        SharedFile { file, path: path.to_owned(), suspects: Mutex::default() }
     }
 
     /// Maps the bytes between two cursors for `read`. Its result counts only if the disk could read

@@ -1,4 +1,4 @@
-//! Runs of entries that are held without the log's lock: to serve, to check and to mend.
+//! Runs of entries that are held without the log's lock: to serve, to check and to repair.
 
 use std::io;
 use std::sync::Arc;
@@ -6,12 +6,13 @@ use std::sync::Arc;
 use esker_host::disk::{FileRange, overwrite};
 use esker_host::rig::planted;
 
-use super::damage::{Damage, Shared};
+use super::damage::{Damage, SharedFile};
 use super::frame::{Cursor, Entry, Frame, Position};
 
-/// Whole entries that lie end to end in one file. The only way to its bytes is through the check.
+/// Whole entries that lie end to end in one file. Their bytes are available only through
+/// [`Extent::verified`].
 pub struct Extent {
-    pub(super) shared: Arc<Shared>,
+    pub(super) shared: Arc<SharedFile>,
     pub(super) start: Cursor,
     pub(super) end: Cursor,
 }
@@ -55,9 +56,9 @@ impl Extent {
         Ok(())
     }
 
-    /// Writes a good copy of the first entries over this one, and syncs it. If this one is
-    /// unreadable, its segment must take no more appends.
-    pub fn mend(&self, entries: &[Entry]) -> io::Result<()> {
+    /// Overwrites the extent's first entries with the good copy `entries`, and syncs the file. If
+    /// the extent is unreadable, its segment must take no more appends.
+    pub fn repair(&self, entries: &[Entry]) -> io::Result<()> {
         let count =
             entries.len().min(self.end.at.index.saturating_sub(self.start.at.index) as usize);
         let (framed, end) = Frame::encode_all(&entries[..count], self.start)?;
@@ -83,10 +84,11 @@ impl Extent {
                 Ok(frame) => {
                     let (next, rest) = (cursor.after(&frame), &bytes[frame.size_bytes()..]);
                     let Err(reason) = frame.verify(bytes) else {
-                        (cursor, bytes) = (next, rest);
+                        cursor = next;
+                        bytes = rest;
                         continue;
                     };
-                    // A batch that follows in its place shows that only this one is lost.
+                    // If a valid batch header follows, only this batch is damaged.
                     let is_followed = matches!(Frame::parse(rest, next.at), Ok(Frame::Batch(_)));
                     (reason, if is_followed { next } else { self.end })
                 }

@@ -22,7 +22,7 @@ use bytes::{Buf, BufMut, Bytes};
 use serde::{Deserialize, Deserializer, Serialize};
 
 use crate::batch::{self, Header};
-use crate::{Offset, Term};
+use esker_types::{Offset, Term};
 
 const MARKER_MAGIC: u8 = 0xE5;
 const MARKER_FRONT_BYTES: usize = 25;
@@ -52,12 +52,12 @@ impl Payload {
 /// A place between two entries of a log. It is the same on every replica.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Position {
-    /// Of the next entry.
+    /// The Raft index of the next entry.
     #[serde(deserialize_with = "plausible_index")]
     pub index: u64,
-    /// Of the entry before.
+    /// The term of the previous entry.
     pub term: Term,
-    /// Of the next record.
+    /// The offset of the next record.
     pub offset: Offset,
 }
 

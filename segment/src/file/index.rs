@@ -12,8 +12,8 @@ use bytes::{Buf, BufMut, Bytes};
 use esker_host::disk::check_mapped;
 
 use super::frame::{Cursor, Frame, Position};
-use crate::envelope::Format;
-use crate::{Offset, Term};
+use esker_types::envelope::Format;
+use esker_types::{Offset, Term};
 
 const FORMAT: Format = Format { magic: *b"EIDX", version: 1 };
 const ROW_BYTES: usize = 56;
@@ -78,7 +78,8 @@ impl Index {
         matches!(self, Index::Growing(_)) && self.rows().len() < SPANS_MAX
     }
 
-    /// The spans from the last whose start `holds`, which must be true of a prefix of them.
+    /// The spans from the last one whose start satisfies `holds`, which must be true for a prefix
+    /// of them.
     pub fn spans_from(&self, holds: impl Fn(&Cursor) -> bool) -> impl Iterator<Item = Span> {
         self.rows()[self.count_while(holds).saturating_sub(1)..].iter().map(Span::decode)
     }

@@ -6,7 +6,7 @@ use bytes::Bytes;
 
 use super::frame::{Cursor, Entry, Frame};
 use super::{Damage, Extent, Segment};
-use crate::Offset;
+use esker_types::Offset;
 
 const DISAGREES: &str = "it disagrees with its index";
 
@@ -22,7 +22,8 @@ impl Segment {
         let Extent { start, end, .. } = self.span(|start| !past(start))?;
         self.shared.read(start, end, |bytes| {
             let mut cursor = start;
-            // No CRC is checked here, so a bad frame may be to blame on any before it.
+            // No CRC is checked here, so a frame that fails to parse may be caused by damage to any
+            // earlier frame.
             while cursor.byte < end.byte {
                 let frame = Frame::parse(&bytes[(cursor.byte - start.byte) as usize..], cursor.at)
                     .map_err(|reason| self.shared.damage(start, end, reason))?;
@@ -50,8 +51,8 @@ impl Segment {
         self.read_entry(cursor, false)
     }
 
-    /// Like [`Segment::entry`], but a batch stays mapped. If its sector becomes unreadable later, it
-    /// shows zeros. So it is only for sending to a peer, which checks the batch's CRC again.
+    /// Like [`Segment::entry`], but a batch stays mapped. If its sector becomes unreadable later,
+    /// it shows zeros. So it is only for sending to a peer, which checks the batch's CRC again.
     pub fn mapped_entry(&self, cursor: Cursor) -> io::Result<(Entry, Cursor)> {
         self.read_entry(cursor, true)
     }
@@ -70,7 +71,8 @@ impl Segment {
         })
     }
 
-    /// The last span of the index whose start `holds`, which must be true of a prefix of them.
+    /// The last span of the index whose start satisfies `holds`, which must be true for a prefix of
+    /// the spans.
     pub fn span(&self, holds: impl Fn(&Cursor) -> bool) -> Result<Extent, Damage> {
         let mut starts = self.index.spans_from(holds).map(|span| span.start);
         // A mapped index can change on the disk.

@@ -2,12 +2,13 @@
 
 use bytes::Bytes;
 
-use super::{Cursor, Entry, FileHeader, Frame, HEADER};
-use crate::envelope::FormatError;
+use super::frame::{Cursor, Entry, Frame};
+use super::header::{FileHeader, HEADER};
+use esker_types::envelope::FormatError;
 
 pub struct Scan {
     pub created_ms: i64,
-    /// Each after the place where it begins.
+    /// Each entry, with the cursor at which it begins.
     pub entries: Vec<(Cursor, Entry)>,
     pub end: Cursor,
     /// Why the scan ends before the file does.

@@ -3,9 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use bytes::Bytes;
-use esker_manifest::{Entry, ObjectName, group};
-use esker_segment::envelope::Format;
+use esker_manifest::{Entry, ObjectName, index_node};
 use esker_tiering::PublishedRoot;
+use esker_types::envelope::Format;
 use futures::{FutureExt, TryStreamExt};
 use object_store::memory::InMemory;
 use object_store::path::Path;
@@ -124,10 +124,11 @@ fn published(objects: &InMemory, folder: &str) -> (Option<String>, Vec<String>) 
         let name =
             format!("{folder}/data/{:020}-{generation}-{term}-{id:016x}.{kind}", base_offset.0);
         assert!(stored.contains(&name), "the root {key} names {name}, which is missing");
-        if entry.is_group() {
+        if entry.is_index_node() {
             reach(Rare::Folded);
-            entries
-                .extend(&*group::decode(&entry, &get(objects, &name)).expect("a group is damaged"));
+            entries.extend(
+                &*index_node::decode(&entry, &get(objects, &name)).expect("a group is damaged"),
+            );
         }
         named.push(name);
     }

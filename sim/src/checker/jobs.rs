@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use esker_schema::queue::Status;
+use esker_api_types::queue::Status;
 
 pub const QUEUE: &str = "work";
 pub const TOPIC: &str = "jobs";

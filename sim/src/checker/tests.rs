@@ -2,8 +2,8 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use esker_segment::Offset;
 use esker_segment::batch::{Builder, stamp};
+use esker_types::Offset;
 
 use super::*;
 use crate::plan::Topic;

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use esker_api_types::operator::{ClusterStatus, Operation, Outcome};
 use esker_client::text;
-use esker_schema::operator::{ClusterStatus, Operation, Outcome};
 use esker_segment::batch::Builder;
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::alter_partition_reassignments_request::{

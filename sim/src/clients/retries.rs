@@ -1,8 +1,8 @@
 //! A queue's orders that are sent again, after an answer that was lost or that the client pretends
 //! not to have seen. Each must act once.
 
-use esker_schema::operator::{Operation, Outcome};
-use esker_schema::queue::{Delivery, Order, Receipt};
+use esker_api_types::operator::{Operation, Outcome};
+use esker_api_types::queue::{Delivery, QueueCommand, QueueCommandResponse};
 
 use super::{Client, insist};
 use crate::checker::jobs::{PARTITIONS, QUEUE};
@@ -13,21 +13,21 @@ use crate::trace::reach;
 
 const ATTEMPTS_MAX: usize = 3;
 
-fn keyed(order: Order) -> Operation {
+fn keyed(order: QueueCommand) -> Operation {
     let idempotency_key = Some(dice::roll(0..=u64::MAX).to_string());
     Operation::Queue { queue: QUEUE.to_owned(), order, idempotency_key }
 }
 
 impl Client {
     /// Each attempt goes to any node.
-    async fn attempt(&mut self, operation: &Operation) -> Option<Receipt> {
+    async fn attempt(&mut self, operation: &Operation) -> Option<QueueCommandResponse> {
         match self.ask_any(operation.clone()).await? {
             Outcome::Queue { receipt } => Some(receipt),
             _ => None,
         }
     }
 
-    async fn attempt_a_few_times(&mut self, operation: &Operation) -> Option<Receipt> {
+    async fn attempt_a_few_times(&mut self, operation: &Operation) -> Option<QueueCommandResponse> {
         for _ in 0..ATTEMPTS_MAX {
             if let Some(receipt) = self.attempt(operation).await {
                 return Some(receipt);
@@ -37,10 +37,13 @@ impl Client {
         None
     }
 
-    pub(super) async fn order(&mut self, order: Order) -> Option<Receipt> {
+    pub(super) async fn order(&mut self, order: QueueCommand) -> Option<QueueCommandResponse> {
         let may_repeat = matches!(
             order,
-            Order::Pull { .. } | Order::Ack { .. } | Order::Nack { .. } | Order::Release { .. }
+            QueueCommand::Pull { .. }
+                | QueueCommand::Ack { .. }
+                | QueueCommand::Nack { .. }
+                | QueueCommand::Release { .. }
         );
         let operation = keyed(order);
         let first = self.attempt_a_few_times(&operation).await?;
@@ -50,7 +53,10 @@ impl Client {
         let Some(second) = self.attempt_a_few_times(&operation).await else { return Some(first) };
         reach(Rare::OrderRepeated);
         match (&first, &second) {
-            (Receipt::Records { records: first }, Receipt::Records { records: second }) => {
+            (
+                QueueCommandResponse::Records { records: first },
+                QueueCommandResponse::Records { records: second },
+            ) => {
                 self.check_repeated_pull(first, second).await;
             }
             _ => assert_eq!(first, second, "the repeat of {operation:?} has had another answer"),
@@ -68,11 +74,11 @@ impl Client {
         let leases =
             Vec::from_iter(first.iter().filter(is_replaced).flat_map(|it| it.lease.clone()));
         if !leases.is_empty() {
-            let extend = keyed(Order::Extend { leases: leases.clone(), lease_ms: None });
+            let extend = keyed(QueueCommand::Extend { leases: leases.clone(), lease_ms: None });
             let receipt = self.attempt(&extend).await?;
             assert_eq!(
                 receipt,
-                Receipt::Settled { lost: leases },
+                QueueCommandResponse::Settled { lost: leases },
                 "a repeated pull has leased more"
             );
         }
@@ -82,7 +88,8 @@ impl Client {
     /// Purges the queue, submits jobs, and repeats the purge. The audit finds any of these jobs lost.
     pub async fn purge_twice(mut self) {
         sleep(dice::roll(0..=self.cluster.plan.duration_ms)).await;
-        let (before, purge) = (insist!(self.queue_status()), keyed(Order::Purge { dead: false }));
+        let (before, purge) =
+            (insist!(self.queue_status()), keyed(QueueCommand::Purge { dead: false }));
         insist!(self.attempt(&purge));
         for partition in 0..PARTITIONS {
             let lane = before.partitions.iter().find(|it| it.partition == partition);
@@ -94,10 +101,12 @@ impl Client {
 
     /// For a queue that nobody else is using, with `dead` letters.
     pub(super) async fn redrive_twice(&mut self, dead: i64) {
-        let redrive = keyed(Order::Redrive { limit: Some(1) });
+        let redrive = keyed(QueueCommand::Redrive { limit: Some(1) });
         let (first, second) = (insist!(self.attempt(&redrive)), insist!(self.attempt(&redrive)));
         assert_eq!(first, second, "the repeat of a redrive has had another answer");
-        let Receipt::Redriven { read, .. } = first else { panic!("a redrive has had {first:?}") };
+        let QueueCommandResponse::Redriven { read, .. } = first else {
+            panic!("a redrive has had {first:?}")
+        };
         let left = insist!(self.queue_status()).dead;
         assert!(left >= dead - read, "a redrive of {read} of {dead} letters has left {left}");
     }

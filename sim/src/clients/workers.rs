@@ -2,9 +2,9 @@
 
 use std::collections::BTreeSet;
 
+use esker_api_types::queue::{QueueCommand, QueueCommandResponse, Status};
 use esker_client::text;
 use esker_protocol::message;
-use esker_schema::queue::{Order, Receipt, Status};
 use esker_segment::batch::Builder;
 use kafka_protocol::messages::incremental_alter_configs_request::{
     AlterConfigsResource, AlterableConfig,
@@ -99,13 +99,15 @@ impl Client {
     async fn work_once(&mut self, is_diligent: bool) -> Option<()> {
         let (asked_at, limit) =
             (self.jobs().moment, if is_diligent { 100 } else { dice::roll(1..=4) as u32 });
-        let pull = Order::Pull {
+        let pull = QueueCommand::Pull {
             limit: Some(limit),
             wait_ms: 500,
             lease_ms: is_diligent.then_some(20_000),
             worker: None,
         };
-        let Receipt::Records { records } = self.order(pull).await? else { return None };
+        let QueueCommandResponse::Records { records } = self.order(pull).await? else {
+            return None;
+        };
         let jobs = records.into_iter().map(|it| {
             let place = (
                 it.record["partition"].as_i64().unwrap() as i32,
@@ -119,22 +121,29 @@ impl Client {
             let (leases, (partition, offset)) =
                 (jobs.iter().map(|it| it.2.clone()).collect(), jobs[0].0);
             let (order, jobs) = match if is_diligent { 0 } else { dice::roll(0..=15) } {
-                0..=7 => (Order::Ack { leases }, jobs),
+                0..=7 => (QueueCommand::Ack { leases }, jobs),
                 8..=11 => (
-                    Order::Nack { leases, error: None, delay_ms: None, reject: dice::chance(30) },
+                    QueueCommand::Nack {
+                        leases,
+                        error: None,
+                        delay_ms: None,
+                        reject: dice::chance(30),
+                    },
                     jobs,
                 ),
-                12 => (Order::Release { leases }, jobs),
-                13 => (Order::Extend { leases, lease_ms: None }, jobs),
-                14 => (Order::Drop { topic: TOPIC.to_owned(), partition, offset }, &jobs[..1]),
+                12 => (QueueCommand::Release { leases }, jobs),
+                13 => (QueueCommand::Extend { leases, lease_ms: None }, jobs),
+                14 => {
+                    (QueueCommand::Drop { topic: TOPIC.to_owned(), partition, offset }, &jobs[..1])
+                }
                 _ => continue,
             };
             let (closes, fails) = (
-                matches!(order, Order::Ack { .. } | Order::Drop { .. }),
-                matches!(order, Order::Nack { .. }),
+                matches!(order, QueueCommand::Ack { .. } | QueueCommand::Drop { .. }),
+                matches!(order, QueueCommand::Nack { .. }),
             );
             self.jobs().asked_to_end(jobs.iter().filter(|_| closes).map(|it| it.0));
-            let lost = if let Receipt::Settled { lost } = self.order(order).await? {
+            let lost = if let QueueCommandResponse::Settled { lost } = self.order(order).await? {
                 lost
             } else {
                 Vec::new()
@@ -221,7 +230,10 @@ impl Client {
     }
 
     pub(super) async fn queue_status(&mut self) -> Option<Status> {
-        let Receipt::Status(status) = self.order(Order::Describe {}).await? else { return None };
+        let QueueCommandResponse::Status(status) = self.order(QueueCommand::Describe {}).await?
+        else {
+            return None;
+        };
         status.is_complete.then_some(*status)
     }
 

@@ -1,6 +1,6 @@
 //! Objects that vanish from the bucket of a cluster that has nothing new to publish.
 
-use esker_schema::operator::Operation;
+use esker_api_types::operator::Operation;
 
 use super::Story;
 use crate::clients::insist;

@@ -9,7 +9,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use esker_schema::operator::Operation;
+use esker_api_types::operator::Operation;
 use tokio::task::JoinHandle;
 
 use crate::checker::{Audit, History, Log, books};

@@ -1,6 +1,6 @@
 //! Disks that go back to an older copy of themselves, after all records have been published.
 
-use esker_schema::operator::Operation;
+use esker_api_types::operator::Operation;
 
 use super::Story;
 use crate::dice;

@@ -10,8 +10,8 @@ mod syncs;
 use std::sync::Arc;
 use std::time::Duration;
 
-use esker_segment::NodeId;
 use esker_server::{Config, Limits};
+use esker_types::NodeId;
 use futures::FutureExt;
 
 pub use clock::WallClock;

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use esker_host::Random;
 use esker_host::disk::{Disk, MemoryDisk};
 use esker_log::Journal;
-use esker_server::{Config, Error, RestoreOptions};
+use esker_server::{Config, NodeError, RestoreOptions};
 use esker_tiering::Store;
 use futures::FutureExt;
 use tokio::runtime::Handle;
@@ -68,7 +68,7 @@ pub struct Troubles {
 
 struct Server {
     process: Process,
-    main: JoinHandle<Result<(), Error>>,
+    main: JoinHandle<Result<(), NodeError>>,
     stop: CancellationToken,
     is_ready: Arc<AtomicBool>,
     journal: Option<Arc<Journal>>,
@@ -179,7 +179,7 @@ impl Node {
         Server { process, main, stop, is_ready, journal: None, sync_at: None }
     }
 
-    fn exited(&mut self, exit: Result<(), Error>) {
+    fn exited(&mut self, exit: Result<(), NodeError>) {
         note!("node {} exits: {exit:?}", self.host);
         if let Err(error) = exit.map_err(|error| error.to_string()) {
             let is_ousted = ["was removed", "taken over", "another object store"]
@@ -282,7 +282,7 @@ pub fn machine(
         disk,
         network: Arc::new(Interface(host)),
         background: runtime.clone(),
-        pulse: runtime.clone(),
+        heartbeats: runtime.clone(),
         run_journal: |journal| {
             OPENED.set(Some(journal.clone()));
             Ok(())
@@ -291,7 +291,11 @@ pub fn machine(
 }
 
 /// Takes the cluster over. A partition's first upload may be under way then, and is given up.
-async fn restore(store: Store, directory: &Path, host: &esker_server::Host) -> Result<(), Error> {
+async fn restore(
+    store: Store,
+    directory: &Path,
+    host: &esker_server::Host,
+) -> Result<(), NodeError> {
     let mut options = RestoreOptions { take_over: true, ..RestoreOptions::default() };
     match esker_server::restore(store.clone(), directory, options, host).await {
         Err(error) if error.to_string().contains("has fragments but no root") => {

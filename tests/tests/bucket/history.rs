@@ -4,8 +4,8 @@ use std::ops::Range;
 use std::sync::LazyLock;
 
 use bytes::Bytes;
+use esker_api_types::operator::TierRow;
 use esker_client::{Client, Consumer, Error, Offsets, check};
-use esker_schema::operator::TierRow;
 use esker_segment::batch::{Builder, Compression};
 use esker_tests::eventually;
 

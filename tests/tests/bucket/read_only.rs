@@ -72,7 +72,7 @@ async fn it_refuses_every_change() {
     let mut followed = log.through(&connect(&follower).await);
     followed.assert_reads(0..64).await;
 
-    let client = followed.client.clone().with_patience(Duration::ZERO);
+    let client = followed.client.clone().with_retry_timeout(Duration::ZERO);
     let shorter = [("retention.ms".to_owned(), Some("1".to_owned()))];
     for (change, outcome) in [
         ("a produce", followed.try_write(1).await),

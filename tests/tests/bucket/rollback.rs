@@ -93,7 +93,7 @@ async fn a_copied_disk_takes_no_writes_until_the_store_is_back() {
         !process.stdout().is_empty() || process.stderr().contains("trust-disk")
     })
     .await;
-    forgetful.client = connect(&node).await.with_patience(Duration::from_secs(2));
+    forgetful.client = connect(&node).await.with_retry_timeout(Duration::from_secs(2));
     assert!(forgetful.try_write(1).await.is_err(), "a published offset was used again");
 
     store.proxy.set(StoreFault::None);

@@ -160,7 +160,7 @@ pub fn topic_folder(key: &str) -> String {
 }
 
 pub async fn connect(node: &Esker) -> Client {
-    Client::connect(&node.bootstrap()).await.unwrap().with_patience(PATIENCE)
+    Client::connect(&node.bootstrap()).await.unwrap().with_retry_timeout(PATIENCE)
 }
 
 /// Waits for `process` to exit with code 1, and checks that its stderr says `part`.

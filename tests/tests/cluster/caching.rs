@@ -15,7 +15,7 @@ use crate::shim::Shim;
 async fn start(limit: (&str, &str)) -> (Shim, Esker, Log) {
     let shim = Shim::build().await;
     let node = shim.preload(Esker::new()).start().await;
-    let client = Client::connect(&node.bootstrap()).await.unwrap().with_patience(PATIENCE);
+    let client = Client::connect(&node.bootstrap()).await.unwrap().with_retry_timeout(PATIENCE);
     let settings = [FOREVER, ("write.caching", "true"), ("remote.storage.enable", "false"), limit];
     let log = Log::create(&client, "events", &settings).await;
     shim.hold_segment_syncs();

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::time::Instant;
 
+use esker_api_types::operator::ClusterStatus;
 use esker_client::{Client, Connection, Partition};
-use esker_schema::operator::ClusterStatus;
 use esker_tests::{Esker, Minio, PATIENCE, Process, Switchboard};
 
 use crate::rover::Rover;
@@ -105,7 +105,7 @@ impl Cluster {
 
     /// A patient client, which asks this node where things are.
     pub async fn client(&self, id: i32) -> Client {
-        Client::connect(&self.nodes[&id].bootstrap()).await.unwrap().with_patience(PATIENCE)
+        Client::connect(&self.nodes[&id].bootstrap()).await.unwrap().with_retry_timeout(PATIENCE)
     }
 
     pub async fn connection(&self, id: i32) -> Connection {

@@ -5,9 +5,9 @@ use std::fs;
 use std::time::Duration;
 
 use bytes::Bytes;
+use esker_api_types::operator::Operation;
+use esker_api_types::queue::QueueCommand;
 use esker_client::{Connection, Error, NewTopic, OffsetQuery, Offsets, Partition, Reply, check};
-use esker_schema::operator::Operation;
-use esker_schema::queue::Order;
 use esker_segment::batch::Builder;
 use esker_tests::{eventually, largest_file};
 use fastrand::Rng;
@@ -97,7 +97,7 @@ async fn writes_need_min_insync_replicas_and_always_a_majority() {
     log.set("min.insync.replicas", "1").await;
     grow(&cluster, &mut log, leader).await;
 
-    let hasty = cluster.client(leader).await.with_patience(Duration::ZERO);
+    let hasty = cluster.client(leader).await.with_retry_timeout(Duration::ZERO);
     cluster.kill(&[second]);
     assert_refused("a write", write(&node, &log, -1)).await;
     assert_refused("a commit", hasty.commit("readers", &log.topic, &Offsets::from([(0, 1)]))).await;
@@ -197,9 +197,12 @@ async fn a_coordinator_that_is_cut_off_never_says_that_there_is_no_such_queue() 
     let cluster = Cluster::start().await;
     cluster.await_health().await;
     let old = cluster.coordinator("q").await;
-    let pause =
-        Operation::Queue { queue: "q".into(), order: Order::Pause {}, idempotency_key: None };
-    let refusal = cluster.client(old).await.order("q", Order::Pause {}).await.unwrap_err();
+    let pause = Operation::Queue {
+        queue: "q".into(),
+        order: QueueCommand::Pause {},
+        idempotency_key: None,
+    };
+    let refusal = cluster.client(old).await.order("q", QueueCommand::Pause {}).await.unwrap_err();
     assert_eq!(refusal.to_string(), "There is no queue q.");
 
     // It still takes itself for the leader, and the others could have made the queue by now.

@@ -20,7 +20,7 @@ async fn a_restarted_node_joins_when_look_ups_take_two_seconds() {
     for node in &mut nodes {
         node.ready().await;
     }
-    let client = Client::connect(&nodes[0].bootstrap()).await.unwrap().with_patience(PATIENCE);
+    let client = Client::connect(&nodes[0].bootstrap()).await.unwrap().with_retry_timeout(PATIENCE);
     let mut log = Log::create(&client, "events", &[FOREVER]).await;
 
     shim.slow_down_names();

@@ -1,7 +1,7 @@
 //! Moving replicas and leaders, with Esker's commands and with Kafka's tools.
 
+use esker_api_types::operator::ClusterStatus;
 use esker_client::NewTopic;
-use esker_schema::operator::ClusterStatus;
 use esker_tests::{Esker, Process, tools};
 use fastrand::Rng;
 use serde_json::{Value, json};

@@ -4,15 +4,15 @@ use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use esker_host::network::{Network, Tcp};
-use esker_replication::{Mesh, ReplicaId};
-use esker_segment::{ClusterId, NodeId};
+use esker_replication::{ReplicaId, Transport};
 use esker_tests::{Port, eventually};
+use esker_types::{ClusterId, NodeId};
 use tokio::runtime::{Builder, Handle};
 
-async fn start(id: i32, port: String, pulse: Handle) -> Arc<Mesh> {
+async fn start(id: i32, port: String, pulse: Handle) -> Arc<Transport> {
     let me = ReplicaId { node: NodeId(id), incarnation: 1 };
-    let mesh = Mesh::new(Arc::new(Tcp), pulse, me, port.clone());
-    mesh.enter(ClusterId::default());
+    let mesh = Transport::new(Arc::new(Tcp), pulse, me, port.clone());
+    mesh.set_cluster(ClusterId::default());
     tokio::spawn(mesh.clone().serve(Tcp.listen(&port).await.unwrap()));
     mesh
 }
@@ -25,7 +25,7 @@ fn a_node_falls_silent_only_after_a_long_stall() {
         let stalling = requests.spawn(start(1, ports[0].to_string(), Handle::current()));
         let _stalling = stalling.await.unwrap();
         let watcher = start(2, ports[1].to_string(), Handle::current()).await;
-        watcher.introduce(NodeId(1), &ports[0].to_string());
+        watcher.add_peer(NodeId(1), &ports[0].to_string());
         let is_live = || watcher.live(NodeId(1)).is_some();
         eventually("the nodes have met", async || is_live()).await;
 

@@ -1,7 +1,7 @@
 //! Replicas spread over racks, and consumers read from their own.
 
+use esker_api_types::operator::Operation;
 use esker_client::{NewTopic, check, text};
-use esker_schema::operator::Operation;
 use esker_tests::{Esker, Minio};
 use fastrand::Rng;
 

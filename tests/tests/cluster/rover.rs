@@ -42,7 +42,7 @@ impl Rover {
         let attempting = async {
             let client = match self.client.take() {
                 Some(client) => client,
-                None => Client::connect(address).await?.with_patience(Duration::ZERO),
+                None => Client::connect(address).await?.with_retry_timeout(Duration::ZERO),
             };
             let value = attempt(&client).await?;
             self.client.replace(Some(client));

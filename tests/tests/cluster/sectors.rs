@@ -67,7 +67,7 @@ async fn a_replica_with_unreadable_sectors_is_repaired_from_its_peers() {
 async fn a_lone_node_refuses_to_serve_an_unreadable_record_and_serves_the_rest() {
     let shim = Shim::build().await;
     let mut esker = shim.preload(Esker::new()).start().await;
-    let client = Client::connect(&esker.bootstrap()).await.unwrap().with_patience(PATIENCE);
+    let client = Client::connect(&esker.bootstrap()).await.unwrap().with_retry_timeout(PATIENCE);
     let mut log = Log::create(&client, "events", &SETTINGS).await;
     fill(&mut log).await;
     assert!(esker.terminate().await.success());

@@ -3,16 +3,16 @@
 use std::sync::Arc;
 
 use esker_host::network::{Network, Tcp};
-use esker_replication::{Mesh, ReplicaId};
-use esker_segment::{ClusterId, NodeId};
+use esker_replication::{ReplicaId, Transport};
 use esker_tests::{Port, Switchboard};
+use esker_types::{ClusterId, NodeId};
 use tokio::runtime::Handle;
 
 use crate::cluster::FOUNDERS;
 use crate::wait::{expect, until};
 
 /// Waits until these are all the pairs in which the first misses the second.
-async fn await_missing(meshes: &[Arc<Mesh>], expected: &[(i32, i32)]) {
+async fn await_missing(meshes: &[Arc<Transport>], expected: &[(i32, i32)]) {
     until(&format!("only {expected:?} miss each other"), async || {
         let pairs = (1..).zip(meshes).flat_map(|(id, mesh)| {
             let missed = FOUNDERS.into_iter().filter(|&other| mesh.live(NodeId(other)).is_none());
@@ -30,10 +30,10 @@ async fn a_cut_stalls_one_direction_between_two_nodes() {
     for (id, port) in (1..).zip(&ports) {
         let proxy = switchboard.plug(id, port.to_string());
         let me = ReplicaId { node: NodeId(id), incarnation: u32::MAX };
-        let mesh = Mesh::new(Arc::new(Tcp), Handle::current(), me, proxy.clone());
-        mesh.enter(ClusterId::default());
+        let mesh = Transport::new(Arc::new(Tcp), Handle::current(), me, proxy.clone());
+        mesh.set_cluster(ClusterId::default());
         tokio::spawn(mesh.clone().serve(Tcp.listen(&port.to_string()).await.unwrap()));
-        (1..).zip(&proxies).for_each(|(earlier, proxy)| mesh.introduce(NodeId(earlier), proxy));
+        (1..).zip(&proxies).for_each(|(earlier, proxy)| mesh.add_peer(NodeId(earlier), proxy));
         meshes.push(mesh);
         proxies.push(proxy);
     }

@@ -52,7 +52,7 @@ async fn an_election_acknowledges_no_append_that_is_still_being_synced() {
 async fn a_replica_keeps_its_records_after_a_failed_sync_without_another_copy() {
     let (shim, rng) = (Shim::build().await, &mut Rng::with_seed(1));
     let mut esker = shim.preload(Esker::new()).start().await;
-    let client = Client::connect(&esker.bootstrap()).await.unwrap().with_patience(PATIENCE);
+    let client = Client::connect(&esker.bootstrap()).await.unwrap().with_retry_timeout(PATIENCE);
     let settings = [FOREVER, ("remote.storage.enable", "false")];
     let mut log = Log::create(&client, "events", &settings).await;
     log.fill(rng, LONG_AGO_MS, 8).await;

@@ -46,7 +46,7 @@ impl ShiftedClock {
 }
 
 async fn connect(node: &Esker) -> Client {
-    Client::connect(&node.bootstrap()).await.unwrap().with_patience(PATIENCE)
+    Client::connect(&node.bootstrap()).await.unwrap().with_retry_timeout(PATIENCE)
 }
 
 /// Adds one record to each partition.

@@ -18,7 +18,7 @@ use crate::log::{Entry, FOREVER, LATEST, LONG_AGO_MS, Log, batch, fetch_request}
 /// A node with a few records. They are recent, for the sake of topics with the default retention.
 async fn node_with_log(rng: &mut Rng) -> (Esker, Log) {
     let esker = Esker::new().start().await;
-    let client = Client::connect(&esker.bootstrap()).await.unwrap().with_patience(PATIENCE);
+    let client = Client::connect(&esker.bootstrap()).await.unwrap().with_retry_timeout(PATIENCE);
     let mut log = Log::create(&client, "events", &[]).await;
     log.fill(rng, jiff::Timestamp::now().as_millisecond(), 8).await;
     (esker, log)

@@ -16,7 +16,7 @@ use crate::startup::assert_refuses;
 /// A node, and a topic whose records are in one segment and not in the bucket.
 async fn scene(rng: &mut Rng) -> (Esker, Log, PathBuf) {
     let esker = Esker::new().start().await;
-    let client = Client::connect(&esker.bootstrap()).await.unwrap().with_patience(PATIENCE);
+    let client = Client::connect(&esker.bootstrap()).await.unwrap().with_retry_timeout(PATIENCE);
     let settings = [FOREVER, ("local.retention.ms", "-2"), ("segment.bytes", "1048576")];
     let mut log = Log::create(&client, "events", &settings).await;
     log.fill(rng, LONG_AGO_MS, 256).await;

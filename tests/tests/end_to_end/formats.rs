@@ -12,9 +12,9 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
-use esker_coordinator::catalog::{Catalog, FeatureLevel};
-use esker_segment::envelope::{Format, FormatError};
+use esker_metadata::catalog::{Catalog, FeatureLevel};
 use esker_tests::{Esker, Process, assert_has, eventually, files_under};
+use esker_types::envelope::{Format, FormatError};
 
 const FIXTURES: [&str; 1] = ["format-1"];
 

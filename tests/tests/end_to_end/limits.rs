@@ -31,7 +31,7 @@ async fn capped(flags: &[(&str, &str)]) -> (Esker, Log) {
     let mut esker = esker.start().await;
     let cap = Rlimit { current: Some(MEMORY_CAP_BYTES), maximum: Some(MEMORY_CAP_BYTES) };
     prlimit(Pid::from_raw(esker.process().id() as i32), Resource::Data, cap).unwrap();
-    let client = Client::connect(&esker.bootstrap()).await.unwrap().with_patience(PATIENCE);
+    let client = Client::connect(&esker.bootstrap()).await.unwrap().with_retry_timeout(PATIENCE);
     let log = Log::create(&client, "events", &[FOREVER]).await;
     (esker, log)
 }

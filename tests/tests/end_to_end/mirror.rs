@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
+use esker_api_types::operator::Copy;
 use esker_client::{Client, Consumer, OffsetQuery, Positions, Producer, Record};
-use esker_schema::operator::Copy;
 use esker_tests::{
     Deployment, Esker, Kafka, KafkaOptions, PATIENCE, Process, Shape, eventually, tools,
 };
@@ -65,7 +65,7 @@ async fn a_live_cluster_moves_in_with_its_offsets() {
     let (kafka, mut deployment) = tokio::join!(kafka, Deployment::start(Shape::Node));
     let source = kafka.bootstrap();
     let (there, here) = (Client::connect(&source).await.unwrap(), deployment.client().await);
-    let there = there.with_patience(PATIENCE);
+    let there = there.with_retry_timeout(PATIENCE);
     let Deployment::Esker { nodes, .. } = &mut deployment else { unreachable!() };
     let node = &mut nodes[0];
 
@@ -108,7 +108,7 @@ async fn a_live_cluster_moves_in_with_its_offsets() {
     second.kill();
 
     assert_refuses(mirror(node, &source, &["--cut-over"]), "let their transactions end").await;
-    let refused = write(&here.clone().with_patience(Duration::ZERO), "events", 1).await;
+    let refused = write(&here.clone().with_retry_timeout(Duration::ZERO), "events", 1).await;
     assert_eq!(refused.unwrap_err().code(), Some(ResponseError::PolicyViolation));
     transact(&source, "1:c commit").await;
     eventually("no transaction is open", async || {

@@ -50,8 +50,9 @@ fn start_mirror_maker(source: &str, target: &str, port: &Port, directory: &Path)
 async fn it_copies_a_compacted_compressed_topic_and_syncs_settings() {
     let (kafka, mut node) =
         tokio::join!(Kafka::start(KafkaOptions::default()), Esker::new().start());
-    let connect =
-        async |address: String| Client::connect(&address).await.unwrap().with_patience(PATIENCE);
+    let connect = async |address: String| {
+        Client::connect(&address).await.unwrap().with_retry_timeout(PATIENCE)
+    };
     let (source, target) = (connect(kafka.bootstrap()).await, connect(node.bootstrap()).await);
     let definition = [
         ("cleanup.policy", "compact"),
@@ -70,7 +71,7 @@ async fn it_copies_a_compacted_compressed_topic_and_syncs_settings() {
     let (port, directory) = (Port::reserve(), TempDir::new().unwrap());
     let mut mirror_maker =
         start_mirror_maker(&kafka.bootstrap(), &node.bootstrap(), &port, directory.path());
-    let impatient = target.clone().with_patience(std::time::Duration::ZERO);
+    let impatient = target.clone().with_retry_timeout(std::time::Duration::ZERO);
     eventually("the table is copied", async || {
         mirror_maker.assert_running();
         impatient.offset("kafka.table", 0, OffsetQuery::End).await == Ok(KEYS)

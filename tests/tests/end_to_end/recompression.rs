@@ -12,7 +12,7 @@ use crate::log::{CODECS, Entry, FOREVER, LONG_AGO_MS, Log, batch, create_topic};
 use crate::program::Program;
 
 async fn connect(node: &Esker) -> Client {
-    Client::connect(&node.bootstrap()).await.unwrap().with_patience(PATIENCE)
+    Client::connect(&node.bootstrap()).await.unwrap().with_retry_timeout(PATIENCE)
 }
 
 #[tokio::test]

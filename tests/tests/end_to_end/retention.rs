@@ -15,7 +15,7 @@ const UNTIERED: (&str, &str) = ("remote.storage.enable", "false");
 
 async fn start() -> (Esker, Client) {
     let node = Esker::new().start().await;
-    let client = Client::connect(&node.bootstrap()).await.unwrap().with_patience(PATIENCE);
+    let client = Client::connect(&node.bootstrap()).await.unwrap().with_retry_timeout(PATIENCE);
     (node, client)
 }
 

@@ -1,70 +1,27 @@
-//! Whether a store is fit for Esker. It touches only one scratch key, so a cluster may be running.
+//! Checks whether Esker can use a store. The checks write only one scratch key, so they are safe
+//! while a cluster is running.
 
+mod finding;
 mod rules;
 
 use bytes::Bytes;
 use object_store::path::Path;
-use serde::Serialize;
 
-use crate::error::Result;
+pub use finding::{Finding, Severity};
+
 use crate::{Bucket, Error, Owner, Ownership, Store, keys};
 
 const CONTENT: &[u8] = b"esker doctor wrote this, and it may be deleted";
 const USE_ANOTHER: &str = "upgrade the store, or use one that follows S3 in this";
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Verdict {
-    Ok,
-    /// Esker runs, but data may be lost or hoarded.
-    Warning,
-    /// Esker cannot run.
-    Fault,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
-pub struct Finding {
-    pub check: &'static str,
-    pub verdict: Verdict,
-    pub detail: String,
-    /// Every warning and fault has one.
-    pub next_step: Option<String>,
-}
-
-impl Finding {
-    fn ok(check: &'static str, detail: impl Into<String>) -> Finding {
-        Finding { check, verdict: Verdict::Ok, detail: detail.into(), next_step: None }
-    }
-
-    fn warning(check: &'static str, detail: String, next_step: String) -> Finding {
-        Finding { check, verdict: Verdict::Warning, detail, next_step: Some(next_step) }
-    }
-
-    fn of(check: &'static str, outcome: Result<String>) -> Finding {
-        let error = match outcome {
-            Ok(detail) => return Finding::ok(check, detail),
-            Err(error) => error,
-        };
-        let sentence = error.to_string();
-        let cause_and_fix = sentence.rsplit_once(": ").filter(|_| !error.is_loss());
-        let (detail, fix) = cause_and_fix
-            .unwrap_or((&sentence, "check the store's health, and who else writes there"));
-        Finding {
-            check,
-            verdict: Verdict::Fault,
-            detail: detail.into(),
-            next_step: Some(fix.into()),
-        }
-    }
-}
-
 impl Store {
-    /// Tries each kind of request that Esker makes, and reads the bucket's rules. A check that
-    /// needs one that failed is left out.
+    /// Tries each kind of request that Esker makes, and reads the bucket's rules. A check is
+    /// skipped if it depends on a check that failed.
     pub async fn examine(&self, random_id: u64) -> Vec<Finding> {
         let owner = self.ownership().await;
         let ownership = owner.clone().ok().flatten();
-        // A refused permission is the only fault that the other checks may not share.
+        // If listing failed only for lack of a permission, the other checks may still pass. Any
+        // other failure to reach the store would fail them too.
         let is_reachable = owner.as_ref().err().is_none_or(|error| {
             error.is_loss() || error.to_string().contains(crate::store::REFUSED_ACCESS)
         });
@@ -99,7 +56,7 @@ impl Store {
         };
         let mut findings = Vec::new();
         if !has_claim {
-            findings.push(missing("owner", Verdict::Warning, keys::owner(generation)));
+            findings.push(missing("owner", Severity::Warning, keys::owner(generation)));
         }
         let bucket = Bucket::new(self.clone(), Owner::founder(cluster));
         // A catalog is published before the first upload.
@@ -108,7 +65,7 @@ impl Store {
         };
         match lacks_catalog.await {
             Ok(true) => {
-                findings.push(missing("catalog", Verdict::Fault, keys::state(cluster, "catalog")));
+                findings.push(missing("catalog", Severity::Fault, keys::state(cluster, "catalog")));
             }
             Ok(false) => {}
             Err(error) => findings.push(Finding::of("catalog", Err(error))),
@@ -117,7 +74,7 @@ impl Store {
     }
 
     async fn probe(&self, key: &Path) -> Vec<Finding> {
-        let demand = |holds: bool, passed: &str, failed: &str| {
+        let require = |holds: bool, passed: &str, failed: &str| {
             let fault = || Error::Misconfigured(format!("{self} {failed}: {USE_ANOTHER}"));
             holds.then(|| passed.to_owned()).ok_or_else(fault)
         };
@@ -125,23 +82,23 @@ impl Store {
         let is_written = put.is_ok();
         let mut findings = vec![Finding::of("put", put.map(|()| "an object was stored".into()))];
         if !is_written {
-            // Only its reply may have been lost.
+            // The put may have succeeded and lost its reply.
             let _ = self.delete(vec![key.clone()]).await;
             return findings;
         }
         let get = self.get(key).await;
-        let get = get.and_then(|it| demand(it == CONTENT, "it was read back", "gave other bytes"));
+        let get = get.and_then(|it| require(it == CONTENT, "it was read back", "gave other bytes"));
         let range = self.get_range(key, 6..12).await.and_then(|it| {
-            demand(it == CONTENT[6..12], "part of it was read back", "gave the wrong range")
+            require(it == CONTENT[6..12], "part of it was read back", "gave the wrong range")
         });
         let create = async {
             let is_refused = self.create(key, "a rival".into()).await?.is_some();
-            demand(is_refused, "a second write was refused", "ignores If-None-Match")
+            require(is_refused, "a second write was refused", "ignores If-None-Match")
         };
         let create = create.await;
         let delete = async {
             self.delete(vec![key.clone()]).await?;
-            demand(self.find(key).await?.is_none(), "it was removed", "kept a deleted object")
+            require(self.find(key).await?.is_none(), "it was removed", "kept a deleted object")
         };
         let mut delete = Finding::of("delete", delete.await);
         if let Some(next_step) = &mut delete.next_step {

@@ -1,9 +1,10 @@
-//! Lifecycle and versioning rules that would eat or hoard what lies under the prefix.
+//! Finds lifecycle and versioning rules that would delete or archive Esker's objects, or keep
+//! deleted objects for ever.
 
 use serde::Deserialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
 
-use super::Finding;
+use super::finding::Finding;
 use crate::store::{ARCHIVE_CLASSES, S3Bucket};
 
 #[derive(Default, Deserialize)]
@@ -18,7 +19,7 @@ struct Rule {
     #[serde(rename = "ID")]
     id: String,
     status: String,
-    /// From before there were filters.
+    /// The older way to limit a rule, from before S3 had filters.
     prefix: String,
     filter: Filter,
     expiration: Expiration,
@@ -36,7 +37,7 @@ struct Filter {
     and: Option<Box<Filter>>,
 }
 
-/// One with neither field only clears delete markers.
+/// An expiration with neither field only clears delete markers.
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "PascalCase")]
 struct Expiration {
@@ -65,31 +66,31 @@ struct Versioning {
 
 /// How many of Esker's objects a rule applies to.
 #[derive(PartialEq)]
-enum Reach {
+enum Coverage {
     None,
     Some,
     All,
 }
 
 impl Rule {
-    fn reach(&self, folder: &str) -> Reach {
+    fn coverage(&self, folder: &str) -> Coverage {
         let filter = self.filter.and.as_deref().unwrap_or(&self.filter);
         let prefix = if filter.prefix.is_empty() { &self.prefix } else { &filter.prefix };
         let is_for_any_size =
             filter.object_size_greater_than == 0 && filter.object_size_less_than == 0;
-        // Esker tags nothing.
+        // Esker tags no object, so a rule that filters by tag never applies.
         if self.status != "Enabled" || !filter.tag.is_empty() {
-            Reach::None
+            Coverage::None
         } else if folder.starts_with(prefix) && is_for_any_size {
-            Reach::All
+            Coverage::All
         } else if folder.starts_with(prefix) || prefix.starts_with(folder) {
-            Reach::Some
+            Coverage::Some
         } else {
-            Reach::None
+            Coverage::None
         }
     }
 
-    fn harm(&self) -> Option<String> {
+    fn destructive_action(&self) -> Option<String> {
         let mut classes = self.transition.iter().map(|transition| &*transition.storage_class);
         match &self.expiration {
             Expiration { days: Some(days), .. } => Some(format!("deletes objects at day {days}")),
@@ -100,7 +101,8 @@ impl Rule {
         }
     }
 
-    /// Esker writes a key once, so keeping even one old version of each keeps everything.
+    /// Esker writes each key once, so a rule that keeps even one old version of each key keeps
+    /// every deleted object.
     fn expires_every_old_version(&self) -> bool {
         let expiration = self.noncurrent_version_expiration.as_ref();
         expiration.is_some_and(|expiration| expiration.newer_noncurrent_versions == 0)
@@ -112,9 +114,14 @@ pub async fn examine(bucket: &S3Bucket) -> Vec<Finding> {
     let lifecycle = read::<Lifecycle>(bucket, "lifecycle", "s3:GetLifecycleConfiguration").await;
     let versioning = read(bucket, "versioning", "s3:GetBucketVersioning").await;
     let rules = lifecycle.as_ref().map_or(&[][..], |lifecycle| &lifecycle.rule);
-    let versioning = versioning.map_or_else(|it| it, |it| judge_versioning(&it, rules, &folder));
-    let mut findings =
-        lifecycle.map_or_else(|it| vec![it], |it| judge_lifecycle(&it.rule, &folder));
+    let versioning = match versioning {
+        Ok(versioning) => check_versioning(&versioning, rules, &folder),
+        Err(warning) => warning,
+    };
+    let mut findings = match lifecycle {
+        Ok(lifecycle) => check_lifecycle(&lifecycle.rule, &folder),
+        Err(warning) => vec![warning],
+    };
     findings.push(versioning);
     findings
 }
@@ -136,15 +143,15 @@ async fn read<T: Default + DeserializeOwned>(
     })
 }
 
-fn judge_lifecycle(rules: &[Rule], folder: &str) -> Vec<Finding> {
+fn check_lifecycle(rules: &[Rule], folder: &str) -> Vec<Finding> {
     let warn = |rule: &Rule| {
         Some(Finding::warning(
             "lifecycle",
-            format!("the rule {:?} {}", rule.id, rule.harm()?),
+            format!("the rule {:?} {}", rule.id, rule.destructive_action()?),
             "keep that rule off this prefix, and let each topic's retention.ms delete".into(),
         ))
     };
-    let applied = rules.iter().filter(|rule| rule.reach(folder) != Reach::None);
+    let applied = rules.iter().filter(|rule| rule.coverage(folder) != Coverage::None);
     let mut findings: Vec<_> = applied.filter_map(warn).collect();
     if findings.is_empty() {
         findings.push(Finding::ok("lifecycle", "no rule deletes or archives these objects"));
@@ -152,11 +159,12 @@ fn judge_lifecycle(rules: &[Rule], folder: &str) -> Vec<Finding> {
     findings
 }
 
-fn judge_versioning(versioning: &Versioning, rules: &[Rule], folder: &str) -> Finding {
-    let tidies = |rule: &Rule| rule.reach(folder) == Reach::All && rule.expires_every_old_version();
+fn check_versioning(versioning: &Versioning, rules: &[Rule], folder: &str) -> Finding {
+    let expires_old_versions =
+        |rule: &Rule| rule.coverage(folder) == Coverage::All && rule.expires_every_old_version();
     if versioning.status != "Enabled" {
         Finding::ok("versioning", "it is off")
-    } else if rules.iter().any(tidies) {
+    } else if rules.iter().any(expires_old_versions) {
         Finding::ok("versioning", "it is on, and old versions expire")
     } else {
         Finding::warning(
@@ -172,17 +180,17 @@ fn judge_versioning(versioning: &Versioning, rules: &[Rule], folder: &str) -> Fi
 }
 
 #[test]
-fn rules_are_judged_by_what_they_reach() {
+fn only_rules_that_cover_the_prefix_are_reported() {
     let expire = "<Expiration><Days>30</Days></Expiration>";
-    let tidy = "<NoncurrentVersionExpiration><NoncurrentDays>1</NoncurrentDays>";
-    let tidy_all = &format!("{tidy}</NoncurrentVersionExpiration>");
+    let noncurrent = "<NoncurrentVersionExpiration><NoncurrentDays>1</NoncurrentDays>";
+    let expire_all_versions = &format!("{noncurrent}</NoncurrentVersionExpiration>");
     let keep_one = "<NewerNoncurrentVersions>1</NewerNoncurrentVersions>";
-    let tidy_most = &format!("{tidy}{keep_one}</NoncurrentVersionExpiration>");
+    let keep_one_version = &format!("{noncurrent}{keep_one}</NoncurrentVersionExpiration>");
     let to = |class| format!("<Transition><StorageClass>{class}</StorageClass></Transition>");
     let under = |prefix| format!("<Filter><Prefix>{prefix}</Prefix></Filter>");
     let and = |more| format!("<Filter><And><Prefix>esker/</Prefix>{more}</And></Filter>");
     let large = "<ObjectSizeGreaterThan>9</ObjectSizeGreaterThan>";
-    for (filter, action, is_harmless, is_tidy) in [
+    for (filter, action, is_harmless, expires_old_versions) in [
         ("<Filter/>".into(), expire, false, false),
         (under("es"), expire, false, false),
         (under("esker/owners"), expire, false, false),
@@ -193,18 +201,19 @@ fn rules_are_judged_by_what_they_reach() {
         (under(""), "<Expiration><Date>2030-01-01T00:00:00Z</Date></Expiration>", false, false),
         (under(""), &to("GLACIER_IR"), true, false),
         (under(""), &(to("STANDARD_IA") + &to("DEEP_ARCHIVE")), false, false),
-        (under("esker/"), tidy_all, true, true),
-        (under("esker/"), tidy_most, true, false),
-        (under("esker/owners"), tidy_all, true, false),
-        (and(large), tidy_all, true, false),
+        (under("esker/"), expire_all_versions, true, true),
+        (under("esker/"), keep_one_version, true, false),
+        (under("esker/owners"), expire_all_versions, true, false),
+        (and(large), expire_all_versions, true, false),
     ] {
-        for (status, expected) in [("Enabled", (is_harmless, is_tidy)), ("Disabled", (true, false))]
+        for (status, expected) in
+            [("Enabled", (is_harmless, expires_old_versions)), ("Disabled", (true, false))]
         {
             let xml = format!("<A><Rule><Status>{status}</Status>{filter}{action}</Rule></A>");
             let rules = quick_xml::de::from_str::<Lifecycle>(&xml).unwrap().rule;
-            let lifecycle = judge_lifecycle(&rules, "esker/").remove(0);
+            let lifecycle = check_lifecycle(&rules, "esker/").remove(0);
             let versioning =
-                judge_versioning(&Versioning { status: "Enabled".into() }, &rules, "esker/");
+                check_versioning(&Versioning { status: "Enabled".into() }, &rules, "esker/");
             let judged = (lifecycle.next_step.is_none(), versioning.next_step.is_none());
             assert_eq!(judged, expected, "{xml}");
         }

@@ -1,18 +1,20 @@
-//! Finding the aborted transactions among some records. Each is listed in the fragment that holds
-//! its marker, which may come long after them.
+//! Finds the aborted transactions that overlap a range of offsets. A transaction is listed in the
+//! fragment that holds its marker, which may come long after its records.
 
 use std::ops::Range;
 use std::sync::Arc;
 
 use esker_manifest::Root;
-use esker_segment::{AbortedTransaction, Offset, PartitionId};
+use esker_segment::AbortedTransaction;
+use esker_types::{Offset, PartitionId};
 
 use super::Reader;
 use crate::error::Result;
 
 impl Reader {
-    /// Those that overlap `offsets`, in order of marker. Where no transaction crosses the end of
-    /// a fragment, it reads only the footers that reading the records needs too.
+    /// The aborted transactions that overlap `offsets`, in the order of their markers. Unless a
+    /// transaction crosses the end of a fragment, this reads only the footers that are needed to
+    /// read the records anyway.
     pub async fn aborted(
         &self,
         partition: PartitionId,

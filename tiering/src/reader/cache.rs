@@ -1,8 +1,8 @@
-//! The node's one cache of groups, footers and blocks.
+//! The node's one cache of index nodes, footers and blocks.
 //!
-//! Room is taken before a request is sent, so what is held and what is on its way stay within the
-//! budget together. The exception is a single piece that is larger than the budget: it is let in
-//! alone. Each load is a task of its own, shared by all who want it.
+//! Space is reserved before a request is sent, so cached and loading pieces together stay within
+//! the budget. The exception is a piece that is larger than the budget, which is admitted alone.
+//! Each load runs as its own task, and all readers of the piece share it.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use esker_manifest::{Entry, ObjectName};
-use esker_segment::PartitionId;
+use esker_types::PartitionId;
 use futures::FutureExt;
 use futures::future::BoxFuture;
 use parking_lot::Mutex;
@@ -21,13 +21,14 @@ use tokio::time::{Instant, timeout};
 use crate::error::Result;
 use crate::fragment::Footer;
 
-/// What nobody has asked for in this long is let go.
+/// A piece that nobody has asked for in this long is evicted.
 pub const IDLE_MAX: Duration = Duration::from_secs(10);
 /// A failure is kept for the next fetch to see, and so that retries do not hammer the store.
 const FAILURE_KEPT: Duration = Duration::from_millis(500);
-/// What has arrived keeps its room this long for its reader, who may be between two fetches.
+/// A loaded piece that is still unread is safe from eviction for this long, because its consumer
+/// may be between two fetches.
 const UNREAD_KEPT: Duration = Duration::from_secs(1);
-/// Pieces on their way, however small they are.
+/// The most pieces that may be loading at once, however small they are.
 const LOADS_MAX: usize = 8192;
 /// What a slot costs beside its content.
 const SLOT_BYTES: u64 = 512;
@@ -43,7 +44,7 @@ pub struct Key {
 /// Verified content.
 #[derive(Clone)]
 pub enum Piece {
-    Group(Arc<[Entry]>),
+    IndexNode(Arc<[Entry]>),
     /// A small fragment comes whole, in one request.
     Footer(Arc<Footer>, Option<Bytes>),
     Block(Bytes),
@@ -54,9 +55,10 @@ type Promise = Arc<SetOnce<Result<Piece>>>;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Need {
-    /// Someone is waiting. It waits for room, and takes it from what is read or neglected.
+    /// A read is waiting for the piece. The read waits for space, and may evict pieces that have
+    /// been read or have stayed unread for too long.
     Now,
-    /// It is wanted soon, and takes room only from what has been read.
+    /// The piece is being prefetched. It may evict only pieces that have been read.
     Soon,
 }
 
@@ -64,11 +66,12 @@ struct Slot {
     promise: Promise,
     size_bytes: u64,
     wanted_at: Instant,
-    /// Its place in `Slots::order`, once it has arrived.
+    /// The slot's key in `Slots::order`, once its piece has loaded.
     rank: Rank,
 }
 
-/// The lowest goes first: what has been read before what has not, then the least recently wanted.
+/// The eviction order, lowest first. Read pieces go before unread pieces, and then the least
+/// recently wanted goes first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Rank {
     unread: bool,
@@ -78,12 +81,12 @@ struct Rank {
 #[derive(Default)]
 struct Slots {
     by_key: BTreeMap<Key, Slot>,
-    /// Only what has arrived can be evicted.
+    /// The loaded pieces. A piece that is still loading can't be evicted.
     order: BTreeMap<Rank, Key>,
     size_bytes: u64,
     tick: u64,
-    /// Whether the task that lets idle slots go is running. It ends when the cache is empty.
-    tended: bool,
+    /// Whether the task that evicts idle slots is running. The task ends when the cache is empty.
+    is_evictor_running: bool,
 }
 
 pub struct Cache {
@@ -91,7 +94,7 @@ pub struct Cache {
     runtime: Handle,
     slots: Mutex<Slots>,
     /// Fires when a piece is read, which lets it be evicted.
-    loosened: Notify,
+    piece_read: Notify,
 }
 
 impl Slots {
@@ -106,12 +109,14 @@ impl Slots {
         self.tick += 1;
         let rank = Rank { unread, tick: self.tick };
         self.size_bytes += size_bytes;
-        self.order.extend(promise.initialized().then_some((rank, key)));
+        if promise.initialized() {
+            self.order.insert(rank, key);
+        }
         self.by_key.insert(key, Slot { promise, size_bytes, wanted_at: Instant::now(), rank });
     }
 
-    /// Puts the piece last among the read or the unread, and gives its promise. Only what has
-    /// arrived can be read.
+    /// Marks the piece as the most recently wanted, and returns its promise. If `reads` is set and
+    /// the piece has loaded, it is also marked as read.
     fn touch(&mut self, key: Key, reads: bool) -> Option<Promise> {
         let Slot { promise, size_bytes, rank, .. } = self.remove(&key)?;
         let unread = rank.unread && !(reads && promise.initialized());
@@ -123,8 +128,8 @@ impl Slots {
     fn shrink(&mut self, size_bytes_max: u64, need: Need) -> bool {
         while self.size_bytes > size_bytes_max {
             let Some((rank, &key)) = self.order.first_key_value() else { return false };
-            let is_neglected = || self.by_key[&key].wanted_at.elapsed() >= UNREAD_KEPT;
-            if rank.unread && !(need == Need::Now && is_neglected()) {
+            let is_abandoned = || self.by_key[&key].wanted_at.elapsed() >= UNREAD_KEPT;
+            if rank.unread && !(need == Need::Now && is_abandoned()) {
                 return false;
             }
             self.remove(&key);
@@ -135,14 +140,19 @@ impl Slots {
 
 impl Cache {
     pub fn new(budget_bytes: u64, runtime: Handle) -> Arc<Cache> {
-        Arc::new(Cache { budget_bytes, runtime, slots: Mutex::default(), loosened: Notify::new() })
+        Arc::new(Cache {
+            budget_bytes,
+            runtime,
+            slots: Mutex::default(),
+            piece_read: Notify::new(),
+        })
     }
 
     pub fn size_bytes(&self) -> u64 {
         self.slots.lock().size_bytes
     }
 
-    /// Resolves on its first poll if the piece is here.
+    /// Resolves on its first poll if the piece is cached.
     pub async fn get(
         self: &Arc<Self>,
         key: Key,
@@ -150,25 +160,25 @@ impl Cache {
         load: impl Fn() -> Load,
     ) -> Result<Piece> {
         loop {
-            let loosened = self.loosened.notified();
+            let piece_read = self.piece_read.notified();
             if let Some(promise) = self.start(key, size_bytes, Need::Now, &load) {
                 let piece = promise.wait().await.clone();
                 self.peek(key);
                 return piece;
             }
-            timeout(UNREAD_KEPT / 4, loosened).await.ok();
+            timeout(UNREAD_KEPT / 4, piece_read).await.ok();
         }
     }
 
-    /// The piece, if it is here. That counts as reading it.
+    /// Returns the piece if it is cached, and marks it as read.
     pub fn peek(&self, key: Key) -> Option<Piece> {
         let promise = self.slots.lock().touch(key, true)?;
         let piece = promise.get()?;
-        self.loosened.notify_waiters();
+        self.piece_read.notify_waiters();
         piece.clone().ok()
     }
 
-    /// Finds the piece or sends for it. `None` means that there is no room for it.
+    /// Finds the piece or starts to load it. Returns `None` if the cache has no room for it.
     pub fn start(
         self: &Arc<Self>,
         key: Key,
@@ -187,11 +197,12 @@ impl Cache {
         }
         let promise = Promise::default();
         slots.insert(key, promise.clone(), size_bytes, true);
-        let untended = !std::mem::replace(&mut slots.tended, true);
+        let needs_evictor = !slots.is_evictor_running;
+        slots.is_evictor_running = true;
         drop(slots);
         self.runtime.spawn(self.clone().fill(key, promise.clone(), load()));
-        if untended {
-            self.runtime.spawn(self.clone().tend().boxed());
+        if needs_evictor {
+            self.runtime.spawn(self.clone().evict_idle().boxed());
         }
         Some(promise)
     }
@@ -211,7 +222,7 @@ impl Cache {
         }
     }
 
-    async fn tend(self: Arc<Self>) {
+    async fn evict_idle(self: Arc<Self>) {
         loop {
             tokio::time::sleep(IDLE_MAX / 4).await;
             let mut slots = self.slots.lock();
@@ -222,7 +233,7 @@ impl Cache {
                 slots.remove(&key);
             }
             if slots.by_key.is_empty() {
-                slots.tended = false;
+                slots.is_evictor_running = false;
                 return;
             }
         }

@@ -1,4 +1,4 @@
-//! Range requests, each sent a second time if it is much slower than its fellows.
+//! Hedged range requests: a request that is much slower than usual is sent a second time.
 
 use std::ops::Range;
 use std::pin::pin;
@@ -18,14 +18,15 @@ use crate::error::Result;
 const REQUESTS_IN_FLIGHT_MAX: usize = 128;
 /// When the whole store is slow, a second request for everything would only make it slower.
 const HEDGES_IN_FLIGHT_MAX: usize = 4;
-const PATIENCE_MIN: Duration = Duration::from_millis(200);
-/// A request is expected to take as long again for each of these that it moves.
+const HEDGE_DELAY_MIN: Duration = Duration::from_millis(200);
+/// A request has a weight of 1, plus 1 for each multiple of this size. Its expected duration is
+/// proportional to its weight.
 const WEIGHT_BYTES: u64 = 2 << 20;
 
 pub struct Hedger {
     requests: Semaphore,
     hedges: Semaphore,
-    /// A moving average, for a request of weight 1.
+    /// The moving average of the duration of a request of weight 1.
     typical: Mutex<Duration>,
 }
 
@@ -34,7 +35,7 @@ impl Hedger {
         Hedger {
             requests: Semaphore::new(REQUESTS_IN_FLIGHT_MAX),
             hedges: Semaphore::new(HEDGES_IN_FLIGHT_MAX),
-            typical: Mutex::new(PATIENCE_MIN),
+            typical: Mutex::new(HEDGE_DELAY_MIN),
         }
     }
 
@@ -48,10 +49,10 @@ impl Hedger {
         let began = Instant::now();
         let size_bytes: u64 = ranges.iter().map(|range| range.end - range.start).sum();
         let weight = 1 + (size_bytes / WEIGHT_BYTES) as u32;
-        let patience = PATIENCE_MIN.max(3 * *self.typical.lock() * weight);
+        let hedge_delay = HEDGE_DELAY_MIN.max(3 * *self.typical.lock() * weight);
         let first = pin!(store.get_ranges(key, ranges));
         let second = pin!(async {
-            sleep(patience).await;
+            sleep(hedge_delay).await;
             let _hedge = self.hedges.acquire().await;
             store.counters().hedges.fetch_add(1, Relaxed);
             store.get_ranges(key, ranges).await

@@ -2,9 +2,11 @@
 
 mod aborted;
 mod cache;
+mod cursors;
 mod hedge;
 mod objects;
 mod prefetch;
+mod shared;
 mod time;
 mod verify;
 mod window;
@@ -15,7 +17,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use bytes::Bytes;
 use esker_manifest::Root;
 use esker_segment::batch::Batches;
-use esker_segment::{Offset, PartitionId};
+use esker_types::{Offset, PartitionId};
 use futures::FutureExt;
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
@@ -24,17 +26,17 @@ use tokio::sync::Semaphore;
 use cache::Cache;
 use hedge::Hedger;
 pub(crate) use objects::Objects;
-use objects::Opened;
-use prefetch::Cursors;
-pub use time::Found;
-pub use verify::{Fault, Verified};
+use objects::OpenFragment;
+use shared::Shared;
+pub use time::FoundRecord;
+pub use verify::{UnreadableRange, VerifyReport};
 
 use crate::error::Result;
 use crate::{Bucket, Error};
 
-/// Searches by time that are under way, whether or not their requests still wait.
+/// The most searches by time that may run at once, including those whose callers have given up.
 const SEARCHES_MAX: usize = 1024;
-/// Passes that read ahead. One that finds no place is skipped.
+/// The most prefetch tasks that may run at once. Any further prefetch is skipped.
 const PREFETCHES_MAX: usize = 1024;
 
 /// Serves batches from the bucket. Cheap to clone.
@@ -44,17 +46,6 @@ const PREFETCHES_MAX: usize = 1024;
 /// [`Error::Missing`] look for a newer one before reporting a loss.
 #[derive(Clone)]
 pub struct Reader(Arc<Shared>);
-
-struct Shared {
-    bucket: Bucket,
-    budget_bytes: u64,
-    runtime: Handle,
-    cache: Arc<Cache>,
-    hedger: Hedger,
-    cursors: Mutex<Cursors>,
-    searches: Arc<Semaphore>,
-    prefetches: Arc<Semaphore>,
-}
 
 impl Reader {
     /// Requests, checksums and decompression run on `runtime`. Nothing is allocated up front.
@@ -75,7 +66,7 @@ impl Reader {
         &self.0.bucket
     }
 
-    /// What the cache holds or has sent for.
+    /// The size of the pieces that are cached or loading.
     pub fn cached_bytes(&self) -> u64 {
         self.0.cache.size_bytes()
     }
@@ -99,7 +90,9 @@ impl Reader {
         let counters = self.0.bucket.store.counters();
         let Runs { next, runs, .. } = match (&mut gather).now_or_never() {
             Some(gathered) => {
-                gathered.inspect(|_| _ = counters.cache_hits.fetch_add(1, Relaxed))?
+                let gathered = gathered?;
+                counters.cache_hits.fetch_add(1, Relaxed);
+                gathered
             }
             None => {
                 counters.cache_misses.fetch_add(1, Relaxed);
@@ -107,7 +100,8 @@ impl Reader {
             }
         };
         let size_bytes = runs.iter().map(|run| run.len() as u64).sum();
-        // The other half is for what is being read, and for consumers that follow close behind.
+        // Prefetching gets half of the budget. The other half is for blocks that are being read,
+        // and for consumers that follow close behind.
         let budget_bytes = self.0.budget_bytes / 2;
         let ahead_bytes =
             self.0.cursors.lock().served(partition, (offset, next), size_bytes, budget_bytes);
@@ -121,7 +115,7 @@ impl Reader {
     }
 
     pub(crate) fn objects(&self, partition: PartitionId) -> Objects {
-        Objects { reader: self.clone(), keys: self.0.bucket.keys(partition) }
+        Objects { shared: self.0.clone(), keys: self.0.bucket.keys(partition) }
     }
 
     /// Runs `work` to its end, even if the caller gives up.
@@ -168,16 +162,16 @@ impl Runs {
         }
     }
 
-    /// Takes what is wanted of one block. Says whether there is room for more.
-    fn take(&mut self, objects: &Objects, fragment: &Opened, block: Bytes) -> Result<bool> {
+    /// Adds the wanted batches of one block, and returns whether there is room for more.
+    fn take(&mut self, objects: &Objects, fragment: &OpenFragment, block: Bytes) -> Result<bool> {
         let (mut start, mut end) = (0, 0);
         for batch in Batches(&block) {
             let (header, _) =
                 batch.map_err(|error| Error::damaged(&objects.key(&fragment.entry), error))?;
             if header.next_offset() <= self.next && start == end {
                 start += header.size_bytes;
-            } else if std::mem::take(&mut self.at_least_one) || header.size_bytes <= self.left_bytes
-            {
+            } else if self.at_least_one || header.size_bytes <= self.left_bytes {
+                self.at_least_one = false;
                 self.left_bytes = self.left_bytes.saturating_sub(header.size_bytes);
                 self.next = header.next_offset();
             } else {

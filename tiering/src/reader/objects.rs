@@ -4,31 +4,31 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use esker_manifest::{Entry, Walk, group};
+use esker_manifest::{Entry, Walk, index_node};
 use futures::FutureExt;
 use object_store::path::Path;
 use tokio::sync::oneshot;
 
-use super::Reader;
 use super::cache::{Key, Load, Need, Piece};
+use super::shared::Shared;
 use crate::Error;
 use crate::error::Result;
 use crate::fragment::{self, BLOCK_BYTES, Block, Footer, HEADER_BYTES};
 use crate::keys::PartitionKeys;
 
-/// No group, footer or batch is this large, whatever an entry claims.
+/// No index node, footer or batch is this large, whatever an entry claims.
 const REQUEST_BYTES_MAX: u64 = 1 << 31;
 
 type Reply = oneshot::Sender<Result<Piece>>;
 
 #[derive(Clone)]
 pub struct Objects {
-    pub reader: Reader,
+    pub(super) shared: Arc<Shared>,
     pub keys: PartitionKeys,
 }
 
 /// A fragment whose footer has been read.
-pub struct Opened {
+pub struct OpenFragment {
     pub entry: Entry,
     pub footer: Arc<Footer>,
     whole: Option<Bytes>,
@@ -37,7 +37,7 @@ pub struct Opened {
 /// What to ask the store for.
 #[derive(Clone, Copy)]
 enum Part {
-    /// A whole group, a footer, or the whole of a small fragment.
+    /// A whole index node, a footer, or the whole of a small fragment.
     Index,
     Block(Block),
 }
@@ -46,7 +46,7 @@ impl Part {
     fn range(self, entry: &Entry) -> Range<u64> {
         match self {
             Part::Block(block) => block.range(),
-            Part::Index if entry.is_group() => 0..entry.index_bytes.into(),
+            Part::Index if entry.is_index_node() => 0..entry.index_bytes.into(),
             Part::Index if entry.size_bytes <= BLOCK_BYTES => 0..Footer::range(entry).end,
             Part::Index => Footer::range(entry),
         }
@@ -58,39 +58,41 @@ impl Objects {
         self.keys.object(entry.name)
     }
 
-    pub async fn children(&self, group: &Entry) -> Result<Arc<[Entry]>> {
-        match self.get(group, Part::Index).await? {
-            Piece::Group(children) => Ok(children),
-            _ => Err(self.mistaken(group)),
+    pub async fn children(&self, index_entry: &Entry) -> Result<Arc<[Entry]>> {
+        match self.get(index_entry, Part::Index).await? {
+            Piece::IndexNode(children) => Ok(children),
+            _ => Err(self.mismatch_error(index_entry)),
         }
     }
 
-    /// The walk's next fragment, through whatever groups lie above it.
+    /// The walk's next fragment, through whatever index nodes lie above it.
     pub async fn next_fragment(&self, walk: &mut Walk) -> Result<Option<Entry>> {
         loop {
             match walk.next() {
-                Some(group) if group.is_group() => walk.descend(self.children(&group).await?),
+                Some(index_entry) if index_entry.is_index_node() => {
+                    walk.descend(self.children(&index_entry).await?)
+                }
                 other => return Ok(other),
             }
         }
     }
 
-    pub async fn open(&self, entry: Entry) -> Result<Opened> {
+    pub async fn open(&self, entry: Entry) -> Result<OpenFragment> {
         self.opened(entry, self.get(&entry, Part::Index).await?)
     }
 
-    pub async fn block(&self, fragment: &Opened, block: &Block) -> Result<Bytes> {
+    pub async fn block(&self, fragment: &OpenFragment, block: &Block) -> Result<Bytes> {
         if let Some(bytes) = fragment.held(block) {
             return Ok(bytes);
         }
         match self.get(&fragment.entry, Part::Block(*block)).await? {
             Piece::Block(bytes) => Ok(bytes),
-            _ => Err(self.mistaken(&fragment.entry)),
+            _ => Err(self.mismatch_error(&fragment.entry)),
         }
     }
 
     /// The block, if it is in memory. Sends no request.
-    pub fn peek_block(&self, fragment: &Opened, block: &Block) -> Option<Bytes> {
+    pub fn peek_block(&self, fragment: &OpenFragment, block: &Block) -> Option<Bytes> {
         fragment.held(block).or_else(|| match self.peek(&fragment.entry, Part::Block(*block))? {
             Piece::Block(bytes) => Some(bytes),
             _ => None,
@@ -98,50 +100,51 @@ impl Objects {
     }
 
     /// The walk's next fragment, if all that leads to it is in memory. Sends no request.
-    pub fn peek_fragment(&self, walk: &mut Walk) -> Option<Opened> {
+    pub fn peek_fragment(&self, walk: &mut Walk) -> Option<OpenFragment> {
         loop {
             let entry = walk.next()?;
             match self.peek(&entry, Part::Index)? {
-                Piece::Group(children) => walk.descend(children),
+                Piece::IndexNode(children) => walk.descend(children),
                 piece => return self.opened(entry, piece).ok(),
             }
         }
     }
 
-    /// Sends for a fragment's footer, unless there is no room.
+    /// Starts to load a fragment's footer, unless the cache has no room.
     pub fn prefetch_footer(
         &self,
         entry: Entry,
-    ) -> Option<impl Future<Output = Option<Opened>> + use<'_>> {
+    ) -> Option<impl Future<Output = Option<OpenFragment>> + use<'_>> {
         let (key, size_bytes) = self.slot(&entry, Part::Index);
         let load = || self.load(entry, Part::Index);
-        let promise = self.reader.0.cache.start(key, size_bytes, Need::Soon, load)?;
+        let promise = self.shared.cache.start(key, size_bytes, Need::Soon, load)?;
         Some(async move { self.opened(entry, promise.wait().await.clone().ok()?).ok() })
     }
 
-    /// Sends for the blocks that the cache lacks, neighbours together. Says whether there was room.
-    pub fn prefetch_blocks(&self, fragment: &Opened, blocks: &[Block]) -> bool {
-        let (shared, mut lacking) = (&self.reader.0, Vec::new());
+    /// Starts to load the blocks that the cache lacks, with one request for each run of adjacent
+    /// blocks. Returns whether the cache had room for all of them.
+    pub fn prefetch_blocks(&self, fragment: &OpenFragment, blocks: &[Block]) -> bool {
+        let (shared, mut uncached) = (&self.shared, Vec::new());
         let has_room = fragment.whole.is_some()
             || blocks.iter().all(|&block| {
                 let (key, size_bytes) = self.slot(&fragment.entry, Part::Block(block));
                 let load = || {
                     let (reply, loaded) = oneshot::channel();
-                    lacking.push((block, reply));
+                    uncached.push((block, reply));
                     let stopped = |_| Err(Error::Unavailable("the node is stopping".into()));
                     loaded.map(move |piece| piece.unwrap_or_else(stopped)).boxed()
                 };
                 shared.cache.start(key, size_bytes, Need::Soon, load).is_some()
             });
-        while !lacking.is_empty() {
-            let gap = lacking.windows(2).rposition(|it| it[0].0.range().end != it[1].0.position);
-            let run = lacking.split_off(gap.map_or(0, |gap| gap + 1));
-            shared.runtime.spawn(self.clone().deliver(fragment.entry, run));
+        while !uncached.is_empty() {
+            let gap = uncached.windows(2).rposition(|it| it[0].0.range().end != it[1].0.position);
+            let run = uncached.split_off(gap.map_or(0, |gap| gap + 1));
+            shared.runtime.spawn(self.clone().load_blocks(fragment.entry, run));
         }
         has_room
     }
 
-    async fn deliver(self, entry: Entry, run: Vec<(Block, Reply)>) {
+    async fn load_blocks(self, entry: Entry, run: Vec<(Block, Reply)>) {
         let ranges: Vec<_> = run.iter().map(|(block, _)| block.range()).collect();
         let parts = self.fetch_ranges(&entry, &ranges).await;
         for (index, (block, reply)) in run.into_iter().enumerate() {
@@ -152,20 +155,29 @@ impl Objects {
         }
     }
 
-    /// Reads a group past the cache.
-    pub async fn fetch_children(&self, group: &Entry) -> Result<Arc<[Entry]>> {
-        let bytes = self.fetch_range(group, Part::Index.range(group)).await?;
-        group::decode(group, &bytes).map_err(|error| Error::unreadable(&self.key(group), error))
+    /// Reads an index node from the store, bypassing the cache.
+    pub async fn fetch_children(&self, index_entry: &Entry) -> Result<Arc<[Entry]>> {
+        let bytes = self.fetch_range(index_entry, Part::Index.range(index_entry)).await?;
+        index_node::decode(index_entry, &bytes)
+            .map_err(|error| Error::unreadable(&self.key(index_entry), error))
     }
 
-    /// Reads a footer past the cache.
-    pub async fn fetch_footer(&self, entry: Entry) -> Result<Opened> {
+    /// Reads a footer from the store, bypassing the cache.
+    pub async fn fetch_footer(&self, entry: Entry) -> Result<OpenFragment> {
         self.opened(entry, self.fetch(entry, Part::Index).await?)
     }
 
-    /// Reads a block past the cache.
+    /// Reads a block from the store, bypassing the cache.
     pub async fn fetch_block(&self, entry: &Entry, block: &Block) -> Result<Bytes> {
         self.checked(entry, block, self.fetch_range(entry, block.range()).await?)
+    }
+
+    /// Like [`Objects::fetch_block`], but sends no request if the block came with the footer.
+    pub async fn uncached_block(&self, fragment: &OpenFragment, block: &Block) -> Result<Bytes> {
+        match fragment.held(block) {
+            Some(bytes) => Ok(bytes),
+            None => self.fetch_block(&fragment.entry, block).await,
+        }
     }
 
     fn checked(&self, entry: &Entry, block: &Block, bytes: Bytes) -> Result<Bytes> {
@@ -182,7 +194,7 @@ impl Objects {
         {
             return Err(Error::damaged(&self.key(entry), "it is listed with an impossible size"));
         }
-        let shared = &self.reader.0;
+        let shared = &self.shared;
         shared.hedger.get(&shared.bucket.store, &self.key(entry), ranges).await
     }
 
@@ -195,8 +207,8 @@ impl Objects {
         if let Part::Block(block) = part {
             return self.fetch_block(&entry, &block).await.map(Piece::Block);
         }
-        if entry.is_group() {
-            return self.fetch_children(&entry).await.map(Piece::Group);
+        if entry.is_index_node() {
+            return self.fetch_children(&entry).await.map(Piece::IndexNode);
         }
         let range = part.range(&entry);
         let bytes = self.fetch_range(&entry, range.clone()).await?;
@@ -227,26 +239,26 @@ impl Objects {
 
     async fn get(&self, entry: &Entry, part: Part) -> Result<Piece> {
         let (key, size_bytes) = self.slot(entry, part);
-        self.reader.0.cache.get(key, size_bytes, || self.load(*entry, part)).await
+        self.shared.cache.get(key, size_bytes, || self.load(*entry, part)).await
     }
 
     fn peek(&self, entry: &Entry, part: Part) -> Option<Piece> {
-        self.reader.0.cache.peek(self.slot(entry, part).0)
+        self.shared.cache.peek(self.slot(entry, part).0)
     }
 
-    fn opened(&self, entry: Entry, piece: Piece) -> Result<Opened> {
+    fn opened(&self, entry: Entry, piece: Piece) -> Result<OpenFragment> {
         match piece {
-            Piece::Footer(footer, whole) => Ok(Opened { entry, footer, whole }),
-            _ => Err(self.mistaken(&entry)),
+            Piece::Footer(footer, whole) => Ok(OpenFragment { entry, footer, whole }),
+            _ => Err(self.mismatch_error(&entry)),
         }
     }
 
-    fn mistaken(&self, entry: &Entry) -> Error {
+    fn mismatch_error(&self, entry: &Entry) -> Error {
         Error::damaged(&self.key(entry), "two manifests describe it differently")
     }
 }
 
-impl Opened {
+impl OpenFragment {
     /// The block, if the whole fragment came with its footer.
     pub fn held(&self, block: &Block) -> Option<Bytes> {
         self.whole.as_ref().map(|whole| slice(whole, block))

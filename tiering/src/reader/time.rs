@@ -5,14 +5,14 @@ use std::sync::Arc;
 
 use esker_manifest::{Entry, Root};
 use esker_segment::batch::{self, Batches};
-use esker_segment::{Offset, PartitionId};
+use esker_types::{Offset, PartitionId};
 
 use super::{Objects, Reader};
 use crate::Error;
 use crate::error::Result;
 
 /// A record: its offset, its timestamp and its batch's leader epoch.
-pub type Found = (Offset, i64, i32);
+pub type FoundRecord = (Offset, i64, i32);
 
 impl Reader {
     /// The first record from `floor` on that is stamped `timestamp_ms` or later.
@@ -22,7 +22,7 @@ impl Reader {
         root: Arc<Root>,
         timestamp_ms: i64,
         floor: Offset,
-    ) -> Result<Option<Found>> {
+    ) -> Result<Option<FoundRecord>> {
         let objects = self.objects(partition);
         self.detach(async move { find(&objects, &root, timestamp_ms, floor).await }).await
     }
@@ -52,9 +52,13 @@ impl Reader {
         Ok(None)
     }
 
-    /// The entries that `group` holds.
-    pub async fn children(&self, partition: PartitionId, group: &Entry) -> Result<Arc<[Entry]>> {
-        self.objects(partition).children(group).await
+    /// The entries that `index_entry` holds.
+    pub async fn children(
+        &self,
+        partition: PartitionId,
+        index_entry: &Entry,
+    ) -> Result<Arc<[Entry]>> {
+        self.objects(partition).children(index_entry).await
     }
 
     /// The first record from `floor` on that has the largest timestamp.
@@ -63,7 +67,7 @@ impl Reader {
         partition: PartitionId,
         root: Arc<Root>,
         floor: Offset,
-    ) -> Result<Option<Found>> {
+    ) -> Result<Option<FoundRecord>> {
         let objects = self.objects(partition);
         self.detach(async move {
             let Some(largest_ms) = largest(&objects, &root, floor).await? else { return Ok(None) };
@@ -78,7 +82,7 @@ async fn find(
     root: &Root,
     timestamp_ms: i64,
     floor: Offset,
-) -> Result<Option<Found>> {
+) -> Result<Option<FoundRecord>> {
     let mut walk = root.walk_by_time(floor, timestamp_ms);
     while let Some(entry) = objects.next_fragment(&mut walk).await? {
         let fragment = objects.open(entry).await?;
@@ -103,7 +107,8 @@ async fn find(
     Ok(None)
 }
 
-/// Opens only what the floor cuts through. For everything after it, the stored maximum is exact.
+/// Reads only the entries that contain the floor. For every later entry, the stored maximum is
+/// exact.
 async fn largest(objects: &Objects, root: &Root, floor: Offset) -> Result<Option<i64>> {
     let mut largest_ms = None;
     let mut walk = root.walk(floor);
@@ -111,7 +116,7 @@ async fn largest(objects: &Objects, root: &Root, floor: Offset) -> Result<Option
         // At the root's start, even a first batch may begin below the floor.
         if entry.base_offset() > floor {
             largest_ms = largest_ms.max(Some(entry.largest_timestamp_ms));
-        } else if entry.is_group() {
+        } else if entry.is_index_node() {
             walk.descend(objects.children(&entry).await?);
         } else {
             let fragment = objects.open(entry).await?;

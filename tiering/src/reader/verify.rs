@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use esker_manifest::{Entry, Root};
 use esker_segment::batch::{self, Batches};
-use esker_segment::{Offset, PartitionId};
+use esker_types::{Offset, PartitionId};
 use futures::{StreamExt, TryStreamExt, stream};
 
 use super::{Objects, Reader};
@@ -13,35 +13,35 @@ use crate::error::Result;
 use crate::fragment::{Block, HEADER_BYTES};
 
 const BLOCKS_IN_FLIGHT_MAX: usize = 8;
-/// Checking stops at this many.
+/// Verification stops after this many unreadable ranges.
 const FAULTS_MAX: usize = 1000;
 
 /// What [`Reader::verify`] found.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Verified {
-    /// Those that are sound, and the bytes of their batches.
+pub struct VerifyReport {
+    /// The number of sound fragments. `size_bytes` is the size of their batches.
     pub fragments: u64,
     pub size_bytes: u64,
-    pub faults: Vec<Fault>,
+    pub faults: Vec<UnreadableRange>,
 }
 
 /// Offsets that cannot be read.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Fault {
+pub struct UnreadableRange {
     pub base_offset: Offset,
     pub next_offset: Offset,
-    /// It names the key.
+    /// The error names the object's key.
     pub error: Error,
 }
 
 impl Reader {
     /// Checks continuity and every checksum, ours and Kafka's. Fails only if the store does.
-    pub async fn verify(&self, partition: PartitionId, root: Arc<Root>) -> Result<Verified> {
+    pub async fn verify(&self, partition: PartitionId, root: Arc<Root>) -> Result<VerifyReport> {
         let objects = self.objects(partition);
-        let mut verified = Verified::default();
+        let mut verified = VerifyReport::default();
         let mut walk = root.walk(root.start_offset());
         while let Some(entry) = walk.next().filter(|_| verified.faults.len() < FAULTS_MAX) {
-            let outcome = if entry.is_group() {
+            let outcome = if entry.is_index_node() {
                 objects.fetch_children(&entry).await.map(|children| walk.descend(children))
             } else {
                 let earliest = if entry.base_offset() > root.start_offset() {
@@ -55,7 +55,7 @@ impl Reader {
                 })
             };
             match outcome {
-                Err(error) if error.is_loss() => verified.faults.push(Fault {
+                Err(error) if error.is_loss() => verified.faults.push(UnreadableRange {
                     base_offset: entry.base_offset(),
                     next_offset: entry.next_offset,
                     error,
@@ -79,10 +79,7 @@ async fn check_fragment(objects: Objects, entry: Entry, mut earliest: Offset) ->
     }
     let (objects, fragment) = (&objects, &fragment);
     let read = move |block: Block| async move {
-        match fragment.held(&block) {
-            Some(bytes) => Ok((block, bytes)),
-            None => objects.fetch_block(&entry, &block).await.map(|bytes| (block, bytes)),
-        }
+        objects.uncached_block(fragment, &block).await.map(|bytes| (block, bytes))
     };
     let mut reads = stream::iter(blocks.clone()).map(read).buffered(BLOCKS_IN_FLIGHT_MAX);
     while let Some((block, bytes)) = reads.try_next().await? {

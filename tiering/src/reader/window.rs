@@ -6,11 +6,12 @@ use tokio::time::Instant;
 
 /// Enough for sixteen of the largest requests.
 const AHEAD_BYTES_MAX: u64 = 128 << 20;
-/// What was served counts for less by a factor of e in this time.
-const MEMORY: Duration = Duration::from_millis(500);
+/// The weight of served bytes decays by a factor of e in this time.
+const DECAY_TIME: Duration = Duration::from_millis(500);
 
-/// About a second of the consumer's recent pace. A consumer that is held up by the store triples it
-/// with every round trip, and one that slows down or leaves soon has none.
+/// The prefetch window is about one second of the consumer's recent throughput. It triples with
+/// every round trip while the store holds the consumer up, and soon shrinks to nothing if the
+/// consumer slows down or leaves.
 #[derive(Clone, Copy, Debug)]
 pub struct Window {
     recent_bytes: f64,
@@ -35,7 +36,7 @@ impl Window {
     }
 
     fn recent_bytes(&self, now: Instant) -> f64 {
-        self.recent_bytes * (-self.idle(now).div_duration_f64(MEMORY)).exp()
+        self.recent_bytes * (-self.idle(now).div_duration_f64(DECAY_TIME)).exp()
     }
 }
 

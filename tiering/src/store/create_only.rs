@@ -33,7 +33,7 @@ impl Store {
         if self.honours_create_only().await? { Ok(()) } else { Err(self.ignores_create_only()) }
     }
 
-    /// The refusal of a store that does not honour create-only writes.
+    /// The error for a store that does not honour create-only writes.
     pub fn ignores_create_only(&self) -> Error {
         Error::Misconfigured(format!(
             "{self} ignores If-None-Match, so two writers could overwrite each other's history: \

@@ -32,8 +32,8 @@ impl Store {
         Ok(Store { directory: Some(Arc::new(directory)), ..Store::wrap(files, &location) })
     }
 
-    /// Removes what crashes left under `folder` of writes to keys that `is_settled`. A directory
-    /// stages each write as `KEY#N`, which no listing shows.
+    /// Removes the staging files that crashes left under `folder`, for the keys that `is_settled`
+    /// accepts. A directory store stages each write as `KEY#N`, which no listing shows.
     pub(crate) async fn clear_staging(
         &self,
         folder: &Path,

@@ -4,41 +4,17 @@ use std::error::Error as _;
 use std::io::{self, ErrorKind};
 use std::iter::successors;
 
+use esker_types::NodeOption::{KmsKey, ServerSideEncryption, StorageClass};
 use object_store::Error as StoreError;
 use object_store::path::Path;
 
-use super::Operation;
+use super::counters::Operation;
 use crate::Error;
 
 /// The cause that is given when the key is good, and lacks a permission.
 pub const REFUSED_ACCESS: &str = "refused access";
 const CHECK_KEYS: &str = "check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or the AWS profile";
 const SET_REGION: &str = "set AWS_REGION to the bucket's region";
-const CHECK_KMS: &str = "correct --server-side-encryption and --kms-key, or leave them out";
-
-/// `object_store` keeps S3's error codes only in its text. Each: the mark, the cause, the fix.
-const MISCONFIGURATIONS: &[(&str, &str, &str)] = &[
-    (
-        "NoSuchBucket",
-        "is in a bucket that does not exist",
-        "create the bucket, or correct its name",
-    ),
-    ("InvalidBucketName", "is not in a valid bucket", "correct the bucket's name"),
-    ("InvalidAccessKeyId", "refused the access key", CHECK_KEYS),
-    ("SignatureDoesNotMatch", "refused the secret key", CHECK_KEYS),
-    ("ExpiredToken", "refused an expired session token", "renew the credentials"),
-    ("InvalidToken", "refused the session token", "check AWS_SESSION_TOKEN"),
-    ("RequestTimeTooSkewed", "refused this machine's time", "set the clock"),
-    ("AuthorizationHeaderMalformed", "is in another region", SET_REGION),
-    ("incorrectly configured region", "is in another region", SET_REGION),
-    ("InvalidStorageClass", "does not offer the storage class", "give another --storage-class"),
-    ("KMS is not configured", "cannot encrypt", CHECK_KMS),
-    ("KMS.NotFoundException", "does not know the KMS key", CHECK_KMS),
-    ("KMS.DisabledException", "cannot use a disabled KMS key", "enable that key"),
-    ("kms:GenerateDataKey", "may not use the KMS key", "allow kms:GenerateDataKey on it"),
-    ("kms:Decrypt", "may not use the KMS key", "allow kms:Decrypt on it"),
-    ("401 Unauthorized", "refused the key", CHECK_KEYS),
-];
 
 /// A bulk delete succeeds as a request, and names the code for each key.
 const REFUSED: [&str; 2] = ["403 Forbidden", "AccessDenied"];
@@ -68,8 +44,8 @@ pub(super) fn explain(
         return explained.clone();
     }
     let text = error.to_string();
-    if let Some((_, cause, fix)) = MISCONFIGURATIONS.iter().find(|(mark, ..)| text.contains(mark)) {
-        return Error::Misconfigured(format!("{location} {cause}: {fix}"));
+    if let Some(cause_and_fix) = misconfiguration(&text) {
+        return Error::Misconfigured(format!("{location} {cause_and_fix}"));
     }
     if text.contains("InvalidObjectState") {
         return Error::damaged(key, "it was archived, and must be restored to a readable class");
@@ -91,7 +67,8 @@ pub(super) fn explain(
     if CUT_SHORT.iter().any(|mark| text.contains(mark)) {
         return Error::damaged(key, "it is cut short");
     }
-    // The innermost cause is the telling one. A reply's XML body is not for people.
+    // The innermost cause is the most informative. A reply's XML body is cut off, since it is not
+    // meant for people.
     let cause = causes().last().map_or(text, ToString::to_string);
     let cause = cause.split(['<', '\n']).next().unwrap_or_default().trim_end_matches([':', ' ']);
     match causes().find_map(|cause| cause.downcast_ref::<io::Error>()).map(io::Error::kind) {
@@ -106,4 +83,36 @@ pub(super) fn explain(
              AWS_ENDPOINT_URL or AWS_REGION points at it"
         )),
     }
+}
+
+/// The cause and the fix, if `text` names a known misconfiguration. `object_store` keeps S3's error
+/// codes only in the text of its errors.
+fn misconfiguration(text: &str) -> Option<String> {
+    let change_class = format!("give another {StorageClass}");
+    let check_kms = format!("correct {ServerSideEncryption} and {KmsKey}, or leave them out");
+    // Each row has the text to look for, the cause and the fix.
+    let known: &[(&str, &str, &str)] = &[
+        (
+            "NoSuchBucket",
+            "is in a bucket that does not exist",
+            "create the bucket, or correct its name",
+        ),
+        ("InvalidBucketName", "is not in a valid bucket", "correct the bucket's name"),
+        ("InvalidAccessKeyId", "refused the access key", CHECK_KEYS),
+        ("SignatureDoesNotMatch", "refused the secret key", CHECK_KEYS),
+        ("ExpiredToken", "refused an expired session token", "renew the credentials"),
+        ("InvalidToken", "refused the session token", "check AWS_SESSION_TOKEN"),
+        ("RequestTimeTooSkewed", "refused this machine's time", "set the clock"),
+        ("AuthorizationHeaderMalformed", "is in another region", SET_REGION),
+        ("incorrectly configured region", "is in another region", SET_REGION),
+        ("InvalidStorageClass", "does not offer the storage class", &change_class),
+        ("KMS is not configured", "cannot encrypt", &check_kms),
+        ("KMS.NotFoundException", "does not know the KMS key", &check_kms),
+        ("KMS.DisabledException", "cannot use a disabled KMS key", "enable that key"),
+        ("kms:GenerateDataKey", "may not use the KMS key", "allow kms:GenerateDataKey on it"),
+        ("kms:Decrypt", "may not use the KMS key", "allow kms:Decrypt on it"),
+        ("401 Unauthorized", "refused the key", CHECK_KEYS),
+    ];
+    let (_, cause, fix) = known.iter().find(|(mark, ..)| text.contains(mark))?;
+    Some(format!("{cause}: {fix}"))
 }

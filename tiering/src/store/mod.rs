@@ -6,8 +6,11 @@ mod create_only;
 mod credentials;
 mod directory;
 mod explain;
+mod limits;
+mod location;
 mod options;
 mod s3;
+mod s3_bucket;
 
 use std::fmt;
 use std::future::ready;
@@ -30,28 +33,20 @@ pub use clock::StoreClock;
 use counters::Operation;
 pub use counters::{Counters, OperationCounters};
 pub(crate) use explain::REFUSED_ACCESS;
+use limits::{BYTES_PER_SECOND_MIN, DOCUMENT_BYTES_MAX, REQUEST_TIME_MAX};
+pub(crate) use limits::{DELETE_KEYS_MAX, REPORTED_KEYS_MAX};
 pub(crate) use options::ARCHIVE_CLASSES;
 pub use options::StoreOptions;
-pub(crate) use s3::S3Bucket;
+pub(crate) use s3_bucket::S3Bucket;
 
 use crate::Error;
 use crate::error::Result;
-
-/// As many as one S3 request takes.
-pub(crate) const DELETE_KEYS_MAX: usize = 1000;
-/// The most keys that a sweep or a listing reports.
-pub(crate) const REPORTED_KEYS_MAX: usize = 100_000;
-/// The largest root, owner object or cluster-state document that is read.
-const DOCUMENT_BYTES_MAX: u64 = 256 << 20;
-/// A request gets this long, and the time that its bytes take at the slowest rate.
-const REQUEST_TIME_MAX: Duration = Duration::from_secs(15);
-const BYTES_PER_SECOND_MIN: u64 = 256 << 10;
 
 /// A prefix in an object store. Cheap to clone.
 #[derive(Clone)]
 pub struct Store {
     objects: Arc<dyn ObjectStore>,
-    /// As the operator wrote it.
+    /// The store's URL, as the operator wrote it.
     location: Arc<str>,
     directory: Option<Arc<PathBuf>>,
     pub(crate) s3: Option<Arc<S3Bucket>>,
@@ -66,57 +61,7 @@ impl fmt::Display for Store {
     }
 }
 
-enum Location {
-    S3 { bucket: String, prefix: Path },
-    Directory(PathBuf),
-}
-
-impl Location {
-    fn parse(location: &str) -> Result<Location> {
-        let is_plain = |url: &url::Url| {
-            url.query().is_none() && url.fragment().is_none() && url.port().is_none()
-        };
-        let is_in_name = |letter: char| letter.is_ascii_alphanumeric() || "-._".contains(letter);
-        let url = url::Url::parse(location).ok().filter(is_plain);
-        let parsed = url.and_then(|url| match (url.scheme(), url.host_str()) {
-            ("s3", Some(bucket)) if !bucket.is_empty() && bucket.chars().all(is_in_name) => {
-                let prefix = Path::from_url_path(url.path()).ok()?;
-                Some(Location::S3 { bucket: bucket.into(), prefix })
-            }
-            ("file", None) => url.to_file_path().ok().map(Location::Directory),
-            _ => None,
-        });
-        parsed.ok_or_else(|| {
-            Error::Misconfigured(format!(
-                "{location:?} is not an object store: write s3://bucket/prefix or file:///path"
-            ))
-        })
-    }
-}
-
 impl Store {
-    /// Opens `s3://bucket/prefix` or `file:///path`. It sends the store no request: the first one,
-    /// such as [`Store::owner`], shows whether it works.
-    pub async fn open(location: &str, options: &StoreOptions) -> Result<Store> {
-        match Location::parse(location)? {
-            Location::S3 { bucket, prefix } => s3::open(location, &bucket, prefix, options).await,
-            Location::Directory(directory) => {
-                options.check_for_directory()?;
-                Store::directory(directory)
-            }
-        }
-    }
-
-    /// The same for a store that should hold data already, so it makes no directory.
-    pub async fn open_existing(location: &str) -> Result<Store> {
-        if matches!(Location::parse(location)?, Location::Directory(path) if !path.is_dir()) {
-            return Err(Error::Misconfigured(format!(
-                "{location} is not a directory: give the cluster's --object-store"
-            )));
-        }
-        Store::open(location, &StoreOptions::default()).await
-    }
-
     /// Uses any store. `location` names it in errors.
     pub fn wrap(objects: Arc<dyn ObjectStore>, location: &str) -> Store {
         Store {
@@ -156,8 +101,8 @@ impl Store {
         self.write(key, payload, PutOptions { attributes, ..PutOptions::default() }).await.map(drop)
     }
 
-    /// Writes unless the key is taken, and then returns what it holds. After a lost reply, that is
-    /// our own write.
+    /// Writes the object unless the key exists, in which case it returns the existing content.
+    /// After a lost reply, that content is this caller's own earlier write.
     pub(crate) async fn create(&self, key: &Path, bytes: Bytes) -> Result<Option<Bytes>> {
         if self.write(key, bytes.into(), PutMode::Create.into()).await? {
             return Ok(None);
@@ -174,8 +119,9 @@ impl Store {
         let request = async {
             let repeat = create.then(|| (payload.clone(), options.clone()));
             let mut put = self.objects.put_opts(key, payload, options).await;
-            // MinIO closes a connection on which it has refused a write, perhaps under the next one.
-            // The library repeats no create-only write, but our callers allow for finding their own.
+            // MinIO closes a connection after refusing a write, and the next write may already be
+            // using that connection. The library never retries a create-only write. A retry is safe
+            // here, because callers expect that they may find their own write.
             if let Some((payload, options)) = repeat
                 && put.as_ref().is_err_and(was_interrupted)
             {
@@ -272,7 +218,8 @@ impl Store {
         self.listing(folder, self.objects.list(Some(folder)))
     }
 
-    /// The same, but it may leave out the keys in `skipped`, and then asks for none of them.
+    /// Like [`Store::list`], but where the store lists in order, the keys in `skipped` are neither
+    /// requested nor returned.
     pub(crate) fn list_around(
         &self,
         folder: &Path,

@@ -7,37 +7,25 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use aws_config::Region;
-use futures::TryStreamExt;
 use futures::future::BoxFuture;
-use object_store::aws::{AmazonS3Builder, AwsAuthorizer, Checksum};
-use object_store::client::{HttpConnector, HttpRequest, HttpRequestBody, ReqwestConnector};
+use object_store::aws::{AmazonS3Builder, Checksum};
 use object_store::path::Path;
 use object_store::prefix::PrefixStore;
-use object_store::{ClientOptions, CredentialProvider, RetryConfig};
+use object_store::{ClientOptions, RetryConfig};
 
 use super::clock::StoreClock;
 use super::credentials::Credentials;
-use super::{REQUEST_TIME_MAX, Store, StoreOptions};
+use super::s3_bucket::S3Bucket;
+use super::{Store, StoreOptions};
 use crate::Error;
 use crate::error::Result;
 
 const CONNECT_TIME_MAX: Duration = Duration::from_secs(3);
 const IDLE_CONNECTION_TIME_MAX: Duration = Duration::from_secs(15);
-/// Enough to ride out a stale connection or a stray 503. Outages are the callers' business.
+/// Enough retries for a stale connection or a stray 503. Callers handle longer outages.
 const RETRIES_MAX: usize = 2;
-/// S3 takes 1,000 lifecycle rules.
-const CONFIGURATION_BYTES_MAX: usize = 4 << 20;
 
-/// What it takes to ask about the bucket itself, which `object_store` has no call for.
-pub struct S3Bucket {
-    pub prefix: Path,
-    url: String,
-    region: Region,
-    credentials: Arc<Credentials>,
-    client: ClientOptions,
-}
-
-/// Boxed, or each caller would compile the loader again.
+/// The future is boxed so that the loader is not compiled again for each caller.
 fn aws_settings() -> BoxFuture<'static, aws_config::SdkConfig> {
     Box::pin(aws_config::load_from_env())
 }
@@ -100,35 +88,4 @@ pub async fn open(
         storage_class: options.storage_class.as_deref().map(Arc::from),
         ..Store::wrap(Arc::new(objects), location)
     })
-}
-
-type Cause = Box<dyn std::error::Error + Send + Sync>;
-
-impl S3Bucket {
-    /// The XML of a configuration such as `lifecycle`, or `None` if the bucket has none.
-    pub async fn configuration(&self, name: &str) -> std::result::Result<Option<String>, Cause> {
-        let exchange = async {
-            let mut request = HttpRequest::new(HttpRequestBody::empty());
-            *request.uri_mut() = format!("{}?{name}=", self.url).parse()?;
-            let credential = self.credentials.get_credential().await?;
-            AwsAuthorizer::new(&credential, "s3", self.region.as_ref())
-                .try_authorize(&mut request, None)?;
-            let client = ReqwestConnector::default().connect(&self.client)?;
-            let response = client.execute(request).await?;
-            match response.status() {
-                status if status.is_success() => {}
-                status if status == 404 => return Ok(None),
-                status => return Err(status.to_string().into()),
-            }
-            let (mut chunks, mut body) = (response.into_body().bytes_stream(), Vec::new());
-            while let Some(chunk) = chunks.try_next().await? {
-                body.extend(chunk);
-                if body.len() > CONFIGURATION_BYTES_MAX {
-                    return Err("the reply is far too long".into());
-                }
-            }
-            Ok(Some(String::from_utf8(body)?))
-        };
-        tokio::time::timeout(REQUEST_TIME_MAX, exchange).await?
-    }
 }

@@ -3,24 +3,27 @@
 use bytes::Bytes;
 use esker_host::disk::check_mapped;
 use esker_host::rig::planted;
-use esker_manifest::{Entry, FUTURE_MS_MAX, ObjectName, group};
-use esker_segment::{Offset, OpenTransactions};
+use esker_manifest::{Entry, FUTURE_MS_MAX, ObjectName, index_node};
+use esker_segment::OpenTransactions;
+use esker_types::Offset;
 use futures::{StreamExt, TryStreamExt, stream};
 use object_store::PutPayload;
 
-use super::{Context, View};
+use super::context::Context;
+use super::partition::View;
 use crate::Error;
 use crate::error::Result;
 use crate::fragment::{Builder, Transactions};
 
-/// The log is read and summed in pieces, so that other tasks get their turn.
+/// The log is read and checksummed in pieces, so that other tasks can run in between.
 const PIECE_BYTES_MAX: u64 = 4 << 20;
 /// One PUT takes 5 GiB at most, and a fragment ends with a whole batch.
 const FRAGMENT_BYTES_MAX: u64 = 2 << 30;
 const MERGE_READS_IN_FLIGHT_MAX: usize = 8;
 
 impl Context {
-    /// The name of this uploader's object number `serial`, but for its level and base offset.
+    /// The name of this uploader's object number `serial`. The level and the base offset are filled
+    /// in later.
     pub(super) fn name(&self, serial: u64) -> ObjectName {
         ObjectName {
             generation: self.bucket().owner.generation,
@@ -30,7 +33,8 @@ impl Context {
         }
     }
 
-    /// The fragment that starts at `base`, made of the log's own bytes. It moves `open` to its end.
+    /// Builds the fragment that starts at `base`, without copying the log's bytes. `open` is
+    /// updated to the transactions that are open at the fragment's end.
     pub(super) async fn cut_next(
         &self,
         name: ObjectName,
@@ -62,14 +66,14 @@ impl Context {
     }
 
     pub(super) async fn fold(&self, name: ObjectName, children: &[Entry]) -> Result<Entry> {
-        let entry = group::summarize(name, children).ok_or_else(|| {
-            Error::damaged(&self.objects.keys.roots(), "its entries do not make a group")
+        let entry = index_node::summarize(name, children).ok_or_else(|| {
+            Error::damaged(&self.objects.keys.roots(), "its entries do not make an index node")
         })?;
-        self.put(&entry, group::encode(children).into()).await?;
+        self.put(&entry, index_node::encode(children).into()).await?;
         Ok(entry)
     }
 
-    /// Rewrites a run of small fragments, of which there is one at least, as one.
+    /// Rewrites a run of small fragments as one fragment. The run must not be empty.
     pub(super) async fn merge(&self, name: ObjectName, run: &[Entry]) -> Result<Entry> {
         let (first, last) = (run[0], run[run.len() - 1]);
         let mut builder = Builder::new(self.objects.keys, first.base_offset());
@@ -148,7 +152,7 @@ impl Context {
         let (store, key) = (&self.bucket().store, self.objects.key(entry));
         if planted("commit-without-upload") {
             store.put(&key, payload).await.or(Ok(()))
-        } else if entry.is_group() {
+        } else if entry.is_index_node() {
             store.put(&key, payload).await
         } else {
             store.put_fragment(&key, payload.clone()).await?;

@@ -6,12 +6,11 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Duration;
 
 use esker_manifest::Root;
-use esker_segment::Offset;
+use esker_types::Offset;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, mpsc, oneshot, watch};
 use tokio::time::Instant;
 
-use super::{Context, Swept};
 use crate::Error;
 use crate::error::Result;
 
@@ -27,7 +26,14 @@ pub enum Request {
 
 pub struct SweepRequest {
     pub dry_run: bool,
-    pub reply: Reply<Swept>,
+    pub reply: Reply<SweepReport>,
+}
+
+/// What a sweep removed, or would have.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct SweepReport {
+    /// The key and size of each object, up to the first 100,000.
+    pub objects: Vec<(String, u64)>,
 }
 
 /// How an uploader is doing.
@@ -37,11 +43,12 @@ pub struct Status {
     pub published_end: Option<Offset>,
     /// How long the oldest record that is yet to go up has waited, under this uploader.
     pub lag: Duration,
-    /// Why it is held up, while it is.
+    /// The error that is blocking the uploader, if any.
     pub last_error: Option<Error>,
 }
 
-/// A published root, and how many of this uploader's objects had their fate sealed by then.
+/// A published root, and how many objects this uploader had named when it was published. Each of
+/// those objects is either committed or never will be.
 #[derive(Clone)]
 pub struct Settled {
     pub root: Arc<Root>,
@@ -53,10 +60,10 @@ pub struct Signals {
     /// The smallest backlog that a loop is waiting for.
     awaited_bytes: AtomicU64,
     pub settled: watch::Sender<Option<Settled>>,
-    /// There is known to be litter.
-    pub littered: Notify,
+    /// Notified when orphaned objects are known to exist.
+    pub has_orphans: Notify,
     /// A sweep has not found the published root in the bucket.
-    pub doubts_root: AtomicBool,
+    pub needs_root_check: AtomicBool,
     /// Set once the bucket has shown a root that the replicas do not know.
     pub rolled_back: watch::Sender<Option<Error>>,
     pub backlog_since: Mutex<Option<Instant>>,
@@ -79,8 +86,8 @@ impl Uploader {
             changes: watch::Sender::new(()),
             awaited_bytes: AtomicU64::new(u64::MAX),
             settled: watch::Sender::new(None),
-            littered: Notify::new(),
-            doubts_root: AtomicBool::new(false),
+            has_orphans: Notify::new(),
+            needs_root_check: AtomicBool::new(false),
             rolled_back: watch::Sender::new(None),
             backlog_since: Mutex::default(),
             last_error: Mutex::default(),
@@ -115,7 +122,7 @@ impl Uploader {
     }
 
     /// Removes the partition's orphans and old roots, or with `dry_run` only lists them.
-    pub async fn sweep(&self, dry_run: bool) -> Result<Swept> {
+    pub async fn sweep(&self, dry_run: bool) -> Result<SweepReport> {
         ask(&self.sweeps, |reply| SweepRequest { dry_run, reply }).await
     }
 
@@ -124,8 +131,8 @@ impl Uploader {
         ask(&self.requests, |reply| Request::Repair(offset, reply)).await
     }
 
-    /// Looks for the published root in the bucket, and publishes it again if it has gone. Says
-    /// whether it had.
+    /// Looks for the published root in the bucket, and publishes it again if it is missing. Returns
+    /// whether it was missing.
     pub async fn check_root(&self) -> Result<bool> {
         ask(&self.requests, Request::CheckRoot).await
     }
@@ -145,36 +152,19 @@ async fn ask<R, T>(queue: &mpsc::Sender<R>, request: impl FnOnce(Reply<T>) -> R)
 }
 
 impl Signals {
-    /// Every loop looks again, and says anew what it waits for.
+    /// Wakes every loop. Each loop then registers again the backlog that it waits for.
     pub fn wake(&self) {
         self.awaited_bytes.store(u64::MAX, SeqCst);
         self.changes.send_replace(());
     }
 
-    /// Take this before the view that a wait is based on, and no change is missed.
+    /// Asks for a wake-up once the backlog reaches `backlog_bytes`.
+    pub fn wake_at_backlog(&self, backlog_bytes: u64) {
+        self.awaited_bytes.fetch_min(backlog_bytes, SeqCst);
+    }
+
+    /// Subscribe before taking the view that a wait is based on, so that no change is missed.
     pub fn subscribe(&self) -> watch::Receiver<()> {
         self.changes.subscribe()
-    }
-}
-
-impl Context {
-    /// Waits for a change, for the time `until`, or for a backlog of `backlog_bytes`.
-    pub(super) async fn wait(
-        &self,
-        mut changes: watch::Receiver<()>,
-        until: Option<Instant>,
-        backlog_bytes: Option<u64>,
-    ) {
-        if let Some(backlog_bytes) = backlog_bytes {
-            self.signals.awaited_bytes.fetch_min(backlog_bytes, SeqCst);
-            if self.partition.view().backlog_bytes >= backlog_bytes {
-                // A partition whose numbers disagree must not stall the thread.
-                return tokio::task::yield_now().await;
-            }
-        }
-        match until {
-            Some(until) => drop(tokio::time::timeout_at(until, changes.changed()).await),
-            None => drop(changes.changed().await),
-        }
     }
 }

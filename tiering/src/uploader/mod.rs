@@ -3,7 +3,9 @@
 //! It is two loops in one future, so that neither waits for the other: `work` edits and publishes
 //! the manifest, and `sweep` removes orphans. The partition moves its own log start.
 
+mod backoff;
 mod compact;
+mod context;
 mod edits;
 mod handle;
 mod outage;
@@ -16,56 +18,27 @@ use std::sync::Arc;
 
 use esker_host::rig::scaled;
 use esker_host::{Clock, Random};
-use esker_segment::{PartitionId, Term};
+use esker_types::{PartitionId, Term};
 use tokio::sync::Semaphore;
 
 pub use compact::{Compacted, Compaction};
-pub use handle::{Status, Uploader};
+use context::{Context, NodeContext};
+pub use handle::{Status, SweepReport, Uploader};
 pub use partition::{Partition, PartitionError, Settings, View};
-pub use sweep::Swept;
 
-use crate::reader::Objects;
-use crate::{Bucket, Reader};
+use crate::Reader;
 
 const SWEEPS_IN_FLIGHT_MAX: usize = 4;
-/// Of compaction, each with its keys and a fragment in memory.
+/// The most compaction passes at once. Each holds an offset map and a fragment in memory.
 const PASSES_MAX: usize = 2;
-/// Steps of any kind, most of which are a few small requests.
+/// The most uploader steps of any kind at once. Most steps are a few small requests.
 const STEPS_IN_FLIGHT_MAX: usize = 64;
 
 /// Makes a node's uploaders, and holds the limits that they share. Cheap to clone.
 #[derive(Clone)]
 pub struct Uploaders {
-    node: Arc<Node>,
+    node: Arc<NodeContext>,
     fan_out: usize,
-}
-
-struct Node {
-    reader: Reader,
-    clock: Arc<dyn Clock>,
-    random: Random,
-    uploads: Semaphore,
-    steps: Semaphore,
-    sweeps: Semaphore,
-    passes: Arc<Semaphore>,
-    outage: outage::Outage,
-}
-
-/// What an uploader's loops share.
-struct Context {
-    node: Arc<Node>,
-    partition: Arc<dyn Partition>,
-    objects: Objects,
-    term: Term,
-    /// Object ids count up from this random one, which tells a sweep what is still under way.
-    first_id: u64,
-    signals: Arc<handle::Signals>,
-}
-
-impl Context {
-    fn bucket(&self) -> &Bucket {
-        self.node.reader.bucket()
-    }
 }
 
 impl Uploaders {
@@ -75,7 +48,7 @@ impl Uploaders {
         random: Random,
         uploads_in_flight_max: usize,
     ) -> Uploaders {
-        let node = Node {
+        let node = NodeContext {
             reader,
             clock,
             random,
@@ -88,7 +61,7 @@ impl Uploaders {
         Uploaders { node: Arc::new(node), fan_out: scaled(esker_manifest::FAN_OUT, 3) }
     }
 
-    /// Makes smaller groups, so that a test gets a deep tree from little data.
+    /// Makes smaller index nodes, so that a test gets a deep tree from little data.
     pub fn with_fan_out(self, fan_out: usize) -> Uploaders {
         Uploaders { fan_out: fan_out.max(2), ..self }
     }

@@ -7,9 +7,10 @@ use std::time::Duration;
 use async_trait::async_trait;
 use bytes::Bytes;
 use esker_manifest::{Edit, Retention, Root};
-use esker_segment::{AbortedTransaction, Offset, OpenTransactions};
+use esker_segment::{AbortedTransaction, OpenTransactions};
+use esker_types::Offset;
 
-use super::{Compacted, Compaction};
+use super::compact::{Compacted, Compaction};
 
 pub type PartitionError = Box<dyn std::error::Error + Send + Sync>;
 
@@ -31,7 +32,8 @@ pub struct View {
     pub log_start: Offset,
     /// The offset after the last committed record.
     pub committed_end: Offset,
-    /// Of the committed batches from the root's end on, whether or not uploads are enabled.
+    /// The size of the committed batches from the root's end on, whether or not uploads are
+    /// enabled.
     pub backlog_bytes: u64,
     pub settings: Settings,
 }
@@ -39,7 +41,7 @@ pub struct View {
 /// One partition, on its leader, in one term.
 #[async_trait]
 pub trait Partition: Send + Sync + 'static {
-    /// It should be cheap.
+    /// The partition's committed state. This is called often, so it should be cheap.
     fn view(&self) -> View;
 
     /// The records before this have waited for an unknown time, under earlier uploaders.
@@ -54,7 +56,13 @@ pub trait Partition: Send + Sync + 'static {
 
     /// Proposes `edit` in the uploader's term only, and waits until it is applied. The uploader
     /// learns the outcome from [`Partition::view`], and proposes the same edit until that moves.
-    async fn commit(&self, edit: Edit) -> Result<(), PartitionError>;
+    ///
+    /// If the edit moves the root's end, `open_transactions` are those that are open at the new end.
+    async fn commit(
+        &self,
+        edit: Edit,
+        open_transactions: OpenTransactions,
+    ) -> Result<(), PartitionError>;
 
     /// Succeeds only while the uploader's term lasts. This default suits a log with one writer.
     async fn confirm(&self) -> Result<(), PartitionError> {
@@ -64,23 +72,20 @@ pub trait Partition: Send + Sync + 'static {
     /// The epoch history and producer state to publish with a root that ends at `end`.
     fn state(&self, end: Offset) -> Bytes;
 
-    /// Those whose markers lie in `offsets`. This default and the next two suit a log that has no
+    /// The aborted transactions whose markers lie in `offsets`. The default suits a log that has no
     /// transactions.
     fn aborted(&self, _offsets: Range<Offset>) -> Vec<AbortedTransaction> {
         Vec::new()
     }
 
-    /// Like [`Partition::commit`], for an edit that moves the root's end to where these are open.
-    async fn commit_amid(&self, edit: Edit, _open: OpenTransactions) -> Result<(), PartitionError> {
-        self.commit(edit).await
-    }
-
-    /// What is open at the root's end: nothing, unless it was moved there amid transactions.
+    /// The transactions that are open at the root's end, as given to [`Partition::commit`]. The
+    /// default suits a log that has no transactions.
     fn open_transactions(&self) -> OpenTransactions {
         OpenTransactions::default()
     }
 
-    /// This default and the next suit a log that is never compacted.
+    /// The committed compaction progress. This default and the next suit a log that is never
+    /// compacted.
     fn compacted(&self) -> Compacted {
         Compacted::default()
     }

@@ -4,10 +4,10 @@ use std::collections::VecDeque;
 use std::ops::Range;
 
 use esker_manifest::Entry;
-use esker_segment::Offset;
+use esker_types::Offset;
 use tokio::time::Instant;
 
-use super::{Settings, View};
+use super::partition::{Settings, View};
 
 /// A merge reads its fragments into memory.
 const MERGED_BYTES_MAX: u64 = 4 << 20;
@@ -16,9 +16,10 @@ const MERGED_FRAGMENTS_MAX: usize = 128;
 /// A byte is rewritten only into a fragment this many times the size of the one that it was in. So
 /// even the smallest batch is rewritten at most 8 times on its way to `MERGED_BYTES_MAX`.
 const MERGE_GROWTH_MIN: u64 = 4;
-/// Fragments expire whole, so a merged one spans at most one such part of a retention limit.
+/// Fragments expire whole, so a merged fragment spans at most a tenth of a retention limit.
 const RETENTION_PARTS: u64 = 10;
-/// One connection carries less than a partition can take in, so a backlog goes up on several.
+/// One connection is slower than a partition's producers can be, so a backlog is uploaded over
+/// several connections.
 const FRAGMENTS_AT_ONCE_MAX: u64 = 4;
 const ARRIVALS_MAX: usize = 64;
 
@@ -28,7 +29,7 @@ pub enum Step {
     Trim(Offset),
     /// Upload up to this many fragments from the root's end.
     Upload(u64),
-    /// Open a group, so that retention or compaction sees single fragments.
+    /// Open an index node, so that retention or compaction sees single fragments.
     Unfold(Entry),
     Fold(Range<usize>),
     Merge(Range<usize>),
@@ -42,28 +43,31 @@ pub enum Step {
 #[derive(Debug)]
 pub struct Planner {
     fan_out: usize,
-    /// Records below this go up without waiting.
+    /// Records below this offset are uploaded without waiting for a full fragment.
     urgent_end: Offset,
-    /// Records from each offset on arrived no earlier than its time. The first covers the backlog.
+    /// Each element says that the records from its offset on arrived no earlier than its time. The
+    /// first element covers the start of the backlog.
     arrivals: VecDeque<(Offset, Instant)>,
-    /// A root that could not be tidied, for a lost object. Uploads must go on regardless.
-    untidy_version: Option<u64>,
+    /// A root version that could not be folded, unfolded, merged or compacted, because an object is
+    /// lost. Uploads must continue regardless.
+    blocked_version: Option<u64>,
     just_trimmed: bool,
 }
 
 impl Planner {
-    /// A backlog that is inherited has waited for an unknown time, so it is due.
+    /// The records below `urgent_end` were inherited from an earlier uploader. They have waited for
+    /// an unknown time, so they are due at once.
     pub fn new(fan_out: usize, urgent_end: Offset) -> Planner {
         Planner {
             fan_out,
             urgent_end,
             arrivals: VecDeque::new(),
-            untidy_version: None,
+            blocked_version: None,
             just_trimmed: false,
         }
     }
 
-    pub fn hurry(&mut self, until: Offset) {
+    pub fn upload_now_until(&mut self, until: Offset) {
         self.urgent_end = self.urgent_end.max(until);
     }
 
@@ -72,7 +76,7 @@ impl Planner {
         self.arrivals.front().map(|&(_, at)| at)
     }
 
-    /// Notes what has arrived and what has gone up.
+    /// Records which offsets have arrived, and forgets those that have been uploaded.
     pub fn observe(&mut self, view: &View, now: Instant) {
         let (end, arrivals) = (view.root.end_offset(), &mut self.arrivals);
         if !view.settings.uploads_enabled || view.committed_end <= end {
@@ -90,12 +94,12 @@ impl Planner {
         arrivals.drain(..passed.saturating_sub(1));
     }
 
-    pub fn leave_untidy(&mut self, version: u64) {
-        self.untidy_version = Some(version);
+    pub fn block_maintenance(&mut self, version: u64) {
+        self.blocked_version = Some(version);
     }
 
-    pub fn is_untidy(&self, version: u64) -> bool {
-        self.untidy_version == Some(version)
+    pub fn is_maintenance_blocked(&self, version: u64) -> bool {
+        self.blocked_version == Some(version)
     }
 
     pub fn next(&mut self, view: &View, now: Instant) -> Step {
@@ -104,19 +108,19 @@ impl Planner {
         self.observe(view, now);
         let upload_is_due = self.upload_is_due(view, now);
         // A log start that keeps moving must not keep uploads from their turn.
-        let uploads_turn = std::mem::take(&mut self.just_trimmed)
-            && upload_is_due
-            && view.log_start <= root.end_offset();
+        let uploads_turn =
+            self.just_trimmed && upload_is_due && view.log_start <= root.end_offset();
+        self.just_trimmed = false;
         if view.log_start > root.start_offset() && (enabled || !root.is_empty()) && !uploads_turn {
             self.just_trimmed = true;
             return Step::Trim(view.log_start);
         }
-        if self.untidy_version != Some(root.version()) {
+        if self.blocked_version != Some(root.version()) {
             // Compaction replaces only what the root itself lists.
             let is_flat = settings.compaction.is_some();
             let mut opened = root.entries().iter().take(if is_flat { usize::MAX } else { 1 });
-            if let Some(group) = opened.find(|entry| entry.is_group()) {
-                return Step::Unfold(*group);
+            if let Some(index_entry) = opened.find(|entry| entry.is_index_node()) {
+                return Step::Unfold(*index_entry);
             }
             if !is_flat && let Some(range) = root.foldable(self.fan_out) {
                 return Step::Fold(range);
@@ -127,7 +131,7 @@ impl Planner {
             return Step::Upload(full.clamp(1, FRAGMENTS_AT_ONCE_MAX));
         }
         if enabled
-            && self.untidy_version != Some(root.version())
+            && self.blocked_version != Some(root.version())
             && let Some(range) = mergeable(root.entries(), settings)
         {
             return Step::Merge(range);
@@ -153,7 +157,7 @@ impl Planner {
     }
 }
 
-/// The time and the bytes that a fragment may take in when it is made from others.
+/// The longest time span and the largest size of a fragment that is made from other fragments.
 pub(super) fn rewrite_limits(settings: &Settings, size_bytes_max: u64) -> (u64, u64) {
     let retention = settings.retention;
     let span_ms = retention.age_ms.map_or(u64::MAX, |age| age.unsigned_abs() / RETENTION_PARTS);
@@ -172,7 +176,7 @@ fn mergeable(entries: &[Entry], settings: &Settings) -> Option<Range<usize>> {
         largest_bytes = entry.size_bytes.max(largest_bytes);
         earliest_ms = earliest_ms.min(entry.retention_timestamp_ms);
         latest_ms = latest_ms.max(entry.retention_timestamp_ms);
-        if entry.is_group()
+        if entry.is_index_node()
             || total_bytes > size_bytes_max
             || latest_ms.abs_diff(earliest_ms) > span_ms_max
         {

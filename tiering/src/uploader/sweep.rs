@@ -1,10 +1,12 @@
-//! Removes what crashes, elections and lost replies leave in a partition's folder.
+//! Removes the orphaned objects that crashes, elections and lost replies leave in a partition's
+//! folder.
 //!
-//! It judges by a root that this uploader has published. An object that the root does not name goes
-//! only if no later root can name it: it is from an earlier generation or term, or it is from this
-//! term and its upload was settled before the root was published. It never touches a later term or
-//! a key that it does not understand, and it holds one path of the tree in memory. It deletes
-//! nothing while the bucket lacks that root, or has one that the uploader does not know.
+//! A sweep compares the folder with a root that this uploader has published. An object that the
+//! root does not name is deleted only if no later root can name it: either the object is from an
+//! earlier generation or term, or it is from this term and its upload was settled before the root
+//! was published. A sweep never touches an object of a later term or a key that it does not
+//! understand, and it holds one path of the tree in memory. It deletes nothing while the bucket
+//! lacks that root, or has a root that the uploader does not know.
 //!
 //! Edits happen at the two ends of a partition, so the sweep that follows an election or an outage
 //! lists only those, however long the history is. The others list everything.
@@ -19,9 +21,9 @@ use object_store::path::Path;
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep_until, timeout};
 
-use super::Context;
-use super::handle::{Settled, SweepRequest};
-use super::outage::jitter;
+use super::backoff::jitter;
+use super::context::Context;
+use super::handle::{Settled, SweepReport, SweepRequest};
 use crate::Error;
 use crate::error::Result;
 use crate::keys::Revision;
@@ -29,24 +31,18 @@ use crate::store::{DELETE_KEYS_MAX, REPORTED_KEYS_MAX};
 
 /// Long enough to stay clear of start-up, and for the last leader's requests to have landed.
 const FIRST_DELAY: Duration = Duration::from_secs(60);
-const LITTER_DELAY: Duration = Duration::from_secs(2);
+const ORPHAN_DELAY: Duration = Duration::from_secs(2);
 const INTERVAL: Duration = Duration::from_secs(12 * 3600);
 const PUBLISH_WAIT_MAX: Duration = Duration::from_secs(30);
-/// No uploader names this many objects, so an id that far from its first is another's.
+/// No uploader names this many objects, so an id this far from `first_id` belongs to another
+/// uploader.
 const OBJECTS_MAX: u64 = 1 << 40;
-
-/// What a sweep removed, or would have.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Swept {
-    /// The key and size of each. Those after the first 100,000 go unreported.
-    pub objects: Vec<(String, u64)>,
-}
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Kind {
     Ends,
     Periodic,
-    /// The only kind that reports.
+    /// Only a requested sweep reports the objects that it finds.
     Requested {
         dry_run: bool,
     },
@@ -60,7 +56,7 @@ impl Kind {
 
 pub async fn run(context: &Context, mut requests: mpsc::Receiver<SweepRequest>) {
     let after = |delay| Instant::now() + jitter(delay, &context.node.random);
-    let (first_delay, interval) = scaled((FIRST_DELAY, INTERVAL), (LITTER_DELAY, LITTER_DELAY));
+    let (first_delay, interval) = scaled((FIRST_DELAY, INTERVAL), (ORPHAN_DELAY, ORPHAN_DELAY));
     let (mut due, mut periodic_due) = (after(first_delay), after(interval));
     loop {
         tokio::select! {
@@ -68,7 +64,7 @@ pub async fn run(context: &Context, mut requests: mpsc::Receiver<SweepRequest>) 
             Some(SweepRequest { dry_run, reply }) = requests.recv() => {
                 let _ = reply.send(Box::pin(context.sweep(Kind::Requested { dry_run })).await);
             }
-            () = context.signals.littered.notified() => due = due.min(after(LITTER_DELAY)),
+            () = context.signals.has_orphans.notified() => due = due.min(after(ORPHAN_DELAY)),
             () = sleep_until(due) => {
                 let kind = if due >= periodic_due { Kind::Periodic } else { Kind::Ends };
                 // With no record there was never an upload, unless by the cluster before a restore.
@@ -110,18 +106,18 @@ impl Context {
         let (bucket, partition) = (self.bucket(), self.objects.keys.partition);
         let Some(highest) = bucket.root_version(partition).await? else {
             let has_no_root = settled.root.version() == 0 && bucket.owner.generation == 1;
-            return if has_no_root { Ok(()) } else { Err(self.doubt_root()) };
+            return if has_no_root { Ok(()) } else { Err(self.request_root_check()) };
         };
         let known = settled.root.version()..=self.partition.view().root.version();
         if known.contains(&highest) || planted("disk-outranks-bucket") {
             return Ok(());
         }
-        Err(self.doubt_root())
+        Err(self.request_root_check())
     }
 
-    /// Has the working loop check the root.
-    fn doubt_root(&self) -> Error {
-        self.signals.doubts_root.store(true, SeqCst);
+    /// Asks the work loop to check the root, and returns the error that ends this sweep.
+    fn request_root_check(&self) -> Error {
+        self.signals.needs_root_check.store(true, SeqCst);
         self.signals.wake();
         Error::Unavailable(format!(
             "the store does not have the present root of {}, so nothing is swept: try again",
@@ -129,9 +125,9 @@ impl Context {
         ))
     }
 
-    async fn sweep(&self, kind: Kind) -> Result<Swept> {
+    async fn sweep(&self, kind: Kind) -> Result<SweepReport> {
         let _sweep = self.node.sweeps.acquire().await;
-        let (settled, mut swept) = (&self.settled().await?, Swept::default());
+        let (settled, mut swept) = (&self.settled().await?, SweepReport::default());
         self.require_published(settled).await?;
         let (bucket, keys) = (self.bucket(), self.objects.keys);
         let (folder, roots) = (keys.folder(), keys.roots());
@@ -139,8 +135,8 @@ impl Context {
         let root_of = |key: &Path| Revision::parse(&roots, key);
         let settled_name =
             |key: &Path| keys.parse_object(key).filter(|name| self.is_settled(name, settled));
-        let mut groups = settled.root.entries().iter().filter(|entry| entry.is_group());
-        let listed = match (kind, groups.next(), groups.next_back()) {
+        let mut index_nodes = settled.root.entries().iter().filter(|entry| entry.is_index_node());
+        let listed = match (kind, index_nodes.next(), index_nodes.next_back()) {
             (Kind::Ends, Some(first), Some(last)) => {
                 let middle = keys.before(first.base_offset() + 1)..keys.before(last.base_offset());
                 bucket.store.list_around(&folder, middle)
@@ -190,7 +186,8 @@ impl Context {
     }
 
     async fn is_named(&self, root: &Root, name: ObjectName) -> Result<bool> {
-        // The first group may hold children below the start, which are named until it is opened.
+        // The first index node may hold children below the start, which are named until it is
+        // opened.
         let mut walk = root.walk(name.base_offset);
         while let Some(entry) = walk.next().filter(|entry| entry.base_offset() <= name.base_offset)
         {
@@ -198,7 +195,7 @@ impl Context {
                 return Ok(entry.name == name);
             }
             match self.objects.children(&entry).await {
-                // A group that is lost, or has just expired, may have named it.
+                // An index node that is lost, or has just expired, may have named it.
                 Err(error) if error.is_loss() => return Ok(true),
                 children => walk.descend(children?),
             }

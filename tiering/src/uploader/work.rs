@@ -1,30 +1,31 @@
 //! The loop that changes the manifest: upload, commit, publish, delete, always in that order.
 
+mod compaction;
+mod publish;
 mod root_check;
 
-use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
-use std::time::Duration;
 
-use esker_host::rig::planted;
 use esker_manifest::{Change, ObjectName, Root};
-use esker_segment::{Offset, OpenTransactions};
+use esker_segment::OpenTransactions;
+use esker_types::Offset;
 use futures::future::join_all;
 use object_store::path::Path;
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep};
 
-use super::compact::{Pass, Rewrite, Task};
-use super::handle::{REQUESTS_MAX, Reply, Request, Settled};
-use super::outage::{Affected, Backoff};
+use super::backoff::Backoff;
+use super::compact::Pass;
+use super::context::Context;
+use super::handle::{REQUESTS_MAX, Reply, Request};
+use super::outage::OutageGuard;
+use super::partition::View;
 use super::plan::{Planner, Step};
-use super::{Context, View};
+use crate::Error;
 use crate::error::Result;
-use crate::{Error, PublishedRoot};
 
-/// More than this is left for a sweep to find.
+/// The most keys that are remembered for deletion. A sweep finds any others.
 const GARBAGE_KEYS_MAX: usize = 4096;
-const RETRY: Duration = Duration::from_secs(1);
 
 struct Flush {
     log_start: Offset,
@@ -32,22 +33,36 @@ struct Flush {
     reply: Reply<()>,
 }
 
+/// The worker has nothing to do before this time, or before the backlog reaches this size.
+struct Idle {
+    until: Option<Instant>,
+    backlog_bytes: Option<u64>,
+}
+
+/// What came of giving compaction its turn.
+enum CompactionTurn {
+    Progressed,
+    /// There was no step to take. This is when to look again, if ever.
+    IdleUntil(Option<Instant>),
+}
+
 struct Worker<'a> {
     context: &'a Context,
     planner: Planner,
-    /// How many objects it has named.
+    /// How many objects this worker has named.
     objects: u64,
-    /// The version last published. Version 0 is empty, so only an heir publishes it: to outrank a
-    /// root of the old cluster's that lands late.
+    /// The version last published. Version 0 is empty, so only a restored cluster publishes it, in
+    /// order to outrank any root that the old cluster writes late.
     published_version: Option<u64>,
     /// When to compare the root with the bucket's again. `None` until that has been done once.
     root_check_at: Option<Instant>,
     /// A root that has gone from the bucket, to report once it has been replaced.
     lost_root: Option<Path>,
-    /// What committed edits have dropped, to delete once a root without it is published.
+    /// The objects that committed edits have dropped. They are deleted once a root without them is
+    /// published.
     garbage: Vec<Path>,
     flushes: Vec<Flush>,
-    outage: Option<Affected<'a>>,
+    outage: Option<OutageGuard<'a>>,
     pass: Option<Pass>,
 }
 
@@ -77,7 +92,7 @@ pub async fn run(context: &Context, planner: Planner, mut requests: mpsc::Receiv
         match Box::pin(worker.turn()).await {
             Ok(wait) => {
                 backoff = Backoff::default();
-                let Some((until, backlog_bytes)) = wait else { continue };
+                let Some(Idle { until, backlog_bytes }) = wait else { continue };
                 let request = tokio::select! {
                     biased;
                     Some(request) = requests.recv() => request,
@@ -86,7 +101,8 @@ pub async fn run(context: &Context, planner: Planner, mut requests: mpsc::Receiv
                 Box::pin(worker.accept(request)).await;
             }
             Err(error) => {
-                // Only a leader can tell a lost object from one that its successor has dropped.
+                // Only a confirmed leader can tell a lost object from an object that a later leader
+                // has deleted.
                 let is_missing = matches!(error, Error::Missing { .. });
                 while is_missing && context.partition.confirm().await.is_err() {
                     sleep(backoff.next(&context.node.random)).await;
@@ -104,7 +120,7 @@ impl Worker<'_> {
             Request::Flush(until, reply) => {
                 let View { log_start, committed_end, .. } = self.context.partition.view();
                 let until = until.min(committed_end);
-                self.planner.hurry(until);
+                self.planner.upload_now_until(until);
                 self.ask_for_root_check();
                 self.flushes.push(Flush { log_start, until, reply });
             }
@@ -123,8 +139,9 @@ impl Worker<'_> {
         }
     }
 
-    /// Takes one step at most, and publishes. Returns what to wait for, if there was none to take.
-    async fn turn(&mut self) -> Result<Option<(Option<Instant>, Option<u64>)>> {
+    /// Takes at most one step, and publishes the root. If there was no step to take, returns what
+    /// to wait for.
+    async fn turn(&mut self) -> Result<Option<Idle>> {
         let Context { node, partition, signals, .. } = self.context;
         let bucket = self.context.bucket();
         let viewed_at = Instant::now();
@@ -132,11 +149,12 @@ impl Worker<'_> {
         let step = self.planner.next(&view, viewed_at);
         *signals.backlog_since.lock() = self.planner.backlog_since();
         if self.outage.is_some() {
-            // Far cheaper than finding out with a fragment.
+            // A small request tests whether the outage is over far more cheaply than a fragment
+            // upload would.
             let _step = node.steps.acquire().await;
             bucket.store.check_owner(bucket.owner).await?;
         }
-        if signals.doubts_root.swap(false, SeqCst) {
+        if signals.needs_root_check.swap(false, SeqCst) {
             self.ask_for_root_check();
         }
         // A partition that has never had anything to publish sends the store no request.
@@ -149,26 +167,31 @@ impl Worker<'_> {
         let root_check_at = self.root_check_at.filter(|_| uses_bucket);
         let mut wait = match step {
             Step::Wait { until, backlog_bytes } => {
-                Some((until.into_iter().chain(root_check_at).min(), backlog_bytes))
+                Some(Idle { until: earliest(until, root_check_at), backlog_bytes })
             }
             _ => None,
         };
-        // Neither may hold up the other: a later version gets past a root that cannot be published.
+        // Editing and publishing are both tried even if the other fails, because a later version
+        // gets past a root that cannot be published.
         let mut edited = self.edit(step, &view).await;
         if edited.is_ok() {
-            edited = self.compact().await.map(|next_look| match (&mut wait, next_look) {
-                (Some((until, _)), Some(look)) => {
-                    *until = [*until, look].into_iter().flatten().min()
+            match self.compact().await {
+                Ok(CompactionTurn::Progressed) => wait = None,
+                Ok(CompactionTurn::IdleUntil(next_look)) => {
+                    if let Some(idle) = &mut wait {
+                        idle.until = earliest(idle.until, next_look);
+                    }
                 }
-                _ => wait = None,
-            });
+                Err(error) => edited = Err(error),
+            }
         }
         let published = self.publish().await;
         self.answer_flushes(view.settings.uploads_enabled);
         edited.and(published)?;
-        if self.outage.take().is_some() {
+        if self.outage.is_some() {
+            self.outage = None;
             // A write that seemed to fail may have landed.
-            signals.littered.notify_one();
+            signals.has_orphans.notify_one();
         }
         if wait.is_none() || signals.last_error.lock().is_some() {
             node.outage.served();
@@ -185,8 +208,8 @@ impl Worker<'_> {
             Step::Wait { .. } => return Ok(()),
             Step::Trim(start) => Ok(Change::Trim(start)),
             Step::Upload(fragments) => return self.upload(fragments, view).await,
-            Step::Unfold(group) => {
-                context.objects.children(&group).await.map(|all| Change::Unfold(all.to_vec()))
+            Step::Unfold(index_entry) => {
+                context.objects.children(&index_entry).await.map(|all| Change::Unfold(all.to_vec()))
             }
             Step::Fold(range) => {
                 let _step = node.steps.acquire().await;
@@ -201,54 +224,11 @@ impl Worker<'_> {
         match change {
             Ok(change) => self.commit(&view.root, change, Default::default()).await,
             Err(error) if error.is_loss() => {
-                self.planner.leave_untidy(view.root.version());
+                self.planner.block_maintenance(view.root.version());
                 Err(error)
             }
             Err(error) => Err(error),
         }
-    }
-
-    /// Takes one step of a pass, in turn with the other edits. Without one to take, it returns when
-    /// to look again, if ever.
-    async fn compact(&mut self) -> Result<Option<Option<Instant>>> {
-        let (context, view) = (self.context, self.context.partition.view());
-        let is_possible = view.settings.compaction.is_some()
-            && !self.planner.is_untidy(view.root.version())
-            && !view.root.entries().iter().any(|entry| entry.is_group());
-        if !is_possible {
-            self.pass = None;
-            return Ok(Some(None));
-        }
-        let mut pass = match self.pass.take().map_or_else(|| context.begin_pass(&view), Ok) {
-            Ok(pass) => pass,
-            Err(delay) => return Ok(Some(delay.map(|delay| Instant::now() + delay))),
-        };
-        let stepped = match pass.next(context, &view.root) {
-            Task::Note(entry) => pass.note(context, &view, entry).await,
-            Task::Rewrite => self.rewrite(&mut pass, &view).await,
-            Task::Finish(compacted) => {
-                let committed = context.partition.commit_compacted(compacted).await;
-                return committed.map(|()| None).or(Ok(Some(Some(Instant::now() + RETRY))));
-            }
-        };
-        match &stepped {
-            Err(error) if error.is_loss() => self.planner.leave_untidy(view.root.version()),
-            _ => self.pass = Some(pass),
-        }
-        stepped.map(|()| None)
-    }
-
-    async fn rewrite(&mut self, pass: &mut Pass, view: &View) -> Result<()> {
-        let context = self.context;
-        let (entries, next) = Rewrite::run(context, pass, view, &mut || self.name()).await?;
-        if let Some(&last) = entries.last() {
-            self.commit(&view.root, Change::Replace(entries), Default::default()).await?;
-            if !context.partition.view().root.entries().contains(&last) {
-                return Ok(());
-            }
-        }
-        pass.advance(next);
-        Ok(())
     }
 
     fn name(&mut self) -> ObjectName {
@@ -256,11 +236,12 @@ impl Worker<'_> {
         self.context.name(self.objects - 1)
     }
 
-    /// Stores fragments side by side, as far as the node has room, and commits them in order.
+    /// Uploads fragments concurrently, as far as the node's limit allows, and commits them in
+    /// order.
     async fn upload(&mut self, fragments_max: u64, view: &View) -> Result<()> {
         let context = self.context;
         let Context { node, partition, signals, .. } = context;
-        // While it queues or reads, retention may take the data.
+        // Retention may delete the data while this upload waits for a permit or reads the log.
         let has_expired = || partition.view().log_start > view.root.end_offset();
         let mut permits = vec![node.uploads.acquire().await.ok()];
         permits.extend((1..fragments_max).map_while(|_| node.uploads.try_acquire().ok()).map(Some));
@@ -270,7 +251,8 @@ impl Worker<'_> {
             let (fragment, payload) =
                 match context.cut_next(self.name(), base, view, &mut open).await {
                     _ if has_expired() => return Ok(()),
-                    // What can be read still goes up, and the next turn reports the rest.
+                    // The fragments that could be read are still uploaded, and the next turn
+                    // reports the error.
                     Err(_) if !puts.is_empty() => break,
                     cut => cut?,
                 };
@@ -290,7 +272,8 @@ impl Worker<'_> {
         Ok(())
     }
 
-    /// Returns only once the edit's fate is known, so no object of ours is in doubt afterwards.
+    /// Returns only once the edit is known to be applied or superseded, so none of this uploader's
+    /// objects is in doubt afterwards.
     async fn commit(&mut self, root: &Root, change: Change, open: OpenTransactions) -> Result<()> {
         let Context { node, partition, objects, signals, .. } = self.context;
         let dropped = root.dropped_by(&change);
@@ -299,7 +282,7 @@ impl Worker<'_> {
         expected.apply(&edit).map_err(|error| Error::damaged(&objects.keys.roots(), error))?;
         let mut backoff = Backoff::default();
         let committed = loop {
-            if let Err(error) = partition.commit_amid(edit.clone(), open.clone()).await {
+            if let Err(error) = partition.commit(edit.clone(), open.clone()).await {
                 tracing::debug!(partition = %objects.keys.partition, "an edit is in doubt: {error}");
             }
             let committed = partition.view().root;
@@ -308,75 +291,20 @@ impl Worker<'_> {
             }
             sleep(backoff.next(&node.random)).await;
         };
-        // What lies under an expired group is found by listing, and never held in memory.
+        // What lies under an expired index node is found by listing, and never held in memory.
         let drops_subtree = dropped
             .iter()
-            .any(|entry| entry.is_group() && entry.next_offset <= expected.start_offset());
+            .any(|entry| entry.is_index_node() && entry.next_offset <= expected.start_offset());
         let applied = *committed == expected;
         let has_room = self.garbage.len() + dropped.len() <= GARBAGE_KEYS_MAX;
         if applied && has_room {
             self.garbage.extend(dropped.iter().map(|entry| objects.key(entry)));
         }
         if !applied || !has_room || drops_subtree {
-            signals.littered.notify_one();
+            signals.has_orphans.notify_one();
         }
         signals.wake();
         Ok(())
-    }
-
-    /// Publishes the committed root, and then deletes what it has made garbage.
-    async fn publish(&mut self) -> Result<()> {
-        let Context { node, partition, objects, signals, .. } = self.context;
-        let bucket = self.context.bucket();
-        let root = partition.view().root;
-        let key = |version| bucket.revision(version).key(&objects.keys.roots());
-        if Some(root.version()) != self.published_version {
-            let _step = node.steps.acquire().await;
-            if planted("delete-before-publish") {
-                bucket.delete(self.garbage.clone()).await?;
-            }
-            bucket.publish_root(&key(root.version()), &self.published(&root)).await?;
-            if let Some(lost) = self.lost_root.take() {
-                bucket.store.counters().rewrote(&lost);
-            }
-            let replaced = self.published_version.filter(|version| self.is_stored(*version));
-            if self.garbage.len() < 2 * GARBAGE_KEYS_MAX {
-                self.garbage.extend(replaced.map(key));
-            }
-            // This also shows that the bucket is still ours, before a flush is told so.
-            bucket.delete(self.garbage.clone()).await?;
-            self.garbage = Vec::new();
-            self.published_version = Some(root.version());
-        }
-        signals.settled.send_replace(Some(Settled { root, objects: self.objects }));
-        Ok(())
-    }
-
-    fn published(&self, root: &Arc<Root>) -> PublishedRoot {
-        let oldest_open = root.entries().last().and_then(|last| last.oldest_open_transaction);
-        PublishedRoot {
-            root: root.clone(),
-            last_stable_offset: oldest_open.unwrap_or(root.end_offset()).max(root.start_offset()),
-            state: self.context.partition.state(root.end_offset()),
-        }
-    }
-
-    fn answer_flushes(&mut self, uploads_enabled: bool) {
-        if let Some(Settled { root, .. }) = &*self.context.signals.settled.borrow() {
-            let is_done = |flush: &mut Flush| {
-                flush.until <= root.end_offset() && flush.log_start <= root.start_offset()
-            };
-            self.flushes.extract_if(.., is_done).for_each(|flush| drop(flush.reply.send(Ok(()))));
-        }
-        if !uploads_enabled {
-            self.refuse_flushes(&Error::Misconfigured(
-                "the topic is not tiered: set remote.storage.enable=true on it".into(),
-            ));
-        }
-    }
-
-    fn refuse_flushes(&mut self, error: &Error) {
-        self.flushes.drain(..).for_each(|flush| drop(flush.reply.send(Err(error.clone()))));
     }
 
     fn failed(&mut self, error: Error) {
@@ -384,11 +312,18 @@ impl Worker<'_> {
         if matches!(error, Error::Misconfigured(_) | Error::Fenced(_) | Error::RolledBack(_)) {
             self.refuse_flushes(&error);
         }
-        let repeated = signals.last_error.lock().replace(error.clone()).as_ref() == Some(&error);
+        let previous = signals.last_error.lock().replace(error.clone());
+        let repeated = previous.as_ref() == Some(&error);
         if !error.is_loss() && !matches!(error, Error::RolledBack(_)) {
-            self.outage.get_or_insert_with(|| node.outage.join(&error));
+            if self.outage.is_none() {
+                self.outage = Some(node.outage.join(&error));
+            }
         } else if !repeated {
             tracing::error!("{error}");
         }
     }
+}
+
+fn earliest(left: Option<Instant>, right: Option<Instant>) -> Option<Instant> {
+    left.into_iter().chain(right).min()
 }

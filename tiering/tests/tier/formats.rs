@@ -1,6 +1,6 @@
 //! Golden bytes, spelled out from `docs/bucket.md` without the codecs' help.
 
-use crate::world::{CLUSTER, ID, World, folder, key};
+use crate::fixture::{CLUSTER, Fixture, ID, folder, key};
 
 fn envelope(magic: &[u8], body: &[&[u8]]) -> Vec<u8> {
     let body = body.concat();
@@ -10,13 +10,13 @@ fn envelope(magic: &[u8], body: &[&[u8]]) -> Vec<u8> {
 
 #[tokio::test(start_paused = true)]
 async fn golden_bytes() {
-    let world = World::new(1);
-    world.append(&[42], 3);
-    world.flush().await;
-    world.bucket.store.claim(world.bucket.owner).await.unwrap();
-    world.bucket.publish_state("catalog", 3, b"topics").await.unwrap();
-    let (objects, entry) = (world.objects(), world.root().entries()[0]);
-    let batch = world.log.lock().batches[0].1.clone();
+    let fixture = Fixture::new(1);
+    fixture.append(&[42], 3);
+    fixture.flush().await;
+    fixture.bucket.store.claim(fixture.bucket.owner).await.unwrap();
+    fixture.bucket.publish_state("catalog", 3, b"topics").await.unwrap();
+    let (objects, entry) = (fixture.objects(), fixture.root().entries()[0]);
+    let batch = fixture.log.lock().batches[0].1.clone();
     let (cluster, topic) = (CLUSTER.0.as_bytes(), ID.topic.0.as_bytes());
 
     let identity = [&cluster[..], topic, &[0, 0, 0, 7], &[0; 8]].concat();

@@ -1,10 +1,10 @@
 //! The tier against a model partition and a store that misbehaves, under a paused clock.
 
 mod crashes;
-mod faulty;
+mod faulty_store;
+mod fixture;
 mod formats;
 mod reads;
 mod roots;
 mod store;
 mod uploads;
-mod world;

@@ -4,57 +4,57 @@ use std::fs;
 use std::time::Duration;
 
 use esker_host::Random;
-use esker_segment::{ClusterId, NodeId, Offset};
-use esker_tiering::{Bucket, Error, Owner, Standing, Store, StoreOptions};
+use esker_tiering::{Bucket, Error, Owner, OwnerStatus, Store, StoreOptions};
+use esker_types::{ClusterId, NodeId, Offset};
 use object_store::ObjectStoreExt;
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::faulty::{Fault, Faulty};
-use crate::world::{CLUSTER, ID, World, folder};
+use crate::faulty_store::{Fault, FaultyStore};
+use crate::fixture::{CLUSTER, Fixture, ID, folder};
 
 #[tokio::test(start_paused = true)]
-async fn a_prefix_has_one_owner_and_an_heir_outranks_it() {
-    let world = World::new(1);
-    let (old, store) = (&world.bucket, &world.bucket.store);
+async fn a_prefix_has_one_owner_and_a_restored_cluster_replaces_it() {
+    let fixture = Fixture::new(1);
+    let (old, store) = (&fixture.bucket, &fixture.bucket.store);
     assert_eq!(store.owner().await, Ok(None));
     let mut faults = [Fault::LoseReply].into_iter();
-    world.faulty.script.set(move |_| faults.next().unwrap_or(Fault::None));
+    fixture.faulty.script.set(move |_| faults.next().unwrap_or(Fault::None));
     assert!(matches!(store.claim(old.owner).await, Err(Error::Unavailable(_))));
     assert_eq!(store.claim(old.owner).await, Ok(()));
-    let stranger = Owner::founder(ClusterId::default());
-    assert!(matches!(store.claim(stranger).await, Err(Error::Fenced(_))));
+    let other_cluster = Owner::founder(ClusterId::default());
+    assert!(matches!(store.claim(other_cluster).await, Err(Error::Fenced(_))));
 
     assert_eq!(old.read_state("catalog").await, Ok(None));
     old.publish_state("catalog", 8, b"eight").await.unwrap();
     old.publish_state("catalog", 9, b"nine").await.unwrap();
     old.publish_state("../groups/1", 1, b"offsets").await.unwrap();
-    assert_eq!(world.objects().keys().len(), 3);
+    assert_eq!(fixture.objects().keys().len(), 3);
 
-    let heir = Bucket::new(store.clone(), old.owner.heir(1));
-    store.claim(heir.owner).await.unwrap();
-    assert!(matches!(store.claim(old.owner.heir(2)).await, Err(Error::Fenced(_))));
+    let restored = Bucket::new(store.clone(), old.owner.restored(1));
+    store.claim(restored.owner).await.unwrap();
+    assert!(matches!(store.claim(old.owner.restored(2)).await, Err(Error::Fenced(_))));
     assert!(matches!(store.claim(old.owner).await, Err(Error::Fenced(_))));
-    assert_eq!(store.owner().await, Ok(Some(heir.owner)));
-    assert_eq!(heir.read_state("catalog").await.unwrap().unwrap().content, "nine");
-    heir.publish_state("catalog", 1, b"restored").await.unwrap();
+    assert_eq!(store.owner().await, Ok(Some(restored.owner)));
+    assert_eq!(restored.read_state("catalog").await.unwrap().unwrap().content, "nine");
+    restored.publish_state("catalog", 1, b"restored").await.unwrap();
     assert!(matches!(old.publish_state("catalog", 10, b"late").await, Err(Error::Fenced(_))));
-    assert_eq!(heir.read_state("catalog").await.unwrap().unwrap().content, "restored");
-    assert_eq!(heir.read_state("../groups/1").await.unwrap().unwrap().content, "offsets");
+    assert_eq!(restored.read_state("catalog").await.unwrap().unwrap().content, "restored");
+    assert_eq!(restored.read_state("../groups/1").await.unwrap().unwrap().content, "offsets");
 }
 
-fn empty_bucket() -> (Faulty, Bucket) {
-    let faulty = Faulty::default();
+fn empty_bucket() -> (FaultyStore, Bucket) {
+    let faulty = FaultyStore::default();
     let store = Store::wrap(std::sync::Arc::new(faulty.clone()), "memory");
     (faulty, Bucket::new(store, Owner::founder(CLUSTER)))
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_heartbeat_or_a_document_is_a_sign_of_life_and_an_outage_is_no_silence() {
+async fn heartbeats_and_documents_count_as_activity_and_an_outage_is_an_error() {
     let (faulty, bucket) = empty_bucket();
     let random = Random::seeded(1);
     let sign = tokio::select! {
         () = bucket.send_heartbeats(NodeId(7), &random) => unreachable!(),
-        sign = bucket.watch_for_life() => sign,
+        sign = bucket.watch_for_activity() => sign,
     };
     assert!(sign.unwrap().unwrap().contains("node 7"));
 
@@ -62,18 +62,18 @@ async fn a_heartbeat_or_a_document_is_a_sign_of_life_and_an_outage_is_no_silence
         sleep(Duration::from_secs(19)).await;
         bucket.publish_state("groups-0", 1, b"offsets").await.unwrap();
     };
-    let (sign, ()) = tokio::join!(bucket.watch_for_life(), publish_late);
+    let (sign, ()) = tokio::join!(bucket.watch_for_activity(), publish_late);
     assert!(sign.unwrap().unwrap().contains("groups-0"));
 
     let began = Instant::now();
-    assert_eq!(bucket.watch_for_life().await, Ok(None));
+    assert_eq!(bucket.watch_for_activity().await, Ok(None));
     assert!((20..=22).contains(&began.elapsed().as_secs()));
 
     for fault in [Fault::Refuse, Fault::Hang] {
         let began = Instant::now();
         let is_down = move || began.elapsed() > Duration::from_secs(10);
         faulty.script.set(move |_| if is_down() { fault } else { Fault::None });
-        assert!(matches!(bucket.watch_for_life().await, Err(Error::Unavailable(_))));
+        assert!(matches!(bucket.watch_for_activity().await, Err(Error::Unavailable(_))));
         assert!(began.elapsed() <= Duration::from_secs(30));
     }
 }
@@ -81,21 +81,23 @@ async fn a_heartbeat_or_a_document_is_a_sign_of_life_and_an_outage_is_no_silence
 #[tokio::test(start_paused = true)]
 async fn a_heartbeat_keeps_a_restore_in_force_without_its_owner_object() {
     let (faulty, old) = empty_bucket();
-    let (store, heir) = (&old.store, Bucket::new(old.store.clone(), old.owner.heir(5)));
-    assert_eq!(store.standing(old.owner).await, Ok(Standing::Absent));
-    store.claim(heir.owner).await.unwrap();
+    let (store, restored) = (&old.store, Bucket::new(old.store.clone(), old.owner.restored(5)));
+    assert_eq!(store.owner_status(old.owner).await, Ok(OwnerStatus::Absent));
+    store.claim(restored.owner).await.unwrap();
     let random = Random::seeded(1);
-    timeout(Duration::from_secs(1), heir.send_heartbeats(NodeId(1), &random)).await.unwrap_err();
+    timeout(Duration::from_secs(1), restored.send_heartbeats(NodeId(1), &random))
+        .await
+        .unwrap_err();
     faulty.memory.delete(&"owners/0000000002".into()).await.unwrap();
 
-    assert_eq!(store.owner().await, Ok(Some(heir.owner)));
-    assert_eq!(store.standing(old.owner).await, Ok(Standing::TakenOver));
-    assert_eq!(store.standing(old.owner.heir(6)).await, Ok(Standing::TakenOver));
-    assert_eq!(store.standing(heir.owner).await, Ok(Standing::ClaimMissing));
-    store.reclaim(heir.owner).await.unwrap();
-    assert_eq!(store.standing(heir.owner).await, Ok(Standing::Holds));
-    let stranger = Owner::founder(ClusterId::default());
-    assert_eq!(store.standing(stranger).await, Ok(Standing::OtherCluster));
+    assert_eq!(store.owner().await, Ok(Some(restored.owner)));
+    assert_eq!(store.owner_status(old.owner).await, Ok(OwnerStatus::TakenOver));
+    assert_eq!(store.owner_status(old.owner.restored(6)).await, Ok(OwnerStatus::TakenOver));
+    assert_eq!(store.owner_status(restored.owner).await, Ok(OwnerStatus::ClaimMissing));
+    store.reclaim(restored.owner).await.unwrap();
+    assert_eq!(store.owner_status(restored.owner).await, Ok(OwnerStatus::Holds));
+    let other_cluster = Owner::founder(ClusterId::default());
+    assert_eq!(store.owner_status(other_cluster).await, Ok(OwnerStatus::OtherCluster));
 }
 
 #[tokio::test]
@@ -105,26 +107,26 @@ async fn a_directory_is_left_with_no_staging_files_or_empty_folders() {
     let url = url::Url::from_file_path(&top).unwrap();
     assert!(Store::open_existing(url.as_str()).await.is_err() && !top.exists());
     let store = Store::open(url.as_str(), &StoreOptions::default()).await.unwrap();
-    let world = World::on(Faulty::default(), store, 1, 3);
-    (0..6).for_each(|_| world.append(&[1], 10));
-    world.flush().await;
-    world.assert_replays(&world.reader).await;
+    let fixture = Fixture::on(FaultyStore::default(), store, 1, 3);
+    (0..6).for_each(|_| fixture.append(&[1], 10));
+    fixture.flush().await;
+    fixture.assert_replays(&fixture.reader).await;
     let staged = |term| {
         let name = format!("00000000000000000000-1-{term}-0000000000000000.fragment#1");
         top.join(folder()).join("data").join(name)
     };
     fs::write(staged(0), "torn").unwrap();
     fs::write(staged(2), "under way").unwrap();
-    world.uploader.sweep(false).await.unwrap();
+    fixture.uploader.sweep(false).await.unwrap();
     assert_eq!((staged(0).exists(), staged(2).exists()), (false, true));
 
-    world.alter(|log| log.start = Offset(5));
-    world.flush().await;
-    world.task.abort();
-    let listed = world.bucket.list_topic(ID.topic).await.unwrap();
+    fixture.alter(|log| log.start = Offset(5));
+    fixture.flush().await;
+    fixture.task.abort();
+    let listed = fixture.bucket.list_topic(ID.topic).await.unwrap();
     assert!(listed.len() >= 2);
     assert!(listed.iter().all(|(key, size)| top.join(key).metadata().unwrap().len() == *size));
-    assert_eq!(world.bucket.remove_topic(ID.topic).await, Ok(listed.len() as u64));
+    assert_eq!(fixture.bucket.remove_topic(ID.topic).await, Ok(listed.len() as u64));
     assert!(!top.join(CLUSTER.to_string()).exists());
 }
 
@@ -155,9 +157,9 @@ async fn an_option_that_cannot_be_honoured_is_refused() {
         ("s3://bucket", ["", "sse-c", ""], "one of AES256"),
         ("s3://bucket", ["", "AES256", "key"], "only for KMS"),
         ("s3://bucket", ["", "", "key"], "only for KMS"),
-        (directory, ["STANDARD", "", ""], "cannot honour --storage-class"),
-        (directory, ["", "AES256", ""], "cannot honour --server-side-encryption"),
-        (directory, ["", "", "key"], "cannot honour --kms-key"),
+        (directory, ["STANDARD", "", ""], "cannot honour StorageClass"),
+        (directory, ["", "AES256", ""], "cannot honour ServerSideEncryption"),
+        (directory, ["", "", "key"], "cannot honour KmsKey"),
     ] {
         let [storage_class, encryption, kms_key] =
             values.map(|value| (!value.is_empty()).then(|| value.to_owned()));

@@ -1,40 +1,43 @@
-//! The two ways to share partitions out. Members are known here by their places in a list.
+//! The range and uniform assignors. They identify each member by its index in a list.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use esker_access::{Operation, ResourceType};
-use esker_segment::{PartitionId, TopicId};
+use esker_metadata::catalog::Catalog;
+use esker_types::{PartitionId, TopicId};
 
-use super::{Partitions, Subscription};
-use crate::catalog::Catalog;
-use crate::groups::Pattern;
+use crate::groups::pattern::Pattern;
+use crate::state::consumer::{Partitions, Subscription};
 
-/// Levelling one audience can unsettle another that shares its members. Few need a third pass.
+/// Balancing one subscriber set can unbalance another that shares its members. Few groups need a
+/// third pass.
 const PASSES_MAX: usize = 16;
-/// What compiling a pattern costs: some steps, and one more for each so many bytes of the result.
+/// Compiling a pattern costs a fixed number of steps, and one more for each
+/// `PATTERN_BYTES_PER_STEP` bytes of the result.
 const PATTERN_STEPS: usize = 500;
 const PATTERN_BYTES_PER_STEP: usize = 16;
 
-/// Topics that the same members read.
-pub(super) struct Audience {
-    /// In order, and never empty.
+/// A set of members, and the topics that exactly those members subscribe to.
+pub(crate) struct SubscriberSet {
+    /// The members' indexes. The list is sorted, and is never empty.
     members: Vec<usize>,
     topics: Vec<(TopicId, i32)>,
 }
 
-impl Audience {
+impl SubscriberSet {
     pub fn partitions(&self) -> impl Iterator<Item = PartitionId> {
         let of = |&(topic, count)| (0..count).map(move |index| PartitionId { topic, index });
         self.topics.iter().flat_map(of)
     }
 }
 
-/// The smallest audience first, and about how many steps it takes to find and assign them all.
-pub(super) fn audiences<'a>(
+/// Returns the subscriber sets, smallest first, and roughly how many steps it takes to find and
+/// assign them all.
+pub(crate) fn subscriber_sets<'a>(
     catalog: &Catalog,
     subscriptions: impl Iterator<Item = &'a Subscription>,
-) -> (Vec<Audience>, usize) {
-    // Most members ask for the same, which is looked up once.
+) -> (Vec<SubscriberSet>, usize) {
+    // Most members have the same subscription, so each distinct one is looked up only once.
     let (mut by_names, mut by_pattern) = (BTreeMap::new(), BTreeMap::new());
     let mut steps = 0;
     for (member, Subscription { topics, pattern, viewer }) in subscriptions.enumerate() {
@@ -61,30 +64,32 @@ pub(super) fn audiences<'a>(
         }))
     });
 
-    let (mut crowds, mut crowds_of) = (Vec::new(), BTreeMap::<_, Vec<usize>>::new());
+    let (mut member_lists, mut lists_of) = (Vec::new(), BTreeMap::<_, Vec<usize>>::new());
     for (topics, members) in named.chain(matched.flatten()) {
         for topic in topics {
             let topic = (topic.id, topic.partitions.len() as i32);
-            crowds_of.entry(topic).or_default().push(crowds.len());
+            lists_of.entry(topic).or_default().push(member_lists.len());
         }
-        crowds.push(members);
+        member_lists.push(members);
     }
     let mut topics_of = BTreeMap::<_, Vec<_>>::new();
-    crowds_of.into_iter().for_each(|(topic, key)| topics_of.entry(key).or_default().push(topic));
-    let audiences = topics_of.into_iter().map(|(key, topics)| {
-        let members: BTreeSet<_> = key.iter().flat_map(|crowd| &crowds[*crowd]).collect();
-        Audience { members: members.into_iter().copied().collect(), topics }
+    lists_of.into_iter().for_each(|(topic, key)| topics_of.entry(key).or_default().push(topic));
+    let subscriber_sets = topics_of.into_iter().map(|(key, topics)| {
+        let members: BTreeSet<_> = key.iter().flat_map(|list| &member_lists[*list]).collect();
+        SubscriberSet { members: members.into_iter().copied().collect(), topics }
     });
-    let mut audiences: Vec<_> = audiences.collect();
-    audiences.sort_by_key(|audience| audience.members.len());
-    steps += audiences.iter().map(|it| it.members.len() + it.partitions().count()).sum::<usize>();
-    (audiences, steps)
+    let mut subscriber_sets: Vec<_> = subscriber_sets.collect();
+    subscriber_sets.sort_by_key(|set| set.members.len());
+    steps +=
+        subscriber_sets.iter().map(|it| it.members.len() + it.partitions().count()).sum::<usize>();
+    (subscriber_sets, steps)
 }
 
-/// Each topic is cut into runs, so a member gets the same partitions of topics of the same size.
-pub(super) fn range(audiences: &[Audience], member_count: usize) -> Vec<Partitions> {
+/// Cuts each topic into ranges, so that a member gets the same partitions of topics of the same
+/// size.
+pub(crate) fn range(subscriber_sets: &[SubscriberSet], member_count: usize) -> Vec<Partitions> {
     let mut targets = vec![Partitions::new(); member_count];
-    for Audience { members, topics } in audiences {
+    for SubscriberSet { members, topics } in subscriber_sets {
         for &(topic, count) in topics {
             let (share, extra) = (count as usize / members.len(), count as usize % members.len());
             let mut partitions = (0..count).map(|index| PartitionId { topic, index });
@@ -97,72 +102,78 @@ pub(super) fn range(audiences: &[Audience], member_count: usize) -> Vec<Partitio
     targets
 }
 
-/// Whose target a partition was in.
-pub(super) struct Claim {
+/// The member whose previous target contained a partition.
+pub(crate) struct Claim {
     pub member: usize,
-    /// The member has it already, so moving it costs a revocation.
+    /// The member already owns the partition, so moving it costs a revocation.
     pub is_held: bool,
 }
 
-/// Evens out how many partitions the members have, and moves no more than that takes.
-pub(super) fn uniform(
-    audiences: &[Audience],
+/// Evens out the members' partition counts, and moves as few partitions as that needs.
+pub(crate) fn uniform(
+    subscriber_sets: &[SubscriberSet],
     member_count: usize,
     claims: &BTreeMap<PartitionId, Claim>,
 ) -> Vec<Partitions> {
     let mut loads = vec![0; member_count];
-    let mut deals: Vec<_> = audiences.iter().map(|it| Deal::new(it, claims, &mut loads)).collect();
+    let mut distributions: Vec<_> =
+        subscriber_sets.iter().map(|it| Distribution::new(it, claims, &mut loads)).collect();
     for _ in 0..PASSES_MAX {
-        if deals.iter_mut().map(|deal| deal.level(&mut loads)).sum::<usize>() == 0 {
+        let moves: usize = distributions.iter_mut().map(|it| it.level(&mut loads)).sum();
+        if moves == 0 {
             break;
         }
     }
     let mut targets = vec![Partitions::new(); member_count];
-    for (member, hand) in deals.into_iter().flat_map(|deal| deal.hands) {
-        targets[member].extend(hand);
+    for (member, partitions) in distributions.into_iter().flat_map(|it| it.assigned) {
+        targets[member].extend(partitions);
     }
     targets
 }
 
-/// One audience's partitions, on their way to its members.
-struct Deal<'a> {
+/// The partitions of one subscriber set, while they are being distributed among its members.
+struct Distribution<'a> {
     members: &'a [usize],
-    /// Each ends with what its member misses least.
-    hands: BTreeMap<usize, Vec<PartitionId>>,
+    /// Each member's partitions. Those that are cheapest to take away come last.
+    assigned: BTreeMap<usize, Vec<PartitionId>>,
     unclaimed: Vec<PartitionId>,
 }
 
-impl<'a> Deal<'a> {
+impl<'a> Distribution<'a> {
     fn new(
-        audience: &'a Audience,
+        set: &'a SubscriberSet,
         claims: &BTreeMap<PartitionId, Claim>,
         loads: &mut [usize],
     ) -> Self {
-        let members = &audience.members[..];
-        let mut deal = Self { members, hands: BTreeMap::new(), unclaimed: Vec::new() };
-        for partition in audience.partitions() {
+        let members = &set.members[..];
+        let mut distribution = Self { members, assigned: BTreeMap::new(), unclaimed: Vec::new() };
+        for partition in set.partitions() {
             match claims.get(&partition).filter(|it| members.binary_search(&it.member).is_ok()) {
-                Some(claim) => deal.give(claim.member, partition, loads),
-                None => deal.unclaimed.push(partition),
+                Some(claim) => distribution.give(claim.member, partition, loads),
+                None => distribution.unclaimed.push(partition),
             }
         }
-        // By index, so that a newcomer gets some of each topic and not all of one.
+        // Sorting by index gives a new member some partitions of each topic, and not all of one
+        // topic.
         let attachment = |id: &PartitionId| (!claims[id].is_held, id.index);
-        deal.hands.values_mut().for_each(|hand| hand.sort_by_cached_key(attachment));
-        deal
+        for partitions in distribution.assigned.values_mut() {
+            partitions.sort_by_cached_key(attachment);
+        }
+        distribution
     }
 
     fn give(&mut self, member: usize, partition: PartitionId, loads: &mut [usize]) {
-        self.hands.entry(member).or_default().push(partition);
+        self.assigned.entry(member).or_default().push(partition);
         loads[member] += 1;
     }
 
-    /// Gives the idlest member what is unclaimed, and then what the busiest can spare. Returns how
-    /// many partitions that was.
+    /// Gives the least loaded member the unclaimed partitions, and then those that the most loaded
+    /// member can spare. Returns how many partitions were given.
     fn level(&mut self, loads: &mut [usize]) -> usize {
         let mut takers: BTreeSet<_> = self.members.iter().map(|&it| (loads[it], it)).collect();
-        // One that takes is never two ahead of the idlest, so it need not be entered again.
-        let mut givers: BTreeSet<_> = self.hands.keys().map(|&it| (loads[it], it)).collect();
+        // A member that takes a partition is never two ahead of the least loaded member, so it need
+        // not be added to `givers` again.
+        let mut givers: BTreeSet<_> = self.assigned.keys().map(|&it| (loads[it], it)).collect();
         let mut moves = 0;
         while let Some(&(least, taker)) = takers.first() {
             let partition = match self.unclaimed.pop() {
@@ -170,7 +181,7 @@ impl<'a> Deal<'a> {
                 None => {
                     let busiest = givers.pop_last().filter(|(most, _)| *most > least + 1);
                     let Some((most, giver)) = busiest else { break };
-                    let spared = self.hands.get_mut(&giver).and_then(Vec::pop);
+                    let spared = self.assigned.get_mut(&giver).and_then(Vec::pop);
                     let Some(partition) = spared else { continue };
                     loads[giver] = most - 1;
                     takers.remove(&(most, giver));
@@ -207,9 +218,9 @@ mod tests {
 
     #[test]
     fn range_gives_the_same_runs_of_topics_of_one_size() {
-        let audience = Audience { members: vec![0, 1, 2], topics: vec![topic(1, 5), topic(2, 5)] };
+        let set = SubscriberSet { members: vec![0, 1, 2], topics: vec![topic(1, 5), topic(2, 5)] };
         let indexes = |target: &Partitions| target.iter().map(|it| it.index).collect::<Vec<_>>();
-        let runs: Vec<_> = range(&[audience], 3).iter().map(indexes).collect();
+        let runs: Vec<_> = range(&[set], 3).iter().map(indexes).collect();
         assert_eq!(runs, [vec![0, 1, 0, 1], vec![2, 3, 2, 3], vec![4, 4]]);
     }
 
@@ -218,8 +229,8 @@ mod tests {
         let topics = vec![topic(1, 60), topic(2, 60)];
         let mut targets = Vec::new();
         for count in 1..20 {
-            let audience = Audience { members: (0..count).collect(), topics: topics.clone() };
-            let next = uniform(&[audience], count, &claims(&targets));
+            let set = SubscriberSet { members: (0..count).collect(), topics: topics.clone() };
+            let next = uniform(&[set], count, &claims(&targets));
             assert!(next.iter().zip(&targets).all(|(new, old)| new.is_subset(old)));
             assert!(next.iter().all(|it| (120 / count..=120 / count + 1).contains(&it.len())));
             let newcomer = &next[count - 1];
@@ -237,17 +248,17 @@ mod tests {
             let mut random = Rng::with_seed(seed);
             let (count, mut targets) = (random.usize(1..12), Vec::new());
             for _ in 0..3 {
-                let audiences: Vec<_> = (0..random.usize(1..6))
+                let subscriber_sets: Vec<_> = (0..random.usize(1..6))
                     .map(|number| {
                         let one = random.usize(..count);
                         let members = (0..count).filter(|it| *it == one || random.bool()).collect();
-                        Audience { members, topics: vec![topic(number, random.i32(1..40))] }
+                        SubscriberSet { members, topics: vec![topic(number, random.i32(1..40))] }
                     })
                     .collect();
-                targets = uniform(&audiences, count, &claims(&targets));
+                targets = uniform(&subscriber_sets, count, &claims(&targets));
                 let owners = claims(&targets);
                 assert_eq!(owners.len(), targets.iter().map(Partitions::len).sum::<usize>());
-                for Audience { members, topics } in &audiences {
+                for SubscriberSet { members, topics } in &subscriber_sets {
                     let least = members.iter().map(|it| targets[*it].len()).min().unwrap();
                     for index in 0..topics[0].1 {
                         let owner = owners[&PartitionId { topic: topics[0].0, index }].member;
@@ -255,7 +266,7 @@ mod tests {
                         assert!(targets[owner].len() <= least + 1, "seed {seed}");
                     }
                 }
-                assert_eq!(uniform(&audiences, count, &owners), targets, "seed {seed}");
+                assert_eq!(uniform(&subscriber_sets, count, &owners), targets, "seed {seed}");
             }
         }
     }

@@ -2,7 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use esker_segment::PartitionId;
+use esker_metadata::catalog::Catalog;
+use esker_types::PartitionId;
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::consumer_group_describe_response::{
     Assignment, DescribedGroup, Member, TopicPartitions,
@@ -11,11 +12,10 @@ use kafka_protocol::messages::{
     ConsumerGroupDescribeRequest, ConsumerGroupDescribeResponse, TopicName,
 };
 
-use super::{Assignor, Consumers};
-use crate::catalog::Catalog;
-use crate::groups::admin::OPERATIONS;
-use crate::groups::coordinator::Groups;
-use crate::groups::{by_topic, require, text};
+use super::group::ConsumerGroup;
+use crate::groups::table::Groups;
+use crate::state::consumer::Assignor;
+use crate::wire::{GROUP_OPERATIONS, by_topic, require, text};
 
 pub fn describe(
     groups: &Groups,
@@ -27,27 +27,27 @@ pub fn describe(
         let consumers = groups.get(id).and_then(|group| group.consumers.as_ref());
         let described = consumers.ok_or(ResponseError::GroupIdNotFound)?.description(catalog);
         Ok(match request.include_authorized_operations {
-            true => described.with_authorized_operations(OPERATIONS),
+            true => described.with_authorized_operations(GROUP_OPERATIONS),
             false => described,
         })
     })
 }
 
-/// Each group is described once, however often it is named.
+/// A group that the request names more than once is described only once.
 pub fn response(
     request: &ConsumerGroupDescribeRequest,
     describe: impl Fn(&str) -> Result<DescribedGroup, ResponseError>,
 ) -> ConsumerGroupDescribeResponse {
     let mut seen = BTreeSet::new();
     let groups = request.group_ids.iter().filter(|id| seen.insert(id.as_str())).map(|id| {
-        let refusal =
+        let error_response =
             |error: ResponseError| DescribedGroup::default().with_error_code(error.code());
-        describe(id).unwrap_or_else(refusal).with_group_id(id.clone())
+        describe(id).unwrap_or_else(error_response).with_group_id(id.clone())
     });
     ConsumerGroupDescribeResponse::default().with_groups(groups.collect())
 }
 
-impl Consumers {
+impl ConsumerGroup {
     fn description(&self, catalog: &Catalog) -> DescribedGroup {
         let members = self.members.iter().map(|(id, member)| {
             let topics = member.subscription.topics.iter().map(|name| TopicName(text(name)));
@@ -62,10 +62,13 @@ impl Consumers {
                 .with_subscribed_topic_names(topics.collect())
                 .with_subscribed_topic_regex(Some(text(pattern)))
                 .with_assignment(assignment(catalog, member.holdings()))
-                .with_target_assignment(assignment(catalog, self.plan.target(id).iter()))
+                .with_target_assignment(assignment(
+                    catalog,
+                    self.target_assignment.target(id).iter(),
+                ))
                 .with_member_type(i8::from(!member.is_classic()))
         });
-        let group_epoch = self.epoch.saturating_add(self.plan.is_outdated.into());
+        let group_epoch = self.epoch.saturating_add(self.target_assignment.is_outdated.into());
         DescribedGroup::default()
             .with_group_state(text(self.state()))
             .with_group_epoch(group_epoch)

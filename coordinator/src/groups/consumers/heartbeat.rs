@@ -1,51 +1,58 @@
 //! ConsumerGroupHeartbeat, by which a member joins, follows its target and leaves.
 
-use esker_segment::{PartitionId, TopicId};
+use esker_types::{PartitionId, TopicId};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::consumer_group_heartbeat_response::{Assignment, TopicPartitions};
 use kafka_protocol::messages::{
     ConsumerGroupHeartbeatRequest as Request, ConsumerGroupHeartbeatResponse as Response,
 };
 
-use super::{AWAY, Assignor, Consumer, Consumers, Partitions, Report, convert};
-use crate::groups::coordinator::{Groups, Room};
-use crate::groups::{Call, NAME_BYTES_MAX, Pattern, Turn, by_topic, require, text};
+use super::convert;
+use super::group::{ConsumerGroup, MemberUpdate};
+use crate::groups::capacity::Capacity;
+use crate::groups::pattern::Pattern;
+use crate::groups::table::Groups;
+use crate::limits::NAME_BYTES_MAX;
+use crate::state::consumer::{Assignor, Consumer, Partitions, STATIC_LEAVE_EPOCH};
+use crate::step::{Call, Context};
+use crate::wire::{by_topic, require, text};
 
 const JOINING: i32 = 0;
 const LEAVING: i32 = -1;
-/// A member that waits for partitions asks this many times as often, to take them up sooner.
-const HASTE: u64 = 10;
+/// A member that waits for partitions sends heartbeats this many times as often, to get them
+/// sooner.
+const HEARTBEAT_SPEEDUP: u64 = 10;
 
 pub fn heartbeat(
     groups: &mut Groups,
-    turn: &mut Turn,
+    context: &mut Context,
     call: Call,
     request: &Request,
 ) -> Result<Response, ResponseError> {
     if let Err((error, message)) = check(call.version, request) {
-        return Ok(refusal(error).with_error_message(Some(text(&message))));
+        return Ok(error_response(error).with_error_message(Some(text(&message))));
     }
-    turn.check_catalog()?;
+    context.check_catalog()?;
     if request.member_epoch == JOINING {
-        groups.open(turn, &request.group_id)?;
+        groups.open(context, &request.group_id)?;
     }
     groups.get(&request.group_id).ok_or(ResponseError::GroupIdNotFound)?;
-    groups.visit(turn, &request.group_id, |group, turn, room| {
+    groups.update(context, &request.group_id, |group, context, capacity| {
         if request.member_epoch == JOINING
-            && let Err(message) = convert::upgrade(group, turn)
+            && let Err(message) = convert::upgrade(group, context)
         {
-            let refusal = refusal(ResponseError::GroupIdNotFound);
-            return Ok(refusal.with_error_message(Some(text(message))));
+            let error_response = error_response(ResponseError::GroupIdNotFound);
+            return Ok(error_response.with_error_message(Some(text(message))));
         }
         let consumers = group.consumers.as_mut().ok_or(ResponseError::GroupIdNotFound)?;
         match request.member_epoch {
-            LEAVING | AWAY => consumers.leave(turn, request),
-            _ => consumers.beat(turn, room, call, request),
+            LEAVING | STATIC_LEAVE_EPOCH => consumers.leave(context, request),
+            _ => consumers.heartbeat(context, capacity, call, request),
         }
     })
 }
 
-pub fn refusal(error: ResponseError) -> Response {
+pub fn error_response(error: ResponseError) -> Response {
     Response::default().with_error_code(error.code())
 }
 
@@ -62,9 +69,9 @@ fn check(version: i16, request: &Request) -> Result<(), (ResponseError, String)>
             names.chain([&request.member_id]).all(|it| it.len() <= NAME_BYTES_MAX),
             "The member id, the instance id or the rack is longer than 1,024 bytes.",
         ),
-        (request.member_epoch >= AWAY, "The member epoch is below -2."),
+        (request.member_epoch >= STATIC_LEAVE_EPOCH, "The member epoch is below -2."),
         (
-            request.member_epoch != AWAY || request.instance_id.is_some(),
+            request.member_epoch != STATIC_LEAVE_EPOCH || request.instance_id.is_some(),
             "Only a member with an instance id can leave for a while.",
         ),
         (!joins || request.rebalance_timeout_ms >= 0, "Joining needs a rebalance timeout."),
@@ -87,25 +94,30 @@ fn check(version: i16, request: &Request) -> Result<(), (ResponseError, String)>
     pattern.map(drop).map_err(|message| (ResponseError::InvalidRegularExpression, message))
 }
 
-impl Consumers {
-    fn leave(&mut self, turn: &mut Turn, request: &Request) -> Result<Response, ResponseError> {
+impl ConsumerGroup {
+    fn leave(
+        &mut self,
+        context: &mut Context,
+        request: &Request,
+    ) -> Result<Response, ResponseError> {
         let id = request.member_id.as_str();
         let consumer = self.identify(id, request.instance_id.as_deref())?;
-        if request.member_epoch == AWAY {
-            let away = Consumer { epoch: AWAY, revoking: [].into(), ..consumer.clone() };
-            self.store(turn, id, away);
-            self.duties.set(id, None);
+        if request.member_epoch == STATIC_LEAVE_EPOCH {
+            let away =
+                Consumer { epoch: STATIC_LEAVE_EPOCH, revoking: [].into(), ..consumer.clone() };
+            self.store(context, id, away);
+            self.rebalance_deadlines.set(id, None);
         } else {
-            self.expel(turn, id);
+            self.evict(context, id);
         }
         let response = Response::default().with_member_id(Some(text(id)));
         Ok(response.with_member_epoch(request.member_epoch))
     }
 
-    fn beat(
+    fn heartbeat(
         &mut self,
-        turn: &mut Turn,
-        room: Room,
+        context: &mut Context,
+        capacity: Capacity,
         call: Call,
         request: &Request,
     ) -> Result<Response, ResponseError> {
@@ -113,27 +125,28 @@ impl Consumers {
             "" => uuid::Uuid::from_u128(call.random).to_string(),
             id => id.to_owned(),
         };
-        let settings = turn.catalog.group_settings(&self.group);
+        let settings = context.catalog.group_settings(&self.group);
         let mut has_moved = false;
-        if self.is_routine(turn, request, settings.session_timeout_ms)? {
-            self.touch(&id, turn.now.monotonic_ms);
+        if self.is_routine(context, request, settings.session_timeout_ms)? {
+            self.touch(&id, context.now.monotonic_ms);
         } else {
             let holder = request.instance_id.as_deref().and_then(|it| self.holder_of(it)).cloned();
-            let mut report = self.report(&id, holder.as_deref(), request)?;
-            update(&mut report.consumer, call, request);
-            report.consumer.profile.session_timeout_ms = settings.session_timeout_ms;
-            has_moved = self.hear(turn, room, report)?;
+            let mut member_update = self.member_update(&id, holder.as_deref(), request)?;
+            update(&mut member_update.consumer, call, request);
+            member_update.consumer.profile.session_timeout_ms = settings.session_timeout_ms;
+            has_moved = self.apply_update(context, capacity, member_update)?;
         }
 
         let consumer = self.identify(&id, None)?;
-        // A client says everything when it joins, and after a request has failed.
+        // A client sends every field when it joins, and after a request has failed.
         let is_full = request.rebalance_timeout_ms >= 0
             && request.topic_partitions.is_some()
             && (request.subscribed_topic_names.is_some()
                 || request.subscribed_topic_regex.is_some());
-        let waits =
-            consumer.revoking.is_empty() && (self.plan.is_outdated || !self.has_arrived(&id));
-        let interval_ms = settings.heartbeat_interval_ms / if waits { HASTE } else { 1 };
+        let waits = consumer.revoking.is_empty()
+            && (self.target_assignment.is_outdated || !self.is_reconciled(&id));
+        let interval_ms =
+            settings.heartbeat_interval_ms / if waits { HEARTBEAT_SPEEDUP } else { 1 };
         Ok(Response::default()
             .with_member_id(Some(text(&id)))
             .with_member_epoch(consumer.epoch)
@@ -141,10 +154,11 @@ impl Consumers {
             .with_assignment((is_full || has_moved).then(|| assignment(consumer))))
     }
 
-    /// Whether neither side has any news, as with nearly every heartbeat.
+    /// Whether neither the member nor the coordinator has a change to report. Nearly every
+    /// heartbeat is routine.
     fn is_routine(
         &self,
-        turn: &Turn,
+        context: &Context,
         request: &Request,
         session_timeout_ms: u64,
     ) -> Result<bool, ResponseError> {
@@ -158,22 +172,23 @@ impl Consumers {
             && request.subscribed_topic_regex.is_none()
             && request.server_assignor.is_none()
             && consumer.profile.session_timeout_ms == session_timeout_ms
-            && self.has_arrived(&request.member_id)
-            && !self.plan.is_due(turn))
+            && self.is_reconciled(&request.member_id)
+            && !self.target_assignment.is_due(context))
     }
 
     /// `holder` is the member that has the request's instance id.
-    fn report<'a>(
+    fn member_update<'a>(
         &self,
         id: &'a str,
         holder: Option<&'a str>,
         request: &Request,
-    ) -> Result<Report<'a>, ResponseError> {
+    ) -> Result<MemberUpdate<'a>, ResponseError> {
         if request.member_epoch == JOINING {
             let other = holder.filter(|holder| *holder != id).and_then(|it| self.members.get(it));
-            let is_released = other.is_none_or(|it| it.epoch == AWAY || it.is_classic());
+            let is_released =
+                other.is_none_or(|it| it.epoch == STATIC_LEAVE_EPOCH || it.is_classic());
             require(is_released, ResponseError::UnreleasedInstanceId)?;
-            return self.entrant(id, holder);
+            return self.update_for_join(id, holder);
         }
         let consumer = self.identify(id, None)?.clone();
         let owned = request.topic_partitions.as_ref().map(|topics| {
@@ -184,19 +199,19 @@ impl Consumers {
             });
             partitions.collect::<Partitions>()
         });
-        // The answer that raised its epoch may have been lost.
+        // The response that raised the member's epoch may have been lost.
         let has_missed_one = request.member_epoch == consumer.previous_epoch
-            && consumer.epoch != AWAY
+            && consumer.epoch != STATIC_LEAVE_EPOCH
             && owned
                 .as_ref()
                 .is_some_and(|it| it.iter().all(|it| consumer.assigned.contains_key(it)));
         let is_current = request.member_epoch == consumer.epoch;
         require(is_current || has_missed_one, ResponseError::FencedMemberEpoch)?;
-        Ok(Report { id, former_id: id, consumer, owned })
+        Ok(MemberUpdate { id, former_id: id, consumer, owned })
     }
 }
 
-/// What a request leaves out stays as it was.
+/// Copies the request's fields into the member. A field that the request omits keeps its value.
 fn update(consumer: &mut Consumer, call: Call, request: &Request) {
     let Consumer { profile, subscription, .. } = consumer;
     profile.client_id = call.client_id.to_owned();

@@ -26,7 +26,7 @@ pub enum Pem {
 impl Pem {
     fn read(&self) -> io::Result<Vec<u8>> {
         match self {
-            Pem::File(path) => fs::read(path).map_err(|error| fault(self, error)),
+            Pem::File(path) => fs::read(path).map_err(|error| pem_error(self, error)),
             Pem::Inline { text, .. } => Ok(text.clone().into_bytes()),
         }
     }
@@ -46,8 +46,8 @@ impl Display for Pem {
 pub struct Files {
     /// A certificate with its chain, and its key. A side needs these to listen.
     pub identity: Option<(Pem, Pem)>,
-    /// Who must have signed the other side's certificate. A listener without them asks for none,
-    /// and a caller trusts the system's.
+    /// The authorities that must have signed the other side's certificate. Without them, a listener
+    /// asks for no client certificate, and a client trusts the system's authorities.
     pub authorities: Option<Pem>,
 }
 
@@ -57,7 +57,7 @@ pub(super) struct Credentials {
 }
 
 impl Files {
-    /// To tell whether they have changed.
+    /// The content of each file, for detecting a change.
     pub(super) fn contents(&self) -> Vec<Option<Vec<u8>>> {
         let identity = self.identity.iter().flat_map(|(certificate, key)| [certificate, key]);
         identity.chain(&self.authorities).map(|pem| pem.read().ok()).collect()
@@ -68,7 +68,7 @@ impl Files {
         let mut roots = RootCertStore::empty();
         if let Some(source) = &self.authorities {
             for authority in certificates(source)? {
-                roots.add(authority).map_err(|error| fault(source, error))?;
+                roots.add(authority).map_err(|error| pem_error(source, error))?;
             }
         }
         if self.authorities.is_none() {
@@ -85,11 +85,12 @@ impl Files {
         let identity =
             CertifiedKey::from_der(certificates(certificate)?, private_key(key)?, &provider);
         let identity = identity.map_err(|error| match error {
-            rustls::Error::InconsistentKeys(_) => {
-                fault(key, format!("it is not the key of the first certificate in {certificate}"))
-            }
-            rustls::Error::InvalidCertificate(_) => fault(certificate, error),
-            error => fault(key, error),
+            rustls::Error::InconsistentKeys(_) => pem_error(
+                key,
+                format!("it is not the key of the first certificate in {certificate}"),
+            ),
+            rustls::Error::InvalidCertificate(_) => pem_error(certificate, error),
+            error => pem_error(key, error),
         })?;
         let identity = Arc::new(SingleCertAndKey::from(identity));
         let verifier = match self.authorities {
@@ -126,9 +127,9 @@ fn unreadable(source: &Pem, section: &str) -> io::Error {
         "it has no sound \"-----BEGIN {section}-----\" section: save it as PEM, in ASCII, with no \
          byte-order mark, indentation or password"
     );
-    fault(source, cause)
+    pem_error(source, cause)
 }
 
-fn fault(source: &Pem, cause: impl Display) -> io::Error {
+fn pem_error(source: &Pem, cause: impl Display) -> io::Error {
     io::Error::other(format!("{source}: {cause}"))
 }

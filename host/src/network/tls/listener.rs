@@ -1,4 +1,4 @@
-//! Takes connections and shakes hands with many at once, so that a silent one holds up no other.
+//! Accepts connections and runs many handshakes at once, so that a silent client delays no other.
 
 use std::collections::VecDeque;
 use std::io;
@@ -9,8 +9,9 @@ use tokio::net::TcpListener;
 use tokio::sync::Mutex;
 use tokio::task::{AbortHandle, JoinSet};
 
-use super::{Stream, Tls, stream};
-use crate::network::{Connection, Listener};
+use super::handshake::Tls;
+use super::stream::{self, Stream};
+use crate::network::{Connection, Listener, Network};
 
 /// A handshake is given up once this many later ones have begun.
 const HANDSHAKES_MAX: usize = 512;
@@ -58,7 +59,7 @@ impl TlsListener {
 impl Listener for TlsListener {
     async fn accept(&self) -> io::Result<Connection> {
         loop {
-            // One that has hung up already is no failure of the listener's.
+            // A client that has already disconnected is not an error of the listener.
             if let Ok(connection) = stream::split(self.next().await?) {
                 return Ok(connection);
             }
@@ -67,5 +68,16 @@ impl Listener for TlsListener {
 
     fn address(&self) -> io::Result<SocketAddr> {
         self.socket.local_addr()
+    }
+}
+
+#[async_trait]
+impl Network for Tls {
+    async fn listen(&self, address: &str) -> io::Result<Box<dyn Listener>> {
+        Ok(Box::new(TlsListener::new(self.clone(), TcpListener::bind(address).await?)))
+    }
+
+    async fn connect(&self, address: &str) -> io::Result<Connection> {
+        stream::split(self.open(address).await?)
     }
 }

@@ -14,8 +14,9 @@ use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 use tokio_util::io::poll_write_buf;
+use x509_cert::Certificate;
+use x509_cert::der::Decode;
 
-use super::Stream;
 use crate::disk::FileRange;
 use crate::network::{Chunk, Connection, Reader, Writer};
 
@@ -23,20 +24,31 @@ use crate::network::{Chunk, Connection, Reader, Writer};
 /// it would send zeros in the place of an unreadable sector.
 const PIECE_BYTES: usize = 64 << 10;
 
-struct Half(Arc<Mutex<Stream>>);
+pub type Stream = tokio_rustls::TlsStream<TcpStream>;
+
+/// The subject of the other side's certificate, in the form of RFC 4514.
+pub fn subject(stream: &Stream) -> io::Result<Option<String>> {
+    let shown = stream.get_ref().1.peer_certificates().and_then(<[_]>::first);
+    let parsed =
+        shown.map(|der| Certificate::from_der(der)).transpose().map_err(io::Error::other)?;
+    Ok(parsed.map(|certificate| certificate.tbs_certificate().subject().to_string()))
+}
+
+/// One direction of a stream.
+struct StreamHalf(Arc<Mutex<Stream>>);
 
 pub(super) fn split(stream: Stream) -> io::Result<Connection> {
-    let subject = super::subject(&stream)?;
+    let subject = subject(&stream)?;
     let (remote, shared) = (stream.get_ref().0.peer_addr()?, Arc::new(Mutex::new(stream)));
     Ok(Connection {
-        reader: Box::new(Half(shared.clone())),
-        writer: Box::new(Half(shared)),
+        reader: Box::new(StreamHalf(shared.clone())),
+        writer: Box::new(StreamHalf(shared)),
         remote,
         subject,
     })
 }
 
-impl AsyncRead for Half {
+impl AsyncRead for StreamHalf {
     fn poll_read(
         self: Pin<&mut Self>,
         context: &mut Context<'_>,
@@ -46,7 +58,7 @@ impl AsyncRead for Half {
     }
 }
 
-impl Half {
+impl StreamHalf {
     async fn write_all(&self, parts: Vec<Bytes>) -> io::Result<()> {
         let mut rest = SegmentedBuf::from(parts);
         while rest.has_remaining() {
@@ -60,7 +72,7 @@ impl Half {
 }
 
 #[async_trait]
-impl Writer for Half {
+impl Writer for StreamHalf {
     async fn send(&mut self, chunks: &[Chunk]) -> io::Result<()> {
         let (mut parts, mut copied_bytes) = (Vec::new(), 0);
         for chunk in chunks {

@@ -11,8 +11,9 @@ use std::sync::Arc;
 
 use esker_client::text;
 use esker_protocol::message;
-use esker_segment::TopicId;
-use kafka_protocol::ResponseError::{self, *};
+use esker_types::TopicId;
+use kafka_protocol::ResponseError;
+use kafka_protocol::ResponseError::*;
 use kafka_protocol::messages::incremental_alter_configs_request::{
     AlterConfigsResource, AlterableConfig,
 };

@@ -17,7 +17,7 @@ fn on(bucket: &TempDir, node: Esker) -> Esker {
 }
 
 async fn client(node: &Esker) -> Client {
-    Client::connect(&node.bootstrap()).await.unwrap().with_patience(PATIENCE)
+    Client::connect(&node.bootstrap()).await.unwrap().with_retry_timeout(PATIENCE)
 }
 
 fn topic_with(name: &str, value: &str) -> NewTopic {

@@ -5,9 +5,9 @@
 use std::collections::BTreeMap;
 
 use esker_replication::Hello;
-use esker_segment::NodeId;
-use esker_segment::envelope::unpack;
 use esker_tests::{Esker, PATIENCE, eventually};
+use esker_types::NodeId;
+use esker_types::envelope::unpack;
 use tempfile::TempDir;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};

@@ -27,7 +27,8 @@ async fn every_view_works_by_keyboard() {
         Esker::new().variable("ESKER_SASL", "true").variable("ESKER_ADMIN_PASSWORD", PASSWORD);
     let node = node.variable("ESKER_COMMAND_CONFIG", login).flag("--canary-config", login);
     let mut node = node.secure("PLAINTEXT").flag("--canary-interval", "1s").start().await;
-    let client = Client::connect(&node.secure_address()).await.unwrap().with_patience(PATIENCE);
+    let client =
+        Client::connect(&node.secure_address()).await.unwrap().with_retry_timeout(PATIENCE);
 
     esker(&node, "topic create orders --partitions 3 --retention forever --local-retention 1ms")
         .await;

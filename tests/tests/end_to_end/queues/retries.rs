@@ -55,7 +55,7 @@ async fn post_with_key(node: &Esker, name: &str, key: &str, fields: &Value) -> V
 
 /// The index of the node that coordinates the queue.
 async fn coordinator(nodes: &[Esker]) -> usize {
-    let client = Client::connect(&nodes[0].bootstrap()).await.unwrap().with_patience(PATIENCE);
+    let client = Client::connect(&nodes[0].bootstrap()).await.unwrap().with_retry_timeout(PATIENCE);
     let found = client.retry(|| client.coordinator("q")).await.unwrap();
     nodes.iter().position(|node| node.bootstrap() == found.address()).unwrap()
 }

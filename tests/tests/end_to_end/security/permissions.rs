@@ -10,10 +10,10 @@ use esker_access::{
     Binding, CLUSTER, Entry, Filter, Operation, Pattern, PatternType, Permission, ResourceType,
     principal_of,
 };
+use esker_api_types::operator::{Copy, Operation as Own};
+use esker_api_types::queue::{Position, QueueCommand};
 use esker_client::{Client, Connection, Error, check, text};
 use esker_protocol::{SERVED, message};
-use esker_schema::operator::{Copy, Operation as Own};
-use esker_schema::queue::{Order, Position};
 use esker_tests::{Esker, Kafka, KafkaOptions, eventually, http};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::*;
@@ -332,15 +332,15 @@ async fn every_operation_and_route_asks_for_its_right() {
         (Own::PreviewRetention { topic: topic(), changes: vec![] }, "alter-configs-topic"),
         (Own::Health, "describe-cluster"),
         (Own::Lag { name: "g".into() }, "describe-group"),
-        (queue(Order::Describe {}), "describe-group"),
-        (queue(Order::Peek { limit: None, dead: false }), "read-group"),
-        (queue(Order::Pause {}), "alter-configs-group"),
-        (queue(Order::Delete {}), "delete-group"),
+        (queue(QueueCommand::Describe {}), "describe-group"),
+        (queue(QueueCommand::Peek { limit: None, dead: false }), "read-group"),
+        (queue(QueueCommand::Pause {}), "alter-configs-group"),
+        (queue(QueueCommand::Delete {}), "delete-group"),
     ];
     let names = operations.iter().map(|(it, _)| it.name()).chain([Own::Queues.name()]);
     assert_eq!(BTreeSet::from_iter(names), BTreeSet::from_iter(Own::NAMES.iter().copied()));
     admin
-        .order("hidden", Order::Seek { to: Position::Earliest, topics: vec![topic()] })
+        .order("hidden", QueueCommand::Seek { to: Position::Earliest, topics: vec![topic()] })
         .await
         .unwrap();
     assert_eq!(admin.queues().await.unwrap().len(), 1);

@@ -6,8 +6,8 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use esker_access::ResourceType::{Group, Topic};
 use esker_access::{Filter, ResourceType};
+use esker_api_types::queue::QueueCommand;
 use esker_client::{Client, Connection};
-use esker_schema::queue::Order;
 use esker_tests::{Esker, PATIENCE, http};
 use kafka_protocol::ResponseError::{GroupAuthorizationFailed, TopicAuthorizationFailed};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -70,7 +70,7 @@ async fn a_waiting_fetch_gets_nothing() {
 
 /// The record is still there for another worker, and has not been tried.
 async fn assert_is_untried(log: &Log) {
-    let pull = Order::Pull { limit: None, wait_ms: 20_000, lease_ms: None, worker: None };
+    let pull = QueueCommand::Pull { limit: None, wait_ms: 20_000, lease_ms: None, worker: None };
     let deliveries = log.client.deliveries(QUEUE, pull).await.unwrap();
     assert_eq!(Vec::from_iter(deliveries.iter().map(|it| it.tries)), [1]);
 }

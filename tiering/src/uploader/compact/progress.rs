@@ -3,13 +3,15 @@
 use std::time::Duration;
 
 use esker_manifest::{Entry, Root};
-use esker_segment::Offset;
+use esker_types::Offset;
 use serde::{Deserialize, Serialize};
 
-/// Each costs a pass when its time is up. Any more share the last one's place, and wait longer.
-const BURIALS_MAX: usize = 16;
+/// The most passes whose tombstones are tracked separately, since each costs another pass when its
+/// tombstones expire. Any further pass is merged with the last tracked pass, whose tombstones then
+/// wait longer.
+const TOMBSTONE_PASSES_MAX: usize = 16;
 
-/// A topic's settings.
+/// A topic's compaction settings.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Compaction {
     pub dirty_ppm_min: u32,
@@ -18,15 +20,18 @@ pub struct Compaction {
     pub tombstone_ms: i64,
 }
 
-/// A partition that loses this is merely compacted again from its start.
+/// A partition's compaction progress. If it is lost, the partition is only compacted again from its
+/// start.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Compacted {
     /// No key has two records below this.
     end: Offset,
     /// Tombstones and markers below this may go.
     horizon: Offset,
-    /// The end and the time of each later pass that left some, oldest first.
-    burials: Vec<(Offset, i64)>,
+    /// The end offset and finishing time of each pass beyond the horizon that left tombstones or
+    /// markers, oldest first.
+    #[serde(rename = "burials")]
+    tombstone_passes: Vec<(Offset, i64)>,
 }
 
 impl Compacted {
@@ -62,29 +67,32 @@ impl Compacted {
             >= (size(clean) + size(dirty)) * u128::from(rules.dirty_ppm_min);
         let overdue_ms =
             dirty.first().map(|it| if is_dirty { now_ms } else { after(it, rules.lag_ms_max) });
-        let ripe_ms = |(_, at_ms): &(Offset, i64)| at_ms.saturating_add(rules.tombstone_ms);
+        let expiry_ms = |(_, at_ms): &(Offset, i64)| at_ms.saturating_add(rules.tombstone_ms);
         let times = [
             overdue_ms,
-            self.burials.first().map(ripe_ms),
+            self.tombstone_passes.first().map(expiry_ms),
             young.map(|it| after(it, rules.lag_ms_min)),
         ];
         let due_ms = times.into_iter().flatten().min().filter(|ms| *ms < i64::MAX).ok_or(None)?;
         if due_ms > now_ms {
             return Err(Some(Duration::from_millis(due_ms.abs_diff(now_ms).min(u32::MAX.into()))));
         }
-        let ripe = self.burials.iter().take_while(|it| ripe_ms(it) <= now_ms).last();
+        let expired = self.tombstone_passes.iter().take_while(|it| expiry_ms(it) <= now_ms).last();
         let end = dirty.last().map_or(self.end, |last| last.next_offset.min(stable_end));
-        Ok((end, ripe.map_or(self.horizon, |(end, _)| *end)))
+        Ok((end, expired.map_or(self.horizon, |(end, _)| *end)))
     }
 
-    /// `buried_ms` is when the pass ended, if it has left tombstones or markers.
-    pub(super) fn after(mut self, end: Offset, horizon: Offset, buried_ms: Option<i64>) -> Self {
-        self.burials.retain(|(end, _)| *end > horizon);
-        if let Some(buried_ms) = buried_ms {
-            // An earlier pass with a later time took it from a clock that was ahead.
-            self.burials.iter_mut().for_each(|(_, at_ms)| *at_ms = buried_ms.min(*at_ms));
-            self.burials.truncate(BURIALS_MAX - 1);
-            self.burials.push((end, buried_ms));
+    /// The progress after a pass. `finished_ms` is when the pass ended, and is given only if the
+    /// pass left tombstones or markers.
+    pub(super) fn after(mut self, end: Offset, horizon: Offset, finished_ms: Option<i64>) -> Self {
+        self.tombstone_passes.retain(|(end, _)| *end > horizon);
+        if let Some(finished_ms) = finished_ms {
+            // If an earlier pass has a later time, that time came from a clock that was ahead.
+            self.tombstone_passes
+                .iter_mut()
+                .for_each(|(_, at_ms)| *at_ms = finished_ms.min(*at_ms));
+            self.tombstone_passes.truncate(TOMBSTONE_PASSES_MAX - 1);
+            self.tombstone_passes.push((end, finished_ms));
         }
         Compacted { end, horizon, ..self }
     }
@@ -93,7 +101,7 @@ impl Compacted {
 #[cfg(test)]
 mod tests {
     use esker_manifest::{Change, ObjectName};
-    use esker_segment::envelope::pack;
+    use esker_types::envelope::pack;
 
     use super::*;
 
@@ -126,8 +134,8 @@ mod tests {
         due.map(|(end, horizon)| (end.0, horizon.0)).map_err(|it| it.map(|it| it.as_millis()))
     }
 
-    fn until(end: i64, buried_ms: Option<i64>) -> Compacted {
-        Compacted::default().after(Offset(end), Offset(0), buried_ms)
+    fn until(end: i64, finished_ms: Option<i64>) -> Compacted {
+        Compacted::default().after(Offset(end), Offset(0), finished_ms)
     }
 
     #[test]

@@ -1,23 +1,26 @@
-//! Makes one fragment of what a pass keeps of a run of them.
+//! Rewrites a run of fragments as one fragment, with only the records that the pass keeps.
 
 use esker_host::rig::scaled;
 use esker_manifest::{Entry, ObjectName};
-use esker_segment::batch::{self, Batches, Header, Record};
-use esker_segment::{AbortedTransaction, Offset};
+use esker_segment::AbortedTransaction;
+use esker_segment::batch::{self, Batches, Record};
+use esker_types::Offset;
 use futures::TryStreamExt;
 
-use super::super::{Context, View};
-use super::Pass;
+use super::pass::Pass;
 use crate::error::Result;
 use crate::fragment::{Builder, Transactions};
+use crate::uploader::context::Context;
+use crate::uploader::partition::View;
 use crate::uploader::plan::rewrite_limits;
 
-/// What is kept is held in memory until it is stored.
+/// Limits the retained batches, which are held in memory until they are stored.
 const KEPT_BYTES_MAX: u64 = 64 << 20;
-/// Uploads wait for a run to be read.
+/// Limits how much one run reads, because uploads wait in the meantime.
 const READ_BYTES_MAX: u64 = 256 << 20;
 
-/// The fragments that take a run's place. There are several only if one was larger than the limit.
+/// Builds the fragments that replace a run. There are several only if one of the run's fragments
+/// exceeded the size limit.
 pub struct Rewrite<'a> {
     context: &'a Context,
     names: &'a mut (dyn FnMut() -> ObjectName + Send),
@@ -28,7 +31,8 @@ pub struct Rewrite<'a> {
 }
 
 impl<'a> Rewrite<'a> {
-    /// Stores them, and returns the entries to commit, if any, and where the pass goes on after that.
+    /// Stores the new fragments. Returns the entries to commit, if any, and the offset at which the
+    /// pass continues.
     pub async fn run(
         context: &'a Context,
         pass: &Pass,
@@ -36,7 +40,7 @@ impl<'a> Rewrite<'a> {
         names: &'a mut (dyn FnMut() -> ObjectName + Send),
     ) -> Result<(Vec<Entry>, Offset)> {
         let entries = view.root.walk(pass.cursor).take(scaled(128, 3));
-        let run = entries.take_while(|it| it.base_offset() < pass.end && !it.is_group());
+        let run = entries.take_while(|it| it.base_offset() < pass.end && !it.is_index_node());
         let run: Vec<_> = run.collect();
         let Some(&first) = run.first() else { return Ok((Vec::new(), pass.end)) };
         let builder = Builder::new(context.objects.keys, first.base_offset());
@@ -56,10 +60,12 @@ impl<'a> Rewrite<'a> {
             }
             this.newest_ms = this.newest_ms.max(entry.retention_timestamp_ms);
             (last, read_bytes) = (entry, read_bytes.saturating_add(entry.size_bytes));
-            has_changed |= this.sift(pass, view, entry, &mut closing).await? || entry != first;
+            has_changed |=
+                this.filter_fragment(pass, view, entry, &mut closing).await? || entry != first;
         }
-        // Every fragment ends with a batch, so that a consumer in a gap is moved on.
-        if let Some(Dropped { batch, abort, .. }) = closing {
+        // Every fragment ends with a batch, even an empty one, so that a consumer positioned in a
+        // gap can advance.
+        if let Some(DroppedBatch { batch, abort, .. }) = closing {
             this.push(&last, batch, abort)?;
         }
         if has_changed || !this.stored.is_empty() {
@@ -68,14 +74,14 @@ impl<'a> Rewrite<'a> {
         Ok((this.stored, last.next_offset))
     }
 
-    /// Adds what is kept of a fragment, and says whether that is less than all of it. `closing`
-    /// becomes what is left of the last batch, if that is dropped.
-    async fn sift(
+    /// Adds a fragment's retained batches, and returns whether anything was removed. If the last
+    /// batch is dropped, `closing` is set to its emptied form.
+    async fn filter_fragment(
         &mut self,
         pass: &Pass,
         view: &View,
         entry: Entry,
-        closing: &mut Option<Dropped>,
+        closing: &mut Option<DroppedBatch>,
     ) -> Result<bool> {
         let (context, mut has_changed) = (self.context, false);
         let aborts = context.aborts(view, &entry).await?;
@@ -85,22 +91,26 @@ impl<'a> Rewrite<'a> {
                 let (header, batch) = batch.map_err(|error| context.damaged(&entry, error))?;
                 let abort = aborts.of(&header);
                 let keeps = |record: &Record| pass.keeps(&header, abort.is_some(), record);
-                let thinned = batch::retain(batch, keeps);
-                let (thinned, has_any) = thinned.map_err(|error| context.damaged(&entry, error))?;
+                let retained = batch::retain(batch, keeps);
+                let (retained, has_any) =
+                    retained.map_err(|error| context.damaged(&entry, error))?;
                 let abort = abort.filter(|_| header.is_control());
-                has_changed |= closing.take().is_some() || thinned != batch;
+                has_changed |= closing.is_some() || retained != batch;
+                *closing = None;
                 let is_needed =
                     if header.is_control() { header.base_offset >= pass.horizon } else { has_any };
-                // The batch at the pass's end shows a consumer of committed records where that is.
+                // The batch at the pass's end is kept, so that a read-committed consumer can
+                // advance to that offset.
                 if !is_needed && header.next_offset() < pass.end {
-                    *closing = Some(Dropped { batch: thinned, abort });
+                    *closing = Some(DroppedBatch { batch: retained, abort });
                     continue;
                 }
                 if self.builder.size_bytes() >= KEPT_BYTES_MAX + (8 << 20) {
-                    // What is open here is not known, so readers are told to look further.
+                    // The open transactions at this offset are unknown, so offset 0 tells readers
+                    // to search later fragments too.
                     self.store(self.builder.next_offset(), Some(Offset(0))).await?;
                 }
-                self.push(&entry, thinned, abort)?;
+                self.push(&entry, retained, abort)?;
             }
             tokio::task::yield_now().await;
         }
@@ -122,8 +132,8 @@ impl<'a> Rewrite<'a> {
     async fn store(&mut self, next_offset: Offset, oldest_open: Option<Offset>) -> Result<()> {
         let next = Builder::new(self.context.objects.keys, next_offset);
         let transactions = Transactions { aborted: std::mem::take(&mut self.aborted), oldest_open };
-        let (entry, payload) =
-            std::mem::replace(&mut self.builder, next).finish((self.names)(), transactions, 0);
+        let full = std::mem::replace(&mut self.builder, next);
+        let (entry, payload) = full.finish((self.names)(), transactions, 0);
         let entry = Entry { next_offset, retention_timestamp_ms: self.newest_ms, ..entry };
         self.context.put(&entry, payload).await?;
         self.stored.push(entry);
@@ -131,22 +141,7 @@ impl<'a> Rewrite<'a> {
     }
 }
 
-struct Dropped {
+struct DroppedBatch {
     batch: bytes::Bytes,
     abort: Option<AbortedTransaction>,
-}
-
-impl Pass {
-    fn keeps(&self, header: &Header, is_aborted: bool, record: &Record) -> bool {
-        if header.is_control() || record.offset >= self.end {
-            return true;
-        }
-        // A record without a key is from before the topic was compacted.
-        let is_last = record.key.is_some_and(|key| !self.keys.is_superseded(key, record.offset));
-        is_last && !is_aborted && (record.value.is_some() || record.offset >= self.horizon)
-    }
-
-    pub fn advance(&mut self, cursor: Offset) {
-        self.cursor = cursor;
-    }
 }

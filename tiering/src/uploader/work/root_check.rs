@@ -11,8 +11,8 @@ use tokio::time::{Instant, sleep};
 
 use super::Worker;
 use crate::error::Result;
-use crate::uploader::Context;
-use crate::uploader::outage::{Backoff, jitter};
+use crate::uploader::backoff::{Backoff, jitter};
+use crate::uploader::context::Context;
 use crate::{Error, PublishedRoot};
 
 /// Each check is one listing, which costs as much as a PUT.
@@ -24,7 +24,7 @@ impl Worker<'_> {
         version > 0 || self.context.bucket().owner.generation > 1
     }
 
-    /// Has the next turn begin with a check.
+    /// Makes the next turn begin with a root check.
     pub(super) fn ask_for_root_check(&mut self) {
         self.root_check_at = self.root_check_at.map(|_| Instant::now());
     }
@@ -59,7 +59,8 @@ impl Worker<'_> {
         let context = self.context;
         let committed = context.partition.view().root.version();
         if highest > committed {
-            // A deposed leader finds its successor's root.
+            // A deposed leader would find its successor's root here, so leadership is confirmed
+            // first.
             await_confirmation(context).await;
         }
         let root = context.partition.view().root;

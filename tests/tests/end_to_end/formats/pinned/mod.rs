@@ -24,7 +24,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use esker_client::Client;
-use esker_coordinator::catalog::FeatureLevel;
+use esker_metadata::catalog::FeatureLevel;
 use esker_tests::{Esker, PATIENCE, Port, Process, eventually, files_under, http, tools};
 use serde_json::{Map, Value, json};
 use tempfile::TempDir;
@@ -143,7 +143,7 @@ async fn start_nodes(fixture: Option<&Path>, bucket: &Bucket, ports: &Ports) -> 
 }
 
 async fn client(node: &Esker) -> Client {
-    Client::connect(&node.bootstrap()).await.unwrap().with_patience(PATIENCE)
+    Client::connect(&node.bootstrap()).await.unwrap().with_retry_timeout(PATIENCE)
 }
 
 async fn esker(node: &Esker, line: &str) -> String {

@@ -1,0 +1,11 @@
+//! The JSON that is Esker's own: records, queues, health and an operator's requests. The commands, the
+//! HTTP routes and the console all speak it, so a field's name is a promise. Nothing here does I/O.
+
+mod cluster;
+pub mod health;
+pub mod json_line;
+pub mod operator;
+pub mod queue;
+mod record;
+
+pub use record::{LOAD_IDS_FROM, MESSAGE_IDS_FROM, Record, partition_of};

@@ -1,0 +1,52 @@
+//! The flag for each option that a library's error message can name.
+
+use esker_types::NodeOption;
+
+pub fn flag_of(option: NodeOption) -> &'static str {
+    match option {
+        NodeOption::AdminPasswordFile => "--admin-password-file",
+        NodeOption::Advertise => "--advertise",
+        NodeOption::CanaryConfig => "--canary-config",
+        NodeOption::CanaryInterval => "--canary-interval",
+        NodeOption::DataDirectory => "--data-dir",
+        NodeOption::DiskLimit => "--disk-limit",
+        NodeOption::HttpHosts => "--http-hosts",
+        NodeOption::HttpListen => "--http-listen",
+        NodeOption::KmsKey => "--kms-key",
+        NodeOption::Listen => "--listen",
+        NodeOption::Listener => "--listener",
+        NodeOption::MaxConnections => "--max-connections",
+        NodeOption::MaxFeatureLevel => "--max-feature-level",
+        NodeOption::MaxPartitions => "--max-partitions",
+        NodeOption::MaxTopics => "--max-topics",
+        NodeOption::NodeId => "--node-id",
+        NodeOption::OauthJwks => "--oauth-jwks",
+        NodeOption::ObjectStore => "--object-store",
+        NodeOption::PartitionMetrics => "--partition-metrics",
+        NodeOption::PeerAdvertise => "--peer-advertise",
+        NodeOption::PeerListen => "--peer-listen",
+        NodeOption::PushAllow => "--push-allow",
+        NodeOption::ReadOnly => "--read-only",
+        NodeOption::Sasl => "--sasl",
+        NodeOption::Seeds => "--seeds",
+        NodeOption::ServerSideEncryption => "--server-side-encryption",
+        NodeOption::SkipDamaged => "--skip-damaged",
+        NodeOption::StorageClass => "--storage-class",
+        NodeOption::SuperUsers => "--super-users",
+        NodeOption::TakeOver => "--take-over",
+    }
+}
+
+#[test]
+fn every_option_is_a_flag_of_serve_or_restore() {
+    use clap::CommandFactory;
+    use strum::IntoEnumIterator;
+
+    let program = crate::Arguments::command();
+    let commands = ["serve", "restore"].map(|name| program.find_subcommand(name).unwrap());
+    let arguments = commands.iter().flat_map(|command| command.get_arguments());
+    let flags: Vec<_> = arguments.filter_map(|it| Some(format!("--{}", it.get_long()?))).collect();
+    for option in NodeOption::iter() {
+        assert!(flags.iter().any(|flag| flag == flag_of(option)), "{option:?}");
+    }
+}

@@ -1,0 +1,100 @@
+//! The changes that a shard's Raft log carries.
+
+use std::collections::BTreeSet;
+
+use esker_types::{PartitionId, TopicId};
+use serde::{Deserialize, Serialize};
+
+use super::consumer::{Consumer, Membership};
+use super::generation::{Generation, MemberProfile};
+use super::offsets::{Committed, Staged};
+use super::queue::{QueueEdit, RequestId};
+use super::queue_answers::{Source, StoredAnswer};
+use super::transaction::{Participant, Transaction};
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Change {
+    Settle {
+        group: String,
+        generation: Generation,
+    },
+    /// A static member came back under a new id, and keeps its assignment.
+    Replace {
+        group: String,
+        old_id: String,
+        new_id: String,
+        profile: MemberProfile,
+    },
+    Commit {
+        group: String,
+        catalog_version: u64,
+        offsets: Vec<(PartitionId, Committed)>,
+    },
+    DeleteOffsets {
+        group: String,
+        partitions: Vec<PartitionId>,
+    },
+    DeleteGroup {
+        group: String,
+    },
+    DeleteTopics(BTreeSet<TopicId>),
+    /// A group takes up the consumer protocol, until its next `Settle`.
+    Enrol {
+        group: String,
+        membership: Membership,
+    },
+    Epoch {
+        group: String,
+        epoch: i32,
+        catalog_version: u64,
+    },
+    PutConsumer {
+        group: String,
+        id: String,
+        consumer: Box<Consumer>,
+    },
+    DropConsumer {
+        group: String,
+        id: String,
+        wall_ms: i64,
+    },
+    PutTransaction {
+        id: String,
+        transaction: Box<Transaction>,
+    },
+    Enlist {
+        id: String,
+        participants: Vec<Participant>,
+        catalog_version: u64,
+        wall_ms: i64,
+    },
+    DropTransaction {
+        id: String,
+    },
+    Stage {
+        group: String,
+        producer_id: i64,
+        staged: Staged,
+        catalog_version: u64,
+    },
+    Unstage {
+        group: String,
+        producer_id: i64,
+        commits: bool,
+    },
+    /// Edits a queue, and first creates it if it does not exist.
+    Queue {
+        queue: String,
+        clock_ms: i64,
+        catalog_version: u64,
+        edits: Vec<QueueEdit>,
+    },
+    RememberAnswer {
+        source: Source,
+        request: RequestId,
+        answer: StoredAnswer,
+    },
+    RotateAnswers {
+        source: Source,
+    },
+}

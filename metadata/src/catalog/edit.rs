@@ -1,0 +1,94 @@
+//! The changes that the catalog's log carries.
+//!
+//! An edit holds a result, and applying it checks nothing and chooses nothing. So every release
+//! that can read an edit reaches the same catalog by it. Edits are stored: the meaning of one never
+//! changes, and a new kind needs a new [`FeatureLevel`].
+
+use std::sync::Arc;
+
+use esker_access::Access;
+use esker_types::{NodeId, RaftGroup, TopicId};
+use serde::{Deserialize, Serialize};
+
+use super::{Catalog, FeatureLevel, Identity, Node, Placement, Tombstone, Topic};
+use crate::settings::{GroupOverrides, Overrides};
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) enum Edit {
+    Identify(Identity),
+    RaiseFeatureLevel(FeatureLevel),
+    PutNode(NodeId, Node),
+    RemoveNode(NodeId),
+    AddTopic(Topic),
+    DeleteTopic(TopicId),
+    /// Removes a topic and leaves no tombstone, since its objects belong to another cluster.
+    DropTopic(TopicId),
+    ForgetDeleted(TopicId),
+    Configure {
+        topic: TopicId,
+        overrides: Overrides,
+        tiered_ever: bool,
+    },
+    ConfigureGroup(Arc<str>, GroupOverrides),
+    Place(RaftGroup, Placement),
+    NextProducerId(i64),
+    Access(esker_access::Edit),
+    ReplaceAccess(Access),
+}
+
+pub(super) type Edits = Vec<Edit>;
+
+impl Catalog {
+    /// Applies the edits of one command.
+    pub(super) fn apply_edits(&mut self, edits: Edits) {
+        self.version += u64::from(!edits.is_empty());
+        edits.into_iter().for_each(|edit| self.apply_edit(edit));
+    }
+
+    fn apply_edit(&mut self, edit: Edit) {
+        match edit {
+            Edit::Identify(identity) => self.identity = Some(identity),
+            Edit::RaiseFeatureLevel(level) => self.feature_level = level,
+            Edit::PutNode(id, node) => {
+                self.nodes.insert(id, node);
+            }
+            Edit::RemoveNode(id) => {
+                self.removed.extend(self.nodes.remove(&id).map(|node| (id, node.incarnation)));
+            }
+            Edit::AddTopic(topic) => self.topics.insert(Arc::new(topic)),
+            Edit::DeleteTopic(id) => self.deleted.extend(self.topics.remove(id).map(|topic| {
+                let partitions = topic.partitions.len() as i32;
+                (id, Tombstone { partitions, tiered_ever: topic.tiered_ever })
+            })),
+            Edit::DropTopic(id) => {
+                self.topics.remove(id);
+            }
+            Edit::ForgetDeleted(id) => {
+                self.deleted.remove(&id);
+            }
+            Edit::Configure { topic, overrides, tiered_ever } => {
+                self.topics.configure(topic, overrides, tiered_ever);
+            }
+            Edit::ConfigureGroup(group, overrides) => {
+                match overrides == GroupOverrides::default() {
+                    true => Arc::make_mut(&mut self.group_overrides).remove(&group),
+                    false => Arc::make_mut(&mut self.group_overrides).insert(group, overrides),
+                };
+            }
+            Edit::Place(RaftGroup::Partition(id), placement) => {
+                self.topics.place(id.topic, id.index as usize, placement);
+            }
+            Edit::Place(RaftGroup::Shard(index), placement) => {
+                match self.shards.get_mut(usize::from(index)) {
+                    Some(shard) => *shard = placement,
+                    None => self.shards.push(placement),
+                }
+            }
+            // The catalog's own members follow from its nodes.
+            Edit::Place(RaftGroup::Catalog, _) => {}
+            Edit::NextProducerId(next) => self.next_producer_id = next,
+            Edit::Access(edit) => self.access.apply(edit),
+            Edit::ReplaceAccess(access) => self.access = access,
+        }
+    }
+}

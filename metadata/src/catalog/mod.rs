@@ -1,0 +1,34 @@
+//! The replicated state of the cluster: its nodes, its topics, and where every Raft group lives.
+//!
+//! The leader decides a command, reading only, into a list of edits that cannot fail. So a refused
+//! command changes nothing, and a dry run is the same code as the real one. The log carries the
+//! edits, so replicas of different releases reach the same catalog.
+
+mod command;
+mod decide;
+mod edit;
+mod entry;
+mod feature_level;
+mod first_release;
+mod group_commands;
+mod level_checks;
+mod moves;
+mod node_commands;
+mod replicas;
+mod restore;
+mod rules;
+mod state;
+mod topic_commands;
+mod topics;
+
+pub use command::{Applied, Command, Layout, Limits, Moved, Reassignment};
+use edit::{Edit, Edits};
+pub use entry::{Proposal, ReadError};
+pub use feature_level::FeatureLevel;
+pub use replicas::Placement;
+use rules::Rules;
+pub use state::{
+    Catalog, GROUP_ID_BYTES_MAX, Identity, NODES_MAX, Node, REPLICAS_DEFAULT, REPLICAS_MAX, SHARDS,
+    Tombstone, shard_of,
+};
+pub use topics::{Load, Topic, Topics};

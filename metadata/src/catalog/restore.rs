@@ -1,0 +1,65 @@
+//! Taking over another cluster's topics, either in a restore or only to read them.
+
+use std::sync::Arc;
+
+use esker_access::Access;
+use esker_types::NodeId;
+
+use super::topic_commands::width;
+use super::{Catalog, Edit, Edits, Identity, Node, Placement, SHARDS, Topic, Topics};
+use crate::CatalogError;
+
+/// How far a restore advances the version and the next producer id. The old cluster may have kept
+/// running after it last published its catalog.
+const RESTORE_GAP: u32 = u32::MAX;
+
+impl Catalog {
+    /// The catalog of a restored cluster. It starts with one node, and its Raft groups gain
+    /// replicas as other nodes join.
+    pub fn inherited(&self, identity: Identity, id: NodeId, node: Node) -> Catalog {
+        let founders = vec![(id, node.incarnation)];
+        let alone = Placement { founders, ..Placement::settled(vec![id]) };
+        let topics = self.topics.iter().map(|topic| {
+            let chosen = width(topic).max(topic.restored_width.unwrap_or(1));
+            let restored_width = (!topic.default_replication).then_some(chosen);
+            Arc::new(Topic { restored_width, ..topic.placed(&alone) })
+        });
+        Catalog {
+            version: self.version.saturating_add(RESTORE_GAP.into()),
+            identity: Some(identity),
+            topics: topics.collect::<Vec<_>>().into(),
+            nodes: [(id, node)].into(),
+            removed: [].into(),
+            deleted: self.deleted.clone(),
+            shards: vec![alone; SHARDS.into()],
+            group_overrides: self.group_overrides.clone(),
+            access: self.access.clone(),
+            feature_level: self.feature_level,
+            next_producer_id: self.next_producer_id.saturating_add(RESTORE_GAP.into()),
+        }
+    }
+
+    pub(super) fn follow(
+        &self,
+        topics: &Topics,
+        access: &Access,
+        node: NodeId,
+    ) -> Result<Edits, CatalogError> {
+        self.node(node)?;
+        let alone = Placement::settled(vec![node]);
+        let wanted = topics.iter().map(|topic| Arc::new(topic.placed(&alone)));
+        let wanted = Topics::from(wanted.collect::<Vec<_>>());
+        let stale = self.topics.iter().filter(|old| wanted.by_id(old.id) != Some(old));
+        let fresh = wanted.iter().filter(|new| self.topics.by_id(new.id) != Some(new));
+        let dropped = stale.map(|old| Edit::DropTopic(old.id));
+        let added = fresh.map(|new| Edit::AddTopic(Topic::clone(new)));
+        let access = (*access != self.access).then(|| Edit::ReplaceAccess(access.clone()));
+        Ok(dropped.chain(added).chain(access).collect())
+    }
+}
+
+impl Topic {
+    fn placed(&self, placement: &Placement) -> Topic {
+        Topic { partitions: vec![placement.clone(); self.partitions.len()], ..self.clone() }
+    }
+}

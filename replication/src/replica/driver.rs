@@ -1,0 +1,439 @@
+//! The replica driver: one task for each replica, which campaigns, claims the Raft group for a
+//! leader, changes members, transfers leadership and checkpoints. When there is nothing to do, it
+//! sleeps with no timer.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use esker_host::rig::planted;
+use esker_types::Term;
+use openraft::async_runtime::WatchReceiver;
+use openraft::raft::TransferLeaderRequest;
+use openraft::{ChangeMembers, RaftMetrics};
+use tokio::task::JoinHandle;
+use tokio::time::Instant;
+
+use super::campaign::Campaign;
+use super::handle::Replica;
+use super::leadership::{Leadership, MembershipChange};
+use super::settings::TargetMembership;
+use crate::ReplicaId;
+use crate::marker::Members;
+use crate::message::Claim;
+use crate::raft::{Types, Vote};
+
+/// How often a leader with work in progress looks at its followers.
+const POLL_INTERVAL: Duration = Duration::from_millis(250);
+/// Recovery reads again what was written since the last checkpoint.
+const CHECKPOINT_DELAY: Duration = Duration::from_secs(5);
+/// A checkpoint syncs the log. By this age the kernel has mostly written it back unasked.
+const CHECKPOINT_DELAY_CACHING: Duration = Duration::from_secs(60);
+/// The preferred leader takes over once it has been live, and the present leader has led, for this
+/// long.
+const PREFERRED_LEADER_DELAY: Duration = Duration::from_secs(5);
+const PROBE_INTERVAL: Duration = Duration::from_secs(2);
+/// A leader that hands over waits this long for its accepted writes, and then for its successor.
+const TRANSFER_TIMEOUT: Duration = Duration::from_millis(500);
+
+pub async fn run(replica: Arc<Replica>) {
+    let (mut raft_changes, mut peer_changes) =
+        (replica.raft.server_metrics(), replica.transport.watch());
+    let term = Term(replica.raft.metrics().borrow_watched().vote.leader_id.term);
+    let mut driver = ReplicaDriver {
+        replica: &replica,
+        campaign: Campaign::new(term),
+        leadership: None,
+        transfer: None,
+        changing: None,
+        querying_peers: None,
+        checkpoint: CheckpointStatus::Current,
+        wake_at: None,
+        probe_at: Instant::now() + PROBE_INTERVAL,
+    };
+    let mut peers_changed = false;
+    while driver.step(peers_changed).await {
+        let wake_at = driver.wake_at.take();
+        peers_changed = tokio::select! {
+            biased;
+            _ = peer_changes.changed() => true,
+            () = replica.core.wake.notified() => false,
+            changed = raft_changes.changed() => if changed.is_err() { break } else { false },
+            () = tokio::time::sleep_until(wake_at.unwrap_or_else(Instant::now)), if wake_at.is_some() => false,
+        };
+    }
+    driver.step_down();
+    replica.driver_has_exited.store(true, Ordering::Relaxed);
+    if let Err(error @ openraft::errors::Fatal::StorageError(_)) =
+        &replica.raft.metrics().borrow_watched().running_state
+    {
+        tracing::error!(log = %replica.group, %error, "a replica has stopped");
+    }
+}
+
+struct ReplicaDriver<'a> {
+    replica: &'a Arc<Replica>,
+    campaign: Campaign,
+    leadership: Option<Leadership>,
+    transfer: Option<LeaderTransfer>,
+    changing: Option<JoinHandle<()>>,
+    querying_peers: Option<JoinHandle<()>>,
+    checkpoint: CheckpointStatus,
+    wake_at: Option<Instant>,
+    probe_at: Instant,
+}
+
+#[derive(Clone, Copy)]
+enum LeaderTransfer {
+    Draining {
+        to: ReplicaId,
+        until: Instant,
+    },
+    /// Raft takes no more writes in this term, whether or not the successor is elected.
+    Asked {
+        until: Instant,
+    },
+}
+
+enum CheckpointStatus {
+    Current,
+    Due(Instant),
+    Running(JoinHandle<()>),
+}
+
+impl ReplicaDriver<'_> {
+    /// Returns whether Raft still runs.
+    async fn step(&mut self, peers_changed: bool) -> bool {
+        let (replica, now) = (self.replica, Instant::now());
+        replica.core.driver_is_idle.store(true, Ordering::SeqCst);
+        let metrics = replica.raft.metrics().borrow_watched().clone();
+        if metrics.running_state.is_err() {
+            return false;
+        }
+        let (term, members) = (
+            Term(metrics.vote.leader_id.term),
+            Members::from(metrics.membership_config.membership()),
+        );
+        let committed = metrics.membership_config == metrics.committed_membership_config;
+        let target = {
+            let mut membership = replica.membership.lock();
+            membership.members_are_settled = committed && members.voters.len() == 1;
+            membership.members.clone_from(&members);
+            membership.target.clone()
+        };
+        if self
+            .leadership
+            .as_ref()
+            .is_some_and(|old| old.term != term || !metrics.state.is_leader())
+        {
+            self.leadership = None;
+            self.transfer = None;
+            self.step_down();
+        }
+        if metrics.state.is_leader() {
+            self.campaign.reset(term);
+            replica.knows_commit_index.store(true, Ordering::Relaxed);
+            let leadership = self.observe_followers(&metrics, &members, now);
+            if peers_changed {
+                // A follower that has restarted learns the commit index from this.
+                replica.raft.trigger().heartbeat().await.ok();
+                replica.raft.trigger().reset_backoff(members.all()).await.ok();
+            }
+            if self.lead(&leadership, &members, now).await {
+                self.move_towards_target(&leadership, &members, &target, committed, now);
+            }
+            self.leadership = Some(leadership);
+        } else {
+            // A leader that stored its own removal and then crashed may have the only copy of that
+            // entry. The others still need its vote, which it refuses because its log is longer. So
+            // it has to be elected, and finish the change.
+            let before = Members::from(metrics.committed_membership_config.membership());
+            let was_voter =
+                before.is_voter(replica.transport.me()) && !planted("leaver-never-stands");
+            let may_campaign = was_voter || members.is_voter(replica.transport.me());
+            self.follow(metrics.vote, &members, may_campaign, &target, now).await;
+            self.request_commit_index(now);
+        }
+        self.schedule_checkpoint(now);
+        true
+    }
+
+    /// Takes the leadership out of `self`, or starts one, and updates it with each follower's
+    /// progress.
+    fn observe_followers(
+        &mut self,
+        metrics: &RaftMetrics<Types>,
+        members: &Members,
+        now: Instant,
+    ) -> Leadership {
+        let replica = self.replica;
+        let term = Term(metrics.vote.leader_id.term);
+        let applied = replica.core.state.lock().applied.index;
+        let held = |id| {
+            metrics.replication.as_ref()?.get(&id).copied().flatten().map(|last| last.index + 1)
+        };
+        let seen = members.all().into_iter().map(|id| match id == replica.transport.me() {
+            true => (id, true, applied),
+            false => (id, replica.transport.is_live(id), held(id).unwrap_or(0)),
+        });
+        let is_won = self.leadership.is_none() && term.0 > 1;
+        replica.transport.elections.fetch_add(is_won.into(), Ordering::Relaxed);
+        let mut leadership = self.leadership.take().unwrap_or_else(|| Leadership::new(term, now));
+        leadership.observe(now, applied, seen);
+        leadership
+    }
+
+    /// A leader sends only one heartbeat to a node that returns, perhaps before this replica is
+    /// open. In an idle Raft group, the replica would then never learn what was committed after its
+    /// checkpoint, so it asks.
+    fn request_commit_index(&mut self, now: Instant) {
+        if self.replica.knows_commit_index.load(Ordering::Relaxed) || planted("follower-never-asks")
+        {
+            return;
+        }
+        if self.probe_at <= now {
+            self.replica.probe_leader();
+            self.probe_at = now + PROBE_INTERVAL;
+        }
+        self.wake_by(self.probe_at);
+    }
+
+    fn wake_by(&mut self, time: Instant) {
+        self.wake_at = Some(self.wake_at.map_or(time, |earlier| earlier.min(time)));
+    }
+
+    /// Schedules another step soon. Until then, new entries do not wake the driver.
+    fn poll_again(&mut self, now: Instant) {
+        self.replica.core.driver_is_idle.store(false, Ordering::SeqCst);
+        self.wake_by(now + POLL_INTERVAL);
+    }
+
+    fn set_leading(&self, term: Option<Term>) {
+        self.replica.leading.send_if_modified(|leading| {
+            let has_changed = *leading != term;
+            *leading = term;
+            has_changed
+        });
+    }
+
+    fn step_down(&self) {
+        self.set_leading(None);
+        self.replica.transport.claim(&**self.replica, self.replica.group, None);
+        self.replica.core.state.lock().abandon_waiters();
+    }
+
+    async fn follow(
+        &mut self,
+        vote: Vote,
+        members: &Members,
+        may_campaign: bool,
+        target: &TargetMembership,
+        now: Instant,
+    ) {
+        let (replica, term) = (self.replica, Term(vote.leader_id.term));
+        let (transport, me) = (&replica.transport, replica.transport.me());
+        let led = transport.leader(replica.group).is_some_and(|leader| leader.term >= term);
+        if transport.must_query_peers(replica.group) {
+            if self.querying_peers.as_ref().is_none_or(JoinHandle::is_finished) {
+                self.querying_peers =
+                    Some(tokio::spawn(replica.clone().query_peers_after_rollback()));
+            }
+            self.wake_by(now + 2 * POLL_INTERVAL);
+        } else if replica.is_recovering() || replica.is_behind_peers() {
+            replica.probe_leader();
+            self.wake_by(now + 2 * POLL_INTERVAL);
+        }
+        if led
+            || !replica.may_vote_for(None)
+            || !may_campaign
+            || !members.has_quorum(|id| transport.is_live(id))
+            || transport.is_leaving(me)
+        {
+            return self.campaign.reset(term);
+        }
+        let rivals = self.candidates(members, target).take_while(|&id| id != me).count();
+        let (go, again) = self.campaign.decide(now, term, rivals as u32);
+        if go {
+            // openraft skips a pre-vote while the old leader's lease runs. A transfer request ends
+            // the lease, and a transfer to a node that does not exist has no other effect.
+            let to_nobody = TransferLeaderRequest::new(vote, u64::MAX.into(), None);
+            replica.raft.handle_transfer_leader(to_nobody).await.ok();
+            replica.raft.trigger().elect(true).await.ok();
+        }
+        self.wake_by(again);
+    }
+
+    /// The voters that could lead, best first.
+    fn candidates(
+        &self,
+        members: &Members,
+        target: &TargetMembership,
+    ) -> impl Iterator<Item = ReplicaId> + use<> {
+        let transport = &self.replica.transport;
+        let others = members.all().into_iter().filter(|id| !target.voters.contains(id));
+        let able = |&id: &ReplicaId| {
+            members.is_voter(id) && transport.is_live(id) && !transport.is_leaving(id)
+        };
+        target.voters.iter().copied().chain(others).filter(able).collect::<Vec<_>>().into_iter()
+    }
+
+    /// Claims the Raft group if this leader can serve it. Returns whether it serves.
+    async fn lead(&mut self, leadership: &Leadership, members: &Members, now: Instant) -> bool {
+        let (replica, term) = (self.replica, leadership.term);
+        let transport = &replica.transport;
+        let outranked = transport.is_outranked(replica.group, term);
+        let gave_up =
+            matches!(self.transfer, Some(LeaderTransfer::Asked { until }) if now >= until);
+        if outranked || gave_up || !members.has_quorum(|id| transport.is_live(id)) {
+            self.step_down();
+            if outranked {
+                // The answer carries the higher term, which is what deposes this leader.
+                replica.raft.trigger().heartbeat().await.ok();
+                self.wake_by(now + 4 * POLL_INTERVAL);
+            }
+            return false;
+        }
+        let in_sync = members
+            .all()
+            .into_iter()
+            .filter(|&id| members.is_voter(id) && leadership.is_in_sync(id, now));
+        transport.claim(
+            &**replica,
+            replica.group,
+            Some(Claim { term, in_sync: in_sync.map(|id| id.node).collect() }),
+        );
+        if !leadership.is_idle() {
+            self.poll_again(now);
+        }
+        let (applied, end) = {
+            let state = replica.core.state.lock();
+            (state.applied, state.log.end())
+        };
+        match self.transfer {
+            Some(LeaderTransfer::Draining { to, until }) if applied == end || now >= until => {
+                replica.raft.trigger().transfer_leader(to).await.ok();
+                self.transfer = Some(LeaderTransfer::Asked { until: now + TRANSFER_TIMEOUT });
+                self.wake_by(now + TRANSFER_TIMEOUT);
+            }
+            Some(LeaderTransfer::Draining { .. }) => self.wake_by(now + Duration::from_millis(2)),
+            Some(LeaderTransfer::Asked { until }) => self.wake_by(until),
+            None => self.set_leading((applied.term == term).then_some(term)),
+        }
+        self.transfer.is_none() && applied.term == term
+    }
+
+    /// Moves a serving leader's Raft group towards its target membership.
+    fn move_towards_target(
+        &mut self,
+        leadership: &Leadership,
+        members: &Members,
+        target: &TargetMembership,
+        committed: bool,
+        now: Instant,
+    ) {
+        let successor = self.choose_successor(leadership, members, target, now);
+        if self.changing.as_ref().is_some_and(|task| !task.is_finished()) || !committed {
+            return self.poll_again(now);
+        }
+        if let Some(to) = successor {
+            self.set_leading(None);
+            self.transfer = Some(LeaderTransfer::Draining { to, until: now + TRANSFER_TIMEOUT });
+            return self.wake_by(now);
+        }
+        if let Some(change) = leadership.next_change(members, target, now) {
+            self.changing = Some(tokio::spawn(change_members(self.replica.clone(), change)));
+            self.poll_again(now);
+        }
+    }
+
+    /// The voter that this leader should transfer the leadership to now, if any.
+    fn choose_successor(
+        &mut self,
+        leadership: &Leadership,
+        members: &Members,
+        target: &TargetMembership,
+        now: Instant,
+    ) -> Option<ReplicaId> {
+        let (transport, me) = (&self.replica.transport, self.replica.transport.me());
+        let mut fit = self
+            .candidates(members, target)
+            .filter(|&id| id != me && leadership.is_caught_up(id, now));
+        let skips_preferred_leader_delay =
+            std::mem::take(&mut self.replica.membership.lock().skips_preferred_leader_delay);
+        if transport.is_leaving(me) || !members.is_voter(me) {
+            fit.next()
+        } else if !target.voters.is_empty() && !target.voters.contains(&me) {
+            fit.find(|id| target.voters.contains(id))
+        } else {
+            let preferred = fit.find(|id| target.voters.first() == Some(id));
+            let settled = preferred
+                .and_then(|id| transport.live_since(id))
+                .map(|since| since.max(leadership.since) + PREFERRED_LEADER_DELAY);
+            if let Some(settled) = settled
+                && now < settled
+            {
+                self.wake_by(settled);
+            }
+            preferred.filter(|_| {
+                skips_preferred_leader_delay || settled.is_some_and(|settled| now >= settled)
+            })
+        }
+    }
+
+    fn schedule_checkpoint(&mut self, now: Instant) {
+        let (behind, caching) = {
+            let state = self.replica.core.state.lock();
+            (state.is_ahead_of_checkpoint(), state.policy.write_caching)
+        };
+        self.checkpoint = match std::mem::replace(&mut self.checkpoint, CheckpointStatus::Current) {
+            CheckpointStatus::Running(task) if !task.is_finished() => {
+                CheckpointStatus::Running(task)
+            }
+            _ if !behind => CheckpointStatus::Current,
+            CheckpointStatus::Due(time) if now >= time => {
+                let replica = self.replica.clone();
+                CheckpointStatus::Running(tokio::spawn(async move {
+                    if let Err(error) = replica.core.checkpoint().await
+                        && !replica.has_stopped()
+                    {
+                        tracing::error!(log = %replica.group, %error, "can't write a checkpoint");
+                        replica.stop().await;
+                    }
+                }))
+            }
+            CheckpointStatus::Due(time) => CheckpointStatus::Due(time),
+            _ => CheckpointStatus::Due(
+                now + if caching { CHECKPOINT_DELAY_CACHING } else { CHECKPOINT_DELAY },
+            ),
+        };
+        match self.checkpoint {
+            CheckpointStatus::Current => {}
+            CheckpointStatus::Running(_) => self.poll_again(now),
+            CheckpointStatus::Due(time) => {
+                self.wake_by(time);
+                // Only a leader with followers has other reasons to hear of each entry.
+                if self.leadership.is_none()
+                    || self.replica.membership.lock().members.all().len() == 1
+                {
+                    self.replica.core.driver_is_idle.store(false, Ordering::SeqCst);
+                }
+            }
+        }
+    }
+}
+
+async fn change_members(replica: Arc<Replica>, change: MembershipChange) {
+    let change = match change {
+        MembershipChange::AddLearners(ids) => {
+            ChangeMembers::AddNodes(ids.into_iter().map(|id| (id, ())).collect())
+        }
+        MembershipChange::SetVoters(ids) => ChangeMembers::ReplaceAllVoters(ids),
+        MembershipChange::RemoveLearners(ids) => ChangeMembers::RemoveNodes(ids),
+    };
+    match replica.raft.change_membership(change, true).await {
+        Ok(_) => replica.wake_driver(),
+        Err(error) => {
+            tracing::debug!(log = %replica.group, %error, "members did not change")
+        }
+    }
+}

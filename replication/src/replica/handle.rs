@@ -1,0 +1,264 @@
+//! The [`Replica`] that callers hold: leadership, membership, syncing and releasing old entries.
+
+use std::collections::BTreeSet;
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use esker_log::Log;
+use esker_segment::Position;
+use esker_types::{Offset, RaftGroup, Term};
+use openraft::async_runtime::WatchReceiver;
+use openraft::raft::linearizable_read::LinearizerOption;
+use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
+use tokio::runtime::Handle;
+use tokio::sync::watch;
+
+use super::applier::Raft;
+use super::caching::UnsyncedRecords;
+use super::core::{Core, synced};
+use super::settings::{TargetMembership, WritePolicy};
+use crate::marker::{EntryId, Members};
+use crate::raft::{self, Proposal};
+use crate::{ProposalError, ReplicaId, Transport};
+
+/// How long a leader waits for a majority to confirm it, and for Raft to let go of old entries.
+const WAIT_MAX: Duration = Duration::from_secs(2);
+
+/// The members as the driver last saw them, and what the layer above has asked of the driver.
+#[derive(Default)]
+pub(super) struct MembershipView {
+    pub members: Members,
+    /// No change of `members` is under way.
+    pub members_are_settled: bool,
+    pub target: TargetMembership,
+    /// Hand over to the preferred leader without the usual wait.
+    pub skips_preferred_leader_delay: bool,
+}
+
+/// The proposals that have not been passed to Raft yet. See [`super::proposals`].
+pub(super) struct ProposalQueue {
+    /// `Some` for as long as a task is passing proposals to Raft.
+    pub waiting: Mutex<Option<Vec<(Term, Proposal)>>>,
+    /// The runtime that Raft runs on. A proposer may be on a runtime of lower priority.
+    pub runtime: Handle,
+}
+
+impl ProposalQueue {
+    pub fn new() -> ProposalQueue {
+        ProposalQueue { waiting: Mutex::default(), runtime: Handle::current() }
+    }
+}
+
+/// This node's member of one Raft group.
+pub struct Replica {
+    pub(super) group: RaftGroup,
+    pub(super) transport: Arc<Transport>,
+    pub(super) raft: Raft,
+    pub(super) core: Arc<Core>,
+    pub(super) membership: Mutex<MembershipView>,
+    pub(super) leading: watch::Sender<Option<Term>>,
+    pub(super) proposals: ProposalQueue,
+    /// The driver has exited, which it does when Raft stops.
+    pub(super) driver_has_exited: AtomicBool,
+    /// Since it was opened, the replica has led, or a leader has told it what is committed.
+    pub(super) knows_commit_index: AtomicBool,
+}
+
+impl Replica {
+    /// Stops taking part in the Raft group. With `keep`, the log is left synced and quick to open.
+    pub async fn close(&self, keep: bool) -> io::Result<()> {
+        self.transport.unregister(self.group);
+        self.leading.send_replace(None);
+        self.raft.shutdown().await.ok();
+        self.core.state.lock().abandon_waiters();
+        // A timer for `flush.ms` must not sync a log that has been closed.
+        self.core.state.lock().cached = UnsyncedRecords::default();
+        self.core.wake.notify_one();
+        let kept = if keep { self.core.checkpoint().await } else { Ok(()) };
+        self.log().close();
+        kept
+    }
+
+    /// Stops Raft, as a storage error does.
+    pub async fn stop(&self) {
+        self.raft.shutdown().await.ok();
+    }
+
+    /// Whether Raft has stopped. After a storage error it stays so, until the log is opened again.
+    pub fn has_stopped(&self) -> bool {
+        self.driver_has_exited.load(Relaxed)
+            || self.raft.metrics().borrow_watched().running_state.is_err()
+    }
+
+    /// Stops the replica if the leader of `term` sends entries that conflict with entries committed
+    /// here. That can happen after `write_caching` has lost a commit. Raft would either keep its
+    /// own entries and diverge, or panic.
+    pub(crate) async fn stop_if_contradicted(
+        &self,
+        term: Term,
+        ids: impl IntoIterator<Item = EntryId>,
+    ) {
+        let committed = {
+            let metrics = self.raft.metrics();
+            let metrics = metrics.borrow_watched();
+            (metrics.local_committed.max(metrics.last_applied))
+                .filter(|_| term.0 >= metrics.current_term && metrics.running_state.is_ok())
+        };
+        if committed.is_some_and(|last| ids.into_iter().any(|id| id.displaces(last.into()))) {
+            tracing::error!(log = %self.group, "the leader contradicts entries that were committed");
+            self.stop().await;
+        }
+    }
+
+    /// For reading. The entries past what the machine was told are not committed.
+    pub fn log(&self) -> MappedMutexGuard<'_, Log> {
+        MutexGuard::map(self.core.state.lock(), |state| &mut state.log)
+    }
+
+    pub fn set_policy(&self, policy: WritePolicy) {
+        self.core.state.lock().policy = policy;
+    }
+
+    /// The term in which this replica leads, if it has applied an entry of that term and its node
+    /// has heard from a majority within the last moment.
+    pub fn leading(&self) -> Option<Term> {
+        let term = *self.leading.borrow();
+        // The pong that makes a peer fresh again may be the one that names another leader.
+        term.filter(|_| self.membership.lock().members.has_quorum(|id| self.transport.is_fresh(id)))
+            .filter(|term| !self.transport.is_outranked(self.group, *term))
+    }
+
+    /// Whether another voter could take over from this one.
+    pub fn has_successor(&self) -> bool {
+        let (transport, membership) = (&self.transport, self.membership.lock());
+        membership.members.has_quorum(|id| transport.is_live(id))
+            && membership.members.all().into_iter().any(|id| {
+                membership.members.is_voter(id)
+                    && transport.is_live(id)
+                    && !transport.is_leaving(id)
+            })
+    }
+
+    /// Follows [`Replica::leading`], a little behind it.
+    pub fn watch_leading(&self) -> watch::Receiver<Option<Term>> {
+        self.leading.subscribe()
+    }
+
+    /// Returns once the machine reflects all that any leader had committed before the call.
+    pub async fn confirm(&self) -> Result<(), ProposalError> {
+        let round = LinearizerOption::new(Some(Duration::ZERO), true).with_wait_timeout(WAIT_MAX);
+        match tokio::time::timeout(WAIT_MAX, self.raft.ensure_linearizable(round)).await {
+            Ok(Ok(_)) => Ok(()),
+            _ => Err(ProposalError::NotLeader),
+        }
+    }
+
+    /// Waits until everything applied so far is on `copies` voters. It is for callers that need
+    /// more copies than a commit does.
+    pub async fn wait_for_copies(&self, copies: usize) -> Result<(), ProposalError> {
+        let (index, mut metrics) = (self.core.state.lock().applied.index, self.raft.metrics());
+        loop {
+            let holders = {
+                let metrics = metrics.borrow_watched();
+                let matched = metrics.replication.as_ref().ok_or(ProposalError::Unknown)?;
+                let holds = |id: &ReplicaId| {
+                    matched.get(id).copied().flatten().is_some_and(|last| last.index + 1 >= index)
+                };
+                metrics.membership_config.voter_ids().filter(holds).count()
+            };
+            if holders >= copies {
+                return Ok(());
+            }
+            metrics.changed().await.map_err(|_| ProposalError::Unknown)?;
+        }
+    }
+
+    /// Returns once this replica's entries are on its own disk, whatever its policy.
+    pub async fn sync(&self) -> io::Result<()> {
+        let entries = synced(|done| self.log().sync(done));
+        entries.await
+    }
+
+    /// Returns once a restart would find all that is applied now, without a leader's help.
+    pub async fn checkpoint(&self) -> io::Result<()> {
+        self.core.checkpoint().await
+    }
+
+    pub fn set_target_membership(&self, target: TargetMembership) {
+        let old = std::mem::replace(&mut self.membership.lock().target, target.clone());
+        if old != target {
+            self.core.wake.notify_one();
+        }
+    }
+
+    /// The voters, unless they are changing.
+    pub fn voters(&self) -> Option<BTreeSet<ReplicaId>> {
+        let membership = self.membership.lock();
+        membership.members.voters.first().filter(|_| membership.members_are_settled).cloned()
+    }
+
+    /// Asks a leader to hand over to the preferred one now.
+    pub fn transfer_to_preferred_leader(&self) {
+        self.membership.lock().skips_preferred_leader_delay = true;
+        self.core.wake.notify_one();
+    }
+
+    /// Says that the records below `offset` are safe elsewhere, or expired. From then on a replica
+    /// that lacks them gets a snapshot in their place.
+    pub async fn release(&self, offset: Offset) -> io::Result<()> {
+        if !self.has_released(offset) {
+            self.raise_base(|at| at.offset <= offset).await?;
+            let state = &mut *self.core.state.lock();
+            state.released = offset.min(state.applied.offset);
+        }
+        Ok(())
+    }
+
+    pub fn has_released(&self, offset: Offset) -> bool {
+        let state = self.core.state.lock();
+        offset <= state.released.max(state.base.offset)
+    }
+
+    /// Releases the entries before `until`, and removes the sealed segments that end by there. It
+    /// removes fewer while a follower is still being sent them.
+    pub async fn evict(&self, until: Position) -> io::Result<()> {
+        let base = self.raise_base(|at| at.index <= until.index).await?;
+        let last = raft::log_id_before(base);
+        // If a leader steps down, openraft forgets a purge that it had deferred. It no longer needs
+        // those entries, so they can still go.
+        let wait = self.raft.wait(Some(WAIT_MAX));
+        let let_go = wait.metrics(
+            |it| it.purged >= last || it.replication.is_none() && it.snapshot >= last,
+            "purge",
+        );
+        if let (Ok(_), Some(last)) = (let_go.await, last) {
+            self.core.state.lock().purge(last.index)?;
+        }
+        self.core.checkpoint().await?;
+        let _guard = self.core.checkpointing.lock().await;
+        let segments = self.log().evict(until.index)?;
+        esker_host::spawn_blocking(|| drop(segments));
+        Ok(())
+    }
+
+    async fn raise_base(&self, holds: impl Fn(&Position) -> bool) -> io::Result<Position> {
+        let base = {
+            let state = &mut *self.core.state.lock();
+            let base =
+                state.log.last_position(|at| at.index <= state.applied.index && holds(at))?;
+            if base.index > state.base.index {
+                state.base = base;
+            }
+            state.base
+        };
+        self.raft.trigger().snapshot().await.ok();
+        Ok(base)
+    }
+
+    pub(crate) fn wake_driver(&self) {
+        self.core.wake.notify_one();
+    }
+}

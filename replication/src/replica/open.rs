@@ -1,0 +1,125 @@
+//! Opening a replica, and writing the start of a new log.
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use bytes::Bytes;
+use esker_log::{Checkpoint, Journal, Log, Vote};
+use esker_segment::{Damage, Entry, Payload, Position};
+use esker_types::envelope::pack;
+use esker_types::{Offset, RaftGroup, Term};
+use futures::future::BoxFuture;
+use parking_lot::Mutex;
+use tokio::sync::watch;
+
+use super::applier::{Applier, Raft};
+use super::core::{Core, synced};
+use super::driver;
+use super::handle::{MembershipView, ProposalQueue, Replica};
+use super::settings::{TargetMembership, WritePolicy};
+use super::store::LogStore;
+use crate::marker::{EntryId, Marker, Members, SnapshotState};
+use crate::transport::RaftNetwork;
+use crate::{ReplicaId, StateMachine, Transport, raft};
+
+/// How a log begins, if it has no entry yet.
+#[derive(Clone, Debug, Default)]
+pub struct InitialState {
+    /// A replica that is not among them waits for a leader to take it in.
+    pub voters: Vec<ReplicaId>,
+    /// The term and offset to go on from, and the machine's state there.
+    pub origin: Option<(Term, Offset, Bytes)>,
+}
+
+impl InitialState {
+    async fn begin(self, log: &mut Log, policy: WritePolicy) -> io::Result<()> {
+        let members =
+            Members { voters: vec![self.voters.into_iter().collect()], ..Members::default() };
+        let Some((term, offset, machine)) = self.origin else {
+            let payload = Payload::Marker(Marker::Members(members).encode());
+            return log.append(&[Entry { term: Term(0), payload }], policy.segment_bytes);
+        };
+        log.save_vote(Vote::for_nobody(term))?;
+        let base = Position { index: 1, term, offset };
+        log.save_checkpoint(first_checkpoint(members, base, machine))?;
+        synced(|done| log.sync_state(done)).await?;
+        log.rebase()
+    }
+}
+
+/// For a log that begins at `base`, and has no entry.
+pub(super) fn first_checkpoint(members: Members, base: Position, machine: Bytes) -> Checkpoint {
+    let first = EntryId(base.term, base.index - 1);
+    let image =
+        SnapshotState { memberships: vec![(first, members)], through: Some(first), machine };
+    Checkpoint { base, applied: base, state: pack(&image).into() }
+}
+
+impl Replica {
+    /// Opens the Raft group's log, or makes it. After an error that is [`Damage`], see
+    /// [`crate::DamagedReplica`].
+    ///
+    /// The future is boxed so that Raft is compiled here alone, and not again by each caller.
+    pub fn open<'a>(
+        transport: &'a Arc<Transport>,
+        journal: &'a Arc<Journal>,
+        group: RaftGroup,
+        machine: Arc<dyn StateMachine>,
+        policy: WritePolicy,
+        target: TargetMembership,
+        initial: InitialState,
+    ) -> BoxFuture<'a, io::Result<Arc<Replica>>> {
+        Box::pin(Self::start(transport, journal, group, machine, policy, target, initial))
+    }
+
+    async fn start(
+        transport: &Arc<Transport>,
+        journal: &Arc<Journal>,
+        group: RaftGroup,
+        machine: Arc<dyn StateMachine>,
+        policy: WritePolicy,
+        target: TargetMembership,
+        initial: InitialState,
+    ) -> io::Result<Arc<Replica>> {
+        // After a crash, this reads all that was written since the last checkpoint.
+        let journal = journal.clone();
+        let opening = esker_host::spawn_blocking(move || Log::open(journal, &group.directory()));
+        let mut log = opening.await??;
+        if log.vote().is_some() {
+            // A killed process leaves unsynced writes in the page cache, and Raft treats everything
+            // that it finds in the log as durable.
+            let entries = synced(|done| log.sync(done));
+            synced(|done| log.sync_state(done)).await?;
+            entries.await?;
+        }
+        if log.end().index == 0
+            && log.catch_up_target().is_none()
+            && initial.voters.contains(&transport.me())
+        {
+            initial.begin(&mut log, policy).await?;
+        }
+        let core = Arc::new(Core::new(log, machine, policy)?);
+        let (store, applier) = (LogStore(core.clone()), Applier(core.clone()));
+        let network = RaftNetwork { transport: transport.clone(), group };
+        let raft = Raft::new(transport.me(), raft::CONFIG.clone(), network, store, applier).await;
+        let raft = raft.map_err(|error| {
+            core.state.lock().first_damage().map_or_else(|| io::Error::other(error), Damage::into)
+        })?;
+        let membership = MembershipView { target, ..MembershipView::default() };
+        let replica = Arc::new(Replica {
+            group,
+            transport: transport.clone(),
+            raft,
+            core,
+            membership: Mutex::new(membership),
+            leading: watch::Sender::new(None),
+            proposals: ProposalQueue::new(),
+            driver_has_exited: AtomicBool::new(false),
+            knows_commit_index: AtomicBool::new(false),
+        });
+        transport.register(group, replica.clone());
+        tokio::spawn(driver::run(replica.clone()));
+        Ok(replica)
+    }
+}

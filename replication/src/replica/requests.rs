@@ -1,0 +1,169 @@
+//! Answering the Raft requests that other replicas send.
+
+use std::io;
+use std::sync::atomic::Ordering;
+
+use bytes::Bytes;
+use esker_segment::{Entry, Payload, Position, batch};
+use esker_types::Term;
+use futures::future::BoxFuture;
+use openraft::async_runtime::WatchReceiver;
+use openraft::entry::RaftEntry;
+use openraft::raft::{
+    AppendEntriesRequest, AppendEntriesResponse, TransferLeaderRequest, VoteRequest,
+};
+
+use super::handle::Replica;
+use crate::marker::{EntryId, SnapshotState};
+use crate::message::{RaftRequest, Response};
+use crate::raft::{self, Ballot};
+use crate::transport::LocalReplica;
+
+impl LocalReplica for Replica {
+    fn answer(&self, request: RaftRequest, payload: Bytes) -> BoxFuture<'_, io::Result<Response>> {
+        Box::pin(self.answer_raft(request, payload))
+    }
+
+    fn on_claim_changed(&self) {
+        self.wake_driver();
+    }
+}
+
+impl Replica {
+    async fn answer_raft(&self, request: RaftRequest, payload: Bytes) -> io::Result<Response> {
+        let raft = &self.raft;
+        let response = match request {
+            RaftRequest::Probe => raft.trigger().heartbeat().await.ok().map(|()| Response::Present),
+            RaftRequest::Copy { from, until } => self.copy(from, until),
+            RaftRequest::GetRecoveryInfo => self.recovery_info().await,
+            // After a rollback, the sender may lead an old term that this replica had already left.
+            RaftRequest::Append { .. } | RaftRequest::Snapshot { .. }
+                if self.transport.must_query_peers(self.group) =>
+            {
+                None
+            }
+            RaftRequest::Vote { last, .. } if !self.may_vote_for(last) => None,
+            RaftRequest::Transfer { .. } if !self.may_vote_for(None) => None,
+            RaftRequest::Append { vote, after, commit, entries } => {
+                let entries = unpack_entries(vote.0, after, entries, payload)?;
+                self.append(vote, after, commit, entries).await?
+            }
+            RaftRequest::Vote { vote, last, pre: true } => Some(self.pre_vote(vote, last).await),
+            RaftRequest::Vote { vote, last, pre: false } => self.vote(vote, last).await,
+            RaftRequest::Snapshot { vote, base, image } => {
+                self.install_snapshot(vote, base, image).await?
+            }
+            RaftRequest::Transfer { vote, to, last } => {
+                let transfer = TransferLeaderRequest::new(vote.into(), to, last.map(Into::into));
+                raft.handle_transfer_leader(transfer).await.ok().map(|_| Response::Transferred)
+            }
+        };
+        Ok(response.unwrap_or(Response::Absent))
+    }
+
+    async fn append(
+        &self,
+        vote: Ballot,
+        after: Option<EntryId>,
+        commit: Option<EntryId>,
+        entries: Vec<raft::Entry>,
+    ) -> io::Result<Option<Response>> {
+        // openraft does not validate these ids, and would panic later.
+        let named = after.into_iter().chain(entries.iter().map(|it| it.log_id().into()));
+        if commit.is_some_and(|commit| named.clone().any(|id| id.displaces(commit))) {
+            return Err(io::ErrorKind::InvalidData.into());
+        }
+        self.stop_if_contradicted(vote.0, named.chain(commit)).await;
+        let append = AppendEntriesRequest {
+            vote: vote.into(),
+            prev_log_id: after.map(Into::into),
+            leader_commit: commit.map(Into::into),
+            entries,
+        };
+        let response = self.raft.append_entries(append).await;
+        Ok(response.ok().map(|response| match response {
+            AppendEntriesResponse::Success => {
+                self.knows_commit_index.store(true, Ordering::Relaxed);
+                Response::Appended
+            }
+            AppendEntriesResponse::HigherVote(vote) => Response::Ballot(vote.into()),
+            _ => Response::Conflict,
+        }))
+    }
+
+    async fn install_snapshot(
+        &self,
+        vote: Ballot,
+        base: Position,
+        image: SnapshotState,
+    ) -> io::Result<Option<Response>> {
+        // No leader sends a snapshot from a later term than its own, and openraft would panic on
+        // one.
+        if base.term > vote.0 {
+            return Err(io::ErrorKind::InvalidData.into());
+        }
+        self.stop_if_contradicted(vote.0, EntryId::before(base)).await;
+        let installed =
+            self.raft.install_full_snapshot(vote.into(), raft::snapshot(base, image)).await;
+        Ok(installed.ok().map(|response| Response::Ballot(response.vote.into())))
+    }
+
+    async fn vote(&self, vote: Ballot, last: Option<EntryId>) -> Option<Response> {
+        // The candidate has passed a pre-vote or was named by the leader: no lease applies.
+        let request = VoteRequest {
+            vote: vote.into(),
+            last_log_id: last.map(Into::into),
+            leadership_transfer: true,
+        };
+        self.raft.vote(request).await.ok().map(|response| Response::Voted {
+            vote: response.vote.into(),
+            last: response.last_log_id.map(Into::into),
+            granted: response.vote_granted,
+        })
+    }
+
+    /// Grants what a real vote would, unless a live node already leads the Raft group.
+    async fn pre_vote(&self, ballot: Ballot, their_last: Option<EntryId>) -> Response {
+        let vote = Ballot::from(self.raft.metrics().borrow_watched().vote);
+        let last = EntryId::before(self.log().end());
+        let leader = self
+            .transport
+            .leader(self.group)
+            .filter(|leader| leader.term >= vote.0 && leader.node != ballot.1.node);
+        // If this replica leads, send a heartbeat. Either the candidate learns that there is a
+        // leader, or its answer carries a later term and deposes this replica.
+        self.raft.trigger().heartbeat().await.ok();
+        Response::Voted {
+            vote,
+            last,
+            granted: leader.is_none() && ballot.0 > vote.0 && their_last >= last,
+        }
+    }
+}
+
+/// Cuts an append's payload into entries, and checks all that Raft and the log take on trust.
+fn unpack_entries(
+    leader_term: Term,
+    after: Option<EntryId>,
+    layout: Vec<(Term, bool, u32)>,
+    mut payload: Bytes,
+) -> io::Result<Vec<raft::Entry>> {
+    let (mut last_term, mut index) =
+        after.map_or((Term(0), 0), |EntryId(term, index)| (term, index.saturating_add(1)));
+    let unpack = |(term, is_batch, size_bytes): (Term, bool, u32)| {
+        let in_order =
+            (last_term..=leader_term).contains(&term) && (!is_batch || term == last_term);
+        if !in_order || size_bytes as usize > payload.len() || index >= Position::INDEX_MAX {
+            return Err(io::ErrorKind::InvalidData.into());
+        }
+        let bytes = payload.split_to(size_bytes as usize);
+        if is_batch && batch::verify(&bytes).map_err(io::Error::other)?.size_bytes != bytes.len() {
+            return Err(io::ErrorKind::InvalidData.into());
+        }
+        last_term = term;
+        index += 1;
+        let payload = if is_batch { Payload::Batch(bytes) } else { Payload::Marker(bytes) };
+        raft::entry(index - 1, Entry { term, payload })
+    };
+    layout.into_iter().map(unpack).collect()
+}

@@ -1,0 +1,38 @@
+//! The state machine that a Raft group's entries are applied to.
+
+use std::io;
+
+use bytes::Bytes;
+use esker_log::Sequence;
+use esker_segment::Position;
+use esker_segment::batch::Header;
+
+/// The state that a Raft group replicates. Its methods are called with the replica's lock held, so
+/// they must not call the replica, and nobody may call the replica while holding a lock that they
+/// take.
+///
+/// A snapshot holds the latest state, although its position is an earlier one in the log. So after
+/// [`StateMachine::restore`] the state may be ahead of [`StateMachine::advance`], until the entries
+/// in between have arrived. Those entries are not applied twice, and a leader is never in that
+/// condition.
+pub trait StateMachine: Send + Sync + 'static {
+    /// Decides on a batch that is about to enter the leader's log, at the offset and in the epoch
+    /// of `header`. Calls come in log order, ahead of [`StateMachine::apply_batch`].
+    fn admit(&self, _header: &Header, _batch: &[u8]) -> Sequence {
+        Sequence::Next
+    }
+
+    /// Applies a committed batch. Only the part that [`esker_segment::batch::part_to_apply`] keeps
+    /// is sure to be there.
+    fn apply_batch(&self, _header: &Header, _batch: &[u8]) {}
+
+    /// Returns the answer for whoever proposed `command`. An error stops this replica.
+    fn apply_command(&self, command: &[u8]) -> io::Result<Bytes>;
+
+    /// Everything before `applied` is committed and applied. Proposers hear of it after this.
+    fn advance(&self, _applied: Position) {}
+
+    fn encode(&self) -> Vec<u8>;
+
+    fn restore(&self, state: &[u8]) -> io::Result<()>;
+}

@@ -1,0 +1,25 @@
+//! What the transport hands incoming requests to.
+
+use std::io;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use futures::future::BoxFuture;
+
+use crate::message::{Hello, RaftRequest, Response};
+
+/// Answers the calls that the layer above makes between nodes. It is also called for nodes that are
+/// not members, which is how they join.
+pub trait Service: Send + Sync + 'static {
+    fn call(self: Arc<Self>, from: Hello, request: Bytes) -> BoxFuture<'static, Bytes>;
+}
+
+/// A replica that runs on this node, as the transport sees it.
+pub trait LocalReplica: Send + Sync + 'static {
+    /// Answers a peer's request. `payload` holds an append's entries. An error closes the
+    /// connection.
+    fn answer(&self, request: RaftRequest, payload: Bytes) -> BoxFuture<'_, io::Result<Response>>;
+
+    /// Called when a peer starts, changes or withdraws its claim to lead the replica's Raft group.
+    fn on_claim_changed(&self);
+}

@@ -1,0 +1,25 @@
+//! This node's view of the others: who is live, who leads what, and the connections to them.
+//!
+//! A node dials each peer three times, for pings, for control and for bulk data, however many Raft
+//! groups they share. A peer is live only while this node's own pings come back, so it is reachable
+//! both ways.
+
+mod claims;
+mod connection;
+mod handlers;
+mod heartbeat;
+mod heartbeat_runtime;
+mod inbound;
+mod peer;
+mod progress;
+mod progress_record;
+mod raft_network;
+mod session;
+mod state;
+mod version;
+
+pub use claims::Leader;
+pub use handlers::{LocalReplica, Service};
+pub use progress_record::Progress;
+pub use raft_network::RaftNetwork;
+pub use state::Transport;

@@ -1,0 +1,287 @@
+//! Adapts the transport to openraft's network traits, for one Raft group.
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::time::Duration;
+
+use esker_segment::{Payload, Position};
+use esker_types::RaftGroup;
+use futures::future::BoxFuture;
+use futures::stream::{self, BoxStream};
+use futures::{FutureExt, Stream, StreamExt, TryFutureExt};
+use openraft::errors::{RPCError, ReplicationClosed, StreamingError, Unreachable};
+use openraft::network::{
+    NetBackoff, NetSnapshot, NetStreamAppend, NetTransferLeader, NetVote, RPCOption,
+};
+use openraft::raft::{
+    AppendEntriesRequest, SnapshotResponse, StreamAppendError, StreamAppendResult,
+    TransferLeaderRequest, TransferLeaderResponse, VoteRequest, VoteResponse,
+};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
+
+use super::connection::PeerConnection;
+use super::state::Transport;
+use crate::ReplicaId;
+use crate::marker::SnapshotState;
+use crate::message::{RaftRequest, Request, Response};
+use crate::raft::{self, Snapshot, Types, Vote};
+
+/// How many appends of one Raft group to one follower may await their answers. Entries that arrive
+/// meanwhile are sent as one append.
+const APPENDS_IN_FLIGHT_MAX: usize = 8;
+/// How long a partition's new commit index waits for the next append, which would carry it. In a
+/// busy partition, that saves every second message.
+const COMMIT_DELAY: Duration = Duration::from_millis(10);
+/// A live peer that takes longer has a stuck disk. This stands in for openraft's `soft_ttl`, which
+/// follows from an election timeout that is set never to pass.
+const RESPONSE_TIME_MAX: Duration = Duration::from_secs(30);
+/// Raft keeps the entries that a stream may still send, so a stream can't wait for a peer for ever.
+const PEER_WAIT: Duration = Duration::from_secs(1);
+/// The pause between probes grows from 2 ms to about half a second.
+const PROBE_DOUBLINGS_MAX: u32 = 8;
+
+pub struct RaftNetwork {
+    pub transport: Arc<Transport>,
+    pub group: RaftGroup,
+}
+
+impl RaftNetwork {
+    fn client(&self, to: ReplicaId, bulk: bool) -> PeerClient {
+        PeerClient {
+            transport: self.transport.clone(),
+            group: self.group,
+            to,
+            bulk,
+            is_known: AtomicBool::new(false),
+            failed_probes: AtomicU32::new(0),
+        }
+    }
+}
+
+impl openraft::RaftNetworkFactory<Types> for RaftNetwork {
+    type Network = PeerClient;
+
+    async fn new_client(&mut self, to: ReplicaId, (): &()) -> PeerClient {
+        self.client(to, true)
+    }
+
+    async fn new_heartbeat_client(&mut self, to: ReplicaId, (): &()) -> PeerClient {
+        self.client(to, false)
+    }
+}
+
+pub struct PeerClient {
+    transport: Arc<Transport>,
+    group: RaftGroup,
+    to: ReplicaId,
+    /// Whether appends go by the bulk connection.
+    bulk: bool,
+    /// The replica has answered since the last failure.
+    is_known: AtomicBool,
+    failed_probes: AtomicU32,
+}
+
+fn unreachable(error: io::Error) -> RPCError<Types> {
+    RPCError::Unreachable(Unreachable::new(&error))
+}
+
+fn absent() -> io::Error {
+    io::Error::new(io::ErrorKind::NotConnected, "the replica is not running")
+}
+
+impl PeerClient {
+    fn connection(&self, bulk: bool) -> io::Result<Arc<PeerConnection>> {
+        let connection = self
+            .transport
+            .session(self.to, |it| if bulk { it.bulk.clone() } else { it.control.clone() });
+        connection.ok_or_else(absent)
+    }
+
+    async fn ask(&self, bulk: bool, request: RaftRequest) -> io::Result<Response> {
+        let (connection, request) =
+            (self.connection(bulk)?, Request::Raft(self.group, self.to, request));
+        timeout(RESPONSE_TIME_MAX, connection.ask(&request)).await?
+    }
+
+    /// Makes sure that the replica runs, before megabytes are sent to it.
+    async fn probe(&self) -> io::Result<()> {
+        let (mut changes, is_live) = (self.transport.watch(), || self.transport.is_live(self.to));
+        if !is_live() {
+            // Fail even if the peer returns, so that Raft decides again what to send: by then a
+            // snapshot may be enough.
+            self.is_known.store(false, Relaxed);
+            timeout(PEER_WAIT, changes.wait_for(|()| is_live()).map(drop)).await.ok();
+            return Err(absent());
+        }
+        if !self.is_known.load(Relaxed) {
+            let Ok(Response::Present) = self.ask(false, RaftRequest::Probe).await else {
+                // openraft backs off inside the stream of appends, which is not polled before this.
+                let doublings = self.failed_probes.fetch_add(1, Relaxed).min(PROBE_DOUBLINGS_MAX);
+                sleep(Duration::from_millis(2 << doublings)).await;
+                return Err(absent());
+            };
+            self.failed_probes.store(0, Relaxed);
+            self.is_known.store(true, Relaxed);
+        }
+        Ok(())
+    }
+
+    async fn ask_vote(
+        &self,
+        request: VoteRequest<Types>,
+        pre: bool,
+    ) -> Result<VoteResponse<Types>, RPCError<Types>> {
+        let request = RaftRequest::Vote {
+            vote: request.vote.into(),
+            last: request.last_log_id.map(Into::into),
+            pre,
+        };
+        match self.ask(false, request).await.map_err(unreachable)? {
+            Response::Voted { vote, last, granted } => {
+                Ok(VoteResponse::new(Vote::from(vote), last.map(Into::into), granted))
+            }
+            _ => Err(unreachable(absent())),
+        }
+    }
+
+    async fn send_append(
+        &self,
+        append: AppendEntriesRequest<Types>,
+    ) -> io::Result<impl Future<Output = io::Result<StreamAppendResult<Types>>> + use<>> {
+        let (after, last) = (append.prev_log_id, append.entries.last().map(|entry| entry.log_id));
+        let (entries, payloads) = (append.entries.into_iter().map(|entry| raft::stored(entry).0))
+            .map(|entry| {
+                let (is_batch, bytes) =
+                    (matches!(entry.payload, Payload::Batch(_)), entry.payload.bytes());
+                ((entry.term, is_batch, bytes.len() as u32), bytes.clone())
+            })
+            .unzip();
+        let (vote, commit) = (append.vote.into(), append.leader_commit.map(Into::into));
+        let request = RaftRequest::Append { vote, after: after.map(Into::into), commit, entries };
+        let (connection, request) =
+            (self.connection(self.bulk)?, Request::Raft(self.group, self.to, request));
+        // Other Raft groups' unanswered appends can leave the connection without room for this one.
+        let response = timeout(RESPONSE_TIME_MAX, connection.send(&request, payloads)).await??;
+        Ok(async move {
+            match (timeout(RESPONSE_TIME_MAX, response).await??, after) {
+                (Response::Appended, _) => Ok(Ok(last.or(after))),
+                (Response::Conflict, Some(after)) => Ok(Err(StreamAppendError::Conflict(after))),
+                (Response::Ballot(vote), _) => Ok(Err(StreamAppendError::HigherVote(vote.into()))),
+                _ => Err(absent()),
+            }
+        })
+    }
+}
+
+/// The next append, skipping any empty append that another one follows within [`COMMIT_DELAY`].
+async fn next_worth_sending<S: Stream<Item = AppendEntriesRequest<Types>> + Unpin>(
+    mut appends: S,
+) -> Option<(S::Item, S)> {
+    let mut append = appends.next().await?;
+    let deadline = Instant::now() + COMMIT_DELAY;
+    while append.entries.is_empty()
+        && let Ok(Some(next)) = timeout_at(deadline, appends.next()).await
+    {
+        append = next;
+    }
+    Some((append, appends))
+}
+
+impl NetStreamAppend<Types> for PeerClient {
+    fn stream_append<'s, S>(
+        &'s mut self,
+        appends: S,
+        _: RPCOption,
+    ) -> BoxFuture<
+        's,
+        Result<BoxStream<'s, Result<StreamAppendResult<Types>, RPCError<Types>>>, RPCError<Types>>,
+    >
+    where
+        S: Stream<Item = AppendEntriesRequest<Types>> + Send + Unpin + 'static,
+    {
+        let client = &*self;
+        let responses = async move {
+            let reachable = if client.bulk { client.probe().await } else { Ok(()) };
+            if let Err(error) = reachable {
+                return stream::iter([Err(unreachable(error))]).left_stream();
+            }
+            let appends = match client.bulk && matches!(client.group, RaftGroup::Partition(_)) {
+                true => stream::unfold(appends.fuse(), next_worth_sending).left_stream(),
+                false => appends.right_stream(),
+            };
+            let sent = appends.then(move |append| client.send_append(append));
+            let doubt = |_: &io::Error| client.is_known.store(false, Relaxed);
+            let answered = sent.map(move |sent| {
+                async move { sent?.await }.inspect_err(doubt).map_err(unreachable)
+            });
+            answered.buffered(APPENDS_IN_FLIGHT_MAX).right_stream()
+        };
+        std::future::ready(Ok(responses.flatten_stream().boxed())).boxed()
+    }
+}
+
+impl NetVote<Types> for PeerClient {
+    async fn vote(
+        &mut self,
+        request: VoteRequest<Types>,
+        _: RPCOption,
+    ) -> Result<VoteResponse<Types>, RPCError<Types>> {
+        self.ask_vote(request, false).await
+    }
+
+    async fn pre_vote(
+        &mut self,
+        request: VoteRequest<Types>,
+        _: RPCOption,
+    ) -> Result<VoteResponse<Types>, RPCError<Types>> {
+        self.ask_vote(request, true).await
+    }
+}
+
+impl NetSnapshot<Types> for PeerClient {
+    type SnapshotData = (Position, SnapshotState);
+
+    async fn full_snapshot(
+        &mut self,
+        vote: Vote,
+        snapshot: Snapshot,
+        cancel: impl Future<Output = ReplicationClosed> + Send + 'static,
+        _: RPCOption,
+    ) -> Result<SnapshotResponse<Types>, StreamingError<Types>> {
+        let (base, image) = snapshot.snapshot;
+        tokio::select! {
+            biased;
+            closed = cancel => Err(closed.into()),
+            response = self.ask(true, RaftRequest::Snapshot { vote: vote.into(), base, image }) => {
+                match response.map_err(unreachable)? {
+                    Response::Ballot(vote) => Ok(SnapshotResponse::new(vote.into())),
+                    _ => Err(unreachable(absent()).into()),
+                }
+            }
+        }
+    }
+}
+
+impl NetTransferLeader<Types> for PeerClient {
+    async fn transfer_leader(
+        &mut self,
+        transfer: TransferLeaderRequest<Types>,
+        _: RPCOption,
+    ) -> Result<TransferLeaderResponse<Types>, RPCError<Types>> {
+        let (vote, to) = ((*transfer.from_leader()).into(), *transfer.to_node_id());
+        let request =
+            RaftRequest::Transfer { vote, to, last: transfer.last_log_id().map(|&id| id.into()) };
+        match self.ask(false, request).await.map_err(unreachable)? {
+            Response::Transferred => Ok(Ok(())),
+            _ => Err(unreachable(absent())),
+        }
+    }
+}
+
+impl NetBackoff<Types> for PeerClient {
+    fn backoff(&self) -> Option<openraft::network::Backoff> {
+        None
+    }
+}

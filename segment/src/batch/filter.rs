@@ -1,0 +1,109 @@
+//! Batches with fewer records than offsets, as compaction and mirroring make them.
+
+use bytes::Bytes;
+
+use super::records::{MALFORMED, take_record};
+use super::varint::take_nullable;
+use super::{
+    Builder, Compression, HEADER_BYTES, Header, INFLATED_BYTES_MAX, InvalidBatch, Record, Records,
+};
+use esker_types::Offset;
+
+/// The batch with only the records that `keeps` accepts, and whether it has any. It spans the same
+/// offsets, and has the same producer and compression.
+pub fn retain(
+    batch: &[u8],
+    mut keeps: impl FnMut(&Record) -> bool,
+) -> Result<(Bytes, bool), InvalidBatch> {
+    let header = Header::parse(batch)?;
+    filter_records(batch, header.compression()?, header.base_offset, |record| Some(keeps(record)))
+}
+
+/// Like [`retain`], but the result is not compressed. The records before `from` may be skipped
+/// without calling `keeps`. The scan ends when `keeps` returns `None`.
+pub fn excerpt(
+    batch: &[u8],
+    from: Offset,
+    keeps: impl FnMut(&Record) -> Option<bool>,
+) -> Result<(Bytes, bool), InvalidBatch> {
+    filter_records(batch, Compression::None, from, keeps)
+}
+
+fn filter_records(
+    batch: &[u8],
+    compression: Compression,
+    from: Offset,
+    mut keeps: impl FnMut(&Record) -> Option<bool>,
+) -> Result<(Bytes, bool), InvalidBatch> {
+    let Records { header, bytes } = Records::open(batch, INFLATED_BYTES_MAX)?;
+    let (mut rest, mut kept) = (&*bytes, Vec::new());
+    let mut filtered = Header { record_count: 0, max_timestamp_ms: -1, ..header };
+    // If the batch has a record for every offset, the records before `from` can be skipped without
+    // decoding them.
+    if i64::from(header.record_count) == header.next_offset().0 - header.base_offset.0 {
+        for _ in header.base_offset.0..from.0.min(header.next_offset().0) {
+            take_nullable(&mut rest).ok_or(MALFORMED)?;
+        }
+    }
+    while !rest.is_empty() {
+        let before = rest;
+        let record = take_record(&mut rest, &header).ok_or(MALFORMED)?;
+        let Some(is_kept) = keeps(&record) else { break };
+        if is_kept {
+            kept.extend_from_slice(&before[..before.len() - rest.len()]);
+            filtered.record_count += 1;
+            filtered.max_timestamp_ms = filtered.max_timestamp_ms.max(record.timestamp_ms);
+        }
+    }
+    if filtered.record_count == header.record_count && header.compression()? == compression {
+        return Ok((Bytes::copy_from_slice(batch), header.record_count > 0));
+    }
+    let compression = if kept.is_empty() { Compression::None } else { compression };
+    let mut out = vec![0; HEADER_BYTES];
+    compression.deflate(&kept, &mut out).expect("it is below 2 GiB");
+    Header { size_bytes: out.len(), ..filtered.compressed_with(compression) }.seal(&mut out);
+    Ok((out.into(), !kept.is_empty()))
+}
+
+/// A batch without records that takes up `offset_count` offsets, of which there is one at least.
+pub fn filler(offset_count: i32) -> Bytes {
+    Builder::new().spanning(offset_count).finish()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::batch::verify;
+
+    #[test]
+    fn what_is_kept_has_its_offset_time_and_content() {
+        use Compression::{Gzip, Lz4, Snappy, Zstd};
+        let read = |batch: &[u8]| {
+            let records = Records::open(batch, INFLATED_BYTES_MAX).unwrap();
+            let own = |it: Record| (it.offset.0, it.timestamp_ms, it.value.map(<[u8]>::to_vec));
+            records.iter().map(|record| own(record.unwrap())).collect::<Vec<_>>()
+        };
+        for compression in [Compression::None, Gzip, Snappy, Lz4, Zstd] {
+            let mut builder = Builder::new().compression(compression).producer(7, 1, 20);
+            (0..4).for_each(|it| builder.push([5, 9, 3, 7][it], None, Some(&[it as u8]), &[]));
+            let whole = builder.finish();
+            for chosen in 0..16 {
+                let is_chosen = |offset: i64| chosen >> offset & 1 == 1;
+                let (filtered, has_any) = retain(&whole, |it| is_chosen(it.offset.0)).unwrap();
+                let expected =
+                    Vec::from_iter(read(&whole).into_iter().filter(|it| is_chosen(it.0)));
+                let header = verify(&filtered).unwrap();
+                assert_eq!((read(&filtered), has_any), (expected.clone(), chosen != 0));
+                assert_eq!(header.max_timestamp_ms, expected.iter().fold(-1, |a, it| it.1.max(a)));
+                assert_eq!((header.next_offset().0, header.last_sequence()), (4, 23));
+                for from in 0..5 {
+                    let keeps =
+                        |it: &Record| (it.offset.0 < from + 2).then_some(it.offset.0 >= from);
+                    let (part, _) = excerpt(&filtered, Offset(from), keeps).unwrap();
+                    let within = expected.iter().filter(|it| (from..from + 2).contains(&it.0));
+                    assert_eq!(read(&part), Vec::from_iter(within.cloned()));
+                }
+            }
+        }
+    }
+}

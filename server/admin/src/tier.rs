@@ -1,0 +1,229 @@
+//! `esker tier`, for the partitions that this node leads.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use esker_api_types::operator::{self, Object, Outcome, PartitionCheck, Store};
+use esker_archive::{Archive, PublishCatalog, PublishResponse};
+use esker_cluster::LeaderCall;
+use esker_coordination::PublishShard;
+use esker_manifest::Entry;
+use esker_metadata::catalog::{SHARDS, Topic};
+use esker_metadata::topic_name::CANARY;
+use esker_partition::{Partition, replication_error, tier_row};
+use esker_tiering::{Error, Uploader};
+use esker_types::NodeOption::ObjectStore;
+use futures::{StreamExt, TryStreamExt, stream};
+
+use crate::admin::Admin;
+use crate::error::OperationError;
+
+const PARTITIONS_IN_FLIGHT_MAX: usize = 64;
+/// A verification reads whole fragments.
+const VERIFICATIONS_MAX: usize = 2;
+
+#[derive(Clone)]
+struct Led {
+    topic: Arc<Topic>,
+    partition: Arc<Partition>,
+}
+
+impl Led {
+    fn name(&self) -> operator::Partition {
+        operator::Partition { topic: self.topic.name.clone(), partition: self.partition.id.index }
+    }
+
+    /// `None` if the topic has never been tiered.
+    fn uploader(&self) -> Result<Option<Uploader>, OperationError> {
+        match self.partition.state.uploader() {
+            None if self.topic.tiered_ever => Err(OperationError::retriable(format!(
+                "partition {} of {:?} is not uploading: is the store reachable?",
+                self.partition.id.index, self.topic.name
+            ))),
+            uploader => Ok(uploader),
+        }
+    }
+}
+
+/// Runs `work` on each partition that this node leads, of one topic or of all.
+async fn each<T, F: Future<Output = Result<T, OperationError>>>(
+    admin: &Admin,
+    topic: Option<&str>,
+    at_once: usize,
+    work: impl FnMut(Led) -> F,
+) -> Result<Vec<T>, OperationError> {
+    let catalog = admin.cluster.catalog();
+    let led = admin.partitions.all().into_iter().filter_map(|partition| {
+        let found = catalog
+            .topics
+            .by_id(partition.id.topic)
+            .filter(|it| topic.map_or(it.name != CANARY, |name| it.name == name))?;
+        let leads = match partition.replica() {
+            Some(replica) => replica.leading().is_some(),
+            None => partition.check_leader(-1).is_ok(),
+        };
+        leads.then(|| Led { topic: found.clone(), partition })
+    });
+    let led: Vec<Led> = led.collect();
+    if let Some(waiting) = led.iter().find(|led| !led.partition.check.allows_serving()) {
+        return Err(OperationError::retriable(format!(
+            "partition {} of {:?} waits for the store, to see whether the disk of node {} was \
+             rolled back",
+            waiting.partition.id.index,
+            waiting.topic.name,
+            admin.cluster.id()
+        )));
+    }
+    let working: Vec<F> = led.into_iter().map(work).collect();
+    stream::iter(working).buffered(at_once).try_collect().await
+}
+
+fn archive(admin: &Admin) -> Result<&Archive, OperationError> {
+    admin.archive.as_deref().ok_or_else(|| {
+        OperationError::permanent(format!(
+            "this cluster has no object store: start it with {ObjectStore}"
+        ))
+    })
+}
+
+async fn confirm(partition: &Partition) -> Result<(), OperationError> {
+    partition.confirm().await.map_err(OperationError::retriable)
+}
+
+pub async fn status(admin: &Admin, topic: Option<String>) -> Result<Outcome, OperationError> {
+    let partitions = each(admin, topic.as_deref(), PARTITIONS_IN_FLIGHT_MAX, |led| async move {
+        if led.partition.replica().is_none() {
+            confirm(&led.partition).await?;
+        }
+        Ok(tier_row(&led.topic.name, &led.partition))
+    });
+    let partitions = partitions.await?;
+    let store = admin.archive.as_ref().map(|archive| &archive.bucket().store).map(|store| Store {
+        url: Some(store.to_string()),
+        requests: store
+            .counters()
+            .operations()
+            .map(|(name, it)| (name.to_owned(), it.requests.load(Relaxed)))
+            .into(),
+    });
+    Ok(Outcome::TierStatus { store: store.unwrap_or_default(), partitions })
+}
+
+pub async fn flush(admin: &Admin, topic: Option<String>) -> Result<Outcome, OperationError> {
+    archive(admin)?;
+    admin.cluster.check_writable()?;
+    let is_named = topic.is_some();
+    let partitions = each(admin, topic.as_deref(), PARTITIONS_IN_FLIGHT_MAX, |led| async move {
+        if led.partition.settings().remote_storage {
+            confirm(&led.partition).await?;
+            let end = led.partition.state.bounds().high_watermark;
+            led.uploader()?.ok_or(Error::Stopped)?.flush(end).await?;
+        } else if is_named {
+            return Err(OperationError::permanent(
+                "the topic is not tiered: set remote.storage.enable=true on it, and unset \
+                 remote.log.copy.disable",
+            ));
+        }
+        Ok(led.name())
+    });
+    let partitions = partitions.await?;
+    for index in 0..SHARDS {
+        publish(admin, PublishShard(index)).await?;
+    }
+    publish(admin, PublishCatalog).await?;
+    Ok(Outcome::Flushed { partitions })
+}
+
+async fn publish(
+    admin: &Admin,
+    request: impl LeaderCall<Response = PublishResponse>,
+) -> Result<(), OperationError> {
+    let group = request.group();
+    match admin.cluster.call_leader(request, Duration::ZERO).await {
+        Ok(Some(published)) => published.map(drop).map_err(OperationError::retriable),
+        _ => Err(OperationError::retriable(format!("{group} has no leader"))),
+    }
+}
+
+pub async fn verify(admin: &Admin, topic: Option<String>) -> Result<Outcome, OperationError> {
+    let archive = archive(admin)?;
+    let partitions = each(admin, topic.as_deref(), VERIFICATIONS_MAX, |led| async move {
+        let (partition, mut problems) = (&led.partition, Vec::new());
+        confirm(partition).await?;
+        if partition.replica().is_some()
+            && let Some(uploader) = led.uploader()?
+            && uploader.check_root().await?
+        {
+            problems
+                .push("its root was missing from the store; it has been published again".into());
+        }
+        for fault in
+            archive.reader.verify(partition.id, partition.state.bounds().root).await?.faults
+        {
+            // Retention and merging delete objects all the time, and the root has moved on.
+            let bounds = partition.state.bounds();
+            let offset = fault.base_offset.max(bounds.log_start);
+            let names = |entry: &Entry| match entry.is_index_node() {
+                true => (entry.base_offset()..entry.next_offset).contains(&offset),
+                false => {
+                    (entry.base_offset(), entry.next_offset)
+                        == (fault.base_offset, fault.next_offset)
+                }
+            };
+            if offset >= fault.next_offset || !bounds.root.entries().iter().any(names) {
+                continue;
+            }
+            let is_repaired = match partition.state.uploader() {
+                Some(uploader) => uploader.repair(offset).await?,
+                None => false,
+            };
+            let remedy =
+                if is_repaired { "it has been uploaded again" } else { "no replica has a copy" };
+            problems.push(format!(
+                "offsets {} to {}: {}; {remedy}",
+                fault.base_offset,
+                fault.next_offset + -1,
+                fault.error
+            ));
+        }
+        let operator::Partition { topic, partition } = led.name();
+        Ok(PartitionCheck { topic, partition, problems })
+    });
+    Ok(Outcome::Verified { partitions: partitions.await? })
+}
+
+pub async fn sweep(
+    admin: &Admin,
+    topic: Option<String>,
+    dry_run: bool,
+) -> Result<Outcome, OperationError> {
+    let archive = archive(admin)?;
+    admin.cluster.check_writable()?;
+    let swept = each(admin, topic.as_deref(), PARTITIONS_IN_FLIGHT_MAX, |led| async move {
+        match led.uploader()? {
+            Some(uploader) => Ok((led.name(), uploader.sweep(dry_run).await?.objects)),
+            None => Ok((led.name(), Vec::new())),
+        }
+    });
+    let (partitions, objects): (Vec<_>, Vec<_>) = swept.await?.into_iter().unzip();
+    let mut objects = objects.concat();
+    if topic.is_none() && admin.cluster.catalog_group.replica().leading().is_some() {
+        admin
+            .cluster
+            .catalog_group
+            .replica()
+            .confirm()
+            .await
+            .map_err(replication_error)
+            .map_err(OperationError::retriable)?;
+        for &deleted in admin.cluster.catalog().deleted.keys() {
+            objects.extend(archive.bucket().list_topic(deleted).await?);
+            if !dry_run {
+                archive.remove_deleted_topic(deleted).await?;
+            }
+        }
+    }
+    let objects = objects.into_iter().map(|(key, size_bytes)| Object { key, size_bytes }).collect();
+    Ok(Outcome::Swept { partitions, objects })
+}

@@ -1,0 +1,79 @@
+//! A read-only node's topics, users and ACLs, copied from the catalog that another cluster publishes.
+//!
+//! Users lie under `secrets/`. Only a node that takes passwords reads them.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use esker_cluster::NodeError;
+use esker_metadata::catalog::Command;
+
+use crate::archive::Archive;
+use crate::catalog::{read_catalog, read_public_catalog};
+use crate::claim::unused_store;
+
+const INTERVAL: Duration = Duration::from_secs(2);
+
+/// The catalog that was last copied.
+pub struct Followed {
+    /// Its generation and version.
+    revision: Option<(u32, u64)>,
+    /// The node needs its users, and could not read them.
+    lacks_users: bool,
+    /// Whether any listener takes passwords.
+    takes_passwords: bool,
+}
+
+impl Followed {
+    pub fn new(takes_passwords: bool) -> Followed {
+        Followed { revision: None, lacks_users: false, takes_passwords }
+    }
+}
+
+pub async fn run(archive: Arc<Archive>, mut followed: Followed) {
+    let mut was_well = true;
+    loop {
+        tokio::time::sleep(INTERVAL).await;
+        let outcome = step(&archive, &mut followed).await;
+        if let (true, Err(error)) = (std::mem::replace(&mut was_well, outcome.is_ok()), outcome) {
+            tracing::warn!("can't follow the bucket's catalog: {error}");
+        }
+    }
+}
+
+pub async fn step(archive: &Archive, followed: &mut Followed) -> Result<(), NodeError> {
+    let bucket = archive.bucket();
+    let mut published =
+        read_public_catalog(bucket).await?.ok_or_else(|| unused_store(&bucket.store))?;
+    let is_new = Some(published.revision) > followed.revision;
+    if !is_new && !followed.lacks_users {
+        return Ok(());
+    }
+    let mut lacks_users = false;
+    if published.lacks_secrets && followed.takes_passwords {
+        match read_catalog(bucket).await {
+            Ok(whole) => published = whole.ok_or_else(|| unused_store(&bucket.store))?,
+            Err(error @ esker_tiering::Error::Unavailable(_)) => return Err(error.into()),
+            Err(_) if !is_new => return Ok(()),
+            // The users that the node has may have been removed since, so it drops them.
+            Err(error) => {
+                lacks_users = true;
+                if !followed.lacks_users {
+                    tracing::warn!(
+                        "nobody can log in with a password until this node can read secrets/ in \
+                         the store: {error}"
+                    );
+                }
+            }
+        }
+    }
+    let catalog = published.catalog;
+    let follow = Command::Follow {
+        topics: catalog.topics,
+        node: archive.cluster.id(),
+        access: catalog.access,
+    };
+    archive.cluster.submit(&follow).await.map_err(|failure| NodeError(failure.to_string()))?;
+    *followed = Followed { revision: Some(published.revision), lacks_users, ..*followed };
+    Ok(())
+}

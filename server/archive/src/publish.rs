@@ -1,0 +1,222 @@
+//! Copies of the catalog and the group offsets in the bucket. Each is its leader's to publish, as
+//! the document that has its group's name. The leader also notices when its copy has vanished,
+//! and publishes it again.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use esker_cluster::{LeaderCall, PeerCall};
+use esker_tiering::{Bucket, Document, Error};
+use esker_types::RaftGroup;
+use esker_types::envelope::unpack;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use tokio::time::sleep;
+
+use crate::archive::Archive;
+use crate::bucket_check::BucketCheck;
+use crate::catalog;
+
+const CATALOG_INTERVAL: Duration = Duration::from_millis(500);
+/// How often a shard is published, and how often a leader looks whether its copy is still there.
+/// Consumers commit all the time, and every copy costs four requests.
+pub const PUBLISH_INTERVAL: Duration = Duration::from_secs(10);
+
+/// A replica of a shard, as far as publishing it is concerned.
+pub trait PublishedShard: Sync {
+    fn index(&self) -> u16;
+    fn is_leading(&self) -> bool;
+    fn check(&self) -> &BucketCheck;
+    /// The shard's version and its packed state, if that version is above `known`.
+    fn state_after(&self, known: u64) -> Option<(u64, Vec<u8>)>;
+}
+
+/// What is published.
+#[derive(Clone, Copy)]
+pub enum PublishSource<'a> {
+    Catalog,
+    Shard(&'a dyn PublishedShard),
+}
+
+impl PublishSource<'_> {
+    fn group(self) -> RaftGroup {
+        match self {
+            PublishSource::Catalog => RaftGroup::Catalog,
+            PublishSource::Shard(shard) => RaftGroup::Shard(shard.index()),
+        }
+    }
+}
+
+/// The version that is now in the bucket, or why it is not. `None` comes from a node that does not lead.
+pub type PublishResponse = Option<Result<u64, String>>;
+
+/// Has the catalog's leader publish it now.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct PublishCatalog;
+
+impl PeerCall for PublishCatalog {
+    const NAME: &str = "publish-catalog";
+    type Response = PublishResponse;
+}
+
+impl LeaderCall for PublishCatalog {
+    fn group(&self) -> RaftGroup {
+        RaftGroup::Catalog
+    }
+
+    fn is_not_leader(response: &PublishResponse) -> bool {
+        response.is_none()
+    }
+
+    fn is_idempotent(&self) -> bool {
+        true
+    }
+}
+
+pub fn register_calls(archive: &Arc<Archive>) {
+    archive.cluster.peers.register(archive, |archive, PublishCatalog| async move {
+        archive.publish_on_request(PublishSource::Catalog).await
+    });
+}
+
+/// Keeps the catalog published, for as long as the node runs.
+pub async fn run(archive: &Archive) {
+    let changes = async {
+        loop {
+            let outcome = archive.publish_version(PublishSource::Catalog, false).await;
+            match &outcome {
+                Ok(_) | Err(Error::Stopped) => archive.catalog_failures.clear(),
+                Err(error) => archive.catalog_failures.failed("publish the catalog", error),
+            }
+            pause_after(RaftGroup::Catalog, outcome).await;
+            sleep(CATALOG_INTERVAL).await;
+        }
+    };
+    let losses = async {
+        loop {
+            sleep(PUBLISH_INTERVAL).await;
+            archive.publish_or_pause(PublishSource::Catalog).await;
+        }
+    };
+    tokio::join!(changes, losses);
+}
+
+/// Backs off in an outage.
+async fn pause_after(group: RaftGroup, outcome: Result<u64, Error>) {
+    if let Err(error @ (Error::Unavailable(_) | Error::Misconfigured(_))) = outcome {
+        tracing::debug!(%group, "not published: {error}");
+        sleep(4 * CATALOG_INTERVAL).await;
+    }
+}
+
+impl Archive {
+    /// Returns once the bucket has this node's catalog, or a later one.
+    pub async fn await_catalog(&self) {
+        let version = self.cluster.catalog().version;
+        let mut seen = self.catalog_seen.lock().await;
+        while *seen < version {
+            match self.cluster.call_leader(PublishCatalog, CATALOG_INTERVAL).await {
+                Ok(Some(Ok(published))) if published >= version => *seen = published,
+                _ => sleep(CATALOG_INTERVAL).await,
+            }
+        }
+    }
+
+    pub async fn publish_on_request(&self, source: PublishSource<'_>) -> PublishResponse {
+        match self.publish(source).await {
+            Err(Error::Stopped) => None,
+            outcome => Some(outcome.map_err(|error| error.to_string())),
+        }
+    }
+
+    /// For a loop that publishes again and again. It backs off in an outage.
+    pub async fn publish_or_pause(&self, source: PublishSource<'_>) {
+        pause_after(source.group(), self.publish(source).await).await;
+    }
+
+    /// Puts all that `source` has committed in the bucket, and returns its version. Only its leader can.
+    pub(crate) async fn publish(&self, source: PublishSource<'_>) -> Result<u64, Error> {
+        self.check_leading(source)?;
+        let lost = self.lost_documents(source.group()).await?;
+        let version = self.publish_version(source, !lost.is_empty()).await?;
+        for key in lost {
+            self.bucket().store.counters().rewrote(&key);
+        }
+        Ok(version)
+    }
+
+    fn check_leading(&self, source: PublishSource<'_>) -> Result<(), Error> {
+        let is_leading = match source {
+            PublishSource::Catalog => self.cluster.catalog_group.replica().leading().is_some(),
+            PublishSource::Shard(shard) => shard.is_leading(),
+        };
+        if is_leading { Ok(()) } else { Err(Error::Stopped) }
+    }
+
+    /// The keys of what this node last published for `group`, and the bucket no longer has.
+    async fn lost_documents(&self, group: RaftGroup) -> Result<Vec<String>, Error> {
+        let known = self.published.lock().await.get(&group).copied();
+        let Some(version) = known else { return Ok(Vec::new()) };
+        let (bucket, name) = (self.bucket(), group.to_string());
+        let mut lost = Vec::from_iter(bucket.lost_state(Document::Public(&name), version).await?);
+        let current = self.cluster.catalog();
+        // A later catalog is about to be published anyway, with its secrets.
+        if group == RaftGroup::Catalog
+            && current.version == version
+            && catalog::has_secrets(&current)
+        {
+            lost.extend(bucket.lost_state(catalog::SECRETS, version).await?);
+        }
+        Ok(lost)
+    }
+
+    /// Publishes the present version, unless this node has done so before and the copy is not lost.
+    async fn publish_version(
+        &self,
+        source: PublishSource<'_>,
+        is_lost: bool,
+    ) -> Result<u64, Error> {
+        let group = source.group();
+        let mut published = self.published.lock().await;
+        self.check_leading(source)?;
+        let check = match source {
+            PublishSource::Catalog => &self.catalog_check,
+            PublishSource::Shard(shard) => shard.check(),
+        };
+        if !check.has_passed() {
+            return Err(Error::Unavailable(format!(
+                "{group} has not been compared with the store yet: is the store reachable?"
+            )));
+        }
+        let known = published.get(&group).copied().filter(|_| !is_lost);
+        let version = if let PublishSource::Shard(shard) = source {
+            // Version 0 is an empty shard, and so is a missing document.
+            let known = known.unwrap_or(0);
+            let Some((version, content)) = shard.state_after(known) else { return Ok(known) };
+            self.verified().await;
+            self.bucket().publish_state(group.to_string().as_str(), version, &content).await?;
+            version
+        } else {
+            let current = self.cluster.catalog();
+            if let Some(known) = known.filter(|known| *known >= current.version) {
+                return Ok(known);
+            }
+            self.verified().await;
+            catalog::write_catalog(self.bucket(), &current).await?;
+            current.version
+        };
+        published.insert(group, version);
+        Ok(version)
+    }
+}
+
+/// The highest published copy, with its generation and version. The catalog's lacks its secrets.
+pub async fn read_document<T: DeserializeOwned>(
+    bucket: &Bucket,
+    group: RaftGroup,
+) -> Result<Option<(T, (u32, u64))>, Error> {
+    let Some(state) = bucket.read_state(group.to_string().as_str()).await? else { return Ok(None) };
+    let damaged =
+        |error| Error::Damaged { key: format!("state/{group}"), reason: format!("{error}") };
+    Ok(Some((unpack(&state.content).map_err(damaged)?, (state.generation, state.version))))
+}

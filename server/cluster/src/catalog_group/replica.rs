@@ -1,0 +1,100 @@
+//! This node's replica of the catalog.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io;
+use std::sync::Arc;
+
+use esker_host::rig::scaled;
+use esker_metadata::catalog::{Catalog, Command, REPLICAS_DEFAULT};
+use esker_replication::{FlushLimits, Replica, ReplicaId, TargetMembership, WritePolicy};
+use esker_types::NodeId;
+use tokio::sync::watch;
+
+use crate::catalog_group::error::CommandError;
+use crate::catalog_group::machine::LevelCheck;
+use crate::catalog_group::proposer::{Decision, OpenReplica, Proposer};
+
+/// For the logs that hold only commands.
+pub fn command_log() -> WritePolicy {
+    WritePolicy {
+        segment_bytes: scaled(4 << 20, 2 << 10),
+        write_caching: false,
+        flush_limits: FlushLimits::NONE,
+    }
+}
+
+pub struct CatalogGroup {
+    pub(crate) open: Arc<OpenReplica>,
+    pub(crate) proposer: Proposer,
+    pub(crate) level: Arc<LevelCheck>,
+
+    pub(crate) shown: watch::Sender<Arc<Catalog>>,
+    /// True from when the catalog has caught up after a start. Until then it may be old, so nothing
+    /// is removed on its word, and no group's members change.
+    pub is_current: watch::Sender<bool>,
+}
+
+impl CatalogGroup {
+    pub fn replica(&self) -> Arc<Replica> {
+        self.open.read().0.clone()
+    }
+
+    pub fn catalog(&self) -> Arc<Catalog> {
+        self.shown.borrow().clone()
+    }
+
+    pub fn watch(&self) -> watch::Receiver<Arc<Catalog>> {
+        self.shown.subscribe()
+    }
+
+    /// Returns once a restart would begin with the present catalog, or a later one.
+    pub async fn checkpoint(&self) -> io::Result<()> {
+        let (replica, state) = self.open.read().clone();
+        if state.is_behind() {
+            return Err(io::Error::other("the catalog's replica is catching up"));
+        }
+        replica.checkpoint().await
+    }
+
+    /// Decides and commits `command`, if this node leads.
+    pub(crate) async fn propose(&self, command: Command) -> Result<Decision, CommandError> {
+        self.replica().leading().ok_or(CommandError::NoLeader)?;
+        self.proposer.propose(command).await
+    }
+
+    pub fn is_current(&self) -> bool {
+        *self.is_current.borrow()
+    }
+
+    /// Returns once this node's catalog has `version`, or a later one.
+    pub async fn await_version(&self, version: u64) {
+        self.watch().wait_for(|catalog| catalog.version >= version).await.ok();
+    }
+
+    /// The members that the catalog's own group should have: the lowest ids of different racks.
+    pub fn goal(&self, catalog: &Catalog) -> TargetMembership {
+        let mut in_rack = BTreeMap::<&str, usize>::new();
+        let ranks = catalog.nodes.iter().map(|(id, node)| {
+            let rack = node.rack.as_deref().filter(|_| !node.draining);
+            let earlier =
+                rack.map(|rack| *in_rack.entry(rack).and_modify(|it| *it += 1).or_default());
+            (node.draining, earlier.unwrap_or(0), *id)
+        });
+        let ranks: BTreeSet<_> = ranks.collect();
+        let voters = ranks.iter().filter(|(draining, ..)| !draining).count().min(REPLICAS_DEFAULT);
+        let all = members(catalog, ranks.into_iter().map(|(.., id)| id));
+        let (voters, learners) = all.split_at(voters);
+        TargetMembership {
+            voters: voters.to_vec(),
+            learners: learners.to_vec(),
+            provisional: !self.is_current(),
+        }
+    }
+}
+
+/// The present incarnations of `nodes`.
+pub fn members(catalog: &Catalog, nodes: impl IntoIterator<Item = NodeId>) -> Vec<ReplicaId> {
+    let member =
+        |node| Some(ReplicaId { node, incarnation: catalog.nodes.get(&node)?.incarnation });
+    nodes.into_iter().filter_map(member).collect()
+}

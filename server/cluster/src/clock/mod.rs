@@ -1,0 +1,161 @@
+//! The node's time, checked against its peers' clocks, the store's and the monotonic one.
+//!
+//! One wrong clock could delete data in two ways. One that is ahead makes everything look old now,
+//! and one that is behind stamps things with times that look old later. So the node keeps a range
+//! in which the true time lies. It expires things by the start of that range, and stamps them with
+//! the end.
+//!
+//! A running node's `host.clock` is a [`ClusterClock`].
+
+pub mod estimate;
+
+use std::sync::Arc;
+
+use esker_host::Clock;
+use esker_host::rig::planted;
+use esker_types::envelope::Format;
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+use crate::alternating_files::AlternatingFiles;
+use crate::clock::estimate::{Estimate, TimeRange};
+use crate::config::ClusterConfig;
+use crate::duration::format_duration;
+use crate::error::NodeError;
+use crate::host::Host;
+
+/// The node stamps with its own clock while that is this close to the others. Their readings are
+/// less exact: a pong takes time to arrive, and a store tells only whole seconds.
+pub const TOLERANCE_MS: i64 = 2000;
+/// A clock that is further off is reported.
+pub const SKEW_WARNING_MS: u64 = 60_000;
+/// The saved [`Estimate`], from which a node knows after a restart what time it was when it stopped.
+const FORMAT: Format = Format { magic: *b"ESCK", version: 1 };
+
+pub struct ClusterClock {
+    own: Arc<dyn Clock>,
+    origin: Instant,
+    last: Mutex<Comparison>,
+    files: Mutex<AlternatingFiles>,
+}
+
+/// The outcome of one look at all clocks.
+#[derive(Clone, Copy)]
+struct Comparison {
+    /// Monotonic time since the origin.
+    at_ms: u64,
+    estimate: Estimate,
+    range: TimeRange,
+    skew_ms: i64,
+    other_clocks: usize,
+    /// Another clock was heard, or the cluster has no other node.
+    is_checked: bool,
+}
+
+impl ClusterClock {
+    pub fn open(config: &ClusterConfig, host: &Host) -> Result<Arc<ClusterClock>, NodeError> {
+        let directory = &config.data_directory;
+        let opened = AlternatingFiles::open(host.disk.clone(), directory, "clock", FORMAT);
+        let (files, mut copies) = opened.map_err(|error| NodeError::disk(directory, error))?;
+        let own_ms = host.clock.now_ms();
+        let mut estimate = copies.pop().unwrap_or(Estimate::new(own_ms));
+        let range = estimate.update(0, own_ms, &[]);
+        let skew_ms = skew_ms(own_ms, range);
+        let last =
+            Comparison { at_ms: 0, estimate, range, skew_ms, other_clocks: 0, is_checked: false };
+        Ok(Arc::new(ClusterClock {
+            own: host.clock.clone(),
+            origin: Instant::now(),
+            last: Mutex::new(last),
+            files: Mutex::new(files),
+        }))
+    }
+
+    /// What this machine's own clock shows. Nothing may be deleted by it.
+    pub fn own_ms(&self) -> i64 {
+        self.own.now_ms()
+    }
+
+    /// How far this machine's clock is ahead of the agreed time. It is negative if it is behind.
+    pub fn skew_ms(&self) -> i64 {
+        self.last.lock().skew_ms
+    }
+
+    /// How many peers and stores tell their time.
+    pub fn other_clocks(&self) -> usize {
+        self.last.lock().other_clocks
+    }
+
+    pub async fn save(self: &Arc<Self>) {
+        let this = self.clone();
+        let save = move || {
+            let estimate = this.last.lock().estimate;
+            this.files.lock().save(&estimate)
+        };
+        // An older estimate only holds expiry back for longer after a restart, so the node goes on.
+        if let Ok(Err(error)) = esker_host::spawn_blocking(save).await {
+            tracing::debug!(%error, "can't save the time");
+        }
+    }
+
+    fn monotonic_ms(&self) -> u64 {
+        self.origin.elapsed().as_millis() as u64
+    }
+
+    pub(crate) fn compare(&self, others_ms: &[i64], is_only_node: bool) {
+        let mut last = self.last.lock();
+        let (own_ms, at_ms, mut estimate) = (self.own_ms(), self.monotonic_ms(), last.estimate);
+        let range = estimate.update(at_ms.saturating_sub(last.at_ms), own_ms, others_ms);
+        *last = Comparison {
+            at_ms,
+            estimate,
+            range,
+            skew_ms: skew_ms(own_ms, range),
+            other_clocks: others_ms.len(),
+            is_checked: is_only_node || !others_ms.is_empty(),
+        };
+    }
+
+    /// The range of the last comparison, moved on by the monotonic time since then.
+    fn range(&self) -> TimeRange {
+        let Comparison { at_ms, range, .. } = *self.last.lock();
+        let passed_ms = self.monotonic_ms().saturating_sub(at_ms);
+        TimeRange {
+            earliest_ms: range.earliest_ms.saturating_add_unsigned(passed_ms),
+            latest_ms: range.latest_ms.saturating_add_unsigned(passed_ms),
+        }
+    }
+}
+
+impl Clock for ClusterClock {
+    fn now_ms(&self) -> i64 {
+        let (own_ms, latest_ms) = (self.own_ms(), self.range().latest_ms);
+        if own_ms.abs_diff(latest_ms) <= TOLERANCE_MS as u64 { own_ms } else { latest_ms }
+    }
+
+    fn expiry_ms(&self) -> i64 {
+        if planted("expiry-by-one-clock") {
+            return self.own_ms();
+        }
+        // Monotonic time is counted in whole milliseconds, which can add one that has not passed.
+        self.range().earliest_ms.saturating_sub(1)
+    }
+
+    fn checked_ms(&self) -> Option<i64> {
+        let is_checked = self.last.lock().is_checked;
+        is_checked.then(|| self.now_ms())
+    }
+}
+
+/// The distance from the further end of the range.
+fn skew_ms(own_ms: i64, range: TimeRange) -> i64 {
+    let ahead_ms = own_ms.saturating_sub(range.earliest_ms);
+    let behind_ms = range.latest_ms.saturating_sub(own_ms);
+    if ahead_ms >= behind_ms { ahead_ms } else { -behind_ms }
+}
+
+/// As in "2h 5m ahead of".
+pub fn describe_skew(skew_ms: i64) -> String {
+    let direction = if skew_ms > 0 { "ahead of" } else { "behind" };
+    format!("{} {direction}", format_duration(skew_ms.saturating_abs()))
+}

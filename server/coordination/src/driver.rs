@@ -1,0 +1,227 @@
+//! Opens a shard, and runs its coordinator while this node leads it.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use esker_archive::{BucketCheck, compare_with_bucket};
+use esker_cluster::{Cluster, command_log};
+use esker_coordinator::transactions::{Ending, TransactionRequest};
+use esker_coordinator::{Call, Change, Coordinator, Limits, Now, Request, Response, Step, Ticket};
+use esker_host::rig::planted;
+use esker_metadata::catalog::SHARDS;
+use esker_replication::{InitialState, PendingProposal, Replica, TargetMembership};
+use esker_types::envelope::pack;
+use esker_types::{RaftGroup, Term};
+use futures::StreamExt;
+use futures::future::OptionFuture;
+use futures::stream::FuturesUnordered;
+use kafka_protocol::ResponseError;
+use parking_lot::Mutex;
+use tokio::sync::{mpsc, oneshot};
+use tokio::time::{Instant, sleep, sleep_until};
+
+use crate::coordinators::Coordinators;
+use crate::queues::maintenance;
+use crate::shard::{QueuedRequest, Replicated, Shard};
+use crate::transactions::markers::deliver_markers;
+
+const QUEUED_MAX: usize = 256;
+
+const COMMITTING_MAX: usize = 1024;
+
+const RETRY: Duration = Duration::from_millis(50);
+
+impl Coordinators {
+    /// Opens this node's replica of a shard, and starts its background work.
+    pub async fn open_shard(
+        self: &Arc<Self>,
+        index: u16,
+        goal: TargetMembership,
+        founding: InitialState,
+    ) -> io::Result<()> {
+        let Cluster { transport, journal, tasks, .. } = &*self.cluster;
+        let state = Arc::new(Replicated(Mutex::default()));
+        let group = RaftGroup::Shard(index);
+        let replica =
+            Replica::open(transport, journal, group, state.clone(), command_log(), goal, founding)
+                .await?;
+        let (queue, queued) = mpsc::channel(QUEUED_MAX);
+        let closed = tasks.child_token();
+        let check = BucketCheck::of(self.archive.as_deref(), Some(&replica));
+        let shard = Arc::new(Shard {
+            index,
+            replica,
+            check,
+            watch: Default::default(),
+            state,
+            queue,
+            closed: closed.clone(),
+        });
+        tokio::spawn(
+            closed.clone().run_until_cancelled_owned(check_shard(self.clone(), shard.clone())),
+        );
+        tokio::spawn(closed.run_until_cancelled_owned(run(
+            self.clone(),
+            shard.clone(),
+            index,
+            queued,
+        )));
+        self.shards.write().insert(index, shard);
+        Ok(())
+    }
+}
+
+/// Stops the node if it leads the shard and knows less than the bucket.
+async fn check_shard(coordinators: Arc<Coordinators>, shard: Arc<Shard>) {
+    let Some(archive) = &coordinators.archive else { return };
+    let group = RaftGroup::Shard(shard.index);
+    match compare_with_bucket(
+        archive,
+        group,
+        &shard.check,
+        || shard.replica.clone(),
+        || shard.version(),
+    )
+    .await
+    {
+        Ok(()) => shard.check.pass(),
+        Err(behind) => {
+            // The current catalog may have moved the shard elsewhere, and then this task ends.
+            coordinators.cluster.await_placed(0).await;
+            coordinators
+                .cluster
+                .tasks
+                .fail(behind.refusal(&coordinators.cluster, &format!("the groups in {group}")));
+        }
+    }
+}
+
+/// A request that is dropped unanswered gets NOT_COORDINATOR.
+async fn run(
+    coordinators: Arc<Coordinators>,
+    shard: Arc<Shard>,
+    index: u16,
+    mut queued: mpsc::Receiver<QueuedRequest>,
+) {
+    let mut leading = shard.replica.watch_leading();
+    loop {
+        let term = *leading.borrow_and_update();
+        let work = async {
+            match term {
+                Some(term) => tokio::select! {
+                    biased;
+                    _ = coordinate(&coordinators, &shard, term, &mut queued) => {}
+                    () = maintenance::run(&coordinators, &shard, index) => {}
+
+                },
+                None => while queued.recv().await.is_some() {},
+            }
+            tokio::task::yield_now().await;
+        };
+        tokio::select! {
+            biased;
+            _ = leading.changed() => {}
+            () = work => {}
+        }
+    }
+}
+
+/// Ends when a proposal fails.
+async fn coordinate(
+    coordinators: &Arc<Coordinators>,
+    shard: &Shard,
+    term: Term,
+    queued: &mut mpsc::Receiver<QueuedRequest>,
+) -> Option<()> {
+    let propose = |changes: &[Change]| shard.replica.propose_command(term, pack(&changes).into());
+    shard.check.await_serving().await;
+    // Once this is applied, so is all that an earlier coordinator left in doubt.
+    propose(&[]).await.ok()?;
+    let start = Instant::now();
+    let now = || Now {
+        monotonic_ms: start.elapsed().as_millis() as u64,
+        wall_ms: coordinators.cluster.host.clock.now_ms(),
+        expiry_ms: coordinators.cluster.host.clock.expiry_ms(),
+    };
+    let initial_rebalance_delay_ms =
+        coordinators.config.group_initial_rebalance_delay.as_millis() as u64;
+    let limits = Limits {
+        initial_rebalance_delay_ms,
+        shard_groups_max: coordinators.config.groups_max.div_ceil(SHARDS.into()),
+        group_members_max: coordinators.config.group_members_max,
+        ..Limits::default()
+    };
+    let mut coordinator = Coordinator::new(
+        shard.state.0.lock().ledger.clone(),
+        &coordinators.cluster.catalog(),
+        limits,
+        now(),
+    );
+
+    let mut open = BTreeMap::<Ticket, oneshot::Sender<Response>>::new();
+    let mut committing = VecDeque::<(PendingProposal, Step)>::new();
+    let finish = async |ending: Ending| {
+        deliver_markers(coordinators, &ending).await;
+        let finished = TransactionRequest::Finished { id: ending.id, serial: ending.marker.serial };
+        // A leader that has lost touch for a moment takes no request, and may yet keep its term.
+        while shard.transact(finished.clone()).await == Err(ResponseError::NotCoordinator) {
+            sleep(RETRY).await;
+        }
+    };
+    let mut finishing: FuturesUnordered<_> =
+        coordinator.endings().into_iter().map(finish).collect();
+    let (mut catalogs, mut topics) = (coordinators.cluster.catalog_group.watch(), usize::MAX);
+    for ticket in 0.. {
+        let deadline =
+            coordinator.next_deadline().map(|ms| sleep_until(start + Duration::from_millis(ms)));
+        let has_room = committing.len() < COMMITTING_MAX;
+        let oldest = OptionFuture::from(committing.front_mut().map(|(receipt, _)| receipt));
+        let (mut due, mut needs_proof) = (Step::default(), false);
+        let Step { changes, replies, endings } = tokio::select! {
+            biased;
+            Some(committed) = oldest => {
+                committed.ok()?;
+                due = committing.pop_front()?.1;
+                Step::default()
+            }
+            Some(()) = OptionFuture::from(deadline) => coordinator.tick(now(), &coordinators.cluster.catalog()),
+            Some(_) = finishing.next() => Step::default(),
+            _ = catalogs.changed() => {
+                let catalog = coordinators.cluster.catalog();
+                match catalog.topics.iter().len() < std::mem::replace(&mut topics, catalog.topics.iter().len()) {
+                    true => coordinator.drop_deleted_topics(now(), &catalog),
+                    false => Step::default(),
+                }
+            }
+            asked = queued.recv(), if has_room => {
+                let QueuedRequest { requester, request, reply } = asked?;
+                open.insert(ticket, reply);
+                // A later leader may have offsets staged that this one has not heard of.
+                needs_proof = matches!(*request, Request::Mark(..));
+                let call = Call {
+                    ticket,
+                    version: requester.version,
+                    client_id: &requester.client_id,
+                    client_host: &format!("/{}", requester.principal.actor.address),
+                    restricted: requester.principal.is_restricted.then_some(&requester.principal.actor),
+                    random: coordinators.cluster.host.random.u128(),
+                };
+                coordinator.handle(now(), &coordinators.cluster.catalog(), call, &request)
+            }
+        };
+        if !changes.is_empty() || needs_proof {
+            committing.push_back((propose(&changes), Step::default()));
+        }
+        let newest = committing.back_mut().filter(|_| !planted("answer-before-commit"));
+        let held = newest.map_or(&mut due, |(_, held)| held);
+        held.replies.extend(replies);
+        held.endings.extend(endings);
+        finishing.extend(due.endings.into_iter().map(finish));
+        for (ticket, response) in due.replies {
+            open.remove(&ticket).and_then(|reply| reply.send(response).ok());
+        }
+    }
+    None
+}

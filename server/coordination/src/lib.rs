@@ -1,0 +1,23 @@
+//! Runs the coordinators of consumer groups, transactions and queues. `esker_coordinator` makes their
+//! decisions, and this crate gives it a Raft log, a clock and a network.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `shard`, `coordinators` | one replica of a shard, and all of them on this node |
+//! | `driver` | runs a shard's coordinator while this node leads the shard |
+//! | `transactions` | what a transaction's coordinator and its participants say to each other |
+//! | `queues` | delivery, dead letters, webhooks and admin commands |
+//! | `publish`, `producer_ids` | the shards' copies in the bucket, and this node's block of producer ids |
+
+mod coordinators;
+mod driver;
+mod producer_ids;
+mod publish;
+pub mod queues;
+mod shard;
+mod start;
+pub mod transactions;
+
+pub use coordinators::{CoordinatorConfig, Coordinators};
+pub use publish::PublishShard;
+pub use shard::{Requester, Shard, ShardSnapshot, shard_for};

@@ -1,0 +1,4 @@
+//! Webhooks: where they may lead, and the worker that calls them.
+
+pub mod allow;
+pub mod worker;

@@ -1,0 +1,216 @@
+//! A worker that POSTs a queue's records to a webhook, signed as the Standard Webhooks specification says.
+//!
+//! It connects only to addresses that it has checked, uses no proxy, and follows no redirect. While the
+//! destination is not allowed it takes no record, so none loses a try.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use aws_lc_rs::digest::{SHA256, digest};
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use bytes::Buf;
+use esker_access::Operation::Read;
+use esker_access::ResourceType::Topic;
+use esker_access::scram::Hash;
+use esker_api_types::queue::Delivery;
+use esker_cluster::error_chain;
+use esker_coordinator::queues::{Disposition, Holder, RecordOutcome, Settlement};
+use esker_metadata::settings::{PUSH_OWNER, QueueSettings};
+use esker_partition::partitions_of;
+use esker_security::Principal;
+use esker_types::NodeOption::PushAllow;
+use esker_types::PartitionId;
+use reqwest::{Client, RequestBuilder, redirect};
+use tokio::task::JoinSet;
+use tokio::time::{Instant, sleep, timeout};
+use url::Url;
+
+use crate::coordinators::Coordinators;
+use crate::queues::delivery::{ANSWER_BYTES_MAX, AcquireRequest, deliver};
+use crate::queues::push::allow::{self, Destination};
+use crate::queues::request_ids;
+use crate::queues::requests::{note, try_settle};
+
+/// How often the destination is looked up and checked.
+const CHECK_INTERVAL: Duration = Duration::from_secs(10);
+const WAIT: Duration = Duration::from_secs(1);
+/// A lease outlasts its request by this much.
+const MARGIN_MS: i64 = 10_000;
+
+/// A client that can reach only these addresses of this URL.
+struct Line {
+    url: String,
+    addresses: Vec<SocketAddr>,
+    client: Client,
+    checked: Instant,
+}
+
+/// Ends once the queue has no webhook, and its last requests are answered.
+pub async fn run(coordinators: Arc<Coordinators>, queue: String) {
+    let (mut line, mut requests) = (None::<Line>, JoinSet::new());
+    while let settings = coordinators.cluster.catalog().queue_settings(&queue)
+        && let Some(url) = &settings.push_url
+    {
+        while requests.try_join_next().is_some() {}
+        let room = settings.push_concurrency - requests.len() as i64;
+        if room <= 0 {
+            requests.join_next().await;
+            continue;
+        }
+        let is_due =
+            line.as_ref().is_none_or(|it| it.url != *url || it.checked.elapsed() > CHECK_INTERVAL);
+        let right = check_owner(&coordinators, &settings);
+        if is_due || right.is_err() {
+            let old = line.take();
+            let opened = async {
+                right?;
+                open(&coordinators.config.push_allow, url, old).await
+            }
+            .await;
+            let problem = opened.as_ref().err().map(|it| format!("nothing is pushed: {it}"));
+            note(&coordinators, &queue, "push", problem).await;
+            line = opened.ok();
+        }
+        let wish = AcquireRequest {
+            request: request_ids::new_id(&coordinators.cluster),
+            queue: queue.clone(),
+            worker: "push".into(),
+            partitions: partitions_of(&coordinators.cluster.catalog(), &settings.topics).collect(),
+            is_local: false,
+            count: room,
+            size_bytes_max: ANSWER_BYTES_MAX,
+            wait: WAIT,
+            lease_ms: Some(settings.push_timeout_ms + MARGIN_MS),
+        };
+        let parcels = if line.is_some() { deliver(&coordinators, wish).await.ok() } else { None };
+        let Some((Line { client, .. }, parcels)) = line.as_ref().zip(parcels) else {
+            sleep(WAIT).await;
+            continue;
+        };
+        for parcel in parcels {
+            // Its owner may have lost the right during the wait.
+            if check_owner(&coordinators, &coordinators.cluster.catalog().queue_settings(&queue))
+                .is_err()
+            {
+                try_settle(&coordinators, &queue, parcel.returns(0, 0, Holder::Lease).collect())
+                    .await;
+                continue;
+            }
+            let leases =
+                parcel.found().flat_map(|(offsets, span)| offsets.map(|it| (it, span.serial())));
+            for (delivery, (offset, serial)) in
+                parcel.deliveries(&coordinators, false).into_iter().flatten().zip(leases)
+            {
+                let id = message_id(&queue, parcel.partition, offset);
+                let request = signed(
+                    client.post(url),
+                    &settings,
+                    &id,
+                    coordinators.cluster.host.clock.now_ms() / 1000,
+                    &delivery,
+                );
+                let (coordinators, queue, partition) =
+                    (coordinators.clone(), queue.clone(), parcel.partition);
+                requests.spawn(async move {
+                    let (by, verdict) = (Holder::Lease(serial), send(request).await);
+                    let settlement = Settlement {
+                        partition,
+                        offsets: offset..offset + 1,
+                        by,
+                        disposition: verdict,
+                    };
+                    try_settle(&coordinators, &queue, vec![settlement]).await;
+                });
+            }
+        }
+    }
+    requests.join_all().await;
+    note(&coordinators, &queue, "push", None).await;
+}
+
+/// Whoever set the webhook may have left, or have lost the right to its records.
+fn check_owner(coordinators: &Coordinators, settings: &QueueSettings) -> Result<(), String> {
+    let may_read = |owner: Principal| {
+        let acls = &coordinators.cluster.catalog().access.acls;
+        !owner.is_restricted
+            || settings.topics.iter().all(|it| acls.allows(&owner.actor, Read, Topic, it))
+    };
+    let owner = &settings.push_owner;
+    (owner.is_empty() || coordinators.security.recall(owner).is_some_and(may_read))
+        .then_some(())
+        .ok_or_else(|| {
+            format!("its {PUSH_OWNER} may no longer read its topics: unset that to take it over")
+        })
+}
+
+/// The same at every try, and another for each queue, as a receiver drops the repeats of an id.
+fn message_id(queue: &str, PartitionId { topic, index }: PartitionId, offset: i64) -> String {
+    let queue = digest(&SHA256, queue.as_bytes()).as_ref().get_u64();
+    format!("{queue:016x}-{}-{index}-{offset}", topic.0.simple())
+}
+
+async fn open(allowed: &[Destination], text: &str, old: Option<Line>) -> Result<Line, String> {
+    let url = Url::parse(text).map_err(|error| format!("queue.push.url is faulty: {error}"))?;
+    let (host, port) =
+        (url.host_str().unwrap_or_default(), url.port_or_known_default().unwrap_or(0));
+    let refusal =
+        || format!("{host}:{port} is not on the {PushAllow} list of the node that would call it");
+    allow::might_allow(allowed, host, port).then_some(()).ok_or_else(refusal)?;
+    let found =
+        timeout(CHECK_INTERVAL, tokio::net::lookup_host((host.trim_matches(['[', ']']), port)))
+            .await;
+    let mut addresses: Vec<_> = found.into_iter().flatten().flatten().collect();
+    addresses.sort();
+    // One answer for both, so that it tells nothing of the names in the node's network.
+    let ips: Vec<_> = addresses.iter().map(SocketAddr::ip).collect();
+    allow::allows(allowed, host, port, &ips)
+        .then_some(())
+        .ok_or_else(|| refusal() + ", or does not resolve")?;
+    let client = match old.filter(|old| old.url == text && old.addresses == addresses) {
+        Some(old) => old.client,
+        None => {
+            let client = Client::builder().no_proxy().redirect(redirect::Policy::none());
+            client
+                .resolve_to_addrs(host, &addresses)
+                .build()
+                .map_err(|error| error_chain(&error))?
+        }
+    };
+    Ok(Line { url: text.to_owned(), addresses, client, checked: Instant::now() })
+}
+
+fn signed(
+    request: RequestBuilder,
+    settings: &QueueSettings,
+    id: &str,
+    now: i64,
+    delivery: &Delivery,
+) -> RequestBuilder {
+    let Delivery { topic, tries, record, .. } = delivery;
+    let body = serde_json::json!({"topic": topic, "tries": tries, "record": record}).to_string();
+    let encoded =
+        settings.push_secret.strip_prefix("whsec_").and_then(|it| BASE64_STANDARD.decode(it).ok());
+    let key = encoded.as_deref().unwrap_or(settings.push_secret.as_bytes());
+    let signature = Hash::Sha256.sign(key, format!("{id}.{now}.{body}").as_bytes());
+    request
+        .timeout(Duration::from_millis(settings.push_timeout_ms as u64))
+        .header("content-type", "application/json")
+        .header("webhook-id", id)
+        .header("webhook-timestamp", now)
+        .header("webhook-signature", format!("v1,{}", BASE64_STANDARD.encode(signature)))
+        .body(body)
+}
+
+async fn send(request: RequestBuilder) -> Disposition {
+    let error = match request.send().await {
+        Ok(response) if response.status().is_success() => {
+            return Disposition::Close(Some(RecordOutcome::Accepted));
+        }
+        Ok(response) => format!("the webhook answered {}", response.status()),
+        Err(error) if error.is_timeout() => "the webhook did not answer in time".to_owned(),
+        Err(error) => error_chain(&error.without_url()),
+    };
+    Disposition::Release { error: error.into(), delay_ms: None }
+}

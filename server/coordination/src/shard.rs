@@ -1,0 +1,219 @@
+//! One replica of a shard, which holds some of the consumer groups, transactions and queues.
+
+use std::io;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use esker_archive::BucketCheck;
+use esker_coordinator::queues::{
+    self, QueueOperation, QueueRequest as QueueAsk, QueueResponse as QueueAnswer, Settled,
+};
+use esker_coordinator::transactions::{Marker, TransactionRequest, TransactionResult};
+use esker_coordinator::{Change, CoordinatorState, Request, Response};
+use esker_metadata::catalog::shard_of;
+use esker_replication::{Replica, StateMachine};
+use esker_security::Principal;
+use esker_types::envelope::{pack, unpack};
+use kafka_protocol::ResponseError;
+use kafka_protocol::protocol::StrBytes;
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use tokio::sync::{mpsc, oneshot};
+use tokio_util::sync::CancellationToken;
+
+use crate::queues::trigger::MaintenanceTrigger;
+
+/// Of a group, a queue or a transactional id.
+pub fn shard_for(name: &str) -> u16 {
+    shard_of(name) as u16
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct ShardSnapshot {
+    /// How many commands changed the ledger. It names the copy in the bucket.
+    pub version: u64,
+    pub ledger: CoordinatorState,
+}
+
+pub struct Replicated(pub Mutex<ShardSnapshot>);
+
+impl StateMachine for Replicated {
+    fn apply_command(&self, command: &[u8]) -> io::Result<Bytes> {
+        let changes: Vec<Change> = unpack(command).map_err(io::Error::other)?;
+        let mut state = self.0.lock();
+        state.version += u64::from(!changes.is_empty());
+        changes.into_iter().for_each(|change| state.ledger.apply(change));
+        Ok(Bytes::new())
+    }
+
+    fn encode(&self) -> Vec<u8> {
+        pack(&*self.0.lock())
+    }
+
+    fn restore(&self, state: &[u8]) -> io::Result<()> {
+        *self.0.lock() = unpack(state).map_err(io::Error::other)?;
+        Ok(())
+    }
+}
+
+pub struct Shard {
+    pub index: u16,
+    pub replica: Arc<Replica>,
+    pub check: BucketCheck,
+    pub(crate) watch: MaintenanceTrigger,
+    pub(crate) state: Arc<Replicated>,
+    pub(crate) queue: mpsc::Sender<QueuedRequest>,
+    pub(crate) closed: CancellationToken,
+}
+
+/// Who sent a request to a shard.
+#[derive(Clone)]
+pub struct Requester {
+    /// The version of the Kafka API that the request came in.
+    pub version: i16,
+    pub client_id: StrBytes,
+    pub principal: Arc<Principal>,
+}
+
+impl Requester {
+    /// For what nodes ask of a shard themselves.
+    fn node() -> Requester {
+        Requester {
+            version: 0,
+            client_id: StrBytes::default(),
+            principal: Arc::new(Principal::node()),
+        }
+    }
+}
+
+pub struct QueuedRequest {
+    pub(crate) requester: Requester,
+    pub(crate) request: Arc<Request>,
+    pub(crate) reply: oneshot::Sender<Response>,
+}
+
+impl Shard {
+    pub fn version(&self) -> u64 {
+        self.state.0.lock().version
+    }
+
+    pub async fn handle(&self, requester: Requester, request: Request) -> Response {
+        let (request, version) = (Arc::new(request), requester.version);
+        let (reply, response) = oneshot::channel();
+        // These are acted on, and may store nothing, so a deposed leader must not answer them.
+        let is_trusted = match &*request {
+            Request::OffsetFetch(_) => true,
+            Request::Transaction(ask) => ask.only_reads(),
+            Request::Queue(QueueAsk::Of(_, QueueOperation::Describe(_)) | QueueAsk::Recall(_)) => {
+                true
+            }
+            _ => false,
+        };
+        let serves = self.replica.leading().is_some() && self.check.allows_serving();
+        if serves && (!is_trusted || self.replica.confirm().await.is_ok()) {
+            let asked = QueuedRequest { requester, request: request.clone(), reply };
+            self.queue.send(asked).await.ok();
+        } else {
+            drop(reply);
+        }
+        response
+            .await
+            .unwrap_or_else(|_| request.error_response(version, ResponseError::NotCoordinator))
+    }
+
+    pub async fn transact(&self, ask: TransactionRequest) -> TransactionResult {
+        self.instruct(Request::Transaction(ask)).await
+    }
+
+    pub async fn ask_queues(&self, ask: QueueAsk) -> queues::QueueResult {
+        if let QueueAsk::Of(queue, QueueOperation::Take(_)) = &ask {
+            self.watch.follow(queue);
+        }
+        match self.handle(Requester::node(), Request::Queue(ask)).await {
+            // A later leader may have given out the leases that this one does not know.
+            Response::Queue(Ok(QueueAnswer::Settled(all)))
+                if all.iter().any(|it| *it != Settled::Done) =>
+            {
+                self.replica.confirm().await.or(Err(ResponseError::NotCoordinator))?;
+                Ok(QueueAnswer::Settled(all))
+            }
+            Response::Queue(outcome) => self.vouch(outcome).await,
+            _ => Err(ResponseError::NotCoordinator),
+        }
+    }
+
+    /// Does not wait for the answer, which would wait for earlier changes to commit.
+    pub async fn tell_queues(&self, ask: QueueAsk) {
+        let (request, reply) = (Arc::new(Request::Queue(ask)), oneshot::channel().0);
+        self.queue.send(QueuedRequest { requester: Requester::node(), request, reply }).await.ok();
+    }
+
+    pub fn with_ledger<T>(&self, read: impl FnOnce(&CoordinatorState) -> T) -> T {
+        read(&self.state.0.lock().ledger)
+    }
+
+    pub fn has_queues(&self) -> bool {
+        !self.state.0.lock().ledger.queues().is_empty()
+    }
+
+    /// Returns once the group has committed or dropped the offsets of the marker's transaction.
+    pub async fn mark(&self, group: &str, marker: Marker) -> Result<(), ResponseError> {
+        self.instruct(Request::Mark(group.to_owned(), marker)).await.map(drop)
+    }
+
+    /// A refusal stores nothing, and yet its client gives up. So a deposed leader must not give one.
+    async fn vouch<T>(&self, outcome: Result<T, ResponseError>) -> Result<T, ResponseError> {
+        let is_final = |error: &ResponseError| {
+            !error.is_retriable() && *error != ResponseError::ConcurrentTransactions
+        };
+        if outcome.as_ref().is_err_and(is_final) {
+            self.replica.confirm().await.or(Err(ResponseError::NotCoordinator))?;
+        }
+        outcome
+    }
+
+    async fn instruct(&self, request: Request) -> TransactionResult {
+        match self.handle(Requester::node(), request).await {
+            Response::Transaction(outcome) => self.vouch(outcome).await,
+            _ => Err(ResponseError::NotCoordinator),
+        }
+    }
+
+    /// The group, producer id and serial of each set of offsets that waits for a marker.
+    pub fn staged(&self) -> Vec<(String, i64, u64)> {
+        let state = self.state.0.lock();
+        state.ledger.staged().map(|(group, id, it)| (group.to_owned(), id, it.serial)).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Spelled out from `docs/formats.md`. The coordinator's own tests pin every kind of change.
+    #[test]
+    fn golden_bytes() {
+        let partition = [&b"\x82\xa5topic\xc4\x10"[..], &[7; 16], b"\xa5index\x02"].concat();
+        let committed = b"\x84\xa6offset\x2a\xacleader_epoch\x03\xa8metadata\xa1m\xa7wall_ms\x63";
+        let commit =
+            b"\x91\x81\xa6Commit\x83\xa5group\xa1g\xafcatalog_version\x05\xa7offsets\x91\x92";
+        let shard = Replicated(Mutex::default());
+        shard.apply_command(&[&commit[..], &partition, committed].concat()).unwrap();
+        // An empty list of changes makes no new version.
+        shard.apply_command(b"\x90").unwrap();
+
+        let golden = [
+            &b"\x82\xa7version\x01\xa6ledger\x83\xa6groups\x81\xa1g\x82"[..],
+            b"\xaageneration\x86\xa2id\0\xadprotocol_type\xa0\xa8protocol\xa0\xa6leader\xa0",
+            b"\xa7members\x80\xafsettled_wall_ms\0\xa7offsets\x81",
+            &partition,
+            committed,
+            b"\xacoffset_count\x01\xafcatalog_version\x05",
+        ]
+        .concat();
+        assert_eq!(shard.encode(), golden);
+        let restored = Replicated(Mutex::default());
+        restored.restore(&golden).unwrap();
+        assert_eq!(restored.encode(), golden);
+    }
+}

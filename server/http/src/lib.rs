@@ -1,0 +1,23 @@
+//! The HTTP listener: the JSON API, the console, and the pages for probes and for Prometheus.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `listener`, `body`, `guard` | connections, memory, and requests from foreign web pages |
+//! | `routes`, `permit` | every route, and the permission that it needs |
+//! | `records`, `topics`, `queues`, `monitoring`, `console` | the handlers |
+
+mod backend;
+mod body;
+mod console;
+mod error;
+mod guard;
+mod listener;
+mod monitoring;
+mod permit;
+mod queues;
+mod records;
+mod routes;
+mod topics;
+
+pub use backend::{Backend, HttpConfig, ReadyBackend};
+pub use routes::listen;

@@ -1,0 +1,190 @@
+//! Publishing records, and reading a partition.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use aws_lc_rs::digest::{SHA256, digest};
+use axum::extract::rejection::{PathRejection, QueryRejection};
+use axum::extract::{Path, Query};
+use axum::{Extension, Json};
+use bytes::{Buf, Bytes};
+use esker_api_types::json_line::{self, Sent};
+use esker_api_types::queue::{Position, RECORDS_MAX, WAIT_MS_MAX};
+use esker_api_types::{MESSAGE_IDS_FROM, partition_of};
+use esker_cluster::ApiError;
+use esker_coordination::queues::delivery::{ANSWER_BYTES_MAX, bytes_read};
+use esker_partition::ReadRequest;
+use esker_security::Authorizer;
+use esker_segment::batch::Builder;
+use futures::future::try_join_all;
+use kafka_protocol::ResponseError;
+use serde::Deserialize;
+use serde_json::value::RawValue;
+use serde_json::{Value, json};
+
+use crate::backend::Backend;
+use crate::body::parse_json;
+use crate::error::HttpError;
+
+const PUBLISHED_MAX: usize = 10_000;
+/// Records share a batch up to this size, or to half of the topic's limit.
+const BATCH_BYTES: usize = 64 << 10;
+const READ_DEFAULT: u32 = 100;
+
+/// One record, or a list of them, alone or under `records`.
+fn parse(body: &[u8], now_ms: i64) -> Result<Vec<Sent>, HttpError> {
+    #[derive(Deserialize)]
+    #[serde(deny_unknown_fields)]
+    struct Many<'a> {
+        #[serde(borrow)]
+        records: Vec<&'a RawValue>,
+    }
+    let whole: &RawValue = parse_json(body)?;
+    let many = serde_json::from_str(whole.get())
+        .or_else(|_| serde_json::from_str(whole.get()).map(|it: Many| it.records));
+    let all: Vec<&RawValue> = many.unwrap_or_else(|_| vec![whole]);
+    if all.len() > PUBLISHED_MAX {
+        return Err(HttpError::invalid(format!("A request has at most {PUBLISHED_MAX} records.")));
+    }
+    let parsed = all.iter().zip(1..).map(|(json, number)| {
+        json_line::parse_sent(json.get(), now_ms)
+            .map_err(|it| HttpError::invalid(format!("Record {number}: {it:#}.")))
+    });
+    parsed.collect()
+}
+
+/// Refuses the list if the topic would refuse any of it, and gives the topic's limit on a batch.
+fn check(backend: &Backend, topic: &str, all: &[Sent]) -> Result<usize, ApiError> {
+    let catalog = backend.cluster.catalog();
+    let settings =
+        catalog.settings(catalog.topics.by_name(topic).ok_or(ResponseError::ResourceNotFound)?);
+    for (Sent { record, .. }, number) in all.iter().zip(1..) {
+        let mut alone = Builder::new();
+        record.add_to(&mut alone);
+        backend
+            .partitions
+            .check_batch(&settings, alone.finish())
+            .map_err(|it| ApiError::new(it.error, format!("Record {number}: {it}")))?;
+    }
+    Ok(settings.max_message_bytes)
+}
+
+/// A record with an id is the only batch of a producer that the id stands for.
+fn producer_of(id: &str) -> i64 {
+    MESSAGE_IDS_FROM | (digest(&SHA256, id.as_bytes()).as_ref().get_u64() >> 2) as i64
+}
+
+pub async fn publish(
+    Extension(backend): Extension<Arc<Backend>>,
+    Extension(authorizer): Extension<Authorizer>,
+    Path(topic): Path<String>,
+    Extension(body): Extension<Bytes>,
+) -> Result<Json<Value>, HttpError> {
+    let quota = backend.security.http_write_quota(&authorizer.principal)?;
+    let (all, width) =
+        (parse(&body, backend.cluster.host.clock.now_ms())?, authorizer.width(&topic)?);
+    let batch_bytes = BATCH_BYTES.min(check(&backend, &topic, &all)? / 2);
+    let anywhere = (backend.cluster.host.random.u64() % width as u64) as i32;
+    // By partition: its batches, each with whether it takes more. And the place of each record.
+    let (mut lanes, mut places) = (BTreeMap::<i32, Vec<(Builder, bool)>>::new(), Vec::new());
+    for Sent { partition, id, record } in &all {
+        let key = record.key.as_deref().or(id.as_deref().map(str::as_bytes));
+        let index =
+            partition.or(key.map(|key| partition_of(key, width) as i32)).unwrap_or(anywhere);
+        let batches = lanes.entry(index).or_default();
+        let has_room = |(it, is_open): &(Builder, bool)| {
+            *is_open && it.size_bytes() + record.size_bytes() < batch_bytes
+        };
+        match id {
+            Some(id) => batches.push((Builder::new().producer(producer_of(id), 0, 0), false)),
+            None if batches.last().is_some_and(has_room) => {}
+            None => batches.push((Builder::new(), true)),
+        }
+        let number = batches.len() - 1;
+        places.push((index, number, batches[number].0.len() as i64));
+        record.add_to(&mut batches[number].0);
+    }
+    let ids: Vec<_> =
+        lanes.keys().map(|index| authorizer.partition(&topic, *index)).collect::<Result<_, _>>()?;
+    quota.map(|quota| quota.charge(all.iter().map(|it| it.record.size_bytes()).sum()));
+    let appends = ids.into_iter().zip(lanes.into_values()).map(async |(id, batches)| {
+        let batches = batches.into_iter().map(|(batch, _)| batch.finish()).collect();
+        backend.partitions.append(id, batches, false).await.map(|offsets| (id.index, offsets))
+    });
+    let offsets = BTreeMap::from_iter(try_join_all(appends).await?);
+    let places = places.into_iter().map(|(index, number, place)| {
+        json!({"partition": index, "offset": offsets[&index].get(number).map(|base| base + place)})
+    });
+    Ok(Json(json!({"records": places.collect::<Vec<_>>()})))
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Range {
+    from: Option<String>,
+    limit: Option<u32>,
+    #[serde(default)]
+    wait_ms: u32,
+}
+
+fn position(text: &str) -> Option<Position> {
+    let time = || text.replace(' ', "+").parse().ok().map(jiff::Timestamp::as_millisecond);
+    match text {
+        "earliest" => Some(Position::Earliest),
+        "latest" => Some(Position::Latest),
+        _ => text
+            .parse()
+            .ok()
+            .filter(|it| *it >= 0)
+            .map(Position::Offset)
+            .or_else(|| time().map(Position::Time)),
+    }
+}
+
+/// Shows only committed records.
+pub async fn read(
+    Extension(backend): Extension<Arc<Backend>>,
+    Extension(authorizer): Extension<Authorizer>,
+    path: Result<Path<(String, i32)>, PathRejection>,
+    range: Result<Query<Range>, QueryRejection>,
+) -> Result<Json<Value>, HttpError> {
+    let (Path((topic, index)), Query(range)) =
+        (path.map_err(HttpError::invalid)?, range.map_err(HttpError::invalid)?);
+    let id = authorizer.partition(&topic, index)?;
+    let reads = backend.security.http_read_quotas(&authorizer.principal)?;
+    let from = position(range.from.as_deref().unwrap_or("earliest")).ok_or_else(|| {
+        HttpError::invalid("`from` is earliest, latest, an offset or an RFC 3339 time.")
+    })?;
+    let (from, count_max) = (
+        backend.partitions.find(id, from).await?,
+        range.limit.unwrap_or(READ_DEFAULT).clamp(1, RECORDS_MAX),
+    );
+    let known = backend.partitions.extents([id]).await.remove(&id);
+    if let Some(leader) = backend
+        .partitions
+        .by_leader([id])
+        .into_keys()
+        .next()
+        .filter(|_| known.is_some_and(|it| it.stable <= from))
+    {
+        backend
+            .partitions
+            .watch_at(
+                leader,
+                vec![(id, known)],
+                authorizer.limit_wait(Duration::from_millis(range.wait_ms.min(WAIT_MS_MAX).into())),
+            )
+            .await;
+    }
+    let reading = ReadRequest::new(Some(from..i64::MAX), ANSWER_BYTES_MAX);
+    let excerpt = backend
+        .partitions
+        .read(id, ReadRequest { count_max: count_max as usize, only_committed: true, ..reading })
+        .await?;
+    reads.charge([bytes_read(&excerpt)]);
+    let records = excerpt.records().map_err(ApiError::from)?;
+    let ready: Vec<_> =
+        records.iter().map(|(offset, it)| json_line::shown(index, *offset, it)).collect();
+    Ok(Json(json!({"records": ready, "next": excerpt.until.max(from)})))
+}

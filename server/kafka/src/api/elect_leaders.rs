@@ -1,0 +1,92 @@
+//! ElectLeaders. Leaders return to their preferred node by themselves, and this only hurries them.
+//! There is no unclean election.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use esker_cluster::TopicRef;
+use esker_replicas::HandOver;
+use esker_types::{NodeId, RaftGroup};
+use kafka_protocol::ResponseError;
+use kafka_protocol::messages::elect_leaders_response::{PartitionResult, ReplicaElectionResult};
+use kafka_protocol::messages::{ElectLeadersRequest, ElectLeadersResponse};
+use tokio::time::{Instant, timeout_at};
+
+use crate::broker::Broker;
+use crate::responses::text;
+use crate::session::Caller;
+
+const PREFERRED: i8 = 0;
+const WAIT_MAX: Duration = Duration::from_secs(10);
+
+pub async fn handle(
+    broker: &Arc<Broker>,
+    _: &Caller,
+    request: ElectLeadersRequest,
+) -> ElectLeadersResponse {
+    let catalog = broker.cluster.catalog();
+    let asked: Vec<(&str, Vec<i32>)> = match &request.topic_partitions {
+        Some(topics) => {
+            topics.iter().map(|it| (it.topic.as_str(), it.partitions.clone())).collect()
+        }
+        None => catalog
+            .topics
+            .iter()
+            .map(|it| (it.name.as_str(), (0..it.partitions.len() as i32).collect()))
+            .collect(),
+    };
+    let mut by_leader = BTreeMap::<NodeId, Vec<RaftGroup>>::new();
+    let mut plan = |name, index| {
+        let id = broker.cluster.partition_id(&catalog, TopicRef::Name(name), index)?;
+        let placement = catalog.placement(RaftGroup::Partition(id));
+        let preferred = placement.and_then(|it| it.destination().first().copied());
+        match (request.election_type, broker.cluster.leader(id), preferred) {
+            (PREFERRED, Some(leader), Some(preferred)) if leader.node == preferred => {
+                Err(ResponseError::ElectionNotNeeded)
+            }
+            (PREFERRED, Some(leader), Some(preferred)) if leader.in_sync.contains(&preferred) => {
+                by_leader.entry(leader.node).or_default().push(RaftGroup::Partition(id));
+                Ok((RaftGroup::Partition(id), preferred))
+            }
+            (PREFERRED, ..) => Err(ResponseError::PreferredLeaderNotAvailable),
+            (_, Some(_), _) => Err(ResponseError::ElectionNotNeeded),
+            _ => Err(ResponseError::EligibleLeadersNotAvailable),
+        }
+    };
+    let plans: Vec<(_, Vec<_>)> = (asked.into_iter())
+        .map(|(name, indexes)| {
+            (name, indexes.into_iter().map(|index| (index, plan(name, index))).collect())
+        })
+        .collect();
+    for (leader, groups) in by_leader {
+        broker.cluster.peers.call(leader, HandOver(groups)).await.ok();
+    }
+
+    let (deadline, mut response) = (Instant::now() + WAIT_MAX, ElectLeadersResponse::default());
+    for (name, plans) in plans {
+        let mut topic = ReplicaElectionResult::default().with_topic(text(name));
+        for (index, plan) in plans {
+            let error = match plan {
+                Err(ResponseError::ElectionNotNeeded) if request.topic_partitions.is_none() => {
+                    continue;
+                }
+                Err(error) => Some(error),
+                Ok((group, preferred)) => {
+                    let elected = timeout_at(
+                        deadline,
+                        broker.cluster.transport.wait_for_leader(group, |it| it.node == preferred),
+                    );
+                    elected.await.err().map(|_| ResponseError::PreferredLeaderNotAvailable)
+                }
+            };
+            let answer =
+                PartitionResult::default().with_partition_id(index).with_error_message(None);
+            topic
+                .partition_result
+                .push(answer.with_error_code(error.map_or(0, |error| error.code())));
+        }
+        response.replica_election_results.push(topic);
+    }
+    response
+}

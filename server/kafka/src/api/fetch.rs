@@ -1,0 +1,496 @@
+//! Fetch. There are no fetch sessions, and only consumers fetch.
+//!
+//! Some clients take an answer without records, below the high watermark, for a gap in the log, and
+//! step over the offset. So a fetch waits for its reads from the bucket, whatever its `min_bytes`
+//! and `max_wait_ms`. A read that takes too long gives a retriable error. It goes on, and the next
+//! fetch finds its result.
+//!
+//! As in Kafka, a partition gets no records and no error if other partitions' records have taken the
+//! room. Every client that fetches several partitions at once has to expect that.
+
+use std::future::poll_fn;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use esker_cluster::TopicRef;
+use esker_host::network::Chunk;
+use esker_host::rig::planted;
+use esker_metadata::catalog::Catalog;
+use esker_partition::{Batches, Bounds, Partition, Read, Records, check_epoch};
+use esker_protocol::Responder;
+use esker_protocol::fetch::{self, Response, Topic};
+use esker_security::BytesRead;
+use esker_types::{NodeId, Offset};
+use futures::FutureExt;
+use futures::future::{BoxFuture, MaybeDone, maybe_done};
+use kafka_protocol::ResponseError;
+use kafka_protocol::messages::FetchRequest;
+use kafka_protocol::messages::fetch_request::FetchPartition;
+use tokio::sync::Notify;
+use tokio::time::{Instant, timeout_at};
+
+use crate::broker::Broker;
+use crate::session::{Caller, Pause};
+
+/// Kafka's `fetch.max.bytes`.
+const RESPONSE_BYTES_MAX: usize = 55 << 20;
+/// While too many answers are unread, a client gets less than it asks for.
+const SPARING_RESPONSE_BYTES_MAX: usize = 256 << 10;
+/// A fetch of up to this many partitions may always wait.
+const UNCOUNTED_SLOTS_MAX: usize = 64;
+/// The most that an unfinished read from the bucket is charged to a quota.
+const PENDING_READ_BYTES: usize = 1 << 20;
+/// The first version whose clients may read from a follower.
+const FOLLOWER_VERSION: i16 = 11;
+/// The first version whose clients know KAFKA_STORAGE_ERROR.
+const STORAGE_ERROR_VERSION: i16 = 6;
+/// How long any fetch may wait for the bucket. Clients allow at least twice this for an answer.
+const BUCKET_WAIT: Duration = Duration::from_secs(5);
+/// The same, when that holds up an error or records from the disk. It is Kafka's
+/// `remote.fetch.max.wait.ms`.
+const BUCKET_WAIT_BESIDE_OTHERS: Duration = Duration::from_millis(500);
+/// An answer with less room left than this may have none for one more batch.
+const USUAL_BATCH_BYTES_MAX: usize = 1 << 20;
+/// The pause that is asked of a client whose quota on the bucket leaves it nothing. It is short,
+/// because the client may still read what is on the disk.
+const BUCKET_THROTTLE_MS: i32 = 10;
+
+type Remote = MaybeDone<BoxFuture<'static, Result<Batches, ResponseError>>>;
+
+/// One partition of a request.
+struct Slot<'a> {
+    asked: &'a FetchPartition,
+    partition: Result<Arc<Partition>, ResponseError>,
+    /// The leader has made sure that it still is, which an OFFSET_OUT_OF_RANGE must wait for.
+    is_confirmed: bool,
+    remote: Option<Remote>,
+    answer: Answer,
+}
+
+#[derive(Default)]
+struct Answer {
+    bounds: Option<Bounds>,
+    batches: Batches,
+    error: Option<ResponseError>,
+    redirect: Option<NodeId>,
+    /// It has records, and there are more than it has room for or has at hand.
+    leaves_more: bool,
+    missing: Option<Missing>,
+}
+
+/// Why an answer has no records, although the log has some at the offset.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Missing {
+    /// They do not fit.
+    Room,
+    /// The read from the bucket is under way.
+    Read,
+    /// They are in the bucket, and the client is over its quota on that.
+    Quota,
+}
+
+/// What a request's answers come to.
+#[derive(Clone, Copy, Default)]
+struct Totals {
+    size_bytes: usize,
+    /// What is charged to the quota on the bucket.
+    remote_bytes: usize,
+    left_bytes: usize,
+}
+
+impl Totals {
+    /// Whether a client has to expect that partitions were left out for lack of room.
+    fn is_full(self) -> bool {
+        self.left_bytes < self.size_bytes.min(USUAL_BATCH_BYTES_MAX)
+    }
+}
+
+impl Answer {
+    /// Whether waiting could add nothing that the client should not have now.
+    fn is_final(&self) -> bool {
+        self.error.is_some() || self.redirect.is_some() || self.leaves_more
+    }
+}
+
+/// What a request may take.
+struct Ration {
+    version: i16,
+    /// Until then it is in debt for the bucket, and gets only what is on the disk.
+    bucket_paid_at: Option<Instant>,
+    /// One second's worth of its quota on the bucket.
+    bucket_bytes: usize,
+}
+
+pub async fn handle(
+    broker: &Broker,
+    caller: &Caller,
+    pause: &Pause,
+    mut request: FetchRequest,
+) -> Response<Records> {
+    let mut response = Response { throttle_time_ms: 0, error_code: 0, topics: Vec::new() };
+    if request.session_epoch > 0 {
+        return Response { error_code: ResponseError::FetchSessionIdNotFound.code(), ..response };
+    }
+    let reads = broker.security.read_quotas(&caller.principal, &caller.client_id);
+    let [mut debt, bucket_debt] =
+        [reads.all, reads.bucket].map(|it| it.map(|it| it.throttle_time()).unwrap_or_default());
+    // As in Kafka, one who is in debt is told so at once, and gets nothing.
+    if debt.is_zero() {
+        if let Some(quota) = reads.all {
+            request.max_bytes =
+                request.max_bytes.min(quota.per_second.try_into().unwrap_or(i32::MAX));
+        }
+        let ration = Ration {
+            version: caller.version,
+            bucket_paid_at: (!bucket_debt.is_zero()).then(|| Instant::now() + bucket_debt),
+            bucket_bytes: reads.bucket.map_or(usize::MAX, |it| it.per_second as usize),
+        };
+        let (topics, totals) = respond(broker, &ration, &request).await;
+        match topics {
+            Some(topics) => response.topics = topics,
+            None => response.throttle_time_ms = BUCKET_THROTTLE_MS,
+        }
+        let taken = BytesRead { all_bytes: totals.size_bytes, bucket_bytes: totals.remote_bytes };
+        debt = reads.charge([taken]);
+    }
+    if !debt.is_zero() {
+        response.throttle_time_ms = pause.impose(broker, debt);
+    }
+    response
+}
+
+pub fn reply(responder: Responder, response: Response<Records>) -> Vec<Chunk> {
+    let chunks = responder.encode_fetch(response).into_iter().map(|chunk| match chunk {
+        fetch::Chunk::Bytes(bytes) => Chunk::Memory(bytes),
+        fetch::Chunk::Records(Records(chunk)) => chunk,
+    });
+    chunks.collect()
+}
+
+/// Gives no topics if only the quota on the bucket keeps the client from its records. That is how
+/// Kafka answers a client that it throttles.
+async fn respond(
+    broker: &Broker,
+    ration: &Ration,
+    request: &FetchRequest,
+) -> (Option<Vec<Topic<Records>>>, Totals) {
+    let began = Instant::now();
+    let deadline = began + Duration::from_millis(request.max_wait_ms.max(0) as u64);
+    let catalog = broker.cluster.catalog();
+    let slots = request.topics.iter().flat_map(|topic| {
+        let named = TopicRef::either(ration.version >= 13, topic.topic_id, &topic.topic);
+        let catalog = &catalog;
+        topic.partitions.iter().map(move |asked| {
+            let partition = broker.partitions.look_up(catalog, named, asked.partition);
+            Slot { asked, partition, is_confirmed: false, remote: None, answer: Answer::default() }
+        })
+    });
+    let mut slots: Vec<_> = slots.collect();
+    drop(catalog);
+
+    let counted = slots.len().saturating_sub(UNCOUNTED_SLOTS_MAX);
+    let charge = broker.memory.fetches.charge(counted * size_of::<(Slot, FetchPartition)>());
+    let (mut news, may_wait) = (None, !charge.is_beyond(1));
+    let totals = loop {
+        let totals = gather(broker, ration, request, &mut slots).await;
+        let now = Instant::now();
+        let is_due = now >= deadline
+            || totals.size_bytes >= request.min_bytes.max(0) as usize
+            || slots.is_empty()
+            || slots.iter().any(|slot| slot.answer.is_final());
+        let until = match is_due {
+            true => wait_for_bucket_until(&slots, totals, ration, began, deadline),
+            false => Some(deadline),
+        };
+        let Some(until) = until.filter(|until| may_wait && *until > now) else { break totals };
+        if is_due && totals.size_bytes > 0 {
+            // Looking again at each arrival would read the other partitions again each time.
+            let arrivals = poll_fn(|context| poll_awaited(&mut slots, totals.left_bytes, context));
+            timeout_at(until, arrivals).await.ok();
+            continue;
+        }
+        // Watching costs a lock for each partition, so it begins only now, and is followed by one
+        // more look.
+        let Some(news): Option<&Arc<Notify>> = news.as_ref() else {
+            let watcher = news.insert(Arc::default());
+            slots.iter().flat_map(|slot| &slot.partition).for_each(|it| it.state.watch(watcher));
+            continue;
+        };
+        let paid_at = ration.bucket_paid_at.filter(|_| is_missing(&slots, Missing::Quota));
+        let arrival = poll_fn(|context| poll_remotes(&mut slots, context));
+        let notified = std::pin::pin!(news.notified());
+        let change = futures::future::select(notified, arrival).map(drop);
+        timeout_at(until.min(paid_at.unwrap_or(until)), change).await.ok();
+    };
+    broker.metrics.fetched_bytes.inc_by(totals.size_bytes as u64);
+
+    if !planted("cold-fetch-answers-empty") {
+        let has_news = totals.size_bytes > 0 || slots.iter().any(|slot| slot.answer.is_final());
+        if !has_news && is_missing(&slots, Missing::Quota) {
+            return (None, totals);
+        }
+        slots.iter_mut().for_each(|slot| slot.fail_if_like_a_gap(totals, ration.version));
+    }
+    let mut slots = slots.into_iter();
+    let topics = request.topics.iter().map(|topic| {
+        let partitions = slots.by_ref().take(topic.partitions.len());
+        let partitions = partitions.map(|slot| slot.finish(request.isolation_level == 1)).collect();
+        Topic { name: topic.topic.clone(), id: topic.topic_id, partitions }
+    });
+    (Some(topics.collect()), totals)
+}
+
+fn is_missing(slots: &[Slot], why: Missing) -> bool {
+    slots.iter().any(|slot| slot.answer.missing == Some(why))
+}
+
+/// How long an answer that is otherwise due waits for records from the bucket, if at all.
+fn wait_for_bucket_until(
+    slots: &[Slot],
+    totals: Totals,
+    ration: &Ration,
+    began: Instant,
+    deadline: Instant,
+) -> Option<Instant> {
+    if totals.is_full() || planted("cold-fetch-answers-empty") {
+        return None;
+    }
+    let awaits_a_read = slots.iter().any(Slot::is_awaited);
+    if slots.iter().any(Slot::is_urgent) {
+        return awaits_a_read.then(|| began + BUCKET_WAIT_BESIDE_OTHERS);
+    }
+    if totals.size_bytes > 0 {
+        return awaits_a_read.then(|| began + BUCKET_WAIT);
+    }
+    let latest = deadline.max(began + BUCKET_WAIT);
+    if is_missing(slots, Missing::Read) {
+        return Some(latest);
+    }
+    let paid_at = ration.bucket_paid_at.filter(|_| is_missing(slots, Missing::Quota))?;
+    Some(if paid_at < deadline { latest } else { deadline })
+}
+
+/// Is ready when all awaited reads from the bucket have ended, or have brought `room_bytes`.
+fn poll_awaited(slots: &mut [Slot], room_bytes: usize, context: &mut Context) -> Poll<()> {
+    let (mut is_pending, mut arrived_bytes) = (false, 0);
+    for remote in slots.iter_mut().filter(|it| it.is_awaited()).flat_map(|it| &mut it.remote) {
+        is_pending |= remote.poll_unpin(context).is_pending();
+        if let MaybeDone::Done(Ok(batches)) = remote {
+            arrived_bytes += batches.size_bytes();
+        }
+    }
+    if is_pending && arrived_bytes <= room_bytes { Poll::Pending } else { Poll::Ready(()) }
+}
+
+/// Is ready when a read from the bucket ends.
+fn poll_remotes(slots: &mut [Slot], context: &mut Context) -> Poll<()> {
+    let remotes = slots.iter_mut().filter_map(|slot| slot.remote.as_mut());
+    let mut waiting = remotes.filter(|remote| matches!(remote, MaybeDone::Future(_)));
+    if waiting.any(|remote| remote.poll_unpin(context).is_ready()) {
+        Poll::Ready(())
+    } else {
+        Poll::Pending
+    }
+}
+
+/// Fills in every slot's answer as things stand.
+async fn gather(
+    broker: &Broker,
+    ration: &Ration,
+    request: &FetchRequest,
+    slots: &mut [Slot<'_>],
+) -> Totals {
+    let is_sparing = broker.memory.answers.is_spent();
+    let room_bytes = if is_sparing { SPARING_RESPONSE_BYTES_MAX } else { RESPONSE_BYTES_MAX };
+    let room_bytes = room_bytes.min(request.max_bytes.max(0) as usize);
+    let [mut size_bytes, mut remote_bytes] = [0; 2];
+    let is_in_debt = ration.bucket_paid_at.is_some_and(|paid_at| paid_at > Instant::now());
+    for slot in slots {
+        slot.answer = Answer::default();
+        let limit = room_bytes
+            .saturating_sub(size_bytes)
+            .min(slot.asked.partition_max_bytes.max(0) as usize);
+        let no_remote = match is_in_debt {
+            true => Some(Missing::Quota),
+            false => (remote_bytes >= ration.bucket_bytes).then_some(Missing::Room),
+        };
+        let room = Room { limit, is_first: size_bytes == 0, no_remote };
+        if let Err(error) = slot.read(broker, ration.version, request, room).await {
+            slot.answer = Answer { error: Some(error), ..Answer::default() };
+        }
+        size_bytes += slot.answer.batches.size_bytes();
+        remote_bytes += match slot.remote {
+            // It goes on, whether or not the client comes back for it.
+            Some(MaybeDone::Future(_)) => limit.clamp(PENDING_READ_BYTES / 16, PENDING_READ_BYTES),
+            Some(_) => slot.answer.batches.size_bytes(),
+            None => 0,
+        };
+    }
+    Totals { size_bytes, remote_bytes, left_bytes: room_bytes.saturating_sub(size_bytes) }
+}
+
+/// What is left for one slot. The first to have records may pass the limit by a batch.
+struct Room {
+    limit: usize,
+    is_first: bool,
+    /// Why no read from the bucket may begin.
+    no_remote: Option<Missing>,
+}
+
+impl Slot<'_> {
+    async fn read(
+        &mut self,
+        broker: &Broker,
+        version: i16,
+        request: &FetchRequest,
+        Room { limit, is_first, no_remote }: Room,
+    ) -> Result<(), ResponseError> {
+        let (rack, min_bytes) = (request.rack_id.as_str(), request.min_bytes.max(0) as usize);
+        let partition = self.partition.as_ref().map_err(|error| *error)?;
+        let (offset, epoch) = (Offset(self.asked.fetch_offset), self.asked.current_leader_epoch);
+        // A follower that trails may have a value whose tombstone will have gone when it is reached.
+        let may_follow = || version >= FOLLOWER_VERSION && !partition.settings().compacts;
+        let leads = match partition.check_leader(epoch) {
+            Err(ResponseError::NotLeaderOrFollower) if may_follow() => {
+                check_follower(broker, partition, epoch).map(|()| false)?
+            }
+            checked => checked.map(|()| true)?,
+        };
+        let redirect = (leads && !rack.is_empty() && may_follow())
+            .then(|| nearest(broker, &broker.cluster.catalog(), partition, rack))
+            .flatten();
+        let (limit, is_first) = if redirect.is_some() { (0, false) } else { (limit, is_first) };
+        let (bounds, read) = loop {
+            match partition.read(offset, limit, is_first, request.isolation_level == 1) {
+                (bounds, Ok(Read::Outside))
+                    if offset > bounds.high_watermark && !self.is_confirmed =>
+                {
+                    // A follower can't tell a wrong offset from one that it has yet to hear of.
+                    leads.then_some(()).ok_or(ResponseError::NotLeaderOrFollower)?;
+                    partition.confirm().await?;
+                    self.is_confirmed = true;
+                }
+                (bounds, read) => break (bounds, read?),
+            }
+        };
+        let is_remote = matches!(read, Read::Remote(_));
+        let mut why_empty = Missing::Room;
+        let batches = match read {
+            Read::Outside => return Err(ResponseError::OffsetOutOfRange),
+            Read::Local(batches) => batches,
+            Read::Remote(_) if no_remote.is_some() && self.remote.is_none() => {
+                why_empty = no_remote.unwrap_or(why_empty);
+                Batches::default()
+            }
+            Read::Remote(read) => {
+                let remote = self.remote.get_or_insert_with(|| maybe_done(read));
+                remote.now_or_never();
+                if matches!(remote, MaybeDone::Done(Ok(_))) {
+                    partition.set_bucket_overdue(false);
+                }
+                match remote {
+                    MaybeDone::Future(_) => {
+                        why_empty = Missing::Read;
+                        Batches::default()
+                    }
+                    MaybeDone::Done(Err(error)) => return Err(*error),
+                    MaybeDone::Done(Ok(batches)) if is_first || batches.size_bytes() <= limit => {
+                        Batches {
+                            runs: batches.runs.iter().map(|run| Records(run.0.clone())).collect(),
+                            aborted: batches.aborted.clone(),
+                        }
+                    }
+                    _ => Batches::default(),
+                }
+            }
+        };
+        let size_bytes = batches.size_bytes();
+        let leaves_more = size_bytes > 0
+            && (is_remote
+                || size_bytes < min_bytes && partition.bytes_from(offset) > size_bytes as u64);
+        let end =
+            if request.isolation_level == 1 { bounds.last_stable } else { bounds.high_watermark };
+        let missing = (size_bytes == 0 && offset < end && redirect.is_none()).then_some(why_empty);
+        let bounds = Some(bounds);
+        self.answer = Answer { bounds, batches, error: None, redirect, leaves_more, missing };
+        Ok(())
+    }
+
+    /// Whether other partitions' answers wait for this one's read from the bucket. They stop doing
+    /// so while its reads are overdue, so that a store that hangs delays them only once.
+    fn is_awaited(&self) -> bool {
+        self.answer.missing == Some(Missing::Read)
+            && self.partition.as_ref().is_ok_and(|partition| !partition.is_bucket_overdue())
+    }
+
+    /// Whether the answer has an error, a redirection or records from the disk.
+    fn is_urgent(&self) -> bool {
+        let is_from_disk = self.remote.is_none() && self.answer.batches.size_bytes() > 0;
+        is_from_disk || self.answer.error.is_some() || self.answer.redirect.is_some()
+    }
+
+    /// Puts a retriable error in place of an empty answer that lack of room does not explain.
+    fn fail_if_like_a_gap(&mut self, totals: Totals, version: i16) {
+        let Some(missing) = self.answer.missing else { return };
+        if totals.is_full() || (missing == Missing::Room && totals.size_bytes > 0) {
+            return;
+        }
+        if let (Missing::Read, Ok(partition)) = (missing, &self.partition) {
+            partition.set_bucket_overdue(true);
+        }
+        // Java's consumer treats REQUEST_TIMED_OUT in a fetch as fatal.
+        let error = match version >= STORAGE_ERROR_VERSION {
+            true => ResponseError::KafkaStorageError,
+            false => ResponseError::NotLeaderOrFollower,
+        };
+        self.answer = Answer { error: Some(error), ..Answer::default() };
+    }
+
+    fn finish(self, read_committed: bool) -> fetch::Partition<Records> {
+        let Answer { bounds, batches, error, redirect, .. } = self.answer;
+        let offsets =
+            bounds.map(|it| [it.log_start, it.last_stable, it.high_watermark].map(|it| it.0));
+        let [log_start, last_stable, end] = offsets.unwrap_or([-1; 3]);
+        let lists_aborted = if error.is_some() { self.partition.is_err() } else { read_committed };
+        let aborted = batches.aborted.iter().map(|it| (it.producer_id, it.first_offset.0));
+        fetch::Partition {
+            index: self.asked.partition,
+            error_code: error.map_or(0, |error| error.code()),
+            high_watermark: end,
+            last_stable_offset: last_stable,
+            log_start_offset: log_start,
+            aborted: lists_aborted.then(|| aborted.collect()),
+            preferred_read_replica: redirect.map_or(-1, |broker| broker.0),
+            records: batches.runs,
+        }
+    }
+}
+
+/// A follower serves only while a leader counts it as in sync.
+fn check_follower(broker: &Broker, partition: &Partition, epoch: i32) -> Result<(), ResponseError> {
+    let leader = broker
+        .cluster
+        .leader(partition.id)
+        .filter(|it| it.node != broker.cluster.id() && it.in_sync.contains(&broker.cluster.id()));
+    let is_open = broker.partitions.get(partition.id).is_some();
+    check_epoch(leader.filter(|_| is_open).ok_or(ResponseError::NotLeaderOrFollower)?.term, epoch)
+}
+
+/// An in-sync follower in the consumer's rack, unless the leader is there too.
+fn nearest(
+    broker: &Broker,
+    catalog: &Catalog,
+    partition: &Partition,
+    rack: &str,
+) -> Option<NodeId> {
+    let is_near =
+        |id: &NodeId| catalog.nodes.get(id).is_some_and(|it| it.rack.as_deref() == Some(rack));
+    broker
+        .cluster
+        .leader(partition.id)
+        .filter(|leader| !is_near(&leader.node))?
+        .in_sync
+        .into_iter()
+        .find(is_near)
+}

@@ -1,0 +1,181 @@
+//! The consumer-group APIs. This routes them to their shards, which decide.
+
+use std::collections::BTreeMap;
+
+use esker_coordinator::{Request, Response};
+use esker_metadata::catalog::{SHARDS, shard_of};
+use esker_types::RaftGroup;
+use futures::future::join_all;
+use kafka_protocol::messages::{
+    ConsumerGroupDescribeRequest, ConsumerGroupDescribeResponse, ConsumerGroupHeartbeatRequest,
+    DeleteGroupsRequest, DeleteGroupsResponse, DescribeGroupsRequest, DescribeGroupsResponse,
+    HeartbeatRequest, JoinGroupRequest, LeaveGroupRequest, ListGroupsRequest, ListGroupsResponse,
+    OffsetCommitRequest, OffsetDeleteRequest, OffsetFetchRequest, OffsetFetchResponse,
+    ShareGroupDescribeRequest, ShareGroupDescribeResponse, ShareGroupHeartbeatRequest,
+    SyncGroupRequest,
+};
+use kafka_protocol::{ResponseError, protocol};
+
+use crate::broker::Broker;
+use crate::session::Caller;
+
+/// A request about one group.
+pub trait OfOne {
+    fn group(&self) -> &str;
+}
+
+macro_rules! of_one {
+    ($($request:ty),*) => {$(
+        impl OfOne for $request {
+            fn group(&self) -> &str {
+                &self.group_id
+            }
+        }
+    )*};
+}
+
+of_one!(JoinGroupRequest, SyncGroupRequest, HeartbeatRequest, LeaveGroupRequest);
+of_one!(
+    OffsetCommitRequest,
+    OffsetDeleteRequest,
+    OffsetFetchRequest,
+    ConsumerGroupHeartbeatRequest,
+    ShareGroupHeartbeatRequest
+);
+
+pub async fn of_one<T>(broker: &Broker, caller: &Caller, request: T) -> T::Response
+where
+    T: OfOne + protocol::Request<Response: TryFrom<Response>> + Into<Request>,
+{
+    ask(broker, caller, shard_of(request.group()), request).await
+}
+
+async fn ask<T>(broker: &Broker, caller: &Caller, shard: usize, request: T) -> T::Response
+where
+    T: protocol::Request<Response: TryFrom<Response>> + Into<Request>,
+{
+    match broker.coordinators.shard(shard as u16) {
+        Some(shard) => typed(shard.handle(caller.requester(), request.into()).await),
+        None => refusal(request, caller.version, ResponseError::NotCoordinator),
+    }
+}
+
+/// The response that fails all of a request.
+pub fn refusal<T>(request: T, version: i16, error: ResponseError) -> T::Response
+where
+    T: protocol::Request<Response: TryFrom<Response>> + Into<Request>,
+{
+    typed(request.into().error_response(version, error))
+}
+
+fn typed<T: TryFrom<Response>>(response: Response) -> T {
+    response.try_into().ok().expect("a shard answers in the API that it was asked in")
+}
+
+/// Asks each shard about those of `items` that it holds.
+async fn scatter<I, T>(
+    broker: &Broker,
+    caller: &Caller,
+    items: Vec<I>,
+    group: impl Fn(&I) -> &str,
+    request: impl Fn(Vec<I>) -> T,
+) -> Vec<T::Response>
+where
+    T: protocol::Request<Response: TryFrom<Response>> + Into<Request>,
+{
+    let mut parts = BTreeMap::<usize, Vec<I>>::new();
+    items.into_iter().for_each(|item| parts.entry(shard_of(group(&item))).or_default().push(item));
+    join_all(parts.into_iter().map(|(shard, part)| ask(broker, caller, shard, request(part)))).await
+}
+
+pub async fn fetch_offsets(
+    broker: &Broker,
+    caller: &Caller,
+    mut request: OffsetFetchRequest,
+) -> OffsetFetchResponse {
+    if caller.version < 8 {
+        return of_one(broker, caller, request).await;
+    }
+    let groups = std::mem::take(&mut request.groups);
+    let parts = scatter(
+        broker,
+        caller,
+        groups,
+        |it| &it.group_id,
+        |part| request.clone().with_groups(part),
+    )
+    .await;
+    OffsetFetchResponse::default()
+        .with_groups(parts.into_iter().flat_map(|part| part.groups).collect())
+}
+
+pub async fn describe(
+    broker: &Broker,
+    caller: &Caller,
+    mut request: DescribeGroupsRequest,
+) -> DescribeGroupsResponse {
+    let groups = std::mem::take(&mut request.groups);
+    let parts =
+        scatter(broker, caller, groups, |id| id, |part| request.clone().with_groups(part)).await;
+    DescribeGroupsResponse::default()
+        .with_groups(parts.into_iter().flat_map(|part| part.groups).collect())
+}
+
+pub async fn describe_consumers(
+    broker: &Broker,
+    caller: &Caller,
+    mut request: ConsumerGroupDescribeRequest,
+) -> ConsumerGroupDescribeResponse {
+    let groups = std::mem::take(&mut request.group_ids);
+    let parts =
+        scatter(broker, caller, groups, |id| id, |part| request.clone().with_group_ids(part)).await;
+    ConsumerGroupDescribeResponse::default()
+        .with_groups(parts.into_iter().flat_map(|part| part.groups).collect())
+}
+
+pub async fn describe_shares(
+    broker: &Broker,
+    caller: &Caller,
+    mut request: ShareGroupDescribeRequest,
+) -> ShareGroupDescribeResponse {
+    let groups = std::mem::take(&mut request.group_ids);
+    let parts =
+        scatter(broker, caller, groups, |id| id, |part| request.clone().with_group_ids(part)).await;
+    ShareGroupDescribeResponse::default()
+        .with_groups(parts.into_iter().flat_map(|part| part.groups).collect())
+}
+
+pub async fn delete(
+    broker: &Broker,
+    caller: &Caller,
+    request: DeleteGroupsRequest,
+) -> DeleteGroupsResponse {
+    let part = |part| DeleteGroupsRequest::default().with_groups_names(part);
+    let parts = scatter(broker, caller, request.groups_names, |id| id, part).await;
+    DeleteGroupsResponse::default()
+        .with_results(parts.into_iter().flat_map(|part| part.results).collect())
+}
+
+/// Clients ask every node, so a shard without a leader must not pass for an empty one.
+pub async fn list(
+    broker: &Broker,
+    caller: &Caller,
+    request: ListGroupsRequest,
+) -> ListGroupsResponse {
+    let mut all = ListGroupsResponse::default();
+    for index in 0..SHARDS {
+        if broker
+            .cluster
+            .transport
+            .leader(RaftGroup::Shard(index))
+            .is_none_or(|leader| leader.node == broker.cluster.id())
+        {
+            let part = ask(broker, caller, index.into(), request.clone()).await;
+            if part.error_code != 0 {
+                return part.with_error_code(ResponseError::CoordinatorLoadInProgress.code());
+            }
+            all.groups.extend(part.groups);
+        }
+    }
+    all
+}

@@ -1,0 +1,184 @@
+//! Produce. Unlike Kafka, `acks=1` waits for a majority too.
+
+pub mod proposer;
+pub mod verification;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use esker_access::quota::Flow;
+use esker_cluster::TopicRef;
+use esker_host::network::Chunk;
+use esker_partition::{AppendOutcome, COMMIT_WAIT_MIN, LEADER_WAIT};
+use esker_protocol::Responder;
+use esker_types::PartitionId;
+use kafka_protocol::ResponseError;
+use kafka_protocol::messages::produce_response::{
+    LeaderIdAndEpoch, NodeEndpoint, PartitionProduceResponse, TopicProduceResponse,
+};
+use kafka_protocol::messages::{ProduceRequest, ProduceResponse};
+use tokio::time::Instant;
+
+use crate::api::produce::proposer::{PendingBatch, Proposer};
+use crate::api::produce::verification::verify;
+use crate::broker::Broker;
+use crate::first_batches::FirstBatches;
+use crate::responses::{encode, error_fields, text};
+use crate::session::{Caller, Session};
+
+/// The first version whose responses can name a partition's new leader.
+const REDIRECT_VERSION: i16 = 10;
+
+/// Proposes the request's batches, in order. The future that it returns waits for their commits.
+pub async fn begin(
+    broker: Arc<Broker>,
+    session: &Session,
+    caller: Caller,
+    mut request: ProduceRequest,
+) -> impl Future<Output = ProduceResponse> + use<> {
+    let Caller { version, client_id, listener, principal } = caller;
+    let (throttle_time_ms, quota_error) =
+        match broker.security.quota(&principal, Flow::Produce, &client_id) {
+            Some(quota) => session.pause.charge(&broker, quota, records_bytes(&request)),
+            None => (0, None),
+        };
+    // A batch can be patched in place only if nothing else refers to its frame. So each string that
+    // points into the frame is dropped before the batches are proposed.
+    drop(client_id);
+    let began = Instant::now();
+    let leader_deadline = began + LEADER_WAIT;
+    let catalog = broker.cluster.catalog();
+    let verified_terms = match request.transactional_id.take() {
+        Some(id) => {
+            Some(Box::pin(verify(&broker, &catalog, version, &id, &request, leader_deadline)).await)
+        }
+        None => None,
+    };
+    let acks = request.acks;
+    let mut proposer = Proposer {
+        broker: &broker,
+        session,
+        catalog,
+        version,
+        acks,
+        leader_deadline,
+        verified_terms,
+        quota_error,
+        throttle_time_ms,
+    };
+    let mut topics = Vec::with_capacity(request.topic_data.len());
+    for topic in request.topic_data {
+        let response = TopicProduceResponse::default()
+            .with_name(text(&topic.name))
+            .with_topic_id(topic.topic_id);
+        drop(topic.name);
+        let named = TopicRef::either(version >= 13, topic.topic_id, &response.name);
+        let mut batches = Vec::with_capacity(topic.partition_data.len());
+        for data in topic.partition_data {
+            batches
+                .push(proposer.propose(named, data.index, data.records.unwrap_or_default()).await);
+        }
+        topics.push((response, batches));
+    }
+    let throttle_time_ms = proposer.throttle_time_ms;
+    let deadline =
+        began + Duration::from_millis(request.timeout_ms.max(0) as u64).max(COMMIT_WAIT_MIN);
+    let first_batches = session.first_batches.clone();
+    async move {
+        let mut response = ProduceResponse::default().with_throttle_time_ms(throttle_time_ms);
+        for (mut topic, batches) in topics {
+            for batch in batches {
+                let id = batch.id;
+                let mut answer = await_commit(&broker, &first_batches, batch, deadline).await;
+                if answer.error_code != 0 && version >= REDIRECT_VERSION {
+                    redirect(&broker, &listener, id, &mut answer, &mut response.node_endpoints);
+                }
+                topic.partition_responses.push(answer);
+            }
+            response.responses.push(topic);
+        }
+        broker.metrics.produce_seconds.observe(began.elapsed().as_secs_f64());
+        response
+    }
+}
+
+fn records_bytes(request: &ProduceRequest) -> usize {
+    let partitions = request.topic_data.iter().flat_map(|topic| &topic.partition_data);
+    partitions.flat_map(|partition| &partition.records).map(Bytes::len).sum()
+}
+
+async fn await_commit(
+    broker: &Broker,
+    first_batches: &FirstBatches,
+    batch: PendingBatch,
+    deadline: Instant,
+) -> PartitionProduceResponse {
+    let AppendOutcome { mut log_start, appended } = match batch.proposed {
+        Ok(proposed) => proposed.committed(deadline).await,
+        Err(error) => AppendOutcome { log_start: None, appended: Err(error) },
+    };
+    let error = appended.as_ref().err().map(|failed| failed.error);
+    if let Some(key) = batch.first_of
+        && !error.is_some_and(|error| error.is_retriable())
+    {
+        first_batches.settle(key);
+    }
+    // Kafka tells the log start once it has looked inside the batch.
+    if batch.is_one_batch
+        && matches!(error, Some(ResponseError::InvalidRecord | ResponseError::InvalidTimestamp))
+    {
+        let partition = batch.id.and_then(|id| broker.partitions.get(id));
+        log_start = partition.map(|partition| partition.state.bounds().log_start);
+    }
+    let (code, message) = error_fields(&appended);
+    let answer = PartitionProduceResponse::default()
+        .with_index(batch.index)
+        .with_log_start_offset(log_start.map_or(-1, |start| start.0))
+        .with_error_code(code)
+        .with_error_message(message);
+    match appended {
+        Ok(appended) => answer
+            .with_base_offset(appended.base_offset.0)
+            .with_log_append_time_ms(appended.append_time_ms),
+        Err(_) => {
+            broker.metrics.produce_errors.inc();
+            answer.with_base_offset(-1)
+        }
+    }
+}
+
+pub fn reply(responder: Responder, acks: i16, response: &ProduceResponse) -> Option<Vec<Chunk>> {
+    let mut partitions = response.responses.iter().flat_map(|topic| &topic.partition_responses);
+    match acks {
+        // Closing the connection is the only way to tell such a producer.
+        0 => partitions.all(|it| it.error_code == 0).then(Vec::new),
+        _ => encode(responder, response),
+    }
+}
+
+/// Names the new leader, which spares the client a Metadata request and its back-off.
+fn redirect(
+    broker: &Broker,
+    listener: &str,
+    id: Option<PartitionId>,
+    answer: &mut PartitionProduceResponse,
+    endpoints: &mut Vec<NodeEndpoint>,
+) {
+    let has_moved = answer.error_code == ResponseError::NotLeaderOrFollower.code();
+    let leader = id
+        .filter(|_| has_moved)
+        .and_then(|id| broker.cluster.leader(id))
+        .filter(|it| it.node != broker.cluster.id());
+    let catalog = broker.cluster.catalog();
+    let Some(leader) = leader else { return };
+    let Some(entry) = catalog.nodes.get(&leader.node) else { return };
+    let Some((host, port)) = entry.endpoint(listener) else { return };
+    let id = leader.node.0.into();
+    answer.current_leader =
+        LeaderIdAndEpoch::default().with_leader_id(id).with_leader_epoch(leader.term.0 as i32);
+    if endpoints.iter().all(|endpoint| endpoint.node_id != id) {
+        let endpoint = NodeEndpoint::default().with_node_id(id).with_host(text(host));
+        endpoints.push(endpoint.with_port(port.into()).with_rack(entry.rack.as_deref().map(text)));
+    }
+}

@@ -1,0 +1,143 @@
+//! Proposes the batches of one Produce request, in order.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use esker_cluster::{ApiError, TopicRef};
+use esker_metadata::catalog::Catalog;
+use esker_partition::{AppendOptions, Proposed};
+use esker_segment::batch::{Compression, Header};
+use esker_types::PartitionId;
+use kafka_protocol::ResponseError;
+use tokio::time::Instant;
+
+use crate::api::produce::verification::VerifiedTerms;
+use crate::broker::Broker;
+use crate::first_batches::{FirstBatch, FirstBatchKey};
+use crate::session::Session;
+
+/// The first version of Produce that may carry zstd.
+const ZSTD_VERSION: i16 = 7;
+
+/// What the batches of one request share.
+pub struct Proposer<'a> {
+    pub broker: &'a Broker,
+    pub session: &'a Session,
+    pub catalog: Arc<Catalog>,
+    pub version: i16,
+    pub acks: i16,
+    pub leader_deadline: Instant,
+    /// `None` if the request names no transactional id.
+    pub verified_terms: Option<VerifiedTerms>,
+    /// The error for every batch, if the client is far over its quota.
+    pub quota_error: Option<ApiError>,
+    pub throttle_time_ms: i32,
+}
+
+/// One partition of a request, from when its batch is proposed until it is answered.
+pub struct PendingBatch {
+    pub index: i32,
+    pub id: Option<PartitionId>,
+    /// Whether the records had the framing of exactly one batch.
+    pub is_one_batch: bool,
+    /// Set if this is its producer's first batch for the partition.
+    pub first_of: Option<FirstBatchKey>,
+    pub proposed: Result<Proposed, ApiError>,
+}
+
+impl Proposer<'_> {
+    pub async fn propose(
+        &mut self,
+        topic: TopicRef<'_>,
+        index: i32,
+        records: Bytes,
+    ) -> PendingBatch {
+        let sent = Header::parse(&records).ok();
+        let is_one_batch = sent.is_some_and(|sent| sent.size_bytes == records.len());
+        let (first_of, follows) = match sent.filter(Header::has_producer) {
+            Some(sent) if sent.base_sequence == 0 => {
+                (Some(FirstBatchKey::new(sent.producer_id, topic, index)), None)
+            }
+            Some(sent) => (
+                None,
+                self.session.first_batches.get(FirstBatchKey::new(sent.producer_id, topic, index)),
+            ),
+            None => (None, None),
+        };
+        let is_zstd = sent.is_some_and(|sent| sent.compression() == Ok(Compression::Zstd));
+        let id = self.broker.cluster.partition_id(&self.catalog, topic, index);
+        let proposed = match self.check_limits(id) {
+            Ok(id) => self.validate_and_propose(id, records, is_zstd, follows).await,
+            Err(error) => Err(error),
+        };
+        if let Some(key) = first_of {
+            match &proposed {
+                Ok(proposed) => self
+                    .session
+                    .first_batches
+                    .note(key, FirstBatch::Proposed(proposed.leader_term())),
+                Err(refused) if refused.error.is_retriable() => {
+                    self.session.first_batches.note(key, FirstBatch::Refused)
+                }
+                Err(_) => {}
+            }
+        }
+        PendingBatch { index, id: id.ok(), is_one_batch, first_of, proposed }
+    }
+
+    /// Applies the client's quota, and the backpressure of the topic's queues.
+    fn check_limits(
+        &mut self,
+        id: Result<PartitionId, ResponseError>,
+    ) -> Result<PartitionId, ApiError> {
+        if let Some(error) = &self.quota_error {
+            return Err(error.clone());
+        }
+        let id = id?;
+        let delay = self.broker.partitions.resources.backpressure.check(id.topic)?;
+        if !delay.is_zero() {
+            self.throttle_time_ms =
+                self.throttle_time_ms.max(self.session.pause.impose(self.broker, delay));
+        }
+        Ok(id)
+    }
+
+    /// `follows` is the first batch of the same producer, if that is not known to be stored.
+    async fn validate_and_propose(
+        &self,
+        id: PartitionId,
+        records: Bytes,
+        is_zstd: bool,
+        follows: Option<FirstBatch>,
+    ) -> Result<Proposed, ApiError> {
+        if !(-1..=1).contains(&self.acks) {
+            return Err(ResponseError::InvalidRequiredAcks.into());
+        }
+        let options = AppendOptions {
+            leader_deadline: self.leader_deadline,
+            needs_min_in_sync: self.acks == -1,
+            ignores_size_limit: false,
+        };
+        let valid = self.broker.partitions.validate(&self.catalog, id, records, options).await?;
+        if is_zstd && self.version < ZSTD_VERSION {
+            return Err(ApiError::new(
+                ResponseError::UnsupportedCompressionType,
+                "zstd needs Produce version 7.",
+            ));
+        }
+        let verified_in = match &self.verified_terms {
+            _ if !valid.header.is_transactional() => None,
+            None => return Err(ResponseError::TransactionalIdAuthorizationFailed.into()),
+            Some(terms) => Some(terms.get(&id).ok_or(ResponseError::NotLeaderOrFollower)?.clone()?),
+        };
+        let may_overtake = match follows {
+            None => false,
+            Some(FirstBatch::Refused) => true,
+            Some(FirstBatch::Proposed(term)) => !term.is(&valid.leader_term()),
+        };
+        if may_overtake && !valid.is_producer_known() {
+            return Err(ResponseError::OutOfOrderSequenceNumber.into());
+        }
+        valid.propose(&self.catalog, verified_in)
+    }
+}

@@ -1,0 +1,74 @@
+//! Opens the partitions of a Produce request to its transaction, with one question for them all.
+
+use std::collections::BTreeMap;
+
+use esker_cluster::{ApiError, TopicRef};
+use esker_coordination::transactions::requests::enlist;
+use esker_coordinator::transactions::Participant;
+use esker_metadata::catalog::Catalog;
+use esker_partition::producer_of;
+use esker_segment::batch::Header;
+use esker_types::{PartitionId, Term};
+use kafka_protocol::ResponseError;
+use kafka_protocol::messages::ProduceRequest;
+use tokio::time::Instant;
+
+use crate::api::transactions::is_passing;
+use crate::broker::Broker;
+
+/// From this version of Produce, a partition joins a transaction by being written to.
+const ADDS_FROM: i16 = 12;
+
+/// For each partition that has a transactional batch, the term in which it was opened.
+pub type VerifiedTerms = BTreeMap<PartitionId, Result<Term, ApiError>>;
+
+pub async fn verify(
+    broker: &Broker,
+    catalog: &Catalog,
+    version: i16,
+    id: &str,
+    request: &ProduceRequest,
+    leader_deadline: Instant,
+) -> VerifiedTerms {
+    let (mut entries, mut watches, mut writer) = (VerifiedTerms::new(), BTreeMap::new(), None);
+    for topic in &request.topic_data {
+        let named = TopicRef::either(version >= 13, topic.topic_id, &topic.name);
+        for data in &topic.partition_data {
+            let header = data.records.as_ref().and_then(|records| Header::parse(records).ok());
+            let Some(header) = header.filter(Header::is_transactional) else { continue };
+            let partition = broker.partitions.look_up(catalog, named, data.index).ok();
+            let Some(partition) = partition.filter(|it| !catalog.is_mirrored(it.id.topic)) else {
+                continue;
+            };
+            let Some(term) = partition.await_leading(leader_deadline).await else { continue };
+            let producer = *writer.get_or_insert(producer_of(&header));
+            entries.insert(partition.id, Ok(term));
+            if !partition.admits(term, producer) {
+                watches.insert(partition.id, partition.guard_verification(term, producer.id));
+            }
+        }
+    }
+    let Some(producer) = writer.filter(|_| !watches.is_empty()) else { return entries };
+    let participants = watches.keys().copied().map(Participant::Partition).collect();
+    match enlist(&broker.coordinators, id, producer, participants, version >= ADDS_FROM).await {
+        Ok(serial) => watches.values().for_each(|watch| watch.open(producer.epoch, serial)),
+        Err(error) => entries.extend(watches.keys().map(|id| (*id, Err(refusal(version, error))))),
+    }
+    entries
+}
+
+/// In words that a producer of that version acts on rightly.
+fn refusal(version: i16, error: ResponseError) -> ApiError {
+    match error {
+        ResponseError::ProducerFenced => ResponseError::InvalidProducerEpoch.into(),
+        ResponseError::TransactionAbortable => ApiError::new(
+            if version >= 11 { error } else { ResponseError::InvalidTxnState },
+            "The partition has not been added to the transaction.",
+        ),
+        error if is_passing(error) => ApiError::new(
+            ResponseError::NotEnoughReplicas,
+            format!("The transaction's coordinator has not confirmed it: {error}."),
+        ),
+        error => error.into(),
+    }
+}

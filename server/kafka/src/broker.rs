@@ -1,0 +1,77 @@
+//! What Kafka's APIs are served from.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use esker_admin::Admin;
+use esker_cluster::Cluster;
+use esker_coordination::Coordinators;
+use esker_host::network::tls::Tls;
+use esker_monitor::Metrics;
+use esker_partition::Partitions;
+use esker_security::Security;
+
+use crate::memory::Memory;
+use crate::share_sessions::ShareSessions;
+
+/// A listener for Kafka clients. They are told of the other nodes' listeners of the same name.
+#[derive(Clone)]
+pub struct Endpoint {
+    pub name: Arc<str>,
+    pub listen: String,
+    pub advertise: Option<(String, u16)>,
+    pub tls: Option<Tls>,
+    pub sasl: bool,
+}
+
+impl Endpoint {
+    pub fn authenticates(&self) -> bool {
+        self.sasl || self.tls.as_ref().is_some_and(Tls::checks_clients)
+    }
+}
+
+/// What clients may take of a node.
+#[derive(Clone, Copy)]
+pub struct BrokerConfig {
+    pub request_bytes_max: usize,
+    /// Array elements and tagged fields, in one request.
+    pub request_elements_max: usize,
+    /// The memory for the requests of all connections. Waiting fetches and unread responses each get as much again.
+    pub memory_bytes_max: usize,
+    pub connections_max: usize,
+    pub idle_time_max: Duration,
+}
+
+pub struct Broker {
+    pub(crate) cluster: Arc<Cluster>,
+    pub(crate) partitions: Arc<Partitions>,
+    pub(crate) coordinators: Arc<Coordinators>,
+    pub(crate) security: Arc<Security>,
+    pub(crate) admin: Arc<Admin>,
+    pub(crate) metrics: Arc<Metrics>,
+    pub(crate) config: BrokerConfig,
+    pub(crate) memory: Memory,
+    pub(crate) share_sessions: Arc<ShareSessions>,
+}
+
+impl Broker {
+    pub fn new(
+        coordinators: Arc<Coordinators>,
+        security: Arc<Security>,
+        admin: Arc<Admin>,
+        metrics: Arc<Metrics>,
+        config: BrokerConfig,
+    ) -> Arc<Broker> {
+        Arc::new(Broker {
+            cluster: coordinators.cluster.clone(),
+            partitions: coordinators.partitions.clone(),
+            coordinators,
+            security,
+            admin,
+            metrics,
+            config,
+            memory: Memory::new(config.request_bytes_max, config.memory_bytes_max),
+            share_sessions: Arc::default(),
+        })
+    }
+}

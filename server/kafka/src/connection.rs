@@ -1,0 +1,246 @@
+//! Clients' connections. Produce requests overlap, any other goes alone, and all are answered in
+//! their order.
+//!
+//! A client decides how long some things take: a fetch waits as long as it says, and an answer
+//! leaves as fast as it is read. One that keeps scarce memory meanwhile loses its connection.
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+use std::{io, slice};
+
+use esker_host::network::{BufferUsage, Chunk, Connection, Frames, Listener, Writer};
+use esker_types::NodeOption::MaxConnections;
+use futures::FutureExt;
+use futures::future::BoxFuture;
+use tokio::sync::{Mutex, OwnedSemaphorePermit, Semaphore, mpsc};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
+
+use crate::broker::{Broker, Endpoint};
+use crate::dispatch::{self, ConnectionError};
+use crate::memory::Budget;
+use crate::responses::Reply;
+use crate::session::Session;
+
+/// What one connection may have asked and not been answered. A larger request goes alone.
+const PENDING_BYTES_MAX: usize = 16 << 20;
+/// Every request counts as at least this much, which bounds their number.
+const PENDING_BYTES_MIN: usize = 16 << 10;
+/// Answers that are ready go out together, up to this size. Larger ones count against the budget.
+const WRITE_BYTES_MAX: usize = 64 << 10;
+/// An answer holds files and cache blocks, so a client can't take for ever to read it.
+const SEND_TIME_MAX: Duration = Duration::from_secs(120);
+/// How long a client may keep memory that is scarce.
+const INDULGENCE: Duration = Duration::from_secs(2);
+/// Reading this much more of an answer earns that time again.
+const STRIDE_BYTES: usize = 2 << 20;
+/// Unread answers may pass their budget by this factor, until that time is up.
+const OVERDRAFT: usize = 4;
+/// What a client asked before it left is still carried out, within this time.
+const DRAIN_TIME_MAX: Duration = Duration::from_secs(2);
+
+struct Pending {
+    reply: Reply,
+    /// Its wait is the disk's doing, and never the client's.
+    is_produce: bool,
+    _share: OwnedSemaphorePermit,
+}
+
+impl Broker {
+    /// Serves the clients of `listener` from when `may_accept` resolves.
+    pub fn listen(
+        self: &Arc<Self>,
+        endpoint: Endpoint,
+        listener: Box<dyn Listener>,
+        may_accept: BoxFuture<'static, ()>,
+    ) {
+        let broker = self.clone();
+        self.cluster.tasks.spawn(async move {
+            may_accept.await;
+            accept(broker, endpoint, listener).await;
+        });
+    }
+}
+
+async fn accept(broker: Arc<Broker>, endpoint: Endpoint, listener: Box<dyn Listener>) {
+    let limits = broker.config;
+    let mut was_well = true;
+    loop {
+        let refusal = match listener.accept().await {
+            Ok(_) if broker.metrics.connections.get() as usize >= limits.connections_max => {
+                Some(format!("there are {}: raise {MaxConnections}", limits.connections_max))
+            }
+            Ok(mut connection) => {
+                broker.metrics.connections.inc();
+                let session =
+                    Session::new(&broker, &endpoint, connection.remote, connection.subject.take());
+                broker.cluster.tasks.spawn(converse(broker.clone(), connection, session));
+                None
+            }
+            Err(error) => {
+                sleep(Duration::from_millis(10)).await;
+                Some(error.to_string())
+            }
+        };
+        if let (true, Some(refusal)) =
+            (std::mem::replace(&mut was_well, refusal.is_none()), refusal)
+        {
+            tracing::warn!("can't accept a connection: {refusal}");
+        }
+    }
+}
+
+async fn converse(broker: Arc<Broker>, connection: Connection, session: Session) {
+    let Connection { reader, writer, remote, .. } = connection;
+    let (frames, writer) =
+        (Frames::new(reader, broker.memory.requests.clone()), Mutex::new(writer));
+    let outlet =
+        Outlet { writer: &writer, holdings: frames.usage(), answers: &broker.memory.answers };
+    let (queue, queued) = mpsc::unbounded_channel();
+    let reading = async {
+        let Err(error) = read(&broker, frames, session, &writer, queue).await;
+        if error.kind() == io::ErrorKind::InvalidData {
+            broker.metrics.malformed_requests.inc();
+        }
+        if [io::ErrorKind::InvalidData, io::ErrorKind::PermissionDenied].contains(&error.kind()) {
+            tracing::info!(%remote, "closing a connection: {error}");
+        }
+        sleep(DRAIN_TIME_MAX).await;
+    };
+    tokio::select! {
+        biased;
+        () = reading => {}
+        _ = outlet.write(queued) => {}
+    }
+    broker.metrics.connections.dec();
+}
+
+async fn read(
+    broker: &Arc<Broker>,
+    mut frames: Frames,
+    mut session: Session,
+    writer: &Mutex<Box<dyn Writer>>,
+    queue: mpsc::UnboundedSender<Pending>,
+) -> io::Result<std::convert::Infallible> {
+    let room = Arc::new(Semaphore::new(PENDING_BYTES_MAX));
+    loop {
+        let login_deadline = session.login_deadline();
+        // A produce request's pause is known at once, and a fetch's only once it is answered.
+        session.pause.wait().await;
+        let admission = async {
+            // A client that is not reading its answers is asked for nothing more.
+            drop(writer.lock().await);
+            let frame = match login_deadline {
+                Some(_) => frames.next_small().await?,
+                None => frames.next().await?,
+            };
+            let is_produce = dispatch::is_produce(&frame);
+            let size_bytes = if is_produce { frame.len() } else { usize::MAX };
+            let share = size_bytes.clamp(PENDING_BYTES_MIN, PENDING_BYTES_MAX) as u32;
+            let share = room.clone().acquire_many_owned(share).await.map_err(io::Error::other)?;
+            io::Result::Ok((frame, is_produce, share))
+        };
+        let left = login_deadline.map(|deadline| deadline - Instant::now());
+        let (frame, is_produce, _share) =
+            timeout(left.unwrap_or(broker.config.idle_time_max), admission).await??;
+        if !is_produce {
+            let holdings = frames.usage();
+            let is_in_the_way = || holdings.holds_exhausted_budget();
+            indulge(session.pause.wait(), is_in_the_way).await.ok_or(io::ErrorKind::TimedOut)?;
+        }
+        let reply = match login_deadline {
+            Some(deadline) if deadline <= Instant::now() => Err(io::ErrorKind::TimedOut)?,
+            Some(deadline) => {
+                timeout_at(deadline, Box::pin(dispatch::begin(broker, &mut session, frame))).await?
+            }
+            None => dispatch::begin(broker, &mut session, frame).await,
+        };
+        let reply = reply.map_err(|breach| match breach {
+            ConnectionError::Protocol(_) => io::Error::new(io::ErrorKind::InvalidData, breach),
+            ConnectionError::NotAuthenticated(_) => {
+                io::Error::new(io::ErrorKind::PermissionDenied, breach)
+            }
+        })?;
+        queue.send(Pending { reply, is_produce, _share }).map_err(|_| io::ErrorKind::BrokenPipe)?;
+        if session.is_over() {
+            return Err(io::Error::new(io::ErrorKind::PermissionDenied, "its login has failed"));
+        }
+    }
+}
+
+/// The answering half of a connection.
+struct Outlet<'a> {
+    writer: &'a Mutex<Box<dyn Writer>>,
+    holdings: Arc<BufferUsage>,
+    answers: &'a Budget,
+}
+
+impl Outlet<'_> {
+    /// Ends when the connection has to close.
+    async fn write(&self, mut queued: mpsc::UnboundedReceiver<Pending>) -> Option<()> {
+        let mut next = None;
+        loop {
+            let Pending { reply, is_produce, _share } = match next.take() {
+                Some(pending) => pending,
+                None => queued.recv().await?,
+            };
+            let mut chunks = match is_produce {
+                true => reply.await?,
+                false => indulge(reply, || self.holdings.holds_exhausted_budget()).await??,
+            };
+            let (mut size_bytes, mut goes_on) = (held_bytes(&chunks), true);
+            while goes_on
+                && size_bytes < WRITE_BYTES_MAX
+                && let Ok(mut pending) = queued.try_recv()
+            {
+                match (&mut pending.reply).now_or_never() {
+                    Some(Some(more)) => {
+                        size_bytes += held_bytes(&more);
+                        chunks.extend(more);
+                    }
+                    Some(None) => goes_on = false,
+                    None => {
+                        next = Some(pending);
+                        break;
+                    }
+                }
+            }
+            self.send(&chunks, if size_bytes > WRITE_BYTES_MAX { size_bytes } else { 0 }).await?;
+            goes_on.then_some(())?;
+        }
+    }
+
+    async fn send(&self, chunks: &[Chunk], counted_bytes: usize) -> Option<()> {
+        let (charge, mut writer) = (self.answers.charge(counted_bytes), self.writer.lock().await);
+        let is_in_the_way = || self.holdings.holds_exhausted_budget() || charge.is_beyond(1);
+        let sending = async {
+            let mut stride_bytes = 0;
+            for stride in chunks.split_inclusive(|chunk| {
+                stride_bytes = stride_bytes % STRIDE_BYTES + held_bytes(slice::from_ref(chunk));
+                stride_bytes >= STRIDE_BYTES
+            }) {
+                indulge(writer.send(stride), is_in_the_way).await?.ok()?;
+            }
+            Some(())
+        };
+        let patience = if charge.is_beyond(OVERDRAFT) { Duration::ZERO } else { SEND_TIME_MAX };
+        timeout(patience, sending).await.ok()?
+    }
+}
+
+/// A range of a file takes no memory.
+fn held_bytes(chunks: &[Chunk]) -> usize {
+    chunks.iter().filter(|chunk| matches!(chunk, Chunk::Memory(_))).map(Chunk::size_bytes).sum()
+}
+
+/// Waits for something that takes as long as the client likes, unless others suffer for it.
+async fn indulge<T>(work: impl Future<Output = T>, is_in_the_way: impl Fn() -> bool) -> Option<T> {
+    let mut work = pin!(work);
+    loop {
+        match timeout(INDULGENCE, &mut work).await {
+            Ok(done) => return Some(done),
+            Err(_) if is_in_the_way() => return None,
+            Err(_) => {}
+        }
+    }
+}

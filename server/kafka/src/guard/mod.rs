@@ -1,0 +1,96 @@
+//! The permission that each API needs, as Apache Kafka has it. A request can be decoded for its
+//! handler only through [`Guarded`], so no API can be served without naming one.
+//!
+//! A guard takes out of the request what the caller may not ask. The handler serves the rest, and
+//! knows nothing of ACLs. The guard then adds its refusals to the answer, and takes out of it what
+//! the caller may not see.
+
+pub mod cluster;
+pub mod groups;
+pub mod records;
+pub mod shares;
+pub mod topics;
+pub mod transactions;
+
+use std::ops::Deref;
+
+use esker_cluster::TopicRef;
+use esker_coordinator::{Request as GroupRequest, Response as GroupResponse};
+use esker_security::Authorizer;
+use kafka_protocol::ResponseError;
+use kafka_protocol::protocol::Request;
+
+/// The gate, and the version of the request that stands before it.
+pub struct Check {
+    pub authorizer: Authorizer,
+    pub version: i16,
+}
+
+impl Deref for Check {
+    type Target = Authorizer;
+
+    fn deref(&self) -> &Authorizer {
+        &self.authorizer
+    }
+}
+
+pub type Amendment<A> = Option<Box<dyn FnOnce(&mut A) + Send>>;
+/// What to do to the handler's answer, or the answer to give in its place.
+pub type Authorization<A> = Result<Amendment<A>, A>;
+
+pub trait Guarded<A = <Self as Request>::Response>: Request {
+    fn guard(&mut self, check: &Check) -> Authorization<A>;
+}
+
+pub type Verdict = Result<(), ResponseError>;
+
+/// For a request that passes or fails whole.
+pub fn whole<A>(verdict: Verdict, refusal: impl FnOnce(i16) -> A) -> Authorization<A> {
+    verdict.map(|()| None).map_err(|error| refusal(error.code()))
+}
+
+/// The same, for one that a shard would serve.
+pub fn whole_at_shard<T>(request: &T, check: &Check, verdict: Verdict) -> Authorization<T::Response>
+where
+    T: Request<Response: TryFrom<GroupResponse>> + Clone + Into<GroupRequest>,
+{
+    verdict
+        .map(|()| None)
+        .map_err(|error| crate::api::groups::refusal(request.clone(), check.version, error))
+}
+
+/// Takes out the items that fail, and makes a row of each and its error code.
+pub fn withhold<I, R>(
+    items: &mut Vec<I>,
+    check: impl Fn(&I) -> Verdict,
+    row: impl Fn(&I, i16) -> R,
+) -> Vec<R> {
+    let mut rows = Vec::new();
+    items.retain(|item| check(item).map_err(|error| rows.push(row(item, error.code()))).is_ok());
+    rows
+}
+
+pub fn amend<A>(amendment: impl FnOnce(&mut A) + Send + 'static) -> Authorization<A> {
+    Ok(Some(Box::new(amendment)))
+}
+
+pub fn append<A: 'static, R: Send + 'static>(
+    rows: Vec<R>,
+    to: fn(&mut A) -> &mut Vec<R>,
+) -> Authorization<A> {
+    if rows.is_empty() { Ok(None) } else { amend(move |answer| to(answer).extend(rows)) }
+}
+
+/// An unknown id is refused here, since it may be known by the time that the handler looks.
+pub fn by_name_or_id(
+    authorizer: &Authorizer,
+    named: TopicRef,
+    check: impl Fn(&str) -> Verdict,
+) -> Verdict {
+    match named {
+        TopicRef::Name(name) => check(name),
+        TopicRef::Id(_) => check(
+            &authorizer.security.cluster.topic(&authorizer.security.cluster.catalog(), named)?.name,
+        ),
+    }
+}

@@ -1,0 +1,60 @@
+//! The memory that clients' requests and answers share.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+
+use esker_host::network::Buffers;
+
+pub struct Memory {
+    pub requests: Arc<Buffers>,
+    /// Fetches that wait for records, which are far larger than the requests that they came in.
+    pub fetches: Budget,
+    /// Answers that their clients have yet to read.
+    pub answers: Budget,
+}
+
+impl Memory {
+    pub fn new(request_bytes_max: usize, memory_bytes_max: usize) -> Memory {
+        let budget = || Budget { used_bytes: 0.into(), size_bytes: memory_bytes_max };
+        let requests = Buffers::new(request_bytes_max, memory_bytes_max);
+
+        Memory { requests, fetches: budget(), answers: budget() }
+    }
+}
+
+/// Counts memory that is already taken. Its holders look at it, to see whether to let go.
+pub struct Budget {
+    used_bytes: AtomicUsize,
+    size_bytes: usize,
+}
+
+impl Budget {
+    pub fn charge(&self, size_bytes: usize) -> Charge<'_> {
+        self.used_bytes.fetch_add(size_bytes, Relaxed);
+        Charge { budget: self, size_bytes }
+    }
+
+    pub fn is_spent(&self) -> bool {
+        self.used_bytes.load(Relaxed) > self.size_bytes
+    }
+}
+
+pub struct Charge<'a> {
+    budget: &'a Budget,
+    size_bytes: usize,
+}
+
+impl Charge<'_> {
+    /// Whether the others have taken the budget that many times over. One alone may pass it.
+    pub fn is_beyond(&self, times: usize) -> bool {
+        let others_bytes = self.budget.used_bytes.load(Relaxed) - self.size_bytes;
+        self.size_bytes > 0 && others_bytes > times * self.budget.size_bytes
+    }
+}
+
+impl Drop for Charge<'_> {
+    fn drop(&mut self) {
+        self.budget.used_bytes.fetch_sub(self.size_bytes, Relaxed);
+    }
+}

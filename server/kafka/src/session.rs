@@ -1,0 +1,142 @@
+//! What is remembered of a connection, and who sent a request.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use esker_cluster::ApiError;
+use esker_coordination::Requester;
+use esker_security::{LOGIN_TIME_MAX, LoginAttempt, Principal, RateLimit};
+use kafka_protocol::ResponseError;
+use kafka_protocol::protocol::StrBytes;
+use parking_lot::Mutex;
+use tokio::time::{Instant, sleep_until};
+
+use crate::broker::{Broker, Endpoint};
+use crate::first_batches::FirstBatches;
+use crate::sasl_state::SaslState;
+use crate::share_sessions::SessionOwner;
+
+const DEEP_DEBT: Duration = Duration::from_secs(60);
+
+pub struct Session {
+    pub(crate) remote: SocketAddr,
+    pub(crate) listener: Arc<str>,
+    /// `None` until a client of a listener with SASL has logged in.
+    pub(crate) principal: Option<Arc<Principal>>,
+    pub(crate) sasl: SaslState,
+    pub(crate) first_batches: FirstBatches,
+    pub(crate) shares: Option<Arc<SessionOwner>>,
+    pub pause: Pause,
+    began: Instant,
+}
+
+impl Session {
+    /// `subject` is that of the client's certificate.
+    pub fn new(
+        broker: &Broker,
+        to: &Endpoint,
+        remote: SocketAddr,
+        subject: Option<String>,
+    ) -> Session {
+        let principal = (!to.sasl).then(|| match subject {
+            Some(subject) => LoginAttempt::new(
+                &broker.security,
+                remote,
+                format!("certificate, port {}", remote.port()),
+            )
+            .admit(&subject),
+            None => broker.security.principal(None, remote.ip()),
+        });
+        Session {
+            remote,
+            listener: to.name.clone(),
+            principal: principal.map(Arc::new),
+            sasl: SaslState::new(to.sasl),
+            first_batches: Default::default(),
+            shares: None,
+            pause: Pause::default(),
+            began: Instant::now(),
+        }
+    }
+
+    /// When a client that is still a stranger has to have logged in.
+    pub fn login_deadline(&self) -> Option<Instant> {
+        self.principal.is_none().then(|| self.began + LOGIN_TIME_MAX)
+    }
+
+    /// Whether the connection is to close once it has been answered.
+    pub fn is_over(&self) -> bool {
+        self.sasl.has_failed()
+    }
+
+    /// Who may ask for more than a login, or why nobody may.
+    pub(crate) fn standing(&self, broker: &Broker) -> Result<Arc<Principal>, &'static str> {
+        match self.principal.clone().filter(|_| !self.sasl.is_under_way()) {
+            None => Err("the client has not logged in"),
+            Some(it) if it.expires.is_some_and(|at| at <= Instant::now()) => {
+                Err("its session has expired")
+            }
+            Some(it) if broker.security.is_removed(&it) => Err("its user has been removed"),
+            Some(principal) => Ok(principal),
+        }
+    }
+}
+
+/// Keeps a connection that is over a quota from being read. Clones share it.
+#[derive(Clone, Default)]
+pub struct Pause(Arc<Mutex<Option<Instant>>>);
+
+impl Pause {
+    /// Gives the time as a response tells it.
+    pub fn impose(&self, broker: &Broker, debt: Duration) -> i32 {
+        broker.metrics.throttled_seconds.inc_by(debt.as_secs_f64());
+        let until = &mut *self.0.lock();
+        *until = (*until).max(Some(Instant::now() + debt));
+        debt.as_millis() as i32
+    }
+
+    /// Charges a write to its quota, and imposes the pause. A client could shed its pauses by
+    /// connecting again, so a write is refused while the debt is deep, in words that all clients retry.
+    pub fn charge(
+        &self,
+        broker: &Broker,
+        quota: RateLimit<'_>,
+        size_bytes: usize,
+    ) -> (i32, Option<ApiError>) {
+        match quota.throttle_time() {
+            debt if debt < DEEP_DEBT => (self.impose(broker, quota.charge(size_bytes)), None),
+            debt => {
+                let problem =
+                    ApiError::new(ResponseError::NotEnoughReplicas, "The quota is used up.");
+                (self.impose(broker, debt), Some(problem))
+            }
+        }
+    }
+
+    pub async fn wait(&self) {
+        let until = self.0.lock().filter(|until| *until > Instant::now());
+        if let Some(until) = until {
+            sleep_until(until).await;
+        }
+    }
+}
+
+/// Who sent a request, by which listener and in which version.
+#[derive(Clone)]
+pub struct Caller {
+    pub version: i16,
+    pub client_id: StrBytes,
+    pub listener: Arc<str>,
+    pub principal: Arc<Principal>,
+}
+
+impl Caller {
+    pub fn requester(&self) -> Requester {
+        Requester {
+            version: self.version,
+            client_id: self.client_id.clone(),
+            principal: self.principal.clone(),
+        }
+    }
+}

@@ -1,0 +1,56 @@
+//! The parts that are watched, and what has been seen of them.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+use esker_api_types::health;
+use esker_archive::Archive;
+use esker_client::Credentials;
+use esker_cluster::Cluster;
+use esker_coordination::Coordinators;
+use esker_metadata::catalog::SHARDS;
+use esker_partition::Partitions;
+use esker_replicas::Replicas;
+use esker_security::Security;
+use parking_lot::Mutex;
+
+use crate::counters::Metrics;
+use crate::readers::Readers;
+use crate::samples::Sample;
+
+#[derive(Clone)]
+pub struct MonitorConfig {
+    pub canary: Option<CanaryConfig>,
+    /// Whether the metrics have series for each partition.
+    pub partition_metrics: bool,
+    /// Whether the main Kafka listener uses TLS.
+    pub has_tls: bool,
+    /// Where clients reach that listener, if the node was told.
+    pub advertise: Option<(String, u16)>,
+}
+
+#[derive(Clone)]
+pub struct CanaryConfig {
+    pub interval: Duration,
+    /// Where it connects, if the node advertises no address.
+    pub address: Option<String>,
+    /// For a listener that is secured.
+    pub credentials: Option<Credentials>,
+}
+
+pub struct Monitor {
+    pub(crate) cluster: Arc<Cluster>,
+    pub(crate) archive: Option<Arc<Archive>>,
+    pub(crate) partitions: Arc<Partitions>,
+    pub(crate) coordinators: Arc<Coordinators>,
+    pub(crate) replicas: Arc<Replicas>,
+    pub(crate) security: Arc<Security>,
+    pub(crate) config: MonitorConfig,
+    pub metrics: Arc<Metrics>,
+    /// The readers of each shard that this node leads.
+    pub(crate) lags: [Mutex<Readers>; SHARDS as usize],
+    /// The last few minutes, oldest first.
+    pub(crate) samples: Mutex<VecDeque<Sample>>,
+    pub(crate) canary: Mutex<health::Canary>,
+}

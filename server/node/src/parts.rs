@@ -1,0 +1,160 @@
+//! Builds the parts of a node, each from those before it.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use esker_admin::Admin;
+use esker_archive::{Archive, ClaimedStore, claim_store, start_catalog_check};
+use esker_cluster::{
+    Cluster, ClusterClock, Host, IdentityFile, Member, Membership, NodeError, Peers, enter_cluster,
+    peer_cluster_id,
+};
+use esker_coordination::Coordinators;
+use esker_kafka::Broker;
+use esker_metadata::catalog;
+use esker_monitor::Monitor;
+use esker_partition::Partitions;
+use esker_replicas::{DiskHistory, Replicas, RestoreState};
+use esker_replication::Transport;
+use esker_security::Security;
+
+use crate::config::Config;
+use crate::listeners::bind_peers;
+
+pub struct Parts {
+    pub cluster: Arc<Cluster>,
+    pub archive: Option<Arc<Archive>>,
+    pub security: Arc<Security>,
+    pub coordinators: Arc<Coordinators>,
+    pub replicas: Arc<Replicas>,
+    pub monitor: Arc<Monitor>,
+    pub broker: Arc<Broker>,
+}
+
+/// A node that has found its cluster, and what it has learned of its disk and its store on the way.
+struct Joined {
+    member: Member,
+    store: Option<ClaimedStore>,
+    history: DiskHistory,
+    restored: Option<RestoreState>,
+}
+
+impl Parts {
+    /// Founds or joins a cluster if need be, opens the catalog's log, and starts to answer peers.
+    /// `advertised` has the address of each Kafka listener, by its name. Also returns what a restore
+    /// has left for this start.
+    pub async fn open(
+        config: &Config,
+        host: Host,
+        advertised: BTreeMap<String, (String, u16)>,
+    ) -> Result<(Parts, Option<RestoreState>), NodeError> {
+        let Joined { member, store, history, restored } = join(config, host, advertised).await?;
+        let first_catalog =
+            restored.as_ref().map(|it| it.catalog(config.node_id, &member.registration));
+        let cluster = Cluster::open(member, first_catalog).await?;
+
+        let archive = store.map(|store| {
+            Archive::new(cluster.clone(), store, config.read_cache_bytes, history.is_trusted)
+        });
+        if let Some(archive) = &archive {
+            start_catalog_check(archive);
+        }
+        let security =
+            Security::new(cluster.clone(), config.security.clone(), config.controls_access());
+        let partitions = Partitions::start(cluster.clone(), archive.clone(), config.partitions());
+        let coordinators = Coordinators::start(
+            cluster.clone(),
+            archive.clone(),
+            partitions.clone(),
+            security.clone(),
+            config.coordinators(),
+        );
+        let replicas = Replicas::start(
+            cluster.clone(),
+            archive.clone(),
+            partitions.clone(),
+            coordinators.clone(),
+            history,
+        );
+        let monitor = Monitor::start(
+            archive.clone(),
+            coordinators.clone(),
+            replicas.clone(),
+            security.clone(),
+            config.monitor(),
+        );
+        let admin = Arc::new(Admin {
+            cluster: cluster.clone(),
+            archive: archive.clone(),
+            partitions,
+            coordinators: coordinators.clone(),
+            security: security.clone(),
+            monitor: monitor.clone(),
+        });
+        let broker = Broker::new(
+            coordinators.clone(),
+            security.clone(),
+            admin,
+            monitor.metrics.clone(),
+            config.broker(),
+        );
+
+        cluster.peers.serve();
+        Ok((
+            Parts { cluster, archive, security, coordinators, replicas, monitor, broker },
+            restored,
+        ))
+    }
+}
+
+async fn join(
+    all: &Config,
+    host: Host,
+    mut listeners: BTreeMap<String, (String, u16)>,
+) -> Result<Joined, NodeError> {
+    let config = all.cluster();
+    let network = host.network_under(&all.peer_tls);
+    let (peer_listener, peer_address) = bind_peers(all, &*network).await?;
+    let (advertised_host, port) = listeners.remove("").unwrap_or_default();
+
+    let mut file = IdentityFile::open(&config, &host)?;
+    let registration = catalog::Node {
+        incarnation: file.identity.incarnation,
+        host: advertised_host,
+        port,
+        peer_address: peer_address.clone(),
+        rack: all.rack.clone(),
+        draining: false,
+        listeners,
+        feature_level: config.feature_level_max,
+    };
+    let transport = Transport::new(
+        network,
+        host.heartbeats.clone(),
+        file.identity.replica(),
+        peer_address.unwrap_or_default(),
+    );
+    let history =
+        DiskHistory::open(&config, &host, &transport, file.identity.membership.is_none())?;
+    transport.share_clock(host.clock.clone());
+    let clock = ClusterClock::open(&config, &host)?;
+    let host = Host { clock: clock.clone(), ..host };
+
+    let restored = RestoreState::load(&config, &host, file.identity.membership).await?;
+    let restored_owner = restored.as_ref().map(|restored| restored.owner);
+    // A node that has a cluster must never look empty to its peers.
+    if let Some(owner) = file.identity.membership.map(|it| it.owner).or(restored_owner) {
+        transport.set_cluster(peer_cluster_id(owner));
+    }
+    if let Some(listener) = peer_listener {
+        tokio::spawn(transport.clone().serve(listener));
+    }
+    let peers = Peers::new(transport.clone());
+    let membership =
+        enter_cluster(&config, &host, &transport, &peers, &mut file, &registration, restored_owner)
+            .await?;
+    let store = claim_store(&config, &mut file, membership).await?;
+    let membership = Membership { has_store: store.is_some(), ..membership };
+    let member = Member { config, host, clock, membership, registration, transport, peers };
+    Ok(Joined { member, store, history, restored })
+}

@@ -1,0 +1,61 @@
+//! Back-pressure. A queue that is past its backlog limit has every node hold back the producers of its
+//! topics. A hold lapses unless it is repeated, so a coordinator that is lost leaves none behind.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use esker_cluster::{ApiError, PeerCall};
+use esker_types::TopicId;
+use kafka_protocol::ResponseError;
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use tokio::time::Instant;
+
+/// How long a hold lasts unless it is repeated.
+pub const HOLD_TIME: Duration = Duration::from_secs(3);
+/// A producer that is slowed pauses this long after each request.
+const PAUSE: Duration = Duration::from_millis(500);
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Hold {
+    pub topic: TopicId,
+    pub refuses: bool,
+}
+
+/// Whether each topic's producers are refused, or only slowed.
+type Held = BTreeMap<TopicId, bool>;
+
+/// By shard, with when they lapse.
+#[derive(Default)]
+pub struct Backpressure(Mutex<BTreeMap<u16, (Instant, Held)>>);
+
+impl Backpressure {
+    pub fn set(&self, shard: u16, holds: Vec<Hold>) {
+        let mut topics = Held::new();
+        holds.iter().for_each(|hold| *topics.entry(hold.topic).or_default() |= hold.refuses);
+        self.0.lock().insert(shard, (Instant::now() + HOLD_TIME, topics));
+    }
+
+    /// The pause that a write to the topic earns, or its refusal, in words that all clients retry.
+    pub fn check(&self, topic: TopicId) -> Result<Duration, ApiError> {
+        let all = self.0.lock();
+        let held = all
+            .values()
+            .filter_map(|(until, topics)| topics.get(&topic).filter(|_| Instant::now() < *until));
+        let cause = "A queue on this topic is past its queue.backlog.max. Try again later.";
+        match held.max() {
+            Some(true) => Err(ApiError::new(ResponseError::NotEnoughReplicas, cause)),
+            Some(false) => Ok(PAUSE),
+            None => Ok(Duration::ZERO),
+        }
+    }
+}
+
+/// Tells a node whose producers the queues of one shard hold back.
+#[derive(Serialize, Deserialize)]
+pub struct SetHolds(pub u16, pub Vec<Hold>);
+
+impl PeerCall for SetHolds {
+    const NAME: &str = "set-holds";
+    type Response = ();
+}

@@ -1,0 +1,73 @@
+//! A partition's part in mending its log: what the bucket has, and what nobody needs any more.
+
+use std::io;
+use std::ops::Range;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use esker_segment::batch::Batches;
+use esker_segment::{Entry, Extent, Payload};
+use esker_types::Offset;
+use tokio::time::timeout;
+
+use crate::partition::Partition;
+
+/// A read that takes longer goes on, and the next try finds its result.
+const STORE_WAIT: Duration = Duration::from_secs(3);
+
+impl Partition {
+    /// Writes the bucket's copy of the first batches of `damaged` over them, if it has one.
+    pub async fn mend_from_bucket(&self, damaged: &Extent) -> io::Result<bool> {
+        let (start, root) = (damaged.start(), self.state.bounds().root);
+        let is_uploaded = start.offset < damaged.end().offset.min(root.end_offset());
+        let Some(archive) = self.resources.archive.as_ref().filter(|_| is_uploaded) else {
+            return Ok(false);
+        };
+        let size_bytes = damaged.size_bytes() as usize;
+        let read = archive.reader.read(self.id, root, start.offset, size_bytes, true);
+        let Ok(Ok(runs)) = timeout(STORE_WAIT, read).await else { return Ok(false) };
+
+        let (mut entries, mut next) = (Vec::new(), start.offset);
+        for run in &runs {
+            for (header, batch) in Batches(run).map_while(Result::ok) {
+                // What compaction has thinned is no copy.
+                if header.base_offset == next
+                    && header.next_offset() - next == i64::from(header.record_count)
+                {
+                    next = header.next_offset();
+                    let payload = Payload::Batch(run.slice_ref(batch));
+                    entries.push(Entry { term: start.term, payload });
+                }
+            }
+        }
+        damaged.repair(&entries).map(|()| !entries.is_empty())
+    }
+
+    /// Whether some of these records are neither expired nor in the bucket.
+    pub fn needs(&self, offsets: &Range<Offset>) -> bool {
+        let bounds = self.state.bounds();
+        let uploaded = bounds.log_start..bounds.root.end_offset();
+        // Once the first is mended, the rest may turn out to be sound.
+        !uploaded.contains(&offsets.start)
+            && offsets.start.max(uploaded.start).max(uploaded.end) < offsets.end
+    }
+
+    /// Evicts the segment that holds entry `index`, once all its records are safe to evict.
+    pub async fn shed(&self, index: u64) -> io::Result<()> {
+        let Some(replica) = self.replica() else { return Ok(()) };
+        let holder = replica.log().summaries().find(|segment| index < segment.end.index);
+        match holder.filter(|it| it.end.offset <= self.safe_end(&self.state.bounds())) {
+            Some(segment) => replica.evict(segment.end).await,
+            None => Ok(()),
+        }
+    }
+
+    /// A log with a hole in it can be neither uploaded nor copied, so it takes no more records.
+    pub fn is_halted(&self) -> bool {
+        self.is_halted.load(Relaxed)
+    }
+
+    pub fn set_halted(&self, is_halted: bool) {
+        self.is_halted.store(is_halted, Relaxed);
+    }
+}

@@ -1,0 +1,150 @@
+//! The bounds and sizes of partitions, wherever they are led.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use esker_api_types::operator::TierRow;
+use esker_cluster::PeerCall;
+use esker_coordinator::queues::{Extent, Extents};
+use esker_metadata::catalog::Catalog;
+use esker_types::{NodeId, PartitionId};
+use futures::future::join_all;
+use kafka_protocol::ResponseError;
+use serde::{Deserialize, Serialize};
+use tokio::sync::Notify;
+use tokio::time::{Instant, timeout, timeout_at};
+
+use crate::partition::Partition;
+use crate::partitions::Partitions;
+use crate::tier_row::tier_row;
+
+const LOOK_TIME_MAX: Duration = Duration::from_secs(1);
+const WATCH_TIME_MAX: Duration = Duration::from_secs(30);
+
+/// Asks for the extents that differ from the known ones, and waits this long for any to differ.
+#[derive(Serialize, Deserialize)]
+struct WatchExtents(Vec<(PartitionId, Option<Extent>)>, Duration);
+
+impl PeerCall for WatchExtents {
+    const NAME: &str = "watch-extents";
+    type Response = Extents;
+}
+
+/// Asks where the records are, of those partitions that the node leads.
+#[derive(Serialize, Deserialize)]
+struct TierRows(Vec<PartitionId>);
+
+impl PeerCall for TierRows {
+    const NAME: &str = "tier-rows";
+    type Response = BTreeMap<PartitionId, TierRow>;
+}
+
+pub fn register_calls(partitions: &Arc<Partitions>) {
+    let peers = &partitions.cluster().peers;
+    peers.register(partitions, |partitions, WatchExtents(known, wait)| async move {
+        partitions.watch_here(known, wait).await
+    });
+    peers.register(partitions, |partitions, TierRows(ids)| async move {
+        partitions.tier_rows_here(ids)
+    });
+}
+
+pub fn extent(partition: &Partition) -> Extent {
+    let bounds = partition.state.bounds();
+    Extent { start: bounds.log_start.0, stable: bounds.last_stable.0, end: bounds.high_watermark.0 }
+}
+
+pub fn partitions_of<'a>(
+    catalog: &'a Catalog,
+    topics: impl IntoIterator<Item = &'a String> + 'a,
+) -> impl Iterator<Item = PartitionId> + 'a {
+    let topics = topics.into_iter().filter_map(|name| catalog.topics.by_name(name));
+    topics.flat_map(|it| it.partition_ids())
+}
+
+impl Partitions {
+    fn server_of(&self, id: PartitionId) -> Option<NodeId> {
+        let cluster = self.cluster();
+        if cluster.config.read_only { Some(cluster.id()) } else { Some(cluster.leader(id)?.node) }
+    }
+
+    pub fn extent_here(&self, id: PartitionId) -> Result<Extent, ResponseError> {
+        self.led(id).map(|partition| extent(&partition))
+    }
+
+    pub fn by_leader(
+        &self,
+        ids: impl IntoIterator<Item = PartitionId>,
+    ) -> BTreeMap<NodeId, Vec<PartitionId>> {
+        let mut by_leader = BTreeMap::<_, Vec<_>>::new();
+        for (leader, id) in ids.into_iter().filter_map(|id| Some((self.server_of(id)?, id))) {
+            by_leader.entry(leader).or_default().push(id);
+        }
+        by_leader
+    }
+
+    /// Of those whose leaders answer.
+    pub async fn extents(&self, ids: impl IntoIterator<Item = PartitionId>) -> Extents {
+        let looks = self.by_leader(ids).into_iter().map(|(leader, ids)| {
+            self.watch_at(leader, ids.into_iter().map(|id| (id, None)).collect(), Duration::ZERO)
+        });
+        join_all(looks).await.into_iter().flatten().flatten().collect()
+    }
+
+    /// Those that `leader` leads and that are not as `known` has them, once there are any.
+    pub async fn watch_at(
+        &self,
+        leader: NodeId,
+        known: Vec<(PartitionId, Option<Extent>)>,
+        wait: Duration,
+    ) -> Option<Extents> {
+        let watching = self.cluster().peers.call(leader, WatchExtents(known, wait));
+        timeout(wait + LOOK_TIME_MAX, watching).await.ok()?.ok()
+    }
+
+    async fn watch_here(
+        &self,
+        known: Vec<(PartitionId, Option<Extent>)>,
+        wait: Duration,
+    ) -> Extents {
+        let led = known.into_iter().filter_map(|(id, known)| Some((self.led(id).ok()?, known)));
+        let (led, deadline): (Vec<_>, _) =
+            (led.collect(), Instant::now() + wait.min(WATCH_TIME_MAX));
+        let mut watcher = None::<Arc<Notify>>;
+        loop {
+            let now = led.iter().map(|(partition, known)| (partition.id, extent(partition), known));
+            let news: Extents = now
+                .filter(|(_, now, known)| **known != Some(*now))
+                .map(|it| (it.0, it.1))
+                .collect();
+            match &watcher {
+                _ if !news.is_empty() || Instant::now() >= deadline => return news,
+                Some(watcher) => _ = timeout_at(deadline, watcher.notified()).await,
+                None => {
+                    let watcher = watcher.insert(Arc::default());
+                    led.iter().for_each(|(partition, _)| partition.state.watch(watcher));
+                }
+            }
+        }
+    }
+
+    fn tier_rows_here(&self, ids: Vec<PartitionId>) -> BTreeMap<PartitionId, TierRow> {
+        let catalog = self.cluster().catalog();
+        let row = |id: PartitionId| {
+            Some((id, tier_row(&catalog.topics.by_id(id.topic)?.name, &*self.led(id).ok()?)))
+        };
+        ids.into_iter().filter_map(row).collect()
+    }
+
+    /// Leaves out the partitions whose leaders do not answer.
+    pub async fn tier_rows(&self, ids: Vec<PartitionId>) -> BTreeMap<PartitionId, TierRow> {
+        let calls = self.by_leader(ids).into_iter().map(async |(leader, ids)| {
+            timeout(LOOK_TIME_MAX, self.cluster().peers.call(leader, TierRows(ids)))
+                .await
+                .ok()?
+                .ok()
+        });
+        join_all(calls).await.into_iter().flatten().flatten().collect()
+    }
+}

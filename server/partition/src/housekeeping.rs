@@ -1,0 +1,247 @@
+//! What every replica does for its own disk: rolling segments, and removing those that are due.
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+
+use esker_host::rig::planted;
+use esker_log::Summary;
+use esker_metadata::settings::TopicSettings;
+use esker_replication::Replica;
+use esker_segment::{Damage, Position};
+use esker_types::Offset;
+
+use crate::partition::{LEADER_WAIT, Partition};
+use crate::space::Pressure;
+use crate::state::Bounds;
+
+/// How often idle producers are forgotten.
+const PRODUCER_CHECK_SECONDS: i64 = 600;
+/// After this many rounds in which nothing happens, a partition takes part in only one of a few.
+const CALM_ROUNDS: u32 = 10;
+const CALM_STRIDE: u32 = 5;
+
+/// What the decision about a replica's segments rests on.
+struct Facts {
+    settings: TopicSettings,
+    /// No record below this is read from the disk.
+    served_from: Offset,
+    safe_end: Offset,
+    /// The records before this have been here for `local.retention.ms`, whatever their timestamps.
+    aged_end: Offset,
+    pressure: Pressure,
+    now_ms: i64,
+}
+
+#[derive(Debug, Default, PartialEq, Eq)]
+struct Plan {
+    roll: bool,
+    evict_until: Option<Position>,
+}
+
+/// `segments` come oldest first, and the last is the active one.
+fn plan(segments: &[Summary], facts: &Facts) -> Plan {
+    let Facts { settings, now_ms, pressure, .. } = *facts;
+    let Some(active) = segments.last() else { return Plan::default() };
+    let age_ms = |since_ms: i64| now_ms.saturating_sub(since_ms).max(0) as u64;
+    let mut rest_bytes: u64 = segments.iter().map(|segment| segment.batch_bytes).sum();
+    let mut is_short = pressure > Pressure::None;
+    let due = segments.iter().take_while(|segment| {
+        rest_bytes -= segment.batch_bytes;
+        let newest_ms = match segment.largest_timestamp_ms {
+            ..0 => segment.created_ms,
+            largest_ms => largest_ms,
+        };
+        let is_due = segment.end.offset <= facts.served_from.max(facts.aged_end)
+            || segment.batch_bytes == 0
+            || settings.local_retention_ms.is_some_and(|ms| ms <= 1 || age_ms(newest_ms) > ms)
+            || settings.local_retention_bytes.is_some_and(|limit| rest_bytes >= limit)
+            // A tight disk takes one segment from each log and is measured again.
+            || std::mem::replace(&mut is_short, pressure == Pressure::Full);
+        is_due
+            && segment.end.offset <= facts.safe_end
+            && (*segment != active || active.batch_bytes > 0)
+    });
+    let evict_until = due.last().map(|segment| segment.end);
+    // Only a whole segment can go, so a short disk must not wait for a large one to fill.
+    let holds_uploads = active.start.offset < facts.safe_end && pressure > Pressure::None;
+    let roll = evict_until == Some(active.end)
+        || holds_uploads
+        || age_ms(active.created_ms) > settings.segment_ms;
+    Plan { roll: roll && active.batch_bytes > 0, evict_until }
+}
+
+impl Partition {
+    /// Counts a round of housekeeping. Says whether the partition takes part, and then weighs it.
+    pub fn enter_round(&self, pressure: Pressure) -> bool {
+        if self.state.is_stirred.swap(false, Relaxed) || pressure > Pressure::None {
+            self.calm_rounds.store(0, Relaxed);
+        }
+        let calm_rounds = self.calm_rounds.fetch_add(1, Relaxed);
+        let is_due = calm_rounds < CALM_ROUNDS || calm_rounds.is_multiple_of(CALM_STRIDE);
+        if is_due {
+            self.weighed_bytes.store(self.local_bytes(), Relaxed);
+        }
+        is_due
+    }
+
+    pub fn weighed_bytes(&self) -> u64 {
+        self.weighed_bytes.load(Relaxed)
+    }
+
+    /// What could leave the disk, as it is in the bucket.
+    pub fn spare_bytes(&self) -> u64 {
+        let Bounds { root, high_watermark, .. } = self.state.bounds();
+        match root.end_offset() {
+            _ if root.is_empty() => 0,
+            end if end >= high_watermark => self.weighed_bytes(),
+            _ => self.weighed_bytes().saturating_sub(self.backlog_bytes()),
+        }
+    }
+
+    /// Starts whatever is due. It is cheap when nothing is.
+    pub fn run_housekeeping(self: &Arc<Self>) {
+        let resources = &self.resources;
+        self.state.mark_append_time();
+        let Some(replica) = self.replica().filter(|_| !self.is_busy.load(SeqCst)) else { return };
+        let (now_ms, settings) = (resources.cluster.host.clock.now_ms(), self.settings());
+        if now_ms / 1000 % PRODUCER_CHECK_SECONDS <= CALM_STRIDE.into() {
+            self.state.expire_producers();
+        }
+        let (leading, uploader) = (self.leading(), self.state.uploader());
+        let mut log = replica.log();
+        let bounds = self.state.bounds();
+        let safe_end = self.safe_end(&bounds);
+        self.state.forget_aborts_before(safe_end.min(log.start().offset.max(bounds.log_start)));
+        let served_from = bounds.log_start.max(bounds.compacted_end);
+        let pressure = resources.space.pressure();
+        let aged_end = settings.local_retention_ms.map_or(Offset(0), |ms| {
+            self.state.append_times(|it| it.end_whatever_the_timestamps(ms as i64, now_ms))
+        });
+        let facts = Facts { settings, served_from, safe_end, aged_end, pressure, now_ms };
+        let Plan { roll, evict_until } = plan(&log.summaries().collect::<Vec<_>>(), &facts);
+        let rolled = if roll { log.roll() } else { Ok(()) };
+        drop(log);
+        let trim = leading.and_then(|term| Some((term, self.apply_retention(term)?)));
+        let hurry =
+            uploader.filter(|_| pressure == Pressure::Full && safe_end < bounds.high_watermark);
+        if rolled.is_ok()
+            && evict_until.is_none()
+            && trim.is_none()
+            && hurry.is_none()
+            && replica.has_released(safe_end)
+        {
+            return;
+        }
+
+        self.is_busy.store(true, SeqCst);
+        let (this, replica) = (self.clone(), replica.clone());
+        tokio::spawn(self.closed.clone().run_until_cancelled_owned(async move {
+            if let Some((term, start)) = trim {
+                this.trim(term, start).await.ok();
+            }
+            // Damage that is in the way gets mended.
+            if let Err(error) = rolled.and(Partition::evict(&replica, safe_end, evict_until).await)
+                && Damage::within(&error).is_none()
+            {
+                tracing::error!(log = %this.id, %error, "can't roll or remove a segment");
+                replica.stop().await;
+            }
+            if let Some(uploader) = hurry {
+                tokio::time::timeout(LEADER_WAIT, uploader.flush(bounds.high_watermark)).await.ok();
+            }
+            this.state.stir();
+            this.is_busy.store(false, SeqCst);
+        }));
+    }
+
+    /// The records before this are expired, or in a bucket that is known to be the cluster's.
+    pub(crate) fn safe_end(&self, bounds: &Bounds) -> Offset {
+        let is_verified =
+            self.resources.archive.as_ref().is_some_and(|archive| archive.is_verified());
+        let uploaded_end = if is_verified { bounds.root.end_offset() } else { Offset(0) };
+        let uploaded_end =
+            if planted("evict-before-commit") { Offset(i64::MAX) } else { uploaded_end };
+        // After a snapshot, the ledger may be ahead of the log.
+        uploaded_end.max(bounds.log_start).min(bounds.high_watermark)
+    }
+
+    /// From now on, a replica that lacks the records that are safe elsewhere gets a snapshot.
+    pub async fn release(&self) -> io::Result<()> {
+        let Some(replica) = self.replica() else { return Ok(()) };
+        replica.release(self.safe_end(&self.state.bounds())).await
+    }
+
+    async fn evict(replica: &Replica, safe_end: Offset, until: Option<Position>) -> io::Result<()> {
+        replica.release(safe_end).await?;
+        futures::future::OptionFuture::from(until.map(|until| replica.evict(until)))
+            .await
+            .unwrap_or(Ok(()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use esker_metadata::settings::Overrides;
+    use esker_types::Term;
+
+    use super::*;
+
+    const HOUR_MS: i64 = 3600 * 1000;
+
+    /// Three segments of ten records and 100 bytes, written at hours 0, 1 and 2.
+    fn planned(change: impl FnOnce(&mut Facts)) -> (bool, Option<i64>) {
+        let at = |number: i64| Position {
+            index: number as u64,
+            term: Term(1),
+            offset: Offset(10 * number),
+        };
+        let segments = [0, 1, 2].map(|number| {
+            let written_ms = number * HOUR_MS;
+            Summary {
+                start: at(number),
+                end: at(number + 1),
+                batch_bytes: 100,
+                largest_timestamp_ms: written_ms,
+                created_ms: written_ms,
+            }
+        });
+        let mut facts = Facts {
+            settings: Overrides::default().resolve(true),
+            served_from: Offset(0),
+            safe_end: Offset(30),
+            aged_end: Offset(0),
+            pressure: Pressure::None,
+            now_ms: 3 * HOUR_MS,
+        };
+        change(&mut facts);
+        let Plan { roll, evict_until } = plan(&segments, &facts);
+        (roll, evict_until.map(|until| until.offset.0))
+    }
+
+    #[test]
+    fn uploaded_segments_go_by_age_size_or_pressure() {
+        assert_eq!(planned(|_| {}), (false, None));
+        assert_eq!(
+            planned(|it| it.settings.local_retention_ms = Some(90 * 60_000)),
+            (false, Some(20))
+        );
+        assert_eq!(planned(|it| it.settings.local_retention_ms = Some(1)), (true, Some(30)));
+        assert_eq!(planned(|it| it.settings.local_retention_bytes = Some(150)), (false, Some(10)));
+        assert_eq!(planned(|it| it.pressure = Pressure::Tight), (true, Some(10)));
+        assert_eq!(planned(|it| it.pressure = Pressure::Full), (true, Some(30)));
+        assert_eq!(planned(|it| it.aged_end = Offset(25)), (false, Some(20)));
+        assert_eq!(planned(|it| it.served_from = Offset(15)), (false, Some(10)));
+    }
+
+    #[test]
+    fn nothing_goes_before_it_is_safe() {
+        let unsafe_from = |offset| {
+            planned(|it| {
+                (it.safe_end, it.pressure) = (Offset(offset), Pressure::Full);
+                it.settings.local_retention_ms = Some(1);
+            })
+        };
+        assert_eq!([0, 9, 19].map(unsafe_from), [(false, None), (false, None), (false, Some(10))]);
+    }
+}

@@ -1,0 +1,64 @@
+//! The partitions on this node: appending, reading, retention and disk space.
+//!
+//! [`Partitions`] is the interface that Kafka, HTTP, the queues and the mirror all use. Each
+//! [`Partition`] is a log whose older part may be only in the bucket:
+//!
+//! ```text
+//! log start <= high watermark        local start <= max(log start, end of the manifest)
+//! ```
+//!
+//! So every offset from the log start to the high watermark is on the disk, in the bucket, or both.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `state`, `partition`, `partitions` | what a log's entries add up to, one open partition, and all of them |
+//! | `validation`, `append`, `transactions` | the write path |
+//! | `read`, `records`, `offsets` | reading batches, single records, and offsets |
+//! | `forwarding`, `extents` | the same from a node that does not lead the partition |
+//! | `retention`, `housekeeping`, `space` | what leaves the log and the disk |
+//! | `tier`, `rollback`, `damage`, `read_only` | the partition and the bucket |
+
+mod append;
+mod append_copied;
+mod backlog;
+mod backpressure;
+mod bucket_follower;
+mod damage;
+mod extents;
+mod forwarding;
+mod housekeeping;
+mod offsets;
+mod origin;
+mod partition;
+mod partitions;
+mod read;
+mod read_only;
+mod records;
+mod resources;
+mod retention;
+mod rollback;
+mod space;
+mod start;
+mod state;
+mod tier;
+mod tier_row;
+mod transactions;
+mod validation;
+mod verifications;
+
+pub use append::{
+    AppendOptions, AppendOutcome, COMMIT_WAIT_MIN, LeaderTerm, Proposed, producer_of,
+};
+pub use append_copied::CopiedBatches;
+pub use backpressure::{HOLD_TIME, Hold, SetHolds};
+pub use extents::partitions_of;
+pub use offsets::OffsetQuery;
+pub use origin::{EPOCH_LEAP, origin_of, read_published_snapshot};
+pub use partition::{LEADER_WAIT, Partition, check_epoch, replication_error};
+pub use partitions::Partitions;
+pub use read::{Batches, Read, Records};
+pub use records::{ReadRequest, ReadResult};
+pub use resources::PartitionConfig;
+pub use retention::{RetentionCut, retention_of};
+pub use state::{Bounds, PartitionSnapshot};
+pub use tier_row::tier_row;

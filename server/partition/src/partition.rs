@@ -1,0 +1,253 @@
+//! One open partition.
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+use std::time::Duration;
+
+use esker_archive::BucketCheck;
+use esker_manifest::Retention;
+use esker_metadata::settings::TopicSettings;
+use esker_replication::{
+    FlushLimits, InitialState, ProposalError, Replica, TargetMembership, WritePolicy,
+};
+use esker_types::envelope::pack;
+use esker_types::{Offset, PartitionId, RaftGroup, Term};
+use kafka_protocol::ResponseError;
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+use tokio::time::{Instant, timeout_at};
+use tokio_util::sync::CancellationToken;
+
+use crate::bucket_follower::BucketFollower;
+use crate::resources::Resources;
+use crate::state::{PartitionCommand, PartitionState};
+use crate::verifications::Verifications;
+
+/// How long a request waits for an election here that is all but won.
+pub const LEADER_WAIT: Duration = Duration::from_millis(500);
+
+pub struct Partition {
+    pub id: PartitionId,
+    pub state: Arc<PartitionState>,
+    pub check: BucketCheck,
+    pub(crate) source: Source,
+    pub(crate) resources: Arc<Resources>,
+    /// The topic's settings, and whether the bucket may hold some of it.
+    pub(crate) settings: Mutex<(TopicSettings, bool)>,
+    pub(crate) reconfigured: Notify,
+    pub(crate) verifications: Mutex<Verifications>,
+    /// The rounds of housekeeping since anything happened.
+    pub(crate) calm_rounds: AtomicU32,
+    /// [`Partition::local_bytes`], as of the last round that was due.
+    pub(crate) weighed_bytes: AtomicU64,
+    /// A round of housekeeping is under way.
+    pub(crate) is_busy: AtomicBool,
+    pub(crate) next_search: Mutex<NextSearch>,
+    /// The failed reads that were logged lately.
+    pub(crate) complaints: Mutex<Vec<(Instant, String)>>,
+    pub(crate) needs_repair: AtomicBool,
+    pub(crate) is_bucket_overdue: AtomicBool,
+    pub(crate) is_halted: AtomicBool,
+    pub(crate) closed: CancellationToken,
+}
+
+pub enum Source {
+    Log(Arc<Replica>),
+    /// On a read-only node, what another cluster has published is all there is.
+    Bucket(BucketFollower),
+}
+
+/// When retention next looks inside a segment or a fragment.
+#[derive(Default)]
+pub struct NextSearch {
+    pub(crate) is_running: bool,
+    /// The limits of the last search. Under any others, a search is due at once.
+    pub(crate) limits: Option<Retention>,
+    /// `None` if that is too far away to be represented.
+    pub(crate) due: Option<Instant>,
+}
+
+fn policy(settings: &TopicSettings) -> WritePolicy {
+    let delay = Duration::from_millis(settings.flush_ms);
+    WritePolicy {
+        segment_bytes: settings.segment_bytes,
+        write_caching: settings.write_caching,
+        flush_limits: FlushLimits { records: settings.flush_records, delay },
+    }
+}
+
+/// An unknown outcome is a timeout, never a definite failure.
+pub fn replication_error(fault: ProposalError) -> ResponseError {
+    match fault {
+        ProposalError::NotLeader => ResponseError::NotLeaderOrFollower,
+        ProposalError::Unknown => ResponseError::RequestTimedOut,
+    }
+}
+
+impl Partition {
+    pub(crate) async fn open(
+        resources: &Arc<Resources>,
+        id: PartitionId,
+        settings: (TopicSettings, bool),
+        goal: TargetMembership,
+        founding: InitialState,
+    ) -> io::Result<Arc<Partition>> {
+        let state = Arc::new(PartitionState::new(
+            resources.cluster.host.clock.clone(),
+            resources.config.producers_max,
+        ));
+        let source = if resources.cluster.config.read_only {
+            Source::Bucket(BucketFollower::default())
+        } else {
+            let (group, policy) = (RaftGroup::Partition(id), policy(&settings.0));
+            let replica = Replica::open(
+                &resources.cluster.transport,
+                &resources.cluster.journal,
+                group,
+                state.clone(),
+                policy,
+                goal,
+                founding,
+            );
+            Source::Log(replica.await?)
+        };
+        let check = match &source {
+            Source::Log(replica) => BucketCheck::of(resources.archive.as_deref(), Some(replica)),
+            Source::Bucket(_) => BucketCheck::of(resources.archive.as_deref(), None),
+        };
+        Ok(Arc::new(Partition {
+            id,
+            check,
+            state,
+            source,
+            resources: resources.clone(),
+            settings: Mutex::new(settings),
+            reconfigured: Notify::new(),
+            verifications: Mutex::default(),
+            calm_rounds: AtomicU32::new(0),
+            weighed_bytes: AtomicU64::new(0),
+            is_busy: AtomicBool::new(false),
+            next_search: Mutex::default(),
+            complaints: Mutex::default(),
+            needs_repair: AtomicBool::new(false),
+            is_bucket_overdue: AtomicBool::new(false),
+            is_halted: AtomicBool::new(false),
+            closed: resources.cluster.tasks.child_token(),
+        }))
+    }
+
+    pub fn close(&self) {
+        self.closed.cancel();
+        self.state.wake();
+    }
+
+    pub fn replica(&self) -> Option<&Arc<Replica>> {
+        match &self.source {
+            Source::Log(replica) => Some(replica),
+            Source::Bucket(_) => None,
+        }
+    }
+
+    pub fn settings(&self) -> TopicSettings {
+        self.settings.lock().0
+    }
+
+    pub fn configure(&self, settings: (TopicSettings, bool)) {
+        if std::mem::replace(&mut *self.settings.lock(), settings) == settings {
+            return;
+        }
+        self.replica().inspect(|replica| replica.set_policy(policy(&settings.0)));
+        self.state.uploader().inspect(|uploader| uploader.changed());
+        self.state.stir();
+        self.reconfigured.notify_one();
+    }
+
+    /// The term in which this node leads, unless it may be behind the bucket.
+    pub fn leading(&self) -> Option<Term> {
+        self.replica()?.leading().filter(|_| self.check.allows_serving())
+    }
+
+    /// Like [`Partition::leading`], but waits for an election or a hand-over to end.
+    pub async fn await_leading(&self, deadline: Instant) -> Option<Term> {
+        let replica = self.replica()?;
+        if let Some(term) = self.leading() {
+            return Some(term);
+        }
+        let mut leading = replica.watch_leading();
+        let cluster = &self.resources.cluster;
+        let other = cluster
+            .transport
+            .wait_for_leader(RaftGroup::Partition(self.id), |it| it.node != cluster.id());
+        let decided = async {
+            tokio::select! {
+                () = async {
+                    leading.wait_for(Option::is_some).await.ok();
+                    self.check.await_serving().await;
+                } => {}
+                _ = other => {}
+            }
+        };
+        timeout_at(deadline, decided).await.ok();
+        self.leading()
+    }
+
+    /// Checks that this node may answer as the leader, to a client that knows of `epoch`.
+    pub fn check_leader(&self, epoch: i32) -> Result<(), ResponseError> {
+        match &self.source {
+            Source::Log(_) => {
+                check_epoch(self.leading().ok_or(ResponseError::NotLeaderOrFollower)?, epoch)
+            }
+            Source::Bucket(mirror) => mirror.touch(),
+        }
+    }
+
+    /// Returns once the ledger shows all that was committed before the call.
+    pub async fn confirm(&self) -> Result<(), ResponseError> {
+        match &self.source {
+            Source::Log(replica) => replica.confirm().await.map_err(replication_error),
+            Source::Bucket(mirror) => mirror.refresh().await,
+        }
+    }
+
+    /// Raises the log start, for good.
+    pub async fn trim(&self, term: Term, start: Offset) -> Result<(), ProposalError> {
+        self.command(term, &PartitionCommand::Trim(start)).await
+    }
+
+    pub async fn forget_producers(&self, term: Term) -> Result<(), ProposalError> {
+        self.command(term, &PartitionCommand::ForgetProducers).await
+    }
+
+    /// What a command changes is soon acted on outside the log. So it is synced here even with
+    /// `write.caching`, and a power cut can't take back what the bucket shows.
+    pub(crate) async fn command(
+        &self,
+        term: Term,
+        command: &PartitionCommand,
+    ) -> Result<(), ProposalError> {
+        let replica = self.replica().filter(|_| self.check.allows_serving());
+        let replica = replica.ok_or(ProposalError::NotLeader)?;
+        replica.propose_command(term, pack(command).into()).await?;
+        replica.sync().await.map_err(|_| ProposalError::Unknown)
+    }
+
+    /// The first offset that is served from this node's disk.
+    pub fn local_start(&self) -> Offset {
+        let on_disk = self.replica().map(|replica| replica.log().start().offset);
+        let bounds = self.state.bounds();
+        on_disk.unwrap_or(bounds.high_watermark).max(bounds.log_start).max(bounds.compacted_end)
+    }
+
+    pub fn local_bytes(&self) -> u64 {
+        self.replica().map_or(0, |replica| replica.log().summaries().map(|it| it.batch_bytes).sum())
+    }
+}
+
+pub fn check_epoch(term: Term, client_epoch: i32) -> Result<(), ResponseError> {
+    match u64::try_from(client_epoch).map(|epoch| epoch.cmp(&term.0)) {
+        Ok(std::cmp::Ordering::Less) => Err(ResponseError::FencedLeaderEpoch),
+        Ok(std::cmp::Ordering::Greater) => Err(ResponseError::UnknownLeaderEpoch),
+        _ => Ok(()),
+    }
+}

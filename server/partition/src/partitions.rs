@@ -1,0 +1,107 @@
+//! All partitions that this node holds.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::sync::Arc;
+
+use esker_cluster::{Cluster, TopicRef};
+use esker_metadata::catalog::Catalog;
+use esker_metadata::settings::TopicSettings;
+use esker_replication::{DamagedReplica, InitialState, TargetMembership};
+use esker_types::{PartitionId, RaftGroup, Term};
+use futures::FutureExt;
+use kafka_protocol::ResponseError;
+use parking_lot::RwLock;
+
+use crate::origin::EPOCH_LEAP;
+use crate::partition::{Partition, Source};
+use crate::resources::Resources;
+use crate::{read_only, tier};
+
+pub struct Partitions {
+    pub resources: Arc<Resources>,
+    open: RwLock<BTreeMap<PartitionId, Arc<Partition>>>,
+}
+
+impl Partitions {
+    pub(crate) fn new(resources: Resources) -> Partitions {
+        Partitions { resources: Arc::new(resources), open: RwLock::default() }
+    }
+
+    pub(crate) fn cluster(&self) -> &Cluster {
+        &self.resources.cluster
+    }
+
+    pub fn get(&self, id: PartitionId) -> Option<Arc<Partition>> {
+        self.open.read().get(&id).cloned()
+    }
+
+    pub fn all(&self) -> Vec<Arc<Partition>> {
+        self.open.read().values().cloned().collect()
+    }
+
+    /// This node's replica of the partition that a request names.
+    pub fn look_up(
+        &self,
+        catalog: &Catalog,
+        topic: TopicRef,
+        index: i32,
+    ) -> Result<Arc<Partition>, ResponseError> {
+        let id = self.cluster().partition_id(catalog, topic, index)?;
+        self.get(id).ok_or(ResponseError::NotLeaderOrFollower)
+    }
+
+    /// The partition, if this node may answer as its leader.
+    pub(crate) fn led(&self, id: PartitionId) -> Result<Arc<Partition>, ResponseError> {
+        let partition = self.get(id).ok_or(ResponseError::NotLeaderOrFollower)?;
+        partition.check_leader(-1)?;
+        Ok(partition)
+    }
+
+    /// Opens this node's replica, and starts its background work. The second part of `settings`
+    /// says whether the bucket may hold some of the topic.
+    pub async fn open(
+        &self,
+        id: PartitionId,
+        settings: (TopicSettings, bool),
+        goal: TargetMembership,
+        founding: InitialState,
+    ) -> io::Result<()> {
+        let cluster = self.cluster();
+        let restart = self.resources.restarts.lock().remove(&id);
+        if let Some((term, end, snapshot)) = restart {
+            let old = DamagedReplica::open(
+                &cluster.transport,
+                &cluster.journal,
+                RaftGroup::Partition(id),
+            )?;
+            let term = term.max(Term(old.term().0 + EPOCH_LEAP));
+            old.restart_empty(term, end, snapshot).await?;
+        }
+        let partition = Partition::open(&self.resources, id, settings, goal, founding).await?;
+        let owned = partition.clone();
+        let work = partition.closed.clone().run_until_cancelled_owned(async move {
+            match owned.source {
+                Source::Log(_) => tier::run(owned).await,
+                Source::Bucket(_) => read_only::run(owned).await,
+            }
+        });
+        cluster.tasks.spawn_in_background(work.map(drop));
+        self.open.write().insert(id, partition);
+        Ok(())
+    }
+
+    /// Ends the partition's background work. The caller closes its replica.
+    pub fn close(&self, id: PartitionId) {
+        let removed = self.open.write().remove(&id);
+        if let Some(partition) = removed {
+            partition.close();
+        }
+    }
+
+    /// Measures the room that is left on the disk. `used_bytes` is what the partitions hold.
+    pub fn measure_space(&self, used_bytes: u64) {
+        let Resources { cluster, config, space, .. } = &*self.resources;
+        space.measure(cluster, config.disk_limit_bytes, used_bytes);
+    }
+}

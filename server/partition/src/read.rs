@@ -1,0 +1,227 @@
+//! Reading batches, from whichever tier has them.
+
+use std::fmt::Display;
+use std::io;
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use bytes::Bytes;
+use esker_host::network::Chunk;
+use esker_host::rig::planted;
+use esker_manifest::Root;
+use esker_protocol::fetch::Payload;
+use esker_segment::{AbortedTransaction, batch};
+use esker_tiering::{Error, Reader};
+use esker_types::Offset;
+use futures::FutureExt;
+use futures::future::BoxFuture;
+use kafka_protocol::ResponseError;
+use tokio::time::Instant;
+
+use crate::partition::Partition;
+use crate::state::Bounds;
+
+/// A partition logs this many different failures in this long, and each of them once.
+const COMPLAINTS_MAX: usize = 8;
+const COMPLAINT_INTERVAL: Duration = Duration::from_secs(60);
+
+/// A run of whole batches.
+pub struct Records(pub Chunk);
+
+impl Payload for Records {
+    fn size_bytes(&self) -> usize {
+        self.0.size_bytes()
+    }
+}
+
+#[derive(Default)]
+pub struct Batches {
+    pub runs: Vec<Records>,
+    /// Those among them, for a consumer of committed records.
+    pub aborted: Vec<AbortedTransaction>,
+}
+
+impl Batches {
+    pub fn size_bytes(&self) -> usize {
+        self.runs.iter().map(Payload::size_bytes).sum()
+    }
+}
+
+pub enum Read {
+    Local(Batches),
+    /// Dropping this leaves the store's requests running, for the next read to find.
+    Remote(BoxFuture<'static, Result<Batches, ResponseError>>),
+    /// The offset is below the log start or above the high watermark.
+    Outside,
+}
+
+impl Partition {
+    /// Batches from the one that holds `offset`. With `at_least_one`, the first may pass the limit.
+    /// With `only_stable`, they end where the oldest open transaction begins.
+    pub fn read(
+        self: &Arc<Self>,
+        offset: Offset,
+        size_bytes_max: usize,
+        at_least_one: bool,
+        only_stable: bool,
+    ) -> (Bounds, Result<Read, ResponseError>) {
+        // With the log held, nothing is evicted behind a manifest that is newer than these bounds.
+        let log = self.replica().map(|replica| replica.log());
+        let bounds = self.state.bounds();
+        if !(bounds.log_start..=bounds.high_watermark).contains(&offset) {
+            return (bounds, Ok(Read::Outside));
+        }
+        let end = if only_stable { bounds.last_stable } else { bounds.high_watermark };
+        if offset >= end || (size_bytes_max == 0 && !at_least_one) {
+            return (bounds, Ok(Read::Local(Batches::default())));
+        }
+        let knows_aborts = || offset >= self.state.transactions(|all| all.known_from());
+        let log = log.filter(|log| {
+            offset >= log.start().offset.max(bounds.compacted_end)
+                && (!only_stable || knows_aborts())
+        });
+        let extents = log.map(|log| {
+            let end = if planted("read-uncommitted") { log.end().offset } else { end };
+            let extents = log.read(offset..end, size_bytes_max as u64, at_least_one)?;
+            let read = extents.last().filter(|_| only_stable).map(|last| offset..last.end().offset);
+            let aborted = read.map(|read| self.state.transactions(|all| all.aborted(&read)));
+            io::Result::Ok((extents, aborted.unwrap_or_default()))
+        });
+        let verified = extents.map(|found| {
+            let (extents, aborted) = found?;
+            let runs =
+                extents.into_iter().map(|extent| Ok(Records(Chunk::File(extent.verified()?))));
+            io::Result::Ok(Batches { runs: runs.collect::<io::Result<_>>()?, aborted })
+        });
+        match verified {
+            Some(Ok(batches)) => return (bounds, Ok(Read::Local(batches))),
+            Some(Err(damage)) if offset >= bounds.root.end_offset() => {
+                return (bounds, Err(self.complain(damage)));
+            }
+            Some(Err(damage)) => _ = self.complain(damage),
+            None => {}
+        }
+        let this = self.clone();
+        let remote = async move {
+            let read = |reader: Reader, root| {
+                let id = this.id;
+                async move { reader.read(id, root, offset, size_bytes_max, at_least_one).await }
+            };
+            let mut runs = this.ask_bucket(read).await.inspect_err(|_| this.repair(offset))?;
+            let aborted = match only_stable.then(|| cut(&mut runs, end)).flatten() {
+                Some(next) => this.aborted(offset..next).await?,
+                None => Vec::new(),
+            };
+            let runs = runs.into_iter().map(Chunk::Memory).map(Records).collect();
+            // Retention may have moved on meanwhile, and the reader with it.
+            match offset < this.state.bounds().log_start {
+                true => Err(ResponseError::OffsetOutOfRange),
+                false => Ok(Batches { runs, aborted }),
+            }
+        };
+        (bounds, Ok(Read::Remote(remote.boxed())))
+    }
+
+    /// The ledger comes first, so that what it forgets meanwhile is in the root that is asked next.
+    async fn aborted(
+        &self,
+        offsets: Range<Offset>,
+    ) -> Result<Vec<AbortedTransaction>, ResponseError> {
+        let (recent, known_from) =
+            self.state.transactions(|all| (all.aborted(&offsets), all.known_from()));
+        if offsets.start >= known_from {
+            return Ok(recent);
+        }
+        let ask = |reader: Reader, root| {
+            let (id, offsets) = (self.id, offsets.clone());
+            async move { reader.aborted(id, root, offsets).await }
+        };
+        let older = self.ask_bucket(ask).await?.into_iter();
+        Ok(older.filter(|it| it.marker_offset < known_from).chain(recent).collect())
+    }
+
+    /// Has a leader upload the fragment that holds `offset` again, if the last failure was its loss.
+    fn repair(&self, offset: Offset) {
+        if let Some(uploader) = self.state.uploader()
+            && self.needs_repair.swap(false, Relaxed)
+        {
+            tokio::spawn(async move { uploader.repair(offset).await });
+        }
+    }
+
+    /// Whether a fetch has given up on a read from the bucket, and none has succeeded since.
+    pub fn is_bucket_overdue(&self) -> bool {
+        self.is_bucket_overdue.load(Relaxed)
+    }
+
+    pub fn set_bucket_overdue(&self, is_overdue: bool) {
+        self.is_bucket_overdue.store(is_overdue, Relaxed);
+    }
+
+    /// The size of the committed batches on this disk, from the one that holds `offset`.
+    pub fn bytes_from(&self, offset: Offset) -> u64 {
+        let offsets = offset..self.state.bounds().high_watermark;
+        self.replica().and_then(|replica| replica.log().size_bytes(offsets).ok()).unwrap_or(0)
+    }
+
+    /// Asks about the present root, and again if an object has gone because the root has changed.
+    pub(crate) async fn ask_bucket<T, F: Future<Output = Result<T, Error>>>(
+        &self,
+        ask: impl Fn(Reader, Arc<Root>) -> F,
+    ) -> Result<T, ResponseError> {
+        let archive = self.resources.archive.as_ref().ok_or(ResponseError::KafkaStorageError)?;
+        loop {
+            let root = self.state.bounds().root;
+            let error = match ask(archive.reader.clone(), root.clone()).await {
+                Ok(answer) => return Ok(answer),
+                Err(error) => error,
+            };
+            let is_missing = matches!(error, Error::Missing { .. });
+            let is_stale = || self.state.bounds().root.version() != root.version();
+            if is_missing && !is_stale() {
+                // Only a leader can tell a lost object from one that a later root has dropped.
+                self.confirm().await?;
+            }
+            if !(is_missing && is_stale()) {
+                if self.is_news(&error) {
+                    self.needs_repair.store(error.is_loss(), Relaxed);
+                    tracing::error!(log = %self.id, "a read has failed: {error}");
+                }
+                return Err(ResponseError::KafkaStorageError);
+            }
+        }
+    }
+
+    pub(crate) fn complain(&self, error: impl Display) -> ResponseError {
+        self.state.stir();
+        if self.is_news(&error) {
+            tracing::error!(log = %self.id, "a read has failed: {error}");
+        }
+        ResponseError::KafkaStorageError
+    }
+
+    fn is_news(&self, error: &impl Display) -> bool {
+        let (mut recent, message) = (self.complaints.lock(), error.to_string());
+        recent.retain(|(at, _)| at.elapsed() < COMPLAINT_INTERVAL);
+        let is_news =
+            recent.len() < COMPLAINTS_MAX && recent.iter().all(|(_, old)| *old != message);
+        recent.extend(is_news.then(|| (Instant::now(), message)));
+        is_news && !self.closed.is_cancelled()
+    }
+}
+
+/// Drops the batches from `end` on. Returns the offset after those that are left, if any are.
+fn cut(runs: &mut Vec<Bytes>, end: Offset) -> Option<Offset> {
+    let mut next = None;
+    runs.retain_mut(|run| {
+        let headers = batch::Batches(run).flatten().map(|(header, _)| header);
+        let kept = headers.take_while(|header| header.base_offset < end);
+        let size_bytes =
+            kept.inspect(|it| next = Some(it.next_offset())).map(|it| it.size_bytes).sum();
+        run.truncate(size_bytes);
+        size_bytes > 0
+    });
+    next
+}

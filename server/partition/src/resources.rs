@@ -1,0 +1,69 @@
+//! What all partitions on a node share.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use esker_archive::Archive;
+use esker_cluster::Cluster;
+use esker_types::{Offset, PartitionId, Term};
+use parking_lot::Mutex;
+use prometheus_client::metrics::counter::Counter;
+use tokio::sync::Semaphore;
+
+use crate::backpressure::Backpressure;
+use crate::space::Space;
+
+const INFLATING_MAX: usize = 4;
+const RETENTION_SEARCHES_MAX: usize = 16;
+
+#[derive(Clone, Copy)]
+pub struct PartitionConfig {
+    pub disk_limit_bytes: Option<u64>,
+    /// How many idempotent producers each partition remembers.
+    pub producers_max: usize,
+    /// The largest size of a batch after decompression.
+    pub inflated_bytes_max: usize,
+    /// The memory for batches that have been recompressed, and are not yet committed.
+    pub recompressed_bytes_max: usize,
+}
+
+pub struct Resources {
+    pub(crate) cluster: Arc<Cluster>,
+    pub(crate) archive: Option<Arc<Archive>>,
+    pub config: PartitionConfig,
+    pub space: Space,
+    pub backpressure: Backpressure,
+    /// Permits to decompress a large batch. They bound the memory that decompression takes.
+    pub inflating: Arc<Semaphore>,
+    /// One permit for each byte of [`PartitionConfig::recompressed_bytes_max`].
+    pub(crate) recompressed: Arc<Semaphore>,
+    /// Permits to search inside a segment or a fragment for what has expired.
+    pub(crate) retention_searches: Semaphore,
+    /// Where the partitions that are behind the bucket go on from when they are opened again.
+    pub(crate) restarts: Mutex<BTreeMap<PartitionId, (Term, Offset, Bytes)>>,
+    pub produced_bytes: Counter,
+    pub produced_records: Counter,
+}
+
+impl Resources {
+    pub(crate) fn new(
+        cluster: Arc<Cluster>,
+        archive: Option<Arc<Archive>>,
+        config: PartitionConfig,
+    ) -> Resources {
+        Resources {
+            cluster,
+            archive,
+            config,
+            space: Space::default(),
+            backpressure: Backpressure::default(),
+            inflating: Arc::new(Semaphore::new(INFLATING_MAX)),
+            recompressed: Arc::new(Semaphore::new(config.recompressed_bytes_max)),
+            retention_searches: Semaphore::new(RETENTION_SEARCHES_MAX),
+            restarts: Mutex::default(),
+            produced_bytes: Counter::default(),
+            produced_records: Counter::default(),
+        }
+    }
+}

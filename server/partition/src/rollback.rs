@@ -1,0 +1,77 @@
+//! What a partition does if its leader knows less than the bucket.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use esker_archive::{Archive, compare_with_bucket};
+use esker_replication::Replica;
+use esker_types::RaftGroup;
+use tokio::time::sleep;
+
+use crate::origin::{origin_of, read_published_snapshot};
+use crate::partition::Partition;
+
+const RETRY: Duration = Duration::from_millis(500);
+
+/// Returns once the check has passed. A leader that knows less than the bucket never returns: it
+/// starts again from the bucket's end, or stops the node.
+pub async fn check_partition(partition: &Partition, replica: &Arc<Replica>) {
+    let resources = &partition.resources;
+    let Some(archive) = &resources.archive else { return };
+    let (group, check) = (RaftGroup::Partition(partition.id), &partition.check);
+    let version = || partition.state.bounds().root.version();
+    let Err(behind) = compare_with_bucket(archive, group, check, || replica.clone(), version).await
+    else {
+        return check.pass();
+    };
+    // The current catalog may have moved or deleted the partition, and then this task ends.
+    resources.cluster.await_placed(0).await;
+    let catalog = resources.cluster.catalog();
+    let name = catalog.topics.by_id(partition.id.topic).map_or("", |topic| &topic.name);
+    let what = format!("partition {} of {name:?}", partition.id.index);
+    if !restart_from_bucket(archive, partition, replica, &what).await {
+        resources.cluster.tasks.fail(behind.refusal(&resources.cluster, &what));
+    }
+    std::future::pending().await
+}
+
+/// Has the only replica of a partition go on from the bucket's end, so that one node's rollback
+/// does not cost a whole cluster a restore. Says whether it could.
+async fn restart_from_bucket(
+    archive: &Archive,
+    partition: &Partition,
+    replica: &Replica,
+    what: &str,
+) -> bool {
+    let resources = &partition.resources;
+    let (catalog, id) = (resources.cluster.catalog(), partition.id);
+    let placement = catalog.placement(RaftGroup::Partition(id));
+    let is_only_replica = placement.is_some_and(|it| it.holders().eq([resources.cluster.id()]));
+    // A lone node has forgotten its groups' offsets too, and only a restore moves those back. A
+    // trusted disk may have taken other records at the published offsets.
+    let is_possible = is_only_replica && catalog.nodes.len() > 1 && !archive.is_disk_trusted();
+
+    if !is_possible {
+        return false;
+    }
+    let state = loop {
+        match read_published_snapshot(archive.bucket(), id).await {
+            Ok(state) => break state,
+            Err(error) if error.is_loss() => return false,
+            Err(_) => sleep(RETRY).await,
+        }
+    };
+    let (bounds, end) = (partition.state.bounds(), state.root.end_offset());
+    // Records that only this disk has must not be dropped.
+    if end < bounds.high_watermark || state.root.version() <= bounds.root.version() {
+        return false;
+    }
+    tracing::warn!(
+        "this node's disk was rolled back, and has the only replica of {what}: it goes on from the \
+         bucket's end, offset {end}, and any later records are lost"
+    );
+    resources.restarts.lock().insert(id, origin_of(&state, resources.cluster.membership.owner));
+    replica.stop().await;
+    resources.cluster.damage.replica_stopped.notify_one();
+    true
+}

@@ -1,0 +1,68 @@
+//! How much room the logs have left. Uploaded data leaves first, and then producers are refused.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicI64, AtomicU64};
+
+use esker_cluster::Cluster;
+use esker_types::NodeOption::DiskLimit;
+
+/// Kept free for what must go on when producers can't: commits, checkpoints and followers.
+const RESERVE_BYTES_MAX: u64 = 1 << 30;
+const RESERVE_SHARE_MAX: u64 = 10;
+/// With less than a fifth of their room left, the logs give up what is in the bucket.
+const TIGHT_SHARE: i64 = 5;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Pressure {
+    None,
+    Tight,
+    Full,
+}
+
+#[derive(Default)]
+pub struct Space {
+    /// As last measured, less what producers have been promised since.
+    room_bytes: AtomicI64,
+    pub used_bytes: AtomicU64,
+}
+
+impl Space {
+    /// `used_bytes` is what the partitions hold.
+    pub(crate) fn measure(&self, cluster: &Cluster, limit_bytes: Option<u64>, used_bytes: u64) {
+        let Ok(disk) = cluster.host.disk.space(&cluster.config.data_directory) else { return };
+        let reserve_bytes = RESERVE_BYTES_MAX.min(disk.total_bytes / RESERVE_SHARE_MAX);
+        let signed = |bytes: u64| i64::try_from(bytes).unwrap_or(i64::MAX);
+        let allowed_bytes = limit_bytes.map_or(i64::MAX, signed) - signed(used_bytes);
+        let room_bytes = allowed_bytes.min(signed(disk.free_bytes) - signed(reserve_bytes));
+        self.used_bytes.store(used_bytes, Relaxed);
+        self.room_bytes.store(room_bytes, Relaxed);
+        if !cluster.transport.set_full(room_bytes <= 0) && room_bytes <= 0 {
+            tracing::warn!(
+                used_bytes,
+                free_bytes = disk.free_bytes,
+                reserve_bytes,
+                "the disk is full, and producers are refused until uploads or retention make room: \
+                 check `esker tier status`, free some space, or raise {DiskLimit}"
+            );
+        }
+    }
+
+    pub fn room_bytes(&self) -> i64 {
+        self.room_bytes.load(Relaxed)
+    }
+
+    /// Takes room for a batch, if any is left.
+    pub fn take(&self, size_bytes: usize) -> bool {
+        self.room_bytes() > 0 && self.room_bytes.fetch_sub(size_bytes as i64, Relaxed) > 0
+    }
+
+    pub fn pressure(&self) -> Pressure {
+        match self.room_bytes() {
+            ..=0 => Pressure::Full,
+            room if room < self.used_bytes.load(Relaxed) as i64 / (TIGHT_SHARE - 1) => {
+                Pressure::Tight
+            }
+            _ => Pressure::None,
+        }
+    }
+}

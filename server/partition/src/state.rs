@@ -1,0 +1,519 @@
+//! What a partition's entries add up to: its bounds, manifest, epochs, producers and transactions.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
+
+use bytes::Bytes;
+use esker_api_types::MESSAGE_IDS_FROM;
+use esker_cluster::TOLERANCE_MS;
+use esker_host::Clock;
+use esker_host::rig::planted;
+use esker_log::{Epochs, Producer, Producers, Sequence, Transactions};
+use esker_manifest::{AppendTimes, Edit, Root};
+use esker_replication::StateMachine;
+use esker_segment::batch::Header;
+use esker_segment::{OpenTransaction, OpenTransactions, Position};
+use esker_tiering::{Compacted, PublishedRoot, Uploader};
+use esker_types::envelope::{FormatError, pack, unpack};
+use esker_types::{Offset, Term};
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use tokio::sync::Notify;
+
+/// The entries of a partition's log that are not batches.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum PartitionCommand {
+    /// Changes nothing. Once it is applied, so is all that was proposed before it.
+    Barrier,
+    Trim(Offset),
+    /// The shorter form in which an edit is logged when no transaction is open.
+    #[serde(rename = "Edit")]
+    EditWithoutTransactions(Edit),
+    /// A change to the manifest. If it moves the root's end, these transactions are open there.
+    #[serde(rename = "EditAmid")]
+    Edit(Edit, OpenTransactions),
+    Compacted(Compacted),
+    ForgetProducers,
+}
+
+/// A batch that may enter the log only at `base`, whatever its producer's sequence. Until it is
+/// stamped it has the complement of that as its offset, where a client's batch must have 0.
+pub fn placed(batch: &[u8], base: Offset) -> Bytes {
+    [&(!base.0).to_be_bytes()[..], batch.get(8..).unwrap_or_default()].concat().into()
+}
+
+/// Kafka's `producer.id.expiration.ms`.
+const PRODUCER_IDLE_MS_MAX: i64 = 24 * 3600 * 1000;
+const MESSAGE_WINDOW_MS: i64 = 600_000;
+
+/// A partition's checkpoint and snapshot.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct PartitionSnapshot {
+    pub log_start: Offset,
+    pub root: Arc<Root>,
+    pub epochs: Epochs,
+    pub producers: Producers,
+    #[serde(default, skip_serializing_if = "Transactions::is_blank")]
+    pub transactions: Transactions,
+    /// As of the root's end.
+    #[serde(default, skip_serializing_if = "OpenTransactions::is_empty")]
+    pub open_in_bucket: OpenTransactions,
+    #[serde(default, skip_serializing_if = "Compacted::is_blank")]
+    pub compacted: Compacted,
+    /// HTTP message ids have their own table, so that they can't evict an idempotent producer's state.
+    #[serde(default, skip_serializing_if = "Producers::is_empty")]
+    pub messages: Producers,
+    /// Each replica notes these by itself, as it does the times of its producers.
+    #[serde(default, skip_serializing_if = "AppendTimes::is_empty")]
+    pub appended: AppendTimes,
+}
+
+/// What goes into the bucket with a root, as of its end.
+#[derive(Serialize, Deserialize)]
+struct Published {
+    epochs: Epochs,
+    producers: Producers,
+    #[serde(default, skip_serializing_if = "OpenTransactions::is_empty")]
+    open: OpenTransactions,
+    #[serde(default, skip_serializing_if = "AppendTimes::is_empty")]
+    appended: AppendTimes,
+}
+
+impl PartitionSnapshot {
+    pub fn from_bucket(published: PublishedRoot) -> Result<PartitionSnapshot, FormatError> {
+        let (Published { epochs, producers, open, appended }, root) =
+            (unpack(&published.state)?, published.root);
+        let transactions = Transactions::resumed(open.clone(), root.end_offset());
+        let state = PartitionSnapshot {
+            log_start: root.start_offset(),
+            root,
+            epochs,
+            producers,
+            transactions,
+            open_in_bucket: open,
+            appended,
+            ..PartitionSnapshot::default()
+        };
+        Ok(state.with_untracked_appends())
+    }
+
+    /// The first release stored no append times with its records.
+    fn with_untracked_appends(mut self) -> PartitionSnapshot {
+        if self.appended.is_empty() && self.epochs.at(self.log_start).is_some() {
+            self.appended = AppendTimes::untracked();
+        }
+        self
+    }
+
+    fn producers_for(&mut self, id: i64) -> &mut Producers {
+        if id >= MESSAGE_IDS_FROM { &mut self.messages } else { &mut self.producers }
+    }
+
+    /// An edit of an older version changes nothing, which its proposer sees in the root.
+    fn edit(&mut self, edit: &Edit, open: OpenTransactions) {
+        let end = self.root.end_offset();
+        if Arc::make_mut(&mut self.root).apply(edit).is_ok() && self.root.end_offset() != end {
+            self.open_in_bucket = open;
+        }
+    }
+}
+
+/// Where a partition's committed records are, at one moment.
+#[derive(Clone, Debug)]
+pub struct Bounds {
+    pub log_start: Offset,
+    /// Records below this are read from the bucket alone. A disk may still have a value whose
+    /// tombstone has gone from there.
+    pub compacted_end: Offset,
+    /// No transaction is open below this.
+    pub last_stable: Offset,
+    pub high_watermark: Offset,
+    pub root: Arc<Root>,
+    /// Of the batches that this process has applied.
+    pub applied_bytes: u64,
+}
+
+pub struct PartitionState {
+    clock: Arc<dyn Clock>,
+    producers_max: usize,
+    /// Something has happened that housekeeping has yet to see.
+    pub(crate) is_stirred: AtomicBool,
+    inner: Mutex<Inner>,
+}
+
+#[derive(Default)]
+struct Inner {
+    state: PartitionSnapshot,
+    high_watermark: Offset,
+    /// After the last batch without a timestamp. It is ahead of the high watermark while a run of
+    /// entries is being applied.
+    unstamped_end: Offset,
+    /// On a leader: the producers with batches that are in the log and not yet applied, each with
+    /// the offset of its last. They hold for one epoch.
+    ahead: BTreeMap<i64, (Producer, Offset)>,
+    ahead_epoch: i32,
+    applied_bytes: u64,
+    /// The uploader's backlog is at most `applied_bytes` less this.
+    uploaded_bytes: i64,
+    uploader: Option<Uploader>,
+    watchers: Vec<Weak<Notify>>,
+}
+
+impl Inner {
+    fn wake(&mut self) {
+        self.watchers.retain(|watcher| watcher.upgrade().inspect(|it| it.notify_one()).is_some());
+    }
+}
+
+impl PartitionState {
+    pub fn new(clock: Arc<dyn Clock>, producers_max: usize) -> PartitionState {
+        PartitionState {
+            clock,
+            producers_max,
+            is_stirred: AtomicBool::new(true),
+            inner: Mutex::default(),
+        }
+    }
+
+    pub(crate) fn stir(&self) {
+        self.is_stirred.store(true, Relaxed);
+    }
+
+    pub fn bounds(&self) -> Bounds {
+        let Inner { state, high_watermark, applied_bytes, .. } = &*self.inner.lock();
+        let (log_start, root) = (state.log_start, state.root.clone());
+        let oldest_open = state.transactions.oldest().map(|first| first.max(log_start));
+        let last_stable = oldest_open.map_or(*high_watermark, |first| first.min(*high_watermark));
+        Bounds {
+            log_start,
+            compacted_end: state.compacted.end(),
+            last_stable,
+            high_watermark: *high_watermark,
+            root,
+            applied_bytes: *applied_bytes,
+        }
+    }
+
+    pub fn epochs<T>(&self, read: impl FnOnce(&Epochs) -> T) -> T {
+        read(&self.inner.lock().state.epochs)
+    }
+
+    pub fn producers<T>(&self, read: impl FnOnce(&Producers) -> T) -> T {
+        read(&self.inner.lock().state.producers)
+    }
+
+    pub fn transactions<T>(&self, read: impl FnOnce(&Transactions) -> T) -> T {
+        read(&self.inner.lock().state.transactions)
+    }
+
+    pub fn open_transaction(&self, producer_id: i64) -> Option<OpenTransaction> {
+        self.transactions(|all| all.open().0.get(&producer_id).copied())
+    }
+
+    pub fn compacted(&self) -> Compacted {
+        self.inner.lock().state.compacted.clone()
+    }
+
+    pub fn open_in_bucket(&self) -> OpenTransactions {
+        self.inner.lock().state.open_in_bucket.clone()
+    }
+
+    /// For records that have expired, or that only the bucket has.
+    pub fn forget_aborts_before(&self, offset: Offset) {
+        self.inner.lock().state.transactions.forget_before(offset);
+    }
+
+    pub fn published(&self, end: Offset) -> Bytes {
+        let PartitionSnapshot { epochs, producers, open_in_bucket, appended, .. } =
+            &self.inner.lock().state;
+        pack(&Published {
+            epochs: epochs.until(end),
+            producers: producers.until(end),
+            open: open_in_bucket.clone(),
+            appended: appended.until(end),
+        })
+        .into()
+    }
+
+    /// As the leader of `term`. What it admitted in an earlier one may have been cut off since.
+    pub fn knows_producer(&self, term: Term, id: i64) -> bool {
+        let inner = self.inner.lock();
+        let is_ahead = inner.ahead_epoch == term.0 as i32 && inner.ahead.contains_key(&id);
+        is_ahead || inner.state.producers.get(id).is_some()
+    }
+
+    pub fn expire_producers(&self) {
+        let Some(now_ms) = self.clock.checked_ms() else { return };
+        let (expiry_ms, state) = (self.clock.expiry_ms(), &mut self.inner.lock().state);
+        for (table, idle_ms_max) in
+            [(&mut state.producers, PRODUCER_IDLE_MS_MAX), (&mut state.messages, MESSAGE_WINDOW_MS)]
+        {
+            table.limit_times(now_ms);
+            table.expire(expiry_ms.saturating_sub(idle_ms_max));
+        }
+    }
+
+    /// Notes that all committed records have been appended by now.
+    pub fn mark_append_time(&self) {
+        let Inner { state, high_watermark, unstamped_end, .. } = &mut *self.inner.lock();
+        if let Some(now_ms) = self.clock.checked_ms() {
+            let latest_ms = now_ms.saturating_add(TOLERANCE_MS);
+            state.appended.mark(state.log_start, *high_watermark.max(unstamped_end), latest_ms);
+        }
+    }
+
+    pub fn append_times<T>(&self, read: impl FnOnce(&AppendTimes) -> T) -> T {
+        read(&self.inner.lock().state.appended)
+    }
+
+    /// Has `watcher` notified of new records, for as long as it lives.
+    pub fn watch(&self, watcher: &Arc<Notify>) {
+        let watchers = &mut self.inner.lock().watchers;
+        if watchers.len() == watchers.capacity() {
+            watchers.retain(|watcher| watcher.strong_count() > 0);
+            watchers.reserve(watchers.len());
+        }
+        watchers.push(Arc::downgrade(watcher));
+    }
+
+    pub fn wake(&self) {
+        self.inner.lock().wake();
+    }
+
+    pub fn uploader(&self) -> Option<Uploader> {
+        self.inner.lock().uploader.clone()
+    }
+
+    pub fn set_uploader(&self, uploader: Option<Uploader>) {
+        self.inner.lock().uploader = uploader;
+    }
+
+    /// Notes the exact backlog as of `bounds`, which later batches are then counted onto.
+    pub fn measured(&self, bounds: &Bounds, backlog_bytes: u64) {
+        self.inner.lock().uploaded_bytes = bounds.applied_bytes as i64 - backlog_bytes as i64;
+    }
+
+    /// Takes the state that another cluster has published.
+    pub fn replace_with_published(&self, state: PartitionSnapshot) {
+        let mut inner = self.inner.lock();
+        (inner.high_watermark, inner.state) = (state.root.end_offset(), state);
+        inner.wake();
+    }
+}
+
+impl StateMachine for PartitionState {
+    fn admit(&self, header: &Header, batch: &[u8]) -> Sequence {
+        if let Some(place @ ..0) = batch.first_chunk().copied().map(i64::from_be_bytes) {
+            return if !place == header.base_offset.0 {
+                Sequence::Next
+            } else {
+                Sequence::OutOfOrder
+            };
+        }
+        if !header.has_producer() || planted("retry-stored-twice") {
+            return Sequence::Next;
+        }
+        let (inner, id) = (&mut *self.inner.lock(), header.producer_id);
+        if std::mem::replace(&mut inner.ahead_epoch, header.leader_epoch) != header.leader_epoch {
+            inner.ahead.clear();
+        }
+        let known = inner
+            .ahead
+            .get(&id)
+            .map(|(producer, _)| producer)
+            .or(inner.state.producers_for(id).get(id));
+        let verdict = match known {
+            Some(producer) => producer.check(header),
+            // Nothing can have been forgotten yet, so an earlier batch has gone astray.
+            None if header.base_offset == Offset(0) && header.base_sequence > 0 => {
+                Sequence::OutOfOrder
+            }
+            None => Sequence::Next,
+        };
+        if verdict == Sequence::Next {
+            let mut producer = known.cloned();
+            producer.iter_mut().for_each(|producer| producer.record(header, 0));
+            let producer = producer.unwrap_or_else(|| Producer::new(header, 0));
+            inner.ahead.insert(id, (producer, header.base_offset));
+        }
+        verdict
+    }
+
+    fn apply_batch(&self, header: &Header, batch: &[u8]) {
+        let inner = &mut *self.inner.lock();
+        inner.applied_bytes += header.size_bytes as u64;
+        inner.state.epochs.observe(header.leader_epoch, header.base_offset);
+        if header.record_count > 0 && header.max_timestamp_ms.min(header.base_timestamp_ms) < 0 {
+            inner.state.appended.note_unstamped(header.base_offset);
+            inner.unstamped_end = header.next_offset();
+        }
+        if header.has_producer() {
+            // A time that is not known yet is filled in by `expire_producers`.
+            let now_ms = self.clock.checked_ms().unwrap_or(i64::MAX);
+            inner.state.transactions.record(header, batch);
+            inner.state.producers_for(header.producer_id).record(
+                header,
+                now_ms,
+                self.producers_max,
+            );
+            if inner
+                .ahead
+                .get(&header.producer_id)
+                .is_some_and(|(_, last)| *last <= header.base_offset)
+            {
+                inner.ahead.remove(&header.producer_id);
+            }
+        }
+    }
+
+    fn apply_command(&self, command: &[u8]) -> io::Result<Bytes> {
+        let inner = &mut *self.inner.lock();
+        match unpack(command).map_err(io::Error::other)? {
+            PartitionCommand::Barrier => {}
+            PartitionCommand::Trim(start) => {
+                inner.state.log_start = inner.state.log_start.max(start);
+                inner.uploader.iter().for_each(Uploader::changed);
+                inner.wake();
+            }
+            PartitionCommand::ForgetProducers => inner.state.producers = Producers::default(),
+            PartitionCommand::Compacted(compacted) => {
+                // A later pass drops these markers, and an abort without one would never end.
+                inner.state.transactions.forget_before(compacted.end());
+                inner.state.compacted = compacted;
+            }
+            PartitionCommand::EditWithoutTransactions(edit) => {
+                inner.state.edit(&edit, OpenTransactions::default())
+            }
+            PartitionCommand::Edit(edit, open) => inner.state.edit(&edit, open),
+        }
+        Ok(Bytes::new())
+    }
+
+    fn advance(&self, applied: Position) {
+        self.stir();
+        let inner = &mut *self.inner.lock();
+        inner.state.epochs.observe(applied.term.0 as i32, applied.offset);
+        if std::mem::replace(&mut inner.high_watermark, applied.offset) != applied.offset {
+            inner.wake();
+            let backlog_bytes = (inner.applied_bytes as i64 - inner.uploaded_bytes) as u64;
+            inner.uploader.iter().for_each(|uploader| uploader.appended(backlog_bytes));
+        }
+    }
+
+    fn encode(&self) -> Vec<u8> {
+        pack(&self.inner.lock().state)
+    }
+
+    fn restore(&self, state: &[u8]) -> io::Result<()> {
+        let state: PartitionSnapshot = unpack(state).map_err(io::Error::other)?;
+        self.inner.lock().state = state.with_untracked_appends();
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use esker_manifest::{Change, Entry};
+    use esker_segment::batch::{Builder, end_marker};
+
+    use super::*;
+
+    struct Fixed;
+
+    impl Clock for Fixed {
+        fn now_ms(&self) -> i64 {
+            99
+        }
+    }
+
+    #[test]
+    fn a_producer_that_was_only_admitted_is_unknown_in_a_later_term() {
+        let state = PartitionState::new(Arc::new(Fixed), 1);
+        let mut batch = Builder::new().producer(7, 0, 0);
+        batch.push(42, None, None, &[]);
+        let batch = batch.finish();
+        let header = Header { leader_epoch: 1, ..Header::parse(&batch).unwrap() };
+        assert_eq!(state.admit(&header, &batch), Sequence::Next);
+        assert!(state.knows_producer(Term(1), 7));
+        assert!(!state.knows_producer(Term(3), 7));
+        state.apply_batch(&header, &batch);
+        assert!(state.knows_producer(Term(3), 7));
+    }
+
+    /// Spelled out from `docs/formats.md`.
+    #[test]
+    fn golden_bytes_of_transactions() {
+        let state = PartitionState::new(Arc::new(Fixed), 2);
+        let data = |producer_id| {
+            let mut batch = Builder::new().producer(producer_id, 1, 0).transactional();
+            batch.push(42, None, None, &[]);
+            batch.finish()
+        };
+        for (offset, batch) in (0..).zip([data(7), data(8), end_marker(7, 1, false, 42)]) {
+            let header = Header { base_offset: Offset(offset), ..Header::parse(&batch).unwrap() };
+            state.apply_batch(&header, &batch);
+        }
+        let open = b"\x81\x08\x82\xacfirst_offset\x01\xaeproducer_epoch\x01";
+        let edit = b"\x81\xa8EditAmid\x92\x82\xacfrom_version\0\xa6change\x81\xa4Trim\x02";
+        state.apply_command(&[&edit[..], open].concat()).unwrap();
+
+        let golden = [
+            &b"\xactransactions\x84\xa4open"[..],
+            open,
+            b"\xa6oldest\x01\xa7aborted\x91\x92",
+            b"\x83\xabproducer_id\x07\xacfirst_offset\0\xadmarker_offset\x02\x01\xaaknown_from\0",
+            b"\xaeopen_in_bucket",
+            open,
+        ];
+        assert!(state.encode().ends_with(&golden.concat()));
+        assert!(state.published(Offset(2)).ends_with(&[&b"\xa4open"[..], open].concat()));
+    }
+
+    /// Spelled out from `docs/formats.md`. The manifest's own tests pin an entry's bytes.
+    #[test]
+    fn golden_bytes() {
+        let entry = Entry { next_offset: Offset(2), ..Entry::default() };
+        let stored = [b"\xc4\x49", &Bytes::from(entry)[..]].concat();
+        let edit =
+            |change| PartitionCommand::EditWithoutTransactions(Edit { from_version: 0, change });
+        let edited = |change: &[u8], argument: &[u8]| {
+            [b"\x81\xa4Edit\x82\xacfrom_version\0\xa6change\x81", change, argument].concat()
+        };
+        let state = PartitionState::new(Arc::new(Fixed), 1);
+        // Of the edits, only the first finds its version.
+        for (command, golden) in [
+            (PartitionCommand::Barrier, b"\xa7Barrier".to_vec()),
+            (PartitionCommand::ForgetProducers, b"\xafForgetProducers".to_vec()),
+            (PartitionCommand::Trim(Offset(1)), b"\x81\xa4Trim\x01".to_vec()),
+            (edit(Change::Append(entry)), edited(b"\xa6Append", &stored)),
+            (edit(Change::Fold(entry)), edited(b"\xa4Fold", &stored)),
+            (edit(Change::Unfold(vec![entry])), edited(b"\xa6Unfold\x91", &stored)),
+            (edit(Change::Replace(vec![entry])), edited(b"\xa7Replace\x91", &stored)),
+            (edit(Change::Trim(Offset(1))), edited(b"\xa4Trim", b"\x01")),
+        ] {
+            assert_eq!(pack(&command), golden, "{command:?}");
+            state.apply_command(&golden).unwrap();
+        }
+        let mut batch = Builder::new().producer(7, 1, 5);
+        batch.push(42, None, None, &[]);
+        let header = Header::parse(&batch.finish()).unwrap();
+        state.apply_batch(&Header { base_offset: Offset(2), leader_epoch: 3, ..header }, &[]);
+
+        let golden = [
+            &b"\x84\xa9log_start\x01"[..],
+            b"\xa4root\x84\xa7version\x01\xacstart_offset\0\xaaend_offset\x02\xa7entries\x91",
+            &stored,
+            b"\xa6epochs\x91\x92\x03\x02",
+            b"\xa9producers\x81\xa5by_id\x81\x07\x83\xa5epoch\x01\xaawritten_ms\x63\xa7batches\x91",
+            b"\x84\xadbase_sequence\x05\xadlast_sequence\x05\xabbase_offset\x02\xactimestamp_ms\x2a",
+        ]
+        .concat();
+        assert_eq!(state.encode(), golden);
+        let restored = PartitionState::new(Arc::new(Fixed), 1);
+        restored.restore(&golden).unwrap();
+        assert_eq!(restored.encode(), golden);
+    }
+}

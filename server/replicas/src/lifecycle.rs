@@ -1,0 +1,179 @@
+//! Starting the replicas' background work, waiting until the node is ready, and handing over before a stop.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use esker_archive::{Archive, MayServe};
+use esker_cluster::{Cluster, NodeError, PeerCall};
+use esker_coordination::Coordinators;
+use esker_metadata::catalog::SHARDS;
+use esker_partition::Partitions;
+use esker_types::{NodeId, RaftGroup};
+use futures::future::BoxFuture;
+use serde::{Deserialize, Serialize};
+use tokio::time::{Instant, sleep, timeout};
+
+use crate::housekeeping;
+use crate::moves::report_moves;
+use crate::placement::follow_catalog;
+use crate::repair::{mend, scrub};
+use crate::replicas::Replicas;
+use crate::restore::state::RestoreState;
+use crate::rollback::history::{DiskHistory, keep_record};
+
+/// A node becomes ready after this long, even if groups are still looking for leaders or members.
+const SETTLING_MAX: Duration = Duration::from_secs(10);
+
+const POLL_INTERVAL_MAX: Duration = Duration::from_millis(20);
+/// A node becomes ready after this long, even if some of its checks are not done.
+const READY_WAIT_MAX: Duration = Duration::from_secs(10);
+
+const HAND_OVER_MAX: Duration = Duration::from_secs(10);
+
+/// After handing over, the node stays this long to point its clients at the new leaders.
+const REDIRECTING: Duration = Duration::from_millis(250);
+
+/// Has a node hand these groups over to their preferred leaders now, if it leads them.
+#[derive(Serialize, Deserialize)]
+pub struct HandOver(pub Vec<RaftGroup>);
+
+impl PeerCall for HandOver {
+    const NAME: &str = "hand-over";
+    type Response = ();
+}
+
+impl Replicas {
+    /// Registers the peer calls about replicas, and starts to save the node's progress.
+    pub fn start(
+        cluster: Arc<Cluster>,
+        archive: Option<Arc<Archive>>,
+        partitions: Arc<Partitions>,
+        coordinators: Arc<Coordinators>,
+        history: DiskHistory,
+    ) -> Arc<Replicas> {
+        let replicas = Arc::new(Replicas { cluster, archive, partitions, coordinators });
+        let Cluster { peers, tasks, .. } = &*replicas.cluster;
+        peers.register(
+            &replicas,
+            |replicas, MayServe(group)| async move { replicas.may_serve(group) },
+        );
+        peers.register(&replicas, |replicas, HandOver(groups)| async move {
+            for replica in groups.into_iter().filter_map(|group| replicas.replica(group)) {
+                replica.transfer_to_preferred_leader();
+            }
+        });
+        tasks.spawn(keep_record(replicas.clone(), history));
+        replicas
+    }
+
+    /// Opens the replicas that the catalog places here, and keeps them open and whole from then on.
+    /// After a restore, it first founds their logs from `restored`.
+    pub fn open_all(
+        self: &Arc<Self>,
+        restored: Option<RestoreState>,
+    ) -> BoxFuture<'_, Result<(), NodeError>> {
+        Box::pin(async move {
+            if let Some(restored) = restored {
+                restored.found_logs(self).await?;
+            }
+            self.partitions
+                .measure_space(self.partitions.all().iter().map(|it| it.local_bytes()).sum());
+            let tasks = &self.cluster.tasks;
+            tasks.spawn(follow_catalog(self.clone()));
+            tasks.spawn(housekeeping::run(self.clone()));
+            tasks.spawn(report_moves(self.clone()));
+            self.cluster.keep_catalog_open();
+            // These two read the disk, so they keep off the threads that serve requests.
+            tasks.spawn_in_background(scrub::run(self.clone()));
+            tasks.spawn_in_background(mend::run(self.clone()));
+            Ok(())
+        })
+    }
+
+    /// `seeds` are the nodes that answered at the seed addresses.
+    pub async fn await_ready(&self, seeds: &BTreeSet<NodeId>) {
+        await_settling(self, seeds).await;
+        await_checks(self).await;
+    }
+}
+
+/// Waits, for a while, until the node could die without harm: `seeds` have all joined, the groups
+/// that every client needs have their voters, and what the node holds has a leader.
+async fn await_settling(replicas: &Replicas, seeds: &BTreeSet<NodeId>) {
+    let is_settled = || {
+        let catalog = replicas.cluster.catalog();
+        let voters = replicas.cluster.catalog_group.goal(&catalog).voters.into_iter().collect();
+        let is_led = |group| match replicas.cluster.transport.leader(group) {
+            Some(leader) if leader.node == replicas.cluster.id() => {
+                replicas.replica(group).is_some_and(|it| it.leading().is_some())
+            }
+            Some(_) => true,
+            // It can't have a leader until more nodes are back.
+            None => {
+                replicas.replica(group).is_some_and(|it| !it.has_successor()) && seeds.len() > 1
+            }
+        };
+        replicas.cluster.placed_version() == Some(catalog.version)
+            && seeds.iter().all(|id| {
+                catalog.nodes.contains_key(id) && replicas.cluster.transport.live(*id).is_some()
+            })
+            && catalog.shards.iter().all(|shard| shard.target.is_none())
+            && replicas.cluster.catalog_group.replica().voters() == Some(voters)
+            && (0..SHARDS)
+                .map(RaftGroup::Shard)
+                .all(|group| replicas.cluster.transport.leader(group).is_some())
+            && replicas.groups().into_iter().all(is_led)
+    };
+    let (deadline, mut pause) = (Instant::now() + SETTLING_MAX, Duration::from_millis(1));
+    while !is_settled() && Instant::now() < deadline {
+        sleep(pause).await;
+        pause = (pause + Duration::from_millis(1)).min(POLL_INTERVAL_MAX);
+    }
+}
+
+/// Waits, for a while, until the node serves every group that it leads.
+async fn await_checks(replicas: &Replicas) {
+    let deadline = Instant::now() + READY_WAIT_MAX;
+    let is_done =
+        || replicas.cluster.transport.led().into_iter().all(|group| replicas.may_serve(group));
+    while !is_done() && Instant::now() < deadline {
+        sleep(Duration::from_millis(5)).await;
+    }
+}
+
+/// Hands every group that this node leads to another node, stops its tasks, and closes its logs.
+pub async fn shut_down(replicas: &Arc<Replicas>) -> Result<(), NodeError> {
+    replicas.cluster.transport.leave();
+    // Giving a group up is not enough: its election may need this node's vote.
+    let lacks_new_leader = |&group: &RaftGroup| {
+        replicas
+            .cluster
+            .transport
+            .leader(group)
+            .is_none_or(|leader| leader.node == replicas.cluster.transport.me().node)
+            && replicas.replica(group).is_some_and(|replica| replica.has_successor())
+    };
+    let handed_over = async {
+        let mut groups = BTreeSet::new();
+        loop {
+            groups.extend(replicas.cluster.transport.led());
+            groups.retain(lacks_new_leader);
+            if groups.is_empty() {
+                break;
+            }
+            sleep(Duration::from_millis(10)).await;
+        }
+    };
+    if timeout(HAND_OVER_MAX, handed_over).await.is_err() {
+        tracing::warn!("some leaders found no successor in time");
+    }
+    if replicas.cluster.live_nodes(&replicas.cluster.catalog()).count() > 1 {
+        sleep(REDIRECTING).await;
+    }
+    replicas.cluster.tasks.stop().await;
+    replicas.cluster.clock.save().await;
+    let closed = replicas.open_replicas().map(|replica| async move { replica.close(true).await });
+    let closed = futures::future::join_all(closed).await.into_iter().collect::<Result<(), _>>();
+    closed.map_err(|error| NodeError::disk(&replicas.cluster.config.data_directory, error))
+}

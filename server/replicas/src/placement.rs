@@ -1,0 +1,227 @@
+//! Keeps this node's replicas in step with the catalog.
+//!
+//! A replica's directory goes only after a checkpoint of the catalog that no longer places it here.
+//! So the catalog that a restart begins with never names a replica that has been removed, and no
+//! voter comes back without its log.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io;
+use std::path::Path;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use esker_cluster::{REOPEN_DELAY, members};
+use esker_metadata::catalog::{Catalog, Placement, SHARDS, Topic};
+use esker_replication::{InitialState, ReplicaId, TargetMembership};
+use esker_segment::Damage;
+use esker_types::{Offset, RaftGroup, Term, TopicId};
+use futures::future::OptionFuture;
+use futures::{StreamExt, stream};
+use tokio::time::{Instant, sleep_until};
+
+use crate::repair::revive::revive;
+use crate::replicas::Replicas;
+
+/// Opening a log waits for a sync, which many can share.
+const OPENING_MAX: usize = 64;
+
+/// Where each restored group goes on from.
+pub type Origins = BTreeMap<RaftGroup, (Term, Offset, Bytes)>;
+
+/// Runs for as long as the node does.
+pub async fn follow_catalog(replicas: Arc<Replicas>) {
+    let (mut changes, mut currency) = (
+        replicas.cluster.catalog_group.watch(),
+        replicas.cluster.catalog_group.is_current.subscribe(),
+    );
+    let (mut done, mut peers) = (Done::default(), replicas.cluster.transport.watch());
+    let (mut complained, mut retry_at) = (BTreeMap::new(), None);
+    loop {
+        peers.mark_unchanged();
+        let is_current = *currency.borrow_and_update();
+        let catalog = changes.borrow_and_update().clone();
+        let failures = reconcile(&replicas, &catalog, is_current, &mut done).await;
+        replicas.cluster.set_placed_version(is_current.then_some(catalog.version));
+        let is_held =
+            |group| catalog.placement(group).is_some_and(|it| it.is_held_by(replicas.cluster.id()));
+        replicas.cluster.damage.retain(|group| group == RaftGroup::Catalog || is_held(group));
+        complained.retain(|group, _| is_held(*group) && replicas.replica(*group).is_none());
+        drop(catalog);
+        if is_current && !done.has_swept {
+            retry_at.get_or_insert(Instant::now() + REOPEN_DELAY);
+        }
+        for (group, error) in failures {
+            retry_at.get_or_insert(Instant::now() + REOPEN_DELAY);
+            let error = error.to_string();
+            if complained.insert(group, error.clone()).as_ref() != Some(&error) {
+                tracing::error!(log = %group, "a replica is offline: {error}");
+            }
+        }
+        tokio::select! {
+            _ = changes.changed() => {}
+            _ = currency.changed() => done = Done::default(),
+            // A damaged replica may be waiting for that peer.
+            _ = peers.changed(), if retry_at.is_some() => (done, retry_at) = (Done::default(), None),
+            () = replicas.cluster.damage.replica_stopped.notified(), if retry_at.is_none() => {
+                retry_at = Some(Instant::now() + REOPEN_DELAY);
+            }
+            Some(()) = OptionFuture::from(retry_at.map(sleep_until)) => {
+                (done, retry_at) = (Done::default(), None);
+            }
+        }
+    }
+}
+
+/// What was last carried out, so that a change to one topic costs no work on the others.
+#[derive(Default)]
+struct Done {
+    members: Vec<ReplicaId>,
+    topics: BTreeMap<TopicId, Arc<Topic>>,
+    has_store: bool,
+    has_swept: bool,
+}
+
+async fn reconcile(
+    replicas: &Arc<Replicas>,
+    catalog: &Catalog,
+    is_current: bool,
+    done: &mut Done,
+) -> Vec<(RaftGroup, io::Error)> {
+    for (id, peer) in &catalog.nodes {
+        replicas.cluster.transport.add_peer(*id, peer.peer_address.as_deref().unwrap_or_default());
+    }
+    let removed = catalog.removed.keys().filter(|id| is_current && !catalog.nodes.contains_key(id));
+    removed.for_each(|id| replicas.cluster.transport.forget(*id));
+    replicas
+        .cluster
+        .catalog_group
+        .replica()
+        .set_target_membership(replicas.cluster.catalog_group.goal(catalog));
+
+    let members = members(catalog, catalog.nodes.keys().copied());
+    let all_changed = (&members, catalog.has_store()) != (&done.members, done.has_store);
+    let mut old = std::mem::take(&mut done.topics);
+    let mut groups: Vec<_> = (0..SHARDS).map(RaftGroup::Shard).collect();
+    let units_of = |topic: &Topic| topic.partition_ids().map(RaftGroup::Partition);
+    for topic in catalog.topics.iter() {
+        if !old.remove(&topic.id).is_some_and(|old| Arc::ptr_eq(&old, topic)) || all_changed {
+            groups.extend(units_of(topic));
+        }
+        done.topics.insert(topic.id, topic.clone());
+    }
+    groups.extend(old.values().flat_map(|deleted| units_of(deleted)));
+    if !done.has_swept {
+        groups.extend(replicas.open_groups());
+    }
+    (done.members, done.has_store) = (members, catalog.has_store());
+
+    let is_held = |group: &RaftGroup| {
+        catalog.placement(*group).is_some_and(|it| it.is_held_by(replicas.cluster.id()))
+    };
+    let (held, mut surplus): (BTreeSet<_>, BTreeSet<_>) = groups.into_iter().partition(is_held);
+    let failures = place_all(replicas, catalog, held, &Origins::new()).await;
+    surplus.retain(|group| replicas.is_open(*group));
+    if is_current && !(done.has_swept && surplus.is_empty()) {
+        for group in surplus {
+            replicas.close(group).await;
+        }
+        let swept = remove_directories(replicas, catalog).await;
+        done.has_swept =
+            swept.inspect_err(|error| tracing::warn!(%error, "can't remove old logs")).is_ok();
+    }
+    failures
+}
+
+/// Opens or updates this node's replica of each of `units`.
+pub async fn place_all(
+    replicas: &Arc<Replicas>,
+    catalog: &Catalog,
+    groups: impl IntoIterator<Item = RaftGroup>,
+    origins: &Origins,
+) -> Vec<(RaftGroup, io::Error)> {
+    let placed = groups.into_iter().filter_map(|group| Some((group, catalog.placement(group)?)));
+    let placing: Vec<_> = placed
+        .map(|(group, placement)| async move {
+            let place = || place(replicas, catalog, group, placement, origins.get(&group).cloned());
+            let placed = match place().await {
+                Err(damage) if Damage::within(&damage).is_some() => {
+                    replicas.cluster.damage.note_damage(group, &damage);
+                    match Box::pin(revive(replicas, group, placement)).await {
+                        Ok(()) => place().await,
+                        Err(why) => Err(io::Error::other(format!("{damage}, and {why}"))),
+                    }
+                }
+                placed => placed,
+            };
+            placed.err().map(|error| (group, error))
+        })
+        .collect();
+    let outcomes: Vec<_> = stream::iter(placing).buffer_unordered(OPENING_MAX).collect().await;
+    outcomes.into_iter().flatten().collect()
+}
+
+async fn place(
+    replicas: &Arc<Replicas>,
+    catalog: &Catalog,
+    group: RaftGroup,
+    placement: &Placement,
+    origin: Option<(Term, Offset, Bytes)>,
+) -> io::Result<()> {
+    if replicas.replica(group).is_some_and(|replica| replica.has_stopped()) {
+        replicas.close(group).await;
+    }
+    let voters = members(catalog, placement.destination().iter().copied());
+    let goal =
+        TargetMembership { voters, learners: vec![], provisional: !replicas.cluster.is_current() };
+    if let RaftGroup::Partition(id) = group
+        && let Some(partition) = replicas.partitions.get(id)
+    {
+        // A new member is not to be sent what was uploaded since the last round of housekeeping.
+        partition.release().await.ok();
+    }
+    if let Some(replica) = replicas.replica(group) {
+        replica.set_target_membership(goal.clone());
+    }
+    let founders =
+        placement.founders.iter().map(|&(node, incarnation)| ReplicaId { node, incarnation });
+    let founding = InitialState { voters: founders.collect(), origin };
+    match group {
+        RaftGroup::Shard(index) if !replicas.is_open(group) => {
+            replicas.coordinators.open_shard(index, goal, founding).await?
+        }
+        RaftGroup::Shard(_) | RaftGroup::Catalog => {}
+        RaftGroup::Partition(id) => {
+            let Some(topic) = catalog.topics.by_id(id.topic) else { return Ok(()) };
+            let settings = (catalog.settings(topic), topic.tiered_ever);
+            match replicas.partitions.get(id) {
+                Some(partition) => partition.configure(settings),
+                None => replicas.partitions.open(id, settings, goal, founding).await?,
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Removes the logs that `catalog` does not place here. A name that no group could have stays.
+async fn remove_directories(replicas: &Replicas, catalog: &Catalog) -> io::Result<()> {
+    let is_held: BTreeMap<_, _> = (catalog.placements())
+        .map(|(group, placement)| (group.to_string(), placement.is_held_by(replicas.cluster.id())))
+        .collect();
+    let is_a_group = |name: &str| {
+        name.rsplit_once('-').is_some_and(|(owner, index)| {
+            index.parse::<u32>().is_ok()
+                && (owner == "groups" || owner.parse::<uuid::Uuid>().is_ok())
+        })
+    };
+    let mut surplus =
+        replicas.cluster.host.disk.list(&replicas.cluster.config.data_directory.join("logs"))?;
+    surplus.retain(|name| is_a_group(name) && is_held.get(name) != Some(&true));
+    if surplus.is_empty() {
+        return Ok(());
+    }
+    replicas.cluster.catalog_group.checkpoint().await?;
+    let exists = move |name: &str| !is_a_group(name) || is_held.contains_key(name);
+    let journal = replicas.cluster.journal.clone();
+    esker_host::spawn_blocking(move || journal.remove_logs(Path::new("logs"), &surplus, exists))
+        .await?
+}

@@ -1,0 +1,106 @@
+//! Brings back a replica whose log does not open.
+//!
+//! One with peers rejoins them. One that is alone starts again from its own checkpoint or from the
+//! bucket, but only if that has all that it ever acknowledged, or if its operator accepts the loss.
+
+use std::io;
+use std::time::Duration;
+
+use bytes::Bytes;
+use esker_archive::read_document;
+use esker_coordination::ShardSnapshot;
+use esker_coordinator::CoordinatorState;
+use esker_metadata::catalog::Placement;
+use esker_partition::{EPOCH_LEAP, PartitionSnapshot, origin_of, read_published_snapshot};
+use esker_replication::DamagedReplica;
+use esker_tiering::Error;
+use esker_types::envelope::{pack, unpack};
+use esker_types::{Offset, RaftGroup, Term};
+use tokio::time::timeout;
+
+use crate::replicas::Replicas;
+
+/// An operator makes this file in a log's directory.
+const CONSENT: &str = "accept-loss";
+/// Other replicas wait to be opened meanwhile.
+const STORE_WAIT: Duration = Duration::from_secs(3);
+
+/// Makes the log fit to open, or says why it can't be yet.
+pub async fn revive(
+    replicas: &Replicas,
+    group: RaftGroup,
+    placement: &Placement,
+) -> io::Result<()> {
+    let wreck =
+        DamagedReplica::open(&replicas.cluster.transport, &replicas.cluster.journal, group)?;
+    if !placement.holders().eq([replicas.cluster.id()]) {
+        return wreck.rejoin().await;
+    }
+    if !replicas.cluster.is_current() {
+        return Err(io::Error::other("it waits for the catalog to say that it has no peers"));
+    }
+    if wreck.rely_on_watermark()? {
+        return Ok(());
+    }
+    let needs_no_log = |(end, state): &(Offset, Bytes)| match group {
+        RaftGroup::Partition(_) => unpack::<PartitionSnapshot>(state)
+            .is_ok_and(|state| state.log_start.max(state.root.end_offset()) >= *end),
+        _ => true,
+    };
+    if let Some((end, state)) = wreck.last_state().filter(needs_no_log) {
+        let term = Term(wreck.term().0 + 1);
+        return wreck.restart_empty(term, end, state).await;
+    }
+
+    let published = timeout(STORE_WAIT, read_published(replicas, group)).await;
+    let published = published.map_err(|_| io::Error::other("the object store does not answer"))?;
+    let (term, end, state) = published.map_err(io::Error::other)?;
+    let consent = replicas.cluster.config.data_directory.join(group.directory()).join(CONSENT);
+    let lacking = match (group, wreck.end()) {
+        (RaftGroup::Partition(_), Some(known)) if known <= end => None,
+        (RaftGroup::Partition(_), Some(known)) => Some(format!("offsets {end} to {}", known + -1)),
+        (RaftGroup::Partition(_), None) => Some(format!("any offsets from {end} on")),
+        (_, _) => Some("the groups' last commits".to_owned()),
+    };
+    if let Some(lacking) = lacking {
+        // Consent is for one loss.
+        replicas.cluster.host.disk.remove(&consent).map_err(|_| {
+            io::Error::other(format!(
+                "there is no other copy of {lacking}: put the files back, or go on without them \
+                 by making the file {}",
+                consent.display()
+            ))
+        })?;
+        tracing::warn!(log = %group, "going on without {lacking}");
+    }
+    let term = term.max(Term(wreck.term().0 + EPOCH_LEAP));
+    wreck.restart_empty(term, end, state).await
+}
+
+/// Where the bucket has the group end, as a restore would go on from there.
+async fn read_published(
+    replicas: &Replicas,
+    group: RaftGroup,
+) -> Result<(Term, Offset, Bytes), Error> {
+    if let Some(archive) = &replicas.archive {
+        archive.verified().await;
+    }
+    let archive = replicas.archive.as_ref().filter(|_| !replicas.cluster.config.read_only);
+    match (group, archive.map(|archive| archive.bucket())) {
+        (RaftGroup::Partition(id), bucket) => {
+            let state = match bucket {
+                Some(bucket) => read_published_snapshot(bucket, id).await?,
+                None => PartitionSnapshot::default(),
+            };
+            Ok(origin_of(&state, replicas.cluster.membership.owner))
+        }
+        (_, bucket) => {
+            let read = match bucket {
+                Some(bucket) => read_document::<CoordinatorState>(bucket, group).await?,
+                None => None,
+            };
+            let state = read.map(|(ledger, (_, version))| ShardSnapshot { version, ledger });
+            Ok((Term(0), Offset(0), pack(&state.unwrap_or_default()).into()))
+        }
+    }
+}

@@ -1,0 +1,98 @@
+//! Every replica on this node.
+
+use std::sync::Arc;
+
+use esker_archive::Archive;
+use esker_cluster::Cluster;
+use esker_coordination::Coordinators;
+use esker_partition::Partitions;
+use esker_replication::Replica;
+use esker_types::RaftGroup;
+
+pub struct Replicas {
+    pub(crate) cluster: Arc<Cluster>,
+    pub(crate) archive: Option<Arc<Archive>>,
+    pub(crate) partitions: Arc<Partitions>,
+    pub(crate) coordinators: Arc<Coordinators>,
+}
+
+impl Replicas {
+    pub(crate) fn replica(&self, group: RaftGroup) -> Option<Arc<Replica>> {
+        match group {
+            RaftGroup::Catalog => Some(self.cluster.catalog_group.replica()),
+            RaftGroup::Shard(index) => Some(self.coordinators.shard(index)?.replica.clone()),
+            RaftGroup::Partition(id) => self.partitions.get(id)?.replica().cloned(),
+        }
+    }
+
+    /// The shards and partitions that are open. A read-only node's partitions are open without a log.
+    pub(crate) fn open_groups(&self) -> Vec<RaftGroup> {
+        let shards = self.coordinators.shards().into_iter().map(|it| RaftGroup::Shard(it.index));
+        let partitions = self.partitions.all().into_iter().map(|it| RaftGroup::Partition(it.id));
+        shards.chain(partitions).collect()
+    }
+
+    pub(crate) fn is_open(&self, group: RaftGroup) -> bool {
+        match group {
+            RaftGroup::Catalog => true,
+            RaftGroup::Shard(index) => self.coordinators.shard(index).is_some(),
+            RaftGroup::Partition(id) => self.partitions.get(id).is_some(),
+        }
+    }
+
+    /// The shards and partitions that have a log here.
+    pub(crate) fn groups(&self) -> Vec<RaftGroup> {
+        let mut groups = self.open_groups();
+        groups.retain(|group| self.replica(*group).is_some());
+        groups
+    }
+
+    /// These include the catalog's.
+    pub(crate) fn open_replicas(&self) -> impl Iterator<Item = Arc<Replica>> {
+        let groups = self.open_groups().into_iter().chain([RaftGroup::Catalog]);
+        groups.filter_map(|group| self.replica(group))
+    }
+
+    /// Closes a shard or a partition. The catalog is open for as long as the node runs.
+    pub(crate) async fn close(&self, group: RaftGroup) {
+        let replica = self.replica(group);
+        match group {
+            RaftGroup::Catalog => return,
+            RaftGroup::Shard(index) => self.coordinators.close_shard(index),
+            RaftGroup::Partition(id) => self.partitions.close(id),
+        }
+        if let Some(replica) = replica {
+            replica.close(false).await.ok();
+        }
+    }
+
+    /// Whether this node's replica of `group` would serve as its leader.
+    pub(crate) fn may_serve(&self, group: RaftGroup) -> bool {
+        match group {
+            RaftGroup::Catalog => {
+                self.archive.as_ref().is_none_or(|it| it.catalog_check.allows_serving())
+            }
+            RaftGroup::Shard(index) => {
+                self.coordinators.shard(index).is_some_and(|it| it.check.allows_serving())
+            }
+            RaftGroup::Partition(id) => {
+                self.partitions.get(id).is_some_and(|it| it.check.allows_serving())
+            }
+        }
+    }
+
+    /// Whether every replica is known to have all that its group has published.
+    pub(crate) fn have_passed_bucket_checks(&self) -> bool {
+        self.archive.as_ref().is_none_or(|archive| archive.catalog_check.has_passed())
+            && self.coordinators.shards().iter().all(|shard| shard.check.has_passed())
+            && self.partitions.all().iter().all(|partition| partition.check.has_passed())
+    }
+
+    /// What `esker doctor` should say while the disk has not been compared with the bucket.
+    pub fn unchecked_disk(&self) -> Option<String> {
+        let error = self.archive.as_ref()?.listing_error()?;
+        let message =
+            format!("its disk has not been compared with the store since it started: {error}");
+        (!self.have_passed_bucket_checks()).then_some(message)
+    }
+}

@@ -1,0 +1,23 @@
+//! The state that all clones of a node's reader share.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use tokio::runtime::Handle;
+use tokio::sync::Semaphore;
+
+use super::cache::Cache;
+use super::cursors::Cursors;
+use super::hedge::Hedger;
+use crate::Bucket;
+
+pub struct Shared {
+    pub bucket: Bucket,
+    pub budget_bytes: u64,
+    pub runtime: Handle,
+    pub cache: Arc<Cache>,
+    pub hedger: Hedger,
+    pub cursors: Mutex<Cursors>,
+    pub searches: Arc<Semaphore>,
+    pub prefetches: Arc<Semaphore>,
+}

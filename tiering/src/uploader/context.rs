@@ -1,0 +1,65 @@
+//! The state that the uploaders of a node share, and the state that one uploader's loops share.
+
+use std::sync::Arc;
+
+use esker_host::{Clock, Random};
+use esker_types::Term;
+use tokio::sync::{Semaphore, watch};
+use tokio::time::Instant;
+
+use super::handle::Signals;
+use super::outage::Outage;
+use super::partition::Partition;
+use crate::reader::Objects;
+use crate::{Bucket, Reader};
+
+/// The reader, the clock and the limits that all of a node's uploaders share.
+pub struct NodeContext {
+    pub reader: Reader,
+    pub clock: Arc<dyn Clock>,
+    pub random: Random,
+    pub uploads: Semaphore,
+    pub steps: Semaphore,
+    pub sweeps: Semaphore,
+    pub passes: Arc<Semaphore>,
+    pub outage: Outage,
+}
+
+/// What an uploader's loops share.
+pub struct Context {
+    pub node: Arc<NodeContext>,
+    pub partition: Arc<dyn Partition>,
+    pub objects: Objects,
+    pub term: Term,
+    /// Object ids count up from this random id, so a sweep can tell which objects may still be
+    /// uploading.
+    pub first_id: u64,
+    pub signals: Arc<Signals>,
+}
+
+impl Context {
+    pub fn bucket(&self) -> &Bucket {
+        self.node.reader.bucket()
+    }
+
+    /// Waits for a change, for the time `until`, or for a backlog of `backlog_bytes`.
+    pub(super) async fn wait(
+        &self,
+        mut changes: watch::Receiver<()>,
+        until: Option<Instant>,
+        backlog_bytes: Option<u64>,
+    ) {
+        if let Some(backlog_bytes) = backlog_bytes {
+            self.signals.wake_at_backlog(backlog_bytes);
+            if self.partition.view().backlog_bytes >= backlog_bytes {
+                // Yield, so that a partition that reports an inconsistent backlog can't make the
+                // loop monopolise the thread.
+                return tokio::task::yield_now().await;
+            }
+        }
+        match until {
+            Some(until) => drop(tokio::time::timeout_at(until, changes.changed()).await),
+            None => drop(changes.changed().await),
+        }
+    }
+}

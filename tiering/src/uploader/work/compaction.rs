@@ -1,0 +1,63 @@
+//! Runs a compaction pass one step at a time, between the worker's other edits.
+
+use std::time::Duration;
+
+use esker_manifest::Change;
+use tokio::time::Instant;
+
+use super::{CompactionTurn, Worker};
+use crate::error::Result;
+use crate::uploader::compact::{Pass, Rewrite, Task};
+use crate::uploader::partition::View;
+
+/// The delay after the end of a pass could not be committed.
+const RETRY: Duration = Duration::from_secs(1);
+
+impl Worker<'_> {
+    /// Takes one step of a compaction pass, and begins a pass if one is due.
+    pub(super) async fn compact(&mut self) -> Result<CompactionTurn> {
+        let (context, view) = (self.context, self.context.partition.view());
+        let is_possible = view.settings.compaction.is_some()
+            && !self.planner.is_maintenance_blocked(view.root.version())
+            && !view.root.entries().iter().any(|entry| entry.is_index_node());
+        if !is_possible {
+            self.pass = None;
+            return Ok(CompactionTurn::IdleUntil(None));
+        }
+        let mut pass = match self.pass.take().map_or_else(|| context.begin_pass(&view), Ok) {
+            Ok(pass) => pass,
+            Err(delay) => {
+                return Ok(CompactionTurn::IdleUntil(delay.map(|delay| Instant::now() + delay)));
+            }
+        };
+        let stepped = match pass.next(context, &view.root) {
+            Task::IndexKeys(entry) => pass.index_keys(context, &view, entry).await,
+            Task::Rewrite => self.rewrite(&mut pass, &view).await,
+            Task::Finish(compacted) => {
+                let committed = context.partition.commit_compacted(compacted).await;
+                return Ok(match committed {
+                    Ok(()) => CompactionTurn::Progressed,
+                    Err(_) => CompactionTurn::IdleUntil(Some(Instant::now() + RETRY)),
+                });
+            }
+        };
+        match &stepped {
+            Err(error) if error.is_loss() => self.planner.block_maintenance(view.root.version()),
+            _ => self.pass = Some(pass),
+        }
+        stepped.map(|()| CompactionTurn::Progressed)
+    }
+
+    async fn rewrite(&mut self, pass: &mut Pass, view: &View) -> Result<()> {
+        let context = self.context;
+        let (entries, next) = Rewrite::run(context, pass, view, &mut || self.name()).await?;
+        if let Some(&last) = entries.last() {
+            self.commit(&view.root, Change::Replace(entries), Default::default()).await?;
+            if !context.partition.view().root.entries().contains(&last) {
+                return Ok(());
+            }
+        }
+        pass.advance(next);
+        Ok(())
+    }
+}
