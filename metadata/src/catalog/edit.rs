@@ -10,7 +10,7 @@ use esker_access::Access;
 use esker_types::{NodeId, RaftGroup, TopicId};
 use serde::{Deserialize, Serialize};
 
-use super::{Catalog, FeatureLevel, Identity, Node, Placement, Tombstone, Topic};
+use super::{Catalog, FeatureLevel, Identity, Node, Placement, Tombstone, Topic, WriterId};
 use crate::settings::{GroupOverrides, Overrides};
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -34,6 +34,8 @@ pub(super) enum Edit {
     NextProducerId(i64),
     Access(esker_access::Edit),
     ReplaceAccess(Access),
+    /// Comes with the first change that a process makes after another process has made one.
+    ChangeWriter(WriterId),
 }
 
 pub(super) type Edits = Vec<Edit>;
@@ -86,6 +88,7 @@ impl Catalog {
             }
             // The catalog's own members follow from its nodes.
             Edit::Place(RaftGroup::Catalog, _) => {}
+            Edit::ChangeWriter(writer) => self.history.push(self.version, writer),
             Edit::NextProducerId(next) => self.next_producer_id = next,
             Edit::Access(edit) => self.access.apply(edit),
             Edit::ReplaceAccess(access) => self.access = access,

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use esker_types::envelope::{FormatError, pack, unpack};
 use serde::{Deserialize, Serialize};
 
-use super::{Applied, Catalog, Command, Edit, Edits, FeatureLevel, Rules};
+use super::{Applied, Catalog, Command, Edit, Edits, FeatureLevel, Rules, WriterId};
 use crate::CatalogError;
 
 /// An entry takes no further command once it has this many edits, counting each new partition.
@@ -61,13 +61,21 @@ pub struct Proposal {
     catalog: Arc<Catalog>,
     entry: Entry,
     edit_count: usize,
+    /// Set until the entry has recorded that a new process changes the catalog.
+    new_writer: Option<WriterId>,
 }
 
 impl Proposal {
     pub fn on(committed: Arc<Catalog>) -> Proposal {
         let (version, feature_level) = (committed.version, committed.feature_level);
         let entry = Entry { version, feature_level, changes: Vec::new() };
-        Proposal { catalog: committed, entry, edit_count: 0 }
+        Proposal { catalog: committed, entry, edit_count: 0, new_writer: None }
+    }
+
+    /// Has the entry record that `writer` decided its changes.
+    pub fn by(self, writer: WriterId) -> Proposal {
+        let is_new = self.catalog.history.last_writer() != Some(writer);
+        Proposal { new_writer: is_new.then_some(writer), ..self }
     }
 
     /// The result, even an error, is valid only if [`Catalog::apply_entry`] later accepts the
@@ -78,7 +86,7 @@ impl Proposal {
         {
             Arc::make_mut(&mut self.catalog).apply_edits(last.clone());
         }
-        let (applied, edits) = self.catalog.decide(command, Rules::current())?;
+        let (applied, mut edits) = self.catalog.decide(command, Rules::current())?;
         for edit in &edits {
             self.edit_count += 1;
             match edit {
@@ -88,6 +96,7 @@ impl Proposal {
             }
         }
         if !edits.is_empty() {
+            edits.extend(self.new_writer.take().map(Edit::ChangeWriter));
             self.entry.changes.push(edits);
         }
         Ok(applied)

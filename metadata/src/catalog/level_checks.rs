@@ -24,6 +24,7 @@ impl Edit {
             | Edit::ConfigureGroup(..)
             | Edit::Place(..)
             | Edit::NextProducerId(_)
+            | Edit::ChangeWriter(_)
             | Edit::Access(_)
             | Edit::ReplaceAccess(_) => None,
         }

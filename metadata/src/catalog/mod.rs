@@ -11,6 +11,7 @@ mod entry;
 mod feature_level;
 mod first_release;
 mod group_commands;
+mod history;
 mod level_checks;
 mod moves;
 mod node_commands;
@@ -25,6 +26,7 @@ pub use command::{Applied, Command, Layout, Limits, Moved, Reassignment};
 use edit::{Edit, Edits};
 pub use entry::{Proposal, ReadError};
 pub use feature_level::FeatureLevel;
+pub use history::{History, WriterId};
 pub use replicas::Placement;
 use rules::Rules;
 pub use state::{

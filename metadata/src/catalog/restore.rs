@@ -35,6 +35,7 @@ impl Catalog {
             group_overrides: self.group_overrides.clone(),
             access: self.access.clone(),
             feature_level: self.feature_level,
+            history: self.history.clone(),
             next_producer_id: self.next_producer_id.saturating_add(RESTORE_GAP.into()),
         }
     }

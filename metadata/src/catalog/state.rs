@@ -7,7 +7,7 @@ use esker_access::Access;
 use esker_types::{ClusterId, NodeId, PartitionId, RaftGroup, TopicId};
 use serde::{Deserialize, Serialize};
 
-use super::{FeatureLevel, Placement, Topic, Topics};
+use super::{FeatureLevel, History, Placement, Topic, Topics};
 use crate::settings::{GroupOverrides, TopicSettings};
 
 /// How many Raft groups hold consumer groups.
@@ -45,6 +45,8 @@ pub struct Catalog {
     pub access: Access,
     #[serde(default, skip_serializing_if = "FeatureLevel::is_first")]
     pub feature_level: FeatureLevel,
+    #[serde(default, skip_serializing_if = "History::is_empty")]
+    pub history: History,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

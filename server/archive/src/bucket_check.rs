@@ -26,6 +26,10 @@ impl BucketCheck {
         self.0.subscribe().wait_for(|stage| *stage != Stage::Pending).await.ok();
     }
 
+    pub async fn await_passed(&self) {
+        self.0.subscribe().wait_for(|stage| *stage == Stage::Passed).await.ok();
+    }
+
     pub fn has_passed(&self) -> bool {
         *self.0.borrow() == Stage::Passed
     }

@@ -156,19 +156,11 @@ async fn check_catalog(archive: &Arc<Archive>) -> Result<(), NodeError> {
     if generation != bucket.owner.generation || version > local.version {
         return Ok(());
     }
-    for topic in published.topics.iter().filter(|topic| topic.tiered_ever) {
-        let is_known = match local.topics.by_id(topic.id) {
-            Some(known) => known.tiered_ever && known.partitions.len() >= topic.partitions.len(),
-            None => local.deleted.contains_key(&topic.id),
-        };
-        if !is_known {
-            check.set(Stage::Pending);
-            let name = &topic.name;
-            return Err(refusal(
-                &archive.cluster,
-                &format!("partitions of {name:?} that this node lacks"),
-            ));
-        }
+    if local.history.has_diverged_from(&published.history, version) {
+        check.set(Stage::Pending);
+        let bucket_has =
+            format!("changes to the catalog, up to version {version}, that this node lacks");
+        return Err(refusal(&archive.cluster, &bucket_has));
     }
     Ok(())
 }

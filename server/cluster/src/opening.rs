@@ -42,8 +42,16 @@ impl Cluster {
                 .map_err(on_disk)?;
         (host.run_journal)(&journal).map_err(on_disk)?;
         let damage = DamageTracker::default();
-        let catalog_group =
-            CatalogGroup::open(&config, &transport, &journal, &damage, membership, first).await?;
+        let catalog_group = CatalogGroup::open(
+            &config,
+            &transport,
+            &journal,
+            &damage,
+            membership,
+            first,
+            host.random.u64(),
+        )
+        .await?;
         let tasks = Tasks::new(host.background.clone());
         let placed = watch::Sender::new(None);
         let cluster = Arc::new(Cluster {

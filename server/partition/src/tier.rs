@@ -62,6 +62,8 @@ async fn upload(partition: &Arc<Partition>, replica: &Arc<Replica>, term: Term, 
     // Compaction must not run on old settings, nor an upload go to the wrong bucket.
     resources.cluster.await_placed(0).await;
     archive.verified().await;
+    // A catalog that was rolled back may have a shorter retention than the published one.
+    archive.catalog_check.await_passed().await;
     while !partition.settings.lock().1 {
         partition.reconfigured.notified().await;
     }

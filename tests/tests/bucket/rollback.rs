@@ -64,6 +64,30 @@ async fn a_node_that_has_forgotten_a_topic_refuses_to_run() {
 }
 
 #[tokio::test]
+async fn a_catalog_that_was_rolled_back_and_then_changed_is_never_published() {
+    let store = Store::start().await;
+    let (mut node, log, snapshot) = node_with_snapshot(&store).await;
+    node.run(&["topic", "alter", "events", "--retention", "forever"]).await;
+    log.flush().await;
+    node.kill();
+    snapshot.put_back_in_place();
+    let published = [store.keys("/topics/").await, store.keys("/state/catalog/").await];
+
+    // This looks like a crash, so the node serves, and its catalog overtakes the published version.
+    store.proxy.set(StoreFault::Down);
+    node.restart().await;
+    for retention_ms in ["3000", "2000", "1000", "1"] {
+        let change = ("retention.ms".to_owned(), Some(retention_ms.to_owned()));
+        connect(&node).await.alter_settings("events", &[change]).await.unwrap();
+    }
+    store.proxy.set(StoreFault::None);
+    assert_fails_saying(node.process(), "changes to the catalog").await;
+    node.spawn();
+    assert_fails_saying(node.process(), "changes to the catalog").await;
+    assert_eq!([store.keys("/topics/").await, store.keys("/state/catalog/").await], published);
+}
+
+#[tokio::test]
 async fn a_node_that_has_forgotten_group_offsets_refuses_to_run() {
     let store = Store::start().await;
     let (mut node, log, snapshot) = node_with_snapshot(&store).await;

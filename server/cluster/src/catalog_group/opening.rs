@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use esker_log::Journal;
-use esker_metadata::catalog::Catalog;
+use esker_metadata::catalog::{Catalog, WriterId};
 use esker_replication::{DamagedReplica, InitialState, Replica, TargetMembership, Transport};
 use esker_segment::Damage;
 use esker_types::envelope::pack;
@@ -79,6 +79,7 @@ impl CatalogGroup {
         damage_tracker: &DamageTracker,
         membership: Membership,
         first: Option<Catalog>,
+        writer: WriterId,
     ) -> Result<CatalogGroup, NodeError> {
         let founding = InitialState {
             voters: Vec::from_iter(membership.is_founder.then_some(transport.me())),
@@ -120,7 +121,8 @@ impl CatalogGroup {
             )));
         }
         let open = Arc::new(RwLock::new((replica, state)));
-        let (proposer, is_current) = (Proposer::start(open.clone()), watch::Sender::new(false));
+        let (proposer, is_current) =
+            (Proposer::start(open.clone(), writer), watch::Sender::new(false));
         Ok(CatalogGroup { open, proposer, level, shown, is_current })
     }
 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use esker_metadata::CatalogError;
-use esker_metadata::catalog::{Applied, Command, Proposal};
+use esker_metadata::catalog::{Applied, Command, Proposal, WriterId};
 use esker_replication::{Outcome, ProposalError, Replica};
 use esker_types::envelope::unpack;
 use parking_lot::RwLock;
@@ -37,12 +37,12 @@ pub struct Proposer(mpsc::Sender<Request>);
 
 impl Proposer {
     /// Its task ends when it is dropped.
-    pub fn start(open: Arc<OpenReplica>) -> Proposer {
+    pub fn start(open: Arc<OpenReplica>, writer: WriterId) -> Proposer {
         let (queue, mut queued) = mpsc::channel(QUEUED_MAX);
         tokio::spawn(async move {
             while let Some(first) = queued.recv().await {
                 let (replica, state) = open.read().clone();
-                commit_entry(&replica, &state, first, &mut queued).await;
+                commit_entry(&replica, &state, writer, first, &mut queued).await;
             }
         });
         Proposer(queue)
@@ -59,6 +59,7 @@ impl Proposer {
 async fn commit_entry(
     replica: &Arc<Replica>,
     state: &CatalogMachine,
+    writer: WriterId,
     first: Request,
     queued: &mut mpsc::Receiver<Request>,
 ) {
@@ -66,7 +67,7 @@ async fn commit_entry(
         first.reply.send(Err(CommandError::NoLeader)).ok();
         return;
     };
-    let (mut proposal, mut decisions) = (Proposal::on(state.applied()), Vec::new());
+    let (mut proposal, mut decisions) = (Proposal::on(state.applied()).by(writer), Vec::new());
     let mut next = Some(first);
     while let Some(Request { command, reply }) = next {
         // A caller that has given up must not be surprised by its change much later.
