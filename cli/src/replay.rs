@@ -86,8 +86,13 @@ async fn each<'a>(
 
 async fn find_topic(bucket: &Bucket, name: &str) -> Result<Arc<Topic>> {
     let store = &bucket.store;
-    let published = bucket.read_state("catalog").await?.with_context(|| {
-        format!("{store} lists no topics yet: run `esker tier flush` against the cluster")
+    // A catalog is published before the first upload, so this has to be asked first.
+    let has_uploads = store.has_topics(bucket.owner.cluster).await?;
+    let published = bucket.read_state("catalog").await?.with_context(|| match has_uploads {
+        true => {
+            format!("the catalog is missing from {store}: put a copy back, or start the cluster")
+        }
+        false => format!("{store} lists no topics yet: run `esker tier flush` against the cluster"),
     })?;
     let Catalog { topics, .. } = unpack(&published.content)
         .with_context(|| format!("the catalog in {store} cannot be read"))?;
@@ -181,7 +186,12 @@ impl Cursor<'_> {
     async fn locate(&mut self) -> Result<()> {
         let Selection { ref topic, from, until, follow, .. } = *self.selection;
         let from = from.or(self.selection.filter.start());
-        match self.reader.bucket().read_root(self.partition).await? {
+        let bucket = self.reader.bucket();
+        let published = match self.root.version() {
+            0 => bucket.require_root(self.partition).await?,
+            _ => bucket.read_root(self.partition).await?,
+        };
+        match published {
             Some(published) => {
                 (self.root, self.stable_end) = (published.root, published.last_stable_offset)
             }

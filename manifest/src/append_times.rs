@@ -73,6 +73,20 @@ impl AppendTimes {
         }
     }
 
+    /// When the last of the marked records had been appended.
+    pub fn last_ms(&self) -> Option<i64> {
+        self.marks.last().map(|mark| mark.time_ms)
+    }
+
+    /// Every batch from `from` up to this offset is known to have a timestamp. `None` means that all
+    /// of them are.
+    pub fn stamped_end(&self, from: Offset) -> Option<Offset> {
+        if self.is_untracked_since(i64::MIN, from) {
+            return Some(from);
+        }
+        self.first_unstamped_since(i64::MIN, from).map(|offset| offset.max(from))
+    }
+
     /// Every record below this offset was appended before `time_ms`.
     pub fn end_before(&self, time_ms: i64) -> Offset {
         let earlier = self.marks.iter().take_while(|mark| mark.time_ms < time_ms);

@@ -220,6 +220,21 @@ async fn it_stops_at_a_damaged_or_missing_object_and_names_it() {
 }
 
 #[tokio::test]
+async fn it_takes_no_lost_root_or_catalog_for_an_empty_one() {
+    let (directory, url, [leader, ..]) = on_directory().await;
+    leader.append(&["a"]).await;
+    for (folder, cause) in [("/roots/", "/roots/ is missing"), ("/catalog/", "catalog is missing")]
+    {
+        for (key, _) in files_under(directory.path()).into_iter().filter(|it| it.0.contains(folder))
+        {
+            fs::remove_file(directory.path().join(key)).unwrap();
+        }
+        let (_, error) = failing(&url, "orders").await;
+        assert!(error.contains(cause), "{error}");
+    }
+}
+
+#[tokio::test]
 async fn it_says_what_is_not_there_and_makes_nothing() {
     let (directory, url, _) = on_directory().await;
     for (folder, arguments, cause) in [

@@ -187,9 +187,18 @@ async fn measure(monitor: &Monitor, shard: &Shard, index: u16, only: Option<&str
         .await
         .ok();
 
+    // Retention goes by the earliest time that it may be, which a wrong clock does not move.
+    let held_back_ms = now_ms.saturating_sub(monitor.cluster.host.clock.expiry_ms()).max(0);
     for Reader { lag, tracks, trend } in readers.values_mut() {
         for (id, track) in tracks.iter().filter(|(_, track)| track.records > 0) {
-            weigh(lag, track.records, track.oldest_ms(now_ms), limits[&id.topic], rows.get(id));
+            weigh(
+                lag,
+                track.records,
+                track.oldest_ms(now_ms),
+                held_back_ms,
+                limits[&id.topic],
+                rows.get(id),
+            );
         }
         trend.forecast(lag);
         if tracks.keys().any(|id| !extents.contains_key(id)) {
@@ -211,10 +220,12 @@ fn weigh(
     lag: &mut Lag,
     records: i64,
     oldest_ms: Option<i64>,
+    held_back_ms: i64,
     (limit_ms, limit_bytes): (Option<u64>, Option<u64>),
     row: Option<&TierRow>,
 ) {
     lag.oldest_ms = lag.oldest_ms.max(oldest_ms);
+    let oldest_ms = oldest_ms.map(|ms| ms.saturating_sub(held_back_ms).max(0));
     let left_ms = oldest_ms.zip(limit_ms).map(|(ms, limit)| (limit as i64 - ms).max(0));
     lag.expires_in_ms = lag.expires_in_ms.into_iter().chain(left_ms).min();
     let unread_bytes = row.map(|row| records as f64 * row.record_bytes());

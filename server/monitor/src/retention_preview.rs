@@ -5,7 +5,7 @@ use esker_api_types::operator::{PartitionCut, RetentionPreview};
 use esker_cluster::ApiError;
 use esker_metadata::catalog::Topic;
 use esker_metadata::settings::Alteration;
-use esker_partition::{RetentionCut, retention_of};
+use esker_partition::RetentionCut;
 use esker_security::Authorizer;
 use futures::{StreamExt, TryStreamExt, stream};
 use kafka_protocol::ResponseError;
@@ -23,10 +23,10 @@ pub async fn preview_retention(
     alterations: &[Alteration],
 ) -> Result<RetentionPreview, ApiError> {
     let has_store = monitor.cluster.catalog().has_store();
-    let limits = retention_of(&topic.overrides.altered(alterations, has_store)?.resolve(has_store));
+    let settings = &topic.overrides.altered(alterations, has_store)?.resolve(has_store);
     let cuts = Vec::from_iter(topic.partition_ids().map(|id| async move {
         let RetentionCut { from, until, size_bytes, .. } =
-            monitor.partitions.removal(id, limits).await?;
+            monitor.partitions.preview_retention(id, settings).await?;
         let (log_start, records) = (until.0, until.0 - from.0);
         Ok::<_, ApiError>(PartitionCut {
             partition: id.index,

@@ -137,10 +137,11 @@ async fn join(
     let history =
         DiskHistory::open(&config, &host, &transport, file.identity.membership.is_none())?;
     transport.share_clock(host.clock.clone());
-    let clock = ClusterClock::open(&config, &host)?;
+    let restored = RestoreState::load(&config, &host, file.identity.membership).await?;
+    let restored_ms = restored.as_ref().and_then(RestoreState::last_append_ms);
+    let clock = ClusterClock::open(&config, &host, restored_ms)?;
     let host = Host { clock: clock.clone(), ..host };
 
-    let restored = RestoreState::load(&config, &host, file.identity.membership).await?;
     let restored_owner = restored.as_ref().map(|restored| restored.owner);
     // A node that has a cluster must never look empty to its peers.
     if let Some(owner) = file.identity.membership.map(|it| it.owner).or(restored_owner) {

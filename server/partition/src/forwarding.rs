@@ -7,8 +7,8 @@ use bytes::Bytes;
 use esker_api_types::queue::Position;
 use esker_cluster::{ApiError, LeaderCall, LeaderCallError, PeerCall};
 use esker_coordinator::queues::Extent;
-use esker_manifest::Retention;
-use esker_types::{PartitionId, RaftGroup};
+use esker_metadata::settings::TopicSettings;
+use esker_types::{Offset, PartitionId, RaftGroup};
 use kafka_protocol::ResponseError;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -18,7 +18,7 @@ use crate::extents::extent;
 use crate::offsets::OffsetQuery;
 use crate::partitions::Partitions;
 use crate::records::{ReadRequest, ReadResult};
-use crate::retention::RetentionCut;
+use crate::retention::{PreviewedSettings, RetentionCut};
 
 /// How long a leader is looked for, and how long it may take. This is enough for a failover.
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -62,6 +62,7 @@ pub fn register_calls(partitions: &Arc<Partitions>) {
     let peers = &partitions.cluster().peers;
     peers.register(partitions, serve_forwarded::<ReadRequest>);
     peers.register(partitions, serve_forwarded::<FindOffset>);
+    peers.register(partitions, serve_forwarded::<FindEndOfOld>);
     peers.register(partitions, serve_forwarded::<PreviewRetention>);
     peers.register(partitions, serve_forwarded::<AppendBatches>);
 }
@@ -106,7 +107,25 @@ impl LeaderRequest for FindOffset {
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-struct PreviewRetention(Retention);
+struct FindEndOfOld {
+    from: Offset,
+    cutoff_ms: i64,
+}
+
+impl LeaderRequest for FindEndOfOld {
+    const NAME: &str = "find-end-of-old";
+    type Response = i64;
+
+    async fn serve(self, partitions: &Partitions, id: PartitionId) -> Result<i64, ApiError> {
+        let first_young = FindOffset(Position::Time(self.cutoff_ms)).serve(partitions, id).await?;
+        // A search by time passes over records that have no timestamp, and those have no age.
+        let stamped_end = partitions.led(id)?.state.append_times(|it| it.stamped_end(self.from));
+        Ok(stamped_end.map_or(first_young, |end| first_young.min(end.0)))
+    }
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+struct PreviewRetention(PreviewedSettings);
 
 impl LeaderRequest for PreviewRetention {
     const NAME: &str = "preview-retention";
@@ -119,7 +138,7 @@ impl LeaderRequest for PreviewRetention {
     ) -> Result<RetentionCut, ApiError> {
         let partition = partitions.led(id)?;
         partition.confirm().await?;
-        Ok(partition.removal(self.0, partitions.cluster().host.clock.expiry_ms()).await?)
+        Ok(partition.preview(self.0, partitions.cluster().host.clock.expiry_ms()).await?)
     }
 }
 
@@ -164,13 +183,23 @@ impl Partitions {
         self.forward(id, FindOffset(position)).await
     }
 
-    /// What `limits` would remove now.
-    pub async fn removal(
+    /// What the topic's retention would remove under `settings`.
+    pub async fn preview_retention(
         &self,
         id: PartitionId,
-        limits: Retention,
+        settings: &TopicSettings,
     ) -> Result<RetentionCut, ApiError> {
-        self.forward(id, PreviewRetention(limits)).await
+        self.forward(id, PreviewRetention(settings.into())).await
+    }
+
+    /// Every record from `from` up to the returned offset is known to be stamped before `cutoff_ms`.
+    pub async fn end_of_old(
+        &self,
+        id: PartitionId,
+        from: i64,
+        cutoff_ms: i64,
+    ) -> Result<i64, ApiError> {
+        self.forward(id, FindEndOfOld { from: Offset(from), cutoff_ms }).await
     }
 
     /// Returns each batch's offset. After an error, any of the batches may be stored.

@@ -59,6 +59,6 @@ pub use partitions::Partitions;
 pub use read::{Batches, Read, Records};
 pub use records::{ReadRequest, ReadResult};
 pub use resources::PartitionConfig;
-pub use retention::{RetentionCut, retention_of};
+pub use retention::RetentionCut;
 pub use state::{Bounds, PartitionSnapshot};
 pub use tier_row::tier_row;

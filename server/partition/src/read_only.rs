@@ -20,8 +20,9 @@ pub async fn run(partition: Arc<Partition>) {
     loop {
         follower.wanted.notified().await;
         let began = Instant::now();
-        let published =
-            Box::pin(archive.bucket().read_root(partition.id)).await.map_err(|it| it.to_string());
+        let published = Box::pin(archive.bucket().require_root(partition.id))
+            .await
+            .map_err(|it| it.to_string());
         let state = published.and_then(|it| {
             it.map(PartitionSnapshot::from_bucket).transpose().map_err(|it| it.to_string())
         });

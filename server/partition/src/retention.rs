@@ -5,6 +5,7 @@
 //! that stays may begin with batches that are too old. A search opens that piece, divides it, and
 //! asks again.
 
+use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -29,6 +30,21 @@ pub fn retention_of(settings: &TopicSettings) -> Retention {
     Retention {
         age_ms: settings.retention_ms.map(|ms| ms as i64),
         size_bytes: settings.retention_bytes,
+    }
+}
+
+/// Those of a topic's settings that decide what its retention removes.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct PreviewedSettings {
+    limits: Retention,
+    /// `None` if the topic uploads nothing.
+    fragment_bytes: Option<u64>,
+}
+
+impl From<&TopicSettings> for PreviewedSettings {
+    fn from(settings: &TopicSettings) -> PreviewedSettings {
+        let fragment_bytes = settings.remote_storage.then_some(settings.fragment_bytes);
+        PreviewedSettings { limits: retention_of(settings), fragment_bytes }
     }
 }
 
@@ -160,6 +176,46 @@ impl Partition {
             size_bytes: size_between(&whole_spans, from, until),
             first_kept_ms,
         })
+    }
+
+    /// What `settings` would remove now, and once the records that wait for an upload are uploaded.
+    ///
+    /// The size limit removes only whole pieces. A segment that stays now may be about to become
+    /// several fragments, of which the first would go at once.
+    pub async fn preview(
+        &self,
+        settings: PreviewedSettings,
+        now_ms: i64,
+    ) -> Result<RetentionCut, ResponseError> {
+        let mut cut = self.removal(settings.limits, now_ms).await?;
+        let Some((limit_bytes, fragment_bytes)) =
+            settings.limits.size_bytes.zip(settings.fragment_bytes)
+        else {
+            return Ok(cut);
+        };
+        let replica = self.replica().ok_or(ResponseError::NotLeaderOrFollower)?;
+        let Bounds { root, high_watermark, .. } = self.state.bounds();
+        while (root.end_offset()..high_watermark).contains(&cut.until) {
+            let next_fragment = || {
+                let log = replica.log();
+                let extents = log.read(cut.until..high_watermark, fragment_bytes, true)?;
+                let end = extents.last().map_or(high_watermark, |last| last.end().offset);
+                io::Result::Ok((
+                    end,
+                    log.size_bytes(cut.until..end)?,
+                    log.size_bytes(end..high_watermark)?,
+                ))
+            };
+            let (end, size_bytes, rest_bytes) =
+                next_fragment().map_err(|error| self.search_failed(error))?;
+            if rest_bytes < limit_bytes || end <= cut.until {
+                break;
+            }
+            cut.until = end;
+            cut.size_bytes += size_bytes;
+            tokio::task::consume_budget().await;
+        }
+        Ok(cut)
     }
 
     /// The base offset and a timestamp of the first batch from `from` to `end` that has a record

@@ -141,6 +141,25 @@ async fn a_lone_node_believes_no_jump_of_its_clock_even_after_a_restart() {
 }
 
 #[tokio::test]
+async fn a_node_that_is_restored_with_a_wrong_clock_deletes_nothing() {
+    let (clock, objects) = (ShiftedClock::build().await, TempDir::new().unwrap());
+    let store = format!("file://{}", objects.path().display());
+    let mut node = clock.preload(Esker::new().flag("--object-store", &store)).start().await;
+    fill(&connect(&node).await).await;
+    node.run(&["tier", "flush"]).await;
+    node.kill();
+    node.wipe();
+
+    clock.shift(YEAR_SECONDS);
+    let directory = node.data_directory().display().to_string();
+    let restore = ["restore", "--take-over", "--object-store", &store, "--data-dir", &directory];
+    Process::run(&mut node.command(&restore), "").await;
+    node.restart().await;
+    assert_whole(&connect(&node).await, "kept").await;
+    await_skew(&node, YEAR_SECONDS).await;
+}
+
+#[tokio::test]
 async fn a_lone_node_compares_its_clock_with_the_stores() {
     let (clock, minio) = tokio::join!(ShiftedClock::build(), Minio::start());
     let mut node = clock.preload(Esker::new().on(&minio)).start().await;

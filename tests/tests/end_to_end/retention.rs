@@ -117,6 +117,23 @@ async fn a_size_limit_removes_exactly_what_its_preview_said() {
 }
 
 #[tokio::test]
+async fn a_preview_counts_the_fragments_that_are_about_to_be_uploaded() {
+    let (mut node, client) = start().await;
+    let mut log = Log::create(&client, "t", &[]).await;
+    for _ in 0..50 {
+        append(&mut log, &[now_ms(); 20], 1000).await;
+    }
+    let changes = [("retention.bytes", "200000"), ("fragment.bytes", "65536")];
+    let changes = changes.map(|(name, value)| (name.to_owned(), Some(value.to_owned())));
+    let cut = client.preview_retention("t", &changes).await.unwrap().partitions.remove(0);
+    assert_eq!(cut.records, 780);
+    client.alter_settings("t", &changes).await.unwrap();
+    node.run(&["tier", "flush", "t"]).await;
+    await_start(&log, cut.log_start).await;
+    node.assert_quiet();
+}
+
+#[tokio::test]
 async fn a_shorter_retention_reaches_into_a_piece_that_stays() {
     let (mut node, client) = start().await;
     for topic in ["segment", "fragment"] {

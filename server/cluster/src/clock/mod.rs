@@ -53,12 +53,19 @@ struct Comparison {
 }
 
 impl ClusterClock {
-    pub fn open(config: &ClusterConfig, host: &Host) -> Result<Arc<ClusterClock>, NodeError> {
+    /// A node that has saved no time counts from `reached_ms`, a time that is known to have passed.
+    /// With neither, it has only its own clock to start from.
+    pub fn open(
+        config: &ClusterConfig,
+        host: &Host,
+        reached_ms: Option<i64>,
+    ) -> Result<Arc<ClusterClock>, NodeError> {
         let directory = &config.data_directory;
         let opened = AlternatingFiles::open(host.disk.clone(), directory, "clock", FORMAT);
         let (files, mut copies) = opened.map_err(|error| NodeError::disk(directory, error))?;
         let own_ms = host.clock.now_ms();
-        let mut estimate = copies.pop().unwrap_or(Estimate::new(own_ms));
+        let first_ms = reached_ms.map_or(own_ms, |ms| ms.min(own_ms));
+        let mut estimate = copies.pop().unwrap_or(Estimate::new(first_ms));
         let range = estimate.update(0, own_ms, &[]);
         let skew_ms = skew_ms(own_ms, range);
         let last =

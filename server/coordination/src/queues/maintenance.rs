@@ -161,9 +161,9 @@ async fn skip(coordinators: Arc<Coordinators>, report: QueueReport, settings: Qu
         .expiry_ms()
         .saturating_sub(settings.age_ms_max.unwrap_or(i64::MAX));
     for (partition, lane) in report.partitions.into_iter().filter(|(_, lane)| lane.ready > 0) {
-        // A search by time passes over records that have no timestamp, and so no age.
         if stamp_ms(&coordinators, partition, lane.next).await.is_some_and(|ms| ms < then)
-            && let Ok(end) = coordinators.partitions.find(partition, Position::Time(then)).await
+            && let Ok(end) = coordinators.partitions.end_of_old(partition, lane.next, then).await
+            && end > lane.next
         {
             let (by, verdict) = (Holder::Untried, Disposition::Close(Some(RecordOutcome::Skipped)));
             let stale = Settlement { partition, offsets: lane.next..end, by, disposition: verdict };

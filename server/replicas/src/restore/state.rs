@@ -71,6 +71,17 @@ impl RestoreState {
         }
     }
 
+    /// About when the last published record was appended, if there is any.
+    pub fn last_append_ms(&self) -> Option<i64> {
+        let times_ms = self.partitions.iter().filter_map(|(_, snapshot)| {
+            // The first release stored no append times.
+            let uploaded_ms =
+                snapshot.root.entries().last().map(|entry| entry.retention_timestamp_ms);
+            snapshot.appended.last_ms().or(uploaded_ms)
+        });
+        times_ms.max()
+    }
+
     pub fn catalog(&self, id: NodeId, registration: &catalog::Node) -> Catalog {
         let Owner { cluster, generation, .. } = self.owner;
         self.catalog.inherited(

@@ -306,3 +306,16 @@ async fn a_record_without_a_timestamp_has_no_age() {
     await_status(&node, json!({"skipped": 1, "ready": 1})).await;
     assert_eq!(values(&pull_exactly(&node, 1).await), ["timeless"]);
 }
+
+#[tokio::test]
+async fn records_without_a_timestamp_are_not_skipped_with_old_ones_before_them() {
+    let node = with_queue("--topic t").await;
+    let stamp = jiff::Timestamp::now().as_millisecond() - 7_200_000;
+    for (value, timestamp) in [("old", stamp), ("timeless", -1), ("old", stamp)] {
+        let record = json!({"value": value, "timestamp": timestamp});
+        succeed(&node, "POST", "topics/t/records", &record.to_string()).await;
+    }
+    esker(&node, "queue alter q --max-age 1h").await;
+    await_status(&node, json!({"skipped": 1, "ready": 2})).await;
+    assert_eq!(values(&pull_exactly(&node, 1).await), ["timeless"]);
+}
