@@ -19,10 +19,10 @@ use crate::shard::Shard;
 #[derive(Clone)]
 pub struct CoordinatorConfig {
     pub group_initial_rebalance_delay: Duration,
-    /// In the cluster. Each shard takes its share.
+    /// The limit for the whole cluster. Each shard takes its share.
     pub groups_max: usize,
     pub group_members_max: usize,
-    /// Where webhooks may lead.
+    /// The destinations that webhooks may have.
     pub push_allow: Vec<Destination>,
 }
 

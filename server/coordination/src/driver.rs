@@ -73,7 +73,7 @@ impl Coordinators {
     }
 }
 
-/// Stops the node if it leads the shard and knows less than the bucket.
+/// Stops the node if it leads the shard and its state is older than the bucket's copy.
 async fn check_shard(coordinators: Arc<Coordinators>, shard: Arc<Shard>) {
     let Some(archive) = &coordinators.archive else { return };
     let group = RaftGroup::Shard(shard.index);
@@ -137,7 +137,8 @@ async fn coordinate(
 ) -> Option<()> {
     let propose = |changes: &[Change]| shard.replica.propose_command(term, pack(&changes).into());
     shard.check.await_serving().await;
-    // Once this is applied, so is all that an earlier coordinator left in doubt.
+    // Once this empty proposal is applied, so is everything that an earlier coordinator left in
+    // doubt.
     propose(&[]).await.ok()?;
     let start = Instant::now();
     let now = || Now {
@@ -165,7 +166,8 @@ async fn coordinate(
     let finish = async |ending: Ending| {
         deliver_markers(coordinators, &ending).await;
         let finished = TransactionRequest::Finished { id: ending.id, serial: ending.marker.serial };
-        // A leader that has lost touch for a moment takes no request, and may yet keep its term.
+        // A leader that has briefly lost contact with its followers takes no requests, but may
+        // still keep its term.
         while shard.transact(finished.clone()).await == Err(ResponseError::NotCoordinator) {
             sleep(RETRY).await;
         }

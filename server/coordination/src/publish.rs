@@ -15,7 +15,7 @@ use tokio::time::sleep;
 use crate::coordinators::Coordinators;
 use crate::shard::Shard;
 
-/// Has a shard's leader publish the shard now.
+/// Asks a shard's leader to publish the shard now.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct PublishShard(pub u16);
 

@@ -23,14 +23,15 @@ use tokio_util::sync::CancellationToken;
 
 use crate::queues::trigger::MaintenanceTrigger;
 
-/// Of a group, a queue or a transactional id.
+/// Returns the shard that holds a group, a queue or a transactional id.
 pub fn shard_for(name: &str) -> u16 {
     shard_of(name) as u16
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct ShardSnapshot {
-    /// How many commands changed the ledger. It names the copy in the bucket.
+    /// How many commands have changed the coordinator state. This number names the copy in the
+    /// bucket.
     pub version: u64,
     pub ledger: CoordinatorState,
 }
@@ -76,7 +77,7 @@ pub struct Requester {
 }
 
 impl Requester {
-    /// For what nodes ask of a shard themselves.
+    /// The requester for requests that nodes send to a shard on their own behalf.
     fn node() -> Requester {
         Requester {
             version: 0,
@@ -100,7 +101,8 @@ impl Shard {
     pub async fn handle(&self, requester: Requester, request: Request) -> Response {
         let (request, version) = (Arc::new(request), requester.version);
         let (reply, response) = oneshot::channel();
-        // These are acted on, and may store nothing, so a deposed leader must not answer them.
+        // Callers act on the responses to these requests, which may store nothing, so a deposed
+        // leader must not answer them.
         let is_trusted = match &*request {
             Request::OffsetFetch(_) => true,
             Request::Transaction(ask) => ask.only_reads(),
@@ -130,7 +132,7 @@ impl Shard {
             self.watch.follow(queue);
         }
         match self.handle(Requester::node(), Request::Queue(ask)).await {
-            // A later leader may have given out the leases that this one does not know.
+            // A later leader may have granted the leases that this leader does not know.
             Response::Queue(Ok(QueueAnswer::Settled(all)))
                 if all.iter().any(|it| *it != Settled::Done) =>
             {
@@ -161,7 +163,8 @@ impl Shard {
         self.instruct(Request::Mark(group.to_owned(), marker)).await.map(drop)
     }
 
-    /// A refusal stores nothing, and yet its client gives up. So a deposed leader must not give one.
+    /// An error stores nothing, but makes its client give up. So a deposed leader must not return
+    /// one.
     async fn vouch<T>(&self, outcome: Result<T, ResponseError>) -> Result<T, ResponseError> {
         let is_final = |error: &ResponseError| {
             !error.is_retriable() && *error != ResponseError::ConcurrentTransactions

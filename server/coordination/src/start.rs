@@ -10,6 +10,7 @@ use esker_security::Security;
 use crate::coordinators::{CoordinatorConfig, Coordinators};
 use crate::publish;
 use crate::transactions::{hanging, markers};
+use crate::{queues, transactions};
 
 impl Coordinators {
     /// Registers the peer calls that the coordinators answer. No shard is open yet.
@@ -32,8 +33,8 @@ impl Coordinators {
             producer_ids: Default::default(),
         });
         publish::register_calls(&coordinators);
-        crate::queues::requests::register_calls(&coordinators);
-        crate::transactions::requests::register_calls(&coordinators);
+        queues::requests::register_calls(&coordinators);
+        transactions::requests::register_calls(&coordinators);
         markers::register_calls(&coordinators);
         coordinators
     }

@@ -2,6 +2,7 @@
 //! queue itself, and the rights to its topics are checked here.
 
 use std::collections::BTreeSet;
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -32,9 +33,9 @@ use crate::queues::{dead_letters, request_ids, status};
 
 const PEEK_DEFAULT: u32 = 10;
 
-/// The right to the queue that an order of this name needs.
-pub fn permission(order: &str) -> Operation {
-    match order {
+/// Returns the right to the queue that the named command needs.
+pub fn permission(command_name: &str) -> Operation {
+    match command_name {
         "describe" => Describe,
         "peek" | "pull" | "ack" | "nack" | "extend" | "release" => Read,
         "delete" => Delete,
@@ -51,9 +52,17 @@ fn limit(asked: Option<u32>, default: u32) -> Result<u32, ApiError> {
     limit.ok_or_else(|| invalid(format!("The limit is from 1 to {RECORDS_MAX}.")))
 }
 
-fn dropping(partition: PartitionId, offsets: std::ops::Range<i64>) -> Settlement {
-    let verdict = Disposition::Close(Some(RecordOutcome::Dropped));
-    Settlement { partition, offsets, by: Holder::Anybody, disposition: verdict }
+fn drop_settlement(partition: PartitionId, offsets: Range<i64>) -> Settlement {
+    let disposition = Disposition::Close(Some(RecordOutcome::Dropped));
+    Settlement { partition, offsets, by: Holder::Anybody, disposition }
+}
+
+/// Splits `TOPIC:PARTITION:OFFSET:SERIAL`. The offset is returned as a range of one record.
+fn parse_lease(lease: &str) -> Option<(&str, i32, Range<i64>, u64)> {
+    let [topic, index, offset, serial] =
+        lease.splitn(5, ':').collect::<Vec<_>>().try_into().ok()?;
+    let offset: i64 = offset.parse().ok()?;
+    Some((topic, index.parse().ok()?, offset..offset.checked_add(1)?, serial.parse().ok()?))
 }
 
 pub async fn list(
@@ -81,12 +90,12 @@ async fn describe(
     Ok(status)
 }
 
-/// An order that is sent again with the same `idempotency_key` acts once.
+/// Runs a command. A command that is sent again with the same `idempotency_key` takes effect once.
 pub async fn carry_out(
     coordinators: &Arc<Coordinators>,
     authorizer: &Authorizer,
     queue: &str,
-    order: QueueCommand,
+    command: QueueCommand,
     idempotency_key: Option<&str>,
 ) -> Result<QueueCommandResponse, ApiError> {
     let explained = |problem: ApiError| match (problem.error, &problem.message) {
@@ -99,10 +108,10 @@ pub async fn carry_out(
         _ => problem,
     };
     coordinators.cluster.check_writable()?;
-    let is_change = !matches!(permission((&order).into()), Describe | Read);
-    let change = is_change.then(|| format!("Queue {queue:.255}: {:.1000}", format!("{order:?}")));
-    let once = request_ids::identify(authorizer, queue, &order, idempotency_key);
-    let done = Errands { coordinators, authorizer, queue, once }.run(order).await;
+    let is_change = !matches!(permission((&command).into()), Describe | Read);
+    let change = is_change.then(|| format!("Queue {queue:.255}: {:.1000}", format!("{command:?}")));
+    let once = request_ids::identify(authorizer, queue, &command, idempotency_key);
+    let done = CommandRunner { coordinators, authorizer, queue, once }.run(command).await;
     if let Some(change) = change {
         let outcome = done.as_ref().map_or_else(|it| format!("{:?}", it.error), |_| "done".into());
         coordinators.security.audit.record(
@@ -114,24 +123,23 @@ pub async fn carry_out(
     done.map_err(explained)
 }
 
-struct Errands<'a> {
+struct CommandRunner<'a> {
     coordinators: &'a Arc<Coordinators>,
     authorizer: &'a Authorizer,
     queue: &'a str,
-    /// An order makes all its changes to the queue in one errand, which has this name.
+    /// A command makes all its changes to the queue in one operation, which has this id.
     once: Once,
 }
 
-impl Errands<'_> {
-    async fn run(&self, order: QueueCommand) -> Result<QueueCommandResponse, ApiError> {
+impl CommandRunner<'_> {
+    async fn run(&self, command: QueueCommand) -> Result<QueueCommandResponse, ApiError> {
         let (coordinators, queue, once) = (self.coordinators, self.queue, self.once);
         let failure =
             |error: Option<String>| error.as_deref().unwrap_or("its worker gave it back").into();
-        match order {
+        match command {
             QueueCommand::Describe {} => {
-                return Ok(QueueCommandResponse::Status(
-                    describe(coordinators, self.authorizer, queue).await?.into(),
-                ));
+                let status = describe(coordinators, self.authorizer, queue).await?;
+                return Ok(QueueCommandResponse::Status(status.into()));
             }
             QueueCommand::Peek { limit: count, dead } => {
                 return self.peek(limit(count, PEEK_DEFAULT)?, dead).await;
@@ -148,11 +156,11 @@ impl Errands<'_> {
                 return self.settle(leases, Disposition::Reject { error: failure(error) }).await;
             }
             QueueCommand::Nack { leases, error, delay_ms, .. } => {
-                let verdict = Disposition::Release {
+                let disposition = Disposition::Release {
                     error: failure(error),
                     delay_ms: delay_ms.map(Into::into),
                 };
-                return self.settle(leases, verdict).await;
+                return self.settle(leases, disposition).await;
             }
             QueueCommand::Extend { leases, lease_ms } => {
                 return self.settle(leases, Disposition::Extend(lease_ms.map(Into::into))).await;
@@ -171,36 +179,42 @@ impl Errands<'_> {
                 _ = ask_once(coordinators, queue, once, QueueOperation::Pause(false)).await?
             }
             QueueCommand::Drop { topic, partition, offset } => {
-                let id = self.authorizer.readable(&topic, partition)?;
-                let exists =
-                    (0..coordinators.partitions.find(id, Position::Offset(i64::MAX)).await?)
-                        .contains(&offset);
-                let dropped = exists
-                    && settle(coordinators, queue, once, vec![dropping(id, offset..offset + 1)])
-                        .await?
-                        == [Settled::Done];
-                dropped.then_some(()).ok_or(ApiError::new(
-                    ResponseError::ResourceNotFound,
-                    "The queue has no such unfinished record.",
-                ))?;
+                self.drop_record(&topic, partition, offset).await?
             }
             QueueCommand::Purge { dead: true } => {
                 dead_letters::write_off(coordinators, &self.readable_report().await?, once).await?
             }
-            QueueCommand::Purge { dead: false } => {
-                let mut drops = Vec::new();
-                for (id, lane) in self.readable_report().await?.partitions {
-                    drops.push(dropping(
-                        id,
-                        lane.start..coordinators.partitions.find(id, Position::Latest).await?,
-                    ));
-                }
-                ask_once(coordinators, queue, once, QueueOperation::Settle(drops)).await?;
-            }
+            QueueCommand::Purge { dead: false } => self.purge().await?,
             QueueCommand::Seek { to, topics } => self.seek(to, topics).await?,
             QueueCommand::Delete {} => self.delete().await?,
         }
         Ok(QueueCommandResponse::Done {})
+    }
+
+    async fn drop_record(&self, topic: &str, index: i32, offset: i64) -> Result<(), ApiError> {
+        let id = self.authorizer.readable(topic, index)?;
+        let end = self.coordinators.partitions.find(id, Position::Offset(i64::MAX)).await?;
+        if (0..end).contains(&offset) {
+            let drops = vec![drop_settlement(id, offset..offset + 1)];
+            if settle(self.coordinators, self.queue, self.once, drops).await? == [Settled::Done] {
+                return Ok(());
+            }
+        }
+        Err(ApiError::new(
+            ResponseError::ResourceNotFound,
+            "The queue has no such unfinished record.",
+        ))
+    }
+
+    /// Drops every unfinished record of the queue.
+    async fn purge(&self) -> Result<(), ApiError> {
+        let mut drops = Vec::new();
+        for (id, partition) in self.readable_report().await?.partitions {
+            let end = self.coordinators.partitions.find(id, Position::Latest).await?;
+            drops.push(drop_settlement(id, partition.start..end));
+        }
+        ask_once(self.coordinators, self.queue, self.once, QueueOperation::Settle(drops)).await?;
+        Ok(())
     }
 
     async fn pull(
@@ -220,7 +234,7 @@ impl Errands<'_> {
         topics.iter().try_for_each(|topic| self.authorizer.require(Read, Topic, topic))?;
         let reads = coordinators.security.http_read_quotas(principal)?;
         let name = name.unwrap_or_else(|| principal.actor.address.to_string());
-        let wish = AcquireRequest {
+        let acquire = AcquireRequest {
             request: self.once.request,
             queue: self.queue.to_owned(),
             worker: format!("{}/{name:.64}", principal.actor.principal).into(),
@@ -234,57 +248,50 @@ impl Errands<'_> {
             lease_ms: lease_ms.map(Into::into),
         };
         drop(catalog);
-        let parcels = deliver(coordinators, wish).await?;
+        let acquisitions = deliver(coordinators, acquire).await?;
         if let Err(problem) = self.check_still_readable(&topics) {
-            withhold(coordinators, self.queue, parcels).await;
+            withhold(coordinators, self.queue, acquisitions).await;
             return Err(problem);
         }
-        reads.charge(parcels.iter().map(Acquired::taken));
-        let (mut records, mut problem) = (Vec::new(), None);
-        for parcel in parcels {
-            parcel
-                .deliveries(coordinators, true)
-                .map_or_else(|it| problem = Some(it), |more| records.extend(more));
+        reads.charge(acquisitions.iter().map(Acquired::taken));
+        let mut records = Vec::new();
+        let mut last_error = None;
+        for acquired in acquisitions {
+            match acquired.deliveries(coordinators, true) {
+                Ok(deliveries) => records.extend(deliveries),
+                Err(error) => last_error = Some(error),
+            }
         }
-        problem
-            .filter(|_| records.is_empty())
-            .map_or(Ok(QueueCommandResponse::Records { records }), Err)
+        match last_error {
+            Some(error) if records.is_empty() => Err(error),
+            _ => Ok(QueueCommandResponse::Records { records }),
+        }
     }
 
     async fn settle(
         &self,
         leases: Vec<String>,
-        verdict: Disposition,
+        disposition: Disposition,
     ) -> Result<QueueCommandResponse, ApiError> {
         if leases.len() > RECORDS_MAX as usize {
-            return Err(invalid(format!("An order has at most {RECORDS_MAX} leases.")));
+            return Err(invalid(format!("A command has at most {RECORDS_MAX} leases.")));
         }
         let settlements = leases.iter().map(|lease| {
-            let parts = || {
-                let [topic, index, offset, serial] =
-                    lease.splitn(5, ':').collect::<Vec<_>>().try_into().ok()?;
-                let offset: i64 = offset.parse().ok()?;
-                Some((
-                    topic,
-                    index.parse().ok()?,
-                    offset..offset.checked_add(1)?,
-                    serial.parse().ok()?,
-                ))
-            };
-            let (topic, index, offsets, serial) =
-                parts().ok_or_else(|| invalid(format!("{lease:.300} is not a lease.")))?;
+            let (topic, index, offsets, serial) = parse_lease(lease)
+                .ok_or_else(|| invalid(format!("{lease:.300} is not a lease.")))?;
             let partition = self.authorizer.readable(topic, index)?;
             Ok(Settlement {
                 partition,
                 offsets,
                 by: Holder::Lease(serial),
-                disposition: verdict.clone(),
+                disposition: disposition.clone(),
             })
         });
         let settlements = settlements.collect::<Result<_, ApiError>>()?;
         let (coordinators, queue) = (self.coordinators, self.queue);
-        let outcomes = if let Disposition::Extend(_) = verdict {
-            // A repeat extends the leases again, and so says truly whether they hold now.
+        let outcomes = if let Disposition::Extend(_) = disposition {
+            // A repeated request extends the leases again, so its response says correctly whether
+            // they are still held.
             match ask(coordinators, queue, QueueOperation::Settle(settlements)).await? {
                 QueueResponse::Settled(outcomes) => outcomes,
                 _ => return Err(ResponseError::CoordinatorNotAvailable.into()),
@@ -312,29 +319,29 @@ impl Errands<'_> {
         };
         let (mut records, reads) =
             (Vec::new(), coordinators.security.http_read_quotas(&self.authorizer.principal)?);
-        for lane in spans.chunk_by(|a, b| a.partition == b.partition) {
-            let (id, count_max) = (lane[0].partition, count as usize - records.len());
+        for partition_spans in spans.chunk_by(|a, b| a.partition == b.partition) {
+            let (id, count_max) = (partition_spans[0].partition, count as usize - records.len());
             let Some(topic) = catalog.topics.by_id(id.topic).filter(|_| count_max > 0) else {
                 continue;
             };
             self.authorizer.require(Read, Topic, &topic.name)?;
             let how = |it| match dead {
-                // Some of the letters may be other queues'.
+                // Some of the dead letters may belong to other queues.
                 true => ReadRequest { count_max: RECORDS_MAX as usize, ..it },
                 false => ReadRequest { count_max, ..fresh(coordinators, &settings, it) },
             };
-            for parcel in load(
+            for acquired in load(
                 coordinators,
-                lane.to_vec(),
+                partition_spans.to_vec(),
                 ANSWER_BYTES_MAX * count_max / count as usize / 4,
                 how,
             )
             .await
             {
-                reads.charge([parcel.taken()]);
-                let shown = parcel.deliveries(coordinators, false)?.into_iter();
+                reads.charge([acquired.taken()]);
+                let shown = acquired.deliveries(coordinators, false)?.into_iter();
                 if dead {
-                    let both = shown.zip(parcel.records()?);
+                    let both = shown.zip(acquired.records()?);
                     records.extend(both.filter_map(|(it, (_, letter, _))| {
                         dead_letters::explain(self.queue, it, &letter)
                     }));
@@ -358,7 +365,7 @@ impl Errands<'_> {
         topics.into_iter().try_for_each(|topic| authorizer.require(Read, Topic, topic))
     }
 
-    /// For one who may read all of its topics.
+    /// Returns the queue's report, if the principal may read all of the queue's topics.
     async fn readable_report(&self) -> Result<QueueReport, ApiError> {
         let (report, catalog) = (
             status::report(self.coordinators, self.queue).await?,
@@ -373,9 +380,8 @@ impl Errands<'_> {
         let (coordinators, catalog) = (self.coordinators, self.coordinators.cluster.catalog());
         let mut topics = BTreeSet::from_iter(named);
         if topics.is_empty() {
-            let lanes = status::report(coordinators, self.queue).await?.partitions.into_keys();
-            topics
-                .extend(lanes.filter_map(|id| Some(catalog.topics.by_id(id.topic)?.name.clone())));
+            let ids = status::report(coordinators, self.queue).await?.partitions.into_keys();
+            topics.extend(ids.filter_map(|id| Some(catalog.topics.by_id(id.topic)?.name.clone())));
         }
         topics.iter().try_for_each(|topic| self.authorizer.readable(topic, 0).map(drop))?;
         let own = catalog.queue_settings(self.queue).topics;
@@ -399,7 +405,7 @@ impl Errands<'_> {
         }
     }
 
-    /// The settings go first, or they would bring the queue back.
+    /// Deletes the queue. Its settings are deleted first, or they would create the queue again.
     async fn delete(&self) -> Result<(), ApiError> {
         let (coordinators, group) = (self.coordinators, self.queue.to_owned());
         let report = status::report(coordinators, self.queue).await;

@@ -1,7 +1,8 @@
-//! Dead letters, and sending them back.
+//! Writes dead letters, and redrives them.
 //!
-//! A record stays in its queue until its letter is committed, so a failure can repeat a letter but not
-//! lose one. A redrive makes the original record ready again, so no other reader of its topic sees it twice.
+//! A record stays in its queue until its dead letter is committed, so a failure can duplicate a
+//! dead letter but not lose one. A redrive makes the original record ready again, so no other
+//! reader of its topic sees the record twice.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -33,10 +34,10 @@ const HEADER_PREFIX: &str = "__dlq.errors.";
 const READ_BYTES_MAX: usize = 512 << 10;
 const RETRY: Duration = Duration::from_secs(1);
 
-/// Ends once nothing is dying.
-pub async fn bury(coordinators: Arc<Coordinators>, queue: String) {
+/// Writes the queue's pending dead letters until none is left, or until an attempt fails.
+pub async fn write_pending(coordinators: Arc<Coordinators>, queue: String) {
     loop {
-        let outcome = bury_some(&coordinators, &queue).await;
+        let outcome = write_some(&coordinators, &queue).await;
         let problem =
             outcome.as_ref().err().map(|it| format!("dead letters can't be written: {it}"));
         note(&coordinators, &queue, "letters", problem).await;
@@ -48,66 +49,72 @@ pub async fn bury(coordinators: Arc<Coordinators>, queue: String) {
     }
 }
 
-/// Says whether there were any.
-async fn bury_some(coordinators: &Coordinators, queue: &str) -> Result<bool, ApiError> {
-    let dying =
+/// Writes one round of pending dead letters, and returns whether there were any.
+async fn write_some(coordinators: &Coordinators, queue: &str) -> Result<bool, ApiError> {
+    let pending_spans =
         spans(coordinators, queue, QueueOperation::PendingDeadLetters(RECORDS_MAX.into())).await?;
     let (catalog, mut outcome) = (coordinators.cluster.catalog(), Ok(false));
     let name = catalog.queue_settings(queue).dead_letter_topic;
     let own: Vec<_> = partitions_of(&catalog, &catalog.queue_settings(queue).topics).collect();
     let targets: Vec<_> = partitions_of(&catalog, &name).collect();
-    for parcel in load(coordinators, dying, READ_BYTES_MAX, |reading| reading).await {
-        let buried = async {
-            let fate =
+    for acquired in load(coordinators, pending_spans, READ_BYTES_MAX, |reading| reading).await {
+        let result = async {
+            let record_outcome =
                 if name.is_some() { RecordOutcome::DeadLettered } else { RecordOutcome::Dropped };
             if name.is_some() {
-                // Whoever set the queue up has shown the right to read only these.
-                if coordinators.security.controls_access && !own.contains(&parcel.partition) {
+                // Whoever set the queue up has proved the right to read only the queue's own
+                // topics.
+                if coordinators.security.controls_access && !own.contains(&acquired.partition) {
                     let rule = "Under ACLs, a record's topic must be in queue.topics.";
                     return Err(ApiError::new(ResponseError::TopicAuthorizationFailed, rule));
                 }
                 let missing = || {
                     ApiError::new(ResponseError::ResourceNotFound, "Their topic does not exist.")
                 };
-                let index = (parcel.partition.index as usize)
+                let index = (acquired.partition.index as usize)
                     .checked_rem(targets.len())
                     .ok_or_else(missing)?;
                 let written = coordinators
                     .partitions
                     .append(
                         targets[index],
-                        Vec::from_iter(letters(coordinators, queue, &parcel)?),
+                        Vec::from_iter(dead_letter_batch(coordinators, queue, &acquired)?),
                         true,
                     )
                     .await;
                 written.or_else(|it| planted("letter-not-awaited").then(Vec::new).ok_or(it))?;
             }
             let close = |(offsets, _)| {
-                parcel.settlement(offsets, Holder::DeadLetterWriter, Disposition::Close(Some(fate)))
+                acquired.settlement(
+                    offsets,
+                    Holder::DeadLetterWriter,
+                    Disposition::Close(Some(record_outcome)),
+                )
             };
-            let settlements: Vec<_> = parcel.found().map(close).chain(parcel.blanks()).collect();
+            let settlements: Vec<_> =
+                acquired.found().map(close).chain(acquired.blanks()).collect();
             let once = request_ids::new_request(&coordinators.cluster, Source::Worker);
             Ok(!settle(coordinators, queue, once, settlements).await?.is_empty())
         };
-        let buried: Result<_, ApiError> = buried.await;
-        outcome = outcome.and_then(|earlier| Ok(buried? || earlier));
+        let result: Result<_, ApiError> = result.await;
+        outcome = outcome.and_then(|earlier| Ok(result? || earlier));
     }
     outcome
 }
 
-fn letters(
+fn dead_letter_batch(
     coordinators: &Coordinators,
     queue: &str,
-    parcel: &Acquired,
+    acquired: &Acquired,
 ) -> Result<Option<Bytes>, ApiError> {
     let (catalog, mut batch) = (coordinators.cluster.catalog(), Builder::new());
-    let topic = catalog.topics.by_id(parcel.partition.topic).map_or("", |topic| &topic.name);
-    for (offset, record, span) in parcel.records()? {
+    let topic = catalog.topics.by_id(acquired.partition.topic).map_or("", |topic| &topic.name);
+    for (offset, record, span) in acquired.records()? {
         let error =
             if let RunState::PendingDeadLetter { error } = &span.state { error } else { "" };
         let origin = [
             ("topic", topic.to_owned()),
-            ("partition", parcel.partition.index.to_string()),
+            ("partition", acquired.partition.index.to_string()),
             ("offset", offset.to_string()),
             ("timestamp", record.timestamp_ms.to_string()),
             ("group", queue.to_owned()),
@@ -129,7 +136,8 @@ fn letters(
     Ok((!batch.is_empty()).then(|| batch.finish()))
 }
 
-/// With the tries and the error of its record. `None` if it is another queue's.
+/// Adds the original record's tries and error to `shown`. Returns `None` for another queue's dead
+/// letter.
 pub fn explain(queue: &str, shown: Delivery, letter: &Record) -> Option<Delivery> {
     let last_error = header(letter, "message").map(str::to_owned);
     let tries = header(letter, "delivery.count").and_then(|it| it.parse().ok()).unwrap_or(0);
@@ -141,7 +149,7 @@ fn header<'a>(letter: &'a Record, name: &str) -> Option<&'a str> {
     str::from_utf8(letter.headers.iter().rfind(|(key, _)| is_it(key))?.1.as_ref()?).ok()
 }
 
-/// The letters that have not been sent back or written off.
+/// Returns the dead letters that have not been redriven or written off.
 pub async fn pending(
     coordinators: &Coordinators,
     report: &QueueReport,
@@ -165,15 +173,15 @@ pub async fn pending(
     Ok(spans.filter(|span| !span.offsets.is_empty()).collect())
 }
 
-/// Sends back the oldest letters of one partition.
+/// Redrives the oldest dead letters of one partition.
 pub async fn redrive(
     coordinators: &Coordinators,
     report: &QueueReport,
     once: Once,
     count_max: usize,
 ) -> Result<QueueCommandResponse, ApiError> {
-    let errand = QueueOperation::Redrive(plan_redrive(coordinators, report, count_max).await?);
-    match ask_once(coordinators, &report.queue, once, errand).await {
+    let operation = QueueOperation::Redrive(plan_redrive(coordinators, report, count_max).await?);
+    match ask_once(coordinators, &report.queue, once, operation).await {
         Ok(QueueResponse::Redriven(Redriven { redriven, gone, read })) => {
             Ok(QueueCommandResponse::Redriven { redriven, gone, read })
         }
@@ -200,7 +208,7 @@ pub async fn write_off(
     Ok(())
 }
 
-/// `None` if there are no letters.
+/// Returns `None` if there are no dead letters.
 async fn plan_redrive(
     coordinators: &Coordinators,
     report: &QueueReport,
@@ -236,7 +244,7 @@ async fn plan_redrive(
     let mut origins = Vec::new();
     for (id, letters) in wanted {
         let reading = ReadRequest::new(letters.keys().map(|it| *it..it + 1), 8 * READ_BYTES_MAX);
-        // The topic may have been made again, with other records at these offsets.
+        // The topic may have been recreated, with other records at these offsets.
         let records = coordinators.partitions.read(id, reading).await?.records()?.into_iter();
         let same = records.filter(|(offset, it)| {
             (&it.key, &it.value) == (&letters[offset].key, &letters[offset].value)

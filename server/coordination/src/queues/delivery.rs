@@ -1,12 +1,14 @@
-//! From a request for work to records in hand.
+//! Acquires records for a worker: leases offsets, and then reads their records.
 //!
-//! Offsets are leased unseen. Those that turn out to hold nothing to deliver are closed here, and
-//! those that do not fit, or whose worker has left meanwhile, are given back untried.
+//! Offsets are leased before they are read. Offsets that turn out to hold nothing to deliver are
+//! closed here. Records that do not fit, or whose worker has left meanwhile, are returned without
+//! counting a try.
 
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
+use esker_api_types::Record;
 use esker_api_types::json_line;
 use esker_api_types::queue::Delivery;
 use esker_cluster::ApiError;
@@ -26,22 +28,24 @@ use tokio::time::Instant;
 use crate::coordinators::Coordinators;
 use crate::queues::requests::{spans, try_settle};
 
-/// Of the records in one answer.
+/// The limit on the size of the records in one response.
 pub const ANSWER_BYTES_MAX: usize = 1 << 20;
-/// A wait is made in pieces, so that one whose worker has left soon ends.
+/// A long wait is made in slices, so that it ends soon after its worker has left.
 const SLICE: Duration = Duration::from_secs(1);
-/// Even a worker that will not wait is taken past offsets that hold nothing, for this long.
+/// Offsets that hold nothing are skipped for up to this long, even for a worker that does not want
+/// to wait.
 const SKIPPING_MAX: Duration = Duration::from_secs(2);
 /// A record that can't be read is tried again after this long.
 const UNREADABLE_DELAY_MS: i64 = 1000;
-const LANES_AT_ONCE_MAX: usize = 8;
+const PARTITIONS_AT_ONCE_MAX: usize = 8;
 
 pub struct AcquireRequest {
     pub request: RequestId,
     pub queue: String,
     pub worker: Arc<str>,
     pub partitions: Vec<PartitionId>,
-    /// For a Kafka worker, which fetches from each node what that leads.
+    /// Set for a Kafka worker, which fetches from each node only the partitions that the node
+    /// leads.
     pub is_local: bool,
     pub count: i64,
     pub size_bytes_max: usize,
@@ -49,17 +53,17 @@ pub struct AcquireRequest {
     pub lease_ms: Option<i64>,
 }
 
-/// What one partition gives.
+/// The records that were acquired from one partition.
 pub struct Acquired {
     pub partition: PartitionId,
     pub spans: Vec<Span>,
-    pub excerpt: Result<ReadResult, ApiError>,
+    pub read: Result<ReadResult, ApiError>,
 }
 
 impl Acquired {
-    /// The offsets that have a record in the excerpt, each run with its span.
+    /// Returns the ranges of offsets for which a record was read, each with its span.
     pub fn found(&self) -> impl Iterator<Item = (Range<i64>, &Span)> {
-        self.excerpt.iter().flat_map(|it| &it.found).flat_map(|found| {
+        self.read.iter().flat_map(|it| &it.found).flat_map(|found| {
             let from = self.spans.partition_point(|span| span.offsets.end <= found.start);
             let spans = self.spans[from..].iter().take_while(|span| span.offsets.start < found.end);
             spans.map(|span| {
@@ -68,21 +72,19 @@ impl Acquired {
         })
     }
 
-    pub fn records(
-        &self,
-    ) -> Result<impl Iterator<Item = (i64, esker_api_types::Record, &Span)>, ApiError> {
+    pub fn records(&self) -> Result<impl Iterator<Item = (i64, Record, &Span)>, ApiError> {
         let spans = self.found().flat_map(|(offsets, span)| offsets.map(move |_| span));
-        let records = self.excerpt.as_ref().map_err(ApiError::clone)?.records()?;
+        let records = self.read.as_ref().map_err(ApiError::clone)?.records()?;
         Ok(records.into_iter().zip(spans).map(|((offset, record), span)| (offset, record, span)))
     }
 
     pub fn size_bytes(&self) -> usize {
-        self.excerpt.as_ref().map_or(0, ReadResult::size_bytes)
+        self.read.as_ref().map_or(0, ReadResult::size_bytes)
     }
 
-    /// What it counts for against each quota on reads.
+    /// Returns the bytes to charge to each read quota.
     pub fn taken(&self) -> BytesRead {
-        self.excerpt.as_ref().map(bytes_read).unwrap_or_default()
+        self.read.as_ref().map(bytes_read).unwrap_or_default()
     }
 
     /// `are_held` says that the caller has the leases.
@@ -115,25 +117,31 @@ impl Acquired {
 
     /// Closes the offsets that have nothing to deliver.
     pub fn blanks(&self) -> impl Iterator<Item = Settlement> {
-        let lists = self.excerpt.iter().flat_map(|it| {
+        let lists = self.read.iter().flat_map(|it| {
             [
                 (&it.void, None),
                 (&it.stale, Some(RecordOutcome::Skipped)),
                 (&it.expired, Some(RecordOutcome::Expired)),
             ]
         });
-        lists.flat_map(move |(ranges, fate)| {
+        lists.flat_map(move |(ranges, outcome)| {
             ranges.iter().map(move |it| {
-                self.settlement(it.clone(), Holder::Anybody, Disposition::Close(fate))
+                self.settlement(it.clone(), Holder::Anybody, Disposition::Close(outcome))
             })
         })
     }
 
-    pub fn settlement(&self, offsets: Range<i64>, by: Holder, verdict: Disposition) -> Settlement {
-        Settlement { partition: self.partition, offsets, by, disposition: verdict }
+    pub fn settlement(
+        &self,
+        offsets: Range<i64>,
+        by: Holder,
+        disposition: Disposition,
+    ) -> Settlement {
+        Settlement { partition: self.partition, offsets, by, disposition }
     }
 
-    /// Gives back what is on lease from `from` on. `by` makes the holder from a lease's serial.
+    /// Returns the leased offsets at or after `from` to the queue. `by` makes the holder from a
+    /// lease's serial.
     pub fn returns(
         &self,
         from: i64,
@@ -151,7 +159,7 @@ impl Acquired {
     }
 }
 
-/// What a read counts for against the quotas.
+/// Returns the bytes that a read charges to the quotas.
 pub fn bytes_read(read: &ReadResult) -> BytesRead {
     BytesRead { all_bytes: read.size_bytes(), bucket_bytes: read.bucket_bytes }
 }
@@ -163,92 +171,96 @@ pub async fn load(
     size_bytes_max: usize,
     how: impl Fn(ReadRequest) -> ReadRequest,
 ) -> Vec<Acquired> {
-    let lanes: Vec<_> = spans.chunk_by(|a, b| a.partition == b.partition).collect();
-    let (mut parcels, mut loaded_bytes) = (Vec::new(), 0);
-    // Each lane gives its first record whatever its size, so those that come too late give nothing.
-    for some in lanes.chunks(LANES_AT_ONCE_MAX) {
+    let by_partition: Vec<_> = spans.chunk_by(|a, b| a.partition == b.partition).collect();
+    let (mut acquisitions, mut loaded_bytes) = (Vec::new(), 0);
+    // A read returns its first record whatever its size, so partitions are not read once the limit
+    // is passed.
+    for some in by_partition.chunks(PARTITIONS_AT_ONCE_MAX) {
         let more = join_all(some.iter().map(async |spans| {
             let (partition, wanted) =
                 (spans[0].partition, spans.iter().map(|span| span.offsets.clone()));
             let reading =
-                how(ReadRequest::new(Vec::from_iter(wanted), size_bytes_max / lanes.len()));
-            let excerpt = match loaded_bytes <= size_bytes_max {
+                how(ReadRequest::new(Vec::from_iter(wanted), size_bytes_max / by_partition.len()));
+            let read = match loaded_bytes <= size_bytes_max {
                 true => coordinators.partitions.read(partition, reading).await,
                 false => Ok(ReadResult::default()),
             };
-            Acquired { partition, spans: spans.to_vec(), excerpt }
+            Acquired { partition, spans: spans.to_vec(), read }
         }))
         .await;
         loaded_bytes += more.iter().map(Acquired::size_bytes).sum::<usize>();
-        parcels.extend(more);
+        acquisitions.extend(more);
     }
-    parcels
+    acquisitions
 }
 
-/// Each parcel has records, or an error.
+/// Leases and reads records. Each element of the result has records or an error.
 pub async fn deliver(
     coordinators: &Arc<Coordinators>,
-    wish: AcquireRequest,
+    acquire: AcquireRequest,
 ) -> Result<Vec<Acquired>, ResponseError> {
     let ((sender, receiver), shared) = (oneshot::channel(), coordinators.clone());
-    // Apart from the request, which is dropped when its client hangs up.
+    // This runs in its own task, because the request is dropped when its client disconnects.
     coordinators.cluster.tasks.spawn(async move {
-        let parcels = gather(&shared, &wish, || sender.is_closed()).await;
-        if let Err(Ok(parcels)) = sender.send(parcels) {
-            let returns =
-                parcels.iter().flat_map(|parcel| parcel.returns(0, 0, Holder::Undelivered));
-            try_settle(&shared, &wish.queue, returns.collect()).await;
+        let acquisitions = gather(&shared, &acquire, || sender.is_closed()).await;
+        if let Err(Ok(acquisitions)) = sender.send(acquisitions) {
+            let returns = acquisitions
+                .iter()
+                .flat_map(|acquired| acquired.returns(0, 0, Holder::Undelivered));
+            try_settle(&shared, &acquire.queue, returns.collect()).await;
         }
     });
     receiver.await.unwrap_or(Err(ResponseError::CoordinatorNotAvailable))
 }
 
 /// Gives back records that their worker may no longer read. This does not count as a try.
-pub async fn withhold(coordinators: &Coordinators, queue: &str, parcels: Vec<Acquired>) {
-    let returns = parcels.iter().flat_map(|parcel| parcel.returns(0, 0, Holder::Undelivered));
+pub async fn withhold(coordinators: &Coordinators, queue: &str, acquisitions: Vec<Acquired>) {
+    let returns =
+        acquisitions.iter().flat_map(|acquired| acquired.returns(0, 0, Holder::Undelivered));
     try_settle(coordinators, queue, returns.collect()).await;
 }
 
 async fn gather(
     coordinators: &Coordinators,
-    wish: &AcquireRequest,
+    acquire: &AcquireRequest,
     has_left: impl Fn() -> bool,
 ) -> Result<Vec<Acquired>, ResponseError> {
-    let deadline = Instant::now() + wish.wait;
+    let deadline = Instant::now() + acquire.wait;
     loop {
-        let ids = wish.partitions.iter().copied();
-        let offers: Extents = match wish.is_local {
+        let ids = acquire.partitions.iter().copied();
+        let offers: Extents = match acquire.is_local {
             true => ids
                 .filter_map(|id| Some((id, coordinators.partitions.extent_here(id).ok()?)))
                 .collect(),
             false => coordinators.partitions.extents(ids).await,
         };
         let wait_ms = (deadline - Instant::now()).min(SLICE).as_micros().div_ceil(1000) as i64;
-        let AcquireRequest { request, count, lease_ms, .. } = *wish;
-        let take = Take { request, worker: wish.worker.clone(), offers, count, wait_ms, lease_ms };
-        let spans = spans(coordinators, &wish.queue, QueueOperation::Take(take)).await?;
+        let AcquireRequest { request, count, lease_ms, .. } = *acquire;
+        let take =
+            Take { request, worker: acquire.worker.clone(), offers, count, wait_ms, lease_ms };
+        let spans = spans(coordinators, &acquire.queue, QueueOperation::Take(take)).await?;
         let deadline = if spans.is_empty() { deadline } else { deadline + SKIPPING_MAX };
-        let settings = coordinators.cluster.catalog().queue_settings(&wish.queue);
+        let settings = coordinators.cluster.catalog().queue_settings(&acquire.queue);
         let how = |reading| ReadRequest {
-            takes_compressed: wish.is_local,
+            takes_compressed: acquire.is_local,
             ..fresh(coordinators, &settings, reading)
         };
-        let mut parcels = load(coordinators, spans, wish.size_bytes_max, how).await;
+        let mut acquisitions = load(coordinators, spans, acquire.size_bytes_max, how).await;
         let by: fn(u64) -> Holder = if has_left() { Holder::Undelivered } else { Holder::Lease };
-        let unsent = parcels.iter().flat_map(|parcel| {
+        let unsent = acquisitions.iter().flat_map(|acquired| {
             let (from, delay_ms) =
-                parcel.excerpt.as_ref().map_or((0, UNREADABLE_DELAY_MS), |it| (it.until, 0));
-            parcel.blanks().chain(parcel.returns(from, delay_ms, by))
+                acquired.read.as_ref().map_or((0, UNREADABLE_DELAY_MS), |it| (it.until, 0));
+            acquired.blanks().chain(acquired.returns(from, delay_ms, by))
         });
-        try_settle(coordinators, &wish.queue, unsent.collect()).await;
-        parcels.retain(|parcel| parcel.excerpt.is_err() || parcel.found().next().is_some());
-        if !parcels.is_empty() || Instant::now() >= deadline || has_left() {
-            return Ok(parcels);
+        try_settle(coordinators, &acquire.queue, unsent.collect()).await;
+        acquisitions.retain(|acquired| acquired.read.is_err() || acquired.found().next().is_some());
+        if !acquisitions.is_empty() || Instant::now() >= deadline || has_left() {
+            return Ok(acquisitions);
         }
     }
 }
 
-/// Leaves out what the queue would not deliver.
+/// Makes a read leave out the records that the queue would not deliver.
 pub fn fresh(
     coordinators: &Coordinators,
     settings: &QueueSettings,

@@ -15,8 +15,8 @@ use crate::shard::Shard;
 
 const POLL_TIME: Duration = Duration::from_secs(5);
 const RETRY: Duration = Duration::from_millis(250);
-/// A poll costs a little for each of its partitions, so it is followed by a millisecond's rest for
-/// each so many.
+/// A poll costs a little for each partition, so it is followed by a pause of one millisecond for
+/// every this many partitions.
 const PARTITIONS_PER_MS: usize = 100;
 
 /// The partitions to watch, by leader.

@@ -1,5 +1,5 @@
-//! What a shard's leader does for its queues unasked. It makes a round a few times a second, and
-//! starts a task for whatever is due.
+//! The background work that a shard's leader does for its queues. The leader makes a round a few
+//! times a second, and starts a task for whatever is due.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -23,31 +23,31 @@ use crate::queues::{backpressure, dead_letters, feed, push, status};
 use crate::shard::{Shard, shard_for};
 
 const ROUND: Duration = Duration::from_millis(250);
-/// However often a round is asked for.
+/// The shortest pause between rounds, however often a round is requested.
 const REST_MIN: Duration = Duration::from_millis(10);
-/// Between two looks at the records' age.
+/// The pause between two checks of the records' age.
 const SLOW_ROUND: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Duty {
+enum TaskKind {
     Open,
     Skip,
-    Bury,
+    DeadLetters,
     Push,
     Measure,
 }
 
-/// At most one for each queue and duty.
+/// The running tasks. Each queue has at most one task of each kind.
 #[derive(Default)]
-struct Tasks(BTreeMap<(String, Duty), AbortOnDropHandle<()>>);
+struct Tasks(BTreeMap<(String, TaskKind), AbortOnDropHandle<()>>);
 
 impl Tasks {
-    fn start<F>(&mut self, queue: &str, duty: Duty, is_due: bool, task: impl FnOnce() -> F)
+    fn start<F>(&mut self, queue: &str, kind: TaskKind, is_due: bool, task: impl FnOnce() -> F)
     where
         F: Future<Output = ()> + Send + 'static,
     {
         if is_due {
-            let entry = self.0.entry((queue.to_owned(), duty));
+            let entry = self.0.entry((queue.to_owned(), kind));
             entry.or_insert_with(|| AbortOnDropHandle::new(tokio::spawn(task())));
         }
     }
@@ -58,8 +58,9 @@ pub async fn run(coordinators: &Arc<Coordinators>, shard: &Shard, index: u16) {
     shard.watch.followed.lock().clear();
     let (watched, wanted) = watch::channel(feed::Watched::new());
     let rounds = async {
-        let (mut tasks, mut partitions, mut was_holding) =
-            (Tasks::default(), BTreeSet::new(), false);
+        let mut tasks = Tasks::default();
+        let mut partitions = BTreeSet::new();
+        let mut was_holding = false;
         loop {
             let is_configured = || {
                 coordinators.cluster.catalog().configured_queues().any(|it| shard_for(it) == index)
@@ -75,20 +76,26 @@ pub async fn run(coordinators: &Arc<Coordinators>, shard: &Shard, index: u16) {
             if let Ok(QueueResponse::Reports(reports)) =
                 shard.ask_queues(QueueRequest::Survey(index)).await
             {
-                let lanes = |it: &QueueReport| {
+                let partition_ids = |it: &QueueReport| {
                     it.partitions.keys().chain(&it.unopened).copied().collect::<Vec<_>>()
                 };
-                partitions = reports.iter().flat_map(lanes).collect();
+                partitions = reports.iter().flat_map(partition_ids).collect();
                 let used = Vec::from_iter(reports.iter().filter(|it| it.is_in_use));
                 *shard.watch.followed.lock() = used.iter().map(|it| it.queue.clone()).collect();
                 let in_use = coordinators
                     .partitions
-                    .by_leader(BTreeSet::from_iter(used.into_iter().flat_map(lanes)));
-                watched.send_if_modified(|old| std::mem::replace(old, in_use) != *old);
-                let held = attend(coordinators, index, reports, &mut tasks);
-                if std::mem::replace(&mut was_holding, !held.is_empty()) || was_holding {
+                    .by_leader(BTreeSet::from_iter(used.into_iter().flat_map(partition_ids)));
+                watched.send_if_modified(|old| {
+                    let is_changed = *old != in_use;
+                    *old = in_use;
+                    is_changed
+                });
+                let held = start_due_tasks(coordinators, index, reports, &mut tasks);
+                let is_holding = !held.is_empty();
+                if is_holding || was_holding {
                     backpressure::announce(coordinators, index, held).await;
                 }
+                was_holding = is_holding;
             }
             rest(shard, ROUND).await;
         }
@@ -101,8 +108,8 @@ async fn rest(shard: &Shard, time: Duration) {
     timeout(time - REST_MIN, shard.watch.wanted.notified()).await.ok();
 }
 
-/// Starts what is due, and says whose producers are to be held back.
-fn attend(
+/// Starts the tasks that are due, and returns the backpressure to apply to producers.
+fn start_due_tasks(
     coordinators: &Arc<Coordinators>,
     shard: u16,
     reports: Vec<QueueReport>,
@@ -111,25 +118,26 @@ fn attend(
     tasks.0.retain(|_, task| !task.is_finished());
     let (catalog, mut held) = (coordinators.cluster.catalog(), Vec::new());
     let names = || reports.iter().map(|report| report.queue.clone()).collect();
-    tasks.start("", Duty::Measure, true, || measure(coordinators.clone(), shard, names()));
+    tasks.start("", TaskKind::Measure, true, || measure(coordinators.clone(), shard, names()));
     for report in reports {
         let (queue, settings) = (&report.queue, catalog.queue_settings(&report.queue));
-        let backlog = report.partitions.values().map(|lane| lane.backlog()).sum();
+        let backlog = report.partitions.values().map(|partition| partition.backlog()).sum();
         held.extend(backpressure::holds_of(&catalog, &settings, backlog));
-        let has_dying = report.partitions.values().any(|lane| lane.pending_dead_letters > 0);
-        tasks.start(queue, Duty::Bury, has_dying, || {
-            dead_letters::bury(coordinators.clone(), queue.clone())
+        let has_dead_letters =
+            report.partitions.values().any(|partition| partition.pending_dead_letters > 0);
+        tasks.start(queue, TaskKind::DeadLetters, has_dead_letters, || {
+            dead_letters::write_pending(coordinators.clone(), queue.clone())
         });
         let pushes = settings.push_url.is_some();
-        tasks.start(queue, Duty::Push, pushes, || {
+        tasks.start(queue, TaskKind::Push, pushes, || {
             push::worker::run(coordinators.clone(), queue.clone())
         });
         let may_be_stale = settings.age_ms_max.is_some() && backlog > 0;
-        tasks.start(queue, Duty::Skip, may_be_stale, || {
+        tasks.start(queue, TaskKind::Skip, may_be_stale, || {
             skip(coordinators.clone(), report.clone(), settings.clone())
         });
         if let Start::AgoMs(ms) = settings.start {
-            tasks.start(queue, Duty::Open, !report.unopened.is_empty(), || {
+            tasks.start(queue, TaskKind::Open, !report.unopened.is_empty(), || {
                 open(coordinators.clone(), report.clone(), ms)
             });
         }
@@ -137,12 +145,10 @@ fn attend(
     held
 }
 
-/// Opens the lanes that begin at a time.
+/// Sets the starting offsets of the partitions whose start is given as a time.
 async fn open(coordinators: Arc<Coordinators>, report: QueueReport, ago_ms: i64) {
-    let (then, mut offsets) = (
-        Position::Time(coordinators.cluster.host.clock.expiry_ms().saturating_sub(ago_ms)),
-        Vec::new(),
-    );
+    let then = Position::Time(coordinators.cluster.host.clock.expiry_ms().saturating_sub(ago_ms));
+    let mut offsets = Vec::new();
     for id in report.unopened {
         offsets
             .extend(coordinators.partitions.find(id, then).await.ok().map(|offset| (id, offset)));

@@ -1,10 +1,10 @@
 //! Work queues. A queue's coordinator, on its shard's leader, leases offsets. Any node can ask for
-//! some, read the records from their partitions' leaders, and hand them to a worker.
+//! a lease, read the records from their partitions' leaders, and hand them to a worker.
 //!
 //! | Module | Job |
 //! |---|---|
 //! | `requests`, `request_ids` | asking a queue's coordinator, so that each request acts once |
-//! | `delivery` | from a request for work to records in hand |
+//! | `delivery` | leasing and reading records for a worker |
 //! | `commands`, `status`, `timestamps` | what HTTP and `esker queue` ask |
 //! | `maintenance`, `trigger`, `feed` | what a shard's leader does for its queues by itself |
 //! | `dead_letters`, `push`, `backpressure` | dead letters, webhooks, and holding producers back |

@@ -11,7 +11,7 @@ use esker_coordinator::queues::{Once, RequestId, Source};
 use esker_security::Authorizer;
 use uuid::Uuid;
 
-/// For a request that only this node may repeat.
+/// Makes an id for a request that only this node may repeat.
 pub fn new_id(cluster: &Cluster) -> RequestId {
     RequestId(Uuid::from_u128(cluster.host.random.u128()))
 }
@@ -21,20 +21,21 @@ pub fn new_request(cluster: &Cluster, source: Source) -> Once {
     Once { request: new_id(cluster), source }
 }
 
-/// An order repeats another if the principal, the queue, the fields and the client's key are the same.
+/// A command repeats another if the principal, the queue, the fields and the client's key are the
+/// same.
 pub fn identify(
     authorizer: &Authorizer,
     queue: &str,
-    order: &QueueCommand,
+    command: &QueueCommand,
     key: Option<&str>,
 ) -> Once {
     let derive = |key: Option<&str>| {
-        let identity = (&authorizer.principal.actor.principal, queue, order, key);
+        let identity = (&authorizer.principal.actor.principal, queue, command, key);
         let json = serde_json::to_vec(&identity).expect("an order holds no map");
         RequestId(Uuid::from_u128(digest(&SHA256, &json).as_ref().get_u128()))
     };
     let by_key = || if key.is_some() { derive(key) } else { new_id(&authorizer.security.cluster) };
-    match order {
+    match command {
         // A lease can end only once, so these need no key.
         QueueCommand::Ack { .. } | QueueCommand::Nack { .. } | QueueCommand::Release { .. } => {
             Once { request: derive(None), source: Source::Worker }

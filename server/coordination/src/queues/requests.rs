@@ -16,8 +16,8 @@ use tokio::time::timeout;
 use crate::coordinators::Coordinators;
 use crate::shard::shard_for;
 
-/// How long a coordinator is looked for, beside any time that it is asked to wait.
-const PATIENCE: Duration = Duration::from_secs(5);
+/// How long to look for a coordinator, in addition to any time that the request asks it to wait.
+const RETRY_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// A request for the leader of a shard.
 #[derive(Clone, Serialize, Deserialize)]
@@ -40,7 +40,8 @@ impl LeaderCall for QueueCall {
             .is_err_and(|it| matches!(it.error, NotCoordinator | CoordinatorLoadInProgress))
     }
 
-    /// A request either does no harm twice, or carries an id by which the coordinator knows a repeat.
+    /// A request is either idempotent, or carries an id by which the coordinator recognizes a
+    /// repeat.
     fn is_idempotent(&self) -> bool {
         true
     }
@@ -56,7 +57,7 @@ pub fn register_calls(coordinators: &Arc<Coordinators>) {
     );
 }
 
-/// Asks a shard's leader, and again if that changes. So the leader may get `ask` twice.
+/// Asks a shard's leader, and asks again if the leader changes. So the leader may get `ask` twice.
 pub async fn ask_shard(coordinators: &Coordinators, shard: u16, ask: QueueRequest) -> QueueResult {
     if planted("verdict-not-awaited")
         && let QueueRequest::Of(_, QueueOperation::Settle(all))
@@ -69,7 +70,7 @@ pub async fn ask_shard(coordinators: &Coordinators, shard: u16, ask: QueueReques
     }
     let wait_ms =
         if let QueueRequest::Of(_, QueueOperation::Take(take)) = &ask { take.wait_ms } else { 0 };
-    let patience = PATIENCE + Duration::from_millis(wait_ms as u64);
+    let patience = RETRY_TIMEOUT + Duration::from_millis(wait_ms as u64);
     match timeout(patience, coordinators.cluster.call_leader(QueueCall(shard, ask), patience)).await
     {
         Ok(Ok(response)) => response.map_err(|it| it.error),
@@ -77,25 +78,29 @@ pub async fn ask_shard(coordinators: &Coordinators, shard: u16, ask: QueueReques
     }
 }
 
-/// For an errand that does no harm if it runs twice.
-pub async fn ask(coordinators: &Coordinators, queue: &str, errand: QueueOperation) -> QueueResult {
+/// Sends an operation that does no harm if it runs twice.
+pub async fn ask(
+    coordinators: &Coordinators,
+    queue: &str,
+    operation: QueueOperation,
+) -> QueueResult {
     coordinators.cluster.check_writable().map_err(|problem| problem.error)?;
-    ask_shard(coordinators, shard_for(queue), QueueRequest::Of(queue.to_owned(), errand)).await
+    ask_shard(coordinators, shard_for(queue), QueueRequest::Of(queue.to_owned(), operation)).await
 }
 
-/// However often it is sent, an errand with the same `once` runs once.
+/// Sends an operation that runs only once for each `once`, however often it is sent.
 pub async fn ask_once(
     coordinators: &Coordinators,
     queue: &str,
     once: Once,
-    errand: QueueOperation,
+    operation: QueueOperation,
 ) -> QueueResult {
     coordinators.cluster.check_writable().map_err(|problem| problem.error)?;
-    ask_shard(coordinators, shard_for(queue), QueueRequest::Once(once, queue.to_owned(), errand))
+    ask_shard(coordinators, shard_for(queue), QueueRequest::Once(once, queue.to_owned(), operation))
         .await
 }
 
-/// Whether the errand with this `once` has run.
+/// Whether the operation with this `once` has run.
 pub async fn has_run(
     coordinators: &Coordinators,
     queue: &str,
@@ -108,23 +113,23 @@ pub async fn has_run(
 pub async fn spans(
     coordinators: &Coordinators,
     queue: &str,
-    errand: QueueOperation,
+    operation: QueueOperation,
 ) -> Result<Vec<Span>, ResponseError> {
-    match ask(coordinators, queue, errand).await? {
+    match ask(coordinators, queue, operation).await? {
         QueueResponse::Spans(spans) => Ok(spans),
         _ => Err(ResponseError::CoordinatorNotAvailable),
     }
 }
 
-/// For settlements that do no harm if they run twice, and whose outcomes nobody is told. If they
-/// can't be made, the leases run out.
+/// Sends settlements that do no harm if they run twice, and ignores their outcomes. If they fail,
+/// the leases expire.
 pub async fn try_settle(coordinators: &Coordinators, queue: &str, settlements: Vec<Settlement>) {
     if !settlements.is_empty() {
         ask(coordinators, queue, QueueOperation::Settle(settlements)).await.ok();
     }
 }
 
-/// Gives an outcome for each.
+/// Returns an outcome for each settlement.
 pub async fn settle(
     coordinators: &Coordinators,
     queue: &str,
@@ -140,7 +145,7 @@ pub async fn settle(
     }
 }
 
-/// Has `queue describe` show what holds up one part of a queue's work, until that goes on.
+/// Sets or clears the problem that `queue describe` shows for one part of a queue's work.
 pub async fn note(coordinators: &Coordinators, queue: &str, part: &str, problem: Option<String>) {
     ask(coordinators, queue, QueueOperation::Note(part.to_owned(), problem)).await.ok();
 }

@@ -1,4 +1,4 @@
-//! How a queue stands, as operators see it.
+//! A queue's status, as operators see it.
 
 use std::collections::BTreeSet;
 
@@ -32,7 +32,8 @@ pub async fn names(coordinators: &Coordinators) -> Result<BTreeSet<String>, Resp
     Ok(all)
 }
 
-/// It counts all that was committed before the call, in the topics that its settings name.
+/// The report counts every record that was committed before the call, in the topics that the
+/// queue's settings name.
 pub async fn report(
     coordinators: &Coordinators,
     queue: &str,
@@ -57,19 +58,20 @@ pub async fn describe(coordinators: &Coordinators, queue: &str) -> Result<Status
     let name = |id: PartitionId| {
         catalog.topics.by_id(id.topic).map(|it| it.name.clone()).unwrap_or_default()
     };
-    let lanes = report.partitions.clone().into_iter().map(|(id, lane)| async move {
-        let is_late = lane.is_reached && lane.backlog() > 0;
-        let oldest_ms = if is_late { age_ms(coordinators, id, lane.start).await } else { None };
+    let statuses = report.partitions.clone().into_iter().map(|(id, partition)| async move {
+        let is_late = partition.is_reached && partition.backlog() > 0;
+        let oldest_ms =
+            if is_late { age_ms(coordinators, id, partition.start).await } else { None };
         let counts = Counts {
-            ready: lane.ready,
-            leased: lane.leased,
-            waiting: lane.waiting + lane.pending_dead_letters,
+            ready: partition.ready,
+            leased: partition.leased,
+            waiting: partition.waiting + partition.pending_dead_letters,
             oldest_ms,
         };
-        PartitionStatus { topic: name(id), partition: id.index, position: lane.start, counts }
+        PartitionStatus { topic: name(id), partition: id.index, position: partition.start, counts }
     });
-    let lanes: Vec<_> = lanes.collect();
-    let mut partitions: Vec<_> = stream::iter(lanes).buffered(LOOKS_AT_ONCE_MAX).collect().await;
+    let statuses: Vec<_> = statuses.collect();
+    let mut partitions: Vec<_> = stream::iter(statuses).buffered(LOOKS_AT_ONCE_MAX).collect().await;
     partitions.sort_by(|a, b| (&a.topic, a.partition).cmp(&(&b.topic, b.partition)));
     let counts =
         partitions.iter().fold(Counts::default(), |sum, PartitionStatus { counts: it, .. }| {
@@ -88,7 +90,7 @@ pub async fn describe(coordinators: &Coordinators, queue: &str) -> Result<Status
         ("skipped", tally(RecordOutcome::Skipped).saturating_add(tally(RecordOutcome::Expired))),
     ];
     let letters = dead_letters::pending(coordinators, &report).await;
-    let uncounted = report.partitions.values().filter(|lane| !lane.is_reached).count()
+    let uncounted = report.partitions.values().filter(|partition| !partition.is_reached).count()
         + report.unopened.len()
         + usize::from(letters.is_err());
     let uncounted = (uncounted > 0).then(|| {

@@ -6,7 +6,7 @@ use crate::coordinators::Coordinators;
 
 const STAMPS_MAX: usize = 10_000;
 
-/// Of the first record from `offset` on.
+/// Returns the timestamp of the first record at or after `offset`.
 pub async fn stamp_ms(coordinators: &Coordinators, id: PartitionId, offset: i64) -> Option<i64> {
     let known = coordinators.first_timestamps.lock().get(&(id, offset)).copied();
     let stamp_ms = match known {

@@ -5,7 +5,8 @@ use std::collections::BTreeSet;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-/// Lets a queue's first worker start a round. It would otherwise hear of no new record until the next.
+/// Lets a queue's first worker start a round. Otherwise the worker would hear of no new record
+/// until the next round.
 #[derive(Default)]
 pub struct MaintenanceTrigger {
     /// The queues whose partitions the feed follows.

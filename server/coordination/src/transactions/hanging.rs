@@ -1,7 +1,8 @@
-//! Aborts what a participant has open and no coordinator knows of, so that nothing hangs.
+//! Aborts hanging transactions: those that are open in a participant and unknown to their
+//! coordinator.
 //!
-//! A restore leaves such transactions, and so does a log that goes on after a loss. Offsets that
-//! reach their group after their transaction's marker are strays too.
+//! A restore leaves such transactions, and so does a log that continues after losing data. Offsets
+//! that reach their group after their transaction's marker hang in the same way.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -17,7 +18,7 @@ use crate::coordinators::Coordinators;
 use crate::shard::shard_for;
 use crate::transactions::requests::{CALL_TIME_MAX, serials};
 
-/// Coordinators are asked only about what has been open for two looks in a row.
+/// Coordinators are asked only about transactions that have been open in two scans in a row.
 const INTERVAL: Duration = Duration::from_secs(2);
 const CLAIMS_AT_ONCE_MAX: usize = 1024;
 
@@ -32,18 +33,18 @@ pub async fn run(coordinators: Arc<Coordinators>) {
     let mut before = BTreeSet::new();
     loop {
         sleep(INTERVAL).await;
-        let now = look(&coordinators);
+        let now = open_transactions(&coordinators);
         let lasting: Vec<_> = now.intersection(&before).collect();
         for some in lasting.chunks(CLAIMS_AT_ONCE_MAX) {
-            timeout(2 * CALL_TIME_MAX, abort_strays(&coordinators, some)).await.ok();
+            timeout(2 * CALL_TIME_MAX, abort_hanging(&coordinators, some)).await.ok();
         }
         before = now;
     }
 }
 
-/// What is open in the partitions and shards that this node leads. A mirror's transactions are
-/// another cluster's to end.
-fn look(coordinators: &Coordinators) -> BTreeSet<Open> {
+/// Returns the open transactions in the partitions and shards that this node leads. A mirror's
+/// transactions are left for the source cluster to end.
+fn open_transactions(coordinators: &Coordinators) -> BTreeSet<Open> {
     let mut found = BTreeSet::new();
     for partition in coordinators.partitions.all() {
         let open = partition.state.transactions(|all| all.open().clone());
@@ -58,8 +59,9 @@ fn look(coordinators: &Coordinators) -> BTreeSet<Open> {
     found
 }
 
-async fn abort_strays(coordinators: &Arc<Coordinators>, suspects: &[&Open]) -> Option<()> {
-    // From before the question, so that a transaction that begins after the answer is spared.
+async fn abort_hanging(coordinators: &Arc<Coordinators>, suspects: &[&Open]) -> Option<()> {
+    // The watches start before the coordinator is asked, so that a transaction that begins after
+    // the response is not aborted.
     let watches = suspects.iter().map(|suspect| {
         let Open::Records(producer_id, id, _) = suspect else { return None };
         let partition = coordinators.partitions.get(*id)?;

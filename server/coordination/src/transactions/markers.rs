@@ -1,4 +1,4 @@
-//! A marker's way from the coordinator into each participant.
+//! Carries a transaction's marker from the coordinator to each participant.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -74,7 +74,8 @@ pub async fn deliver_markers(coordinators: &Arc<Coordinators>, ending: &Ending) 
     }
 }
 
-/// Gives a marker from `shard` to participants that this node leads. Returns those that lack it.
+/// Writes a marker from `shard` to participants that this node leads. Returns the participants that
+/// still lack it.
 async fn mark(
     coordinators: &Arc<Coordinators>,
     shard: u16,

@@ -16,7 +16,7 @@ use tokio::time::timeout;
 use crate::coordinators::Coordinators;
 use crate::shard::shard_for;
 
-/// A node that has stopped answering is given up on sooner than this, so it is seldom reached.
+/// This limit is seldom reached, because a call to a node that has stopped answering fails sooner.
 pub const CALL_TIME_MAX: Duration = Duration::from_secs(5);
 
 /// A request for the leader of a shard.
@@ -73,7 +73,8 @@ pub async fn ask_here(
     coordinators.shard(shard).ok_or(ResponseError::NotCoordinator)?.transact(ask).await
 }
 
-/// The serial of the transaction that `participants` are in. With `adds`, they join it.
+/// Returns the serial of the transaction that `participants` are in. With `adds`, they are added to
+/// it.
 pub async fn enlist(
     coordinators: &Coordinators,
     id: &str,

@@ -1,15 +1,16 @@
-//! Where a webhook may lead. Whoever can set up a queue chooses its URL, and must not thereby reach
-//! into the node's own network.
+//! Decides which destinations a webhook may have. Whoever can set up a queue chooses its URL, and
+//! must not be able to reach the node's own network that way.
 //!
 //! Every address that a host resolves to must be in an allowed range, or be public while the host's
-//! name is allowed. Link-local addresses, where clouds keep their credentials, never are.
+//! name is allowed. Link-local addresses, where clouds serve their credentials, are never allowed.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::str::FromStr;
 
 use ipnet::IpNet;
 
-/// Beside link-local ones: "this network", multicast and above, and two clouds' metadata services.
+/// Never allowed, like link-local addresses: "this network", multicast and above, and two clouds'
+/// metadata services.
 const NEVER: [&str; 8] = [
     "169.254.0.0/16",
     "fe80::/10",
@@ -29,12 +30,12 @@ const PRIVATE: [&str; 7] = [
     "192.168.0.0/16",
     "198.18.0.0/15",
 ];
-/// All that IPv6 has of public addresses, and the parts of that which tunnel to IPv4.
+/// The public IPv6 range, and then the parts of it that tunnel to IPv4.
 const GLOBAL: [&str; 1] = ["2000::/3"];
 const TUNNELS: [&str; 2] = ["2001::/32", "2002::/16"];
 const TRANSLATED: [&str; 1] = ["64:ff9b::/96"];
 
-/// One entry of `--push-allow`.
+/// One entry in the list of allowed webhook destinations.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Destination {
     hosts: Hosts,
@@ -44,7 +45,7 @@ pub struct Destination {
 #[derive(Clone, Debug, PartialEq, Eq)]
 enum Hosts {
     Range(IpNet),
-    /// With `*.` in front, all that are below it.
+    /// A host name. With `*.` in front, it matches every name below that domain.
     Name(String),
 }
 
@@ -92,7 +93,8 @@ fn unwrapped(address: IpAddr) -> IpAddr {
     }
 }
 
-/// Whether there is any point in looking the name up. A look-up tells the name to its owner.
+/// Whether the host could be allowed, and so is worth resolving. A DNS lookup reveals the name to
+/// the domain's owner.
 pub fn might_allow(allowed: &[Destination], host: &str, port: u16) -> bool {
     let on_port = allowed.iter().filter(|it| it.port.is_none_or(|only| only == port));
     { on_port }.any(|it| matches!(it.hosts, Hosts::Range(_)) || it.names(host))

@@ -40,7 +40,7 @@ const WAIT: Duration = Duration::from_secs(1);
 const MARGIN_MS: i64 = 10_000;
 
 /// A client that can reach only these addresses of this URL.
-struct Line {
+struct WebhookClient {
     url: String,
     addresses: Vec<SocketAddr>,
     client: Client,
@@ -49,7 +49,7 @@ struct Line {
 
 /// Ends once the queue has no webhook, and its last requests are answered.
 pub async fn run(coordinators: Arc<Coordinators>, queue: String) {
-    let (mut line, mut requests) = (None::<Line>, JoinSet::new());
+    let (mut webhook, mut requests) = (None::<WebhookClient>, JoinSet::new());
     while let settings = coordinators.cluster.catalog().queue_settings(&queue)
         && let Some(url) = &settings.push_url
     {
@@ -59,11 +59,12 @@ pub async fn run(coordinators: Arc<Coordinators>, queue: String) {
             requests.join_next().await;
             continue;
         }
-        let is_due =
-            line.as_ref().is_none_or(|it| it.url != *url || it.checked.elapsed() > CHECK_INTERVAL);
+        let is_due = webhook
+            .as_ref()
+            .is_none_or(|it| it.url != *url || it.checked.elapsed() > CHECK_INTERVAL);
         let right = check_owner(&coordinators, &settings);
         if is_due || right.is_err() {
-            let old = line.take();
+            let old = webhook.take();
             let opened = async {
                 right?;
                 open(&coordinators.config.push_allow, url, old).await
@@ -71,9 +72,9 @@ pub async fn run(coordinators: Arc<Coordinators>, queue: String) {
             .await;
             let problem = opened.as_ref().err().map(|it| format!("nothing is pushed: {it}"));
             note(&coordinators, &queue, "push", problem).await;
-            line = opened.ok();
+            webhook = opened.ok();
         }
-        let wish = AcquireRequest {
+        let acquire = AcquireRequest {
             request: request_ids::new_id(&coordinators.cluster),
             queue: queue.clone(),
             worker: "push".into(),
@@ -84,26 +85,28 @@ pub async fn run(coordinators: Arc<Coordinators>, queue: String) {
             wait: WAIT,
             lease_ms: Some(settings.push_timeout_ms + MARGIN_MS),
         };
-        let parcels = if line.is_some() { deliver(&coordinators, wish).await.ok() } else { None };
-        let Some((Line { client, .. }, parcels)) = line.as_ref().zip(parcels) else {
+        let acquisitions =
+            if webhook.is_some() { deliver(&coordinators, acquire).await.ok() } else { None };
+        let Some((WebhookClient { client, .. }, acquisitions)) = webhook.as_ref().zip(acquisitions)
+        else {
             sleep(WAIT).await;
             continue;
         };
-        for parcel in parcels {
-            // Its owner may have lost the right during the wait.
+        for acquired in acquisitions {
+            // The webhook's owner may have lost the right during the wait.
             if check_owner(&coordinators, &coordinators.cluster.catalog().queue_settings(&queue))
                 .is_err()
             {
-                try_settle(&coordinators, &queue, parcel.returns(0, 0, Holder::Lease).collect())
+                try_settle(&coordinators, &queue, acquired.returns(0, 0, Holder::Lease).collect())
                     .await;
                 continue;
             }
             let leases =
-                parcel.found().flat_map(|(offsets, span)| offsets.map(|it| (it, span.serial())));
+                acquired.found().flat_map(|(offsets, span)| offsets.map(|it| (it, span.serial())));
             for (delivery, (offset, serial)) in
-                parcel.deliveries(&coordinators, false).into_iter().flatten().zip(leases)
+                acquired.deliveries(&coordinators, false).into_iter().flatten().zip(leases)
             {
-                let id = message_id(&queue, parcel.partition, offset);
+                let id = message_id(&queue, acquired.partition, offset);
                 let request = signed(
                     client.post(url),
                     &settings,
@@ -112,15 +115,11 @@ pub async fn run(coordinators: Arc<Coordinators>, queue: String) {
                     &delivery,
                 );
                 let (coordinators, queue, partition) =
-                    (coordinators.clone(), queue.clone(), parcel.partition);
+                    (coordinators.clone(), queue.clone(), acquired.partition);
                 requests.spawn(async move {
-                    let (by, verdict) = (Holder::Lease(serial), send(request).await);
-                    let settlement = Settlement {
-                        partition,
-                        offsets: offset..offset + 1,
-                        by,
-                        disposition: verdict,
-                    };
+                    let (by, disposition) = (Holder::Lease(serial), send(request).await);
+                    let settlement =
+                        Settlement { partition, offsets: offset..offset + 1, by, disposition };
                     try_settle(&coordinators, &queue, vec![settlement]).await;
                 });
             }
@@ -145,13 +144,18 @@ fn check_owner(coordinators: &Coordinators, settings: &QueueSettings) -> Result<
         })
 }
 
-/// The same at every try, and another for each queue, as a receiver drops the repeats of an id.
+/// The id is the same for every try and differs between queues, because a receiver drops repeats of
+/// an id.
 fn message_id(queue: &str, PartitionId { topic, index }: PartitionId, offset: i64) -> String {
     let queue = digest(&SHA256, queue.as_bytes()).as_ref().get_u64();
     format!("{queue:016x}-{}-{index}-{offset}", topic.0.simple())
 }
 
-async fn open(allowed: &[Destination], text: &str, old: Option<Line>) -> Result<Line, String> {
+async fn open(
+    allowed: &[Destination],
+    text: &str,
+    old: Option<WebhookClient>,
+) -> Result<WebhookClient, String> {
     let url = Url::parse(text).map_err(|error| format!("queue.push.url is faulty: {error}"))?;
     let (host, port) =
         (url.host_str().unwrap_or_default(), url.port_or_known_default().unwrap_or(0));
@@ -163,7 +167,8 @@ async fn open(allowed: &[Destination], text: &str, old: Option<Line>) -> Result<
             .await;
     let mut addresses: Vec<_> = found.into_iter().flatten().flatten().collect();
     addresses.sort();
-    // One answer for both, so that it tells nothing of the names in the node's network.
+    // Both failures get the same error, so that it reveals nothing about the names in the node's
+    // network.
     let ips: Vec<_> = addresses.iter().map(SocketAddr::ip).collect();
     allow::allows(allowed, host, port, &ips)
         .then_some(())
@@ -178,7 +183,7 @@ async fn open(allowed: &[Destination], text: &str, old: Option<Line>) -> Result<
                 .map_err(|error| error_chain(&error))?
         }
     };
-    Ok(Line { url: text.to_owned(), addresses, client, checked: Instant::now() })
+    Ok(WebhookClient { url: text.to_owned(), addresses, client, checked: Instant::now() })
 }
 
 fn signed(
