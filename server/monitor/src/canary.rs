@@ -21,7 +21,7 @@ use uuid::Uuid;
 
 use crate::monitor::{CanaryConfig, Monitor};
 
-/// One probe in so many goes on to the bucket.
+/// One probe in this many also checks the bucket.
 const BUCKET_STRIDE: u64 = 40;
 const PROBE_TIME_MAX: Duration = Duration::from_secs(10);
 const ELECTION_TIME_MAX: Duration = Duration::from_secs(5);
@@ -33,8 +33,8 @@ const SETTINGS: [(&str, &str); 3] =
 
 type Outcome<T> = Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
-/// What was written: where, and the batch.
-struct Trace(Arc<Partition>, i64, bytes::Bytes);
+/// The partition, the offset and the batch that a probe wrote.
+struct WrittenBatch(Arc<Partition>, i64, bytes::Bytes);
 
 pub async fn run(monitor: Arc<Monitor>, mut bound: std::net::SocketAddr) {
     let Some(CanaryConfig { interval, address, credentials }) = monitor.config.canary.clone()
@@ -42,7 +42,8 @@ pub async fn run(monitor: Arc<Monitor>, mut bound: std::net::SocketAddr) {
         return;
     };
     if credentials.is_none() && (monitor.security.controls_access || monitor.config.has_tls) {
-        return monitor.canary.lock().is_locked_out = true;
+        monitor.canary.lock().is_locked_out = true;
+        return;
     }
     if bound.ip().is_unspecified() {
         bound.set_ip(if bound.is_ipv4() {
@@ -58,24 +59,30 @@ pub async fn run(monitor: Arc<Monitor>, mut bound: std::net::SocketAddr) {
         .map(|(host, port)| format!("{host}:{port}"));
     let (address, credentials) =
         (advertised.or(address).unwrap_or(bound.to_string()), credentials.unwrap_or_default());
-    let mut owes_bucket = false;
+    let mut is_bucket_due = false;
     for count in 0_u64.. {
         sleep(interval).await;
         let probing = async {
             probe(&monitor, &Connection::open_with(&address, credentials.clone()).await?).await
         };
-        let probed = judged(&monitor, "log", PROBE_TIME_MAX, probing).await;
+        let probed = run_counted(&monitor, "log", PROBE_TIME_MAX, probing).await;
         monitor.canary.lock().error = probed.as_ref().err().cloned();
-        owes_bucket |= count.is_multiple_of(BUCKET_STRIDE);
+        is_bucket_due |= count.is_multiple_of(BUCKET_STRIDE);
         match probed {
-            Ok(Some(trace)) if owes_bucket && trace.0.state.uploader().is_some() => {
+            Ok(Some(written)) if is_bucket_due && written.0.state.uploader().is_some() => {
                 let began = Instant::now();
-                let error = judged(&monitor, "bucket", BUCKET_TIME_MAX, follow(&monitor, trace))
-                    .await
-                    .err();
+                let error = run_counted(
+                    &monitor,
+                    "bucket",
+                    BUCKET_TIME_MAX,
+                    probe_bucket(&monitor, written),
+                )
+                .await
+                .err();
                 let seen = &mut *monitor.canary.lock();
                 seen.bucket_ms = error.is_none().then(|| began.elapsed().as_secs_f64() * 1000.0);
-                (owes_bucket, seen.bucket_error) = (error.is_some(), error);
+                is_bucket_due = error.is_some();
+                seen.bucket_error = error;
             }
             Ok(None) => *monitor.canary.lock() = Default::default(),
             _ => {}
@@ -83,7 +90,7 @@ pub async fn run(monitor: Arc<Monitor>, mut bound: std::net::SocketAddr) {
     }
 }
 
-async fn judged<T>(
+async fn run_counted<T>(
     monitor: &Monitor,
     path: &'static str,
     limit: Duration,
@@ -98,8 +105,9 @@ async fn judged<T>(
     outcome.map_err(|error| error.to_string())
 }
 
-/// Sees to it that one of the topic's partitions prefers this node. Nodes that race here agree next time.
-async fn nest(monitor: &Monitor) -> Outcome<Option<Arc<Partition>>> {
+/// Ensures that one of the canary topic's partitions prefers this node, and returns a partition
+/// that the node leads. Nodes that race here agree at the next probe.
+async fn ensure_partition(monitor: &Monitor) -> Outcome<Option<Arc<Partition>>> {
     let catalog = monitor.cluster.catalog();
     let (nodes, topic) = (catalog.nodes.len(), catalog.topics.by_name(CANARY));
     let is_draining = catalog.nodes.get(&monitor.cluster.id()).is_none_or(|it| it.draining);
@@ -128,17 +136,17 @@ async fn nest(monitor: &Monitor) -> Outcome<Option<Arc<Partition>>> {
         }),
     };
     if let Some(command) = command
-        && let Err(problem) =
+        && let Err(error) =
             monitor.security.change_catalog(&Principal::node(), command, false).await
         && monitor.cluster.catalog().version == catalog.version
     {
-        return Err(format!("its topic can't be made: {problem}").into());
+        return Err(format!("its topic can't be made: {error}").into());
     }
     let catalog = monitor.cluster.catalog();
     let ids = Vec::from_iter(
         catalog.topics.by_name(CANARY).into_iter().flat_map(|it| it.partition_ids()),
     );
-    // A topic that is new has yet to elect.
+    // A new topic has yet to elect its leaders.
     let elected = async {
         while ids.iter().all(|id| monitor.cluster.leader(*id).is_none()) {
             sleep(ELECTION_TIME_MAX / 100).await;
@@ -148,9 +156,10 @@ async fn nest(monitor: &Monitor) -> Outcome<Option<Arc<Partition>>> {
     Ok(ids.iter().filter_map(|id| monitor.partitions.get(*id)).find(|it| it.leading().is_some()))
 }
 
-/// A node that leads none of the partitions can only be asked for something else.
-async fn probe(monitor: &Monitor, connection: &Connection) -> Outcome<Option<Trace>> {
-    let Some(partition) = nest(monitor).await? else {
+/// Writes a record and reads it back. A node that leads none of the partitions is only asked for
+/// metadata.
+async fn probe(monitor: &Monitor, connection: &Connection) -> Outcome<Option<WrittenBatch>> {
+    let Some(partition) = ensure_partition(monitor).await? else {
         connection
             .call(&message!(kafka_protocol::messages::MetadataRequest {
                 topics: (Some(Vec::new()))
@@ -193,7 +202,7 @@ async fn probe(monitor: &Monitor, connection: &Connection) -> Outcome<Option<Tra
         compare(&answer.records.unwrap_or_default(), offset, &batch).map(|()| (offset, published))
     };
     let (offset, published) = match exchange.await {
-        // Clients go to the new leader, and so will its canary.
+        // The leader has changed. Clients go to the new leader, and that node's canary probes it.
         Err(_) if partition.leading().is_none() => return Ok(None),
         outcome => outcome?,
     };
@@ -201,19 +210,24 @@ async fn probe(monitor: &Monitor, connection: &Connection) -> Outcome<Option<Tra
     monitor.metrics.canary_publish_seconds.observe(published.as_secs_f64());
     monitor.metrics.canary_delay_seconds.observe(delay.as_secs_f64());
     [seen.publish_ms, seen.delay_ms] = [published, delay].map(|it| Some(it.as_secs_f64() * 1000.0));
-    Ok(Some(Trace(partition, offset, batch)))
+    Ok(Some(WrittenBatch(partition, offset, batch)))
 }
 
 fn compare(read: &[u8], offset: i64, written: &[u8]) -> Outcome<()> {
     let found = Batches(read).flatten().find(|(header, _)| header.base_offset.0 == offset);
     let is_same = found.is_some_and(|(_, batch)| batch[HEADER_BYTES..] == written[HEADER_BYTES..]);
-    Ok(is_same
-        .then_some(())
-        .ok_or_else(|| format!("offset {offset} does not read back as it was written"))?)
+    if !is_same {
+        return Err(format!("offset {offset} does not read back as it was written").into());
+    }
+    Ok(())
 }
 
-/// As a reader without the cluster would: from the published root, and with no cache.
-async fn follow(monitor: &Monitor, Trace(partition, offset, batch): Trace) -> Outcome<()> {
+/// Reads the batch from the bucket as a reader without the cluster would: from the published root,
+/// and with no cache.
+async fn probe_bucket(
+    monitor: &Monitor,
+    WrittenBatch(partition, offset, batch): WrittenBatch,
+) -> Outcome<()> {
     let (archive, uploader) =
         monitor.archive.as_ref().zip(partition.state.uploader()).ok_or("it is not uploading")?;
     uploader.flush(Offset(offset + 1)).await?;

@@ -1,4 +1,4 @@
-//! The metrics that requests and probes move. All others are read when the page is asked for.
+//! The metrics that requests and probes update. All other metrics are read at the scrape.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::AtomicU64;
@@ -18,7 +18,7 @@ pub struct Metrics {
     pub fetched_bytes: Counter,
     pub throttled_seconds: Counter<f64, AtomicU64>,
     pub sync_seconds: Histogram,
-    /// Their sum, which the histogram does not give back.
+    /// The total time of the syncs, which the histogram does not expose.
     pub sync_micros: Counter,
     /// By the path that is probed.
     pub canary: BTreeMap<&'static str, Probes>,

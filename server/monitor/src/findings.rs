@@ -1,4 +1,4 @@
-//! From a cluster's figures to what is wrong with it, and what to do next.
+//! Diagnoses a cluster from its figures: what is wrong, and what to do next.
 
 use std::sync::LazyLock;
 
@@ -16,7 +16,7 @@ const SLOW_CANARY_MS: f64 = 1000.0;
 const FULL_SOON_MS: i64 = 4 * 3_600_000;
 const UPLOAD_OVERDUE_MS: u64 = 60_000;
 const FAR_BEHIND_MS: i64 = 600_000;
-/// Of one check. Beyond these they are counted.
+/// The most problems that one check lists. Further problems are only counted.
 const TROUBLES_MAX: usize = 20;
 
 // The next steps that name an option.
@@ -37,16 +37,16 @@ static FIND_EXPIRY_RULE: LazyLock<String> = LazyLock::new(|| {
     )
 });
 
-/// A verdict, what was seen, and the next step.
+/// A severity, what was observed, and the next step.
 type Trouble = (Severity, String, &'static str);
 
-/// Every check, in the order in which faults follow from each other.
+/// Runs every check. Causes come before the faults that follow from them.
 pub fn diagnose(health: &Health) -> Vec<Finding> {
     let Health { cluster, vitals, lags, .. } = health;
     let of_nodes = |check: fn(&Vitals) -> Option<Trouble>| {
         let troubles = vitals.iter().filter_map(|it| {
             check(it)
-                .map(|(verdict, seen, step)| (verdict, format!("node {} {seen}", it.node), step))
+                .map(|(severity, seen, step)| (severity, format!("node {} {seen}", it.node), step))
         });
         troubles.collect::<Vec<_>>()
     };
@@ -104,7 +104,7 @@ pub fn diagnose(health: &Health) -> Vec<Finding> {
         ),
     ];
     let findings = checks.into_iter().flat_map(|(check, all_well, mut troubles)| {
-        troubles.sort_by_key(|(verdict, ..)| *verdict != Fault);
+        troubles.sort_by_key(|(severity, ..)| *severity != Fault);
         if let more @ 1.. = troubles.len().saturating_sub(TROUBLES_MAX) {
             troubles.splice(
                 TROUBLES_MAX..,
@@ -117,9 +117,9 @@ pub fn diagnose(health: &Health) -> Vec<Finding> {
             detail: all_well,
             next_step: None,
         });
-        let troubles = troubles.into_iter().map(move |(verdict, detail, step)| Finding {
+        let troubles = troubles.into_iter().map(move |(severity, detail, step)| Finding {
             check,
-            verdict,
+            verdict: severity,
             detail,
             next_step: Some(step.to_owned()),
         });
@@ -179,11 +179,11 @@ fn partitions(Health { cluster, .. }: &Health) -> Vec<Trouble> {
     counts
         .into_iter()
         .filter(|it| it.1 > 0)
-        .map(|(verdict, count, what, step)| (verdict, format!("{count} {what}"), step))
+        .map(|(severity, count, what, step)| (severity, format!("{count} {what}"), step))
         .collect()
 }
 
-/// A rolling restart takes two or three for each partition.
+/// A rolling restart causes two or three elections for each partition.
 fn elections(Health { cluster, vitals, .. }: &Health) -> Vec<Trouble> {
     let (count, led) = (
         vitals.iter().map(|it| it.elections).sum::<u64>(),
@@ -303,7 +303,7 @@ fn rewritten_objects(it: &Vitals) -> Option<Trouble> {
 fn reader(it: &Lag) -> Option<Trouble> {
     let (behind, step) =
         (it.oldest_ms.unwrap_or(0), "start or add consumers, or delete it if it is no longer used");
-    let (verdict, seen, step) = match it.problems.first() {
+    let (severity, seen, step) = match it.problems.first() {
         _ if it.lost > 0 => (
             Warning,
             format!("has lost {} records to retention", it.lost),
@@ -331,11 +331,11 @@ fn reader(it: &Lag) -> Option<Trouble> {
         ),
         None => return None,
     };
-    Some((verdict, format!("{} {:?} {seen}", it.kind.as_ref(), it.name), step))
+    Some((severity, format!("{} {:?} {seen}", it.kind.as_ref(), it.name), step))
 }
 
 #[test]
-fn each_trouble_is_found_alone() {
+fn each_problem_is_diagnosed_independently() {
     let troubles = |spoil: fn(&mut Health)| {
         let node = esker_api_types::operator::Node { id: 1, ..Default::default() };
         let vitals = Vitals {

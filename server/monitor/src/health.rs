@@ -20,7 +20,7 @@ use crate::lag::{self, Wanted};
 use crate::monitor::Monitor;
 use crate::vitals;
 
-/// An operator would rather have the rest than wait for a node that hangs.
+/// An operator would rather see the other nodes' figures than wait for a node that hangs.
 const ANSWER_TIME_MAX: Duration = Duration::from_secs(5);
 
 /// Asks a shard's leader how far its groups and queues are behind.
@@ -77,7 +77,7 @@ async fn ask_shard(
     Some(lags)
 }
 
-/// Those that the visitor may see, as last measured, and whether every shard has answered.
+/// Returns the last measured lags that the principal may see, and whether every shard has answered.
 pub async fn reader_lags(
     monitor: &Monitor,
     authorizer: &Authorizer,
@@ -92,7 +92,7 @@ pub async fn reader_lags(
     (lags, is_complete)
 }
 
-/// As it is now.
+/// Measures one reader's lag now.
 pub async fn reader_lag(
     monitor: &Monitor,
     authorizer: &Authorizer,

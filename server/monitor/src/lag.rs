@@ -14,15 +14,16 @@ use serde::{Deserialize, Serialize};
 use tokio::time::{sleep, timeout};
 
 use crate::monitor::Monitor;
-use crate::readers::{Reader, Readers, Sighting, Track};
+use crate::readers::{Reader, Readers, TimestampLookup, Track};
 use crate::trend::Trend;
 
 const INTERVAL: Duration = Duration::from_secs(5);
-/// Of one shard's groups, those that have committed last are watched, up to these limits.
+/// In each shard, the groups that have committed most recently are watched, up to these limits.
 const GROUPS_MAX: usize = 1000;
 const POSITIONS_MAX: usize = 50_000;
-/// The age of a position takes a read, perhaps from the bucket. So a round makes only so many.
-const LOOKS_MAX: usize = 32;
+/// Finding the age of a position takes a read, perhaps from the bucket, so a round makes at most
+/// this many lookups.
+const LOOKUPS_MAX: usize = 32;
 const LOOKS_AT_ONCE_MAX: usize = 8;
 const LOOK_TIME_MAX: Duration = Duration::from_secs(3);
 
@@ -30,11 +31,11 @@ const LOOK_TIME_MAX: Duration = Duration::from_secs(3);
 pub enum Wanted {
     Totals,
     Histories,
-    /// Those that read it, with its partitions.
+    /// The readers of this topic, with their figures for its partitions.
     OfTopic(String),
-    /// The same, as they stand now, but with no figure other than their positions.
+    /// The readers of this topic, with their current positions and no other figures.
     PositionsIn(String),
-    /// Measured afresh, with everything.
+    /// One reader, measured afresh, with all its figures.
     One(String),
 }
 
@@ -177,10 +178,10 @@ async fn measure(monitor: &Monitor, shard: &Shard, index: u16, only: Option<&str
     let tracks = readers
         .values_mut()
         .flat_map(|it| &mut it.tracks)
-        .filter(|(id, it)| it.needs_look() && extents.contains_key(id));
+        .filter(|(id, it)| it.needs_lookup() && extents.contains_key(id));
     let mut tracks: Vec<_> = tracks.collect();
     tracks.sort_by_key(|(_, it)| it.tried_ms);
-    tracks.truncate(if only.is_some() { usize::MAX } else { LOOKS_MAX });
+    tracks.truncate(if only.is_some() { usize::MAX } else { LOOKUPS_MAX });
     let looks =
         Vec::from_iter(tracks.into_iter().map(|(id, track)| look(monitor, *id, track, now_ms)));
     timeout(LOOK_TIME_MAX, stream::iter(looks).buffer_unordered(LOOKS_AT_ONCE_MAX).count())
@@ -211,7 +212,7 @@ async fn measure(monitor: &Monitor, shard: &Shard, index: u16, only: Option<&str
 async fn look(monitor: &Monitor, id: PartitionId, track: &mut Track, at_ms: i64) {
     track.tried_ms = at_ms;
     if let Ok(stamp_ms) = monitor.partitions.first_timestamp_ms(id, track.position).await {
-        track.sighting = Some(Sighting { offset: track.position, stamp_ms, at_ms });
+        track.lookup = Some(TimestampLookup { offset: track.position, stamp_ms, at_ms });
     }
 }
 

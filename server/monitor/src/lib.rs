@@ -1,4 +1,5 @@
-//! What a node knows of how things are going. All of it is in memory, and none of it is acted on.
+//! What a node observes about itself and its cluster. All of it is in memory, and none of it is
+//! acted on.
 //!
 //! | Module | Job |
 //! |---|---|

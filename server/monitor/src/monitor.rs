@@ -1,4 +1,4 @@
-//! The parts that are watched, and what has been seen of them.
+//! The parts of a node that are monitored, and the latest measurements.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -33,9 +33,9 @@ pub struct MonitorConfig {
 #[derive(Clone)]
 pub struct CanaryConfig {
     pub interval: Duration,
-    /// Where it connects, if the node advertises no address.
+    /// The address that the canary connects to, if the node advertises none.
     pub address: Option<String>,
-    /// For a listener that is secured.
+    /// The canary's credentials, if the listener is secured.
     pub credentials: Option<Credentials>,
 }
 

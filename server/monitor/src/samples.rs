@@ -2,7 +2,7 @@
 
 use tokio::time::Instant;
 
-/// All but the headroom only ever rise.
+/// Every figure except the headroom only ever rises.
 #[derive(Clone, Copy)]
 pub struct Sample {
     pub(crate) at: Instant,

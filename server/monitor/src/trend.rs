@@ -1,4 +1,4 @@
-//! From a reader's recent past to when it will have caught up.
+//! Forecasts from a reader's recent history when it will have caught up.
 
 use std::collections::VecDeque;
 
@@ -6,8 +6,8 @@ use esker_api_types::health::{Lag, Outlook};
 
 const POINTS_MAX: usize = 120;
 const RATE_WINDOW_MS: i64 = 60_000;
-/// Consumers commit every five seconds, so one that keeps up is seen this far behind, and a shorter
-/// watch may see no commit.
+/// Consumers commit every five seconds. So a consumer that keeps up can appear this far behind, and
+/// a shorter observation may see no commit.
 const SLACK_MS: i64 = 10_000;
 
 #[derive(Clone, Copy, Default)]
@@ -38,7 +38,7 @@ impl Trend {
         self.0.iter().map(|point| (point.at_ms, point.records)).collect()
     }
 
-    /// In and out, a second.
+    /// Returns the records that arrive and the records that are finished, per second.
     fn rates(&self) -> Option<(f64, f64)> {
         let last = self.0.back()?;
         let first =

@@ -12,7 +12,7 @@ use crate::samples::Sample;
 
 const INTERVAL: Duration = Duration::from_secs(10);
 const SAMPLES_MAX: usize = 30;
-/// A burst that is shorter says nothing of when the disk will be full.
+/// A shorter burst of writes says nothing about when the disk will be full.
 const FORECAST_TIME_MIN: Duration = Duration::from_secs(60);
 
 fn sample(monitor: &Monitor) -> Sample {
@@ -98,7 +98,7 @@ pub fn measure(monitor: &Monitor) -> Vitals {
 }
 
 #[test]
-fn a_disk_fills_at_the_rate_that_it_has() {
+fn the_disk_forecast_follows_the_fill_rate() {
     let minutes = |count: u64| Duration::from_secs(60 * count);
     assert_eq!(full_in_ms(1100, 1000, minutes(2)), Some(20 * 60_000));
     assert_eq!(

@@ -30,17 +30,25 @@ pub fn clients(monitor: &Monitor, page: &mut Page) -> fmt::Result {
     )?;
     page.one(
         "produced_bytes",
-        "Of the batches that were proposed, retries included",
+        "Bytes of the batches that were proposed, retries included",
         &monitor.partitions.resources.produced_bytes,
     )?;
     page.one(
         "produced_records",
-        "In those batches",
+        "Records in the batches that were proposed, retries included",
         &monitor.partitions.resources.produced_records,
     )?;
     page.one("produce_errors", "Batches that were answered with an error", &it.produce_errors)?;
-    page.one("produce_seconds", "From a produce request to its answer", &it.produce_seconds)?;
-    page.one("fetched_bytes", "Of the batches sent to consumers", &it.fetched_bytes)?;
+    page.one(
+        "produce_seconds",
+        "Time from a produce request to its response",
+        &it.produce_seconds,
+    )?;
+    page.one(
+        "fetched_bytes",
+        "Bytes of the batches that were sent to consumers",
+        &it.fetched_bytes,
+    )?;
     page.one(
         "failed_logins",
         "Passwords and tokens that were refused",
@@ -55,23 +63,23 @@ pub fn canary(monitor: &Monitor, page: &mut Page) -> fmt::Result {
     page.family(
         "canary_probes",
         ["path"],
-        "The canary's tries of the log and of the bucket",
+        "The canary's probes of the log and of the bucket",
         paths().map(|(path, it)| ([path], it.probes.clone())),
     )?;
     page.family(
         "canary_errors",
         ["path"],
-        "Those that failed",
+        "Canary probes that failed",
         paths().map(|(path, it)| ([path], it.errors.clone())),
     )?;
     page.one(
         "canary_publish_seconds",
-        "From sending its record to the acknowledgement",
+        "Time from sending the canary's record to its acknowledgement",
         &it.canary_publish_seconds,
     )?;
     page.one(
         "canary_delay_seconds",
-        "From sending its record to having read it",
+        "Time from sending the canary's record to reading it back",
         &it.canary_delay_seconds,
     )
 }
@@ -81,13 +89,17 @@ pub fn health(monitor: &Monitor, vitals: &Vitals, page: &mut Page) -> fmt::Resul
     page.gauge("nodes", "Members of the cluster", status.nodes.len())?;
     page.gauge(
         "live_nodes",
-        "Those that answer, this one included",
+        "Nodes that answer, including this one",
         monitor.cluster.live_nodes(&monitor.cluster.catalog()).count(),
     )?;
-    page.gauge("leaderless_partitions", "In the cluster, as this node sees it", status.leaderless)?;
+    page.gauge(
+        "leaderless_partitions",
+        "Partitions in the cluster that have no leader, as this node sees it",
+        status.leaderless,
+    )?;
     page.gauge(
         "under_replicated_partitions",
-        "In the cluster, as this node sees it",
+        "Under-replicated partitions in the cluster, as this node sees it",
         status.under_replicated,
     )?;
     page.counter(
@@ -95,31 +107,43 @@ pub fn health(monitor: &Monitor, vitals: &Vitals, page: &mut Page) -> fmt::Resul
         "Times that this node took over as a leader",
         monitor.cluster.transport.elections(),
     )?;
-    page.counter("syncs", "Disk syncs, each for all who waited", monitor.cluster.journal.syncs())?;
-    page.one("sync_seconds", "How long they took", &monitor.metrics.sync_seconds)?;
+    page.counter(
+        "syncs",
+        "Disk syncs, each shared by all the writes that waited for it",
+        monitor.cluster.journal.syncs(),
+    )?;
+    page.one("sync_seconds", "Time that a disk sync took", &monitor.metrics.sync_seconds)?;
     page.one("damage_found", "Times that a replica was found damaged", &repairs.found)?;
-    page.one("damage_repaired", "Times that one was made whole", &repairs.repaired)?;
-    page.gauge("damaged_replicas", "Those that are not whole yet", vitals.damaged_replicas)?;
+    page.one("damage_repaired", "Times that a damaged replica was repaired", &repairs.repaired)?;
+    page.gauge(
+        "damaged_replicas",
+        "Damaged replicas that have not been repaired yet",
+        vitals.damaged_replicas,
+    )?;
     page.seconds(
         "clock_skew_seconds",
         "How far this machine's clock is ahead of the agreed time, or behind if negative",
         vitals.clock_skew_ms as f64,
     )?;
-    page.gauge("disk_used_bytes", "Of the batches on this disk", vitals.disk_used_bytes)?;
+    page.gauge(
+        "disk_used_bytes",
+        "Bytes of the batches on this node's disk",
+        vitals.disk_used_bytes,
+    )?;
     page.gauge(
         "disk_room_bytes",
-        "Left until producers are refused",
+        "Disk space left until producers are refused",
         monitor.partitions.resources.space.room_bytes().max(0),
     )?;
     page.gauge(
         "disk_headroom_bytes",
-        "The same, once what is uploaded has left the disk",
+        "Disk space left until producers are refused, once uploaded data has left the disk",
         vitals.disk_headroom_bytes,
     )?;
     let full_in_ms = vitals.disk_full_in_ms.map_or(f64::INFINITY, |ms| ms as f64);
     page.seconds(
         "disk_full_seconds",
-        "When the headroom runs out at the rate of the last five minutes, or infinity",
+        "Time until the disk's headroom runs out at the rate of the last five minutes, or infinity",
         full_in_ms,
     )
 }
@@ -133,12 +157,12 @@ pub fn partitions(monitor: &Monitor, vitals: &Vitals, page: &mut Page) -> fmt::R
     page.gauge("leaders", "Partitions that this node leads", rows.len())?;
     page.gauge(
         "remote_bytes",
-        "In the bucket, of the partitions led",
+        "Bytes in the bucket, of the partitions that this node leads",
         rows.iter().map(|it| it.remote_bytes).sum::<u64>(),
     )?;
     page.gauge(
         "upload_pending_bytes",
-        "Committed and not yet uploaded",
+        "Bytes that are committed and not yet uploaded",
         rows.iter().map(|it| it.pending_bytes).sum::<u64>(),
     )?;
     page.seconds(
@@ -148,7 +172,7 @@ pub fn partitions(monitor: &Monitor, vitals: &Vitals, page: &mut Page) -> fmt::R
     )?;
     page.seconds(
         "upload_overdue_seconds",
-        "The longest wait beyond a topic's `fragment.ms`",
+        "The longest wait for an upload beyond its topic's `fragment.ms`",
         vitals.upload_overdue_ms as f64,
     )?;
 
@@ -164,13 +188,13 @@ pub fn partitions(monitor: &Monitor, vitals: &Vitals, page: &mut Page) -> fmt::R
             series,
         )
     };
-    each("partition_start_offset", "the log start", |row| row.log_start)?;
+    each("partition_start_offset", "the log start offset", |row| row.log_start)?;
     each("partition_end_offset", "the high watermark", |row| row.high_watermark)?;
     each("partition_tiered_offset", "the first offset that is not in the bucket", |row| {
         row.tiered_end
     })?;
-    each("partition_local_bytes", "on the leader's disk", |row| row.local_bytes as i64)?;
-    each("partition_remote_bytes", "in the bucket", |row| row.remote_bytes as i64)
+    each("partition_local_bytes", "bytes on the leader's disk", |row| row.local_bytes as i64)?;
+    each("partition_remote_bytes", "bytes in the bucket", |row| row.remote_bytes as i64)
 }
 
 pub fn store(monitor: &Monitor, page: &mut Page) -> fmt::Result {
@@ -185,8 +209,10 @@ pub fn store(monitor: &Monitor, page: &mut Page) -> fmt::Result {
         )
     };
     each("store_requests", "Requests to the object store", |it| it.requests.load(Relaxed))?;
-    each("store_errors", "Those that failed", |it| it.errors.load(Relaxed))?;
-    each("store_bytes", "Sent to or read from the object store", |it| it.bytes.load(Relaxed))?;
+    each("store_errors", "Requests to the object store that failed", |it| it.errors.load(Relaxed))?;
+    each("store_bytes", "Bytes sent to or read from the object store", |it| {
+        it.bytes.load(Relaxed)
+    })?;
     page.counter(
         "store_objects_rewritten",
         "Objects that had vanished from the store, and were written again",
@@ -205,7 +231,7 @@ pub fn store(monitor: &Monitor, page: &mut Page) -> fmt::Result {
     )?;
     page.gauge(
         "read_cache_bytes",
-        "What the read cache holds or has sent for",
+        "Bytes that the read cache holds or has requested",
         archive.reader.cached_bytes(),
     )
 }

@@ -26,7 +26,7 @@ impl Page<'_> {
         self.one(name, help, &ConstCounter::new(value))
     }
 
-    /// It is described even with no series, so that one scrape lists every metric.
+    /// A family is described even if it has no series, so that one scrape lists every metric.
     pub fn family<M: EncodeMetric + TypedMetric, const N: usize>(
         &mut self,
         name: &str,
@@ -45,7 +45,7 @@ impl Page<'_> {
     }
 }
 
-/// The library writes a label's value as it is.
+/// The library does not escape a label's value.
 fn escaped(text: &str) -> String {
     text.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n")
 }

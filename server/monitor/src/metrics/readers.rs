@@ -1,4 +1,4 @@
-//! The metrics of groups and queues. Each is its coordinator's to show.
+//! The metrics of groups and queues. Each is reported by the node that coordinates it.
 
 use std::fmt;
 
@@ -33,23 +33,39 @@ pub fn lags(monitor: &Monitor, page: &mut Page) -> fmt::Result {
             }),
         )
     };
-    each("lag_records", "What a group or a queue has yet to finish", |it| Some(it.records as f64))?;
-    each("lag_seconds", "The age of the oldest of those", |it| {
-        it.oldest_ms.or((it.records == 0).then_some(0)).map(seconds)
+    each("lag_records", "Records that a group or a queue has yet to finish", |it| {
+        Some(it.records as f64)
     })?;
-    each("lag_in_records_per_second", "What its partitions got in the last minute", |it| {
-        it.in_per_second
-    })?;
-    each("lag_out_records_per_second", "What it finished in the last minute", |it| {
-        it.out_per_second
-    })?;
-    each("lag_catch_up_seconds", "When it will have caught up, or infinity", |it| {
-        it.catch_up_ms.map(seconds).or((it.outlook == Outlook::Never).then_some(f64::INFINITY))
-    })?;
-    each("lag_retention_ratio", "At 1, retention deletes what it has not read", |it| {
-        Some(it.retention_used)
-    })?;
-    each("lag_lost_records", "What was deleted ahead of a group", |it| Some(it.lost as f64))
+    each(
+        "lag_seconds",
+        "The age of the oldest record that a group or a queue has yet to finish",
+        |it| it.oldest_ms.or((it.records == 0).then_some(0)).map(seconds),
+    )?;
+    each(
+        "lag_in_records_per_second",
+        "The rate at which records arrived for a group or a queue in the last minute",
+        |it| it.in_per_second,
+    )?;
+    each(
+        "lag_out_records_per_second",
+        "The rate at which a group or a queue finished records in the last minute",
+        |it| it.out_per_second,
+    )?;
+    each(
+        "lag_catch_up_seconds",
+        "Time until a group or a queue has caught up, or infinity",
+        |it| {
+            it.catch_up_ms.map(seconds).or((it.outlook == Outlook::Never).then_some(f64::INFINITY))
+        },
+    )?;
+    each(
+        "lag_retention_ratio",
+        "How close a group or a queue is to losing unread records to retention, which happens at 1",
+        |it| Some(it.retention_used),
+    )?;
+    each("lag_lost_records", "Records that were deleted before a group read them", |it| {
+        Some(it.lost as f64)
+    })
 }
 
 pub fn queues(monitor: &Monitor, page: &mut Page) -> fmt::Result {
@@ -87,8 +103,12 @@ pub fn queues(monitor: &Monitor, page: &mut Page) -> fmt::Result {
     each("queue_oldest_seconds", "The age of the oldest unacknowledged record", |it| {
         seconds(it.counts.oldest_ms.unwrap_or(0))
     })?;
-    each("queue_paused", "Whether it is paused or probing", |it| (it.state != "running").into())?;
-    each("queue_problems", "What holds it up, as `esker queue describe` lists it", |it| {
-        it.problems.len() as f64
-    })
+    each("queue_paused", "Whether the queue is paused or probing", |it| {
+        (it.state != "running").into()
+    })?;
+    each(
+        "queue_problems",
+        "Problems that hold the queue up, as `esker queue describe` lists them",
+        |it| it.problems.len() as f64,
+    )
 }

@@ -9,6 +9,7 @@ use prometheus_client::registry::Registry;
 
 use crate::metrics::node;
 use crate::metrics::page::Page;
+use crate::metrics::readers;
 use crate::monitor::Monitor;
 use crate::vitals;
 
@@ -30,8 +31,8 @@ impl fmt::Debug for Scrape {
 impl Collector for Scrape {
     fn encode(&self, encoder: DescriptorEncoder) -> fmt::Result {
         let (page, it, vitals) = (&mut Page(encoder), &self.0, vitals::measure(&self.0));
-        crate::metrics::readers::lags(it, page)?;
-        crate::metrics::readers::queues(it, page)?;
+        readers::lags(it, page)?;
+        readers::queues(it, page)?;
         node::canary(it, page)?;
         node::clients(it, page)?;
         node::health(it, &vitals, page)?;
