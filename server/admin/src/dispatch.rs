@@ -1,4 +1,4 @@
-//! From an operation to the code that carries it out.
+//! Routes an operation to the code that carries it out.
 
 use std::sync::Arc;
 

@@ -1,4 +1,5 @@
-//! Esker's own request, behind `esker tier`, `esker cluster`, `esker queue`, `esker mirror` and their like.
+//! Serves Esker's own admin request, which `esker tier`, `esker cluster`, `esker queue`, `esker
+//! mirror` and similar commands send.
 
 mod admin;
 mod dispatch;

@@ -20,7 +20,8 @@ pub async fn copy(admin: &Admin, copy: Copy, records: Bytes) -> Result<Outcome, 
     Ok(Outcome::Copied { end: partition.state.bounds().high_watermark.0 })
 }
 
-/// The other cluster's producer ids mean nothing here, and this one will give them out again.
+/// The source cluster's producer ids mean nothing here, and this cluster will assign the same ids
+/// again.
 pub async fn seal(admin: &Admin, topic: &str, index: i32) -> Result<Outcome, OperationError> {
     let (partition, term) = mirrored(admin, topic, index)?;
     partition.forget_producers(term).await.map_err(replication_error)?;
@@ -36,7 +37,7 @@ fn mirrored(
     let catalog = admin.cluster.catalog();
     let partition = admin.partitions.look_up(&catalog, TopicRef::Name(topic), index)?;
     if !catalog.is_mirrored(partition.id.topic) {
-        // This node may not have heard yet.
+        // This node may not have received the setting yet.
         return Err(OperationError::retriable(format!("{topic} does not have mirror.enable=true")));
     }
     let term = partition.leading().ok_or(ResponseError::NotLeaderOrFollower)?;

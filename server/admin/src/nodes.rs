@@ -30,7 +30,7 @@ async fn start(
     Ok(Outcome::Moving { moves })
 }
 
-/// The moves that empty a node, onto live ones where there are enough of those.
+/// Plans the moves that empty a node. Replicas go to live nodes if there are enough of them.
 fn plan(admin: &Admin, id: NodeId) -> Result<Vec<Reassignment>, OperationError> {
     let catalog = admin.cluster.catalog();
     let anywhere = plan_drain(&catalog, id).map_err(ApiError::from)?;
@@ -84,7 +84,7 @@ pub async fn remove(admin: &Admin, by: &Principal, id: i32) -> Result<Outcome, O
     emptied.map(drop).map_err(|_| {
         OperationError::retriable(format!("replicas are still moving off node {id}"))
     })?;
-    // Once it is removed nobody talks to the node, so it must not be needed for the catalog.
+    // No peer talks to a removed node, so the catalog's Raft group must not need it.
     let is_needed =
         admin.cluster.transport.leader(RaftGroup::Catalog).is_none_or(|it| it.node.0 == id)
             || admin

@@ -10,12 +10,12 @@ pub fn check_operation(authorizer: &Authorizer, operation: &Operation) -> Result
     let needed = match operation {
         // A copy can carry any producer's batches and markers, and move the log start.
         Operation::Copy(Copy { topic, .. }) | Operation::SealCopy { topic, .. } => {
-            let verdict =
+            let allowed =
                 [Write, Alter, Delete].into_iter().try_for_each(|it| authorizer.topic(it, topic));
-            return verdict
+            return allowed
                 .map_err(|_| "this needs the rights to write, alter and delete the topic".into());
         }
-        // It lists only what its gate shows.
+        // The listing has only the queues that the authorizer shows.
         Operation::Queues => return Ok(()),
         Operation::Queue { queue, order, .. } => {
             let needed = commands::permission(order.into());

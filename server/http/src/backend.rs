@@ -1,4 +1,4 @@
-//! What the HTTP routes are served from.
+//! The state that the HTTP routes are served from.
 
 use std::sync::{Arc, OnceLock};
 

@@ -14,7 +14,7 @@ use tokio::time::timeout;
 use crate::error::{HttpError, unavailable};
 
 pub const REQUEST_BYTES_MAX: usize = 8 << 20;
-/// Smaller ones are bounded by the number of connections.
+/// Smaller bodies are not counted, because the number of connections bounds their memory.
 const UNCOUNTED_BYTES_MAX: usize = 16 << 10;
 const ARRIVAL_TIME_MAX: Duration = Duration::from_secs(30);
 
@@ -54,7 +54,7 @@ pub async fn run<F: Future<Output = Result<Response, HttpError>>>(
     };
     let (body, share) = timeout(ARRIVAL_TIME_MAX, arrival).await.map_err(late)?;
     let body = body.map_err(|_| too_large())?;
-    // One of unknown length has had room for the largest.
+    // A body of unknown length has reserved room for the largest body.
     let share =
         share.ok().and_then(|mut all| all.split(body.len().saturating_sub(UNCOUNTED_BYTES_MAX)));
     head.extensions.insert(body);

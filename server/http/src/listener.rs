@@ -1,4 +1,4 @@
-//! Takes HTTP connections, within limits on their number and on how long one may dawdle.
+//! Accepts HTTP connections, with limits on their number and on how long each may be idle.
 
 use std::io;
 use std::net::SocketAddr;
@@ -17,7 +17,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::sleep;
 
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
-/// For a request's head, counted from the last answer.
+/// The time allowed for a request's head, counted from the last response.
 const IDLE_TIME_MAX: Duration = Duration::from_secs(60);
 const HEAD_BYTES_MAX: usize = 32 << 10;
 
@@ -25,7 +25,7 @@ const HEAD_BYTES_MAX: usize = 32 << 10;
 #[derive(Clone)]
 pub struct Remote {
     pub address: SocketAddr,
-    /// Of its certificate.
+    /// The subject of the client's certificate.
     pub subject: Option<String>,
 }
 
@@ -59,7 +59,8 @@ pub async fn serve(
             }
             io::Result::Ok(())
         };
-        // Only an error of the system's, such as having no file descriptors, would come straight back.
+        // Only an operating system error, such as running out of file descriptors, would recur at
+        // once.
         if accepted.await.is_err_and(|error| error.raw_os_error().is_some()) {
             sleep(ACCEPT_PAUSE).await;
         }

@@ -1,5 +1,6 @@
-//! Who sent an HTTP request, and whether they may. The port is guarded as `--listen` is: a password
-//! comes as Basic authorization, a token as Bearer, and a certificate serves where there is no SASL.
+//! Authenticates and authorizes HTTP requests. The port is secured like the main Kafka listener: a
+//! password comes as Basic authorization, a token as Bearer, and a certificate is used where there
+//! is no SASL.
 
 use std::sync::Arc;
 
@@ -25,13 +26,14 @@ use crate::listener::Remote;
 #[derive(Clone, Copy, Debug)]
 pub enum Need {
     Nothing,
-    /// The handler shows only what its gate allows.
+    /// Any logged-in client may ask, and the handler shows only what the authorizer allows.
     Login,
-    /// On the resource that the path names first, or on the cluster.
+    /// A right to the first resource that the path names, or to the cluster.
     Right(Operation, ResourceType),
 }
 
-/// Gives the handler a [`Authorizer`], unless it needs nothing.
+/// Checks a route's permission, and gives the handler an [`Authorizer`] unless the route needs
+/// none.
 pub async fn check(
     State((ready, route, need)): State<(ReadyBackend, &'static str, Need)>,
     Extension(remote): Extension<Remote>,
@@ -52,7 +54,7 @@ pub async fn check(
         }
         Err(cause) => {
             let error = HttpError::new(StatusCode::UNAUTHORIZED, "unauthenticated", cause);
-            // A page that has a form of its own does not want the browser's.
+            // A page with its own login form does not want the browser's login dialog.
             let scheme =
                 if request.headers().contains_key("x-requested-with") { "Bearer" } else { "Basic" };
             return Ok(

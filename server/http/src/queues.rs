@@ -24,11 +24,11 @@ use crate::permit::Need;
 const KEY_BYTES_MAX: usize = 255;
 
 macro_rules! posted {
-    ($($order:literal),*) => { [$((concat!("/v1/queues/{queue}/", $order), $order)),*] };
+    ($($command:literal),*) => { [$((concat!("/v1/queues/{queue}/", $command), $command)),*] };
 }
 
 pub fn routes() -> impl Iterator<Item = (&'static str, Need, MethodRouter<ReadyBackend>)> {
-    let ordered = |name: &'static str| {
+    let command_handler = |name: &'static str| {
         async move |Extension(backend): Extension<Arc<Backend>>,
                     Extension(authorizer): Extension<Authorizer>,
                     Path(queue): Path<String>,
@@ -36,20 +36,20 @@ pub fn routes() -> impl Iterator<Item = (&'static str, Need, MethodRouter<ReadyB
                     Extension(body): Extension<Bytes>| {
             if body.len() > OPERATION_BYTES_MAX {
                 return Err(HttpError::invalid(format!(
-                    "An order has at most {OPERATION_BYTES_MAX} bytes."
+                    "A command has at most {OPERATION_BYTES_MAX} bytes."
                 )));
             }
             let mut fields: Map<_, _> =
                 if body.trim_ascii().is_empty() { Map::new() } else { parse_json(&body)? };
             fields.insert("order".to_owned(), name.into());
-            let order =
+            let command =
                 QueueCommand::deserialize(Value::Object(fields)).map_err(HttpError::invalid)?;
             Ok::<_, HttpError>(Json(
                 carry_out(
                     &backend.coordinators,
                     &authorizer,
                     &queue,
-                    order,
+                    command,
                     idempotency_key(&headers)?,
                 )
                 .await?,
@@ -60,16 +60,17 @@ pub fn routes() -> impl Iterator<Item = (&'static str, Need, MethodRouter<ReadyB
         "pull", "ack", "nack", "extend", "release", "pause", "resume", "drop", "purge", "seek",
         "redrive"
     );
-    let orders = [
-        ("/v1/queues/{queue}", "describe", get(ordered("describe"))),
-        ("/v1/queues/{queue}", "delete", delete(ordered("delete"))),
+    let commands = [
+        ("/v1/queues/{queue}", "describe", get(command_handler("describe"))),
+        ("/v1/queues/{queue}", "delete", delete(command_handler("delete"))),
         ("/v1/queues/{queue}/records", "peek", get(peek)),
     ];
-    let orders =
-        orders.into_iter().chain(posted.map(|(path, name)| (path, name, post(ordered(name)))));
-    let orders =
-        orders.map(|(path, name, handler)| (path, Need::Right(permission(name), Group), handler));
-    orders.chain([("/v1/queues", Need::Login, get(list))])
+    let commands = commands
+        .into_iter()
+        .chain(posted.map(|(path, name)| (path, name, post(command_handler(name)))));
+    let commands =
+        commands.map(|(path, name, handler)| (path, Need::Right(permission(name), Group), handler));
+    commands.chain([("/v1/queues", Need::Login, get(list))])
 }
 
 fn idempotency_key(headers: &HeaderMap) -> Result<Option<&str>, HttpError> {

@@ -70,7 +70,7 @@ fn check(backend: &Backend, topic: &str, all: &[Sent]) -> Result<usize, ApiError
     Ok(settings.max_message_bytes)
 }
 
-/// A record with an id is the only batch of a producer that the id stands for.
+/// A record with an id is sent as the only batch of a producer that is derived from the id.
 fn producer_of(id: &str) -> i64 {
     MESSAGE_IDS_FROM | (digest(&SHA256, id.as_bytes()).as_ref().get_u64() >> 2) as i64
 }
@@ -86,13 +86,14 @@ pub async fn publish(
         (parse(&body, backend.cluster.host.clock.now_ms())?, authorizer.width(&topic)?);
     let batch_bytes = BATCH_BYTES.min(check(&backend, &topic, &all)? / 2);
     let anywhere = (backend.cluster.host.random.u64() % width as u64) as i32;
-    // By partition: its batches, each with whether it takes more. And the place of each record.
-    let (mut lanes, mut places) = (BTreeMap::<i32, Vec<(Builder, bool)>>::new(), Vec::new());
+    // Each partition's batches, with whether each batch accepts more records, and the position of
+    // each record.
+    let (mut by_partition, mut places) = (BTreeMap::<i32, Vec<(Builder, bool)>>::new(), Vec::new());
     for Sent { partition, id, record } in &all {
         let key = record.key.as_deref().or(id.as_deref().map(str::as_bytes));
         let index =
             partition.or(key.map(|key| partition_of(key, width) as i32)).unwrap_or(anywhere);
-        let batches = lanes.entry(index).or_default();
+        let batches = by_partition.entry(index).or_default();
         let has_room = |(it, is_open): &(Builder, bool)| {
             *is_open && it.size_bytes() + record.size_bytes() < batch_bytes
         };
@@ -105,10 +106,12 @@ pub async fn publish(
         places.push((index, number, batches[number].0.len() as i64));
         record.add_to(&mut batches[number].0);
     }
-    let ids: Vec<_> =
-        lanes.keys().map(|index| authorizer.partition(&topic, *index)).collect::<Result<_, _>>()?;
+    let ids: Vec<_> = by_partition
+        .keys()
+        .map(|index| authorizer.partition(&topic, *index))
+        .collect::<Result<_, _>>()?;
     quota.map(|quota| quota.charge(all.iter().map(|it| it.record.size_bytes()).sum()));
-    let appends = ids.into_iter().zip(lanes.into_values()).map(async |(id, batches)| {
+    let appends = ids.into_iter().zip(by_partition.into_values()).map(async |(id, batches)| {
         let batches = batches.into_iter().map(|(batch, _)| batch.finish()).collect();
         backend.partitions.append(id, batches, false).await.map(|offsets| (id.index, offsets))
     });

@@ -84,7 +84,7 @@ async fn readiness(State(ready): State<ReadyBackend>) -> Result<&'static str, Ht
 async fn scrape(
     Extension(backend): Extension<Arc<Backend>>,
 ) -> Result<impl IntoResponse, HttpError> {
-    // With thousands of partitions, it would hold up the clients.
+    // With thousands of partitions, rendering the page would hold up the clients.
     let page = backend
         .cluster
         .host

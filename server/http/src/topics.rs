@@ -86,7 +86,7 @@ pub async fn describe(
     Ok(Json(answer))
 }
 
-/// A limit of -1 is none, and one that is left out stays as it is.
+/// A limit of -1 means no limit. A limit that is left out stays unchanged.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Retention {
@@ -96,7 +96,7 @@ struct Retention {
     dry_run: bool,
 }
 
-/// Answers with what is then due to go.
+/// Changes a topic's retention, and responds with what is then due for deletion.
 pub async fn retain(
     Extension(backend): Extension<Arc<Backend>>,
     Extension(authorizer): Extension<Authorizer>,

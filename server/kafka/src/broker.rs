@@ -1,4 +1,4 @@
-//! What Kafka's APIs are served from.
+//! The state that Kafka's APIs are served from.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -30,7 +30,7 @@ impl Endpoint {
     }
 }
 
-/// What clients may take of a node.
+/// The limits on the resources that clients may use.
 #[derive(Clone, Copy)]
 pub struct BrokerConfig {
     pub request_bytes_max: usize,

@@ -1,8 +1,9 @@
-//! Clients' connections. Produce requests overlap, any other goes alone, and all are answered in
-//! their order.
+//! Serves clients' connections. Produce requests overlap, every other request runs alone, and
+//! responses are sent in the order of their requests.
 //!
-//! A client decides how long some things take: a fetch waits as long as it says, and an answer
-//! leaves as fast as it is read. One that keeps scarce memory meanwhile loses its connection.
+//! A client decides how long some things take: a fetch waits as long as the client says, and a
+//! response leaves as fast as the client reads. A client that holds scarce memory meanwhile loses
+//! its connection.
 
 use std::pin::pin;
 use std::sync::Arc;
@@ -22,26 +23,26 @@ use crate::memory::Budget;
 use crate::responses::Reply;
 use crate::session::Session;
 
-/// What one connection may have asked and not been answered. A larger request goes alone.
+/// The limit on one connection's unanswered requests. A larger request runs alone.
 const PENDING_BYTES_MAX: usize = 16 << 20;
 /// Every request counts as at least this much, which bounds their number.
 const PENDING_BYTES_MIN: usize = 16 << 10;
 /// Answers that are ready go out together, up to this size. Larger ones count against the budget.
 const WRITE_BYTES_MAX: usize = 64 << 10;
-/// An answer holds files and cache blocks, so a client can't take for ever to read it.
+/// A response holds files and cache blocks, so a client has only this long to read it.
 const SEND_TIME_MAX: Duration = Duration::from_secs(120);
 /// How long a client may keep memory that is scarce.
-const INDULGENCE: Duration = Duration::from_secs(2);
-/// Reading this much more of an answer earns that time again.
+const GRACE_PERIOD: Duration = Duration::from_secs(2);
+/// Each time a client reads this much of a response, its grace period starts again.
 const STRIDE_BYTES: usize = 2 << 20;
-/// Unread answers may pass their budget by this factor, until that time is up.
+/// During the grace period, unread responses may exceed their budget by this factor.
 const OVERDRAFT: usize = 4;
 /// What a client asked before it left is still carried out, within this time.
 const DRAIN_TIME_MAX: Duration = Duration::from_secs(2);
 
 struct Pending {
     reply: Reply,
-    /// Its wait is the disk's doing, and never the client's.
+    /// A produce request waits for the disk, so its wait is never the client's fault.
     is_produce: bool,
     _share: OwnedSemaphorePermit,
 }
@@ -94,8 +95,8 @@ async fn converse(broker: Arc<Broker>, connection: Connection, session: Session)
     let Connection { reader, writer, remote, .. } = connection;
     let (frames, writer) =
         (Frames::new(reader, broker.memory.requests.clone()), Mutex::new(writer));
-    let outlet =
-        Outlet { writer: &writer, holdings: frames.usage(), answers: &broker.memory.answers };
+    let response_writer =
+        ResponseWriter { writer: &writer, usage: frames.usage(), answers: &broker.memory.answers };
     let (queue, queued) = mpsc::unbounded_channel();
     let reading = async {
         let Err(error) = read(&broker, frames, session, &writer, queue).await;
@@ -110,7 +111,7 @@ async fn converse(broker: Arc<Broker>, connection: Connection, session: Session)
     tokio::select! {
         biased;
         () = reading => {}
-        _ = outlet.write(queued) => {}
+        _ = response_writer.write(queued) => {}
     }
     broker.metrics.connections.dec();
 }
@@ -128,7 +129,7 @@ async fn read(
         // A produce request's pause is known at once, and a fetch's only once it is answered.
         session.pause.wait().await;
         let admission = async {
-            // A client that is not reading its answers is asked for nothing more.
+            // No more requests are read from a client that is not reading its responses.
             drop(writer.lock().await);
             let frame = match login_deadline {
                 Some(_) => frames.next_small().await?,
@@ -144,9 +145,11 @@ async fn read(
         let (frame, is_produce, _share) =
             timeout(left.unwrap_or(broker.config.idle_time_max), admission).await??;
         if !is_produce {
-            let holdings = frames.usage();
-            let is_in_the_way = || holdings.holds_exhausted_budget();
-            indulge(session.pause.wait(), is_in_the_way).await.ok_or(io::ErrorKind::TimedOut)?;
+            let usage = frames.usage();
+            let is_starving_others = || usage.holds_exhausted_budget();
+            wait_unless_starving_others(session.pause.wait(), is_starving_others)
+                .await
+                .ok_or(io::ErrorKind::TimedOut)?;
         }
         let reply = match login_deadline {
             Some(deadline) if deadline <= Instant::now() => Err(io::ErrorKind::TimedOut)?,
@@ -168,14 +171,14 @@ async fn read(
     }
 }
 
-/// The answering half of a connection.
-struct Outlet<'a> {
+/// The half of a connection that writes responses.
+struct ResponseWriter<'a> {
     writer: &'a Mutex<Box<dyn Writer>>,
-    holdings: Arc<BufferUsage>,
+    usage: Arc<BufferUsage>,
     answers: &'a Budget,
 }
 
-impl Outlet<'_> {
+impl ResponseWriter<'_> {
     /// Ends when the connection has to close.
     async fn write(&self, mut queued: mpsc::UnboundedReceiver<Pending>) -> Option<()> {
         let mut next = None;
@@ -186,7 +189,10 @@ impl Outlet<'_> {
             };
             let mut chunks = match is_produce {
                 true => reply.await?,
-                false => indulge(reply, || self.holdings.holds_exhausted_budget()).await??,
+                false => {
+                    wait_unless_starving_others(reply, || self.usage.holds_exhausted_budget())
+                        .await??
+                }
             };
             let (mut size_bytes, mut goes_on) = (held_bytes(&chunks), true);
             while goes_on
@@ -212,19 +218,19 @@ impl Outlet<'_> {
 
     async fn send(&self, chunks: &[Chunk], counted_bytes: usize) -> Option<()> {
         let (charge, mut writer) = (self.answers.charge(counted_bytes), self.writer.lock().await);
-        let is_in_the_way = || self.holdings.holds_exhausted_budget() || charge.is_beyond(1);
+        let is_starving_others = || self.usage.holds_exhausted_budget() || charge.is_beyond(1);
         let sending = async {
             let mut stride_bytes = 0;
             for stride in chunks.split_inclusive(|chunk| {
                 stride_bytes = stride_bytes % STRIDE_BYTES + held_bytes(slice::from_ref(chunk));
                 stride_bytes >= STRIDE_BYTES
             }) {
-                indulge(writer.send(stride), is_in_the_way).await?.ok()?;
+                wait_unless_starving_others(writer.send(stride), is_starving_others).await?.ok()?;
             }
             Some(())
         };
-        let patience = if charge.is_beyond(OVERDRAFT) { Duration::ZERO } else { SEND_TIME_MAX };
-        timeout(patience, sending).await.ok()?
+        let time_limit = if charge.is_beyond(OVERDRAFT) { Duration::ZERO } else { SEND_TIME_MAX };
+        timeout(time_limit, sending).await.ok()?
     }
 }
 
@@ -233,13 +239,17 @@ fn held_bytes(chunks: &[Chunk]) -> usize {
     chunks.iter().filter(|chunk| matches!(chunk, Chunk::Memory(_))).map(Chunk::size_bytes).sum()
 }
 
-/// Waits for something that takes as long as the client likes, unless others suffer for it.
-async fn indulge<T>(work: impl Future<Output = T>, is_in_the_way: impl Fn() -> bool) -> Option<T> {
+/// Waits for work whose duration the client controls. Returns `None` if the client is holding
+/// memory that others need at the end of a grace period.
+async fn wait_unless_starving_others<T>(
+    work: impl Future<Output = T>,
+    is_starving_others: impl Fn() -> bool,
+) -> Option<T> {
     let mut work = pin!(work);
     loop {
-        match timeout(INDULGENCE, &mut work).await {
+        match timeout(GRACE_PERIOD, &mut work).await {
             Ok(done) => return Some(done),
-            Err(_) if is_in_the_way() => return None,
+            Err(_) if is_starving_others() => return None,
             Err(_) => {}
         }
     }

@@ -1,4 +1,4 @@
-//! From a frame to the handler of its API, by way of that API's guard.
+//! Routes a frame through its API's guard to the API's handler.
 
 use std::sync::Arc;
 
@@ -79,7 +79,7 @@ pub async fn begin(
     };
     broker.metrics.count_request(request.key);
     let (responder, version) = (request.responder(), request.version);
-    // These three are all that a stranger may ask.
+    // These are the only three requests that an unauthenticated client may send.
     match request.key {
         ApiKey::ApiVersions => {
             at_once(encode(responder, &api_versions::handle(version, &request.body(elements_max)?)))
@@ -102,7 +102,7 @@ pub async fn begin(
     }
 }
 
-/// The only way to a request's body, for all but a login.
+/// Decodes a request and runs its guard. Only a login gets at a request's body any other way.
 fn admit<T: Guarded<A>, A>(
     broker: &Arc<Broker>,
     caller: &Caller,
@@ -166,7 +166,7 @@ async fn serve(
                 (admit(&broker, &caller, request)?, session.pause.clone());
             Box::pin(async move {
                 let answer = ruled(ruling, fetch::handle(&broker, &caller, &pause, body)).await;
-                // A client chooses how long it waits, and its user may have gone meanwhile.
+                // A client chooses how long it waits, and its user may have been removed meanwhile.
                 (!broker.security.is_removed(&caller.principal))
                     .then(|| fetch::reply(responder, answer))
             })

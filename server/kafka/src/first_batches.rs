@@ -8,7 +8,7 @@ use std::sync::Arc;
 use esker_partition::LeaderTerm;
 use parking_lot::Mutex;
 
-const STARTS_MAX: usize = 100_000;
+const FIRST_BATCHES_MAX: usize = 100_000;
 
 /// A producer id, a hash of the topic as the request names it, and a partition index.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -31,23 +31,24 @@ pub enum FirstBatch {
     Proposed(LeaderTerm),
 }
 
-/// Those of one connection. Its answers share them, as they are what settles one.
+/// The first batches of one connection. Pending responses share the map, because a response is what
+/// settles an entry.
 #[derive(Clone, Default)]
 pub struct FirstBatches(Arc<Mutex<BTreeMap<FirstBatchKey, FirstBatch>>>);
 
 impl FirstBatches {
-    pub fn get(&self, lane: FirstBatchKey) -> Option<FirstBatch> {
-        self.0.lock().get(&lane).cloned()
+    pub fn get(&self, key: FirstBatchKey) -> Option<FirstBatch> {
+        self.0.lock().get(&key).cloned()
     }
 
-    pub fn note(&self, lane: FirstBatchKey, start: FirstBatch) {
+    pub fn note(&self, key: FirstBatchKey, batch: FirstBatch) {
         let mut all = self.0.lock();
-        if all.len() < STARTS_MAX || all.contains_key(&lane) {
-            all.insert(lane, start);
+        if all.len() < FIRST_BATCHES_MAX || all.contains_key(&key) {
+            all.insert(key, batch);
         }
     }
 
-    pub fn settle(&self, lane: FirstBatchKey) {
-        self.0.lock().remove(&lane);
+    pub fn settle(&self, key: FirstBatchKey) {
+        self.0.lock().remove(&key);
     }
 }

@@ -23,7 +23,8 @@ impl Memory {
     }
 }
 
-/// Counts memory that is already taken. Its holders look at it, to see whether to let go.
+/// Counts memory that is already allocated. Holders check the budget to see whether they must
+/// release theirs.
 pub struct Budget {
     used_bytes: AtomicUsize,
     size_bytes: usize,
@@ -46,7 +47,8 @@ pub struct Charge<'a> {
 }
 
 impl Charge<'_> {
-    /// Whether the others have taken the budget that many times over. One alone may pass it.
+    /// Whether the other holders have taken `times` times the budget. A single holder may exceed
+    /// it.
     pub fn is_beyond(&self, times: usize) -> bool {
         let others_bytes = self.budget.used_bytes.load(Relaxed) - self.size_bytes;
         self.size_bytes > 0 && others_bytes > times * self.budget.size_bytes

@@ -17,7 +17,7 @@ use crate::first_batches::FirstBatches;
 use crate::sasl_state::SaslState;
 use crate::share_sessions::SessionOwner;
 
-const DEEP_DEBT: Duration = Duration::from_secs(60);
+const REFUSAL_THROTTLE: Duration = Duration::from_secs(60);
 
 pub struct Session {
     pub(crate) remote: SocketAddr,
@@ -60,7 +60,7 @@ impl Session {
         }
     }
 
-    /// When a client that is still a stranger has to have logged in.
+    /// The time by which an unauthenticated client must have logged in.
     pub fn login_deadline(&self) -> Option<Instant> {
         self.principal.is_none().then(|| self.began + LOGIN_TIME_MAX)
     }
@@ -70,7 +70,8 @@ impl Session {
         self.sasl.has_failed()
     }
 
-    /// Who may ask for more than a login, or why nobody may.
+    /// Returns the principal that may send requests other than a login, or the reason why there is
+    /// none.
     pub(crate) fn standing(&self, broker: &Broker) -> Result<Arc<Principal>, &'static str> {
         match self.principal.clone().filter(|_| !self.sasl.is_under_way()) {
             None => Err("the client has not logged in"),
@@ -88,16 +89,17 @@ impl Session {
 pub struct Pause(Arc<Mutex<Option<Instant>>>);
 
 impl Pause {
-    /// Gives the time as a response tells it.
-    pub fn impose(&self, broker: &Broker, debt: Duration) -> i32 {
-        broker.metrics.throttled_seconds.inc_by(debt.as_secs_f64());
+    /// Pauses the connection, and returns the throttle time in milliseconds for the response.
+    pub fn impose(&self, broker: &Broker, throttle: Duration) -> i32 {
+        broker.metrics.throttled_seconds.inc_by(throttle.as_secs_f64());
         let until = &mut *self.0.lock();
-        *until = (*until).max(Some(Instant::now() + debt));
-        debt.as_millis() as i32
+        *until = (*until).max(Some(Instant::now() + throttle));
+        throttle.as_millis() as i32
     }
 
-    /// Charges a write to its quota, and imposes the pause. A client could shed its pauses by
-    /// connecting again, so a write is refused while the debt is deep, in words that all clients retry.
+    /// Charges a write to its quota, and imposes the pause. A client could escape its pauses by
+    /// reconnecting, so while it is far over its quota, writes are refused with an error that all
+    /// clients retry.
     pub fn charge(
         &self,
         broker: &Broker,
@@ -105,11 +107,13 @@ impl Pause {
         size_bytes: usize,
     ) -> (i32, Option<ApiError>) {
         match quota.throttle_time() {
-            debt if debt < DEEP_DEBT => (self.impose(broker, quota.charge(size_bytes)), None),
-            debt => {
+            throttle if throttle < REFUSAL_THROTTLE => {
+                (self.impose(broker, quota.charge(size_bytes)), None)
+            }
+            throttle => {
                 let problem =
                     ApiError::new(ResponseError::NotEnoughReplicas, "The quota is used up.");
-                (self.impose(broker, debt), Some(problem))
+                (self.impose(broker, throttle), Some(problem))
             }
         }
     }

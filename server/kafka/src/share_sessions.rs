@@ -16,7 +16,7 @@ use parking_lot::Mutex;
 pub const OPENING: i32 = 0;
 pub const CLOSING: i32 = -1;
 const SESSIONS_PER_CONNECTION_MAX: usize = 16;
-/// In all of a node's sessions.
+/// The limit on the partitions in all of a node's sessions.
 const PARTITIONS_MAX: usize = 2_000_000;
 
 /// A queue and a member.
@@ -32,13 +32,13 @@ struct Table {
 }
 
 struct Session {
-    /// That of the next request.
+    /// The epoch that the next request must have.
     epoch: i32,
     partitions: BTreeSet<PartitionId>,
     owner: Weak<SessionOwner>,
 }
 
-/// What a connection has opened.
+/// The share sessions that a connection has opened.
 pub struct SessionOwner {
     sessions: Arc<ShareSessions>,
     coordinators: Arc<Coordinators>,
@@ -99,12 +99,12 @@ pub async fn abandon(
     (queue, worker): Key,
     partitions: Vec<PartitionId>,
 ) {
-    let errand = QueueOperation::Abandon { worker, partitions: Some(partitions) };
+    let operation = QueueOperation::Abandon { worker, partitions: Some(partitions) };
     ask_once(
         coordinators,
         &queue,
         request_ids::new_request(&coordinators.cluster, Source::Worker),
-        errand,
+        operation,
     )
     .await
     .ok();
@@ -116,7 +116,7 @@ impl Drop for SessionOwner {
         for key in std::mem::take(self.keys.get_mut()) {
             if table.by_key.get(&key).is_some_and(|it| it.owner.strong_count() == 0)
                 && let Some(Session { partitions, .. }) = table.remove(&key)
-                // A worker can acknowledge at the next leader what this one gave it.
+                // A worker can acknowledge at the next leader the records that this node gave it.
                 && !self.coordinators.cluster.tasks.is_stopping()
             {
                 let coordinators = self.coordinators.clone();

@@ -37,7 +37,7 @@ pub struct Config {
     /// Kafka listeners besides the main one.
     pub listeners: Vec<Endpoint>,
     pub security: SecurityConfig,
-    /// Where webhooks may lead.
+    /// The destinations that webhooks may have.
     pub push_allow: Vec<Destination>,
     pub peer_tls: Option<Tls>,
     pub peer_listen: Option<String>,
@@ -145,22 +145,22 @@ impl Config {
     }
 }
 
-/// What clients may take of a node, and what it takes part in.
+/// The limits on the resources that clients may use, and on the node's feature level.
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
     pub request_bytes_max: usize,
     /// Array elements and tagged fields, in one request.
     pub request_elements_max: usize,
     pub inflated_bytes_max: usize,
-    /// For the requests of all connections, and again for their answers.
+    /// The memory for the requests of all connections. Their responses get as much again.
     pub memory_bytes_max: usize,
     pub connections_max: usize,
     pub idle_time_max: Duration,
     pub catalog: catalog::Limits,
-    /// In the cluster. Each shard takes its share.
+    /// The limit for the whole cluster. Each shard takes its share.
     pub groups_max: usize,
     pub group_members_max: usize,
-    /// Idempotent ones, in each partition.
+    /// The limit on idempotent producers in each partition.
     pub producers_max: usize,
     /// The node keeps its cluster's feature level from rising above this.
     pub feature_level_max: catalog::FeatureLevel,

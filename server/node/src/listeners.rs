@@ -70,7 +70,8 @@ async fn bind(
     bound.map_err(|error| NodeError::listen(option, address, error))
 }
 
-/// The address to give to others, which a wildcard is not.
+/// Returns the address to advertise. A wildcard address is an error, since nobody can connect to
+/// it.
 fn reachable(bound: SocketAddr, option: impl std::fmt::Display) -> Result<SocketAddr, NodeError> {
     match bound.ip().is_unspecified() {
         true => Err(NodeError(format!(

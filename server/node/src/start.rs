@@ -16,7 +16,7 @@ use crate::config::Config;
 use crate::listeners::{KafkaListener, bind_http, bind_kafka};
 use crate::parts::Parts;
 
-/// A node that is not ready by then takes clients anyway, to give them retriable errors.
+/// A node that is not ready after this long accepts clients anyway, to give them retriable errors.
 const ACCEPT_DELAY_MAX: Duration = Duration::from_secs(1);
 
 /// Where a node listens.
@@ -26,9 +26,11 @@ pub struct Addresses {
     pub http: Option<SocketAddr>,
 }
 
-/// Runs a node until `stop` resolves, or until it can't go on. `ready` is called once it serves.
+/// Runs a node until `stop` resolves, or until it can't go on. `ready` is called once the node
+/// serves.
 ///
-/// A future is compiled by the crate that polls it. Unboxed, the whole server would be again by each caller.
+/// The future is boxed because a future is compiled by the crate that polls it. Otherwise every
+/// caller would compile the whole server again.
 pub fn serve<'a>(
     config: Config,
     host: Host,
@@ -65,12 +67,12 @@ async fn run(
     let (knows_users, is_ready) = (CancellationToken::new(), CancellationToken::new());
     for KafkaListener { endpoint, listener, .. } in listeners {
         let may_accept =
-            await_clients_welcome(config.controls_access(), knows_users.clone(), is_ready.clone());
+            await_may_accept(config.controls_access(), knows_users.clone(), is_ready.clone());
         parts.broker.listen(endpoint, listener, Box::pin(may_accept));
     }
 
     let serving = async {
-        come_up(&config, &parts, restored, knows_users).await?;
+        finish_startup(&config, &parts, restored, knows_users).await?;
         is_ready.cancel();
         parts.monitor.start_canary(addresses.kafka);
         let Parts { coordinators, security, monitor, .. } = &parts;
@@ -89,7 +91,7 @@ async fn run(
 }
 
 /// Returns once a Kafka listener may accept connections.
-async fn await_clients_welcome(
+async fn await_may_accept(
     controls_access: bool,
     knows_users: CancellationToken,
     is_ready: CancellationToken,
@@ -102,7 +104,7 @@ async fn await_clients_welcome(
 }
 
 /// Opens the replicas, catches up with the catalog, and starts the background work.
-async fn come_up(
+async fn finish_startup(
     config: &Config,
     parts: &Parts,
     restored: Option<RestoreState>,

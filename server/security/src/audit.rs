@@ -1,8 +1,8 @@
-//! The audit log: events of `tracing` under a target of their own.
+//! The audit log, which consists of `tracing` events with a target of their own.
 //!
-//! Strangers can cause some events at will. So within a window an event is written once, and only
-//! so many of its kind are, of which one actor has a share. The next one to be written counts those that were left out. Changes are
-//! always written.
+//! Unauthenticated clients can cause some events at will. So within one window, identical events
+//! are written once, each kind of event has a limit, and one actor may use only a share of that
+//! limit. The next event that is written says how many were suppressed. Changes are always written.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
@@ -26,7 +26,8 @@ pub enum AuditEvent {
     Denial,
     /// An operation that creates or alters something has passed its check.
     Permit,
-    /// One that deletes has. For records and groups there is no other trace.
+    /// An operation that deletes has passed its check. Deleting records or groups leaves no other
+    /// trace.
     Deletion,
     Change,
 }
@@ -37,13 +38,14 @@ pub struct AuditLog(Mutex<BTreeMap<AuditEvent, Window>>);
 #[derive(Default)]
 struct Window {
     began: Option<Instant>,
-    /// By actor.
+    /// The events written in this window, as an actor and a digest.
     written: BTreeSet<(u64, u64)>,
     omitted: u64,
 }
 
 impl Window {
-    /// How many were left out before it, unless it is too.
+    /// Returns how many events were suppressed before this one, or `None` if this one is suppressed
+    /// too.
     fn admit(&mut self, actor: u64, digest: u64) -> Option<u64> {
         if self.began.is_none_or(|began| began.elapsed() >= WINDOW) {
             (self.began, self.written) = (Some(Instant::now()), BTreeSet::new());

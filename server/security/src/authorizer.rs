@@ -23,14 +23,14 @@ pub enum Subject {
     Named(&'static str),
 }
 
-/// Decides by the ACLs as they were when it was made.
+/// Authorizes a principal against the ACLs as they were when the authorizer was made.
 #[derive(Clone)]
 pub struct Authorizer {
     pub security: Arc<Security>,
     pub principal: Arc<Principal>,
     subject: Subject,
     acls: Arc<Acls>,
-    /// The visitor's user has been removed, so nothing is allowed.
+    /// The principal's user has been removed, so nothing is allowed.
     is_closed: bool,
 }
 
@@ -40,8 +40,9 @@ impl Authorizer {
         Authorizer { security, principal, subject, acls, is_closed: false }
     }
 
-    /// The gate as it is now, if the ACLs have changed or the user has been removed since this one
-    /// was made. A request that has waited must pass it too before it hands out records.
+    /// Returns a new authorizer if the ACLs have changed or the user has been removed since this
+    /// one was made. A request that has waited must pass the new one too before it hands out
+    /// records.
     pub fn changed(&self) -> Option<Authorizer> {
         if !self.security.controls_access {
             return None;
@@ -55,12 +56,12 @@ impl Authorizer {
         })
     }
 
-    /// Shortens a wait for records, so that it ends with the visitor's session or token.
+    /// Shortens a wait for records, so that it ends with the principal's session or token.
     pub fn limit_wait(&self, wait: Duration) -> Duration {
         self.principal.expires.map_or(wait, |expires| wait.min(expires - Instant::now()))
     }
 
-    /// For leaving things out of a listing, which is no denial.
+    /// Checks a right without recording a denial. Listings use this to leave entries out.
     pub fn allows(&self, operation: Operation, kind: ResourceType, name: &str) -> bool {
         let Principal { actor, is_restricted, .. } = &*self.principal;
         !self.is_closed && (!is_restricted || self.acls.allows(actor, operation, kind, name))
@@ -99,7 +100,7 @@ impl Authorizer {
         })
     }
 
-    /// Like [`Authorizer::demand`], with a sentence.
+    /// Like [`Authorizer::demand`], but the error has a message.
     pub fn require(
         &self,
         operation: Operation,
@@ -118,7 +119,7 @@ impl Authorizer {
         self.demand(operation, ResourceType::Topic, name)
     }
 
-    /// For what a right to the cluster allows too.
+    /// Checks an operation on a topic that a right to the cluster also allows.
     pub fn any_topic(&self, operation: Operation, name: &str) -> Result<(), ResponseError> {
         match self.allows(operation, ResourceType::Cluster, CLUSTER) {
             true => self.cluster(operation),
@@ -142,7 +143,7 @@ impl Authorizer {
         self.allows(Operation::Describe, kind, name)
     }
 
-    /// How many partitions a topic has. The caller must have a right to it.
+    /// Returns a topic's number of partitions. The caller must have a right to the topic.
     pub fn width(&self, topic: &str) -> Result<usize, ApiError> {
         self.partition(topic, 0)?;
         Ok(self
@@ -154,7 +155,7 @@ impl Authorizer {
             .map_or(1, |topic| topic.partitions.len()))
     }
 
-    /// The caller must have a right to it.
+    /// Looks a partition up. The caller must have a right to its topic.
     pub fn partition(&self, name: &str, index: i32) -> Result<PartitionId, ApiError> {
         let missing =
             |what| ApiError::new(ResponseError::ResourceNotFound, format!("There is no {what}."));
@@ -170,7 +171,8 @@ impl Authorizer {
         self.partition(topic, index)
     }
 
-    /// Cuts a response's set of authorized operations down to the visitor's, if it has one.
+    /// If a response has a set of authorized operations, cuts it down to those that the principal
+    /// may perform.
     pub fn narrow(&self, operations: &mut i32, kind: ResourceType, name: &str) {
         if *operations != i32::MIN {
             let allowed = kind.operations().iter().filter(|it| self.allows(**it, kind, name));

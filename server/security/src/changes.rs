@@ -11,12 +11,12 @@ use crate::audit::AuditEvent;
 use crate::principal::Principal;
 use crate::security::Security;
 
-/// How long the answer to a change waits for this node's replicas to show it.
+/// How long the response to a change waits for this node's replicas to reflect the change.
 const PLACING_MAX: Duration = Duration::from_secs(20);
-const SUMMARY_LETTERS_MAX: usize = 4096;
+const SUMMARY_CHARS_MAX: usize = 4096;
 
 impl Security {
-    /// Commits `command`, or with `dry_run` only says what would come of it.
+    /// Commits `command`. With `dry_run`, only reports what the result would be.
     pub async fn change_catalog(
         &self,
         by: &Principal,
@@ -43,7 +43,7 @@ impl Security {
             return Ok(self.cluster.catalog().check(&command)?);
         }
         let applied = self.cluster.submit(&command).await;
-        // What was refused may be a secret in the wrong place.
+        // A refused command may hold a secret that was typed in the wrong place.
         let detail = match &applied {
             Err(refused @ CommandError::Refused(_)) => format!("{name}: {:?}", refused.error()),
             Err(unknown) => format!("{summary}: {:?}", unknown.error()),
@@ -62,7 +62,7 @@ impl Security {
         Ok(())
     }
 
-    /// With every change that was committed before the call.
+    /// Returns the users and ACLs, including every change that was committed before the call.
     pub async fn latest_access(&self) -> Result<Access, ApiError> {
         self.cluster.check_writable()?;
         self.cluster.submit(&Command::Access(Change::AddAcls(Vec::new()))).await?;
@@ -73,7 +73,7 @@ impl Security {
         let name = |id| {
             self.cluster.catalog().topics.by_id(id).map(|it| it.name.clone()).unwrap_or_default()
         };
-        let cut = || format!("{command:?}").chars().take(SUMMARY_LETTERS_MAX).collect::<String>();
+        let cut = || format!("{command:?}").chars().take(SUMMARY_CHARS_MAX).collect::<String>();
         match command {
             Command::Access(change) => format!("{change:?}"),
             Command::DeleteTopic(topic)

@@ -1,5 +1,5 @@
-//! The keys that tokens are signed with. They are read again now and then, and when a token needs
-//! one that is not known. If that fails, the last ones stay.
+//! The keys that tokens are signed with. They are reloaded periodically, and when a token names an
+//! unknown key. If a reload fails, the previous keys stay in use.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -56,7 +56,8 @@ impl Keyring {
         let verify = || self.keys.read().verify(token, expected, now_ms());
         match verify() {
             Err(TokenError::UnknownKey) => {
-                // In a task of its own, or a client could cancel every refresh by hanging up.
+                // The refresh runs in its own task. Otherwise a client could cancel every refresh
+                // by disconnecting.
                 let (keyring, source) = (self.clone(), source.clone());
                 tokio::spawn(async move { keyring.refresh(&source).await }).await.ok();
             }
@@ -88,7 +89,7 @@ async fn read(source: &str) -> Result<Keys, String> {
     Keys::parse(&json)
 }
 
-/// An answer past the limit is cut, and then does not parse.
+/// A response that exceeds the size limit is truncated, and then fails to parse.
 async fn fetch(url: &str) -> reqwest::Result<Vec<u8>> {
     let client = reqwest::Client::builder().timeout(FETCH_TIME_MAX).build()?;
     let (mut response, mut json) = (client.get(url).send().await?.error_for_status()?, Vec::new());

@@ -1,13 +1,15 @@
-//! Checks what a client shows, for SASL and for HTTP.
+//! Checks a client's credentials, for SASL and for HTTP.
 //!
-//! A wrong password and an unknown user get the same answer, after the same time. One address has
-//! a few guesses a second at one name, however many connections it opens.
+//! A wrong password and an unknown user get the same response, after the same time. One address
+//! gets a few guesses a second at one user name, however many connections it opens.
 
 use std::net::SocketAddr;
 use std::time::Duration;
 
 use esker_access::Secret;
 use esker_access::scram::ServerExchange;
+use esker_access::token::TokenError;
+use esker_host::spawn_blocking;
 use tokio::time::{Instant, sleep, sleep_until};
 
 use crate::audit::AuditEvent;
@@ -16,14 +18,14 @@ use crate::passwords::Passwords;
 use crate::principal::Principal;
 use crate::security::Security;
 
-/// From connecting to having logged in.
+/// The time that a client has from connecting until it has logged in.
 pub const LOGIN_TIME_MAX: Duration = Duration::from_secs(10);
 const FAILURE_DELAY: Duration = Duration::from_millis(250);
 const GUESSES_PER_SECOND: u64 = 4;
 const REMEMBERED_MAX: usize = 10_000;
 const WRONG: &str = "the user or the password is wrong";
 
-/// An error is a sentence for the client.
+/// One attempt to log in. Its errors are messages for the client.
 pub struct LoginAttempt<'a> {
     security: &'a Security,
     remote: SocketAddr,
@@ -45,8 +47,7 @@ impl<'a> LoginAttempt<'a> {
         if fingerprints.lock().get(user) != Some(&fingerprint) {
             guesses.charge(1);
             let (turn, stored) = (hashing.clone().acquire_owned().await, credential.clone());
-            let is_right =
-                esker_host::spawn_blocking(move || (stored.is_of(&password), turn).0).await;
+            let is_right = spawn_blocking(move || (stored.is_of(&password), turn).0).await;
             if !is_right.unwrap_or(false) {
                 return self.refuse(Some(user), WRONG).await;
             }
@@ -60,7 +61,7 @@ impl<'a> LoginAttempt<'a> {
             .await
     }
 
-    /// Gives the server's last message too.
+    /// Also returns the server's final message.
     pub async fn scram(
         self,
         it: &ServerExchange,
@@ -81,7 +82,7 @@ impl<'a> LoginAttempt<'a> {
             Some(issuer) => {
                 security.keyring.check(token, issuer, || security.cluster.clock.own_ms()).await
             }
-            None => Err(esker_access::token::TokenError::UnknownKey),
+            None => Err(TokenError::UnknownKey),
         };
         match checked {
             Ok(bearer) if acting_as.is_none_or(|other| other == bearer.user) => {
@@ -95,7 +96,7 @@ impl<'a> LoginAttempt<'a> {
         }
     }
 
-    /// For one whose name has been proved.
+    /// Admits a user whose identity has been proved.
     pub fn admit(self, user: &str) -> Principal {
         let principal = self.security.principal(Some(user), self.remote.ip());
         self.security.audit.record(AuditEvent::Login, &principal.actor, &self.way);
@@ -103,7 +104,7 @@ impl<'a> LoginAttempt<'a> {
     }
 
     pub async fn refuse<T>(self, user: Option<&str>, cause: &str) -> Result<T, String> {
-        // What is not a user's name may be a password in the wrong place.
+        // A name that matches no user may be a password that was typed in the wrong place.
         let known =
             user.filter(|user| self.security.cluster.catalog().access.users.get(user).is_some());
         let who = self.security.principal(known, self.remote.ip()).actor;

@@ -8,12 +8,13 @@ use esker_access::quota::{BURST, Meter};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-/// Clients choose their own ids. Those that come when this many are in use share one meter.
+/// Clients choose their own ids, so the meters are limited. Beyond the limit, new clients share one
+/// meter.
 const METERS_MAX: usize = 100_000;
 
 pub struct Meters {
     start: Instant,
-    /// With when the idle ones were last dropped.
+    /// The meters, and the time when idle meters were last dropped.
     all: Mutex<(BTreeMap<u64, Meter>, Duration)>,
 }
 

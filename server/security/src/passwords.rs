@@ -9,7 +9,7 @@ use tokio::sync::Semaphore;
 
 const HASHING_MAX: usize = 2;
 
-/// Spares a client that sends its password with every request the slow hash.
+/// Spares the slow hash for a client that sends its password with every request.
 pub struct Passwords {
     /// Drawn at the first login, because seeding the generator takes tens of milliseconds.
     pub(crate) key: LazyLock<String>,

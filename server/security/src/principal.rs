@@ -16,7 +16,7 @@ pub struct Principal {
 }
 
 impl Principal {
-    /// For what a node does of its own accord.
+    /// The principal for work that a node does on its own initiative.
     pub fn node() -> Principal {
         let actor = Actor { principal: "Node:".into(), address: IpAddr::from([0; 4]) };
         Principal { actor, is_restricted: false, serial: None, expires: None }
@@ -26,7 +26,8 @@ impl Principal {
         self.actor.principal.split_once(':').unwrap_or_default().1
     }
 
-    /// What `Security::recall` takes, for work that goes on after the client has left.
+    /// Identifies the principal to `Security::recall`, for work that continues after the client has
+    /// left.
     pub fn signature(&self) -> String {
         let serial = self.serial.map_or("-".to_owned(), |it| it.to_string());
         format!("{} {} {serial}", self.actor.principal, self.actor.address)

@@ -27,7 +27,7 @@ pub struct ReadQuotas<'a> {
 }
 
 impl ReadQuotas<'_> {
-    /// Says how long to wait. A quota that nothing was taken from asks for no wait.
+    /// Returns how long the client must wait. A quota that was not charged asks for no wait.
     pub fn charge(self, taken: impl IntoIterator<Item = BytesRead>) -> Duration {
         let charges = taken
             .into_iter()
@@ -37,7 +37,7 @@ impl ReadQuotas<'_> {
         waits.max().unwrap_or_default()
     }
 
-    /// The longer of the two.
+    /// Returns the longer of the two quotas' throttle times.
     pub fn throttle_time(self) -> Duration {
         self.all
             .iter()
@@ -48,7 +48,7 @@ impl ReadQuotas<'_> {
     }
 }
 
-/// For a client that can't be told to pause.
+/// Refuses the request of a throttled client that can't be told to pause.
 fn refuse_if_throttled(wait: Duration) -> Result<(), ApiError> {
     match wait.as_millis() {
         0 => Ok(()),

@@ -20,11 +20,11 @@ const ANONYMOUS: &str = "ANONYMOUS";
 
 #[derive(Clone, Default)]
 pub struct SecurityConfig {
-    /// What the listeners with SASL offer.
+    /// The mechanisms that the SASL listeners offer.
     pub mechanisms: Vec<Mechanism>,
     /// Principals that no ACL binds.
     pub super_users: Vec<String>,
-    /// A name and a password, for a cluster that has no ACLs.
+    /// The name and password of an administrator to create if the cluster has no ACLs.
     pub first_admin: Option<(String, Secret)>,
     /// Where the issuer's keys are, as a path or an HTTP URL, and what a token must say.
     pub tokens: Option<(String, Expected)>,

@@ -1,4 +1,4 @@
-//! What is done once the catalog is current, and before clients are let in.
+//! The security setup that runs once the catalog is current, before clients are let in.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -48,7 +48,7 @@ pub async fn start_security(security: &Arc<Security>) -> Result<(), NodeError> {
         );
         match security.cluster.config.seeds.is_empty() {
             true => return Err(NodeError(cause)),
-            // Another node may be about to make one.
+            // Another node may be about to create the administrator.
             false => tracing::warn!("{cause}"),
         }
     }

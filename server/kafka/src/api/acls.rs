@@ -175,7 +175,7 @@ pub async fn delete(
     DeleteAclsResponse::default().with_filter_results(results.collect())
 }
 
-/// What each filter found.
+/// Deletes the matching ACLs, and returns the matches of each filter.
 async fn remove(
     broker: &Broker,
     caller: &Caller,

@@ -243,7 +243,8 @@ async fn change(
             let rule = "A queue needs the rights to read its topics, to write its dead letters, and for a \
                         backlog limit to alter its topics' settings.";
             let (replace, alterations) = match caller.principal.is_restricted {
-                // What is stored must be what was checked, whatever else is changed meanwhile.
+                // The settings that are stored must be the ones that were checked, whatever else
+                // changes meanwhile.
                 true => {
                     let old = broker.cluster.catalog().overrides_of_group(name);
                     let before = old.of_queue();

@@ -21,7 +21,7 @@ use crate::broker::Broker;
 use crate::responses::text;
 use crate::session::Caller;
 
-/// Kafka's, of which Esker has no use for the last two.
+/// Kafka's transaction states. Esker does not use the last two.
 const STATES: [&str; 8] = [
     "Empty",
     "Ongoing",
@@ -81,7 +81,7 @@ fn description(catalog: &Catalog, transaction: &Transaction) -> TransactionState
         .with_topics(topics.collect())
 }
 
-/// Clients ask every node, so a shard without a leader must not pass for an empty one.
+/// Clients ask every node, so a shard without a leader must not be reported as empty.
 pub async fn list(
     broker: &Broker,
     _: &Caller,

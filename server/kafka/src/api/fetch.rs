@@ -47,10 +47,10 @@ const FOLLOWER_VERSION: i16 = 11;
 const STORAGE_ERROR_VERSION: i16 = 6;
 /// How long any fetch may wait for the bucket. Clients allow at least twice this for an answer.
 const BUCKET_WAIT: Duration = Duration::from_secs(5);
-/// The same, when that holds up an error or records from the disk. It is Kafka's
+/// The wait for the bucket when it delays an error or records from the disk. This is Kafka's
 /// `remote.fetch.max.wait.ms`.
 const BUCKET_WAIT_BESIDE_OTHERS: Duration = Duration::from_millis(500);
-/// An answer with less room left than this may have none for one more batch.
+/// A response with less room left than this may have no room for another batch.
 const USUAL_BATCH_BYTES_MAX: usize = 1 << 20;
 /// The pause that is asked of a client whose quota on the bucket leaves it nothing. It is short,
 /// because the client may still read what is on the disk.
@@ -62,7 +62,8 @@ type Remote = MaybeDone<BoxFuture<'static, Result<Batches, ResponseError>>>;
 struct Slot<'a> {
     asked: &'a FetchPartition,
     partition: Result<Arc<Partition>, ResponseError>,
-    /// The leader has made sure that it still is, which an OFFSET_OUT_OF_RANGE must wait for.
+    /// The leader has confirmed its leadership, which it must do before it returns
+    /// OFFSET_OUT_OF_RANGE.
     is_confirmed: bool,
     remote: Option<Remote>,
     answer: Answer,
@@ -74,7 +75,7 @@ struct Answer {
     batches: Batches,
     error: Option<ResponseError>,
     redirect: Option<NodeId>,
-    /// It has records, and there are more than it has room for or has at hand.
+    /// The response has records, and the log has more that do not fit or have not been read yet.
     leaves_more: bool,
     missing: Option<Missing>,
 }
@@ -82,15 +83,15 @@ struct Answer {
 /// Why an answer has no records, although the log has some at the offset.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Missing {
-    /// They do not fit.
+    /// The records do not fit.
     Room,
     /// The read from the bucket is under way.
     Read,
-    /// They are in the bucket, and the client is over its quota on that.
+    /// The records are in the bucket, and the client is over its quota for reads from the bucket.
     Quota,
 }
 
-/// What a request's answers come to.
+/// The totals over all partitions of a response.
 #[derive(Clone, Copy, Default)]
 struct Totals {
     size_bytes: usize,
@@ -107,18 +108,19 @@ impl Totals {
 }
 
 impl Answer {
-    /// Whether waiting could add nothing that the client should not have now.
+    /// Whether the response should be sent now, without waiting for more records.
     fn is_final(&self) -> bool {
         self.error.is_some() || self.redirect.is_some() || self.leaves_more
     }
 }
 
-/// What a request may take.
-struct Ration {
+/// The limits that apply to one fetch.
+struct FetchLimits {
     version: i16,
-    /// Until then it is in debt for the bucket, and gets only what is on the disk.
-    bucket_paid_at: Option<Instant>,
-    /// One second's worth of its quota on the bucket.
+    /// Until this time the client is over its quota for the bucket, and gets only records from the
+    /// disk.
+    bucket_throttled_until: Option<Instant>,
+    /// One second's worth of the client's quota for the bucket.
     bucket_bytes: usize,
 }
 
@@ -133,29 +135,30 @@ pub async fn handle(
         return Response { error_code: ResponseError::FetchSessionIdNotFound.code(), ..response };
     }
     let reads = broker.security.read_quotas(&caller.principal, &caller.client_id);
-    let [mut debt, bucket_debt] =
+    let [mut throttle, bucket_throttle] =
         [reads.all, reads.bucket].map(|it| it.map(|it| it.throttle_time()).unwrap_or_default());
-    // As in Kafka, one who is in debt is told so at once, and gets nothing.
-    if debt.is_zero() {
+    // As in Kafka, a client that is over its quota is told so at once, and gets no records.
+    if throttle.is_zero() {
         if let Some(quota) = reads.all {
             request.max_bytes =
                 request.max_bytes.min(quota.per_second.try_into().unwrap_or(i32::MAX));
         }
-        let ration = Ration {
+        let limits = FetchLimits {
             version: caller.version,
-            bucket_paid_at: (!bucket_debt.is_zero()).then(|| Instant::now() + bucket_debt),
+            bucket_throttled_until: (!bucket_throttle.is_zero())
+                .then(|| Instant::now() + bucket_throttle),
             bucket_bytes: reads.bucket.map_or(usize::MAX, |it| it.per_second as usize),
         };
-        let (topics, totals) = respond(broker, &ration, &request).await;
+        let (topics, totals) = respond(broker, &limits, &request).await;
         match topics {
             Some(topics) => response.topics = topics,
             None => response.throttle_time_ms = BUCKET_THROTTLE_MS,
         }
         let taken = BytesRead { all_bytes: totals.size_bytes, bucket_bytes: totals.remote_bytes };
-        debt = reads.charge([taken]);
+        throttle = reads.charge([taken]);
     }
-    if !debt.is_zero() {
-        response.throttle_time_ms = pause.impose(broker, debt);
+    if !throttle.is_zero() {
+        response.throttle_time_ms = pause.impose(broker, throttle);
     }
     response
 }
@@ -172,14 +175,14 @@ pub fn reply(responder: Responder, response: Response<Records>) -> Vec<Chunk> {
 /// Kafka answers a client that it throttles.
 async fn respond(
     broker: &Broker,
-    ration: &Ration,
+    limits: &FetchLimits,
     request: &FetchRequest,
 ) -> (Option<Vec<Topic<Records>>>, Totals) {
     let began = Instant::now();
     let deadline = began + Duration::from_millis(request.max_wait_ms.max(0) as u64);
     let catalog = broker.cluster.catalog();
     let slots = request.topics.iter().flat_map(|topic| {
-        let named = TopicRef::either(ration.version >= 13, topic.topic_id, &topic.topic);
+        let named = TopicRef::either(limits.version >= 13, topic.topic_id, &topic.topic);
         let catalog = &catalog;
         topic.partitions.iter().map(move |asked| {
             let partition = broker.partitions.look_up(catalog, named, asked.partition);
@@ -193,14 +196,14 @@ async fn respond(
     let charge = broker.memory.fetches.charge(counted * size_of::<(Slot, FetchPartition)>());
     let (mut news, may_wait) = (None, !charge.is_beyond(1));
     let totals = loop {
-        let totals = gather(broker, ration, request, &mut slots).await;
+        let totals = gather(broker, limits, request, &mut slots).await;
         let now = Instant::now();
         let is_due = now >= deadline
             || totals.size_bytes >= request.min_bytes.max(0) as usize
             || slots.is_empty()
             || slots.iter().any(|slot| slot.answer.is_final());
         let until = match is_due {
-            true => wait_for_bucket_until(&slots, totals, ration, began, deadline),
+            true => wait_for_bucket_until(&slots, totals, limits, began, deadline),
             false => Some(deadline),
         };
         let Some(until) = until.filter(|until| may_wait && *until > now) else { break totals };
@@ -210,18 +213,19 @@ async fn respond(
             timeout_at(until, arrivals).await.ok();
             continue;
         }
-        // Watching costs a lock for each partition, so it begins only now, and is followed by one
-        // more look.
+        // Watching costs a lock for each partition, so it begins only now. One more pass then
+        // catches what arrived meanwhile.
         let Some(news): Option<&Arc<Notify>> = news.as_ref() else {
             let watcher = news.insert(Arc::default());
             slots.iter().flat_map(|slot| &slot.partition).for_each(|it| it.state.watch(watcher));
             continue;
         };
-        let paid_at = ration.bucket_paid_at.filter(|_| is_missing(&slots, Missing::Quota));
+        let throttled_until =
+            limits.bucket_throttled_until.filter(|_| is_missing(&slots, Missing::Quota));
         let arrival = poll_fn(|context| poll_remotes(&mut slots, context));
         let notified = std::pin::pin!(news.notified());
         let change = futures::future::select(notified, arrival).map(drop);
-        timeout_at(until.min(paid_at.unwrap_or(until)), change).await.ok();
+        timeout_at(until.min(throttled_until.unwrap_or(until)), change).await.ok();
     };
     broker.metrics.fetched_bytes.inc_by(totals.size_bytes as u64);
 
@@ -230,7 +234,7 @@ async fn respond(
         if !has_news && is_missing(&slots, Missing::Quota) {
             return (None, totals);
         }
-        slots.iter_mut().for_each(|slot| slot.fail_if_like_a_gap(totals, ration.version));
+        slots.iter_mut().for_each(|slot| slot.fail_if_like_a_gap(totals, limits.version));
     }
     let mut slots = slots.into_iter();
     let topics = request.topics.iter().map(|topic| {
@@ -249,7 +253,7 @@ fn is_missing(slots: &[Slot], why: Missing) -> bool {
 fn wait_for_bucket_until(
     slots: &[Slot],
     totals: Totals,
-    ration: &Ration,
+    limits: &FetchLimits,
     began: Instant,
     deadline: Instant,
 ) -> Option<Instant> {
@@ -267,8 +271,9 @@ fn wait_for_bucket_until(
     if is_missing(slots, Missing::Read) {
         return Some(latest);
     }
-    let paid_at = ration.bucket_paid_at.filter(|_| is_missing(slots, Missing::Quota))?;
-    Some(if paid_at < deadline { latest } else { deadline })
+    let throttled_until =
+        limits.bucket_throttled_until.filter(|_| is_missing(slots, Missing::Quota))?;
+    Some(if throttled_until < deadline { latest } else { deadline })
 }
 
 /// Is ready when all awaited reads from the bucket have ended, or have brought `room_bytes`.
@@ -297,7 +302,7 @@ fn poll_remotes(slots: &mut [Slot], context: &mut Context) -> Poll<()> {
 /// Fills in every slot's answer as things stand.
 async fn gather(
     broker: &Broker,
-    ration: &Ration,
+    limits: &FetchLimits,
     request: &FetchRequest,
     slots: &mut [Slot<'_>],
 ) -> Totals {
@@ -305,23 +310,25 @@ async fn gather(
     let room_bytes = if is_sparing { SPARING_RESPONSE_BYTES_MAX } else { RESPONSE_BYTES_MAX };
     let room_bytes = room_bytes.min(request.max_bytes.max(0) as usize);
     let [mut size_bytes, mut remote_bytes] = [0; 2];
-    let is_in_debt = ration.bucket_paid_at.is_some_and(|paid_at| paid_at > Instant::now());
+    let is_throttled = limits
+        .bucket_throttled_until
+        .is_some_and(|throttled_until| throttled_until > Instant::now());
     for slot in slots {
         slot.answer = Answer::default();
         let limit = room_bytes
             .saturating_sub(size_bytes)
             .min(slot.asked.partition_max_bytes.max(0) as usize);
-        let no_remote = match is_in_debt {
+        let no_remote = match is_throttled {
             true => Some(Missing::Quota),
-            false => (remote_bytes >= ration.bucket_bytes).then_some(Missing::Room),
+            false => (remote_bytes >= limits.bucket_bytes).then_some(Missing::Room),
         };
         let room = Room { limit, is_first: size_bytes == 0, no_remote };
-        if let Err(error) = slot.read(broker, ration.version, request, room).await {
+        if let Err(error) = slot.read(broker, limits.version, request, room).await {
             slot.answer = Answer { error: Some(error), ..Answer::default() };
         }
         size_bytes += slot.answer.batches.size_bytes();
         remote_bytes += match slot.remote {
-            // It goes on, whether or not the client comes back for it.
+            // The read continues whether or not the client comes back for its result.
             Some(MaybeDone::Future(_)) => limit.clamp(PENDING_READ_BYTES / 16, PENDING_READ_BYTES),
             Some(_) => slot.answer.batches.size_bytes(),
             None => 0,
@@ -330,7 +337,8 @@ async fn gather(
     Totals { size_bytes, remote_bytes, left_bytes: room_bytes.saturating_sub(size_bytes) }
 }
 
-/// What is left for one slot. The first to have records may pass the limit by a batch.
+/// The room that is left for one slot. The first slot with records may exceed the limit by one
+/// batch.
 struct Room {
     limit: usize,
     is_first: bool,
@@ -349,7 +357,8 @@ impl Slot<'_> {
         let (rack, min_bytes) = (request.rack_id.as_str(), request.min_bytes.max(0) as usize);
         let partition = self.partition.as_ref().map_err(|error| *error)?;
         let (offset, epoch) = (Offset(self.asked.fetch_offset), self.asked.current_leader_epoch);
-        // A follower that trails may have a value whose tombstone will have gone when it is reached.
+        // A follower that lags may serve a value whose tombstone is compacted away before the
+        // consumer reaches it.
         let may_follow = || version >= FOLLOWER_VERSION && !partition.settings().compacts;
         let leads = match partition.check_leader(epoch) {
             Err(ResponseError::NotLeaderOrFollower) if may_follow() => {
@@ -461,7 +470,7 @@ impl Slot<'_> {
             last_stable_offset: last_stable,
             log_start_offset: log_start,
             aborted: lists_aborted.then(|| aborted.collect()),
-            preferred_read_replica: redirect.map_or(-1, |broker| broker.0),
+            preferred_read_replica: redirect.map_or(-1, |node| node.0),
             records: batches.runs,
         }
     }

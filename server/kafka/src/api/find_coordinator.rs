@@ -1,4 +1,4 @@
-//! FindCoordinator. That of a group or a transactional id is the leader of its shard.
+//! FindCoordinator. The coordinator of a group or a transactional id is the leader of its shard.
 
 use esker_cluster::ApiError;
 use esker_metadata::catalog::shard_of;

@@ -1,4 +1,4 @@
-//! The consumer-group APIs. This routes them to their shards, which decide.
+//! The consumer-group APIs. Each request is routed to its group's shard, which handles it.
 
 use std::collections::BTreeMap;
 
@@ -156,7 +156,7 @@ pub async fn delete(
         .with_results(parts.into_iter().flat_map(|part| part.results).collect())
 }
 
-/// Clients ask every node, so a shard without a leader must not pass for an empty one.
+/// Clients ask every node, so a shard without a leader must not be reported as empty.
 pub async fn list(
     broker: &Broker,
     caller: &Caller,

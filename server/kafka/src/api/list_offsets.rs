@@ -26,7 +26,7 @@ use crate::broker::Broker;
 use crate::requests::repeated;
 use crate::session::Caller;
 
-/// For a search in the bucket, where the request names no time of its own.
+/// The timeout for a search in the bucket, if the request has none.
 const TIMEOUT_DEFAULT: Duration = Duration::from_secs(20);
 
 pub async fn handle(

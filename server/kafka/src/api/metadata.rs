@@ -135,13 +135,12 @@ fn describe(broker: &Broker, topic: &Topic) -> MetadataResponseTopic {
 }
 
 pub fn brokers<'a>(nodes: impl IntoIterator<Item = &'a NodeId>) -> Vec<BrokerId> {
-    nodes.into_iter().map(|broker| BrokerId(broker.0)).collect()
+    nodes.into_iter().map(|node| BrokerId(node.0)).collect()
 }
 
 /// While a partition moves, Kafka lists its target and then the replicas that are leaving.
 pub fn replicas(placement: &Placement) -> Vec<NodeId> {
-    let leaving =
-        placement.replicas.iter().filter(|broker| !placement.destination().contains(broker));
+    let leaving = placement.replicas.iter().filter(|node| !placement.destination().contains(node));
     placement.destination().iter().chain(leaving).copied().collect()
 }
 

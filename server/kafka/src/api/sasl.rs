@@ -61,7 +61,7 @@ pub async fn authenticate(
         .with_session_lifetime_ms(left.map_or(0, |left| left.as_millis().max(1) as i64))
 }
 
-/// The whole frame. Closing the connection is the only way to refuse.
+/// Returns the whole response frame. Closing the connection is the only way to refuse.
 pub async fn answer_bare(broker: &Broker, session: &mut Session, message: &[u8]) -> Option<Bytes> {
     let answer = step(broker, session, message).await.ok()?;
     Some([&(answer.len() as u32).to_be_bytes(), answer.as_bytes()].concat().into())

@@ -87,7 +87,7 @@ fn settlements(
             if types.len() as i64 == count { 1 } else { (types.len() == 1).then_some(count)? };
         floor = first;
         for alike in types.chunk_by(i8::eq) {
-            let verdict = match alike[0] {
+            let disposition = match alike[0] {
                 0 => Disposition::Close(None),
                 1 => Disposition::Close(Some(RecordOutcome::Accepted)),
                 2 => {
@@ -103,7 +103,7 @@ fn settlements(
                 partition,
                 offsets,
                 by: Holder::Worker(worker.clone()),
-                disposition: verdict,
+                disposition,
             });
         }
     }
@@ -208,8 +208,8 @@ pub async fn fetch(
         broker.cluster.catalog().queue_settings(&key.0).lease_ms as i32,
     );
     let reads = broker.security.read_quotas(&caller.principal, &caller.client_id);
-    let debt = reads.throttle_time();
-    let takes = epoch != CLOSING && request.max_records > 0 && debt.is_zero();
+    let throttle = reads.throttle_time();
+    let takes = epoch != CLOSING && request.max_records > 0 && throttle.is_zero();
     if takes {
         partitions.retain(|id| {
             let checked = check(&authorizer, *id).and_then(|()| broker.partitions.extent_here(*id));
@@ -220,7 +220,7 @@ pub async fn fetch(
     let size_bytes_max =
         if broker.memory.answers.is_spent() { RESPONSE_BYTES_MAX / 32 } else { RESPONSE_BYTES_MAX };
     let wait_ms = if is_final { 0 } else { request.max_wait_ms.max(0) as u64 };
-    let wish = AcquireRequest {
+    let acquire = AcquireRequest {
         request: request_ids::new_id(&broker.cluster),
         queue: key.0.clone(),
         worker: key.1.clone(),
@@ -231,18 +231,18 @@ pub async fn fetch(
         wait: authorizer.limit_wait(Duration::from_millis(wait_ms).min(WAIT_MAX)),
         lease_ms: None,
     };
-    // Side by side, so that the two share a sync.
+    // Acknowledging and acquiring run concurrently, so that they share a disk sync.
     let taking = async {
         if takes && !partitions.is_empty() {
-            deliver(&broker.coordinators, wish).await
+            deliver(&broker.coordinators, acquire).await
         } else {
             Ok(Vec::new())
         }
     };
-    let (acknowledged, parcels) =
+    let (acknowledged, acquisitions) =
         tokio::join!(biased; settle(broker, &authorizer, &key, &asked), taking);
-    let mut parcels = match parcels {
-        Ok(parcels) => parcels,
+    let mut acquisitions = match acquisitions {
+        Ok(acquisitions) => acquisitions,
         Err(error) => {
             // The worker asks again at once, and its heartbeat is what can bring the group back.
             tokio::time::sleep(Duration::from_millis(request.max_wait_ms.clamp(0, 500) as u64))
@@ -257,27 +257,28 @@ pub async fn fetch(
     if let Some(authorizer) = authorizer.changed() {
         let may_consume = authorizer.group(Read, &key.0);
         response.error_code = code(may_consume);
-        let checked = parcels.iter().map(|it| it.partition).map(|id| (id, check(&authorizer, id)));
+        let checked =
+            acquisitions.iter().map(|it| it.partition).map(|id| (id, check(&authorizer, id)));
         let refused: Codes = checked.filter(|(_, checked)| checked.is_err()).collect();
         if may_consume.is_err() || !refused.is_empty() {
             errors.extend(refused);
-            withhold(&broker.coordinators, &key.0, std::mem::take(&mut parcels)).await;
+            withhold(&broker.coordinators, &key.0, std::mem::take(&mut acquisitions)).await;
         }
     }
     if epoch == CLOSING {
         abandon(&broker.coordinators, key, partitions).await;
     }
-    let debt = debt.max(reads.charge(parcels.iter().map(Acquired::taken)));
-    if !debt.is_zero() {
-        response.throttle_time_ms = pause.impose(broker, debt);
+    let throttle = throttle.max(reads.charge(acquisitions.iter().map(Acquired::taken)));
+    if !throttle.is_zero() {
+        response.throttle_time_ms = pause.impose(broker, throttle);
     }
-    response.with_responses(topics(errors, acknowledged, parcels))
+    response.with_responses(topics(errors, acknowledged, acquisitions))
 }
 
 fn topics(
     errors: Codes,
     acknowledged: Codes,
-    parcels: Vec<Acquired>,
+    acquisitions: Vec<Acquired>,
 ) -> Vec<ShareFetchableTopicResponse> {
     let blank = |id: PartitionId| {
         let unknown = LeaderIdAndEpoch::default().with_leader_id(-1).with_leader_epoch(-1);
@@ -288,20 +289,20 @@ fn topics(
     };
     let mut rows: BTreeMap<_, _> =
         errors.into_iter().map(|(id, it)| (id, blank(id).with_error_code(code(it)))).collect();
-    for parcel in parcels {
-        let acquired = parcel.found().map(|(offsets, span)| {
+    for acquired in acquisitions {
+        let ranges = acquired.found().map(|(offsets, span)| {
             let acquired = AcquiredRecords::default().with_delivery_count(span.tries as i16);
             acquired.with_first_offset(offsets.start).with_last_offset(offsets.end - 1)
         });
-        let row = blank(parcel.partition).with_acquired_records(acquired.collect());
-        let row = match &parcel.excerpt {
-            Ok(excerpt) => row.with_records(Some(excerpt.batches.concat().into())),
+        let row = blank(acquired.partition).with_acquired_records(ranges.collect());
+        let row = match &acquired.read {
+            Ok(read) => row.with_records(Some(read.batches.concat().into())),
             Err(problem) if problem.error == ResponseError::NotLeaderOrFollower => {
                 row.with_error_code(problem.error.code())
             }
             Err(_) => row.with_error_code(ResponseError::KafkaStorageError.code()),
         };
-        rows.insert(parcel.partition, row);
+        rows.insert(acquired.partition, row);
     }
     by_topic(rows)
         .map(|(id, rows)| {

@@ -42,7 +42,7 @@ async fn positions(
     broker: &Broker,
     asked: &DescribeShareGroupOffsetsRequestGroup,
 ) -> Result<Vec<DescribeShareGroupOffsetsResponseTopic>, ResponseError> {
-    let lanes = match status::report(&broker.coordinators, &asked.group_id).await {
+    let reports = match status::report(&broker.coordinators, &asked.group_id).await {
         Err(ResponseError::GroupIdNotFound) => BTreeMap::new(),
         report => report?.partitions,
     };
@@ -50,7 +50,7 @@ async fn positions(
     for topic in asked.topics.iter().flatten() {
         topics.entry(&topic.topic_name).or_default().extend(&topic.partitions);
     }
-    for id in lanes.keys().filter(|_| asked.topics.is_none()) {
+    for id in reports.keys().filter(|_| asked.topics.is_none()) {
         catalog
             .topics
             .by_id(id.topic)
@@ -59,7 +59,8 @@ async fn positions(
     let topics = topics.into_iter().map(|(name, indexes)| {
         let topic = catalog.topics.by_name(name).map(|topic| topic.id).unwrap_or_default();
         let partitions = indexes.into_iter().map(|index| {
-            let start = lanes.get(&PartitionId { topic, index }).map_or(-1, |lane| lane.start);
+            let start =
+                reports.get(&PartitionId { topic, index }).map_or(-1, |report| report.start);
             DescribeShareGroupOffsetsResponsePartition::default()
                 .with_partition_index(index)
                 .with_start_offset(start)

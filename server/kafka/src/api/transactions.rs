@@ -28,8 +28,8 @@ use kafka_protocol::messages::{
 use crate::broker::Broker;
 use crate::session::Caller;
 
-/// The first versions of the newer protocol, in which each transaction has an epoch of its own,
-/// and a participant joins by being written to.
+/// The first versions of the newer protocol, in which each transaction has its own epoch, and a
+/// participant joins by being written to.
 const END_BUMPS_FROM: i16 = 5;
 const COMMIT_ADDS_FROM: i16 = 5;
 
@@ -185,7 +185,7 @@ pub async fn commit_offsets(
             ResponseError::TransactionAbortable if caller.version < 4 => {
                 ResponseError::InvalidTxnState
             }
-            // It is not this group's coordinator that is missing.
+            // The coordinator that is unavailable is not this group's coordinator.
             error if is_passing(error) => ResponseError::CoordinatorLoadInProgress,
             error => spoken(error, false),
         })?;

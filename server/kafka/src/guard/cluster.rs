@@ -32,7 +32,8 @@ impl Guarded for DescribeClusterRequest {
     }
 }
 
-/// For requests that pass or fail whole. After the arrow comes the refusal, from its code.
+/// Guards requests that pass or fail as a whole. The expression after the arrow builds the error
+/// response from its code.
 macro_rules! of_cluster {
     ($($request:ty: $operation:ident => $refusal:expr;)*) => {$(
         impl Guarded for $request {

@@ -26,13 +26,13 @@ macro_rules! of_members {
 
 of_members!(JoinGroupRequest, SyncGroupRequest, HeartbeatRequest, LeaveGroupRequest);
 
-/// The coordinator keeps a pattern to the topics that the member may describe.
+/// The coordinator limits a subscription pattern to the topics that the member may describe.
 impl Guarded for ConsumerGroupHeartbeatRequest {
     fn guard(&mut self, check: &Check) -> Authorization<Self::Response> {
         let mut topics = self.subscribed_topic_names.iter().flatten();
-        let verdict = check.group(Read, &self.group_id);
-        let verdict = verdict.and_then(|()| topics.try_for_each(|it| check.topic(Describe, it)));
-        whole_at_shard(self, check, verdict)
+        let allowed = check.group(Read, &self.group_id);
+        let allowed = allowed.and_then(|()| topics.try_for_each(|it| check.topic(Describe, it)));
+        whole_at_shard(self, check, allowed)
     }
 }
 
@@ -93,12 +93,12 @@ impl Guarded for OffsetFetchRequest {
     fn guard(&mut self, check: &Check) -> Authorization<OffsetFetchResponse> {
         let authorizer = check.authorizer.clone();
         if check.version < 8 {
-            let verdict = check.group(Describe, &self.group_id);
+            let allowed = check.group(Describe, &self.group_id);
             // Version 1 has no error code but those of its partitions.
-            if verdict.is_err() && check.version >= 2 {
+            if allowed.is_err() && check.version >= 2 {
                 self.topics = None;
             }
-            whole_at_shard(self, check, verdict)?;
+            whole_at_shard(self, check, allowed)?;
             let all = self.topics.is_none();
             return amend(move |it: &mut OffsetFetchResponse| {
                 hide_offsets!(authorizer, it.topics, all)
@@ -181,9 +181,9 @@ impl Guarded for ConsumerGroupDescribeRequest {
                 let shares =
                     group.members.iter().flat_map(|it| [&it.assignment, &it.target_assignment]);
                 let topics = shares.flat_map(|share| &share.topic_partitions);
-                let verdict =
+                let allowed =
                     { topics }.try_for_each(|it| authorizer.topic(Describe, &it.topic_name));
-                if let Err(error) = verdict {
+                if let Err(error) = allowed {
                     *group = row(&group.group_id, error.code());
                 }
             }

@@ -20,7 +20,7 @@ use esker_security::Authorizer;
 use kafka_protocol::ResponseError;
 use kafka_protocol::protocol::Request;
 
-/// The gate, and the version of the request that stands before it.
+/// The authorizer, and the version of the request that is being checked.
 pub struct Check {
     pub authorizer: Authorizer,
     pub version: i16,
@@ -42,27 +42,32 @@ pub trait Guarded<A = <Self as Request>::Response>: Request {
     fn guard(&mut self, check: &Check) -> Authorization<A>;
 }
 
-pub type Verdict = Result<(), ResponseError>;
+pub type CheckResult = Result<(), ResponseError>;
 
-/// For a request that passes or fails whole.
-pub fn whole<A>(verdict: Verdict, refusal: impl FnOnce(i16) -> A) -> Authorization<A> {
-    verdict.map(|()| None).map_err(|error| refusal(error.code()))
+/// Guards a request that passes or fails as a whole.
+pub fn whole<A>(allowed: CheckResult, refusal: impl FnOnce(i16) -> A) -> Authorization<A> {
+    allowed.map(|()| None).map_err(|error| refusal(error.code()))
 }
 
-/// The same, for one that a shard would serve.
-pub fn whole_at_shard<T>(request: &T, check: &Check, verdict: Verdict) -> Authorization<T::Response>
+/// Like [`whole`], for a request that a shard serves.
+pub fn whole_at_shard<T>(
+    request: &T,
+    check: &Check,
+    allowed: CheckResult,
+) -> Authorization<T::Response>
 where
     T: Request<Response: TryFrom<GroupResponse>> + Clone + Into<GroupRequest>,
 {
-    verdict
+    allowed
         .map(|()| None)
         .map_err(|error| crate::api::groups::refusal(request.clone(), check.version, error))
 }
 
-/// Takes out the items that fail, and makes a row of each and its error code.
+/// Removes the items that fail the check, and builds a response row from each item and its error
+/// code.
 pub fn withhold<I, R>(
     items: &mut Vec<I>,
-    check: impl Fn(&I) -> Verdict,
+    check: impl Fn(&I) -> CheckResult,
     row: impl Fn(&I, i16) -> R,
 ) -> Vec<R> {
     let mut rows = Vec::new();
@@ -85,8 +90,8 @@ pub fn append<A: 'static, R: Send + 'static>(
 pub fn by_name_or_id(
     authorizer: &Authorizer,
     named: TopicRef,
-    check: impl Fn(&str) -> Verdict,
-) -> Verdict {
+    check: impl Fn(&str) -> CheckResult,
+) -> CheckResult {
     match named {
         TopicRef::Name(name) => check(name),
         TopicRef::Id(_) => check(

@@ -11,11 +11,11 @@ use kafka_protocol::messages::share_group_describe_response::DescribedGroup;
 use kafka_protocol::messages::*;
 
 use crate::guard::{
-    Authorization, Check, Guarded, Verdict, amend, whole, whole_at_shard, withhold,
+    Authorization, Check, CheckResult, Guarded, amend, whole, whole_at_shard, withhold,
 };
 
-/// Whoever changes a queue needs the rights to all that it does.
-pub fn check_queue(authorizer: &Authorizer, settings: &QueueSettings) -> Verdict {
+/// Whoever changes a queue needs the rights to everything that the queue reads and writes.
+pub fn check_queue(authorizer: &Authorizer, settings: &QueueSettings) -> CheckResult {
     for topic in &settings.topics {
         authorizer.topic(Read, topic)?;
         settings.backlog_max.map_or(Ok(()), |_| authorizer.topic(AlterConfigs, topic))?;
@@ -28,8 +28,8 @@ macro_rules! of_sessions {
         /// The handler checks each partition of the session.
         impl Guarded for $request {
             fn guard(&mut self, check: &Check) -> Authorization<Self::Response> {
-                let verdict = self.group_id.iter().try_for_each(|group| check.group(Read, group));
-                whole(verdict, |code| Self::Response::default().with_error_code(code))
+                let allowed = self.group_id.iter().try_for_each(|group| check.group(Read, group));
+                whole(allowed, |code| Self::Response::default().with_error_code(code))
             }
         }
     )*};
@@ -40,9 +40,9 @@ of_sessions!(ShareFetchRequest, ShareAcknowledgeRequest);
 impl Guarded for ShareGroupHeartbeatRequest {
     fn guard(&mut self, check: &Check) -> Authorization<Self::Response> {
         let mut topics = self.subscribed_topic_names.iter().flatten();
-        let verdict = check.group(Read, &self.group_id);
-        let verdict = verdict.and_then(|()| topics.try_for_each(|it| check.topic(Describe, it)));
-        whole_at_shard(self, check, verdict)
+        let allowed = check.group(Read, &self.group_id);
+        let allowed = allowed.and_then(|()| topics.try_for_each(|it| check.topic(Describe, it)));
+        whole_at_shard(self, check, allowed)
     }
 }
 
@@ -57,9 +57,9 @@ impl Guarded for ShareGroupDescribeRequest {
             for group in &mut answer.groups {
                 authorizer.narrow(&mut group.authorized_operations, Group, &group.group_id);
                 let topics = group.members.iter().flat_map(|it| &it.assignment.topic_partitions);
-                let verdict =
+                let allowed =
                     { topics }.try_for_each(|it| authorizer.topic(Describe, &it.topic_name));
-                if let Err(error) = verdict {
+                if let Err(error) = allowed {
                     *group = row(&group.group_id, error.code());
                 }
             }

@@ -19,7 +19,7 @@ use kafka_protocol::messages::*;
 
 use crate::api::configs::{GROUP, TOPIC};
 use crate::guard::{
-    Authorization, Check, Guarded, Verdict, amend, append, by_name_or_id, cluster, withhold,
+    Authorization, Check, CheckResult, Guarded, amend, append, by_name_or_id, cluster, withhold,
 };
 use crate::responses::text;
 
@@ -42,7 +42,7 @@ impl Guarded for MetadataRequest {
         let refused = withhold(
             asked.as_mut().unwrap_or(&mut Vec::new()),
             |it| {
-                // The handler makes what is named, and describes what the id is of.
+                // The handler creates a topic by its name, but describes the topic that has the id.
                 it.name
                     .iter()
                     .filter(|name| !name.is_empty() || it.topic_id.is_nil())
@@ -58,7 +58,7 @@ impl Guarded for MetadataRequest {
                 answer.with_name(name).with_error_code(code)
             },
         );
-        // In version 0, to be left with no topics is to ask for all.
+        // In version 0, an empty list of topics asks for all topics.
         let wants_none = !refused.is_empty() && asked.as_ref().is_some_and(Vec::is_empty);
         (self.topics, self.allow_auto_topic_creation) = (asked, creates.get());
         let authorizer = check.authorizer.clone();
@@ -84,7 +84,8 @@ impl Guarded for DescribeTopicPartitionsRequest {
                 answer.with_name(Some(it.name.clone())).with_error_code(code)
             },
         );
-        // They are named here, so that pages are full and a cursor gives no name away.
+        // The visible topics are listed here, so that pages are full and a cursor reveals no hidden
+        // name.
         if self.topics.is_empty() && refused.is_empty() {
             let catalog = check.security.cluster.catalog();
             let seen = catalog.topics.listed().filter(|topic| check.shows(Topic, &topic.name));
@@ -175,7 +176,7 @@ impl Guarded for DeleteTopicsRequest {
     }
 }
 
-fn settings(check: &Check, operation: Operation, kind: i8, name: &str) -> Verdict {
+fn settings(check: &Check, operation: Operation, kind: i8, name: &str) -> CheckResult {
     match kind {
         TOPIC => check.topic(operation, name),
         GROUP => check.group(operation, name),

@@ -12,12 +12,12 @@ use crate::guard::{Authorization, Check, Guarded, amend, append, whole, withhold
 
 impl Guarded for InitProducerIdRequest {
     fn guard(&mut self, check: &Check) -> Authorization<InitProducerIdResponse> {
-        let verdict = match &self.transactional_id {
+        let allowed = match &self.transactional_id {
             Some(id) => check.transaction(Write, id),
             None if check.allows_some(Write, Topic) => Ok(()),
             None => check.cluster(IdempotentWrite),
         };
-        whole(verdict, |code| {
+        whole(allowed, |code| {
             Self::Response::default().with_producer_epoch(-1).with_error_code(code)
         })
     }
@@ -25,8 +25,8 @@ impl Guarded for InitProducerIdRequest {
 
 impl Guarded for AddPartitionsToTxnRequest {
     fn guard(&mut self, check: &Check) -> Authorization<Self::Response> {
-        let verdict = check.transaction(Write, &self.v3_and_below_transactional_id);
-        whole(verdict, |code| partitions_response(self, |_, _| code))?;
+        let allowed = check.transaction(Write, &self.v3_and_below_transactional_id);
+        whole(allowed, |code| partitions_response(self, |_, _| code))?;
         if self.v3_and_below_topics.iter().all(|it| check.allows(Write, Topic, &it.name)) {
             return Ok(None);
         }
@@ -38,26 +38,26 @@ impl Guarded for AddPartitionsToTxnRequest {
 
 impl Guarded for AddOffsetsToTxnRequest {
     fn guard(&mut self, check: &Check) -> Authorization<Self::Response> {
-        let verdict = check.transaction(Write, &self.transactional_id);
-        let verdict = verdict.and_then(|()| check.group(Read, &self.group_id));
-        whole(verdict, |code| Self::Response::default().with_error_code(code))
+        let allowed = check.transaction(Write, &self.transactional_id);
+        let allowed = allowed.and_then(|()| check.group(Read, &self.group_id));
+        whole(allowed, |code| Self::Response::default().with_error_code(code))
     }
 }
 
 impl Guarded for EndTxnRequest {
     fn guard(&mut self, check: &Check) -> Authorization<Self::Response> {
-        let verdict = check.transaction(Write, &self.transactional_id);
-        whole(verdict, |code| Self::Response::default().with_error_code(code))
+        let allowed = check.transaction(Write, &self.transactional_id);
+        whole(allowed, |code| Self::Response::default().with_error_code(code))
     }
 }
 
 impl Guarded for TxnOffsetCommitRequest {
     fn guard(&mut self, check: &Check) -> Authorization<Self::Response> {
-        let verdict = check.transaction(Write, &self.transactional_id);
-        let verdict = verdict.and_then(|()| check.group(Read, &self.group_id));
+        let allowed = check.transaction(Write, &self.transactional_id);
+        let allowed = allowed.and_then(|()| check.group(Read, &self.group_id));
         let refused = withhold(
             &mut self.topics,
-            |it| verdict.and_then(|()| check.topic(Read, &it.name)),
+            |it| allowed.and_then(|()| check.topic(Read, &it.name)),
             |topic, code| {
                 let answer = TxnOffsetCommitResponsePartition::default().with_error_code(code);
                 let partitions = topic

@@ -124,7 +124,7 @@ async fn await_commit(
     {
         first_batches.settle(key);
     }
-    // Kafka tells the log start once it has looked inside the batch.
+    // Kafka reports the log start offset only once it has looked inside the batch.
     if batch.is_one_batch
         && matches!(error, Some(ResponseError::InvalidRecord | ResponseError::InvalidTimestamp))
     {
@@ -151,7 +151,7 @@ async fn await_commit(
 pub fn reply(responder: Responder, acks: i16, response: &ProduceResponse) -> Option<Vec<Chunk>> {
     let mut partitions = response.responses.iter().flat_map(|topic| &topic.partition_responses);
     match acks {
-        // Closing the connection is the only way to tell such a producer.
+        // Closing the connection is the only way to report an error to a producer with `acks=0`.
         0 => partitions.all(|it| it.error_code == 0).then(Vec::new),
         _ => encode(responder, response),
     }

@@ -1,4 +1,5 @@
-//! Opens the partitions of a Produce request to its transaction, with one question for them all.
+//! Verifies that the partitions of a Produce request are in its transaction, with one request to
+//! the coordinator.
 
 use std::collections::BTreeMap;
 
@@ -57,7 +58,7 @@ pub async fn verify(
     entries
 }
 
-/// In words that a producer of that version acts on rightly.
+/// Translates an error into one that a producer of this version handles correctly.
 fn refusal(version: i16, error: ResponseError) -> ApiError {
     match error {
         ResponseError::ProducerFenced => ResponseError::InvalidProducerEpoch.into(),
