@@ -5,9 +5,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use esker_archive::BucketCheck;
-use esker_coordinator::queues::{
-    self, QueueOperation, QueueRequest as QueueAsk, QueueResponse as QueueAnswer, Settled,
-};
+use esker_coordinator::queues::{self, QueueOperation, QueueRequest, QueueResponse, Settled};
 use esker_coordinator::transactions::{Marker, TransactionRequest, TransactionResult};
 use esker_coordinator::{Change, CoordinatorState, Request, Response};
 use esker_metadata::catalog::shard_of;
@@ -106,9 +104,9 @@ impl Shard {
         let is_trusted = match &*request {
             Request::OffsetFetch(_) => true,
             Request::Transaction(ask) => ask.only_reads(),
-            Request::Queue(QueueAsk::Of(_, QueueOperation::Describe(_)) | QueueAsk::Recall(_)) => {
-                true
-            }
+            Request::Queue(
+                QueueRequest::Of(_, QueueOperation::Describe(_)) | QueueRequest::Recall(_),
+            ) => true,
             _ => false,
         };
         let serves = self.replica.leading().is_some() && self.check.allows_serving();
@@ -127,17 +125,17 @@ impl Shard {
         self.instruct(Request::Transaction(ask)).await
     }
 
-    pub async fn ask_queues(&self, ask: QueueAsk) -> queues::QueueResult {
-        if let QueueAsk::Of(queue, QueueOperation::Take(_)) = &ask {
+    pub async fn ask_queues(&self, ask: QueueRequest) -> queues::QueueResult {
+        if let QueueRequest::Of(queue, QueueOperation::Take(_)) = &ask {
             self.watch.follow(queue);
         }
         match self.handle(Requester::node(), Request::Queue(ask)).await {
             // A later leader may have granted the leases that this leader does not know.
-            Response::Queue(Ok(QueueAnswer::Settled(all)))
+            Response::Queue(Ok(QueueResponse::Settled(all)))
                 if all.iter().any(|it| *it != Settled::Done) =>
             {
                 self.replica.confirm().await.or(Err(ResponseError::NotCoordinator))?;
-                Ok(QueueAnswer::Settled(all))
+                Ok(QueueResponse::Settled(all))
             }
             Response::Queue(outcome) => self.vouch(outcome).await,
             _ => Err(ResponseError::NotCoordinator),
@@ -145,12 +143,12 @@ impl Shard {
     }
 
     /// Does not wait for the answer, which would wait for earlier changes to commit.
-    pub async fn tell_queues(&self, ask: QueueAsk) {
+    pub async fn tell_queues(&self, ask: QueueRequest) {
         let (request, reply) = (Arc::new(Request::Queue(ask)), oneshot::channel().0);
         self.queue.send(QueuedRequest { requester: Requester::node(), request, reply }).await.ok();
     }
 
-    pub fn with_ledger<T>(&self, read: impl FnOnce(&CoordinatorState) -> T) -> T {
+    pub fn with_state<T>(&self, read: impl FnOnce(&CoordinatorState) -> T) -> T {
         read(&self.state.0.lock().ledger)
     }
 

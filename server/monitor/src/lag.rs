@@ -100,16 +100,16 @@ async fn gather(monitor: &Monitor, shard: &Shard, index: u16, only: Option<&str>
         let lag = Lag { name: name.to_owned(), ..lag };
         (name.to_owned(), Reader { lag, tracks, trend: Trend::default() })
     };
-    let mut readers = shard.with_ledger(|ledger| {
-        let last_commit_ms = |name| ledger.offsets(name).map(|(_, it)| it.wall_ms).max();
-        let names = only.map_or_else(|| ledger.groups().collect(), |name| vec![name]);
+    let mut readers = shard.with_state(|state| {
+        let last_commit_ms = |name| state.offsets(name).map(|(_, it)| it.wall_ms).max();
+        let names = only.map_or_else(|| state.groups().collect(), |name| vec![name]);
         let mut names = Vec::from_iter(
             names.into_iter().filter_map(|name| Some((last_commit_ms(name)?, name))),
         );
         names.sort();
         let mut count = 0;
         let groups = names.into_iter().rev().take(GROUPS_MAX).map_while(|(_, name)| {
-            let tracks = ledger
+            let tracks = state
                 .offsets(name)
                 .map(|(id, it)| (*id, Track { position: it.offset.0, ..Track::default() }));
             let tracks: BTreeMap<_, _> = (count < POSITIONS_MAX).then(|| tracks.collect())?;
