@@ -49,7 +49,7 @@ enum Command {
         user: String,
         #[command(flatten)]
         resource: Resource,
-        /// Only those that deny
+        /// Remove only the ACLs that deny
         #[arg(long)]
         denials: bool,
         #[command(flatten)]
@@ -64,13 +64,13 @@ struct Grant {
     user: String,
     #[arg(value_parser = one_of::<Role>())]
     role: Role,
-    /// Over this one name
+    /// Apply the role to exactly this name
     #[arg(long, group = "over", value_name = "NAME", value_parser = some_name)]
     topic: Option<String>,
-    /// Over all names that start so
+    /// Apply the role to all names with this prefix
     #[arg(long, group = "over", value_parser = some_name)]
     prefix: Option<String>,
-    /// Over everything, and the cluster
+    /// Apply the role to every name, and to the cluster
     #[arg(long, group = "over")]
     all: bool,
 }
@@ -91,13 +91,13 @@ struct Rule {
 #[derive(clap::Args)]
 #[group(multiple = false)]
 struct Resource {
-    /// A topic; with * at its end, all that start so
+    /// A topic name, or a prefix followed by *
     #[arg(long, value_name = "NAME")]
     topic: Option<String>,
-    /// A group or a queue, likewise
+    /// A group or queue name, or a prefix followed by *
     #[arg(long, value_name = "NAME")]
     group: Option<String>,
-    /// A transactional id, likewise
+    /// A transactional id, or a prefix followed by *
     #[arg(long, value_name = "NAME")]
     transactional_id: Option<String>,
     /// The cluster

@@ -22,7 +22,7 @@ const IDLE_INTERVAL: Duration = Duration::from_millis(100);
 pub struct Args {
     #[command(flatten)]
     selection: Selection,
-    /// Read as a member of this consumer group: start at its position, and save that
+    /// Read as a member of this consumer group, starting from its offsets and committing new ones
     #[arg(long, conflicts_with = "partition")]
     group: Option<String>,
     #[command(flatten)]
@@ -35,7 +35,7 @@ struct Reading<'a> {
     client: Client,
     partitions: Vec<i32>,
     member: Option<Member>,
-    /// Where each partition stops. One that is missing goes on.
+    /// The offset at which to stop in each partition. A partition with no entry has no end.
     ends: Offsets,
     /// After the last record that has reached standard output. Only these are committed.
     printed: Offsets,
@@ -62,7 +62,7 @@ pub async fn run(Args { selection: args, group, bootstrap }: Args) -> Result<()>
     read
 }
 
-/// Reads as no group's member.
+/// Reads without joining a consumer group.
 pub async fn copy<'a>(client: Client, args: &'a Selection, sink: Sink<'a>) -> Result<()> {
     Reading::new(client, args, sink).await?.read().await
 }
@@ -155,7 +155,7 @@ impl<'a> Reading<'a> {
         Ok(Consumer::new(&self.client, &self.args.topic, starts))
     }
 
-    /// Finds the way on after records have left the log unread.
+    /// Returns the offset to resume from after unread records were deleted.
     async fn recover(&mut self, partition: i32, offset: i64) -> Result<i64> {
         let start = self.client.offset(&self.args.topic, partition, OffsetQuery::Earliest).await?;
         ensure!(

@@ -22,7 +22,7 @@ pub struct Args {
     /// The first record to write [default: earliest]
     #[arg(long, value_name = "POS")]
     from: Option<Position>,
-    /// The first record not to write
+    /// Stop before this record
     #[arg(long, value_name = "POS", default_value = "latest")]
     until: Position,
     /// Only this partition; may be repeated

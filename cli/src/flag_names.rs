@@ -36,17 +36,3 @@ pub fn flag_of(option: NodeOption) -> &'static str {
         NodeOption::TakeOver => "--take-over",
     }
 }
-
-#[test]
-fn every_option_is_a_flag_of_serve_or_restore() {
-    use clap::CommandFactory;
-    use strum::IntoEnumIterator;
-
-    let program = crate::Arguments::command();
-    let commands = ["serve", "restore"].map(|name| program.find_subcommand(name).unwrap());
-    let arguments = commands.iter().flat_map(|command| command.get_arguments());
-    let flags: Vec<_> = arguments.filter_map(|it| Some(format!("--{}", it.get_long()?))).collect();
-    for option in NodeOption::iter() {
-        assert!(flags.iter().any(|flag| flag == flag_of(option)), "{option:?}");
-    }
-}

@@ -60,7 +60,7 @@ enum Command {
     Consume(consume::Args),
     /// Write a topic's records to a file, exactly
     Dump(dump::Args),
-    /// Write a file's records to a topic, and go on from where an earlier run stopped
+    /// Write a file's records to a topic, resuming where an earlier run stopped
     Load(load::Args),
     /// Decode a segment, a fragment or a manifest, with no server
     Inspect(inspect::Args),
@@ -80,7 +80,7 @@ enum Command {
     Cluster(cluster::Args),
     /// List, make and delete users
     User(user::Args),
-    /// Say who may do what
+    /// List, add and remove ACLs
     Acl(acl::Args),
     /// Limit how fast clients write and read
     Quota(quota::Args),
@@ -163,4 +163,18 @@ fn block_on_with_worker(command: impl Future<Output = Result<()>>) -> Result<()>
 #[test]
 fn the_flags_are_consistent() {
     Arguments::command().debug_assert();
+}
+
+#[test]
+fn every_option_is_a_flag_of_serve_or_restore() {
+    use esker_types::NodeOption;
+    use strum::IntoEnumIterator;
+
+    let program = Arguments::command();
+    let commands = ["serve", "restore"].map(|name| program.find_subcommand(name).unwrap());
+    let arguments = commands.iter().flat_map(|command| command.get_arguments());
+    let flags: Vec<_> = arguments.filter_map(|it| Some(format!("--{}", it.get_long()?))).collect();
+    for option in NodeOption::iter() {
+        assert!(flags.iter().any(|flag| flag == flag_names::flag_of(option)), "{option:?}");
+    }
 }

@@ -9,7 +9,7 @@ use rustix::event::{PollFd, PollFlags, poll};
 use serde::Serialize;
 use serde_json::Value;
 
-/// Whoever read standard output has had enough, as `head` does. That is no failure.
+/// The reader of standard output closed the pipe, as `head` does. This is not a failure.
 #[derive(Debug, thiserror::Error)]
 #[error("standard output is closed")]
 pub struct PipeClosed;
@@ -96,7 +96,7 @@ pub fn count(number: impl Display, noun: &str) -> String {
 
 #[derive(clap::Args)]
 pub struct Consent {
-    /// Do not ask first
+    /// Do not ask for confirmation
     #[arg(long, short)]
     yes: bool,
 }
@@ -106,7 +106,7 @@ impl Consent {
         !self.yes && io::stdin().is_terminal()
     }
 
-    /// Asks if there is a person to ask.
+    /// Asks for confirmation if the command is run interactively.
     pub fn ask(&self, what_will_go: impl Display) -> Result<()> {
         if !self.will_ask() {
             return Ok(());

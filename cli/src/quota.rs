@@ -28,19 +28,19 @@ enum Command {
     /// Set or lift quotas, in bytes a second on each node
     #[command(group = clap::ArgGroup::new("whose").required(true).multiple(true))]
     Set {
-        /// A user, or * for each that has no quota of its own
+        /// A user, or * for every user that has no quota of its own
         #[arg(long, group = "whose", value_name = "NAME")]
         user: Option<String>,
-        /// A client id, or * likewise
+        /// A client id, or * for every client id that has no quota of its own
         #[arg(long, group = "whose", value_name = "ID")]
         client_id: Option<String>,
-        /// For what it produces: a size such as 10MiB, or none
+        /// The produce quota: a size such as 10MiB, or none
         #[arg(long, value_name = "SIZE")]
         produce: Option<Rate>,
-        /// For what it consumes
+        /// The consume quota
         #[arg(long, value_name = "SIZE")]
         consume: Option<Rate>,
-        /// For what it consumes from the bucket
+        /// The quota for consuming from the bucket
         #[arg(long, value_name = "SIZE")]
         bucket: Option<Rate>,
     },

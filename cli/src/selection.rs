@@ -21,7 +21,7 @@ pub struct Selection {
     /// The first record to print [default: earliest]
     #[arg(long, value_name = "POS")]
     pub from: Option<Position>,
-    /// The first record not to print [default: the end of the log]
+    /// Stop before this record [default: the end of the log]
     #[arg(long, value_name = "POS")]
     pub until: Option<Position>,
     /// Wait for new records at the end of the log
@@ -64,7 +64,7 @@ fn with_metadata(partition: i32, offset: i64, record: &Record) -> String {
 }
 
 impl Selection {
-    /// Records on a terminal are progress enough.
+    /// No progress is shown while records are printed to a terminal.
     pub fn progress(&self, offsets: u64, sink: &Sink) -> Option<Progress> {
         (!self.follow && (sink.is_some() || !io::stdout().is_terminal()))
             .then(|| Progress::start("Reading", Unit::Things, Some(offsets)))

@@ -12,7 +12,7 @@ use crate::bootstrap::Bootstrap;
 use crate::output::{Format, count, size, table};
 use crate::progress::{Progress, Unit};
 
-/// A status is wanted most when something is down, so it soon settles for what it has.
+/// Status is needed most when a node is down, so the command soon reports partial results.
 const STATUS_PATIENCE: Duration = Duration::from_secs(5);
 
 #[derive(clap::Args)]

@@ -27,7 +27,7 @@ pub struct Args {
 enum Command {
     /// List the users who have a password
     List,
-    /// Make a user, who may do nothing until `esker acl` says so
+    /// Create a user, who has no permissions until `esker acl` grants some
     Create(Password),
     /// Change a password; open connections stay
     Password(Password),

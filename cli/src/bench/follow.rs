@@ -1,4 +1,4 @@
-//! A consumer on the heels of the producers, which times each batch from end to end.
+//! A consumer that reads at the end of the log, and measures each batch's end-to-end latency.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -12,39 +12,39 @@ use tokio::time::{Instant, timeout};
 use super::tally::{Latencies, Percentiles};
 
 /// How long the consumer may read nothing, once the writing has ended.
-const PATIENCE: Duration = Duration::from_secs(30);
+const READ_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Batches are all alike, so one is known by its partition and offset.
-type Place = (i32, i64);
+type BatchId = (i32, i64);
 
 #[derive(Default)]
-pub struct Follower {
-    meetings: RefCell<Meetings>,
+pub struct TailReader {
+    unmatched: RefCell<Unmatched>,
     read_more: Notify,
 }
 
 /// A batch may reach the consumer before its acknowledgement reaches the producer.
 #[derive(Default)]
-struct Meetings {
-    due: BTreeMap<Place, Instant>,
-    arrived: BTreeMap<Place, Instant>,
+struct Unmatched {
+    due: BTreeMap<BatchId, Instant>,
+    arrived: BTreeMap<BatchId, Instant>,
     latencies: Latencies,
 }
 
-impl Follower {
-    pub fn acknowledged(&self, place: Place, due: Instant) {
-        let meetings = &mut *self.meetings.borrow_mut();
-        match meetings.arrived.remove(&place) {
-            Some(arrived) => meetings.latencies.record(arrived - due),
-            None => _ = meetings.due.insert(place, due),
+impl TailReader {
+    pub fn acknowledged(&self, place: BatchId, due: Instant) {
+        let unmatched = &mut *self.unmatched.borrow_mut();
+        match unmatched.arrived.remove(&place) {
+            Some(arrived) => unmatched.latencies.record(arrived - due),
+            None => _ = unmatched.due.insert(place, due),
         }
     }
 
-    fn arrived(&self, place: Place, arrived: Instant) {
-        let meetings = &mut *self.meetings.borrow_mut();
-        match meetings.due.remove(&place) {
-            Some(due) => meetings.latencies.record(arrived - due),
-            None => _ = meetings.arrived.insert(place, arrived),
+    fn arrived(&self, place: BatchId, arrived: Instant) {
+        let unmatched = &mut *self.unmatched.borrow_mut();
+        match unmatched.due.remove(&place) {
+            Some(due) => unmatched.latencies.record(arrived - due),
+            None => _ = unmatched.arrived.insert(place, arrived),
         }
     }
 
@@ -70,11 +70,11 @@ impl Follower {
         };
         let caught_up = async {
             writing.await?;
-            while !self.meetings.borrow().due.is_empty() {
-                let read = timeout(PATIENCE, self.read_more.notified()).await;
+            while !self.unmatched.borrow().due.is_empty() {
+                let read = timeout(READ_TIMEOUT, self.read_more.notified()).await;
                 read.context("an acknowledged batch never reached the consumer")?;
             }
-            Ok(self.meetings.borrow().latencies.percentiles())
+            Ok(self.unmatched.borrow().latencies.percentiles())
         };
         tokio::select! {
             failed = reading => failed,
@@ -85,13 +85,13 @@ impl Follower {
 
 #[test]
 fn a_batch_is_timed_once_whichever_end_hears_of_it_first() {
-    let (follower, due) = (Follower::default(), Instant::now());
+    let (tail_reader, due) = (TailReader::default(), Instant::now());
     let after = |ms| due + Duration::from_millis(ms);
-    follower.acknowledged((0, 0), due);
-    follower.arrived((1, 0), after(2));
-    follower.arrived((0, 0), after(1));
-    follower.acknowledged((1, 0), due);
-    let Meetings { due, arrived, latencies } = follower.meetings.into_inner();
+    tail_reader.acknowledged((0, 0), due);
+    tail_reader.arrived((1, 0), after(2));
+    tail_reader.arrived((0, 0), after(1));
+    tail_reader.acknowledged((1, 0), due);
+    let Unmatched { due, arrived, latencies } = tail_reader.unmatched.into_inner();
     let Percentiles { p50, max, .. } = latencies.percentiles();
     assert_eq!((due.len(), arrived.len(), p50, max), (0, 0, 1.0, 2.0));
 }

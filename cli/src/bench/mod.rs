@@ -39,7 +39,7 @@ pub struct Args {
 enum Command {
     /// Only write
     Produce {
-        /// Made if it is missing, and kept [default: a scratch topic, which is deleted]
+        /// The topic to write to, which is created if missing and then kept [default: a scratch topic, which is deleted]
         topic: Option<String>,
         #[command(flatten)]
         load: produce::Load,

@@ -15,7 +15,7 @@ use futures::{FutureExt, StreamExt, TryFutureExt};
 use kafka_protocol::messages::ApiVersionsRequest;
 use tokio::time::sleep_until;
 
-use super::follow::Follower;
+use super::follow::TailReader;
 use super::schedule::Schedule;
 use super::tally::{Report, Tally};
 use crate::position::{Position, distance};
@@ -29,7 +29,7 @@ pub struct Load {
     /// The size of each record's value, which is random bytes
     #[arg(long, value_name = "SIZE", default_value = "1KiB")]
     record_size: ByteSize,
-    /// The values in one batch add up to this; a batch has at least one
+    /// The total size of the values in a batch; a batch has at least one record
     #[arg(long, value_name = "SIZE", default_value = "256KiB")]
     batch_size: ByteSize,
     /// Connections to each leader
@@ -50,7 +50,7 @@ pub struct Load {
     /// Records a second, with latency counted from when each batch was due [default: flat out]
     #[arg(long, value_name = "N")]
     rate: Option<NonZeroU64>,
-    /// Also read along, and time each batch until a consumer has it
+    /// Also consume, and measure each batch's end-to-end latency
     #[arg(long)]
     end_to_end: bool,
     #[command(flatten)]
@@ -75,7 +75,7 @@ struct Run<'a> {
     /// Counts batches, which go to the partitions in turn.
     turn: Cell<usize>,
     tally: RefCell<Tally>,
-    follower: Option<Follower>,
+    tail_reader: Option<TailReader>,
 }
 
 /// One client, with its connection to each partition's leader.
@@ -129,18 +129,18 @@ pub async fn run(client: &Client, topic: &str, load: &Load) -> Result<Report> {
         batch_records,
         turn: Cell::new(0),
         tally: Tally::start("Writing", total_bytes).into(),
-        follower: load.end_to_end.then(Follower::default),
+        tail_reader: load.end_to_end.then(TailReader::default),
         schedule: Schedule::start(batches.unwrap_or(u64::MAX), load.duration, interval),
     };
     let writing = try_join_all(writers.iter_mut().map(|writer| writer.write(&run))).map_ok(drop);
-    let end_to_end_ms = match run.follower.as_ref().zip(consumer) {
-        Some((follower, consumer)) => Some(follower.follow(consumer, writing).await?),
+    let end_to_end_ms = match run.tail_reader.as_ref().zip(consumer) {
+        Some((tail_reader, consumer)) => Some(tail_reader.follow(consumer, writing).await?),
         None => writing.await.map(|()| None)?,
     };
     let mut report = run.tally.into_inner().finish("Wrote");
     report.end_to_end_ms = end_to_end_ms;
 
-    // Short of acks=all, a record is answered for before it can be seen, and may rightly be lost.
+    // Without acks=all, a record is acknowledged before it is visible, and may be lost.
     if load.acks == -1 {
         let stored =
             distance(&before, &Position::Latest.resolve(client, topic, &partitions).await?);
@@ -195,7 +195,7 @@ impl Writer {
                     backoff.succeeded();
                     let (partition, bytes) = (partition as i32, run.batch.len() as u64);
                     run.tally.borrow_mut().answered(partition, due, bytes, run.batch_records);
-                    run.follower.iter().for_each(|it| it.acknowledged((partition, offset), due));
+                    run.tail_reader.iter().for_each(|it| it.acknowledged((partition, offset), due));
                 }
                 Err(error) => {
                     run.tally.borrow_mut().failed(&error);

@@ -20,7 +20,7 @@ pub struct Grant {
 }
 
 #[derive(Deserialize)]
-struct Answer {
+struct TokenResponse {
     access_token: String,
     #[serde(default)]
     expires_in: u32,
@@ -51,8 +51,9 @@ impl Grant {
             [("grant_type", "client_credentials")].into_iter().chain(scope).collect();
         let request = reqwest::Client::builder().timeout(REQUEST_TIME_MAX).build()?.post(&self.url);
         let request = request.basic_auth(&self.client_id, Some(self.client_secret.expose()));
-        let answer: Answer = request.form(&form).send().await?.error_for_status()?.json().await?;
-        let life = Duration::from_secs(answer.expires_in.into());
-        Ok((answer.access_token.into(), Instant::now() + life / 2))
+        let response: TokenResponse =
+            request.form(&form).send().await?.error_for_status()?.json().await?;
+        let life = Duration::from_secs(response.expires_in.into());
+        Ok((response.access_token.into(), Instant::now() + life / 2))
     }
 }

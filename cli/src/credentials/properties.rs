@@ -10,8 +10,10 @@ use esker_access::sasl::Mechanism;
 use esker_host::network::tls::Pem;
 use java_properties::PropertiesIter;
 
+use super::jaas;
 use super::oauth::Grant;
-use super::{Settings, jaas, mechanism, token_file};
+use super::secrets::token_file;
+use super::settings::{Settings, mechanism, security_protocol};
 
 const PASSWORD: &str = "sasl.password";
 
@@ -76,7 +78,7 @@ impl Properties {
             }
             protocol => protocol.unwrap_or("PLAINTEXT"),
         };
-        let (has_sasl, has_tls) = crate::serve::protocol(protocol)
+        let (has_sasl, has_tls) = security_protocol(protocol)
             .map_err(|rule| anyhow!("security.protocol is unknown: {rule}, with no quotes"))?;
         if has_tls {
             self.add_tls(&mut settings)?;

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use esker_client::Producer;
 use tokio::time::Instant;
 
-use super::ledger::{Ledger, TOPIC};
+use super::dataset::{Dataset, TOPIC};
 use super::nodes::Nodes;
 use crate::cluster;
 use crate::output::{say, size};
@@ -15,27 +15,27 @@ use crate::progress::{Progress, Unit};
 /// Records between waits for acknowledgement: few, so that a wait is the stall and little else.
 const ROUND_RECORDS: u64 = 512;
 
-pub async fn show(nodes: &mut Nodes, ledger: &Ledger) -> Result<()> {
+pub async fn show(nodes: &mut Nodes, dataset: &Dataset) -> Result<()> {
     say("1. Starting three nodes, with one directory as their object store.\n")?;
     let client = &nodes.start(3).await?;
-    let topic = ledger.create_topic(client, &[]).await?;
+    let topic = dataset.create_topic(client, &[]).await?;
     ensure!(topic.partition(0)?.replicas.len() == 3, "the topic did not get three replicas");
     say(cluster::describe(&client.cluster_status().await?))?;
 
-    let total = size(ledger.size_bytes());
+    let total = size(dataset.size_bytes());
     say(format_args!(
         "\n2. Writing {total}, and killing a leader with SIGKILL part of the way through."
     ))?;
     let mut producer = Producer::new(client, TOPIC).await?;
-    let progress = Progress::start("Writing", Unit::Bytes, Some(ledger.size_bytes()));
+    let progress = Progress::start("Writing", Unit::Bytes, Some(dataset.size_bytes()));
     let victim =
         client.topic(TOPIC).await?.partition(0)?.leader.context("there is no leader to kill")?;
     let (mut stall, mut acknowledged_before) = (Duration::ZERO, None);
-    for first in (0..ledger.records).step_by(ROUND_RECORDS as usize) {
-        let (start, end) = (Instant::now(), ledger.records.min(first + ROUND_RECORDS));
-        ledger.write(&mut producer, first..end, &progress).await?;
+    for first in (0..dataset.records).step_by(ROUND_RECORDS as usize) {
+        let (start, end) = (Instant::now(), dataset.records.min(first + ROUND_RECORDS));
+        dataset.write(&mut producer, first..end, &progress).await?;
         producer.dispatch().await?;
-        if acknowledged_before.is_none() && end > ledger.records / 3 {
+        if acknowledged_before.is_none() && end > dataset.records / 3 {
             acknowledged_before = Some(producer.acknowledged());
             nodes.kill(victim).await?;
         }
@@ -54,7 +54,7 @@ pub async fn show(nodes: &mut Nodes, ledger: &Ledger) -> Result<()> {
     say(cluster::describe(&client.cluster_status().await?))?;
 
     say("\n3. Reading everything back from the two that are left.")?;
-    let ends = ledger.check_ends(client).await?;
-    let checked = ledger.check(client, &ledger.offsets_after(0), &ends).await?;
+    let ends = dataset.check_ends(client).await?;
+    let checked = dataset.check(client, &dataset.offsets_after(0), &ends).await?;
     say(format_args!("   All {checked} records are there, each once and in order."))
 }

@@ -7,7 +7,7 @@ use esker_client::{Client, Member, Producer, Survey};
 use jiff::{ToSpan, Zoned};
 use tokio::time::{Instant, sleep};
 
-use super::ledger::{Ledger, PARTITIONS, TOPIC};
+use super::dataset::{Dataset, PARTITIONS, TOPIC};
 use super::nodes::Nodes;
 use crate::output::{say, size};
 use crate::position::Position;
@@ -21,16 +21,16 @@ const POLL_INTERVAL: Duration = Duration::from_millis(100);
 const SETTINGS: &[(&str, &str)] =
     &[("local.retention.ms", "1"), ("segment.bytes", "16777216"), ("fragment.bytes", "16777216")];
 
-pub async fn show(nodes: &mut Nodes, ledger: &Ledger) -> Result<()> {
+pub async fn show(nodes: &mut Nodes, dataset: &Dataset) -> Result<()> {
     say("1. Starting a node, with a directory as its object store.")?;
     let client = &nodes.start(1).await?;
-    ledger.create_topic(client, SETTINGS).await?;
+    dataset.create_topic(client, SETTINGS).await?;
 
-    say(format_args!("\n2. Writing {}, stamped over the past month.", size(ledger.size_bytes())))?;
+    say(format_args!("\n2. Writing {}, stamped over the past month.", size(dataset.size_bytes())))?;
     let start = Instant::now();
     let mut producer = Producer::new(client, TOPIC).await?;
-    let progress = Progress::start("Writing", Unit::Bytes, Some(ledger.size_bytes()));
-    ledger.write(&mut producer, 0..ledger.records, &progress).await?;
+    let progress = Progress::start("Writing", Unit::Bytes, Some(dataset.size_bytes()));
+    dataset.write(&mut producer, 0..dataset.records, &progress).await?;
     producer.flush().await?;
     drop(progress);
     say(format_args!(
@@ -50,14 +50,14 @@ pub async fn show(nodes: &mut Nodes, ledger: &Ledger) -> Result<()> {
         midnight.date()
     ))?;
     let sought = Position::Time(midnight.timestamp()).resolve(client, TOPIC, &PARTITIONS).await?;
-    let earlier = ledger.records_before(midnight.timestamp().as_millisecond());
-    ensure!(sought == ledger.offsets_after(earlier), "the date led to the wrong records");
+    let earlier = dataset.records_before(midnight.timestamp().as_millisecond());
+    ensure!(sought == dataset.offsets_after(earlier), "the date led to the wrong records");
     client.commit(GROUP, TOPIC, &sought).await?;
     let mut member = Member::join(client, GROUP, TOPIC).await?;
     let from = member.committed().await?;
     ensure!(from == sought, "the group did not start where it was put");
-    let (ends, start) = (ledger.check_ends(client).await?, Instant::now());
-    let replayed = ledger.check(client, &from, &ends).await?;
+    let (ends, start) = (dataset.check_ends(client).await?, Instant::now());
+    let replayed = dataset.check(client, &from, &ends).await?;
     say(format_args!(
         "   {replayed} records came from the object store in {:.1?}.",
         start.elapsed()
@@ -66,7 +66,7 @@ pub async fn show(nodes: &mut Nodes, ledger: &Ledger) -> Result<()> {
     member.leave().await?;
 
     say("\n5. Reading the records before that date too.")?;
-    let checked = replayed + ledger.check(client, &ledger.offsets_after(0), &from).await?;
+    let checked = replayed + dataset.check(client, &dataset.offsets_after(0), &from).await?;
     say(format_args!("   All {checked} records are as they were written."))
 }
 

@@ -1,8 +1,8 @@
 //! `esker demo`: starts its own nodes in a temporary directory, and leaves nothing behind.
 
+mod dataset;
 mod failover;
 mod history;
-mod ledger;
 mod nodes;
 
 use anyhow::{Context, Result, ensure};
@@ -10,7 +10,7 @@ use bytesize::ByteSize;
 
 use crate::output::say;
 use crate::signals::interruptible;
-use ledger::Ledger;
+use dataset::Dataset;
 use nodes::Nodes;
 
 const SIZE_MIN: ByteSize = ByteSize::mib(1);
@@ -33,11 +33,11 @@ pub async fn run(args: Args) -> Result<()> {
     let directory = tempfile::Builder::new().prefix("esker-demo-").tempdir();
     let directory = directory.context("cannot make a temporary directory; set TMPDIR")?;
     let mut nodes = Nodes::new(directory.path());
-    let ledger = Ledger::new(args.size.0);
+    let dataset = Dataset::new(args.size.0);
     let shown = interruptible(async {
         match args.nodes.as_str() {
-            "1" => history::show(&mut nodes, &ledger).await,
-            _ => failover::show(&mut nodes, &ledger).await,
+            "1" => history::show(&mut nodes, &dataset).await,
+            _ => failover::show(&mut nodes, &dataset).await,
         }
     });
     let shown = shown.await;

@@ -6,8 +6,8 @@ use anyhow::{Result, ensure};
 use esker_client::{Client, OffsetQuery, Positions};
 use kafka_protocol::ResponseError;
 
-use super::topics::{Told, tell_once};
-use super::{Mirror, Topic};
+use super::clusters::Mirror;
+use super::topics::{Reported, Topic, report_once};
 
 async fn positions(side: &Client, group: &str, topics: &[Topic]) -> Result<Positions> {
     let mut positions = side.positions(group).await?;
@@ -21,7 +21,7 @@ impl Mirror {
     pub(super) async fn copy_groups(
         &self,
         topics: &[Topic],
-        told: &mut Told,
+        reported: &mut Reported,
     ) -> Result<Vec<String>> {
         let (mut ends, mut copied) = (BTreeMap::new(), Vec::new());
         for topic in topics {
@@ -40,8 +40,8 @@ impl Mirror {
             wanted.retain(|place, position| present.get(place) != Some(position));
             match self.target.commit_positions(&group, &wanted).await {
                 Err(error) if error.code() == Some(ResponseError::UnknownMemberId) => {
-                    tell_once(
-                        told,
+                    report_once(
+                        reported,
                         format!("Group {group:?} has members here, so it is not copied."),
                     );
                 }

@@ -2,6 +2,7 @@
 //!
 //! It keeps no state. Where each partition ends here is where its copy goes on.
 
+mod clusters;
 mod groups;
 mod records;
 mod topics;
@@ -11,19 +12,19 @@ use std::cell::RefCell;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use esker_client::{Client, Consumer, Error, OffsetQuery};
+use esker_client::{Client, Error, OffsetQuery};
 use futures::{StreamExt, TryStreamExt, stream};
 use tokio::time::{Instant, sleep_until};
 
 use crate::bootstrap::Bootstrap;
 use crate::credentials::SourceFlags;
 use crate::output::{count, remark, say, size};
-use topics::{MIRRORED, Told, Topic};
+use clusters::{Mirror, TURN_INTERVAL};
+use topics::{MIRRORED, Reported, Topic};
 
 const TOPICS_AT_ONCE_MAX: usize = 8;
-const TURN_INTERVAL: Duration = Duration::from_millis(500);
-/// How often topics, settings and groups are looked at, and progress is told.
-const SURVEY_INTERVAL: Duration = Duration::from_secs(5);
+/// How often topics, settings and groups are refreshed, and progress is reported.
+const REFRESH_INTERVAL: Duration = Duration::from_secs(5);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -45,13 +46,6 @@ pub struct Args {
     source: SourceFlags,
 }
 
-struct Mirror {
-    source: Client,
-    target: Client,
-    /// Between turns, for their connections.
-    consumers: RefCell<Vec<Consumer>>,
-}
-
 pub async fn run(args: Args) -> Result<()> {
     // Without its cause's type, so that the advice for --bootstrap is not given for --from.
     let source = async {
@@ -67,14 +61,14 @@ pub async fn run(args: Args) -> Result<()> {
         );
     }
     let mirror = Mirror { source, target, consumers: RefCell::default() };
-    let (mut told, mut copied_bytes, mut last_report) = (Told::new(), 0, String::new());
+    let (mut reported, mut copied_bytes, mut last_report) = (Reported::new(), 0, String::new());
     loop {
-        let topics = mirror.match_topics(&args.topic, &mut told).await?;
+        let topics = mirror.match_topics(&args.topic, &mut reported).await?;
         let round = async {
             if mirror.follow(&topics, args.cut_over, &mut copied_bytes).await? {
                 return Ok(None);
             }
-            let groups = mirror.copy_groups(&topics, &mut told).await?;
+            let groups = mirror.copy_groups(&topics, &mut reported).await?;
             let lags = each(&topics, async |topic| mirror.lag(topic).await).await?;
             anyhow::Ok(Some(format!(
                 "Mirroring {} and {}: {} copied, {} behind.",
@@ -103,14 +97,19 @@ async fn each<T>(topics: &[Topic], work: impl AsyncFn(&Topic) -> Result<T>) -> R
 }
 
 impl Mirror {
-    /// Copies until the next survey is due. With `stops_level`, says whether it has stopped sooner.
-    async fn follow(&self, topics: &[Topic], stops_level: bool, bytes: &mut u64) -> Result<bool> {
+    /// Copies until the next refresh is due. Returns true if `stop_when_caught_up` ended it sooner.
+    async fn follow(
+        &self,
+        topics: &[Topic],
+        stop_when_caught_up: bool,
+        bytes: &mut u64,
+    ) -> Result<bool> {
         let began = Instant::now();
-        while began.elapsed() < SURVEY_INTERVAL {
+        while began.elapsed() < REFRESH_INTERVAL {
             let again = Instant::now() + TURN_INTERVAL;
             let turns = each(topics, async |topic| self.copy(topic).await).await?;
             *bytes += turns.iter().map(|turn| turn.size_bytes).sum::<u64>();
-            if stops_level && turns.iter().all(|turn| turn.is_level) {
+            if stop_when_caught_up && turns.iter().all(|turn| turn.is_caught_up) {
                 return Ok(true);
             }
             sleep_until(again).await;
@@ -127,7 +126,7 @@ impl Mirror {
 
     /// Changes nothing for writers until every check has passed.
     async fn cut_over(&self, topics: &[Topic], verify_last: Option<u32>) -> Result<()> {
-        let check_level = async |topic: &Topic| {
+        let check_caught_up = async |topic: &Topic| {
             let lag = self.lag(topic).await?;
             ensure!(
                 lag == 0,
@@ -137,11 +136,11 @@ impl Mirror {
             );
             Ok(())
         };
-        each(topics, check_level).await?;
-        let groups = self.copy_groups(topics, &mut Told::new()).await?;
+        each(topics, check_caught_up).await?;
+        let groups = self.copy_groups(topics, &mut Reported::new()).await?;
         self.check_groups(&groups, topics).await?;
         let compared = each(topics, async |topic| self.verify(topic, verify_last).await).await?;
-        each(topics, check_level).await?;
+        each(topics, check_caught_up).await?;
         self.check_groups(&groups, topics).await?;
 
         each(topics, async |topic| {

@@ -8,7 +8,8 @@ use esker_client::{Consumer, Error, Fetched, OffsetQuery, Offsets};
 use futures::future::try_join_all;
 use tokio::time::Instant;
 
-use super::{Mirror, Topic};
+use super::clusters::Mirror;
+use super::topics::Topic;
 use crate::output::remark;
 
 const FETCH_BYTES: i32 = 4 << 20;
@@ -18,7 +19,7 @@ const TURN: Duration = Duration::from_secs(5);
 pub struct Turn {
     pub size_bytes: u64,
     /// Whether the copy now has all that the source had when the turn began.
-    pub is_level: bool,
+    pub is_caught_up: bool,
 }
 
 impl Mirror {
@@ -36,7 +37,7 @@ impl Mirror {
             );
         }
         positions.retain(|index, position| *position < ends[index]);
-        let mut turn = Turn { size_bytes: 0, is_level: true };
+        let mut turn = Turn { size_bytes: 0, is_caught_up: true };
         if positions.is_empty() {
             return Ok(turn);
         }
@@ -72,7 +73,7 @@ impl Mirror {
                 positions.insert(partition, end);
                 // A retry, or another mirror, can leave the copy elsewhere. The next turn finds it.
                 if end != next || end >= ends[&partition] {
-                    turn.is_level &= end >= ends[&partition];
+                    turn.is_caught_up &= end >= ends[&partition];
                     positions.remove(&partition);
                     consumer.unassign(partition);
                 }
@@ -83,7 +84,7 @@ impl Mirror {
             pieces = match consumer.poll().await {
                 // Its start has moved since the turn began, which the next turn finds too.
                 Err(Error::OutOfRange { partition, .. }) => {
-                    turn.is_level = false;
+                    turn.is_caught_up = false;
                     positions.remove(&partition);
                     consumer.unassign(partition);
                     Vec::new()
@@ -92,7 +93,7 @@ impl Mirror {
             };
         }
         self.consumers.borrow_mut().push(consumer);
-        Ok(Turn { is_level: turn.is_level && positions.is_empty(), ..turn })
+        Ok(Turn { is_caught_up: turn.is_caught_up && positions.is_empty(), ..turn })
     }
 
     /// With nothing after a partition's start, no batch will come to show the gap.

@@ -1,4 +1,4 @@
-//! Gives each of the source's topics a twin, with the same partitions and settings.
+//! Creates each source topic on the target, with the same partitions and settings.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -9,7 +9,7 @@ use esker_metadata::settings::{Alteration, Overrides};
 use kafka_protocol::ResponseError::{InvalidPartitions, TopicAlreadyExists};
 use tokio::time::{Instant, sleep};
 
-use super::{Mirror, TURN_INTERVAL};
+use super::clusters::{Mirror, TURN_INTERVAL};
 use crate::output::remark;
 
 pub const MIRRORED: &str = "mirror.enable";
@@ -27,12 +27,12 @@ const DECISIVE: [&str; 8] = [
 ];
 
 /// The remarks that have been made, so that none is made twice.
-pub type Told = BTreeSet<String>;
+pub type Reported = BTreeSet<String>;
 
-pub fn tell_once(told: &mut Told, line: String) {
-    if !told.contains(&line) {
+pub fn report_once(reported: &mut Reported, line: String) {
+    if !reported.contains(&line) {
         remark(&line);
-        told.insert(line);
+        reported.insert(line);
     }
 }
 
@@ -53,7 +53,7 @@ impl Mirror {
     pub(super) async fn match_topics(
         &self,
         chosen: &[String],
-        told: &mut Told,
+        reported: &mut Reported,
     ) -> Result<Vec<Topic>> {
         // A node that is catching up lists the topics as they were before the last change here.
         let was_behind = |error: &anyhow::Error| {
@@ -62,7 +62,7 @@ impl Mirror {
         };
         let deadline = Instant::now() + CATCHING_UP_MAX;
         loop {
-            match self.match_listed(chosen, told).await {
+            match self.match_listed(chosen, reported).await {
                 Err(error) if was_behind(&error) && Instant::now() < deadline => {
                     sleep(TURN_INTERVAL).await
                 }
@@ -71,7 +71,7 @@ impl Mirror {
         }
     }
 
-    async fn match_listed(&self, chosen: &[String], told: &mut Told) -> Result<Vec<Topic>> {
+    async fn match_listed(&self, chosen: &[String], reported: &mut Reported) -> Result<Vec<Topic>> {
         let (there, here) = (self.source.metadata(None).await?, self.target.metadata(None).await?);
         ensure!(there.brokers != here.brokers, "--from and --bootstrap are the same cluster");
         for name in chosen {
@@ -87,14 +87,17 @@ impl Mirror {
         let twins: BTreeMap<_, _> = here.topics.iter().map(|it| (&it.name, it.indexes())).collect();
         let mut topics = Vec::new();
         for topic in there.topics.iter().filter(|it| is_chosen(&it.name)) {
-            let matched = self.match_topic(topic, twins.get(&topic.name), told).await;
+            let matched = self.match_topic(topic, twins.get(&topic.name), reported).await;
             topics.extend(matched.with_context(|| format!("topic {}", topic.name))?);
         }
         let names: BTreeSet<_> = there.topics.iter().map(|it| &it.name).collect();
         for name in twins.into_keys().filter(|name| is_chosen(name) && !names.contains(name)) {
             let settings = self.target.settings(name).await.unwrap_or_default();
             if settings.get(MIRRORED).is_some_and(|it| it.value.as_deref() == Some("true")) {
-                tell_once(told, format!("The source no longer has topic {name}: delete it here."));
+                report_once(
+                    reported,
+                    format!("The source no longer has topic {name}: delete it here."),
+                );
             }
         }
         Ok(topics)
@@ -111,13 +114,13 @@ impl Mirror {
         &self,
         source: &esker_client::Topic,
         twin: Option<&Vec<i32>>,
-        told: &mut Told,
+        reported: &mut Reported,
     ) -> Result<Option<Topic>> {
         let (name, count) = (&source.name, source.partitions.len());
         let settings = match self.source.settings(name).await {
             // It has been deleted since it was listed.
             Err(Error::UnknownTopic(_)) => return Ok(None),
-            settings => wanted(name, settings?, told),
+            settings => wanted(name, settings?, reported),
         };
         let is_compacted = settings.get("cleanup.policy").is_some_and(|it| it.contains("compact"));
         let topic = Topic { name: name.clone(), partitions: source.indexes(), is_compacted };
@@ -140,7 +143,7 @@ impl Mirror {
                 there.iter().all(|(index, end)| end <= here.get(index).unwrap_or(&0)),
                 "it is cut over, and the source has more since: leave it out with --topic"
             );
-            tell_once(told, format!("Topic {name} is cut over already."));
+            report_once(reported, format!("Topic {name} is cut over already."));
             return Ok(None);
         }
         ensure!(
@@ -170,7 +173,7 @@ impl Mirror {
 fn wanted(
     topic: &str,
     settings: BTreeMap<String, Setting>,
-    told: &mut Told,
+    reported: &mut Reported,
 ) -> BTreeMap<String, String> {
     let mut wanted = BTreeMap::new();
     for (key, Setting { value, overridden }) in settings {
@@ -181,7 +184,7 @@ fn wanted(
         match Overrides::default().altered(&[Alteration::set(&key, Some(&value))], true) {
             Ok(plain) => wanted.extend(plain.iter().map(|(key, value)| (key.into(), value.into()))),
             Err(refusal) => {
-                tell_once(told, format!("Topic {topic}: skipped {key}={value}. {refusal}"))
+                report_once(reported, format!("Topic {topic}: skipped {key}={value}. {refusal}"))
             }
         }
     }

@@ -5,7 +5,8 @@ use std::collections::VecDeque;
 use anyhow::{Result, bail, ensure};
 use esker_client::{Client, Consumer, OffsetQuery, Record};
 
-use super::{Mirror, Topic};
+use super::clusters::Mirror;
+use super::topics::Topic;
 use crate::progress::{Progress, Unit};
 
 struct Reading {

@@ -1,4 +1,4 @@
-//! One run of a worker's command, from its lease to its verdict.
+//! One run of a worker's command, from leasing the record to settling it.
 
 use std::io::Write;
 use std::process::Stdio;
@@ -15,14 +15,14 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::show::name;
-use super::work::Args;
+use super::work_flags::Args;
 use crate::output::{ensure_open, remark};
 
 /// Linux refuses to start a program with a variable of 128 KiB.
 const VARIABLE_BYTES_MAX: usize = 32 << 10;
-const LAST_WORDS_BYTES_MAX: usize = 200;
+const LAST_LINE_BYTES_MAX: usize = 200;
 /// What a job left running may keep its standard error open.
-const LAST_WORDS_WAIT: Duration = Duration::from_millis(100);
+const LAST_LINE_WAIT: Duration = Duration::from_millis(100);
 
 pub struct Job<'a> {
     pub client: &'a Client,
@@ -31,12 +31,12 @@ pub struct Job<'a> {
 }
 
 impl Job<'_> {
-    /// An error is the worker's, and ends it.
+    /// An error is a failure of the worker rather than of the job, and stops the worker.
     pub async fn run(self, is_unwanted: bool, cut: &CancellationToken) -> Result<()> {
         let leases = Vec::from_iter(self.delivery.lease.clone());
         let (order, outcome) = match (!is_unwanted).then(|| self.start()).transpose() {
             Ok(Some(child)) => match (self.watch(child, leases, cut).await, ensure_open()) {
-                // It has died of the worker's closed output, as every later job would.
+                // The job failed because the worker's output is closed, as every later job would.
                 (QueueCommand::Nack { leases, .. }, Err(closed)) => {
                     (QueueCommand::Release { leases }, Err(closed))
                 }
@@ -107,7 +107,7 @@ impl Job<'_> {
         leases: Vec<String>,
         cut: &CancellationToken,
     ) -> QueueCommand {
-        let last_words = tokio::spawn(relay(child.stderr.take()));
+        let last_line = tokio::spawn(relay(child.stderr.take()));
         let failure = tokio::select! {
             status = child.wait() => match status {
                 Ok(status) if status.success() => return QueueCommand::Ack { leases },
@@ -122,7 +122,7 @@ impl Job<'_> {
             _ = child.wait().await;
         }
         let Some(mut error) = failure else { return QueueCommand::Release { leases } };
-        if let Ok(Ok(Some(words))) = timeout(LAST_WORDS_WAIT, last_words).await {
+        if let Ok(Ok(Some(words))) = timeout(LAST_LINE_WAIT, last_line).await {
             error = format!("{error}: {words}");
         }
         QueueCommand::Nack { leases, error: Some(error), delay_ms: None, reject: false }
@@ -148,7 +148,7 @@ async fn relay(output: Option<ChildStderr>) -> Option<String> {
     while let Ok(read @ 1..) = output.read(&mut chunk).await {
         _ = std::io::stderr().write_all(&chunk[..read]);
         tail.extend(&chunk[..read]);
-        tail.drain(..tail.len().saturating_sub(LAST_WORDS_BYTES_MAX));
+        tail.drain(..tail.len().saturating_sub(LAST_LINE_BYTES_MAX));
     }
     String::from_utf8_lossy(&tail).trim().lines().last().map(str::to_owned)
 }

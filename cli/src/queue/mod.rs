@@ -4,6 +4,7 @@ mod job;
 mod policy;
 mod show;
 mod work;
+mod work_flags;
 
 use std::num::NonZeroU32;
 use std::time::Duration;
@@ -37,7 +38,7 @@ enum Command {
     /// Make a queue, and those of its topics that are missing
     Create {
         queue: String,
-        /// Its first record
+        /// The first record to deliver
         #[arg(long, value_name = "POS", default_value = "earliest")]
         from: Position,
         #[command(flatten)]
@@ -66,30 +67,30 @@ enum Command {
     /// Show unfinished records, and lease none
     Peek {
         queue: String,
-        /// How many
+        /// How many records to show
         #[arg(long, value_name = "N", default_value_t = 10)]
         limit: u32,
         /// Show the dead letters instead
         #[arg(long)]
         dead: bool,
     },
-    /// Stop delivering; leases that are out still hold
+    /// Stop delivering records; existing leases stay valid
     Pause { queue: String },
-    /// Deliver again
+    /// Resume delivering records
     Resume { queue: String },
-    /// Give up one record, which stays in its topic
+    /// Remove one record from the queue; the record stays in its topic
     Drop {
         queue: String,
-        /// As `peek` shows it
+        /// The record's name, as `peek` shows it
         #[arg(value_name = "TOPIC:PARTITION:OFFSET", value_parser = show::place)]
         record: QueueCommand,
         #[command(flatten)]
         consent: Consent,
     },
-    /// Give up all unfinished records, which stay in their topics
+    /// Remove all unfinished records from the queue; the records stay in their topics
     Purge {
         queue: String,
-        /// Give up the dead letters instead
+        /// Purge the dead letters instead
         #[arg(long)]
         dead: bool,
         #[command(flatten)]
@@ -124,7 +125,7 @@ enum Command {
         consent: Consent,
     },
     /// Run a command for each record, with the value on its standard input
-    Work(work::Args),
+    Work(work_flags::Args),
 }
 
 pub async fn run(Args { command, bootstrap, format }: Args) -> Result<()> {
@@ -227,7 +228,7 @@ async fn create(client: &Client, queue: &str, from: Position, policy: Policy) ->
     Ok(client.alter_group_settings(queue, &changes, false).await?)
 }
 
-/// A dead letter waits for a person, for however long.
+/// Dead letters are kept indefinitely, until a person deals with them.
 fn for_letters() -> NewTopic {
     NewTopic { settings: vec![("retention.ms".into(), "-1".into())], ..NewTopic::default() }
 }
@@ -249,7 +250,8 @@ async fn make_missing(
     Ok(())
 }
 
-/// It reads no more letters than there were, or one that dies again would go round for ever.
+/// Reads only as many dead letters as existed at the start, so that a record that fails again is
+/// not redriven in a loop.
 async fn redrive(
     client: &Client,
     queue: &str,

@@ -20,7 +20,7 @@ const NONE: &str = "none";
 
 #[derive(clap::Args)]
 pub struct Policy {
-    /// A topic to draw from; may be repeated, with the most urgent first. They replace those it had
+    /// A topic to read from; may be repeated, highest priority first. The list replaces the queue's current topics
     #[arg(long = "topic", value_name = "TOPIC", value_delimiter = ',')]
     pub topics: Vec<String>,
     /// How long a worker may hold a record without extending its lease [default: 30s]
@@ -47,13 +47,13 @@ pub struct Policy {
     /// Serve the topics in proportion, such as high=5,low=1
     #[arg(long, value_name = "TOPIC=N,…", conflicts_with = "strict")]
     weights: Option<String>,
-    /// Keep some of --max-leased for a topic, such as high=4
+    /// Reserve part of --max-leased for a topic, such as high=4
     #[arg(long, value_name = "TOPIC=N,…")]
     reserve: Option<String>,
     /// How many records may be on lease at once
     #[arg(long, value_name = "N")]
     max_leased: Option<u32>,
-    /// The same, for one worker
+    /// How many records one worker may have on lease at once
     #[arg(long, value_name = "N")]
     max_leased_per_worker: Option<u32>,
     /// Hold back the topics' producers while this many records are unfinished
@@ -62,7 +62,7 @@ pub struct Policy {
     /// POST each record to this webhook, signed with ESKER_PUSH_SECRET or --push-secret-file
     #[arg(long, value_name = "URL")]
     push: Option<String>,
-    /// A file with the key that signs them
+    /// A file with the key that signs webhook requests
     #[arg(long, value_name = "FILE")]
     push_secret_file: Option<std::path::PathBuf>,
     /// Any setting, by its name; may be repeated

@@ -1,6 +1,5 @@
 //! `esker queue work`: keeps a number of jobs running.
 
-use std::ffi::OsString;
 use std::pin::pin;
 use std::time::Duration;
 
@@ -10,38 +9,19 @@ use esker_client::Client;
 use futures::future::{Fuse, FusedFuture};
 use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt};
-use humantime::parse_duration;
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
 use super::job::Job;
+use super::work_flags::Args;
 use crate::output::{count, remark};
 use crate::signals::Stops;
 
-/// A pull is never abandoned, as what it leased would have to lapse. So a stop takes this long.
+/// Stopping can take this long. A pull is never cancelled, because its records would stay leased
+/// until the leases expired.
 const PULL_WAIT_MS: u32 = 500;
 /// For giving records back, once the grace is over.
-const FAREWELL_TIME_MAX: Duration = Duration::from_secs(4);
-
-#[derive(clap::Args)]
-pub struct Args {
-    pub(super) queue: String,
-    /// How many jobs run at once
-    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..=1000))]
-    concurrency: u32,
-    /// Kill a job after this long, as a failed try
-    #[arg(long, value_name = "TIME", default_value = "1h", value_parser = parse_duration)]
-    pub(super) timeout: Duration,
-    /// After SIGTERM, how long running jobs may take before they are killed and given back untried
-    #[arg(long, value_name = "TIME", default_value = "25s", value_parser = parse_duration)]
-    grace: Duration,
-    /// End once the queue has nothing unfinished
-    #[arg(long)]
-    until_empty: bool,
-    /// It is run without a shell. Exit status 0 acknowledges the record
-    #[arg(last = true, required = true, value_name = "COMMAND")]
-    pub(super) command: Vec<OsString>,
-}
+const RELEASE_TIME_MAX: Duration = Duration::from_secs(4);
 
 pub async fn run(client: &Client, args: Args) -> Result<()> {
     let (mut stops, puller, cut) =
@@ -50,7 +30,7 @@ pub async fn run(client: &Client, args: Args) -> Result<()> {
     let (mut jobs, mut outcome, mut is_stopping) = (FuturesUnordered::new(), Ok(()), false);
     let (mut pull, mut grace) = (Box::pin(Fuse::terminated()), Box::pin(Fuse::terminated()));
     let mut is_signalled = false;
-    let mut last_chance = pin!(cut.cancelled().then(|()| sleep(FAREWELL_TIME_MAX)));
+    let mut last_chance = pin!(cut.cancelled().then(|()| sleep(RELEASE_TIME_MAX)));
     loop {
         let room = args.concurrency - jobs.len() as u32;
         is_stopping |= outcome.is_err();
@@ -81,7 +61,7 @@ pub async fn run(client: &Client, args: Args) -> Result<()> {
     }
 }
 
-/// `None` is the end of the work. A cluster that is away is waited for.
+/// Returns `None` when the work is finished, and an empty list if the cluster is unavailable.
 async fn next(
     client: &Client,
     args: &Args,

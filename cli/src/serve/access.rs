@@ -18,7 +18,7 @@ pub struct AccessFlags {
     /// Have the clients of --listen and --http-listen log in, and deny what no ACL allows
     #[arg(long, env = "ESKER_SASL", value_parser = BoolishValueParser::new())]
     pub sasl: bool,
-    /// What to offer [default: SCRAM-SHA-512, SCRAM-SHA-256, PLAIN, and with keys OAUTHBEARER]
+    /// The SASL mechanisms to offer [default: SCRAM-SHA-512, SCRAM-SHA-256, PLAIN, and OAUTHBEARER if --oauth-jwks is set]
     #[arg(long, env = "ESKER_SASL_MECHANISMS", value_name = "NAME,…", value_delimiter = ',')]
     #[arg(value_parser = mechanism)]
     sasl_mechanisms: Vec<Mechanism>,
@@ -32,7 +32,7 @@ pub struct AccessFlags {
     /// A file with that user's password, which may instead be in ESKER_ADMIN_PASSWORD
     #[arg(long, env = "ESKER_ADMIN_PASSWORD_FILE", value_name = "FILE")]
     admin_password_file: Option<PathBuf>,
-    /// Users or certificate subjects that no ACL binds, with semicolons between
+    /// Users or certificate subjects that bypass all ACLs, separated by semicolons
     #[arg(long, env = "ESKER_SUPER_USERS", value_name = "NAME;…", value_delimiter = ';')]
     super_users: Vec<String>,
     /// The keys of a token issuer: a JWKS file, or its URL

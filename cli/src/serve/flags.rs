@@ -12,6 +12,7 @@ use esker_server::{CanaryConfig, Config, Destination, Endpoint};
 use esker_tiering::{Store, StoreOptions};
 use esker_types::NodeId;
 
+use super::address::{address, host_and_port};
 use super::listener::Listener;
 use crate::credentials::properties;
 
@@ -43,10 +44,10 @@ pub struct Args {
     /// More host names that HTTP requests may be addressed to
     #[arg(long, env = "ESKER_HTTP_HOSTS", value_name = "NAME,…", value_delimiter = ',')]
     http_hosts: Vec<String>,
-    /// Listen beyond loopback although anyone who connects may do everything
+    /// Allow listening beyond loopback without authentication, which gives every client full access
     #[arg(long, env = "ESKER_ALLOW_ANONYMOUS", value_parser = BoolishValueParser::new())]
     allow_anonymous: bool,
-    /// Where queues' webhooks may lead: ranges, addresses or public names, each perhaps with a port
+    /// The destinations allowed for queue webhooks: IP ranges, addresses or public host names, each with an optional port
     #[arg(long, env = "ESKER_PUSH_ALLOW", value_name = "HOST,…", value_delimiter = ',')]
     push_allow: Vec<Destination>,
     /// s3://bucket/prefix, file:///path or none [default: a directory under --data-dir]
@@ -64,11 +65,11 @@ pub struct Args {
     /// Where the other nodes reach this one, if not at --peer-listen
     #[arg(long, env = "ESKER_PEER_ADVERTISE", value_name = "HOST:PORT", value_parser = address)]
     peer_advertise: Option<String>,
-    /// The founders' peer addresses
+    /// The peer addresses of the nodes that first form the cluster
     #[arg(long, env = "ESKER_SEEDS", value_name = "HOST:PORT,…", value_delimiter = ',')]
     #[arg(value_parser = address)]
     seeds: Vec<String>,
-    /// Replicas are spread over racks
+    /// This node's rack; a partition's replicas are spread across racks
     #[arg(long, env = "ESKER_RACK", value_name = "NAME")]
     rack: Option<String>,
     /// Serve consumers from another cluster's bucket, and write nothing to it
@@ -77,7 +78,7 @@ pub struct Args {
     /// Memory for reading from the object store
     #[arg(long, env = "ESKER_READ_CACHE", value_name = "SIZE", default_value = "256MiB")]
     read_cache: ByteSize,
-    /// The most that the logs may take [default: the free space]
+    /// The maximum disk space for the logs [default: the free space]
     #[arg(long, env = "ESKER_DISK_LIMIT", value_name = "SIZE")]
     disk_limit: Option<ByteSize>,
     /// How long a new group waits for more members
@@ -90,14 +91,14 @@ pub struct Args {
     /// How much to log: error, warn, info or debug
     #[arg(long, env = "ESKER_LOG", value_name = "LEVEL", default_value = "warn")]
     pub log: tracing::Level,
-    /// Whether a line of the log is text or json
+    /// The format of log lines: text or json
     #[arg(long, env = "ESKER_LOG_FORMAT", value_name = "FORMAT", default_value = "text")]
-    pub log_format: super::logs::Form,
+    pub log_format: super::logs::LogFormat,
     /// How often the canary writes and reads a record; 0s turns it off
     #[arg(long, env = "ESKER_CANARY_INTERVAL", value_name = "TIME")]
     #[arg(default_value = "15s", value_parser = humantime::parse_duration)]
     canary_interval: Duration,
-    /// A Kafka client's properties file, by which the canary gets past TLS and logins
+    /// A Kafka client properties file with the canary's TLS and login settings
     #[arg(long, env = "ESKER_CANARY_CONFIG", value_name = "FILE")]
     canary_config: Option<PathBuf>,
     #[command(flatten)]
@@ -106,19 +107,6 @@ pub struct Args {
     access: super::access::AccessFlags,
     #[command(flatten)]
     limits: super::limits::LimitFlags,
-}
-
-pub(super) fn host_and_port(text: &str) -> Result<(String, u16), &'static str> {
-    let (host, port) = text.trim().rsplit_once(':').unwrap_or_default();
-    let port = port.parse().ok().filter(|_| !host.is_empty() && !host.contains('/'));
-    Ok((
-        host.trim_matches(['[', ']']).to_owned(),
-        port.ok_or("write host:port, such as 127.0.0.1:9092")?,
-    ))
-}
-
-pub(super) fn address(text: &str) -> Result<String, &'static str> {
-    host_and_port(text).map(|_| text.trim().to_owned())
 }
 
 impl Args {

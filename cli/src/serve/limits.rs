@@ -16,26 +16,26 @@ const SIZE_MIN: ByteSize = ByteSize::kib(64);
 #[derive(clap::Args)]
 #[command(next_help_heading = "Limits")]
 pub struct LimitFlags {
-    /// The largest request
+    /// The maximum size of a request
     #[arg(long, env = "ESKER_MAX_REQUEST_SIZE", value_name = "SIZE")]
     #[arg(default_value_t = size(Limits::default().request_bytes_max))]
     #[arg(value_parser = size_between(SIZE_MIN, REQUEST_MAX))]
     max_request_size: ByteSize,
-    /// The most array elements in a request
+    /// The maximum number of array elements in a request
     #[arg(long, env = "ESKER_MAX_REQUEST_ELEMENTS", value_name = "N")]
     #[arg(default_value_t = count(Limits::default().request_elements_max))]
     max_request_elements: NonZero<usize>,
-    /// The most that a batch may decompress to
+    /// The maximum size of a batch after decompression
     #[arg(long, env = "ESKER_MAX_INFLATED_BATCH_SIZE", value_name = "SIZE")]
     #[arg(default_value_t = size(Limits::default().inflated_bytes_max))]
     #[arg(value_parser = size_between(SIZE_MIN, size(INFLATED_BYTES_MAX)))]
     max_inflated_batch_size: ByteSize,
-    /// Memory for the requests in flight, and again for unread answers
+    /// Memory for requests in flight; responses that clients have not yet read get the same amount
     #[arg(long, env = "ESKER_REQUEST_MEMORY", value_name = "SIZE")]
     #[arg(default_value_t = size(Limits::default().memory_bytes_max))]
     #[arg(value_parser = size_between(MEMORY_MIN, ByteSize::tib(1)))]
     request_memory: ByteSize,
-    /// The most client connections
+    /// The maximum number of client connections
     #[arg(long, env = "ESKER_MAX_CONNECTIONS", value_name = "N")]
     #[arg(default_value_t = count(Limits::default().connections_max))]
     max_connections: NonZero<usize>,
@@ -43,23 +43,23 @@ pub struct LimitFlags {
     #[arg(long, env = "ESKER_MAX_IDLE_TIME", value_name = "TIME", value_parser = time)]
     #[arg(default_value_t = Limits::default().idle_time_max.into())]
     max_idle_time: humantime::Duration,
-    /// The most topics in the cluster
+    /// The maximum number of topics in the cluster
     #[arg(long, env = "ESKER_MAX_TOPICS", value_name = "N")]
     #[arg(default_value_t = count(Limits::default().catalog.topics_max))]
     max_topics: NonZero<usize>,
-    /// The most partitions in the cluster
+    /// The maximum number of partitions in the cluster
     #[arg(long, env = "ESKER_MAX_PARTITIONS", value_name = "N")]
     #[arg(default_value_t = count(Limits::default().catalog.partitions_max))]
     max_partitions: NonZero<usize>,
-    /// The most consumer groups in the cluster
+    /// The maximum number of consumer groups in the cluster
     #[arg(long, env = "ESKER_MAX_GROUPS", value_name = "N")]
     #[arg(default_value_t = count(Limits::default().groups_max))]
     max_groups: NonZero<usize>,
-    /// The most members of a group
+    /// The maximum number of members in a consumer group
     #[arg(long, env = "ESKER_MAX_GROUP_MEMBERS", value_name = "N")]
     #[arg(default_value_t = count(Limits::default().group_members_max))]
     max_group_members: NonZero<usize>,
-    /// The most producer ids that a partition remembers
+    /// The maximum number of producer ids that a partition remembers
     #[arg(long, env = "ESKER_MAX_PRODUCER_IDS", value_name = "N")]
     #[arg(default_value_t = count(Limits::default().producers_max))]
     max_producer_ids: NonZero<usize>,

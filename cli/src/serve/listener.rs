@@ -2,7 +2,8 @@
 
 use std::path::PathBuf;
 
-use super::flags::{address, host_and_port};
+use super::address::{address, host_and_port};
+use crate::credentials::security_protocol;
 
 const FORM: &str = "write NAME=PROTOCOL://HOST:PORT, as in outside=SASL_SSL://0.0.0.0:9094?advertise=kafka.example:9094";
 const NAME_BYTES_MAX: usize = 64;
@@ -18,17 +19,6 @@ pub struct Listener {
     pub files: [Option<PathBuf>; 3],
 }
 
-/// Whether one of Kafka's security protocols has SASL, and whether it has TLS.
-pub fn protocol(name: &str) -> Result<(bool, bool), &'static str> {
-    match name.to_ascii_uppercase().as_str() {
-        "PLAINTEXT" => Ok((false, false)),
-        "SSL" => Ok((false, true)),
-        "SASL_PLAINTEXT" => Ok((true, false)),
-        "SASL_SSL" => Ok((true, true)),
-        _ => Err("give PLAINTEXT, SSL, SASL_PLAINTEXT or SASL_SSL"),
-    }
-}
-
 impl std::str::FromStr for Listener {
     type Err = &'static str;
 
@@ -39,7 +29,7 @@ impl std::str::FromStr for Listener {
         if !(1..=NAME_BYTES_MAX).contains(&name.len()) {
             return Err("a listener's name has 1 to 64 letters");
         }
-        let ((has_sasl, has_tls), listen) = (protocol(security)?, address(listen)?);
+        let ((has_sasl, has_tls), listen) = (security_protocol(security)?, address(listen)?);
         let name = name.to_lowercase();
         let mut listener = Listener { name, has_sasl, has_tls, listen, ..Listener::default() };
         for option in options.split_terminator('&') {

@@ -14,27 +14,27 @@ use tracing_subscriber::prelude::*;
 const AUDIT_DAYS: usize = 90;
 
 #[derive(Clone, Copy, clap::ValueEnum)]
-pub enum Form {
+pub enum LogFormat {
     Text,
     Json,
 }
 
-pub fn start(level: Level, form: Form, audit_directory: Option<&Path>) -> Result<()> {
+pub fn start(level: Level, form: LogFormat, audit_directory: Option<&Path>) -> Result<()> {
     let filter = Targets::new().with_default(Level::WARN).with_target("esker", level);
     // Their failures come back as errors, and are reported in Esker's terms.
     let filter =
         filter.with_targets(["openraft", "aws", "object_store"].map(|it| (it, LevelFilter::OFF)));
     let lines = fmt::layer().with_target(false).with_writer(io::stderr);
     let lines = match form {
-        Form::Text => lines.with_ansi(io::stderr().is_terminal()).with_filter(filter).boxed(),
-        Form::Json => {
+        LogFormat::Text => lines.with_ansi(io::stderr().is_terminal()).with_filter(filter).boxed(),
+        LogFormat::Json => {
             lines.json().flatten_event(true).with_span_list(false).with_filter(filter).boxed()
         }
     };
     let audit = audit_directory.map(|directory| {
         let files =
             RollingFileAppender::builder().rotation(Rotation::DAILY).max_log_files(AUDIT_DAYS);
-        let files = super::make_private(directory)
+        let files = super::directory::make_private(directory)
             .and_then(|()| {
                 files
                     .filename_prefix("audit")

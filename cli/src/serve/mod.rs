@@ -1,6 +1,8 @@
 //! `esker serve`
 
 mod access;
+mod address;
+mod directory;
 mod file;
 mod flags;
 mod limits;
@@ -9,17 +11,13 @@ mod logs;
 mod process;
 mod tls;
 
-use std::fs::{self, File, TryLockError};
-use std::os::unix::fs::DirBuilderExt;
-use std::path::Path;
-
-use anyhow::{Result, bail};
+use anyhow::Result;
 use esker_server::{Addresses, Host};
 use tokio::signal::unix::{SignalKind, signal};
 
+pub use directory::lock;
 pub use file::with_defaults_from;
 pub use flags::Args;
-pub use listener::protocol;
 
 use crate::output::say;
 use process::Runtimes;
@@ -46,32 +44,7 @@ pub fn run(args: Args) -> Result<()> {
         let host = Host::system(background.handle().clone(), pulse.handle().clone());
         Ok(esker_server::serve(config, host, Box::new(ready), Box::pin(stop)).await?)
     });
-    // What has to be durable is. A request to the store may be hanging.
+    // All data that must be durable is synced. Dropping a runtime could wait on a hung store request.
     std::mem::forget((foreground, background, pulse));
     served
-}
-
-/// Records, password hashes and the audit log are not for other local users. One that exists is left as it is.
-fn make_private(directory: &Path) -> std::io::Result<()> {
-    fs::DirBuilder::new().recursive(true).mode(0o700).create(directory)
-}
-
-/// Makes the data directory if need be, and holds it for as long as the result lives.
-pub fn lock(directory: &Path) -> Result<File> {
-    let place = directory.display();
-    let opened = make_private(directory).and_then(|()| {
-        File::open(directory.join(".."))?.sync_all()?;
-        File::create(directory.join("lock"))
-    });
-    match opened.map_err(TryLockError::Error).and_then(|file| file.try_lock().map(|()| file)) {
-        Ok(file) => Ok(file),
-        Err(TryLockError::WouldBlock) => {
-            bail!(
-                "{place} is in use by another esker: stop that one, or name another with --data-dir"
-            )
-        }
-        Err(TryLockError::Error(error)) => {
-            bail!("can't write to {place} ({error}): name another directory with --data-dir")
-        }
-    }
 }

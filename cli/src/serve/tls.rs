@@ -19,13 +19,13 @@ pub struct TlsFlags {
     /// Serve only clients with a certificate from these authorities
     #[arg(long, env = "ESKER_TLS_CLIENT_CA", value_name = "FILE")]
     tls_client_ca: Option<PathBuf>,
-    /// The certificate that this node shows the others, and its chain
+    /// The certificate and chain that this node presents to its peers
     #[arg(long, env = "ESKER_PEER_TLS_CERT", value_name = "FILE")]
     peer_tls_cert: Option<PathBuf>,
     /// The key of --peer-tls-cert
     #[arg(long, env = "ESKER_PEER_TLS_KEY", value_name = "FILE")]
     peer_tls_key: Option<PathBuf>,
-    /// Take only those with a certificate from these authorities for nodes
+    /// Accept only peers that have a certificate from these authorities
     #[arg(long, env = "ESKER_PEER_TLS_CA", value_name = "FILE")]
     peer_tls_ca: Option<PathBuf>,
 }

@@ -16,15 +16,15 @@ pub const PARTITIONS: [i32; 3] = [0, 1, 2];
 const WIDTH: u64 = PARTITIONS.len() as u64;
 const MONTH_MS: i64 = 30 * 24 * 60 * 60 * 1000;
 
-pub struct Ledger {
+pub struct Dataset {
     pub records: u64,
     start_ms: i64,
 }
 
-impl Ledger {
-    pub fn new(size_bytes: u64) -> Ledger {
+impl Dataset {
+    pub fn new(size_bytes: u64) -> Dataset {
         let records = size_bytes.div_ceil(RECORD_BYTES);
-        Ledger { records, start_ms: Timestamp::now().as_millisecond() - MONTH_MS }
+        Dataset { records, start_ms: Timestamp::now().as_millisecond() - MONTH_MS }
     }
 
     pub fn size_bytes(&self) -> u64 {
@@ -119,8 +119,8 @@ impl Ledger {
 
 #[test]
 fn records_are_dealt_to_the_partitions_in_turn() {
-    let ledger = Ledger::new(10 * RECORD_BYTES);
-    assert_eq!(ledger.offsets_after(0), [(0, 0), (1, 0), (2, 0)].into());
-    assert_eq!(ledger.offsets_after(7), [(0, 3), (1, 2), (2, 2)].into());
-    assert_eq!(ledger.records_before(ledger.start_ms + MONTH_MS / 2), 5);
+    let dataset = Dataset::new(10 * RECORD_BYTES);
+    assert_eq!(dataset.offsets_after(0), [(0, 0), (1, 0), (2, 0)].into());
+    assert_eq!(dataset.offsets_after(7), [(0, 3), (1, 2), (2, 2)].into());
+    assert_eq!(dataset.records_before(dataset.start_ms + MONTH_MS / 2), 5);
 }
