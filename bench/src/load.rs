@@ -74,7 +74,7 @@ pub async fn read_back(topic: &Topic, records: u64) -> Report {
     read_by_groups(topic, records, 1).await
 }
 
-/// The same, by that many groups side by side.
+/// Reads and checks the whole topic with several groups concurrently.
 pub async fn read_by_groups(topic: &Topic, records: u64, groups: u64) -> Report {
     let readers = topic.partitions.len().min(8 / groups as usize);
     let (flags, records) = (format!("--groups {groups} --readers {readers}"), records * groups);

@@ -3,10 +3,10 @@
 //! As in the harness, whatever goes wrong is a panic, because a server that is dropped by one shows
 //! the end of its log. A panic ends only its own scenario.
 
+mod acked_records;
 mod chart;
 mod cluster;
 mod floor;
-mod ledger;
 mod load;
 mod machine;
 mod micro;

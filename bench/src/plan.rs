@@ -35,7 +35,7 @@ impl Plan {
         0..self.rounds.get()
     }
 
-    /// Whose turn it is, over all the rounds. None of the `sides` always goes first.
+    /// The order in which the `sides` run, over all rounds. No side always goes first.
     pub fn turns(&self, sides: usize) -> impl Iterator<Item = usize> {
         let rounds = self.rounds().map(|round| round as usize);
         rounds.flat_map(move |round| (0..sides).map(move |turn| (round + turn) % sides))

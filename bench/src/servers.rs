@@ -24,7 +24,7 @@ pub enum Product {
 }
 
 impl Product {
-    /// Whether it compiles itself as it runs.
+    /// Whether the product is JIT-compiled.
     pub fn needs_warming(self) -> bool {
         self == Product::Kafka
     }
@@ -126,7 +126,7 @@ impl Servers {
         figures.collect()
     }
 
-    /// Of all the nodes together.
+    /// The sum over all nodes.
     pub fn cpu_seconds(&mut self) -> f64 {
         self.measure(machine::cpu_seconds).iter().sum()
     }
@@ -138,7 +138,7 @@ impl Servers {
         }
     }
 
-    /// On all the nodes together.
+    /// The sum over all nodes.
     pub fn stored_bytes(&self) -> u64 {
         (0..self.count()).map(|node| machine::stored_bytes(&self.data_directory(node))).sum()
     }

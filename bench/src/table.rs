@@ -21,7 +21,7 @@ pub struct Row {
     measure: String,
     target: Target,
     esker: Samples,
-    /// What Esker is held against, and its name.
+    /// The baseline that Esker is compared with, and its name.
     reference: Samples,
     reference_name: &'static str,
 }
@@ -48,7 +48,7 @@ impl Table {
         Table { judged, notes: Vec::new(), rows: Vec::new() }
     }
 
-    /// Says how the figures were got. A repeat is left out.
+    /// Adds a note on how the figures were measured. Duplicate notes are ignored.
     pub fn note(&mut self, note: String) {
         if !self.notes.contains(&note) {
             self.notes.push(note);
@@ -93,7 +93,7 @@ impl Row {
         self.side(usize::from(product == Product::Kafka), KAFKA, value);
     }
 
-    /// Side 0 is Esker as it is judged, and the other is what goes by `name`.
+    /// Side 0 is the Esker configuration under test, and the other side is the baseline `name`.
     pub fn side(&mut self, side: usize, name: &'static str, value: f64) {
         match side {
             0 => _ = self.esker(value),

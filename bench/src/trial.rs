@@ -8,7 +8,7 @@ use std::time::Duration;
 use bytesize::ByteSize;
 use esker_tests::{eventually, files_under};
 
-use crate::ledger::Ledger;
+use crate::acked_records::AckedRecords;
 use crate::load::{self, Load, Report};
 use crate::machine::{self, gib};
 use crate::servers::{Product, Servers};
@@ -20,21 +20,21 @@ const SAMPLE_INTERVAL: Duration = Duration::from_millis(100);
 pub struct Trial<'a> {
     pub servers: &'a mut Servers,
     pub topic: Topic,
-    ledger: Ledger,
+    acked: AckedRecords,
     written_bytes: u64,
     written_records: u64,
     is_read: bool,
 }
 
-/// What some work gave, and what it cost the servers.
-pub struct Spent<T = Report> {
+/// The result of some work, and its cost to the servers.
+pub struct Measured<T = Report> {
     pub report: T,
     pub cpu_seconds: f64,
     /// The most that any one node was seen to hold, mapped files aside.
     pub memory_mib: f64,
 }
 
-impl Spent {
+impl Measured {
     pub fn cpu_seconds_per_gib(&self) -> f64 {
         self.cpu_seconds / gib(self.report.bytes)
     }
@@ -44,13 +44,13 @@ impl Spent {
     }
 }
 
-pub async fn spend<T>(servers: &mut Servers, work: impl Future<Output = T>) -> Spent<T> {
+pub async fn spend<T>(servers: &mut Servers, work: impl Future<Output = T>) -> Measured<T> {
     let (before, mut work, mut memory_mib) = (servers.cpu_seconds(), pin!(work), 0.0);
     loop {
         let done = tokio::time::timeout(SAMPLE_INTERVAL, &mut work).await;
         memory_mib = servers.measure(machine::anonymous_mib).into_iter().fold(memory_mib, f64::max);
         if let Ok(report) = done {
-            return Spent { report, cpu_seconds: servers.cpu_seconds() - before, memory_mib };
+            return Measured { report, cpu_seconds: servers.cpu_seconds() - before, memory_mib };
         }
     }
 }
@@ -73,10 +73,10 @@ impl Trial<'_> {
         let name = format!("trial-{}", COUNT.fetch_add(1, Relaxed));
         let settings = durability.settings(servers.product());
         let topic = Topic::create(servers, &name, partitions, settings).await;
-        let ledger = Ledger::open(&topic).await;
+        let acked = AckedRecords::open(&topic).await;
         topic.await_in_sync(servers.count()).await;
         machine::level(size * servers.count() as u64);
-        Trial { servers, topic, ledger, written_bytes: 0, written_records: 0, is_read: false }
+        Trial { servers, topic, acked, written_bytes: 0, written_records: 0, is_read: false }
     }
 
     pub fn product(&self) -> Product {
@@ -84,7 +84,7 @@ impl Trial<'_> {
     }
 
     /// `flags` are those of `esker bench produce`.
-    pub async fn produce(&mut self, flags: &str) -> Spent {
+    pub async fn produce(&mut self, flags: &str) -> Measured {
         let nodes = (0..self.servers.count()).filter(|_| self.servers.count() > 1);
         let replicas: Vec<_> = nodes.map(|node| self.servers.data_directory(node)).collect();
         let load = async {
@@ -107,7 +107,7 @@ impl Trial<'_> {
         self.is_read = false;
     }
 
-    pub async fn consume(&mut self, groups: u64) -> Spent {
+    pub async fn consume(&mut self, groups: u64) -> Measured {
         self.is_read = true;
         spend(self.servers, load::read_by_groups(&self.topic, self.written_records, groups)).await
     }
@@ -116,7 +116,7 @@ impl Trial<'_> {
         if !self.is_read {
             self.consume(1).await;
         }
-        self.ledger.check(&self.topic, &self.topic.partitions).await;
+        self.acked.check(&self.topic, &self.topic.partitions).await;
         self.topic.delete(self.servers, self.written_bytes).await;
     }
 }
@@ -128,7 +128,7 @@ pub async fn produce(
     durability: Durability,
     size: ByteSize,
     flags: &str,
-) -> Spent {
+) -> Measured {
     let mut trial = Trial::begin(servers, partitions, durability, size).await;
     let spent = trial.produce(flags).await;
     trial.end().await;

@@ -2,6 +2,7 @@
 //! memory without bound. `fuzz/run` drives them with libFuzzer, and the tests replay its findings.
 
 mod batches;
+mod encode;
 mod forge;
 mod fragments;
 mod logins;
@@ -18,7 +19,7 @@ pub struct Target {
     pub name: &'static str,
     /// Says whether the input was accepted.
     pub run: fn(&[u8]) -> bool,
-    /// Sound inputs to start from.
+    /// Valid inputs to start from.
     pub seeds: fn() -> Vec<Vec<u8>>,
 }
 

@@ -8,7 +8,7 @@ use esker_access::token::{Expected, Keys};
 use esker_protocol::message;
 use kafka_protocol::messages::{SaslAuthenticateRequest, SaslHandshakeRequest};
 
-use crate::requests::{frames, text};
+use crate::encode::{frames, text};
 use crate::{forge, node};
 
 const KEYS: &str =

@@ -1,4 +1,4 @@
-//! A published root, an edit of it, and a group object that it may name.
+//! A published root, an edit of the root, and an index node that the root may name.
 
 use esker_manifest::{AppendTimes, Change, Edit, Entry, ObjectName, Retention, Root, index_node};
 use esker_types::Offset;

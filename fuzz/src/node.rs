@@ -20,8 +20,8 @@ use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 use tokio::time::{sleep, timeout};
 
+use crate::encode;
 use crate::pipes::Pipes;
-use crate::requests;
 
 pub const KAFKA: &str = "127.0.0.1:9092";
 pub const SASL: &str = "127.0.0.1:9094";
@@ -104,7 +104,7 @@ impl Node {
             tokio::spawn(esker_server::serve(config(), host, Box::new(ready), Box::pin(stopped)));
         is_ready.await.expect("the node starts");
         let node = Node { network, main, stop, inputs: 0 };
-        for request in requests::preparation() {
+        for request in encode::preparation() {
             node.exchange(KAFKA, &[request]).await;
             sleep(ANSWER_TIME_MAX).await;
         }

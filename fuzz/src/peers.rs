@@ -50,7 +50,7 @@ fn greeting(hello: Hello) -> Vec<u8> {
     pack(&BTreeMap::from([("Hello", hello)]))
 }
 
-/// Asks as a stranger who the node is. One that has been made to stop says nothing.
+/// Asks for the node's identity as an unknown peer. A node that has stopped does not answer.
 async fn greet(node: &Node) -> Hello {
     let stranger = Hello {
         version: 1,

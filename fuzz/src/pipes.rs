@@ -1,4 +1,4 @@
-//! A network in memory, on which a node can be called and can call nobody.
+//! An in-memory network, on which a node can accept connections but can't open any.
 
 use std::collections::BTreeMap;
 use std::io;

@@ -2,58 +2,16 @@
 
 use esker_api_types::operator::{Copy, Operation};
 use esker_api_types::queue::{Position, QueueCommand};
-use esker_protocol::{SERVED, decode_response, encode_request, message};
+use esker_protocol::{decode_response, message};
 use esker_segment::batch::Compression;
 use kafka_protocol::messages::*;
-use kafka_protocol::protocol::{Request, StrBytes};
 
+use crate::encode::{create_topic, frames, produce, text};
 use crate::{forge, node};
 
 pub fn run(input: &[u8]) -> bool {
     let frames = forge::parts(input);
     node::with(async |node| node.exchange(node::KAFKA, &frames).await.len() == frames.len())
-}
-
-pub fn text<T: From<StrBytes>>(text: &'static str) -> T {
-    StrBytes::from_static_str(text).into()
-}
-
-/// The request in each version that has the fields which it sets, oldest first.
-pub fn frames<T: Request>(request: T) -> Vec<Vec<u8>> {
-    let served = SERVED.iter().find(|served| served.key as i16 == T::KEY).expect("it is served");
-    let encoded = (served.min..=served.max).flat_map(|it| encode_request(&request, it, 0, ""));
-    encoded.map(|frame| frame[4..].to_vec()).collect()
-}
-
-fn create_topic() -> Vec<Vec<u8>> {
-    use create_topics_request::*;
-    frames(message!(CreateTopicsRequest {
-        topics: [CreatableTopic {
-            name: (text("t")),
-            num_partitions: 1,
-            replication_factor: 1,
-            configs: [CreatableTopicConfig {
-                name: (text("retention.ms")),
-                value: (Some(text("-1")))
-            }]
-        }]
-    }))
-}
-
-fn produce() -> Vec<Vec<u8>> {
-    use produce_request::*;
-    let records = Some(forge::batch(Compression::None, 0).into());
-    frames(message!(ProduceRequest {
-        acks: 1,
-        topic_data: [TopicProduceData {
-            name: (text("t")),
-            partition_data: [PartitionProduceData { records: (records) }]
-        }]
-    }))
-}
-
-pub fn preparation() -> [Vec<u8>; 2] {
-    [create_topic().remove(0), produce().remove(0)]
 }
 
 pub fn seeds() -> Vec<Vec<u8>> {
@@ -187,7 +145,7 @@ fn of_groups() -> Vec<Vec<u8>> {
 }
 
 /// A new node gives its first producer id 0.
-/// Each is a story, since only a lease makes an acknowledgement worth reading.
+/// Each seed is a sequence of requests, because an acknowledgement needs an earlier lease.
 fn of_queues() -> Vec<Vec<u8>> {
     use share_fetch_request::*;
     let question = frames(message!(MetadataRequest { topics: (None) })).remove(12);

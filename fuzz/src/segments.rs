@@ -1,4 +1,4 @@
-//! A log's files on a disk: segments, an index, the state, the witness and the journal.
+//! A log's files on a disk: segments, an index, the state, the durable watermark and the journal.
 
 use std::io::{self, IoSlice};
 use std::path::Path;

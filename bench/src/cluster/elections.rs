@@ -1,4 +1,4 @@
-//! Whether a load that saturates the processors and the disk unseats any leader.
+//! Whether a load that saturates the processors and the disk causes any leader election.
 
 use std::time::{Duration, Instant};
 
@@ -9,7 +9,7 @@ use kafka_protocol::messages::MetadataRequest;
 use tokio::time::sleep;
 
 use super::NODES;
-use crate::ledger::Ledger;
+use crate::acked_records::AckedRecords;
 use crate::load::{self, Load};
 use crate::plan::Plan;
 use crate::servers::{Product, Servers};
@@ -33,7 +33,7 @@ pub async fn run(plan: &Plan, table: &mut Table) {
     ));
     let servers = Servers::start(Product::Esker, NODES).await;
     let idle = Topic::create(&servers, "idle", BYSTANDERS, &[]).await;
-    let ledger = Ledger::open(&idle).await;
+    let acked = AckedRecords::open(&idle).await;
     let mut busy = Vec::new();
     for durability in Durability::BOTH {
         let settings = [durability.settings(Product::Esker), &RETENTION].concat();
@@ -65,12 +65,12 @@ pub async fn run(plan: &Plan, table: &mut Table) {
     for topic in &busy {
         topic.set("retention.bytes", "-1").await;
     }
-    // A trim that was already under way would pull the start from under the reader.
+    // A trim that is already under way would move the log's start past the reader.
     sleep(CALM).await;
     for topic in &busy {
         load::read_back(topic, 1).await;
     }
-    ledger.check(&idle, &idle.partitions).await;
+    acked.check(&idle, &idle.partitions).await;
 }
 
 /// The sum of every partition's leader epoch.

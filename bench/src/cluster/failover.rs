@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use super::NODES;
-use crate::ledger::Ledger;
+use crate::acked_records::AckedRecords;
 use crate::plan::Plan;
 use crate::servers::{Product, Servers};
 use crate::table::{Table, Target};
@@ -26,10 +26,10 @@ pub async fn run(plan: &Plan, table: &mut Table) {
 async fn fail_over(plan: &Plan, table: &mut Table, product: Product, partitions: i32) {
     let mut servers = Servers::start(product, NODES).await;
     let topic = Topic::create(&servers, "failing", partitions, &[]).await;
-    let mut ledger = Ledger::open(&topic).await;
+    let mut acked = AckedRecords::open(&topic).await;
     for round in plan.rounds() {
         topic.await_in_sync(NODES).await;
-        ledger.write(&topic, &topic.partitions).await;
+        acked.write(&topic, &topic.partitions).await;
         let described = topic.describe().await;
         let led_by = |node: usize| {
             let led = described.iter().filter(|it| it.leader == Some(node as i32 + 1));
@@ -41,11 +41,11 @@ async fn fail_over(plan: &Plan, table: &mut Table, product: Product, partitions:
 
         let began = Instant::now();
         servers.process(victim).kill();
-        ledger.write(&topic, &orphans).await;
+        acked.write(&topic, &orphans).await;
         let measure = format!("Leader killed to next write, {partitions} partition(s), s");
         table.row(&measure, Target::Under(3.0)).record(product, began.elapsed().as_secs_f64());
 
-        ledger.check(&topic, &topic.partitions).await;
+        acked.check(&topic, &topic.partitions).await;
         if round + 1 < plan.rounds().end {
             servers.restart(victim).await;
         }

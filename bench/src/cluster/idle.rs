@@ -5,7 +5,7 @@ use std::time::Instant;
 use tokio::time::sleep;
 
 use super::NODES;
-use crate::ledger::Ledger;
+use crate::acked_records::AckedRecords;
 use crate::machine;
 use crate::plan::Plan;
 use crate::servers::Servers;
@@ -28,7 +28,7 @@ pub async fn run(plan: &Plan, table: &mut Table) {
         for number in 0..count {
             let name = format!("idle-{number}");
             let topic = Topic::create(&servers, &name, PARTITIONS_PER_TOPIC, &[]).await;
-            topics.push((Ledger::open(&topic).await, topic));
+            topics.push((AckedRecords::open(&topic).await, topic));
         }
         for (_, topic) in &topics {
             topic.await_in_sync(NODES).await;
@@ -46,8 +46,8 @@ pub async fn run(plan: &Plan, table: &mut Table) {
                 .row("Resident memory per node, MiB", Target::Under(550.0))
                 .record(product, memory);
         }
-        for (ledger, topic) in &topics {
-            ledger.check(topic, &topic.partitions).await;
+        for (acked, topic) in &topics {
+            acked.check(topic, &topic.partitions).await;
         }
     }
 }

@@ -3,7 +3,7 @@
 use esker_tests::eventually;
 
 use super::NODES;
-use crate::ledger::Ledger;
+use crate::acked_records::AckedRecords;
 use crate::load;
 use crate::machine::{self, mib};
 use crate::plan::Plan;
@@ -26,7 +26,7 @@ pub async fn run(plan: &Plan, table: &mut Table) {
         status.pending_bytes < fragment.0 && status.published_end == status.tiered_end
     })
     .await;
-    let mut ledger = Ledger::open(&topic).await;
+    let mut acked = AckedRecords::open(&topic).await;
 
     for _ in plan.rounds() {
         topic.await_in_sync(NODES).await;
@@ -52,8 +52,8 @@ pub async fn run(plan: &Plan, table: &mut Table) {
             .row("Copied by a new replica, MiB", Target::None)
             .esker(mib(copied_bytes))
             .against("Not yet tiered", mib(tail_bytes));
-        ledger.write(&topic, &topic.partitions).await;
+        acked.write(&topic, &topic.partitions).await;
     }
-    ledger.check(&topic, &topic.partitions).await;
+    acked.check(&topic, &topic.partitions).await;
     load::read_back(&topic, written.records).await;
 }

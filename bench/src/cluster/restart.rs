@@ -1,4 +1,4 @@
-//! What producers feel of a rolling restart.
+//! The effect of a rolling restart on producers.
 
 use std::cell::Cell;
 use std::time::{Duration, Instant};

@@ -22,7 +22,7 @@ use crate::table::{Table, Target};
 use crate::topic::Topic;
 use crate::trial::{PARTITIONS, spend};
 
-/// Or Kafka's consumers would wait five seconds for their partitions.
+/// Without this setting, Kafka's consumers would wait five seconds for their partitions.
 const PROMPT: &str =
     "group.share.min.heartbeat.interval.ms=100 group.share.heartbeat.interval.ms=200";
 const SHALLOW: u32 = 50_000;
@@ -127,7 +127,7 @@ pub async fn backlog(plan: &Plan, table: &mut Table) {
         configure(&topic.client, "q", "queue.topics=jobs share.auto.offset.reset=earliest").await;
         fill(&topic, waiting as u64, 32).await;
         topic.evict().await;
-        // What the load left in its buffers is no cost of the backlog.
+        // Memory that the load left in buffers must not count as a cost of the backlog.
         servers.process(0).terminate().await;
         servers.restart(0).await;
         sides.push((servers, topic));

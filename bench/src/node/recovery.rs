@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use esker_client::OffsetQuery;
 
-use crate::ledger::Ledger;
+use crate::acked_records::AckedRecords;
 use crate::plan::Plan;
 use crate::servers::Servers;
 use crate::table::{Table, Target};
@@ -28,7 +28,7 @@ pub async fn run(plan: &Plan, table: &mut Table) {
         let began = Instant::now();
         trial.servers.launch(0).await;
         trial.topic.client = trial.servers.client().await;
-        Ledger::open(&trial.topic).await;
+        AckedRecords::open(&trial.topic).await;
         table
             .row("Start to serving after `kill -9`, s", Target::RatioAtMost(0.1))
             .record(trial.product(), began.elapsed().as_secs_f64());

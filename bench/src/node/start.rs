@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use crate::ledger::Ledger;
+use crate::acked_records::AckedRecords;
 use crate::machine;
 use crate::plan::Plan;
 use crate::servers::Servers;
@@ -30,12 +30,12 @@ pub async fn run(plan: &Plan, table: &mut Table) {
         let began = Instant::now();
         servers.launch(0).await;
         let topic = Topic::create(servers, "first", 1, &[]).await;
-        let ledger = Ledger::open(&topic).await;
+        let acked = AckedRecords::open(&topic).await;
         table
             .row("Start to serving, empty, ms", Target::RatioAtMost(0.1))
             .record(product, began.elapsed().as_secs_f64() * 1000.0);
 
-        ledger.check(&topic, &topic.partitions).await;
+        acked.check(&topic, &topic.partitions).await;
         tokio::time::sleep(rest).await;
         table
             .row("Idle resident memory, MiB", Target::Under(40.0))

@@ -7,13 +7,13 @@ use crate::plan::Plan;
 use crate::servers::{Product, Servers};
 use crate::table::{Table, Target};
 use crate::topic::Durability;
-use crate::trial::{self, PARTITIONS, Spent, Trial};
+use crate::trial::{self, Measured, PARTITIONS, Trial};
 
 const PRODUCING: [Target; 2] = [Target::RatioAtLeast(1.5), Target::RatioAtMost(0.5)];
 const CONSUMING: [Target; 2] = [Target::RatioAtLeast(1.0), Target::RatioAtMost(1.0)];
 const NEAR_THE_FLOOR: Target = Target::RatioAtMost(1.5);
 
-fn record(table: &mut Table, work: &str, targets: [Target; 2], product: Product, spent: &Spent) {
+fn record(table: &mut Table, work: &str, targets: [Target; 2], product: Product, spent: &Measured) {
     table.row(&format!("{work}, MiB/s"), targets[0]).record(product, spent.report.mib_per_second);
     table
         .row(&format!("{work}, server CPU s/GiB"), targets[1])
@@ -60,7 +60,7 @@ pub async fn run(plan: &Plan, table: &mut Table, nodes: usize) {
             trial.end().await;
             if nodes == 1 && product == Product::Esker {
                 let floor = floor::measure(size, durability);
-                let mut compare = |work: &str, spent: &Spent, floor| {
+                let mut compare = |work: &str, spent: &Measured, floor| {
                     let row = table.row(&format!("{work}, CPU s/GiB"), NEAR_THE_FLOOR);
                     row.esker(spent.cpu_seconds_per_gib()).against("Floor", floor);
                 };

@@ -1,4 +1,4 @@
-//! What it costs to be watched.
+//! The cost of monitoring a node.
 
 use std::time::{Duration, Instant};
 

@@ -1,4 +1,4 @@
-//! MinIO, at a distance.
+//! MinIO behind a proxy that adds latency.
 
 use std::sync::Arc;
 use std::time::Duration;

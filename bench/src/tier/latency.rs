@@ -1,4 +1,4 @@
-//! Whether a producer feels a replay, or an outage of the store.
+//! The effect of a replay, or of a store outage, on a producer's latency.
 
 use std::cell::Cell;
 use std::time::Duration;

@@ -1,4 +1,4 @@
-//! The manifest of a 1 PiB partition, with one real fragment and the groups above it.
+//! The manifest of a 1 PiB partition, with one real fragment and the index nodes above it.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -76,7 +76,7 @@ fn levels() -> impl Iterator<Item = u8> {
     runs.into_iter().flat_map(|(level, count)| std::iter::repeat_n(level, count))
 }
 
-/// The entry of `level` that starts at `base`. Each group above `real` is added to `groups`.
+/// The entry of `level` that starts at `base`. Each index node above `real` is added to `groups`.
 fn entry(level: u8, base: Offset, real: &Entry, groups: &mut Vec<(ObjectName, Vec<u8>)>) -> Entry {
     let fragments = (FAN_OUT as i64).pow(level.into());
     let records = fragments * FRAGMENT_RECORDS;

@@ -6,7 +6,7 @@ use esker_client::OffsetQuery;
 use esker_tests::Process;
 
 use super::far_store::FarStore;
-use crate::ledger::Ledger;
+use crate::acked_records::AckedRecords;
 use crate::load;
 use crate::plan::Plan;
 use crate::servers::Servers;
@@ -22,7 +22,7 @@ pub async fn run(plan: &Plan, table: &mut Table) {
     let store = FarStore::start().await;
     let lost = Servers::from(store.node().start().await);
     let mut topic = Topic::create(&lost, "wide", partitions, &[CACHED]).await;
-    let ledger = Ledger::open(&topic).await;
+    let acked = AckedRecords::open(&topic).await;
     load::produce(&topic, size).await;
     topic.flush().await;
     let records = topic.offsets(OffsetQuery::Latest).await;
@@ -37,13 +37,13 @@ pub async fn run(plan: &Plan, table: &mut Table) {
         let restored = began.elapsed();
         let heir = Servers::from(heir.start().await);
         (topic.client, topic.bootstrap) = (heir.client().await, heir.bootstrap());
-        ledger.check(&topic, &[partitions - 1]).await;
+        acked.check(&topic, &[partitions - 1]).await;
         table
             .row("Restore to first record served, s", Target::Under(10.0))
             .esker(began.elapsed().as_secs_f64());
         table.row("Of that, `esker restore`, s", Target::None).esker(restored.as_secs_f64());
 
         assert_eq!(topic.offsets(OffsetQuery::Latest).await, records, "the restored records");
-        ledger.check(&topic, &topic.partitions).await;
+        acked.check(&topic, &topic.partitions).await;
     }
 }

@@ -1,4 +1,4 @@
-//! Single records, each different, and the check that every acknowledged one is where it was put.
+//! Writes unique records, and checks that every acknowledged record is at its offset.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
@@ -17,14 +17,14 @@ const ACKS_ALL: i16 = -1;
 
 /// Values, by partition and offset.
 #[derive(Default)]
-pub struct Ledger(BTreeMap<(i32, i64), Bytes>);
+pub struct AckedRecords(BTreeMap<(i32, i64), Bytes>);
 
-impl Ledger {
-    /// A ledger with a record in every partition. That also starts each one's followers.
-    pub async fn open(topic: &Topic) -> Ledger {
-        let mut ledger = Ledger::default();
-        ledger.write(topic, &topic.partitions).await;
-        ledger
+impl AckedRecords {
+    /// Writes a record to every partition, which also starts each partition's followers.
+    pub async fn open(topic: &Topic) -> AckedRecords {
+        let mut acked = AckedRecords::default();
+        acked.write(topic, &topic.partitions).await;
+        acked
     }
 
     /// Returns once each of `partitions` has acknowledged a record. Like a stock producer, it asks
