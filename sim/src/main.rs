@@ -3,8 +3,8 @@
 //!
 //! | Module | Job |
 //! |---|---|
-//! | `plan`, `faults`, `story` | what a seed draws, what goes wrong, and the course of a run |
-//! | `world`, `timeline`, `dice` | hosts, network and store, and their time and chance |
+//! | `plan`, `faults`, `nemesis`, `scenario` | what a seed draws, the faults, their injection, and the phases of a run |
+//! | `world`, `timeline`, `rng` | hosts, network and store, and their time and randomness |
 //! | `clients`, `checker` | who uses the cluster, and what their answers must satisfy |
 //! | `bugs` | mistakes to plant, which check the checker |
 //! | `seed`, `campaign`, `trace`, `rare` | one run, many runs, and what is reported of them |
@@ -13,12 +13,13 @@ mod bugs;
 mod campaign;
 mod checker;
 mod clients;
-mod dice;
 mod faults;
+mod nemesis;
 mod plan;
 mod rare;
+mod rng;
+mod scenario;
 mod seed;
-mod story;
 mod timeline;
 mod trace;
 mod world;
@@ -57,7 +58,7 @@ enum Command {
         /// Plants this bug, as `hunt` does
         #[arg(long, value_parser = bug())]
         bug: Option<&'static Bug>,
-        /// Deals the faults that provoke the bug, but leaves the code as it is
+        /// Injects the faults that provoke the bug, but leaves the code as it is
         #[arg(long, requires = "bug")]
         unplanted: bool,
         /// Prints only the outcome

@@ -5,9 +5,9 @@
 
 use clap::ValueEnum;
 
-use crate::checker::{books, jobs, table};
-use crate::dice::{chance, pick, roll};
+use crate::checker::{jobs, table, transactions};
 use crate::faults::Fault;
+use crate::rng::{chance, in_range, pick};
 
 #[derive(Clone, Debug)]
 pub struct Plan {
@@ -101,7 +101,7 @@ pub struct Topic {
 }
 
 impl Plan {
-    /// `faults`, if given, take the place of all that the seed would have go wrong.
+    /// If `faults` is given, it replaces every fault that the seed would have drawn.
     pub fn draw(faults: Option<&[Fault]>) -> Plan {
         let share = pick(&[15, 30, 60]);
         let drawn = Fault::value_variants().iter().copied().filter(|_| chance(share));
@@ -113,7 +113,7 @@ impl Plan {
             faults
                 .retain(|it| !Fault::DESTROYS.contains(it) && !Fault::MOVES_REPLICAS.contains(it));
         }
-        // The guarantees except a power cut with caching.
+        // The guarantees don't cover a power cut with write caching.
         let has_write_caching =
             !faults.iter().any(|it| Fault::CUTS_POWER.contains(it)) && chance(40);
         let (has_store, large_percent) = (chance(85), pick(&[0, 0, 2, 10]));
@@ -147,7 +147,7 @@ impl Plan {
             faults,
             fault_interval_ms: pick(&[400, 1000, 2500]),
             faults_while_forming: chance(15),
-            duration_ms: roll(4000..=16_000),
+            duration_ms: in_range(4000..=16_000),
             patience_ms: 120_000,
             rollback: Rollback::Never,
             has_mistaken_restore: has_store && draws_faults && chance(10),
@@ -174,8 +174,9 @@ impl Plan {
     }
 
     /// The topic that transactions write to, which keeps every record.
-    pub fn books(&self) -> Option<Topic> {
-        let (name, partitions) = (books::TOPIC.to_owned(), books::PARTITIONS.len() as i32);
+    pub fn transaction_topic(&self) -> Option<Topic> {
+        let (name, partitions) =
+            (transactions::TOPIC.to_owned(), transactions::PARTITIONS.len() as i32);
         let like = self.topics.first().filter(|_| self.has_transactions)?.clone();
         Some(Topic { name, partitions, retention_ms: None, retention_bytes: None, ..like })
     }
@@ -212,7 +213,7 @@ impl Plan {
             _ if needs_peers => &[-1, 3],
             _ => &[-1, -1, 3, 3, 3, 2, 1],
         };
-        let retention = roll(0..=5);
+        let retention = in_range(0..=5);
         Topic {
             name,
             partitions: pick(&[1, 1, 1, 2]),
@@ -229,8 +230,8 @@ impl Plan {
             segment_ms: pick(&[1, 1500, 4000, 1 << 30]),
             fragment_ms: pick(&[100, 400, 1000, 3000]),
             local_retention_ms: pick(&[1, 1, 3000, 1 << 30]),
-            retention_ms: (retention == 0).then(|| roll(2000..=10_000)),
-            retention_bytes: (retention == 1).then(|| roll(500..=10_000)),
+            retention_ms: (retention == 0).then(|| in_range(2000..=10_000)),
+            retention_bytes: (retention == 1).then(|| in_range(500..=10_000)),
         }
     }
 }

@@ -10,11 +10,11 @@ use tracing_subscriber::filter::Targets;
 
 use crate::bugs::Bug;
 use crate::plan::Plan;
-use crate::{dice, story, timeline, trace};
+use crate::{rng, scenario, timeline, trace};
 
-/// A task that never waits stops simulated time, and only this ends it.
+/// A task that never yields stops simulated time, so only this CPU limit can end the run.
 const CPU_SECONDS_MAX: u64 = 120;
-/// Unoptimised futures take a lot of it.
+/// Unoptimised futures need a large stack.
 const STACK_BYTES: usize = 64 << 20;
 
 pub struct Run {
@@ -54,12 +54,12 @@ pub fn run(run: Run) -> anyhow::Result<()> {
 
 fn simulate(Run { seed, hunt, is_printed, libraries }: Run) {
     trace::begin(is_printed, libraries);
-    dice::seed(seed);
+    rng::seed(seed);
     let mut plan = Plan::draw(hunt.map(|(bug, _)| bug.faults));
     hunt.inspect(|(bug, _)| (bug.bend)(&mut plan));
     let bug = hunt.filter(|(_, is_planted)| *is_planted).map(|(bug, _)| bug.name);
     Rig { bug, shrinks_limits: plan.shrinks_limits }.install();
-    std::mem::forget(story::run(plan));
+    std::mem::forget(scenario::run(plan));
 
     let (checksum, reached) = trace::end();
     let states = reached

@@ -13,16 +13,16 @@ pub const CLIENTS: Host = 0;
 pub const EPOCH_MS: i64 = 1_800_000_000_000;
 
 #[derive(Default)]
-struct Agenda {
+struct EventQueue {
     events: BTreeMap<(u64, u64), Box<dyn FnOnce()>>,
     count: u64,
-    stirred: BTreeSet<Host>,
+    woken: BTreeSet<Host>,
 }
 
 thread_local! {
     static NOW: Cell<u64> = const { Cell::new(0) };
     static RUNNING: Cell<Option<Host>> = const { Cell::new(None) };
-    static AGENDA: RefCell<Agenda> = RefCell::default();
+    static EVENTS: RefCell<EventQueue> = RefCell::default();
 }
 
 pub fn now() -> u64 {
@@ -42,40 +42,40 @@ pub fn run_as<T>(host: Host, work: impl FnOnce() -> T) -> T {
 }
 
 pub fn at(time: u64, event: impl FnOnce() + 'static) {
-    AGENDA.with_borrow_mut(|agenda| {
-        agenda.count += 1;
-        agenda.events.insert((time, agenda.count), Box::new(event));
+    EVENTS.with_borrow_mut(|queue| {
+        queue.count += 1;
+        queue.events.insert((time, queue.count), Box::new(event));
     });
 }
 
-/// Says that `host` has something to do now.
-pub fn stir(host: Host) {
-    AGENDA.with_borrow_mut(|agenda| agenda.stirred.insert(host));
+/// Schedules `host` to run now.
+pub fn wake(host: Host) {
+    EVENTS.with_borrow_mut(|queue| queue.woken.insert(host));
 }
 
-/// Unlike Tokio's, this ends on time.
+/// Unlike Tokio's sleep, this one ends at exactly the simulated deadline.
 pub async fn sleep(duration_ms: u64) {
     let (host, (ring, rung)) = (running().expect("only a host sleeps"), oneshot::channel());
     at(now() + duration_ms, move || {
         if ring.send(()).is_ok() {
-            stir(host);
+            wake(host);
         }
     });
     rung.await.ok();
 }
 
-/// Skips to the next event, or to `limit` if that is sooner. Returns the hosts that were stirred.
+/// Skips to the next event, or to `limit` if that is sooner. Returns the hosts that were woken.
 pub fn advance(limit: u64) -> BTreeSet<Host> {
-    let next = AGENDA.with_borrow(|agenda| match agenda.stirred.is_empty() {
-        true => agenda.events.keys().next().map_or(limit, |it| it.0),
+    let next = EVENTS.with_borrow(|queue| match queue.woken.is_empty() {
+        true => queue.events.keys().next().map_or(limit, |it| it.0),
         false => now(),
     });
     NOW.set(next.min(limit).max(now()));
-    let pop = |agenda: &mut Agenda| {
-        agenda.events.first_entry().filter(|first| first.key().0 <= now()).map(|it| it.remove())
+    let pop = |queue: &mut EventQueue| {
+        queue.events.first_entry().filter(|first| first.key().0 <= now()).map(|it| it.remove())
     };
-    while let Some(event) = AGENDA.with_borrow_mut(pop) {
+    while let Some(event) = EVENTS.with_borrow_mut(pop) {
         event();
     }
-    AGENDA.with_borrow_mut(|agenda| std::mem::take(&mut agenda.stirred))
+    EVENTS.with_borrow_mut(|queue| std::mem::take(&mut queue.woken))
 }

@@ -76,7 +76,7 @@ impl Audit {
         self.lost.keys().next().cloned()
     }
 
-    /// The objects that no reader of the bucket would be led to. `topics` are the ids that exist.
+    /// The objects that nothing in the bucket refers to. `topics` are the ids that exist.
     pub fn orphans(objects: &InMemory, topics: &BTreeSet<String>) -> BTreeSet<String> {
         let mut keys = list(objects, "");
         let folders = keys.iter().filter_map(|key| partition_of(key));

@@ -17,7 +17,7 @@ pub type Place = (i32, i64);
 pub struct Jobs {
     /// Counts confirmations. A request is bound only by those from before it was sent.
     pub moment: u64,
-    /// With whether each is too old to be done.
+    /// Each job comes with whether it is too old to be delivered.
     pub stored: BTreeMap<Place, bool>,
     /// How many requests to end each job have succeeded, or may have. None has 0.
     closing: BTreeMap<Place, usize>,
@@ -65,7 +65,7 @@ impl Jobs {
         *last = (tries, self.moment).max(*last);
     }
 
-    /// Once the queue is empty. `records` counts all that the topic holds.
+    /// Runs the final checks, once the queue is empty. `records` is the topic's record count.
     pub fn conclude(&self, status: &Status, records: i64, letters: &BTreeSet<Place>) {
         for (place, is_stale) in &self.stored {
             assert!(
@@ -74,7 +74,7 @@ impl Jobs {
             );
         }
         let totals = &status.totals;
-        assert_eq!(totals.values().sum::<i64>(), records, "the fates {totals:?} do not add up");
+        assert_eq!(totals.values().sum::<i64>(), records, "the outcomes {totals:?} do not add up");
         assert!(totals["dead_lettered"] <= letters.len() as i64, "a dead letter is lost");
         let ended = totals["accepted"] + totals["dropped"];
         assert!(ended <= self.closing.len() as i64, "{totals:?} has ends that nobody asked for");
@@ -83,12 +83,12 @@ impl Jobs {
 
 #[test]
 fn a_broken_promise_is_caught() {
-    let fails = |story: fn(&mut Jobs)| {
+    let fails = |scenario: fn(&mut Jobs)| {
         std::panic::catch_unwind(|| {
             let mut jobs = Jobs { stored: [((0, 0), false)].into(), ..Jobs::default() };
             jobs.failed((0, 1), 1);
             jobs.closed((0, 2));
-            story(&mut jobs);
+            scenario(&mut jobs);
         })
         .is_err()
     };

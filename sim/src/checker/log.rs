@@ -1,6 +1,6 @@
 //! One partition's log, as far as acknowledgements and reads have shown it.
 //!
-//! Each answer is held against what was [`Known`] when its request was sent. So no rule depends on
+//! Each answer is checked against what was [`Known`] when its request was sent. So no rule depends on
 //! how requests that overlap are ordered.
 
 use std::collections::BTreeMap;
@@ -34,7 +34,7 @@ pub struct Log {
     batches: Vec<Sent>,
     by_records: BTreeMap<Bytes, usize>,
     by_offset: BTreeMap<i64, usize>,
-    questions: Vec<Question>,
+    questions: Vec<OffsetQuery>,
 }
 
 #[derive(Clone)]
@@ -45,7 +45,7 @@ struct Sent {
     /// Its records' age counts from no earlier than this, where no producer has stamped them.
     sent_ms: i64,
     before: Known,
-    /// It must never be seen.
+    /// The batch must never be read.
     is_refused: bool,
     offsets: Option<Range<i64>>,
     epoch: Option<i32>,
@@ -53,7 +53,7 @@ struct Sent {
 
 /// An answer that is judged at the end, when most is known of the log.
 #[derive(Clone, Debug)]
-pub enum Question {
+pub enum OffsetQuery {
     /// The first record at `time` or later, or without one the first of the latest. The offsets in
     /// `held` were in the log for all the time that the search took.
     Seek {
@@ -263,18 +263,18 @@ impl Log {
         (self.known.end, self.known.epoch) = (self.known.end.max(end), self.known.epoch.max(epoch));
     }
 
-    pub fn answered(&mut self, question: Question) {
+    pub fn answered(&mut self, question: OffsetQuery) {
         self.questions.push(question);
     }
 
-    /// Holds each question's answer against a plain scan.
+    /// Checks each offset query's answer against a plain scan.
     pub fn conclude(&mut self) {
         let records =
             self.placed().flat_map(|(sent, at)| at.zip(sent.timestamps.iter().flatten().copied()));
         let records: BTreeMap<i64, i64> = records.collect();
         for question in std::mem::take(&mut self.questions) {
             let is_right = match question {
-                Question::Seek { time, ref held, found } => {
+                OffsetQuery::Seek { time, ref held, found } => {
                     let fits = |(_, stamp): &(i64, i64)| time.is_none_or(|time| *stamp >= time);
                     let rank = |(offset, stamp): (i64, i64)| (time.map_or(-stamp, |_| 0), offset);
                     let scanned = records.iter().map(|(offset, stamp)| (*offset, *stamp));
@@ -286,7 +286,7 @@ impl Log {
                     found.is_none_or(is_real)
                         && best.is_none_or(|best| found.is_some_and(|it| rank(it) <= best))
                 }
-                Question::EndOfEpoch { epoch, before, end } => {
+                OffsetQuery::EndOfEpoch { epoch, before, end } => {
                     self.placed().all(|(sent, at)| match sent.epoch {
                         Some(later) if later > epoch => at.start >= end,
                         Some(_) => at.end <= end || at.end > before.end,

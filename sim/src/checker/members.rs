@@ -149,13 +149,13 @@ fn a_broken_promise_is_caught() {
         members.fetched(&partition(), offset, asked_at);
     }
     // Member a has committed offset 0, and then b has committed offset 1.
-    let fails = |story: fn(&mut Members)| {
+    let fails = |scenario: fn(&mut Members)| {
         let mut members = Members::default();
         for id in ["a", "b"] {
             let grant = members.given(id, partition());
             commit(&mut members, grant);
         }
-        std::panic::catch_unwind(move || story(&mut members)).is_err()
+        std::panic::catch_unwind(move || scenario(&mut members)).is_err()
     };
     assert!(!fails(|it| commit(it, 1)) && fails(|it| commit(it, 0)));
     assert!(!fails(|it| fetch(it, Some(1))));

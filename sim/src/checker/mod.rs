@@ -1,8 +1,7 @@
-//! What the clients were told, held against what Esker promises. A broken promise is a panic.
+//! Checks the responses that clients received against Esker's guarantees. A violation panics.
 //!
 //! The checker sees only what a user could: answers on the Kafka port, and objects in the bucket.
 
-pub mod books;
 mod bucket;
 pub mod jobs;
 mod log;
@@ -11,22 +10,23 @@ mod position;
 pub mod table;
 #[cfg(test)]
 mod tests;
+pub mod transactions;
 
 use std::collections::{BTreeMap, BTreeSet};
 
 pub use bucket::Audit;
-pub use log::{Known, Log, Question};
+pub use log::{Known, Log, OffsetQuery};
 pub use position::Position;
 
 #[derive(Clone, Default)]
 pub struct History {
-    /// Of the partitions that last the whole run.
+    /// The logs of the partitions that exist for the whole run.
     pub logs: Vec<Log>,
     /// One for each consumer group.
     pub positions: Vec<Position>,
     /// Whether a topic exists, while its last change is one that was acknowledged.
     pub topics: BTreeMap<String, bool>,
-    pub books: books::Books,
+    pub transactions: transactions::Transactions,
     pub table: table::Table,
     pub jobs: jobs::Jobs,
     pub members: members::Members,

@@ -1,4 +1,4 @@
-//! Each rule, against a history that breaks it and no other.
+//! Tests each rule with a history that violates only that rule.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
@@ -27,13 +27,13 @@ fn sound() -> (Log, Vec<Vec<u8>>) {
     assert_eq!(log.fetched(0, 3, &batches.concat()), 3);
     log.earliest(log.known, 1);
     log.answered(seek(1500, Some((1, WallClock::true_ms() - 1000))));
-    log.answered(Question::EndOfEpoch { epoch: 1, before: log.known, end: 2 });
+    log.answered(OffsetQuery::EndOfEpoch { epoch: 1, before: log.known, end: 2 });
     log.conclude();
     (log, batches.into())
 }
 
-fn seek(age_ms: i64, found: Option<(i64, i64)>) -> Question {
-    Question::Seek { time: Some(WallClock::true_ms() - age_ms), held: 1..3, found }
+fn seek(age_ms: i64, found: Option<(i64, i64)>) -> OffsetQuery {
+    OffsetQuery::Seek { time: Some(WallClock::true_ms() - age_ms), held: 1..3, found }
 }
 
 #[track_caller]
@@ -108,7 +108,7 @@ fn questions_are_held_against_a_scan() {
     assert_refused("a plain scan", |log, _| log.answered(seek(1000, None)));
     for end in [1, 3] {
         assert_refused("a plain scan", |log, _| {
-            log.answered(Question::EndOfEpoch { epoch: 1, before: log.known, end })
+            log.answered(OffsetQuery::EndOfEpoch { epoch: 1, before: log.known, end })
         });
     }
 }

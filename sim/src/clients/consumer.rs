@@ -6,9 +6,9 @@ use kafka_protocol::ResponseError;
 use kafka_protocol::messages::FetchRequest;
 use kafka_protocol::messages::fetch_request::{FetchPartition, FetchTopic};
 
-use super::{Client, insist};
-use crate::dice;
+use super::{Client, retry};
 use crate::rare::Rare;
+use crate::rng;
 use crate::timeline::Host;
 use crate::trace::{note, reach};
 
@@ -16,12 +16,12 @@ impl Client {
     pub async fn consume(mut self) {
         let mut position = 0;
         while self.rest(1).await {
-            if dice::chance(5) {
-                position = dice::roll(0..=self.log().known.end as u64) as i64;
+            if rng::chance(5) {
+                position = rng::in_range(0..=self.log().known.end as u64) as i64;
             }
             let dialled =
-                if dice::chance(5) { self.dial_any().await } else { self.dial_leader().await };
-            match async { dialled.and(self.fetch(position, dice::spread(20_000)).await) }.await {
+                if rng::chance(5) { self.dial_any().await } else { self.dial_leader().await };
+            match async { dialled.and(self.fetch(position, rng::spread(20_000)).await) }.await {
                 Some(next) => position = next,
                 None => self.back_off().await,
             }
@@ -30,9 +30,9 @@ impl Client {
 
     /// Reads the whole log, from its leader.
     pub async fn scan(&mut self) {
-        let (end, mut position) = (insist!(self.latest()), insist!(self.earliest()));
+        let (end, mut position) = (retry!(self.latest()), retry!(self.earliest()));
         while position < end {
-            position = insist!(self.fetch_from_leader(position));
+            position = retry!(self.fetch_from_leader(position));
         }
     }
 
@@ -40,10 +40,10 @@ impl Client {
     pub async fn scan_replicas(&mut self) {
         self.scan().await;
         let end = self.log().known.end;
-        for replica in insist!(self.followers()) {
+        for replica in retry!(self.followers()) {
             let mut position = self.log().known.start;
             while position < end {
-                position = insist!(self.fetch_from(replica, position));
+                position = retry!(self.fetch_from(replica, position));
             }
         }
     }
@@ -81,7 +81,7 @@ impl Client {
         let asked = FetchPartition::default()
             .with_partition(partition)
             .with_fetch_offset(from)
-            .with_partition_max_bytes(dice::spread(20_000) as i32);
+            .with_partition_max_bytes(rng::spread(20_000) as i32);
         let asked = FetchTopic::default().with_topic(text(topic)).with_partitions(vec![asked]);
         let request = fetch_request(asked).with_isolation_level(1);
         let answer = self.call(request).await?.responses.remove(0).partitions.remove(0);
@@ -131,7 +131,7 @@ impl Client {
 /// Most fetches wait for records, and some ask to be answered at once.
 fn fetch_request(topic: FetchTopic) -> FetchRequest {
     let (wait_ms, min_bytes) =
-        if dice::chance(80) { (500, 1) } else { dice::pick(&[(500, 0), (0, 1)]) };
+        if rng::chance(80) { (500, 1) } else { rng::pick(&[(500, 0), (0, 1)]) };
     FetchRequest::default()
         .with_max_wait_ms(wait_ms)
         .with_min_bytes(min_bytes)

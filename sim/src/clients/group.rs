@@ -7,16 +7,16 @@ use kafka_protocol::messages::offset_commit_request::{
 use kafka_protocol::messages::{FindCoordinatorRequest, OffsetCommitRequest, OffsetFetchRequest};
 
 use super::Client;
-use crate::dice;
+use crate::rng;
 use crate::trace::note;
 
 impl Client {
     pub async fn keep_position(mut self, group: usize) {
         while self.rest(2).await {
-            if dice::chance(50) && self.commit(group).await.is_none() {
+            if rng::chance(50) && self.commit(group).await.is_none() {
                 self.back_off().await;
             }
-            // After a failure it looks first, since another commit would hide what was lost.
+            // After a failure the client fetches first, since another commit would hide a lost one.
             while self.committed(group).await.is_none() {
                 self.back_off().await;
             }

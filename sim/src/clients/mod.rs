@@ -31,14 +31,14 @@ use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use tokio::time::timeout;
 
 use crate::checker::{History, Log};
-use crate::dice;
 use crate::plan::Plan;
+use crate::rng;
 use crate::timeline::{CLIENTS, Host, sleep};
 use crate::trace::note;
 use crate::world::network::{Interface, KAFKA_PORT, address};
 
 /// Repeats an attempt until it succeeds.
-macro_rules! insist {
+macro_rules! retry {
     ($client:ident.$($attempt:tt)*) => {
         loop {
             match $client.$($attempt)*.await {
@@ -48,8 +48,8 @@ macro_rules! insist {
         }
     };
 }
-pub(crate) use insist;
 pub use members::Topics;
+pub(crate) use retry;
 pub use transactor::WRITERS;
 
 /// What the clients of one cluster share.
@@ -92,13 +92,13 @@ impl Client {
 
     /// Waits about `turns` times as long as the plan's pace, and says whether to go on.
     async fn rest(&mut self, turns: u64) -> bool {
-        sleep(dice::roll(0..=2 * turns * self.cluster.plan.pace_ms)).await;
+        sleep(rng::in_range(0..=2 * turns * self.cluster.plan.pace_ms)).await;
         !self.cluster.is_closing.load(Relaxed)
     }
 
     pub async fn back_off(&mut self) {
-        self.link.take_if(|_| dice::chance(80));
-        sleep(dice::roll(20..=400)).await;
+        self.link.take_if(|_| rng::chance(80));
+        sleep(rng::in_range(20..=400)).await;
     }
 
     async fn in_time<T>(
@@ -119,7 +119,7 @@ impl Client {
     }
 
     pub async fn dial_any(&mut self) -> Option<()> {
-        self.dial(dice::pick(&self.cluster.bootstrap)).await
+        self.dial(rng::pick(&self.cluster.bootstrap)).await
     }
 
     /// Keeps the connection that it has, if any.
@@ -188,7 +188,7 @@ impl Client {
         self.link.as_ref().map_or(CLIENTS, |link| link.host)
     }
 
-    /// Nothing that these clients ask deserves an error that is not worth a retry.
+    /// These clients send only valid requests, so a non-retriable error fails the run.
     fn check(&self, what: &str, code: i16) -> Option<()> {
         let Some(error) = ResponseError::try_from_code(code) else { return Some(()) };
         note!("node {} answers {what} with {error:?}", self.peer());

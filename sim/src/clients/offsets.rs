@@ -8,9 +8,9 @@ use kafka_protocol::messages::offset_for_leader_epoch_request::{
 };
 use kafka_protocol::messages::{ListOffsetsRequest, OffsetForLeaderEpochRequest};
 
-use super::{Client, insist};
-use crate::checker::Question;
-use crate::dice;
+use super::{Client, retry};
+use crate::checker::OffsetQuery;
+use crate::rng;
 use crate::timeline::{EPOCH_MS, now};
 use crate::trace::note;
 
@@ -21,7 +21,7 @@ const LARGEST_TIMESTAMP: i64 = -3;
 impl Client {
     pub async fn inquire(mut self) {
         while self.rest(3).await {
-            let answered = match dice::roll(0..=3) {
+            let answered = match rng::in_range(0..=3) {
                 0 => self.latest().await.map(drop),
                 1 => self.end_of_epoch().await,
                 _ => self.seek().await,
@@ -47,7 +47,7 @@ impl Client {
     }
 
     pub async fn seek(&mut self) -> Option<()> {
-        let time = dice::chance(80).then(|| EPOCH_MS + dice::roll(0..=now()) as i64);
+        let time = rng::chance(80).then(|| EPOCH_MS + rng::in_range(0..=now()) as i64);
         let before = self.log().known;
         let answer = self.list_offset(time.unwrap_or(LARGEST_TIMESTAMP)).await?;
         let found = (answer.offset >= 0).then_some((answer.offset, answer.timestamp));
@@ -55,15 +55,15 @@ impl Client {
             found.is_none_or(|it| it.0 >= before.start),
             "a seek has found {found:?}, below the start"
         );
-        let held = insist!(self.earliest())..before.end;
-        self.log().answered(Question::Seek { time, held, found });
+        let held = retry!(self.earliest())..before.end;
+        self.log().answered(OffsetQuery::Seek { time, held, found });
         Some(())
     }
 
     async fn end_of_epoch(&mut self) -> Option<()> {
         self.dial_leader().await?;
         let ((topic, partition), before) = (self.partition(), self.log().known);
-        let epoch = dice::roll(0..=before.epoch as u64) as i32;
+        let epoch = rng::in_range(0..=before.epoch as u64) as i32;
         let asked =
             OffsetForLeaderPartition::default().with_partition(partition).with_leader_epoch(epoch);
         let asked =
@@ -73,7 +73,7 @@ impl Client {
             .with_topics(vec![asked]);
         let answer = self.call(request).await?.topics.remove(0).partitions.remove(0);
         self.check("OffsetForLeaderEpoch", answer.error_code)?;
-        self.log().answered(Question::EndOfEpoch { epoch, before, end: answer.end_offset });
+        self.log().answered(OffsetQuery::EndOfEpoch { epoch, before, end: answer.end_offset });
         Some(())
     }
 

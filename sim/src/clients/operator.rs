@@ -20,8 +20,8 @@ use kafka_protocol::messages::{
 
 use super::{Client, producer};
 use crate::checker::Known;
-use crate::dice;
 use crate::plan::Topic;
+use crate::rng;
 use crate::timeline::{Host, sleep};
 use crate::trace::note;
 use crate::world::WallClock;
@@ -53,14 +53,14 @@ impl Client {
     /// Makes a topic, writes to it for a while, and perhaps deletes it.
     pub async fn use_scratch_topic(mut self, topic: Topic) -> Option<()> {
         self.create_topic(&topic).await?;
-        for _ in 0..dice::roll(0..=4) {
+        for _ in 0..rng::in_range(0..=4) {
             let mut batch = Builder::new();
             batch.push(WallClock::true_ms(), None, Some(b"scratch"), &[]);
             self.dial_leader_of(&topic.name, 0).await;
             self.call(producer::request(&topic.name, 0, -1, batch.finish())).await;
-            sleep(dice::spread(1000)).await;
+            sleep(rng::spread(1000)).await;
         }
-        dice::chance(80).then_some(())?;
+        rng::chance(80).then_some(())?;
         self.dial_any().await?;
         self.cluster.history.lock().topics.remove(&topic.name);
         let request = DeleteTopicsRequest::default().with_topic_names(vec![text(&topic.name)]);
@@ -73,7 +73,7 @@ impl Client {
     pub async fn truncate(mut self) -> Option<()> {
         self.dial_leader().await?;
         let ((topic, partition), before) = (self.partition(), self.log().known);
-        let offset = dice::roll(before.start as u64..=before.end as u64) as i64;
+        let offset = rng::in_range(before.start as u64..=before.end as u64) as i64;
         let truncated = offset.max(self.log().truncated);
         self.log().truncated = truncated;
         note!("truncates {topic}-{partition} at {offset}");
@@ -127,7 +127,7 @@ impl Client {
     }
 
     /// Succeeds if `host` sees a cluster of so many live nodes, with nothing to do.
-    pub async fn is_calm(&mut self, host: Host, nodes: usize) -> Option<()> {
+    pub async fn is_stable(&mut self, host: Host, nodes: usize) -> Option<()> {
         let status = self.status(host).await?;
         let is_busy = status.leaderless + status.under_replicated + status.moving > 0;
         (!is_busy && status.nodes.len() == nodes && status.nodes.iter().all(|it| it.live))

@@ -11,9 +11,9 @@ use kafka_protocol::ResponseError::{
 use kafka_protocol::messages::produce_request::{PartitionProduceData, TopicProduceData};
 use kafka_protocol::messages::{InitProducerIdRequest, ProduceRequest};
 
-use super::{Client, insist};
-use crate::dice;
+use super::{Client, retry};
 use crate::rare::Rare;
+use crate::rng;
 use crate::timeline::sleep;
 use crate::trace::{note, reach};
 use crate::world::WallClock;
@@ -37,16 +37,16 @@ impl Client {
     /// Now and then it starts afresh, since a producer's first batches are a case of their own.
     pub async fn produce_idempotently(mut self) {
         while self.rest(1).await {
-            let (id, mut sequence) = (insist!(self.producer_id()), 0);
+            let (id, mut sequence) = (retry!(self.producer_id()), 0);
             while self.rest(2).await {
                 let mut pending = VecDeque::new();
-                for _ in 0..dice::spread(BATCHES_IN_FLIGHT_MAX).max(1) {
+                for _ in 0..rng::spread(BATCHES_IN_FLIGHT_MAX).max(1) {
                     sequence += pending
                         .push_back_mut(self.batch(Builder::new().producer(id, 0, sequence)))
                         .records;
                 }
-                insist!(self.send_all(&mut pending));
-                if dice::chance(10) {
+                retry!(self.send_all(&mut pending));
+                if rng::chance(10) {
                     break;
                 }
             }
@@ -64,7 +64,7 @@ impl Client {
     pub async fn produce_once(&mut self) -> Option<()> {
         self.dial_leader().await?;
         let batch = self.batch(Builder::new());
-        self.send_batch(&batch, dice::pick(&[-1, 1])).await?;
+        self.send_batch(&batch, rng::pick(&[-1, 1])).await?;
         let code = self.acknowledgement(&batch).await?;
         let refusals =
             [NotLeaderOrFollower, NotEnoughReplicas, KafkaStorageError, UnknownTopicOrPartition];
@@ -88,7 +88,7 @@ impl Client {
         let were_stored = pending.iter().any(|batch| self.log().is_stored(batch.number));
         for batch in &*pending {
             self.send_batch(batch, -1).await?;
-            sleep(dice::spread(self.cluster.plan.pace_ms)).await;
+            sleep(rng::spread(self.cluster.plan.pace_ms)).await;
         }
         // The answers behind a failure can be acknowledgements too.
         let mut codes = Vec::new();
@@ -125,22 +125,22 @@ impl Client {
     /// Its timestamps go back and forth. A large one is synced where it lies, not in the journal.
     fn batch(&self, mut builder: Builder) -> Batch {
         let (plan, mut log) = (&self.cluster.plan, self.log());
-        let (number, is_large) = (log.next_number(), dice::chance(plan.large_percent));
-        let is_stamped = !dice::chance(plan.unstamped_percent);
-        let times = (0..dice::roll(1..=3)).map(|_| match is_stamped {
-            true => WallClock::true_ms() - dice::spread(4000) as i64,
+        let (number, is_large) = (log.next_number(), rng::chance(plan.large_percent));
+        let is_stamped = !rng::chance(plan.unstamped_percent);
+        let times = (0..rng::in_range(1..=3)).map(|_| match is_stamped {
+            true => WallClock::true_ms() - rng::spread(4000) as i64,
             false => -1,
         });
         let times: Vec<_> = times.collect();
         for time in &times {
             let size_bytes = match is_large {
-                true => dice::spread(200_000).max(plan.large_bytes_min),
-                false => dice::spread(200),
+                true => rng::spread(200_000).max(plan.large_bytes_min),
+                false => rng::spread(200),
             };
             let value = vec![number as u8; size_bytes as usize];
             builder.push(*time, Some(number.to_string().as_bytes()), Some(&value), &[]);
         }
-        let compression = if dice::chance(10) { Compression::Snappy } else { Compression::None };
+        let compression = if rng::chance(10) { Compression::Snappy } else { Compression::None };
         let (records, bytes) = (times.len() as i32, builder.compression(compression).finish());
         log.sending(&bytes, times);
         Batch { number, records, bytes }

@@ -1,20 +1,20 @@
-//! A queue's orders that are sent again, after an answer that was lost or that the client pretends
+//! Queue commands that are sent again, after an answer that was lost or that the client pretends
 //! not to have seen. Each must act once.
 
 use esker_api_types::operator::{Operation, Outcome};
 use esker_api_types::queue::{Delivery, QueueCommand, QueueCommandResponse};
 
-use super::{Client, insist};
+use super::{Client, retry};
 use crate::checker::jobs::{PARTITIONS, QUEUE};
-use crate::dice;
 use crate::rare::Rare;
+use crate::rng;
 use crate::timeline::sleep;
 use crate::trace::reach;
 
 const ATTEMPTS_MAX: usize = 3;
 
 fn keyed(order: QueueCommand) -> Operation {
-    let idempotency_key = Some(dice::roll(0..=u64::MAX).to_string());
+    let idempotency_key = Some(rng::in_range(0..=u64::MAX).to_string());
     Operation::Queue { queue: QUEUE.to_owned(), order, idempotency_key }
 }
 
@@ -47,7 +47,7 @@ impl Client {
         );
         let operation = keyed(order);
         let first = self.attempt_a_few_times(&operation).await?;
-        if !may_repeat || dice::chance(90) {
+        if !may_repeat || rng::chance(90) {
             return Some(first);
         }
         let Some(second) = self.attempt_a_few_times(&operation).await else { return Some(first) };
@@ -87,27 +87,27 @@ impl Client {
 
     /// Purges the queue, submits jobs, and repeats the purge. The audit finds any of these jobs lost.
     pub async fn purge_twice(mut self) {
-        sleep(dice::roll(0..=self.cluster.plan.duration_ms)).await;
+        sleep(rng::in_range(0..=self.cluster.plan.duration_ms)).await;
         let (before, purge) =
-            (insist!(self.queue_status()), keyed(QueueCommand::Purge { dead: false }));
-        insist!(self.attempt(&purge));
+            (retry!(self.queue_status()), keyed(QueueCommand::Purge { dead: false }));
+        retry!(self.attempt(&purge));
         for partition in 0..PARTITIONS {
             let lane = before.partitions.iter().find(|it| it.partition == partition);
-            let (from, until) = (lane.map_or(0, |it| it.position), insist!(self.submit(partition)));
+            let (from, until) = (lane.map_or(0, |it| it.position), retry!(self.submit(partition)));
             self.jobs().asked_to_end((from..until).map(|offset| (partition, offset)));
         }
-        insist!(self.attempt(&purge));
+        retry!(self.attempt(&purge));
     }
 
     /// For a queue that nobody else is using, with `dead` letters.
     pub(super) async fn redrive_twice(&mut self, dead: i64) {
         let redrive = keyed(QueueCommand::Redrive { limit: Some(1) });
-        let (first, second) = (insist!(self.attempt(&redrive)), insist!(self.attempt(&redrive)));
+        let (first, second) = (retry!(self.attempt(&redrive)), retry!(self.attempt(&redrive)));
         assert_eq!(first, second, "the repeat of a redrive has had another answer");
         let QueueCommandResponse::Redriven { read, .. } = first else {
             panic!("a redrive has had {first:?}")
         };
-        let left = insist!(self.queue_status()).dead;
+        let left = retry!(self.queue_status()).dead;
         assert!(left >= dead - read, "a redrive of {read} of {dead} letters has left {left}");
     }
 }

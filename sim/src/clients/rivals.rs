@@ -18,9 +18,9 @@ use kafka_protocol::messages::{
     TxnOffsetCommitRequest,
 };
 
-use super::{Client, insist};
-use crate::dice;
+use super::{Client, retry};
 use crate::rare::Rare;
+use crate::rng;
 use crate::trace::{note, reach};
 
 const GROUP: &str = "rivals";
@@ -70,11 +70,11 @@ impl Rivals {
     }
 
     async fn round(&mut self) -> Option<()> {
-        let commits = [true, dice::chance(80)];
+        let commits = [true, rng::chance(80)];
         let mut writers = vec![Some(0), Some(1)];
-        writers.extend(dice::chance(40).then(|| dice::pick(&[None, None, Some(0)])));
+        writers.extend(rng::chance(40).then(|| rng::pick(&[None, None, Some(0)])));
         let mut expected = 0;
-        for writer in dice::shuffled(writers) {
+        for writer in rng::shuffled(writers) {
             self.last_offset += 1;
             self.persist(Request::Write(writer, self.last_offset)).await?;
             if writer.is_none_or(|index| commits[index]) {
@@ -82,10 +82,10 @@ impl Rivals {
             }
             self.client.rest(1).await;
         }
-        for index in dice::shuffled(vec![0, 1]) {
+        for index in rng::shuffled(vec![0, 1]) {
             self.persist(Request::End(index, commits[index])).await?;
         }
-        let offset = insist!(self.stable_offset());
+        let offset = retry!(self.stable_offset());
         assert!(
             offset == expected || self.unanswered.contains(&offset),
             "offset {expected} was the last in the log, and the group has offset {offset}"

@@ -4,10 +4,10 @@ use bytes::Bytes;
 use esker_segment::batch::{Builder, Compression};
 use parking_lot::{MappedMutexGuard, MutexGuard};
 
-use super::{Client, insist, producer};
+use super::{Client, producer, retry};
 use crate::checker::table::{Rows, TOMBSTONE_MS, TOPIC, Table};
-use crate::dice;
 use crate::faults::Fault;
+use crate::rng;
 use crate::timeline::now;
 use crate::world::WallClock;
 
@@ -17,15 +17,15 @@ impl Client {
     }
 
     pub async fn write_table(mut self) {
-        let producer_id = insist!(self.producer_id());
+        let producer_id = retry!(self.producer_id());
         self.link = None;
         while self.rest(1).await {
             let base = self.table().acknowledged;
-            let codec = dice::pick(&[Compression::None, Compression::Snappy]);
+            let codec = rng::pick(&[Compression::None, Compression::Snappy]);
             let mut builder =
                 Builder::new().compression(codec).producer(producer_id, 0, base as i32);
-            for offset in base..base + dice::roll(1..=4) as usize {
-                let (key, has_value) = (dice::spread(40) as u8, dice::chance(70));
+            for offset in base..base + rng::in_range(1..=4) as usize {
+                let (key, has_value) = (rng::spread(40) as u8, rng::chance(70));
                 let value = has_value.then(|| offset.to_string());
                 builder.push(
                     WallClock::true_ms(),
@@ -37,7 +37,7 @@ impl Client {
             }
             let batch = builder.finish();
             assert_eq!(
-                insist!(self.append_row(batch.clone())),
+                retry!(self.append_row(batch.clone())),
                 base as i64,
                 "a row is out of place"
             );
@@ -66,10 +66,10 @@ impl Client {
         let (began, end) = (now(), self.table().acknowledged as i64);
         let (mut rows, mut position) = (Rows::new(), 0);
         while position < end {
-            if dice::chance(20) {
+            if rng::chance(20) {
                 self.dial_any().await;
             }
-            let (fetched, _) = insist!(self.fetch_committed(TOPIC, 0, position));
+            let (fetched, _) = retry!(self.fetch_committed(TOPIC, 0, position));
             self.table().fetched(&fetched, &mut rows);
             position = fetched.next;
         }

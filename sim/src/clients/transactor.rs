@@ -14,9 +14,9 @@ use kafka_protocol::messages::{
 };
 use parking_lot::{MappedMutexGuard, MutexGuard};
 
-use super::{Client, insist, producer};
-use crate::checker::books::{Books, Fate, PARTITIONS, TOPIC};
-use crate::dice;
+use super::{Client, producer, retry};
+use crate::checker::transactions::{PARTITIONS, TOPIC, TransactionState, Transactions};
+use crate::rng;
 use crate::trace::note;
 use crate::world::WallClock;
 
@@ -43,7 +43,7 @@ macro_rules! persist {
                 Some(None) => break Some(()),
                 Some(Some(error)) if !$session.may_retry(error) => break None,
                 None if !$session.is_newer => break None,
-                _ if dice::chance(10) => break None,
+                _ if rng::chance(10) => break None,
                 _ => $session.client.back_off().await,
             }
         }
@@ -59,14 +59,14 @@ fn group(writer: usize) -> String {
 }
 
 impl Client {
-    fn books(&self) -> MappedMutexGuard<'_, Books> {
-        MutexGuard::map(self.cluster.history.lock(), |history| &mut history.books)
+    fn transactions(&self) -> MappedMutexGuard<'_, Transactions> {
+        MutexGuard::map(self.cluster.history.lock(), |history| &mut history.transactions)
     }
 
     /// Its last transaction may be left to time out.
     pub async fn transact(mut self, writer: usize) {
         while self.rest(1).await {
-            let (id, epoch) = insist!(self.init(writer));
+            let (id, epoch) = retry!(self.init(writer));
             let (name, is_newer, sequences) = (name(writer), writer == 1, Default::default());
             let mut session = Session { client: &mut self, name, is_newer, id, epoch, sequences };
             while session.client.rest(1).await && session.run(writer).await.is_some() {}
@@ -78,18 +78,18 @@ impl Client {
         self.dial_coordinator(&name(writer)).await?;
         let request = InitProducerIdRequest::default()
             .with_transactional_id(Some(text(&name(writer))))
-            .with_transaction_timeout_ms(dice::pick(&[500, 3000, 10_000]));
+            .with_transaction_timeout_ms(rng::pick(&[500, 3000, 10_000]));
         let granted = self.call(request).await?;
         (granted.error_code != ConcurrentTransactions.code()).then_some(())?;
         self.check("InitProducerId", granted.error_code)?;
         Some((granted.producer_id.0, granted.producer_epoch))
     }
 
-    pub async fn read_books(mut self, partition: i32) {
+    pub async fn read_transactions(mut self, partition: i32) {
         let mut position = 0;
         while self.rest(1).await {
-            if dice::chance(10) {
-                position = dice::roll(0..=position as u64) as i64;
+            if rng::chance(10) {
+                position = rng::in_range(0..=position as u64) as i64;
             }
             match self.read_entries(partition, position).await {
                 Some((next, _)) => position = next,
@@ -99,27 +99,27 @@ impl Client {
     }
 
     /// Reads to the end, which it reaches only once no transaction is open.
-    pub async fn audit_books(&mut self) {
+    pub async fn audit_transactions(&mut self) {
         for partition in PARTITIONS {
             let (mut position, mut end) = (0, 1);
             while position < end {
                 self.link = None;
-                (position, end) = insist!(self.read_entries(partition, position));
+                (position, end) = retry!(self.read_entries(partition, position));
             }
         }
         let mut offsets = Vec::new();
         for writer in 0..WRITERS {
-            offsets.push(insist!(self.stable_offset(writer)));
+            offsets.push(retry!(self.stable_offset(writer)));
         }
-        if !self.books().is_restored {
-            self.books().conclude(&offsets);
+        if !self.transactions().is_restored {
+            self.transactions().conclude(&offsets);
         }
     }
 
     /// Returns the next position and the high watermark.
     async fn read_entries(&mut self, partition: i32, from: i64) -> Option<(i64, i64)> {
         let (fetched, end) = self.fetch_committed(TOPIC, partition, from).await?;
-        self.books().fetched(&fetched);
+        self.transactions().fetched(&fetched);
         Some((fetched.next, end))
     }
 
@@ -138,29 +138,35 @@ impl Client {
 
 impl Session<'_> {
     async fn run(&mut self, writer: usize) -> Option<()> {
-        let number = self.client.books().begin(writer);
+        let number = self.client.transactions().begin(writer);
         note!("{} begins transaction {number} in epoch {}", self.name, self.epoch);
-        for _ in 0..dice::roll(1..=3) {
-            let partition = dice::pick(&PARTITIONS);
+        for _ in 0..rng::in_range(1..=3) {
+            let partition = rng::pick(&PARTITIONS);
             if !self.is_newer {
                 persist!(self.add_partition(partition))?;
             }
             persist!(self.write(number, partition))?;
         }
-        if dice::chance(50) {
+        if rng::chance(50) {
             if !self.is_newer {
                 persist!(self.add_group(writer))?;
             }
             persist!(self.commit_offset(writer, number))?;
-            self.client.books().staged(number);
+            self.client.transactions().staged(number);
         }
-        // It walks away, and its heir or its timeout has to clean up.
-        dice::chance(90).then_some(())?;
-        let commits = dice::chance(70);
-        self.client.books().decide(number, if commits { Fate::Asked } else { Fate::Aborted });
+        // The producer abandons the transaction, so its successor or the timeout must abort it.
+        rng::chance(90).then_some(())?;
+        let commits = rng::chance(70);
+        self.client.transactions().decide(
+            number,
+            if commits { TransactionState::CommitSent } else { TransactionState::Aborted },
+        );
         persist!(self.end(commits))?;
         note!("transaction {number} has ended, and commits: {commits}");
-        self.client.books().decide(number, if commits { Fate::Committed } else { Fate::Aborted });
+        self.client.transactions().decide(
+            number,
+            if commits { TransactionState::Committed } else { TransactionState::Aborted },
+        );
         Some(())
     }
 
@@ -201,7 +207,7 @@ impl Session<'_> {
         let answer = &response.responses[0].partition_responses[0];
         if answer.error_code == 0 {
             *sequence += 1;
-            self.client.books().wrote(number, partition, answer.base_offset);
+            self.client.transactions().wrote(number, partition, answer.base_offset);
         }
         Some(answer.error_code)
     }

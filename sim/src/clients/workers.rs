@@ -18,10 +18,10 @@ use kafka_protocol::messages::{
 };
 use parking_lot::{MappedMutexGuard, MutexGuard};
 
-use super::{Client, insist, producer};
+use super::{Client, producer, retry};
 use crate::checker::jobs::{DEAD_TOPIC, Jobs, PARTITIONS, Place, QUEUE, TOPIC, TRIES_MAX};
-use crate::dice;
 use crate::rare::Rare;
+use crate::rng;
 use crate::timeline::sleep;
 use crate::trace::reach;
 use crate::world::WallClock;
@@ -41,9 +41,9 @@ impl Client {
         let settings = [
             ("queue.topics", TOPIC.to_owned()),
             ("share.auto.offset.reset", "earliest".to_owned()),
-            ("share.record.lock.duration.ms", dice::pick(&[300, 1000, 5000]).to_string()),
+            ("share.record.lock.duration.ms", rng::pick(&[300, 1000, 5000]).to_string()),
             ("share.delivery.count.limit", TRIES_MAX.to_string()),
-            ("queue.backoff.ms", dice::pick(&["", "50,800"]).to_owned()),
+            ("queue.backoff.ms", rng::pick(&["", "50,800"]).to_owned()),
             ("queue.max.age.ms", AGE_MS_MAX.to_string()),
             ("errors.deadletterqueue.topic.name", DEAD_TOPIC.to_owned()),
         ];
@@ -63,14 +63,14 @@ impl Client {
 
     pub async fn submit_jobs(mut self) {
         while self.rest(2).await {
-            self.submit(dice::roll(0..=PARTITIONS as u64 - 1) as i32).await;
+            self.submit(rng::in_range(0..=PARTITIONS as u64 - 1) as i32).await;
         }
     }
 
     /// Gives the offset of the first job.
     pub(super) async fn submit(&mut self, partition: i32) -> Option<i64> {
         let mut batch = Builder::new();
-        let are_stale = Vec::from_iter((0..dice::roll(1..=4)).map(|_| dice::chance(10)));
+        let are_stale = Vec::from_iter((0..rng::in_range(1..=4)).map(|_| rng::chance(10)));
         for is_stale in &are_stale {
             batch.push(
                 WallClock::true_ms() - i64::from(*is_stale) * STALE_AGE_MS,
@@ -95,10 +95,10 @@ impl Client {
         }
     }
 
-    /// Each order goes to any node.
+    /// Each command goes to a random node.
     async fn work_once(&mut self, is_diligent: bool) -> Option<()> {
         let (asked_at, limit) =
-            (self.jobs().moment, if is_diligent { 100 } else { dice::roll(1..=4) as u32 });
+            (self.jobs().moment, if is_diligent { 100 } else { rng::in_range(1..=4) as u32 });
         let pull = QueueCommand::Pull {
             limit: Some(limit),
             wait_ms: 500,
@@ -117,17 +117,17 @@ impl Client {
             (place, it.tries, it.lease.unwrap())
         });
         let jobs: Vec<(Place, _, _)> = jobs.collect();
-        for jobs in jobs.chunks(if is_diligent { 100 } else { dice::roll(1..=2) as usize }) {
+        for jobs in jobs.chunks(if is_diligent { 100 } else { rng::in_range(1..=2) as usize }) {
             let (leases, (partition, offset)) =
                 (jobs.iter().map(|it| it.2.clone()).collect(), jobs[0].0);
-            let (order, jobs) = match if is_diligent { 0 } else { dice::roll(0..=15) } {
+            let (order, jobs) = match if is_diligent { 0 } else { rng::in_range(0..=15) } {
                 0..=7 => (QueueCommand::Ack { leases }, jobs),
                 8..=11 => (
                     QueueCommand::Nack {
                         leases,
                         error: None,
                         delay_ms: None,
-                        reject: dice::chance(30),
+                        reject: rng::chance(30),
                     },
                     jobs,
                 ),
@@ -172,10 +172,12 @@ impl Client {
         }
     }
 
-    /// Until anything goes wrong.
+    /// Runs until the first error.
     async fn share_session(&mut self) -> Option<()> {
-        let (partition, member) =
-            (dice::roll(0..=PARTITIONS as u64 - 1) as i32, dice::roll(0..=1 << 40).to_string());
+        let (partition, member) = (
+            rng::in_range(0..=PARTITIONS as u64 - 1) as i32,
+            rng::in_range(0..=1 << 40).to_string(),
+        );
         self.dial_leader_of(TOPIC, partition).await?;
         let topic_id = self.metadata(Some(TOPIC)).await?.topics[0].topic_id;
         let mut epochs = 0..;
@@ -202,7 +204,7 @@ impl Client {
                         self.jobs().delivered(place, run.delivery_count as u16, asked_at)
                     });
                     let [accept, release, reject] = [1, 2, 3];
-                    let verdict = dice::pick(&[accept, accept, release, reject]);
+                    let verdict = rng::pick(&[accept, accept, release, reject]);
                     self.jobs().asked_to_end(places().filter(|_| verdict == accept));
                     let request = in_session!(ShareAcknowledgeRequest {
                         topics: [AcknowledgeTopic {
@@ -240,7 +242,7 @@ impl Client {
     /// Does what is left, and then accounts for every job.
     pub async fn audit_jobs(&mut self) {
         let status = loop {
-            match insist!(self.queue_status()) {
+            match retry!(self.queue_status()) {
                 status if status.counts.backlog() == 0 => break status,
                 _ => _ = self.work_once(true).await,
             }
@@ -248,7 +250,7 @@ impl Client {
         };
         let (mut letters, mut position) = (BTreeSet::new(), 0);
         while position < status.dead {
-            let (fetched, _) = insist!(self.fetch_committed(DEAD_TOPIC, 0, position));
+            let (fetched, _) = retry!(self.fetch_committed(DEAD_TOPIC, 0, position));
             letters.extend(fetched.records().unwrap().iter().map(|(_, letter)| {
                 let number = |name: &str| {
                     let (_, value) =

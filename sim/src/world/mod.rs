@@ -43,7 +43,7 @@ impl World {
         World { plan, nodes: Vec::new(), store, clients: Process::new(CLIENTS) }
     }
 
-    /// It starts at the next step.
+    /// Adds a node, which starts at the next step.
     pub fn add_node(&mut self, host: Host, seeds: &[Host]) -> &mut Node {
         let plan = &self.plan;
         let config = Config {
@@ -116,29 +116,29 @@ impl World {
         let tick_ms = self.plan.tick_ms;
         let clients_due = self.clients.ran_at + 2 * tick_ms;
         let due = self.nodes.iter().map(|node| node.due(tick_ms)).fold(clients_due, u64::min);
-        let stirred = timeline::advance(due.min(limit));
+        let woken = timeline::advance(due.min(limit));
         for node in &mut self.nodes {
-            if stirred.contains(&node.host) || node.due(tick_ms) <= now() {
+            if woken.contains(&node.host) || node.due(tick_ms) <= now() {
                 node.step();
             }
         }
-        if stirred.contains(&CLIENTS) || clients_due <= now() {
+        if woken.contains(&CLIENTS) || clients_due <= now() {
             self.clients.run(|| ());
         }
     }
 
-    /// Ends every trouble of the network and the nodes.
-    pub fn mend(&mut self) {
-        note!("the network and the nodes are mended");
+    /// Ends every fault of the network and the nodes.
+    pub fn heal(&mut self) {
+        note!("the network and the nodes are healed");
         fabric(|fabric| {
             fabric.cuts.clear();
             fabric.lossy_until = 0;
         });
-        self.nodes.iter_mut().for_each(Node::mend);
+        self.nodes.iter_mut().for_each(Node::heal);
     }
 
-    pub fn mend_store(&mut self) {
-        note!("the store is mended");
-        self.store.troubles.lock().clear();
+    pub fn heal_store(&mut self) {
+        note!("the store is healed");
+        self.store.active_faults.lock().clear();
     }
 }

@@ -1,5 +1,5 @@
 //! TCP, as programs see it. Bytes arrive in order or not at all: loss is a delay, and a cut link
-//! holds what is sent until it mends. A killed process closes its connections. A host without power
+//! holds what is sent until it heals. A killed process closes its connections. A host without power
 //! says nothing, and resets them once it is back.
 
 use std::cell::RefCell;
@@ -18,7 +18,7 @@ use tokio::io::{AsyncRead, ReadBuf};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
 use crate::timeline::{self, Host, now};
-use crate::{dice, trace};
+use crate::{rng, trace};
 
 pub const KAFKA_PORT: u16 = 9092;
 pub const PEER_PORT: u16 = 9093;
@@ -53,18 +53,16 @@ impl Fabric {
     }
 
     fn delay_ms(&self) -> u64 {
-        let is_lost = now() < self.lossy_until && dice::chance(15);
-        1 + dice::spread(self.latency_ms_max)
-            + if is_lost { dice::spread(10 * RETRANSMIT_MS) } else { 0 }
+        let is_lost = now() < self.lossy_until && rng::chance(15);
+        1 + rng::spread(self.latency_ms_max)
+            + if is_lost { rng::spread(10 * RETRANSMIT_MS) } else { 0 }
     }
 
     /// Breaks about half of the connections that `host` has.
     pub fn reset(&mut self, host: Host) {
         self.wires.retain(|wire| wire.strong_count() > 0);
         let wires = self.wires.iter().filter_map(Weak::upgrade);
-        wires
-            .filter(|wire| wire.ends.contains(&host) && dice::chance(50))
-            .for_each(|it| it.reset());
+        wires.filter(|wire| wire.ends.contains(&host) && rng::chance(50)).for_each(|it| it.reset());
     }
 }
 
@@ -127,12 +125,12 @@ impl Wire {
             inbox.send(packet).ok();
         }
         packets.front().inspect(|(arrival, _)| self.deliver_at(*arrival, end));
-        timeline::stir(to);
+        timeline::wake(to);
     }
 
     fn reset(&self) {
         self.lanes.lock().take();
-        self.ends.into_iter().for_each(timeline::stir);
+        self.ends.into_iter().for_each(timeline::wake);
     }
 }
 
@@ -170,9 +168,11 @@ impl Writer for Outbound {
             bytes.extend_from_slice(&chunk.bytes()?);
         }
         let mut bytes = Bytes::from(bytes);
-        if bytes.len() > 1 && dice::chance(5) {
-            self.wire
-                .post(self.end, bytes.split_to(dice::roll(1..=bytes.len() as u64 - 1) as usize))?;
+        if bytes.len() > 1 && rng::chance(5) {
+            self.wire.post(
+                self.end,
+                bytes.split_to(rng::in_range(1..=bytes.len() as u64 - 1) as usize),
+            )?;
         }
         if bytes.is_empty() { Ok(()) } else { self.wire.post(self.end, bytes) }
     }
@@ -190,7 +190,7 @@ impl Drop for Outbound {
     }
 }
 
-/// A host's way into the fabric.
+/// A host's network interface.
 pub struct Interface(pub Host);
 
 #[async_trait]
@@ -213,7 +213,7 @@ impl Network for Interface {
         let door = door.filter(|door| !door.is_closed()).ok_or(io::ErrorKind::ConnectionRefused)?;
         let [ours, theirs] = Wire::open([from, to]);
         door.send(theirs).ok();
-        timeline::stir(to);
+        timeline::wake(to);
         Ok(ours)
     }
 }

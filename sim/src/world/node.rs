@@ -20,8 +20,8 @@ use super::network::{Interface, fabric};
 use super::process::Process;
 use super::store::{LOCATION, Service};
 use super::syncs::{self, Stall};
-use crate::dice;
 use crate::rare::Rare;
+use crate::rng;
 use crate::timeline::{Host, now};
 use crate::trace::{self, note, reach};
 
@@ -38,7 +38,7 @@ pub struct Node {
     pub clock: Arc<WallClock>,
     pub sync_ms_max: u64,
     server: Option<Server>,
-    pub troubles: Troubles,
+    pub active_faults: ActiveFaults,
     /// Its next start is after an `esker restore`.
     pub restores: bool,
     /// It is to be removed or fenced, and stays down once it says that it has been.
@@ -54,9 +54,9 @@ pub struct Node {
     is_disk_trusted: bool,
 }
 
-/// Each lasts until the time that it holds.
+/// The node's active faults. Each field holds the time at which its fault ends.
 #[derive(Default)]
-pub struct Troubles {
+pub struct ActiveFaults {
     pub down: u64,
     pub paused: u64,
     pub stalled_disk: u64,
@@ -85,7 +85,7 @@ impl Node {
             clock: Arc::new(WallClock::new(host)),
             sync_ms_max,
             server: None,
-            troubles: Troubles::default(),
+            active_faults: ActiveFaults::default(),
             restores: false,
             is_dismissed: false,
             has_left: false,
@@ -100,44 +100,49 @@ impl Node {
         self.server.as_ref().is_some_and(|server| server.is_ready.load(Relaxed))
     }
 
-    /// When it has to run, even if nothing stirs it.
+    /// The time at which the node has to run, even if nothing wakes it.
     pub fn due(&self, tick_ms: u64) -> u64 {
         match &self.server {
             None if self.has_left => u64::MAX,
-            None => self.troubles.down,
+            None => self.active_faults.down,
             Some(Server { process, sync_at, .. }) => (process.ran_at + tick_ms)
                 .min(sync_at.unwrap_or(u64::MAX))
-                .max(self.troubles.paused),
+                .max(self.active_faults.paused),
         }
     }
 
     pub fn step(&mut self) {
         if self.has_left
-            || now() < if self.server.is_some() { self.troubles.paused } else { self.troubles.down }
+            || now()
+                < if self.server.is_some() {
+                    self.active_faults.paused
+                } else {
+                    self.active_faults.down
+                }
         {
             return;
         }
-        if self.troubles.full_disk.take_if(|until| *until <= now()).is_some() {
+        if self.active_faults.full_disk.take_if(|until| *until <= now()).is_some() {
             self.disk.leave_room(None);
         }
         let mut server = self.server.take().unwrap_or_else(|| self.start());
         let syncing = server.sync_at.take_if(|at| *at <= now()).and(server.journal.as_ref());
-        self.troubles.stalled_files.take_if(|(until, _)| *until <= now());
-        let stall = self.troubles.stalled_files.map(|(_, stall)| stall);
+        self.active_faults.stalled_files.take_if(|(until, _)| *until <= now());
+        let stall = self.active_faults.stalled_files.map(|(_, stall)| stall);
         let mut is_held = false;
         server.process.run(|| is_held = syncing.is_some_and(|it| !syncs::finish_one(it, stall)));
         server.journal = OPENED.take().or(server.journal);
         if server.sync_at.is_none() && server.journal.as_ref().is_some_and(|it| !it.is_idle()) {
             let earliest = now() + if is_held { HELD_SYNC_RETRY_MS } else { 0 };
             server.sync_at =
-                Some(earliest.max(self.troubles.stalled_disk) + dice::spread(self.sync_ms_max));
+                Some(earliest.max(self.active_faults.stalled_disk) + rng::spread(self.sync_ms_max));
         }
         let exit = server.main.is_finished().then(|| (&mut server.main).now_or_never()).flatten();
         self.server = Some(server);
 
         let is_out = self.disk.has_failed();
         for error in trace::take_errors() {
-            // An heir deletes what it no longer needs, perhaps before the old cluster has stopped.
+            // A restored cluster may delete unneeded objects before the old cluster has stopped.
             let is_forsaken = self.is_dismissed && error.contains("is missing from the store");
             let has_reason = is_out
                 || is_forsaken
@@ -146,8 +151,8 @@ impl Node {
                 || error.contains(LOCATION);
             assert!(has_reason, "node {} has logged an error: {error}", self.host);
         }
-        if is_out || self.troubles.power.is_some_and(|until| until <= now()) {
-            self.cut_power(dice::spread(3000));
+        if is_out || self.active_faults.power.is_some_and(|until| until <= now()) {
+            self.cut_power(rng::spread(3000));
         } else if let Some(exit) = exit {
             self.exited(exit.expect("a panic ends the run"));
         }
@@ -195,7 +200,7 @@ impl Node {
                 self.host
             );
         }
-        self.kill(100 + dice::spread(1000));
+        self.kill(100 + rng::spread(1000));
     }
 
     /// As by SIGTERM.
@@ -213,8 +218,8 @@ impl Node {
             reach(Rare::PowerCutBeforeSync);
         }
         fabric(|fabric| fabric.dark.insert(self.host));
-        self.troubles.power = None;
-        self.end(self.disk.after_power_cut(&Random::seeded(dice::roll(0..=u64::MAX))), down_ms);
+        self.active_faults.power = None;
+        self.end(self.disk.after_power_cut(&Random::seeded(rng::in_range(0..=u64::MAX))), down_ms);
     }
 
     pub fn replace_disk(&mut self, down_ms: u64) {
@@ -252,18 +257,18 @@ impl Node {
         if self.server.is_some() && !self.is_ready() {
             reach(Rare::DiedWhileStarting);
         }
-        next.leave_room(self.troubles.full_disk.map(|_| 0));
+        next.leave_room(self.active_faults.full_disk.map(|_| 0));
         (self.disk, self.server) = (Arc::new(next), None);
-        (self.troubles.down, self.troubles.paused) = (now() + down_ms, 0);
+        (self.active_faults.down, self.active_faults.paused) = (now() + down_ms, 0);
         trace::take_errors();
     }
 
-    /// Ends every trouble now. A clock that is wrong stays wrong.
-    pub fn mend(&mut self) {
-        if self.troubles.power.is_some() {
+    /// Ends every fault now, except that a wrong clock stays wrong.
+    pub fn heal(&mut self) {
+        if self.active_faults.power.is_some() {
             self.cut_power(0);
         }
-        self.troubles = Troubles::default();
+        self.active_faults = ActiveFaults::default();
         self.disk.leave_room(None);
         self.server.iter_mut().flat_map(|server| &mut server.sync_at).for_each(|at| *at = now());
     }
@@ -278,7 +283,7 @@ pub fn machine(
 ) -> esker_server::Host {
     esker_server::Host {
         clock,
-        random: Random::seeded(dice::roll(0..=u64::MAX)),
+        random: Random::seeded(rng::in_range(0..=u64::MAX)),
         disk,
         network: Arc::new(Interface(host)),
         background: runtime.clone(),

@@ -1,6 +1,6 @@
 //! A program on a host: a Tokio runtime that runs only when it is told to.
 //!
-//! Not telling it is a pause, and dropping it is a crash.
+//! Not running the runtime simulates a pause, and dropping it simulates a crash.
 
 use std::sync::Arc;
 use std::time::Duration;

@@ -21,17 +21,17 @@ use tokio::sync::oneshot;
 
 use super::WallClock;
 use crate::checker::Audit;
-use crate::dice;
 use crate::rare::Rare;
+use crate::rng;
 use crate::timeline::{self, Host, now};
 use crate::trace::{note, reach};
 
 pub const LOCATION: &str = "sim://bucket";
 const LATE_MS_MAX: u64 = 8000;
 
-/// What becomes of one request.
+/// How the store treats one request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Fate {
+pub enum StoreBehaviour {
     Served,
     Slow,
     Refused,
@@ -47,8 +47,8 @@ pub struct Service {
     pub latency_ms_max: u64,
     /// Whether its answers carry the time, as those of S3 do. Those of a directory do not.
     pub tells_time: bool,
-    /// Until that time, a host's requests draw from these fates.
-    pub troubles: Mutex<BTreeMap<Host, (u64, &'static [Fate])>>,
+    /// Until the given time, each of a host's requests draws one of these behaviours.
+    pub active_faults: Mutex<BTreeMap<Host, (u64, &'static [StoreBehaviour])>>,
     /// By then, all that was sent so far has landed.
     pub quiet_at: Mutex<u64>,
     /// When each key was last written. The store's clock is always right.
@@ -73,7 +73,7 @@ impl Service {
     pub fn lose_objects(&self, may_go: impl Fn(&str) -> bool) {
         let mut audit = self.audit.lock();
         let keys = audit.lasting_keys(&self.objects).into_iter().filter(|key| may_go(key));
-        let keys = dice::shuffled(keys.collect());
+        let keys = rng::shuffled(keys.collect());
         let Some((folder, _)) = keys.first().and_then(|key| key.rsplit_once('/')) else { return };
         note!("FAULT the bucket loses {folder}");
         audit.losing(&self.objects, folder);
@@ -98,14 +98,15 @@ impl Endpoint {
     ) -> Result<T> {
         let Endpoint(service, host, clock) = self;
         let tells_time = service.tells_time;
-        let trouble = service.troubles.lock().get(&host).copied().filter(|it| now() < it.0);
-        let fate = trouble.map_or(Fate::Served, |(_, fates)| dice::pick(fates));
-        let trip_ms = || 1 + dice::spread(service.latency_ms_max);
-        let (landing_ms, reply_ms) = match fate {
-            Fate::Served | Fate::ReplyLost => (Some(trip_ms()), trip_ms()),
-            Fate::Slow => (Some(dice::spread(2000)), dice::spread(2000)),
-            Fate::LandsLate => (Some(dice::spread(LATE_MS_MAX)), trip_ms()),
-            Fate::Refused | Fate::Hangs => (None, trip_ms()),
+        let fault = service.active_faults.lock().get(&host).copied().filter(|it| now() < it.0);
+        let behaviour =
+            fault.map_or(StoreBehaviour::Served, |(_, behaviours)| rng::pick(behaviours));
+        let trip_ms = || 1 + rng::spread(service.latency_ms_max);
+        let (landing_ms, reply_ms) = match behaviour {
+            StoreBehaviour::Served | StoreBehaviour::ReplyLost => (Some(trip_ms()), trip_ms()),
+            StoreBehaviour::Slow => (Some(rng::spread(2000)), rng::spread(2000)),
+            StoreBehaviour::LandsLate => (Some(rng::spread(LATE_MS_MAX)), trip_ms()),
+            StoreBehaviour::Refused | StoreBehaviour::Hangs => (None, trip_ms()),
         };
         let (reply, replied) = oneshot::channel();
         if let Some(landing) = landing_ms.map(|ms| now() + ms) {
@@ -113,7 +114,7 @@ impl Endpoint {
             *service.quiet_at.lock() = quiet_at;
             timeline::at(landing, move || {
                 let outcome = effect(&service.objects, &key).now_or_never().expect("it is memory");
-                note!("store: {verb} {key} for node {host}: {fate:?}, {}", outcome.is_ok());
+                note!("store: {verb} {key} for node {host}: {behaviour:?}, {}", outcome.is_ok());
                 if verb == "PUT" && outcome.is_ok() {
                     service.written_ms.lock().insert(key.clone(), WallClock::true_ms());
                 }
@@ -127,8 +128,8 @@ impl Endpoint {
                 }
             });
         }
-        match fate {
-            Fate::Served | Fate::Slow => {
+        match behaviour {
+            StoreBehaviour::Served | StoreBehaviour::Slow => {
                 let answered_ms = WallClock::true_ms() + landing_ms.unwrap_or(0) as i64;
                 timeline::sleep(landing_ms.unwrap_or(0) + reply_ms).await;
                 if tells_time {
@@ -136,7 +137,7 @@ impl Endpoint {
                 }
                 replied.await.expect("it has landed")
             }
-            Fate::Hangs => std::future::pending().await,
+            StoreBehaviour::Hangs => std::future::pending().await,
             _ => {
                 timeline::sleep(reply_ms).await;
                 Err(object_store::Error::Generic { store: "sim", source: "503 Slow Down".into() })

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use esker_log::Journal;
 
-use crate::dice;
+use crate::rng;
 
 /// Files whose syncs hang, while those of all other files go on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,7 +29,7 @@ impl Stall {
 /// A real node syncs on several threads, so a later sync may finish before an earlier one.
 pub fn finish_one(journal: &Journal, stall: Option<Stall>) -> bool {
     let is_free = |path: &Path| stall.is_none_or(|stall| !stall.holds(path));
-    journal.run_direct_where(|path| is_free(path) && dice::chance(40))
+    journal.run_direct_where(|path| is_free(path) && rng::chance(40))
         || (stall != Some(Stall::Journal) && journal.run_small())
         || journal.run_direct_where(is_free)
 }

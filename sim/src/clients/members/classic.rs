@@ -11,7 +11,7 @@ use kafka_protocol::messages::{
 };
 
 use super::{GROUP, Member, SESSION_TIMEOUT_MS, partitions};
-use crate::dice;
+use crate::rng;
 
 impl Member {
     pub(super) async fn follow_classic(&mut self) -> Option<()> {
@@ -84,10 +84,10 @@ impl Member {
         bytes.into()
     }
 
-    /// Only the leader is told the members. It deals at random, so that partitions move often.
+    /// Only the leader is told the members. It assigns at random, so that partitions move often.
     fn assign(&self, joined: &JoinGroupResponse) -> Vec<SyncGroupRequestAssignment> {
         let (members, all) =
-            (dice::shuffled(joined.members.clone()), Vec::from_iter(partitions(&self.topics)));
+            (rng::shuffled(joined.members.clone()), Vec::from_iter(partitions(&self.topics)));
         let assignments = members.iter().enumerate().map(|(place, member)| {
             let share = all.iter().skip(place).step_by(members.len());
             let share = share.map(|(topic, index)| (topic.as_str(), vec![*index]));

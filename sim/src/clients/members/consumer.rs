@@ -8,8 +8,8 @@ use kafka_protocol::messages::ConsumerGroupHeartbeatRequest;
 use kafka_protocol::messages::consumer_group_heartbeat_request::TopicPartitions;
 
 use super::{GROUP, Member};
-use crate::dice;
 use crate::plan::Protocols;
+use crate::rng;
 
 const JOINING: i32 = 0;
 const LEAVING: i32 = -1;
@@ -28,7 +28,7 @@ impl Member {
 
     pub(super) async fn follow_consumer(&mut self) -> Option<()> {
         let mut request = self.heartbeat(self.epoch.unwrap_or(JOINING));
-        if self.is_in_doubt || self.epoch.is_none() || dice::chance(20) {
+        if self.is_in_doubt || self.epoch.is_none() || rng::chance(20) {
             let owned = self.owned.keys().map(|(topic, index)| {
                 message!(TopicPartitions {
                     topic_id: (self.topics[topic].0.0),
@@ -59,7 +59,7 @@ impl Member {
     }
 
     pub(super) async fn leave_consumer(&mut self) -> Option<()> {
-        let may_return = self.instance_id.is_some() && dice::chance(70);
+        let may_return = self.instance_id.is_some() && rng::chance(70);
         let request = self.heartbeat(if may_return { LEAVING_FOR_A_WHILE } else { LEAVING });
         let code = self.client.call_at(1, request).await?.error_code;
         self.heed("ConsumerGroupHeartbeat", code)?;

@@ -28,9 +28,9 @@ use parking_lot::{MappedMutexGuard, MutexGuard};
 
 use super::Client;
 use crate::checker::members::{GROUP, Members, Partition};
-use crate::dice;
 use crate::plan::Protocols;
 use crate::rare::Rare;
+use crate::rng;
 use crate::trace::{note, reach};
 
 /// The shortest that a coordinator allows.
@@ -111,7 +111,7 @@ impl Client {
             is_classic: false,
             id: String::new(),
             instance_id: None,
-            rebalance_timeout_ms: dice::pick(&[1500, 5000]),
+            rebalance_timeout_ms: rng::pick(&[1500, 5000]),
             epoch: None,
             owned: BTreeMap::new(),
             is_in_doubt: true,
@@ -153,7 +153,7 @@ impl Member {
         self.client.dial_coordinator(GROUP).await?;
         if may_misbehave && self.epoch.is_some() {
             // Each member crashes about once in 20 seconds, whatever the pace.
-            match dice::roll(0..=20_000 / (2 * self.client.cluster.plan.pace_ms + 50)) {
+            match rng::in_range(0..=20_000 / (2 * self.client.cluster.plan.pace_ms + 50)) {
                 0 => {
                     note!("member {} crashes", self.id);
                     self.restart();
@@ -172,9 +172,9 @@ impl Member {
                     self.client.rest(4).await;
                     return None;
                 }
-                _ if !self.given_up.is_empty() && dice::chance(30) => {
+                _ if !self.given_up.is_empty() && rng::chance(30) => {
                     let latest = self.given_up.len().saturating_sub(3);
-                    self.commit(dice::pick(&self.given_up[latest..])).await?;
+                    self.commit(rng::pick(&self.given_up[latest..])).await?;
                 }
                 _ => {}
             }
@@ -209,7 +209,7 @@ impl Member {
         self.give_up_all();
         self.is_classic = match self.client.cluster.plan.members {
             Some(Protocols::Classic) => true,
-            Some(Protocols::Both) => dice::chance(50),
+            Some(Protocols::Both) => rng::chance(50),
             _ => false,
         };
         self.id = match self.is_classic {

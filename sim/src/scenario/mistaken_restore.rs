@@ -6,7 +6,7 @@ use std::sync::Arc;
 use esker_server::RestoreOptions;
 use tokio::runtime::Handle;
 
-use super::{HEIR, Story};
+use super::{RESTORED_NODE, Scenario};
 use crate::rare::Rare;
 use crate::timeline::now;
 use crate::trace::reach;
@@ -14,14 +14,18 @@ use crate::world::{WallClock, machine};
 
 const REFUSAL_MS_MAX: u64 = 30_000;
 
-impl Story {
+impl Scenario {
     /// The restore must refuse, though no client is using the cluster, and the cluster must go on.
     pub(super) fn restore_by_mistake(&mut self) {
-        let store = self.world.store.connect(HEIR);
+        let store = self.world.store.connect(RESTORED_NODE);
         let began = now();
         let outcome = self.world.finish("the restore has ended", async move {
-            let host =
-                machine(HEIR, Arc::new(WallClock::new(HEIR)), Arc::default(), &Handle::current());
+            let host = machine(
+                RESTORED_NODE,
+                Arc::new(WallClock::new(RESTORED_NODE)),
+                Arc::default(),
+                &Handle::current(),
+            );
             esker_server::restore(store, Path::new("/data"), RestoreOptions::default(), &host).await
         });
         let Err(refusal) = outcome else { panic!("a restore has fenced a running cluster") };

@@ -11,22 +11,22 @@ pub fn seed(seed: u64) {
     RNG.set(Rng::with_seed(seed));
 }
 
-pub fn roll(range: RangeInclusive<u64>) -> u64 {
+pub fn in_range(range: RangeInclusive<u64>) -> u64 {
     RNG.with_borrow_mut(|rng| rng.u64(range))
 }
 
 /// Up to `max`, with each order of magnitude as likely as the next.
 pub fn spread(max: u64) -> u64 {
-    let halvings = roll(0..=max.max(1).ilog2().into());
-    roll(max >> (halvings + 1)..=max >> halvings)
+    let halvings = in_range(0..=max.max(1).ilog2().into());
+    in_range(max >> (halvings + 1)..=max >> halvings)
 }
 
 pub fn chance(percent: u64) -> bool {
-    roll(0..=99) < percent
+    in_range(0..=99) < percent
 }
 
 pub fn pick<T: Clone>(choices: &[T]) -> T {
-    choices[roll(0..=choices.len() as u64 - 1) as usize].clone()
+    choices[in_range(0..=choices.len() as u64 - 1) as usize].clone()
 }
 
 pub fn shuffled<T>(mut items: Vec<T>) -> Vec<T> {

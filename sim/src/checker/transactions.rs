@@ -11,11 +11,11 @@ pub const TOPIC: &str = "books";
 pub const PARTITIONS: [i32; 2] = [0, 1];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Fate {
-    /// Nobody has asked to commit it.
-    Unasked,
+pub enum TransactionState {
+    /// No commit has been requested.
+    Open,
     /// Its commit was sent, and has not been answered.
-    Asked,
+    CommitSent,
     Committed,
     Aborted,
 }
@@ -23,7 +23,7 @@ pub enum Fate {
 #[derive(Clone, Debug)]
 struct Transaction {
     writer: usize,
-    fate: Fate,
+    state: TransactionState,
     /// The partitions and offsets of its acknowledged records.
     records: BTreeSet<(i32, i64)>,
     has_offset: bool,
@@ -31,19 +31,19 @@ struct Transaction {
 
 /// A transaction's number is the value of its records, and the offset that it commits.
 #[derive(Clone, Default)]
-pub struct Books {
+pub struct Transactions {
     transactions: Vec<Transaction>,
     read: BTreeMap<(i32, i64), usize>,
     /// A restore may abort, or lose, any part of a transaction that had committed.
     pub is_restored: bool,
 }
 
-impl Books {
+impl Transactions {
     pub fn begin(&mut self, writer: usize) -> usize {
         let records = BTreeSet::new();
         self.transactions.push(Transaction {
             writer,
-            fate: Fate::Unasked,
+            state: TransactionState::Open,
             records,
             has_offset: false,
         });
@@ -58,19 +58,22 @@ impl Books {
         self.transactions[number].has_offset = true;
     }
 
-    pub fn decide(&mut self, number: usize, fate: Fate) {
-        let known = &mut self.transactions[number].fate;
-        let follows = match (*known, fate) {
-            (Fate::Committed | Fate::Aborted, Fate::Asked) => return,
-            (Fate::Unasked, _) => fate != Fate::Committed,
-            (Fate::Asked, _) => true,
-            (Fate::Committed | Fate::Aborted, _) => fate == *known,
+    pub fn decide(&mut self, number: usize, state: TransactionState) {
+        let known = &mut self.transactions[number].state;
+        let follows = match (*known, state) {
+            (
+                TransactionState::Committed | TransactionState::Aborted,
+                TransactionState::CommitSent,
+            ) => return,
+            (TransactionState::Open, _) => state != TransactionState::Committed,
+            (TransactionState::CommitSent, _) => true,
+            (TransactionState::Committed | TransactionState::Aborted, _) => state == *known,
         };
-        assert!(follows, "transaction {number} was {known:?}, and is {fate:?}");
-        *known = fate;
+        assert!(follows, "transaction {number} was {known:?}, and is {state:?}");
+        *known = state;
     }
 
-    /// All that a consumer of committed records is sent belongs to transactions that have ended.
+    /// Every record that a `read_committed` consumer receives must be from a finished transaction.
     pub fn fetched(&mut self, fetched: &Fetched) {
         let shown = fetched.records().expect("a batch is malformed");
         let everything = Fetched { aborted: BTreeSet::new(), ..fetched.clone() }.records();
@@ -79,15 +82,16 @@ impl Books {
             let number = number.ok().and_then(|it| it.parse().ok()).expect("nobody sent a record");
             self.read.insert((fetched.partition, offset), number);
             if shown.iter().any(|(at, _)| *at == offset) {
-                self.decide(number, Fate::Committed);
+                self.decide(number, TransactionState::Committed);
             } else if !self.is_restored {
                 reach(Rare::AbortHidden);
-                self.decide(number, Fate::Aborted);
+                self.decide(number, TransactionState::Aborted);
             }
         }
     }
 
-    /// Once every partition has been read whole. `offsets` are those of the writers' groups.
+    /// Runs the final checks, once every partition has been read. `offsets` are the committed
+    /// offsets of the writers' groups.
     pub fn conclude(&self, offsets: &[i64]) {
         let mut written = BTreeMap::<usize, BTreeSet<_>>::new();
         self.read
@@ -96,12 +100,12 @@ impl Books {
         for (number, it) in self.transactions.iter().enumerate() {
             let found = written.remove(&number).unwrap_or_default();
             let is_whole = found == it.records
-                || (it.fate != Fate::Committed && found.is_superset(&it.records));
+                || (it.state != TransactionState::Committed && found.is_superset(&it.records));
             assert!(is_whole, "transaction {number} wrote {:?}, and has {found:?}", it.records);
         }
         for (writer, offset) in offsets.iter().enumerate() {
             let counts = |it: &Transaction| {
-                it.writer == writer && it.has_offset && it.fate == Fate::Committed
+                it.writer == writer && it.has_offset && it.state == TransactionState::Committed
             };
             let last = self.transactions.iter().rposition(counts).map_or(-1, |it| it as i64);
             assert!(*offset == last, "writer {writer} committed offset {last}, and has {offset}");

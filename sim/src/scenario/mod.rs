@@ -1,4 +1,4 @@
-//! What happens in every run: a cluster forms, works under faults, is mended, and is examined.
+//! What happens in every run: a cluster forms, works under faults, is healed, and is examined.
 
 mod lost_objects;
 mod members;
@@ -12,19 +12,20 @@ use std::sync::atomic::Ordering::Relaxed;
 use esker_api_types::operator::Operation;
 use tokio::task::JoinHandle;
 
-use crate::checker::{Audit, History, Log, books};
-use crate::clients::{Client, Cluster, WRITERS, insist};
-use crate::dice;
-use crate::faults::{Fault, Nemesis};
+use crate::checker::{Audit, History, Log, transactions};
+use crate::clients::{Client, Cluster, WRITERS, retry};
+use crate::faults::Fault;
+use crate::nemesis::Nemesis;
 use crate::plan::{Plan, Restore, Rollback, Topic};
 use crate::rare::Rare;
+use crate::rng;
 use crate::timeline::{Host, now};
 use crate::trace::{note, reach};
-use crate::world::store::Fate;
+use crate::world::store::StoreBehaviour;
 use crate::world::{Node, World};
 
 /// The one node of a restored cluster.
-const HEIR: Host = 9;
+const RESTORED_NODE: Host = 9;
 
 /// Returns the world as the run has left it.
 pub fn run(plan: Plan) -> World {
@@ -42,60 +43,67 @@ pub fn run(plan: Plan) -> World {
         history: history.into(),
         is_closing: false.into(),
     });
-    let mut story =
-        Story { world: World::new(plan.clone()), nemesis: Nemesis::new(cluster.clone()), cluster };
+    let mut scenario = Scenario {
+        world: World::new(plan.clone()),
+        nemesis: Nemesis::new(cluster.clone()),
+        cluster,
+    };
 
-    story.form();
-    let group = story.start_members();
-    let clients = story.start_clients();
-    let before_snapshot_ms = dice::roll(0..=plan.duration_ms);
-    story.nemesis.rage(&mut story.world, &plan.faults, before_snapshot_ms);
+    scenario.form();
+    let group = scenario.start_members();
+    let clients = scenario.start_clients();
+    let before_snapshot_ms = rng::in_range(0..=plan.duration_ms);
+    scenario.nemesis.inject_for(&mut scenario.world, &plan.faults, before_snapshot_ms);
     if plan.rollback != Rollback::Never {
-        story.world.nodes.iter_mut().for_each(Node::take_snapshot);
+        scenario.world.nodes.iter_mut().for_each(Node::take_snapshot);
     }
-    story.nemesis.rage(&mut story.world, &plan.faults, plan.duration_ms - before_snapshot_ms);
+    scenario.nemesis.inject_for(
+        &mut scenario.world,
+        &plan.faults,
+        plan.duration_ms - before_snapshot_ms,
+    );
     if plan.restore == Restore::UnderFire {
         reach(Rare::RestoredUnderFire);
-        story.restore();
-        return story.world;
+        scenario.restore();
+        return scenario.world;
     }
-    story.mend();
-    story.cluster.is_closing.store(true, Relaxed);
-    story
+    scenario.heal();
+    scenario.cluster.is_closing.store(true, Relaxed);
+    scenario
         .world
         .run_until("the clients have finished", |_| clients.iter().all(JoinHandle::is_finished));
-    story.settle();
-    story.examine_logs();
+    scenario.settle();
+    scenario.examine_logs();
     if plan.faults.contains(&Fault::Restart) {
-        story.restart_while_idle();
+        scenario.restart_while_idle();
     }
-    story.examine_groups();
-    story.examine_members(group);
-    story.examine_books();
-    story.examine_table();
-    story.examine_jobs();
-    story.examine_topics_and_bucket();
+    scenario.examine_groups();
+    scenario.examine_members(group);
+    scenario.examine_transactions();
+    scenario.examine_table();
+    scenario.examine_jobs();
+    scenario.examine_topics_and_bucket();
     if plan.has_mistaken_restore {
-        story.restore_by_mistake();
+        scenario.restore_by_mistake();
     }
     match plan.rollback {
         Rollback::Never => {}
-        Rollback::OneNode => story.roll_back_one_node(),
-        Rollback::EveryNode => story.roll_back_every_node(),
+        Rollback::OneNode => scenario.roll_back_one_node(),
+        Rollback::EveryNode => scenario.roll_back_every_node(),
     }
     if plan.restore == Restore::AfterFlush {
-        story.restore();
+        scenario.restore();
     }
-    story.world
+    scenario.world
 }
 
-struct Story {
+struct Scenario {
     world: World,
     nemesis: Nemesis,
     cluster: Arc<Cluster>,
 }
 
-impl Story {
+impl Scenario {
     fn logs(&self) -> std::ops::Range<usize> {
         0..self.cluster.history.lock().logs.len()
     }
@@ -105,39 +113,45 @@ impl Story {
     }
 
     fn form(&mut self) {
-        let Story { world, nemesis, cluster } = self;
+        let Scenario { world, nemesis, cluster } = self;
         for host in &cluster.bootstrap {
-            world.add_node(*host, &cluster.bootstrap).troubles.down = dice::spread(200);
+            world.add_node(*host, &cluster.bootstrap).active_faults.down = rng::spread(200);
         }
         let mut early: Vec<_> =
-            cluster.plan.faults.iter().copied().filter(|it| it.can_strike_early()).collect();
+            cluster.plan.faults.iter().copied().filter(|it| it.can_inject_early()).collect();
         if cluster.plan.nodes == 1 && !cluster.plan.store_tells_time {
             // At its first start, such a node has nothing to compare its clock with.
             early.retain(|it| !matches!(it, Fault::ClockJump | Fault::WrongClock));
         }
         if cluster.plan.faults_while_forming && !early.is_empty() {
-            for _ in 0..dice::roll(1..=4) {
-                world.run_for(dice::spread(600));
+            for _ in 0..rng::in_range(1..=4) {
+                world.run_for(rng::spread(600));
                 if world.nodes.iter().any(|node| !node.is_ready()) {
                     reach(Rare::FaultWhileForming);
                 }
-                nemesis.strike(world, dice::pick(&early));
+                nemesis.inject(world, rng::pick(&early));
             }
-            world.run_for(dice::spread(3000));
-            world.mend();
-            world.mend_store();
+            world.run_for(rng::spread(3000));
+            world.heal();
+            world.heal_store();
         }
-        self.await_calm();
+        self.await_stable();
         let (mut client, plan) = (self.cluster.client(0), self.world.plan.clone());
         let ids = self.world.finish("the topics exist", async move {
             let jobs: Vec<_> = plan.jobs().collect();
-            for topic in plan.topics.iter().chain(&plan.books()).chain(&plan.table()).chain(&jobs) {
-                insist!(client.create_topic(topic));
+            for topic in plan
+                .topics
+                .iter()
+                .chain(&plan.transaction_topic())
+                .chain(&plan.table())
+                .chain(&jobs)
+            {
+                retry!(client.create_topic(topic));
             }
             if plan.has_queue {
-                insist!(client.create_queue());
+                retry!(client.create_queue());
             }
-            insist!(client.topics()).into_values()
+            retry!(client.topics()).into_values()
         });
         self.world.store.audit.lock().lasting.extend(ids);
     }
@@ -147,7 +161,7 @@ impl Story {
         for log in self.logs() {
             let client = || self.cluster.client(log);
             clients.push(world.spawn(client().produce_idempotently()));
-            clients.extend(dice::chance(60).then(|| world.spawn(client().produce_plainly())));
+            clients.extend(rng::chance(60).then(|| world.spawn(client().produce_plainly())));
             clients.push(world.spawn(client().consume()));
             clients.push(world.spawn(client().inquire()));
         }
@@ -157,7 +171,10 @@ impl Story {
         if world.plan.has_transactions {
             let client = || self.cluster.client(0);
             clients.extend((0..WRITERS).map(|writer| world.spawn(client().transact(writer))));
-            clients.extend(books::PARTITIONS.map(|index| world.spawn(client().read_books(index))));
+            clients.extend(
+                transactions::PARTITIONS
+                    .map(|index| world.spawn(client().read_transactions(index))),
+            );
         }
         if world.plan.has_table {
             clients.push(world.spawn(self.cluster.client(0).write_table()));
@@ -175,9 +192,9 @@ impl Story {
         clients
     }
 
-    /// The store comes last, since no write may wait for it.
-    fn mend(&mut self) {
-        self.world.mend();
+    /// Heals the store last, to check that writes don't wait for it.
+    fn heal(&mut self) {
+        self.world.heal();
         let plan = &self.world.plan;
         // A node with an empty disk asks the store whose it is, and a small disk fills.
         let needs_store = |fault| matches!(fault, &Fault::LostDisk | &Fault::Join);
@@ -185,64 +202,68 @@ impl Story {
             && !plan.faults.iter().any(needs_store)
             && plan.disk_limit_bytes.is_none()
         {
-            let (fates, hosts) =
-                (dice::pick::<&[Fate]>(&[&[Fate::Refused], &[Fate::Hangs]]), self.members());
+            let (behaviours, hosts) = (
+                rng::pick::<&[StoreBehaviour]>(&[
+                    &[StoreBehaviour::Refused],
+                    &[StoreBehaviour::Hangs],
+                ]),
+                self.members(),
+            );
             self.world
                 .store
-                .troubles
+                .active_faults
                 .lock()
-                .extend(hosts.into_iter().map(|host| (host, (u64::MAX, fates))));
+                .extend(hosts.into_iter().map(|host| (host, (u64::MAX, behaviours))));
             // Without the store, a machine that has restarted can't rule out a rollback.
             let cuts_power = plan.faults.iter().any(|fault| Fault::CUTS_POWER.contains(fault));
             self.world.nodes.iter_mut().for_each(|node| node.trust_disk(cuts_power));
             for log in self.logs() {
                 let mut client = self.cluster.client(log);
                 self.world.finish("a write succeeds without the store", async move {
-                    insist!(client.produce_once())
+                    retry!(client.produce_once())
                 });
             }
             self.world.nodes.iter_mut().for_each(|node| node.trust_disk(false));
         }
-        self.world.mend_store();
+        self.world.heal_store();
     }
 
     /// Every node is ready and live, every replica is in sync, and nothing moves.
-    fn await_calm(&mut self) {
+    fn await_stable(&mut self) {
         self.world.run_until("every node is ready", |world| {
             world.nodes.iter().all(|it| it.is_dismissed || it.is_ready())
         });
         let (mut client, members) = (self.cluster.client(0), self.members());
         self.world.finish("the cluster is calm", async move {
             for host in &members {
-                insist!(client.is_calm(*host, members.len()));
+                retry!(client.is_stable(*host, members.len()));
             }
         });
     }
 
-    /// A drain is seen through to the node's removal.
+    /// Waits for the operator's actions to finish, and removes the drained node, if any.
     fn settle(&mut self) {
-        let errands = std::mem::take(&mut self.nemesis.errands);
+        let operations = std::mem::take(&mut self.nemesis.operations);
         self.world.run_until("the operator has finished", |_| {
-            errands.iter().all(JoinHandle::is_finished)
+            operations.iter().all(JoinHandle::is_finished)
         });
-        self.await_calm();
+        self.await_stable();
         let Some(host) = self.nemesis.drained else { return };
         let (index, mut client) = (usize::from(host) - 1, self.cluster.client(0));
         self.world.nodes[index].is_dismissed = true;
-        let asked = dice::pick(&self.members());
-        self.world
-            .finish("the node is removed", async move { insist!(client.remove(asked, host)) });
+        let asked = rng::pick(&self.members());
+        self.world.finish("the node is removed", async move { retry!(client.remove(asked, host)) });
         self.world.run_until("the removed node has stopped", |world| world.nodes[index].has_left);
         reach(Rare::NodeRemoved);
-        self.await_calm();
+        self.await_stable();
     }
 
     fn examine_logs(&mut self) {
         let examinations =
             self.logs().map(|log| self.cluster.client(log)).map(async |mut client| {
-                insist!(client.produce_once());
+                retry!(client.produce_once());
                 client.scan_replicas().await;
-                insist!(client.seek());
+                retry!(client.seek());
                 client.log().conclude();
             });
         self.world.finish(
@@ -251,12 +272,12 @@ impl Story {
         );
     }
 
-    /// No write follows that would tell the node's replicas what is committed.
+    /// Restarts a node, with no later write to tell its replicas what is committed.
     fn restart_while_idle(&mut self) {
-        let host = dice::pick(&self.members());
+        let host = rng::pick(&self.members());
         note!("FAULT node {host} is killed while the cluster is idle");
-        self.world.nodes[usize::from(host) - 1].kill(dice::spread(1000));
-        self.await_calm();
+        self.world.nodes[usize::from(host) - 1].kill(rng::spread(1000));
+        self.await_stable();
         let scans = self.logs().map(|log| self.cluster.client(log));
         let scans = scans.map(async |mut client| client.scan_replicas().await);
         self.world.finish("every idle replica has been read", futures::future::join_all(scans));
@@ -266,16 +287,17 @@ impl Story {
         for group in 0..self.world.plan.groups {
             let mut client = self.cluster.client(0);
             self.world.finish("a group can commit", async move {
-                insist!(client.committed(group));
-                insist!(client.commit(group))
+                retry!(client.committed(group));
+                retry!(client.commit(group))
             });
         }
     }
 
-    fn examine_books(&mut self) {
+    fn examine_transactions(&mut self) {
         if self.world.plan.has_transactions {
             let mut client = self.cluster.client(0);
-            self.world.finish("no transaction is open", async move { client.audit_books().await });
+            self.world
+                .finish("no transaction is open", async move { client.audit_transactions().await });
         }
     }
 
@@ -298,14 +320,14 @@ impl Story {
 
     fn flush_logs(&mut self) {
         for mut client in self.tiered_logs() {
-            self.world.finish("a flush succeeds", async move { insist!(client.flush()) });
+            self.world.finish("a flush succeeds", async move { retry!(client.flush()) });
         }
     }
 
     fn examine_topics_and_bucket(&mut self) {
         let quiet_at = *self.world.store.quiet_at.lock();
         self.world.run_for(quiet_at.saturating_sub(now()));
-        // The node that makes a topic has the catalog up to there.
+        // A node that has created a topic has applied the catalog up to that change.
         let name = format!("last-of-{}", self.cluster.bootstrap[0]);
         // A rollback to a disk that was replaced loses the new disk, and any only replica on it.
         let plan = &self.world.plan;
@@ -314,8 +336,8 @@ impl Story {
         let last = Topic { replicas, partitions: 1, ..plan.topic(name) };
         let (mut client, has_store) = (self.cluster.client(0), self.world.plan.has_store);
         let topics = self.world.finish("a topic can be made", async move {
-            insist!(client.create_topic(&last));
-            insist!(client.topics())
+            retry!(client.create_topic(&last));
+            retry!(client.topics())
         });
         self.cluster.history.lock().listed(&topics.keys().cloned().collect());
         if !has_store {
@@ -339,27 +361,29 @@ impl Story {
         }
     }
 
-    /// The heir has a prefix of each log and goes on from there, and the old cluster stops.
+    /// Checks that the restored cluster continues from a prefix of each log, and that the old
+    /// cluster stops.
     fn restore(&mut self) {
         self.world.nodes.iter_mut().for_each(|node| node.is_dismissed = true);
-        self.world.add_node(HEIR, &[]).restores = true;
-        self.world.run_until("the heir is ready", |world| {
+        self.world.add_node(RESTORED_NODE, &[]).restores = true;
+        self.world.run_until("the restored cluster is ready", |world| {
             world.nodes.last().is_some_and(|it| it.is_ready())
         });
         let mut history = self.cluster.history.lock().clone();
         history.topics.clear();
         let plan = self.world.plan.clone();
-        let heir = Arc::new(Cluster {
+        let restored = Arc::new(Cluster {
             plan,
-            bootstrap: vec![HEIR],
+            bootstrap: vec![RESTORED_NODE],
             history: history.into(),
             is_closing: false.into(),
         });
-        let old = std::mem::replace(&mut self.cluster, heir);
+        let old = std::mem::replace(&mut self.cluster, restored);
 
         let mut client = self.cluster.client(0);
-        let topics =
-            self.world.finish("the heir lists its topics", async move { insist!(client.topics()) });
+        let topics = self.world.finish("the restored cluster lists its topics", async move {
+            retry!(client.topics())
+        });
         self.cluster.history.lock().logs.retain(|log| {
             let is_there = topics.contains_key(&log.topic.name);
             assert!(
@@ -374,21 +398,23 @@ impl Story {
                 let old = client.log().inherit();
                 client.scan().await;
                 client.log().fork(old);
-                insist!(client.producer_id());
+                retry!(client.producer_id());
             });
-        self.world
-            .finish("the heir's logs have been read", futures::future::join_all(examinations));
+        self.world.finish(
+            "the restored cluster's logs have been read",
+            futures::future::join_all(examinations),
+        );
 
         old.is_closing.store(true, Relaxed);
-        self.world.mend();
-        self.world.mend_store();
+        self.world.heal();
+        self.world.heal_store();
         self.world.run_until("the old cluster has stopped", |world| {
-            world.nodes.iter().all(|it| it.host == HEIR || !it.is_ready())
+            world.nodes.iter().all(|it| it.host == RESTORED_NODE || !it.is_ready())
         });
         self.examine_logs();
-        if topics.contains_key(books::TOPIC) {
-            self.cluster.history.lock().books.is_restored = true;
-            self.examine_books();
+        if topics.contains_key(transactions::TOPIC) {
+            self.cluster.history.lock().transactions.is_restored = true;
+            self.examine_transactions();
         }
     }
 }

@@ -2,11 +2,11 @@
 
 use esker_api_types::operator::Operation;
 
-use super::Story;
-use crate::clients::insist;
+use super::Scenario;
+use crate::clients::retry;
 use crate::timeline::now;
 
-impl Story {
+impl Scenario {
     /// The cluster must publish them again by itself, and those that vanished earlier too.
     pub(super) fn lose_objects_while_idle(&mut self) {
         self.world.store.lose_objects(|key| !key.contains("/data/"));
@@ -15,7 +15,7 @@ impl Story {
             for host in self.members() {
                 let mut client = self.cluster.client(0);
                 self.world.finish("a node has flushed", async move {
-                    insist!(client.ask(host, Operation::TierFlush { topic: None }))
+                    retry!(client.ask(host, Operation::TierFlush { topic: None }))
                 });
             }
         }

@@ -1,25 +1,25 @@
-//! The part that a consumer group's members play in a run.
+//! The phases of a run that involve a consumer group's members.
 
 use std::sync::Arc;
 
 use tokio::task::JoinHandle;
 
-use super::Story;
+use super::Scenario;
 use crate::checker::members::MEMBERS;
-use crate::clients::{Topics, insist};
+use crate::clients::{Topics, retry};
 
 pub struct Group {
     topics: Arc<Topics>,
     members: Vec<JoinHandle<()>>,
 }
 
-impl Story {
+impl Scenario {
     /// It must be called while the cluster has only the topics that last.
     pub(super) fn start_members(&mut self) -> Option<Group> {
         self.world.plan.members?;
         let names = self.cluster.history.lock().topics.keys().cloned().collect();
         let mut client = self.cluster.client(0);
-        let prepared = async move { insist!(client.prepare_group(&names)) };
+        let prepared = async move { retry!(client.prepare_group(&names)) };
         let topics = Arc::new(self.world.finish("the group has its settings", prepared));
         let members =
             (0..MEMBERS).map(|number| self.cluster.client(0).take_part(number, topics.clone()));
@@ -34,7 +34,7 @@ impl Story {
         members.iter().for_each(JoinHandle::abort);
         let mut client = self.cluster.client(0);
         self.world.finish("the group's offsets have been read", async move {
-            insist!(client.fetch_group_offsets(&topics));
+            retry!(client.fetch_group_offsets(&topics));
         });
     }
 }

@@ -2,22 +2,22 @@
 
 use esker_api_types::operator::Operation;
 
-use super::Story;
-use crate::dice;
+use super::Scenario;
 use crate::rare::Rare;
+use crate::rng;
 use crate::trace::reach;
 
 /// For how long clients try to use a cluster whose disks were all rolled back.
 const TRIAL_MS: u64 = 8000;
 
-impl Story {
+impl Scenario {
     /// The node's peers, or else the bucket, have all that it has forgotten.
     pub(super) fn roll_back_one_node(&mut self) {
-        let host = dice::pick(&self.members());
+        let host = rng::pick(&self.members());
         let node = &mut self.world.nodes[usize::from(host) - 1];
         node.has_bad_disk = true;
-        node.roll_back(dice::spread(3000));
-        self.await_calm();
+        node.roll_back(rng::spread(3000));
+        self.await_stable();
         self.examine_logs();
         self.examine_groups();
     }
@@ -27,7 +27,7 @@ impl Story {
     pub(super) fn roll_back_every_node(&mut self) {
         for node in &mut self.world.nodes {
             node.is_behind_bucket = true;
-            node.roll_back(dice::spread(3000));
+            node.roll_back(rng::spread(3000));
         }
         let mut clients = Vec::new();
         for mut client in self.tiered_logs() {
