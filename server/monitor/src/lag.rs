@@ -41,20 +41,31 @@ pub enum Wanted {
 
 /// Measures the readers of one shard, whenever this node leads it.
 pub async fn run(monitor: Arc<Monitor>, index: u16) {
-    let watched = &monitor.lags[usize::from(index)];
-    let mut watched_term = None;
     loop {
+        // Figures from an earlier term may be out of date by any amount.
+        monitor.lags[usize::from(index)].lock().clear();
+        match monitor.coordinators.led_shard(index).map(|shard| shard.replica.watch_leading()) {
+            Some(mut leading) => {
+                leading.mark_unchanged();
+                tokio::select! {
+                    biased;
+                    _ = leading.changed() => {}
+                    () = keep_measuring(&monitor, index) => {}
+                }
+                tokio::task::yield_now().await;
+            }
+            None => sleep(INTERVAL).await,
+        }
+    }
+}
+
+/// Returns once this node no longer leads the shard.
+async fn keep_measuring(monitor: &Monitor, index: u16) {
+    while let Some(shard) = monitor.coordinators.led_shard(index) {
+        let readers = measure(monitor, &shard, index, None).await;
+        drop(shard);
+        *monitor.lags[usize::from(index)].lock() = readers;
         sleep(INTERVAL).await;
-        let shard = monitor.coordinators.shard(index);
-        let term = shard.as_ref().and_then(|shard| shard.replica.leading());
-        if term != watched_term {
-            watched.lock().clear();
-            watched_term = term;
-        }
-        if let Some(shard) = shard.filter(|_| term.is_some()) {
-            let readers = measure(&monitor, &shard, index, None).await;
-            *watched.lock() = readers;
-        }
     }
 }
 
