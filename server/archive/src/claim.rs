@@ -37,7 +37,7 @@ pub async fn claim_store(
         owner = store.owner().await?.ok_or_else(|| unused_store(store))?;
         true
     } else if !membership.has_store {
-        // Were every node to claim, each could vouch for a store of its own.
+        // Only the founder claims the store. Otherwise each node could claim a different one.
         let found = store.owner().await?;
         if !membership.is_founder && found != Some(owner) {
             return Err(NodeError(format!(

@@ -49,7 +49,7 @@ impl BucketCheck {
     /// For a replica that has just been opened.
     pub fn of(archive: Option<&Archive>, replica: Option<&Arc<Replica>>) -> BucketCheck {
         let is_needed = archive.zip(replica).is_some_and(|(archive, replica)| {
-            // A log that begins while the node runs is of a new partition, or is a new member's.
+            // A log that begins while the node runs belongs to a new partition or a new member.
             let is_new =
                 archive.cluster.placed_version().is_some() && replica.log().end().index <= 1;
             archive.compared_bucket().is_some() && !is_new

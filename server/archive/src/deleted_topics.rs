@@ -22,7 +22,7 @@ const GRACE_PERIOD: Duration = Duration::from_secs(2 * 3600);
 
 struct Cleanup {
     began: Instant,
-    /// From when every node has known.
+    /// Since when every node has known of the deletion.
     since: Instant,
     due: Instant,
 }

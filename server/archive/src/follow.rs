@@ -31,13 +31,14 @@ impl Followed {
 }
 
 pub async fn run(archive: Arc<Archive>, mut followed: Followed) {
-    let mut was_well = true;
+    let mut last_step_succeeded = true;
     loop {
         tokio::time::sleep(INTERVAL).await;
         let outcome = step(&archive, &mut followed).await;
-        if let (true, Err(error)) = (std::mem::replace(&mut was_well, outcome.is_ok()), outcome) {
+        if last_step_succeeded && let Err(error) = &outcome {
             tracing::warn!("can't follow the bucket's catalog: {error}");
         }
+        last_step_succeeded = outcome.is_ok();
     }
 }
 
@@ -73,7 +74,7 @@ pub async fn step(archive: &Archive, followed: &mut Followed) -> Result<(), Node
         node: archive.cluster.id(),
         access: catalog.access,
     };
-    archive.cluster.submit(&follow).await.map_err(|failure| NodeError(failure.to_string()))?;
+    archive.cluster.submit(&follow).await.map_err(|error| NodeError(error.to_string()))?;
     *followed = Followed { revision: Some(published.revision), lacks_users, ..*followed };
     Ok(())
 }

@@ -30,14 +30,14 @@ pub enum CheckError {
 /// The check that a node makes before it first writes to the store.
 pub async fn verify(bucket: &Bucket) -> Result<(), CheckError> {
     let Bucket { store, owner } = bucket;
-    let standing = store.owner_status(*owner).await.map_err(CheckError::Read)?;
-    if !matches!(standing, OwnerStatus::Holds | OwnerStatus::ClaimMissing) {
-        return Err(refusal(bucket, standing));
+    let status = store.owner_status(*owner).await.map_err(CheckError::Read)?;
+    if !matches!(status, OwnerStatus::Holds | OwnerStatus::ClaimMissing) {
+        return Err(refusal(bucket, status));
     }
     if !store.honours_create_only().await.map_err(CheckError::Write)? {
         return Err(CheckError::Refused(store.ignores_create_only().into()));
     }
-    if standing == OwnerStatus::ClaimMissing {
+    if status == OwnerStatus::ClaimMissing {
         rewrite_claim(bucket).await?;
     }
     Ok(())
@@ -92,7 +92,7 @@ async fn search(bucket: &Bucket) -> Result<(), CheckError> {
         OwnerStatus::Holds => Ok(()),
         // This node has seen its cluster in this store, so an empty prefix is not a mistyped one.
         OwnerStatus::ClaimMissing | OwnerStatus::Absent => rewrite_claim(bucket).await,
-        standing => Err(refusal(bucket, standing)),
+        status => Err(refusal(bucket, status)),
     }
 }
 
@@ -106,8 +106,8 @@ async fn rewrite_claim(bucket: &Bucket) -> Result<(), CheckError> {
     })
 }
 
-fn refusal(Bucket { store, .. }: &Bucket, standing: OwnerStatus) -> CheckError {
-    CheckError::Refused(NodeError(if standing == OwnerStatus::TakenOver {
+fn refusal(Bucket { store, .. }: &Bucket, status: OwnerStatus) -> CheckError {
+    CheckError::Refused(NodeError(if status == OwnerStatus::TakenOver {
         format!(
             "{store} was taken over by a restored cluster: join that one with an empty {DataDirectory}"
         )

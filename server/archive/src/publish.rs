@@ -1,6 +1,6 @@
-//! Copies of the catalog and the group offsets in the bucket. Each is its leader's to publish, as
-//! the document that has its group's name. The leader also notices when its copy has vanished,
-//! and publishes it again.
+//! Copies of the catalog and the group offsets in the bucket. The leader of each Raft group
+//! publishes the document that has the group's name. The leader also notices when its copy has
+//! vanished, and publishes it again.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -47,7 +47,8 @@ impl PublishSource<'_> {
     }
 }
 
-/// The version that is now in the bucket, or why it is not. `None` comes from a node that does not lead.
+/// The version that is now in the bucket, or why it is not. `None` comes from a node that does not
+/// lead.
 pub type PublishResponse = Option<Result<u64, String>>;
 
 /// Has the catalog's leader publish it now.
@@ -134,7 +135,8 @@ impl Archive {
         pause_after(source.group(), self.publish(source).await).await;
     }
 
-    /// Puts all that `source` has committed in the bucket, and returns its version. Only its leader can.
+    /// Puts all that `source` has committed in the bucket, and returns its version. Only its leader
+    /// can.
     pub(crate) async fn publish(&self, source: PublishSource<'_>) -> Result<u64, Error> {
         self.check_leading(source)?;
         let lost = self.lost_documents(source.group()).await?;
@@ -210,7 +212,7 @@ impl Archive {
     }
 }
 
-/// The highest published copy, with its generation and version. The catalog's lacks its secrets.
+/// The highest published copy, with its generation and version. The catalog's copy lacks its secrets.
 pub async fn read_document<T: DeserializeOwned>(
     bucket: &Bucket,
     group: RaftGroup,

@@ -16,14 +16,14 @@ pub struct DamageTracker {
     pub repaired: Counter,
     /// Notified when a replica has stopped, so that it is opened again.
     pub replica_stopped: Notify,
-    /// With what was last said of why each is not repaired yet.
+    /// Each damaged replica, with the last logged reason why it is not repaired yet.
     damaged: Mutex<BTreeMap<RaftGroup, String>>,
     suspected: Mutex<BTreeSet<RaftGroup>>,
 }
 
 impl DamageTracker {
-    /// Has the replica mended, if a read of it has failed.
-    pub fn look_at(&self, group: RaftGroup, replica: &Replica) {
+    /// Schedules a repair of the replica, if a read of its log has failed.
+    pub fn suspect_if_read_failed(&self, group: RaftGroup, replica: &Replica) {
         if replica.log().has_found_damage() {
             self.suspected.lock().insert(group);
         }
@@ -56,9 +56,11 @@ impl DamageTracker {
     }
 
     pub fn note_loss(&self, group: RaftGroup, message: String) {
-        if let Some(said) = self.damaged.lock().get_mut(&group).filter(|said| **said != message) {
+        if let Some(logged) =
+            self.damaged.lock().get_mut(&group).filter(|logged| **logged != message)
+        {
             tracing::error!(log = %group, "{message}");
-            *said = message;
+            *logged = message;
         }
     }
 

@@ -1,4 +1,5 @@
-//! The clock, randomness, disk, network and threads that a node runs on. The simulator replaces all of them.
+//! The clock, randomness, disk, network and threads that a node runs on. The simulator replaces all
+//! of them.
 
 use std::io;
 use std::sync::Arc;

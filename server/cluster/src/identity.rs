@@ -1,4 +1,4 @@
-//! Who this data directory is: its node, and the cluster that it belongs to.
+//! The data directory's identity: its node, and the cluster that it belongs to.
 //!
 //! The file `identity` is a run of `ESID` envelopes around an [`Identity`], and the last whole one
 //! counts. It is synced before the node acts on it.
@@ -73,7 +73,7 @@ impl IdentityFile {
         read(disk, directory).map_or(true, |found| found.stored.is_some_and(has_membership))
     }
 
-    /// Reads the identity and holds it against the flags, or draws a new one.
+    /// Reads the identity and checks it against the configuration, or creates a new one.
     pub fn open(config: &ClusterConfig, host: &Host) -> Result<IdentityFile, NodeError> {
         let directory = &config.data_directory;
         let Found { file, stored, end, is_outdated } =
@@ -145,7 +145,8 @@ fn read(disk: &dyn Disk, directory: &Path) -> io::Result<Found> {
         match FORMAT.decode(rest) {
             Ok((record, next)) => {
                 is_outdated = Format { version: FORMAT.version - 1, ..FORMAT }.open(rest).is_ok();
-                (stored, rest) = (Some(record), next);
+                stored = Some(record);
+                rest = next;
             }
             Err(FormatError::Short | FormatError::Magic | FormatError::Checksum) => {
                 let end = (bytes.len() - rest.len()) as u64;

@@ -45,7 +45,8 @@ impl PeerCall for Join {
     type Response = Result<u64, CommandError>;
 }
 
-/// Makes the node a member of a cluster, if it isn't one. After a restore, `restored` is its claim on the store.
+/// Makes the node a member of a cluster, if it isn't one. After a restore, `restored` is its claim
+/// on the store.
 pub async fn enter_cluster(
     config: &ClusterConfig,
     host: &Host,
@@ -81,7 +82,8 @@ async fn found_or_join(
     registration: &catalog::Node,
 ) -> Result<Membership, NodeError> {
     let store = config.store.as_ref().filter(|_| !config.read_only);
-    // Before the seeds are asked: a founder shows its cluster before it claims the store.
+    // The owner is read before the seeds are asked, because a founder shows its cluster to its
+    // peers before it claims the store.
     let owner = match store {
         Some(store) => store.owner().await?,
         None => None,
@@ -100,7 +102,7 @@ async fn found_or_join(
         let lowest = seeds.iter().map(|(_, hello)| hello.id).min();
         if let Some(store) = store.filter(|_| all_empty && owner.is_some()) {
             if !seeds.is_empty() {
-                // So that the other seeds get to the same conclusion.
+                // Stay up, so that the other seeds can reach the same conclusion.
                 sleep(LINGERING).await;
             }
             return Err(NodeError(format!(
@@ -123,19 +125,19 @@ async fn found_or_join(
     }
 }
 
-/// Gives `None` if it is worth trying again.
+/// Joins the cluster of the node at `address`. Returns `None` if it is worth trying again.
 async fn join(
     config: &ClusterConfig,
     peers: &Peers,
     address: &str,
     registration: &catalog::Node,
 ) -> Result<Option<Membership>, NodeError> {
-    let Ok(trestoreds) = peers.call_at(address, DescribeMembership).await else {
+    let Ok(theirs) = peers.call_at(address, DescribeMembership).await else {
         return Ok(None);
     };
     let same_store = match &config.store {
-        Some(store) => trestoreds.has_store && store.owner().await? == Some(trestoreds.owner),
-        None => !trestoreds.has_store,
+        Some(store) => theirs.has_store && store.owner().await? == Some(theirs.owner),
+        None => !theirs.has_store,
     };
     if !same_store {
         return Err(NodeError(format!(
@@ -144,7 +146,7 @@ async fn join(
         )));
     }
     let joined = ask_to_join(peers, address, registration).await?;
-    Ok(joined.map(|_| Membership { is_founder: false, ..trestoreds }))
+    Ok(joined.map(|_| Membership { is_founder: false, ..theirs }))
 }
 
 pub async fn ask_to_join(

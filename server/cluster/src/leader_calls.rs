@@ -32,7 +32,7 @@ pub enum LeaderCallError {
 }
 
 impl Cluster {
-    /// Repeats the call until a leader answers. No attempt begins once `patience` has passed, but
+    /// Repeats the call until a leader answers. No attempt begins once `retry_timeout` has passed, but
     /// an attempt that has begun is waited for.
     ///
     /// While no leader is known, the call goes to this node. That is how a read-only node, whose
@@ -40,10 +40,10 @@ impl Cluster {
     pub async fn call_leader<C: LeaderCall>(
         &self,
         request: C,
-        patience: Duration,
+        retry_timeout: Duration,
     ) -> Result<C::Response, LeaderCallError> {
         let group = request.group();
-        let deadline = Instant::now() + patience;
+        let deadline = Instant::now() + retry_timeout;
         let mut pause = PAUSE_MIN;
         loop {
             let asked = self.transport.leader(group).map_or(self.id(), |leader| leader.node);

@@ -140,7 +140,8 @@ pub async fn register_node(cluster: &Cluster) -> Result<BTreeSet<NodeId>, NodeEr
     Ok(seeds.into_iter().map(|(_, hello)| hello.id.node).collect())
 }
 
-/// Stops a node that is no longer a member. Nobody sends it the catalog that says so.
+/// Stops a node that is no longer a member. The node has to ask, because a removed node is sent no
+/// more catalog entries.
 pub async fn exit_if_removed(cluster: Arc<Cluster>) {
     loop {
         sleep(REMOVAL_CHECK_INTERVAL).await;

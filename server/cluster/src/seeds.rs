@@ -27,7 +27,7 @@ pub fn with_silent_seeds(
     format!("{reason}: this node can't reach {}", silent.join(", "))
 }
 
-/// Those of the seeds that answer. The node itself may be one.
+/// Returns the seeds that answer. This node may be one of them.
 pub async fn probe<'a>(config: &'a ClusterConfig, transport: &Transport) -> Vec<(&'a str, Hello)> {
     let answers =
         config.seeds.iter().map(async |seed| Some((&**seed, transport.probe(seed).await.ok()?)));
@@ -35,18 +35,18 @@ pub async fn probe<'a>(config: &'a ClusterConfig, transport: &Transport) -> Vec<
 }
 
 pub struct Waiting {
-    complain_at: Instant,
+    warn_at: Instant,
 }
 
 impl Waiting {
     pub fn new() -> Waiting {
-        Waiting { complain_at: Instant::now() + SILENT_WAIT }
+        Waiting { warn_at: Instant::now() + SILENT_WAIT }
     }
 
     pub async fn pause(&mut self, reason: &str) {
-        if Instant::now() >= self.complain_at {
+        if Instant::now() >= self.warn_at {
             tracing::warn!("{reason}");
-            self.complain_at = Instant::now() + 2 * SILENT_WAIT;
+            self.warn_at = Instant::now() + 2 * SILENT_WAIT;
         }
         sleep(PROBE_INTERVAL).await;
     }

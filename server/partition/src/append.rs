@@ -151,7 +151,8 @@ impl Partitions {
         batches: Vec<Bytes>,
         is_dead_letter: bool,
     ) -> Result<Vec<i64>, ApiError> {
-        // Dead letters are not held back, or two queues could each wait for the other's to be taken.
+        // Dead letters are exempt from backpressure. Otherwise two queues could each wait for the
+        // other to accept its dead letters.
         if !is_dead_letter {
             let held = self.resources.backpressure.check(id.topic);
             let delay = held
@@ -204,7 +205,8 @@ impl ValidBatch {
         LeaderTerm::new(&self.partition, self.term)
     }
 
-    /// Whether the leader has an earlier batch of the same producer, and so can check this one's sequence.
+    /// Whether the leader has an earlier batch of the same producer, and so can check this one's
+    /// sequence.
     pub fn is_producer_known(&self) -> bool {
         self.partition.state.knows_producer(self.term, self.header.producer_id)
     }

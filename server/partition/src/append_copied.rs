@@ -35,7 +35,8 @@ impl Partition {
         let CopiedBatches { offsets, records, log_start } = copied;
         let Resources { cluster, config, inflating, .. } = &*self.resources;
         self.claim_room(&cluster.catalog(), records.len())?;
-        // The markers of open transactions may have expired in the gap, and their records are about to go.
+        // The markers of open transactions may have expired in the gap, and their records are about
+        // to go.
         let cut_off = log_start.map(|_| self.state.transactions(|all| all.open().clone()));
         let now_ms = cluster.host.clock.now_ms();
         let cut_off = cut_off.unwrap_or_default().0.into_iter();

@@ -9,7 +9,8 @@ use esker_types::Offset;
 use crate::partition::Partition;
 use crate::state::Bounds;
 
-/// Of the committed batches that are not in the bucket. An unreadable log counts as all of it.
+/// The size of the committed batches that are not in the bucket. If the log is unreadable, all of
+/// its batches count.
 pub fn backlog_bytes(log: &Log, bounds: &Bounds) -> u64 {
     let backlog = log.size_bytes(bounds.root.end_offset()..bounds.high_watermark);
     backlog.unwrap_or_else(|_| log.summaries().map(|segment| segment.batch_bytes).sum())

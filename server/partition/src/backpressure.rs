@@ -25,7 +25,7 @@ pub struct Hold {
 /// Whether each topic's producers are refused, or only slowed.
 type Held = BTreeMap<TopicId, bool>;
 
-/// By shard, with when they lapse.
+/// The holds of each shard, and when they lapse.
 #[derive(Default)]
 pub struct Backpressure(Mutex<BTreeMap<u16, (Instant, Held)>>);
 
@@ -36,7 +36,7 @@ impl Backpressure {
         self.0.lock().insert(shard, (Instant::now() + HOLD_TIME, topics));
     }
 
-    /// The pause that a write to the topic earns, or its refusal, in words that all clients retry.
+    /// How long a write to the topic must pause. A refusal has an error code that all clients retry.
     pub fn check(&self, topic: TopicId) -> Result<Duration, ApiError> {
         let all = self.0.lock();
         let held = all

@@ -1,4 +1,4 @@
-//! A partition's part in mending its log: what the bucket has, and what nobody needs any more.
+//! A partition's part in repairing its log: what the bucket has, and what nobody needs any more.
 
 use std::io;
 use std::ops::Range;
@@ -17,7 +17,7 @@ const STORE_WAIT: Duration = Duration::from_secs(3);
 
 impl Partition {
     /// Writes the bucket's copy of the first batches of `damaged` over them, if it has one.
-    pub async fn mend_from_bucket(&self, damaged: &Extent) -> io::Result<bool> {
+    pub async fn repair_from_bucket(&self, damaged: &Extent) -> io::Result<bool> {
         let (start, root) = (damaged.start(), self.state.bounds().root);
         let is_uploaded = start.offset < damaged.end().offset.min(root.end_offset());
         let Some(archive) = self.resources.archive.as_ref().filter(|_| is_uploaded) else {
@@ -30,7 +30,7 @@ impl Partition {
         let (mut entries, mut next) = (Vec::new(), start.offset);
         for run in &runs {
             for (header, batch) in Batches(run).map_while(Result::ok) {
-                // What compaction has thinned is no copy.
+                // A batch from which compaction has removed records is not an exact copy.
                 if header.base_offset == next
                     && header.next_offset() - next == i64::from(header.record_count)
                 {
@@ -47,13 +47,13 @@ impl Partition {
     pub fn needs(&self, offsets: &Range<Offset>) -> bool {
         let bounds = self.state.bounds();
         let uploaded = bounds.log_start..bounds.root.end_offset();
-        // Once the first is mended, the rest may turn out to be sound.
+        // Once the first record is repaired, the rest may turn out to be intact.
         !uploaded.contains(&offsets.start)
             && offsets.start.max(uploaded.start).max(uploaded.end) < offsets.end
     }
 
     /// Evicts the segment that holds entry `index`, once all its records are safe to evict.
-    pub async fn shed(&self, index: u64) -> io::Result<()> {
+    pub async fn evict_segment_of(&self, index: u64) -> io::Result<()> {
         let Some(replica) = self.replica() else { return Ok(()) };
         let holder = replica.log().summaries().find(|segment| index < segment.end.index);
         match holder.filter(|it| it.end.offset <= self.safe_end(&self.state.bounds())) {

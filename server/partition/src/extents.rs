@@ -84,7 +84,7 @@ impl Partitions {
         by_leader
     }
 
-    /// Of those whose leaders answer.
+    /// The extents of those partitions whose leaders answer.
     pub async fn extents(&self, ids: impl IntoIterator<Item = PartitionId>) -> Extents {
         let looks = self.by_leader(ids).into_iter().map(|(leader, ids)| {
             self.watch_at(leader, ids.into_iter().map(|id| (id, None)).collect(), Duration::ZERO)
@@ -92,7 +92,7 @@ impl Partitions {
         join_all(looks).await.into_iter().flatten().flatten().collect()
     }
 
-    /// Those that `leader` leads and that are not as `known` has them, once there are any.
+    /// Waits until some partitions that `leader` leads differ from `known`, and returns their extents.
     pub async fn watch_at(
         &self,
         leader: NodeId,

@@ -21,7 +21,7 @@ use crate::records::{ReadRequest, ReadResult};
 use crate::retention::{PreviewedSettings, RetentionCut};
 
 /// How long a leader is looked for, and how long it may take. This is enough for a failover.
-const PATIENCE: Duration = Duration::from_secs(10);
+const FORWARD_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// A request that a partition's leader serves.
 trait LeaderRequest: Clone + Serialize + DeserializeOwned + Send + 'static {
@@ -71,7 +71,7 @@ async fn serve_forwarded<R: LeaderRequest>(
     partitions: Arc<Partitions>,
     Forwarded(id, request): Forwarded<R>,
 ) -> Result<R::Response, ApiError> {
-    let served = timeout(PATIENCE, request.serve(&partitions, id)).await;
+    let served = timeout(FORWARD_TIMEOUT, request.serve(&partitions, id)).await;
     served.unwrap_or(Err(ResponseError::RequestTimedOut.into()))
 }
 
@@ -204,7 +204,8 @@ impl Partitions {
 
     /// Returns each batch's offset. After an error, any of the batches may be stored.
     ///
-    /// A dead letter may be larger than its topic allows, because another topic has accepted its record.
+    /// A dead letter may be larger than its topic allows, because another topic has accepted its
+    /// record.
     pub async fn append(
         &self,
         id: PartitionId,
@@ -219,7 +220,7 @@ impl Partitions {
         id: PartitionId,
         request: R,
     ) -> Result<R::Response, ApiError> {
-        match self.cluster().call_leader(Forwarded(id, request), PATIENCE).await {
+        match self.cluster().call_leader(Forwarded(id, request), FORWARD_TIMEOUT).await {
             Ok(response) => response,
             Err(LeaderCallError::NoLeader) => Err(ResponseError::NotLeaderOrFollower.into()),
             Err(LeaderCallError::Unknown) => Err(ResponseError::RequestTimedOut.into()),

@@ -18,11 +18,11 @@ use crate::state::Bounds;
 /// How often idle producers are forgotten.
 const PRODUCER_CHECK_SECONDS: i64 = 600;
 /// After this many rounds in which nothing happens, a partition takes part in only one of a few.
-const CALM_ROUNDS: u32 = 10;
-const CALM_STRIDE: u32 = 5;
+const IDLE_ROUNDS: u32 = 10;
+const IDLE_STRIDE: u32 = 5;
 
 /// What the decision about a replica's segments rests on.
-struct Facts {
+struct PlanInputs {
     settings: TopicSettings,
     /// No record below this is read from the disk.
     served_from: Offset,
@@ -40,8 +40,8 @@ struct Plan {
 }
 
 /// `segments` come oldest first, and the last is the active one.
-fn plan(segments: &[Summary], facts: &Facts) -> Plan {
-    let Facts { settings, now_ms, pressure, .. } = *facts;
+fn plan(segments: &[Summary], inputs: &PlanInputs) -> Plan {
+    let PlanInputs { settings, now_ms, pressure, .. } = *inputs;
     let Some(active) = segments.last() else { return Plan::default() };
     let age_ms = |since_ms: i64| now_ms.saturating_sub(since_ms).max(0) as u64;
     let mut rest_bytes: u64 = segments.iter().map(|segment| segment.batch_bytes).sum();
@@ -52,19 +52,19 @@ fn plan(segments: &[Summary], facts: &Facts) -> Plan {
             ..0 => segment.created_ms,
             largest_ms => largest_ms,
         };
-        let is_due = segment.end.offset <= facts.served_from.max(facts.aged_end)
+        let is_due = segment.end.offset <= inputs.served_from.max(inputs.aged_end)
             || segment.batch_bytes == 0
             || settings.local_retention_ms.is_some_and(|ms| ms <= 1 || age_ms(newest_ms) > ms)
             || settings.local_retention_bytes.is_some_and(|limit| rest_bytes >= limit)
             // A tight disk takes one segment from each log and is measured again.
             || std::mem::replace(&mut is_short, pressure == Pressure::Full);
         is_due
-            && segment.end.offset <= facts.safe_end
+            && segment.end.offset <= inputs.safe_end
             && (*segment != active || active.batch_bytes > 0)
     });
     let evict_until = due.last().map(|segment| segment.end);
     // Only a whole segment can go, so a short disk must not wait for a large one to fill.
-    let holds_uploads = active.start.offset < facts.safe_end && pressure > Pressure::None;
+    let holds_uploads = active.start.offset < inputs.safe_end && pressure > Pressure::None;
     let roll = evict_until == Some(active.end)
         || holds_uploads
         || age_ms(active.created_ms) > settings.segment_ms;
@@ -72,30 +72,31 @@ fn plan(segments: &[Summary], facts: &Facts) -> Plan {
 }
 
 impl Partition {
-    /// Counts a round of housekeeping. Says whether the partition takes part, and then weighs it.
+    /// Counts a round of housekeeping. Says whether the partition takes part, and if so measures
+    /// its size.
     pub fn enter_round(&self, pressure: Pressure) -> bool {
-        if self.state.is_stirred.swap(false, Relaxed) || pressure > Pressure::None {
-            self.calm_rounds.store(0, Relaxed);
+        if self.state.has_activity.swap(false, Relaxed) || pressure > Pressure::None {
+            self.idle_rounds.store(0, Relaxed);
         }
-        let calm_rounds = self.calm_rounds.fetch_add(1, Relaxed);
-        let is_due = calm_rounds < CALM_ROUNDS || calm_rounds.is_multiple_of(CALM_STRIDE);
+        let idle_rounds = self.idle_rounds.fetch_add(1, Relaxed);
+        let is_due = idle_rounds < IDLE_ROUNDS || idle_rounds.is_multiple_of(IDLE_STRIDE);
         if is_due {
-            self.weighed_bytes.store(self.local_bytes(), Relaxed);
+            self.measured_bytes.store(self.local_bytes(), Relaxed);
         }
         is_due
     }
 
-    pub fn weighed_bytes(&self) -> u64 {
-        self.weighed_bytes.load(Relaxed)
+    pub fn measured_bytes(&self) -> u64 {
+        self.measured_bytes.load(Relaxed)
     }
 
-    /// What could leave the disk, as it is in the bucket.
+    /// The bytes that could leave the disk, because the bucket has them.
     pub fn spare_bytes(&self) -> u64 {
         let Bounds { root, high_watermark, .. } = self.state.bounds();
         match root.end_offset() {
             _ if root.is_empty() => 0,
-            end if end >= high_watermark => self.weighed_bytes(),
-            _ => self.weighed_bytes().saturating_sub(self.backlog_bytes()),
+            end if end >= high_watermark => self.measured_bytes(),
+            _ => self.measured_bytes().saturating_sub(self.backlog_bytes()),
         }
     }
 
@@ -105,7 +106,7 @@ impl Partition {
         self.state.mark_append_time();
         let Some(replica) = self.replica().filter(|_| !self.is_busy.load(SeqCst)) else { return };
         let (now_ms, settings) = (resources.cluster.host.clock.now_ms(), self.settings());
-        if now_ms / 1000 % PRODUCER_CHECK_SECONDS <= CALM_STRIDE.into() {
+        if now_ms / 1000 % PRODUCER_CHECK_SECONDS <= IDLE_STRIDE.into() {
             self.state.expire_producers();
         }
         let (leading, uploader) = (self.leading(), self.state.uploader());
@@ -118,17 +119,17 @@ impl Partition {
         let aged_end = settings.local_retention_ms.map_or(Offset(0), |ms| {
             self.state.append_times(|it| it.end_whatever_the_timestamps(ms as i64, now_ms))
         });
-        let facts = Facts { settings, served_from, safe_end, aged_end, pressure, now_ms };
-        let Plan { roll, evict_until } = plan(&log.summaries().collect::<Vec<_>>(), &facts);
+        let inputs = PlanInputs { settings, served_from, safe_end, aged_end, pressure, now_ms };
+        let Plan { roll, evict_until } = plan(&log.summaries().collect::<Vec<_>>(), &inputs);
         let rolled = if roll { log.roll() } else { Ok(()) };
         drop(log);
         let trim = leading.and_then(|term| Some((term, self.apply_retention(term)?)));
-        let hurry =
+        let uploader_to_flush =
             uploader.filter(|_| pressure == Pressure::Full && safe_end < bounds.high_watermark);
         if rolled.is_ok()
             && evict_until.is_none()
             && trim.is_none()
-            && hurry.is_none()
+            && uploader_to_flush.is_none()
             && replica.has_released(safe_end)
         {
             return;
@@ -140,17 +141,17 @@ impl Partition {
             if let Some((term, start)) = trim {
                 this.trim(term, start).await.ok();
             }
-            // Damage that is in the way gets mended.
+            // Damage is left to the repair task.
             if let Err(error) = rolled.and(Partition::evict(&replica, safe_end, evict_until).await)
                 && Damage::within(&error).is_none()
             {
                 tracing::error!(log = %this.id, %error, "can't roll or remove a segment");
                 replica.stop().await;
             }
-            if let Some(uploader) = hurry {
+            if let Some(uploader) = uploader_to_flush {
                 tokio::time::timeout(LEADER_WAIT, uploader.flush(bounds.high_watermark)).await.ok();
             }
-            this.state.stir();
+            this.state.note_activity();
             this.is_busy.store(false, SeqCst);
         }));
     }
@@ -162,7 +163,7 @@ impl Partition {
         let uploaded_end = if is_verified { bounds.root.end_offset() } else { Offset(0) };
         let uploaded_end =
             if planted("evict-before-commit") { Offset(i64::MAX) } else { uploaded_end };
-        // After a snapshot, the ledger may be ahead of the log.
+        // After a snapshot, the state may be ahead of the log.
         uploaded_end.max(bounds.log_start).min(bounds.high_watermark)
     }
 
@@ -174,9 +175,10 @@ impl Partition {
 
     async fn evict(replica: &Replica, safe_end: Offset, until: Option<Position>) -> io::Result<()> {
         replica.release(safe_end).await?;
-        futures::future::OptionFuture::from(until.map(|until| replica.evict(until)))
-            .await
-            .unwrap_or(Ok(()))
+        match until {
+            Some(until) => replica.evict(until).await,
+            None => Ok(()),
+        }
     }
 }
 
@@ -190,7 +192,7 @@ mod tests {
     const HOUR_MS: i64 = 3600 * 1000;
 
     /// Three segments of ten records and 100 bytes, written at hours 0, 1 and 2.
-    fn planned(change: impl FnOnce(&mut Facts)) -> (bool, Option<i64>) {
+    fn planned(change: impl FnOnce(&mut PlanInputs)) -> (bool, Option<i64>) {
         let at = |number: i64| Position {
             index: number as u64,
             term: Term(1),
@@ -206,7 +208,7 @@ mod tests {
                 created_ms: written_ms,
             }
         });
-        let mut facts = Facts {
+        let mut inputs = PlanInputs {
             settings: Overrides::default().resolve(true),
             served_from: Offset(0),
             safe_end: Offset(30),
@@ -214,8 +216,8 @@ mod tests {
             pressure: Pressure::None,
             now_ms: 3 * HOUR_MS,
         };
-        change(&mut facts);
-        let Plan { roll, evict_until } = plan(&segments, &facts);
+        change(&mut inputs);
+        let Plan { roll, evict_until } = plan(&segments, &inputs);
         (roll, evict_until.map(|until| until.offset.0))
     }
 

@@ -48,7 +48,7 @@ impl Partition {
         Ok(Some(Found { offset, timestamp_ms: -1, leader_epoch }))
     }
 
-    /// By time, or without one for the largest timestamp.
+    /// Finds the first record from `time_ms` on, or with `None` the one with the largest timestamp.
     async fn search(&self, time_ms: Option<i64>) -> Result<Option<Found>, ResponseError> {
         // The disk comes first, so that what it evicts meanwhile is in the root that is asked next.
         let (floor, local_start, local) = {
@@ -63,7 +63,7 @@ impl Partition {
                 Some(time_ms) => log.find_time(time_ms, offsets),
                 None => log.largest_timestamp(offsets),
             });
-            (bounds.log_start, start, found.map_err(|damage| self.complain(damage))?)
+            (bounds.log_start, start, found.map_err(|damage| self.report_read_error(damage))?)
         };
         if local_start <= floor || planted("seek-only-on-disk") {
             return Ok(local);

@@ -8,7 +8,8 @@ use esker_types::{Offset, PartitionId, Term};
 
 use crate::state::PartitionSnapshot;
 
-/// A restored cluster's leader epochs start this far up, above any that the old cluster reached unpublished.
+/// A restored cluster's leader epochs start this far up, above any that the old cluster reached
+/// unpublished.
 pub const EPOCH_LEAP: u64 = 100_000;
 
 pub async fn read_published_snapshot(

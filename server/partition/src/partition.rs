@@ -38,14 +38,14 @@ pub struct Partition {
     pub(crate) reconfigured: Notify,
     pub(crate) verifications: Mutex<Verifications>,
     /// The rounds of housekeeping since anything happened.
-    pub(crate) calm_rounds: AtomicU32,
+    pub(crate) idle_rounds: AtomicU32,
     /// [`Partition::local_bytes`], as of the last round that was due.
-    pub(crate) weighed_bytes: AtomicU64,
+    pub(crate) measured_bytes: AtomicU64,
     /// A round of housekeeping is under way.
     pub(crate) is_busy: AtomicBool,
     pub(crate) next_search: Mutex<NextSearch>,
     /// The failed reads that were logged lately.
-    pub(crate) complaints: Mutex<Vec<(Instant, String)>>,
+    pub(crate) logged_errors: Mutex<Vec<(Instant, String)>>,
     pub(crate) needs_repair: AtomicBool,
     pub(crate) is_bucket_overdue: AtomicBool,
     pub(crate) is_halted: AtomicBool,
@@ -78,8 +78,8 @@ fn policy(settings: &TopicSettings) -> WritePolicy {
 }
 
 /// An unknown outcome is a timeout, never a definite failure.
-pub fn replication_error(fault: ProposalError) -> ResponseError {
-    match fault {
+pub fn replication_error(error: ProposalError) -> ResponseError {
+    match error {
         ProposalError::NotLeader => ResponseError::NotLeaderOrFollower,
         ProposalError::Unknown => ResponseError::RequestTimedOut,
     }
@@ -90,8 +90,8 @@ impl Partition {
         resources: &Arc<Resources>,
         id: PartitionId,
         settings: (TopicSettings, bool),
-        goal: TargetMembership,
-        founding: InitialState,
+        target: TargetMembership,
+        initial_state: InitialState,
     ) -> io::Result<Arc<Partition>> {
         let state = Arc::new(PartitionState::new(
             resources.cluster.host.clock.clone(),
@@ -107,8 +107,8 @@ impl Partition {
                 group,
                 state.clone(),
                 policy,
-                goal,
-                founding,
+                target,
+                initial_state,
             );
             Source::Log(replica.await?)
         };
@@ -125,11 +125,11 @@ impl Partition {
             settings: Mutex::new(settings),
             reconfigured: Notify::new(),
             verifications: Mutex::default(),
-            calm_rounds: AtomicU32::new(0),
-            weighed_bytes: AtomicU64::new(0),
+            idle_rounds: AtomicU32::new(0),
+            measured_bytes: AtomicU64::new(0),
             is_busy: AtomicBool::new(false),
             next_search: Mutex::default(),
-            complaints: Mutex::default(),
+            logged_errors: Mutex::default(),
             needs_repair: AtomicBool::new(false),
             is_bucket_overdue: AtomicBool::new(false),
             is_halted: AtomicBool::new(false),
@@ -157,9 +157,13 @@ impl Partition {
         if std::mem::replace(&mut *self.settings.lock(), settings) == settings {
             return;
         }
-        self.replica().inspect(|replica| replica.set_policy(policy(&settings.0)));
-        self.state.uploader().inspect(|uploader| uploader.changed());
-        self.state.stir();
+        if let Some(replica) = self.replica() {
+            replica.set_policy(policy(&settings.0));
+        }
+        if let Some(uploader) = self.state.uploader() {
+            uploader.changed();
+        }
+        self.state.note_activity();
         self.reconfigured.notify_one();
     }
 
@@ -168,7 +172,7 @@ impl Partition {
         self.replica()?.leading().filter(|_| self.check.allows_serving())
     }
 
-    /// Like [`Partition::leading`], but waits for an election or a hand-over to end.
+    /// Like [`Partition::leading`], but waits for an election or a leadership transfer to end.
     pub async fn await_leading(&self, deadline: Instant) -> Option<Term> {
         let replica = self.replica()?;
         if let Some(term) = self.leading() {
@@ -198,15 +202,15 @@ impl Partition {
             Source::Log(_) => {
                 check_epoch(self.leading().ok_or(ResponseError::NotLeaderOrFollower)?, epoch)
             }
-            Source::Bucket(mirror) => mirror.touch(),
+            Source::Bucket(follower) => follower.touch(),
         }
     }
 
-    /// Returns once the ledger shows all that was committed before the call.
+    /// Returns once the partition's state shows all that was committed before the call.
     pub async fn confirm(&self) -> Result<(), ResponseError> {
         match &self.source {
             Source::Log(replica) => replica.confirm().await.map_err(replication_error),
-            Source::Bucket(mirror) => mirror.refresh().await,
+            Source::Bucket(follower) => follower.refresh().await,
         }
     }
 

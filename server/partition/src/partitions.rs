@@ -64,8 +64,8 @@ impl Partitions {
         &self,
         id: PartitionId,
         settings: (TopicSettings, bool),
-        goal: TargetMembership,
-        founding: InitialState,
+        target: TargetMembership,
+        initial_state: InitialState,
     ) -> io::Result<()> {
         let cluster = self.cluster();
         let restart = self.resources.restarts.lock().remove(&id);
@@ -78,7 +78,8 @@ impl Partitions {
             let term = term.max(Term(old.term().0 + EPOCH_LEAP));
             old.restart_empty(term, end, snapshot).await?;
         }
-        let partition = Partition::open(&self.resources, id, settings, goal, founding).await?;
+        let partition =
+            Partition::open(&self.resources, id, settings, target, initial_state).await?;
         let owned = partition.clone();
         let work = partition.closed.clone().run_until_cancelled_owned(async move {
             match owned.source {

@@ -24,8 +24,8 @@ use crate::partition::Partition;
 use crate::state::Bounds;
 
 /// A partition logs this many different failures in this long, and each of them once.
-const COMPLAINTS_MAX: usize = 8;
-const COMPLAINT_INTERVAL: Duration = Duration::from_secs(60);
+const LOGGED_ERRORS_MAX: usize = 8;
+const ERROR_LOG_INTERVAL: Duration = Duration::from_secs(60);
 
 /// A run of whole batches.
 pub struct Records(pub Chunk);
@@ -39,7 +39,7 @@ impl Payload for Records {
 #[derive(Default)]
 pub struct Batches {
     pub runs: Vec<Records>,
-    /// Those among them, for a consumer of committed records.
+    /// The aborted transactions among the batches, for a consumer of committed records.
     pub aborted: Vec<AbortedTransaction>,
 }
 
@@ -98,9 +98,9 @@ impl Partition {
         match verified {
             Some(Ok(batches)) => return (bounds, Ok(Read::Local(batches))),
             Some(Err(damage)) if offset >= bounds.root.end_offset() => {
-                return (bounds, Err(self.complain(damage)));
+                return (bounds, Err(self.report_read_error(damage)));
             }
-            Some(Err(damage)) => _ = self.complain(damage),
+            Some(Err(damage)) => _ = self.report_read_error(damage),
             None => {}
         }
         let this = self.clone();
@@ -124,7 +124,8 @@ impl Partition {
         (bounds, Ok(Read::Remote(remote.boxed())))
     }
 
-    /// The ledger comes first, so that what it forgets meanwhile is in the root that is asked next.
+    /// The transactions aborted within `offsets`. The partition's state is read first, so that
+    /// whatever it forgets meanwhile is in the root that is read next.
     async fn aborted(
         &self,
         offsets: Range<Offset>,
@@ -185,7 +186,7 @@ impl Partition {
                 self.confirm().await?;
             }
             if !(is_missing && is_stale()) {
-                if self.is_news(&error) {
+                if self.should_log(&error) {
                     self.needs_repair.store(error.is_loss(), Relaxed);
                     tracing::error!(log = %self.id, "a read has failed: {error}");
                 }
@@ -194,21 +195,21 @@ impl Partition {
         }
     }
 
-    pub(crate) fn complain(&self, error: impl Display) -> ResponseError {
-        self.state.stir();
-        if self.is_news(&error) {
+    pub(crate) fn report_read_error(&self, error: impl Display) -> ResponseError {
+        self.state.note_activity();
+        if self.should_log(&error) {
             tracing::error!(log = %self.id, "a read has failed: {error}");
         }
         ResponseError::KafkaStorageError
     }
 
-    fn is_news(&self, error: &impl Display) -> bool {
-        let (mut recent, message) = (self.complaints.lock(), error.to_string());
-        recent.retain(|(at, _)| at.elapsed() < COMPLAINT_INTERVAL);
-        let is_news =
-            recent.len() < COMPLAINTS_MAX && recent.iter().all(|(_, old)| *old != message);
-        recent.extend(is_news.then(|| (Instant::now(), message)));
-        is_news && !self.closed.is_cancelled()
+    fn should_log(&self, error: &impl Display) -> bool {
+        let (mut recent, message) = (self.logged_errors.lock(), error.to_string());
+        recent.retain(|(at, _)| at.elapsed() < ERROR_LOG_INTERVAL);
+        let should_log =
+            recent.len() < LOGGED_ERRORS_MAX && recent.iter().all(|(_, old)| *old != message);
+        recent.extend(should_log.then(|| (Instant::now(), message)));
+        should_log && !self.closed.is_cancelled()
     }
 }
 

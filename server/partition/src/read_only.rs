@@ -31,7 +31,7 @@ pub async fn run(partition: Arc<Partition>) {
                 state.into_iter().for_each(|state| partition.state.replace_with_published(state));
                 follower.seen_at.send_replace(Some(began));
             }
-            Err(error) => _ = partition.complain(error),
+            Err(error) => _ = partition.report_read_error(error),
         }
         timeout(INTERVAL, follower.urgent.notified()).await.ok();
     }

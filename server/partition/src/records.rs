@@ -21,7 +21,7 @@ const RECORD_BYTES: usize = 64;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ReadRequest {
-    /// In order, and apart.
+    /// The ranges are in order, and do not overlap.
     pub wanted: Vec<Range<i64>>,
     /// The first record is taken whatever its size.
     pub size_bytes_max: usize,
@@ -34,14 +34,13 @@ pub struct ReadRequest {
 
 impl ReadRequest {
     pub fn new(wanted: impl IntoIterator<Item = Range<i64>>, size_bytes_max: usize) -> ReadRequest {
-        let (only_committed, stale_before_ms, takes_compressed) = (false, None, false);
         ReadRequest {
             wanted: Vec::from_iter(wanted),
             size_bytes_max,
             count_max: usize::MAX,
-            only_committed,
-            stale_before_ms,
-            takes_compressed,
+            only_committed: false,
+            stale_before_ms: None,
+            takes_compressed: false,
         }
     }
 }
@@ -55,7 +54,7 @@ pub struct ReadResult {
     pub stale: Vec<Range<i64>>,
     /// Below the log's start.
     pub expired: Vec<Range<i64>>,
-    /// They hold no record, or an aborted one. These may reach beyond what was wanted.
+    /// Offsets that hold no record, or an aborted one. These may reach beyond what was wanted.
     pub void: Vec<Range<i64>>,
     pub until: i64,
     /// How much of `batches` came from the bucket.
@@ -93,42 +92,42 @@ fn extend(ranges: &mut Vec<Range<i64>>, more: Range<i64>) {
 }
 
 struct RecordFilter {
-    reading: ReadRequest,
-    /// What is left of it. It is emptied when the excerpt is full.
+    request: ReadRequest,
+    /// The offsets that are still wanted. The list is emptied when the result is full.
     wanted: VecDeque<Range<i64>>,
     size_bytes: usize,
     count: usize,
-    excerpt: ReadResult,
+    result: ReadResult,
 }
 
 impl RecordFilter {
     /// The next offset that is wanted.
     fn position(&mut self) -> Option<i64> {
-        while self.wanted.pop_front_if(|range| range.end <= self.excerpt.until).is_some() {}
-        Some(self.wanted.front()?.start.max(self.excerpt.until))
+        while self.wanted.pop_front_if(|range| range.end <= self.result.until).is_some() {}
+        Some(self.wanted.front()?.start.max(self.result.until))
     }
 
     /// Notes that there is no record before `end`.
     fn pass(&mut self, end: i64) {
         if let Some(from) = self.position().filter(|from| *from < end) {
-            extend(&mut self.excerpt.void, from..end);
-            self.excerpt.until = end;
+            extend(&mut self.result.void, from..end);
+            self.result.until = end;
         }
     }
 
     fn has_room(&self, size_bytes: usize, count: usize) -> bool {
-        self.size_bytes + size_bytes <= self.reading.size_bytes_max
-            && self.count + count <= self.reading.count_max
+        self.size_bytes + size_bytes <= self.request.size_bytes_max
+            && self.count + count <= self.request.count_max
     }
 
     fn take(&mut self, offsets: Range<i64>, size_bytes: usize) {
         self.size_bytes += size_bytes;
         self.count += (offsets.end - offsets.start) as usize;
-        self.excerpt.until = offsets.end;
-        extend(&mut self.excerpt.found, offsets);
+        self.result.until = offsets.end;
+        extend(&mut self.result.found, offsets);
     }
 
-    /// `None` once nothing more is wanted.
+    /// Whether the record goes into the result. Returns `None` once nothing more is wanted.
     fn keeps(&mut self, record: &Record) -> Option<bool> {
         let offset = record.offset.0;
         self.pass(offset);
@@ -139,9 +138,9 @@ impl RecordFilter {
         let fields = headers.chain([record.key, record.value]).flatten();
         let size_bytes = RECORD_BYTES + fields.map(<[u8]>::len).sum::<usize>();
         // A record without a timestamp has no age.
-        if self.reading.stale_before_ms.is_some_and(|ms| (0..ms).contains(&record.timestamp_ms)) {
-            extend(&mut self.excerpt.stale, offset..offset + 1);
-            self.excerpt.until = offset + 1;
+        if self.request.stale_before_ms.is_some_and(|ms| (0..ms).contains(&record.timestamp_ms)) {
+            extend(&mut self.result.stale, offset..offset + 1);
+            self.result.until = offset + 1;
             return Some(false);
         }
         let fits = self.count == 0 || self.has_room(size_bytes, 1);
@@ -153,7 +152,7 @@ impl RecordFilter {
         Some(fits)
     }
 
-    fn sift(
+    fn filter_batch(
         &mut self,
         header: Header,
         batch: Bytes,
@@ -170,16 +169,17 @@ impl RecordFilter {
         let is_whole = from == offsets.start
             && self.wanted[0].end >= offsets.end
             && count as i64 == offsets.end - offsets.start
-            && self.reading.stale_before_ms.is_none()
-            && (self.reading.takes_compressed || header.compression()? == Compression::None);
+            && self.request.stale_before_ms.is_none()
+            && (self.request.takes_compressed || header.compression()? == Compression::None);
         if header.is_control() || (header.is_transactional() && aborted.iter().any(is_in)) {
+            // Markers and aborted batches have no records for the reader.
         } else if is_whole && self.has_room(batch.len(), count) {
             self.take(offsets.clone(), batch.len());
-            self.excerpt.batches.push(batch);
+            self.result.batches.push(batch);
         } else if let (part, true) =
             batch::excerpt(&batch, Offset(from), |record| self.keeps(record))?
         {
-            self.excerpt.batches.push(part);
+            self.result.batches.push(part);
         }
         self.pass(offsets.end);
         Ok(())
@@ -187,32 +187,32 @@ impl RecordFilter {
 }
 
 impl Partition {
-    /// It ends early where the log does.
+    /// Reads the wanted records. The result ends early if the log does.
     pub async fn read_records(
         self: &Arc<Self>,
-        reading: ReadRequest,
+        request: ReadRequest,
     ) -> Result<ReadResult, ResponseError> {
-        let (wanted, excerpt) = (reading.wanted.iter().cloned().collect(), ReadResult::default());
-        let mut sieve = RecordFilter { reading, wanted, size_bytes: 0, count: 0, excerpt };
+        let (wanted, result) = (request.wanted.iter().cloned().collect(), ReadResult::default());
+        let mut filter = RecordFilter { request, wanted, size_bytes: 0, count: 0, result };
         let mut step_bytes = STEP_BYTES.start;
-        while let Some(from) = sieve.position() {
+        while let Some(from) = filter.position() {
             let (bounds, read) =
-                self.read(Offset(from), step_bytes, true, sieve.reading.only_committed);
+                self.read(Offset(from), step_bytes, true, filter.request.only_committed);
             let (is_remote, earlier) =
-                (matches!(read, Ok(Read::Remote(_))), sieve.excerpt.batches.len());
+                (matches!(read, Ok(Read::Remote(_))), filter.result.batches.len());
             let batches = match read? {
                 Read::Local(batches) => batches,
                 Read::Remote(read) => read.await?,
                 Read::Outside if from < bounds.log_start.0 => {
-                    sieve.excerpt.until = bounds.log_start.0;
-                    extend(&mut sieve.excerpt.expired, from..bounds.log_start.0);
+                    filter.result.until = bounds.log_start.0;
+                    extend(&mut filter.result.expired, from..bounds.log_start.0);
                     continue;
                 }
                 Read::Outside => break,
             };
             let mut all = Vec::new();
             for run in batches.runs {
-                let run = run.0.bytes().map_err(|it| self.complain(it))?;
+                let run = run.0.bytes().map_err(|it| self.report_read_error(it))?;
                 for found in batch::Batches(&run) {
                     all.push(
                         found
@@ -224,29 +224,31 @@ impl Partition {
             let inflates = all.iter().any(|(it, _)| it.compression() != Ok(Compression::None));
             let work = move || {
                 let mut all = all.into_iter();
-                all.try_for_each(|(header, batch)| sieve.sift(header, batch, &batches.aborted))
-                    .map(|()| sieve)
+                all.try_for_each(|(header, batch)| {
+                    filter.filter_batch(header, batch, &batches.aborted)
+                })
+                .map(|()| filter)
             };
-            let sifted = if inflates {
+            let filtered = if inflates {
                 let turn = self.resources.inflating.clone().acquire_owned().await;
                 esker_host::spawn_blocking(move || (work(), turn).0).await.map_err(corrupt)?
             } else {
                 work()
             };
-            sieve = sifted.map_err(corrupt)?;
+            filter = filtered.map_err(corrupt)?;
             if is_remote {
-                let added = sieve.excerpt.batches[earlier..].iter();
-                sieve.excerpt.bucket_bytes += added.map(Bytes::len).sum::<usize>();
+                let added = filter.result.batches[earlier..].iter();
+                filter.result.bucket_bytes += added.map(Bytes::len).sum::<usize>();
             }
-            match sieve.position() {
+            match filter.position() {
                 Some(next) if next == from => break,
-                Some(next) if next == sieve.excerpt.until => {
+                Some(next) if next == filter.result.until => {
                     step_bytes = (2 * step_bytes).min(STEP_BYTES.end)
                 }
                 _ => step_bytes = STEP_BYTES.start,
             }
             tokio::task::consume_budget().await;
         }
-        Ok(sieve.excerpt)
+        Ok(filter.result)
     }
 }

@@ -145,9 +145,9 @@ impl Partition {
             let Expiry { log_start, first_kept } = layout.expire(limits, now_ms);
             let Some(kept) = first_kept else { break log_start };
             let entry = entries.iter().copied().find(|entry| Span::from(entry) == kept);
-            if let Some(group) = entry.filter(Entry::is_index_node) {
-                let children = self.reader()?.children(self.id, &group).await;
-                entries.retain(|entry| *entry != group);
+            if let Some(index_node) = entry.filter(Entry::is_index_node) {
+                let children = self.reader()?.children(self.id, &index_node).await;
+                entries.retain(|entry| *entry != index_node);
                 let children = children.map_err(|error| self.search_failed(error))?;
                 layout.divide(kept, children.iter().map(Span::from));
                 entries.extend(children.iter());
@@ -166,7 +166,8 @@ impl Partition {
             if middle <= log_start.max(kept.base_offset) {
                 break log_start;
             }
-            // The size limit takes only whole pieces. With the size on the first part, it takes neither.
+            // The size limit takes only whole pieces. With the size on the first part, it takes
+            // neither.
             let old = Span { next_offset: middle, largest_timestamp_ms: cutoff_ms - 1, ..kept };
             layout.divide(kept, [old, Span { base_offset: middle, size_bytes: 0, ..kept }]);
         };

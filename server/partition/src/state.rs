@@ -39,8 +39,9 @@ pub enum PartitionCommand {
     ForgetProducers,
 }
 
-/// A batch that may enter the log only at `base`, whatever its producer's sequence. Until it is
-/// stamped it has the complement of that as its offset, where a client's batch must have 0.
+/// A batch that may enter the log only at `base`, whatever its producer's sequence. Until the log
+/// assigns its offset, the offset field holds the complement of `base`. A client's batch must have
+/// 0 there.
 pub fn placed(batch: &[u8], base: Offset) -> Bytes {
     [&(!base.0).to_be_bytes()[..], batch.get(8..).unwrap_or_default()].concat().into()
 }
@@ -58,7 +59,7 @@ pub struct PartitionSnapshot {
     pub producers: Producers,
     #[serde(default, skip_serializing_if = "Transactions::is_blank")]
     pub transactions: Transactions,
-    /// As of the root's end.
+    /// The transactions that are open at the root's end.
     #[serde(default, skip_serializing_if = "OpenTransactions::is_empty")]
     pub open_in_bucket: OpenTransactions,
     #[serde(default, skip_serializing_if = "Compacted::is_blank")]
@@ -132,7 +133,7 @@ pub struct Bounds {
     pub last_stable: Offset,
     pub high_watermark: Offset,
     pub root: Arc<Root>,
-    /// Of the batches that this process has applied.
+    /// The size of the batches that this process has applied.
     pub applied_bytes: u64,
 }
 
@@ -140,7 +141,7 @@ pub struct PartitionState {
     clock: Arc<dyn Clock>,
     producers_max: usize,
     /// Something has happened that housekeeping has yet to see.
-    pub(crate) is_stirred: AtomicBool,
+    pub(crate) has_activity: AtomicBool,
     inner: Mutex<Inner>,
 }
 
@@ -173,13 +174,13 @@ impl PartitionState {
         PartitionState {
             clock,
             producers_max,
-            is_stirred: AtomicBool::new(true),
+            has_activity: AtomicBool::new(true),
             inner: Mutex::default(),
         }
     }
 
-    pub(crate) fn stir(&self) {
-        self.is_stirred.store(true, Relaxed);
+    pub(crate) fn note_activity(&self) {
+        self.has_activity.store(true, Relaxed);
     }
 
     pub fn bounds(&self) -> Bounds {
@@ -221,7 +222,7 @@ impl PartitionState {
         self.inner.lock().state.open_in_bucket.clone()
     }
 
-    /// For records that have expired, or that only the bucket has.
+    /// Forgets the aborts of records that have expired, or that only the bucket has.
     pub fn forget_aborts_before(&self, offset: Offset) {
         self.inner.lock().state.transactions.forget_before(offset);
     }
@@ -238,7 +239,8 @@ impl PartitionState {
         .into()
     }
 
-    /// As the leader of `term`. What it admitted in an earlier one may have been cut off since.
+    /// Whether the leader of `term` knows the producer. Batches that were only admitted in an
+    /// earlier term don't count, because they may have been truncated since.
     pub fn knows_producer(&self, term: Term, id: i64) -> bool {
         let inner = self.inner.lock();
         let is_ahead = inner.ahead_epoch == term.0 as i32 && inner.ahead.contains_key(&id);
@@ -299,7 +301,8 @@ impl PartitionState {
     /// Takes the state that another cluster has published.
     pub fn replace_with_published(&self, state: PartitionSnapshot) {
         let mut inner = self.inner.lock();
-        (inner.high_watermark, inner.state) = (state.root.end_offset(), state);
+        inner.high_watermark = state.root.end_offset();
+        inner.state = state;
         inner.wake();
     }
 }
@@ -317,7 +320,8 @@ impl StateMachine for PartitionState {
             return Sequence::Next;
         }
         let (inner, id) = (&mut *self.inner.lock(), header.producer_id);
-        if std::mem::replace(&mut inner.ahead_epoch, header.leader_epoch) != header.leader_epoch {
+        if inner.ahead_epoch != header.leader_epoch {
+            inner.ahead_epoch = header.leader_epoch;
             inner.ahead.clear();
         }
         let known = inner
@@ -325,7 +329,7 @@ impl StateMachine for PartitionState {
             .get(&id)
             .map(|(producer, _)| producer)
             .or(inner.state.producers_for(id).get(id));
-        let verdict = match known {
+        let sequence = match known {
             Some(producer) => producer.check(header),
             // Nothing can have been forgotten yet, so an earlier batch has gone astray.
             None if header.base_offset == Offset(0) && header.base_sequence > 0 => {
@@ -333,13 +337,13 @@ impl StateMachine for PartitionState {
             }
             None => Sequence::Next,
         };
-        if verdict == Sequence::Next {
+        if sequence == Sequence::Next {
             let mut producer = known.cloned();
             producer.iter_mut().for_each(|producer| producer.record(header, 0));
             let producer = producer.unwrap_or_else(|| Producer::new(header, 0));
             inner.ahead.insert(id, (producer, header.base_offset));
         }
-        verdict
+        sequence
     }
 
     fn apply_batch(&self, header: &Header, batch: &[u8]) {
@@ -393,10 +397,11 @@ impl StateMachine for PartitionState {
     }
 
     fn advance(&self, applied: Position) {
-        self.stir();
+        self.note_activity();
         let inner = &mut *self.inner.lock();
         inner.state.epochs.observe(applied.term.0 as i32, applied.offset);
-        if std::mem::replace(&mut inner.high_watermark, applied.offset) != applied.offset {
+        if inner.high_watermark != applied.offset {
+            inner.high_watermark = applied.offset;
             inner.wake();
             let backlog_bytes = (inner.applied_bytes as i64 - inner.uploaded_bytes) as u64;
             inner.uploader.iter().for_each(|uploader| uploader.appended(backlog_bytes));

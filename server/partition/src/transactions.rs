@@ -77,7 +77,7 @@ impl VerificationGuard {
             .map(act)
     }
 
-    /// Of the transaction that this leader has taken batches for.
+    /// The serial of the transaction that this leader has taken batches for.
     pub fn serial(&self) -> Option<u64> {
         self.with_verification(|verification| verification.opened)
             .flatten()
@@ -112,7 +112,8 @@ impl VerificationGuard {
         });
         let Some(receipt) = proposed.ok_or(ProposalError::NotLeader)? else { return Ok(()) };
         receipt.await?;
-        // Were a power cut to take an abort, the producer's next commit would show its records.
+        // If a power cut lost an abort marker, the producer's next commit would expose the aborted
+        // records.
         if !commits {
             replica.sync().await.map_err(|_| ProposalError::Unknown)?;
         }

@@ -15,54 +15,61 @@ use crate::replicas::Replicas;
 const INTERVAL: Duration = Duration::from_secs(1);
 
 pub async fn run(replicas: Arc<Replicas>) {
-    let partitions = async {
-        loop {
-            sleep(INTERVAL).await;
-            let (mut due, mut used_bytes) = (replicas.partitions.all(), 0);
-            due.retain(|partition| {
-                let is_due = partition.enter_round(replicas.partitions.resources.space.pressure());
-                used_bytes += partition.weighed_bytes();
-                is_due
-            });
-            replicas.partitions.measure_space(used_bytes);
-            for (count, partition) in due.into_iter().enumerate() {
-                let replica = partition.replica();
-                replica.inspect(|it| {
-                    replicas.cluster.damage.look_at(RaftGroup::Partition(partition.id), it)
-                });
-                if replica.is_some_and(|replica| replica.has_stopped()) {
-                    replicas.cluster.damage.replica_stopped.notify_one();
-                } else if replicas.cluster.placed_version().is_some() {
-                    partition.run_housekeeping();
-                }
-                if count % 256 == 255 {
-                    tokio::task::yield_now().await;
-                }
-            }
-        }
-    };
-    let command_logs = async {
-        loop {
-            sleep(INTERVAL).await;
-            let groups = (0..SHARDS).map(RaftGroup::Shard).chain([RaftGroup::Catalog]);
-            let open: Vec<_> = groups
-                .filter_map(|group| {
-                    replicas.replica(group).inspect(|it| replicas.cluster.damage.look_at(group, it))
-                })
-                .collect();
-            let (stopped, running): (Vec<_>, _) =
-                open.into_iter().partition(|replica| replica.has_stopped());
-            if !stopped.is_empty() {
-                replicas.cluster.damage.replica_stopped.notify_one();
-            }
-            join_all(running.iter().map(|replica| shorten(replica))).await;
-        }
-    };
-    tokio::join!(partitions, command_logs);
+    tokio::join!(maintain_partitions(&replicas), maintain_command_logs(&replicas));
 }
 
-/// A command log needs no sealed segment, since a snapshot says as much.
-async fn shorten(replica: &Replica) {
+async fn maintain_partitions(replicas: &Replicas) {
+    loop {
+        sleep(INTERVAL).await;
+        let (mut due, mut used_bytes) = (replicas.partitions.all(), 0);
+        due.retain(|partition| {
+            let is_due = partition.enter_round(replicas.partitions.resources.space.pressure());
+            used_bytes += partition.measured_bytes();
+            is_due
+        });
+        replicas.partitions.measure_space(used_bytes);
+        for (count, partition) in due.into_iter().enumerate() {
+            let replica = partition.replica();
+            if let Some(replica) = replica {
+                replicas
+                    .cluster
+                    .damage
+                    .suspect_if_read_failed(RaftGroup::Partition(partition.id), replica);
+            }
+            if replica.is_some_and(|replica| replica.has_stopped()) {
+                replicas.cluster.damage.replica_stopped.notify_one();
+            } else if replicas.cluster.placed_version().is_some() {
+                partition.run_housekeeping();
+            }
+            if count % 256 == 255 {
+                tokio::task::yield_now().await;
+            }
+        }
+    }
+}
+
+async fn maintain_command_logs(replicas: &Replicas) {
+    loop {
+        sleep(INTERVAL).await;
+        let groups = (0..SHARDS).map(RaftGroup::Shard).chain([RaftGroup::Catalog]);
+        let open: Vec<_> = groups
+            .filter_map(|group| {
+                replicas
+                    .replica(group)
+                    .inspect(|it| replicas.cluster.damage.suspect_if_read_failed(group, it))
+            })
+            .collect();
+        let (stopped, running): (Vec<_>, _) =
+            open.into_iter().partition(|replica| replica.has_stopped());
+        if !stopped.is_empty() {
+            replicas.cluster.damage.replica_stopped.notify_one();
+        }
+        join_all(running.iter().map(|replica| evict_sealed_segments(replica))).await;
+    }
+}
+
+/// A command log needs no sealed segment, since a snapshot holds the same state.
+async fn evict_sealed_segments(replica: &Replica) {
     let sealed = replica.log().summaries().nth_back(1);
     if let Some(sealed) = sealed
         && let Err(error) = replica.evict(sealed.end).await

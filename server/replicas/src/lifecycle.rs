@@ -1,4 +1,5 @@
-//! Starting the replicas' background work, waiting until the node is ready, and handing over before a stop.
+//! Starting the replicas' background work, waiting until the node is ready, and handing over before
+//! a stop.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -10,14 +11,14 @@ use esker_coordination::Coordinators;
 use esker_metadata::catalog::SHARDS;
 use esker_partition::Partitions;
 use esker_types::{NodeId, RaftGroup};
-use futures::future::BoxFuture;
+use futures::future::{BoxFuture, join_all};
 use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::housekeeping;
 use crate::moves::report_moves;
 use crate::placement::follow_catalog;
-use crate::repair::{mend, scrub};
+use crate::repair::{in_place, scrub};
 use crate::replicas::Replicas;
 use crate::restore::state::RestoreState;
 use crate::rollback::history::{DiskHistory, keep_record};
@@ -86,7 +87,7 @@ impl Replicas {
             self.cluster.keep_catalog_open();
             // These two read the disk, so they keep off the threads that serve requests.
             tasks.spawn_in_background(scrub::run(self.clone()));
-            tasks.spawn_in_background(mend::run(self.clone()));
+            tasks.spawn_in_background(in_place::run(self.clone()));
             Ok(())
         })
     }
@@ -101,11 +102,12 @@ impl Replicas {
 /// Waits, for a while, until the node could die without harm: `seeds` have all joined, the groups
 /// that every client needs have their voters, and what the node holds has a leader.
 async fn await_settling(replicas: &Replicas, seeds: &BTreeSet<NodeId>) {
+    let cluster = &replicas.cluster;
     let is_settled = || {
-        let catalog = replicas.cluster.catalog();
-        let voters = replicas.cluster.catalog_group.goal(&catalog).voters.into_iter().collect();
-        let is_led = |group| match replicas.cluster.transport.leader(group) {
-            Some(leader) if leader.node == replicas.cluster.id() => {
+        let catalog = cluster.catalog();
+        let voters = cluster.catalog_group.target_membership(&catalog).voters.into_iter().collect();
+        let is_led = |group| match cluster.transport.leader(group) {
+            Some(leader) if leader.node == cluster.id() => {
                 replicas.replica(group).is_some_and(|it| it.leading().is_some())
             }
             Some(_) => true,
@@ -114,15 +116,15 @@ async fn await_settling(replicas: &Replicas, seeds: &BTreeSet<NodeId>) {
                 replicas.replica(group).is_some_and(|it| !it.has_successor()) && seeds.len() > 1
             }
         };
-        replicas.cluster.placed_version() == Some(catalog.version)
-            && seeds.iter().all(|id| {
-                catalog.nodes.contains_key(id) && replicas.cluster.transport.live(*id).is_some()
-            })
+        cluster.placed_version() == Some(catalog.version)
+            && seeds
+                .iter()
+                .all(|id| catalog.nodes.contains_key(id) && cluster.transport.live(*id).is_some())
             && catalog.shards.iter().all(|shard| shard.target.is_none())
-            && replicas.cluster.catalog_group.replica().voters() == Some(voters)
+            && cluster.catalog_group.replica().voters() == Some(voters)
             && (0..SHARDS)
                 .map(RaftGroup::Shard)
-                .all(|group| replicas.cluster.transport.leader(group).is_some())
+                .all(|group| cluster.transport.leader(group).is_some())
             && replicas.groups().into_iter().all(is_led)
     };
     let (deadline, mut pause) = (Instant::now() + SETTLING_MAX, Duration::from_millis(1));
@@ -144,20 +146,20 @@ async fn await_checks(replicas: &Replicas) {
 
 /// Hands every group that this node leads to another node, stops its tasks, and closes its logs.
 pub async fn shut_down(replicas: &Arc<Replicas>) -> Result<(), NodeError> {
-    replicas.cluster.transport.leave();
+    let cluster = &replicas.cluster;
+    cluster.transport.leave();
     // Giving a group up is not enough: its election may need this node's vote.
     let lacks_new_leader = |&group: &RaftGroup| {
-        replicas
-            .cluster
+        cluster
             .transport
             .leader(group)
-            .is_none_or(|leader| leader.node == replicas.cluster.transport.me().node)
+            .is_none_or(|leader| leader.node == cluster.transport.me().node)
             && replicas.replica(group).is_some_and(|replica| replica.has_successor())
     };
     let handed_over = async {
         let mut groups = BTreeSet::new();
         loop {
-            groups.extend(replicas.cluster.transport.led());
+            groups.extend(cluster.transport.led());
             groups.retain(lacks_new_leader);
             if groups.is_empty() {
                 break;
@@ -168,12 +170,12 @@ pub async fn shut_down(replicas: &Arc<Replicas>) -> Result<(), NodeError> {
     if timeout(HAND_OVER_MAX, handed_over).await.is_err() {
         tracing::warn!("some leaders found no successor in time");
     }
-    if replicas.cluster.live_nodes(&replicas.cluster.catalog()).count() > 1 {
+    if cluster.live_nodes(&cluster.catalog()).count() > 1 {
         sleep(REDIRECTING).await;
     }
-    replicas.cluster.tasks.stop().await;
-    replicas.cluster.clock.save().await;
+    cluster.tasks.stop().await;
+    cluster.clock.save().await;
     let closed = replicas.open_replicas().map(|replica| async move { replica.close(true).await });
-    let closed = futures::future::join_all(closed).await.into_iter().collect::<Result<(), _>>();
-    closed.map_err(|error| NodeError::disk(&replicas.cluster.config.data_directory, error))
+    let closed = join_all(closed).await.into_iter().collect::<Result<(), _>>();
+    closed.map_err(|error| NodeError::disk(&cluster.config.data_directory, error))
 }

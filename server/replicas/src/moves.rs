@@ -12,11 +12,12 @@ const INTERVAL: Duration = Duration::from_millis(50);
 
 /// Runs for as long as the node does, and sleeps while nothing moves.
 pub async fn report_moves(replicas: Arc<Replicas>) {
-    let mut changes = replicas.cluster.catalog_group.watch();
+    let cluster = &replicas.cluster;
+    let mut changes = cluster.catalog_group.watch();
     loop {
         let catalog = changes.borrow_and_update().clone();
         let moving: Vec<_> = (catalog.placements())
-            .filter(|(_, placement)| placement.is_held_by(replicas.cluster.id()))
+            .filter(|(_, placement)| placement.is_held_by(cluster.id()))
             .filter_map(|(group, placement)| Some((group, placement.target.clone()?)))
             .collect();
         let arrived = moving.iter().filter(|(group, target)| {
@@ -24,14 +25,15 @@ pub async fn report_moves(replicas: Arc<Replicas>) {
             let replica = replicas.replica(*group);
             replica.is_some_and(|it| it.leading().is_some() && it.voters() == Some(wanted))
         });
-        // Until its goals are set from this catalog, a leader may be heading for an older target.
-        let is_aimed = replicas.cluster.placed_version() == Some(catalog.version);
-        let moved: Vec<_> = (arrived.filter(|_| is_aimed))
+        // Until its target memberships are set from this catalog, a leader may be heading for an
+        // older target.
+        let are_targets_current = cluster.placed_version() == Some(catalog.version);
+        let moved: Vec<_> = (arrived.filter(|_| are_targets_current))
             .map(|(group, target)| Moved { unit: *group, replicas: target.clone() })
             .collect();
         drop(catalog);
         if !moved.is_empty() {
-            replicas.cluster.submit(&Command::Moved(moved)).await.ok();
+            cluster.submit(&Command::Moved(moved)).await.ok();
         }
         if moving.is_empty() {
             changes.changed().await.ok();

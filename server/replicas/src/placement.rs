@@ -19,7 +19,7 @@ use futures::future::OptionFuture;
 use futures::{StreamExt, stream};
 use tokio::time::{Instant, sleep_until};
 
-use crate::repair::revive::revive;
+use crate::repair::recovery::recover_log;
 use crate::replicas::Replicas;
 
 /// Opening a log waits for a sync, which many can share.
@@ -30,22 +30,21 @@ pub type Origins = BTreeMap<RaftGroup, (Term, Offset, Bytes)>;
 
 /// Runs for as long as the node does.
 pub async fn follow_catalog(replicas: Arc<Replicas>) {
-    let (mut changes, mut currency) = (
-        replicas.cluster.catalog_group.watch(),
-        replicas.cluster.catalog_group.is_current.subscribe(),
-    );
-    let (mut done, mut peers) = (Done::default(), replicas.cluster.transport.watch());
-    let (mut complained, mut retry_at) = (BTreeMap::new(), None);
+    let cluster = &replicas.cluster;
+    let (mut changes, mut current_changes) =
+        (cluster.catalog_group.watch(), cluster.catalog_group.is_current.subscribe());
+    let (mut done, mut peers) = (Reconciled::default(), cluster.transport.watch());
+    let (mut logged_errors, mut retry_at) = (BTreeMap::new(), None);
     loop {
         peers.mark_unchanged();
-        let is_current = *currency.borrow_and_update();
+        let is_current = *current_changes.borrow_and_update();
         let catalog = changes.borrow_and_update().clone();
         let failures = reconcile(&replicas, &catalog, is_current, &mut done).await;
-        replicas.cluster.set_placed_version(is_current.then_some(catalog.version));
+        cluster.set_placed_version(is_current.then_some(catalog.version));
         let is_held =
-            |group| catalog.placement(group).is_some_and(|it| it.is_held_by(replicas.cluster.id()));
-        replicas.cluster.damage.retain(|group| group == RaftGroup::Catalog || is_held(group));
-        complained.retain(|group, _| is_held(*group) && replicas.replica(*group).is_none());
+            |group| catalog.placement(group).is_some_and(|it| it.is_held_by(cluster.id()));
+        cluster.damage.retain(|group| group == RaftGroup::Catalog || is_held(group));
+        logged_errors.retain(|group, _| is_held(*group) && replicas.replica(*group).is_none());
         drop(catalog);
         if is_current && !done.has_swept {
             retry_at.get_or_insert(Instant::now() + REOPEN_DELAY);
@@ -53,20 +52,24 @@ pub async fn follow_catalog(replicas: Arc<Replicas>) {
         for (group, error) in failures {
             retry_at.get_or_insert(Instant::now() + REOPEN_DELAY);
             let error = error.to_string();
-            if complained.insert(group, error.clone()).as_ref() != Some(&error) {
+            if logged_errors.insert(group, error.clone()).as_ref() != Some(&error) {
                 tracing::error!(log = %group, "a replica is offline: {error}");
             }
         }
         tokio::select! {
             _ = changes.changed() => {}
-            _ = currency.changed() => done = Done::default(),
+            _ = current_changes.changed() => done = Reconciled::default(),
             // A damaged replica may be waiting for that peer.
-            _ = peers.changed(), if retry_at.is_some() => (done, retry_at) = (Done::default(), None),
-            () = replicas.cluster.damage.replica_stopped.notified(), if retry_at.is_none() => {
+            _ = peers.changed(), if retry_at.is_some() => {
+                done = Reconciled::default();
+                retry_at = None;
+            }
+            () = cluster.damage.replica_stopped.notified(), if retry_at.is_none() => {
                 retry_at = Some(Instant::now() + REOPEN_DELAY);
             }
             Some(()) = OptionFuture::from(retry_at.map(sleep_until)) => {
-                (done, retry_at) = (Done::default(), None);
+                done = Reconciled::default();
+                retry_at = None;
             }
         }
     }
@@ -74,7 +77,7 @@ pub async fn follow_catalog(replicas: Arc<Replicas>) {
 
 /// What was last carried out, so that a change to one topic costs no work on the others.
 #[derive(Default)]
-struct Done {
+struct Reconciled {
     members: Vec<ReplicaId>,
     topics: BTreeMap<TopicId, Arc<Topic>>,
     has_store: bool,
@@ -85,39 +88,39 @@ async fn reconcile(
     replicas: &Arc<Replicas>,
     catalog: &Catalog,
     is_current: bool,
-    done: &mut Done,
+    done: &mut Reconciled,
 ) -> Vec<(RaftGroup, io::Error)> {
+    let cluster = &replicas.cluster;
     for (id, peer) in &catalog.nodes {
-        replicas.cluster.transport.add_peer(*id, peer.peer_address.as_deref().unwrap_or_default());
+        cluster.transport.add_peer(*id, peer.peer_address.as_deref().unwrap_or_default());
     }
     let removed = catalog.removed.keys().filter(|id| is_current && !catalog.nodes.contains_key(id));
-    removed.for_each(|id| replicas.cluster.transport.forget(*id));
-    replicas
-        .cluster
+    removed.for_each(|id| cluster.transport.forget(*id));
+    cluster
         .catalog_group
         .replica()
-        .set_target_membership(replicas.cluster.catalog_group.goal(catalog));
+        .set_target_membership(cluster.catalog_group.target_membership(catalog));
 
     let members = members(catalog, catalog.nodes.keys().copied());
     let all_changed = (&members, catalog.has_store()) != (&done.members, done.has_store);
     let mut old = std::mem::take(&mut done.topics);
     let mut groups: Vec<_> = (0..SHARDS).map(RaftGroup::Shard).collect();
-    let units_of = |topic: &Topic| topic.partition_ids().map(RaftGroup::Partition);
+    let groups_of = |topic: &Topic| topic.partition_ids().map(RaftGroup::Partition);
     for topic in catalog.topics.iter() {
         if !old.remove(&topic.id).is_some_and(|old| Arc::ptr_eq(&old, topic)) || all_changed {
-            groups.extend(units_of(topic));
+            groups.extend(groups_of(topic));
         }
         done.topics.insert(topic.id, topic.clone());
     }
-    groups.extend(old.values().flat_map(|deleted| units_of(deleted)));
+    groups.extend(old.values().flat_map(|deleted| groups_of(deleted)));
     if !done.has_swept {
         groups.extend(replicas.open_groups());
     }
-    (done.members, done.has_store) = (members, catalog.has_store());
+    done.members = members;
+    done.has_store = catalog.has_store();
 
-    let is_held = |group: &RaftGroup| {
-        catalog.placement(*group).is_some_and(|it| it.is_held_by(replicas.cluster.id()))
-    };
+    let is_held =
+        |group: &RaftGroup| catalog.placement(*group).is_some_and(|it| it.is_held_by(cluster.id()));
     let (held, mut surplus): (BTreeSet<_>, BTreeSet<_>) = groups.into_iter().partition(is_held);
     let failures = place_all(replicas, catalog, held, &Origins::new()).await;
     surplus.retain(|group| replicas.is_open(*group));
@@ -132,7 +135,7 @@ async fn reconcile(
     failures
 }
 
-/// Opens or updates this node's replica of each of `units`.
+/// Opens or updates this node's replica of each of `groups`.
 pub async fn place_all(
     replicas: &Arc<Replicas>,
     catalog: &Catalog,
@@ -146,7 +149,7 @@ pub async fn place_all(
             let placed = match place().await {
                 Err(damage) if Damage::within(&damage).is_some() => {
                     replicas.cluster.damage.note_damage(group, &damage);
-                    match Box::pin(revive(replicas, group, placement)).await {
+                    match Box::pin(recover_log(replicas, group, placement)).await {
                         Ok(()) => place().await,
                         Err(why) => Err(io::Error::other(format!("{damage}, and {why}"))),
                     }
@@ -171,7 +174,7 @@ async fn place(
         replicas.close(group).await;
     }
     let voters = members(catalog, placement.destination().iter().copied());
-    let goal =
+    let target =
         TargetMembership { voters, learners: vec![], provisional: !replicas.cluster.is_current() };
     if let RaftGroup::Partition(id) = group
         && let Some(partition) = replicas.partitions.get(id)
@@ -180,14 +183,14 @@ async fn place(
         partition.release().await.ok();
     }
     if let Some(replica) = replicas.replica(group) {
-        replica.set_target_membership(goal.clone());
+        replica.set_target_membership(target.clone());
     }
     let founders =
         placement.founders.iter().map(|&(node, incarnation)| ReplicaId { node, incarnation });
-    let founding = InitialState { voters: founders.collect(), origin };
+    let initial_state = InitialState { voters: founders.collect(), origin };
     match group {
         RaftGroup::Shard(index) if !replicas.is_open(group) => {
-            replicas.coordinators.open_shard(index, goal, founding).await?
+            replicas.coordinators.open_shard(index, target, initial_state).await?
         }
         RaftGroup::Shard(_) | RaftGroup::Catalog => {}
         RaftGroup::Partition(id) => {
@@ -195,7 +198,7 @@ async fn place(
             let settings = (catalog.settings(topic), topic.tiered_ever);
             match replicas.partitions.get(id) {
                 Some(partition) => partition.configure(settings),
-                None => replicas.partitions.open(id, settings, goal, founding).await?,
+                None => replicas.partitions.open(id, settings, target, initial_state).await?,
             }
         }
     }
@@ -204,8 +207,9 @@ async fn place(
 
 /// Removes the logs that `catalog` does not place here. A name that no group could have stays.
 async fn remove_directories(replicas: &Replicas, catalog: &Catalog) -> io::Result<()> {
+    let cluster = &replicas.cluster;
     let is_held: BTreeMap<_, _> = (catalog.placements())
-        .map(|(group, placement)| (group.to_string(), placement.is_held_by(replicas.cluster.id())))
+        .map(|(group, placement)| (group.to_string(), placement.is_held_by(cluster.id())))
         .collect();
     let is_a_group = |name: &str| {
         name.rsplit_once('-').is_some_and(|(owner, index)| {
@@ -213,15 +217,14 @@ async fn remove_directories(replicas: &Replicas, catalog: &Catalog) -> io::Resul
                 && (owner == "groups" || owner.parse::<uuid::Uuid>().is_ok())
         })
     };
-    let mut surplus =
-        replicas.cluster.host.disk.list(&replicas.cluster.config.data_directory.join("logs"))?;
+    let mut surplus = cluster.host.disk.list(&cluster.config.data_directory.join("logs"))?;
     surplus.retain(|name| is_a_group(name) && is_held.get(name) != Some(&true));
     if surplus.is_empty() {
         return Ok(());
     }
-    replicas.cluster.catalog_group.checkpoint().await?;
+    cluster.catalog_group.checkpoint().await?;
     let exists = move |name: &str| !is_a_group(name) || is_held.contains_key(name);
-    let journal = replicas.cluster.journal.clone();
+    let journal = cluster.journal.clone();
     esker_host::spawn_blocking(move || journal.remove_logs(Path::new("logs"), &surplus, exists))
         .await?
 }

@@ -47,7 +47,7 @@ impl Replicas {
         groups
     }
 
-    /// These include the catalog's.
+    /// Every open replica, including the catalog's.
     pub(crate) fn open_replicas(&self) -> impl Iterator<Item = Arc<Replica>> {
         let groups = self.open_groups().into_iter().chain([RaftGroup::Catalog]);
         groups.filter_map(|group| self.replica(group))

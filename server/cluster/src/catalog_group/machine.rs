@@ -1,7 +1,8 @@
-//! The catalog, as its Raft group's machine.
+//! The catalog, as its Raft group's state machine.
 //!
-//! A replica that is opened again starts from an older catalog than the node has acted on. It works
-//! on that one out of sight until it has caught up, so the node never sees a version go back.
+//! A replica that is opened again starts from an older catalog than the node has acted on. The
+//! replica applies entries to a private copy until it has caught up, so the node never sees a
+//! version go back.
 
 use std::io;
 use std::sync::{Arc, OnceLock};
@@ -16,7 +17,7 @@ use tokio::sync::watch;
 
 use crate::error::NodeError;
 
-/// The highest feature level that this node supports, and whether the cluster is beyond it.
+/// The highest feature level that this node supports, and whether the cluster needs a higher one.
 pub struct LevelCheck {
     node: NodeId,
     supported: FeatureLevel,

@@ -26,7 +26,7 @@ use crate::seeds::{Waiting, probe};
 const GROUP: RaftGroup = RaftGroup::Catalog;
 /// A replica that has stopped, or would not open, is tried again after this long.
 pub const REOPEN_DELAY: Duration = Duration::from_secs(5);
-const REVIVE_INTERVAL: Duration = Duration::from_millis(250);
+const RECOVERY_INTERVAL: Duration = Duration::from_millis(250);
 
 struct Opener<'a> {
     transport: &'a Arc<Transport>,
@@ -39,31 +39,32 @@ struct Opener<'a> {
 impl Opener<'_> {
     async fn open(
         &self,
-        founding: InitialState,
+        initial_state: InitialState,
     ) -> io::Result<(Arc<Replica>, Arc<CatalogMachine>)> {
-        let (Opener { transport, journal, .. }, state) =
-            (self, Arc::new(CatalogMachine::new(self.shown.clone(), self.level.clone())));
-        let (machine, goal) = (state.clone(), TargetMembership::default());
+        let Opener { transport, journal, .. } = self;
+        let state = Arc::new(CatalogMachine::new(self.shown.clone(), self.level.clone()));
+        let machine = state.clone();
+        let target = TargetMembership::default();
         let replica =
-            Replica::open(transport, journal, GROUP, machine, command_log(), goal, founding);
+            Replica::open(transport, journal, GROUP, machine, command_log(), target, initial_state);
         Ok((replica.await?, state))
     }
 
-    /// Damage that is left is an error of the kind `WouldBlock`.
-    async fn open_or_revive(
+    /// Damage that can't be repaired yet is an error of the kind `WouldBlock`.
+    async fn open_or_recover(
         &self,
-        founding: InitialState,
+        initial_state: InitialState,
     ) -> io::Result<(Arc<Replica>, Arc<CatalogMachine>)> {
-        let damage = match self.open(founding).await {
+        let damage = match self.open(initial_state).await {
             Err(error) if Damage::within(&error).is_some() => error,
             opened => return opened,
         };
-        let revived = revive_catalog(self.transport, self.journal).await;
-        // A node that can't start says so once, in its caller's words.
-        if revived.is_ok() || self.shown.borrow().version > 0 {
+        let recovered = recover_catalog_log(self.transport, self.journal).await;
+        // If the node can't start, the caller reports the damage, so it is not logged here too.
+        if recovered.is_ok() || self.shown.borrow().version > 0 {
             self.damage_tracker.note_damage(GROUP, &damage);
         }
-        revived.map_err(|why| {
+        recovered.map_err(|why| {
             io::Error::new(io::ErrorKind::WouldBlock, format!("{damage}, and {why}"))
         })?;
         self.open(InitialState::default()).await
@@ -81,7 +82,7 @@ impl CatalogGroup {
         first: Option<Catalog>,
         writer: WriterId,
     ) -> Result<CatalogGroup, NodeError> {
-        let founding = InitialState {
+        let initial_state = InitialState {
             voters: Vec::from_iter(membership.is_founder.then_some(transport.me())),
             origin: first.map(|catalog| (Term(1), Offset(0), pack(&catalog).into())),
         };
@@ -89,7 +90,7 @@ impl CatalogGroup {
         let level = Arc::new(LevelCheck::new(config.node_id, config.feature_level_max));
         let opener = Opener { transport, journal, damage_tracker, shown: &shown, level: &level };
         let (replica, state) = loop {
-            let opened = opener.open_or_revive(founding.clone()).await;
+            let opened = opener.open_or_recover(initial_state.clone()).await;
             level.check()?;
             match opened {
                 Ok(opened) => break opened,
@@ -106,7 +107,7 @@ impl CatalogGroup {
             }
             // The catalog names the peers. Without it, they are known once they dial this node.
             probe(config, transport).await;
-            sleep(REVIVE_INTERVAL).await;
+            sleep(RECOVERY_INTERVAL).await;
         };
         // An older catalog than this node has acted on would name replicas that it has removed.
         while replica.is_recovering() && !replica.has_stopped() {
@@ -121,14 +122,14 @@ impl CatalogGroup {
             )));
         }
         let open = Arc::new(RwLock::new((replica, state)));
-        let (proposer, is_current) =
-            (Proposer::start(open.clone(), writer), watch::Sender::new(false));
+        let proposer = Proposer::start(open.clone(), writer);
+        let is_current = watch::Sender::new(false);
         Ok(CatalogGroup { open, proposer, level, shown, is_current })
     }
 }
 
 /// Opens the catalog's replica again whenever it stops. Meanwhile the node goes on with the catalog
-/// that it has. It returns only if the cluster's feature level is beyond it.
+/// that it has. Returns only if this node does not support the cluster's feature level.
 pub async fn keep_open(
     group: &CatalogGroup,
     transport: &Arc<Transport>,
@@ -137,7 +138,7 @@ pub async fn keep_open(
 ) -> NodeError {
     let opener =
         Opener { transport, journal, damage_tracker, shown: &group.shown, level: &group.level };
-    let mut said = None;
+    let mut last_logged = None;
     loop {
         sleep(REOPEN_DELAY).await;
         if let Err(error) = group.level.check() {
@@ -148,28 +149,30 @@ pub async fn keep_open(
             continue;
         }
         old.close(false).await.ok();
-        match opener.open_or_revive(InitialState::default()).await.map_err(|it| it.to_string()) {
+        match opener.open_or_recover(InitialState::default()).await.map_err(|it| it.to_string()) {
             Ok(opened) => {
-                (*group.open.write(), said) = (opened, None);
-                group.replica().set_target_membership(group.goal(&group.catalog()));
+                *group.open.write() = opened;
+                last_logged = None;
+                group.replica().set_target_membership(group.target_membership(&group.catalog()));
             }
-            Err(error) if said.as_ref() == Some(&error) => {}
+            Err(error) if last_logged.as_ref() == Some(&error) => {}
             Err(error) => {
-                tracing::error!(log = %GROUP, "a replica is offline: {}", said.insert(error))
+                tracing::error!(log = %GROUP, "a replica is offline: {}", last_logged.insert(error))
             }
         }
     }
 }
 
-/// Makes a damaged log fit to open. The bucket's catalog may be behind the other logs, so it is not used.
-async fn revive_catalog(transport: &Arc<Transport>, journal: &Arc<Journal>) -> io::Result<()> {
-    let wreck = DamagedReplica::open(transport, journal, RaftGroup::Catalog)?;
-    if !transport.takes_peers() && wreck.rely_on_watermark()? {
+/// Makes a damaged log fit to open. The bucket's catalog may be behind the other logs, so it is not
+/// used.
+async fn recover_catalog_log(transport: &Arc<Transport>, journal: &Arc<Journal>) -> io::Result<()> {
+    let damaged = DamagedReplica::open(transport, journal, RaftGroup::Catalog)?;
+    if !transport.takes_peers() && damaged.rely_on_watermark()? {
         return Ok(());
     }
-    let term = Term(wreck.term().0 + 1);
-    match wreck.last_state() {
-        Some((end, state)) => wreck.restart_empty(term, end, state).await,
-        None => wreck.rejoin().await,
+    let term = Term(damaged.term().0 + 1);
+    match damaged.last_state() {
+        Some((end, state)) => damaged.restart_empty(term, end, state).await,
+        None => damaged.rejoin().await,
     }
 }

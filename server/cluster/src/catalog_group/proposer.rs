@@ -22,10 +22,10 @@ pub const COMMAND_TIME_MAX: Duration = Duration::from_secs(5);
 const QUEUED_MAX: usize = 1024;
 const COMMANDS_PER_ENTRY_MAX: usize = 256;
 
-/// What a command came to, and the catalog's version after it.
+/// A command's result, and the catalog's version after it.
 pub type Decision = (Result<Applied, CatalogError>, u64);
 
-/// The catalog's replica and its machine. Both are replaced when the replica is opened again.
+/// The catalog's replica and its state machine. Both are replaced when the replica is opened again.
 pub type OpenReplica = RwLock<(Arc<Replica>, Arc<CatalogMachine>)>;
 
 struct Request {
@@ -36,13 +36,13 @@ struct Request {
 pub struct Proposer(mpsc::Sender<Request>);
 
 impl Proposer {
-    /// Its task ends when it is dropped.
+    /// The task ends when the proposer is dropped.
     pub fn start(open: Arc<OpenReplica>, writer: WriterId) -> Proposer {
         let (queue, mut queued) = mpsc::channel(QUEUED_MAX);
         tokio::spawn(async move {
             while let Some(first) = queued.recv().await {
-                let (replica, state) = open.read().clone();
-                commit_entry(&replica, &state, writer, first, &mut queued).await;
+                let (replica, machine) = open.read().clone();
+                commit_entry(&replica, &machine, writer, first, &mut queued).await;
             }
         });
         Proposer(queue)
@@ -58,7 +58,7 @@ impl Proposer {
 
 async fn commit_entry(
     replica: &Arc<Replica>,
-    state: &CatalogMachine,
+    machine: &CatalogMachine,
     writer: WriterId,
     first: Request,
     queued: &mut mpsc::Receiver<Request>,
@@ -67,7 +67,7 @@ async fn commit_entry(
         first.reply.send(Err(CommandError::NoLeader)).ok();
         return;
     };
-    let (mut proposal, mut decisions) = (Proposal::on(state.applied()).by(writer), Vec::new());
+    let (mut proposal, mut decisions) = (Proposal::on(machine.applied()).by(writer), Vec::new());
     let mut next = Some(first);
     while let Some(Request { command, reply }) = next {
         // A caller that has given up must not be surprised by its change much later.

@@ -29,8 +29,8 @@ pub struct CatalogGroup {
     pub(crate) level: Arc<LevelCheck>,
 
     pub(crate) shown: watch::Sender<Arc<Catalog>>,
-    /// True from when the catalog has caught up after a start. Until then it may be old, so nothing
-    /// is removed on its word, and no group's members change.
+    /// True from when the catalog has caught up after a start. Until then it may be old, so no
+    /// replica is removed because of it, and no group's members change.
     pub is_current: watch::Sender<bool>,
 }
 
@@ -72,7 +72,7 @@ impl CatalogGroup {
     }
 
     /// The members that the catalog's own group should have: the lowest ids of different racks.
-    pub fn goal(&self, catalog: &Catalog) -> TargetMembership {
+    pub fn target_membership(&self, catalog: &Catalog) -> TargetMembership {
         let mut in_rack = BTreeMap::<&str, usize>::new();
         let ranks = catalog.nodes.iter().map(|(id, node)| {
             let rack = node.rack.as_deref().filter(|_| !node.draining);

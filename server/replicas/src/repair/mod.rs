@@ -1,11 +1,11 @@
-//! Finding damage on this node's disk, and making it good.
+//! Finding damage on this node's disk, and repairing it.
 //!
 //! | Module | Job |
 //! |---|---|
 //! | `scrub` | reads every file, slowly, for ever |
-//! | `mend` | writes good entries over those that a read or the scrub has failed on |
-//! | `revive` | brings back a replica whose log does not open |
+//! | `in_place` | writes good entries over those that a read or the scrub has failed on |
+//! | `recovery` | brings back a replica whose log does not open |
 
-pub mod mend;
-pub mod revive;
+pub mod in_place;
+pub mod recovery;
 pub mod scrub;

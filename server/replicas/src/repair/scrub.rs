@@ -1,5 +1,5 @@
 //! Reads all that the logs hold, so that damage is found while other copies are still good. It only
-//! has to fail on an entry: the segment remembers where, and [`super::mend`] does the rest.
+//! has to fail on an entry: the segment remembers where, and [`super::in_place`] does the rest.
 
 use std::io;
 use std::sync::Arc;
@@ -9,10 +9,10 @@ use esker_replication::Replica;
 use esker_types::RaftGroup;
 use tokio::time::sleep;
 
-use crate::repair::mend;
+use crate::repair::in_place;
 use crate::replicas::Replicas;
 
-/// It reads this much and then pauses: 4 MiB a second, or a terabyte in three days.
+/// The scrub reads this much and then pauses: 4 MiB a second, or a terabyte in three days.
 const STEP_BYTES: u64 = 1 << 20;
 const PAUSE: Duration = Duration::from_millis(250);
 /// Looking at a file counts as reading this much, which paces a node with many empty logs.
@@ -46,8 +46,8 @@ pub async fn run(replicas: Arc<Replicas>) {
         for group in groups {
             let Some(replica) = replicas.replica(group) else { continue };
             match scrub(&replica, &mut pace).await {
-                Ok(()) => replicas.cluster.damage.look_at(group, &replica),
-                Err(error) => mend::give_up(&replicas, group, &replica, error).await,
+                Ok(()) => replicas.cluster.damage.suspect_if_read_failed(group, &replica),
+                Err(error) => in_place::handle_error(&replicas, group, &replica, error).await,
             }
         }
     }

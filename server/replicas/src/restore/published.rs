@@ -73,19 +73,19 @@ pub async fn read(
 
     let ends: BTreeMap<_, _> =
         partitions.iter().map(|(id, state)| (*id, state.root.end_offset())).collect();
-    let (mut ledgers, mut rewound_groups) = (Vec::new(), Vec::new());
+    let (mut shards, mut rewound_groups) = (Vec::new(), Vec::new());
     let reads =
         (0..SHARDS).map(|index| read_document::<CoordinatorState>(bucket, RaftGroup::Shard(index)));
     for (index, read) in (0..SHARDS).zip(join_all(reads).await) {
-        let mut ledger = match read {
+        let mut state = match read {
             Ok(read) => read.map(|it| it.0).unwrap_or_default(),
             Err(error) => {
                 skipped.skip(&format!("the offsets in {}", RaftGroup::Shard(index)), error)?;
                 CoordinatorState::default()
             }
         };
-        rewound_groups.extend(ledger.rewind(|id| ends.get(&id).copied()));
-        ledgers.push(ledger);
+        rewound_groups.extend(state.rewind(|id| ends.get(&id).copied()));
+        shards.push(state);
     }
     let recovered = partitions.iter().filter_map(|(id, state)| {
         let topic = catalog.topics.by_id(id.topic).filter(|it| it.name != CANARY)?.name.clone();
@@ -103,7 +103,7 @@ pub async fn read(
         rootless: rootless(bucket, &catalog, &partitions).await?,
         sign_of_life: None,
     };
-    Ok((RestoreState { owner: bucket.owner, catalog, ledgers, partitions }, restored))
+    Ok((RestoreState { owner: bucket.owner, catalog, shards, partitions }, restored))
 }
 
 async fn catalog(bucket: &Bucket, skipped: &mut Skipped) -> Result<Catalog, ReadError> {

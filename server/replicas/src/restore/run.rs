@@ -51,8 +51,8 @@ async fn prepare(
     store.require_create_only().await?;
 
     let bucket = Bucket::new(store, old.restored(host.random.u64()));
-    let (inheritance, restored) = take_over(&bucket, options).await?;
-    let bytes = FORMAT.encode(&inheritance);
+    let (restore_state, restored) = take_over(&bucket, options).await?;
+    let bytes = FORMAT.encode(&restore_state);
     let save = || {
         host.disk.remove(&directory.join(FILE_NAME)).ok();
         let file = host.disk.create(&directory.join(FILE_NAME))?;

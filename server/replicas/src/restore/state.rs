@@ -25,7 +25,8 @@ pub const FILE_NAME: &str = "inheritance";
 pub struct RestoreState {
     pub owner: Owner,
     pub(crate) catalog: Catalog,
-    pub(crate) ledgers: Vec<CoordinatorState>,
+    #[serde(rename = "ledgers")]
+    pub(crate) shards: Vec<CoordinatorState>,
     pub(crate) partitions: Vec<(PartitionId, PartitionSnapshot)>,
 }
 
@@ -41,7 +42,7 @@ impl RestoreState {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
             read => read.map_err(|error| NodeError::disk(&config.data_directory, error))?,
         };
-        let (inheritance, _) = FORMAT.decode::<RestoreState>(&bytes).map_err(|error| {
+        let (restore_state, _) = FORMAT.decode::<RestoreState>(&bytes).map_err(|error| {
             NodeError(format!(
                 "{} is unreadable ({error}): run `esker restore` again",
                 path.display()
@@ -51,13 +52,13 @@ impl RestoreState {
         let store = store
             .ok_or_else(|| NodeError(format!("a restored node must write to its {ObjectStore}")))?;
         if membership.is_some() {
-            return Ok(Some(inheritance));
+            return Ok(Some(restore_state));
         }
         match store.owner().await? {
-            Some(owner) if owner == inheritance.owner => Ok(Some(inheritance)),
+            Some(owner) if owner == restore_state.owner => Ok(Some(restore_state)),
             // Where the restore was run for each node, the last one founds and the others join.
             Some(owner)
-                if owner.cluster == inheritance.owner.cluster && !config.seeds.is_empty() =>
+                if owner.cluster == restore_state.owner.cluster && !config.seeds.is_empty() =>
             {
                 host.disk
                     .remove(&path)
@@ -94,7 +95,7 @@ impl RestoreState {
     /// Founds every log. It is safe to repeat, until the file has gone.
     pub(crate) async fn found_logs(self, replicas: &Arc<Replicas>) -> Result<(), NodeError> {
         let mut origins = Origins::new();
-        for (index, ledger) in (0..).zip(self.ledgers) {
+        for (index, ledger) in (0..).zip(self.shards) {
             let state = ShardSnapshot { version: 1, ledger };
             origins.insert(RaftGroup::Shard(index), (Term(1), Offset(0), pack(&state).into()));
         }

@@ -1,4 +1,5 @@
-//! Tells at a start whether the disk is the one that the node last ran on, and keeps the record for the next start.
+//! Tells at a start whether the disk is the one that the node last ran on, and keeps the record for
+//! the next start.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -24,7 +25,7 @@ pub struct DiskHistory {
 }
 
 impl DiskHistory {
-    /// Call it before the mesh has any connection. `is_new` says that the disk has no log yet.
+    /// Call it before the transport has any connection. `is_new` says that the disk has no log yet.
     pub fn open(
         config: &ClusterConfig,
         host: &Host,
@@ -48,11 +49,12 @@ impl DiskHistory {
 }
 
 pub async fn keep_record(replicas: Arc<Replicas>, history: DiskHistory) {
+    let cluster = &replicas.cluster;
     let DiskHistory { mut files, origin, is_new, .. } = history;
-    let (mut syncs_before, mut was_rolled_back) = (replicas.cluster.journal.syncs(), false);
+    let (mut syncs_before, mut was_rolled_back) = (cluster.journal.syncs(), false);
     loop {
-        take_consent(&replicas);
-        let is_rolled_back = replicas.cluster.transport.is_rolled_back();
+        apply_trust_file(&replicas);
+        let is_rolled_back = cluster.transport.is_rolled_back();
         if is_rolled_back && !was_rolled_back {
             tracing::warn!(
                 "this node's disk is a copy, or is older than its peers remember: each replica \
@@ -61,12 +63,12 @@ pub async fn keep_record(replicas: Arc<Replicas>, history: DiskHistory) {
         }
         was_rolled_back = is_rolled_back;
         if is_rolled_back && has_caught_up(&replicas).await {
-            replicas.cluster.transport.end_rollback();
+            cluster.transport.end_rollback();
             tracing::info!("every replica has caught up with its peers");
         }
 
-        let syncs = replicas.cluster.journal.syncs();
-        let progress = replicas.cluster.transport.advance_progress(syncs != syncs_before);
+        let syncs = cluster.journal.syncs();
+        let progress = cluster.transport.advance_progress(syncs != syncs_before);
         syncs_before = syncs;
         let mut record = Record { origin: files.saved.origin.clone(), progress };
         if record.origin != origin && (is_new || is_up_to_date(&replicas)) {
@@ -77,7 +79,7 @@ pub async fn keep_record(replicas: Arc<Replicas>, history: DiskHistory) {
             match esker_host::spawn_blocking(move || saving.save(record).map(|()| saving)).await {
                 Ok(Ok(saved)) => {
                     files = saved;
-                    replicas.cluster.transport.progress_saved(&files.saved.progress);
+                    cluster.transport.progress_saved(&files.saved.progress);
                 }
                 // The logs report a disk that is full or failing.
                 _ => tracing::debug!("the node's progress was not saved"),
@@ -87,24 +89,20 @@ pub async fn keep_record(replicas: Arc<Replicas>, history: DiskHistory) {
     }
 }
 
-/// Consent is for one start, so the file is removed.
-fn take_consent(replicas: &Replicas) {
+/// Acts on the operator's [`TRUST_FILE`]. The file counts for only one start, so it is removed.
+fn apply_trust_file(replicas: &Replicas) {
+    let cluster = &replicas.cluster;
     let is_untrusted = replicas.archive.as_ref().is_some_and(|archive| !archive.is_disk_trusted());
-    let is_waiting = replicas.cluster.transport.is_rolled_back()
-        || (is_untrusted && replicas.unchecked_disk().is_some());
+    let is_waiting =
+        cluster.transport.is_rolled_back() || (is_untrusted && replicas.unchecked_disk().is_some());
     if is_waiting
-        && replicas
-            .cluster
-            .host
-            .disk
-            .remove(&replicas.cluster.config.data_directory.join(TRUST_FILE))
-            .is_ok()
+        && cluster.host.disk.remove(&cluster.config.data_directory.join(TRUST_FILE)).is_ok()
     {
         tracing::warn!("going on as if this node's disk was not rolled back");
         if let Some(archive) = &replicas.archive {
             archive.trust_disk();
         }
-        replicas.cluster.transport.end_rollback();
+        cluster.transport.end_rollback();
     }
 }
 

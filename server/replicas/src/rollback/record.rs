@@ -21,7 +21,7 @@ pub struct Origin {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Record {
-    /// That of the `identity` file, as of when the disk was last known not to be behind.
+    /// The origin of the `identity` file, as of when the disk was last known not to be behind.
     pub origin: Option<Origin>,
     pub progress: Progress,
 }

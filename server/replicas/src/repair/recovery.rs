@@ -1,7 +1,8 @@
 //! Brings back a replica whose log does not open.
 //!
-//! One with peers rejoins them. One that is alone starts again from its own checkpoint or from the
-//! bucket, but only if that has all that it ever acknowledged, or if its operator accepts the loss.
+//! A replica with peers rejoins them. A lone replica starts again from its own checkpoint or from
+//! the bucket, but only if no acknowledged record is lost that way, or if the operator accepts the
+//! loss.
 
 use std::io;
 use std::time::Duration;
@@ -21,25 +22,25 @@ use tokio::time::timeout;
 use crate::replicas::Replicas;
 
 /// An operator makes this file in a log's directory.
-const CONSENT: &str = "accept-loss";
+const ACCEPT_LOSS_FILE: &str = "accept-loss";
 /// Other replicas wait to be opened meanwhile.
 const STORE_WAIT: Duration = Duration::from_secs(3);
 
 /// Makes the log fit to open, or says why it can't be yet.
-pub async fn revive(
+pub async fn recover_log(
     replicas: &Replicas,
     group: RaftGroup,
     placement: &Placement,
 ) -> io::Result<()> {
-    let wreck =
+    let damaged =
         DamagedReplica::open(&replicas.cluster.transport, &replicas.cluster.journal, group)?;
     if !placement.holders().eq([replicas.cluster.id()]) {
-        return wreck.rejoin().await;
+        return damaged.rejoin().await;
     }
     if !replicas.cluster.is_current() {
         return Err(io::Error::other("it waits for the catalog to say that it has no peers"));
     }
-    if wreck.rely_on_watermark()? {
+    if damaged.rely_on_watermark()? {
         return Ok(());
     }
     let needs_no_log = |(end, state): &(Offset, Bytes)| match group {
@@ -47,37 +48,38 @@ pub async fn revive(
             .is_ok_and(|state| state.log_start.max(state.root.end_offset()) >= *end),
         _ => true,
     };
-    if let Some((end, state)) = wreck.last_state().filter(needs_no_log) {
-        let term = Term(wreck.term().0 + 1);
-        return wreck.restart_empty(term, end, state).await;
+    if let Some((end, state)) = damaged.last_state().filter(needs_no_log) {
+        let term = Term(damaged.term().0 + 1);
+        return damaged.restart_empty(term, end, state).await;
     }
 
     let published = timeout(STORE_WAIT, read_published(replicas, group)).await;
     let published = published.map_err(|_| io::Error::other("the object store does not answer"))?;
     let (term, end, state) = published.map_err(io::Error::other)?;
-    let consent = replicas.cluster.config.data_directory.join(group.directory()).join(CONSENT);
-    let lacking = match (group, wreck.end()) {
+    let accept_loss_file =
+        replicas.cluster.config.data_directory.join(group.directory()).join(ACCEPT_LOSS_FILE);
+    let lacking = match (group, damaged.end()) {
         (RaftGroup::Partition(_), Some(known)) if known <= end => None,
         (RaftGroup::Partition(_), Some(known)) => Some(format!("offsets {end} to {}", known + -1)),
         (RaftGroup::Partition(_), None) => Some(format!("any offsets from {end} on")),
         (_, _) => Some("the groups' last commits".to_owned()),
     };
     if let Some(lacking) = lacking {
-        // Consent is for one loss.
-        replicas.cluster.host.disk.remove(&consent).map_err(|_| {
+        // The file accepts only one loss, so it is removed.
+        replicas.cluster.host.disk.remove(&accept_loss_file).map_err(|_| {
             io::Error::other(format!(
                 "there is no other copy of {lacking}: put the files back, or go on without them \
                  by making the file {}",
-                consent.display()
+                accept_loss_file.display()
             ))
         })?;
         tracing::warn!(log = %group, "going on without {lacking}");
     }
-    let term = term.max(Term(wreck.term().0 + EPOCH_LEAP));
-    wreck.restart_empty(term, end, state).await
+    let term = term.max(Term(damaged.term().0 + EPOCH_LEAP));
+    damaged.restart_empty(term, end, state).await
 }
 
-/// Where the bucket has the group end, as a restore would go on from there.
+/// The term, offset and state from which a restore would continue the Raft group.
 async fn read_published(
     replicas: &Replicas,
     group: RaftGroup,

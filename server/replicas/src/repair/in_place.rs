@@ -20,21 +20,26 @@ pub async fn run(replicas: Arc<Replicas>) {
         sleep(INTERVAL).await;
         for group in replicas.cluster.damage.take_due() {
             let Some(replica) = replicas.replica(group) else { continue };
-            let (mended, suspects) = {
+            let (repaired, suspects) = {
                 let mut log = replica.log();
                 (log.take_repaired(), log.suspects())
             };
-            mended.iter().for_each(|damage| replicas.cluster.damage.note_damage(group, damage));
-            if let Err(error) = mend_all(&replicas, group, &replica, suspects).await {
-                give_up(&replicas, group, &replica, error).await;
+            repaired.iter().for_each(|damage| replicas.cluster.damage.note_damage(group, damage));
+            if let Err(error) = repair_all(&replicas, group, &replica, suspects).await {
+                handle_error(&replicas, group, &replica, error).await;
             }
         }
     }
 }
 
-/// Damage that can't be mended in place stops the replica, to be revived. Any other failure may be
-/// a shortage, and is tried again.
-pub async fn give_up(replicas: &Replicas, group: RaftGroup, replica: &Replica, error: io::Error) {
+/// Damage that can't be repaired in place stops the replica, which is recovered when it is next
+/// opened. Any other error may be a passing lack of resources, so the repair is tried again.
+pub async fn handle_error(
+    replicas: &Replicas,
+    group: RaftGroup,
+    replica: &Replica,
+    error: io::Error,
+) {
     match Damage::within(&error) {
         Some(damage) => {
             replicas.cluster.damage.note_damage(group, damage);
@@ -44,7 +49,7 @@ pub async fn give_up(replicas: &Replicas, group: RaftGroup, replica: &Replica, e
     }
 }
 
-async fn mend_all(
+async fn repair_all(
     replicas: &Replicas,
     group: RaftGroup,
     replica: &Replica,
@@ -57,7 +62,7 @@ async fn mend_all(
     let (partition, mut loss) = (partition.as_deref(), None);
     let is_whole = suspects.is_empty();
     for index in suspects {
-        let Some((span, damage)) = mend_from(replicas, group, replica, partition, index).await?
+        let Some((span, damage)) = repair_from(replicas, group, replica, partition, index).await?
         else {
             continue;
         };
@@ -72,11 +77,13 @@ async fn mend_all(
         seal(replica, &span).await;
         match partition {
             Some(partition) if partition.needs(&damage.offsets) => _ = loss.get_or_insert(damage),
-            Some(partition) => partition.shed(span.start().index).await?,
+            Some(partition) => partition.evict_segment_of(span.start().index).await?,
             None => {}
         }
     }
-    partition.inspect(|partition| partition.set_halted(loss.is_some()));
+    if let Some(partition) = partition {
+        partition.set_halted(loss.is_some());
+    }
     if let Some(damage) = loss {
         let message = format!(
             "{damage}, and there is no good copy in reach: bring one back, or give those records \
@@ -103,8 +110,9 @@ async fn seal(replica: &Replica, span: &Extent) -> bool {
     is_sealed
 }
 
-/// Mends from entry `index` up to the first span that is sound. Returns what has no copy, if any.
-async fn mend_from(
+/// Repairs from entry `index` up to the first intact span. Returns the span that has no good copy,
+/// if there is one.
+async fn repair_from(
     replicas: &Replicas,
     group: RaftGroup,
     replica: &Replica,
@@ -112,10 +120,10 @@ async fn mend_from(
     mut index: u64,
 ) -> io::Result<Option<(Extent, Damage)>> {
     replica.log().verify_and_repair_segment(index)?;
-    let mut mended_from = None;
+    let mut repaired_from = None;
     loop {
         let Some(mut span) = replica.log().span(index) else { return Ok(None) };
-        let damage = match (span.check(), mended_from.take()) {
+        let damage = match (span.check(), repaired_from.take()) {
             (Ok(()), None) => return Ok(None),
             (Ok(()), Some(_)) => {
                 index = span.end().index;
@@ -130,13 +138,13 @@ async fn mend_from(
         if damage.reason == Damage::UNREADABLE && !seal(replica, &span).await {
             return Ok(Some((span, damage)));
         }
-        let is_mended = match (replica.repair(&span).await?, partition) {
-            (false, Some(partition)) => partition.mend_from_bucket(&span).await?,
-            (is_mended, _) => is_mended,
+        let is_repaired = match (replica.repair(&span).await?, partition) {
+            (false, Some(partition)) => partition.repair_from_bucket(&span).await?,
+            (is_repaired, _) => is_repaired,
         };
-        if !is_mended {
+        if !is_repaired {
             return Ok(Some((span, damage)));
         }
-        mended_from = Some(span.start());
+        repaired_from = Some(span.start());
     }
 }
