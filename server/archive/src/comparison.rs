@@ -148,7 +148,10 @@ async fn check_catalog(archive: &Arc<Archive>) -> Result<(), NodeError> {
         match read_document::<Catalog>(bucket, group).await {
             Ok(published) => break published,
             Err(error) if error.is_loss() => break None,
-            Err(_) => sleep(RETRY).await,
+            Err(error) => {
+                note_listing_error(archive, error.to_string());
+                sleep(RETRY).await;
+            }
         }
     };
     let local = archive.cluster.catalog();
