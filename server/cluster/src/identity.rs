@@ -76,7 +76,7 @@ impl IdentityFile {
     /// Reads the identity and checks it against the configuration, or creates a new one.
     pub fn open(config: &ClusterConfig, host: &Host) -> Result<IdentityFile, NodeError> {
         let directory = &config.data_directory;
-        let Found { file, stored, end, is_outdated } =
+        let Found { file, stored, records, is_outdated } =
             read(&*host.disk, directory).map_err(|error| NodeError::disk(directory, error))?;
         let wanted = Identity {
             node: config.node_id,
@@ -103,7 +103,13 @@ impl IdentityFile {
             }
             _ => {
                 let (disk, directory) = (host.disk.clone(), directory.clone());
+                let end = records.len() as u64;
                 let mut file = IdentityFile { identity: wanted, disk, directory, file, end };
+                // The last process may have failed to sync these records. They can still be read
+                // from the page cache, but no later sync stores them unless they are written again.
+                if !records.is_empty() {
+                    file.write_durably(&records, 0)?;
+                }
                 if is_outdated {
                     file.save(wanted.membership)?;
                 }
@@ -115,11 +121,16 @@ impl IdentityFile {
     pub fn save(&mut self, membership: Option<Membership>) -> Result<(), NodeError> {
         self.identity.membership = membership;
         let bytes = FORMAT.encode(&self.identity);
-        let saved = (self.file.write_at(&mut [IoSlice::new(&bytes)], self.end))
-            .and_then(|()| self.file.sync())
-            .and_then(|()| self.disk.sync_directory(&self.directory));
+        let position = self.end;
         self.end += bytes.len() as u64;
-        saved.map_err(|error| NodeError::disk(&self.directory, error))
+        self.write_durably(&bytes, position)
+    }
+
+    fn write_durably(&self, bytes: &[u8], position: u64) -> Result<(), NodeError> {
+        (self.file.write_at(&mut [IoSlice::new(bytes)], position))
+            .and_then(|()| self.file.sync())
+            .and_then(|()| self.disk.sync_directory(&self.directory))
+            .map_err(|error| NodeError::disk(&self.directory, error))
     }
 }
 
@@ -127,8 +138,9 @@ struct Found {
     file: Arc<dyn File>,
     /// The last whole record.
     stored: Option<Identity>,
-    end: u64,
-    /// That record has an earlier version of the format.
+    /// The bytes of all whole records.
+    records: Vec<u8>,
+    /// The last record has an earlier version of the format.
     is_outdated: bool,
 }
 
@@ -149,8 +161,8 @@ fn read(disk: &dyn Disk, directory: &Path) -> io::Result<Found> {
                 rest = next;
             }
             Err(FormatError::Short | FormatError::Magic | FormatError::Checksum) => {
-                let end = (bytes.len() - rest.len()) as u64;
-                return Ok(Found { file, stored, end, is_outdated });
+                let records = bytes[..bytes.len() - rest.len()].to_vec();
+                return Ok(Found { file, stored, records, is_outdated });
             }
             Err(error) => return Err(error.at(&path)),
         }
@@ -159,7 +171,43 @@ fn read(disk: &dyn Disk, directory: &Path) -> io::Result<Found> {
 
 #[cfg(test)]
 mod tests {
+    use esker_host::Random;
+    use esker_host::disk::MemoryDisk;
+    use esker_metadata::catalog::FeatureLevel;
+    use tokio::runtime::Handle;
+
     use super::*;
+
+    #[tokio::test]
+    async fn a_membership_that_failed_to_sync_is_durable_once_the_node_has_read_it() {
+        let config = ClusterConfig {
+            data_directory: "/data".into(),
+            node_id: NodeId(1),
+            seeds: Vec::new(),
+            takes_peers: false,
+            store: None,
+            read_only: false,
+            catalog_limits: Default::default(),
+            feature_level_max: FeatureLevel::LATEST,
+        };
+        let open = |disk: Arc<MemoryDisk>| {
+            let host = Host { disk, ..Host::system(Handle::current(), Handle::current()) };
+            IdentityFile::open(&config, &host).unwrap()
+        };
+        let owner = Owner::founder(ClusterId(Uuid::from_u128(9)));
+        let membership = Some(Membership { owner, is_founder: true, has_store: false });
+
+        let disk = Arc::new(MemoryDisk::default());
+        disk.fail_syncs(1);
+        assert!(open(disk.clone()).save(membership).is_err());
+        let disk = Arc::new(disk.after_kill());
+        assert_eq!(open(disk.clone()).identity.membership, membership);
+
+        for seed in 0..20 {
+            let disk = Arc::new(disk.after_power_cut(&Random::seeded(seed)));
+            assert_eq!(open(disk).identity.membership, membership);
+        }
+    }
 
     #[test]
     fn golden_bytes() {
