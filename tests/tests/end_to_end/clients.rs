@@ -14,7 +14,7 @@ const TOPIC: &str = "events";
 const HEADERS: &str = "origin=test,twice=1,twice=2";
 const RECORDS_PER_RUN: usize = 60;
 
-/// One run of `produce` for each partition, by index.
+/// The codec and `acks` with which `produce` is run for each partition, indexed by partition.
 const RUNS: [(&str, Compression, &str); 5] = [
     ("none", Compression::None, "0"),
     ("gzip", Compression::Gzip, "1"),
@@ -35,7 +35,7 @@ macro_rules! scenarios {
 
             #[tokio::test]
             async fn on_three_nodes() {
-                // On a busy machine a node may lose sight of a peer for a moment, and say so.
+                // On a busy machine a node may briefly lose contact with a peer, and log a warning.
                 scenario(Deployment::start(Shape::Cluster).await, $program).await.finish_unharmed();
             }
         }
@@ -70,21 +70,21 @@ async fn round_trip(deployment: &Deployment, program: Program) {
         assert_stored_as_sent(&client, partition).await;
     }
     let first = consume("readers", sent.len()).await;
-    assert_eq!(without_times(&first), sent);
+    assert_eq!(without_timestamps(&first), sent);
     let ends = (0..RUNS.len() as i32).map(|partition| (partition, RECORDS_PER_RUN as i64));
     assert_eq!(client.committed("readers").await.unwrap()[TOPIC], Offsets::from_iter(ends));
 
-    // The group goes on where it left off.
+    // The group resumes from its committed offsets.
     let sent = produce(deployment, program, 4, RECORDS_PER_RUN as i64).await;
     let second = consume("readers", sent.len()).await;
-    assert_eq!(without_times(&second), sent);
+    assert_eq!(without_timestamps(&second), sent);
 
     deployment.evict(TOPIC).await;
     let all = [first, second].concat();
     assert_eq!(consume("latecomers", all.len()).await, all);
 }
 
-/// Returns what a consumer should print, but for the timestamps.
+/// Produces records, and returns what a consumer should print for them, except for the timestamps.
 async fn produce(
     deployment: &Deployment,
     program: Program,
@@ -120,19 +120,23 @@ async fn produce(
     printed.collect()
 }
 
-/// A client that distrusts its broker's versions quietly drops compression or idempotence.
+/// Checks the stored batches' codec and producer id. A client silently turns off compression or
+/// idempotence if the broker's API versions seem not to support them.
 async fn assert_stored_as_sent(client: &Client, partition: i32) {
     let (_, codec, acks) = RUNS[partition as usize];
     let leader = client.leader(TOPIC, partition).await.unwrap();
     let response = leader.call(&fetch_request(TOPIC, partition, 0)).await.unwrap();
     let batches = Batches(response.responses[0].partitions[0].records.as_ref().unwrap());
-    let forms = batches
+    let codec_and_idempotence = batches
         .map(Result::unwrap)
         .map(|(header, _)| (header.compression().unwrap() as i16, header.has_producer()));
-    assert_eq!(forms.collect::<BTreeSet<_>>(), [(codec as i16, acks == "all")].into());
+    assert_eq!(
+        codec_and_idempotence.collect::<BTreeSet<_>>(),
+        [(codec as i16, acks == "all")].into()
+    );
 }
 
-fn without_times(records: &[Printed]) -> Vec<Printed> {
+fn without_timestamps(records: &[Printed]) -> Vec<Printed> {
     records.iter().map(|record| Printed { timestamp_ms: 0, ..record.clone() }).collect()
 }
 
@@ -147,7 +151,7 @@ async fn seek_by_time(deployment: &Deployment, program: Program) {
         log.append(codec, entries.collect()).await;
     }
 
-    // In the middle of a compressed batch.
+    // This time falls in the middle of a compressed batch.
     let time_ms = LONG_AGO_MS + 3_000;
     let (first, _) = log.first_at(0, time_ms);
     let expected = (first..log.end()).map(|offset| Printed {

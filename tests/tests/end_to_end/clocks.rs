@@ -1,4 +1,4 @@
-//! One node's clock is wrong by a year, and nothing is deleted for it.
+//! No data is deleted because one node's clock is wrong by a year.
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
@@ -13,7 +13,7 @@ use tempfile::TempDir;
 use crate::log::{Entry, LONG_AGO_MS, batch, create_topic};
 
 const YEAR_SECONDS: i64 = 365 * 24 * 3600;
-/// Enough for each of three nodes to lead one.
+/// Enough partitions for each of three nodes to lead one.
 const PARTITIONS: [i32; 3] = [0, 1, 2];
 
 /// The time of day of the processes that preload `clock_shim.c`.
@@ -65,17 +65,19 @@ async fn offsets(client: &Client, topic: &str, query: OffsetQuery) -> Offsets {
     client.offsets(topic, &PARTITIONS, query).await.unwrap()
 }
 
-/// Makes the topic `kept`, with records and a group's offsets that have a week to live.
-async fn fill(client: &Client) {
+/// Creates the topics `kept` and `expired`. `kept` gets records and a group's committed offsets,
+/// which expire in a week.
+async fn create_topics_and_data(client: &Client) {
     create_topic(client, "kept", 3, &[]).await;
     create_topic(client, "expired", 3, &[]).await;
     append(client, "kept", Timestamp::now().as_millisecond()).await;
     client.commit("readers", "kept", &[(0, 1)].into()).await.unwrap();
 }
 
-/// Checks that `topic` is whole, after every leader has removed records that really are too old.
-async fn assert_whole(client: &Client, topic: &str) {
-    // A change of settings has the leaders look at once.
+/// Checks that `topic` has lost no records, after every leader has deleted records that really have
+/// expired.
+async fn assert_nothing_deleted(client: &Client, topic: &str) {
+    // Changing a setting makes the leaders apply retention immediately.
     let age_ms = 7 * 86_400_000 + fastrand::u32(..1_000_000);
     let change = ("retention.ms".to_owned(), Some(age_ms.to_string()));
     client.alter_settings(topic, &[change]).await.unwrap();
@@ -110,24 +112,25 @@ async fn doctor(node: &Esker) -> String {
 }
 
 #[tokio::test]
-async fn a_lone_node_believes_no_jump_of_its_clock_even_after_a_restart() {
+async fn a_single_node_ignores_a_clock_jump_even_after_a_restart() {
     let clock = ShiftedClock::build().await;
     let mut node = clock.preload(Esker::new()).start().await;
     let client = connect(&node).await;
-    fill(&client).await;
+    create_topics_and_data(&client).await;
     node.run(&["tier", "flush", "kept"]).await;
 
     clock.shift(YEAR_SECONDS);
-    assert_whole(&client, "kept").await;
+    assert_nothing_deleted(&client, "kept").await;
     await_skew(&node, YEAR_SECONDS).await;
     assert_has(&doctor(&node).await, "ahead of the time that it has counted itself, so its expiry");
 
     node.kill();
     node.restart().await;
-    assert_whole(&connect(&node).await, "kept").await;
+    assert_nothing_deleted(&connect(&node).await, "kept").await;
     await_skew(&node, YEAR_SECONDS).await;
 
-    // What it stamps while its clock is behind must not look a year old afterwards.
+    // Records that the node timestamps while its clock is behind must not look a year old once the
+    // clock is corrected.
     node.kill();
     clock.shift(-YEAR_SECONDS);
     node.restart().await;
@@ -136,7 +139,7 @@ async fn a_lone_node_believes_no_jump_of_its_clock_even_after_a_restart() {
     append(&client, "stamped", LONG_AGO_MS).await;
     clock.shift(0);
     await_skew(&node, 0).await;
-    assert_whole(&client, "stamped").await;
+    assert_nothing_deleted(&client, "stamped").await;
     assert_has(&doctor(&node).await, "none is off by more than a minute");
 }
 
@@ -145,7 +148,7 @@ async fn a_node_that_is_restored_with_a_wrong_clock_deletes_nothing() {
     let (clock, objects) = (ShiftedClock::build().await, TempDir::new().unwrap());
     let store = format!("file://{}", objects.path().display());
     let mut node = clock.preload(Esker::new().flag("--object-store", &store)).start().await;
-    fill(&connect(&node).await).await;
+    create_topics_and_data(&connect(&node).await).await;
     node.run(&["tier", "flush"]).await;
     node.kill();
     node.wipe();
@@ -155,17 +158,17 @@ async fn a_node_that_is_restored_with_a_wrong_clock_deletes_nothing() {
     let restore = ["restore", "--take-over", "--object-store", &store, "--data-dir", &directory];
     Process::run(&mut node.command(&restore), "").await;
     node.restart().await;
-    assert_whole(&connect(&node).await, "kept").await;
+    assert_nothing_deleted(&connect(&node).await, "kept").await;
     await_skew(&node, YEAR_SECONDS).await;
 }
 
 #[tokio::test]
-async fn a_lone_node_compares_its_clock_with_the_stores() {
+async fn a_single_node_compares_its_clock_with_the_object_stores_clock() {
     let (clock, minio) = tokio::join!(ShiftedClock::build(), Minio::start());
     let mut node = clock.preload(Esker::new().on(&minio)).start().await;
-    fill(&connect(&node).await).await;
+    create_topics_and_data(&connect(&node).await).await;
 
-    // The node is left with no time of its own to count from.
+    // Empty the clock files, so that the node has no saved time to count from.
     node.kill();
     for name in ["clock.0", "clock.1"] {
         std::fs::write(node.data_directory().join(name), "").unwrap();
@@ -176,12 +179,12 @@ async fn a_lone_node_compares_its_clock_with_the_stores() {
     let client = connect(&node).await;
     create_topic(&client, "brief", 3, &[("retention.ms", "600000")]).await;
     append(&client, "brief", Timestamp::now().as_millisecond()).await;
-    assert_whole(&client, "kept").await;
+    assert_nothing_deleted(&client, "kept").await;
     assert_eq!(offsets(&client, "brief", OffsetQuery::Earliest).await[&0], 0);
 
     clock.shift(YEAR_SECONDS);
     await_skew(&node, YEAR_SECONDS).await;
-    assert_whole(&client, "kept").await;
+    assert_nothing_deleted(&client, "kept").await;
     assert_has(&doctor(&node).await, "ahead of the only other clock that it hears");
 }
 
@@ -196,18 +199,18 @@ async fn the_majority_outvotes_a_clock_that_is_ahead_or_behind() {
     })
     .await;
     let client = connect(&nodes[1]).await;
-    fill(&client).await;
+    create_topics_and_data(&client).await;
     create_topic(&client, "stamped", 3, &[("message.timestamp.type", "LogAppendTime")]).await;
-    let await_lead = async |topic: &str| {
+    let await_node_1_leads = async |topic: &str| {
         eventually("node 1 leads a partition", async || {
             client.topic(topic).await.unwrap().partitions.iter().any(|it| it.leader == Some(1))
         })
         .await;
     };
 
-    await_lead("kept").await;
+    await_node_1_leads("kept").await;
     clock.shift(YEAR_SECONDS);
-    assert_whole(&client, "kept").await;
+    assert_nothing_deleted(&client, "kept").await;
     await_skew(&nodes[0], YEAR_SECONDS).await;
     let report = doctor(&nodes[1]).await;
     assert_has(&report, "node 1 has a clock that is 11months");
@@ -217,11 +220,11 @@ async fn the_majority_outvotes_a_clock_that_is_ahead_or_behind() {
     nodes[0].kill();
     clock.shift(-YEAR_SECONDS);
     nodes[0].restart().await;
-    await_lead("stamped").await;
+    await_node_1_leads("stamped").await;
     append(&client, "stamped", LONG_AGO_MS).await;
     await_skew(&nodes[0], -YEAR_SECONDS).await;
     clock.shift(0);
     await_skew(&nodes[0], 0).await;
-    assert_whole(&client, "stamped").await;
+    assert_nothing_deleted(&client, "stamped").await;
     assert_has(&nodes[0].log(), "this machine's clock is");
 }

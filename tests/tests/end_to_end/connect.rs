@@ -12,7 +12,7 @@ use tempfile::TempDir;
 use crate::log::create_topic;
 
 const TOPIC: &str = "lines";
-const OWN_TOPICS: [&str; 3] = ["config", "offset", "status"];
+const INTERNAL_TOPICS: [&str; 3] = ["config", "offset", "status"];
 
 fn start_worker(deployment: &Deployment, port: &Port, directory: &Path) -> Process {
     let mut settings = format!(
@@ -28,7 +28,7 @@ fn start_worker(deployment: &Deployment, port: &Port, directory: &Path) -> Proce
         status.storage.partitions=1\n",
         deployment.bootstrap()
     );
-    for topic in OWN_TOPICS {
+    for topic in INTERNAL_TOPICS {
         settings +=
             &format!("{topic}.storage.topic={topic}\n{topic}.storage.replication.factor=-1\n");
     }
@@ -44,14 +44,14 @@ async fn await_lines(deployment: &Deployment, worker: &mut Process, expected: &s
         worker.assert_running();
         let arguments = ["consume", TOPIC, "--bootstrap", &deployment.bootstrap()];
         let printed = Process::run(tools::esker().args(arguments), "").await;
-        assert!(expected.starts_with(&printed), "{printed:?} is copied");
+        assert!(expected.starts_with(&printed), "unexpected lines were copied: {printed:?}");
         printed == expected
     })
     .await;
 }
 
 #[tokio::test]
-async fn it_keeps_its_connectors_and_offsets_over_a_restart() {
+async fn kafka_connect_keeps_its_connectors_and_offsets_across_a_restart() {
     let mut deployment = Deployment::chosen().await;
     let (port, directory) = (Port::reserve(), TempDir::new().unwrap());
     let path = directory.path().join("lines");
@@ -60,7 +60,7 @@ async fn it_keeps_its_connectors_and_offsets_over_a_restart() {
     create_topic(&deployment.client().await, TOPIC, 1, &[]).await;
     let mut worker = start_worker(&deployment, &port, directory.path());
     let connector = json!({"connector.class": "Lines", "file": path, "topic": TOPIC});
-    eventually("the connector is made", async || {
+    eventually("the connector is created", async || {
         worker.assert_running();
         let mut put = Command::new("curl");
         put.args(["--silent", "--fail", "--noproxy", "*", "--request", "PUT", "--json"]);

@@ -14,15 +14,15 @@ const ATTRIBUTES_AT: usize = 21;
 const LAST_OFFSET_DELTA_AT: usize = 23;
 const RECORD_COUNT_AT: usize = 57;
 
-fn of_three(builder: Builder, timestamp_ms: i64, size_bytes: usize) -> Bytes {
+fn three_record_batch(builder: Builder, timestamp_ms: i64, size_bytes: usize) -> Bytes {
     batch(builder, &vec![Entry { timestamp_ms, value: vec![b'x'; size_bytes] }; 3])
 }
 
 pub fn sound_batch(codec: Compression) -> Bytes {
-    of_three(Builder::new().compression(codec), LONG_AGO_MS, 10)
+    three_record_batch(Builder::new().compression(codec), LONG_AGO_MS, 10)
 }
 
-/// A batch with some bytes overwritten, and a CRC that fits them.
+/// A batch with some bytes overwritten, and its CRC recomputed to match.
 pub fn patched(codec: Compression, patches: &[(usize, &[u8])]) -> Bytes {
     let mut batch = sound_batch(codec).to_vec();
     for (at, bytes) in patches {
@@ -33,33 +33,53 @@ pub fn patched(codec: Compression, patches: &[(usize, &[u8])]) -> Bytes {
 }
 
 pub fn batches() -> Vec<(&'static str, Bytes, ResponseError)> {
-    let sound = sound_batch(Compression::None);
-    let plain = |at, bytes: &[u8]| patched(Compression::None, &[(at, bytes)]);
-    let declaring = |codec, count: i32| {
+    let valid = sound_batch(Compression::None);
+    let patched_uncompressed = |at, bytes: &[u8]| patched(Compression::None, &[(at, bytes)]);
+    let with_record_count = |codec, count: i32| {
         let (last, count) = ((count - 1).to_be_bytes(), count.to_be_bytes());
         patched(codec, &[(LAST_OFFSET_DELTA_AT, &last), (RECORD_COUNT_AT, &count)])
     };
-    let mut flipped = sound.to_vec();
+    let mut flipped = valid.to_vec();
     flipped[HEADER_BYTES + 8] ^= 1;
-    let unsequenced = of_three(Builder::new().producer(7, 0, -1), LONG_AGO_MS, 10);
+    let unsequenced = three_record_batch(Builder::new().producer(7, 0, -1), LONG_AGO_MS, 10);
     vec![
         ("a wrong CRC", flipped.into(), CorruptMessage),
         ("no batch", Bytes::new(), InvalidRecord),
-        ("half a batch", sound.slice(..sound.len() - 20), InvalidRecord),
-        ("two batches", [&sound[..], &sound].concat().into(), InvalidRecord),
-        ("a negative length", plain(LENGTH_AT, &(-1i32).to_be_bytes()), CorruptMessage),
-        ("an old magic", plain(MAGIC_AT, &[1]), InvalidRecord),
-        ("an unknown magic", plain(MAGIC_AT, &[9]), CorruptMessage),
-        ("a control batch", plain(ATTRIBUTES_AT, &[0, 0x20]), InvalidRecord),
-        ("a false last offset", plain(LAST_OFFSET_DELTA_AT, &9i32.to_be_bytes()), InvalidRecord),
-        ("no records", declaring(Compression::None, 0), InvalidRecord),
-        ("fewer records than declared", declaring(Compression::None, i32::MAX), InvalidRecord),
-        ("more records than declared", declaring(Compression::None, 2), InvalidRecord),
-        ("more gzip records than declared", declaring(Compression::Gzip, 2), InvalidRecord),
-        ("a false record length", plain(HEADER_BYTES, &[0x7e]), InvalidRecord),
+        ("half a batch", valid.slice(..valid.len() - 20), InvalidRecord),
+        ("two batches", [&valid[..], &valid].concat().into(), InvalidRecord),
+        (
+            "a negative length",
+            patched_uncompressed(LENGTH_AT, &(-1i32).to_be_bytes()),
+            CorruptMessage,
+        ),
+        ("an old magic", patched_uncompressed(MAGIC_AT, &[1]), InvalidRecord),
+        ("an unknown magic", patched_uncompressed(MAGIC_AT, &[9]), CorruptMessage),
+        ("a control batch", patched_uncompressed(ATTRIBUTES_AT, &[0, 0x20]), InvalidRecord),
+        (
+            "a false last offset",
+            patched_uncompressed(LAST_OFFSET_DELTA_AT, &9i32.to_be_bytes()),
+            InvalidRecord,
+        ),
+        ("no records", with_record_count(Compression::None, 0), InvalidRecord),
+        (
+            "fewer records than declared",
+            with_record_count(Compression::None, i32::MAX),
+            InvalidRecord,
+        ),
+        ("more records than declared", with_record_count(Compression::None, 2), InvalidRecord),
+        ("more gzip records than declared", with_record_count(Compression::Gzip, 2), InvalidRecord),
+        ("a false record length", patched_uncompressed(HEADER_BYTES, &[0x7e]), InvalidRecord),
         ("a producer without a sequence", unsequenced, InvalidRecord),
-        ("a time far ahead", of_three(Builder::new(), 4 * LONG_AGO_MS, 10), InvalidTimestamp),
-        ("an oversized batch", of_three(Builder::new(), LONG_AGO_MS, 360_000), MessageTooLarge),
+        (
+            "a time far ahead",
+            three_record_batch(Builder::new(), 4 * LONG_AGO_MS, 10),
+            InvalidTimestamp,
+        ),
+        (
+            "an oversized batch",
+            three_record_batch(Builder::new(), LONG_AGO_MS, 360_000),
+            MessageTooLarge,
+        ),
     ]
 }
 

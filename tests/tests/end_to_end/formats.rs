@@ -1,8 +1,8 @@
-//! What an earlier Esker stored still opens.
+//! This build can still open the data that an earlier Esker stored.
 //!
-//! A fixture is the data directory of a killed node, with its bucket under `objects/`. It has a topic
-//! `events`, whose values count from 0 to 249. The first 200 are only in the bucket, and the rest
-//! only on the disk. A fixture never changes: a new format gets one more.
+//! A fixture is the data directory of a killed node, with its bucket under `objects/`. It has a
+//! topic `events`, whose values count from 0 to 249. The first 200 are only in the bucket, and the
+//! rest only on the disk. A fixture never changes: each new format gets a new fixture.
 
 mod feature_level;
 mod peer_version;
@@ -34,7 +34,7 @@ fn store_of(esker: &Esker) -> String {
     format!("file://{}/objects", esker.data_directory().display())
 }
 
-async fn assert_goes_on_from(esker: Esker, end: usize) {
+async fn assert_log_continues_from(esker: Esker, end: usize) {
     let mut esker = esker.start().await;
     let mut produce = esker.command(&["produce", "events", "--bootstrap", &esker.bootstrap()]);
     Process::run(&mut produce, &format!("{end}\n")).await;
@@ -46,13 +46,13 @@ async fn assert_goes_on_from(esker: Esker, end: usize) {
 #[tokio::test]
 async fn a_stored_data_directory_opens() {
     for fixture in FIXTURES {
-        assert_goes_on_from(node_with(fixture, ""), 250).await;
+        assert_log_continues_from(node_with(fixture, ""), 250).await;
     }
 }
 
-/// The first release reads `identity` up to version 1, and exits at a later one.
+/// The first release reads `identity` up to version 1, and exits if it finds a later version.
 #[tokio::test]
-async fn an_upgraded_data_directory_is_closed_to_the_first_release() {
+async fn the_first_release_cannot_open_an_upgraded_data_directory() {
     let mut esker = node_with(FIXTURES[0], "").start().await;
     let path = esker.data_directory().join("identity");
     let upgraded = fs::read(&path).unwrap();
@@ -75,20 +75,20 @@ async fn a_stored_bucket_is_restored() {
         let mut restore =
             esker.command(&["restore", "--take-over", "--object-store", &store, "--data-dir"]);
         Process::run(restore.arg(data), "").await;
-        assert_goes_on_from(esker, 200).await;
+        assert_log_continues_from(esker, 200).await;
     }
 }
 
 /// A node on the first fixture, one of whose files begins with an envelope of version 99.
-struct Newer {
+struct NodeWithNewerFile {
     esker: Esker,
     name: String,
     bytes: Vec<u8>,
 }
 
-impl Newer {
+impl NodeWithNewerFile {
     /// Changes the first file whose name has that `start` and `end`.
-    fn at((start, end): (&str, &str)) -> Newer {
+    fn at((start, end): (&str, &str)) -> NodeWithNewerFile {
         let esker = node_with(FIXTURES[0], "");
         let data = esker.data_directory();
         let mut names = files_under(&data).into_iter().map(|(name, _)| name);
@@ -98,10 +98,10 @@ impl Newer {
         let (body, rest) = Format { magic, version: 1 }.open(&old).unwrap();
         Format { magic, version: 99 }.wrap(&[body], &mut bytes);
         bytes.extend(rest);
-        // The journal would write the old bytes again.
+        // Empty the journal, because replaying it would restore the old bytes.
         fs::write(data.join("journal-0"), []).unwrap();
         fs::write(data.join(&name), &bytes).unwrap();
-        Newer { esker, name, bytes }
+        NodeWithNewerFile { esker, name, bytes }
     }
 
     fn assert_refused_in(&self, message: &str) {
@@ -109,8 +109,8 @@ impl Newer {
         let refusal = format!("{file}: it has format version 99");
         assert!(message.contains(&refusal), "{refusal:?} is not in {message:?}");
         assert!(!message.contains("damaged") && !message.contains("repair it"), "{message}");
-        let left = fs::read(self.esker.data_directory().join(&self.name)).unwrap();
-        assert!(left == self.bytes, "{} has changed", self.name);
+        let bytes_on_disk = fs::read(self.esker.data_directory().join(&self.name)).unwrap();
+        assert!(bytes_on_disk == self.bytes, "{} has changed", self.name);
     }
 
     async fn assert_fails(&self, command: &mut Command) {
@@ -121,10 +121,10 @@ impl Newer {
 }
 
 #[tokio::test]
-async fn a_newer_file_of_the_node_stops_its_start() {
+async fn a_node_file_in_a_newer_format_prevents_startup() {
     let files = [("identity", ""), ("journal-0", ""), ("held/catalog", "")];
     for file in files.into_iter().chain([("logs/catalog", "state"), ("logs/catalog", "segment")]) {
-        let mut newer = Newer::at(file);
+        let mut newer = NodeWithNewerFile::at(file);
         newer.esker.spawn();
         assert_eq!(newer.esker.process().wait().await.code(), Some(1), "{file:?}");
         newer.assert_refused_in(&newer.esker.log());
@@ -132,9 +132,9 @@ async fn a_newer_file_of_the_node_stops_its_start() {
 }
 
 #[tokio::test]
-async fn a_newer_file_of_a_partition_keeps_it_offline() {
+async fn a_partition_file_in_a_newer_format_keeps_the_partition_offline() {
     for file in [("held/2fc", ""), ("logs/2fc", "state"), ("logs/2fc", "segment")] {
-        let mut newer = Newer::at(file);
+        let mut newer = NodeWithNewerFile::at(file);
         newer.esker.restart().await;
         eventually("the replica is offline", async || newer.esker.log().contains("offline")).await;
         assert!(newer.esker.terminate().await.success());
@@ -146,9 +146,9 @@ async fn a_newer_file_of_a_partition_keeps_it_offline() {
 async fn a_restore_does_not_skip_a_newer_object_as_damaged() {
     let (catalog, root) = ("01-00000000000000000003", "01-00000000000000000002");
     for object in [("objects/owners", ""), ("objects", catalog), ("objects", root)] {
-        let (newer, heir) = (Newer::at(object), Esker::new());
-        let mut restore = heir.command(&["restore", "--skip-damaged", "--data-dir"]);
-        restore.arg(heir.data_directory()).args(["--object-store", &store_of(&newer.esker)]);
+        let (newer, restored) = (NodeWithNewerFile::at(object), Esker::new());
+        let mut restore = restored.command(&["restore", "--skip-damaged", "--data-dir"]);
+        restore.arg(restored.data_directory()).args(["--object-store", &store_of(&newer.esker)]);
         newer.assert_fails(&mut restore).await;
     }
 }
@@ -182,7 +182,7 @@ async fn a_bucket_of_a_later_feature_level_is_neither_restored_nor_served() {
 
 #[tokio::test]
 async fn a_newer_fragment_is_not_repaired_as_damaged() {
-    let mut newer = Newer::at(("objects", "fragment"));
+    let mut newer = NodeWithNewerFile::at(("objects", "fragment"));
     newer.esker.restart().await;
     let verify = ["tier", "verify", "--bootstrap", &newer.esker.bootstrap()];
     newer.assert_fails(&mut newer.esker.command(&verify)).await;

@@ -22,7 +22,7 @@ fn command(deployment: &Deployment, class: &str, arguments: &str) -> Command {
     command
 }
 
-/// The tool's output, with one space wherever it has any white space.
+/// Runs a tool, and returns its output with each run of white space replaced by one space.
 pub async fn run(deployment: &Deployment, class: &str, arguments: &str) -> String {
     let output = Process::run(&mut command(deployment, class, arguments), "").await;
     output.split_whitespace().collect::<Vec<_>>().join(" ")
@@ -84,12 +84,13 @@ async fn records_offsets_and_groups() {
     assert_shows(&tool(GROUPS, "--describe --group readers").await, &["readers words 0 3 5 2"]);
     tool(GROUPS, "--reset-offsets --group readers --topic words --shift-by -1 --execute").await;
 
-    let cuts = NamedTempFile::new().unwrap();
-    let cut =
+    let offsets_file = NamedTempFile::new().unwrap();
+    let offsets =
         json!({ "version": 1, "partitions": [{ "topic": "words", "partition": 0, "offset": 1 }] });
-    serde_json::to_writer(&cuts, &cut).unwrap();
+    serde_json::to_writer(&offsets_file, &offsets).unwrap();
     let deleted =
-        tool(DELETE_RECORDS, &format!("--offset-json-file {}", cuts.path().display())).await;
+        tool(DELETE_RECORDS, &format!("--offset-json-file {}", offsets_file.path().display()))
+            .await;
     assert_shows(&deleted, &["words-0 low_watermark: 1"]);
 
     deployment.evict("words").await;

@@ -1,5 +1,5 @@
-//! Each limit refuses what passes it, and greedy clients starve nobody. Every node here runs under
-//! a memory cap, which it would die of if it took what it is asked for.
+//! Each limit refuses whatever exceeds it, and greedy clients do not starve other clients. Every
+//! node here runs under a memory cap, and would crash if it allocated all that the clients ask for.
 
 use std::time::Duration;
 
@@ -20,10 +20,10 @@ use tokio::time::{sleep, timeout};
 
 use crate::log::{Entry, FOREVER, LONG_AGO_MS, Log, batch, fetch_request, new_producer_id};
 
-/// Of heap, stacks and buffers. Mapped files do not count.
+/// The cap covers the heap, stacks and buffers. Mapped files do not count.
 const MEMORY_CAP_BYTES: u64 = 320 << 20;
 
-async fn capped(flags: &[(&str, &str)]) -> (Esker, Log) {
+async fn start_with_memory_cap(flags: &[(&str, &str)]) -> (Esker, Log) {
     // These tests open more connections than a shell's usual limit allows.
     let maximum = getrlimit(Resource::Nofile).maximum;
     setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).unwrap();
@@ -36,7 +36,8 @@ async fn capped(flags: &[(&str, &str)]) -> (Esker, Log) {
     (esker, log)
 }
 
-/// The record needs a share of the memory for requests, and gets no second try.
+/// Checks that the node accepts a large record. The record needs a share of the request memory, and
+/// is not retried.
 async fn assert_serves(esker: &mut Esker, log: &mut Log) {
     let large = Entry::random(&mut Rng::with_seed(1), LONG_AGO_MS, 900_000);
     let node = Connection::open(&esker.bootstrap()).await.unwrap();
@@ -58,12 +59,12 @@ fn describe_groups(count: usize, name_bytes: usize) -> DescribeGroupsRequest {
 
 async fn assert_closed_unanswered(mut stream: TcpStream) {
     let read = timeout(PATIENCE, stream.read_u8()).await.expect("the connection is closed");
-    assert!(read.is_err(), "it was answered");
+    assert!(read.is_err(), "the node sent a response");
 }
 
 #[tokio::test]
 async fn a_request_past_a_limit_is_refused() {
-    let (mut esker, mut log) = capped(&[
+    let (mut esker, mut log) = start_with_memory_cap(&[
         ("--max-request-size", "1MiB"),
         ("--max-request-elements", "100"),
         ("--max-inflated-batch-size", "1MiB"),
@@ -71,7 +72,7 @@ async fn a_request_past_a_limit_is_refused() {
     .await;
     let node = Connection::open(&esker.bootstrap()).await.unwrap();
     assert_eq!(node.call(&describe_groups(100, 10_000)).await.unwrap().groups.len(), 100);
-    // The length alone is enough.
+    // The length prefix alone is enough for the request to be refused.
     let too_long = encoded(&describe_groups(100, 11_000), 0).slice(..4);
     for request in [too_long, encoded(&describe_groups(101, 1), 0)] {
         let mut stream = TcpStream::connect(esker.bootstrap()).await.unwrap();
@@ -87,7 +88,7 @@ async fn a_request_past_a_limit_is_refused() {
 }
 
 #[tokio::test]
-async fn surplus_connections_are_closed_and_idle_ones_make_room() {
+async fn connections_over_the_limit_and_idle_connections_are_closed() {
     let mut esker = Esker::new().flag("--max-connections", "3").start().await;
     let mut held =
         join_all((0..3).map(|_| async { Connection::open(&esker.bootstrap()).await.unwrap() }))
@@ -95,58 +96,66 @@ async fn surplus_connections_are_closed_and_idle_ones_make_room() {
     assert_closed_unanswered(TcpStream::connect(esker.bootstrap()).await.unwrap()).await;
     held.pop().unwrap().call(&MetadataRequest::default()).await.unwrap();
     let opens = async || Connection::open(&esker.bootstrap()).await.is_ok();
-    eventually("the place of a closed connection is free", opens).await;
+    eventually("a closed connection no longer counts toward the limit", opens).await;
     assert!(esker.log().contains("raise --max-connections"), "{}", esker.log());
     esker.assert_unharmed();
 
-    let (mut esker, mut log) = capped(&[("--max-idle-time", "1s")]).await;
+    let (mut esker, mut log) = start_with_memory_cap(&[("--max-idle-time", "1s")]).await;
     let mut waiting = TcpStream::connect(esker.bootstrap()).await.unwrap();
-    let endless = fetch_request(&log.topic, 0, 0).with_max_wait_ms(i32::MAX);
-    waiting.write_all(&encoded(&endless, 4)).await.unwrap();
+    let endless_fetch = fetch_request(&log.topic, 0, 0).with_max_wait_ms(i32::MAX);
+    waiting.write_all(&encoded(&endless_fetch, 4)).await.unwrap();
     assert_closed_unanswered(TcpStream::connect(esker.bootstrap()).await.unwrap()).await;
     assert_closed_unanswered(waiting).await;
     assert_serves(&mut esker, &mut log).await;
 }
 
 #[tokio::test]
-async fn topics_and_partitions_past_their_limits_are_refused_by_name() {
-    let (mut esker, mut log) = capped(&[("--max-topics", "2"), ("--max-partitions", "4")]).await;
+async fn topics_and_partitions_past_their_limits_are_refused_with_the_flags_name() {
+    let (mut esker, mut log) =
+        start_with_memory_cap(&[("--max-topics", "2"), ("--max-partitions", "4")]).await;
     let client = log.client.clone();
-    let sized = |partitions| NewTopic { partitions: Some(partitions), ..NewTopic::default() };
-    let mut refusals = Vec::new();
+    let topic_with_partitions =
+        |partitions| NewTopic { partitions: Some(partitions), ..NewTopic::default() };
+    let mut results = Vec::new();
     for partitions in [4, i32::MAX] {
-        refusals.push((client.create_topic("a", &sized(partitions)).await, "--max-partitions"));
+        results.push((
+            client.create_topic("a", &topic_with_partitions(partitions)).await,
+            "--max-partitions",
+        ));
     }
-    client.create_topic("a", &sized(2)).await.unwrap();
-    refusals.push((client.create_topic("b", &sized(1)).await, "--max-topics"));
-    refusals.push((client.grow_topic("a", 4).await, "--max-partitions"));
+    client.create_topic("a", &topic_with_partitions(2)).await.unwrap();
+    results.push((client.create_topic("b", &topic_with_partitions(1)).await, "--max-topics"));
+    results.push((client.grow_topic("a", 4).await, "--max-partitions"));
     client.grow_topic("a", 3).await.unwrap();
-    for (refusal, flag) in refusals {
-        let refusal = refusal.unwrap_err();
-        assert_eq!(refusal.code(), Some(ResponseError::PolicyViolation), "{refusal}");
-        assert!(refusal.to_string().contains(flag), "{refusal}");
+    for (error, flag) in results {
+        let error = error.unwrap_err();
+        assert_eq!(error.code(), Some(ResponseError::PolicyViolation), "{error}");
+        assert!(error.to_string().contains(flag), "{error}");
     }
     assert_serves(&mut esker, &mut log).await;
 }
 
 #[tokio::test]
 async fn groups_members_and_producer_ids_are_bounded() {
-    let (mut esker, mut log) =
-        capped(&[("--max-groups", "8"), ("--max-group-members", "2"), ("--max-producer-ids", "2")])
-            .await;
+    let (mut esker, mut log) = start_with_memory_cap(&[
+        ("--max-groups", "8"),
+        ("--max-group-members", "2"),
+        ("--max-producer-ids", "2"),
+    ])
+    .await;
     let (client, offsets) = (log.client.clone(), Offsets::from([(0, 0)]));
-    let mut kept = Vec::new();
+    let mut accepted_groups = Vec::new();
     for group in (0..40).map(|number| format!("group-{number}")) {
         match client.commit(&group, &log.topic, &offsets).await {
-            Ok(()) => kept.push(group),
-            Err(refusal) => assert_eq!(refusal.code(), Some(ResponseError::PolicyViolation)),
+            Ok(()) => accepted_groups.push(group),
+            Err(error) => assert_eq!(error.code(), Some(ResponseError::PolicyViolation)),
         }
     }
-    assert_eq!(kept.len(), 8);
+    assert_eq!(accepted_groups.len(), 8);
 
     let protocol = JoinGroupRequestProtocol::default().with_name(text("range"));
     let join = JoinGroupRequest::default()
-        .with_group_id(text(&kept[0]))
+        .with_group_id(text(&accepted_groups[0]))
         .with_session_timeout_ms(300_000)
         .with_protocol_type(text("consumer"))
         .with_protocols(vec![protocol]);
@@ -156,7 +165,7 @@ async fn groups_members_and_producer_ids_are_bounded() {
         assert_eq!(node.call(&join).await.unwrap().error_code, expected.code());
     }
 
-    // A retry is known for one only while its producer is remembered.
+    // A retried batch is recognized as a duplicate only while its producer id is remembered.
     let (record, mut batches) = (Entry { timestamp_ms: LONG_AGO_MS, value: vec![1] }, Vec::new());
     for _ in 0..3 {
         let builder = Builder::new().producer(new_producer_id(&client).await, 0, 0);
@@ -171,9 +180,9 @@ async fn groups_members_and_producer_ids_are_bounded() {
 
 /// Sends `request` over and over on each of `count` connections, and reads nothing. Each task ends
 /// when its connection is closed.
-fn never_read(esker: &Esker, count: usize, request: bytes::Bytes) -> JoinSet<()> {
+fn send_without_reading(esker: &Esker, count: usize, request: bytes::Bytes) -> JoinSet<()> {
     let address = esker.bootstrap().parse().unwrap();
-    let hog = |_| {
+    let send_forever = |_| {
         let request = request.clone();
         async move {
             let socket = TcpSocket::new_v4().unwrap();
@@ -182,52 +191,58 @@ fn never_read(esker: &Esker, count: usize, request: bytes::Bytes) -> JoinSet<()>
             while stream.write_all(&request).await.is_ok() {}
         }
     };
-    (0..count).map(hog).collect()
+    (0..count).map(send_forever).collect()
 }
 
 #[tokio::test]
 async fn clients_that_never_read_starve_nobody() {
-    let (mut esker, mut log) = capped(&[("--request-memory", "8MiB")]).await;
-    // Each answer is as large as its request, and more than a socket takes.
-    let mut hogs = never_read(&esker, 12, encoded(&describe_groups(60, 32_000), 0));
-    timeout(PATIENCE, hogs.join_next()).await.expect("one that is in the way is closed");
+    let (mut esker, mut log) = start_with_memory_cap(&[("--request-memory", "8MiB")]).await;
+    // Each response is as large as its request, and too large for a socket's buffer.
+    let mut senders = send_without_reading(&esker, 12, encoded(&describe_groups(60, 32_000), 0));
+    timeout(PATIENCE, senders.join_next())
+        .await
+        .expect("the node closes a connection that holds memory that others need");
     assert_serves(&mut esker, &mut log).await;
 }
 
 #[tokio::test]
 async fn fetches_that_wait_for_ever_take_bounded_memory() {
-    let (mut esker, mut log) = capped(&[("--request-memory", "8MiB")]).await;
+    let (mut esker, mut log) = start_with_memory_cap(&[("--request-memory", "8MiB")]).await;
     let id = log.client.any_broker().await.unwrap();
     let id =
         id.call(&MetadataRequest::default().with_topics(None)).await.unwrap().topics[0].topic_id;
-    let endless = |partitions| {
+    let endless_fetch = |partitions| {
         let mut fetch = fetch_request("", 0, 0).with_max_wait_ms(i32::MAX).with_min_bytes(i32::MAX);
         fetch.topics[0].topic_id = id;
         fetch.topics[0].partitions = vec![fetch.topics[0].partitions[0].clone(); partitions];
         encoded(&fetch, 13)
     };
-    // Small ones are not read ahead, and large ones are answered at once past their budget.
-    let _small = never_read(&esker, 50, endless(400));
-    let (mut large, request) = (Vec::new(), endless(50_000));
+    // The node does not read the requests that are queued up behind a small fetch that waits. It
+    // answers a large fetch at once if waiting fetches are over their memory budget.
+    let _small = send_without_reading(&esker, 50, endless_fetch(400));
+    let (mut large, request) = (Vec::new(), endless_fetch(50_000));
     for _ in 0..4 {
         large.push(TcpStream::connect(esker.bootstrap()).await.unwrap());
         large.last_mut().unwrap().write_all(&request).await.unwrap();
     }
-    // The first one waits, and the node closes its connection if the others need its memory.
+    // The first large fetch waits, and the node closes its connection if the others need its
+    // memory.
     let answers = select_ok(large.iter_mut().map(|stream| Box::pin(stream.read_i32())));
-    assert!(timeout(PATIENCE, answers).await.expect("one is answered").unwrap().0 > 1_000_000);
+    assert!(
+        timeout(PATIENCE, answers).await.expect("a large fetch is answered").unwrap().0 > 1_000_000
+    );
     assert_serves(&mut esker, &mut log).await;
 }
 
 #[tokio::test]
 async fn clients_that_send_a_byte_a_second_starve_nobody() {
-    let (mut esker, mut log) = capped(&[]).await;
-    let mut tricklers = JoinSet::new();
-    // Together they promise sixteen times what a node buffers.
+    let (mut esker, mut log) = start_with_memory_cap(&[]).await;
+    let mut slow_senders = JoinSet::new();
+    // Together, these connections announce sixteen times as many bytes as a node buffers.
     for _ in 0..1000 {
         let mut stream = TcpStream::connect(esker.bootstrap()).await.unwrap();
         stream.write_all(&[&(2_i32 << 20).to_be_bytes()[..], &[0; 1000]].concat()).await.unwrap();
-        tricklers.spawn(async move {
+        slow_senders.spawn(async move {
             while stream.write_u8(0).await.is_ok() {
                 sleep(Duration::from_secs(1)).await;
             }
@@ -238,13 +253,13 @@ async fn clients_that_send_a_byte_a_second_starve_nobody() {
 
 #[tokio::test]
 async fn ten_thousand_connections_starve_nobody() {
-    let (mut esker, mut log) = capped(&[]).await;
-    let (mut crowd, request) = (Vec::new(), encoded(&MetadataRequest::default(), 1));
+    let (mut esker, mut log) = start_with_memory_cap(&[]).await;
+    let (mut connections, request) = (Vec::new(), encoded(&MetadataRequest::default(), 1));
     for _ in 0..10_000 {
         let mut stream = TcpStream::connect(esker.bootstrap()).await.unwrap();
         stream.write_all(&request).await.unwrap();
         assert!(stream.read_i32().await.unwrap() > 0);
-        crowd.push(stream);
+        connections.push(stream);
     }
     assert_serves(&mut esker, &mut log).await;
 }

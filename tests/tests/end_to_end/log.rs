@@ -1,4 +1,4 @@
-//! One partition beside a model of what it should hold.
+//! One partition, together with a model of the records that it should hold.
 
 use bytes::Bytes;
 use esker_client::{Client, Connection, Error, NewTopic, check, text};
@@ -37,7 +37,7 @@ pub struct Entry {
 }
 
 impl Entry {
-    /// With a value that no codec can shrink.
+    /// An entry with a random value, which no codec can compress.
     pub fn random(rng: &mut Rng, timestamp_ms: i64, size_bytes: usize) -> Entry {
         let mut value = vec![0; size_bytes];
         rng.fill(&mut value);
@@ -78,14 +78,14 @@ pub fn fetch_request(topic: &str, partition: i32, offset: i64) -> FetchRequest {
 
 /// Joins a share group, and returns the member's first request for partition 0 of the topic.
 pub async fn join_share_group(node: &Connection, group: &str, topic: &str) -> ShareFetchRequest {
-    let mut beat = ShareGroupHeartbeatRequest::default()
+    let mut heartbeat = ShareGroupHeartbeatRequest::default()
         .with_group_id(text(group))
         .with_member_id(text("worker"))
         .with_subscribed_topic_names(Some(vec![text(topic)]));
     let mut assigned = None;
     eventually("the worker has the partition", async || {
-        let answer = node.call(&beat).await.unwrap();
-        beat.member_epoch = beat.member_epoch.max(answer.member_epoch);
+        let answer = node.call(&heartbeat).await.unwrap();
+        heartbeat.member_epoch = heartbeat.member_epoch.max(answer.member_epoch);
         assigned = answer.assignment.and_then(|mut it| it.topic_partitions.pop());
         assigned.is_some()
     })
@@ -128,7 +128,7 @@ impl Log {
         self.entries.len() as i64
     }
 
-    /// Sends a batch, and leaves the model alone.
+    /// Sends a batch without updating the model.
     pub async fn produce(&self, batch: Bytes) -> Result<i64, Error> {
         let attempt = || async {
             let leader = self.client.leader(&self.topic, 0).await?;
@@ -143,8 +143,9 @@ impl Log {
         self.entries.extend(entries);
     }
 
-    /// Appends records of 1 KiB, 8 to a batch, in every codec. They are stamped 10 ms apart by
-    /// offset from `origin_ms`, and up to half a second early, so that time often goes backwards.
+    /// Appends records of 1 KiB, 8 to a batch, cycling through the codecs. A record's timestamp is
+    /// `origin_ms` plus 10 ms per offset, minus up to half a second, so that timestamps often go
+    /// backwards.
     pub async fn fill(&mut self, rng: &mut Rng, origin_ms: i64, size_kib: usize) {
         for codec in CODECS.into_iter().cycle().take(size_kib / 8) {
             let entries = (self.end()..self.end() + 8).map(|offset| {
@@ -221,7 +222,8 @@ impl Log {
         next
     }
 
-    /// The offset and timestamp of the model's first record from `start` on that is this late.
+    /// The offset and timestamp of the model's first record from `start` on whose timestamp is at
+    /// least `time_ms`.
     pub fn first_at(&self, start: i64, time_ms: i64) -> (i64, i64) {
         let stamped = (0..).zip(self.entries.iter().map(|entry| entry.timestamp_ms));
         let found = stamped.skip(start as usize).find(|&(_, stamp_ms)| stamp_ms >= time_ms);

@@ -1,4 +1,4 @@
-//! The built `esker` binary, as its users meet it.
+//! Tests of the built `esker` binary, run as its users run it.
 //!
 //! Scenarios that start from `Deployment::chosen()` run on one node. `ESKER_TEST_SHAPE=cluster`
 //! runs them on three, and `ESKER_TEST_SHAPE=kafka` checks the scenarios themselves against

@@ -19,7 +19,7 @@ const COMPACTED: [(&str, &str); 4] = [
     ("flush.ms", "1000"),
 ];
 
-/// Keys repeat, and each record is a batch.
+/// Writes `count` records with repeating keys, each in its own batch.
 async fn write(client: &Client, topic: &str, count: u32) -> esker_client::Result<()> {
     let mut producer = Producer::new(client, topic).await?;
     for number in 0..count {
@@ -35,7 +35,7 @@ async fn write(client: &Client, topic: &str, count: u32) -> esker_client::Result
     Ok(())
 }
 
-async fn printed(bootstrap: &str, topic: &str) -> Vec<String> {
+async fn consume_sorted(bootstrap: &str, topic: &str) -> Vec<String> {
     let arguments = ["consume", topic, "--json", "--bootstrap", bootstrap];
     let printed = Process::run(tools::esker().args(arguments), "").await;
     let mut lines: Vec<_> = printed.lines().map(str::to_owned).collect();
@@ -48,7 +48,7 @@ async fn transact(bootstrap: &str, steps: &str) {
     Process::run(command.args(steps.split(' ')), "").await;
 }
 
-fn mirror(node: &Esker, source: &str, flags: &[&str]) -> Process {
+fn spawn_mirror(node: &Esker, source: &str, flags: &[&str]) -> Process {
     let arguments = ["mirror", "--from", source, "--bootstrap", &node.bootstrap()];
     Process::spawn(node.command(&arguments).args(flags))
 }
@@ -59,64 +59,71 @@ async fn assert_refuses(mut process: Process, reason: &str) {
 }
 
 #[tokio::test]
-async fn a_live_cluster_moves_in_with_its_offsets() {
+async fn a_live_cluster_is_migrated_with_its_offsets() {
     let properties = ["log.cleaner.backoff.ms=100", "log.retention.hours=1000"].map(String::from);
     let kafka = Kafka::start(KafkaOptions { properties: properties.into(), ..Default::default() });
     let (kafka, mut deployment) = tokio::join!(kafka, Deployment::start(Shape::Node));
     let source = kafka.bootstrap();
-    let (there, here) = (Client::connect(&source).await.unwrap(), deployment.client().await);
-    let there = there.with_retry_timeout(PATIENCE);
+    let (source_client, target_client) =
+        (Client::connect(&source).await.unwrap(), deployment.client().await);
+    let source_client = source_client.with_retry_timeout(PATIENCE);
     let Deployment::Esker { nodes, .. } = &mut deployment else { unreachable!() };
     let node = &mut nodes[0];
 
     for (topic, partitions) in [("events", 2), ("payments", 2), ("purged", 1)] {
-        create_topic(&there, topic, partitions, &[]).await;
+        create_topic(&source_client, topic, partitions, &[]).await;
     }
-    create_topic(&there, "table", 1, &COMPACTED).await;
-    write(&there, "events", 100).await.unwrap();
-    write(&there, "purged", 5).await.unwrap();
-    there.truncate("events", 0, 3).await.unwrap();
-    there.truncate("purged", 0, 5).await.unwrap();
+    create_topic(&source_client, "table", 1, &COMPACTED).await;
+    write(&source_client, "events", 100).await.unwrap();
+    write(&source_client, "purged", 5).await.unwrap();
+    source_client.truncate("events", 0, 3).await.unwrap();
+    source_client.truncate("purged", 0, 5).await.unwrap();
     eventually("the table has gaps", async || {
-        write(&there, "table", 20).await.unwrap();
-        let end = there.offset("table", 0, OffsetQuery::End).await.unwrap();
-        printed(&source, "table").await.len() < end as usize
+        write(&source_client, "table", 20).await.unwrap();
+        let end = source_client.offset("table", 0, OffsetQuery::End).await.unwrap();
+        consume_sorted(&source, "table").await.len() < end as usize
     })
     .await;
     transact(&source, "0:a 1:b commit 0:undone abort 1:open").await;
 
-    // It goes on where it was, whichever side is interrupted.
-    let mut first = mirror(node, &source, &[]);
-    write(&there, "events", 100).await.unwrap();
-    eventually("it has begun", async || first.stderr().contains("Mirroring 4 topics")).await;
-    assert_eq!(here.settings("table").await.unwrap()["flush.ms"].value.as_deref(), Some("1000"));
+    // Mirroring resumes where it stopped, whether the mirror or the target node is interrupted.
+    let mut first = spawn_mirror(node, &source, &[]);
+    write(&source_client, "events", 100).await.unwrap();
+    eventually("the mirror has started", async || first.stderr().contains("Mirroring 4 topics"))
+        .await;
+    assert_eq!(
+        target_client.settings("table").await.unwrap()["flush.ms"].value.as_deref(),
+        Some("1000")
+    );
     first.kill();
-    let mut second = mirror(node, &source, &[]);
-    there.grow_topic("events", 3).await.unwrap();
-    tokio::join!(async { write(&there, "events", 300).await.unwrap() }, async {
+    let mut second = spawn_mirror(node, &source, &[]);
+    source_client.grow_topic("events", 3).await.unwrap();
+    tokio::join!(async { write(&source_client, "events", 300).await.unwrap() }, async {
         node.kill();
         node.restart().await;
     });
-    write(&there, "table", 20).await.unwrap();
+    write(&source_client, "table", 20).await.unwrap();
     let position = Positions::from([(("events".to_owned(), 1), (9, "a note".to_owned()))]);
-    there.commit_positions("readers", &position).await.unwrap();
+    source_client.commit_positions("readers", &position).await.unwrap();
     eventually("the group is copied", async || {
-        here.positions("readers").await.unwrap() == position
+        target_client.positions("readers").await.unwrap() == position
     })
     .await;
     second.assert_running();
     second.kill();
 
-    assert_refuses(mirror(node, &source, &["--cut-over"]), "let their transactions end").await;
-    let refused = write(&here.clone().with_retry_timeout(Duration::ZERO), "events", 1).await;
+    assert_refuses(spawn_mirror(node, &source, &["--cut-over"]), "let their transactions end")
+        .await;
+    let refused =
+        write(&target_client.clone().with_retry_timeout(Duration::ZERO), "events", 1).await;
     assert_eq!(refused.unwrap_err().code(), Some(ResponseError::PolicyViolation));
     transact(&source, "1:c commit").await;
     eventually("no transaction is open", async || {
-        let ends = async |query| there.offsets("payments", &[0, 1], query).await.unwrap();
+        let ends = async |query| source_client.offsets("payments", &[0, 1], query).await.unwrap();
         ends(OffsetQuery::Latest).await == ends(OffsetQuery::End).await
     })
     .await;
-    let mut cut_over = mirror(node, &source, &["--cut-over"]);
+    let mut cut_over = spawn_mirror(node, &source, &["--cut-over"]);
     assert!(cut_over.wait().await.success());
     assert!(
         cut_over.stdout().starts_with("Cut over 4 topics and 1 group"),
@@ -125,38 +132,44 @@ async fn a_live_cluster_moves_in_with_its_offsets() {
     );
 
     for topic in ["events", "payments", "purged"] {
-        assert_eq!(printed(&node.bootstrap(), topic).await, printed(&source, topic).await);
+        assert_eq!(
+            consume_sorted(&node.bootstrap(), topic).await,
+            consume_sorted(&source, topic).await
+        );
         for query in [OffsetQuery::Earliest, OffsetQuery::End] {
-            assert_eq!(here.offset(topic, 0, query).await, there.offset(topic, 0, query).await);
+            assert_eq!(
+                target_client.offset(topic, 0, query).await,
+                source_client.offset(topic, 0, query).await
+            );
         }
     }
-    assert_eq!(printed(&node.bootstrap(), "payments").await.len(), 3);
-    let retention = here.settings("events").await.unwrap().remove("retention.ms").unwrap();
+    assert_eq!(consume_sorted(&node.bootstrap(), "payments").await.len(), 3);
+    let retention = target_client.settings("events").await.unwrap().remove("retention.ms").unwrap();
     assert_eq!(retention.value.unwrap(), "3600000000");
-    // Now that it is its own, Esker compacts the table as far as it can go.
-    eventually("each key is there once", async || {
-        printed(&node.bootstrap(), "table").await.len() == 7
+    // After the cut-over the topic is no longer a mirror, so Esker compacts it fully.
+    eventually("compaction leaves one record for each key", async || {
+        consume_sorted(&node.bootstrap(), "table").await.len() == 7
     })
     .await;
-    let table = printed(&source, "table").await;
-    assert!(printed(&node.bootstrap(), "table").await.iter().all(|row| table.contains(row)));
+    let table = consume_sorted(&source, "table").await;
+    assert!(consume_sorted(&node.bootstrap(), "table").await.iter().all(|row| table.contains(row)));
     assert_eq!(
         Program::Java.read("consume", &node.bootstrap(), &["table", "new", "7"]).await.len(),
         7
     );
 
-    // The source's producer ids are given out again here.
+    // Esker now hands out producer ids that the source has already used.
     transact(&node.bootstrap(), "0:d 1:e commit").await;
-    write(&here, "events", 10).await.unwrap();
-    let mut again = mirror(node, &source, &["--cut-over"]);
+    write(&target_client, "events", 10).await.unwrap();
+    let mut again = spawn_mirror(node, &source, &["--cut-over"]);
     assert!(again.wait().await.success());
     assert!(again.stderr().contains("Topic events is cut over already."), "{}", again.stderr());
 
     let reversed = ["mirror", "--from", &node.bootstrap(), "--bootstrap", &source];
     let mut reversed = Process::spawn(&mut node.command(&reversed));
     assert_eq!(reversed.wait().await.code(), Some(1));
-    let said = reversed.stderr();
-    assert!(said.contains("The target is not Esker") && !said.contains("delete"), "{said}");
+    let stderr = reversed.stderr();
+    assert!(stderr.contains("The target is not Esker") && !stderr.contains("delete"), "{stderr}");
     deployment.finish_unharmed();
 }
 
@@ -169,60 +182,65 @@ async fn a_cut_over_finds_a_copy_that_differs() {
         let produce = ["produce", "events", "--bootstrap", &side.bootstrap()];
         Process::run(&mut side.command(&produce), &side.bootstrap()).await;
     }
-    assert_refuses(mirror(&node, &source.bootstrap(), &[]), "is not a mirror").await;
+    assert_refuses(spawn_mirror(&node, &source.bootstrap(), &[]), "is not a mirror").await;
     node.run(&["topic", "alter", "events", "--set", "mirror.enable=true"]).await;
-    assert_refuses(mirror(&node, &source.bootstrap(), &["--cut-over"]), "differ at offset 0").await;
-    assert_refuses(mirror(&node, &node.bootstrap(), &[]), "the same cluster").await;
-    assert_refuses(mirror(&node, &source.bootstrap(), &["--topic", "typo"]), "no topic").await;
+    assert_refuses(spawn_mirror(&node, &source.bootstrap(), &["--cut-over"]), "differ at offset 0")
+        .await;
+    assert_refuses(spawn_mirror(&node, &node.bootstrap(), &[]), "the same cluster").await;
+    assert_refuses(spawn_mirror(&node, &source.bootstrap(), &["--topic", "typo"]), "no topic")
+        .await;
     node.assert_quiet();
 }
 
 #[tokio::test]
-async fn it_goes_on_when_the_source_drops_records_and_topics() {
+async fn mirroring_continues_when_the_source_deletes_records_and_topics() {
     let (source, mut node) = tokio::join!(Esker::new().start(), Esker::new().start());
     let (from, to) = (source.bootstrap(), node.bootstrap());
-    let (there, here) =
+    let (source_client, target_client) =
         (Client::connect(&from).await.unwrap(), Client::connect(&to).await.unwrap());
     for (topic, partitions) in [("payments", 1), ("wide", 200), ("doomed", 1)] {
-        create_topic(&there, topic, partitions, &[]).await;
+        create_topic(&source_client, topic, partitions, &[]).await;
     }
-    write(&there, "wide", 20).await.unwrap();
+    write(&source_client, "wide", 20).await.unwrap();
     for (index, end) in
-        there.offsets("wide", &Vec::from_iter(0..200), OffsetQuery::End).await.unwrap()
+        source_client.offsets("wide", &Vec::from_iter(0..200), OffsetQuery::End).await.unwrap()
     {
-        there.truncate("wide", index, (end - 1).max(0)).await.unwrap();
+        source_client.truncate("wide", index, (end - 1).max(0)).await.unwrap();
     }
-    // A copy that ends inside a transaction, as that of a mirror that was stopped may.
+    // Make a copy that ends inside a transaction, as a stopped mirror may leave behind.
     transact(&from, "0:undone abort").await;
-    let mut reader = Consumer::new(&there, "payments", [(0, 0)].into()).with_fetch_bytes(1);
+    let mut reader = Consumer::new(&source_client, "payments", [(0, 0)].into()).with_fetch_bytes(1);
     let first = loop {
         if let Some(fetched) = reader.poll().await.unwrap().pop() {
             break fetched.bytes;
         }
     };
-    create_topic(&here, "payments", 1, &[("mirror.enable", "true")]).await;
+    create_topic(&target_client, "payments", 1, &[("mirror.enable", "true")]).await;
     let copy = Copy { topic: "payments".into(), partition: 0, from: 0, until: 1, log_start: None };
-    assert_eq!(here.copy(copy, first).await, Ok(1));
-    there.truncate("payments", 0, 2).await.unwrap();
+    assert_eq!(target_client.copy(copy, first).await, Ok(1));
+    source_client.truncate("payments", 0, 2).await.unwrap();
     transact(&from, "0:kept commit").await;
 
-    let mut running = mirror(&node, &from, &[]);
-    eventually("it has begun", async || running.stderr().contains("Mirroring 3 topics")).await;
-    assert!(running.stderr().contains("Offsets 1 to 2 of payments-0 left the source uncopied."));
-    there.delete_topic("doomed").await.unwrap();
-    eventually("it has noticed", async || running.stderr().contains("no longer has topic doomed"))
+    let mut running = spawn_mirror(&node, &from, &[]);
+    eventually("the mirror has started", async || running.stderr().contains("Mirroring 3 topics"))
         .await;
+    assert!(running.stderr().contains("Offsets 1 to 2 of payments-0 left the source uncopied."));
+    source_client.delete_topic("doomed").await.unwrap();
+    eventually("the mirror reports the deleted topic", async || {
+        running.stderr().contains("no longer has topic doomed")
+    })
+    .await;
     running.assert_running();
     running.kill();
 
     tokio::select! {
-        stopped = write(&there, "wide", u32::MAX) => panic!("{stopped:?}"),
-        () = assert_refuses(mirror(&node, &from, &["--cut-over"]), "stop its producers") => {}
+        stopped = write(&source_client, "wide", u32::MAX) => panic!("{stopped:?}"),
+        () = assert_refuses(spawn_mirror(&node, &from, &["--cut-over"]), "stop its producers") => {}
     }
-    assert!(mirror(&node, &from, &["--cut-over"]).wait().await.success());
+    assert!(spawn_mirror(&node, &from, &["--cut-over"]).wait().await.success());
     assert_eq!(node.run(&["consume", "payments"]).await, "kept\n");
-    assert_eq!(printed(&to, "wide").await, printed(&from, "wide").await);
-    write(&there, "wide", 1).await.unwrap();
-    assert_refuses(mirror(&node, &from, &["--cut-over"]), "the source has more since").await;
+    assert_eq!(consume_sorted(&to, "wide").await, consume_sorted(&from, "wide").await);
+    write(&source_client, "wide", 1).await.unwrap();
+    assert_refuses(spawn_mirror(&node, &from, &["--cut-over"]), "the source has more since").await;
     node.assert_quiet();
 }

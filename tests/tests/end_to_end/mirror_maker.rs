@@ -47,7 +47,7 @@ fn start_mirror_maker(source: &str, target: &str, port: &Port, directory: &Path)
 }
 
 #[tokio::test]
-async fn it_copies_a_compacted_compressed_topic_and_syncs_settings() {
+async fn mirror_maker_copies_a_compacted_compressed_topic_and_syncs_settings() {
     let (kafka, mut node) =
         tokio::join!(Kafka::start(KafkaOptions::default()), Esker::new().start());
     let connect = async |address: String| {
@@ -71,10 +71,10 @@ async fn it_copies_a_compacted_compressed_topic_and_syncs_settings() {
     let (port, directory) = (Port::reserve(), TempDir::new().unwrap());
     let mut mirror_maker =
         start_mirror_maker(&kafka.bootstrap(), &node.bootstrap(), &port, directory.path());
-    let impatient = target.clone().with_retry_timeout(std::time::Duration::ZERO);
+    let without_retries = target.clone().with_retry_timeout(std::time::Duration::ZERO);
     eventually("the table is copied", async || {
         mirror_maker.assert_running();
-        impatient.offset("kafka.table", 0, OffsetQuery::End).await == Ok(KEYS)
+        without_retries.offset("kafka.table", 0, OffsetQuery::End).await == Ok(KEYS)
     })
     .await;
     let setting = async |topic, key: &str| target.settings(topic).await.unwrap().remove(key)?.value;
@@ -82,10 +82,10 @@ async fn it_copies_a_compacted_compressed_topic_and_syncs_settings() {
         assert_eq!(setting("kafka.table", key).await.as_deref(), Some(value), "{key}");
     }
 
-    let longer = [("retention.ms".to_owned(), Some(MONTH_MS.to_string()))];
-    source.alter_settings("events", &longer).await.unwrap();
+    let longer_retention = [("retention.ms".to_owned(), Some(MONTH_MS.to_string()))];
+    source.alter_settings("events", &longer_retention).await.unwrap();
     eventually("the longer retention applies", async || {
-        setting("kafka.events", "retention.ms").await == longer[0].1
+        setting("kafka.events", "retention.ms").await == longer_retention[0].1
     })
     .await;
 

@@ -8,7 +8,7 @@ use fastrand::Rng;
 
 use crate::log::{FOREVER, LONG_AGO_MS, Log};
 
-async fn with_records() -> (Esker, Log) {
+async fn node_with_records() -> (Esker, Log) {
     let esker = Esker::new().start().await;
     let client = Client::connect(&esker.bootstrap()).await.unwrap();
     let mut log = Log::create(&client, "events", &[FOREVER]).await;
@@ -37,7 +37,7 @@ async fn a_serving_node_is_ready_and_healthy() {
 
 #[tokio::test]
 async fn metrics_count_traffic_without_a_series_for_each_partition() {
-    let (esker, mut log) = with_records().await;
+    let (esker, mut log) = node_with_records().await;
     let before = metrics(&esker).await;
     log.fill(&mut Rng::with_seed(2), LONG_AGO_MS, 512).await;
     let after = metrics(&esker).await;
@@ -45,8 +45,11 @@ async fn metrics_count_traffic_without_a_series_for_each_partition() {
     for (series, _) in &after {
         assert!(series.starts_with("esker_") && !series.contains("partition=\""), "{series}");
     }
-    let counts_the_bytes = |(series, was): &(String, f64)| {
-        let grown = after.iter().find(|(name, _)| name == series).map_or(0.0, |(_, is)| is - was);
+    let counts_the_bytes = |(series, old_value): &(String, f64)| {
+        let grown = after
+            .iter()
+            .find(|(name, _)| name == series)
+            .map_or(0.0, |(_, new_value)| new_value - old_value);
         series.contains("bytes_total") && (512.0..600.0).contains(&(grown / 1024.0))
     };
     assert!(before.iter().any(counts_the_bytes), "no counter grew by 512 KiB: {after:#?}");
@@ -77,7 +80,7 @@ async fn a_foreign_host_or_origin_is_forbidden_before_routing() {
 
 #[tokio::test]
 async fn sigterm_exits_with_0_and_keeps_everything() {
-    let (mut esker, log) = with_records().await;
+    let (mut esker, log) = node_with_records().await;
     let offsets = Offsets::from([(0, 17)]);
     log.client.commit("readers", &log.topic, &offsets).await.unwrap();
     let settings = log.client.settings(&log.topic).await.unwrap();
@@ -93,11 +96,11 @@ async fn sigterm_exits_with_0_and_keeps_everything() {
 }
 
 #[tokio::test]
-async fn sigterm_exits_with_0_while_a_new_node_is_still_settling() {
+async fn sigterm_exits_with_0_right_after_a_new_node_is_ready() {
     for _ in 0..50 {
         let mut esker = Esker::new();
         esker.spawn();
-        // Polling at intervals would miss the moment.
+        // Busy-wait, because polling at intervals would miss the moment just after the ready line.
         let began = Instant::now();
         while esker.process().stdout().is_empty() {
             esker.process().assert_running();

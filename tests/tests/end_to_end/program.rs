@@ -54,7 +54,7 @@ pub struct Printed {
 impl Printed {
     pub fn parse(line: &str) -> Printed {
         let mut fields = line.splitn(4, '\t');
-        let mut field = || fields.next().unwrap_or_else(|| panic!("{line:?} is no record"));
+        let mut field = || fields.next().unwrap_or_else(|| panic!("{line:?} is not a record"));
         Printed {
             partition: field().parse().unwrap(),
             offset: field().parse().unwrap(),

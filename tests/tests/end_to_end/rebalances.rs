@@ -1,4 +1,4 @@
-//! Members of a group, each a real client, come and go.
+//! Real clients join and leave a consumer group.
 
 use std::collections::BTreeSet;
 
@@ -25,20 +25,21 @@ impl Member {
         Member(Process::spawn(command.args(options)))
     }
 
-    /// What it has been assigned (true) and has had revoked (false), in order.
-    fn moves(&self) -> Vec<(bool, usize)> {
+    /// The partitions that the member has been assigned (true) and has had revoked (false), in
+    /// order.
+    fn assignment_changes(&self) -> Vec<(bool, usize)> {
         let output = self.0.stdout();
         let whole_lines = output.split_inclusive('\n').filter(|line| line.ends_with('\n'));
-        let moves = whole_lines.flat_map(|line| {
+        let assignment_changes = whole_lines.flat_map(|line| {
             let partitions = line.split_whitespace().skip(1);
             partitions.map(|partition| (line.starts_with("assigned"), partition.parse().unwrap()))
         });
-        moves.collect()
+        assignment_changes.collect()
     }
 
     fn owned(&self) -> BTreeSet<usize> {
         let mut owned = BTreeSet::new();
-        for (assigned, partition) in self.moves() {
+        for (assigned, partition) in self.assignment_changes() {
             if assigned {
                 owned.insert(partition)
             } else {
@@ -49,7 +50,7 @@ impl Member {
     }
 
     fn revocations(&self) -> usize {
-        self.moves().iter().filter(|(assigned, _)| !assigned).count()
+        self.assignment_changes().iter().filter(|(assigned, _)| !assigned).count()
     }
 
     async fn leave(mut self) {
@@ -64,8 +65,9 @@ async fn start() -> Deployment {
     deployment
 }
 
-/// Gives members of the consumer protocol the times that the classic ones choose.
-async fn start_hurried() -> Deployment {
+/// Gives members that use the consumer protocol the same short session timeout and heartbeat
+/// interval that the classic members set for themselves.
+async fn start_with_short_timeouts() -> Deployment {
     let deployment = start().await;
     let settings = "consumer.session.timeout.ms=6000,consumer.heartbeat.interval.ms=200";
     let arguments = format!("--alter --group {GROUP} --add-config {settings}");
@@ -73,30 +75,30 @@ async fn start_hurried() -> Deployment {
     deployment
 }
 
-async fn share_evenly(members: &[&Member]) {
+async fn await_even_assignment(members: &[&Member]) {
     eventually(&format!("{} members share the partitions", members.len()), async || {
-        let shares: Vec<_> = members.iter().map(|member| member.owned()).collect();
-        shares.iter().all(|share| share.len() == PARTITIONS / members.len())
-            && shares.iter().flatten().collect::<BTreeSet<_>>().len() == PARTITIONS
+        let assignments: Vec<_> = members.iter().map(|member| member.owned()).collect();
+        assignments.iter().all(|assignment| assignment.len() == PARTITIONS / members.len())
+            && assignments.iter().flatten().collect::<BTreeSet<_>>().len() == PARTITIONS
     })
     .await;
 }
 
 #[tokio::test]
-async fn an_eager_rebalance_takes_everything_back_first() {
+async fn an_eager_rebalance_revokes_every_partition_first() {
     let deployment = start().await;
     let first = Member::join(&deployment, Program::Java, &["eager"]);
-    share_evenly(&[&first]).await;
+    await_even_assignment(&[&first]).await;
 
     let second = Member::join(&deployment, Program::ConfluentKafka, &["eager"]);
-    share_evenly(&[&first, &second]).await;
+    await_even_assignment(&[&first, &second]).await;
     assert!(first.revocations() >= PARTITIONS);
 
     let third = Member::join(&deployment, Program::FranzGo, &["eager"]);
-    share_evenly(&[&first, &second, &third]).await;
+    await_even_assignment(&[&first, &second, &third]).await;
 
     first.leave().await;
-    share_evenly(&[&second, &third]).await;
+    await_even_assignment(&[&second, &third]).await;
     second.leave().await;
     third.leave().await;
     assert_eq!(deployment.client().await.groups().await.unwrap()[GROUP], "Empty");
@@ -104,16 +106,16 @@ async fn an_eager_rebalance_takes_everything_back_first() {
 }
 
 #[tokio::test]
-async fn a_cooperative_rebalance_takes_back_only_what_moves() {
+async fn a_cooperative_rebalance_revokes_only_the_partitions_that_move() {
     let deployment = start().await;
     for program in [Program::Java, Program::ConfluentKafka, Program::FranzGo] {
         let first = Member::join(&deployment, program, &["cooperative"]);
-        share_evenly(&[&first]).await;
+        await_even_assignment(&[&first]).await;
 
         let second = Member::join(&deployment, program, &["cooperative"]);
-        share_evenly(&[&first, &second]).await;
+        await_even_assignment(&[&first, &second]).await;
         second.leave().await;
-        share_evenly(&[&first]).await;
+        await_even_assignment(&[&first]).await;
         assert_eq!(first.revocations(), PARTITIONS / 2, "{program:?}");
         first.leave().await;
     }
@@ -124,44 +126,44 @@ async fn a_cooperative_rebalance_takes_back_only_what_moves() {
 async fn a_static_member_returns_without_a_rebalance() {
     let deployment = start().await;
     let steady = Member::join(&deployment, Program::Java, &["eager", "steady"]);
-    share_evenly(&[&steady]).await;
-    let mut restless = Member::join(&deployment, Program::FranzGo, &["eager", "restless"]);
-    share_evenly(&[&steady, &restless]).await;
-    let (moves, share) = (steady.moves(), restless.owned());
+    await_even_assignment(&[&steady]).await;
+    let mut restarting = Member::join(&deployment, Program::FranzGo, &["eager", "restless"]);
+    await_even_assignment(&[&steady, &restarting]).await;
+    let (assignment_changes, assignment) = (steady.assignment_changes(), restarting.owned());
 
-    restless.0.kill();
+    restarting.0.kill();
     let returned = Member::join(&deployment, Program::FranzGo, &["eager", "restless"]);
-    share_evenly(&[&steady, &returned]).await;
-    assert_eq!((steady.moves(), returned.owned()), (moves, share));
+    await_even_assignment(&[&steady, &returned]).await;
+    assert_eq!((steady.assignment_changes(), returned.owned()), (assignment_changes, assignment));
     deployment.finish_quietly();
 }
 
 #[tokio::test]
 async fn a_silent_member_loses_its_partitions_and_can_join_again() {
     let deployment = start().await;
-    let mut sleeper = Member::join(&deployment, Program::FranzGo, &["eager"]);
+    let mut paused = Member::join(&deployment, Program::FranzGo, &["eager"]);
     let survivor = Member::join(&deployment, Program::ConfluentKafka, &["eager"]);
-    share_evenly(&[&sleeper, &survivor]).await;
+    await_even_assignment(&[&paused, &survivor]).await;
 
-    sleeper.0.pause();
-    share_evenly(&[&survivor]).await;
+    paused.0.pause();
+    await_even_assignment(&[&survivor]).await;
     let group = deployment.client().await.group(GROUP).await.unwrap().unwrap();
     assert_eq!(group.members.len(), 1);
 
-    sleeper.0.resume();
-    share_evenly(&[&sleeper, &survivor]).await;
+    paused.0.resume();
+    await_even_assignment(&[&paused, &survivor]).await;
     deployment.finish_unharmed();
 }
 
 #[tokio::test]
 async fn the_consumer_protocol_moves_only_what_it_must() {
-    let deployment = start_hurried().await;
+    let deployment = start_with_short_timeouts().await;
     let first = Member::join(&deployment, Program::Java, &["consumer"]);
-    share_evenly(&[&first]).await;
+    await_even_assignment(&[&first]).await;
     let second = Member::join(&deployment, Program::ConfluentKafka, &["consumer"]);
-    share_evenly(&[&first, &second]).await;
+    await_even_assignment(&[&first, &second]).await;
     let mut third = Member::join(&deployment, Program::FranzGo, &["consumer"]);
-    share_evenly(&[&first, &second, &third]).await;
+    await_even_assignment(&[&first, &second, &third]).await;
     assert_eq!((first.revocations(), second.revocations(), third.revocations()), (4, 1, 0));
 
     let tool = async |class, arguments| kafka_tools::run(&deployment, class, arguments).await;
@@ -172,53 +174,53 @@ async fn the_consumer_protocol_moves_only_what_it_must() {
     assert_eq!(Vec::from_iter(group.members.iter().map(|it| it.assignment[TOPIC].len())), [2; 3]);
 
     third.0.pause();
-    share_evenly(&[&first, &second]).await;
+    await_even_assignment(&[&first, &second]).await;
     third.0.resume();
     first.leave().await;
-    share_evenly(&[&second, &third]).await;
+    await_even_assignment(&[&second, &third]).await;
     deployment.finish_quietly();
 }
 
 #[tokio::test]
-async fn a_running_group_changes_protocol_and_back() {
-    let deployment = start_hurried().await;
-    let kind = async || kafka_tools::run(&deployment, GROUPS, "--list --type").await;
+async fn a_running_group_switches_to_the_consumer_protocol_and_back() {
+    let deployment = start_with_short_timeouts().await;
+    let group_type = async || kafka_tools::run(&deployment, GROUPS, "--list --type").await;
     let cooperative = Member::join(&deployment, Program::Java, &["cooperative"]);
-    share_evenly(&[&cooperative]).await;
+    await_even_assignment(&[&cooperative]).await;
 
-    let modern = Member::join(&deployment, Program::ConfluentKafka, &["consumer"]);
-    share_evenly(&[&cooperative, &modern]).await;
+    let consumer_protocol = Member::join(&deployment, Program::ConfluentKafka, &["consumer"]);
+    await_even_assignment(&[&cooperative, &consumer_protocol]).await;
     let late = Member::join(&deployment, Program::FranzGo, &["cooperative"]);
-    share_evenly(&[&cooperative, &modern, &late]).await;
+    await_even_assignment(&[&cooperative, &consumer_protocol, &late]).await;
     assert_eq!(cooperative.revocations(), 4);
-    assert_shows(&kind().await, &["workers Consumer"]);
+    assert_shows(&group_type().await, &["workers Consumer"]);
 
-    modern.leave().await;
-    share_evenly(&[&cooperative, &late]).await;
-    assert_shows(&kind().await, &["workers Classic"]);
+    consumer_protocol.leave().await;
+    await_even_assignment(&[&cooperative, &late]).await;
+    assert_shows(&group_type().await, &["workers Classic"]);
     deployment.finish_quietly();
 }
 
 #[tokio::test]
-async fn a_pattern_finds_a_later_topic_and_a_static_consumer_keeps_its_share() {
-    let deployment = start_hurried().await;
+async fn a_pattern_matches_a_new_topic_and_a_static_member_keeps_its_assignment() {
+    let deployment = start_with_short_timeouts().await;
     let client = deployment.client().await;
     client.delete_topic(TOPIC).await.unwrap();
     create_topic(&client, "unshared", 1, &[]).await;
     let join = |program, options| Member::subscribe(&deployment, program, "^sh.*", options);
     let steady = join(Program::Java, &["consumer"]);
-    let restless = join(Program::ConfluentKafka, &["consumer", "restless"]);
-    eventually("both have joined", async || {
+    let restarting = join(Program::ConfluentKafka, &["consumer", "restless"]);
+    eventually("both members have joined", async || {
         client.group(GROUP).await.unwrap().is_some_and(|group| group.members.len() == 2)
     })
     .await;
     create_topic(&client, TOPIC, PARTITIONS as i32, &[]).await;
-    share_evenly(&[&steady, &restless]).await;
-    let (moves, share) = (steady.moves(), restless.owned());
+    await_even_assignment(&[&steady, &restarting]).await;
+    let (assignment_changes, assignment) = (steady.assignment_changes(), restarting.owned());
 
-    restless.leave().await;
+    restarting.leave().await;
     let returned = join(Program::ConfluentKafka, &["consumer", "restless"]);
-    share_evenly(&[&steady, &returned]).await;
-    assert_eq!((steady.moves(), returned.owned()), (moves, share));
+    await_even_assignment(&[&steady, &returned]).await;
+    assert_eq!((steady.assignment_changes(), returned.owned()), (assignment_changes, assignment));
     deployment.finish_quietly();
 }

@@ -16,14 +16,15 @@ async fn connect(node: &Esker) -> Client {
 }
 
 #[tokio::test]
-async fn stock_clients_read_every_codec_and_transactions_stay_whole() {
+async fn stock_clients_read_every_codec_and_transactions_stay_intact() {
     let mut node = Esker::new().start().await;
     let (client, bootstrap) = (connect(&node).await, node.bootstrap());
     let log = Log::create(&client, "payments", &[]).await;
     let names = ["uncompressed", "gzip", "snappy", "lz4", "zstd"];
     for (name, codec) in names.into_iter().zip(CODECS) {
         log.set("compression.type", name).await;
-        // A partition takes up a change of settings a moment after the catalog.
+        // Restart, because a running partition applies a new setting slightly later than the
+        // catalog does.
         node.kill();
         node.restart().await;
         let from = log.offset(crate::log::LATEST).await;

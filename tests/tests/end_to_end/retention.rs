@@ -1,4 +1,4 @@
-//! What retention removes, when it does, and that its preview says the same.
+//! Which records retention deletes and when, and whether its preview agrees.
 
 use std::time::{Duration, Instant};
 
@@ -31,7 +31,7 @@ async fn append(log: &mut Log, timestamps_ms: &[i64], size_bytes: usize) {
 async fn await_start(log: &Log, offset: i64) {
     let what = format!("{} starts at {offset}", log.topic);
     eventually(&what, async || log.offset(EARLIEST).await >= offset).await;
-    assert_eq!(log.offset(EARLIEST).await, offset, "too much of {} has gone", log.topic);
+    assert_eq!(log.offset(EARLIEST).await, offset, "retention deleted too much of {}", log.topic);
 }
 
 async fn post_limits(node: &Esker, topic: &str, body: Value) -> Value {
@@ -44,44 +44,52 @@ async fn post_limits(node: &Esker, topic: &str, body: Value) -> Value {
 }
 
 #[tokio::test]
-async fn a_record_without_a_timestamp_is_kept_from_its_append() {
+async fn retention_of_a_record_without_a_timestamp_counts_from_its_append() {
     const RETENTION: Duration = Duration::from_secs(4);
     let (mut node, client) = start().await;
     let limit = ("retention.ms", "4000");
-    let story = async |topic: &str, settings: &[(&str, &str)], precedes_old_record: bool| {
-        let mut log = Log::create(&client, topic, settings).await;
-        // The topic is quiet for longer than its retention.
-        tokio::time::sleep(RETENTION + Duration::from_millis(500)).await;
-        let sent = Instant::now();
-        append(&mut log, &[-1], 10).await;
-        if precedes_old_record {
-            append(&mut log, &[now_ms() - DAY_MS], 10).await;
-        }
-        await_start(&log, log.end()).await;
-        assert!(sent.elapsed() >= RETENTION, "{topic} kept it for only {:?}", sent.elapsed());
-    };
-    let (tiered, untiered, eager) = ([limit], [limit, UNTIERED], [limit, ("fragment.ms", "100")]);
+    let assert_retained =
+        async |topic: &str, settings: &[(&str, &str)], precedes_old_record: bool| {
+            let mut log = Log::create(&client, topic, settings).await;
+            // The topic is idle for longer than its retention.
+            tokio::time::sleep(RETENTION + Duration::from_millis(500)).await;
+            let sent = Instant::now();
+            append(&mut log, &[-1], 10).await;
+            if precedes_old_record {
+                append(&mut log, &[now_ms() - DAY_MS], 10).await;
+            }
+            await_start(&log, log.end()).await;
+            assert!(
+                sent.elapsed() >= RETENTION,
+                "{topic} kept the record for only {:?}",
+                sent.elapsed()
+            );
+        };
+    let (tiered, untiered, uploaded_quickly) =
+        ([limit], [limit, UNTIERED], [limit, ("fragment.ms", "100")]);
     tokio::join!(
-        story("tiered", &tiered, false),
-        story("untiered", &untiered, false),
-        story("mixed", &untiered, true),
-        story("mixed-and-uploaded", &eager, true),
+        assert_retained("tiered", &tiered, false),
+        assert_retained("untiered", &untiered, false),
+        assert_retained("mixed", &untiered, true),
+        assert_retained("mixed-and-uploaded", &uploaded_quickly, true),
     );
     node.assert_quiet();
 }
 
 #[tokio::test]
-async fn a_timestamp_in_the_future_pins_neither_the_log_nor_the_disk() {
+async fn a_timestamp_in_the_future_blocks_neither_retention_nor_eviction() {
     let (mut node, client) = start().await;
-    let any_time = ("message.timestamp.after.max.ms", "9223372036854775807");
-    let mut expiring = Log::create(&client, "a", &[any_time, ("retention.ms", "1000")]).await;
-    let local = [any_time, FOREVER, ("local.retention.ms", "1000"), ("fragment.ms", "100")];
+    let allow_future_timestamps = ("message.timestamp.after.max.ms", "9223372036854775807");
+    let mut expiring =
+        Log::create(&client, "a", &[allow_future_timestamps, ("retention.ms", "1000")]).await;
+    let local =
+        [allow_future_timestamps, FOREVER, ("local.retention.ms", "1000"), ("fragment.ms", "100")];
     let mut evicted = Log::create(&client, "b", &local).await;
     for log in [&mut expiring, &mut evicted] {
         append(log, &[now_ms() + 365 * DAY_MS], 10).await;
     }
     await_start(&expiring, 1).await;
-    eventually("it has left the disk", async || evicted.offset(EARLIEST_LOCAL).await == 1).await;
+    eventually("the record is evicted", async || evicted.offset(EARLIEST_LOCAL).await == 1).await;
     assert_eq!(evicted.offset(EARLIEST).await, 0);
     node.assert_quiet();
 }
@@ -125,20 +133,22 @@ async fn a_preview_counts_the_fragments_that_are_about_to_be_uploaded() {
     }
     let changes = [("retention.bytes", "200000"), ("fragment.bytes", "65536")];
     let changes = changes.map(|(name, value)| (name.to_owned(), Some(value.to_owned())));
-    let cut = client.preview_retention("t", &changes).await.unwrap().partitions.remove(0);
-    assert_eq!(cut.records, 780);
+    let preview_of_partition =
+        client.preview_retention("t", &changes).await.unwrap().partitions.remove(0);
+    assert_eq!(preview_of_partition.records, 780);
     client.alter_settings("t", &changes).await.unwrap();
     node.run(&["tier", "flush", "t"]).await;
-    await_start(&log, cut.log_start).await;
+    await_start(&log, preview_of_partition.log_start).await;
     node.assert_quiet();
 }
 
 #[tokio::test]
-async fn a_shorter_retention_reaches_into_a_piece_that_stays() {
+async fn a_shorter_retention_moves_the_log_start_into_a_segment_or_fragment() {
     let (mut node, client) = start().await;
     for topic in ["segment", "fragment"] {
-        let place = if topic == "segment" { UNTIERED } else { ("local.retention.ms", "1") };
-        let mut log = Log::create(&client, topic, &[FOREVER, place]).await;
+        let storage_setting =
+            if topic == "segment" { UNTIERED } else { ("local.retention.ms", "1") };
+        let mut log = Log::create(&client, topic, &[FOREVER, storage_setting]).await;
         // Each batch spans a day, from 9.5 days ago until half a day ago.
         for days in (1..10).rev() {
             let middle_ms = now_ms() - days * DAY_MS;
@@ -146,7 +156,8 @@ async fn a_shorter_retention_reaches_into_a_piece_that_stays() {
         }
         if topic == "fragment" {
             node.run(&["tier", "flush", topic]).await;
-            eventually("it is evicted", async || log.offset(EARLIEST_LOCAL).await == 18).await;
+            eventually("the records are evicted", async || log.offset(EARLIEST_LOCAL).await == 18)
+                .await;
         }
         for (days, start) in [(3, 12), (2, 14)] {
             let answer = post_limits(&node, topic, json!({"ms": days * DAY_MS})).await;

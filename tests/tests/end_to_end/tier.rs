@@ -1,4 +1,5 @@
-//! History moves to the object store, reads the same from there, and leaves it when it expires.
+//! Records are uploaded to the object store, read back unchanged, and deleted from the store when
+//! they expire.
 
 use esker_client::{Client, NewTopic};
 use esker_tests::{Esker, Minio, eventually, files_under};
@@ -38,9 +39,9 @@ async fn await_bucket_below(minio: &Minio, size_kib: u64) {
     eventually(&what, async || total_kib(minio.objects()) < size_kib).await;
 }
 
-async fn assert_times_are_exact(log: &Log, start: i64, rng: &mut Rng) {
-    let stamps = log.entries.iter().map(|entry| entry.timestamp_ms);
-    let largest_ms = stamps.skip(start as usize).max().unwrap();
+async fn assert_timestamp_lookups_are_exact(log: &Log, start: i64, rng: &mut Rng) {
+    let timestamps = log.entries.iter().map(|entry| entry.timestamp_ms);
+    let largest_ms = timestamps.skip(start as usize).max().unwrap();
     assert_eq!(log.look_up(LARGEST_TIMESTAMP).await, log.first_at(start, largest_ms));
 
     let near_records =
@@ -55,8 +56,8 @@ async fn fragments_are_cut_by_size_and_by_age() {
     let minio = Minio::start().await;
     let (mut esker, client, mut rng) = start(Esker::new().on(&minio)).await;
     let now_ms = jiff::Timestamp::now().as_millisecond();
-    let mut unhurried = Log::create(&client, "unhurried", &[]).await;
-    unhurried.fill(&mut rng, now_ms, 8).await;
+    let mut with_defaults = Log::create(&client, "unhurried", &[]).await;
+    with_defaults.fill(&mut rng, now_ms, 8).await;
 
     let mut by_size = Log::create(&client, "by-size", &[SMALL_FRAGMENTS]).await;
     by_size.fill(&mut rng, now_ms, 1024).await;
@@ -72,47 +73,49 @@ async fn fragments_are_cut_by_size_and_by_age() {
         by_age.await_offset(LATEST_TIERED, by_age.end() - 1).await;
     }
 
-    assert_eq!(unhurried.offset(LATEST_TIERED).await, -1);
+    assert_eq!(with_defaults.offset(LATEST_TIERED).await, -1);
     assert_eq!(by_size.offset(EARLIEST_LOCAL).await, 0, "uploading alone evicts nothing");
     esker.assert_quiet();
 }
 
 #[tokio::test]
-async fn a_reader_sees_one_log_wherever_it_lies() {
+async fn a_reader_sees_the_same_log_on_the_disk_and_in_the_bucket() {
     let minio = Minio::start().await;
     let (mut esker, client, mut rng) = start(Esker::new().on(&minio)).await;
     let mut log = Log::create(&client, "events", SETTINGS).await;
 
-    // The second stretch starts before the first has ended, and the third ends before it too.
+    // The second fill's timestamps start before the first fill's last timestamp. The third fill's
+    // timestamps, further down, all lie before the second fill's last timestamp.
     log.fill(&mut rng, LONG_AGO_MS, 1536).await;
     log.fill(&mut rng, LONG_AGO_MS - 5_000, 1024).await;
     log.assert_holds_from(0).await;
-    assert_times_are_exact(&log, 0, &mut rng).await;
+    assert_timestamp_lookups_are_exact(&log, 0, &mut rng).await;
 
     evict(&esker, &log).await;
     assert!(total_kib(minio.objects()) >= 2560);
     log.assert_holds_from(0).await;
-    assert_times_are_exact(&log, 0, &mut rng).await;
+    assert_timestamp_lookups_are_exact(&log, 0, &mut rng).await;
 
     log.fill(&mut rng, LONG_AGO_MS - 9_000, 128).await;
-    assert_times_are_exact(&log, 0, &mut rng).await;
+    assert_timestamp_lookups_are_exact(&log, 0, &mut rng).await;
     log.fill(&mut rng, LONG_AGO_MS, 128).await;
     assert_eq!(log.offset(EARLIEST_LOCAL).await, 2560);
     esker.assert_quiet();
 
-    // With nothing cached, and a start in the middle of a batch in the bucket.
+    // Read again with nothing cached, and with the log start in the middle of a batch in the
+    // bucket.
     assert_eq!(client.truncate(&log.topic, 0, 1003).await, Ok(1003));
     esker.kill();
     esker.restart().await;
     log.assert_holds_from(1003).await;
-    assert_times_are_exact(&log, 1003, &mut rng).await;
+    assert_timestamp_lookups_are_exact(&log, 1003, &mut rng).await;
     assert_eq!(log.fetch(1002).await, Err(ResponseError::OffsetOutOfRange.into()));
     await_bucket_below(&minio, 2100).await;
     esker.assert_unharmed();
 }
 
 #[tokio::test]
-async fn eviction_frees_the_disk_but_never_of_what_the_store_lacks() {
+async fn eviction_frees_the_disk_but_only_of_uploaded_records() {
     let mut minio = Minio::start().await;
     let (mut esker, client, mut rng) = start(Esker::new().on(&minio)).await;
     let eager = [FOREVER, SMALL_SEGMENTS, ("fragment.ms", "100"), ("local.retention.ms", "1")];
@@ -149,7 +152,7 @@ async fn retention_and_deletion_free_the_bucket() {
     await_bucket_below(&minio, 1400).await;
     log.assert_holds_from(1024).await;
 
-    // The limit counts both tiers, and a record that is in both only once.
+    // The limit covers both tiers, and counts a record that is in both tiers only once.
     log.set("retention.bytes", &(512 * KIB).to_string()).await;
     log.await_offset(EARLIEST, log.end() - 512 - 72).await;
     await_bucket_below(&minio, 700).await;
@@ -157,7 +160,7 @@ async fn retention_and_deletion_free_the_bucket() {
     assert!(log.end() - start >= 496, "retention.bytes left only {start}..{}", log.end());
     log.assert_holds_from(start).await;
 
-    // All of an idle topic expires, and its offsets go on.
+    // All records of an idle topic expire, and new records continue from the same offset.
     log.set("retention.ms", "1").await;
     log.await_offset(EARLIEST, log.end()).await;
     await_bucket_below(&minio, 48).await;
@@ -185,7 +188,7 @@ async fn the_default_store_is_a_directory() {
     esker.restart().await;
     assert_eq!(log.offset(EARLIEST_LOCAL).await, log.end());
     log.assert_holds_from(0).await;
-    assert_times_are_exact(&log, 0, &mut rng).await;
+    assert_timestamp_lookups_are_exact(&log, 0, &mut rng).await;
 }
 
 #[tokio::test]
@@ -199,7 +202,7 @@ async fn without_a_store_everything_stays_on_the_disk() {
     log.fill(&mut rng, LONG_AGO_MS, 3072).await;
     assert_eq!((log.offset(EARLIEST_LOCAL).await, log.offset(LATEST_TIERED).await), (0, -1));
     log.assert_holds_from(0).await;
-    assert_times_are_exact(&log, 0, &mut rng).await;
+    assert_timestamp_lookups_are_exact(&log, 0, &mut rng).await;
 
     log.set("retention.ms", "3600000").await;
     log.await_offset(EARLIEST, log.end()).await;

@@ -6,12 +6,16 @@ use std::process::Command;
 use esker_tests::{Authority, Esker, Process, assert_has, eventually, tools};
 use tokio::net::TcpStream;
 
-/// What `esker topic list` complains of, if anything.
-async fn refusal(node: &Esker, trusted: Option<&Authority>, shown: Option<String>) -> String {
+/// Runs `esker topic list`, and returns its error message, which is empty on success.
+async fn list_topics_error(
+    node: &Esker,
+    trusted: Option<&Authority>,
+    client_certificate: Option<String>,
+) -> String {
     let mut command = tools::esker();
     command.args(["topic", "list", "--bootstrap", &node.bootstrap()]);
     command.args(trusted.map(|it| format!("--tls-ca={}", it.path("ca.pem"))));
-    if let Some(stem) = shown {
+    if let Some(stem) = client_certificate {
         command.arg(format!("--tls-client-cert={stem}.pem"));
         command.arg(format!("--tls-client-key={stem}.key"));
     }
@@ -21,7 +25,7 @@ async fn refusal(node: &Esker, trusted: Option<&Authority>, shown: Option<String
 }
 
 #[tokio::test]
-async fn stock_clients_are_served_if_they_show_a_certificate() {
+async fn stock_clients_are_served_if_they_present_a_certificate() {
     let (ours, foreign) = tokio::join!(Authority::new(), Authority::new());
     ours.issue("former", "DNS:former", 0).await;
     let [ca, certificate, key, both] =
@@ -32,12 +36,12 @@ async fn stock_clients_are_served_if_they_show_a_certificate() {
         .flag("--super-users", "CN=user")
         .start()
         .await;
-    let mut silent = Vec::new();
+    let mut idle_connections = Vec::new();
     for _ in 0..600 {
-        silent.push(TcpStream::connect(node.bootstrap()).await.unwrap());
+        idle_connections.push(TcpStream::connect(node.bootstrap()).await.unwrap());
     }
 
-    // Enough to fill the sockets' buffers in both directions.
+    // This is enough data to fill the sockets' buffers in both directions.
     let lines: String = (0..20_000).map(|number| format!("{number:0>999}\n")).collect();
     fs::write(ours.path("lines"), &lines).unwrap();
     let mut kcat = Command::new("kcat");
@@ -95,11 +99,16 @@ async fn stock_clients_are_served_if_they_show_a_certificate() {
         .await;
     assert_has(&node.run(&as_guest).await, "events");
 
-    assert_has(&refusal(&node, None, None).await, "--tls-ca");
-    assert_has(&refusal(&node, Some(&ours), None).await, "CertificateRequired");
-    assert_has(&refusal(&node, Some(&ours), Some(foreign.path("user"))).await, "fatal alert");
+    assert_has(&list_topics_error(&node, None, None).await, "--tls-ca");
+    assert_has(&list_topics_error(&node, Some(&ours), None).await, "CertificateRequired");
+    assert_has(
+        &list_topics_error(&node, Some(&ours), Some(foreign.path("user"))).await,
+        "fatal alert",
+    );
     eventually("the certificate has expired", async || {
-        refusal(&node, Some(&ours), Some(ours.path("former"))).await.contains("CertificateExpired")
+        list_topics_error(&node, Some(&ours), Some(ours.path("former")))
+            .await
+            .contains("CertificateExpired")
     })
     .await;
     assert_has(&node.log(), "a TLS handshake has failed");
@@ -107,31 +116,36 @@ async fn stock_clients_are_served_if_they_show_a_certificate() {
 }
 
 #[tokio::test]
-async fn a_certificate_is_replaced_without_a_restart_and_a_faulty_one_is_not_taken() {
+async fn a_certificate_is_reloaded_without_a_restart_unless_it_is_invalid() {
     let (old, new) = tokio::join!(Authority::new(), Authority::new());
     let mut node = old.serve(Esker::new(), "node").start().await;
-    assert_has(&refusal(&node, Some(&new), None).await, "invalid peer certificate");
+    assert_has(&list_topics_error(&node, Some(&new), None).await, "invalid peer certificate");
 
     fs::copy(new.path("node.pem"), old.path("node.pem")).unwrap();
-    eventually("it has noticed", async || node.log().contains("node.key: it is not the key")).await;
-    assert_eq!(refusal(&node, Some(&old), None).await, "");
+    eventually("the node logs the mismatched key", async || {
+        node.log().contains("node.key: it is not the key")
+    })
+    .await;
+    assert_eq!(list_topics_error(&node, Some(&old), None).await, "");
     fs::copy(new.path("node.key"), old.path("node.key")).unwrap();
-    eventually("it shows the new one", async || refusal(&node, Some(&new), None).await.is_empty())
-        .await;
+    eventually("the node presents the new certificate", async || {
+        list_topics_error(&node, Some(&new), None).await.is_empty()
+    })
+    .await;
 
     new.issue("node", "DNS:elsewhere", 1).await;
     for file in ["node.pem", "node.key"] {
         fs::copy(new.path(file), old.path(file)).unwrap();
     }
-    eventually("its name is wrong", async || {
-        refusal(&node, Some(&new), None).await.contains("not valid for name")
+    eventually("the node presents the certificate with the wrong name", async || {
+        list_topics_error(&node, Some(&new), None).await.contains("not valid for name")
     })
     .await;
     node.assert_unharmed();
 }
 
 #[tokio::test]
-async fn a_faulty_file_is_named_and_never_quoted() {
+async fn an_error_names_an_invalid_key_file_and_never_prints_its_contents() {
     let ours = Authority::new().await;
     let key = fs::read_to_string(ours.path("node.key")).unwrap();
     ours.openssl("pkey -in node.key -aes128 -passout pass:secret -out locked.key").await;
@@ -155,27 +169,27 @@ async fn a_faulty_file_is_named_and_never_quoted() {
     }
     fs::write(ours.path("node.key"), format!("A note\n{key}").replace('\n', "\r\n")).unwrap();
     let node = ours.serve(Esker::new(), "node").start().await;
-    assert_eq!(refusal(&node, Some(&ours), None).await, "");
+    assert_eq!(list_topics_error(&node, Some(&ours), None).await, "");
 }
 
 #[tokio::test]
-async fn nodes_prove_themselves_and_a_stranger_cannot_join() {
+async fn nodes_authenticate_each_other_and_an_untrusted_node_cannot_join() {
     let (ours, foreign) = tokio::join!(Authority::new(), Authority::new());
     let store = format!("file://{}", ours.path("store"));
     let new = || Esker::new().flag("--object-store", &store);
     let mut nodes =
         Esker::start_cluster(3, |node| ours.peer(node.flag("--object-store", &store), &ours)).await;
     let seeds = nodes.iter().map(Esker::peer_address).collect::<Vec<_>>().join(",");
-    let mut strangers =
+    let mut untrusted_nodes =
         [foreign.peer(new(), &ours).in_cluster(4, &seeds), new().in_cluster(5, &seeds)];
-    for (stranger, cause) in
-        strangers.iter_mut().zip(["invalid peer certificate", "corrupt message"])
+    for (untrusted_node, cause) in
+        untrusted_nodes.iter_mut().zip(["invalid peer certificate", "corrupt message"])
     {
-        stranger.spawn();
+        untrusted_node.spawn();
         eventually(cause, async || nodes.iter().any(|node| node.log().contains(cause))).await;
-        stranger.process().assert_running();
-        assert_eq!(stranger.process().stdout(), "");
-        stranger.kill();
+        untrusted_node.process().assert_running();
+        assert_eq!(untrusted_node.process().stdout(), "");
+        untrusted_node.kill();
     }
     let guest = ours.peer(new(), &ours).in_cluster(6, &seeds).start().await;
     let client = esker_client::Client::connect(&guest.bootstrap()).await.unwrap();
@@ -194,21 +208,22 @@ async fn nodes_prove_themselves_and_a_stranger_cannot_join() {
     nodes.iter_mut().for_each(Esker::assert_unharmed);
 }
 
-/// No machine has this address, so a node that is let through fails to bind it.
+/// No machine has the address 192.0.2.1, so a node that passes the check then fails to bind it.
 #[tokio::test]
-async fn a_port_beyond_loopback_needs_certificates_or_consent() {
+async fn a_non_loopback_listener_needs_authentication_or_allow_anonymous() {
     let ours = Authority::new().await;
     let clients = "--tls-cert=node.pem --tls-key=node.key --tls-client-ca=ca.pem";
     let peers = "--peer-tls-cert=node.pem --peer-tls-key=node.key --peer-tls-ca=ca.pem";
     let encrypted = "--tls-cert=node.pem --tls-key=node.key";
-    for (flag, enough, too_little) in [
+    for (flag, sufficient_flags, insufficient_flags) in [
         ("LISTEN", clients, encrypted),
         ("LISTEN", "--sasl", "--listener=a=SASL_PLAINTEXT://127.0.0.1:0"),
         ("LISTENER", "--allow-anonymous", "--sasl"),
         ("HTTP_LISTEN", clients, peers),
         ("PEER_LISTEN", peers, clients),
     ] {
-        for (flags, is_open) in [(enough, false), ("--allow-anonymous", false), (too_little, true)]
+        for (flags, is_open) in
+            [(sufficient_flags, false), ("--allow-anonymous", false), (insufficient_flags, true)]
         {
             let mut command = tools::esker();
             command.current_dir(&ours.0).args(["serve", "--object-store=none"]);

@@ -1,4 +1,5 @@
-//! Stock producers' transactions. Java and franz-go use the newer protocol, and librdkafka the older.
+//! Stock producers' transactions. Java and franz-go use the newer transaction protocol, and
+//! librdkafka uses the older protocol.
 
 use esker_client::{Consumer, OffsetQuery};
 use esker_tests::{Deployment, Process, eventually};
@@ -14,7 +15,8 @@ async fn transact(deployment: &Deployment, program: Program, topic: &str, steps:
     Process::run(command.args(steps.split(' ')), "").await;
 }
 
-/// By librdkafka, which reads only what is committed, and by Esker's own consumer.
+/// Checks that `values` are read by librdkafka, which reads only committed records, and by Esker's
+/// own consumer.
 async fn assert_reads(deployment: &Deployment, topic: &str, group: &str, values: &[&str]) {
     let arguments = [topic, group, &values.len().to_string()];
     let read = Program::Kcat.read("consume", &deployment.bootstrap(), &arguments).await;
@@ -33,7 +35,7 @@ async fn assert_reads(deployment: &Deployment, topic: &str, group: &str, values:
     assert_eq!(read, values);
 }
 
-async fn only_what_commits_is_read(program: Program) -> Deployment {
+async fn only_committed_records_are_read(program: Program) -> Deployment {
     let deployment = Deployment::chosen().await;
     let (client, topic) = (deployment.client().await, "ledger");
     create_topic(&client, topic, 2, &[]).await;
@@ -50,11 +52,11 @@ async fn only_what_commits_is_read(program: Program) -> Deployment {
     deployment
 }
 
-async fn offsets_move_with_their_transaction(deployment: &Deployment, program: Program) {
+async fn offsets_are_committed_with_their_transaction(deployment: &Deployment, program: Program) {
     let (client, topic) = (deployment.client().await, "positions");
     create_topic(&client, topic, 1, &[]).await;
     transact(deployment, program, topic, "@1 commit 0:a @2 commit @3 abort @4").await;
-    eventually("the last commit stands", async || {
+    eventually("the group has the last committed transaction's offset", async || {
         client.committed(topic).await.unwrap().get(topic) == Some(&[(0, 2)].into())
     })
     .await;
@@ -62,8 +64,8 @@ async fn offsets_move_with_their_transaction(deployment: &Deployment, program: P
 
 #[tokio::test]
 async fn java() {
-    let deployment = only_what_commits_is_read(Program::Java).await;
-    offsets_move_with_their_transaction(&deployment, Program::Java).await;
+    let deployment = only_committed_records_are_read(Program::Java).await;
+    offsets_are_committed_with_their_transaction(&deployment, Program::Java).await;
     let tool = async |arguments| kafka_tools::run(&deployment, TRANSACTIONS, arguments).await;
     assert_shows(&tool("list").await, &["ledger", "CompleteCommit", "positions", "Ongoing"]);
     assert_shows(&tool("describe --transactional-id ledger").await, &["CompleteCommit 60000"]);
@@ -74,12 +76,12 @@ async fn java() {
 
 #[tokio::test]
 async fn librdkafka() {
-    let deployment = only_what_commits_is_read(Program::ConfluentKafka).await;
-    offsets_move_with_their_transaction(&deployment, Program::ConfluentKafka).await;
+    let deployment = only_committed_records_are_read(Program::ConfluentKafka).await;
+    offsets_are_committed_with_their_transaction(&deployment, Program::ConfluentKafka).await;
     deployment.finish_quietly();
 }
 
 #[tokio::test]
 async fn franz_go() {
-    only_what_commits_is_read(Program::FranzGo).await.finish_quietly();
+    only_committed_records_are_read(Program::FranzGo).await.finish_quietly();
 }

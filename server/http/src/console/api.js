@@ -1,31 +1,31 @@
-// The node's /v1 routes, with the login of this tab.
+// Calls the node's /v1 routes with this browser tab's login.
 
-const LOGIN = "authorization";
+const LOGIN_STORAGE_KEY = "authorization";
 
-export class Refusal extends Error {
+export class ApiError extends Error {
   constructor(status, message) {
     super(message);
     this.status = status;
   }
 }
 
-/** A template tag that makes each value one part of a path or a query. */
+/** A template tag that URL-encodes each value, so that it stays one part of a path or a query. */
 export const path = (texts, ...values) => String.raw({ raw: texts }, ...values.map(encodeURIComponent));
 
-/** With no user, the secret is a token. */
+/** Stores the login for this tab. With no user, the secret is a bearer token. */
 export function logIn(user, secret) {
   const pair = String.fromCharCode(...new TextEncoder().encode(`${user}:${secret}`));
-  sessionStorage.setItem(LOGIN, user ? `Basic ${btoa(pair)}` : `Bearer ${encodeURI(secret.trim())}`);
+  sessionStorage.setItem(LOGIN_STORAGE_KEY, user ? `Basic ${btoa(pair)}` : `Bearer ${encodeURI(secret.trim())}`);
 }
 
-export const logOut = () => sessionStorage.removeItem(LOGIN);
-export const hasLogin = () => sessionStorage.getItem(LOGIN) !== null;
+export const logOut = () => sessionStorage.removeItem(LOGIN_STORAGE_KEY);
+export const hasLogin = () => sessionStorage.getItem(LOGIN_STORAGE_KEY) !== null;
 
-/** With a body, it is a POST. */
+/** Sends a GET, or a POST if there is a body, and returns the response's JSON. */
 export async function call(route, { body, signal } = {}) {
   const headers = {
     "x-requested-with": "console",
-    ...(hasLogin() && { authorization: sessionStorage.getItem(LOGIN) }),
+    ...(hasLogin() && { authorization: sessionStorage.getItem(LOGIN_STORAGE_KEY) }),
   };
   const response = await fetch(`v1/${route}`, {
     method: body ? "POST" : "GET",
@@ -34,6 +34,6 @@ export async function call(route, { body, signal } = {}) {
     signal,
   });
   const answer = await response.json();
-  if (!response.ok) throw new Refusal(response.status, answer.message);
+  if (!response.ok) throw new ApiError(response.status, answer.message);
   return answer;
 }

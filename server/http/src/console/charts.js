@@ -1,13 +1,13 @@
-// A reader's lag over time, and a partition's records from end to end.
+// Charts of a group's or a queue's lag over time, and of where a partition's offsets are stored.
 
 import { h, svg } from "./dom.js";
-import { number, span } from "./units.js";
+import { duration, number } from "./units.js";
 
 const MARKERS_MAX = 12;
-/** Names that are closer than this share of the width would overlap. */
+/** Labels that are closer than this percentage of the width would overlap. */
 const LABEL_GAP = 18;
 
-function line(history, kind) {
+function lineChart(history, kind) {
   const [[first], [last]] = [history[0], history.at(-1)];
   const peak = Math.max(1, ...history.map(([, records]) => records));
   const points = history.map(
@@ -18,13 +18,13 @@ function line(history, kind) {
   return svg("svg", frame, svg("polyline", { points: points.join(" ") }));
 }
 
-export const sparkline = (history) => (history.length < 2 ? "–" : line(history, "spark"));
+export const sparkline = (history) => (history.length < 2 ? "–" : lineChart(history, "spark"));
 
 export function lagChart(history) {
   if (history.length < 2) return h("p", { class: "quiet" }, "It has not been watched for long enough.");
   const peak = h("small", {}, `${number(Math.max(...history.map(([, records]) => records)))} records`);
-  const ends = [`${span(history.at(-1)[0] - history[0][0])} ago`, "now"].map((text) => h("small", {}, text));
-  return h("div", {}, peak, line(history, "chart"), h("div", { class: "spread" }, ends));
+  const ends = [`${duration(history.at(-1)[0] - history[0][0])} ago`, "now"].map((text) => h("small", {}, text));
+  return h("div", {}, peak, lineChart(history, "chart"), h("div", { class: "spread" }, ends));
 }
 
 export function legend() {
@@ -40,7 +40,7 @@ export function legend() {
   );
 }
 
-/** `marks` are the names and positions of the partition's readers. */
+/** `marks` are the names and positions of the groups and queues that read the partition. */
 export function timeline({ log_start: start, local_start, tiered_end, high_watermark: end }, marks) {
   const x = (offset) => (100 * (Math.min(Math.max(offset, start), end) - start)) / Math.max(1, end - start);
   const uploaded = Math.max(tiered_end, local_start);
@@ -53,12 +53,12 @@ export function timeline({ log_start: start, local_start, tiered_end, high_water
   const bars = parts.map(([kind, from, until]) =>
     svg("rect", { class: kind, x: `${x(from)}%`, width: `${kind ? x(until) - x(from) : 100}%`, y: 16, height: 14 }),
   );
-  let labelled = -LABEL_GAP;
+  let lastLabelAt = -LABEL_GAP;
   const shown = marks.toSorted((a, b) => a.position - b.position).slice(0, MARKERS_MAX);
   const markers = shown.map(({ name, position }) => {
     const at = x(position);
-    const hasRoom = at - labelled >= LABEL_GAP;
-    if (hasRoom) labelled = at;
+    const hasRoom = at - lastLabelAt >= LABEL_GAP;
+    if (hasRoom) lastLabelAt = at;
     const anchor = ["start", "middle", "end"][(at > 8) + (at > 92)];
     return svg(
       "g",
@@ -68,8 +68,8 @@ export function timeline({ log_start: start, local_start, tiered_end, high_water
       hasRoom && svg("text", { x: `${at}%`, y: 10, "text-anchor": anchor }, name.slice(0, 20)),
     );
   });
-  const places = shown.map(({ name, position }) => `${name} is at ${position}`);
-  const label = [`On disk from ${local_start}`, `uploaded up to ${tiered_end}`, ...places].join(", ");
+  const descriptions = shown.map(({ name, position }) => `${name} is at ${position}`);
+  const label = [`On disk from ${local_start}`, `uploaded up to ${tiered_end}`, ...descriptions].join(", ");
   const drawing = svg("svg", { height: 34, role: "img", "aria-label": label }, bars, markers);
   return h(
     "div",

@@ -1,12 +1,12 @@
 // The cluster's health: what `esker doctor` finds, and each node's figures.
 
 import { badge, figures, h, section, show, table } from "./dom.js";
-import { milliseconds, number, size, span } from "./units.js";
+import { duration, milliseconds, number, size } from "./units.js";
 
-const FINDING = {
-  Check: (it) => it.check,
-  Verdict: (it) => badge(it.verdict),
-  Detail: (it) => [it.detail, it.next_step && h("div", { class: "quiet" }, `Next: ${it.next_step}.`)],
+const FINDING_COLUMNS = {
+  Check: (row) => row.check,
+  Verdict: (row) => badge(row.verdict),
+  Detail: (row) => [row.detail, row.next_step && h("div", { class: "quiet" }, `Next: ${row.next_step}.`)],
 };
 
 function state({ version, draining }) {
@@ -14,25 +14,25 @@ function state({ version, draining }) {
   return draining ? badge("warning", "draining") : badge("ok", "up");
 }
 
-const NODE = {
-  Node: (it) => it.id,
-  Address: (it) => it.address,
+const NODE_COLUMNS = {
+  Node: (row) => row.id,
+  Address: (row) => row.address,
   State: state,
-  Leads: (it) => `${number(it.leaders)} of ${number(it.replicas)}`,
-  Canary: (it) => (it.canary?.error ? badge("fault", "fails") : milliseconds(it.canary?.delay_ms)),
-  Sync: (it) => milliseconds(it.sync_ms),
-  "On disk": (it) => size(it.disk_used_bytes),
-  Headroom: (it) => size(it.disk_headroom_bytes),
-  "Full in": (it) => span(it.disk_full_in_ms),
-  "To upload": (it) => size(it.upload_pending_bytes),
+  Leads: (row) => `${number(row.leaders)} of ${number(row.replicas)}`,
+  Canary: (row) => (row.canary?.error ? badge("fault", "fails") : milliseconds(row.canary?.delay_ms)),
+  Sync: (row) => milliseconds(row.sync_ms),
+  "On disk": (row) => size(row.disk_used_bytes),
+  Headroom: (row) => size(row.disk_headroom_bytes),
+  "Full in": (row) => duration(row.disk_full_in_ms),
+  "To upload": (row) => size(row.upload_pending_bytes),
 };
 
 export function cluster(page) {
   const body = h("div", {});
-  page.keepFresh(async () => {
+  page.poll(async () => {
     const { cluster, vitals, findings } = await page.get("cluster");
-    const sum = (name) => vitals.reduce((total, it) => total + it[name], 0);
-    const nodes = cluster.nodes.map((node) => ({ ...node, ...vitals.find((it) => it.node === node.id) }));
+    const sum = (name) => vitals.reduce((total, node) => total + node[name], 0);
+    const nodes = cluster.nodes.map((node) => ({ ...node, ...vitals.find((entry) => entry.node === node.id) }));
     const totals = figures({
       "Nodes up": `${vitals.length} of ${nodes.length}`,
       "In, a second": size(sum("in_bytes_per_second")),
@@ -44,8 +44,8 @@ export function cluster(page) {
     show(
       body,
       h("section", {}, totals),
-      section("Findings", table(FINDING, findings)),
-      section("Nodes", table(NODE, nodes)),
+      section("Findings", table(FINDING_COLUMNS, findings)),
+      section("Nodes", table(NODE_COLUMNS, nodes)),
     );
   });
   return [h("h1", {}, "Cluster"), body];

@@ -1,4 +1,4 @@
-// Makes elements. A string is only ever text.
+// Builds DOM elements. A string is always inserted as text, never as HTML.
 
 const PAGE_ROWS = 50;
 
@@ -15,7 +15,7 @@ export const h = (tag, attributes, ...children) => fill(document.createElement(t
 export const svg = (tag, attributes, ...children) =>
   fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 
-/** Changes only what differs, so that a refresh takes neither the focus nor a selection. */
+/** Updates only the nodes that differ, so that a refresh keeps the focus and the text selection. */
 export function show(container, ...children) {
   patchChildren(container, [...h("div", {}, ...children).childNodes]);
 }
@@ -23,8 +23,8 @@ export function show(container, ...children) {
 function patchChildren(parent, wanted) {
   const present = [...parent.childNodes];
   for (const extra of present.slice(wanted.length)) extra.remove();
-  wanted.forEach((fresh, place) => {
-    const old = present[place];
+  wanted.forEach((fresh, index) => {
+    const old = present[index];
     if (!old) parent.append(fresh);
     else if (old.nodeName !== fresh.nodeName) old.replaceWith(fresh);
     else if (old instanceof Element) patch(old, fresh);
@@ -44,8 +44,8 @@ export const badge = (verdict, text = verdict) => h("span", { class: verdict }, 
 export const link = (route, text) => h("a", { href: `#/${route}` }, text);
 export const field = (label, input) => h("label", {}, label, input);
 
-export function button(text, onclick, isOff = false) {
-  return h("button", { type: "button", "aria-disabled": isOff, onclick: isOff ? null : onclick }, text);
+export function button(text, onclick, isDisabled = false) {
+  return h("button", { type: "button", "aria-disabled": isDisabled, onclick: isDisabled ? null : onclick }, text);
 }
 
 export function form(submit, ...children) {
@@ -65,43 +65,43 @@ export function figures(values) {
 }
 
 /** `columns` maps each heading to what a row shows under it. */
-export function table(columns, rows, none = "There are none.") {
-  if (rows.length === 0) return h("p", { class: "quiet" }, none);
+export function table(columns, rows, emptyText = "There are none.") {
+  if (rows.length === 0) return h("p", { class: "quiet" }, emptyText);
   const head = h(
     "tr",
     {},
     Object.keys(columns).map((name) => h("th", { scope: "col" }, name)),
   );
-  const line = (row) =>
+  const tableRow = (row) =>
     h(
       "tr",
       {},
       Object.values(columns).map((cell) => h("td", {}, cell(row))),
     );
-  return h("table", {}, h("thead", {}, head), h("tbody", {}, rows.map(line)));
+  return h("table", {}, h("thead", {}, head), h("tbody", {}, rows.map(tableRow)));
 }
 
-/** A table that shows some rows at a time, and with a `label` a field to find them by name. */
-export function listing(label, columns) {
+/** A paginated table. With a `label`, it also has a field that filters the rows by name. */
+export function pagedTable(label, columns) {
   const body = h("div", {});
-  const search = h("input", { type: "search", oninput: () => turnTo(0) });
+  const search = h("input", { type: "search", oninput: () => showPageAt(0) });
   let [all, first] = [[], 0];
-  function turnTo(place) {
+  function showPageAt(index) {
     const rows = all.filter((row) => !search.value || row.name.toLowerCase().includes(search.value.toLowerCase()));
-    first = place < rows.length ? place : 0;
+    first = index < rows.length ? index : 0;
     const end = Math.min(first + PAGE_ROWS, rows.length);
     const pages = h(
       "div",
       { class: "row" },
-      button("Previous", () => turnTo(first - PAGE_ROWS), first === 0),
-      button("Next", () => turnTo(end), end === rows.length),
+      button("Previous", () => showPageAt(first - PAGE_ROWS), first === 0),
+      button("Next", () => showPageAt(end), end === rows.length),
       `${first + 1}–${end} of ${rows.length}`,
     );
     show(body, h("div", {}, rows.length > PAGE_ROWS && pages), table(columns, rows.slice(first, end)));
   }
   const update = (rows) => {
     all = rows;
-    turnTo(first);
+    showPageAt(first);
   };
   return { element: h("div", {}, label && h("div", { class: "row" }, field(label, search)), body), update };
 }

@@ -1,6 +1,6 @@
-// Shows the view that the address names, and keeps it fresh until the address changes.
+// Shows the view that the URL names, and refreshes that view until the URL changes.
 
-import { call, hasLogin, logIn, logOut, Refusal } from "./api.js";
+import { ApiError, call, hasLogin, logIn, logOut } from "./api.js";
 import { cluster } from "./cluster.js";
 import { field, form, h, section } from "./dom.js";
 import { reader, readers } from "./readers.js";
@@ -8,7 +8,7 @@ import { records } from "./records.js";
 import { topic, topics } from "./topics.js";
 
 const REFRESH_MS = 2000;
-/** Each with the section that it is in. */
+/** Each view, with the navigation section that it belongs to. */
 const VIEWS = new Map([
   ["cluster", [cluster, "cluster"]],
   ["topics", [topics, "topics"]],
@@ -18,10 +18,10 @@ const VIEWS = new Map([
   ["reader", [reader, "readers"]],
 ]);
 
-const [main, trouble, logOutButton] = ["main", "#trouble", "#log-out"].map((name) => document.querySelector(name));
-let visit = new AbortController();
+const [main, errorBanner, logOutButton] = ["main", "#trouble", "#log-out"].map((name) => document.querySelector(name));
+let viewController = new AbortController();
 
-/** What a view is given. All that it starts ends with the visit. */
+/** A view's access to the API. Its requests and its polling stop when the user leaves the view. */
 class Page {
   constructor(signal) {
     this.signal = signal;
@@ -35,40 +35,43 @@ class Page {
     return call(route, { body, signal: this.signal });
   }
 
-  /** Tells `report` of a failure. */
+  /**
+   * Runs `work`, and passes the message of any error to `report`. Status 401 shows the login form
+   * instead.
+   */
   async attempt(work, report) {
     try {
       await work();
     } catch (error) {
       if (this.signal.aborted) return;
-      if (error instanceof Refusal && error.status === 401) askForLogin(hasLogin() ? error.message : "");
+      if (error instanceof ApiError && error.status === 401) askForLogin(hasLogin() ? error.message : "");
       else report(error instanceof TypeError ? `The node does not answer: ${error.message}` : error.message);
     }
   }
 
-  async keepFresh(refresh) {
+  async poll(refresh) {
     while (!this.signal.aborted) {
       let message = "";
       if (!document.hidden)
         await this.attempt(refresh, (cause) => {
           message = cause;
         });
-      if (!this.signal.aborted && trouble.textContent !== message) trouble.textContent = message;
+      if (!this.signal.aborted && errorBanner.textContent !== message) errorBanner.textContent = message;
       await new Promise((resolve) => setTimeout(resolve, REFRESH_MS));
     }
   }
 }
 
-function begin(message) {
-  visit.abort();
-  visit = new AbortController();
-  trouble.textContent = message;
+function resetView(message) {
+  viewController.abort();
+  viewController = new AbortController();
+  errorBanner.textContent = message;
   logOutButton.hidden = !hasLogin();
 }
 
 function askForLogin(message) {
   logOut();
-  begin(message);
+  resetView(message);
   const user = h("input", { autocomplete: "username" });
   const secret = h("input", { type: "password", autocomplete: "current-password", required: "" });
   const submit = () => {
@@ -82,10 +85,11 @@ function askForLogin(message) {
 
 function route() {
   const [name, query] = location.hash.slice(2).split("?");
-  const [view, home] = VIEWS.get(name) ?? VIEWS.get("cluster");
-  begin("");
-  for (const link of document.querySelectorAll("nav a")) link.ariaCurrent = link.hash === `#/${home}` ? "page" : null;
-  main.replaceChildren(...view(new Page(visit.signal), new URLSearchParams(query).get("name") ?? ""));
+  const [view, navSection] = VIEWS.get(name) ?? VIEWS.get("cluster");
+  resetView("");
+  for (const link of document.querySelectorAll("nav a"))
+    link.ariaCurrent = link.hash === `#/${navSection}` ? "page" : null;
+  main.replaceChildren(...view(new Page(viewController.signal), new URLSearchParams(query).get("name") ?? ""));
   document.title = `${main.querySelector("h1").textContent} · Esker`;
 }
 

@@ -2,34 +2,34 @@
 
 import { path } from "./api.js";
 import { lagChart, sparkline } from "./charts.js";
-import { badge, button, figures, h, link, listing, section, show, table } from "./dom.js";
-import { RECORD } from "./records.js";
-import { number, span } from "./units.js";
+import { badge, button, figures, h, link, pagedTable, section, show, table } from "./dom.js";
+import { RECORD_COLUMNS } from "./records.js";
+import { duration, number } from "./units.js";
 
 const RETENTION_WARNING = 0.75;
-const LETTERS_SHOWN = 20;
+const DEAD_LETTERS_SHOWN = 20;
 
-function outlook(it) {
-  if (it.lost > 0) return badge("fault", `has lost ${number(it.lost)} records`);
-  if (it.retention_used >= RETENTION_WARNING) return badge("fault", "about to lose records");
-  if (it.outlook === "keeping_up") return badge("ok", "keeping up");
-  if (it.outlook === "catching_up") return `caught up in ${span(it.catch_up_ms)}`;
-  return it.outlook === "never" ? badge("warning", "not catching up") : "not known yet";
+function outlook(row) {
+  if (row.lost > 0) return badge("fault", `has lost ${number(row.lost)} records`);
+  if (row.retention_used >= RETENTION_WARNING) return badge("fault", "about to lose records");
+  if (row.outlook === "keeping_up") return badge("ok", "keeping up");
+  if (row.outlook === "catching_up") return `caught up in ${duration(row.catch_up_ms)}`;
+  return row.outlook === "never" ? badge("warning", "not catching up") : "not known yet";
 }
 
-export const READER = {
-  Name: (it) => link(path`reader?name=${it.name}`, it.name),
-  Kind: (it) => it.kind,
-  "Records behind": (it) => number(it.records),
-  "Time behind": (it) => span(it.oldest_ms),
-  "In, a second": (it) => number(it.in_per_second),
-  "Out, a second": (it) => number(it.out_per_second),
+export const READER_COLUMNS = {
+  Name: (row) => link(path`reader?name=${row.name}`, row.name),
+  Kind: (row) => row.kind,
+  "Records behind": (row) => number(row.records),
+  "Time behind": (row) => duration(row.oldest_ms),
+  "In, a second": (row) => number(row.in_per_second),
+  "Out, a second": (row) => number(row.out_per_second),
   Outlook: outlook,
 };
 
 export function readers(page) {
-  const list = listing("Find a group or a queue", { ...READER, Lately: (it) => sparkline(it.history) });
-  page.keepFresh(async () => {
+  const list = pagedTable("Find a group or a queue", { ...READER_COLUMNS, Lately: (row) => sparkline(row.history) });
+  page.poll(async () => {
     const { lags, is_complete } = await page.get("lags");
     list.update(lags);
     if (!is_complete) throw new Error("Some are missing, as their coordinator does not answer.");
@@ -37,18 +37,19 @@ export function readers(page) {
   return [h("h1", {}, "Groups and queues"), h("section", {}, list.element)];
 }
 
-const LETTER = {
-  ...Object.fromEntries(["Time", "Key", "Value"].map((name) => [name, (it) => RECORD[name](it.record)])),
-  Tries: (it) => it.tries,
-  "Last error": (it) => h("pre", {}, it.last_error),
+const DEAD_LETTER_COLUMNS = {
+  ...Object.fromEntries(["Time", "Key", "Value"].map((name) => [name, (row) => RECORD_COLUMNS[name](row.record)])),
+  Tries: (row) => row.tries,
+  "Last error": (row) => h("pre", {}, row.last_error),
 };
 
-/** Gives its element, and the function that refreshes that. */
+/** Returns the panel's element, and a function that refreshes the panel. */
 function queuePanel(page, queue) {
   const [body, outcome] = [h("div", {}), h("p", { role: "status" })];
-  const order = (work) => () => page.attempt(work, (message) => show(outcome, badge("fault", message)));
+  const withErrorReport = (work) => () => page.attempt(work, (message) => show(outcome, badge("fault", message)));
 
-  // It reads no more letters than were shown, or one that dies again would go round for ever.
+  // Reads no more dead letters than were counted on the page. Otherwise a record that is
+  // dead-lettered again would be redriven for ever.
   async function redrive(count) {
     const totals = { read: 0, redriven: 0, gone: 0 };
     while (totals.read < count) {
@@ -66,8 +67,8 @@ function queuePanel(page, queue) {
 
   async function refresh() {
     const { state, ready, leased, waiting, dead, totals, problems } = await page.get(path`queues/${queue}`);
-    const peek = () => page.get(path`queues/${queue}/records?dead=true&limit=${LETTERS_SHOWN}`);
-    const letters = await (dead > 0 ? peek() : Promise.resolve({ records: [] })).catch((error) => ({
+    const peek = () => page.get(path`queues/${queue}/records?dead=true&limit=${DEAD_LETTERS_SHOWN}`);
+    const deadLetters = await (dead > 0 ? peek() : Promise.resolve({ records: [] })).catch((error) => ({
       records: [],
       error,
     }));
@@ -86,12 +87,12 @@ function queuePanel(page, queue) {
     const actions = [
       button(
         "Redrive the oldest",
-        order(() => redrive(1)),
+        withErrorReport(() => redrive(1)),
         dead === 0,
       ),
       button(
         "Redrive all",
-        order(() => redrive(dead)),
+        withErrorReport(() => redrive(dead)),
         dead === 0,
       ),
     ];
@@ -105,7 +106,7 @@ function queuePanel(page, queue) {
       section(
         "Dead letters",
         h("div", { class: "row" }, actions),
-        table(LETTER, letters.records, letters.error?.message),
+        table(DEAD_LETTER_COLUMNS, deadLetters.records, deadLetters.error?.message),
       ),
     );
   }
@@ -114,19 +115,19 @@ function queuePanel(page, queue) {
 
 export function reader(page, name) {
   const [body, [panel, refreshQueue]] = [h("div", {}), queuePanel(page, name)];
-  const list = listing(false, {
-    Topic: (it) => link(path`topic?name=${it.topic}`, it.topic),
-    Partition: (it) => it.partition,
-    Position: (it) => number(it.position),
-    "Records behind": READER["Records behind"],
-    "Time behind": READER["Time behind"],
+  const list = pagedTable(false, {
+    Topic: (row) => link(path`topic?name=${row.topic}`, row.topic),
+    Partition: (row) => row.partition,
+    Position: (row) => number(row.position),
+    "Records behind": READER_COLUMNS["Records behind"],
+    "Time behind": READER_COLUMNS["Time behind"],
   });
-  page.keepFresh(async () => {
+  page.poll(async () => {
     const lag = await page.get(path`lags/${name}`);
-    const shown = Object.entries(READER)
+    const shown = Object.entries(READER_COLUMNS)
       .slice(1)
       .map(([heading, cell]) => [heading, cell(lag)]);
-    const totals = figures({ ...Object.fromEntries(shown), "Oldest expires in": span(lag.expires_in_ms) });
+    const totals = figures({ ...Object.fromEntries(shown), "Oldest expires in": duration(lag.expires_in_ms) });
     show(body, h("section", {}, totals), section("Lag", lagChart(lag.history)));
     list.update(lag.partitions);
     if (lag.kind === "queue") await refreshQueue();

@@ -1,8 +1,8 @@
-// The record browser. It moves no group.
+// The record browser. It commits no offsets.
 
 import { path } from "./api.js";
 import { button, field, form, h, link, show, table } from "./dom.js";
-import { readSpan, time } from "./units.js";
+import { parseDuration, time } from "./units.js";
 
 const PAGE_RECORDS = 50;
 const TAIL_RECORDS_MAX = 200;
@@ -15,24 +15,24 @@ function text(holder, name) {
   return whole.length > SHOWN_CHARS_MAX ? `${whole.slice(0, SHOWN_CHARS_MAX)}… (cut short)` : whole;
 }
 
-export const RECORD = {
-  Offset: (it) => it.offset,
-  Time: (it) => h("small", {}, time(it.timestamp)),
-  Key: (it) => h("pre", {}, text(it, "key")),
-  Value: (it) => h("pre", {}, text(it, "value")),
+export const RECORD_COLUMNS = {
+  Offset: (record) => record.offset,
+  Time: (record) => h("small", {}, time(record.timestamp)),
+  Key: (record) => h("pre", {}, text(record, "key")),
+  Value: (record) => h("pre", {}, text(record, "value")),
 };
 
-const HEADERS = {
-  Headers: (it) =>
-    h("pre", {}, it.headers.map((header) => `${text(header, "key")}: ${text(header, "value")}`).join("\n")),
+const HEADERS_COLUMN = {
+  Headers: (record) =>
+    h("pre", {}, record.headers.map((header) => `${text(header, "key")}: ${text(header, "value")}`).join("\n")),
 };
 
-/** A time with no zone is the browser's. */
-function position(typed) {
+/** Converts the typed text to a `from` parameter. A time with no zone is in the browser's zone. */
+function parsePosition(typed) {
   if (/^(\d+|earliest|latest|)$/.test(typed)) return typed || "earliest";
   const day = /^\d{4}-\d\d-\d\d$/.test(typed) ? `${typed}T00:00` : typed;
   const at = typed.endsWith("ago")
-    ? new Date(Date.now() - readSpan(typed.slice(0, -3)))
+    ? new Date(Date.now() - parseDuration(typed.slice(0, -3)))
     : new Date(/^\d{4}-/.test(day) ? day : NaN);
   if (!at.toJSON()) throw new Error("Give an offset, a time such as 2026-03-01 09:30, or an age such as 2h ago.");
   return at.toJSON();
@@ -42,24 +42,24 @@ export function records(page, topic) {
   const partition = h("input", { type: "number", min: 0, value: 0, required: "" });
   const from = h("input", { placeholder: "earliest, 2h ago, a time or an offset", size: 34 });
   const [status, body] = [h("p", { role: "status", class: "quiet" }), h("div", {})];
-  // Each reading ends the one before.
-  let [turn, next] = [0, "earliest"];
+  // Each read has a number, and starting a new read discards the results of the previous read.
+  let [latestRead, next] = [0, "earliest"];
   const start = (work) => {
-    const [own, index] = [++turn, partition.value];
+    const [thisRead, index] = [++latestRead, partition.value];
     const read = (at, wait) =>
       page.get(path`topics/${topic}/partitions/${index}/records?from=${at}&limit=${PAGE_RECORDS}&wait_ms=${wait}`);
     page.attempt(
-      () => work(read, () => own === turn),
-      (message) => own === turn && show(status, h("span", { class: "fault" }, message)),
+      () => work(read, () => thisRead === latestRead),
+      (message) => thisRead === latestRead && show(status, h("span", { class: "fault" }, message)),
     );
   };
   const present = (rows, message) => {
     show(status, message);
-    show(body, table({ ...RECORD, ...HEADERS }, rows, "There are no records here."));
+    show(body, table({ ...RECORD_COLUMNS, ...HEADERS_COLUMN }, rows, "There are no records here."));
   };
-  const browse = (place) =>
+  const browse = (getPosition) =>
     start(async (read, isCurrent) => {
-      const answer = await read(place(), 0);
+      const answer = await read(getPosition(), 0);
       if (!isCurrent()) return;
       next = answer.next;
       present(answer.records, "Oldest first.");
@@ -76,9 +76,9 @@ export function records(page, topic) {
         answer = await read(Math.max(next, end - PAGE_RECORDS), 2000);
       }
     });
-  partition.onchange = () => partition.checkValidity() && browse(() => position(from.value.trim()));
+  partition.onchange = () => partition.checkValidity() && browse(() => parsePosition(from.value.trim()));
   const controls = form(
-    () => browse(() => position(from.value.trim())),
+    () => browse(() => parsePosition(from.value.trim())),
     field("Partition", partition),
     field("From", from),
     h("button", { type: "submit" }, "Show"),

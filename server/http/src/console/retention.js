@@ -1,8 +1,8 @@
-// Changes a topic's retention, but only after showing what would go.
+// Changes a topic's retention, but only after showing what would be deleted.
 
 import { path } from "./api.js";
 import { button, field, form, h, show } from "./dom.js";
-import { number, readSize, readSpan, size } from "./units.js";
+import { number, parseDuration, parseSize, size } from "./units.js";
 
 export function retentionEditor(page, topic) {
   const outcome = h("div", { role: "status" });
@@ -13,11 +13,11 @@ export function retentionEditor(page, topic) {
 
   async function preview() {
     const typed = () => `${age.value}\n${bytes.value}`;
-    const [asked, limits] = [typed(), { ms: readSpan(age.value), bytes: readSize(bytes.value) }];
-    if (!asked.trim()) throw new Error("Give a time, a size or both.");
+    const [submitted, limits] = [typed(), { ms: parseDuration(age.value), bytes: parseSize(bytes.value) }];
+    if (!submitted.trim()) throw new Error("Give a time, a size or both.");
     const { partitions, unread_by } = await send({ ...limits, dry_run: true });
-    if (typed() !== asked) return;
-    const sum = (name) => partitions.reduce((total, it) => total + it[name], 0);
+    if (typed() !== submitted) return;
+    const sum = (name) => partitions.reduce((total, partition) => total + partition[name], 0);
     const apply = async () => {
       await send(limits);
       show(outcome, h("p", { class: "ok" }, "The retention is changed."));

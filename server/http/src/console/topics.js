@@ -1,58 +1,65 @@
-// The topics with their rates, and one topic with where its records are.
+// The list of topics with their rates, and the page that shows where one topic's records are
+// stored.
 
 import { path } from "./api.js";
 import { legend, timeline } from "./charts.js";
-import { badge, figures, h, link, listing, section, show, table } from "./dom.js";
-import { READER } from "./readers.js";
+import { badge, figures, h, link, pagedTable, section, show, table } from "./dom.js";
+import { READER_COLUMNS } from "./readers.js";
 import { retentionEditor } from "./retention.js";
-import { number, size, span } from "./units.js";
+import { duration, number, size } from "./units.js";
 
-/** A rate is over this many looks. */
-const LOOKS_MAX = 6;
+/** A rate is computed over at most this many samples. */
+const RATE_SAMPLES_MAX = 6;
 
-const sum = (partitions, figure) => partitions.reduce((total, it) => total + (figure(it) ?? 0), 0);
-const held = (partitions) => sum(partitions, (it) => (it.high_watermark ?? 0) - (it.log_start ?? 0));
+const sum = (partitions, figure) => partitions.reduce((total, partition) => total + (figure(partition) ?? 0), 0);
+const recordCount = (partitions) =>
+  sum(partitions, (partition) => (partition.high_watermark ?? 0) - (partition.log_start ?? 0));
 
 function health(partitions) {
-  if (partitions.some((it) => it.leader === null)) return badge("fault", "leaderless");
-  return partitions.some((it) => it.in_sync.length < it.replicas.length)
+  if (partitions.some((partition) => partition.leader === null)) return badge("fault", "leaderless");
+  return partitions.some((partition) => partition.in_sync.length < partition.replicas.length)
     ? badge("warning", "short of a replica")
     : badge("ok");
 }
 
-/** Gives a function from the latest list to the same with each topic's rate. */
+/**
+ * Returns a function that takes the latest list of topics, and returns the list with each topic's
+ * rate added.
+ */
 function rateMeter() {
-  const looks = [];
+  const samples = [];
   const end = ({ partitions }) =>
-    partitions.every((it) => Number.isInteger(it.high_watermark)) ? sum(partitions, (it) => it.high_watermark) : NaN;
+    partitions.every((partition) => Number.isInteger(partition.high_watermark))
+      ? sum(partitions, (partition) => partition.high_watermark)
+      : NaN;
   return (all) => {
-    looks.push({ at: performance.now(), ends: new Map(all.map((it) => [it.id, end(it)])) });
-    looks.splice(0, looks.length - LOOKS_MAX);
-    const [first, last] = [looks[0], looks.at(-1)];
-    return all.map((it) => {
-      const rate = (1000 * (last.ends.get(it.id) - first.ends.get(it.id))) / (last.at - first.at);
-      return { ...it, rate: Number.isFinite(rate) ? rate : null };
+    samples.push({ at: performance.now(), ends: new Map(all.map((topic) => [topic.id, end(topic)])) });
+    samples.splice(0, samples.length - RATE_SAMPLES_MAX);
+    const [first, last] = [samples[0], samples.at(-1)];
+    return all.map((topic) => {
+      const rate = (1000 * (last.ends.get(topic.id) - first.ends.get(topic.id))) / (last.at - first.at);
+      return { ...topic, rate: Number.isFinite(rate) ? rate : null };
     });
   };
 }
 
 export function topics(page) {
-  const list = listing("Find a topic", {
-    Topic: (it) => link(path`topic?name=${it.name}`, it.name),
-    Partitions: (it) => it.partitions.length,
-    Records: (it) => number(held(it.partitions)),
-    "Records a second": (it) => number(it.rate),
-    Health: (it) => health(it.partitions),
+  const list = pagedTable("Find a topic", {
+    Topic: (row) => link(path`topic?name=${row.name}`, row.name),
+    Partitions: (row) => row.partitions.length,
+    Records: (row) => number(recordCount(row.partitions)),
+    "Records a second": (row) => number(row.rate),
+    Health: (row) => health(row.partitions),
   });
   const meter = rateMeter();
-  page.keepFresh(async () => list.update(meter(await page.get("topics")).sort((a, b) => a.name.localeCompare(b.name))));
+  page.poll(async () => list.update(meter(await page.get("topics")).sort((a, b) => a.name.localeCompare(b.name))));
   return [h("h1", {}, "Topics"), h("section", {}, list.element)];
 }
 
 function limits(retention) {
   if (!retention) return "–";
   const set = [
-    retention.ms !== null && span(retention.ms),
+    retention.ms !== null && duration(retention.ms),
     retention.bytes !== null && `${size(retention.bytes)} a partition`,
   ];
   return set.filter(Boolean).join(" or ") || "for ever";
@@ -63,20 +70,20 @@ export function topic(page, name) {
   let latest = { readers: [] };
   const marks = ({ partition }) =>
     latest.readers.flatMap(({ name, partitions }) =>
-      partitions.filter((it) => it.partition === partition).map((it) => ({ ...it, name })),
+      partitions.filter((lag) => lag.partition === partition).map((lag) => ({ ...lag, name })),
     );
-  const list = listing(false, {
-    Partition: (it) => it.partition,
-    Leader: (it) => it.leader ?? badge("fault", "none"),
-    Offsets: (it) => (it.high_watermark === undefined ? "–" : timeline(it, marks(it))),
-    "On disk": (it) => size(it.local_bytes),
-    "In the bucket": (it) => [size(it.remote_bytes), it.last_error && h("div", { class: "fault" }, it.last_error)],
+  const list = pagedTable(false, {
+    Partition: (row) => row.partition,
+    Leader: (row) => row.leader ?? badge("fault", "none"),
+    Offsets: (row) => (row.high_watermark === undefined ? "–" : timeline(row, marks(row))),
+    "On disk": (row) => size(row.local_bytes),
+    "In the bucket": (row) => [size(row.remote_bytes), row.last_error && h("div", { class: "fault" }, row.last_error)],
   });
-  page.keepFresh(async () => {
+  page.poll(async () => {
     [latest] = meter([await page.get(path`topics/${name}`)]);
-    const bytes = (field) => size(sum(latest.partitions, (it) => it[field]));
+    const bytes = (field) => size(sum(latest.partitions, (partition) => partition[field]));
     const shown = figures({
-      Records: number(held(latest.partitions)),
+      Records: number(recordCount(latest.partitions)),
       "Records a second": number(latest.rate),
       "On disk": bytes("local_bytes"),
       "In the bucket": bytes("remote_bytes"),
@@ -86,7 +93,7 @@ export function topic(page, name) {
     });
     show(totals, shown);
     list.update(latest.partitions);
-    show(readers, table(READER, latest.readers));
+    show(readers, table(READER_COLUMNS, latest.readers));
   });
   return [
     h("h1", {}, name),

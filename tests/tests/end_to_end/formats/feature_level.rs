@@ -1,6 +1,6 @@
-//! An upgrade rolls through a cluster, which takes up what is new only when every node can.
+//! In a rolling upgrade, a cluster enables new features only when every node supports them.
 //!
-//! `--max-feature-level 1` makes a node of this build stand for one of an earlier release.
+//! `--max-feature-level 1` makes a node of this build act as a node of an earlier release.
 
 use std::collections::BTreeSet;
 
@@ -12,7 +12,7 @@ use tempfile::TempDir;
 
 const LEVEL: &str = "ESKER_MAX_FEATURE_LEVEL";
 
-fn on(bucket: &TempDir, node: Esker) -> Esker {
+fn with_bucket(bucket: &TempDir, node: Esker) -> Esker {
     node.flag("--object-store", &format!("file://{}", bucket.path().display()))
 }
 
@@ -32,7 +32,7 @@ async fn await_level(nodes: &[Esker], described: &str) {
 }
 
 /// The verdict and the detail of the doctor's check of the level.
-async fn diagnosis(node: &Esker) -> String {
+async fn doctor_finding(node: &Esker) -> String {
     let mut doctor = node.command(&["doctor", "--json", "--bootstrap", &node.bootstrap()]);
     let mut doctor = Process::spawn(&mut doctor);
     doctor.wait().await;
@@ -52,13 +52,14 @@ async fn assert_refused_at_level_one(node: &mut Esker, id: u32) {
     let refusal =
         format!("Node {id} supports feature levels up to 1, and the cluster is at level 2");
     assert_has(node.process().stderr().lines().last().unwrap(), &refusal);
-    assert_eq!(node.process().stdout(), "", "it said that it was ready");
+    assert_eq!(node.process().stdout(), "", "the node printed its ready line");
 }
 
 #[tokio::test]
-async fn an_upgrade_rolls_and_the_level_rises_after_the_last_node() {
+async fn the_level_rises_after_the_last_node_of_a_rolling_upgrade() {
     let bucket = TempDir::new().unwrap();
-    let mut nodes = Esker::start_cluster(3, |node| on(&bucket, node).variable(LEVEL, "1")).await;
+    let mut nodes =
+        Esker::start_cluster(3, |node| with_bucket(&bucket, node).variable(LEVEL, "1")).await;
     await_level(&nodes, "1, held back by nodes 1, 2, 3").await;
     let events = topic_with("compression.type", "producer");
     client(&nodes[0]).await.create_topic("events", &events).await.unwrap();
@@ -69,7 +70,7 @@ async fn an_upgrade_rolls_and_the_level_rises_after_the_last_node() {
         ["1, held back by nodes 2, 3", "1, held back by node 3", "2"].into_iter().enumerate()
     {
         if index == 2 {
-            assert_eq!(diagnosis(&nodes[0]).await, "warning: level 1, held back by node 3");
+            assert_eq!(doctor_finding(&nodes[0]).await, "warning: level 1, held back by node 3");
             let client = client(&nodes[0]).await;
             let created = client.create_topic("lz4", &lz4).await.map(drop);
             for refused in [created, client.alter_settings("events", &flush).await] {
@@ -86,13 +87,13 @@ async fn an_upgrade_rolls_and_the_level_rises_after_the_last_node() {
         nodes.insert(index, node.variable(LEVEL, "2").start().await);
         await_level(&nodes, level).await;
     }
-    assert_eq!(diagnosis(&nodes[0]).await, "ok: level 2");
+    assert_eq!(doctor_finding(&nodes[0]).await, "ok: level 2");
     let client = client(&nodes[2]).await;
     client.create_topic("lz4", &lz4).await.unwrap();
     client.alter_settings("events", &flush).await.unwrap();
 
-    // No node of the lower level gets in now, whether it is new or a member.
-    let newcomer = on(&bucket, Esker::new()).in_cluster(4, &nodes[0].peer_address());
+    // A node of the lower level is now refused, whether it is new or already a member.
+    let newcomer = with_bucket(&bucket, Esker::new()).in_cluster(4, &nodes[0].peer_address());
     assert_refused_at_level_one(&mut newcomer.variable(LEVEL, "1"), 4).await;
     let mut member = nodes.remove(2).variable(LEVEL, "1");
     member.kill();
@@ -105,10 +106,11 @@ async fn an_upgrade_rolls_and_the_level_rises_after_the_last_node() {
 }
 
 #[tokio::test]
-async fn a_new_cluster_starts_at_the_top_and_never_goes_down() {
+async fn a_new_cluster_starts_at_the_latest_level_and_cannot_be_downgraded() {
     let mut node = Esker::new().start().await;
     assert_has(&node.run(&["cluster", "status"]).await, "Feature level: 2.\n");
-    // A killed node has the level only in its log, and a stopped one has it in its checkpoint.
+    // A killed node has the level only in its log, and a cleanly stopped node has it in its
+    // checkpoint.
     for is_killed in [true, false] {
         match is_killed {
             true => node.kill(),
@@ -122,11 +124,11 @@ async fn a_new_cluster_starts_at_the_top_and_never_goes_down() {
 }
 
 #[tokio::test]
-async fn commands_that_arrive_together_are_decided_one_after_another() {
+async fn concurrent_catalog_commands_are_validated_one_at_a_time() {
     let bucket = TempDir::new().unwrap();
     let mut nodes =
-        Esker::start_cluster(3, |node| on(&bucket, node).flag("--max-topics", "8")).await;
-    // Each of twelve names is asked for three times, and there is room for eight.
+        Esker::start_cluster(3, |node| with_bucket(&bucket, node).flag("--max-topics", "8")).await;
+    // Each of twelve topics is requested three times, and `--max-topics` allows eight.
     let attempts = nodes.iter().flat_map(|node| {
         (0..12).map(move |number| async move {
             let name = format!("topic-{number}");

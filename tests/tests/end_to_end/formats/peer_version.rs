@@ -1,6 +1,6 @@
-//! A node of the first release and a node of this build can't share a cluster, and say so.
+//! A node of the first release and a node of this build can't share a cluster, and both report why.
 //!
-//! The test plays the first release, with the bytes that its binary sends.
+//! The tests imitate the first release by sending the bytes that its binary sends.
 
 use std::collections::BTreeMap;
 
@@ -16,7 +16,8 @@ use tokio::time::timeout;
 const REFUSAL: &str = "node 7 speaks peer versions 1 to 1, and this node 2 to 2: \
                        stop every node, and then start them all with the new release";
 
-/// The hello of an empty node 7 of the first release. A request and a response are alike.
+/// Sends the hello of an empty node 7 of the first release. A request and a response have the same
+/// bytes.
 async fn send_old_hello(stream: &mut TcpStream) {
     let head: &[u8] = b"\x81\xa5Hello\x85\xa7version\x01\xabversion_min\x01\
         \xa2id\xcf\x00\x00\x00\x07\x86\x27\xd7\x83\xa7cluster\xc0\xa7address\xa0";
@@ -36,7 +37,7 @@ async fn assert_first_release_refuses_hello(stream: &mut TcpStream) {
 async fn assert_refused(node: &Esker, stream: &mut TcpStream) {
     let mut rest = Vec::new();
     timeout(PATIENCE, stream.read_to_end(&mut rest)).await.unwrap().unwrap();
-    assert_eq!(rest, b"", "the node went on talking");
+    assert_eq!(rest, b"", "the node sent more after its hello");
     eventually("the refusal is logged", async || node.log().contains(REFUSAL)).await;
 }
 
@@ -47,7 +48,7 @@ fn node_in(bucket: &TempDir) -> Esker {
 }
 
 #[tokio::test]
-async fn a_caller_of_the_first_release_is_refused_by_name() {
+async fn a_connecting_node_of_the_first_release_is_refused_and_named_in_the_log() {
     let bucket = TempDir::new().unwrap();
     let mut node = node_in(&bucket).start().await;
     for _ in 0..3 {
@@ -61,19 +62,20 @@ async fn a_caller_of_the_first_release_is_refused_by_name() {
 }
 
 #[tokio::test]
-async fn a_seed_of_the_first_release_is_refused_by_name() {
+async fn a_seed_of_the_first_release_is_refused_and_named_in_the_log() {
     let (bucket, seed) = (TempDir::new().unwrap(), TcpListener::bind("127.0.0.1:0").await.unwrap());
     let node = node_in(&bucket);
     let seeds = format!("{},{}", node.peer_address(), seed.local_addr().unwrap());
     let mut node = node.flag("--seeds", &seeds);
     node.spawn();
-    // With the lower id, the node would found a cluster if it took the seed for an empty one.
+    // The node has the lower id, so it would found a cluster if it mistook the seed for an empty
+    // node that it can work with.
     for _ in 0..3 {
         let (mut stream, _) = timeout(PATIENCE, seed.accept()).await.unwrap().unwrap();
         assert_first_release_refuses_hello(&mut stream).await;
         send_old_hello(&mut stream).await;
         assert_refused(&node, &mut stream).await;
     }
-    assert_eq!(node.process().stdout(), "", "it said that it was ready");
+    assert_eq!(node.process().stdout(), "", "the node printed its ready line");
     node.assert_unharmed();
 }

@@ -37,7 +37,7 @@ async fn every_view_works_by_keyboard() {
     };
     produce(&node, "orders", orders(0..600, 48)).await;
     esker(&node, "tier flush orders").await;
-    eventually("it has left the disk", async || {
+    eventually("the records are evicted", async || {
         client
             .offsets("orders", &[0, 1, 2], OffsetQuery::EarliestLocal)
             .await

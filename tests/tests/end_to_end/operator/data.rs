@@ -9,7 +9,7 @@ use tempfile::TempDir;
 
 use super::*;
 
-async fn with_oddities() -> Esker {
+async fn node_with_unusual_records() -> Esker {
     let node = Esker::new().start().await;
     esker(&node, "topic create t --partitions 3 --retention forever").await;
     let headers = json!([{"key": "h", "value": "1"}, {"key": "h", "value": null}, {"key_base64": "/g==", "value_base64": "/wA="}]);
@@ -30,8 +30,8 @@ fn sorted(text: &str) -> Vec<&str> {
 }
 
 #[tokio::test]
-async fn consume_filters_and_moves_no_group() {
-    let node = with_oddities().await;
+async fn consume_filters_records_and_commits_no_offsets() {
+    let node = node_with_unusual_records().await;
     let offsets = async |filter| {
         let printed = esker(&node, &format!("consume t --metadata {filter}")).await;
         printed.lines().map(|line| line.split('\t').nth(1).unwrap().to_owned()).collect::<String>()
@@ -50,15 +50,15 @@ async fn consume_filters_and_moves_no_group() {
     let shown =
         "0\t0\t1970-01-01T00:33:20.000Z\ta\th=1,h=-,\u{fffd}=\u{fffd}\\u{0}\tline\\n\\u{1b}[2J\n";
     assert_eq!(esker(&node, "consume t --metadata --key a").await, shown);
-    assert!(!attempt(&node, "consume t --key a --group g").await.0);
+    assert!(!try_esker(&node, "consume t --key a --group g").await.0);
     assert_eq!(esker(&node, "group list --json").await, "[]\n");
 }
 
 #[tokio::test]
-async fn on_a_terminal_what_destroys_data_says_so_and_asks() {
-    let node = with_oddities().await;
+async fn on_a_terminal_a_destructive_command_warns_and_asks_for_confirmation() {
+    let node = node_with_unusual_records().await;
     esker(&node, "queue create q --topic t").await;
-    let answer = async |line: &str, typed| {
+    let run_on_terminal = async |line: &str, typed| {
         let line = format!(
             "{} {line} --bootstrap {}",
             tools::esker().get_program().display(),
@@ -88,20 +88,20 @@ async fn on_a_terminal_what_destroys_data_says_so_and_asks() {
         ("queue drop q t:0:0", "gives up one record"),
         ("queue delete q", "has 4 unfinished records"),
     ] {
-        let (succeeded, said) = answer(line, "\n").await;
+        let (succeeded, message) = run_on_terminal(line, "\n").await;
         assert!(
-            !succeeded && said.contains(warning) && said.contains("nothing was changed"),
-            "{line}: {said}"
+            !succeeded && message.contains(warning) && message.contains("nothing was changed"),
+            "{line}: {message}"
         );
     }
     assert_eq!(esker(&node, "dump t -").await.lines().count(), 4);
-    assert!(answer("topic truncate t", "y\n").await.0);
+    assert!(run_on_terminal("topic truncate t", "y\n").await.0);
     assert_eq!(esker(&node, "dump t -").await, "");
 }
 
 #[tokio::test]
 async fn a_dump_loads_back_exactly_however_it_was_saved() {
-    let (node, directory) = (with_oddities().await, TempDir::new().unwrap());
+    let (node, directory) = (node_with_unusual_records().await, TempDir::new().unwrap());
     let file = directory.path().join("t.jsonl").display().to_string();
     esker(&node, &format!("dump t {file}")).await;
     let dumped = fs::read_to_string(&file).unwrap();
@@ -109,8 +109,8 @@ async fn a_dump_loads_back_exactly_however_it_was_saved() {
         esker(&node, "dump t - --partition 0 --from 1 --until 2").await.trim(),
         sorted(&dumped)[1]
     );
-    let (_, _, said) = attempt(&node, &format!("load copy {file}")).await;
-    assert_has(&said, "keeps its records for ever");
+    let (_, _, message) = try_esker(&node, &format!("load copy {file}")).await;
+    assert_has(&message, "keeps its records for ever");
     assert_eq!(
         (dumped.lines().count(), sorted(&esker(&node, "dump copy -").await)),
         (4, sorted(&dumped))
@@ -118,19 +118,20 @@ async fn a_dump_loads_back_exactly_however_it_was_saved() {
 
     fs::write(&file, format!("\u{feff}{}", dumped.trim().replace('\n', "\r\n\r\n"))).unwrap();
     assert_has(
-        &attempt(&node, &format!("load copy {file}")).await.2,
+        &try_esker(&node, &format!("load copy {file}")).await.2,
         "Loaded 0 records into copy. An earlier run had loaded 4",
     );
     assert_has(
-        &attempt(&node, &format!("load copy {file} --again second")).await.2,
+        &try_esker(&node, &format!("load copy {file} --again second")).await.2,
         "Loaded 4 records",
     );
 
     esker(&node, "topic create narrow").await;
-    assert_has(&attempt(&node, &format!("load narrow {file}")).await.2, "--repartition");
+    assert_has(&try_esker(&node, &format!("load narrow {file}")).await.2, "--repartition");
     fs::write(&file, format!("{dumped}\n{{\"valeu\": 1}}\n")).unwrap();
-    let (succeeded, _, said) = attempt(&node, &format!("load narrow {file} --repartition")).await;
-    assert!(!succeeded && said.contains("t.jsonl, line 6: unknown field `valeu`"), "{said}");
+    let (succeeded, _, message) =
+        try_esker(&node, &format!("load narrow {file} --repartition")).await;
+    assert!(!succeeded && message.contains("t.jsonl, line 6: unknown field `valeu`"), "{message}");
     fs::write(&file, json!({"value": "x".repeat(12_000)}).to_string()).unwrap();
     esker(&node, &format!("load tight {file} --set max.message.bytes=8192 --compression zstd"))
         .await;
@@ -147,7 +148,7 @@ async fn a_dump_loads_back_exactly_however_it_was_saved() {
     ] {
         fs::write(&file, format!("{dumped}{line}")).unwrap();
         assert_has(
-            &attempt(
+            &try_esker(
                 &node,
                 &format!("load narrow {file} --repartition --compression {compression}"),
             )
@@ -160,7 +161,7 @@ async fn a_dump_loads_back_exactly_however_it_was_saved() {
 }
 
 #[tokio::test]
-async fn a_load_that_is_killed_goes_on_without_duplicates() {
+async fn a_killed_load_resumes_without_duplicates() {
     let (mut node, directory) = (Esker::new().start().await, TempDir::new().unwrap());
     let file = directory.path().join("t.jsonl").display().to_string();
     let line = |it: usize| {
@@ -172,12 +173,12 @@ async fn a_load_that_is_killed_goes_on_without_duplicates() {
     for _ in 0..2 {
         let (before, mut load) =
             (count(&node).await, spawn(&node, &format!("load t {file} --rate 200")));
-        eventually("it has begun", async || count(&node).await > before).await;
+        eventually("the load has started", async || count(&node).await > before).await;
         load.kill();
         node.kill();
         node.restart().await;
     }
-    assert!(count(&node).await < 30_000, "it was not paced");
+    assert!(count(&node).await < 30_000, "--rate did not slow the load");
     esker(&node, &format!("load t {file}")).await;
     let expected: String = (0..30_000).map(|it| format!("{}\n", it % 15_000)).collect();
     assert!(sorted(&esker(&node, "consume t").await) == sorted(&expected));
@@ -191,7 +192,7 @@ async fn a_load_that_is_killed_goes_on_without_duplicates() {
 }
 
 #[tokio::test]
-async fn on_a_terminal_what_would_go_is_said_and_no_keeps_it() {
+async fn on_a_terminal_the_prompt_says_what_would_be_lost_and_answering_no_changes_nothing() {
     let node = Esker::new().start().await;
     esker(&node, "queue create q --topic t").await;
     produce(&node, "t", (0..3).map(|it| json!({"value": it, "timestamp": hours_ago(2)}))).await;
@@ -239,10 +240,11 @@ async fn inspect_decodes_what_is_stored_and_finds_damage() {
     assert!(fragment.contains(root["entries"][0]["id"].as_str().unwrap()));
     assert_eq!(esker(&node, &format!("inspect {fragment} --records")).await.lines().count(), 100);
     let decoded = inspect(&segment).await;
-    let held = decoded["end_offset"].as_u64().unwrap() - decoded["start_offset"].as_u64().unwrap();
+    let record_count =
+        decoded["end_offset"].as_u64().unwrap() - decoded["start_offset"].as_u64().unwrap();
     assert_eq!(
         esker(&node, &format!("inspect {segment} --records")).await.lines().count() as u64,
-        held
+        record_count
     );
 
     let copy = tempfile::NamedTempFile::new().unwrap();
@@ -257,9 +259,9 @@ async fn inspect_decodes_what_is_stored_and_finds_damage() {
             (b"text", "not a segment"),
         ] {
             fs::write(&copy, bytes).unwrap();
-            let (succeeded, _, said) =
-                attempt(&node, &format!("inspect {}", copy.path().display())).await;
-            assert!(!succeeded && said.contains(cause), "{cause}: {said}");
+            let (succeeded, _, message) =
+                try_esker(&node, &format!("inspect {}", copy.path().display())).await;
+            assert!(!succeeded && message.contains(cause), "{cause}: {message}");
         }
     }
 }

@@ -1,4 +1,4 @@
-//! The manual, the alerts and the dashboard, held to the program.
+//! Checks that the manual, the alerts and the dashboard match the program.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -19,7 +19,7 @@ async fn scrape(node: &Esker) -> String {
     http::get(&node.http_address(), "/metrics").await.unwrap().body
 }
 
-/// With `ESKER_REWRITE=1`, this writes the page.
+/// With `ESKER_REWRITE=1`, this test rewrites `docs/reference.md`.
 #[tokio::test]
 async fn the_reference_is_what_the_program_says() {
     let node = Esker::new().start().await;
@@ -98,7 +98,8 @@ async fn alerts_and_panels_name_only_series_that_exist() {
     .await;
 }
 
-/// As they stand there, but for the ports. The last block is run with the node stopped.
+/// Runs the commands of `docs/quick-start.md` as written, except for the ports. The last block is
+/// run with the node stopped.
 #[tokio::test]
 async fn the_quick_starts_commands_run() {
     let (page, [kafka, http]) = (read("docs/quick-start.md"), [(); 2].map(|()| Port::reserve()));

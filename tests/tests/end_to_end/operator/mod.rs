@@ -1,4 +1,4 @@
-//! An operator's day: watching, finding faults, and handling the data.
+//! An operator's tasks: monitoring, finding faults, and handling the data.
 
 mod console;
 mod data;
@@ -14,14 +14,14 @@ fn spawn(node: &Esker, line: &str) -> Process {
     )
 }
 
-/// Whether it succeeded, and its two outputs.
-async fn attempt(node: &Esker, line: &str) -> (bool, String, String) {
+/// Runs an `esker` command, and returns whether it succeeded, its stdout and its stderr.
+async fn try_esker(node: &Esker, line: &str) -> (bool, String, String) {
     let mut process = spawn(node, line);
     (process.wait().await.success(), process.stdout(), process.stderr())
 }
 
 async fn esker(node: &Esker, line: &str) -> String {
-    let (succeeded, out, error) = attempt(node, line).await;
+    let (succeeded, out, error) = try_esker(node, line).await;
     assert!(succeeded, "esker {line}: {error}");
     out
 }

@@ -11,16 +11,16 @@ async fn metric(node: &Esker, series: &str) -> Option<f64> {
     page.lines().find_map(|line| line.strip_prefix(series)?.strip_prefix(' ')?.parse().ok())
 }
 
-async fn await_doctor(node: &Esker, succeeds: bool, words: &str) {
-    eventually(&format!("the doctor says {words:?}"), async || {
-        let (succeeded, findings, _) = attempt(node, "doctor").await;
-        succeeded == succeeds && findings.contains(words)
+async fn await_doctor(node: &Esker, succeeds: bool, finding_text: &str) {
+    eventually(&format!("the doctor says {finding_text:?}"), async || {
+        let (succeeded, findings, _) = try_esker(node, "doctor").await;
+        succeeded == succeeds && findings.contains(finding_text)
     })
     .await;
 }
 
 #[tokio::test]
-async fn a_group_is_told_how_far_behind_it_is_and_what_it_stands_to_lose() {
+async fn a_groups_lag_and_its_risk_of_losing_records_to_retention_are_reported() {
     let mut node = Esker::new().start().await;
     let client = Client::connect(&node.bootstrap()).await.unwrap();
     esker(&node, "topic create t --retention 10h").await;
@@ -35,7 +35,7 @@ async fn a_group_is_told_how_far_behind_it_is_and_what_it_stands_to_lose() {
         client.commit(group, "t", &[(0, position)].into()).await.unwrap();
     }
     let mut position = 10;
-    eventually("one catches up", async || {
+    eventually("the moving group is expected to catch up", async || {
         position = (position + 1).min(990);
         client.commit("moving", "t", &[(0, position)].into()).await.unwrap();
         tokio::time::sleep(std::time::Duration::from_millis(200)).await;
@@ -43,29 +43,35 @@ async fn a_group_is_told_how_far_behind_it_is_and_what_it_stands_to_lose() {
     })
     .await;
     assert_has(&esker(&node, "group describe done").await, "It is keeping up.");
-    let stuck = async || node.run(&["group", "describe", "stuck\"\n"]).await;
-    eventually("one never will", async || stuck().await.contains("never catch up")).await;
-    assert_has(&stuck().await, "It is 1000 records and 8h");
-    assert_has(&stuck().await, "retention will soon delete what it has not read, in 1h 5");
+    let describe_stuck_group = async || node.run(&["group", "describe", "stuck\"\n"]).await;
+    eventually("the stuck group is expected never to catch up", async || {
+        describe_stuck_group().await.contains("never catch up")
+    })
+    .await;
+    assert_has(&describe_stuck_group().await, "It is 1000 records and 8h");
+    assert_has(
+        &describe_stuck_group().await,
+        "retention will soon delete what it has not read, in 1h 5",
+    );
     assert!(!esker(&node, "group describe moving").await.contains("Warning"));
     await_doctor(&node, true, "about to lose records").await;
-    let of_stuck = async |name| {
+    let stuck_group_metric = async |name| {
         metric(&node, &format!(r#"esker_lag_{name}{{kind="group",name="stuck\"\n"}}"#)).await
     };
-    eventually("the metrics follow", async || {
-        of_stuck("catch_up_seconds").await == Some(f64::INFINITY)
+    eventually("the metrics show that the stuck group never catches up", async || {
+        stuck_group_metric("catch_up_seconds").await == Some(f64::INFINITY)
     })
     .await;
     assert_eq!(
-        (of_stuck("records").await, of_stuck("out_records_per_second").await),
+        (stuck_group_metric("records").await, stuck_group_metric("out_records_per_second").await),
         (Some(1000.0), Some(0.0))
     );
-    assert!((0.8..0.82).contains(&of_stuck("retention_ratio").await.unwrap()));
+    assert!((0.8..0.82).contains(&stuck_group_metric("retention_ratio").await.unwrap()));
 
     esker(&node, "topic truncate t --until 7").await;
-    assert_has(&stuck().await, "7 records left the log before it read them");
+    assert_has(&describe_stuck_group().await, "7 records left the log before it read them");
     esker(&node, "topic alter t --retention forever --set retention.bytes=9000").await;
-    assert_has(&stuck().await, "retention will soon delete what it has not read.");
+    assert_has(&describe_stuck_group().await, "retention will soon delete what it has not read.");
     node.assert_quiet();
 }
 
@@ -91,7 +97,7 @@ async fn the_doctor_sees_each_way_in_which_a_queue_is_stuck() {
         await_doctor(&node, true, finding).await;
     }
     for line in ["group describe q", "group seek q --to latest", "consume q.dead --group q"] {
-        assert_has(&attempt(&node, line).await.2, "is a queue");
+        assert_has(&try_esker(&node, line).await.2, "is a queue");
     }
 }
 
@@ -125,7 +131,7 @@ async fn every_node_has_a_canary_and_the_doctor_names_each_fault() {
 
     nodes[2].kill();
     await_doctor(&nodes[0], false, "Next: start it, or if it is gone for good").await;
-    eventually("another has taken over", async || {
+    eventually("another node has won an election", async || {
         metric(&nodes[0], "esker_elections_total").await.unwrap()
             + metric(&nodes[1], "esker_elections_total").await.unwrap()
             > 0.0
@@ -166,7 +172,7 @@ async fn a_store_that_fails_is_found_and_logged_as_json() {
 }
 
 #[tokio::test]
-async fn a_canary_without_a_login_says_so() {
+async fn the_doctor_reports_a_canary_that_has_no_login() {
     let node =
         Esker::new().secure("SASL_PLAINTEXT").flag("--canary-interval", "100ms").start().await;
     await_doctor(&node, true, "--canary-config").await;

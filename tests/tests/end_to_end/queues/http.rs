@@ -16,16 +16,16 @@ async fn records_round_trip_through_any_node() {
         {"key": "k", "value": null},
     ]);
     esker(&nodes[0], "topic alter t --retention forever").await;
-    let placed = succeed(&nodes[1], "POST", "topics/t/records", &sent.to_string()).await;
+    let published = call_ok(&nodes[1], "POST", "topics/t/records", &sent.to_string()).await;
     assert_eq!(
-        placed["records"],
+        published["records"],
         Value::from_iter((0..3).map(|it| json!({"partition": 0, "offset": it})))
     );
     assert_eq!(esker(&nodes[0], "consume t --from 1 --until 2").await, "{\"n\":1}\n");
 
     for node in &nodes {
         let read = async |query| {
-            succeed(node, "GET", &format!("topics/t/partitions/0/records?{query}"), "").await
+            call_ok(node, "GET", &format!("topics/t/partitions/0/records?{query}"), "").await
         };
         let first = json!({"partition": 0, "offset": 0, "timestamp": sent[0]["timestamp"], "key": "k",
             "value_base64": "/wA=", "headers": [{"key": "kind", "value": "binary"}]});
@@ -38,7 +38,7 @@ async fn records_round_trip_through_any_node() {
     esker(&nodes[0], "queue create q --topic t --from latest").await;
     let waiting = async {
         tokio::join!(
-            succeed(&nodes[1], "GET", "topics/t/partitions/0/records?from=3&wait_ms=20000", ""),
+            call_ok(&nodes[1], "GET", "topics/t/partitions/0/records?from=3&wait_ms=20000", ""),
             pull_with(&nodes[2], json!({"wait_ms": 20_000})),
         )
     };
@@ -62,17 +62,17 @@ async fn a_message_id_is_written_once_even_across_a_crash() {
     let body =
         json!([{"id": "a", "value": "1"}, {"id": "b", "value": "2"}, {"id": "a", "value": "1"}])
             .to_string();
-    let first = succeed(&node, "POST", "topics/t/records", &body).await;
+    let first = call_ok(&node, "POST", "topics/t/records", &body).await;
     assert_eq!(first["records"][0], first["records"][2]);
     node.kill();
     node.restart().await;
-    assert_eq!(succeed(&node, "POST", "topics/t/records", &body).await, first);
+    assert_eq!(call_ok(&node, "POST", "topics/t/records", &body).await, first);
     assert_eq!(esker(&node, "consume t").await.lines().count(), 2);
 }
 
 #[tokio::test]
 async fn an_error_names_its_cause_and_writes_nothing() {
-    let mut node = with_queue("--topic t").await;
+    let mut node = node_with_queue("--topic t").await;
     let large = json!([{"value": 1}, {"value": "x".repeat(2 << 20)}]).to_string();
     for (request, body, status, cause) in [
         ("POST topics/t/records", "", 400, "not the JSON"),

@@ -8,21 +8,21 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::oneshot;
 use tokio::task::{JoinHandle, JoinSet};
 
-/// The client's connection, which has yet to be closed.
-type Victim = oneshot::Sender<TcpStream>;
+/// Hands over the connection of the client whose answer was dropped. The connection is still open.
+type ConnectionSender = oneshot::Sender<TcpStream>;
 
 pub struct LossyProxy {
     pub address: String,
-    victim: oneshot::Receiver<TcpStream>,
+    intercepted: oneshot::Receiver<TcpStream>,
     task: JoinHandle<()>,
 }
 
 impl LossyProxy {
-    /// It drops the answer to the first request that contains `text`.
+    /// Starts a proxy that drops the answer to the first request that contains `text`.
     pub async fn start(node: String, text: String) -> LossyProxy {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let address = listener.local_addr().unwrap().to_string();
-        let (sender, victim) = oneshot::channel();
+        let (sender, intercepted) = oneshot::channel();
         let sender = Arc::new(Mutex::new(Some(sender)));
         let task = tokio::spawn(async move {
             let mut relays = JoinSet::new();
@@ -31,13 +31,14 @@ impl LossyProxy {
                 relays.spawn(relay(client, node.clone(), text.clone(), sender.clone()));
             }
         });
-        LossyProxy { address, victim, task }
+        LossyProxy { address, intercepted, task }
     }
 
-    /// Returns once the node has answered. The client waits until the result is dropped.
+    /// Returns the client's connection once the node has answered. The client keeps waiting until
+    /// the caller drops that connection.
     pub async fn lose_answer(&mut self) -> TcpStream {
-        let victim = tokio::time::timeout(esker_tests::PATIENCE, &mut self.victim).await;
-        victim.expect("the request never came").unwrap()
+        let intercepted = tokio::time::timeout(esker_tests::PATIENCE, &mut self.intercepted).await;
+        intercepted.expect("the request never came").unwrap()
     }
 }
 
@@ -51,17 +52,17 @@ async fn relay(
     mut client: TcpStream,
     node: String,
     text: String,
-    victim: Arc<Mutex<Option<Victim>>>,
+    intercepted: Arc<Mutex<Option<ConnectionSender>>>,
 ) -> io::Result<()> {
     let mut node = TcpStream::connect(node).await?;
     loop {
         let request = read_frame(&mut client).await?;
         node.write_all(&request).await?;
         let answer = read_frame(&mut node).await?;
-        let is_wanted = String::from_utf8_lossy(&request).contains(&text);
-        let victim = victim.lock().unwrap().take_if(|_| is_wanted);
-        if let Some(victim) = victim {
-            victim.send(client).ok();
+        let is_match = String::from_utf8_lossy(&request).contains(&text);
+        let intercepted = intercepted.lock().unwrap().take_if(|_| is_match);
+        if let Some(intercepted) = intercepted {
+            intercepted.send(client).ok();
             return Ok(());
         }
         client.write_all(&answer).await?;

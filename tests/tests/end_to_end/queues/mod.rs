@@ -1,4 +1,4 @@
-//! Queues, through each of their doors.
+//! Queues, through each of their interfaces: share groups, HTTP, webhooks and the command line.
 
 mod http;
 mod lossy_proxy;
@@ -18,7 +18,7 @@ async fn esker(node: &Esker, line: &str) -> String {
 }
 
 /// A node with the queue `q`.
-async fn with_queue(flags: &str) -> Esker {
+async fn node_with_queue(flags: &str) -> Esker {
     let node = Esker::new().flag("--push-allow", "127.0.0.1").start().await;
     esker(&node, &format!("queue create q {flags}")).await;
     node
@@ -28,8 +28,9 @@ async fn call(node: &Esker, method: &str, path: &str, body: &str) -> Response {
     send(&node.http_address(), method, &format!("/v1/{path}"), &[], body.as_bytes()).await.unwrap()
 }
 
-/// Waits out a node that has yet to find a leader.
-async fn succeed(node: &Esker, method: &str, path: &str, body: &str) -> Value {
+/// Sends a request that must succeed. Retries on status 503, which a node returns until it finds a
+/// leader.
+async fn call_ok(node: &Esker, method: &str, path: &str, body: &str) -> Value {
     let mut answer = None;
     eventually(path, async || answer.insert(call(node, method, path, body).await).status != 503)
         .await;
@@ -40,25 +41,25 @@ async fn succeed(node: &Esker, method: &str, path: &str, body: &str) -> Value {
 
 async fn publish(node: &Esker, topic: &str, values: impl IntoIterator<Item = impl ToString>) {
     let records = Value::from_iter(values.into_iter().map(|it| json!({"value": it.to_string()})));
-    succeed(node, "POST", &format!("topics/{topic}/records"), &records.to_string()).await;
+    call_ok(node, "POST", &format!("topics/{topic}/records"), &records.to_string()).await;
 }
 
-async fn order(node: &Esker, name: &str, fields: Value) -> Value {
-    succeed(node, "POST", &format!("queues/q/{name}"), &fields.to_string()).await
+async fn queue_command(node: &Esker, name: &str, fields: Value) -> Value {
+    call_ok(node, "POST", &format!("queues/q/{name}"), &fields.to_string()).await
 }
 
 async fn pull_with(node: &Esker, fields: Value) -> Vec<Value> {
-    order(node, "pull", fields).await["records"].as_array().unwrap().clone()
+    queue_command(node, "pull", fields).await["records"].as_array().unwrap().clone()
 }
 
-/// What is ready now.
+/// Pulls the records that are ready now, without waiting.
 async fn pull(node: &Esker, limit: usize) -> Vec<Value> {
     pull_with(node, json!({"limit": limit})).await
 }
 
 async fn pull_exactly(node: &Esker, count: usize) -> Vec<Value> {
     let mut all = Vec::new();
-    eventually(&format!("{count} are delivered"), async || {
+    eventually(&format!("{count} records are delivered"), async || {
         all.extend(pull_with(node, json!({"limit": count - all.len(), "wait_ms": 1000})).await);
         all.len() == count
     })
@@ -66,10 +67,11 @@ async fn pull_exactly(node: &Esker, count: usize) -> Vec<Value> {
     all
 }
 
-/// Gives the number of leases that had ended.
+/// Sends the command `name` for the deliveries' leases, and returns how many of those leases had
+/// already ended.
 async fn settle(node: &Esker, name: &str, deliveries: &[Value], mut fields: Value) -> usize {
     fields["leases"] = deliveries.iter().map(|it| it["lease"].clone()).collect();
-    order(node, name, fields).await["lost"].as_array().unwrap().len()
+    queue_command(node, name, fields).await["lost"].as_array().unwrap().len()
 }
 
 async fn ack(node: &Esker, deliveries: &[Value]) {
@@ -85,10 +87,10 @@ fn values(deliveries: &[Value]) -> Vec<&str> {
 }
 
 async fn status(node: &Esker) -> Value {
-    succeed(node, "GET", "queues/q", "").await
+    call_ok(node, "GET", "queues/q", "").await
 }
 
-/// Waits for figures of the queue's status, or of its totals.
+/// Waits until each field of `expected` has that value in the queue's status or in its totals.
 async fn await_status(node: &Esker, expected: Value) {
     eventually(&format!("the queue has {expected}"), async || {
         let status = status(node).await;

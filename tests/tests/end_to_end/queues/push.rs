@@ -11,11 +11,11 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::time::timeout;
 
 use super::*;
-use crate::security::{enrol, with_sasl};
+use crate::security::{create_user, with_sasl};
 
 const SECRET: &str = "sixteen-or-more-bytes";
 
-struct Call {
+struct WebhookRequest {
     headers: BTreeMap<String, String>,
     body: String,
     stream: BufReader<TcpStream>,
@@ -27,7 +27,7 @@ async fn webhook() -> (TcpListener, String) {
     (listener, url)
 }
 
-async fn accept(listener: &TcpListener) -> Call {
+async fn accept(listener: &TcpListener) -> WebhookRequest {
     let mut stream = BufReader::new(timeout(PATIENCE, listener.accept()).await.unwrap().unwrap().0);
     let (mut headers, mut line) = (BTreeMap::new(), String::new());
     while stream.read_line(&mut line).await.unwrap() > 2 {
@@ -38,17 +38,17 @@ async fn accept(listener: &TcpListener) -> Call {
     }
     let mut body = vec![0; headers["content-length"].parse().unwrap()];
     stream.read_exact(&mut body).await.unwrap();
-    Call { headers, body: String::from_utf8(body).unwrap(), stream }
+    WebhookRequest { headers, body: String::from_utf8(body).unwrap(), stream }
 }
 
-impl Call {
+impl WebhookRequest {
     async fn answer(mut self, head: &str) {
         let answer = format!("HTTP/1.1 {head}\r\ncontent-length: 0\r\nconnection: close\r\n\r\n");
         self.stream.write_all(answer.as_bytes()).await.unwrap();
     }
 }
 
-fn is_uncalled(listener: TcpListener) -> bool {
+fn has_no_pending_connection(listener: TcpListener) -> bool {
     listener.into_std().unwrap().accept().is_err()
 }
 
@@ -60,13 +60,13 @@ async fn push_to(node: &Esker, url: &str, flags: &str) {
 
 #[tokio::test]
 async fn records_are_signed_and_sent_a_few_at_a_time() {
-    let (mut node, (listener, url)) = (with_queue("--topic t").await, webhook().await);
+    let (mut node, (listener, url)) = (node_with_queue("--topic t").await, webhook().await);
     publish(&node, "t", 0..5).await;
     push_to(&node, &url, "--set queue.push.concurrency=2 --set queue.push.timeout.ms=600000").await;
     let held = [accept(&listener).await, accept(&listener).await];
     await_status(&node, json!({"leased": 2, "ready": 3})).await;
 
-    let Call { headers, body, .. } = &held[0];
+    let WebhookRequest { headers, body, .. } = &held[0];
     let signed = format!("{}.{}.{body}", headers["webhook-id"], headers["webhook-timestamp"]);
     let mut openssl = std::process::Command::new("openssl");
     let printed =
@@ -91,7 +91,7 @@ async fn records_are_signed_and_sent_a_few_at_a_time() {
 }
 
 #[tokio::test]
-async fn a_webhook_ends_with_its_owners_right_and_each_queue_has_its_own_ids() {
+async fn a_webhook_stops_when_its_owner_loses_access_and_each_queue_has_its_own_ids() {
     let node = with_sasl(Esker::new()).flag("--push-allow", "127.0.0.1").start().await;
     let (listener, url) = webhook().await;
     let run_as = async |user, line: &str, input| {
@@ -100,10 +100,10 @@ async fn a_webhook_ends_with_its_owners_right_and_each_queue_has_its_own_ids() {
         Process::run(command.env("ESKER_PUSH_SECRET", SECRET), input).await
     };
     for user in ["ann", "bob"] {
-        enrol(&node, user, "editor").await;
+        create_user(&node, user, "editor").await;
         run_as(user, &format!("queue create shop.{user} --topic shop.t --push {url}"), "").await;
     }
-    let take_two = async || {
+    let accept_two_with_distinct_ids = async || {
         let mut ids = Vec::new();
         for _ in 0..2 {
             let call = accept(&listener).await;
@@ -113,15 +113,15 @@ async fn a_webhook_ends_with_its_owners_right_and_each_queue_has_its_own_ids() {
         assert_ne!(ids[0], ids[1]);
     };
     run_as("admin", "produce shop.t", "first\n").await;
-    take_two().await;
+    accept_two_with_distinct_ids().await;
 
-    // Another's change does not lend the webhook their rights.
+    // When another user alters the queue, the webhook does not gain that user's rights.
     esker(&node, "queue alter shop.ann --tries 9").await;
     esker(&node, "user delete ann").await;
     esker(&node, "acl remove bob").await;
     run_as("admin", "produce shop.t", "second\n").await;
     for user in ["ann", "bob"] {
-        eventually("it has stopped", async || {
+        eventually("the webhook has stopped", async || {
             let status = esker(&node, &format!("queue describe shop.{user} --json")).await;
             let status: Value = serde_json::from_str(&status).unwrap();
             status["ready"] == 1 && status["problems"].to_string().contains("may no longer read")
@@ -131,26 +131,26 @@ async fn a_webhook_ends_with_its_owners_right_and_each_queue_has_its_own_ids() {
     assert!(listener.accept().now_or_never().is_none());
     esker(&node, "queue alter shop.ann --unset queue.push.owner").await;
     run_as("admin", &format!("queue alter shop.bob --push {url}?new"), "").await;
-    take_two().await;
+    accept_two_with_distinct_ids().await;
 }
 
 #[tokio::test]
-async fn a_redirect_or_silence_is_a_failed_try() {
-    let node = with_queue("--topic t --tries 1").await;
-    let ((listener, url), (elsewhere, other_url)) = (webhook().await, webhook().await);
+async fn a_redirect_or_a_timeout_is_a_failed_try() {
+    let node = node_with_queue("--topic t --tries 1").await;
+    let ((listener, url), (other_listener, other_url)) = (webhook().await, webhook().await);
     push_to(&node, &url, "--set queue.push.timeout.ms=3000").await;
     publish(&node, "t", ["moved"]).await;
     accept(&listener).await.answer(&format!("307 Moved\r\nlocation: {other_url}")).await;
     publish(&node, "t", ["ignored"]).await;
     let _unanswered = accept(&listener).await;
     await_status(&node, json!({"dead": 2})).await;
-    let letters = succeed(&node, "GET", "queues/q/records?dead=true", "").await;
-    let errors = [0, 1].map(|place| letters["records"][place]["last_error"].clone());
+    let dead_letters = call_ok(&node, "GET", "queues/q/records?dead=true", "").await;
+    let errors = [0, 1].map(|index| dead_letters["records"][index]["last_error"].clone());
     assert_eq!(
         errors,
         ["the webhook answered 307 Temporary Redirect", "the webhook did not answer in time"]
     );
-    assert!(is_uncalled(elsewhere));
+    assert!(has_no_pending_connection(other_listener));
 }
 
 #[tokio::test]
@@ -159,10 +159,10 @@ async fn a_destination_that_is_not_allowed_is_not_called_and_costs_no_try() {
     esker(&node, "queue create q --topic t").await;
     publish(&node, "t", ["job"]).await;
     push_to(&node, &url, "").await;
-    eventually("it is reported", async || {
+    eventually("the disallowed destination is reported", async || {
         status(&node).await["problems"].to_string().contains("--push-allow")
     })
     .await;
     assert_eq!(pull(&node, 1).await[0]["tries"], 1);
-    assert!(is_uncalled(listener));
+    assert!(has_no_pending_connection(listener));
 }

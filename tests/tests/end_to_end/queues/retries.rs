@@ -1,4 +1,5 @@
-//! A request that is sent again, after its answer was lost, acts once and gets the first answer.
+//! A request that is retried after its answer was lost takes effect once, and gets the original
+//! answer.
 
 use std::time::Duration;
 
@@ -11,7 +12,7 @@ use super::*;
 
 /// Runs a command that loses the answer to the first request with the word `request` in it.
 /// `meanwhile` runs between the node's answer and the command's second attempt.
-async fn run_losing(
+async fn run_with_lost_answer(
     node: &Esker,
     line: &str,
     request: &str,
@@ -33,7 +34,7 @@ async fn assert_status(node: &Esker, field: &str, expected: i64) {
     assert_eq!(status[field], expected, "{field} in {status}");
 }
 
-async fn kill_records(node: &Esker, count: usize, dead_afterwards: usize) {
+async fn dead_letter_records(node: &Esker, count: usize, dead_afterwards: usize) {
     publish(node, "t", 0..count).await;
     let pulled = pull_exactly(node, count).await;
     assert_eq!(settle(node, "nack", &pulled, json!({"reject": true})).await, 0);
@@ -61,51 +62,58 @@ async fn coordinator(nodes: &[Esker]) -> usize {
 }
 
 #[tokio::test]
-async fn a_purge_or_a_seek_spares_the_records_that_came_after_it() {
-    let node = with_queue("--topic t").await;
+async fn a_retried_purge_or_seek_keeps_the_records_that_came_after_the_first_attempt() {
+    let node = node_with_queue("--topic t").await;
     for (line, request) in
         [("queue purge q --yes", "purge"), ("queue seek q --to latest --yes", "seek")]
     {
         publish(&node, "t", ["early"]).await;
-        run_losing(&node, line, request, publish(&node, "t", ["late"])).await;
+        run_with_lost_answer(&node, line, request, publish(&node, "t", ["late"])).await;
         assert_status(&node, "ready", 1).await;
     }
 }
 
 #[tokio::test]
-async fn a_redrive_keeps_to_its_limit_and_a_purge_spares_later_letters() {
-    let node = with_queue("--topic t").await;
-    kill_records(&node, 5, 5).await;
-    let redrive = run_losing(&node, "queue redrive q --limit 2", "redrive", async {}).await;
+async fn a_retried_redrive_keeps_to_its_limit_and_a_retried_purge_keeps_later_dead_letters() {
+    let node = node_with_queue("--topic t").await;
+    dead_letter_records(&node, 5, 5).await;
+    let redrive =
+        run_with_lost_answer(&node, "queue redrive q --limit 2", "redrive", async {}).await;
     assert_has(&redrive.stdout(), "Sent 2 records back");
     assert_status(&node, "dead", 3).await;
     ack(&node, &pull_exactly(&node, 2).await).await;
 
-    run_losing(&node, "queue purge q --dead --yes", "purge", kill_records(&node, 1, 1)).await;
+    run_with_lost_answer(
+        &node,
+        "queue purge q --dead --yes",
+        "purge",
+        dead_letter_records(&node, 1, 1),
+    )
+    .await;
     assert_status(&node, "dead", 1).await;
-    let redrive = run_losing(&node, "queue redrive q", "redrive", async {}).await;
+    let redrive = run_with_lost_answer(&node, "queue redrive q", "redrive", async {}).await;
     assert_has(&redrive.stdout(), "Sent 1 record back");
 }
 
 #[tokio::test]
-async fn a_drop_or_a_deletion_succeeds_and_spares_a_new_queue() {
-    let node = with_queue("--topic t").await;
+async fn a_retried_drop_or_deletion_succeeds_and_does_not_delete_a_new_queue() {
+    let node = node_with_queue("--topic t").await;
     publish(&node, "t", ["a"]).await;
-    run_losing(&node, "queue drop q t:0:0 --yes", "drop", async {}).await;
+    run_with_lost_answer(&node, "queue drop q t:0:0 --yes", "drop", async {}).await;
     let create = async || _ = esker(&node, "queue create q --topic t").await;
-    run_losing(&node, "queue delete q --yes", "delete", async {}).await;
+    run_with_lost_answer(&node, "queue delete q --yes", "delete", async {}).await;
     create().await;
-    run_losing(&node, "queue delete q --yes", "delete", create()).await;
+    run_with_lost_answer(&node, "queue delete q --yes", "delete", create()).await;
     assert_eq!(values(&pull_exactly(&node, 1).await), ["a"]);
 }
 
 #[tokio::test]
-async fn a_worker_uses_up_no_try_and_reports_no_lost_lease() {
-    let node = with_queue("--topic t --lease 20s --tries 1").await;
+async fn a_worker_that_retries_a_request_uses_up_no_try_and_reports_no_lost_lease() {
+    let node = node_with_queue("--topic t --lease 20s --tries 1").await;
     for (accepted, request) in [(1, "ack"), (2, "pull")] {
         publish(&node, "t", ["job"]).await;
         let line = "queue work q --until-empty -- printenv ESKER_TRY";
-        let worker = run_losing(&node, line, request, async {}).await;
+        let worker = run_with_lost_answer(&node, line, request, async {}).await;
         assert_eq!((worker.stdout(), worker.stderr()), ("1\n".to_owned(), String::new()));
         assert_eq!(status(&node).await["totals"]["accepted"], accepted);
     }
@@ -116,23 +124,23 @@ async fn the_next_coordinator_gives_the_same_answers() {
     let minio = Minio::start().await;
     let mut nodes = Esker::start_cluster(3, |node| node.on(&minio)).await;
     esker(&nodes[0], "queue create q --topic t --lease 1h").await;
-    let victim = coordinator(&nodes).await;
-    let node = &nodes[victim];
-    kill_records(node, 3, 3).await;
+    let coordinator_index = coordinator(&nodes).await;
+    let node = &nodes[coordinator_index];
+    dead_letter_records(node, 3, 3).await;
     post_with_key(node, "purge", "one", &json!({})).await;
     publish(node, "t", ["acknowledged", "pulled", "left"]).await;
     let acknowledged = pull_exactly(node, 1).await;
     ack(node, &acknowledged).await;
-    let (long_poll, one) = (json!({"wait_ms": 20_000}), json!({"limit": 1}));
+    let (long_poll, limit_one) = (json!({"wait_ms": 20_000}), json!({"limit": 1}));
     let pulled = post_with_key(node, "pull", "one", &long_poll).await;
-    let redriven = post_with_key(node, "redrive", "one", &one).await;
+    let redriven = post_with_key(node, "redrive", "one", &limit_one).await;
     assert_eq!(redriven["redriven"], 1);
 
-    nodes[victim].kill();
-    let node = &nodes[(victim + 1) % 3];
+    nodes[coordinator_index].kill();
+    let node = &nodes[(coordinator_index + 1) % 3];
     await_status(node, json!({"is_complete": true})).await;
     assert_eq!(post_with_key(node, "pull", "one", &long_poll).await, pulled);
-    assert_eq!(post_with_key(node, "redrive", "one", &one).await, redriven);
+    assert_eq!(post_with_key(node, "redrive", "one", &limit_one).await, redriven);
     post_with_key(node, "purge", "one", &json!({})).await;
     ack(node, &acknowledged).await;
     await_status(node, json!({"ready": 2, "leased": 1, "dead": 2, "dropped": 0})).await;
@@ -142,7 +150,7 @@ async fn the_next_coordinator_gives_the_same_answers() {
 }
 
 #[tokio::test]
-async fn a_node_that_forwards_an_acknowledgement_twice_reports_no_loss() {
+async fn a_node_that_forwards_an_acknowledgement_twice_reports_no_lost_lease() {
     let (minio, mut switchboard) = (Minio::start().await, Switchboard::start());
     let nodes = [(); 3].map(|()| Esker::new().on(&minio));
     let proxies = (1..).zip(&nodes).map(|(id, node)| switchboard.plug(id, node.peer_address()));
@@ -164,7 +172,7 @@ async fn a_node_that_forwards_an_acknowledgement_twice_reports_no_loss() {
     let [leader, forwarder, third] = &mut nodes[..] else { unreachable!() };
     switchboard.cut(index as i32 + 1, (index as i32 + 1) % 3 + 1);
     let fail_over = async {
-        // On a very slow machine, the forwarder gives the leader up before it has sent anything.
+        // On a very slow machine, the forwarder gives up on the leader before it has sent anything.
         timeout(Duration::from_secs(20), await_status(third, json!({"accepted": 1}))).await.ok();
         leader.kill();
     };
@@ -172,7 +180,7 @@ async fn a_node_that_forwards_an_acknowledgement_twice_reports_no_loss() {
 }
 
 #[tokio::test]
-async fn the_removal_of_a_node_succeeds() {
+async fn a_retried_removal_of_a_node_succeeds() {
     let minio = Minio::start().await;
     let nodes = Esker::start_cluster(3, |node| node.on(&minio)).await;
     let _fourth = Esker::new().on(&minio).in_cluster(4, &nodes[0].peer_address()).start().await;
@@ -181,6 +189,7 @@ async fn the_removal_of_a_node_succeeds() {
         serde_json::from_str::<Value>(&status).unwrap()["nodes"][3]["live"] == true
     };
     eventually("the fourth node is listed", is_listed).await;
-    let removal = run_losing(&nodes[0], "cluster remove 4 --yes", "remove", async {}).await;
+    let removal =
+        run_with_lost_answer(&nodes[0], "cluster remove 4 --yes", "remove", async {}).await;
     assert_has(&removal.stdout(), "Removed node 4");
 }

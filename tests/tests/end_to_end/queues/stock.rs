@@ -14,14 +14,15 @@ pub fn worker(bootstrap: &str) -> Process {
 
 #[tokio::test]
 async fn two_workers_share_a_partition_under_the_queues_policies() {
-    let mut node = with_queue("--topic t --tries 3 --lease 1h --backoff 100ms").await;
+    let mut node = node_with_queue("--topic t --tries 3 --lease 1h --backoff 100ms").await;
     publish(&node, "t", ["hold"]).await;
     let mut stuck = worker(&node.bootstrap());
-    eventually("one is held", async || stuck.stdout() == "holding\n").await;
+    eventually("the first worker holds a record", async || stuck.stdout() == "holding\n").await;
     let other = worker(&node.bootstrap());
     await_status(&node, json!({"members": 2})).await;
-    // Java's consumer may go on fetching in the background while its application is stuck, and would
-    // then take the next records too. So it is paused, and this pull outlasts its last fetch.
+    // Java's consumer may keep fetching in the background while its application is stuck, and would
+    // then take the next records too. So the test pauses the process, and this pull waits until the
+    // consumer's last fetch has ended.
     stuck.pause();
     assert_eq!(pull_with(&node, json!({"wait_ms": 1500})).await, Vec::<Value>::new());
     publish(&node, "t", ["reject", "release", "renew", "fine"]).await;
@@ -34,7 +35,10 @@ async fn two_workers_share_a_partition_under_the_queues_policies() {
         "renew 1 accept",
         "renew 1 renew",
     ];
-    eventually("all are done", async || other.stdout().lines().count() >= expected.len()).await;
+    eventually("the second worker has handled every record", async || {
+        other.stdout().lines().count() >= expected.len()
+    })
+    .await;
     let printed = other.stdout();
     let mut lines = Vec::from_iter(printed.lines());
     lines.sort();
@@ -42,10 +46,13 @@ async fn two_workers_share_a_partition_under_the_queues_policies() {
     await_status(&node, json!({"members": 2, "leased": 1, "accepted": 2, "dead": 2})).await;
 
     stuck.kill();
-    eventually("the other takes over", async || other.stdout().ends_with("holding\n")).await;
-    let orphan =
-        succeed(&node, "GET", "queues/q/records", "").await["records"].as_array().unwrap().clone();
-    assert_eq!((values(&orphan), &orphan[0]["tries"]), (vec!["hold"], &json!(2)));
+    eventually("the second worker gets the held record", async || {
+        other.stdout().ends_with("holding\n")
+    })
+    .await;
+    let redelivered =
+        call_ok(&node, "GET", "queues/q/records", "").await["records"].as_array().unwrap().clone();
+    assert_eq!((values(&redelivered), &redelivered[0]["tries"]), (vec!["hold"], &json!(2)));
     node.assert_quiet();
 }
 

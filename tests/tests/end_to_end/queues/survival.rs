@@ -1,4 +1,4 @@
-//! What a queue remembers when its nodes die, and when only its bucket is left.
+//! A queue's state survives the crash of its nodes, and a restore from the bucket alone.
 
 use std::collections::BTreeSet;
 
@@ -7,7 +7,7 @@ use esker_tests::{Minio, Process};
 use super::*;
 
 #[tokio::test]
-async fn leases_tries_and_acknowledgements_outlive_each_node_and_the_cluster() {
+async fn leases_tries_and_acknowledgements_survive_each_nodes_crash_and_a_restore() {
     let minio = Minio::start().await;
     let mut nodes = Esker::start_cluster(3, |node| node.on(&minio)).await;
     esker(&nodes[0], "queue create q --topic t --lease 1h --tries 9").await;
@@ -33,16 +33,16 @@ async fn leases_tries_and_acknowledgements_outlive_each_node_and_the_cluster() {
     nodes.iter_mut().for_each(Esker::assert_unharmed);
     drop(nodes);
 
-    let heir = Esker::new().on(&minio);
+    let restored = Esker::new().on(&minio);
     let mut restore =
-        heir.command(&["restore", "--take-over", "--object-store", &minio.url(), "--data-dir"]);
-    Process::run(restore.arg(heir.data_directory()), "").await;
-    let left = pull_exactly(&heir.start().await, 2).await;
+        restored.command(&["restore", "--take-over", "--object-store", &minio.url(), "--data-dir"]);
+    Process::run(restore.arg(restored.data_directory()), "").await;
+    let left = pull_exactly(&restored.start().await, 2).await;
     assert_eq!((values(&left), &left[0]["tries"]), (vec!["failing", "left"], &json!(5)));
 }
 
 #[tokio::test]
-async fn a_stock_worker_rides_out_each_nodes_death() {
+async fn a_stock_worker_keeps_working_through_each_nodes_crash() {
     let minio = Minio::start().await;
     let mut nodes = Esker::start_cluster(3, |node| node.on(&minio)).await;
     esker(&nodes[0], "topic create t --partitions 3").await;
@@ -52,9 +52,12 @@ async fn a_stock_worker_rides_out_each_nodes_death() {
         let numbers = victim * 300..victim * 300 + 300;
         let records =
             Value::from_iter(numbers.map(|it| json!({"id": it.to_string(), "value": it})));
-        let done = worker.stdout().len();
-        succeed(&nodes[victim], "POST", "topics/t/records", &records.to_string()).await;
-        eventually("it is at work", async || worker.stdout().len() > done).await;
+        let printed_bytes = worker.stdout().len();
+        call_ok(&nodes[victim], "POST", "topics/t/records", &records.to_string()).await;
+        eventually("the worker is processing records", async || {
+            worker.stdout().len() > printed_bytes
+        })
+        .await;
         nodes[victim].kill();
         await_status(
             &nodes[(victim + 1) % 3],
@@ -62,7 +65,7 @@ async fn a_stock_worker_rides_out_each_nodes_death() {
         )
         .await;
         nodes[victim].restart().await;
-        eventually("all is well", async || {
+        eventually("every partition has a leader and is fully replicated", async || {
             let status: Value =
                 serde_json::from_str(&esker(&nodes[victim], "cluster status --json").await)
                     .unwrap();

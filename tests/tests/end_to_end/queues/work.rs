@@ -15,15 +15,15 @@ fn worker(node: &Esker, flags: &str, script: &str) -> Process {
 
 async fn last_error(node: &Esker) -> Value {
     await_status(node, json!({"dead": 1})).await;
-    succeed(node, "GET", "queues/q/records?dead=true", "").await["records"][0]["last_error"].clone()
+    call_ok(node, "GET", "queues/q/records?dead=true", "").await["records"][0]["last_error"].clone()
 }
 
 #[tokio::test]
-async fn each_record_is_a_run_of_the_command() {
-    let node = with_queue("--topic t --tries 2 --backoff 200ms").await;
+async fn the_command_runs_once_for_each_delivery() {
+    let node = node_with_queue("--topic t --tries 2 --backoff 200ms").await;
     let records =
         json!([{"key": "$(date); `x`", "value_base64": "/wA="}, {"key": "bad", "value": ""}]);
-    succeed(&node, "POST", "topics/t/records", &records.to_string()).await;
+    call_ok(&node, "POST", "topics/t/records", &records.to_string()).await;
     let script = r#"test "$ESKER_KEY" != bad || { echo no good >&2; exit 3; }; echo "$ESKER_KEY:$ESKER_OFFSET:$ESKER_TRY$(od -An -tx1)""#;
     let mut worker = worker(&node, "--concurrency 2 --until-empty", script);
     assert!(worker.wait().await.success());
@@ -34,15 +34,15 @@ async fn each_record_is_a_run_of_the_command() {
 
 #[tokio::test]
 async fn a_job_keeps_its_lease_until_its_timeout() {
-    let node = with_queue("--topic t --tries 1 --lease 3s").await;
+    let node = node_with_queue("--topic t --tries 1 --lease 3s").await;
     publish(&node, "t", ["slow"]).await;
     assert!(worker(&node, "--timeout 5s --until-empty", "sleep 600").wait().await.success());
     assert_eq!(last_error(&node).await, "killed after 5s");
 }
 
 #[tokio::test]
-async fn sigterm_lets_jobs_finish_and_gives_back_the_rest() {
-    let (node, directory) = (with_queue("--topic t").await, TempDir::new().unwrap());
+async fn sigterm_lets_jobs_finish_and_releases_the_other_records() {
+    let (node, directory) = (node_with_queue("--topic t").await, TempDir::new().unwrap());
     publish(&node, "t", ["go", "never", "unstarted"]).await;
     let script = format!(
         "cd {}; it=$(cat); echo $it; until test -e $it; do sleep 0.05; done",
@@ -51,8 +51,10 @@ async fn sigterm_lets_jobs_finish_and_gives_back_the_rest() {
     let mut worker = worker(&node, "--concurrency 2 --grace 5s", &script);
     eventually("two jobs run", async || worker.stdout().lines().count() == 2).await;
     worker.ask_to_stop();
-    eventually("it stops", async || worker.stderr().contains("Stopping, with 2 jobs running"))
-        .await;
+    eventually("the worker starts to stop", async || {
+        worker.stderr().contains("Stopping, with 2 jobs running")
+    })
+    .await;
     std::fs::write(directory.path().join("go"), "").unwrap();
     assert!(worker.wait().await.success());
     let left = pull(&node, 9).await;
@@ -61,7 +63,7 @@ async fn sigterm_lets_jobs_finish_and_gives_back_the_rest() {
 
 #[tokio::test]
 async fn a_command_that_cannot_start_costs_no_try() {
-    let node = with_queue("--topic t").await;
+    let node = node_with_queue("--topic t").await;
     publish(&node, "t", ["job"]).await;
     let mut worker = Process::spawn(&mut node.command(&[
         "queue",
@@ -78,8 +80,8 @@ async fn a_command_that_cannot_start_costs_no_try() {
 }
 
 #[tokio::test]
-async fn a_closed_output_ends_a_worker_or_a_follower_and_costs_no_try() {
-    let node = with_queue("--topic t --tries 1").await;
+async fn a_closed_stdout_ends_a_worker_or_consume_follow_and_costs_no_try() {
+    let node = node_with_queue("--topic t --tries 1").await;
     publish(&node, "t", ["job"]).await;
     for line in ["queue work q -- yes", "consume t --follow"] {
         let mut shell = Command::new("bash");

@@ -5,7 +5,7 @@ use std::fs;
 use esker_access::sasl::Mechanism;
 use esker_tests::{Authority, Esker, Issuer, Process, assert_has, eventually, tools};
 
-use super::{PASSWORD, audit_log, enrol, with_sasl};
+use super::{PASSWORD, audit_log, create_user, with_sasl};
 use crate::program::Program;
 
 #[tokio::test]
@@ -18,7 +18,7 @@ async fn each_client_connects_with_each_mechanism_and_logs_in_again() {
         .variable("ESKER_TLS_CA", &files.path("ca.pem"));
     let node = node.flag("--oauth-jwks", &files.path("keys")).flag("--oauth-audience", "esker");
     let mut node = node.flag("--reauthenticate-after", "4s").start().await;
-    enrol(&node, "ann", "editor").await;
+    create_user(&node, "ann", "editor").await;
     node.run(&["topic", "create", "shop.orders"]).await;
 
     let (address, mut expected) = (node.bootstrap(), String::new());
@@ -39,14 +39,18 @@ async fn each_client_connects_with_each_mechanism_and_logs_in_again() {
     }
     assert_eq!(node.run(&["consume", "shop.orders"]).await, expected);
 
-    // A pattern finds only what its user may see.
+    // A subscription pattern matches only the topics that its user may see.
     node.run(&["topic", "create", "payroll", "--partitions", "3"]).await;
     let arguments = ["^.*", "shop.readers", "consumer"];
     let mut member =
         Process::spawn(&mut command(Program::Java, Mechanism::ScramSha256, "member", &arguments));
-    eventually("it has its partition", async || member.stdout().contains("assigned 0\n")).await;
+    eventually("the member is assigned its partition", async || {
+        member.stdout().contains("assigned 0\n")
+    })
+    .await;
     assert!(!node.run(&["group", "describe", "shop.readers"]).await.contains("payroll"));
-    // The audit log has one line a window for each connection, so a second line is a later login.
+    // The audit log has at most one line per connection in each time window, so a second line shows
+    // that the connection logged in again.
     eventually("a connection has logged in again", async || {
         member.assert_running();
         let logins = audit_log(&node).into_iter().filter(|it| it["principal"] == "User:ann");

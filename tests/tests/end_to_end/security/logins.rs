@@ -1,4 +1,4 @@
-//! Who is let in, for how long, and what is written down about it.
+//! Who can log in, how long a login lasts, and what the audit log records.
 
 use std::fs;
 use std::sync::Arc;
@@ -16,7 +16,7 @@ use tempfile::TempDir;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 
-use super::{PASSWORD, audit_log, by, enrol, user, with_sasl};
+use super::{PASSWORD, audit_log, create_user, password_login, user, with_sasl};
 use crate::program::Program;
 
 fn bearer(token: String) -> Credentials {
@@ -24,7 +24,7 @@ fn bearer(token: String) -> Credentials {
     Credentials { tls: None, login: Some(Login::Token(Arc::new(source))) }
 }
 
-async fn refusal(node: &Esker, credentials: Credentials) -> String {
+async fn login_error(node: &Esker, credentials: Credentials) -> String {
     match Connection::open_with(&node.bootstrap(), credentials).await {
         Err(Error::Login { cause, .. }) => cause,
         other => panic!("{:?}", other.err()),
@@ -36,20 +36,24 @@ async fn is_served(connection: &Connection) -> bool {
 }
 
 #[tokio::test]
-async fn a_refusal_does_not_tell_whether_the_user_exists_and_guesses_are_slowed() {
+async fn a_failed_login_does_not_reveal_whether_the_user_exists_and_guesses_are_throttled() {
     let mut node = with_sasl(Esker::new()).flag("--log", "debug").start().await;
     for mechanism in [Mechanism::Plain, Mechanism::ScramSha256, Mechanism::ScramSha512] {
-        let wrong = refusal(&node, by(mechanism, "admin", "guess-1")).await;
+        let wrong = login_error(&node, password_login(mechanism, "admin", "guess-1")).await;
         assert_eq!(wrong, "Authentication failed: the user or the password is wrong");
-        assert_eq!(refusal(&node, by(mechanism, PASSWORD, "guess-1")).await, wrong);
+        assert_eq!(login_error(&node, password_login(mechanism, PASSWORD, "guess-1")).await, wrong);
     }
-    assert_has(&refusal(&node, bearer("x".into())).await, "does not offer OAUTHBEARER");
-    // Four at once and then four a second, so this is a floor that a slow machine only raises.
+    assert_has(&login_error(&node, bearer("x".into())).await, "does not offer OAUTHBEARER");
+    // The node allows four attempts at once and then four a second. The time below is a lower
+    // bound, so a slow machine can't fail the check.
     let began = Instant::now();
-    join_all((0..16).map(|_| refusal(&node, by(Mechanism::Plain, "admin", "guess-2")))).await;
+    join_all(
+        (0..16).map(|_| login_error(&node, password_login(Mechanism::Plain, "admin", "guess-2"))),
+    )
+    .await;
     assert!(began.elapsed() > Duration::from_secs(2));
 
-    enrol(&node, "ann", "viewer").await;
+    create_user(&node, "ann", "viewer").await;
     let mut denied = node.command(&["topic", "create", "a", "--bootstrap", &node.bootstrap()]);
     assert!(!denied.env("ESKER_SASL_USER", "ann").output().unwrap().status.success());
     node.run(&["tier", "flush"]).await;
@@ -84,19 +88,22 @@ async fn a_refusal_does_not_tell_whether_the_user_exists_and_guesses_are_slowed(
 }
 
 #[tokio::test]
-async fn a_stranger_may_only_shake_hands_and_a_removed_user_is_cut_off() {
+async fn only_the_handshake_is_allowed_before_login_and_a_deleted_user_is_disconnected() {
     let mut node = with_sasl(Esker::new()).start().await;
-    let stranger = || async { Connection::open(&node.bootstrap()).await.unwrap() };
-    assert!(!is_served(&stranger().await).await);
-    let (early, plain) = (stranger().await, format!("\0admin\0{PASSWORD}"));
+    let unauthenticated = || async { Connection::open(&node.bootstrap()).await.unwrap() };
+    assert!(!is_served(&unauthenticated().await).await);
+    let (early, plain) = (unauthenticated().await, format!("\0admin\0{PASSWORD}"));
     let answer =
         early.call(&SaslAuthenticateRequest::default().with_auth_bytes(plain.into())).await;
     assert_eq!((answer.unwrap().error_code, is_served(&early).await), (34, false));
     let mut large = TcpStream::connect(node.bootstrap()).await.unwrap();
     large.write_u32(16 * 1024 + 1).await.unwrap();
     assert_eq!(large.read(&mut [0]).await.unwrap(), 0);
-    let unaware = esker_client::Client::connect(&node.bootstrap()).await.err().unwrap();
-    assert_has(&unaware.to_string(), "asks for a login, by SCRAM-SHA-512, SCRAM-SHA-256, PLAIN");
+    let error_without_login = esker_client::Client::connect(&node.bootstrap()).await.err().unwrap();
+    assert_has(
+        &error_without_login.to_string(),
+        "asks for a login, by SCRAM-SHA-512, SCRAM-SHA-256, PLAIN",
+    );
 
     // The oldest clients send the mechanism's messages with no Kafka header.
     let mut old = TcpStream::connect(node.bootstrap()).await.unwrap();
@@ -109,22 +116,22 @@ async fn a_stranger_may_only_shake_hands_and_a_removed_user_is_cut_off() {
     old.write_all(&[&(plain.len() as u32).to_be_bytes(), plain.as_bytes()].concat()).await.unwrap();
     assert_eq!(old.read_u32().await.unwrap(), 0);
 
-    enrol(&node, "ann", "viewer").await;
+    create_user(&node, "ann", "viewer").await;
     let open = || async { Connection::open_with(&node.bootstrap(), user("ann")).await.unwrap() };
-    let (first, second, turncoat) = (open().await, open().await, open().await);
-    turncoat.log_in(&user("ann").login.unwrap()).await.unwrap();
-    let changed = turncoat.log_in(&user("admin").login.unwrap()).await.unwrap_err();
+    let (first, second, switching_user) = (open().await, open().await, open().await);
+    switching_user.log_in(&user("ann").login.unwrap()).await.unwrap();
+    let changed = switching_user.log_in(&user("admin").login.unwrap()).await.unwrap_err();
     assert_has(&changed.to_string(), "can't change its user");
-    assert!(is_served(&first).await && !is_served(&turncoat).await);
+    assert!(is_served(&first).await && !is_served(&switching_user).await);
     assert_has(&node.run(&["user", "delete", "ann"]).await, "5 ACLs");
     assert!(!is_served(&first).await);
-    enrol(&node, "ann", "viewer").await;
+    create_user(&node, "ann", "viewer").await;
     assert!(!is_served(&second).await && is_served(&open().await).await);
     node.assert_quiet();
 }
 
 #[tokio::test]
-async fn a_token_must_be_signed_in_date_and_for_this_audience() {
+async fn a_token_must_be_signed_currently_valid_and_for_this_audience() {
     let (issuer, forger, next) = tokio::join!(Issuer::new("a"), Issuer::new("a"), Issuer::new("b"));
     let (keys, serving) = tokio::sync::watch::channel(issuer.key_set());
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
@@ -139,39 +146,46 @@ async fn a_token_must_be_signed_in_date_and_for_this_audience() {
     let node = with_sasl(Esker::new()).flag("--oauth-jwks", &url).flag("--oauth-issuer", "tests");
     let mut node = node.flag("--oauth-audience", "esker").start().await;
 
-    let sound = Issuer::claims("ann", 3600);
+    let valid_claims = Issuer::claims("ann", 3600);
     let strict =
         with_sasl(Esker::new()).flag("--oauth-jwks", &url).flag("--oauth-audience", "esker");
     let strict = strict.flag("--sasl-mechanisms", "SCRAM-SHA-512").start().await;
     for (node, status) in [(&node, 200), (&strict, 401)] {
-        let header = [("Authorization", &*format!("Bearer {}", issuer.sign(&sound)))];
+        let header = [("Authorization", &*format!("Bearer {}", issuer.sign(&valid_claims)))];
         let answer = http::get_with(&node.http_address(), "/v1/topics", &header).await.unwrap();
         assert_eq!(answer.status, status);
     }
-    let with = |name: &str, value| {
-        let mut claims = sound.clone();
+    let token_with_claim = |name: &str, value| {
+        let mut claims = valid_claims.clone();
         claims[name] = value;
         claims.as_object_mut().unwrap().retain(|_, value| !value.is_null());
         issuer.sign(&claims)
     };
-    let part = |value: serde_json::Value| BASE64_URL_SAFE_NO_PAD.encode(value.to_string());
-    let shared = jsonwebtoken::EncodingKey::from_secret(issuer.key_set().as_bytes()).unwrap();
+    let encode_part = |value: serde_json::Value| BASE64_URL_SAFE_NO_PAD.encode(value.to_string());
+    let hmac_key = jsonwebtoken::EncodingKey::from_secret(issuer.key_set().as_bytes()).unwrap();
     for (token, cause) in [
         (issuer.sign(&Issuer::claims("ann", -1)), "has expired"),
-        (format!("{}.{}.", part(json!({"alg": "none"})), part(sound.clone())), "not a signed"),
         (
-            jsonwebtoken::encode(&Default::default(), &sound, &shared).unwrap(),
+            format!(
+                "{}.{}.",
+                encode_part(json!({"alg": "none"})),
+                encode_part(valid_claims.clone())
+            ),
+            "not a signed",
+        ),
+        (
+            jsonwebtoken::encode(&Default::default(), &valid_claims, &hmac_key).unwrap(),
             "none of the issuer's keys",
         ),
-        (forger.sign(&sound), "none of the issuer's keys"),
-        (with("aud", json!("other")), "another audience"),
-        (with("iss", json!("other")), "another issuer"),
-        (with("nbf", sound["exp"].clone()), "not valid yet"),
-        (with("aud", json!(null)), "lacks"),
-        (with("exp", json!(null)), "lacks"),
-        (with("sub", json!(null)), "lacks"),
+        (forger.sign(&valid_claims), "none of the issuer's keys"),
+        (token_with_claim("aud", json!("other")), "another audience"),
+        (token_with_claim("iss", json!("other")), "another issuer"),
+        (token_with_claim("nbf", valid_claims["exp"].clone()), "not valid yet"),
+        (token_with_claim("aud", json!(null)), "lacks"),
+        (token_with_claim("exp", json!(null)), "lacks"),
+        (token_with_claim("sub", json!(null)), "lacks"),
     ] {
-        assert_has(&refusal(&node, bearer(token.clone())).await, cause);
+        assert_has(&login_error(&node, bearer(token.clone())).await, cause);
         let header = [("Authorization", &*format!("Bearer {token}"))];
         let answer = http::get_with(&node.http_address(), "/v1/topics", &header).await.unwrap();
         assert_eq!(answer.status, 401);
@@ -179,20 +193,25 @@ async fn a_token_must_be_signed_in_date_and_for_this_audience() {
     }
 
     let open = async |token| Connection::open_with(&node.bootstrap(), bearer(token)).await;
-    let (brief, renewed) = (
-        open(with("aud", json!(["x", "esker"]))).await.unwrap(),
-        open(issuer.sign(&sound)).await.unwrap(),
+    let (expiring, renewed) = (
+        open(token_with_claim("aud", json!(["x", "esker"]))).await.unwrap(),
+        open(issuer.sign(&valid_claims)).await.unwrap(),
     );
-    let soon = bearer(issuer.sign(&Issuer::claims("ann", 8))).login.unwrap();
-    for connection in [&brief, &renewed] {
-        assert!(connection.log_in(&soon).await.unwrap().unwrap() <= Duration::from_secs(8));
+    let short_lived_login = bearer(issuer.sign(&Issuer::claims("ann", 8))).login.unwrap();
+    for connection in [&expiring, &renewed] {
+        assert!(
+            connection.log_in(&short_lived_login).await.unwrap().unwrap() <= Duration::from_secs(8)
+        );
     }
-    renewed.log_in(&bearer(issuer.sign(&sound)).login.unwrap()).await.unwrap();
+    renewed.log_in(&bearer(issuer.sign(&valid_claims)).login.unwrap()).await.unwrap();
     keys.send(next.key_set()).unwrap();
-    eventually("the token has expired", async || !is_served(&brief).await).await;
+    eventually("the token has expired", async || !is_served(&expiring).await).await;
     assert!(is_served(&renewed).await);
-    eventually("the new key is known", async || open(next.sign(&sound)).await.is_ok()).await;
-    assert_has(&refusal(&node, bearer(issuer.sign(&sound))).await, "none of the issuer's keys");
+    eventually("the new key is known", async || open(next.sign(&valid_claims)).await.is_ok()).await;
+    assert_has(
+        &login_error(&node, bearer(issuer.sign(&valid_claims))).await,
+        "none of the issuer's keys",
+    );
     node.assert_quiet();
 }
 
@@ -202,7 +221,7 @@ async fn the_clients_of_a_listener_are_told_only_its_addresses() {
     let url = format!("file://{}", store.path().display());
     let configure = |node: Esker| node.flag("--object-store", &url).secure("SASL_PLAINTEXT");
     let nodes = Esker::start_cluster(3, configure).await;
-    enrol(&nodes[0], "ann", "editor").await;
+    create_user(&nodes[0], "ann", "editor").await;
     let client =
         esker_client::Client::connect_with(&nodes[1].secure_address(), user("ann")).await.unwrap();
     let brokers = client.metadata(None).await.unwrap().brokers.into_values();

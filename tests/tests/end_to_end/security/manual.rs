@@ -1,4 +1,4 @@
-//! The commands of `docs/security.md`, as they stand there but for their ports.
+//! Runs the commands of `docs/security.md` as written, except for their ports.
 
 use std::fs;
 use std::path::Path;
@@ -8,7 +8,7 @@ use esker_tests::{Port, Process, assert_has, tools};
 use tempfile::TempDir;
 
 #[tokio::test]
-async fn the_page_leads_from_nothing_to_a_secured_cluster() {
+async fn the_security_pages_commands_set_up_a_secured_cluster() {
     let page = fs::read_to_string(tools::source("../docs/security.md")).unwrap();
     let blocks = page.split("```sh\n").skip(1).map(|rest| rest.split("```").next().unwrap());
     let mut script = format!("trap 'kill $(jobs -p); wait' EXIT\n{}", blocks.collect::<String>());

@@ -17,16 +17,16 @@ use esker_tests::{Esker, Process};
 
 pub const PASSWORD: &str = "c0rrect-h=rse,ü";
 
-pub fn by(mechanism: Mechanism, user: &str, password: &str) -> Credentials {
+pub fn password_login(mechanism: Mechanism, user: &str, password: &str) -> Credentials {
     let login = Login::Password { mechanism, user: user.into(), password: password.into() };
     Credentials { tls: None, login: Some(login) }
 }
 
 pub fn user(name: &str) -> Credentials {
-    by(Mechanism::ScramSha512, name, PASSWORD)
+    password_login(Mechanism::ScramSha512, name, PASSWORD)
 }
 
-/// Its main listener takes only those who log in, and its client commands do so as `admin`.
+/// Makes the node's main listener require a login, and its client commands log in as `admin`.
 pub fn with_sasl(node: Esker) -> Esker {
     node.variable("ESKER_SASL", "true")
         .variable("ESKER_ADMIN_PASSWORD", PASSWORD)
@@ -39,7 +39,7 @@ pub async fn client(node: &Esker, name: &str) -> Client {
 }
 
 /// Makes a user, with a role over the names that start with `shop.`.
-pub async fn enrol(node: &Esker, name: &str, role: &str) {
+pub async fn create_user(node: &Esker, name: &str, role: &str) {
     let create = ["user", "create", name, "--bootstrap", &node.bootstrap()];
     Process::run(&mut node.command(&create), &format!("{PASSWORD}\n")).await;
     node.run(&["acl", "grant", name, role, "--prefix", "shop."]).await;

@@ -1,5 +1,6 @@
-//! Every API, operation and route is called by nobody, and by users with no right, with one, with
-//! all but one and with all. Apache Kafka gives the expected answers for its APIs.
+//! Every API, operation and route is called without a login, and by users with no right, with one
+//! right, with all rights but one, and with all rights. Apache Kafka gives the expected answers for
+//! its APIs.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Debug;
@@ -10,7 +11,7 @@ use esker_access::{
     Binding, CLUSTER, Entry, Filter, Operation, Pattern, PatternType, Permission, ResourceType,
     principal_of,
 };
-use esker_api_types::operator::{Copy, Operation as Own};
+use esker_api_types::operator::{Copy, Operation as EskerOperation};
 use esker_api_types::queue::{Position, QueueCommand};
 use esker_client::{Client, Connection, Error, check, text};
 use esker_protocol::{SERVED, message};
@@ -31,8 +32,9 @@ const RESOURCES: [(ResourceType, &str); 4] = [
     (ResourceType::Cluster, CLUSTER),
 ];
 
-/// Rights are over prefixes, so that they cover names that are not taken.
-async fn enrol_all(admin: &Client) -> Vec<String> {
+/// Creates a user for each combination of rights, and returns their names. The ACLs are prefixed,
+/// so that they also cover resources that do not exist.
+async fn create_users(admin: &Client) -> Vec<String> {
     let binding =
         |name: &str, (resource_type, resource): (_, &str), operation, permission| Binding {
             principal: principal_of(name),
@@ -72,16 +74,21 @@ async fn enrol_all(admin: &Client) -> Vec<String> {
 /// By API, case and version: the error codes, the rights and the names in the answer.
 type Answers = BTreeMap<(i16, &'static str, i16), Vec<String>>;
 
-struct Asker<'a> {
+struct Caller<'a> {
     address: &'a str,
-    /// `None` for nobody.
+    /// `None` for a client that has not logged in.
     connection: Option<Connection>,
     answers: Answers,
 }
 
-impl Asker<'_> {
-    /// At the oldest and the newest version that can carry the request.
-    async fn ask<T: Request<Response: Debug> + 'static>(&mut self, case: &'static str, request: T) {
+impl Caller<'_> {
+    /// Sends the request at the oldest and the newest version that can encode it, and records the
+    /// answers.
+    async fn send<T: Request<Response: Debug> + 'static>(
+        &mut self,
+        case: &'static str,
+        request: T,
+    ) {
         let served = SERVED.iter().find(|served| served.key as i16 == T::KEY).unwrap();
         let fits = |version: &i16| request.encode(&mut Vec::new(), *version).is_ok();
         let versions: Vec<_> = (served.min.max(T::VERSIONS.min)..=served.max.min(T::VERSIONS.max))
@@ -92,8 +99,8 @@ impl Asker<'_> {
                 Some(connection) => connection.clone(),
                 None => Connection::open(self.address).await.unwrap(),
             };
-            let facts = match connection.call_at(version, &request).await {
-                Ok(answer) => facts(&format!("{answer:#?}")),
+            let comparable_fields = match connection.call_at(version, &request).await {
+                Ok(answer) => comparable_fields(&format!("{answer:#?}")),
                 Err(Error::Disconnected { .. }) if self.connection.is_none() => {
                     vec!["hung up".into()]
                 }
@@ -101,139 +108,139 @@ impl Asker<'_> {
                     panic!("{:?} {case} v{version} at {}: {error}", served.key, self.address)
                 }
             };
-            self.answers.insert((T::KEY, case, version), facts);
+            self.answers.insert((T::KEY, case, version), comparable_fields);
         }
     }
 }
 
-fn facts(answer: &str) -> Vec<String> {
-    let is_fact = |line: &&str| {
+fn comparable_fields(answer: &str) -> Vec<String> {
+    let is_comparable = |line: &&str| {
         let names = ["\"t\",", "\"g\",", "\"x\",", "\"hidden\","];
         (line.contains("error_code: ") && !line.ends_with(" 0,"))
             || line.contains("authorized_operations: ")
             || line.starts_with("committed_offset")
             || names.iter().any(|name| line.ends_with(name))
     };
-    let mut facts: Vec<_> =
-        answer.lines().map(str::trim).filter(is_fact).map(str::to_owned).collect();
-    facts.sort();
-    facts
+    let mut comparable_fields: Vec<_> =
+        answer.lines().map(str::trim).filter(is_comparable).map(str::to_owned).collect();
+    comparable_fields.sort();
+    comparable_fields
 }
 
-/// Nothing here changes what a later request finds.
+/// Sends a request of every API. No request changes state that a later request depends on.
 #[rustfmt::skip]
-async fn ask_all(it: &mut Asker<'_>, ids: [Uuid; 2]) {
-    // One for the topic that rights are given to, and one for the hidden one.
+async fn send_every_request(caller: &mut Caller<'_>, ids: [Uuid; 2]) {
+    // Builds one entry for the topic `t`, which the ACLs cover, and one for the topic `hidden`.
     macro_rules! both { ($row:path { $name:ident $(, $field:ident: $value:tt)* }) => {
         Vec::from(["t", "hidden"].map(|name| message!($row { $name: (text(name)) $(, $field: $value)* })))
     }}
-    macro_rules! ask { ($case:literal $($request:tt)*) => { it.ask($case, message!($($request)*)).await } }
+    macro_rules! send { ($case:literal $($request:tt)*) => { caller.send($case, message!($($request)*)).await } }
     fn pair<T: From<kafka_protocol::protocol::StrBytes>>(name: &str) -> Vec<T> { vec![text(name), text("hidden")] }
-    let (g, x, stranger) = (|| text::<GroupId>("g"), || text::<TransactionalId>("x"), ProducerId(1 << 40));
+    let (g, x, unknown_producer) = (|| text::<GroupId>("g"), || text::<TransactionalId>("x"), ProducerId(1 << 40));
 
     use produce_request::*;
     let mut topics = both!(TopicProduceData { name, partition_data: [PartitionProduceData { records: (Some(batch(1))) }] });
     topics.iter_mut().zip(ids).for_each(|(topic, id)| topic.topic_id = id);
-    ask!("" ProduceRequest { acks: 1, timeout_ms: 9000, topic_data: (topics) });
+    send!("" ProduceRequest { acks: 1, timeout_ms: 9000, topic_data: (topics) });
     let mut topics = both!(fetch_request::FetchTopic { topic, partitions: [fetch_request::FetchPartition {}] });
     topics.iter_mut().zip(ids).for_each(|(topic, id)| topic.topic_id = id);
-    ask!("" FetchRequest { topics: (topics) });
-    ask!("" ListOffsetsRequest { replica_id: ((-1).into()), topics: (both!(list_offsets_request::ListOffsetsTopic {
+    send!("" FetchRequest { topics: (topics) });
+    send!("" ListOffsetsRequest { replica_id: ((-1).into()), topics: (both!(list_offsets_request::ListOffsetsTopic {
         name, partitions: [list_offsets_request::ListOffsetsPartition { timestamp: (-1) }] })) });
-    ask!("" OffsetForLeaderEpochRequest { topics: (both!(offset_for_leader_epoch_request::OffsetForLeaderTopic {
+    send!("" OffsetForLeaderEpochRequest { topics: (both!(offset_for_leader_epoch_request::OffsetForLeaderTopic {
         topic, partitions: [offset_for_leader_epoch_request::OffsetForLeaderPartition {}] })) });
-    ask!("" DeleteRecordsRequest { timeout_ms: 9000, topics: (both!(delete_records_request::DeleteRecordsTopic {
+    send!("" DeleteRecordsRequest { timeout_ms: 9000, topics: (both!(delete_records_request::DeleteRecordsTopic {
         name, partitions: [delete_records_request::DeleteRecordsPartition {}] })) });
-    ask!("" DescribeProducersRequest { topics: (both!(describe_producers_request::TopicRequest { name, partition_indexes: (vec![0]) })) });
+    send!("" DescribeProducersRequest { topics: (both!(describe_producers_request::TopicRequest { name, partition_indexes: (vec![0]) })) });
 
     use metadata_request::MetadataRequestTopic as Named;
     let named = |names: &[&str]| Some(Vec::from_iter(names.iter().map(|name| message!(Named { name: (Some(text(name))) }))));
-    ask!("all" MetadataRequest { topics: (None), include_topic_authorized_operations: true });
-    ask!("cluster" MetadataRequest { topics: (named(&[])), include_cluster_authorized_operations: true });
-    ask!("hidden" MetadataRequest { topics: (named(&["hidden"])) });
-    ask!("absent" MetadataRequest { topics: (named(&["t", "t-absent", "absent"])), allow_auto_topic_creation: false });
-    ask!("" DescribeTopicPartitionsRequest {});
-    ask!("named" DescribeTopicPartitionsRequest { topics: (both!(describe_topic_partitions_request::TopicRequest { name })) });
-    ask!("" CreateTopicsRequest { validate_only: true, topics: (Vec::from(["t", "t-new", "new"].map(|name| {
+    send!("all" MetadataRequest { topics: (None), include_topic_authorized_operations: true });
+    send!("cluster" MetadataRequest { topics: (named(&[])), include_cluster_authorized_operations: true });
+    send!("hidden" MetadataRequest { topics: (named(&["hidden"])) });
+    send!("absent" MetadataRequest { topics: (named(&["t", "t-absent", "absent"])), allow_auto_topic_creation: false });
+    send!("" DescribeTopicPartitionsRequest {});
+    send!("named" DescribeTopicPartitionsRequest { topics: (both!(describe_topic_partitions_request::TopicRequest { name })) });
+    send!("" CreateTopicsRequest { validate_only: true, topics: (Vec::from(["t", "t-new", "new"].map(|name| {
         message!(create_topics_request::CreatableTopic { name: (text(name)), num_partitions: 1, replication_factor: 1 }) }))) });
-    ask!("" CreatePartitionsRequest { validate_only: true, timeout_ms: 9000, topics: (both!(
+    send!("" CreatePartitionsRequest { validate_only: true, timeout_ms: 9000, topics: (both!(
         create_partitions_request::CreatePartitionsTopic { name, count: 2, assignments: (None) })) });
-    ask!("" DeleteTopicsRequest { timeout_ms: 9000, topic_names: (vec![text("t-absent"), text("absent")]) });
+    send!("" DeleteTopicsRequest { timeout_ms: 9000, topic_names: (vec![text("t-absent"), text("absent")]) });
     macro_rules! resources { ($row:path) => {
         Vec::from([(2, "t"), (2, "hidden"), (32, "g"), (4, "1")].map(|(kind, name)| message!($row { resource_type: (kind), resource_name: (text(name)) })))
     }}
-    ask!("" DescribeConfigsRequest { resources: (resources!(describe_configs_request::DescribeConfigsResource)) });
-    ask!("" AlterConfigsRequest { validate_only: true, resources: (resources!(alter_configs_request::AlterConfigsResource)) });
-    ask!("" IncrementalAlterConfigsRequest { validate_only: true, resources: (resources!(incremental_alter_configs_request::AlterConfigsResource)) });
+    send!("" DescribeConfigsRequest { resources: (resources!(describe_configs_request::DescribeConfigsResource)) });
+    send!("" AlterConfigsRequest { validate_only: true, resources: (resources!(alter_configs_request::AlterConfigsResource)) });
+    send!("" IncrementalAlterConfigsRequest { validate_only: true, resources: (resources!(incremental_alter_configs_request::AlterConfigsResource)) });
 
-    ask!("group" FindCoordinatorRequest { key: (text("g")) });
-    ask!("groups" FindCoordinatorRequest { coordinator_keys: (pair("g")) });
-    ask!("transactions" FindCoordinatorRequest { key_type: 1, coordinator_keys: (pair("x")) });
-    ask!("" JoinGroupRequest { group_id: (g()) });
-    ask!("" SyncGroupRequest { group_id: (g()), protocol_type: (Some(text("a"))), protocol_name: (Some(text("a"))) });
-    ask!("" HeartbeatRequest { group_id: (g()) });
-    ask!("" LeaveGroupRequest { group_id: (g()), members: [leave_group_request::MemberIdentity { member_id: (text("m")) }] });
-    ask!("" ConsumerGroupHeartbeatRequest { group_id: (g()), member_id: (text("m")), member_epoch: 1, subscribed_topic_names: (Some(vec![text("t")])) });
-    ask!("" ConsumerGroupDescribeRequest { group_ids: (pair("g")) });
-    ask!("" DescribeGroupsRequest { groups: (pair("g")), include_authorized_operations: true });
-    ask!("" ListGroupsRequest {});
-    ask!("" DeleteGroupsRequest { groups_names: (vec![text("g-absent"), text("absent")]) });
-    ask!("" OffsetCommitRequest { group_id: (g()), topics: (both!(offset_commit_request::OffsetCommitRequestTopic {
+    send!("group" FindCoordinatorRequest { key: (text("g")) });
+    send!("groups" FindCoordinatorRequest { coordinator_keys: (pair("g")) });
+    send!("transactions" FindCoordinatorRequest { key_type: 1, coordinator_keys: (pair("x")) });
+    send!("" JoinGroupRequest { group_id: (g()) });
+    send!("" SyncGroupRequest { group_id: (g()), protocol_type: (Some(text("a"))), protocol_name: (Some(text("a"))) });
+    send!("" HeartbeatRequest { group_id: (g()) });
+    send!("" LeaveGroupRequest { group_id: (g()), members: [leave_group_request::MemberIdentity { member_id: (text("m")) }] });
+    send!("" ConsumerGroupHeartbeatRequest { group_id: (g()), member_id: (text("m")), member_epoch: 1, subscribed_topic_names: (Some(vec![text("t")])) });
+    send!("" ConsumerGroupDescribeRequest { group_ids: (pair("g")) });
+    send!("" DescribeGroupsRequest { groups: (pair("g")), include_authorized_operations: true });
+    send!("" ListGroupsRequest {});
+    send!("" DeleteGroupsRequest { groups_names: (vec![text("g-absent"), text("absent")]) });
+    send!("" OffsetCommitRequest { group_id: (g()), topics: (both!(offset_commit_request::OffsetCommitRequestTopic {
         name, partitions: [offset_commit_request::OffsetCommitRequestPartition {}] })) });
-    ask!("" OffsetDeleteRequest { group_id: (g()), topics: (both!(offset_delete_request::OffsetDeleteRequestTopic {
+    send!("" OffsetDeleteRequest { group_id: (g()), topics: (both!(offset_delete_request::OffsetDeleteRequestTopic {
         name, partitions: [offset_delete_request::OffsetDeleteRequestPartition { partition_index: 9 }] })) });
     use offset_fetch_request::*;
-    ask!("one" OffsetFetchRequest { group_id: (g()), topics: (Some(both!(OffsetFetchRequestTopic { name, partition_indexes: (vec![0]) }))) });
-    ask!("all" OffsetFetchRequest { groups: [OffsetFetchRequestGroup { group_id: (g()), topics: (None) }] });
-    ask!("named" OffsetFetchRequest { groups: [OffsetFetchRequestGroup {
+    send!("one" OffsetFetchRequest { group_id: (g()), topics: (Some(both!(OffsetFetchRequestTopic { name, partition_indexes: (vec![0]) }))) });
+    send!("all" OffsetFetchRequest { groups: [OffsetFetchRequestGroup { group_id: (g()), topics: (None) }] });
+    send!("named" OffsetFetchRequest { groups: [OffsetFetchRequestGroup {
         group_id: (g()), topics: (Some(both!(OffsetFetchRequestTopics { name, partition_indexes: (vec![0]) }))) }] });
 
     // As `g` is a consumer group, none of these finds a queue.
-    ask!("" ShareGroupHeartbeatRequest { group_id: (g()), member_id: (text("m")), member_epoch: 1, subscribed_topic_names: (Some(vec![text("t")])) });
-    ask!("" ShareGroupDescribeRequest { group_ids: (pair("g")) });
+    send!("" ShareGroupHeartbeatRequest { group_id: (g()), member_id: (text("m")), member_epoch: 1, subscribed_topic_names: (Some(vec![text("t")])) });
+    send!("" ShareGroupDescribeRequest { group_ids: (pair("g")) });
     let member = || Some(text("AAAAAAAAAAAAAAAAAAAA1A"));
-    ask!("" ShareFetchRequest { group_id: (Some(g())), member_id: (member()), share_session_epoch: 5 });
-    ask!("" ShareAcknowledgeRequest { group_id: (Some(g())), member_id: (member()), share_session_epoch: 5 });
-    ask!("" DescribeShareGroupOffsetsRequest { groups: [describe_share_group_offsets_request::DescribeShareGroupOffsetsRequestGroup {
+    send!("" ShareFetchRequest { group_id: (Some(g())), member_id: (member()), share_session_epoch: 5 });
+    send!("" ShareAcknowledgeRequest { group_id: (Some(g())), member_id: (member()), share_session_epoch: 5 });
+    send!("" DescribeShareGroupOffsetsRequest { groups: [describe_share_group_offsets_request::DescribeShareGroupOffsetsRequestGroup {
         group_id: (text("g-absent")), topics: (Some(both!(describe_share_group_offsets_request::DescribeShareGroupOffsetsRequestTopic { topic_name, partitions: (vec![0]) }))) }] });
-    ask!("" AlterShareGroupOffsetsRequest { group_id: (g()), topics: (both!(alter_share_group_offsets_request::AlterShareGroupOffsetsRequestTopic { topic_name })) });
-    ask!("" DeleteShareGroupOffsetsRequest { group_id: (g()), topics: (both!(delete_share_group_offsets_request::DeleteShareGroupOffsetsRequestTopic { topic_name })) });
+    send!("" AlterShareGroupOffsetsRequest { group_id: (g()), topics: (both!(alter_share_group_offsets_request::AlterShareGroupOffsetsRequestTopic { topic_name })) });
+    send!("" DeleteShareGroupOffsetsRequest { group_id: (g()), topics: (both!(delete_share_group_offsets_request::DeleteShareGroupOffsetsRequestTopic { topic_name })) });
 
-    ask!("idempotent" InitProducerIdRequest { transactional_id: (None) });
-    ask!("" InitProducerIdRequest { transactional_id: (Some(x())), transaction_timeout_ms: 9000 });
-    ask!("" AddPartitionsToTxnRequest { v3_and_below_transactional_id: (x()), v3_and_below_producer_id: (stranger),
+    send!("idempotent" InitProducerIdRequest { transactional_id: (None) });
+    send!("" InitProducerIdRequest { transactional_id: (Some(x())), transaction_timeout_ms: 9000 });
+    send!("" AddPartitionsToTxnRequest { v3_and_below_transactional_id: (x()), v3_and_below_producer_id: (unknown_producer),
         v3_and_below_topics: (both!(add_partitions_to_txn_request::AddPartitionsToTxnTopic { name, partitions: (vec![0]) })) });
-    ask!("" AddOffsetsToTxnRequest { transactional_id: (x()), producer_id: (stranger), group_id: (g()) });
-    ask!("" TxnOffsetCommitRequest { transactional_id: (x()), producer_id: (stranger), group_id: (g()), topics: (both!(
+    send!("" AddOffsetsToTxnRequest { transactional_id: (x()), producer_id: (unknown_producer), group_id: (g()) });
+    send!("" TxnOffsetCommitRequest { transactional_id: (x()), producer_id: (unknown_producer), group_id: (g()), topics: (both!(
         txn_offset_commit_request::TxnOffsetCommitRequestTopic { name, partitions: [txn_offset_commit_request::TxnOffsetCommitRequestPartition {}] })) });
-    ask!("" EndTxnRequest { transactional_id: (x()), producer_id: (stranger) });
-    ask!("" DescribeTransactionsRequest { transactional_ids: (pair("x")) });
-    ask!("" ListTransactionsRequest {});
+    send!("" EndTxnRequest { transactional_id: (x()), producer_id: (unknown_producer) });
+    send!("" DescribeTransactionsRequest { transactional_ids: (pair("x")) });
+    send!("" ListTransactionsRequest {});
 
-    // Connecting has asked it once, and Kafka lets a stranger ask no more.
-    if it.connection.is_some() {
-        ask!("" ApiVersionsRequest { client_software_name: (text("a")), client_software_version: (text("1")) });
+    // Connecting has already sent ApiVersions once, and Kafka allows no second one before a login.
+    if caller.connection.is_some() {
+        send!("" ApiVersionsRequest { client_software_name: (text("a")), client_software_version: (text("1")) });
     }
-    ask!("" DescribeClusterRequest { include_cluster_authorized_operations: true });
-    ask!("" DescribeLogDirsRequest { topics: (Some(Vec::new())) });
-    ask!("" ListConfigResourcesRequest { resource_types: (vec![2]) });
-    ask!("" ElectLeadersRequest { topic_partitions: (Some(both!(elect_leaders_request::TopicPartitions { topic, partitions: (vec![0]) }))) });
-    ask!("" ListPartitionReassignmentsRequest {});
-    ask!("" AlterPartitionReassignmentsRequest { topics: (both!(alter_partition_reassignments_request::ReassignableTopic {
+    send!("" DescribeClusterRequest { include_cluster_authorized_operations: true });
+    send!("" DescribeLogDirsRequest { topics: (Some(Vec::new())) });
+    send!("" ListConfigResourcesRequest { resource_types: (vec![2]) });
+    send!("" ElectLeadersRequest { topic_partitions: (Some(both!(elect_leaders_request::TopicPartitions { topic, partitions: (vec![0]) }))) });
+    send!("" ListPartitionReassignmentsRequest {});
+    send!("" AlterPartitionReassignmentsRequest { topics: (both!(alter_partition_reassignments_request::ReassignableTopic {
         name, partitions: [alter_partition_reassignments_request::ReassignablePartition {}] })) });
-    ask!("" DescribeAclsRequest { resource_type_filter: 2, resource_name_filter: (Some(text("t-1"))), pattern_type_filter: 2,
+    send!("" DescribeAclsRequest { resource_type_filter: 2, resource_name_filter: (Some(text("t-1"))), pattern_type_filter: 2,
         principal_filter: (None), host_filter: (None), operation: 1, permission_type: 1 });
-    ask!("" CreateAclsRequest { creations: (Vec::from([2, 4].map(|kind| message!(create_acls_request::AclCreation { resource_type: (kind),
+    send!("" CreateAclsRequest { creations: (Vec::from([2, 4].map(|kind| message!(create_acls_request::AclCreation { resource_type: (kind),
         resource_name: (text("z")), resource_pattern_type: 3, principal: (text("User:z")), host: (text("*")), operation: 3, permission_type: 3 })))) });
-    ask!("" DeleteAclsRequest { filters: [delete_acls_request::DeleteAclsFilter { resource_type_filter: 1, pattern_type_filter: 1, operation: 1, permission_type: 1 }] });
-    ask!("" DescribeClientQuotasRequest {});
+    send!("" DeleteAclsRequest { filters: [delete_acls_request::DeleteAclsFilter { resource_type_filter: 1, pattern_type_filter: 1, operation: 1, permission_type: 1 }] });
+    send!("" DescribeClientQuotasRequest {});
     use alter_client_quotas_request::*;
-    ask!("" AlterClientQuotasRequest { validate_only: true, entries: (Vec::from([("x", 1.0), ("y", -1.0), ("z", 1.5)].map(|(name, rate)| message!(EntryData {
+    send!("" AlterClientQuotasRequest { validate_only: true, entries: (Vec::from([("x", 1.0), ("y", -1.0), ("z", 1.5)].map(|(name, rate)| message!(EntryData {
         entity: [EntityData { entity_type: (text("user")), entity_name: (Some(text(name))) }], ops: [OpData { key: (text("producer_byte_rate")), value: (rate) }] })))) });
-    ask!("" DescribeUserScramCredentialsRequest { users: (Some(Vec::from(["all", "absent"].map(|name| {
+    send!("" DescribeUserScramCredentialsRequest { users: (Some(Vec::from(["all", "absent"].map(|name| {
         message!(describe_user_scram_credentials_request::UserName { name: (text(name)) }) })))) });
     use alter_user_scram_credentials_request::*;
-    ask!("" AlterUserScramCredentialsRequest { deletions: [ScramCredentialDeletion { name: (text("absent")), mechanism: 1 }],
+    send!("" AlterUserScramCredentialsRequest { deletions: [ScramCredentialDeletion { name: (text("absent")), mechanism: 1 }],
         upsertions: [ScramCredentialUpsertion { name: (text("x")), mechanism: 1, iterations: 1 }] });
 }
 
@@ -260,20 +267,20 @@ async fn transcript(open: &str, secure: &str) -> BTreeMap<String, Answers> {
         admin.retry(begin).await.unwrap();
     }
     let mut transcript = BTreeMap::new();
-    for name in enrol_all(&admin).await.into_iter().map(Some).chain([None]) {
+    for name in create_users(&admin).await.into_iter().map(Some).chain([None]) {
         let connection = match &name {
             Some(name) => Some(Connection::open_with(secure, user(name)).await.unwrap()),
             None => None,
         };
-        let mut asker = Asker { address: secure, connection, answers: Answers::new() };
-        ask_all(&mut asker, ["t", "hidden"].map(id)).await;
-        transcript.insert(name.unwrap_or("nobody".into()), asker.answers);
+        let mut caller = Caller { address: secure, connection, answers: Answers::new() };
+        send_every_request(&mut caller, ["t", "hidden"].map(id)).await;
+        transcript.insert(name.unwrap_or("nobody".into()), caller.answers);
     }
     transcript
 }
 
 #[tokio::test]
-async fn every_api_asks_for_the_rights_that_it_does_in_apache_kafka() {
+async fn every_api_requires_the_same_rights_as_in_apache_kafka() {
     let options = KafkaOptions { secure: Some("SASL_PLAINTEXT"), ..KafkaOptions::default() };
     let (kafka, mut esker) =
         tokio::join!(Kafka::start(options), Esker::new().secure("SASL_PLAINTEXT").start());
@@ -285,60 +292,70 @@ async fn every_api_asks_for_the_rights_that_it_does_in_apache_kafka() {
     );
     drop(kafka);
 
-    let asked: BTreeSet<_> = actual["all"].keys().map(|(key, ..)| *key).collect();
-    let unasked = SERVED.iter().map(|it| it.key).filter(|key| !asked.contains(&(*key as i16)));
-    assert_eq!(unasked.collect::<Vec<_>>(), [ApiKey::SaslHandshake, ApiKey::SaslAuthenticate]);
-    let mut faults = BTreeMap::<_, (String, Vec<&str>)>::new();
+    let called: BTreeSet<_> = actual["all"].keys().map(|(key, ..)| *key).collect();
+    let uncalled = SERVED.iter().map(|it| it.key).filter(|key| !called.contains(&(*key as i16)));
+    assert_eq!(uncalled.collect::<Vec<_>>(), [ApiKey::SaslHandshake, ApiKey::SaslAuthenticate]);
+    let mut differences = BTreeMap::<_, (String, Vec<&str>)>::new();
     for (name, answers) in &expected {
         for (case @ (key, label, version), expected) in answers {
             let actual = &actual[name][case];
             if actual != expected {
                 let case = format!("{:?} {label} v{version}", ApiKey::try_from(*key).unwrap());
                 let shown = format!("\n    Kafka: {expected:?}\n    Esker: {actual:?}");
-                faults.entry(case).or_insert((shown, Vec::new())).1.push(name);
+                differences.entry(case).or_insert((shown, Vec::new())).1.push(name);
             }
         }
     }
-    let faults = faults.iter().map(|(case, (shown, names))| {
+    let differences = differences.iter().map(|(case, (shown, names))| {
         format!("{case}, for {} and {} more{shown}\n", names[0], names.len() - 1)
     });
-    assert_eq!(faults.len(), 0, "\n{}", faults.collect::<String>());
+    assert_eq!(differences.len(), 0, "\n{}", differences.collect::<String>());
     esker.assert_quiet();
 }
 
 #[tokio::test]
-async fn every_operation_and_route_asks_for_its_right() {
+async fn every_operation_and_route_requires_its_right() {
     let mut node = with_sasl(Esker::new()).start().await;
     let admin = super::client(&node, "admin").await;
     create_topic(&admin, "t", 1, &[]).await;
     create_topic(&admin, "hidden", 1, &[]).await;
-    enrol_all(&admin).await;
+    create_users(&admin).await;
 
     let (topic, absent) = (|| "t".to_owned(), 9);
     let copy = Copy { topic: topic(), partition: 0, from: 0, until: 0, log_start: None };
-    let queue = |order| Own::Queue { queue: "g".into(), order, idempotency_key: None };
+    let queue = |command| EskerOperation::Queue {
+        queue: "g".into(),
+        order: command,
+        idempotency_key: None,
+    };
     let operations = [
-        (Own::TierStatus { topic: None }, "describe-cluster"),
-        (Own::TierFlush { topic: None }, "alter-cluster"),
-        (Own::TierVerify { topic: None }, "alter-cluster"),
-        (Own::TierGc { topic: None, dry_run: true }, "alter-cluster"),
-        (Own::ClusterStatus, "describe-cluster"),
-        (Own::Drain { node: absent }, "alter-cluster"),
-        (Own::Resume { node: absent }, "alter-cluster"),
-        (Own::Remove { node: absent }, "alter-cluster"),
-        (Own::Rebalance, "alter-cluster"),
-        (Own::Copy(copy), "write-topic"),
-        (Own::SealCopy { topic: topic(), partition: 0 }, "alter-topic"),
-        (Own::PreviewRetention { topic: topic(), changes: vec![] }, "alter-configs-topic"),
-        (Own::Health, "describe-cluster"),
-        (Own::Lag { name: "g".into() }, "describe-group"),
+        (EskerOperation::TierStatus { topic: None }, "describe-cluster"),
+        (EskerOperation::TierFlush { topic: None }, "alter-cluster"),
+        (EskerOperation::TierVerify { topic: None }, "alter-cluster"),
+        (EskerOperation::TierGc { topic: None, dry_run: true }, "alter-cluster"),
+        (EskerOperation::ClusterStatus, "describe-cluster"),
+        (EskerOperation::Drain { node: absent }, "alter-cluster"),
+        (EskerOperation::Resume { node: absent }, "alter-cluster"),
+        (EskerOperation::Remove { node: absent }, "alter-cluster"),
+        (EskerOperation::Rebalance, "alter-cluster"),
+        (EskerOperation::Copy(copy), "write-topic"),
+        (EskerOperation::SealCopy { topic: topic(), partition: 0 }, "alter-topic"),
+        (
+            EskerOperation::PreviewRetention { topic: topic(), changes: vec![] },
+            "alter-configs-topic",
+        ),
+        (EskerOperation::Health, "describe-cluster"),
+        (EskerOperation::Lag { name: "g".into() }, "describe-group"),
         (queue(QueueCommand::Describe {}), "describe-group"),
         (queue(QueueCommand::Peek { limit: None, dead: false }), "read-group"),
         (queue(QueueCommand::Pause {}), "alter-configs-group"),
         (queue(QueueCommand::Delete {}), "delete-group"),
     ];
-    let names = operations.iter().map(|(it, _)| it.name()).chain([Own::Queues.name()]);
-    assert_eq!(BTreeSet::from_iter(names), BTreeSet::from_iter(Own::NAMES.iter().copied()));
+    let names = operations.iter().map(|(it, _)| it.name()).chain([EskerOperation::Queues.name()]);
+    assert_eq!(
+        BTreeSet::from_iter(names),
+        BTreeSet::from_iter(EskerOperation::NAMES.iter().copied())
+    );
     admin
         .order("hidden", QueueCommand::Seek { to: Position::Earliest, topics: vec![topic()] })
         .await
@@ -346,14 +363,15 @@ async fn every_operation_and_route_asks_for_its_right() {
     assert_eq!(admin.queues().await.unwrap().len(), 1);
     assert_eq!(super::client(&node, "all").await.queues().await.unwrap(), []);
     for (operation, right) in operations {
-        let nobody = Connection::open(&node.bootstrap()).await.unwrap();
-        assert!(matches!(nobody.operate(&operation).await, Err(Error::Disconnected { .. })));
-        for (name, may) in [("none", false), (&format!("but-{right}"), false), ("all", true)] {
+        let anonymous = Connection::open(&node.bootstrap()).await.unwrap();
+        assert!(matches!(anonymous.operate(&operation).await, Err(Error::Disconnected { .. })));
+        for (name, is_allowed) in [("none", false), (&format!("but-{right}"), false), ("all", true)]
+        {
             let connection = Connection::open_with(&node.bootstrap(), user(name)).await.unwrap();
             let refusal = connection.operate(&operation).await.err().map(|it| it.to_string());
             assert_eq!(
                 !refusal.is_some_and(|it| it.contains("needs the right")),
-                may,
+                is_allowed,
                 "{operation:?} {name}"
             );
         }
@@ -388,17 +406,17 @@ async fn every_operation_and_route_asks_for_its_right() {
             .replace("{partition}", "0");
         http::send(&address, &method.to_uppercase(), &path, &headers, b"").await.unwrap()
     };
-    // The server's own test holds this file to its table of routes.
+    // A test in the server checks that `openapi.json` matches the table of routes.
     let described = call("get", "/v1/openapi.json", None).await.json();
     for (path, methods) in described["paths"].as_object().unwrap() {
         for (method, route) in methods.as_object().unwrap() {
             let right = route["x-permission"].as_str().unwrap();
             let is_on_resource = !["nothing", "login"].contains(&right);
-            let (nobody, without) =
+            let (anonymous, without_rights) =
                 (call(method, path, None).await, call(method, path, Some("none")).await);
-            assert_eq!(nobody.status == 401, right != "nothing", "{method} {path}");
-            assert_eq!(without.status == 403, is_on_resource, "{method} {path}");
-            assert!(!without.body.contains("\"hidden\""), "{method} {path}");
+            assert_eq!(anonymous.status == 401, right != "nothing", "{method} {path}");
+            assert_eq!(without_rights.status == 403, is_on_resource, "{method} {path}");
+            assert!(!without_rights.body.contains("\"hidden\""), "{method} {path}");
             if is_on_resource {
                 assert_eq!(
                     call(method, path, Some(&format!("but-{right}"))).await.status,
@@ -406,8 +424,11 @@ async fn every_operation_and_route_asks_for_its_right() {
                     "{method} {path}"
                 );
             }
-            let with = call(method, path, Some("all")).await;
-            assert!(![401, 403, 405].contains(&with.status), "{method} {path}: {with:?}");
+            let with_all_rights = call(method, path, Some("all")).await;
+            assert!(
+                ![401, 403, 405].contains(&with_all_rights.status),
+                "{method} {path}: {with_all_rights:?}"
+            );
         }
     }
     assert_eq!(call("get", "/v1/topics", Some("only-describe-topic")).await.json()[0]["name"], "t");

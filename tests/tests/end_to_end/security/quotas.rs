@@ -1,4 +1,4 @@
-//! Quotas. How closely a rate is held is a benchmark's to say.
+//! Quotas. The benchmarks, not these tests, measure how precisely a rate is enforced.
 
 use std::time::{Duration, Instant};
 
@@ -13,7 +13,7 @@ use kafka_protocol::messages::fetch_request::{FetchPartition, FetchTopic};
 use kafka_protocol::messages::produce_request::{PartitionProduceData, TopicProduceData};
 use kafka_protocol::messages::{FetchRequest, MetadataRequest, ProduceRequest};
 
-use super::{PASSWORD, audit_log, enrol, user, with_sasl};
+use super::{PASSWORD, audit_log, create_user, user, with_sasl};
 
 pub fn batch(size_bytes: usize) -> Bytes {
     let mut builder = Builder::new();
@@ -21,7 +21,7 @@ pub fn batch(size_bytes: usize) -> Bytes {
     builder.finish()
 }
 
-/// The pause that is asked for.
+/// Produces one batch, and returns the response's throttle time in milliseconds.
 async fn produce(connection: &Connection, topic: &str) -> i32 {
     let request = message!(ProduceRequest {
         acks: 1,
@@ -35,7 +35,7 @@ async fn produce(connection: &Connection, topic: &str) -> i32 {
     answer.throttle_time_ms
 }
 
-/// Whether there are records, and whether a pause is asked for.
+/// Returns whether the response has records, and whether it has a throttle time.
 async fn fetch(node: &Esker, name: &str, topic: &str) -> (bool, bool) {
     let request = message!(FetchRequest {
         max_wait_ms: 2000,
@@ -55,9 +55,9 @@ async fn open(node: &Esker, name: &str) -> Connection {
 }
 
 #[tokio::test]
-async fn one_who_is_over_a_quota_is_told_and_held_up_and_nobody_else_is() {
+async fn only_the_user_who_exceeds_a_quota_gets_a_throttle_time_and_is_delayed() {
     let mut node = with_sasl(Esker::new()).start().await;
-    enrol(&node, "ann", "editor").await;
+    create_user(&node, "ann", "editor").await;
     let run = async |command: &str| node.run(&command.split(' ').collect::<Vec<_>>()).await;
     run("topic create shop.new").await;
     run("topic create shop.old --set local.retention.ms=1").await;
@@ -70,7 +70,7 @@ async fn one_who_is_over_a_quota_is_told_and_held_up_and_nobody_else_is() {
     ann.call(&MetadataRequest::default()).await.unwrap();
     assert!(began.elapsed() >= Duration::from_secs(3));
 
-    // At this rate a debt outlasts the test.
+    // At this rate, one fetch throttles its user for longer than the test runs.
     run("quota set --user * --consume 100B").await;
     assert_eq!(fetch(&node, "ann", "shop.new").await, (true, true));
     assert_eq!(fetch(&node, "ann", "shop.new").await, (false, true));
@@ -86,7 +86,7 @@ async fn one_who_is_over_a_quota_is_told_and_held_up_and_nobody_else_is() {
     .await;
     assert_eq!(fetch(&node, "ann", "shop.old").await, (false, true));
     assert_eq!(fetch(&node, "ann", "shop.new").await, (true, false));
-    eventually("another reads it", async || {
+    eventually("another user reads the bucket unthrottled", async || {
         fetch(&node, "admin", "shop.old").await == (true, false)
     })
     .await;
@@ -94,7 +94,7 @@ async fn one_who_is_over_a_quota_is_told_and_held_up_and_nobody_else_is() {
 }
 
 #[tokio::test]
-async fn http_and_queues_are_held_to_both_quotas_on_reads_and_their_changes_are_audited() {
+async fn both_read_quotas_apply_to_http_and_queues_and_queue_changes_are_audited() {
     let node = with_sasl(Esker::new()).start().await;
     let run = async |command: &str| node.run(&command.split(' ').collect::<Vec<_>>()).await;
     run("topic create old --set local.retention.ms=1").await;
@@ -109,7 +109,7 @@ async fn http_and_queues_are_held_to_both_quotas_on_reads_and_their_changes_are_
         "GET queues/q/records?limit=1",
         "POST queues/q/pull",
     ];
-    // A new rate clears the debt.
+    // Setting a different rate ends the throttling that earlier reads caused.
     let mut rates = 100..;
     for (flag, read) in
         ["--bucket", "--consume"].into_iter().flat_map(|flag| reads.map(|it| (flag, it)))

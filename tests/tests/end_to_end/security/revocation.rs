@@ -1,4 +1,4 @@
-//! A right that is revoked while a request waits gives that request no records.
+//! A request gets no records if its user's right is revoked while the request waits.
 
 use std::time::Duration;
 
@@ -15,18 +15,19 @@ use tokio::net::TcpStream;
 use tokio::time::sleep;
 
 use super::quotas::batch;
-use super::{PASSWORD, client, enrol, user, with_sasl};
+use super::{PASSWORD, client, create_user, user, with_sasl};
 use crate::log::{LATEST, Log, fetch_request, join_share_group};
 
 const TOPIC: &str = "shop.orders";
 const QUEUE: &str = "shop.jobs";
-/// For a request to pass its first check. One that is slower is refused too, by that check.
+/// The time that a request gets to pass its first authorization check. A slower request is refused
+/// too, by that first check.
 const HEAD_START: Duration = Duration::from_secs(1);
 
 /// A node where `ann` may use the topic, and the topic as the administrator sees it.
 async fn start() -> (Esker, Log) {
     let node = with_sasl(Esker::new()).start().await;
-    enrol(&node, "ann", "editor").await;
+    create_user(&node, "ann", "editor").await;
     let log = Log::create(&client(&node, "admin").await, TOPIC, &[]).await;
     (node, log)
 }
@@ -68,7 +69,7 @@ async fn a_waiting_fetch_gets_nothing() {
     assert_eq!((answer.error_code, records.len()), (TopicAuthorizationFailed.code(), 0));
 }
 
-/// The record is still there for another worker, and has not been tried.
+/// Checks that the record is still available to another worker, and has used up no try.
 async fn assert_is_untried(log: &Log) {
     let pull = QueueCommand::Pull { limit: None, wait_ms: 20_000, lease_ms: None, worker: None };
     let deliveries = log.client.deliveries(QUEUE, pull).await.unwrap();

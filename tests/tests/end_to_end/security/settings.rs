@@ -1,4 +1,5 @@
-//! Properties files and password files as people save them, and flags that do not go together.
+//! Properties files and password files in the forms that people save them in, and flags that
+//! conflict.
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
@@ -10,7 +11,7 @@ use tokio::net::TcpListener;
 use super::{PASSWORD, with_sasl};
 
 #[tokio::test]
-async fn a_properties_file_works_or_its_fault_is_named_and_never_quoted() {
+async fn a_properties_file_works_or_gets_an_error_that_never_prints_its_secrets() {
     let (files, issuer) = tokio::join!(Authority::new(), Issuer::new("a"));
     let [ca, keys, token, path] =
         ["ca.pem", "keys", "token", "client.properties"].map(|it| files.path(it));
@@ -28,12 +29,12 @@ async fn a_properties_file_works_or_its_fault_is_named_and_never_quoted() {
     let endpoint = format!("http://{}/token", listener.local_addr().unwrap());
     tokio::spawn(async move {
         while let Ok((mut stream, _)) = listener.accept().await {
-            let mut asked = String::new();
-            while !asked.contains("grant_type=client_credentials") {
-                asked.push(stream.read_u8().await.unwrap().into());
+            let mut request = String::new();
+            while !request.contains("grant_type=client_credentials") {
+                request.push(stream.read_u8().await.unwrap().into());
             }
-            // That is `id:secret`.
-            assert_has(&asked, "Basic aWQ6c2VjcmV0");
+            // This is `id:secret` in Base64.
+            assert_has(&request, "Basic aWQ6c2VjcmV0");
             let answer = format!("HTTP/1.0 200 OK\r\n\r\n{{\"access_token\":\"{signed}\"}}");
             stream.write_all(answer.as_bytes()).await.unwrap();
         }
@@ -97,13 +98,13 @@ async fn a_properties_file_works_or_its_fault_is_named_and_never_quoted() {
         fs::write(&path, &bytes).unwrap();
         let mut process =
             Process::spawn(tools::esker().args(["user", "list", "--command-config", &path]));
-        let is_done = process.wait().await.success();
-        assert_eq!(is_done, fault.is_empty(), "{}\n{}", bytes.escape_ascii(), process.stderr());
+        let succeeded = process.wait().await.success();
+        assert_eq!(succeeded, fault.is_empty(), "{}\n{}", bytes.escape_ascii(), process.stderr());
         assert_has(&process.stderr(), fault);
         assert!(!process.stderr().contains("c0rrect"));
     }
 
-    // A mirror has settings for each of its ends.
+    // `esker mirror` takes separate settings for the source and the target.
     fs::write(&path, java).unwrap();
     let mut produce = tools::esker();
     Process::run(produce.args(["produce", "events", "--command-config", &path]), "one\n").await;
@@ -115,7 +116,7 @@ async fn a_properties_file_works_or_its_fault_is_named_and_never_quoted() {
 }
 
 #[tokio::test]
-async fn a_node_that_would_be_open_or_locked_by_mistake_does_not_start() {
+async fn a_node_that_would_admit_everyone_or_no_one_by_mistake_does_not_start() {
     let directory = tempfile::TempDir::new().unwrap();
     let path = directory.path().join("password").display().to_string();
     let with_file = |node: Esker| node.flag("--admin-password-file", &path);

@@ -1,11 +1,11 @@
-//! Users, ACLs and quotas outlive nodes and clusters.
+//! Users, ACLs and quotas survive the crash of a node, and a restore from the bucket.
 
 use esker_client::{Client, NewTopic};
 use esker_tests::{Esker, Process};
 use kafka_protocol::ResponseError;
 use tempfile::TempDir;
 
-use super::{PASSWORD, client, enrol, with_sasl};
+use super::{PASSWORD, client, create_user, with_sasl};
 
 async fn check_rights(node: &Esker) {
     let ann: Client = client(node, "ann").await;
@@ -17,12 +17,12 @@ async fn check_rights(node: &Esker) {
 }
 
 #[tokio::test]
-async fn they_survive_the_loss_of_each_node_and_then_of_all() {
+async fn users_acls_and_quotas_survive_the_loss_of_each_node_and_then_of_all_nodes() {
     let store = TempDir::new().unwrap();
     let url = format!("file://{}", store.path().display());
     let mut nodes =
         Esker::start_cluster(3, |node| with_sasl(node).flag("--object-store", &url)).await;
-    enrol(&nodes[0], "ann", "subscriber").await;
+    create_user(&nodes[0], "ann", "subscriber").await;
     for command in [
         "topic create shop.orders",
         "topic create payroll",
@@ -38,23 +38,25 @@ async fn they_survive_the_loss_of_each_node_and_then_of_all() {
     }
     drop(nodes);
 
-    // Neither is given the first password, so all that they know is from the bucket.
-    let bare = || {
+    // Neither the read-only node nor the restored node is given the initial admin password, so
+    // their users can only come from the bucket.
+    let without_admin_password = || {
         with_sasl(Esker::new()).variable("ESKER_ADMIN_PASSWORD", "").flag("--object-store", &url)
     };
-    check_rights(&bare().variable("ESKER_READ_ONLY", "true").start().await).await;
-    let heir = bare();
+    check_rights(&without_admin_password().variable("ESKER_READ_ONLY", "true").start().await).await;
+    let restored = without_admin_password();
     let mut restore =
-        heir.command(&["restore", "--take-over", "--object-store", &url, "--data-dir"]);
-    Process::run(restore.arg(heir.data_directory()), "").await;
-    let mut heir = heir.start().await;
-    check_rights(&heir).await;
+        restored.command(&["restore", "--take-over", "--object-store", &url, "--data-dir"]);
+    Process::run(restore.arg(restored.data_directory()), "").await;
+    let mut restored = restored.start().await;
+    check_rights(&restored).await;
 
-    // A later start does not put the first password back.
-    let change = ["user", "password", "admin", "--bootstrap", &heir.bootstrap()];
-    Process::run(&mut heir.command(&change), "another").await;
-    heir.terminate().await;
-    let heir =
-        heir.variable("ESKER_ADMIN_PASSWORD", PASSWORD).variable("ESKER_SASL_PASSWORD", "another");
-    check_rights(&heir.start().await).await;
+    // A restart does not reset the admin's password to the initial password.
+    let change = ["user", "password", "admin", "--bootstrap", &restored.bootstrap()];
+    Process::run(&mut restored.command(&change), "another").await;
+    restored.terminate().await;
+    let restored = restored
+        .variable("ESKER_ADMIN_PASSWORD", PASSWORD)
+        .variable("ESKER_SASL_PASSWORD", "another");
+    check_rights(&restored.start().await).await;
 }

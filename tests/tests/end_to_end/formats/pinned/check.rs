@@ -1,4 +1,4 @@
-//! Finds all that `write.rs` stored.
+//! Checks that everything that `write.rs` stored is still there.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -13,11 +13,12 @@ use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
 use tokio::net::TcpListener;
 use tokio::time::timeout;
 
-use super::transactor::Transactor;
+use super::transactor::TransactionalProducer;
 use super::{PASSWORD, WEBHOOK_KEY, client, esker, post, pull};
-use crate::security::by;
+use crate::security::password_login;
 
-/// What is left of the cluster. The bucket lacks all that was written late, and what is not tiered.
+/// Which part of the cluster's data survives. The bucket lacks everything that `write_late` wrote,
+/// and the topics that are not tiered.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Source {
     Disks,
@@ -37,7 +38,7 @@ pub async fn everything(node: &Esker, webhook_port: &Port, source: Source) {
         assert_eq!(esker(node, "consume untiered").await, lines(0..30));
         assert_eq!(esker(node, "consume late-topic --partition 3").await, lines(0..5));
     }
-    takes_more_records(node, source).await;
+    accepts_more_records(node, source).await;
     esker(node, "tier verify").await;
 }
 
@@ -49,9 +50,10 @@ fn end_of_events(source: Source) -> i32 {
     if source == Source::Disks { 250 } else { 200 }
 }
 
-/// The open transaction may have timed out by now. If not, a new producer of its name aborts it.
+/// The open transaction may have timed out by now. If not, a new producer with the same
+/// transactional id aborts it.
 async fn end_open_transaction(client: &Client, source: Source) {
-    Transactor::start(client, "payer").await;
+    TransactionalProducer::start(client, "payer").await;
     // Each record and each marker takes an offset. A restore may abort without a marker.
     let end = if source == Source::Disks { 12 } else { 7 };
     eventually("no transaction is open", async || {
@@ -60,7 +62,8 @@ async fn end_open_transaction(client: &Client, source: Source) {
     .await;
 }
 
-/// `read` takes the arguments of `esker consume` or `esker replay`, and gives what that prints.
+/// `read` takes the arguments of `esker consume` or `esker replay`, and returns what the command
+/// prints.
 pub async fn records(source: Source, read: impl AsyncFn(&str) -> String) {
     assert_eq!(read("events --partition 0").await, lines(0..end_of_events(source)));
     assert_eq!(read("events --partition 1").await, lines(5..20));
@@ -81,7 +84,7 @@ pub async fn records(source: Source, read: impl AsyncFn(&str) -> String) {
 }
 
 async fn groups(client: &Client, source: Source) {
-    // The position that the open transaction had staged is not among these.
+    // The offset that the open transaction had staged must not be committed.
     assert_eq!(client.committed("audit").await.unwrap()["events"], [(0, 120), (1, 7)].into());
     if source == Source::Disks {
         assert_eq!(client.committed("late-group").await.unwrap()["events"], [(0, 240)].into());
@@ -129,9 +132,9 @@ async fn webhook(node: &Esker, port: &Port) {
     esker(node, "queue pause pushed").await;
 }
 
-/// The user can log in, sees only `topic`, and has a quota.
+/// Checks that the user can log in, sees only `topic`, and has a quota.
 async fn user(node: &Esker, name: &str, topic: &str) {
-    let login = by(esker_access::sasl::Mechanism::ScramSha512, name, PASSWORD);
+    let login = password_login(esker_access::sasl::Mechanism::ScramSha512, name, PASSWORD);
     let client = Client::connect_with(&node.secure_address(), login).await.unwrap();
     let topics = client.metadata(None).await.unwrap().topics;
     assert_eq!(Vec::from_iter(topics.iter().map(|it| &it.name)), [topic]);
@@ -139,7 +142,7 @@ async fn user(node: &Esker, name: &str, topic: &str) {
     assert_has(quotas.lines().find(|line| line.contains(name)).unwrap(), "2.0 MiB");
 }
 
-async fn takes_more_records(node: &Esker, source: Source) {
+async fn accepts_more_records(node: &Esker, source: Source) {
     let end = end_of_events(source);
     let mut produce = node.command(&["produce", "events", "--partition", "0"]);
     Process::run(produce.args(["--bootstrap", &node.bootstrap()]), &lines(end..end + 1)).await;

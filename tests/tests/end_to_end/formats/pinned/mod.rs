@@ -1,4 +1,4 @@
-//! What a cluster of an earlier release stored is all found by this build.
+//! This build reads everything that a cluster of an earlier release stored.
 //!
 //! A pinned release is a directory of `tests/fixtures`, written by that release's own binary:
 //!
@@ -9,7 +9,7 @@
 //! | `topics.json` | Each topic's replicas and settings, as the release described them last |
 //! | `ports.json` | The ports of the nodes' peer listeners, and of the webhook |
 //!
-//! `write.rs` says what is in it. To pin one more release, run the following, and add the new
+//! `write.rs` describes the data. To pin one more release, run the following, and add the new
 //! directory to [`RELEASES`]. A pinned directory never changes.
 //!
 //! ```sh
@@ -65,29 +65,32 @@ impl Bucket {
         format!("file://{}", self.0.path().display())
     }
 
-    /// Waits until the webhook's key and the password hashes lie under `secrets/`, and only there.
-    async fn await_secrets_apart(&self) {
-        eventually("the secrets lie only under secrets/", async || {
+    /// Waits until the webhook's key and the password hashes are stored under `secrets/`, and
+    /// nowhere else.
+    async fn await_secrets_stored_separately(&self) {
+        eventually("the secrets are only under secrets/", async || {
             [WEBHOOK_KEY, "stored_key"].into_iter().all(|secret| {
-                let mut holders = files_under(self.0.path());
-                holders.retain(|(name, _)| {
+                let mut files_with_secret = files_under(self.0.path());
+                files_with_secret.retain(|(name, _)| {
                     let bytes = fs::read(self.0.path().join(name)).unwrap_or_default();
                     String::from_utf8_lossy(&bytes).contains(secret)
                 });
-                !holders.is_empty() && holders.iter().all(|(name, _)| name.starts_with("secrets/"))
+                !files_with_secret.is_empty()
+                    && files_with_secret.iter().all(|(name, _)| name.starts_with("secrets/"))
             })
         })
         .await;
     }
 
-    /// A node that is yet to be started. Its second listener takes logins.
+    /// A node that is yet to be started. Its second listener requires SASL.
     fn node(&self) -> Esker {
         let node = Esker::new().flag("--object-store", &self.url());
         node.flag("--push-allow", "127.0.0.1").secure("SASL_PLAINTEXT")
     }
 }
 
-/// The ports that a fixture's nodes dial. A test holds them all, so the nodes reach no other test.
+/// The ports that a fixture's nodes connect to. A test reserves them all, so that its nodes can't
+/// reach another test's processes.
 struct Ports {
     peers: Vec<Port>,
     webhook: Port,
@@ -131,7 +134,8 @@ async fn start_nodes(fixture: Option<&Path>, bucket: &Bucket, ports: &Ports) -> 
     for node in &mut nodes {
         node.ready().await;
     }
-    // Until then a node could send a client to a Kafka port that the fixture's writer had.
+    // Until the new ports are known, a node could direct a client to a Kafka port that was in use
+    // when the fixture was written.
     for node in &nodes {
         eventually("every node knows the new ports", async || {
             let status = http::get(&node.http_address(), "/v1/cluster").await.unwrap().body;
@@ -150,7 +154,7 @@ async fn esker(node: &Esker, line: &str) -> String {
     node.run(&Vec::from_iter(line.split_whitespace())).await
 }
 
-/// Sends a request to a queue over HTTP, and waits out a coordinator that has no leader yet.
+/// Sends a request to a queue over HTTP, and retries while the queue has no coordinator yet.
 async fn post(node: &Esker, path: &str, body: Value) -> Value {
     let (address, path, body) = (node.http_address(), format!("/v1/{path}"), body.to_string());
     let mut answer = None;
@@ -194,7 +198,7 @@ fn described_topics(fixture: &Path) -> Value {
     serde_json::from_slice(&fs::read(fixture.join("topics.json")).unwrap()).unwrap()
 }
 
-async fn assert_opens_whole(fixture: &Path) {
+async fn assert_opens_intact(fixture: &Path) {
     let (ports, bucket) = (Ports::of(fixture).await, Bucket::of(fixture));
     let mut nodes = start_nodes(Some(fixture), &bucket, &ports).await;
     for node in &nodes {
@@ -205,20 +209,20 @@ async fn assert_opens_whole(fixture: &Path) {
         status.feature_level == FeatureLevel::LATEST.0
     })
     .await;
-    bucket.await_secrets_apart().await;
+    bucket.await_secrets_stored_separately().await;
     check::everything(&nodes[0], &ports.webhook, Source::Disks).await;
     nodes.iter_mut().for_each(Esker::assert_unharmed);
 }
 
 #[tokio::test]
-async fn a_released_cluster_opens_whole() {
+async fn a_released_cluster_opens_intact() {
     for release in RELEASES {
-        assert_opens_whole(&fixture(release)).await;
+        assert_opens_intact(&fixture(release)).await;
     }
 }
 
 #[tokio::test]
-async fn a_released_bucket_is_restored_whole() {
+async fn a_released_bucket_is_restored_intact() {
     for release in RELEASES {
         let ports = Ports::of(&fixture(release)).await;
         let bucket = Bucket::of(&fixture(release));
@@ -240,7 +244,7 @@ async fn a_released_bucket_is_restored_whole() {
             assert_eq!(partitions(&found), partitions(&described), "{topic}");
             assert_eq!(found[topic]["settings"], described[topic]["settings"], "{topic}");
         }
-        bucket.await_secrets_apart().await;
+        bucket.await_secrets_stored_separately().await;
         check::everything(&node, &ports.webhook, Source::Bucket).await;
         node.assert_unharmed();
     }
@@ -268,7 +272,8 @@ fn mentions(directory: &Path, start: &str, end: &str, word: &str) -> bool {
     })
 }
 
-/// A fixture whose checkpoints had everything would not test how a later release replays a log.
+/// If a fixture's checkpoints held everything, the fixture would not test how a later release
+/// replays a log.
 #[test]
 fn a_released_cluster_has_entries_past_its_checkpoints() {
     for (release, node) in RELEASES.iter().flat_map(|it| (1..=3).map(move |node| (it, node))) {
@@ -286,7 +291,8 @@ fn a_released_cluster_has_entries_past_its_checkpoints() {
     }
 }
 
-/// The first release logged these requests, and then refused them on each replica.
+/// The first release appended these requests to the catalog's log, and each replica then refused to
+/// apply them.
 #[test]
 fn the_first_release_refused_what_later_ones_accept() {
     let log = fixture(RELEASES[0]).join("node-1/logs/catalog");
@@ -298,13 +304,14 @@ fn the_first_release_refused_what_later_ones_accept() {
     assert_eq!(topics["late-topic"]["settings"], json!({"retention.ms": "-1"}));
 }
 
-/// Keeps the writer working for the next release. With `ESKER_PIN` it keeps what it wrote.
+/// Checks that `write.rs` still works, so that it can pin the next release. With `ESKER_PIN`, the
+/// test saves the cluster as a fixture.
 #[tokio::test]
-async fn the_writer_makes_a_cluster_that_opens_whole() {
+async fn the_writer_makes_a_cluster_that_opens_intact() {
     let scratch = TempDir::new().unwrap();
     let directory =
         std::env::var("ESKER_PIN").map_or(scratch.path().join("new"), |it| fixture(&it));
     assert!(!directory.exists(), "{} is pinned already", directory.display());
     write::cluster(&directory).await;
-    assert_opens_whole(&directory).await;
+    assert_opens_intact(&directory).await;
 }

@@ -1,8 +1,8 @@
-//! Fills a cluster with one of everything, and kills it.
+//! Fills a cluster with every kind of stored state, and kills it.
 //!
-//! The first part is published in the bucket and checkpointed. The second part, whose names begin
-//! with `late`, is only in the logs. Nothing in either part expires, so a fixture holds on any
-//! later date.
+//! The first part of the data is published in the bucket and checkpointed. The second part, whose
+//! names begin with `late`, is only in the logs. Nothing in either part expires, so a fixture stays
+//! valid on any later date.
 
 use std::fs;
 use std::ops::Range;
@@ -17,7 +17,7 @@ use kafka_protocol::messages::offset_commit_request::{
 };
 use serde_json::{Value, json};
 
-use super::transactor::Transactor;
+use super::transactor::TransactionalProducer;
 use super::{
     Bucket, PASSWORD, Ports, WEBHOOK_KEY, client, copy_files, describe_topics, esker, post, pull,
     start_nodes,
@@ -42,7 +42,7 @@ pub async fn cluster(directory: &Path) {
     let _member = Member::join(&client, "audit", "events").await.unwrap();
     write_transactions(&client).await;
     esker(node, "tier flush").await;
-    eventually("events has left the disks, and accounts is compacted", async || {
+    eventually("the topic events is evicted, and the topic accounts is compacted", async || {
         client.offset("events", 0, OffsetQuery::EarliestLocal).await == Ok(200)
             && esker(node, "consume accounts").await.lines().count() == 3
     })
@@ -135,7 +135,7 @@ async fn write_user(node: &Esker, name: &str, topic: &str) {
     esker(node, &format!("quota set --user {name} --consume 2MiB")).await;
 }
 
-/// Commits positions in `events`, in the old version of the request that says how long to keep them.
+/// Commits offsets in `events`, with an old version of OffsetCommit that carries a retention time.
 async fn commit(client: &Client, group: &str, offsets: &[(i32, i64)]) {
     let partitions = offsets.iter().map(|&(index, offset)| {
         OffsetCommitRequestPartition::default()
@@ -155,7 +155,7 @@ async fn commit(client: &Client, group: &str, offsets: &[(i32, i64)]) {
 }
 
 async fn write_transactions(client: &Client) {
-    let mut payer = Transactor::start(client, "payer").await;
+    let mut payer = TransactionalProducer::start(client, "payer").await;
     payer.write("committed-1").await;
     payer.commit().await;
     payer.write("aborted").await;
@@ -173,7 +173,8 @@ async fn write_late(node: &Esker, client: &Client) {
         replicas: Some(2),
         settings: settings.iter().map(|&(name, value)| (name.into(), value.into())).collect(),
     };
-    // A release may refuse these three. Whichever it does, later releases must find the same.
+    // A release may refuse the creation of `late-lz4` and the two changes of settings. Whether it
+    // refuses or accepts them, later releases must reach the same state.
     let forever = ("retention.ms", "-1");
     client.create_topic("late-lz4", &topic(&[forever, ("compression.type", "lz4")])).await.ok();
     client.create_topic("late-topic", &topic(&[forever])).await.unwrap();
@@ -189,7 +190,7 @@ async fn write_late(node: &Esker, client: &Client) {
     produce(node, "events --partition 0", numbers(200..250)).await;
     produce(node, "accounts", [json!({"key": "late", "value": "5"})]).await;
     commit(client, "late-group", &[(0, 240)]).await;
-    let mut payer = Transactor::start(client, "late-payer").await;
+    let mut payer = TransactionalProducer::start(client, "late-payer").await;
     payer.write("late-aborted").await;
     payer.abort().await;
     payer.write("late-committed").await;
