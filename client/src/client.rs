@@ -13,7 +13,7 @@ use tokio::time::{Instant, sleep_until};
 
 use crate::error::only;
 use crate::metadata::{Metadata, Topic, address};
-use crate::{Backoff, Connection, Credentials, Error, Result, check, text};
+use crate::{Connection, Credentials, Error, Result, Retries, check, text};
 
 const RETRY_TIMEOUT: Duration = Duration::from_secs(60);
 /// Any broker can answer a look-up, so a silent broker is abandoned quickly.
@@ -98,18 +98,18 @@ impl Client {
         Client { pool: Arc::default(), ..self.clone() }
     }
 
-    pub fn backoff(&self) -> Backoff {
-        Backoff::new(self.retry_timeout)
+    pub fn retries(&self) -> Retries {
+        Retries::new(self.retry_timeout)
     }
 
     /// Forgets leaders and coordinators, and says when to try again, if at all.
-    pub fn failed(&self, backoff: &mut Backoff, error: Error) -> Result<Instant> {
+    pub fn failed(&self, retries: &mut Retries, error: Error) -> Result<Instant> {
         let mut known = self.known.lock();
         known.topics.clear();
         known.coordinators.clear();
         // The contact may be cut off from its cluster, and still answer.
         known.contacts.rotate_left(1);
-        backoff.failed(error)
+        retries.failed(error)
     }
 
     /// Repeats `attempt`, looking leaders up afresh, until it succeeds or the retry timeout passes.
@@ -117,11 +117,11 @@ impl Client {
     where
         F: Future<Output = Result<T>>,
     {
-        let mut backoff = self.backoff();
+        let mut retries = self.retries();
         loop {
             match attempt().await {
                 Ok(value) => return Ok(value),
-                Err(error) => sleep_until(self.failed(&mut backoff, error)?).await,
+                Err(error) => sleep_until(self.failed(&mut retries, error)?).await,
             }
         }
     }
@@ -136,13 +136,13 @@ impl Client {
     where
         F: Future<Output = Result<()>>,
     {
-        let (mut backoff, mut may_be_done) = (self.backoff(), false);
+        let (mut retries, mut may_be_done) = (self.retries(), false);
         while let Err(error) = attempt().await {
             if error.code() == Some(done_already) {
                 return if may_be_done { Ok(()) } else { Err(error) };
             }
             may_be_done |= !matches!(error, Error::Unreachable { .. });
-            sleep_until(self.failed(&mut backoff, error)?).await;
+            sleep_until(self.failed(&mut retries, error)?).await;
         }
         Ok(())
     }

@@ -10,7 +10,7 @@ use kafka_protocol::messages::fetch_request::{FetchPartition, FetchTopic};
 use kafka_protocol::messages::fetch_response::PartitionData;
 use tokio::time::{Instant, sleep_until};
 
-use crate::{Backoff, Client, Error, Fetched, Offsets, Result, check, text};
+use crate::{Client, Error, Fetched, Offsets, Result, Retries, check, text};
 
 const WAIT_MS_MAX: i32 = 250;
 const PARTITION_BYTES_MAX: i32 = 1 << 20;
@@ -23,7 +23,7 @@ pub struct Consumer {
     partition_bytes_max: i32,
     positions: Offsets,
     /// The partitions whose last fetch failed, and when to try each again.
-    failing: BTreeMap<i32, (Backoff, Instant)>,
+    failing: BTreeMap<i32, (Retries, Instant)>,
     /// What is being asked of each broker.
     asked: BTreeMap<i32, Offsets>,
     fetches: FuturesUnordered<BoxFuture<'static, (i32, Result<Vec<PartitionData>>)>>,
@@ -153,9 +153,9 @@ impl Consumer {
 
     fn failed(&mut self, partition: i32, error: Error) -> Result<()> {
         let earlier = self.failing.remove(&partition);
-        let mut backoff = earlier.map_or_else(|| self.client.backoff(), |(backoff, _)| backoff);
-        let again = self.client.failed(&mut backoff, error)?;
-        self.failing.insert(partition, (backoff, again));
+        let mut retries = earlier.map_or_else(|| self.client.retries(), |(retries, _)| retries);
+        let again = self.client.failed(&mut retries, error)?;
+        self.failing.insert(partition, (retries, again));
         Ok(())
     }
 }

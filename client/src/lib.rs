@@ -8,7 +8,6 @@
 
 mod access;
 mod assignment;
-mod backoff;
 mod client;
 mod connection;
 mod consumer;
@@ -22,6 +21,7 @@ mod metadata;
 mod operator;
 mod producer;
 mod queues;
+mod retries;
 mod settings;
 mod topics;
 mod wire;
@@ -29,7 +29,6 @@ mod wire;
 use kafka_protocol::protocol::StrBytes;
 
 pub use assignment::Assignment;
-pub use backoff::Backoff;
 pub use client::Client;
 pub use connection::{Connection, Reply};
 pub use consumer::Consumer;
@@ -42,6 +41,7 @@ pub use member::Member;
 pub use metadata::{Metadata, Partition, Topic};
 pub use operator::Survey;
 pub use producer::Producer;
+pub use retries::Retries;
 pub use settings::Setting;
 pub use topics::{NewTopic, OffsetQuery};
 

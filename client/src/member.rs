@@ -64,12 +64,12 @@ impl Member {
 
     pub async fn rejoin(&mut self) -> Result<()> {
         self.heartbeats = JoinSet::new();
-        let mut backoff = self.client.backoff();
+        let mut retries = self.client.retries();
         while let Err(error) = self.join_and_sync().await {
             match error.code() {
                 Some(UnknownMemberId) => self.id.clear(),
                 Some(MemberIdRequired | RebalanceInProgress | IllegalGeneration) => {}
-                _ => sleep_until(self.client.failed(&mut backoff, error)?).await,
+                _ => sleep_until(self.client.failed(&mut retries, error)?).await,
             }
         }
         let (client, group) = (self.client.clone(), self.group.clone());

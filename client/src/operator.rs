@@ -180,11 +180,11 @@ impl Client {
         let operation = operation(topic.map(str::to_owned));
         let mut survey = Survey::default();
         let mut nodes_done = BTreeSet::new();
-        let mut backoff = self.backoff();
+        let mut retries = self.retries();
         while let Err(error) =
             self.ask_leaders(topic, &operation, &mut survey, &mut nodes_done).await
         {
-            match self.failed(&mut backoff, error) {
+            match self.failed(&mut retries, error) {
                 Ok(again) => sleep_until(again).await,
                 Err(error) => return Survey { failure: Some(error), ..survey },
             }

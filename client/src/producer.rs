@@ -226,14 +226,14 @@ struct PartitionSender {
 
 impl PartitionSender {
     async fn run(mut self) {
-        let mut backoff = self.client.backoff();
+        let mut retries = self.client.retries();
         let failure = loop {
             match self.advance().await {
                 Ok(records) => {
-                    backoff.succeeded();
+                    retries.succeeded();
                     self.report.send_modify(|progress| progress.acknowledged += records);
                 }
-                Err(error) => match self.client.failed(&mut backoff, error) {
+                Err(error) => match self.client.failed(&mut retries, error) {
                     Ok(again) => {
                         self.leader = None;
                         self.replies = FuturesOrdered::new();

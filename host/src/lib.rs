@@ -4,6 +4,7 @@
 //! a test can run production code on a disk that loses power. Monotonic time is Tokio's, which a
 //! test can pause.
 
+mod backoff;
 mod blocking;
 mod clock;
 pub mod disk;
@@ -11,6 +12,7 @@ pub mod network;
 mod random;
 pub mod rig;
 
+pub use backoff::{Backoff, jitter};
 pub use blocking::spawn_blocking;
 pub use clock::{Clock, SystemClock};
 pub use random::Random;

@@ -167,7 +167,7 @@ impl Writer {
     /// A batch that fails is counted as an error, and not sent again.
     async fn write(&mut self, run: &Run<'_>) -> Result<()> {
         let mut replies = FuturesUnordered::new();
-        let mut backoff = self.client.backoff();
+        let mut retries = self.client.retries();
         let mut more = true;
         loop {
             let has_room = replies.len() < usize::from(run.load.in_flight.get());
@@ -192,7 +192,7 @@ impl Writer {
             };
             match answer {
                 Ok(offset) => {
-                    backoff.succeeded();
+                    retries.succeeded();
                     let (partition, bytes) = (partition as i32, run.batch.len() as u64);
                     run.tally.borrow_mut().answered(partition, due, bytes, run.batch_records);
                     run.tail_reader.iter().for_each(|it| it.acknowledged((partition, offset), due));
@@ -200,7 +200,7 @@ impl Writer {
                 Err(error) => {
                     run.tally.borrow_mut().failed(&error);
                     self.leaders[partition] = None;
-                    sleep_until(self.client.failed(&mut backoff, error)?).await;
+                    sleep_until(self.client.failed(&mut retries, error)?).await;
                 }
             }
         }

@@ -3,6 +3,7 @@
 
 use std::time::Duration;
 
+use esker_host::Backoff;
 use esker_types::Term;
 use tokio::time::Instant;
 
@@ -17,15 +18,14 @@ const FIRST_RANK_DELAY: Duration = Duration::from_secs(2);
 const ELECTION_WAIT: Duration = Duration::from_secs(1);
 /// A refused pre-vote is cheap, and usually means that the others have not yet noticed that the
 /// leader is gone.
-const RETRY_MIN: Duration = Duration::from_millis(10);
-const RETRY_MAX: Duration = Duration::from_secs(1);
+const BACKOFF: Backoff = Backoff::new(Duration::from_millis(10), Duration::from_secs(1));
 
 pub struct Campaign {
     term: Term,
     /// When `term` was first seen, unless it was found on disk.
     term_since: Option<Instant>,
     leaderless_since: Option<Instant>,
-    retry: Option<(Instant, Duration)>,
+    retry: Option<(Instant, Backoff)>,
 }
 
 impl Campaign {
@@ -48,12 +48,13 @@ impl Campaign {
         let leaderless_since = *self.leaderless_since.get_or_insert(now);
         let open = self.term_since.map_or(leaderless_since, |since| since + ELECTION_WAIT);
         let turn = open + if term == Term(0) { FIRST_RANK_DELAY } else { RANK_DELAY } * rank;
-        let (due, pause) = self.retry.unwrap_or((turn, RETRY_MIN));
+        let (due, mut backoff) = self.retry.unwrap_or((turn, BACKOFF));
         if now < due {
             return (false, due);
         }
-        self.retry = Some((now + pause, (pause * 2).min(RETRY_MAX)));
-        (true, now + pause)
+        let retry_at = now + backoff.next_delay();
+        self.retry = Some((retry_at, backoff));
+        (true, retry_at)
     }
 }
 

@@ -3,7 +3,6 @@
 //! It is two loops in one future, so that neither waits for the other: `work` edits and publishes
 //! the manifest, and `sweep` removes orphans. The partition moves its own log start.
 
-mod backoff;
 mod compact;
 mod context;
 mod edits;

@@ -14,6 +14,7 @@
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
+use esker_host::jitter;
 use esker_host::rig::{planted, scaled};
 use esker_manifest::{ObjectName, Root};
 use futures::TryStreamExt;
@@ -21,7 +22,6 @@ use object_store::path::Path;
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep_until, timeout};
 
-use super::backoff::jitter;
 use super::context::Context;
 use super::handle::{Settled, SweepReport, SweepRequest};
 use crate::Error;

@@ -5,7 +5,9 @@ mod publish;
 mod root_check;
 
 use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
 
+use esker_host::Backoff;
 use esker_manifest::{Change, ObjectName, Root};
 use esker_segment::OpenTransactions;
 use esker_types::Offset;
@@ -14,7 +16,6 @@ use object_store::path::Path;
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep};
 
-use super::backoff::Backoff;
 use super::compact::Pass;
 use super::context::Context;
 use super::handle::{REQUESTS_MAX, Reply, Request};
@@ -24,6 +25,7 @@ use super::plan::{Planner, Step};
 use crate::Error;
 use crate::error::Result;
 
+const BACKOFF: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(5));
 /// The most keys that are remembered for deletion. A sweep finds any others.
 const GARBAGE_KEYS_MAX: usize = 4096;
 
@@ -79,7 +81,7 @@ pub async fn run(context: &Context, planner: Planner, mut requests: mpsc::Receiv
         outage: None,
         pass: None,
     };
-    let mut backoff = Backoff::default();
+    let mut backoff = BACKOFF;
     loop {
         worker.flushes.retain(|flush| !flush.reply.is_closed());
         while worker.flushes.len() < REQUESTS_MAX
@@ -91,7 +93,7 @@ pub async fn run(context: &Context, planner: Planner, mut requests: mpsc::Receiv
         // Boxed, so that an idle uploader holds none of the state of a request.
         match Box::pin(worker.turn()).await {
             Ok(wait) => {
-                backoff = Backoff::default();
+                backoff = BACKOFF;
                 let Some(Idle { until, backlog_bytes }) = wait else { continue };
                 let request = tokio::select! {
                     biased;
@@ -105,10 +107,10 @@ pub async fn run(context: &Context, planner: Planner, mut requests: mpsc::Receiv
                 // has deleted.
                 let is_missing = matches!(error, Error::Missing { .. });
                 while is_missing && context.partition.confirm().await.is_err() {
-                    sleep(backoff.next(&context.node.random)).await;
+                    sleep(backoff.next_random_delay(&context.node.random)).await;
                 }
                 worker.failed(error);
-                sleep(backoff.next(&context.node.random)).await;
+                sleep(backoff.next_random_delay(&context.node.random)).await;
             }
         }
     }
@@ -280,7 +282,7 @@ impl Worker<'_> {
         let edit = root.edit(change);
         let mut expected = root.clone();
         expected.apply(&edit).map_err(|error| Error::damaged(&objects.keys.roots(), error))?;
-        let mut backoff = Backoff::default();
+        let mut backoff = BACKOFF;
         let committed = loop {
             if let Err(error) = partition.commit(edit.clone(), open.clone()).await {
                 tracing::debug!(partition = %objects.keys.partition, "an edit is in doubt: {error}");
@@ -289,7 +291,7 @@ impl Worker<'_> {
             if committed.version() != root.version() {
                 break committed;
             }
-            sleep(backoff.next(&node.random)).await;
+            sleep(backoff.next_random_delay(&node.random)).await;
         };
         // What lies under an expired index node is found by listing, and never held in memory.
         let drops_subtree = dropped

@@ -6,12 +6,12 @@
 
 use std::time::Duration;
 
+use esker_host::jitter;
 use esker_host::rig::{planted, scaled};
 use tokio::time::{Instant, sleep};
 
-use super::Worker;
+use super::{BACKOFF, Worker};
 use crate::error::Result;
-use crate::uploader::backoff::{Backoff, jitter};
 use crate::uploader::context::Context;
 use crate::{Error, PublishedRoot};
 
@@ -91,8 +91,8 @@ impl Worker<'_> {
 
 /// Never returns on a leader that has been deposed.
 async fn await_confirmation(context: &Context) {
-    let mut backoff = Backoff::default();
+    let mut backoff = BACKOFF;
     while context.partition.confirm().await.is_err() {
-        sleep(backoff.next(&context.node.random)).await;
+        sleep(backoff.next_random_delay(&context.node.random)).await;
     }
 }

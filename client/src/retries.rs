@@ -2,26 +2,27 @@
 
 use std::time::Duration;
 
+use esker_host::Backoff;
 use tokio::time::Instant;
 
 use crate::{Error, Result};
 
-const PAUSE_MIN: Duration = Duration::from_millis(10);
-/// Short, because it adds to the stall that a failover causes.
-const PAUSE_MAX: Duration = Duration::from_millis(100);
+/// The longest delay is short, because it adds to the stall that a failover causes.
+const BACKOFF: Backoff = Backoff::new(Duration::from_millis(10), Duration::from_millis(100));
 /// A broker may not yet have heard of a topic that another has just made.
 const UNKNOWN_TOPIC_RETRY_TIMEOUT: Duration = Duration::from_millis(300);
 
 /// Paces the retries during one run of consecutive failures.
 #[derive(Clone, Debug)]
-pub struct Backoff {
+pub struct Retries {
     retry_timeout: Duration,
     failing_since: Option<Instant>,
+    backoff: Backoff,
 }
 
-impl Backoff {
-    pub(crate) fn new(retry_timeout: Duration) -> Backoff {
-        Backoff { retry_timeout, failing_since: None }
+impl Retries {
+    pub(crate) fn new(retry_timeout: Duration) -> Retries {
+        Retries { retry_timeout, failing_since: None, backoff: BACKOFF }
     }
 
     /// When to try again after `error`, or the error itself if there is no point.
@@ -36,11 +37,11 @@ impl Backoff {
         if waited >= retry_timeout {
             return Err(error);
         }
-        Ok(now + waited.clamp(PAUSE_MIN, PAUSE_MAX))
+        Ok(now + self.backoff.next_delay())
     }
 
     pub fn succeeded(&mut self) {
-        self.failing_since = None;
+        *self = Retries::new(self.retry_timeout);
     }
 }
 
@@ -52,14 +53,14 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn retries_only_what_can_succeed_and_only_for_so_long() {
-        let mut backoff = Backoff::new(Duration::from_secs(1));
+        let mut retries = Retries::new(Duration::from_secs(1));
         let start = Instant::now();
-        while let Ok(again) = backoff.failed(NotLeaderOrFollower.into()) {
+        while let Ok(again) = retries.failed(NotLeaderOrFollower.into()) {
             tokio::time::sleep_until(again).await;
         }
-        assert_eq!(start.elapsed(), Duration::from_millis(1060));
-        backoff.succeeded();
-        assert!(backoff.failed(NotLeaderOrFollower.into()).is_ok());
-        assert_eq!(backoff.failed(InvalidConfig.into()), Err(InvalidConfig.into()));
+        assert_eq!(start.elapsed(), Duration::from_millis(1050));
+        retries.succeeded();
+        assert!(retries.failed(NotLeaderOrFollower.into()).is_ok());
+        assert_eq!(retries.failed(InvalidConfig.into()), Err(InvalidConfig.into()));
     }
 }
