@@ -1,10 +1,12 @@
 //! Writes unique records, and checks that every acknowledged record is at its offset.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use esker_client::{Consumer, Offsets};
+use esker_history::{PartitionHistory, Write};
 use esker_segment::batch::Builder;
 use esker_tests::PATIENCE;
 use futures::future::join_all;
@@ -15,9 +17,28 @@ use crate::topic::Topic;
 const RETRY_PAUSE: Duration = Duration::from_millis(25);
 const ACKS_ALL: i16 = -1;
 
-/// Values, by partition and offset.
-#[derive(Default)]
-pub struct AckedRecords(BTreeMap<(i32, i64), Bytes>);
+/// The value of a record, which no other record has.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+struct Value(Bytes);
+
+impl Write for Value {
+    /// The writer is not idempotent, so Kafka promises it no order.
+    fn has_same_producer(&self, _: &Value) -> bool {
+        false
+    }
+}
+
+impl fmt::Display for Value {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{:?}", self.0)
+    }
+}
+
+#[derive(Clone, Default)]
+pub struct AckedRecords {
+    partitions: BTreeMap<i32, PartitionHistory<Value>>,
+    rounds: u64,
+}
 
 impl AckedRecords {
     /// Writes a record to every partition, which also starts each partition's followers.
@@ -31,11 +52,12 @@ impl AckedRecords {
     /// for metadata once for all the writes that failed.
     pub async fn write(&mut self, topic: &Topic, partitions: &[i32]) {
         let Topic { name, client, .. } = topic;
-        let (began, turn) = (Instant::now(), self.0.len());
+        self.rounds += 1;
+        let (began, round) = (Instant::now(), self.rounds);
         let mut pending: BTreeSet<_> = partitions.iter().copied().collect();
         loop {
             let attempts = pending.iter().map(|&partition| async move {
-                let value = Bytes::from(format!("record {turn} of partition {partition}"));
+                let value = Bytes::from(format!("record {round} of partition {partition}"));
                 let mut batch = Builder::new();
                 batch.push(now_ms(), None, Some(&value), &[]);
                 let answer = async {
@@ -49,8 +71,7 @@ impl AckedRecords {
                     Err(error) if error.is_retriable() && began.elapsed() < PATIENCE => {}
                     answer => {
                         let offset = topic.expect(&format!("write to {partition} of"), answer);
-                        let earlier = self.0.insert((partition, offset), value);
-                        assert!(earlier.is_none(), "{name}-{partition} gave out {offset} twice");
+                        self.observe(topic, partition, offset, value);
                         pending.remove(&partition);
                     }
                 }
@@ -65,28 +86,37 @@ impl AckedRecords {
 
     /// Reads back what `partitions` acknowledged.
     pub async fn check(&self, topic: &Topic, partitions: &[i32]) {
-        let mut unseen = self.0.clone();
-        unseen.retain(|(partition, _), _| partitions.contains(partition));
+        let (mut history, mut unseen) = (self.clone(), BTreeSet::new());
+        for (&partition, acked) in self.partitions.iter().filter(|it| partitions.contains(it.0)) {
+            unseen.extend(acked.writes().map(|(_, offsets)| (partition, offsets.start)));
+        }
         let mut firsts = Offsets::new();
-        for &(partition, offset) in unseen.keys() {
+        for &(partition, offset) in &unseen {
             firsts.entry(partition).or_insert(offset);
         }
         let mut consumer = Consumer::new(&topic.client, &topic.name, firsts);
         let (began, name) = (Instant::now(), &topic.name);
-        while let Some(place) = unseen.keys().next() {
+        while let Some(place) = unseen.first() {
             assert!(began.elapsed() < PATIENCE, "{name} never gave (partition, offset) {place:?}");
             for fetched in topic.expect("read", consumer.poll().await) {
                 let partition = fetched.partition;
                 for (offset, record) in topic.expect("decode", fetched.records()) {
-                    if let Some(value) = unseen.remove(&(partition, offset)) {
-                        assert_eq!(record.value, Some(value), "{name}-{partition} at {offset}");
+                    if unseen.remove(&(partition, offset)) {
+                        history.observe(topic, partition, offset, record.value.unwrap_or_default());
                     }
                 }
                 match unseen.range((partition, 0)..(partition + 1, 0)).next() {
-                    Some((&(_, offset), _)) => consumer.seek(partition, offset),
+                    Some(&(_, offset)) => consumer.seek(partition, offset),
                     None => consumer.unassign(partition),
                 }
             }
+        }
+    }
+
+    fn observe(&mut self, topic: &Topic, partition: i32, offset: i64, value: Bytes) {
+        let history = self.partitions.entry(partition).or_default();
+        if let Err(violation) = history.observe(Value(value), offset..offset + 1) {
+            panic!("{}-{partition}: {violation}", topic.name);
         }
     }
 }

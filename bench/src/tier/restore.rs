@@ -30,13 +30,18 @@ pub async fn run(plan: &Plan, table: &mut Table) {
     store.recede(table);
 
     for _ in plan.rounds() {
-        let (heir, began) = (store.node(), Instant::now());
-        let mut restore =
-            heir.command(&["restore", "--take-over", "--object-store", &store.url(), "--data-dir"]);
-        Process::run(restore.arg(heir.data_directory()), "").await;
+        let (new_node, began) = (store.node(), Instant::now());
+        let mut restore = new_node.command(&[
+            "restore",
+            "--take-over",
+            "--object-store",
+            &store.url(),
+            "--data-dir",
+        ]);
+        Process::run(restore.arg(new_node.data_directory()), "").await;
         let restored = began.elapsed();
-        let heir = Servers::from(heir.start().await);
-        (topic.client, topic.bootstrap) = (heir.client().await, heir.bootstrap());
+        let new_node = Servers::from(new_node.start().await);
+        (topic.client, topic.bootstrap) = (new_node.client().await, new_node.bootstrap());
         acked.check(&topic, &[partitions - 1]).await;
         table
             .row("Restore to first record served, s", Target::Under(10.0))

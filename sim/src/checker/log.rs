@@ -4,9 +4,11 @@
 //! how requests that overlap are ordered.
 
 use std::collections::BTreeMap;
+use std::fmt;
 use std::ops::Range;
 
 use bytes::Bytes;
+use esker_history::{PartitionHistory, Write};
 use esker_segment::batch::{self, Batches, HEADER_BYTES, Header};
 
 use crate::plan::Topic;
@@ -33,7 +35,7 @@ pub struct Log {
     pub flushed: i64,
     batches: Vec<Sent>,
     by_records: BTreeMap<Bytes, usize>,
-    by_offset: BTreeMap<i64, usize>,
+    history: PartitionHistory<BatchId>,
     questions: Vec<OffsetQuery>,
 }
 
@@ -47,8 +49,26 @@ struct Sent {
     before: Known,
     /// The batch must never be read.
     is_refused: bool,
-    offsets: Option<Range<i64>>,
     epoch: Option<i32>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct BatchId {
+    /// The producer's id and the batch's sequence, if the producer is idempotent.
+    producer: Option<(i64, i32)>,
+    number: usize,
+}
+
+impl Write for BatchId {
+    fn has_same_producer(&self, other: &BatchId) -> bool {
+        self.producer.zip(other.producer).is_some_and(|(ours, theirs)| ours.0 == theirs.0)
+    }
+}
+
+impl fmt::Display for BatchId {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "batch {}", self.number)
+    }
 }
 
 /// An answer that is judged at the end, when most is known of the log.
@@ -84,7 +104,7 @@ impl Log {
             flushed: 0,
             batches: Vec::new(),
             by_records: BTreeMap::new(),
-            by_offset: BTreeMap::new(),
+            history: PartitionHistory::default(),
             questions: Vec::new(),
         }
     }
@@ -107,60 +127,48 @@ impl Log {
             sent_ms: WallClock::earliest_ms(),
             before: self.known,
             is_refused: false,
-            offsets: None,
             epoch: None,
         });
     }
 
     pub fn refused(&mut self, number: usize) {
         self.batches[number].is_refused = true;
-        require!(
-            self,
-            self.batches[number].offsets.is_none(),
-            "batch {number} was stored, and refused"
-        );
+        require!(self, !self.is_stored(number), "batch {number} was stored, and refused");
     }
 
     pub fn is_stored(&self, number: usize) -> bool {
-        self.batches[number].offsets.is_some()
+        self.offsets_of(number).is_some()
+    }
+
+    fn offsets_of(&self, number: usize) -> Option<Range<i64>> {
+        self.history.offsets_of(&self.id_of(number))
+    }
+
+    fn id_of(&self, number: usize) -> BatchId {
+        let header = self.batches[number].header;
+        let producer = header.has_producer().then_some((header.producer_id, header.base_sequence));
+        BatchId { producer, number }
     }
 
     /// An acknowledgement or a read has put a batch at `base`.
     pub fn stored(&mut self, number: usize, base: i64) {
-        let Sent { header, before, is_refused, ref offsets, .. } = self.batches[number];
-        if let Some(Range { start, .. }) = offsets {
-            return require!(
-                self,
-                *start == base,
-                "batch {number} is at offset {start} and at {base}"
-            );
-        }
+        let Sent { header, before, is_refused, .. } = self.batches[number];
         let offsets = base..base + i64::from(header.record_count);
-        require!(self, !is_refused, "batch {number} was refused, and is at offset {base}");
-        for (other, at) in self.placed() {
-            let overlaps = at.start < offsets.end && base < at.end;
-            require!(
-                self,
-                !overlaps,
-                "batch {number} at {offsets:?} has replaced another at {at:?}"
-            );
-            let is_kin = header.has_producer() && other.header.producer_id == header.producer_id;
-            let in_order = (other.header.base_sequence < header.base_sequence) == (at.start < base);
-            require!(
-                self,
-                !is_kin || in_order,
-                "a producer's batches at {base} and {at:?} have changed places"
-            );
+        let was_stored = self.is_stored(number);
+        if let Err(violation) = self.history.observe(self.id_of(number), offsets.clone()) {
+            panic!("{}: {violation}", self.name());
         }
+        if was_stored {
+            return;
+        }
+        require!(self, !is_refused, "batch {number} was refused, and is at offset {base}");
         require!(
             self,
             base >= before.end,
             "batch {number} is at {base}, and was sent when the end was {}",
             before.end
         );
-        self.by_offset.insert(base, number);
         self.known.end = self.known.end.max(offsets.end);
-        self.batches[number].offsets = Some(offsets);
     }
 
     /// Returns the offset to fetch next.
@@ -227,10 +235,9 @@ impl Log {
                 times.all(|time| time + (age_ms as i64) < WallClock::latest_ms())
             };
             let is_large = |limit_bytes: u64| {
-                let may_remain =
-                    |sent: &&Sent| sent.offsets.as_ref().is_none_or(|at| at.end > start);
-                let rest =
-                    self.batches.iter().filter(may_remain).map(|it| it.header.size_bytes as u64);
+                let rest = (0..self.batches.len())
+                    .filter(|number| self.offsets_of(*number).is_none_or(|at| at.end > start))
+                    .map(|number| self.batches[number].header.size_bytes as u64);
                 rest.sum::<u64>() >= limit_bytes
             };
             let is_due = self.topic.retention_ms.is_some_and(is_old)
@@ -312,15 +319,15 @@ impl Log {
         // A truncation can leave the end inside a batch.
         let end = self.known.end;
         let first_lost = self.placed().find(|(_, at)| at.end > end).map_or(end, |(_, at)| at.start);
-        for number in self.by_offset.split_off(&first_lost).into_values() {
+        for _ in 0..self.history.truncate(first_lost) {
             reach(Rare::RestoreLostTail);
-            self.batches[number].offsets = None;
         }
-        self.batches.iter_mut().for_each(|sent| sent.is_refused = sent.offsets.is_none());
+        for number in 0..self.batches.len() {
+            self.batches[number].is_refused = !self.is_stored(number);
+        }
     }
 
     fn placed(&self) -> impl Iterator<Item = (&Sent, Range<i64>)> {
-        let batches = self.by_offset.values().map(|number| &self.batches[*number]);
-        batches.filter_map(|sent| Some((sent, sent.offsets.clone()?)))
+        self.history.writes().map(|(id, offsets)| (&self.batches[id.number], offsets))
     }
 }

@@ -50,7 +50,7 @@ fn assert_refused<T>(expected: &str, history: impl FnOnce(&mut Log, &[Vec<u8>]) 
 #[test]
 fn records_are_neither_lost_nor_repeated_nor_reordered() {
     assert_refused("at offset 1 and at 3", |log, _| log.stored(1, 3));
-    assert_refused("has replaced another", |log, _| {
+    assert_refused("batch 3 has replaced batch 2", |log, _| {
         send(log, 0, (2, 2));
         log.stored(3, 2);
     });

@@ -1,10 +1,14 @@
-//! Judges the copies of a topic by all that its clients were ever told. It does no I/O.
+//! Checks the copies of a topic against all that its clients were ever told. It does no I/O.
 //!
 //! A value is `PRODUCER.NUMBER`, perhaps with padding after a space. Each producer's numbers rise.
 
 use std::collections::BTreeMap;
+use std::fmt;
+
+use esker_history::{PartitionHistory, Write};
 
 const FAULTS_SHOWN_MAX: usize = 20;
+const FAULTS_OF_ONE_CLIENT_MAX: usize = 3;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Record {
@@ -15,66 +19,84 @@ pub struct Record {
 
 #[derive(Clone, Default)]
 pub struct History {
-    /// The records that each witness had acknowledged to it, or read.
-    pub sightings: BTreeMap<String, Vec<Record>>,
+    /// The records that each client had acknowledged to it, or read.
+    observed: BTreeMap<String, Vec<Record>>,
     /// The values, in order of time, of numbers that may never fall, such as a group's commit.
-    pub marks: BTreeMap<String, Vec<i64>>,
+    counters: BTreeMap<String, Vec<i64>>,
 }
 
-/// One replica's account of a partition, or the bucket's, from offset 0.
+/// One replica's copy of a partition, or the bucket's, from offset 0.
 #[derive(Clone)]
-pub struct Holding {
-    pub holder: String,
+pub struct PartitionCopy {
+    pub source: String,
     pub partition: i32,
     pub records: Vec<Record>,
 }
 
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+struct Value<'a> {
+    producer: &'a str,
+    number: u64,
+    text: &'a str,
+}
+
+impl Write for Value<'_> {
+    fn has_same_producer(&self, other: &Self) -> bool {
+        self.producer == other.producer
+    }
+}
+
+impl fmt::Display for Value<'_> {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(label(self.text))
+    }
+}
+
 impl History {
-    pub fn sight(&mut self, witness: &str, record: Record) {
-        self.sightings.entry(witness.to_owned()).or_default().push(record);
+    pub fn observe(&mut self, client: &str, record: Record) {
+        self.observed.entry(client.to_owned()).or_default().push(record);
     }
 
-    pub fn mark(&mut self, name: &str, value: i64) {
-        self.marks.entry(name.to_owned()).or_default().push(value);
+    pub fn observe_counter(&mut self, name: &str, value: i64) {
+        self.counters.entry(name.to_owned()).or_default().push(value);
     }
 
     pub fn latest(&self, name: &str) -> Option<i64> {
-        self.marks.get(name)?.last().copied()
+        self.counters.get(name)?.last().copied()
     }
 
-    /// The holdings must have been read after the last of this history, and up to the same ends.
+    /// The copies must have been read after the last of this history, and up to the same ends.
     #[track_caller]
-    pub fn assert_agrees_with(&self, holdings: &[Holding]) {
-        let faults = self.faults(holdings);
+    pub fn assert_agrees_with(&self, copies: &[PartitionCopy]) {
+        let faults = self.faults(copies);
         let shown = faults[..faults.len().min(FAULTS_SHOWN_MAX)].join("\n");
         assert!(faults.is_empty(), "the checker found {} faults:\n{shown}", faults.len());
     }
 
-    fn faults(&self, holdings: &[Holding]) -> Vec<String> {
-        // The first holding of each partition stands for the log, and all else is held against it.
+    fn faults(&self, copies: &[PartitionCopy]) -> Vec<String> {
+        // The first copy of each partition stands for the log, and all else is compared with it.
         let mut logs = BTreeMap::new();
         let mut faults = Vec::new();
-        for holding in holdings {
-            let log = *logs.entry(holding.partition).or_insert(holding);
-            faults.extend(holding.gap().or_else(|| holding.departure_from(log)));
+        for copy in copies {
+            let log = *logs.entry(copy.partition).or_insert(copy);
+            faults.extend(copy.gap().or_else(|| copy.difference_from(log)));
         }
-        faults.extend(logs.values().filter_map(|log| log.disorder()));
-        for (witness, records) in &self.sightings {
-            let contradictions =
-                records.iter().filter_map(|Record { partition, offset, value }| {
-                    let held =
-                        logs.get(partition).and_then(|log| log.records.get(*offset as usize));
-                    let found = match held {
-                        Some(held) if held.value == *value => return None,
-                        Some(held) => format!("has two values: the log has {}", label(&held.value)),
-                        None => "is lost".to_owned(),
-                    };
-                    let value = label(value);
-                    Some(format!("{witness} saw {value} at {partition}@{offset}, which {found}"))
-                });
-            faults.extend(contradictions.take(3));
+        let mut histories = BTreeMap::new();
+        for log in logs.values() {
+            faults.extend(log.records.iter().find_map(|it| observe(&mut histories, it).err()));
         }
-        for (name, values) in &self.marks {
+        for (client, records) in &self.observed {
+            let contradictions = records.iter().filter_map(|record| {
+                let end = logs.get(&record.partition).map_or(0, |log| log.records.len() as i64);
+                let fault = match record.offset < end {
+                    true => observe(&mut histories, record).err()?,
+                    false => format!("{record} is lost"),
+                };
+                Some(format!("as {client} saw it, {fault}"))
+            });
+            faults.extend(contradictions.take(FAULTS_OF_ONE_CLIENT_MAX));
+        }
+        for (name, values) in &self.counters {
             let fall = values.windows(2).find(|pair| pair[1] < pair[0]);
             faults.extend(
                 fall.map(|pair| format!("{name} went back from {} to {}", pair[0], pair[1])),
@@ -84,39 +106,40 @@ impl History {
     }
 }
 
-impl Holding {
+fn observe<'a>(
+    histories: &mut BTreeMap<i32, PartitionHistory<Value<'a>>>,
+    record: &'a Record,
+) -> Result<(), String> {
+    let Record { partition, offset, value: text } = record;
+    let value = label(text).split_once('.').and_then(|(producer, number)| {
+        Some(Value { producer, number: number.parse().ok()?, text })
+    });
+    let value = value.ok_or_else(|| format!("{record} was never written"))?;
+    let observed = histories.entry(*partition).or_default().observe(value, *offset..offset + 1);
+    observed.map_err(|violation| format!("in partition {partition}, {violation}"))
+}
+
+impl fmt::Display for Record {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{} at {}@{}", label(&self.value), self.partition, self.offset)
+    }
+}
+
+impl PartitionCopy {
     fn gap(&self) -> Option<String> {
-        let Holding { holder, partition, records } = self;
+        let PartitionCopy { source, partition, records } = self;
         let (due, record) = (0..).zip(records).find(|(due, record)| record.offset != *due)?;
-        Some(format!("{holder} has offset {} where {partition}@{due} is due", record.offset))
+        Some(format!("{source} has offset {} where {partition}@{due} is due", record.offset))
     }
 
-    fn departure_from(&self, log: &Holding) -> Option<String> {
+    fn difference_from(&self, log: &PartitionCopy) -> Option<String> {
         let length = self.records.len().max(log.records.len());
         let offset = (0..length).find(|&at| self.records.get(at) != log.records.get(at))?;
-        let [ours, theirs] = [self, log].map(|Holding { holder, records, .. }| {
+        let [ours, theirs] = [self, log].map(|PartitionCopy { source, records, .. }| {
             let value = records.get(offset).map_or("nothing", |record| label(&record.value));
-            format!("{holder} has {value}")
+            format!("{source} has {value}")
         });
         Some(format!("copies differ at {}@{offset}: {ours}, and {theirs}", self.partition))
-    }
-
-    fn disorder(&self) -> Option<String> {
-        let mut latest = BTreeMap::new();
-        self.records.iter().find_map(|Record { partition, offset, value }| {
-            let numbered = label(value).split_once('.');
-            let numbered = numbered.and_then(|(who, number)| Some((who, number.parse().ok()?)));
-            let fault = match numbered {
-                None => "was never written".to_owned(),
-                Some((producer, number)) => match latest.insert(producer, number) {
-                    Some::<u64>(before) if before >= number => {
-                        format!("is a repeat or out of order, after {producer}.{before}")
-                    }
-                    _ => return None,
-                },
-            };
-            Some(format!("{} at {partition}@{offset} {fault}", label(value)))
-        })
     }
 }
 
@@ -129,74 +152,77 @@ mod tests {
 
     const SOUND: &[&str] = &["a.0", "b.5", "a.1 padding", "a.2"];
 
-    fn holding(holder: &str, values: &[&str]) -> Holding {
+    fn copy_of(source: &str, values: &[&str]) -> PartitionCopy {
         let records = (0..).zip(values);
         let records = records.map(|(offset, value)| Record {
             partition: 0,
             offset,
             value: value.to_string(),
         });
-        Holding { holder: holder.to_owned(), partition: 0, records: records.collect() }
+        PartitionCopy { source: source.to_owned(), partition: 0, records: records.collect() }
     }
 
     fn seen(values: &[&str]) -> History {
         let mut history = History::default();
-        holding("", values).records.into_iter().for_each(|record| history.sight("writer", record));
+        copy_of("", values)
+            .records
+            .into_iter()
+            .for_each(|record| history.observe("writer", record));
         history
     }
 
     #[test]
     fn a_sound_history_passes_with_a_record_that_was_never_acknowledged() {
         let mut history = seen(&SOUND[..3]);
-        [1, 1, 4].into_iter().for_each(|value| history.mark("the commit", value));
-        history.assert_agrees_with(&[holding("node 1", SOUND), holding("the bucket", SOUND)]);
+        [1, 1, 4].into_iter().for_each(|value| history.observe_counter("the commit", value));
+        history.assert_agrees_with(&[copy_of("node 1", SOUND), copy_of("the bucket", SOUND)]);
     }
 
     #[test]
-    #[should_panic = "writer saw a.2 at 0@3, which is lost"]
+    #[should_panic = "as writer saw it, a.2 at 0@3 is lost"]
     fn a_lost_record_fails() {
-        seen(SOUND).assert_agrees_with(&[holding("node 1", &SOUND[..3])]);
+        seen(SOUND).assert_agrees_with(&[copy_of("node 1", &SOUND[..3])]);
     }
 
     #[test]
-    #[should_panic = "writer saw a.0 at 0@0, which is lost"]
+    #[should_panic = "as writer saw it, a.0 at 0@0 is lost"]
     fn a_partition_that_nobody_holds_fails() {
         seen(SOUND).assert_agrees_with(&[]);
     }
 
     #[test]
-    #[should_panic = "writer saw b.4 at 0@1, which has two values: the log has b.5"]
+    #[should_panic = "as writer saw it, in partition 0, b.4 has replaced b.5 at offset 1"]
     fn an_offset_with_two_values_fails() {
-        seen(&["a.0", "b.4"]).assert_agrees_with(&[holding("node 1", SOUND)]);
+        seen(&["a.0", "b.4"]).assert_agrees_with(&[copy_of("node 1", SOUND)]);
     }
 
     #[test]
     fn a_repeat_a_swap_or_a_foreign_record_fails() {
         for (values, fault) in [
-            (["a.0", "b.0", "a.0"], "a.0 at 0@2 is a repeat or out of order, after a.0"),
-            (["a.9", "a.11", "a.10"], "a.10 at 0@2 is a repeat or out of order, after a.11"),
+            (["a.0", "b.0", "a.0"], "in partition 0, a.0 is at offset 0 and at 2"),
+            (["a.9", "a.11", "a.10"], "in partition 0, a.10 and a.11 have changed places"),
             (["a.0", "noise", "a.1"], "noise at 0@1 was never written"),
         ] {
-            assert_eq!(seen(&values).faults(&[holding("node 1", &values)]), [fault]);
+            assert_eq!(History::default().faults(&[copy_of("node 1", &values)]), [fault]);
         }
     }
 
     #[test]
     fn a_copy_that_differs_fails() {
-        let mut holed = holding("the bucket", SOUND);
+        let mut holed = copy_of("the bucket", SOUND);
         holed.records.remove(1);
         for (copy, fault) in [
             (holed, "the bucket has offset 2 where 0@1 is due"),
             (
-                holding("node 2", &["a.0", "b.6"]),
+                copy_of("node 2", &["a.0", "b.6"]),
                 "copies differ at 0@1: node 2 has b.6, and node 1 has b.5",
             ),
             (
-                holding("node 2", &SOUND[..3]),
+                copy_of("node 2", &SOUND[..3]),
                 "copies differ at 0@3: node 2 has nothing, and node 1 has a.2",
             ),
         ] {
-            assert_eq!(seen(SOUND).faults(&[holding("node 1", SOUND), copy]), [fault]);
+            assert_eq!(seen(SOUND).faults(&[copy_of("node 1", SOUND), copy]), [fault]);
         }
     }
 
@@ -204,7 +230,7 @@ mod tests {
     #[should_panic = "the commit went back from 7 to 6"]
     fn a_commit_that_goes_back_fails() {
         let mut history = History::default();
-        [5, 7, 6, 8].into_iter().for_each(|value| history.mark("the commit", value));
+        [5, 7, 6, 8].into_iter().for_each(|value| history.observe_counter("the commit", value));
         history.assert_agrees_with(&[]);
     }
 }

@@ -10,7 +10,7 @@ use fastrand::Rng;
 use futures::future::join_all;
 use tokio::time::sleep;
 
-use crate::checker::{History, Holding, Record};
+use crate::checker::{History, PartitionCopy, Record};
 use crate::cluster::Cluster;
 use crate::log::{LATEST, LATEST_TIERED, create_topic, list_offsets_request, new_producer_id};
 use crate::replicas::{fetch, read_bucket, read_node};
@@ -109,7 +109,7 @@ impl Load {
         cluster.run(&["tier", "verify", TOPIC]).await;
         let published = read_bucket(&cluster.minio, TOPIC).await;
 
-        let mut holdings = Vec::new();
+        let mut copies = Vec::new();
         for it in
             cluster.await_partitions(TOPIC, "has three replicas", |it| it.replicas.len() == 3).await
         {
@@ -118,14 +118,14 @@ impl Load {
                 let fetched = read_node(&cluster.nodes[&id], TOPIC, partition, end).await;
                 let records =
                     fetched.into_iter().map(|it| Record::from_fetch(partition, it)).collect();
-                holdings.push(Holding { holder: format!("node {id}"), partition, records });
+                copies.push(PartitionCopy { source: format!("node {id}"), partition, records });
             }
             let records =
                 published.iter().filter(|it| it.partition == partition && it.offset < end);
             let records = records.cloned().collect();
-            holdings.push(Holding { holder: "the bucket".to_owned(), partition, records });
+            copies.push(PartitionCopy { source: "the bucket".to_owned(), partition, records });
         }
-        history.assert_agrees_with(&holdings);
+        history.assert_agrees_with(&copies);
         cluster.tell(format_args!("the checker is content, up to {ends:?}"));
     }
 
@@ -170,28 +170,28 @@ impl Load {
                     for (number, offset) in (*first..first + RECORDS_PER_BATCH).zip(reply.await?..)
                     {
                         let record = Record { partition, offset, value: value(number) };
-                        self.history.borrow_mut().sight(&format!("writer {partition}"), record);
+                        self.history.borrow_mut().observe(&format!("writer {partition}"), record);
                     }
                 }
                 Ok(())
             };
             rover.insist(&format!("partition {partition} takes sequence {sequence}"), send).await;
             sequence += count as i32 * RECORDS_PER_BATCH;
-            self.history.borrow_mut().mark(&name, sequence.into());
+            self.history.borrow_mut().observe_counter(&name, sequence.into());
             sleep(PACE / 2).await;
         }
     }
 
     /// Follows the tail of one node's own copy, where a record that is not committed would show.
     async fn watch_replica(&self, address: &str, partition: i32) {
-        let (witness, mut next) = (format!("a reader of {address}"), 0);
+        let (reader, mut next) = (format!("a reader of {address}"), 0);
         loop {
             // The node may be down, behind or no longer a replica. Only what it serves counts.
             if let Ok(node) = Connection::open(address).await {
                 while let Ok(records) = fetch(&node, TOPIC, partition, next).await {
                     for record in records.into_iter().map(|it| Record::from_fetch(partition, it)) {
                         next = record.offset + 1;
-                        self.history.borrow_mut().sight(&witness, record);
+                        self.history.borrow_mut().observe(&reader, record);
                     }
                     sleep(PACE).await;
                 }
@@ -211,7 +211,7 @@ impl Load {
                 check(answer.error_code, None).map(|()| answer.offset)
             };
             let offset = rover.insist(&format!("{name} is known"), look_up).await;
-            self.history.borrow_mut().mark(&name, offset);
+            self.history.borrow_mut().observe_counter(&name, offset);
             sleep(PACE).await;
         }
     }
@@ -224,10 +224,10 @@ impl Load {
             rover
                 .insist("a commit is taken", async |it| it.commit(GROUP, TOPIC, &offsets).await)
                 .await;
-            self.history.borrow_mut().mark(&name, offset);
+            self.history.borrow_mut().observe_counter(&name, offset);
             sleep(PACE).await;
             let found = rover.insist("a commit is read", async |it| commits(it, GROUP).await).await;
-            self.history.borrow_mut().mark(&name, found[0]);
+            self.history.borrow_mut().observe_counter(&name, found[0]);
         }
     }
 }

@@ -57,8 +57,8 @@ async fn produce(bootstrap: &str, history: &RefCell<History>) {
             // that counts is the log's, which is checked from the values.
             let name = produced(record.partition);
             let highest = history.latest(&name).unwrap_or(0).max(record.offset);
-            history.mark(&name, highest);
-            history.sight("Java's producer", record);
+            history.observe_counter(&name, highest);
+            history.observe("Java's producer", record);
         }
     })
     .await;
@@ -83,8 +83,8 @@ async fn follow(bootstrap: &str, partition: i32, history: &RefCell<History>) {
             due += 1;
             let value = content.split('\t').nth(1).unwrap().to_owned();
             let mut history = history.borrow_mut();
-            history.mark(&read(partition), offset);
-            history.sight("franz-go", Record { partition, offset, value });
+            history.observe_counter(&read(partition), offset);
+            history.observe("franz-go", Record { partition, offset, value });
         },
     )
     .await;
@@ -103,7 +103,7 @@ async fn come_and_go(bootstrap: &str, history: &RefCell<History>) {
             expect(visitor.stdout(), |output| output.contains("assigned"))
         })
         .await;
-        history.borrow_mut().mark(REBALANCES, count);
+        history.borrow_mut().observe_counter(REBALANCES, count);
         visitor.finish_input("");
         assert!(visitor.wait().await.success(), "a member could not leave");
         sleep(8 * PACE).await;
@@ -115,7 +115,7 @@ async fn watch_commits(addresses: &[String], history: &RefCell<History>) {
     loop {
         let found = rover.insist("the commits are read", async |it| commits(it, GROUP).await).await;
         for (partition, offset) in PARTITIONS.into_iter().zip(found) {
-            history.borrow_mut().mark(&committed(partition), offset);
+            history.borrow_mut().observe_counter(&committed(partition), offset);
         }
         sleep(2 * PACE).await;
     }
