@@ -8,7 +8,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use esker_segment::{Damage, Entry, Position, Segment};
@@ -37,14 +37,8 @@ impl Log {
             let offsets = from..applied.offset.max(durable.end.offset);
             io::Error::from(Damage { path: path.to_owned(), byte, offsets, reason })
         };
-        for path in journal.failed_in(&directory)? {
-            if !journal.rewrite_failed(&path)? {
-                return Err(damage(&path, 0, applied.offset, "a sync of it has failed"));
-            }
-        }
-        if has_journal_loss(&*journal.disk, &directory)? {
-            let reason = "its last writes may have been lost with an unreadable sector";
-            return Err(damage(&directory.join(JOURNAL_LOSS), 0, applied.offset, reason));
+        if let Some((path, reason)) = find_lost_writes(&journal, &directory)? {
+            return Err(damage(&path, 0, applied.offset, reason));
         }
         let permitted = journal.unreadable.get(&directory);
         journal.unreadable.update(&directory, |it| it.hides_end = false);
@@ -118,6 +112,22 @@ impl Log {
         log.journal.unreadable.forget(&log.directory);
         Ok(log)
     }
+}
+
+/// Writes again the files whose sync failed in an earlier process. Returns a file, and the reason,
+/// if writes to the log may have been lost for good.
+fn find_lost_writes(
+    journal: &Journal,
+    directory: &Path,
+) -> io::Result<Option<(PathBuf, &'static str)>> {
+    for path in journal.failed_in(directory)? {
+        if !journal.rewrite_failed(&path)? {
+            return Ok(Some((path, "a sync of it has failed")));
+        }
+    }
+    let reason = "its last writes may have been lost with an unreadable sector";
+    let is_lost = has_journal_loss(&*journal.disk, directory)?;
+    Ok(is_lost.then(|| (directory.join(JOURNAL_LOSS), reason)))
 }
 
 /// The segment files in a log's directory. Only their headers have been read.

@@ -57,7 +57,7 @@ pub enum Rare {
     /// A consumer passed over a tombstone that had had its time
     TombstoneGone,
     /// A partition aborted a transaction that no coordinator knew of
-    StrayAborted,
+    HangingAborted,
     /// A worker's lease had ended when it was settled
     LeaseLost,
     /// A queue answered the same order twice
@@ -84,7 +84,7 @@ impl Rare {
             ("a log has come back", Rare::ReplicaReturned),
             ("the disk is full", Rare::DiskFull),
             ("some leaders found no successor", Rare::NoSuccessor),
-            ("aborting a stray", Rare::StrayAborted),
+            ("aborting a hanging", Rare::HangingAborted),
             ("an edit is in doubt", Rare::EditInDoubt),
         ];
         signs.into_iter().find(|(sign, _)| words.starts_with(sign)).map(|(_, state)| state)

@@ -56,7 +56,7 @@ fn simulate(Run { seed, hunt, is_printed, libraries }: Run) {
     trace::begin(is_printed, libraries);
     rng::seed(seed);
     let mut plan = Plan::draw(hunt.map(|(bug, _)| bug.faults));
-    hunt.inspect(|(bug, _)| (bug.bend)(&mut plan));
+    hunt.inspect(|(bug, _)| (bug.adjust)(&mut plan));
     let bug = hunt.filter(|(_, is_planted)| *is_planted).map(|(bug, _)| bug.name);
     Rig { bug, shrinks_limits: plan.shrinks_limits }.install();
     std::mem::forget(scenario::run(plan));

@@ -23,7 +23,7 @@ use crate::output::say;
 use process::Runtimes;
 
 pub fn run(args: Args) -> Result<()> {
-    let Runtimes { foreground, background, pulse } = process::prepare()?;
+    let Runtimes { foreground, background, heartbeats } = process::prepare()?;
     let served = foreground.block_on(async {
         let mut terminate = signal(SignalKind::terminate())?;
         let mut interrupt = signal(SignalKind::interrupt())?;
@@ -41,10 +41,10 @@ pub fn run(args: Args) -> Result<()> {
             let http = http.map(|http| format!(", http {http}")).unwrap_or_default();
             _ = say(format_args!("esker is ready: kafka {kafka}{http}"))
         };
-        let host = Host::system(background.handle().clone(), pulse.handle().clone());
+        let host = Host::system(background.handle().clone(), heartbeats.handle().clone());
         Ok(esker_server::serve(config, host, Box::new(ready), Box::pin(stop)).await?)
     });
     // All data that must be durable is synced. Dropping a runtime could wait on a hung store request.
-    std::mem::forget((foreground, background, pulse));
+    std::mem::forget((foreground, background, heartbeats));
     served
 }

@@ -18,7 +18,7 @@ const PANIC_REPORT_TIME_MAX: Duration = Duration::from_secs(1);
 pub struct Runtimes {
     pub foreground: Runtime,
     pub background: Runtime,
-    pub pulse: Runtime,
+    pub heartbeats: Runtime,
 }
 
 /// Requests and the store each get half of the cores. The rest of the work is the kernel's.
@@ -45,7 +45,7 @@ pub fn prepare() -> io::Result<Runtimes> {
     background.spawn(give_memory_back());
     Ok(Runtimes {
         foreground: runtime("esker", half, niceness, Duration::ZERO)?,
-        pulse: runtime("esker-pulse", 1, niceness, Duration::ZERO)?,
+        heartbeats: runtime("esker-heartbeat", 1, niceness, Duration::ZERO)?,
         background,
     })
 }

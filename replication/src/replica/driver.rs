@@ -148,8 +148,8 @@ impl ReplicaDriver<'_> {
             // entry. The others still need its vote, which it refuses because its log is longer. So
             // it has to be elected, and finish the change.
             let before = Members::from(metrics.committed_membership_config.membership());
-            let was_voter =
-                before.is_voter(replica.transport.me()) && !planted("leaver-never-stands");
+            let was_voter = before.is_voter(replica.transport.me())
+                && !planted("leaving-voter-never-campaigns");
             let may_campaign = was_voter || members.is_voter(replica.transport.me());
             self.follow(metrics.vote, &members, may_campaign, &target, now).await;
             self.request_commit_index(now);

@@ -21,7 +21,7 @@ pub fn retain(
 
 /// Like [`retain`], but the result is not compressed. The records before `from` may be skipped
 /// without calling `keeps`. The scan ends when `keeps` returns `None`.
-pub fn excerpt(
+pub fn filter_uncompressed(
     batch: &[u8],
     from: Offset,
     keeps: impl FnMut(&Record) -> Option<bool>,
@@ -99,7 +99,7 @@ mod tests {
                 for from in 0..5 {
                     let keeps =
                         |it: &Record| (it.offset.0 < from + 2).then_some(it.offset.0 >= from);
-                    let (part, _) = excerpt(&filtered, Offset(from), keeps).unwrap();
+                    let (part, _) = filter_uncompressed(&filtered, Offset(from), keeps).unwrap();
                     let within = expected.iter().filter(|it| (from..from + 2).contains(&it.0));
                     assert_eq!(read(&part), Vec::from_iter(within.cloned()));
                 }

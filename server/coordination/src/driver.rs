@@ -114,7 +114,6 @@ async fn run(
                     biased;
                     _ = coordinate(&coordinators, &shard, term, &mut queued) => {}
                     () = maintenance::run(&coordinators, &shard, index) => {}
-
                 },
                 None => while queued.recv().await.is_some() {},
             }
@@ -128,7 +127,9 @@ async fn run(
     }
 }
 
-/// Ends when a proposal fails.
+/// Feeds requests and timers to the coordinator, and replicates the changes that it decides on. A
+/// reply is held until every change that was proposed before it is committed. Ends when a proposal
+/// fails.
 async fn coordinate(
     coordinators: &Arc<Coordinators>,
     shard: &Shard,
@@ -146,41 +147,25 @@ async fn coordinate(
         wall_ms: coordinators.cluster.host.clock.now_ms(),
         expiry_ms: coordinators.cluster.host.clock.expiry_ms(),
     };
-    let initial_rebalance_delay_ms =
-        coordinators.config.group_initial_rebalance_delay.as_millis() as u64;
-    let limits = Limits {
-        initial_rebalance_delay_ms,
-        shard_groups_max: coordinators.config.groups_max.div_ceil(SHARDS.into()),
-        group_members_max: coordinators.config.group_members_max,
-        ..Limits::default()
-    };
     let mut coordinator = Coordinator::new(
-        shard.state.0.lock().ledger.clone(),
+        shard.state.0.lock().coordinator.clone(),
         &coordinators.cluster.catalog(),
-        limits,
+        limits(coordinators),
         now(),
     );
 
-    let mut open = BTreeMap::<Ticket, oneshot::Sender<Response>>::new();
+    let mut reply_senders = BTreeMap::<Ticket, oneshot::Sender<Response>>::new();
     let mut committing = VecDeque::<(PendingProposal, Step)>::new();
-    let finish = async |ending: Ending| {
-        deliver_markers(coordinators, &ending).await;
-        let finished = TransactionRequest::Finished { id: ending.id, serial: ending.marker.serial };
-        // A leader that has briefly lost contact with its followers takes no requests, but may
-        // still keep its term.
-        while shard.transact(finished.clone()).await == Err(ResponseError::NotCoordinator) {
-            sleep(RETRY).await;
-        }
-    };
+    let finish = |ending| finish_transaction(coordinators, shard, ending);
     let mut finishing: FuturesUnordered<_> =
         coordinator.endings().into_iter().map(finish).collect();
-    let (mut catalogs, mut topics) = (coordinators.cluster.catalog_group.watch(), usize::MAX);
+    let (mut catalogs, mut topic_count) = (coordinators.cluster.catalog_group.watch(), usize::MAX);
     for ticket in 0.. {
         let deadline =
             coordinator.next_deadline().map(|ms| sleep_until(start + Duration::from_millis(ms)));
         let has_room = committing.len() < COMMITTING_MAX;
         let oldest = OptionFuture::from(committing.front_mut().map(|(receipt, _)| receipt));
-        let (mut due, mut needs_proof) = (Step::default(), false);
+        let (mut due, mut must_confirm_leadership) = (Step::default(), false);
         let Step { changes, replies, endings } = tokio::select! {
             biased;
             Some(committed) = oldest => {
@@ -192,16 +177,19 @@ async fn coordinate(
             Some(_) = finishing.next() => Step::default(),
             _ = catalogs.changed() => {
                 let catalog = coordinators.cluster.catalog();
-                match catalog.topics.iter().len() < std::mem::replace(&mut topics, catalog.topics.iter().len()) {
+                let has_fewer_topics = catalog.topics.iter().len() < topic_count;
+                topic_count = catalog.topics.iter().len();
+                match has_fewer_topics {
                     true => coordinator.drop_deleted_topics(now(), &catalog),
                     false => Step::default(),
                 }
             }
             asked = queued.recv(), if has_room => {
                 let QueuedRequest { requester, request, reply } = asked?;
-                open.insert(ticket, reply);
-                // A later leader may have offsets staged that this one has not heard of.
-                needs_proof = matches!(*request, Request::Mark(..));
+                reply_senders.insert(ticket, reply);
+                // A newer leader may have staged offsets that this one has not heard of. So a marker
+                // is answered only after a proposal has shown that this node still leads.
+                must_confirm_leadership = matches!(*request, Request::Mark(..));
                 let call = Call {
                     ticket,
                     version: requester.version,
@@ -213,7 +201,7 @@ async fn coordinate(
                 coordinator.handle(now(), &coordinators.cluster.catalog(), call, &request)
             }
         };
-        if !changes.is_empty() || needs_proof {
+        if !changes.is_empty() || must_confirm_leadership {
             committing.push_back((propose(&changes), Step::default()));
         }
         let newest = committing.back_mut().filter(|_| !planted("answer-before-commit"));
@@ -222,8 +210,30 @@ async fn coordinate(
         held.endings.extend(endings);
         finishing.extend(due.endings.into_iter().map(finish));
         for (ticket, response) in due.replies {
-            open.remove(&ticket).and_then(|reply| reply.send(response).ok());
+            reply_senders.remove(&ticket).and_then(|reply| reply.send(response).ok());
         }
     }
     None
+}
+
+fn limits(coordinators: &Coordinators) -> Limits {
+    let initial_rebalance_delay_ms =
+        coordinators.config.group_initial_rebalance_delay.as_millis() as u64;
+    Limits {
+        initial_rebalance_delay_ms,
+        shard_groups_max: coordinators.config.groups_max.div_ceil(SHARDS.into()),
+        group_members_max: coordinators.config.group_members_max,
+        ..Limits::default()
+    }
+}
+
+/// Writes a transaction's markers, and then tells the coordinator that the transaction is complete.
+async fn finish_transaction(coordinators: &Arc<Coordinators>, shard: &Shard, ending: Ending) {
+    deliver_markers(coordinators, &ending).await;
+    let finished = TransactionRequest::Finished { id: ending.id, serial: ending.marker.serial };
+    // A leader that has briefly lost contact with its followers takes no requests, but may still
+    // keep its term.
+    while shard.transact(finished.clone()).await == Err(ResponseError::NotCoordinator) {
+        sleep(RETRY).await;
+    }
 }

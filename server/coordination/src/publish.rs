@@ -74,6 +74,6 @@ impl PublishedShard for Shard {
 
     fn state_after(&self, known: u64) -> Option<(u64, Vec<u8>)> {
         let snapshot = self.state.0.lock();
-        (snapshot.version > known).then(|| (snapshot.version, pack(&snapshot.ledger)))
+        (snapshot.version > known).then(|| (snapshot.version, pack(&snapshot.coordinator)))
     }
 }

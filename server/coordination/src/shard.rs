@@ -31,7 +31,8 @@ pub struct ShardSnapshot {
     /// How many commands have changed the coordinator state. This number names the copy in the
     /// bucket.
     pub version: u64,
-    pub ledger: CoordinatorState,
+    #[serde(rename = "ledger")]
+    pub coordinator: CoordinatorState,
 }
 
 pub struct Replicated(pub Mutex<ShardSnapshot>);
@@ -41,7 +42,7 @@ impl StateMachine for Replicated {
         let changes: Vec<Change> = unpack(command).map_err(io::Error::other)?;
         let mut state = self.0.lock();
         state.version += u64::from(!changes.is_empty());
-        changes.into_iter().for_each(|change| state.ledger.apply(change));
+        changes.into_iter().for_each(|change| state.coordinator.apply(change));
         Ok(Bytes::new())
     }
 
@@ -149,11 +150,11 @@ impl Shard {
     }
 
     pub fn with_state<T>(&self, read: impl FnOnce(&CoordinatorState) -> T) -> T {
-        read(&self.state.0.lock().ledger)
+        read(&self.state.0.lock().coordinator)
     }
 
     pub fn has_queues(&self) -> bool {
-        !self.state.0.lock().ledger.queues().is_empty()
+        !self.state.0.lock().coordinator.queues().is_empty()
     }
 
     /// Returns once the group has committed or dropped the offsets of the marker's transaction.
@@ -183,7 +184,11 @@ impl Shard {
     /// The group, producer id and serial of each set of offsets that waits for a marker.
     pub fn staged(&self) -> Vec<(String, i64, u64)> {
         let state = self.state.0.lock();
-        state.ledger.staged().map(|(group, id, it)| (group.to_owned(), id, it.serial)).collect()
+        state
+            .coordinator
+            .staged()
+            .map(|(group, id, it)| (group.to_owned(), id, it.serial))
+            .collect()
     }
 }
 

@@ -158,10 +158,10 @@ async fn read(
             }
             None => dispatch::begin(broker, &mut session, frame).await,
         };
-        let reply = reply.map_err(|breach| match breach {
-            ConnectionError::Protocol(_) => io::Error::new(io::ErrorKind::InvalidData, breach),
+        let reply = reply.map_err(|error| match error {
+            ConnectionError::Protocol(_) => io::Error::new(io::ErrorKind::InvalidData, error),
             ConnectionError::NotAuthenticated(_) => {
-                io::Error::new(io::ErrorKind::PermissionDenied, breach)
+                io::Error::new(io::ErrorKind::PermissionDenied, error)
             }
         })?;
         queue.send(Pending { reply, is_produce, _share }).map_err(|_| io::ErrorKind::BrokenPipe)?;

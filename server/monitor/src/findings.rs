@@ -16,8 +16,8 @@ const SLOW_CANARY_MS: f64 = 1000.0;
 const FULL_SOON_MS: i64 = 4 * 3_600_000;
 const UPLOAD_OVERDUE_MS: u64 = 60_000;
 const FAR_BEHIND_MS: i64 = 600_000;
-/// The most problems that one check lists. Further problems are only counted.
-const TROUBLES_MAX: usize = 20;
+/// The most symptoms that one check lists. Further symptoms are only counted.
+const SYMPTOMS_MAX: usize = 20;
 
 // The next steps that name an option.
 static RAISE_FEATURE_LEVEL: LazyLock<String> = LazyLock::new(|| {
@@ -38,30 +38,22 @@ static FIND_EXPIRY_RULE: LazyLock<String> = LazyLock::new(|| {
 });
 
 /// A severity, what was observed, and the next step.
-type Trouble = (Severity, String, &'static str);
+type Symptom = (Severity, String, &'static str);
 
 /// Runs every check. Causes come before the faults that follow from them.
 pub fn diagnose(health: &Health) -> Vec<Finding> {
     let Health { cluster, vitals, lags, .. } = health;
-    let of_nodes = |check: fn(&Vitals) -> Option<Trouble>| {
-        let troubles = vitals.iter().filter_map(|it| {
+    let of_nodes = |check: fn(&Vitals) -> Option<Symptom>| {
+        let symptoms = vitals.iter().filter_map(|it| {
             check(it)
                 .map(|(severity, seen, step)| (severity, format!("node {} {seen}", it.node), step))
         });
-        troubles.collect::<Vec<_>>()
+        symptoms.collect::<Vec<_>>()
     };
     let sum = |figure: fn(&Vitals) -> u64| vitals.iter().map(figure).sum::<u64>();
-    let worst =
-        |figure: fn(&Vitals) -> Option<f64>| vitals.iter().filter_map(figure).reduce(f64::max);
+    let slowest_sync_ms = vitals.iter().filter_map(|it| it.sync_ms).reduce(f64::max);
     let headroom = ByteSize(vitals.iter().map(|it| it.disk_headroom_bytes).min().unwrap_or(0));
     let (hits, misses) = (sum(|it| it.cache_hits), sum(|it| it.cache_misses));
-    let sang = worst(|it| it.canary.as_ref()?.delay_ms)
-        .map(|ms| format!("a record is read back within {ms:.1} ms"));
-    let silence = if vitals.iter().any(|it| it.canary.is_some()) {
-        "it has yet to run"
-    } else {
-        "it is turned off"
-    };
     let unwatched = (!health.has_coordinators).then(|| {
         (
             Warning,
@@ -75,11 +67,11 @@ pub fn diagnose(health: &Health) -> Vec<Finding> {
         ("partitions", "all have leaders, and all their replicas".to_owned(), partitions(health)),
         ("elections", format!("{} lately", sum(|it| it.elections)), elections(health)),
         ("clocks", "none is off by more than a minute".to_owned(), of_nodes(clock)),
-        ("canary", sang.unwrap_or(silence.to_owned()), of_nodes(|it| canary(it.canary.as_ref()?))),
+        ("canary", describe_canaries(vitals), of_nodes(|it| canary(it.canary.as_ref()?))),
         ("disk", format!("each node has at least {headroom} left"), of_nodes(disk)),
         (
             "syncs",
-            worst(|it| it.sync_ms)
+            slowest_sync_ms
                 .map_or("none lately".to_owned(), |ms| format!("{ms:.1} ms on the slowest node")),
             of_nodes(syncs),
         ),
@@ -103,32 +95,41 @@ pub fn diagnose(health: &Health) -> Vec<Finding> {
             lags.iter().filter_map(reader).chain(unwatched).collect(),
         ),
     ];
-    let findings = checks.into_iter().flat_map(|(check, all_well, mut troubles)| {
-        troubles.sort_by_key(|(severity, ..)| *severity != Fault);
-        if let more @ 1.. = troubles.len().saturating_sub(TROUBLES_MAX) {
-            troubles.splice(
-                TROUBLES_MAX..,
-                [(Warning, format!("there are {more} more"), "see to those above first")],
-            );
-        }
-        let well = troubles.is_empty().then_some(Finding {
-            check,
-            verdict: Severity::Ok,
-            detail: all_well,
-            next_step: None,
-        });
-        let troubles = troubles.into_iter().map(move |(severity, detail, step)| Finding {
-            check,
-            verdict: severity,
-            detail,
-            next_step: Some(step.to_owned()),
-        });
-        troubles.chain(well)
+    checks
+        .into_iter()
+        .flat_map(|(check, summary, symptoms)| findings(check, summary, symptoms))
+        .collect()
+}
+
+/// Lists a check's symptoms with the faults first, or gives its `summary` if it found none.
+fn findings(check: &'static str, summary: String, mut symptoms: Vec<Symptom>) -> Vec<Finding> {
+    if symptoms.is_empty() {
+        return vec![Finding { check, verdict: Severity::Ok, detail: summary, next_step: None }];
+    }
+    symptoms.sort_by_key(|(severity, ..)| *severity != Fault);
+    if let more @ 1.. = symptoms.len().saturating_sub(SYMPTOMS_MAX) {
+        symptoms.truncate(SYMPTOMS_MAX);
+        symptoms.push((Warning, format!("there are {more} more"), "see to those above first"));
+    }
+    let findings = symptoms.into_iter().map(|(verdict, detail, step)| Finding {
+        check,
+        verdict,
+        detail,
+        next_step: Some(step.to_owned()),
     });
     findings.collect()
 }
 
-fn nodes(Health { cluster, vitals, has_coordinators, .. }: &Health) -> Vec<Trouble> {
+fn describe_canaries(vitals: &[Vitals]) -> String {
+    let canaries = || vitals.iter().filter_map(|it| it.canary.as_ref());
+    match canaries().filter_map(|it| it.delay_ms).reduce(f64::max) {
+        Some(ms) => format!("a record is read back within {ms:.1} ms"),
+        None if canaries().next().is_some() => "it has yet to run".to_owned(),
+        None => "it is turned off".to_owned(),
+    }
+}
+
+fn nodes(Health { cluster, vitals, has_coordinators, .. }: &Health) -> Vec<Symptom> {
     let silent = cluster.nodes.iter().filter(|node| vitals.iter().all(|it| it.node != node.id));
     let silent = silent.map(|it| {
         (
@@ -153,7 +154,7 @@ fn nodes(Health { cluster, vitals, has_coordinators, .. }: &Health) -> Vec<Troub
     silent.chain(others.into_iter().flatten()).collect()
 }
 
-fn features(Health { cluster, .. }: &Health) -> Vec<Trouble> {
+fn features(Health { cluster, .. }: &Health) -> Vec<Symptom> {
     if cluster.feature_level_held_by.is_empty() {
         return Vec::new();
     }
@@ -161,7 +162,7 @@ fn features(Health { cluster, .. }: &Health) -> Vec<Trouble> {
     vec![(Warning, format!("level {}", cluster.describe_feature_level()), step)]
 }
 
-fn partitions(Health { cluster, .. }: &Health) -> Vec<Trouble> {
+fn partitions(Health { cluster, .. }: &Health) -> Vec<Symptom> {
     let counts = [
         (
             Fault,
@@ -184,7 +185,7 @@ fn partitions(Health { cluster, .. }: &Health) -> Vec<Trouble> {
 }
 
 /// A rolling restart causes two or three elections for each partition.
-fn elections(Health { cluster, vitals, .. }: &Health) -> Vec<Trouble> {
+fn elections(Health { cluster, vitals, .. }: &Health) -> Vec<Symptom> {
     let (count, led) = (
         vitals.iter().map(|it| it.elections).sum::<u64>(),
         cluster.nodes.iter().map(|it| it.leaders).sum::<u64>(),
@@ -196,7 +197,7 @@ fn elections(Health { cluster, vitals, .. }: &Health) -> Vec<Trouble> {
     )
 }
 
-fn clock(it: &Vitals) -> Option<Trouble> {
+fn clock(it: &Vitals) -> Option<Symptom> {
     if it.clock_skew_ms.unsigned_abs() <= SKEW_WARNING_MS {
         return None;
     }
@@ -218,7 +219,7 @@ fn clock(it: &Vitals) -> Option<Trouble> {
     Some((Warning, format!("has a clock that is {skew} {compared}"), step))
 }
 
-fn canary(it: &Canary) -> Option<Trouble> {
+fn canary(it: &Canary) -> Option<Symptom> {
     Some(match it {
         Canary { is_locked_out: true, .. } => {
             (Warning, "has a canary with no login".to_owned(), GIVE_CANARY_A_LOGIN.as_str())
@@ -242,7 +243,7 @@ fn canary(it: &Canary) -> Option<Trouble> {
     })
 }
 
-fn disk(it: &Vitals) -> Option<Trouble> {
+fn disk(it: &Vitals) -> Option<Symptom> {
     let step = MAKE_ROOM.as_str();
     Some(match it.disk_full_in_ms {
         _ if it.damaged_replicas > 0 => (
@@ -261,7 +262,7 @@ fn disk(it: &Vitals) -> Option<Trouble> {
     })
 }
 
-fn syncs(it: &Vitals) -> Option<Trouble> {
+fn syncs(it: &Vitals) -> Option<Symptom> {
     let ms = it.sync_ms.filter(|ms| *ms > SLOW_SYNC_MS)?;
     Some((
         Warning,
@@ -270,7 +271,7 @@ fn syncs(it: &Vitals) -> Option<Trouble> {
     ))
 }
 
-fn uploads(it: &Vitals) -> Option<Trouble> {
+fn uploads(it: &Vitals) -> Option<Symptom> {
     let waiting = ByteSize(it.upload_pending_bytes);
     Some(match &it.upload_error {
         Some(error) => (Fault, format!("can't upload {waiting}: {error}"), CHECK_STORE.as_str()),
@@ -283,13 +284,13 @@ fn uploads(it: &Vitals) -> Option<Trouble> {
     })
 }
 
-fn store(it: &Vitals) -> Option<Trouble> {
+fn store(it: &Vitals) -> Option<Symptom> {
     let seen = || format!("has had {} of {} requests fail", it.store_errors, it.store_requests);
     (it.store_errors > 2 + it.store_requests / 20)
         .then(|| (Warning, seen(), "check the store's health and its rate limits"))
 }
 
-fn rewritten_objects(it: &Vitals) -> Option<Trouble> {
+fn rewritten_objects(it: &Vitals) -> Option<Symptom> {
     Some((
         Warning,
         format!(
@@ -300,7 +301,7 @@ fn rewritten_objects(it: &Vitals) -> Option<Trouble> {
     ))
 }
 
-fn reader(it: &Lag) -> Option<Trouble> {
+fn reader(it: &Lag) -> Option<Symptom> {
     let (behind, step) =
         (it.oldest_ms.unwrap_or(0), "start or add consumers, or delete it if it is no longer used");
     let (severity, seen, step) = match it.problems.first() {
@@ -336,7 +337,7 @@ fn reader(it: &Lag) -> Option<Trouble> {
 
 #[test]
 fn each_problem_is_diagnosed_independently() {
-    let troubles = |spoil: fn(&mut Health)| {
+    let symptoms = |spoil: fn(&mut Health)| {
         let node = esker_api_types::operator::Node { id: 1, ..Default::default() };
         let vitals = Vitals {
             node: 1,
@@ -352,41 +353,41 @@ fn each_problem_is_diagnosed_independently() {
         };
         health.cluster.nodes.push(node);
         spoil(&mut health);
-        let troubles = diagnose(&health).into_iter().filter(|it| it.verdict != Severity::Ok);
-        troubles
+        let symptoms = diagnose(&health).into_iter().filter(|it| it.verdict != Severity::Ok);
+        symptoms
             .map(|it| format!("{:?} {}: {}", it.verdict, it.check, it.detail))
             .collect::<Vec<_>>()
             .join("; ")
     };
-    assert_eq!(troubles(|_| {}), "");
-    assert_eq!(troubles(|it| it.vitals.clear()), "Fault nodes: node 1 at  does not answer");
-    assert_eq!(troubles(|it| it.cluster.leaderless = 2), "Fault partitions: 2 without a leader");
+    assert_eq!(symptoms(|_| {}), "");
+    assert_eq!(symptoms(|it| it.vitals.clear()), "Fault nodes: node 1 at  does not answer");
+    assert_eq!(symptoms(|it| it.cluster.leaderless = 2), "Fault partitions: 2 without a leader");
     assert_eq!(
-        troubles(|it| it.vitals[0].elections = 26),
+        symptoms(|it| it.vitals[0].elections = 26),
         "Warning elections: 26 in a few minutes, for 0 partitions"
     );
     assert_eq!(
-        troubles(|it| it.vitals[0].disk_full_in_ms = Some(7_501_000)),
+        symptoms(|it| it.vitals[0].disk_full_in_ms = Some(7_501_000)),
         "Warning disk: node 1 will be full in 2h 5m"
     );
     assert_eq!(
-        troubles(|it| it.vitals[0].is_full = true),
+        symptoms(|it| it.vitals[0].is_full = true),
         "Fault disk: node 1 is full, and refuses producers"
     );
     assert_eq!(
-        troubles(|it| it.vitals[0].sync_ms = Some(250.0)),
+        symptoms(|it| it.vitals[0].sync_ms = Some(250.0)),
         "Warning syncs: node 1 takes 250 ms to sync"
     );
     assert_eq!(
-        troubles(|it| it.vitals[0].upload_overdue_ms = 90_000),
+        symptoms(|it| it.vitals[0].upload_overdue_ms = 90_000),
         "Warning uploads: node 1 is 1m 30s late with 0 B"
     );
     assert_eq!(
-        troubles(|it| it.vitals[0].store_errors = 3),
+        symptoms(|it| it.vitals[0].store_errors = 3),
         "Warning store: node 1 has had 3 of 0 requests fail"
     );
     assert!(
-        troubles(|it| it.lags = vec![Lag { lost: 1, ..Lag::default() }; 25])
+        symptoms(|it| it.lags = vec![Lag { lost: 1, ..Lag::default() }; 25])
             .ends_with("there are 5 more")
     );
 }

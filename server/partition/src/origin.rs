@@ -27,6 +27,6 @@ pub fn origin_of(state: &PartitionSnapshot, owner: Owner) -> (Term, Offset, Byte
     let end = state.root.end_offset();
     let last_epoch = state.epochs.at(end).map_or(0, |epoch| epoch.max(0) as u64);
     let floor = u64::from(owner.generation.saturating_sub(2)) * EPOCH_LEAP;
-    let leap = if planted("heir-reuses-epochs") { 0 } else { EPOCH_LEAP };
+    let leap = if planted("restore-reuses-epochs") { 0 } else { EPOCH_LEAP };
     (Term(last_epoch.max(floor) + leap), end, pack(state).into())
 }

@@ -177,7 +177,7 @@ impl RecordFilter {
             self.take(offsets.clone(), batch.len());
             self.result.batches.push(batch);
         } else if let (part, true) =
-            batch::excerpt(&batch, Offset(from), |record| self.keeps(record))?
+            batch::filter_uncompressed(&batch, Offset(from), |record| self.keeps(record))?
         {
             self.result.batches.push(part);
         }

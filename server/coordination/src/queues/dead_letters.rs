@@ -82,7 +82,8 @@ async fn write_some(coordinators: &Coordinators, queue: &str) -> Result<bool, Ap
                         true,
                     )
                     .await;
-                written.or_else(|it| planted("letter-not-awaited").then(Vec::new).ok_or(it))?;
+                written
+                    .or_else(|it| planted("dead-letter-not-awaited").then(Vec::new).ok_or(it))?;
             }
             let close = |(offsets, _)| {
                 acquired.settlement(

@@ -59,7 +59,7 @@ pub fn register_calls(coordinators: &Arc<Coordinators>) {
 
 /// Asks a shard's leader, and asks again if the leader changes. So the leader may get `ask` twice.
 pub async fn ask_shard(coordinators: &Coordinators, shard: u16, ask: QueueRequest) -> QueueResult {
-    if planted("verdict-not-awaited")
+    if planted("acknowledgement-not-awaited")
         && let QueueRequest::Of(_, QueueOperation::Settle(all))
         | QueueRequest::Once(_, _, QueueOperation::Settle(all)) = &ask
     {

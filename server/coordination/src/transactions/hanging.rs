@@ -87,7 +87,7 @@ async fn abort_hanging(coordinators: &Arc<Coordinators>, suspects: &[&Open]) -> 
                 let open = coordinators.partitions.get(*id)?.state.open_transaction(*producer_id);
                 let open = open.filter(|open| open.first_offset == *first_offset)?;
                 let (serial, watch) = watch?;
-                tracing::info!(log = %id, offset = %first_offset, "aborting a stray transaction");
+                tracing::info!(log = %id, offset = %first_offset, "aborting a hanging transaction");
                 let marker = abort(*producer_id, open.producer_epoch, serial);
                 watch.close(marker, coordinators.cluster.host.clock.now_ms()).await.ok()
             }

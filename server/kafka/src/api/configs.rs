@@ -69,80 +69,14 @@ fn settings_of(
     resource: &DescribeConfigsResource,
     request: &DescribeConfigsRequest,
 ) -> Result<Vec<DescribeConfigsResourceResult>, ApiError> {
-    let row = |name: &str, value: &str, source, kind: ConfigType| {
-        let row = DescribeConfigsResourceResult::default()
-            .with_name(text(name))
-            .with_value(Some(text(value)));
-        row.with_config_source(source).with_config_type(kind as i8).with_documentation(None)
-    };
     match (resource.resource_type, resource.resource_name.as_str()) {
-        (TOPIC, name) => {
-            let rows = metadata::by_name(broker, catalog, name)?
-                .overrides
-                .describe(catalog.has_store())
-                .map(|it| {
-                    let given = it.overridden.then_some((it.value, Described::SOURCE_TOPIC));
-                    let layers = given.into_iter().chain([(it.default, Described::SOURCE_DEFAULT)]);
-                    let synonyms =
-                        layers.filter(|_| request.include_synonyms).map(|(value, source)| {
-                            let synonym =
-                                DescribeConfigsSynonym::default().with_name(text(it.setting.name));
-                            synonym.with_value(Some(text(value))).with_source(source)
-                        });
-                    row(it.setting.name, it.value, it.source(), it.setting.config_type)
-                        .with_synonyms(synonyms.collect())
-                        .with_documentation(
-                            request.include_documentation.then(|| text(it.setting.doc)),
-                        )
-                });
-            Ok(rows.collect())
-        }
+        (TOPIC, name) => topic_settings(broker, catalog, name, request),
         (GROUP, "") => Err(ApiError::new(ResponseError::InvalidRequest, "The group has no name.")),
-        (GROUP, group) => {
-            let overrides = catalog.overrides_of_group(group);
-            let rows = overrides.describe().map(|(setting, given)| {
-                let source = given.map_or(Described::SOURCE_DEFAULT, |_| SOURCE_GROUP);
-                let value = given.unwrap_or(setting.default).to_string();
-                row(setting.name, &value, source, ConfigType::Int)
-                    .with_documentation(request.include_documentation.then(|| text(setting.doc)))
-            });
-            let of_queue = QUEUE_SETTINGS.iter().map(|setting| {
-                let given = overrides.queue.get(setting.name).map(String::as_str);
-                let source = given.map_or(Described::SOURCE_DEFAULT, |_| SOURCE_GROUP);
-                let mut row = row(
-                    setting.name,
-                    given.unwrap_or(setting.default),
-                    source,
-                    setting.config_type,
-                );
-                row.is_sensitive = setting.name == PUSH_SECRET;
-                row.value.take_if(|_| row.is_sensitive);
-                row.with_documentation(request.include_documentation.then(|| text(setting.doc)))
-            });
-            Ok(rows.into_iter().chain(of_queue).collect())
-        }
+        (GROUP, group) => Ok(group_settings(catalog, group, request)),
         // The cluster-wide defaults, of which none is set.
         (BROKER, "") => Ok(Vec::new()),
         (BROKER, id) if id == broker.cluster.id().to_string() => {
-            let width =
-                catalog.nodes.values().filter(|it| !it.draining).count().min(REPLICAS_DEFAULT);
-            let delay_ms = broker.coordinators.config.group_initial_rebalance_delay.as_millis();
-            let rows = [
-                (
-                    "auto.create.topics.enable",
-                    (!broker.cluster.config.read_only).to_string(),
-                    ConfigType::Boolean,
-                ),
-                ("default.replication.factor", width.to_string(), ConfigType::Int),
-                ("group.initial.rebalance.delay.ms", delay_ms.to_string(), ConfigType::Int),
-                ("node.id", id.to_owned(), ConfigType::Int),
-                ("num.partitions", 1.to_string(), ConfigType::Int),
-            ];
-            Ok(rows
-                .map(|(name, value, kind)| {
-                    row(name, &value, SOURCE_STATIC, kind).with_read_only(true)
-                })
-                .into())
+            Ok(broker_settings(broker, catalog))
         }
         (BROKER, _) => Err(ApiError::new(
             ResponseError::InvalidRequest,
@@ -150,6 +84,76 @@ fn settings_of(
         )),
         _ => Err(unknown_kind()),
     }
+}
+
+fn row(name: &str, value: &str, source: i8, kind: ConfigType) -> DescribeConfigsResourceResult {
+    DescribeConfigsResourceResult::default()
+        .with_name(text(name))
+        .with_value(Some(text(value)))
+        .with_config_source(source)
+        .with_config_type(kind as i8)
+        .with_documentation(None)
+}
+
+fn topic_settings(
+    broker: &Broker,
+    catalog: &Catalog,
+    name: &str,
+    request: &DescribeConfigsRequest,
+) -> Result<Vec<DescribeConfigsResourceResult>, ApiError> {
+    let topic = metadata::by_name(broker, catalog, name)?;
+    let rows = topic.overrides.describe(catalog.has_store()).map(|it| {
+        let given = it.overridden.then_some((it.value, Described::SOURCE_TOPIC));
+        let layers = given.into_iter().chain([(it.default, Described::SOURCE_DEFAULT)]);
+        let synonyms = layers.filter(|_| request.include_synonyms).map(|(value, source)| {
+            let synonym = DescribeConfigsSynonym::default().with_name(text(it.setting.name));
+            synonym.with_value(Some(text(value))).with_source(source)
+        });
+        row(it.setting.name, it.value, it.source(), it.setting.config_type)
+            .with_synonyms(synonyms.collect())
+            .with_documentation(request.include_documentation.then(|| text(it.setting.doc)))
+    });
+    Ok(rows.collect())
+}
+
+fn group_settings(
+    catalog: &Catalog,
+    group: &str,
+    request: &DescribeConfigsRequest,
+) -> Vec<DescribeConfigsResourceResult> {
+    let overrides = catalog.overrides_of_group(group);
+    let of_group = overrides.describe().map(|(setting, given)| {
+        let source = given.map_or(Described::SOURCE_DEFAULT, |_| SOURCE_GROUP);
+        let value = given.unwrap_or(setting.default).to_string();
+        row(setting.name, &value, source, ConfigType::Int)
+            .with_documentation(request.include_documentation.then(|| text(setting.doc)))
+    });
+    let of_queue = QUEUE_SETTINGS.iter().map(|setting| {
+        let given = overrides.queue.get(setting.name).map(String::as_str);
+        let source = given.map_or(Described::SOURCE_DEFAULT, |_| SOURCE_GROUP);
+        let value = given.unwrap_or(setting.default);
+        let mut row = row(setting.name, value, source, setting.config_type);
+        if setting.name == PUSH_SECRET {
+            row = row.with_is_sensitive(true).with_value(None);
+        }
+        row.with_documentation(request.include_documentation.then(|| text(setting.doc)))
+    });
+    of_group.into_iter().chain(of_queue).collect()
+}
+
+fn broker_settings(broker: &Broker, catalog: &Catalog) -> Vec<DescribeConfigsResourceResult> {
+    let replicas = catalog.nodes.values().filter(|it| !it.draining).count().min(REPLICAS_DEFAULT);
+    let delay_ms = broker.coordinators.config.group_initial_rebalance_delay.as_millis();
+    let creates_topics = !broker.cluster.config.read_only;
+    let rows = [
+        ("auto.create.topics.enable", creates_topics.to_string(), ConfigType::Boolean),
+        ("default.replication.factor", replicas.to_string(), ConfigType::Int),
+        ("group.initial.rebalance.delay.ms", delay_ms.to_string(), ConfigType::Int),
+        ("node.id", broker.cluster.id().to_string(), ConfigType::Int),
+        ("num.partitions", 1.to_string(), ConfigType::Int),
+    ];
+    rows.map(|(name, value, kind)| row(name, &value, SOURCE_STATIC, kind).with_read_only(true))
+        .into()
 }
 
 /// The two APIs differ only in their types, and in how they list changes.
@@ -235,37 +239,17 @@ async fn change(
             // Kafka accepts the deletion of any name.
             alterations
                 .retain(|it| it.operation != Operation::Delete || is_group_setting(&it.name));
-            let authorizer = Authorizer::new(
-                broker.security.clone(),
-                caller.principal.clone(),
-                Subject::Named("a queue's settings"),
-            );
-            let rule = "A queue needs the rights to read its topics, to write its dead letters, and for a \
-                        backlog limit to alter its topics' settings.";
             let (replace, alterations) = match caller.principal.is_restricted {
-                // The settings that are stored must be the ones that were checked, whatever else
-                // changes meanwhile.
                 true => {
-                    let old = broker.cluster.catalog().overrides_of_group(name);
-                    let before = old.of_queue();
-                    let mut new =
-                        if replace { Default::default() } else { old }.altered(&alterations)?;
-                    let after = new.of_queue();
-                    check_queue(&authorizer, &after).map_err(|it| ApiError::new(it, rule))?;
-                    if (&after.push_url, &after.push_owner)
-                        != (&before.push_url, &before.push_owner)
-                    {
-                        new.queue.remove(PUSH_OWNER);
-                        let owner = after.push_url.map(|_| caller.principal.signature());
-                        new.queue.extend(owner.map(|it| (PUSH_OWNER.to_owned(), it)));
-                    }
-                    (true, new.whole())
+                    (true, authorize_group_change(broker, caller, name, replace, &alterations)?)
                 }
                 false => {
                     let names = |name| alterations.iter().any(|it| it.name == name);
-                    let is_taken_over = !replace && names(PUSH_URL) && !names(PUSH_OWNER);
-                    let disowning = is_taken_over.then(|| Alteration::delete(PUSH_OWNER));
-                    (replace, alterations.into_iter().chain(disowning).collect())
+                    // Whoever sets a webhook takes it over from its former owner.
+                    if !replace && names(PUSH_URL) && !names(PUSH_OWNER) {
+                        alterations.push(Alteration::delete(PUSH_OWNER));
+                    }
+                    (replace, alterations)
                 }
             };
             let command = Command::AlterGroupSettings { group: name.into(), replace, alterations };
@@ -284,4 +268,34 @@ async fn change(
         },
         _ => Err(unknown_kind()),
     }
+}
+
+/// Checks that the caller has the rights that the queue would need after `alterations`. Returns all
+/// of the group's settings, so that what is stored is what was checked, whatever else changes
+/// meanwhile.
+fn authorize_group_change(
+    broker: &Broker,
+    caller: &Caller,
+    group: &str,
+    replace: bool,
+    alterations: &[Alteration],
+) -> Result<Vec<Alteration>, ApiError> {
+    let authorizer = Authorizer::new(
+        broker.security.clone(),
+        caller.principal.clone(),
+        Subject::Named("a queue's settings"),
+    );
+    let rule = "A queue needs the rights to read its topics, to write its dead letters, and for a \
+                backlog limit to alter its topics' settings.";
+    let old = broker.cluster.catalog().overrides_of_group(group);
+    let before = old.of_queue();
+    let mut new = if replace { Default::default() } else { old }.altered(alterations)?;
+    let after = new.of_queue();
+    check_queue(&authorizer, &after).map_err(|it| ApiError::new(it, rule))?;
+    if (&after.push_url, &after.push_owner) != (&before.push_url, &before.push_owner) {
+        new.queue.remove(PUSH_OWNER);
+        let owner = after.push_url.map(|_| caller.principal.signature());
+        new.queue.extend(owner.map(|it| (PUSH_OWNER.to_owned(), it)));
+    }
+    Ok(new.whole())
 }

@@ -6,8 +6,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use esker_cluster::TopicRef;
+use esker_metadata::catalog::Catalog;
 use esker_replicas::HandOver;
-use esker_types::{NodeId, RaftGroup};
+use esker_types::{NodeId, PartitionId, RaftGroup};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::elect_leaders_response::{PartitionResult, ReplicaElectionResult};
 use kafka_protocol::messages::{ElectLeadersRequest, ElectLeadersResponse};
@@ -39,20 +40,9 @@ pub async fn handle(
     let mut by_leader = BTreeMap::<NodeId, Vec<RaftGroup>>::new();
     let mut plan = |name, index| {
         let id = broker.cluster.partition_id(&catalog, TopicRef::Name(name), index)?;
-        let placement = catalog.placement(RaftGroup::Partition(id));
-        let preferred = placement.and_then(|it| it.destination().first().copied());
-        match (request.election_type, broker.cluster.leader(id), preferred) {
-            (PREFERRED, Some(leader), Some(preferred)) if leader.node == preferred => {
-                Err(ResponseError::ElectionNotNeeded)
-            }
-            (PREFERRED, Some(leader), Some(preferred)) if leader.in_sync.contains(&preferred) => {
-                by_leader.entry(leader.node).or_default().push(RaftGroup::Partition(id));
-                Ok((RaftGroup::Partition(id), preferred))
-            }
-            (PREFERRED, ..) => Err(ResponseError::PreferredLeaderNotAvailable),
-            (_, Some(_), _) => Err(ResponseError::ElectionNotNeeded),
-            _ => Err(ResponseError::EligibleLeadersNotAvailable),
-        }
+        let (leader, preferred) = plan_election(broker, &catalog, id, request.election_type)?;
+        by_leader.entry(leader).or_default().push(RaftGroup::Partition(id));
+        Ok((RaftGroup::Partition(id), preferred))
     };
     let plans: Vec<(_, Vec<_>)> = (asked.into_iter())
         .map(|(name, indexes)| {
@@ -89,4 +79,26 @@ pub async fn handle(
         response.replica_election_results.push(topic);
     }
     response
+}
+
+/// Returns the partition's leader, and the preferred replica that it should hand over to.
+fn plan_election(
+    broker: &Broker,
+    catalog: &Catalog,
+    id: PartitionId,
+    election_type: i8,
+) -> Result<(NodeId, NodeId), ResponseError> {
+    let placement = catalog.placement(RaftGroup::Partition(id));
+    let preferred = placement.and_then(|it| it.destination().first().copied());
+    match (election_type, broker.cluster.leader(id), preferred) {
+        (PREFERRED, Some(leader), Some(preferred)) if leader.node == preferred => {
+            Err(ResponseError::ElectionNotNeeded)
+        }
+        (PREFERRED, Some(leader), Some(preferred)) if leader.in_sync.contains(&preferred) => {
+            Ok((leader.node, preferred))
+        }
+        (PREFERRED, ..) => Err(ResponseError::PreferredLeaderNotAvailable),
+        (_, Some(_), _) => Err(ResponseError::ElectionNotNeeded),
+        _ => Err(ResponseError::EligibleLeadersNotAvailable),
+    }
 }

@@ -180,17 +180,7 @@ async fn respond(
 ) -> (Option<Vec<Topic<Records>>>, Totals) {
     let began = Instant::now();
     let deadline = began + Duration::from_millis(request.max_wait_ms.max(0) as u64);
-    let catalog = broker.cluster.catalog();
-    let slots = request.topics.iter().flat_map(|topic| {
-        let named = TopicRef::either(limits.version >= 13, topic.topic_id, &topic.topic);
-        let catalog = &catalog;
-        topic.partitions.iter().map(move |asked| {
-            let partition = broker.partitions.look_up(catalog, named, asked.partition);
-            Slot { asked, partition, is_confirmed: false, remote: None, answer: Answer::default() }
-        })
-    });
-    let mut slots: Vec<_> = slots.collect();
-    drop(catalog);
+    let mut slots = slots_of(broker, limits.version, request);
 
     let counted = slots.len().saturating_sub(UNCOUNTED_SLOTS_MAX);
     let charge = broker.memory.fetches.charge(counted * size_of::<(Slot, FetchPartition)>());
@@ -243,6 +233,18 @@ async fn respond(
         Topic { name: topic.topic.clone(), id: topic.topic_id, partitions }
     });
     (Some(topics.collect()), totals)
+}
+
+fn slots_of<'a>(broker: &Broker, version: i16, request: &'a FetchRequest) -> Vec<Slot<'a>> {
+    let catalog = &broker.cluster.catalog();
+    let slots = request.topics.iter().flat_map(|topic| {
+        let named = TopicRef::either(version >= 13, topic.topic_id, &topic.topic);
+        topic.partitions.iter().map(move |asked| {
+            let partition = broker.partitions.look_up(catalog, named, asked.partition);
+            Slot { asked, partition, is_confirmed: false, remote: None, answer: Answer::default() }
+        })
+    });
+    slots.collect()
 }
 
 fn is_missing(slots: &[Slot], why: Missing) -> bool {
@@ -357,18 +359,7 @@ impl Slot<'_> {
         let (rack, min_bytes) = (request.rack_id.as_str(), request.min_bytes.max(0) as usize);
         let partition = self.partition.as_ref().map_err(|error| *error)?;
         let (offset, epoch) = (Offset(self.asked.fetch_offset), self.asked.current_leader_epoch);
-        // A follower that lags may serve a value whose tombstone is compacted away before the
-        // consumer reaches it.
-        let may_follow = || version >= FOLLOWER_VERSION && !partition.settings().compacts;
-        let leads = match partition.check_leader(epoch) {
-            Err(ResponseError::NotLeaderOrFollower) if may_follow() => {
-                check_follower(broker, partition, epoch).map(|()| false)?
-            }
-            checked => checked.map(|()| true)?,
-        };
-        let redirect = (leads && !rack.is_empty() && may_follow())
-            .then(|| nearest(broker, &broker.cluster.catalog(), partition, rack))
-            .flatten();
+        let (leads, redirect) = choose_replica(broker, partition, version, epoch, rack)?;
         let (limit, is_first) = if redirect.is_some() { (0, false) } else { (limit, is_first) };
         let (bounds, read) = loop {
             match partition.read(offset, limit, is_first, request.isolation_level == 1) {
@@ -384,35 +375,16 @@ impl Slot<'_> {
             }
         };
         let is_remote = matches!(read, Read::Remote(_));
-        let mut why_empty = Missing::Room;
-        let batches = match read {
+        let (batches, why_empty) = match read {
             Read::Outside => return Err(ResponseError::OffsetOutOfRange),
-            Read::Local(batches) => batches,
-            Read::Remote(_) if no_remote.is_some() && self.remote.is_none() => {
-                why_empty = no_remote.unwrap_or(why_empty);
-                Batches::default()
-            }
-            Read::Remote(read) => {
-                let remote = self.remote.get_or_insert_with(|| maybe_done(read));
-                remote.now_or_never();
-                if matches!(remote, MaybeDone::Done(Ok(_))) {
-                    partition.set_bucket_overdue(false);
+            Read::Local(batches) => (batches, Missing::Room),
+            Read::Remote(read) => match no_remote {
+                Some(why) if self.remote.is_none() => (Batches::default(), why),
+                _ => {
+                    let remote = self.remote.get_or_insert_with(|| maybe_done(read));
+                    take_remote(remote, partition, if is_first { usize::MAX } else { limit })?
                 }
-                match remote {
-                    MaybeDone::Future(_) => {
-                        why_empty = Missing::Read;
-                        Batches::default()
-                    }
-                    MaybeDone::Done(Err(error)) => return Err(*error),
-                    MaybeDone::Done(Ok(batches)) if is_first || batches.size_bytes() <= limit => {
-                        Batches {
-                            runs: batches.runs.iter().map(|run| Records(run.0.clone())).collect(),
-                            aborted: batches.aborted.clone(),
-                        }
-                    }
-                    _ => Batches::default(),
-                }
-            }
+            },
         };
         let size_bytes = batches.size_bytes();
         let leaves_more = size_bytes > 0
@@ -473,6 +445,53 @@ impl Slot<'_> {
             preferred_read_replica: redirect.map_or(-1, |node| node.0),
             records: batches.runs,
         }
+    }
+}
+
+/// Returns the batches of a read from the bucket if it has ended and they fit `limit_bytes`, and
+/// otherwise no batches and the reason.
+fn take_remote(
+    remote: &mut Remote,
+    partition: &Partition,
+    limit_bytes: usize,
+) -> Result<(Batches, Missing), ResponseError> {
+    remote.now_or_never();
+    match remote {
+        MaybeDone::Future(_) => Ok((Batches::default(), Missing::Read)),
+        MaybeDone::Done(Err(error)) => Err(*error),
+        MaybeDone::Done(Ok(batches)) => {
+            partition.set_bucket_overdue(false);
+            if batches.size_bytes() > limit_bytes {
+                return Ok((Batches::default(), Missing::Room));
+            }
+            let runs = batches.runs.iter().map(|run| Records(run.0.clone())).collect();
+            Ok((Batches { runs, aborted: batches.aborted.clone() }, Missing::Room))
+        }
+        MaybeDone::Gone => Ok((Batches::default(), Missing::Room)),
+    }
+}
+
+/// Checks that this replica may serve the fetch. Returns whether it is the leader, and the follower
+/// that the client should read from instead.
+fn choose_replica(
+    broker: &Broker,
+    partition: &Partition,
+    version: i16,
+    epoch: i32,
+    rack: &str,
+) -> Result<(bool, Option<NodeId>), ResponseError> {
+    // Compacted topics are read only from the leader. A follower that lags may serve a value whose
+    // tombstone is compacted away before the consumer reaches it.
+    let may_follow = || version >= FOLLOWER_VERSION && !partition.settings().compacts;
+    match partition.check_leader(epoch) {
+        Ok(()) if !rack.is_empty() && may_follow() => {
+            Ok((true, nearest(broker, &broker.cluster.catalog(), partition, rack)))
+        }
+        Ok(()) => Ok((true, None)),
+        Err(ResponseError::NotLeaderOrFollower) if may_follow() => {
+            check_follower(broker, partition, epoch).map(|()| (false, None))
+        }
+        Err(error) => Err(error),
     }
 }
 

@@ -188,19 +188,7 @@ pub async fn fetch(
     );
     let (epoch, asked) = (request.share_session_epoch, partitions!(request));
     let mut errors: Codes = asked.iter().map(|(id, _)| (*id, check(&authorizer, *id))).collect();
-    let added: Vec<_> =
-        errors.iter().filter(|(_, checked)| checked.is_ok()).map(|(id, _)| *id).collect();
-    let forgotten = request.forgotten_topics_data.iter();
-    let forgotten: Vec<_> = forgotten
-        .flat_map(|it| it.partitions.iter().map(|index| id_of(it.topic_id, *index)))
-        .collect();
-    let session = key(&request.group_id, &request.member_id).and_then(|key| match epoch {
-        OPENING if asked.iter().any(|(_, batches)| !batches.is_empty()) => {
-            Err(ResponseError::InvalidRequest)
-        }
-        _ => Ok((owner.advance(&key, epoch, &added, &forgotten)?, key)),
-    });
-    let (mut partitions, key) = match session {
+    let (mut partitions, key) = match advance_session(owner, &request, &errors) {
         Ok(session) => session,
         Err(error) => return ShareFetchResponse::default().with_error_code(error.code()),
     };
@@ -217,20 +205,9 @@ pub async fn fetch(
         });
     }
     let is_final = errors.values().any(Result::is_err) || partitions.is_empty();
-    let size_bytes_max =
-        if broker.memory.answers.is_spent() { RESPONSE_BYTES_MAX / 32 } else { RESPONSE_BYTES_MAX };
     let wait_ms = if is_final { 0 } else { request.max_wait_ms.max(0) as u64 };
-    let acquire = AcquireRequest {
-        request: request_ids::new_id(&broker.cluster),
-        queue: key.0.clone(),
-        worker: key.1.clone(),
-        partitions: partitions.clone(),
-        is_local: true,
-        count: request.max_records.into(),
-        size_bytes_max: size_bytes_max.min(request.max_bytes.max(0) as usize),
-        wait: authorizer.limit_wait(Duration::from_millis(wait_ms).min(WAIT_MAX)),
-        lease_ms: None,
-    };
+    let wait = authorizer.limit_wait(Duration::from_millis(wait_ms).min(WAIT_MAX));
+    let acquire = acquire_request(broker, &request, &key, partitions.clone(), wait);
     // Acknowledging and acquiring run concurrently, so that they share a disk sync.
     let taking = async {
         if takes && !partitions.is_empty() {
@@ -257,9 +234,7 @@ pub async fn fetch(
     if let Some(authorizer) = authorizer.changed() {
         let may_consume = authorizer.group(Read, &key.0);
         response.error_code = code(may_consume);
-        let checked =
-            acquisitions.iter().map(|it| it.partition).map(|id| (id, check(&authorizer, id)));
-        let refused: Codes = checked.filter(|(_, checked)| checked.is_err()).collect();
+        let refused = refused_partitions(&authorizer, &acquisitions);
         if may_consume.is_err() || !refused.is_empty() {
             errors.extend(refused);
             withhold(&broker.coordinators, &key.0, std::mem::take(&mut acquisitions)).await;
@@ -273,6 +248,54 @@ pub async fn fetch(
         response.throttle_time_ms = pause.impose(broker, throttle);
     }
     response.with_responses(topics(errors, acknowledged, acquisitions))
+}
+
+/// Applies a fetch to its share session, and returns the session's partitions. `checked` has the
+/// partitions that the fetch names, and only those without an error are added.
+fn advance_session(
+    owner: &Arc<SessionOwner>,
+    request: &ShareFetchRequest,
+    checked: &Codes,
+) -> Result<(Vec<PartitionId>, Key), ResponseError> {
+    let key = key(&request.group_id, &request.member_id)?;
+    let mut partitions = request.topics.iter().flat_map(|topic| &topic.partitions);
+    let acknowledges = partitions.any(|it| !it.acknowledgement_batches.is_empty());
+    if request.share_session_epoch == OPENING && acknowledges {
+        return Err(ResponseError::InvalidRequest);
+    }
+    let added = Vec::from_iter(checked.iter().filter(|(_, it)| it.is_ok()).map(|(id, _)| *id));
+    let forgotten = Vec::from_iter(
+        (request.forgotten_topics_data.iter())
+            .flat_map(|it| it.partitions.iter().map(|index| id_of(it.topic_id, *index))),
+    );
+    Ok((owner.advance(&key, request.share_session_epoch, &added, &forgotten)?, key))
+}
+
+fn acquire_request(
+    broker: &Broker,
+    request: &ShareFetchRequest,
+    (queue, worker): &Key,
+    partitions: Vec<PartitionId>,
+    wait: Duration,
+) -> AcquireRequest {
+    let size_bytes_max =
+        if broker.memory.answers.is_spent() { RESPONSE_BYTES_MAX / 32 } else { RESPONSE_BYTES_MAX };
+    AcquireRequest {
+        request: request_ids::new_id(&broker.cluster),
+        queue: queue.clone(),
+        worker: worker.clone(),
+        partitions,
+        is_local: true,
+        count: request.max_records.into(),
+        size_bytes_max: size_bytes_max.min(request.max_bytes.max(0) as usize),
+        wait,
+        lease_ms: None,
+    }
+}
+
+fn refused_partitions(authorizer: &Authorizer, acquisitions: &[Acquired]) -> Codes {
+    let checked = acquisitions.iter().map(|it| (it.partition, check(authorizer, it.partition)));
+    checked.filter(|(_, checked)| checked.is_err()).collect()
 }
 
 fn topics(

@@ -101,7 +101,8 @@ async fn read_published(
                 Some(bucket) => read_document::<CoordinatorState>(bucket, group).await?,
                 None => None,
             };
-            let state = read.map(|(ledger, (_, version))| ShardSnapshot { version, ledger });
+            let state =
+                read.map(|(coordinator, (_, version))| ShardSnapshot { version, coordinator });
             Ok((Term(0), Offset(0), pack(&state.unwrap_or_default()).into()))
         }
     }

@@ -69,7 +69,7 @@ async fn check(bucket: &Bucket, options: RestoreOptions) -> Result<Restored, Nod
     let read =
         async { published::read(bucket, options.skip_damaged).await.map_err(NodeError::from) };
     let watch = async {
-        if options.take_over || planted("restore-ignores-life") {
+        if options.take_over || planted("restore-ignores-running-cluster") {
             return Ok(None);
         }
         match bucket.watch_for_activity().await? {

@@ -95,8 +95,8 @@ impl RestoreState {
     /// Founds every log. It is safe to repeat, until the file has gone.
     pub(crate) async fn found_logs(self, replicas: &Arc<Replicas>) -> Result<(), NodeError> {
         let mut origins = Origins::new();
-        for (index, ledger) in (0..).zip(self.shards) {
-            let state = ShardSnapshot { version: 1, ledger };
+        for (index, coordinator) in (0..).zip(self.shards) {
+            let state = ShardSnapshot { version: 1, coordinator };
             origins.insert(RaftGroup::Shard(index), (Term(1), Offset(0), pack(&state).into()));
         }
         for (id, state) in self.partitions {

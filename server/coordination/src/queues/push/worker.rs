@@ -28,7 +28,7 @@ use tokio::time::{Instant, sleep, timeout};
 use url::Url;
 
 use crate::coordinators::Coordinators;
-use crate::queues::delivery::{ANSWER_BYTES_MAX, AcquireRequest, deliver};
+use crate::queues::delivery::{ANSWER_BYTES_MAX, AcquireRequest, Acquired, deliver};
 use crate::queues::push::allow::{self, Destination};
 use crate::queues::request_ids;
 use crate::queues::requests::{note, try_settle};
@@ -59,21 +59,7 @@ pub async fn run(coordinators: Arc<Coordinators>, queue: String) {
             requests.join_next().await;
             continue;
         }
-        let is_due = webhook
-            .as_ref()
-            .is_none_or(|it| it.url != *url || it.checked.elapsed() > CHECK_INTERVAL);
-        let right = check_owner(&coordinators, &settings);
-        if is_due || right.is_err() {
-            let old = webhook.take();
-            let opened = async {
-                right?;
-                open(&coordinators.config.push_allow, url, old).await
-            }
-            .await;
-            let problem = opened.as_ref().err().map(|it| format!("nothing is pushed: {it}"));
-            note(&coordinators, &queue, "push", problem).await;
-            webhook = opened.ok();
-        }
+        webhook = refresh(&coordinators, &queue, &settings, url, webhook).await;
         let acquire = AcquireRequest {
             request: request_ids::new_id(&coordinators.cluster),
             queue: queue.clone(),
@@ -87,8 +73,7 @@ pub async fn run(coordinators: Arc<Coordinators>, queue: String) {
         };
         let acquisitions =
             if webhook.is_some() { deliver(&coordinators, acquire).await.ok() } else { None };
-        let Some((WebhookClient { client, .. }, acquisitions)) = webhook.as_ref().zip(acquisitions)
-        else {
+        let Some((webhook, acquisitions)) = webhook.as_ref().zip(acquisitions) else {
             sleep(WAIT).await;
             continue;
         };
@@ -101,32 +86,57 @@ pub async fn run(coordinators: Arc<Coordinators>, queue: String) {
                     .await;
                 continue;
             }
-            let leases =
-                acquired.found().flat_map(|(offsets, span)| offsets.map(|it| (it, span.serial())));
-            for (delivery, (offset, serial)) in
-                acquired.deliveries(&coordinators, false).into_iter().flatten().zip(leases)
-            {
-                let id = message_id(&queue, acquired.partition, offset);
-                let request = signed(
-                    client.post(url),
-                    &settings,
-                    &id,
-                    coordinators.cluster.host.clock.now_ms() / 1000,
-                    &delivery,
-                );
-                let (coordinators, queue, partition) =
-                    (coordinators.clone(), queue.clone(), acquired.partition);
-                requests.spawn(async move {
-                    let (by, disposition) = (Holder::Lease(serial), send(request).await);
-                    let settlement =
-                        Settlement { partition, offsets: offset..offset + 1, by, disposition };
-                    try_settle(&coordinators, &queue, vec![settlement]).await;
-                });
-            }
+            post_records(&coordinators, &queue, &settings, webhook, &acquired, &mut requests);
         }
     }
     requests.join_all().await;
     note(&coordinators, &queue, "push", None).await;
+}
+
+/// Checks the owner's rights, and checks the destination again if that is due. Returns no client if
+/// either check fails, and notes the cause on the queue.
+async fn refresh(
+    coordinators: &Arc<Coordinators>,
+    queue: &str,
+    settings: &QueueSettings,
+    url: &str,
+    old: Option<WebhookClient>,
+) -> Option<WebhookClient> {
+    let is_due =
+        old.as_ref().is_none_or(|it| it.url != url || it.checked.elapsed() > CHECK_INTERVAL);
+    let opened = match check_owner(coordinators, settings) {
+        Ok(()) if !is_due => return old,
+        Ok(()) => open(&coordinators.config.push_allow, url, old).await,
+        Err(cause) => Err(cause),
+    };
+    let problem = opened.as_ref().err().map(|it| format!("nothing is pushed: {it}"));
+    note(coordinators, queue, "push", problem).await;
+    opened.ok()
+}
+
+/// Starts one task for each record, which posts the record and then settles it.
+fn post_records(
+    coordinators: &Arc<Coordinators>,
+    queue: &str,
+    settings: &QueueSettings,
+    webhook: &WebhookClient,
+    acquired: &Acquired,
+    requests: &mut JoinSet<()>,
+) {
+    let partition = acquired.partition;
+    let leases = acquired.found().flat_map(|(offsets, span)| offsets.map(|it| (it, span.serial())));
+    let deliveries = acquired.deliveries(coordinators, false).into_iter().flatten();
+    for (delivery, (offset, serial)) in deliveries.zip(leases) {
+        let id = message_id(queue, partition, offset);
+        let now = coordinators.cluster.host.clock.now_ms() / 1000;
+        let request = signed(webhook.client.post(&webhook.url), settings, &id, now, &delivery);
+        let (coordinators, queue) = (coordinators.clone(), queue.to_owned());
+        requests.spawn(async move {
+            let (by, disposition) = (Holder::Lease(serial), send(request).await);
+            let settlement = Settlement { partition, offsets: offset..offset + 1, by, disposition };
+            try_settle(&coordinators, &queue, vec![settlement]).await;
+        });
+    }
 }
 
 /// Whoever set the webhook may have left, or have lost the right to its records.
