@@ -1,4 +1,4 @@
-//! Brokers with a tier behind them, for scenarios that should hold whoever serves them.
+//! Brokers with tiered storage, for scenarios that should pass on both Esker and Apache Kafka.
 
 use esker_client::{Client, OffsetQuery};
 
@@ -77,7 +77,7 @@ impl Deployment {
         .await;
     }
 
-    /// Ends a scenario in which all was well: no Esker node may have logged anything.
+    /// Ends a scenario without faults: no Esker node may have logged anything.
     pub fn finish_quietly(mut self) {
         self.nodes().iter_mut().for_each(Esker::assert_quiet);
     }

@@ -42,13 +42,14 @@ impl Esker {
         }
     }
 
-    /// Starts `size` founders of one cluster, each as `configure` leaves it. Their ids count from 1.
+    /// Starts the `size` initial nodes of one cluster, each set up by `configure`. Their ids count
+    /// from 1.
     pub async fn start_cluster(size: usize, configure: impl Fn(Esker) -> Esker) -> Vec<Esker> {
         let nodes: Vec<_> = (0..size).map(|_| configure(Esker::new())).collect();
         let seeds = nodes.iter().map(Esker::peer_address).collect::<Vec<_>>().join(",");
         let numbered = nodes.into_iter().zip(1..);
         let mut nodes: Vec<_> = numbered.map(|(node, id)| node.in_cluster(id, &seeds)).collect();
-        // None is ready until all have met.
+        // No node is ready until all have connected, so spawn them all before waiting.
         nodes.iter_mut().for_each(Esker::spawn);
         for node in &mut nodes {
             node.ready().await;
@@ -66,7 +67,7 @@ impl Esker {
         self
     }
 
-    /// Adds a listener that authenticates. No ACL binds the main listener's clients.
+    /// Adds a listener that authenticates. ACLs don't apply to the main listener's clients.
     pub fn secure(self, protocol: &str) -> Esker {
         self.secure_with(protocol, "")
     }
@@ -107,7 +108,7 @@ impl Esker {
         self.runs.push(Process::spawn(&mut command));
     }
 
-    /// Waits for the one line that says so.
+    /// Waits for the node's ready line, which must be all that it prints.
     pub async fn ready(&mut self) {
         let expected =
             format!("esker is ready: kafka {}, http {}\n", self.kafka_port, self.http_port);
@@ -120,7 +121,7 @@ impl Esker {
         assert_eq!(process.stdout(), expected);
     }
 
-    /// The latest start, to pause, resume or measure.
+    /// The process of the latest start, to pause, resume or measure.
     pub fn process(&mut self) -> &mut Process {
         self.runs.last_mut().expect("the node has been started")
     }
@@ -133,7 +134,7 @@ impl Esker {
         self.process().terminate().await
     }
 
-    /// Loses a stopped node's disk.
+    /// Deletes a stopped node's data directory.
     pub fn wipe(&mut self) {
         fs::remove_dir_all(self.data_directory()).unwrap();
     }

@@ -44,7 +44,8 @@ fn copy_files(from: &Path, to: &Path) {
     }
 }
 
-/// The relative path and size of every file, in order. One that vanishes meanwhile is left out.
+/// The relative path and size of every file, in order. A file that is deleted during the listing is
+/// left out.
 pub fn files_under(root: &Path) -> Vec<(String, u64)> {
     let (mut files, mut directories) = (Vec::new(), vec![root.to_owned()]);
     while let Some(directory) = directories.pop() {

@@ -34,7 +34,7 @@ impl Issuer {
         json!({"keys": [key]}).to_string()
     }
 
-    /// Sound claims, for the audience `esker`.
+    /// Valid claims, for the audience `esker`.
     pub fn claims(user: &str, life_seconds: i64) -> Value {
         let now = jsonwebtoken::get_current_timestamp() as i64;
         json!({"sub": user, "aud": "esker", "iss": "tests", "iat": now - 1, "exp": now + life_seconds})

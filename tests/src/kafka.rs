@@ -1,4 +1,4 @@
-//! Apache Kafka: the specification for tests, and the rival for benchmarks.
+//! Apache Kafka: the specification for tests, and the baseline for benchmarks.
 
 use std::fs;
 use std::path::PathBuf;
@@ -15,13 +15,13 @@ const CLUSTER_ID: &str = "RXNrZXIgdGVzdCBrYWZrYQ";
 pub struct KafkaOptions {
     /// Each is also a controller. Their ids count from 1.
     pub brokers: usize,
-    /// Lets topics tier to a directory, and hurries the tasks that copy and evict.
+    /// Lets topics tier to a directory, and speeds up the tasks that copy and evict.
     pub tiering: bool,
     /// `key=value` lines, which override the harness's own.
     pub properties: Vec<String>,
     pub jvm_options: Vec<String>,
-    /// The security protocol of a second listener, named `SECURE`. It brings Kafka's authorizer,
-    /// which does not bind the first listener's clients.
+    /// The security protocol of a second listener, named `SECURE`. Setting it enables Kafka's
+    /// authorizer, which does not apply to the first listener's clients.
     pub secure: Option<&'static str>,
 }
 
@@ -77,7 +77,7 @@ impl Kafka {
         self.ready(broker).await;
     }
 
-    /// Loses a stopped broker's disk.
+    /// Deletes a stopped broker's data directory, and formats a new one.
     pub async fn wipe(&mut self, broker: usize) {
         fs::remove_dir_all(self.data_directory(broker)).unwrap();
         self.format(broker).await;

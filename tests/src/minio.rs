@@ -15,8 +15,8 @@ pub(crate) const BUCKET: &str = "history";
 /// A name, and 32 bytes in base64.
 const MASTER_KEY: &str = "test:AAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAA=";
 
-/// An endpoint of our own where nothing listens, for a child that is given no MinIO.
-pub(crate) fn nowhere() -> String {
+/// An endpoint of our own where nothing listens, for a child process that is given no MinIO.
+pub(crate) fn unused_endpoint() -> String {
     static UNUSED: LazyLock<Port> = LazyLock::new(Port::reserve);
     format!("http://{}", *UNUSED)
 }
@@ -37,12 +37,12 @@ impl Minio {
         Minio::start_with(None, TempDir::new().unwrap()).await
     }
 
-    /// One whose writes don't queue on the disk that the nodes use.
+    /// Starts a MinIO whose writes don't queue on the disk that the nodes use.
     pub async fn start_in_memory() -> Minio {
         Minio::start_with(None, TempDir::new_in("/dev/shm").unwrap()).await
     }
 
-    /// One that accepts requests for server-side encryption.
+    /// Starts a MinIO that accepts requests for server-side encryption.
     pub async fn start_encrypting() -> Minio {
         Minio::start_with(Some(MASTER_KEY), TempDir::new().unwrap()).await
     }

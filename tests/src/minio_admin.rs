@@ -13,7 +13,7 @@ use crate::minio::{ACCESS_KEY, SECRET_KEY};
 use crate::{Minio, tools};
 
 impl Minio {
-    /// What lies under [`Minio::url`].
+    /// The objects under [`Minio::url`].
     pub fn prefix_store(&self) -> PrefixStore<AmazonS3> {
         let (bucket, prefix) = self.bucket_and_prefix();
         let builder = AmazonS3Builder::new()

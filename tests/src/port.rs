@@ -21,7 +21,8 @@ pub struct Port {
 
 impl Port {
     pub fn reserve() -> Port {
-        // From a random start, so that a dying client does not meet its port's next owner.
+        // Start at a random port, so that a client that is still shutting down does not connect to
+        // the next test that reserves its server's port.
         let start = fastrand::u16(PORTS);
         let mut numbers = (start..PORTS.end).chain(PORTS.start..start);
         numbers.find_map(Port::try_reserve).expect("every test port is taken")

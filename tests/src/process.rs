@@ -95,7 +95,7 @@ impl Process {
     }
 
     fn signal(&mut self, signal: Signal) {
-        // Also keeps the signal from a stranger that has been given a dead child's id.
+        // This also avoids signalling an unrelated process that has reused a dead child's id.
         self.assert_running();
         kill_process(Pid::from_child(&self.child), signal).unwrap();
     }
@@ -103,7 +103,7 @@ impl Process {
 
 impl Drop for Process {
     fn drop(&mut self) {
-        // Either fails only if the child is gone already.
+        // These calls fail only if the child is gone already.
         let _ = self.child.kill();
         let _ = self.child.wait();
         if std::thread::panicking() {

@@ -1,4 +1,4 @@
-//! SeaweedFS, with one empty bucket: a second opinion on what S3 means.
+//! SeaweedFS, with one empty bucket: a second S3 implementation to test against.
 
 use std::fs;
 use std::process::Command;
@@ -61,7 +61,7 @@ impl Seaweed {
         command.args(["-filer.localSocket=filer.sock", "-s3.localSocket=s3.sock"]);
         command.args([&master, &volume, &filer, &s3].into_iter().flat_map(Service::flags));
         let mut process = Process::spawn(&mut command);
-        // It leaves connections open, so a reply cannot be read as `http::get` does.
+        // SeaweedFS leaves connections open, so a reply cannot be read as `http::get` does.
         let client = Client::builder(TokioExecutor::new()).build_http();
         eventually("SeaweedFS is ready", async || {
             process.assert_running();

@@ -24,7 +24,7 @@ const HELLO_BYTES_MAX: usize = 4 << 10;
 
 #[derive(Debug)]
 pub struct Switchboard {
-    wires: Arc<Wires>,
+    links: Arc<Links>,
     ports: Vec<Port>,
     /// The proxies have a thread of their own, or a busy test would partition its cluster.
     runtime: Handle,
@@ -32,16 +32,16 @@ pub struct Switchboard {
 }
 
 #[derive(Debug, Default)]
-struct Wires {
+struct Links {
     faults: watch::Sender<Faults>,
     delivered_bytes: Mutex<BTreeMap<i32, u64>>,
 }
 
 #[derive(Debug, Default)]
 struct Faults {
-    /// Each is a sender and a receiver.
+    /// The links that are cut, each as a sender and a receiver.
     cuts: BTreeSet<(i32, i32)>,
-    unnoticed_exits: BTreeSet<i32>,
+    hidden_exits: BTreeSet<i32>,
 }
 
 impl Switchboard {
@@ -49,7 +49,7 @@ impl Switchboard {
         let runtime = Builder::new_current_thread().enable_io().build().unwrap();
         let (handle, (stop, stopped)) = (runtime.handle().clone(), oneshot::channel());
         std::thread::spawn(move || runtime.block_on(stopped));
-        Switchboard { wires: Arc::default(), ports: Vec::new(), runtime: handle, _stop: stop }
+        Switchboard { links: Arc::default(), ports: Vec::new(), runtime: handle, _stop: stop }
     }
 
     /// Opens a proxy to `node`, which listens at `address`. Returns what the node should advertise.
@@ -57,13 +57,13 @@ impl Switchboard {
         let port = Port::reserve();
         let listener = std::net::TcpListener::bind(port.address()).unwrap();
         listener.set_nonblocking(true).unwrap();
-        let wires = self.wires.clone();
+        let links = self.links.clone();
         self.runtime.spawn(async move {
             let listener = TcpListener::from_std(listener).unwrap();
             loop {
-                let (caller, _) = listener.accept().await.unwrap();
+                let (inbound, _) = listener.accept().await.unwrap();
                 // A node that is down shows as a connection that closes.
-                tokio::spawn(wires.clone().put_through(caller, node, address.clone()));
+                tokio::spawn(links.clone().proxy_connection(inbound, node, address.clone()));
             }
         });
         let advertised = port.to_string();
@@ -73,7 +73,7 @@ impl Switchboard {
 
     /// Stalls what `from` sends to `to`, whichever of them opened the connection.
     pub fn cut(&self, from: i32, to: i32) {
-        self.wires.faults.send_modify(|faults| faults.cuts.extend([(from, to)]));
+        self.links.faults.send_modify(|faults| faults.cuts.extend([(from, to)]));
     }
 
     pub fn cut_both_ways(&self, one: i32, other: i32) {
@@ -81,55 +81,56 @@ impl Switchboard {
         self.cut(other, one);
     }
 
-    /// Keeps it from the others that `node` closes its connections, so that only what it says, or
-    /// its silence, can tell them that it has gone.
+    /// Hides from the other nodes that `node` has closed its connections. They can then learn of
+    /// its exit only from its messages or from a timeout.
     pub fn hide_exit(&self, node: i32) {
-        self.wires.faults.send_modify(|faults| faults.unnoticed_exits.extend([node]));
+        self.links.faults.send_modify(|faults| faults.hidden_exits.extend([node]));
     }
 
     pub fn heal(&self) {
-        self.wires.faults.send_replace(Faults::default());
+        self.links.faults.send_replace(Faults::default());
     }
 
-    /// All that `node` has been sent so far, but for the hellos of those who called it.
+    /// The bytes delivered to `node` so far, except the hellos of the peers that connected to it.
     pub fn delivered_bytes(&self, node: i32) -> u64 {
-        self.wires.delivered_bytes.lock().unwrap().get(&node).copied().unwrap_or(0)
+        self.links.delivered_bytes.lock().unwrap().get(&node).copied().unwrap_or(0)
     }
 }
 
-impl Wires {
-    async fn put_through(
+impl Links {
+    async fn proxy_connection(
         self: Arc<Self>,
-        mut caller: TcpStream,
+        mut inbound: TcpStream,
         to: i32,
         address: String,
     ) -> io::Result<()> {
-        let (from, hello) = read_hello(&mut caller).await?;
+        let (from, hello) = read_hello(&mut inbound).await?;
         self.wait_for(|faults| !faults.cuts.contains(&(from, to))).await;
-        let mut callee = TcpStream::connect(address).await?;
-        caller.set_nodelay(true)?;
-        callee.set_nodelay(true)?;
-        callee.write_all(&hello).await?;
-        let ((of_caller, to_caller), (of_callee, to_callee)) = (caller.split(), callee.split());
+        let mut outbound = TcpStream::connect(address).await?;
+        inbound.set_nodelay(true)?;
+        outbound.set_nodelay(true)?;
+        outbound.write_all(&hello).await?;
+        let ((from_inbound, to_inbound), (from_outbound, to_outbound)) =
+            (inbound.split(), outbound.split());
         let (there, back) = tokio::join!(
-            self.carry((from, of_caller), (to, to_callee)),
-            self.carry((to, of_callee), (from, to_caller)),
+            self.forward((from, from_inbound), (to, to_outbound)),
+            self.forward((to, from_outbound), (from, to_inbound)),
         );
         there.and(back)
     }
 
-    async fn carry(
+    async fn forward(
         &self,
         (from, mut reader): (i32, ReadHalf<'_>),
         (to, mut writer): (i32, WriteHalf<'_>),
     ) -> io::Result<()> {
         let mut chunk = vec![0; CHUNK_BYTES];
         loop {
-            // A reset, like a clean close, is news that has to cross the network.
+            // A reset, like a clean close, has to cross the network, so a cut delays it too.
             let size_bytes = reader.read(&mut chunk).await.unwrap_or(0);
             self.wait_for(|faults| {
-                let unnoticed = size_bytes == 0 && faults.unnoticed_exits.contains(&from);
-                !(unnoticed || faults.cuts.contains(&(from, to)))
+                let is_hidden_exit = size_bytes == 0 && faults.hidden_exits.contains(&from);
+                !(is_hidden_exit || faults.cuts.contains(&(from, to)))
             })
             .await;
             if size_bytes == 0 {
@@ -141,20 +142,20 @@ impl Wires {
     }
 
     async fn wait_for(&self, holds: impl Fn(&Faults) -> bool) {
-        self.faults.subscribe().wait_for(holds).await.expect("the sender is ours");
+        self.faults.subscribe().wait_for(holds).await.expect("`self` holds the sender");
     }
 }
 
-/// Who is calling, and the frame that says so.
-async fn read_hello(caller: &mut TcpStream) -> io::Result<(i32, Vec<u8>)> {
-    let size_bytes = caller.read_u32().await?;
+/// Returns the id of the connecting node, and its hello frame.
+async fn read_hello(inbound: &mut TcpStream) -> io::Result<(i32, Vec<u8>)> {
+    let size_bytes = inbound.read_u32().await?;
     assert!(size_bytes as usize <= HELLO_BYTES_MAX, "{size_bytes} bytes are too many for a hello");
     let mut frame = size_bytes.to_be_bytes().to_vec();
     frame.resize(4 + size_bytes as usize, 0);
-    caller.read_exact(&mut frame[4..]).await?;
+    inbound.read_exact(&mut frame[4..]).await?;
     // MessagePack has an enum as a map from the variant's name.
     let request: BTreeMap<String, Hello> =
         unpack(&frame[FRAME_FRONT_BYTES..]).expect("a peer opens with a hello");
-    let hello = request.into_values().next().expect("it names its variant");
+    let hello = request.into_values().next().expect("the request names its variant");
     Ok((hello.id.node.0, frame))
 }

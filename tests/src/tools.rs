@@ -59,12 +59,12 @@ pub fn esker() -> Command {
             command.env_remove(name);
         }
     }
-    // Its topic and its requests would upset the tests that count.
+    // The canary's topic and requests would break the tests that count topics or requests.
     command.env("ESKER_CANARY_INTERVAL", "0s");
     command.env("AWS_EC2_METADATA_DISABLED", "true").env("NO_PROXY", "127.0.0.1");
     command.env("AWS_CONFIG_FILE", "/dev/null").env("AWS_SHARED_CREDENTIALS_FILE", "/dev/null");
     command.env("AWS_ACCESS_KEY_ID", crate::minio::ACCESS_KEY);
     command.env("AWS_SECRET_ACCESS_KEY", crate::minio::SECRET_KEY);
-    command.env("AWS_ENDPOINT_URL", crate::minio::nowhere());
+    command.env("AWS_ENDPOINT_URL", crate::minio::unused_endpoint());
     command
 }

@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use tokio::time::{sleep, timeout};
 
-/// How long anything may take. It tells a hang from a busy machine, and is no speed target.
+/// How long anything may take. The limit separates a hang from a busy machine, and is not a
+/// performance target.
 pub const PATIENCE: Duration = Duration::from_secs(120);
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
 

@@ -5,69 +5,73 @@ use std::process::Command;
 use esker_tests::{Minio, Process, StoreProxy, files_under, tools};
 use serde_json::Value;
 
-/// Whether it succeeded, and a line for each finding that is not ok.
+/// Whether `esker doctor` succeeded, and a line for each finding that is not ok.
 async fn doctor(mut esker: Command, url: &str, flags: &[&str]) -> (bool, Vec<String>) {
     let mut process =
         Process::spawn(esker.args(["doctor", "--json", "--object-store", url]).args(flags));
     let succeeded = process.wait().await.success();
     let findings: Vec<Value> = serde_json::from_str(&process.stdout()).unwrap();
-    let troubles = findings.iter().filter(|finding| finding["verdict"] != "ok").map(|finding| {
+    let not_ok = findings.iter().filter(|finding| finding["verdict"] != "ok").map(|finding| {
         let fields = ["verdict", "check", "detail", "next_step"];
         fields.map(|field| finding[field].as_str().unwrap()).join("; ")
     });
-    (succeeded, troubles.collect())
+    (succeeded, not_ok.collect())
 }
 
-fn at(endpoint: &str) -> Command {
+fn esker_with_endpoint(endpoint: &str) -> Command {
     let mut esker = tools::esker();
     esker.env("AWS_ENDPOINT_URL", endpoint);
     esker
 }
 
-/// Each expected finding is its verdict and check, and something else that it says.
+/// Each expected finding is a pair: its verdict and check, and some text that it must contain.
 #[track_caller]
-fn assert_finds((succeeded, troubles): (bool, Vec<String>), expected: &[(&str, &str)]) {
-    assert_eq!(troubles.len(), expected.len(), "{troubles:#?}");
-    for (trouble, (start, words)) in troubles.iter().zip(expected) {
-        assert!(trouble.starts_with(start) && trouble.contains(words), "{trouble}");
+fn assert_finds((succeeded, not_ok): (bool, Vec<String>), expected: &[(&str, &str)]) {
+    assert_eq!(not_ok.len(), expected.len(), "{not_ok:#?}");
+    for (line, (start, words)) in not_ok.iter().zip(expected) {
+        assert!(line.starts_with(start) && line.contains(words), "{line}");
     }
     assert_eq!(succeeded, !expected.iter().any(|(start, _)| start.starts_with("fault")));
 }
 
 #[tokio::test]
-async fn it_warns_of_rules_that_eat_or_hoard_data() {
+async fn doctor_warns_of_bucket_rules_that_delete_data_or_keep_old_versions() {
     let minio = Minio::start().await;
-    let examine = async || doctor(at(&minio.endpoint()), &minio.url(), &[]).await;
+    let run_doctor =
+        async || doctor(esker_with_endpoint(&minio.endpoint()), &minio.url(), &[]).await;
     let set_rule = async |prefix: &str, action: &str| {
         let filter = format!("<Filter><Prefix>{prefix}</Prefix></Filter>");
         let rule = format!("<Rule><ID>tidy</ID><Status>Enabled</Status>{filter}{action}</Rule>");
         let xml = format!("<LifecycleConfiguration>{rule}</LifecycleConfiguration>");
         minio.configure("lifecycle", &xml).await;
     };
-    assert_finds(examine().await, &[]);
+    assert_finds(run_doctor().await, &[]);
     assert_eq!(minio.objects(), []);
 
     let expire = "<Expiration><Days>30</Days></Expiration>";
     set_rule("logs/", expire).await;
-    assert_finds(examine().await, &[]);
+    assert_finds(run_doctor().await, &[]);
     set_rule("", expire).await;
-    let eats = ("warning; lifecycle", r#"the rule "tidy" deletes objects at day 30"#);
-    assert_finds(examine().await, &[eats]);
+    let deletes_data = ("warning; lifecycle", r#"the rule "tidy" deletes objects at day 30"#);
+    assert_finds(run_doctor().await, &[deletes_data]);
 
     let enabled = "<VersioningConfiguration><Status>Enabled</Status></VersioningConfiguration>";
     minio.configure("versioning", enabled).await;
-    assert_finds(examine().await, &[eats, ("warning; versioning", "NoncurrentVersionExpiration")]);
-    let tidy = "<Expiration><ExpiredObjectDeleteMarker>true</ExpiredObjectDeleteMarker></Expiration>\
+    assert_finds(
+        run_doctor().await,
+        &[deletes_data, ("warning; versioning", "NoncurrentVersionExpiration")],
+    );
+    let cleanup = "<Expiration><ExpiredObjectDeleteMarker>true</ExpiredObjectDeleteMarker></Expiration>\
         <NoncurrentVersionExpiration><NoncurrentDays>1</NoncurrentDays></NoncurrentVersionExpiration>";
-    set_rule("esker/", tidy).await;
-    assert_finds(examine().await, &[]);
+    set_rule("esker/", cleanup).await;
+    assert_finds(run_doctor().await, &[]);
 }
 
 #[tokio::test]
-async fn it_names_what_is_missing_or_refused() {
+async fn doctor_names_what_is_missing_or_refused() {
     let minio = Minio::start().await;
-    let (url, root) = (&minio.url(), || at(&minio.endpoint()));
-    let unread = [
+    let (url, root) = (&minio.url(), || esker_with_endpoint(&minio.endpoint()));
+    let unreadable = [
         ("warning; lifecycle", "s3:GetLifecycleConfiguration"),
         ("warning; versioning", "s3:GetBucketVersioning"),
     ];
@@ -75,7 +79,7 @@ async fn it_names_what_is_missing_or_refused() {
     assert_finds(doctor(serving, url, &[]).await, &[]);
     let reading = minio.esker_with_policy("### For readers").await;
     let refused = ("fault; put", "allow the key s3:PutObject");
-    assert_finds(doctor(reading, url, &[]).await, &[refused, unread[0], unread[1]]);
+    assert_finds(doctor(reading, url, &[]).await, &[refused, unreadable[0], unreadable[1]]);
 
     let mut mistyped = root();
     mistyped.env("AWS_SECRET_ACCESS_KEY", "mistyped");
@@ -88,7 +92,10 @@ async fn it_names_what_is_missing_or_refused() {
     assert_finds(class, &[("fault; put", "another --storage-class")]);
     let proxy = StoreProxy::start(&minio.endpoint()).await;
     let kms = ["--server-side-encryption", "aws:kms", "--kms-key", "key-7"];
-    assert_finds(doctor(at(&proxy.endpoint()), url, &kms).await, &[("fault; put", "--kms-key")]);
+    assert_finds(
+        doctor(esker_with_endpoint(&proxy.endpoint()), url, &kms).await,
+        &[("fault; put", "--kms-key")],
+    );
     let put = proxy.requests().into_iter().find(|request| request.method == "PUT").unwrap();
     assert_eq!(put.header("x-amz-server-side-encryption"), Some("aws:kms"));
     assert_eq!(put.header("x-amz-server-side-encryption-aws-kms-key-id"), Some("key-7"));
@@ -96,7 +103,7 @@ async fn it_names_what_is_missing_or_refused() {
 }
 
 #[tokio::test]
-async fn it_passes_a_directory_and_leaves_it_empty() {
+async fn doctor_passes_a_directory_and_leaves_it_empty() {
     let directory = tempfile::tempdir().unwrap();
     let url = format!("file://{}", directory.path().display());
     let table = Process::run(tools::esker().args(["doctor", "--object-store", &url]), "").await;

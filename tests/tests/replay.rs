@@ -1,5 +1,5 @@
 //! `esker replay`, on a bucket that uploaders fill with no server, so that each test decides
-//! exactly when an object comes and goes.
+//! exactly when an object is written and deleted.
 
 use std::fs;
 use std::io::Read;
@@ -71,8 +71,8 @@ impl Leader {
     }
 }
 
-/// Founds a cluster with the topic `orders`, and leads its three partitions.
-async fn found(store: Store) -> [Leader; 3] {
+/// Creates a cluster with the topic `orders`, and leads its three partitions.
+async fn create_cluster(store: Store) -> [Leader; 3] {
     let (cluster, topic) = (ClusterId::default(), TopicId(uuid::Uuid::from_u128(7)));
     let bucket = Bucket::new(store, Owner::founder(cluster));
     bucket.store.claim(bucket.owner).await.unwrap();
@@ -115,7 +115,7 @@ async fn found(store: Store) -> [Leader; 3] {
 
 async fn on_directory() -> (TempDir, String, [Leader; 3]) {
     let directory = TempDir::new().unwrap();
-    let leaders = found(Store::directory(directory.path()).unwrap()).await;
+    let leaders = create_cluster(Store::directory(directory.path()).unwrap()).await;
     let url = format!("file://{}", directory.path().display());
     (directory, url, leaders)
 }
@@ -125,15 +125,15 @@ fn replay(mut esker: Command, url: &str, arguments: &str) -> Command {
     esker
 }
 
-/// Gives standard output and standard error.
-async fn failing(url: &str, arguments: &str) -> (String, String) {
+/// Runs a replay that must exit with code 1, and returns its stdout and stderr.
+async fn run_failing(url: &str, arguments: &str) -> (String, String) {
     let mut process = Process::spawn(&mut replay(tools::esker(), url, arguments));
     assert_eq!(process.wait().await.code(), Some(1));
     (process.stdout(), process.stderr())
 }
 
 #[tokio::test]
-async fn it_prints_what_lies_between_two_positions() {
+async fn replay_prints_the_records_between_two_positions() {
     let (_directory, url, [first, second, _]) = on_directory().await;
     first.append(&["a", "b", "c"]).await;
     first.append(&["d", "e"]).await;
@@ -151,8 +151,8 @@ async fn it_prints_what_lies_between_two_positions() {
         ("orders --from latest", ""),
     ] {
         let printed = Process::run(&mut replay(tools::esker(), &url, arguments), "").await;
-        let (other, own): (Vec<_>, Vec<_>) = printed.lines().partition(|line| *line < "a");
-        assert_eq!(other.concat() + &own.concat(), expected, "{arguments}");
+        let (of_second, of_first): (Vec<_>, Vec<_>) = printed.lines().partition(|line| *line < "a");
+        assert_eq!(of_second.concat() + &of_first.concat(), expected, "{arguments}");
     }
     let line = Process::run(&mut replay(tools::esker(), &url, "orders --from 5 --json"), "").await;
     let record = r#"{"partition":0,"offset":5,"timestamp":5000,"key":null,"value":"f""#;
@@ -160,18 +160,18 @@ async fn it_prints_what_lies_between_two_positions() {
 }
 
 #[tokio::test]
-async fn it_follows_with_read_only_keys_through_an_outage() {
+async fn replay_follows_with_read_only_keys_through_an_outage() {
     let minio = Minio::start().await;
-    let [leader, ..] = found(Store::wrap(Arc::new(minio.prefix_store()), "MinIO")).await;
+    let [leader, ..] = create_cluster(Store::wrap(Arc::new(minio.prefix_store()), "MinIO")).await;
     leader.append(&["a", "b"]).await;
     let proxy = StoreProxy::start(&minio.endpoint()).await;
     let mut esker = minio.esker_with_policy("### For readers").await;
     esker.env("AWS_ENDPOINT_URL", proxy.endpoint());
     let arguments = "orders --partition 0 --follow --until 1970-01-01T00:00:03Z";
     let mut process = Process::spawn(&mut replay(esker, &minio.url(), arguments));
-    eventually("it has caught up", async || process.stdout() == "a\nb\n").await;
+    eventually("replay has caught up", async || process.stdout() == "a\nb\n").await;
     proxy.set(StoreFault::Down);
-    eventually("it says that it waits", async || process.stderr().contains("waits")).await;
+    eventually("replay reports that it waits", async || process.stderr().contains("waits")).await;
     leader.append(&["c", "d"]).await;
     proxy.set(StoreFault::None);
     assert!(process.wait().await.success());
@@ -180,7 +180,7 @@ async fn it_follows_with_read_only_keys_through_an_outage() {
 }
 
 #[tokio::test]
-async fn it_reads_the_root_again_when_an_object_expires_under_it() {
+async fn replay_rereads_the_root_when_an_object_expires_during_the_read() {
     let (_directory, url, [leader, ..]) = on_directory().await;
     let pipe_filler = "x".repeat(2 << 20);
     for value in [&pipe_filler, "expires", "stays"] {
@@ -193,20 +193,20 @@ async fn it_reads_the_root_again_when_an_object_expires_under_it() {
     let output = child.wait_with_output().unwrap();
     assert!(output.status.success());
     assert!(output.stdout.ends_with(b"x\nstays\n"));
-    let remarks = String::from_utf8(output.stderr).unwrap();
-    assert!(remarks.contains("Partition 0 now starts at 2: skipping from 1."), "{remarks}");
+    let stderr = String::from_utf8(output.stderr).unwrap();
+    assert!(stderr.contains("Partition 0 now starts at 2: skipping from 1."), "{stderr}");
 }
 
 #[tokio::test]
-async fn it_stops_at_a_damaged_or_missing_object_and_names_it() {
+async fn replay_stops_at_a_damaged_or_missing_object_and_names_it() {
     let (directory, url, [leader, ..]) = on_directory().await;
     for value in ["a", "b", "c"] {
         leader.append(&[value]).await;
     }
     let keys = files_under(directory.path()).into_iter().map(|(key, _)| key);
     let key = keys.filter(|key| key.ends_with(".fragment")).nth(1).unwrap();
-    let stops = async |cause: &str| {
-        let (printed, error) = failing(&url, "orders").await;
+    let assert_stops = async |cause: &str| {
+        let (printed, error) = run_failing(&url, "orders").await;
         assert_eq!(printed, "a\n");
         assert!(error.contains(&format!("from offset 1: the object {key} is {cause}")), "{error}");
     };
@@ -214,28 +214,29 @@ async fn it_stops_at_a_damaged_or_missing_object_and_names_it() {
     let mut bytes = fs::read(&file).unwrap();
     bytes[100] ^= 1;
     fs::write(&file, bytes).unwrap();
-    stops("damaged").await;
+    assert_stops("damaged").await;
     fs::remove_file(&file).unwrap();
-    stops("missing").await;
+    assert_stops("missing").await;
 }
 
 #[tokio::test]
-async fn it_takes_no_lost_root_or_catalog_for_an_empty_one() {
+async fn replay_does_not_treat_a_lost_root_or_catalog_as_empty() {
     let (directory, url, [leader, ..]) = on_directory().await;
     leader.append(&["a"]).await;
     for (folder, cause) in [("/roots/", "/roots/ is missing"), ("/catalog/", "catalog is missing")]
     {
-        for (key, _) in files_under(directory.path()).into_iter().filter(|it| it.0.contains(folder))
+        for (key, _) in
+            files_under(directory.path()).into_iter().filter(|file| file.0.contains(folder))
         {
             fs::remove_file(directory.path().join(key)).unwrap();
         }
-        let (_, error) = failing(&url, "orders").await;
+        let (_, error) = run_failing(&url, "orders").await;
         assert!(error.contains(cause), "{error}");
     }
 }
 
 #[tokio::test]
-async fn it_says_what_is_not_there_and_makes_nothing() {
+async fn replay_names_what_does_not_exist_and_creates_nothing() {
     let (directory, url, _) = on_directory().await;
     for (folder, arguments, cause) in [
         ("", "order", r#"has no topic "order" (it has orders)"#),
@@ -243,7 +244,7 @@ async fn it_says_what_is_not_there_and_makes_nothing() {
         ("owners", "orders", "no cluster has used"),
         ("absent", "orders", "is not a directory"),
     ] {
-        let (_, error) = failing(&format!("{url}/{folder}"), arguments).await;
+        let (_, error) = run_failing(&format!("{url}/{folder}"), arguments).await;
         assert!(error.contains(cause), "{error}");
     }
     assert!(!directory.path().join("absent").exists());

@@ -27,10 +27,11 @@ pub enum StoreFault {
     Throttle,
     /// Lets the store carry out a request, and closes the connection in place of the reply.
     LoseReplies,
-    /// Takes in each fragment upload, and passes it on only when the fault is over, even if its
+    /// Buffers each fragment upload, and forwards it only when the fault is over, even if its
     /// sender is gone by then. Other requests go through.
     HoldFragments,
-    /// Answers each fragment upload itself, and keeps nothing of it: a store that costs no work.
+    /// Answers each fragment upload itself, and discards the data, so that the store uses no
+    /// resources.
     SwallowFragments,
     /// Answers a create-only write with success where the store refuses it.
     IgnoreCreateOnly,

@@ -11,14 +11,14 @@ use tokio::time::{Instant, Sleep, sleep_until};
 /// Small enough for a smooth flow, and large enough that timers cost little.
 const SLICES_PER_SECOND: u64 = 200;
 /// Deadlines add up, so that late timers do not lower the rate. A longer stall is not made up for.
-const ARREARS_MAX: Duration = Duration::from_millis(20);
+const CATCH_UP_MAX: Duration = Duration::from_millis(20);
 
 pub struct Paced {
     body: Incoming,
     bytes_per_second: Option<u64>,
-    /// Received, and yet to be given a deadline.
+    /// Bytes that were received, and have no deadline yet.
     waiting: Bytes,
-    /// Leaves when `due` has passed.
+    /// The bytes to send when `due` has passed.
     slice: Bytes,
     due: Pin<Box<Sleep>>,
 }
@@ -48,7 +48,7 @@ impl Body for Paced {
                 }
             }
             *slice = waiting.split_to(waiting.len().min(rate.div_ceil(SLICES_PER_SECOND) as usize));
-            let start = due.deadline().max(Instant::now() - ARREARS_MAX);
+            let start = due.deadline().max(Instant::now() - CATCH_UP_MAX);
             due.as_mut().reset(start + Duration::from_secs_f64(slice.len() as f64 / rate as f64));
         }
         ready!(due.as_mut().poll(context));

@@ -19,7 +19,7 @@ pub struct StoreRequest {
     pub began: Instant,
     /// When the reply was sent in full, or given up. A held upload also has to reach the store.
     pub ended: Option<Instant>,
-    /// Of the reply's body, so far.
+    /// The bytes of the reply's body that were sent so far.
     pub response_bytes: u64,
 }
 

@@ -1,4 +1,4 @@
-//! Passes requests on to the store, or fails them, as the conditions of the moment say.
+//! Passes requests on to the store, or fails them, according to the current `Conditions`.
 
 use std::error::Error;
 use std::future::pending;
@@ -26,7 +26,7 @@ const SLOW_DOWN: &str = "<?xml version=\"1.0\" encoding=\"UTF-8\"?>\n\
 
 type Payload = Either<Paced, Full<Bytes>>;
 /// Closes the connection without a reply.
-type Failure = Box<dyn Error + Send + Sync>;
+type RelayError = Box<dyn Error + Send + Sync>;
 
 #[derive(Clone)]
 pub(super) struct Relay {
@@ -72,10 +72,13 @@ impl Relay {
                 relay.requests.lock().unwrap().push(recording.0.clone());
                 let response =
                     relay.answer(Request::from_parts(head, body), recording.clone()).await;
-                let is_refusal = response
+                let is_precondition_failed = response
                     .as_ref()
-                    .is_ok_and(|it| it.status() == StatusCode::PRECONDITION_FAILED);
-                must_reset.store(is_refusal && fault == StoreFault::ResetAfterRefusal, Relaxed);
+                    .is_ok_and(|reply| reply.status() == StatusCode::PRECONDITION_FAILED);
+                must_reset.store(
+                    is_precondition_failed && fault == StoreFault::ResetAfterRefusal,
+                    Relaxed,
+                );
                 io::Result::Ok(response.map_err(io::Error::other)?.map(|body| {
                     body.map_frame(move |frame| {
                         recording.replied(frame.data_ref().map_or(0, Bytes::len));
@@ -99,7 +102,7 @@ impl Relay {
         self,
         mut request: Request<Incoming>,
         recording: Arc<Recording>,
-    ) -> Result<Response<Payload>, Failure> {
+    ) -> Result<Response<Payload>, RelayError> {
         let Conditions { fault, first_byte, bytes_per_second } = *self.conditions.borrow();
         if !first_byte.is_zero() {
             tokio::time::sleep(first_byte).await;
@@ -111,7 +114,7 @@ impl Relay {
         let response = match fault {
             StoreFault::Down => return Err("the store is down".into()),
             StoreFault::Hang => {
-                // Only behind the body can the sender be seen to give up.
+                // Read the body first. Only then can the proxy see the sender disconnect.
                 body.collect().await?;
                 pending().await
             }

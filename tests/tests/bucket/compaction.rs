@@ -12,7 +12,7 @@ use crate::program::Program;
 use crate::store::{Store, connect};
 use crate::transactions::{TOPIC, Writer};
 
-const EAGER: [(&str, &str); 3] =
+const EAGER_COMPACTION: [(&str, &str); 3] =
     [("cleanup.policy", "compact"), ("min.cleanable.dirty.ratio", "0"), ("fragment.ms", "100")];
 
 /// What was written at each offset.
@@ -63,15 +63,16 @@ async fn every_client_reads_the_last_values_at_their_offsets() {
     let store = Store::start().await;
     let mut node = store.node().start().await;
     let (client, mut table) = (connect(&node).await, Table::default());
-    // Retention would take records this old, were it in force.
-    create_topic(&client, TOPIC, 1, &[&EAGER[..], &[("retention.ms", "1")]].concat()).await;
+    // Retention would delete records this old, if it applied to a compacted topic.
+    create_topic(&client, TOPIC, 1, &[&EAGER_COMPACTION[..], &[("retention.ms", "1")]].concat())
+        .await;
     let mut random = fastrand::Rng::with_seed(1);
     use Compression::{Gzip, Lz4, Snappy, Zstd};
     for codec in [Compression::None, Gzip, Snappy, Lz4, Zstd] {
         let rows = (0..60).map(|_| (random.u32(..100), random.u8(..5) > 0)).collect();
         table.write(&client, codec, rows).await;
     }
-    // The last batch will be emptied, and a consumer must get past it all the same.
+    // The last batch will be emptied, and a consumer must still get past the empty batch.
     table.write(&client, Gzip, vec![(0, false)]).await;
     await_offsets(&node, &table.last(true)).await;
 
@@ -92,9 +93,9 @@ async fn every_client_reads_the_last_values_at_their_offsets() {
             assert_eq!((read.offset, read.timestamp_ms, &read.content), expected, "{program:?}");
         }
     }
-    let gone = (0..).find(|offset| !live.contains(offset)).unwrap();
-    let found = client.offset(TOPIC, 0, OffsetQuery::Time(LONG_AGO_MS + gone)).await;
-    assert_eq!(found.ok(), live.iter().copied().find(|offset| *offset > gone));
+    let removed = (0..).find(|offset| !live.contains(offset)).unwrap();
+    let found = client.offset(TOPIC, 0, OffsetQuery::Time(LONG_AGO_MS + removed)).await;
+    assert_eq!(found.ok(), live.iter().copied().find(|offset| *offset > removed));
 
     node.run(&["tier", "flush"]).await;
     node.run(&["tier", "verify"]).await;
@@ -102,18 +103,19 @@ async fn every_client_reads_the_last_values_at_their_offsets() {
     store.await_keys(".fragment", 1).await;
     node.assert_quiet();
     node.kill();
-    let heir = store.node();
-    store.restore(&heir).await;
-    let mut heir = heir.start().await;
-    table.write(&connect(&heir).await, Zstd, (0..50).map(|key| (key, true)).collect()).await;
-    await_offsets(&heir, &table.last(false)).await;
-    heir.assert_quiet();
+    let restored = store.node();
+    store.restore(&restored).await;
+    let mut restored = restored.start().await;
+    table.write(&connect(&restored).await, Zstd, (0..50).map(|key| (key, true)).collect()).await;
+    await_offsets(&restored, &table.last(false)).await;
+    restored.assert_quiet();
 }
 
-/// A topic whose markers go at the first chance, and its transactional writer.
-async fn hasty_table(node: &Esker) -> (Log, Writer) {
+/// A topic whose transaction markers are removed as early as possible, and its transactional
+/// writer.
+async fn eagerly_compacted_topic(node: &Esker) -> (Log, Writer) {
     let client = connect(node).await;
-    let settings = [&EAGER[..], &[("delete.retention.ms", "0")]].concat();
+    let settings = [&EAGER_COMPACTION[..], &[("delete.retention.ms", "0")]].concat();
     (Log::create(&client, TOPIC, &settings).await, Writer::start(&client, "writer", 600_000).await)
 }
 
@@ -121,7 +123,7 @@ async fn hasty_table(node: &Esker) -> (Log, Writer) {
 async fn only_a_committed_record_replaces_another() {
     let store = Store::start().await;
     let mut node = store.node().start().await;
-    let (log, mut writer) = hasty_table(&node).await;
+    let (log, mut writer) = eagerly_compacted_topic(&node).await;
     for (value, commits) in [("first", true), ("second", true), ("undone", false)] {
         writer.write(&node, value).await;
         writer.end(&node, commits).await;
@@ -129,7 +131,7 @@ async fn only_a_committed_record_replaces_another() {
     writer.write(&node, "open").await;
     await_offsets(&node, &[2]).await;
     writer.end(&node, false).await;
-    eventually("the aborted records have gone", async || {
+    eventually("the aborted records are removed", async || {
         let fetched = log.fetch(3).await.unwrap();
         let mut batches = Batches(&fetched).flatten().peekable();
         batches.peek().is_some() && batches.all(|(header, _)| header.base_offset.0 == 7)
@@ -141,15 +143,15 @@ async fn only_a_committed_record_replaces_another() {
 }
 
 #[tokio::test]
-async fn an_abort_is_forgotten_with_its_marker() {
+async fn an_aborted_transaction_is_removed_with_its_marker() {
     let store = Store::start().await;
     let mut node = store.node().start().await;
-    let (log, mut writer) = hasty_table(&node).await;
+    let (log, mut writer) = eagerly_compacted_topic(&node).await;
     for (value, commits) in [("undone", false), ("kept", true)] {
         writer.write(&node, value).await;
         writer.end(&node, commits).await;
     }
-    eventually("the abort's marker has gone", async || {
+    eventually("the abort marker is removed", async || {
         let first = Header::parse(&log.fetch(0).await.unwrap());
         first.is_ok_and(|header| header.base_offset.0 == 2)
     })
@@ -163,10 +165,11 @@ async fn with_both_policies_records_expire_too() {
     let store = Store::start().await;
     let mut node = store.node().start().await;
     let (client, mut table) = (connect(&node).await, Table::default());
-    create_topic(&client, TOPIC, 1, &[&EAGER[..], &[("retention.ms", "-1")]].concat()).await;
+    create_topic(&client, TOPIC, 1, &[&EAGER_COMPACTION[..], &[("retention.ms", "-1")]].concat())
+        .await;
     table.write(&client, Compression::None, vec![(1, true), (1, true), (2, true)]).await;
-    let refusal = client.truncate(TOPIC, 0, 1).await.unwrap_err();
-    assert_eq!(refusal.code(), Some(ResponseError::PolicyViolation));
+    let error = client.truncate(TOPIC, 0, 1).await.unwrap_err();
+    assert_eq!(error.code(), Some(ResponseError::PolicyViolation));
 
     node.run(&["topic", "alter", TOPIC, "--set", "cleanup.policy=compact,delete"]).await;
     await_offsets(&node, &[1, 2]).await;

@@ -7,44 +7,49 @@ use kafka_protocol::ResponseError::KafkaStorageError;
 use crate::log::{EARLIEST_LOCAL, Log};
 use crate::store::{Store, assert_fails_saying, connect};
 
-const FRAGMENT: i64 = 64;
+const FRAGMENT_RECORDS: i64 = 64;
 
 /// Five fragments, of which the second is to be damaged, and the fourth deleted.
-struct Scene {
+struct Fixture {
     node: Esker,
     log: Log,
-    victims: [(String, Bytes); 2],
+    originals: [(String, Bytes); 2],
     store: Store,
 }
 
-impl Scene {
-    async fn set() -> Scene {
+impl Fixture {
+    async fn start() -> Fixture {
         let store = Store::start().await;
         let node = store.node().start().await;
         let mut log = Log::create(&connect(&node).await, "events", &[]).await;
         for _ in 0..5 {
-            log.publish(FRAGMENT).await;
+            log.publish(FRAGMENT_RECORDS).await;
         }
         node.run(&["tier", "verify"]).await;
         let keys = store.fragments().await;
         assert_eq!(keys.len(), 5, "each flush makes one fragment: {keys:#?}");
-        let victim = async |key: &String| (key.clone(), store.get(key).await);
-        Scene { node, log, victims: [victim(&keys[1]).await, victim(&keys[3]).await], store }
+        let with_content = async |key: &String| (key.clone(), store.get(key).await);
+        Fixture {
+            node,
+            log,
+            originals: [with_content(&keys[1]).await, with_content(&keys[3]).await],
+            store,
+        }
     }
 
-    async fn do_harm(&self) {
-        let [(damaged, original), (missing, _)] = &self.victims;
+    async fn damage_and_delete(&self) {
+        let [(damaged, original), (missing, _)] = &self.originals;
         let mut flipped = original.to_vec();
         flipped[original.len() / 2] ^= 1;
         self.store.put(damaged, flipped.into()).await;
         self.store.delete(missing).await;
     }
 
-    async fn assert_verify_names_the_victims(&self) {
+    async fn assert_verify_names_both_fragments(&self) {
         let arguments = ["tier", "verify", "--bootstrap", &self.node.bootstrap()];
         let mut verify = Process::spawn(&mut self.node.command(&arguments));
         assert_fails_saying(&mut verify, "2 problems").await;
-        for (key, _) in &self.victims {
+        for (key, _) in &self.originals {
             assert!(verify.stdout().contains(key), "{key} is not in:\n{}", verify.stdout());
         }
     }
@@ -52,12 +57,12 @@ impl Scene {
 
 #[tokio::test]
 async fn a_lost_fragment_is_named_and_never_served_or_skipped() {
-    let scene = Scene::set().await;
-    scene.log.evict().await;
-    scene.do_harm().await;
-    let Scene { node, log, victims, store } = &scene;
+    let fixture = Fixture::start().await;
+    fixture.log.evict().await;
+    fixture.damage_and_delete().await;
+    let Fixture { node, log, originals, store } = &fixture;
 
-    for ((key, _), base) in victims.iter().zip([FRAGMENT, 3 * FRAGMENT]) {
+    for ((key, _), base) in originals.iter().zip([FRAGMENT_RECORDS, 3 * FRAGMENT_RECORDS]) {
         eventually(&format!("a fetch of {key} fails"), async || match log.try_fetch(base).await {
             Ok(records) => {
                 assert!(records.is_empty(), "a fetch of {key} got records");
@@ -71,20 +76,20 @@ async fn a_lost_fragment_is_named_and_never_served_or_skipped() {
         .await;
         eventually(&format!("the log names {key}"), async || node.log().contains(key)).await;
     }
-    for sound in [0, 2, 4] {
-        log.assert_reads(sound * FRAGMENT..(sound + 1) * FRAGMENT).await;
+    for intact in [0, 2, 4] {
+        log.assert_reads(intact * FRAGMENT_RECORDS..(intact + 1) * FRAGMENT_RECORDS).await;
     }
     // No replica has the data, so the first run cannot have repaired it.
     for _ in 0..2 {
-        scene.assert_verify_names_the_victims().await;
+        fixture.assert_verify_names_both_fragments().await;
     }
     let mut replay = Process::spawn(store.command("replay").arg("events"));
-    assert_fails_saying(&mut replay, &victims[0].0).await;
-    let sound_lines = log.lines(0..FRAGMENT as usize);
-    assert!(sound_lines.starts_with(&replay.stdout()), "`replay` went past a damaged fragment");
+    assert_fails_saying(&mut replay, &originals[0].0).await;
+    let intact_lines = log.lines(0..FRAGMENT_RECORDS as usize);
+    assert!(intact_lines.starts_with(&replay.stdout()), "`replay` went past a damaged fragment");
 
-    // As from a backup.
-    for (key, original) in victims {
+    // Put the originals back, as an operator would from a backup.
+    for (key, original) in originals {
         store.put(key, original.clone()).await;
     }
     node.run(&["tier", "verify"]).await;
@@ -94,17 +99,17 @@ async fn a_lost_fragment_is_named_and_never_served_or_skipped() {
 
 #[tokio::test]
 async fn verify_uploads_again_what_a_replica_still_has() {
-    let mut scene = Scene::set().await;
-    scene.do_harm().await;
+    let mut fixture = Fixture::start().await;
+    fixture.damage_and_delete().await;
 
-    scene.assert_verify_names_the_victims().await;
-    scene.node.run(&["tier", "verify"]).await;
-    for (key, original) in &scene.victims {
-        assert!(scene.store.get(key).await == original, "{key} is not as it was");
+    fixture.assert_verify_names_both_fragments().await;
+    fixture.node.run(&["tier", "verify"]).await;
+    for (key, original) in &fixture.originals {
+        assert!(fixture.store.get(key).await == original, "{key} differs from the original");
     }
-    scene.log.evict().await;
-    scene.log.assert_holds_from(0).await;
-    scene.node.assert_unharmed();
+    fixture.log.evict().await;
+    fixture.log.assert_holds_from(0).await;
+    fixture.node.assert_unharmed();
 }
 
 #[tokio::test]
@@ -116,10 +121,11 @@ async fn a_leader_without_a_copy_repairs_from_a_follower() {
     let partition = async || client.topic("events").await.unwrap().partitions.remove(0);
     let preferred = partition().await.replicas[0];
     for _ in 0..2 {
-        log.publish(FRAGMENT).await;
+        log.publish(FRAGMENT_RECORDS).await;
     }
 
-    // On an empty disk it starts from a snapshot, and then takes the lead back.
+    // With an empty disk, the preferred leader starts from a snapshot, and then becomes leader
+    // again.
     let leader = &mut nodes[preferred as usize - 1];
     leader.kill();
     leader.wipe();
@@ -133,7 +139,7 @@ async fn a_leader_without_a_copy_repairs_from_a_follower() {
     let originals = [store.get(&keys[0]).await, store.get(&keys[1]).await];
 
     store.delete(&keys[1]).await;
-    log.assert_reads(FRAGMENT..2 * FRAGMENT).await;
+    log.assert_reads(FRAGMENT_RECORDS..2 * FRAGMENT_RECORDS).await;
     assert!(leader.log().contains(&keys[1]), "no read failed: {}", leader.log());
 
     store.delete(&keys[0]).await;
@@ -143,7 +149,7 @@ async fn a_leader_without_a_copy_repairs_from_a_follower() {
     assert!(verify.stdout().contains("uploaded again"), "{}", verify.stdout());
 
     for (key, original) in keys.iter().zip(originals) {
-        assert!(store.get(key).await == original, "{key} is not as it was");
+        assert!(store.get(key).await == original, "{key} differs from the original");
     }
     log.assert_holds_from(0).await;
     nodes.iter_mut().for_each(Esker::assert_unharmed);

@@ -1,4 +1,4 @@
-//! The disk runs short: uploaded data goes first, then producers wait, and nothing is lost.
+//! The disk fills up: uploaded data is evicted first, then producers wait, and nothing is lost.
 
 use esker_tests::{StoreFault, eventually};
 use kafka_protocol::ResponseError::KafkaStorageError;
@@ -6,12 +6,12 @@ use kafka_protocol::ResponseError::KafkaStorageError;
 use crate::log::{EARLIEST, EARLIEST_LOCAL, LATEST, Log};
 use crate::store::{Store, connect};
 
-/// These count records, which have 1 KiB each.
+/// The disk limit and the segment size, in records of 1 KiB each.
 const LIMIT: i64 = 8 * 1024;
 const SEGMENT: i64 = 1024;
 
 #[tokio::test]
-async fn a_full_disk_sheds_uploaded_data_and_then_refuses_producers() {
+async fn a_full_disk_evicts_uploaded_data_and_then_refuses_producers() {
     let store = Store::start().await;
     let mut node = store.node().flag("--disk-limit", "8MiB").start().await;
     let a_month = ("local.retention.ms", "2592000000");

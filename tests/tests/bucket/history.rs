@@ -50,18 +50,18 @@ impl Log {
         self.client.tier_flush(Some(&self.topic)).await.complete().unwrap();
     }
 
-    /// Writes one more fragment, if no setting cuts it sooner.
+    /// Writes and uploads `count` records. They make one fragment, unless a setting ends it sooner.
     pub async fn publish(&mut self, count: i64) {
         self.write(count).await;
         self.flush().await;
     }
 
-    /// Waits for the uploads that come with no flush.
+    /// Waits for the background uploads, without asking for a flush.
     pub async fn await_uploads(&self) {
         self.await_offset(LATEST_TIERED, self.end() - 1).await;
     }
 
-    /// Leaves every record so far in the bucket alone. Later ones stay on the disk.
+    /// Evicts every record so far, so that only the bucket has them. Later records stay on disk.
     pub async fn evict(&self) {
         self.flush().await;
         self.set("local.retention.ms", "1").await;
@@ -70,11 +70,11 @@ impl Log {
     }
 
     pub async fn status(&self) -> TierRow {
-        let survey = self.client.tier_status(Some(&self.topic)).await.complete().unwrap();
-        survey.rows.into_values().next().expect("the status has a row for the partition")
+        let status = self.client.tier_status(Some(&self.topic)).await.complete().unwrap();
+        status.rows.into_values().next().expect("the status has a row for the partition")
     }
 
-    /// The same records, as another server should have them.
+    /// A copy of this log that expects the same records, but reads and writes through `client`.
     pub fn through(&self, client: &Client) -> Log {
         let client = client.with_own_connections();
         Log { client, topic: self.topic.clone(), entries: self.entries.clone() }
@@ -96,7 +96,8 @@ impl Log {
         Ok(answer.records.clone().unwrap_or_default())
     }
 
-    /// Reads `offsets` as a consumer does, retries included. All that comes must be right.
+    /// Reads `offsets` as a consumer does, retries included. Every record that arrives must have
+    /// the expected offset and value.
     pub async fn assert_reads(&self, offsets: Range<i64>) {
         let (client, mut next) = (self.client.with_own_connections(), offsets.start);
         let mut consumer = Consumer::new(&client, &self.topic, Offsets::from([(0, next)]));

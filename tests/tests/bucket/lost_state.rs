@@ -9,8 +9,8 @@ use crate::store::{Store, assert_fails_saying, connect};
 
 const FIRST_OWNER: &str = "owners/0000000001";
 
-/// Deletes every key that contains `part`. There must be one.
-async fn lose(store: &Store, part: &str) {
+/// Deletes every key that contains `part`. At least one key must match.
+async fn delete_matching(store: &Store, part: &str) {
     let keys = store.keys(part).await;
     assert!(!keys.is_empty(), "no key contains {part:?}");
     for key in keys {
@@ -19,7 +19,7 @@ async fn lose(store: &Store, part: &str) {
 }
 
 #[tokio::test]
-async fn a_running_cluster_reports_each_loss_and_writes_it_again() {
+async fn a_running_cluster_reports_and_rewrites_each_lost_object() {
     let store = Store::start().await;
     // The canary's topic would change the catalog, and so replace its lost copy.
     let mut node = store.node().flag("--canary-interval", "0s").start().await;
@@ -33,7 +33,7 @@ async fn a_running_cluster_reports_each_loss_and_writes_it_again() {
 
     let parts = ["owners/", "/state/catalog/", "/state/groups-", "secrets/"];
     for part in parts {
-        lose(&store, part).await;
+        delete_matching(&store, part).await;
     }
     for part in parts {
         let is_report = |line: &str| line.contains(part) && line.contains("written again");
@@ -46,19 +46,19 @@ async fn a_running_cluster_reports_each_loss_and_writes_it_again() {
     assert_has(&node.run(&["doctor"]).await, "missing from the store");
 
     // A flush does not wait for the next check.
-    lose(&store, "/state/").await;
+    delete_matching(&store, "/state/").await;
     log.flush().await;
     node.kill();
-    let heir = store.node();
-    assert_eq!(store.restore(&heir).await, [("events".to_owned(), 0, 0, 32)]);
-    let heir = heir.start().await;
-    let committed = connect(&heir).await.committed("readers").await.unwrap();
+    let restored = store.node();
+    assert_eq!(store.restore(&restored).await, [("events".to_owned(), 0, 0, 32)]);
+    let restored = restored.start().await;
+    let committed = connect(&restored).await.committed("readers").await.unwrap();
     assert_eq!(committed["events"][&0], 20);
-    assert_has(&heir.run(&["user", "list"]).await, "ann");
+    assert_has(&restored.run(&["user", "list"]).await, "ann");
 }
 
 #[tokio::test]
-async fn nodes_restart_without_the_owner() {
+async fn nodes_restart_without_the_owner_object() {
     let store = Store::start().await;
     let mut nodes = Esker::start_cluster(3, |node| store.attach(node)).await;
     let mut log = Log::create(&connect(&nodes[0]).await, "events", &[]).await;
@@ -70,14 +70,14 @@ async fn nodes_restart_without_the_owner() {
         store.await_keys(FIRST_OWNER, 1).await;
     }
 
-    // With all of them stopped, no running node can write it first.
+    // Stop every node, so that no running node can rewrite the owner object first.
     nodes.iter_mut().for_each(Esker::kill);
     store.delete(FIRST_OWNER).await;
     nodes[0].spawn();
     store.await_keys(FIRST_OWNER, 1).await;
-    // A node that has no majority shows signs of life too.
-    let heir = store.node();
-    let mut restore = Process::spawn(&mut store.watchful_restore_command(&heir));
+    // A node writes its heartbeat even without a majority, so `restore` sees that it is running.
+    let restored = store.node();
+    let mut restore = Process::spawn(&mut store.restore_command_with_heartbeat_check(&restored));
     assert_fails_saying(&mut restore, "signs of life (node 1 ").await;
     nodes[1..].iter_mut().for_each(Esker::spawn);
     for node in &mut nodes {
@@ -90,43 +90,44 @@ async fn nodes_restart_without_the_owner() {
 }
 
 #[tokio::test]
-async fn a_stopped_cluster_is_found_without_its_owner() {
+async fn a_stopped_cluster_is_found_without_its_owner_object() {
     let store = Store::start().await;
     let mut lost = store.node().start().await;
     let mut log = Log::create(&connect(&lost).await, "events", &[]).await;
     log.publish(32).await;
     lost.kill();
-    lose(&store, "owners/").await;
-    // The documents are enough, as they must be in a bucket from before there were heartbeats.
+    delete_matching(&store, "owners/").await;
+    // The state documents alone must identify the cluster, because a bucket from a release without
+    // heartbeats has nothing else.
     for key in store.keys("/heartbeats/").await {
         store.delete(&key).await;
     }
 
     assert_same_lines(&store.replay(&["events"]).await, &log.lines(0..32));
     assert_has(&Process::run(&mut store.command("doctor"), "").await, "0000000001 is missing");
-    let mut stranger = store.node();
-    stranger.spawn();
-    assert_fails_saying(stranger.process(), "holds a cluster's data").await;
+    let mut new_node = store.node();
+    new_node.spawn();
+    assert_fails_saying(new_node.process(), "holds a cluster's data").await;
 
-    let heir = store.node();
-    assert_eq!(store.restore(&heir).await, [("events".to_owned(), 0, 0, 32)]);
-    let heir = heir.start().await;
-    log.through(&connect(&heir).await).assert_holds_from(0).await;
+    let restored = store.node();
+    assert_eq!(store.restore(&restored).await, [("events".to_owned(), 0, 0, 32)]);
+    let restored = restored.start().await;
+    log.through(&connect(&restored).await).assert_holds_from(0).await;
 }
 
 #[tokio::test]
-async fn losing_the_owner_undoes_no_restore() {
+async fn the_old_cluster_stays_fenced_when_owner_objects_are_lost() {
     let store = Store::start().await;
     let mut old = store.node().start().await;
     let mut log = Log::create(&connect(&old).await, "events", &[]).await;
     log.publish(32).await;
     old.kill();
-    let heir = store.node();
-    store.restore(&heir).await;
-    let mut heir = heir.start().await;
-    let mut log = log.through(&connect(&heir).await);
+    let restored = store.node();
+    store.restore(&restored).await;
+    let mut restored = restored.start().await;
+    let mut log = log.through(&connect(&restored).await);
     log.publish(32).await;
-    heir.kill();
+    restored.kill();
 
     for (owner, left) in [("owners/0000000002", 1), (FIRST_OWNER, 0)] {
         store.delete(owner).await;
@@ -134,11 +135,11 @@ async fn losing_the_owner_undoes_no_restore() {
         assert_fails_saying(old.process(), "taken over").await;
         assert_eq!(store.keys("owners/").await.len(), left);
     }
-    heir.restart().await;
+    restored.restart().await;
     log.publish(32).await;
     log.assert_holds_from(0).await;
     assert_eq!(store.keys("owners/").await, ["owners/0000000002"]);
-    heir.assert_unharmed();
+    restored.assert_unharmed();
 }
 
 #[tokio::test]
@@ -148,10 +149,10 @@ async fn a_bucket_without_its_catalog_is_not_restored_as_empty() {
     let mut log = Log::create(&connect(&node).await, "events", &[]).await;
     log.publish(32).await;
     node.kill();
-    lose(&store, "/state/catalog/").await;
+    delete_matching(&store, "/state/catalog/").await;
 
-    let heir = store.node();
-    let mut restore = Process::spawn(store.restore_command(&heir).arg("--skip-damaged"));
+    let restored = store.node();
+    let mut restore = Process::spawn(store.restore_command(&restored).arg("--skip-damaged"));
     assert_fails_saying(&mut restore, "state/catalog is missing").await;
     let mut doctor = Process::spawn(&mut store.command("doctor"));
     assert_fails_saying(&mut doctor, "1 check failed").await;

@@ -4,10 +4,10 @@ mod compaction;
 mod create_only;
 mod damage;
 mod disk;
+mod garbage_collection;
 mod history;
-mod life;
-mod litter;
-#[expect(dead_code, reason = "the other target uses the rest")]
+mod lifecycle;
+#[expect(dead_code, reason = "the end-to-end tests use the rest")]
 #[path = "../end_to_end/log.rs"]
 mod log;
 mod lost_state;

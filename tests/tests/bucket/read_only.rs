@@ -19,15 +19,17 @@ async fn start() -> (Esker, Log, Esker, Store, Store) {
     let live = store.node().start().await;
     let mut log = Log::create(&connect(&live).await, "events", &[]).await;
     log.publish(64).await;
-    let view = store.with_own_proxy().await;
-    let follower = Esker::new().flag("--read-only", &format!("--object-store={}", view.url));
-    let follower = follower.variable("AWS_ENDPOINT_URL", &view.proxy.endpoint()).start().await;
-    (live, log, follower, view, store)
+    let read_only_store = store.with_own_proxy().await;
+    let read_only =
+        Esker::new().flag("--read-only", &format!("--object-store={}", read_only_store.url));
+    let read_only =
+        read_only.variable("AWS_ENDPOINT_URL", &read_only_store.proxy.endpoint()).start().await;
+    (live, log, read_only, read_only_store, store)
 }
 
-async fn assert_group_reads(follower: &Esker, log: &Log, offsets: Range<usize>) {
+async fn assert_group_reads(read_only: &Esker, log: &Log, offsets: Range<usize>) {
     let arguments = [&log.topic, GROUP, &offsets.len().to_string()];
-    let records = Program::Kcat.read("consume", &follower.bootstrap(), &arguments).await;
+    let records = Program::Kcat.read("consume", &read_only.bootstrap(), &arguments).await;
     let values = records.iter().map(|record| record.content.split('\t').nth(1).unwrap());
     let values: String = values.map(|value| format!("{value}\n")).collect();
     assert_same_lines(&values, &log.lines(offsets.clone()));
@@ -35,59 +37,63 @@ async fn assert_group_reads(follower: &Esker, log: &Log, offsets: Range<usize>) 
 }
 
 #[tokio::test]
-async fn it_follows_a_live_cluster_and_keeps_its_own_groups() {
-    let (mut live, mut log, mut follower, view, _store) = start().await;
-    let client = connect(&follower).await;
-    assert_group_reads(&follower, &log, 0..64).await;
+async fn a_read_only_node_follows_a_live_cluster_and_keeps_its_own_groups() {
+    let (mut live, mut log, mut read_only, read_only_store, _store) = start().await;
+    let client = connect(&read_only).await;
+    assert_group_reads(&read_only, &log, 0..64).await;
     log.publish(64).await;
-    assert_group_reads(&follower, &log, 64..128).await;
+    assert_group_reads(&read_only, &log, 64..128).await;
 
     let mut later = Log::create(&log.client, "later", &[]).await;
     later.publish(32).await;
     eventually("the new topic is served", async || client.topic("later").await.is_ok()).await;
     later.through(&client).assert_reads(0..32).await;
 
-    assert!(follower.terminate().await.success());
-    follower.restart().await;
+    assert!(read_only.terminate().await.success());
+    read_only.restart().await;
     let committed = client.committed(GROUP).await.unwrap();
     assert_eq!(committed.get("events"), Some(&Offsets::from([(0, 128)])), "after a restart");
     assert!(log.client.committed(GROUP).await.unwrap().is_empty(), "the live cluster has commits");
     log.publish(64).await;
-    assert_group_reads(&follower, &log, 128..192).await;
+    assert_group_reads(&read_only, &log, 128..192).await;
 
     assert_eq!(log.client.truncate("events", 0, 70).await, Ok(70));
     log.flush().await;
-    let followed = log.through(&client);
-    followed.await_offset(EARLIEST, 70).await;
-    followed.assert_holds_from(70).await;
+    let read_only_log = log.through(&client);
+    read_only_log.await_offset(EARLIEST, 70).await;
+    read_only_log.assert_holds_from(70).await;
 
-    view.assert_asked_only(&["GET", "HEAD"]);
+    read_only_store.assert_only_methods(&["GET", "HEAD"]);
     live.assert_quiet();
-    follower.assert_unharmed();
+    read_only.assert_unharmed();
 }
 
 #[tokio::test]
-async fn it_refuses_every_change() {
-    let (_live, log, mut follower, view, _store) = start().await;
-    let mut followed = log.through(&connect(&follower).await);
-    followed.assert_reads(0..64).await;
+async fn a_read_only_node_refuses_every_change() {
+    let (_live, log, mut read_only, read_only_store, _store) = start().await;
+    let mut read_only_log = log.through(&connect(&read_only).await);
+    read_only_log.assert_reads(0..64).await;
 
-    let client = followed.client.clone().with_retry_timeout(Duration::ZERO);
+    let client = read_only_log.client.clone().with_retry_timeout(Duration::ZERO);
     let shorter = [("retention.ms".to_owned(), Some("1".to_owned()))];
     for (change, outcome) in [
-        ("a produce", followed.try_write(1).await),
+        ("a produce", read_only_log.try_write(1).await),
         ("a new topic", client.create_topic("new", &NewTopic::default()).await.map(drop)),
         ("more partitions", client.grow_topic("events", 2).await.map(drop)),
         ("a setting", client.alter_settings("events", &shorter).await),
         ("a truncation", client.truncate("events", 0, 10).await.map(drop)),
         ("a deletion", client.delete_topic("events").await),
     ] {
-        let is_final = outcome.as_ref().is_err_and(|it| it.code().is_some() && !it.is_retriable());
-        assert!(is_final, "{change} got {outcome:?}, and not a refusal that clients give up on");
+        let is_non_retriable =
+            outcome.as_ref().is_err_and(|error| error.code().is_some() && !error.is_retriable());
+        assert!(
+            is_non_retriable,
+            "{change} got {outcome:?}, instead of a non-retriable error code"
+        );
     }
     assert!(client.topic_or_create("new").await.is_err(), "a topic was made on first use");
 
-    followed.assert_holds_from(0).await;
-    view.assert_asked_only(&["GET", "HEAD"]);
-    follower.assert_unharmed();
+    read_only_log.assert_holds_from(0).await;
+    read_only_store.assert_only_methods(&["GET", "HEAD"]);
+    read_only.assert_unharmed();
 }

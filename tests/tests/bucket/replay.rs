@@ -8,7 +8,7 @@ use crate::log::{Log, create_topic};
 use crate::store::{Store, assert_fails_saying, connect};
 
 #[tokio::test]
-async fn it_prints_what_was_published_and_only_reads() {
+async fn replay_prints_published_records_and_never_writes() {
     let store = Store::start().await;
     let mut node = store.node().start().await;
     let client = connect(&node).await;
@@ -50,5 +50,5 @@ async fn it_prints_what_was_published_and_only_reads() {
 
     let mut unknown = Process::spawn(reader.command("replay").arg("absent"));
     assert_fails_saying(&mut unknown, "absent").await;
-    reader.assert_asked_only(&["GET"]);
+    reader.assert_only_methods(&["GET"]);
 }

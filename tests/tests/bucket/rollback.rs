@@ -20,8 +20,9 @@ async fn node_with_snapshot(store: &Store) -> (Esker, Log, Snapshot) {
     (node, log, snapshot)
 }
 
-/// It must exit before it is ready, twice over, and leave the bucket's history as it was.
-async fn assert_refuses(store: &Store, node: &mut Esker, naming: &str) {
+/// Starts the node twice. Each time it must exit before it is ready, with `error_part` in its
+/// error, and leave the bucket's history unchanged.
+async fn assert_refuses_to_start(store: &Store, node: &mut Esker, error_part: &str) {
     let published = store.keys("/topics/").await;
     for _ in 0..2 {
         node.spawn();
@@ -31,35 +32,35 @@ async fn assert_refuses(store: &Store, node: &mut Esker, naming: &str) {
         })
         .await;
         assert_eq!(process.stdout(), "", "a node that is behind its bucket is ready");
-        assert_fails_saying(process, naming).await;
+        assert_fails_saying(process, error_part).await;
     }
     assert_eq!(store.keys("/topics/").await, published);
 }
 
 #[tokio::test]
-async fn a_node_that_has_forgotten_published_records_refuses_to_run() {
+async fn a_node_that_lacks_published_records_refuses_to_run() {
     let store = Store::start().await;
     let (mut node, mut log, snapshot) = node_with_snapshot(&store).await;
     log.publish(32).await;
     node.kill();
     snapshot.put_back_in_place();
-    assert_refuses(&store, &mut node, "partition 0 of \"events\"").await;
+    assert_refuses_to_start(&store, &mut node, "partition 0 of \"events\"").await;
 
-    let heir = store.node();
-    assert_eq!(store.restore(&heir).await, [("events".to_owned(), 0, 0, 64)]);
-    let heir = heir.start().await;
-    log.through(&connect(&heir).await).assert_holds_from(0).await;
+    let restored = store.node();
+    assert_eq!(store.restore(&restored).await, [("events".to_owned(), 0, 0, 64)]);
+    let restored = restored.start().await;
+    log.through(&connect(&restored).await).assert_holds_from(0).await;
 }
 
 #[tokio::test]
-async fn a_node_that_has_forgotten_a_topic_refuses_to_run() {
+async fn a_node_that_lacks_a_published_topic_refuses_to_run() {
     let store = Store::start().await;
     let (mut node, log, snapshot) = node_with_snapshot(&store).await;
     Log::create(&log.client, "later", &[]).await.publish(32).await;
     node.kill();
     snapshot.put_back_as_copy();
     let catalogs = store.keys("/state/catalog/").await;
-    assert_refuses(&store, &mut node, "the catalog").await;
+    assert_refuses_to_start(&store, &mut node, "the catalog").await;
     assert_eq!(store.keys("/state/catalog/").await, catalogs);
 }
 
@@ -88,7 +89,7 @@ async fn a_catalog_that_was_rolled_back_and_then_changed_is_never_published() {
 }
 
 #[tokio::test]
-async fn a_node_that_has_forgotten_group_offsets_refuses_to_run() {
+async fn a_node_that_lacks_published_group_offsets_refuses_to_run() {
     let store = Store::start().await;
     let (mut node, log, snapshot) = node_with_snapshot(&store).await;
     log.client.commit("readers", "events", &Offsets::from([(0, 7)])).await.unwrap();
@@ -96,7 +97,7 @@ async fn a_node_that_has_forgotten_group_offsets_refuses_to_run() {
     node.kill();
     snapshot.put_back_as_copy();
     let documents = store.keys("/state/groups-").await;
-    assert_refuses(&store, &mut node, "the groups in").await;
+    assert_refuses_to_start(&store, &mut node, "the groups in").await;
     assert_eq!(store.keys("/state/groups-").await, documents);
 }
 
@@ -104,7 +105,7 @@ async fn a_node_that_has_forgotten_group_offsets_refuses_to_run() {
 async fn a_copied_disk_takes_no_writes_until_the_store_is_back() {
     let store = Store::start().await;
     let (mut node, mut log, snapshot) = node_with_snapshot(&store).await;
-    let mut forgetful = log.through(&log.client);
+    let mut rolled_back_log = log.through(&log.client);
     log.publish(32).await;
     node.kill();
     snapshot.put_back_as_copy();
@@ -117,8 +118,8 @@ async fn a_copied_disk_takes_no_writes_until_the_store_is_back() {
         !process.stdout().is_empty() || process.stderr().contains("trust-disk")
     })
     .await;
-    forgetful.client = connect(&node).await.with_retry_timeout(Duration::from_secs(2));
-    assert!(forgetful.try_write(1).await.is_err(), "a published offset was used again");
+    rolled_back_log.client = connect(&node).await.with_retry_timeout(Duration::from_secs(2));
+    assert!(rolled_back_log.try_write(1).await.is_err(), "a published offset was used again");
 
     store.proxy.set(StoreFault::None);
     assert_fails_saying(node.process(), "`esker restore`").await;
@@ -132,11 +133,11 @@ async fn a_copied_disk_that_its_operator_trusts_serves_without_the_store() {
     node.kill();
     snapshot.put_back_as_copy();
     store.proxy.set(StoreFault::Down);
-    let consent = node.data_directory().join("trust-disk");
-    fs::write(&consent, "").unwrap();
+    let trust_file = node.data_directory().join("trust-disk");
+    fs::write(&trust_file, "").unwrap();
     node.restart().await;
     log.write(32).await;
-    assert!(!consent.exists(), "the consent would hold for a later start too");
+    assert!(!trust_file.exists(), "`trust-disk` would apply to a later start too");
 
     let mut doctor = node.command(&["doctor"]);
     let mut doctor = Process::spawn(doctor.env("ESKER_BOOTSTRAP", node.bootstrap()));

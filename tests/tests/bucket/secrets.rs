@@ -1,4 +1,5 @@
-//! Password hashes and webhooks lie under `secrets/`, where the readers' keys can't reach them.
+//! Password hashes and webhooks are stored under `secrets/`, where the readers' keys can't reach
+//! them.
 
 use std::process::Command;
 
@@ -28,8 +29,9 @@ async fn node_with_secrets(store: &Store, webhook: &Port) -> (Esker, Log) {
     (node, log)
 }
 
-/// Those of [`SECRETS`] that some object holds, under `secrets/` or else outside it.
-async fn found(store: &Store, under_secrets: bool) -> Vec<&'static str> {
+/// The [`SECRETS`] that occur in objects under `secrets/`, or, if `under_secrets` is false, in all
+/// other objects.
+async fn find_secrets(store: &Store, under_secrets: bool) -> Vec<&'static str> {
     let mut text = String::new();
     for key in store.keys("").await {
         if key.starts_with("secrets/") == under_secrets {
@@ -50,16 +52,16 @@ fn with_keys_of(mut node: Esker, command: &Command) -> Esker {
 }
 
 /// Restores, and checks that the new cluster publishes every secret that the old one had.
-async fn assert_restores_whole(store: &Store) {
-    let heir = store.node();
-    store.restore(&heir).await;
-    let heir = heir.start().await;
-    heir.run(&["tier", "flush"]).await;
+async fn assert_restores_all_secrets(store: &Store) {
+    let restored = store.node();
+    store.restore(&restored).await;
+    let restored = restored.start().await;
+    restored.run(&["tier", "flush"]).await;
     let keys = store.keys("/catalog/").await;
     assert!(keys.iter().all(|key| key.contains("/0000000002-")), "{keys:?}");
-    assert_eq!(found(store, true).await, SECRETS);
-    assert_eq!(found(store, false).await, [""; 0]);
-    assert_has(&heir.run(&["user", "list"]).await, "ann");
+    assert_eq!(find_secrets(store, true).await, SECRETS);
+    assert_eq!(find_secrets(store, false).await, [""; 0]);
+    assert_has(&restored.run(&["user", "list"]).await, "ann");
 }
 
 /// Lays the bucket out as releases without `secrets/` did: the whole catalog is under `state/`.
@@ -67,7 +69,7 @@ async fn move_secrets_into_the_catalog(store: &Store) {
     let (secret, public) = (store.keys("secrets/").await, store.keys("/state/catalog/").await);
     store.put(&public[0], store.get(&secret[0]).await).await;
     store.delete(&secret[0]).await;
-    assert_eq!(found(store, false).await, SECRETS);
+    assert_eq!(find_secrets(store, false).await, SECRETS);
 }
 
 #[tokio::test]
@@ -77,8 +79,8 @@ async fn the_readers_policy_gives_the_records_and_no_secret() {
     let (store, webhook) = (Store::on_minio(minio).await, Port::reserve());
     let (mut node, log) = node_with_secrets(&store, &webhook).await;
     node.kill();
-    assert_eq!(found(&store, false).await, [""; 0]);
-    assert_eq!(found(&store, true).await, SECRETS);
+    assert_eq!(find_secrets(&store, false).await, [""; 0]);
+    assert_eq!(find_secrets(&store, true).await, SECRETS);
 
     let reader = with_keys_of(Esker::new(), &keys);
     let mut replay = reader.command(&["replay", "--object-store", &store.url, "events"]);
@@ -86,18 +88,18 @@ async fn the_readers_policy_gives_the_records_and_no_secret() {
     let restore = ["restore", "--dry-run", "--take-over", "--object-store", &store.url];
     assert_fails_saying(&mut Process::spawn(&mut reader.command(&restore)), "refused access").await;
 
-    let follower = || {
+    let read_only_node = || {
         let node = with_keys_of(Esker::new(), &keys).flag("--object-store", &store.url);
         node.variable("ESKER_READ_ONLY", "true")
     };
-    let mut plain = follower().start().await;
+    let mut plain = read_only_node().start().await;
     log.through(&connect(&plain).await).assert_reads(0..32).await;
     plain.assert_quiet();
-    let with_logins = follower().secure("SASL_PLAINTEXT").start().await;
+    let with_logins = read_only_node().secure("SASL_PLAINTEXT").start().await;
     assert_has(&with_logins.log(), "nobody can log in with a password");
     assert!(!with_logins.run(&["user", "list"]).await.contains("ann"));
 
-    assert_restores_whole(&store).await;
+    assert_restores_all_secrets(&store).await;
 }
 
 #[tokio::test]
@@ -107,13 +109,16 @@ async fn a_catalog_that_holds_its_secrets_is_replaced_and_is_restored_whole() {
     node.kill();
     move_secrets_into_the_catalog(&store).await;
     node.restart().await;
-    eventually("no secret is left outside", async || found(&store, false).await.is_empty()).await;
+    eventually("all secrets are in secrets/", async || {
+        find_secrets(&store, false).await.is_empty()
+    })
+    .await;
     node.run(&["tier", "flush"]).await;
-    assert_eq!(found(&store, true).await, SECRETS);
+    assert_eq!(find_secrets(&store, true).await, SECRETS);
 
     node.kill();
     move_secrets_into_the_catalog(&store).await;
-    assert_restores_whole(&store).await;
+    assert_restores_all_secrets(&store).await;
 }
 
 #[tokio::test]
@@ -123,17 +128,17 @@ async fn lost_secrets_stop_a_restore_unless_they_are_left_out() {
     node.kill();
     store.delete(&store.keys("secrets/").await[0]).await;
 
-    let heir = store.node();
-    let mut careful = Process::spawn(&mut store.restore_command(&heir));
+    let restored = store.node();
+    let mut careful = Process::spawn(&mut store.restore_command(&restored));
     assert_fails_saying(&mut careful, "leave out the users and the webhooks").await;
-    Process::run(store.restore_command(&heir).arg("--skip-damaged"), "").await;
-    let heir = heir.start().await;
-    log.through(&connect(&heir).await).assert_holds_from(0).await;
-    assert!(!heir.run(&["user", "list"]).await.contains("ann"));
+    Process::run(store.restore_command(&restored).arg("--skip-damaged"), "").await;
+    let restored = restored.start().await;
+    log.through(&connect(&restored).await).assert_holds_from(0).await;
+    assert!(!restored.run(&["user", "list"]).await.contains("ann"));
 }
 
 #[tokio::test]
-async fn the_last_secret_leaves_the_bucket_with_its_queue() {
+async fn the_last_secret_is_deleted_from_the_bucket_with_its_queue() {
     let (store, webhook) = (Store::start().await, Port::reserve());
     let node = store.node().flag("--push-allow", "127.0.0.1");
     let node = node.variable("ESKER_PUSH_SECRET", WEBHOOK_KEY).start().await;

@@ -17,20 +17,25 @@ async fn tiering_is_turned_on_for_a_topic_with_data_and_off_with_nothing_lost() 
     let client = connect(&node).await;
     let eager = [EAGER_UPLOADS, ("local.retention.ms", "1")];
     let mut log = Log::create(&client, "events", &[eager[0], eager[1], (TIERING, "false")]).await;
-    // By the time that this has uploaded and evicted a later record, the other has had its chance.
-    let mut witness = Log::create(&client, "witness", &eager).await;
-    let mut let_time_pass = async || {
-        witness.write(1).await;
-        witness.await_offset(EARLIEST_LOCAL, witness.end()).await;
+    // A control topic with tiering on. Once it has uploaded and evicted a later record, `events`
+    // has had time to do the same.
+    let mut control = Log::create(&client, "witness", &eager).await;
+    let mut await_control_eviction = async || {
+        control.write(1).await;
+        control.await_offset(EARLIEST_LOCAL, control.end()).await;
     };
 
     log.write(128).await;
-    let_time_pass().await;
-    let of_witness = store.fragments().await;
-    assert_eq!(of_witness.len(), 1, "only the witness uploads: {of_witness:#?}");
+    await_control_eviction().await;
+    let control_fragments = store.fragments().await;
+    assert_eq!(
+        control_fragments.len(),
+        1,
+        "only the control topic uploads: {control_fragments:#?}"
+    );
     let uploaded = async || {
         let mut fragments = store.fragments().await;
-        fragments.retain(|key| topic_folder(key) != topic_folder(&of_witness[0]));
+        fragments.retain(|key| topic_folder(key) != topic_folder(&control_fragments[0]));
         fragments
     };
     log.assert_holds_from(0).await;
@@ -42,7 +47,7 @@ async fn tiering_is_turned_on_for_a_topic_with_data_and_off_with_nothing_lost() 
     log.set(TIERING, "false").await;
     let before = uploaded().await;
     log.write(128).await;
-    let_time_pass().await;
+    await_control_eviction().await;
     node.run(&["tier", "gc"]).await;
     assert_eq!(uploaded().await, before, "with tiering off, the bucket stays as it is");
     node.kill();
@@ -80,12 +85,12 @@ async fn a_store_that_cannot_encrypt_is_explained_in_a_sentence() {
     let store = Store::start().await;
     let mut node = store.node().flag(ENCRYPTION_FLAG, "AES256");
     node.spawn();
-    eventually("the node speaks of the refusal", async || node.log().ends_with('\n')).await;
+    eventually("the node logs the store's error", async || node.log().ends_with('\n')).await;
 
-    let said = node.log();
-    assert!(said.contains(ENCRYPTION_FLAG), "{said:?} does not name the flag");
-    assert!(said.lines().count() == 1 && !said.contains('<'), "{said:?} is not one sentence");
+    let logged = node.log();
+    assert!(logged.contains(ENCRYPTION_FLAG), "{logged:?} does not name the flag");
+    assert!(logged.lines().count() == 1 && !logged.contains('<'), "{logged:?} is not one sentence");
     let requests = store.proxy.requests();
     assert!(requests.iter().any(|request| request.header(ENCRYPTION_HEADER) == Some("AES256")));
-    assert_eq!(store.keys("").await, [""; 0], "these were stored without encryption");
+    assert_eq!(store.keys("").await, [""; 0], "objects were stored without encryption");
 }

@@ -1,4 +1,5 @@
-//! A prefix in an S3 server. Esker reaches it through a proxy, and the test directly.
+//! A prefix in an S3 server. Esker reaches the server through a proxy. The test reaches it
+//! directly.
 
 use std::any::Any;
 use std::process::Command;
@@ -35,7 +36,7 @@ impl Store {
         Store::open(seaweed.url(), seaweed.endpoint(), Rc::new(seaweed)).await
     }
 
-    /// The same prefix, for a program whose requests are to be told apart.
+    /// The same prefix behind a new proxy, so that one program's requests are recorded separately.
     pub async fn with_own_proxy(&self) -> Store {
         Store::open(self.url.clone(), self.server_endpoint.clone(), self.server.clone()).await
     }
@@ -74,25 +75,26 @@ impl Store {
         Process::run(self.command("replay").args(arguments), "").await
     }
 
-    /// A restore that does not spend 20 seconds watching for signs of life.
-    pub fn restore_command(&self, heir: &Esker) -> Command {
-        let mut command = self.watchful_restore_command(heir);
+    /// A restore that does not spend 20 seconds checking for the heartbeats of a running cluster.
+    pub fn restore_command(&self, target: &Esker) -> Command {
+        let mut command = self.restore_command_with_heartbeat_check(target);
         command.arg("--take-over");
         command
     }
 
-    pub fn watchful_restore_command(&self, heir: &Esker) -> Command {
+    pub fn restore_command_with_heartbeat_check(&self, target: &Esker) -> Command {
         let mut command = self.command("restore");
-        command.args(["--json", "--data-dir"]).arg(heir.data_directory());
+        command.args(["--json", "--data-dir"]).arg(target.data_directory());
         command
     }
 
-    /// Restores into the directory of `heir`, and returns the topic, partition, start and end of
-    /// all that was recovered, in order.
-    pub async fn restore(&self, heir: &Esker) -> Vec<(String, i64, i64, i64)> {
-        let printed = Process::run(&mut self.restore_command(heir), "").await;
+    /// Restores into the directory of `target`, and returns the topic, partition, start and end of
+    /// each recovered partition, in order.
+    pub async fn restore(&self, target: &Esker) -> Vec<(String, i64, i64, i64)> {
+        let printed = Process::run(&mut self.restore_command(target), "").await;
         let row = |row: &Value| {
-            let [partition, start, end] = ["partition", "start", "end"].map(|it| row[it].as_i64());
+            let [partition, start, end] =
+                ["partition", "start", "end"].map(|field| row[field].as_i64());
             Some((row["topic"].as_str()?.to_owned(), partition?, start?, end?))
         };
         let rows = serde_json::from_str::<Vec<Value>>(&printed).ok();
@@ -125,7 +127,7 @@ impl Store {
         self.objects.get(&key.into()).await.unwrap().bytes().await.unwrap()
     }
 
-    /// `None` if the object has gone since it was listed.
+    /// `None` if the object was deleted since it was listed.
     pub async fn find(&self, key: &str) -> Option<Bytes> {
         match self.objects.get(&key.into()).await {
             Err(object_store::Error::NotFound { .. }) => None,
@@ -146,7 +148,7 @@ impl Store {
         self.proxy.requests().into_iter().filter(|each| each.moves_fragment(method)).collect()
     }
 
-    pub fn assert_asked_only(&self, methods: &[&str]) {
+    pub fn assert_only_methods(&self, methods: &[&str]) {
         assert!(!self.fragment_requests("GET").is_empty(), "no fragment came through the proxy");
         for StoreRequest { method, path, .. } in self.proxy.requests() {
             assert!(methods.contains(&method.as_str()), "the store was sent {method} {path}");
@@ -165,7 +167,7 @@ pub async fn connect(node: &Esker) -> Client {
 
 /// Waits for `process` to exit with code 1, and checks that its stderr says `part`.
 pub async fn assert_fails_saying(process: &mut Process, part: &str) {
-    let (status, said) = (process.wait().await, process.stderr());
-    assert_eq!(status.code(), Some(1), "{status}, after: {said}");
-    assert!(said.contains(part), "{part:?} is not in {said:?}");
+    let (status, stderr) = (process.wait().await, process.stderr());
+    assert_eq!(status.code(), Some(1), "{status}, after: {stderr}");
+    assert!(stderr.contains(part), "{part:?} is not in {stderr:?}");
 }

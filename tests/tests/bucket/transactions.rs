@@ -1,4 +1,5 @@
-//! Aborted records stay hidden from every reader of the bucket, wherever their markers lie.
+//! Aborted records stay hidden from every reader of the bucket, wherever their transaction markers
+//! are stored.
 
 use esker_client::{Client, Connection, OffsetQuery, check, text};
 use esker_segment::batch::Builder;
@@ -13,7 +14,7 @@ use crate::store::{Store, connect};
 
 pub const TOPIC: &str = "events";
 
-/// A producer of the newer protocol, whose records all have one key.
+/// A transactional producer that uses the newer transaction protocol. Its records all have one key.
 pub struct Writer {
     name: &'static str,
     producer: (i64, i16),
@@ -64,44 +65,48 @@ impl Writer {
     }
 }
 
-async fn await_stable_end(node: &Esker, end: i64) {
+async fn await_last_stable_offset(node: &Esker, end: i64) {
     let client = connect(node).await;
-    eventually(&format!("nothing is open below {end}"), async || {
+    eventually(&format!("the last stable offset is {end}"), async || {
         client.offset(TOPIC, 0, OffsetQuery::Latest).await == Ok(end)
     })
     .await;
 }
 
-/// From every offset, since a read that starts inside a transaction has to know of it too.
+/// Reads from every offset, because a read that starts inside a transaction must also know of that
+/// transaction.
 async fn assert_serves(node: &Esker, end: i64, records: &[(i64, &str)]) {
-    await_stable_end(node, end).await;
+    await_last_stable_offset(node, end).await;
     for from in 0..end {
         let printed = node.run(&["consume", TOPIC, "--from", &from.to_string()]).await;
-        let expected = records.iter().filter(|(offset, _)| *offset >= from).map(|it| it.1);
+        let expected = records.iter().filter(|(offset, _)| *offset >= from).map(|record| record.1);
         assert_eq!(Vec::from_iter(printed.lines()), Vec::from_iter(expected), "from {from}");
     }
     let arguments = [TOPIC, "0", "0", &records.len().to_string()];
     let read = Program::ConfluentKafka.read("seek", &node.bootstrap(), &arguments).await;
-    assert!(read.iter().map(|it| it.offset).eq(records.iter().map(|it| it.0)), "{read:?}");
+    assert!(
+        read.iter().map(|record| record.offset).eq(records.iter().map(|record| record.0)),
+        "{read:?}"
+    );
 }
 
 #[tokio::test]
-async fn across_fragments_the_tier_boundary_and_a_restore() {
+async fn aborted_records_stay_hidden_across_fragments_tiers_and_a_restore() {
     let store = Store::start().await;
     let mut node = store.node().start().await;
     let client = connect(&node).await;
     let log = Log::create(&client, TOPIC, &[FOREVER]).await;
-    let mut keeper = Writer::start(&client, "keeper", 600_000).await;
-    let mut quitter = Writer::start(&client, "quitter", 600_000).await;
+    let mut committer = Writer::start(&client, "keeper", 600_000).await;
+    let mut aborter = Writer::start(&client, "quitter", 600_000).await;
 
-    keeper.write(&node, "a").await;
-    quitter.write(&node, "undone").await;
+    committer.write(&node, "a").await;
+    aborter.write(&node, "undone").await;
     log.flush().await;
     assert_eq!(store.replay(&[TOPIC]).await, "");
-    keeper.end(&node, true).await;
-    await_stable_end(&node, 1).await;
-    quitter.write(&node, "undone").await;
-    keeper.write(&node, "b").await;
+    committer.end(&node, true).await;
+    await_last_stable_offset(&node, 1).await;
+    aborter.write(&node, "undone").await;
+    committer.write(&node, "b").await;
     node.run(&["topic", "alter", TOPIC, "--set", "local.retention.ms=1"]).await;
     log.flush().await;
     eventually("the records have left the disk", async || {
@@ -110,44 +115,45 @@ async fn across_fragments_the_tier_boundary_and_a_restore() {
     .await;
     assert_eq!(store.replay(&[TOPIC]).await, "a\n");
 
-    // A restart forgets neither, and the markers are on the disk while the records are not.
+    // Both open transactions survive a restart. Their markers will be on disk, while their records
+    // are only in the bucket.
     node.kill();
     node.restart().await;
-    quitter.end(&node, false).await;
-    await_stable_end(&node, 4).await;
-    keeper.end(&node, true).await;
+    aborter.end(&node, false).await;
+    await_last_stable_offset(&node, 4).await;
+    committer.end(&node, true).await;
     let mut committed = vec![(0, "a"), (4, "b")];
     assert_serves(&node, 7, &committed).await;
 
-    quitter.write(&node, "c").await;
-    quitter.end(&node, true).await;
-    await_stable_end(&node, 9).await;
-    quitter.write(&node, "open").await;
-    keeper.write(&node, "d").await;
-    keeper.end(&node, true).await;
-    // Its next write waits for that marker.
-    keeper.write(&node, "open").await;
+    aborter.write(&node, "c").await;
+    aborter.end(&node, true).await;
+    await_last_stable_offset(&node, 9).await;
+    aborter.write(&node, "open").await;
+    committer.write(&node, "d").await;
+    committer.end(&node, true).await;
+    // The producer's next write waits until that commit marker is written.
+    committer.write(&node, "open").await;
     committed.push((7, "c"));
     node.run(&["tier", "flush"]).await;
     assert_eq!(store.replay(&[TOPIC]).await, "a\nb\nc\n");
     assert_eq!(store.replay(&[TOPIC, "--from", "3", "--until", "5"]).await, "b\n");
-    let follower = Esker::new().flag("--read-only", &format!("--object-store={}", store.url));
-    let follower = follower.variable("AWS_ENDPOINT_URL", &store.proxy.endpoint()).start().await;
-    assert_serves(&follower, 9, &committed).await;
+    let read_only = Esker::new().flag("--read-only", &format!("--object-store={}", store.url));
+    let read_only = read_only.variable("AWS_ENDPOINT_URL", &store.proxy.endpoint()).start().await;
+    assert_serves(&read_only, 9, &committed).await;
 
     node.kill();
-    let heir = store.node();
-    store.restore(&heir).await;
-    let mut heir = heir.start().await;
+    let restored = store.node();
+    store.restore(&restored).await;
+    let mut restored = restored.start().await;
     committed.push((10, "d"));
-    assert_serves(&heir, 15, &committed).await;
+    assert_serves(&restored, 15, &committed).await;
     assert_eq!(
-        quitter.try_write(&heir, "late").await,
+        aborter.try_write(&restored, "late").await,
         Some(ResponseError::InvalidProducerIdMapping)
     );
-    heir.run(&["tier", "flush"]).await;
+    restored.run(&["tier", "flush"]).await;
     assert_eq!(store.replay(&[TOPIC]).await, "a\nb\nc\nd\n");
-    heir.assert_unharmed();
+    restored.assert_unharmed();
 }
 
 #[tokio::test]
@@ -158,7 +164,7 @@ async fn a_silent_producer_is_aborted_and_its_late_write_refused() {
     Log::create(&client, TOPIC, &[FOREVER]).await;
     let mut silent = Writer::start(&client, "silent", 500).await;
     silent.write(&node, "undone").await;
-    await_stable_end(&node, 2).await;
+    await_last_stable_offset(&node, 2).await;
     assert_eq!(silent.try_write(&node, "late").await, Some(ResponseError::InvalidProducerEpoch));
     assert_eq!(node.run(&["consume", TOPIC]).await, "");
     node.assert_quiet();

@@ -11,7 +11,7 @@ use tokio::time::timeout;
 use crate::log::{Entry, FOREVER, LONG_AGO_MS, Log, batch};
 use crate::shim::Shim;
 
-/// A node whose syncs of segments are held, and a topic with `write.caching` and this limit.
+/// A node whose segment syncs are blocked, and a topic with `write.caching` and this limit.
 async fn start(limit: (&str, &str)) -> (Shim, Esker, Log) {
     let shim = Shim::build().await;
     let node = shim.preload(Esker::new()).start().await;
@@ -34,7 +34,7 @@ async fn the_record_that_reaches_flush_messages_waits_for_a_sync() {
         log.append(Compression::None, record()).await;
     }
     let mut third = Box::pin(log.produce(batch(Builder::new(), &record())));
-    assert!(timeout(Duration::from_secs(1), &mut third).await.is_err(), "it needed no sync");
+    assert!(timeout(Duration::from_secs(1), &mut third).await.is_err(), "acknowledged unsynced");
     eventually("the sync has begun", async || shim.is_holding_a_sync()).await;
     shim.release_segment_syncs();
     assert_eq!(third.await, Ok(2));

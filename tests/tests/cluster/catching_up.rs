@@ -1,4 +1,5 @@
-//! A replica that lacks history takes the snapshot and the tail, though its peers have it all.
+//! A replica that lacks history copies only the snapshot and the tail that is not yet uploaded,
+//! even though its peers still have the whole log.
 
 use esker_segment::batch::Compression;
 use esker_tests::Esker;
@@ -13,7 +14,7 @@ const HISTORY_BYTES: usize = 16 * BATCH_BYTES;
 /// Room for the tail, the catalog and the pings.
 const CATCH_UP_BYTES_MAX: u64 = HISTORY_BYTES as u64 / 4;
 
-/// Writes history, has it tiered, and writes a tail that is not.
+/// Writes history, uploads it, and then writes a tail that is not uploaded.
 async fn make_history(cluster: &Cluster, log: &mut Log) {
     let mut rng = Rng::with_seed(log.end() as u64);
     for _ in 0..HISTORY_BYTES / BATCH_BYTES {
@@ -24,14 +25,19 @@ async fn make_history(cluster: &Cluster, log: &mut Log) {
     log.fill(&mut rng, LONG_AGO_MS, 16).await;
 }
 
-async fn assert_caught_up_lightly(cluster: &Cluster, log: &Log, id: i32, before_bytes: u64) {
+async fn assert_caught_up_without_history(
+    cluster: &Cluster,
+    log: &Log,
+    id: i32,
+    before_bytes: u64,
+) {
     let records = read_node(&cluster.nodes[&id], &log.topic, 0, log.end()).await;
     let served = records.iter().map(|(offset, record)| (*offset, record.value.as_deref().unwrap()));
     let written = (0..).zip(log.entries.iter().map(|entry| &entry.value[..]));
     assert!(served.eq(written), "node {id} serves other records than were written");
 
     let copied_bytes = cluster.switchboard.delivered_bytes(id) - before_bytes;
-    cluster.tell(format_args!("node {id} has caught up with {copied_bytes} bytes"));
+    cluster.log_step(format_args!("node {id} has caught up with {copied_bytes} bytes"));
     assert!(copied_bytes < CATCH_UP_BYTES_MAX, "node {id} was sent {copied_bytes} bytes");
 }
 
@@ -45,7 +51,7 @@ async fn an_absent_a_replaced_and_a_new_replica_copy_no_history() {
 
     cluster.kill(&[absent]);
     make_history(&cluster, &mut log).await;
-    assert_eq!(log.offset(EARLIEST_LOCAL).await, 0, "the leader should still have it all");
+    assert_eq!(log.offset(EARLIEST_LOCAL).await, 0, "the leader should have the whole log");
     let replicated_bytes = cluster.switchboard.delivered_bytes(present);
     assert!(
         replicated_bytes > HISTORY_BYTES as u64,
@@ -54,16 +60,16 @@ async fn an_absent_a_replaced_and_a_new_replica_copy_no_history() {
 
     let before_bytes = cluster.switchboard.delivered_bytes(absent);
     cluster.restart(&[absent]).await;
-    assert_caught_up_lightly(&cluster, &log, absent, before_bytes).await;
+    assert_caught_up_without_history(&cluster, &log, absent, before_bytes).await;
 
     cluster.kill(&[absent]);
     cluster.node(absent).wipe();
     let before_bytes = cluster.switchboard.delivered_bytes(absent);
     cluster.restart(&[absent]).await;
-    assert_caught_up_lightly(&cluster, &log, absent, before_bytes).await;
+    assert_caught_up_without_history(&cluster, &log, absent, before_bytes).await;
 
     cluster.join(4, Esker::new()).await;
     cluster.run(&["cluster", "drain", &absent.to_string()]).await;
-    assert_caught_up_lightly(&cluster, &log, 4, 0).await;
+    assert_caught_up_without_history(&cluster, &log, 4, 0).await;
     cluster.finish();
 }

@@ -1,4 +1,5 @@
-//! Checks the copies of a topic against all that its clients were ever told. It does no I/O.
+//! Checks the copies of a topic against every response that its clients received. The checker does
+//! no I/O.
 //!
 //! A value is `PRODUCER.NUMBER`, perhaps with padding after a space. Each producer's numbers rise.
 
@@ -7,8 +8,8 @@ use std::fmt;
 
 use esker_history::{PartitionHistory, Write};
 
-const FAULTS_SHOWN_MAX: usize = 20;
-const FAULTS_OF_ONE_CLIENT_MAX: usize = 3;
+const VIOLATIONS_SHOWN_MAX: usize = 20;
+const VIOLATIONS_PER_CLIENT_MAX: usize = 3;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Record {
@@ -19,7 +20,7 @@ pub struct Record {
 
 #[derive(Clone, Default)]
 pub struct History {
-    /// The records that each client had acknowledged to it, or read.
+    /// For each client, the records that were acknowledged to it or that it read.
     observed: BTreeMap<String, Vec<Record>>,
     /// The values, in order of time, of numbers that may never fall, such as a group's commit.
     counters: BTreeMap<String, Vec<i64>>,
@@ -65,44 +66,52 @@ impl History {
         self.counters.get(name)?.last().copied()
     }
 
-    /// The copies must have been read after the last of this history, and up to the same ends.
+    /// The copies must have been read after the last observation in this history, and up to the
+    /// same ends.
     #[track_caller]
     pub fn assert_agrees_with(&self, copies: &[PartitionCopy]) {
-        let faults = self.faults(copies);
-        let shown = faults[..faults.len().min(FAULTS_SHOWN_MAX)].join("\n");
-        assert!(faults.is_empty(), "the checker found {} faults:\n{shown}", faults.len());
+        let violations = self.violations(copies);
+        let shown = violations[..violations.len().min(VIOLATIONS_SHOWN_MAX)].join("\n");
+        assert!(
+            violations.is_empty(),
+            "the checker found {} violations:\n{shown}",
+            violations.len()
+        );
     }
 
-    fn faults(&self, copies: &[PartitionCopy]) -> Vec<String> {
-        // The first copy of each partition stands for the log, and all else is compared with it.
+    fn violations(&self, copies: &[PartitionCopy]) -> Vec<String> {
+        // The first copy of each partition is the reference, and everything else is compared with
+        // it.
         let mut logs = BTreeMap::new();
-        let mut faults = Vec::new();
+        let mut violations = Vec::new();
         for copy in copies {
             let log = *logs.entry(copy.partition).or_insert(copy);
-            faults.extend(copy.gap().or_else(|| copy.difference_from(log)));
+            violations.extend(copy.gap().or_else(|| copy.difference_from(log)));
         }
         let mut histories = BTreeMap::new();
         for log in logs.values() {
-            faults.extend(log.records.iter().find_map(|it| observe(&mut histories, it).err()));
+            violations.extend(
+                log.records.iter().find_map(|record| observe(&mut histories, record).err()),
+            );
         }
         for (client, records) in &self.observed {
             let contradictions = records.iter().filter_map(|record| {
                 let end = logs.get(&record.partition).map_or(0, |log| log.records.len() as i64);
-                let fault = match record.offset < end {
+                let violation = match record.offset < end {
                     true => observe(&mut histories, record).err()?,
                     false => format!("{record} is lost"),
                 };
-                Some(format!("as {client} saw it, {fault}"))
+                Some(format!("as {client} saw it, {violation}"))
             });
-            faults.extend(contradictions.take(FAULTS_OF_ONE_CLIENT_MAX));
+            violations.extend(contradictions.take(VIOLATIONS_PER_CLIENT_MAX));
         }
         for (name, values) in &self.counters {
-            let fall = values.windows(2).find(|pair| pair[1] < pair[0]);
-            faults.extend(
-                fall.map(|pair| format!("{name} went back from {} to {}", pair[0], pair[1])),
+            let decrease = values.windows(2).find(|pair| pair[1] < pair[0]);
+            violations.extend(
+                decrease.map(|pair| format!("{name} went back from {} to {}", pair[0], pair[1])),
             );
         }
-        faults
+        violations
     }
 }
 
@@ -128,8 +137,9 @@ impl fmt::Display for Record {
 impl PartitionCopy {
     fn gap(&self) -> Option<String> {
         let PartitionCopy { source, partition, records } = self;
-        let (due, record) = (0..).zip(records).find(|(due, record)| record.offset != *due)?;
-        Some(format!("{source} has offset {} where {partition}@{due} is due", record.offset))
+        let (expected, record) =
+            (0..).zip(records).find(|(expected, record)| record.offset != *expected)?;
+        Some(format!("{source} has offset {} where {partition}@{expected} is due", record.offset))
     }
 
     fn difference_from(&self, log: &PartitionCopy) -> Option<String> {
@@ -150,7 +160,7 @@ fn label(value: &str) -> &str {
 mod tests {
     use super::*;
 
-    const SOUND: &[&str] = &["a.0", "b.5", "a.1 padding", "a.2"];
+    const VALID: &[&str] = &["a.0", "b.5", "a.1 padding", "a.2"];
 
     fn copy_of(source: &str, values: &[&str]) -> PartitionCopy {
         let records = (0..).zip(values);
@@ -172,57 +182,57 @@ mod tests {
     }
 
     #[test]
-    fn a_sound_history_passes_with_a_record_that_was_never_acknowledged() {
-        let mut history = seen(&SOUND[..3]);
+    fn a_valid_history_passes_with_a_record_that_was_never_acknowledged() {
+        let mut history = seen(&VALID[..3]);
         [1, 1, 4].into_iter().for_each(|value| history.observe_counter("the commit", value));
-        history.assert_agrees_with(&[copy_of("node 1", SOUND), copy_of("the bucket", SOUND)]);
+        history.assert_agrees_with(&[copy_of("node 1", VALID), copy_of("the bucket", VALID)]);
     }
 
     #[test]
     #[should_panic = "as writer saw it, a.2 at 0@3 is lost"]
     fn a_lost_record_fails() {
-        seen(SOUND).assert_agrees_with(&[copy_of("node 1", &SOUND[..3])]);
+        seen(VALID).assert_agrees_with(&[copy_of("node 1", &VALID[..3])]);
     }
 
     #[test]
     #[should_panic = "as writer saw it, a.0 at 0@0 is lost"]
     fn a_partition_that_nobody_holds_fails() {
-        seen(SOUND).assert_agrees_with(&[]);
+        seen(VALID).assert_agrees_with(&[]);
     }
 
     #[test]
     #[should_panic = "as writer saw it, in partition 0, b.4 has replaced b.5 at offset 1"]
     fn an_offset_with_two_values_fails() {
-        seen(&["a.0", "b.4"]).assert_agrees_with(&[copy_of("node 1", SOUND)]);
+        seen(&["a.0", "b.4"]).assert_agrees_with(&[copy_of("node 1", VALID)]);
     }
 
     #[test]
     fn a_repeat_a_swap_or_a_foreign_record_fails() {
-        for (values, fault) in [
+        for (values, violation) in [
             (["a.0", "b.0", "a.0"], "in partition 0, a.0 is at offset 0 and at 2"),
             (["a.9", "a.11", "a.10"], "in partition 0, a.10 and a.11 have changed places"),
             (["a.0", "noise", "a.1"], "noise at 0@1 was never written"),
         ] {
-            assert_eq!(History::default().faults(&[copy_of("node 1", &values)]), [fault]);
+            assert_eq!(History::default().violations(&[copy_of("node 1", &values)]), [violation]);
         }
     }
 
     #[test]
     fn a_copy_that_differs_fails() {
-        let mut holed = copy_of("the bucket", SOUND);
-        holed.records.remove(1);
-        for (copy, fault) in [
-            (holed, "the bucket has offset 2 where 0@1 is due"),
+        let mut with_gap = copy_of("the bucket", VALID);
+        with_gap.records.remove(1);
+        for (copy, violation) in [
+            (with_gap, "the bucket has offset 2 where 0@1 is due"),
             (
                 copy_of("node 2", &["a.0", "b.6"]),
                 "copies differ at 0@1: node 2 has b.6, and node 1 has b.5",
             ),
             (
-                copy_of("node 2", &SOUND[..3]),
+                copy_of("node 2", &VALID[..3]),
                 "copies differ at 0@3: node 2 has nothing, and node 1 has a.2",
             ),
         ] {
-            assert_eq!(seen(SOUND).faults(&[copy_of("node 1", SOUND), copy]), [fault]);
+            assert_eq!(seen(VALID).violations(&[copy_of("node 1", VALID), copy]), [violation]);
         }
     }
 

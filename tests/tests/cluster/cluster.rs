@@ -1,4 +1,4 @@
-//! Three founders and those who join them, with their bucket and their network.
+//! A cluster's three initial nodes and any that join later, with their bucket and their network.
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
@@ -8,24 +8,24 @@ use esker_api_types::operator::ClusterStatus;
 use esker_client::{Client, Connection, Partition};
 use esker_tests::{Esker, Minio, PATIENCE, Process, Switchboard};
 
-use crate::rover::Rover;
+use crate::rotating_client::RotatingClient;
 use crate::wait::{expect, until};
 
-pub const FOUNDERS: [i32; 3] = [1, 2, 3];
+pub const INITIAL_NODES: [i32; 3] = [1, 2, 3];
 
 pub struct Cluster {
     pub nodes: BTreeMap<i32, Esker>,
     pub minio: Minio,
     pub switchboard: Switchboard,
-    /// The founders' peer addresses.
+    /// The initial nodes' peer addresses.
     pub seeds: Vec<String>,
-    /// The founders' Kafka addresses.
+    /// The initial nodes' Kafka addresses.
     pub addresses: Vec<String>,
-    pub rover: Rover,
+    pub rotating_client: RotatingClient,
     began: Instant,
 }
 
-/// The founders but one.
+/// The two initial nodes other than `id`.
 pub fn others(id: i32) -> [i32; 2] {
     [id % 3 + 1, (id + 1) % 3 + 1]
 }
@@ -33,40 +33,41 @@ pub fn others(id: i32) -> [i32; 2] {
 impl Cluster {
     pub async fn start() -> Cluster {
         let mut cluster = Cluster::unstarted().await;
-        cluster.restart(&FOUNDERS).await;
+        cluster.restart(&INITIAL_NODES).await;
         cluster
     }
 
     pub async fn unstarted() -> Cluster {
         let minio = Minio::start().await;
-        let founders = FOUNDERS.map(|_| Esker::new().on(&minio));
-        Cluster::of(minio, founders)
+        let initial_nodes = INITIAL_NODES.map(|_| Esker::new().on(&minio));
+        Cluster::of(minio, initial_nodes)
     }
 
-    /// Gives the founders their ids and seeds, and starts none of them.
-    pub fn of(minio: Minio, founders: [Esker; 3]) -> Cluster {
+    /// Gives the initial nodes their ids and seeds, and starts none of them.
+    pub fn of(minio: Minio, initial_nodes: [Esker; 3]) -> Cluster {
         let mut switchboard = Switchboard::start();
         let proxies =
-            (1..).zip(&founders).map(|(id, node)| switchboard.plug(id, node.peer_address()));
+            (1..).zip(&initial_nodes).map(|(id, node)| switchboard.plug(id, node.peer_address()));
         let seeds: Vec<_> = proxies.collect();
-        let addresses: Vec<_> = founders.iter().map(Esker::bootstrap).collect();
-        let nodes = (1..).zip(founders).zip(&seeds).map(|((id, node), proxy)| {
+        let addresses: Vec<_> = initial_nodes.iter().map(Esker::bootstrap).collect();
+        let nodes = (1..).zip(initial_nodes).zip(&seeds).map(|((id, node), proxy)| {
             (id, node.in_cluster(id as u32, &seeds.join(",")).flag("--peer-advertise", proxy))
         });
-        let (nodes, rover, began) = (nodes.collect(), Rover::new(&addresses), Instant::now());
-        Cluster { nodes, minio, switchboard, seeds, addresses, rover, began }
+        let (nodes, rotating_client, began) =
+            (nodes.collect(), RotatingClient::new(&addresses), Instant::now());
+        Cluster { nodes, minio, switchboard, seeds, addresses, rotating_client, began }
     }
 
     /// Starts a later node, which knows only the last of the seeds.
     pub async fn join(&mut self, id: i32, node: Esker) {
-        self.tell(format_args!("node {id} joins"));
+        self.log_step(format_args!("node {id} joins"));
         let proxy = self.switchboard.plug(id, node.peer_address());
         let node = node.on(&self.minio).in_cluster(id as u32, &self.seeds[2]);
         self.nodes.insert(id, node.flag("--peer-advertise", &proxy).start().await);
         self.await_health().await;
     }
 
-    pub fn tell(&self, event: impl Display) {
+    pub fn log_step(&self, event: impl Display) {
         eprintln!("{:6.1} s  {event}", self.began.elapsed().as_secs_f64());
     }
 
@@ -75,11 +76,11 @@ impl Cluster {
     }
 
     pub fn kill(&mut self, ids: &[i32]) {
-        self.tell(format_args!("kill -9 of {ids:?}"));
+        self.log_step(format_args!("kill -9 of {ids:?}"));
         ids.iter().for_each(|&id| self.node(id).kill());
     }
 
-    /// Starts stopped nodes, and waits until the whole cluster is well.
+    /// Starts stopped nodes, and waits until the whole cluster is healthy.
     pub async fn restart(&mut self, ids: &[i32]) {
         self.spawn(ids);
         self.await_ready(ids).await;
@@ -87,7 +88,7 @@ impl Cluster {
     }
 
     pub fn spawn(&mut self, ids: &[i32]) {
-        self.tell(format_args!("starting {ids:?}"));
+        self.log_step(format_args!("starting {ids:?}"));
         ids.iter().for_each(|&id| self.node(id).spawn());
     }
 
@@ -97,13 +98,13 @@ impl Cluster {
         }
     }
 
-    /// Cuts a founder off from the other two, both ways.
+    /// Cuts an initial node off from the other two, both ways.
     pub fn isolate(&self, id: i32) {
-        self.tell(format_args!("node {id} is cut off"));
+        self.log_step(format_args!("node {id} is cut off"));
         others(id).into_iter().for_each(|other| self.switchboard.cut_both_ways(id, other));
     }
 
-    /// A patient client, which asks this node where things are.
+    /// A client with a long retry timeout, which bootstraps from node `id`.
     pub async fn client(&self, id: i32) -> Client {
         Client::connect(&self.nodes[&id].bootstrap()).await.unwrap().with_retry_timeout(PATIENCE)
     }
@@ -112,7 +113,7 @@ impl Cluster {
         Connection::open(&self.nodes[&id].bootstrap()).await.unwrap()
     }
 
-    /// Runs a client command against the founders, and returns its stdout.
+    /// Runs a client command against the initial nodes, and returns its stdout.
     pub async fn run(&self, arguments: &[&str]) -> String {
         let mut command = esker_tests::tools::esker();
         Process::run(command.args(arguments).args(["--bootstrap", &self.addresses.join(",")]), "")
@@ -128,42 +129,54 @@ impl Cluster {
     ) -> Vec<Partition> {
         let what = format!("each partition of {topic} {what}");
         until(&what, async || {
-            // A rover of its own for each look, which starts anywhere, since views can be stale.
+            // Each poll uses a new client that starts at a random node, since a node's metadata can
+            // be stale.
             let mut addresses = self.addresses.clone();
             fastrand::shuffle(&mut addresses);
-            let found =
-                Rover::new(&addresses).insist(&what, async |it| it.topic(topic).await).await;
+            let found = RotatingClient::new(&addresses)
+                .retry(&what, async |client| client.topic(topic).await)
+                .await;
             expect(found.partitions, |partitions| partitions.iter().all(&holds))
         })
         .await
     }
 
-    /// Each partition's leader, once all are in sync and led from their preferred nodes. From then
-    /// on nothing moves by itself.
+    /// Each partition's leader, once all are in sync and led from their preferred nodes. After
+    /// that, no leader moves unless the test causes it.
     pub async fn settled_leaders(&self, topic: &str) -> Vec<i32> {
-        let settled = |it: &Partition| {
-            it.leader == it.replicas.first().copied() && it.in_sync.len() == it.replicas.len()
+        let settled = |partition: &Partition| {
+            partition.leader == partition.replicas.first().copied()
+                && partition.in_sync.len() == partition.replicas.len()
         };
         let what = "is in sync, and led from its preferred node";
-        self.await_partitions(topic, what, settled).await.iter().map(|it| it.replicas[0]).collect()
+        self.await_partitions(topic, what, settled)
+            .await
+            .iter()
+            .map(|partition| partition.replicas[0])
+            .collect()
     }
 
     pub async fn coordinator(&self, group: &str) -> i32 {
         let find =
             async |client: &Client| Ok(client.coordinator(group).await?.address().to_owned());
-        let address = self.rover.insist("the group has a coordinator", find).await;
+        let address = self.rotating_client.retry("the group has a coordinator", find).await;
         let found = self.nodes.iter().find(|(_, node)| node.bootstrap() == address);
-        *found.unwrap_or_else(|| panic!("the coordinator at {address} is none of ours")).0
+        *found.unwrap_or_else(|| panic!("the coordinator at {address} is not in the cluster")).0
     }
 
-    /// Waits until every node says that all are live and that no partition lacks anything.
+    /// Waits until every node reports that all nodes are live, and that no partition is leaderless,
+    /// under-replicated or moving.
     pub async fn await_health(&self) -> ClusterStatus {
         let mut last = ClusterStatus::default();
         for (id, node) in &self.nodes {
-            let (what, rover) =
-                (format!("node {id} finds all well"), Rover::new(&[node.bootstrap()]));
+            let (what, rotating_client) = (
+                format!("node {id} reports a healthy cluster"),
+                RotatingClient::new(&[node.bootstrap()]),
+            );
             last = until(&what, async || {
-                let status = rover.try_once(&what, &async |it| it.cluster_status().await).await?;
+                let status = rotating_client
+                    .try_once(&what, &async |client| client.cluster_status().await)
+                    .await?;
                 expect(status, |status| {
                     let live = status.nodes.iter().filter(|node| node.live).count();
                     (live, status.nodes.len()) == (self.nodes.len(), self.nodes.len())
@@ -172,11 +185,11 @@ impl Cluster {
             })
             .await;
         }
-        self.tell("all is well");
+        self.log_step("the cluster is healthy");
         last
     }
 
-    /// Ends a story: no node may have died or panicked.
+    /// Ends a test: no node may have died or panicked.
     pub fn finish(mut self) {
         self.nodes.values_mut().for_each(Esker::assert_unharmed);
     }

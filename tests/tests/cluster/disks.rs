@@ -13,30 +13,30 @@ use crate::log::{Entry, FOREVER, LATEST, LONG_AGO_MS, Log, batch};
 use crate::wait::until;
 
 #[tokio::test]
-async fn a_full_follower_has_the_leader_refuse_producers() {
+async fn a_full_follower_makes_the_leader_refuse_producers() {
     let (mut cluster, mut rng) = (Cluster::start().await, Rng::with_seed(1));
     let settings = [FOREVER, ("remote.storage.enable", "false"), ("segment.bytes", "1048576")];
     let mut log = Log::create(&cluster.client(1).await, "events", &settings).await;
-    let [cramped, _] = others(cluster.settled_leaders(&log.topic).await[0]);
+    let [full_node, _] = others(cluster.settled_leaders(&log.topic).await[0]);
     for _ in 0..12 {
         log.append(Compression::None, vec![Entry::random(&mut rng, LONG_AGO_MS, 256 << 10)]).await;
     }
-    cluster.kill(&[cramped]);
-    let node = cluster.nodes.remove(&cramped).unwrap().flag("--disk-limit", "2MiB");
-    cluster.nodes.insert(cramped, node);
-    cluster.restart(&[cramped]).await;
+    cluster.kill(&[full_node]);
+    let node = cluster.nodes.remove(&full_node).unwrap().flag("--disk-limit", "2MiB");
+    cluster.nodes.insert(full_node, node);
+    cluster.restart(&[full_node]).await;
 
     let leader = cluster.connection(cluster.settled_leaders(&log.topic).await[0]).await;
-    let refusal = until("the leader refuses a producer", async || {
+    let error = until("the leader refuses a producer", async || {
         let entries = [Entry::random(&mut rng, LONG_AGO_MS, 16)];
         let reply = leader.produce(&log.topic, 0, -1, batch(Builder::new(), &entries)).await;
         let outcome = reply.unwrap().await;
         log.entries.extend(entries.into_iter().filter(|_| outcome.is_ok()));
-        outcome.err().ok_or_else(|| format!("it took record {}", log.end()))
+        outcome.err().ok_or_else(|| format!("the leader accepted record {}", log.end()))
     })
     .await;
-    assert_eq!((refusal.code(), refusal.is_retriable()), (Some(KafkaStorageError), true));
-    assert!(refusal.to_string().contains(&format!("node {cramped} is full")), "{refusal}");
+    assert_eq!((error.code(), error.is_retriable()), (Some(KafkaStorageError), true));
+    assert!(error.to_string().contains(&format!("node {full_node} is full")), "{error}");
     log.assert_holds_from(0).await;
 
     let start = log.client.truncate(&log.topic, 0, LATEST).await.unwrap();
@@ -50,27 +50,26 @@ async fn a_replica_whose_directory_has_gone_does_not_vote() {
     let mut cluster = Cluster::start().await;
     let mut log = Log::create(&cluster.client(1).await, "events", &[FOREVER]).await;
     let leader = cluster.settled_leaders(&log.topic).await[0];
-    let [forgetful, behind] = others(leader);
+    let [damaged, behind] = others(leader);
 
-    // With the vote of `forgetful`, `behind` would lead without these records.
+    // With the vote of `damaged`, `behind` would lead without these records.
     cluster.kill(&[behind]);
     log.client = cluster.client(leader).await;
     log.fill(&mut Rng::with_seed(1), LONG_AGO_MS, 256).await;
-    cluster.kill(&[leader, forgetful]);
-    let segment = largest_file(&cluster.node(forgetful).data_directory(), "segment");
+    cluster.kill(&[leader, damaged]);
+    let segment = largest_file(&cluster.node(damaged).data_directory(), "segment");
     let directory = segment.parent().unwrap().to_owned();
     fs::remove_dir_all(&directory).unwrap();
 
-    // The two are a majority for everything else.
-    cluster.spawn(&[forgetful, behind]);
+    // These two nodes are a majority for every other Raft group.
+    cluster.spawn(&[damaged, behind]);
     cluster.await_ready(&[behind]).await;
-    let (node, complaint) =
-        (&cluster.nodes[&forgetful], format!("{} is damaged", directory.display()));
-    eventually("the log names the directory", async || node.log().contains(&complaint)).await;
+    let (node, warning) = (&cluster.nodes[&damaged], format!("{} is damaged", directory.display()));
+    eventually("the log names the directory", async || node.log().contains(&warning)).await;
     let client = cluster.client(behind).await;
     client.create_topic("later", &NewTopic::default()).await.unwrap();
     assert_eq!(client.topic(&log.topic).await.unwrap().partitions[0].leader, None);
-    assert!(!directory.exists(), "the replica has started afresh");
+    assert!(!directory.exists(), "the replica was recreated empty");
 
     cluster.spawn(&[leader]);
     log.assert_holds_from(0).await;
@@ -89,7 +88,7 @@ async fn a_damaged_replica_is_repaired_from_its_peers() {
     let await_repairs = async |cluster: &Cluster, count| {
         let repairs = || cluster.nodes[&victim].log().matches("the damage is repaired").count();
         eventually(&format!("repair {count} is done"), async || repairs() >= count).await;
-        // It leads again, so this reads its own files.
+        // The repaired node leads again, so the read below comes from its own files.
         cluster.settled_leaders(&log.topic).await;
         log.assert_holds_from(0).await;
     };

@@ -1,32 +1,41 @@
-//! Faults strike a cluster under load. Service goes on, and afterwards the checker finds nothing.
+//! Faults are injected into a cluster under load. Service continues, and afterwards the checker
+//! finds no violation.
 
 use esker_client::Partition;
 
-use crate::cluster::{Cluster, FOUNDERS, others};
+use crate::cluster::{Cluster, INITIAL_NODES, others};
 use crate::load::{Load, TOPIC};
 use crate::stock;
 
-/// Tells a story of a cluster under load.
-pub async fn under_load(story: impl AsyncFnOnce(&mut Cluster, &Load)) {
+/// Runs `scenario` against a new cluster under load.
+pub async fn under_load(scenario: impl AsyncFnOnce(&mut Cluster, &Load)) {
     let mut cluster = Cluster::start().await;
     let load = Load::prepare(&cluster).await;
     load.during(Box::pin(async {
-        story(&mut cluster, &load).await;
+        scenario(&mut cluster, &load).await;
         load.await_eviction(&cluster).await;
     }))
     .await;
     cluster.finish();
 }
 
-/// Since it waits for the preferred node, each call after a fault shows that leaders return.
+/// The leader of partition 0. This waits for the preferred leader, so each call after a fault also
+/// shows that leadership moves back.
 async fn leader(cluster: &Cluster) -> i32 {
     cluster.settled_leaders(TOPIC).await[0]
 }
 
 async fn await_deposed(cluster: &Cluster, id: i32) {
-    let replaced =
-        |it: &Partition| it.leader.is_some_and(|it| it != id) && !it.in_sync.contains(&id);
-    cluster.await_partitions(TOPIC, &format!("does without node {id}"), replaced).await;
+    let replaced = |partition: &Partition| {
+        partition.leader.is_some_and(|leader| leader != id) && !partition.in_sync.contains(&id)
+    };
+    cluster
+        .await_partitions(
+            TOPIC,
+            &format!("has dropped node {id} as leader and in-sync replica"),
+            replaced,
+        )
+        .await;
 }
 
 async fn kill_and_restart(cluster: &mut Cluster, load: &Load, id: i32) {
@@ -37,7 +46,7 @@ async fn kill_and_restart(cluster: &mut Cluster, load: &Load, id: i32) {
     load.check(cluster).await;
 }
 
-async fn outlast_partition(cluster: &Cluster, load: &Load, id: i32) {
+async fn check_service_and_heal(cluster: &Cluster, load: &Load, id: i32) {
     await_deposed(cluster, id).await;
     load.await_service().await;
     cluster.switchboard.heal();
@@ -48,10 +57,10 @@ async fn outlast_partition(cluster: &Cluster, load: &Load, id: i32) {
 async fn a_follower_a_leader_and_a_coordinator_are_killed() {
     under_load(async |cluster, load| {
         let leaders = cluster.settled_leaders(TOPIC).await;
-        let follower = FOUNDERS.into_iter().find(|id| !leaders.contains(id)).unwrap();
+        let follower = INITIAL_NODES.into_iter().find(|id| !leaders.contains(id)).unwrap();
         let coordinator = cluster.coordinator(stock::GROUP).await;
 
-        // The coordinator is one of the three, so it may have its turn as either of the others.
+        // The coordinator may be the follower or the leader, and then is not killed a second time.
         let mut victims = vec![follower, leaders[0]];
         victims.extend((!victims.contains(&coordinator)).then_some(coordinator));
         for victim in victims {
@@ -65,8 +74,8 @@ async fn a_follower_a_leader_and_a_coordinator_are_killed() {
 #[tokio::test]
 async fn all_three_are_killed_and_then_a_leader_loses_its_disk() {
     under_load(async |cluster, load| {
-        cluster.kill(&FOUNDERS);
-        cluster.restart(&FOUNDERS).await;
+        cluster.kill(&INITIAL_NODES);
+        cluster.restart(&INITIAL_NODES).await;
         load.check(cluster).await;
 
         let victim = leader(cluster).await;
@@ -76,7 +85,7 @@ async fn all_three_are_killed_and_then_a_leader_loses_its_disk() {
         cluster.restart(&[victim]).await;
         load.check(cluster).await;
 
-        // It is a voter again, or there would now be no majority.
+        // The wiped node must be a voter again, or this kill would leave no majority.
         kill_and_restart(cluster, load, others(victim)[0]).await;
     })
     .await;
@@ -86,7 +95,7 @@ async fn all_three_are_killed_and_then_a_leader_loses_its_disk() {
 async fn a_leader_is_paused_and_then_cut_off() {
     under_load(async |cluster, load| {
         let victim = leader(cluster).await;
-        cluster.tell(format_args!("node {victim} is paused"));
+        cluster.log_step(format_args!("node {victim} is paused"));
         cluster.node(victim).process().pause();
         await_deposed(cluster, victim).await;
         load.await_service().await;
@@ -94,22 +103,22 @@ async fn a_leader_is_paused_and_then_cut_off() {
         load.check(cluster).await;
 
         cluster.isolate(leader(cluster).await);
-        outlast_partition(cluster, load, victim).await;
+        check_service_and_heal(cluster, load, victim).await;
     })
     .await;
 }
 
 #[tokio::test]
-async fn a_leader_is_cut_off_one_way() {
+async fn a_leader_is_cut_off_in_one_direction() {
     under_load(async |cluster, load| {
-        for is_heard in [false, true] {
+        for can_send in [false, true] {
             let victim = leader(cluster).await;
             for other in others(victim) {
-                let (from, to) = if is_heard { (other, victim) } else { (victim, other) };
-                cluster.tell(format_args!("nothing gets from node {from} to node {to}"));
+                let (from, to) = if can_send { (other, victim) } else { (victim, other) };
+                cluster.log_step(format_args!("nothing gets from node {from} to node {to}"));
                 cluster.switchboard.cut(from, to);
             }
-            outlast_partition(cluster, load, victim).await;
+            check_service_and_heal(cluster, load, victim).await;
         }
     })
     .await;
@@ -118,11 +127,12 @@ async fn a_leader_is_cut_off_one_way() {
 #[tokio::test]
 async fn a_rolling_restart_hands_over_and_fails_no_write() {
     under_load(async |cluster, load| {
-        for id in FOUNDERS {
-            // A leader that returns to its preferred node leaves a moment without one.
+        for id in INITIAL_NODES {
+            // A partition is briefly leaderless while leadership moves back to its preferred node.
             cluster.settled_leaders(TOPIC).await;
-            cluster.tell(format_args!("SIGTERM to node {id}"));
-            // So an election could begin only after a silence, and the look below comes sooner.
+            cluster.log_step(format_args!("SIGTERM to node {id}"));
+            // With the exit hidden, only a timeout could start an election, and the metadata check
+            // below comes before that timeout.
             cluster.switchboard.hide_exit(id);
             assert_eq!(cluster.node(id).terminate().await.code(), Some(0));
 
@@ -131,9 +141,14 @@ async fn a_rolling_restart_hands_over_and_fails_no_write() {
                 views.extend(cluster.client(other).await.topic(TOPIC).await.unwrap().partitions);
             }
             let is_led = |index| {
-                views.iter().any(|it| it.index == index && it.leader.is_some_and(|it| it != id))
+                views.iter().any(|partition| {
+                    partition.index == index && partition.leader.is_some_and(|leader| leader != id)
+                })
             };
-            assert!(views.iter().all(|it| is_led(it.index)), "{id} did not hand over: {views:?}");
+            assert!(
+                views.iter().all(|partition| is_led(partition.index)),
+                "{id} did not hand over: {views:?}"
+            );
 
             cluster.switchboard.heal();
             load.await_service().await;

@@ -1,4 +1,4 @@
-//! How a cluster comes to be, and whom it turns away.
+//! How a cluster forms, and which nodes it rejects.
 
 use std::collections::BTreeSet;
 
@@ -8,12 +8,12 @@ use fastrand::Rng;
 use tempfile::TempDir;
 use tokio::net::TcpStream;
 
-use crate::cluster::{Cluster, FOUNDERS};
+use crate::cluster::{Cluster, INITIAL_NODES};
 use crate::log::{FOREVER, LONG_AGO_MS, Log, create_topic};
 use crate::wait::{expect, until};
 
 #[tokio::test]
-async fn founders_start_in_any_order() {
+async fn initial_nodes_start_in_any_order() {
     for order in [[3, 2, 1], [2, 1, 3], [1, 3, 2]] {
         let mut cluster = Cluster::unstarted().await;
         for id in order {
@@ -25,61 +25,68 @@ async fn founders_start_in_any_order() {
             })
             .await;
         }
-        cluster.await_ready(&FOUNDERS).await;
+        cluster.await_ready(&INITIAL_NODES).await;
         let status = cluster.await_health().await;
-        assert_eq!(status.nodes.iter().map(|node| node.id).collect::<Vec<_>>(), FOUNDERS);
-        for id in FOUNDERS {
-            let theirs = cluster.client(id).await.cluster_status().await.unwrap();
-            assert_eq!(theirs.cluster_id, status.cluster_id, "node {id}, in the order {order:?}");
+        assert_eq!(status.nodes.iter().map(|node| node.id).collect::<Vec<_>>(), INITIAL_NODES);
+        for id in INITIAL_NODES {
+            let node_status = cluster.client(id).await.cluster_status().await.unwrap();
+            assert_eq!(
+                node_status.cluster_id, status.cluster_id,
+                "node {id}, in the order {order:?}"
+            );
         }
 
         let mut log = Log::create(&cluster.client(order[0]).await, "events", &[FOREVER]).await;
-        cluster.await_partitions(&log.topic, "is on all three", |it| it.in_sync.len() == 3).await;
+        cluster
+            .await_partitions(&log.topic, "is on all three", |partition| {
+                partition.in_sync.len() == 3
+            })
+            .await;
         log.fill(&mut Rng::with_seed(1), LONG_AGO_MS, 8).await;
         log.assert_holds_from(0).await;
         cluster.finish();
     }
 }
 
-async fn assert_turned_away(mut node: Esker, cause: &str) {
+async fn assert_rejected(mut node: Esker, cause: &str) {
     node.spawn();
     let status = node.process().wait().await;
     let message = node.process().stderr();
     assert!(status.code().is_some_and(|code| code != 0), "{status}: {message}");
     assert!(message.contains(cause), "{cause:?} is not in {message:?}");
     assert_eq!(message.lines().count(), 1, "{message}");
-    assert_eq!(node.process().stdout(), "", "it said that it was ready");
+    assert_eq!(node.process().stdout(), "", "the rejected node reported ready");
 }
 
 #[tokio::test]
-async fn strangers_are_refused_by_name() {
+async fn misconfigured_nodes_are_rejected_with_the_reason() {
     let mut cluster = Cluster::start().await;
     let seeds = cluster.seeds.join(",");
-    let elsewhere = |prefix: &str| {
+    let with_prefix = |prefix: &str| {
         let node = Esker::new().variable("AWS_ENDPOINT_URL", &cluster.minio.endpoint());
         node.flag("--object-store", &format!("{}-{prefix}", cluster.minio.url()))
     };
 
-    cluster.tell("a node of another cluster");
-    let mut foreigner = elsewhere("foreign").flag("--node-id", "7").start().await;
-    assert!(foreigner.terminate().await.success());
-    let peer_address = foreigner.peer_address();
-    let foreigner = foreigner.flag("--peer-listen", &peer_address).flag("--seeds", &seeds);
-    assert_turned_away(foreigner, "another cluster").await;
+    cluster.log_step("a node of another cluster");
+    let mut foreign_node = with_prefix("foreign").flag("--node-id", "7").start().await;
+    assert!(foreign_node.terminate().await.success());
+    let peer_address = foreign_node.peer_address();
+    let foreign_node = foreign_node.flag("--peer-listen", &peer_address).flag("--seeds", &seeds);
+    assert_rejected(foreign_node, "another cluster").await;
 
-    cluster.tell("a second node 2");
-    let double = Esker::new().on(&cluster.minio).in_cluster(2, &seeds);
-    assert_turned_away(double, "is held by a live node").await;
+    cluster.log_step("a second node 2");
+    let duplicate = Esker::new().on(&cluster.minio).in_cluster(2, &seeds);
+    assert_rejected(duplicate, "is held by a live node").await;
 
-    cluster.tell("a node with another prefix");
-    assert_turned_away(elsewhere("mistyped").in_cluster(5, &seeds), "another object store").await;
+    cluster.log_step("a node with another prefix");
+    assert_rejected(with_prefix("mistyped").in_cluster(5, &seeds), "another object store").await;
 
-    cluster.tell("a node whose bucket has the same name, at another endpoint");
-    let namesake = Minio::start().await;
-    let astray = Esker::new().on(&namesake).in_cluster(6, &seeds);
-    assert_turned_away(astray, "another object store").await;
+    cluster.log_step("a node whose bucket has the same name, at another endpoint");
+    let other_minio = Minio::start().await;
+    let wrong_endpoint = Esker::new().on(&other_minio).in_cluster(6, &seeds);
+    assert_rejected(wrong_endpoint, "another object store").await;
 
-    // None of them has left a trace, and one that is in order gets in.
+    // The rejected nodes have left no trace, and a correctly configured node can join.
     cluster.await_health().await;
     cluster.join(4, Esker::new()).await;
     create_topic(&cluster.client(4).await, "spread", 4, &[]).await;
@@ -98,18 +105,22 @@ async fn one_node_grows_into_three_with_its_data() {
     first.run(&["tier", "flush"]).await;
     log.fill(&mut rng, LONG_AGO_MS, 64).await;
     create_topic(&client, "wide", 5, &[]).await;
-    let lone = NewTopic { partitions: Some(1), replicas: Some(1), ..NewTopic::default() };
-    client.create_topic("lone", &lone).await.unwrap();
+    let single_replica = NewTopic { partitions: Some(1), replicas: Some(1), ..NewTopic::default() };
+    client.create_topic("lone", &single_replica).await.unwrap();
     let offsets = Offsets::from([(0, 17)]);
     client.commit("readers", &log.topic, &offsets).await.unwrap();
     let cluster_id = client.cluster_status().await.unwrap().cluster_id;
     assert!(first.terminate().await.success());
 
-    let founders = [first, Esker::new().on(&minio), Esker::new().on(&minio)];
-    let mut cluster = Cluster::of(minio, founders);
-    cluster.restart(&FOUNDERS).await;
+    let initial_nodes = [first, Esker::new().on(&minio), Esker::new().on(&minio)];
+    let mut cluster = Cluster::of(minio, initial_nodes);
+    cluster.restart(&INITIAL_NODES).await;
     for topic in [&log.topic, "wide"] {
-        cluster.await_partitions(topic, "has widened by itself", |it| it.in_sync.len() == 3).await;
+        cluster
+            .await_partitions(topic, "has grown to three replicas", |partition| {
+                partition.in_sync.len() == 3
+            })
+            .await;
     }
     assert_eq!(cluster.await_health().await.cluster_id, cluster_id);
 
@@ -120,12 +131,16 @@ async fn one_node_grows_into_three_with_its_data() {
             leaders.extend(cluster.settled_leaders(topic).await);
         }
         let led = |leaders: &[i32], id| leaders.iter().filter(|&&leader| leader == id).count();
-        expect(leaders, |leaders| FOUNDERS.into_iter().all(|id| led(leaders, id) >= 2))
+        expect(leaders, |leaders| INITIAL_NODES.into_iter().all(|id| led(leaders, id) >= 2))
     })
     .await;
-    cluster.await_partitions("lone", "keeps its chosen width", |it| it.replicas.len() == 1).await;
+    cluster
+        .await_partitions("lone", "keeps its one replica", |partition| {
+            partition.replicas.len() == 1
+        })
+        .await;
 
-    // The newcomers have it all.
+    // The new nodes have all the data, so the cluster works without node 1.
     cluster.kill(&[1]);
     log.client = cluster.client(2).await;
     log.assert_holds_from(0).await;

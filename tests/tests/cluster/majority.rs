@@ -1,4 +1,4 @@
-//! What a node may say, and what it must refuse, when it has too few of the others.
+//! What a node may answer, and what it must refuse, when it can't reach enough of the other nodes.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -15,29 +15,30 @@ use futures::FutureExt;
 use kafka_protocol::ResponseError::{NotEnoughReplicas, OutOfOrderSequenceNumber};
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::cluster::{Cluster, FOUNDERS, others};
+use crate::cluster::{Cluster, INITIAL_NODES, others};
 use crate::log::{
     Entry, FOREVER, LATEST, LONG_AGO_MS, Log, batch, create_topic, fetch_request,
     list_offsets_request, new_producer_id,
 };
 use crate::wait::{expect, until};
 
-/// Less than the 20 seconds that the requests allow, so that a node must not simply sit them out.
-const PROMPT: Duration = Duration::from_secs(15);
+/// Less than the 20 seconds that the requests allow, so that a node can't pass by waiting for the
+/// request's timeout.
+const ANSWER_TIME_MAX: Duration = Duration::from_secs(15);
 /// Long enough for several elections, if any could be won.
-const VIGIL: Duration = Duration::from_secs(4);
+const OBSERVATION_TIME: Duration = Duration::from_secs(4);
 /// From this version on, a follower may answer a fetch.
 const FETCH_FROM_FOLLOWERS: i16 = 11;
 
 async fn filled_log(cluster: &Cluster, settings: &[(&str, &str)]) -> (Log, i32) {
     let mut log = Log::create(&cluster.client(1).await, "events", settings).await;
     let leader = cluster.settled_leaders(&log.topic).await[0];
-    grow(cluster, &mut log, leader).await;
+    append_via(cluster, &mut log, leader).await;
     (log, leader)
 }
 
-/// Appends by way of a node that is sure to answer.
-async fn grow(cluster: &Cluster, log: &mut Log, contact: i32) {
+/// Appends through a node that is sure to answer.
+async fn append_via(cluster: &Cluster, log: &mut Log, contact: i32) {
     log.client = cluster.client(contact).await;
     log.offset(LATEST).await;
     log.fill(&mut Rng::with_seed(log.end() as u64), LONG_AGO_MS, 16).await;
@@ -52,7 +53,7 @@ async fn write(node: &Connection, log: &Log, acks: i16) -> Result<i64, Error> {
     node.produce(&log.topic, 0, acks, one_record().1).await?.await
 }
 
-async fn ask_end(node: &Connection, log: &Log) -> Result<Reply<i64>, Error> {
+async fn request_end_offset(node: &Connection, log: &Log) -> Result<Reply<i64>, Error> {
     let reply = node.send(&list_offsets_request(&log.topic, 0, LATEST)).await?;
     Ok(Box::pin(reply.map(|response| {
         let answer = response?.topics.remove(0).partitions.remove(0);
@@ -70,9 +71,11 @@ async fn fetch_at_end(node: &Connection, log: &Log, version: i16) -> Reply<i64> 
 }
 
 async fn assert_refused<T>(what: &str, request: impl Future<Output = Result<T, Error>>) {
-    match timeout(PROMPT, request).await {
+    match timeout(ANSWER_TIME_MAX, request).await {
         Err(_) | Ok(Err(Error::TimedOut { .. })) => panic!("{what} got no prompt answer"),
-        Ok(Err(error)) => assert!(error.is_retriable(), "{what} got {error:?}, which is final"),
+        Ok(Err(error)) => {
+            assert!(error.is_retriable(), "{what} got {error:?}, which is not retriable")
+        }
         Ok(Ok(_)) => panic!("{what} succeeded without a majority"),
     }
 }
@@ -84,24 +87,28 @@ async fn writes_need_min_insync_replicas_and_always_a_majority() {
     let ([first, second], node) = (others(leader), cluster.connection(leader).await);
 
     cluster.kill(&[first]);
-    until("the leader misses its follower", async || {
+    until("the leader drops its follower from the in-sync replicas", async || {
         let mut topic = log.client.topic(&log.topic).await.unwrap();
-        expect(topic.partitions.remove(0), |it| it.in_sync.len() == 2)
+        expect(topic.partitions.remove(0), |partition| partition.in_sync.len() == 2)
     })
     .await;
-    assert_eq!(write(&node, &log, -1).await.map_err(|it| it.code()), Err(Some(NotEnoughReplicas)));
+    assert_eq!(
+        write(&node, &log, -1).await.map_err(|error| error.code()),
+        Err(Some(NotEnoughReplicas))
+    );
     // The offset also shows that the refused record was not stored.
-    assert_eq!(write(&node, &log, 1).await, Ok(log.end()), "acks=1 does not ask for the minimum");
+    assert_eq!(write(&node, &log, 1).await, Ok(log.end()), "acks=1 ignores min.insync.replicas");
     log.entries.push(one_record().0);
 
     log.set("min.insync.replicas", "1").await;
-    grow(&cluster, &mut log, leader).await;
+    append_via(&cluster, &mut log, leader).await;
 
-    let hasty = cluster.client(leader).await.with_retry_timeout(Duration::ZERO);
+    let no_retries = cluster.client(leader).await.with_retry_timeout(Duration::ZERO);
     cluster.kill(&[second]);
     assert_refused("a write", write(&node, &log, -1)).await;
-    assert_refused("a commit", hasty.commit("readers", &log.topic, &Offsets::from([(0, 1)]))).await;
-    assert_refused("a new topic", hasty.create_topic("doubtful", &NewTopic::default())).await;
+    assert_refused("a commit", no_retries.commit("readers", &log.topic, &Offsets::from([(0, 1)])))
+        .await;
+    assert_refused("a new topic", no_retries.create_topic("doubtful", &NewTopic::default())).await;
 
     cluster.spawn(&[first]);
     cluster.await_ready(&[first]).await;
@@ -114,7 +121,7 @@ async fn writes_need_min_insync_replicas_and_always_a_majority() {
 
     cluster.restart(&[second]).await;
     log.set("min.insync.replicas", "3").await;
-    grow(&cluster, &mut log, leader).await;
+    append_via(&cluster, &mut log, leader).await;
     log.assert_holds_from(0).await;
     cluster.finish();
 }
@@ -123,15 +130,15 @@ async fn writes_need_min_insync_replicas_and_always_a_majority() {
 async fn a_deposed_leader_never_reports_an_old_end_after_a_pause() {
     let mut cluster = Cluster::start().await;
     let (mut log, old) = filled_log(&cluster, &[FOREVER]).await;
-    // The second time it can't even learn that it has been deposed.
+    // In the second round, the old leader can't even learn that it has been deposed.
     for is_cut_off in [false, true] {
         assert_eq!(cluster.settled_leaders(&log.topic).await, [old]);
-        let [asker, old_reader, new_reader] = [
+        let [connection, old_reader, new_reader] = [
             cluster.connection(old).await,
             cluster.connection(old).await,
             cluster.connection(old).await,
         ];
-        cluster.tell(format_args!("node {old} is paused"));
+        cluster.log_step(format_args!("node {old} is paused"));
         cluster.node(old).process().pause();
         if is_cut_off {
             cluster.isolate(old);
@@ -139,30 +146,34 @@ async fn a_deposed_leader_never_reports_an_old_end_after_a_pause() {
         let contact = cluster.client(others(old)[0]).await;
         until("another node leads", async || {
             let mut topic = contact.topic(&log.topic).await.unwrap();
-            expect(topic.partitions.remove(0), |it| it.leader.is_some_and(|leader| leader != old))
+            expect(topic.partitions.remove(0), |partition| {
+                partition.leader.is_some_and(|leader| leader != old)
+            })
         })
         .await;
-        grow(&cluster, &mut log, others(old)[0]).await;
+        append_via(&cluster, &mut log, others(old)[0]).await;
 
-        // These wait in its sockets, so they are the first things that it sees.
+        // These requests wait in the paused node's sockets, so it sees them first when it resumes.
         let replies = [
-            ("ListOffsets", ask_end(&asker, &log).await.unwrap(), log.end()),
+            ("ListOffsets", request_end_offset(&connection, &log).await.unwrap(), log.end()),
             ("Fetch", fetch_at_end(&old_reader, &log, FETCH_FROM_FOLLOWERS - 1).await, log.end()),
             // A follower's watermark may lag, but it must not call a committed offset out of range.
             ("a follower's Fetch", fetch_at_end(&new_reader, &log, FETCH_FROM_FOLLOWERS).await, 0),
         ];
-        // Lets the connections' tasks write them.
+        // Lets the connections' tasks write the requests.
         sleep(Duration::from_millis(20)).await;
         cluster.node(old).process().resume();
         for (what, reply, end_min) in replies {
             match reply.await {
                 Ok(end) => assert!(end >= end_min, "{what} says {end}, and the end is {end_min}"),
                 Err(error @ Error::TimedOut { .. }) => panic!("{what}: {error}"),
-                Err(error) => assert!(error.is_retriable(), "{what} got {error:?}, which is final"),
+                Err(error) => {
+                    assert!(error.is_retriable(), "{what} got {error:?}, which is not retriable")
+                }
             }
         }
         if is_cut_off {
-            assert_refused("a write to the deposed leader", write(&asker, &log, -1)).await;
+            assert_refused("a write to the deposed leader", write(&connection, &log, -1)).await;
         }
         cluster.switchboard.heal();
         cluster.await_health().await;
@@ -172,7 +183,7 @@ async fn a_deposed_leader_never_reports_an_old_end_after_a_pause() {
 }
 
 #[tokio::test]
-async fn a_first_batch_that_is_lost_with_its_term_is_not_overtaken() {
+async fn a_second_batch_is_refused_if_the_first_was_lost_in_a_leader_change() {
     let cluster = Cluster::start().await;
     let (mut log, old) = filled_log(&cluster, &[FOREVER]).await;
     let (node, id) = (cluster.connection(old).await, new_producer_id(&log.client).await);
@@ -182,7 +193,7 @@ async fn a_first_batch_that_is_lost_with_its_term_is_not_overtaken() {
     };
     cluster.isolate(old);
     assert_refused("the first batch", send(0)).await;
-    grow(&cluster, &mut log, others(old)[0]).await;
+    append_via(&cluster, &mut log, others(old)[0]).await;
     cluster.switchboard.heal();
     cluster.await_health().await;
     assert_eq!(cluster.settled_leaders(&log.topic).await, [old]);
@@ -202,73 +213,76 @@ async fn a_coordinator_that_is_cut_off_never_says_that_there_is_no_such_queue() 
         order: QueueCommand::Pause {},
         idempotency_key: None,
     };
-    let refusal = cluster.client(old).await.order("q", QueueCommand::Pause {}).await.unwrap_err();
-    assert_eq!(refusal.to_string(), "There is no queue q.");
+    let error = cluster.client(old).await.order("q", QueueCommand::Pause {}).await.unwrap_err();
+    assert_eq!(error.to_string(), "There is no queue q.");
 
-    // It still takes itself for the leader, and the others could have made the queue by now.
-    let asker = cluster.connection(old).await;
+    // The isolated node still believes that it is the coordinator, but the others could have
+    // created the queue by now.
+    let connection = cluster.connection(old).await;
     cluster.isolate(old);
-    let refusal = asker.operate(&pause).await.unwrap_err();
-    assert!(matches!(refusal, Error::Refused { retry: true, .. }), "{refusal:?}");
+    let error = connection.operate(&pause).await.unwrap_err();
+    assert!(matches!(error, Error::Refused { retry: true, .. }), "{error:?}");
     cluster.finish();
 }
 
 #[tokio::test]
-async fn a_wiped_node_does_not_help_a_stale_one_to_lead() {
+async fn a_wiped_node_does_not_help_elect_a_stale_node() {
     let mut cluster = Cluster::start().await;
-    let (mut log, keeper) = filled_log(&cluster, &[FOREVER]).await;
-    let [stale, wiped] = others(keeper);
+    let (mut log, up_to_date) = filled_log(&cluster, &[FOREVER]).await;
+    let [stale, wiped] = others(up_to_date);
     cluster.kill(&[stale]);
-    grow(&cluster, &mut log, keeper).await;
+    append_via(&cluster, &mut log, up_to_date).await;
 
-    // Now only the keeper has the last records, and the other two would make a majority.
-    cluster.kill(&[keeper, wiped]);
+    // Now only `up_to_date` has the last records, and the other two would make a majority.
+    cluster.kill(&[up_to_date, wiped]);
     cluster.node(wiped).wipe();
     cluster.spawn(&[stale, wiped]);
     let began = Instant::now();
-    while began.elapsed() < VIGIL {
+    while began.elapsed() < OBSERVATION_TIME {
         for id in [stale, wiped] {
             let address = cluster.node(id).bootstrap();
-            let ask = async { ask_end(&Connection::open(&address).await?, &log).await?.await };
-            if let Ok(Ok(end)) = timeout(VIGIL / 4, ask).await {
+            let request =
+                async { request_end_offset(&Connection::open(&address).await?, &log).await?.await };
+            if let Ok(Ok(end)) = timeout(OBSERVATION_TIME / 4, request).await {
                 panic!(
                     "node {id} leads with an end of {end}, where {} was acknowledged",
                     log.end()
                 );
             }
         }
-        sleep(VIGIL / 40).await;
+        sleep(OBSERVATION_TIME / 40).await;
     }
 
-    cluster.spawn(&[keeper]);
-    cluster.await_ready(&FOUNDERS).await;
+    cluster.spawn(&[up_to_date]);
+    cluster.await_ready(&INITIAL_NODES).await;
     cluster.await_health().await;
     log.assert_holds_from(0).await;
     cluster.finish();
 }
 
 #[tokio::test]
-async fn a_replica_gives_up_cached_records_that_the_majority_has_lost() {
+async fn a_replica_discards_cached_records_that_the_majority_has_lost() {
     let mut cluster = Cluster::start().await;
     // Once records are uploaded, a snapshot can replace the old leader's log before it notices.
     let settings = [FOREVER, ("write.caching", "true"), ("remote.storage.enable", "false")];
     let (mut log, old) = filled_log(&cluster, &settings).await;
-    let (kept, forgetful) = (log.entries.len(), others(old));
-    let segments = forgetful.map(|id| {
+    let (kept, followers) = (log.entries.len(), others(old));
+    let segments = followers.map(|id| {
         let segment = largest_file(&cluster.node(id).data_directory(), "segment");
         (fs::read(&segment).unwrap(), segment)
     });
     log.fill(&mut Rng::with_seed(1), LONG_AGO_MS, 16).await;
 
-    // A power cut takes the last records from both followers, and they go on by themselves.
+    // A power cut takes the last records from both followers, which then continue without the old
+    // leader.
     cluster.node(old).process().pause();
-    cluster.kill(&forgetful);
+    cluster.kill(&followers);
     segments.iter().for_each(|(bytes, segment)| fs::write(segment, bytes).unwrap());
-    cluster.spawn(&forgetful);
-    cluster.await_ready(&forgetful).await;
+    cluster.spawn(&followers);
+    cluster.await_ready(&followers).await;
     log.entries.truncate(kept);
-    grow(&cluster, &mut log, forgetful[0]).await;
-    grow(&cluster, &mut log, forgetful[0]).await;
+    append_via(&cluster, &mut log, followers[0]).await;
+    append_via(&cluster, &mut log, followers[0]).await;
 
     cluster.node(old).process().resume();
     let node = &cluster.nodes[&old];
@@ -279,28 +293,28 @@ async fn a_replica_gives_up_cached_records_that_the_majority_has_lost() {
 }
 
 #[tokio::test]
-async fn topics_settings_commits_and_producer_ids_outlive_each_node() {
+async fn topics_settings_commits_and_producer_ids_survive_the_loss_of_each_node() {
     let mut cluster = Cluster::start().await;
     let mut producer_ids = BTreeSet::new();
     let topic = |id: i32| format!("without-{id}");
-    for id in FOUNDERS {
+    for id in INITIAL_NODES {
         cluster.kill(&[id]);
         let log = Log::create(&cluster.client(others(id)[0]).await, &topic(id), &[]).await;
         log.set("retention.bytes", &id.to_string()).await;
         log.client.commit("readers", &log.topic, &Offsets::from([(0, id.into())])).await.unwrap();
         for other in others(id) {
             let producer_id = new_producer_id(&cluster.client(other).await).await;
-            assert!(producer_ids.insert(producer_id), "producer id {producer_id} is given again");
+            assert!(producer_ids.insert(producer_id), "producer id {producer_id} was issued twice");
         }
         cluster.restart(&[id]).await;
     }
 
-    for contact in FOUNDERS {
+    for contact in INITIAL_NODES {
         let client = cluster.client(contact).await;
-        for id in FOUNDERS {
+        for id in INITIAL_NODES {
             until(&format!("node {contact} knows the setting of {}", topic(id)), async || {
                 let mut settings =
-                    client.settings(&topic(id)).await.map_err(|it| it.to_string())?;
+                    client.settings(&topic(id)).await.map_err(|error| error.to_string())?;
                 let setting = settings.remove("retention.bytes").unwrap();
                 expect(setting.value, |value| *value == Some(id.to_string()))
             })
@@ -309,9 +323,9 @@ async fn topics_settings_commits_and_producer_ids_outlive_each_node() {
             assert_eq!(client.offset(&topic(id), 0, OffsetQuery::Latest).await, Ok(0));
         }
     }
-    let is_whole = |it: &Partition| it.in_sync.len() == 3;
-    for id in FOUNDERS {
-        cluster.await_partitions(&topic(id), "has three replicas in sync", is_whole).await;
+    let is_in_sync = |partition: &Partition| partition.in_sync.len() == 3;
+    for id in INITIAL_NODES {
+        cluster.await_partitions(&topic(id), "has three replicas in sync", is_in_sync).await;
     }
     cluster.finish();
 }

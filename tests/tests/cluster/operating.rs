@@ -7,7 +7,7 @@ use fastrand::Rng;
 use serde_json::{Value, json};
 use tempfile::NamedTempFile;
 
-use crate::cluster::{Cluster, FOUNDERS};
+use crate::cluster::{Cluster, INITIAL_NODES};
 use crate::faults::under_load;
 use crate::load::TOPIC;
 use crate::log::{FOREVER, LONG_AGO_MS, Log, create_topic};
@@ -48,13 +48,13 @@ async fn a_node_is_replaced_under_load() {
         load.check(cluster).await;
 
         let bootstrap = cluster.node(2).bootstrap();
-        let mut mistake = tools::esker();
-        let mut mistake =
-            Process::spawn(mistake.args(["cluster", "drain", "9", "--bootstrap", &bootstrap]));
-        assert_eq!(mistake.wait().await.code(), Some(1));
-        assert!(mistake.stderr().contains("no node 9"), "{}", mistake.stderr());
+        let mut bad_drain = tools::esker();
+        let mut bad_drain =
+            Process::spawn(bad_drain.args(["cluster", "drain", "9", "--bootstrap", &bootstrap]));
+        assert_eq!(bad_drain.wait().await.code(), Some(1));
+        assert!(bad_drain.stderr().contains("no node 9"), "{}", bad_drain.stderr());
 
-        cluster.tell("node 1 is drained, taken back, and removed");
+        cluster.log_step("node 1 is drained, put back in service, and removed");
         cluster.run(&["cluster", "drain", "1"]).await;
         let status = await_replicas(cluster, &[(1, 0), (2, 4), (3, 4), (4, 4)]).await;
         assert!(status.nodes.iter().all(|node| node.draining == (node.id == 1)), "{status:?}");
@@ -64,12 +64,13 @@ async fn a_node_is_replaced_under_load() {
 
         cluster.run(&["cluster", "remove", "1", "--yes"]).await;
         let mut removed = cluster.nodes.remove(&1).unwrap();
-        let (status, said) = (removed.process().wait().await, removed.log());
-        assert_eq!(status.code(), Some(1), "{said}");
-        assert!(said.contains("node 1 was removed") && !said.contains("panicked"), "{said}");
+        let (status, logged) = (removed.process().wait().await, removed.log());
+        assert_eq!(status.code(), Some(1), "{logged}");
+        assert!(logged.contains("node 1 was removed") && !logged.contains("panicked"), "{logged}");
         await_replicas(cluster, &[(2, 4), (3, 4), (4, 4)]).await;
 
-        // Node 4 has taken its vote in every group, so another founder can go too.
+        // Node 4 has replaced node 1 as a voter in every Raft group, so another initial node can
+        // stop.
         cluster.kill(&[2]);
         load.await_service().await;
         let change = ("retention.ms".to_owned(), Some("86400000".to_owned()));
@@ -104,20 +105,24 @@ async fn kafkas_tools_reassign_elect_and_list_log_directories() {
     // Untiered, so that every replica's directory must hold all the records.
     let settings = [FOREVER, ("remote.storage.enable", "false")];
     let settings = settings.map(|(key, value)| (key.to_owned(), value.to_owned())).to_vec();
-    let narrow = NewTopic { partitions: Some(1), replicas: Some(2), settings };
+    let two_replicas = NewTopic { partitions: Some(1), replicas: Some(2), settings };
     let before =
-        client.create_topic("events", &narrow).await.unwrap().partitions.remove(0).replicas;
+        client.create_topic("events", &two_replicas).await.unwrap().partitions.remove(0).replicas;
     let mut log = Log { client, topic: "events".to_owned(), entries: Vec::new() };
     log.fill(&mut Rng::with_seed(1), LONG_AGO_MS, 64).await;
 
-    let (stayer, leaver) = (before[0], before[1]);
-    let newcomer = FOUNDERS.into_iter().find(|id| !before.contains(id)).unwrap();
-    let (plan, node) = (NamedTempFile::new().unwrap(), &cluster.nodes[&stayer]);
-    let moved = json!({ "topic": "events", "partition": 0, "replicas": [newcomer, stayer] });
+    let (kept_replica, removed_replica) = (before[0], before[1]);
+    let newcomer = INITIAL_NODES.into_iter().find(|id| !before.contains(id)).unwrap();
+    let (plan, node) = (NamedTempFile::new().unwrap(), &cluster.nodes[&kept_replica]);
+    let moved = json!({ "topic": "events", "partition": 0, "replicas": [newcomer, kept_replica] });
     serde_json::to_writer(&plan, &json!({ "version": 1, "partitions": [moved] })).unwrap();
     let with_plan = |action| format!("{action} --reassignment-json-file {}", plan.path().display());
     tool(node, REASSIGN, &with_plan("--execute"), "Successfully started").await;
-    cluster.await_partitions("events", "has moved", |it| it.replicas == [newcomer, stayer]).await;
+    cluster
+        .await_partitions("events", "has moved", |partition| {
+            partition.replicas == [newcomer, kept_replica]
+        })
+        .await;
     cluster.await_health().await;
     tool(node, REASSIGN, &with_plan("--verify"), "events-0 is completed").await;
     tool(node, REASSIGN, "--list", "No partition reassignments found").await;
@@ -131,20 +136,26 @@ async fn kafkas_tools_reassign_elect_and_list_log_directories() {
     let output = tool(node, LOG_DIRS, "--describe --topic-list events", "events-0").await;
     let report = output.lines().find(|line| line.starts_with('{')).unwrap();
     let report: Value = serde_json::from_str(report).unwrap();
-    for id in FOUNDERS {
-        let broker = report["brokers"].as_array().unwrap().iter().find(|it| it["broker"] == id);
+    for id in INITIAL_NODES {
+        let broker =
+            report["brokers"].as_array().unwrap().iter().find(|broker| broker["broker"] == id);
         let directory = &broker.unwrap_or_else(|| panic!("no broker {id}: {report}"))["logDirs"][0];
         let size_bytes = directory["partitions"][0]["size"].as_u64();
         let is_right =
-            if id == leaver { size_bytes.is_none() } else { size_bytes >= Some(64 << 10) };
-        assert!(is_right, "broker {id}, after broker {leaver} gave its replica up: {report}");
+            if id == removed_replica { size_bytes.is_none() } else { size_bytes >= Some(64 << 10) };
+        assert!(
+            is_right,
+            "broker {id}, after broker {removed_replica} gave its replica up: {report}"
+        );
     }
 
     cluster.kill(&[newcomer]);
     cluster
-        .await_partitions("events", "has lost its leader", |it| it.leader != Some(newcomer))
+        .await_partitions("events", "has lost its leader", |partition| {
+            partition.leader != Some(newcomer)
+        })
         .await;
-    let (succeeded, output) = try_tool(&cluster.nodes[&stayer], ELECT, election).await;
+    let (succeeded, output) = try_tool(&cluster.nodes[&kept_replica], ELECT, election).await;
     assert!(!succeeded && output.contains("PreferredLeaderNotAvailable"), "{output}");
     cluster.restart(&[newcomer]).await;
     cluster.finish();

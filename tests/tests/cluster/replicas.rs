@@ -8,7 +8,7 @@ use crate::checker::Record;
 use crate::log::fetch_request;
 use crate::wait::until;
 
-/// One fetch from this very node, which a follower answers too.
+/// One fetch from exactly this node, whether it is the leader or a follower.
 pub async fn fetch(
     node: &Connection,
     topic: &str,
@@ -56,7 +56,7 @@ pub async fn read_node(
     records
 }
 
-/// All that has been published of a topic.
+/// Every published record of a topic.
 pub async fn read_bucket(minio: &Minio, topic: &str) -> Vec<Record> {
     let mut replay = esker_tests::tools::esker();
     replay.env("AWS_ENDPOINT_URL", minio.endpoint());

@@ -8,7 +8,7 @@ use esker_client::NewTopic;
 use esker_tests::{Snapshot, eventually};
 use fastrand::Rng;
 
-use crate::cluster::{Cluster, FOUNDERS, others};
+use crate::cluster::{Cluster, INITIAL_NODES, others};
 use crate::log::{FOREVER, LONG_AGO_MS, Log};
 
 fn snapshot(cluster: &mut Cluster, id: i32) -> Snapshot {
@@ -27,7 +27,8 @@ async fn write_for_a_while(cluster: &mut Cluster, log: &mut Log, watched: i32) {
     eventually("the node has saved its progress three times", async || {
         log.fill(&mut rng, LONG_AGO_MS, 8).await;
         seen.extend(fs::read(&file).ok());
-        // A release that saves none must fail for what it loses.
+        // A release that saves no progress file must fail on the records that it loses, not by
+        // timing out here.
         seen.len() > 3 || (seen.is_empty() && began.elapsed().as_secs() > 5)
     })
     .await;
@@ -38,20 +39,20 @@ async fn a_rolled_back_voter_elects_no_leader_that_lacks_acknowledged_records() 
     let mut cluster = Cluster::start().await;
     let mut log = Log::create(&cluster.client(1).await, "events", &[FOREVER]).await;
     let leader = cluster.settled_leaders(&log.topic).await[0];
-    let [forgetful, behind] = others(leader);
-    let old_disk = snapshot(&mut cluster, forgetful);
+    let [rolled_back, behind] = others(leader);
+    let old_disk = snapshot(&mut cluster, rolled_back);
     write_for_a_while(&mut cluster, &mut log, behind).await;
 
-    // With the vote of `forgetful`, `behind` would lead without these records.
+    // With the vote of `rolled_back`, `behind` would lead without these records.
     cluster.kill(&[behind]);
     log.client = cluster.client(leader).await;
     log.fill(&mut Rng::with_seed(2), LONG_AGO_MS, 64).await;
-    cluster.kill(&[leader, forgetful]);
+    cluster.kill(&[leader, rolled_back]);
     old_disk.put_back_in_place();
 
-    cluster.spawn(&[forgetful, behind]);
+    cluster.spawn(&[rolled_back, behind]);
     eventually("the rollback is noticed, or the two elect leaders", async || {
-        cluster.nodes[&forgetful].log().contains("older than its peers remember")
+        cluster.nodes[&rolled_back].log().contains("older than its peers remember")
             || !cluster.node(behind).process().stdout().is_empty()
     })
     .await;
@@ -62,16 +63,16 @@ async fn a_rolled_back_voter_elects_no_leader_that_lacks_acknowledged_records() 
     cluster.settled_leaders(&log.topic).await;
     log.assert_holds_from(0).await;
 
-    // It counts as a voter again.
+    // The rolled-back node counts as a voter again.
     cluster.kill(&[leader]);
-    log.client = cluster.client(forgetful).await;
+    log.client = cluster.client(rolled_back).await;
     log.fill(&mut Rng::with_seed(3), LONG_AGO_MS, 8).await;
     log.assert_holds_from(0).await;
-    cluster.node(forgetful).assert_unharmed();
+    cluster.node(rolled_back).assert_unharmed();
 }
 
 #[tokio::test]
-async fn the_only_replica_of_a_partition_goes_on_from_the_bucket() {
+async fn a_rolled_back_sole_replica_recovers_from_the_bucket() {
     let (mut cluster, mut rng) = (Cluster::start().await, Rng::with_seed(1));
     let client = cluster.client(1).await;
     let create = async |name: &str| {
@@ -84,7 +85,7 @@ async fn the_only_replica_of_a_partition_goes_on_from_the_bucket() {
     let holder = cluster.settled_leaders("events").await[0];
     logs[0].fill(&mut rng, LONG_AGO_MS, 16).await;
     let old_disk = snapshot(&mut cluster, holder);
-    // The snapshot has no log at all of the last of these.
+    // Create topics until one lands on `holder`. The snapshot has no log at all for that topic.
     while logs.len() < 2 {
         let name = format!("later-{}", rng.u32(..));
         let log = create(&name).await;
@@ -117,15 +118,15 @@ async fn a_cluster_whose_disks_were_all_rolled_back_refuses_to_run() {
     let (mut cluster, mut rng) = (Cluster::start().await, Rng::with_seed(1));
     let mut log = Log::create(&cluster.client(1).await, "events", &[FOREVER]).await;
     log.fill(&mut rng, LONG_AGO_MS, 16).await;
-    let old_disks = FOUNDERS.map(|id| snapshot(&mut cluster, id));
+    let old_disks = INITIAL_NODES.map(|id| snapshot(&mut cluster, id));
     log.fill(&mut rng, LONG_AGO_MS, 16).await;
     cluster.run(&["tier", "flush"]).await;
-    cluster.kill(&FOUNDERS);
+    cluster.kill(&INITIAL_NODES);
     old_disks.iter().for_each(Snapshot::put_back_as_copy);
 
-    cluster.spawn(&FOUNDERS);
+    cluster.spawn(&INITIAL_NODES);
     eventually("no majority is left", async || {
-        let refusals = cluster.nodes.values().filter(|it| it.log().contains("`esker restore`"));
+        let refusals = cluster.nodes.values().filter(|node| node.log().contains("`esker restore`"));
         refusals.count() >= 2
     })
     .await;

@@ -6,7 +6,7 @@ use esker_tests::{Esker, Minio, PATIENCE, eventually, largest_file};
 use fastrand::Rng;
 use kafka_protocol::ResponseError::KafkaStorageError;
 
-use crate::cluster::{Cluster, FOUNDERS};
+use crate::cluster::{Cluster, INITIAL_NODES};
 use crate::log::{Entry, FOREVER, LONG_AGO_MS, Log, fetch_request};
 use crate::shim::{Shim, make_unreadable};
 use crate::wait::{expect, until};
@@ -14,7 +14,8 @@ use crate::wait::{expect, until};
 /// The records stay in the segments, and the bucket has no copy.
 const SETTINGS: [(&str, &str); 2] = [FOREVER, ("remote.storage.enable", "false")];
 
-/// Appends 4 batches of 200 KB. A start reads only their headers, if a checkpoint covers them.
+/// Appends 4 batches of 200 KB. At startup, a node reads only their headers, if a checkpoint covers
+/// them.
 async fn fill(log: &mut Log) {
     let rng = &mut Rng::with_seed(1);
     for _ in 0..4 {
@@ -25,9 +26,9 @@ async fn fill(log: &mut Log) {
 #[tokio::test]
 async fn a_replica_with_unreadable_sectors_is_repaired_from_its_peers() {
     let (minio, shim) = (Minio::start().await, Shim::build().await);
-    let founders = FOUNDERS.map(|_| shim.preload(Esker::new().on(&minio)));
-    let mut cluster = Cluster::of(minio, founders);
-    cluster.restart(&FOUNDERS).await;
+    let initial_nodes = INITIAL_NODES.map(|_| shim.preload(Esker::new().on(&minio)));
+    let mut cluster = Cluster::of(minio, initial_nodes);
+    cluster.restart(&INITIAL_NODES).await;
     let mut log = Log::create(&cluster.client(1).await, "events", &SETTINGS).await;
     let victim = cluster.settled_leaders(&log.topic).await[0];
     fill(&mut log).await;
@@ -36,18 +37,18 @@ async fn a_replica_with_unreadable_sectors_is_repaired_from_its_peers() {
     let name = directory.file_name().unwrap().to_str().unwrap();
 
     let cases = [
-        // A start meets these, since they hold a batch's header.
+        // Startup reads these sectors, since they hold a batch's header.
         ("segment", 90..110),
-        // Only a read of the records meets this one.
+        // Only a read of the records touches this sector.
         ("segment", 20..21),
         ("state", 0..1),
         ("journal-0", 0..1),
     ];
     for (kind, sectors) in cases {
         assert!(cluster.node(victim).terminate().await.success());
-        let holder = if kind == "journal-0" { &data } else { &directory };
-        make_unreadable(&largest_file(holder, kind), sectors.clone());
-        cluster.tell(format_args!("sectors {sectors:?} of the {kind} file are unreadable"));
+        let parent = if kind == "journal-0" { &data } else { &directory };
+        make_unreadable(&largest_file(parent, kind), sectors.clone());
+        cluster.log_step(format_args!("sectors {sectors:?} of the {kind} file are unreadable"));
         cluster.restart(&[victim]).await;
         let process = cluster.node(victim).process();
         eventually("the replica is repaired", async || {
@@ -56,7 +57,7 @@ async fn a_replica_with_unreadable_sectors_is_repaired_from_its_peers() {
             process.stderr().lines().any(is_repair)
         })
         .await;
-        // It leads again, so this reads its own files.
+        // The repaired node leads again, so the read below comes from its own files.
         cluster.settled_leaders(&log.topic).await;
         log.assert_holds_from(0).await;
     }
@@ -81,8 +82,9 @@ async fn a_lone_node_refuses_to_serve_an_unreadable_record_and_serves_the_rest()
     let request = fetch_request(&log.topic, 0, 0);
     until("a fetch of the record is refused", async || {
         esker.process().assert_running();
-        let connection = Connection::open(&esker.bootstrap()).await.map_err(|it| it.to_string())?;
-        let response = connection.call(&request).await.map_err(|it| it.to_string())?;
+        let connection =
+            Connection::open(&esker.bootstrap()).await.map_err(|error| error.to_string())?;
+        let response = connection.call(&request).await.map_err(|error| error.to_string())?;
         let answer = &response.responses[0].partitions[0];
         assert!(answer.records.as_ref().is_none_or(|records| records.is_empty()));
         expect(answer.error_code, |code| *code == KafkaStorageError.code())

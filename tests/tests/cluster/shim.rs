@@ -1,4 +1,4 @@
-//! Faults below a real node, injected by preloading `shim.c` into its process.
+//! Faults in a real node's system and libc calls, injected by preloading `shim.c` into its process.
 
 use std::fs;
 use std::ops::Range;
@@ -10,7 +10,7 @@ use esker_tests::{Esker, Process};
 use tempfile::TempDir;
 
 const SECTOR_BYTES: u64 = 4096;
-/// To a node with the library, a sector that begins with this can't be read.
+/// A node that preloads the library can't read a sector that begins with these bytes.
 const BAD_SECTOR: &[u8] = b"THIS SECTOR CANNOT BE READ";
 
 /// Makes sectors of a stopped node's file unreadable until they are written again. A read of one
@@ -20,7 +20,8 @@ pub fn make_unreadable(path: &Path, sectors: Range<u64>) {
     sectors.for_each(|sector| file.write_all_at(BAD_SECTOR, sector * SECTOR_BYTES).unwrap());
 }
 
-/// The faults of one node. Each is a file in a directory that the library looks at.
+/// The faults of one node. Each fault is switched on by a file in a directory that the library
+/// checks.
 pub struct Shim {
     directory: TempDir,
 }
@@ -56,12 +57,14 @@ impl Shim {
         fs::write(self.path("fail-sync"), "").unwrap();
     }
 
-    /// Makes each look-up of a name under `.test` take 2 seconds. All of them lead to 127.0.0.1.
-    pub fn slow_down_names(&self) {
+    /// Makes each look-up of a name under `.test` take 2 seconds. All such names resolve to
+    /// 127.0.0.1.
+    pub fn slow_down_dns(&self) {
         fs::write(self.path("slow-names"), "").unwrap();
     }
 
-    /// Fails the next reading of the time in one of the node's tasks, at which Rust panics.
+    /// Fails the next clock read in one of the node's tasks, which makes Rust's standard library
+    /// panic.
     pub fn cause_a_panic(&self) {
         fs::write(self.path("fail-clock"), "").unwrap();
     }

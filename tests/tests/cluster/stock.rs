@@ -1,5 +1,5 @@
-//! The stock clients' share of the load. Each process is started once, so it has to follow every
-//! failover by itself.
+//! The part of the load that comes from stock (unmodified) Kafka clients. Each process is started
+//! once, so it has to follow every failover by itself.
 //!
 //! Java produces, franz-go reads, and librdkafka consumes in a group, which a second member keeps
 //! joining and leaving.
@@ -12,22 +12,23 @@ use tempfile::NamedTempFile;
 use tokio::time::sleep;
 
 use crate::checker::{History, Record};
-use crate::load::{PACE, PARTITIONS, TOPIC, commits};
+use crate::load::{PARTITIONS, ROUND_INTERVAL, TOPIC, commits};
 use crate::program::{Printed, Program};
-use crate::rover::Rover;
+use crate::rotating_client::RotatingClient;
 use crate::wait::{expect, until};
 
 pub const GROUP: &str = "workers";
 const REBALANCES: &str = "the count of rebalances";
-/// The tool turns retries off, and a paused node would otherwise hold it for half a minute.
+/// The tool turns retries off, and a paused node would otherwise block the tool for half a minute.
 const PRODUCER_SETTINGS: &str = "enable.idempotence=true
 retries=2147483647
 request.timeout.ms=3000";
 
-/// What rises for as long as the stock clients are served.
-pub fn marks() -> Vec<String> {
-    let of_partitions =
-        PARTITIONS.into_iter().flat_map(|it| [produced(it), read(it), committed(it)]);
+/// The names of the counters that increase for as long as the stock clients are served.
+pub fn progress_counters() -> Vec<String> {
+    let of_partitions = PARTITIONS.into_iter().flat_map(|partition| {
+        [produced_counter(partition), read_counter(partition), commit_counter(partition)]
+    });
     of_partitions.chain([REBALANCES.to_owned()]).collect()
 }
 
@@ -37,12 +38,13 @@ pub async fn run(addresses: &[String], history: &RefCell<History>) {
         produce(bootstrap, history),
         join_all(PARTITIONS.map(|partition| follow(bootstrap, partition, history))),
         each_line(member(Program::ConfluentKafka, bootstrap), |_| ()),
-        come_and_go(bootstrap, history),
+        join_and_leave_repeatedly(bootstrap, history),
         watch_commits(addresses, history),
     );
 }
 
-/// Kafka's own test tool, because it reports the offset of each record as that is acknowledged.
+/// Kafka's own test tool, because it reports the offset of each record when the record is
+/// acknowledged.
 async fn produce(bootstrap: &str, history: &RefCell<History>) {
     let settings = NamedTempFile::new().unwrap();
     std::fs::write(&settings, PRODUCER_SETTINGS).unwrap();
@@ -53,9 +55,9 @@ async fn produce(bootstrap: &str, history: &RefCell<History>) {
         assert!(!line.contains("producer_send_error"), "Java's producer failed: {line}");
         if line.contains("producer_send_success") {
             let (record, mut history) = (Record::from_json(line), history.borrow_mut());
-            // A batch that is stored and sent again can be acknowledged after the next one. The order
-            // that counts is the log's, which is checked from the values.
-            let name = produced(record.partition);
+            // A batch that is stored and sent again can be acknowledged after the next one. The
+            // order that counts is the log's, which is checked from the values.
+            let name = produced_counter(record.partition);
             let highest = history.latest(&name).unwrap_or(0).max(record.offset);
             history.observe_counter(&name, highest);
             history.observe("Java's producer", record);
@@ -67,23 +69,23 @@ async fn produce(bootstrap: &str, history: &RefCell<History>) {
 async fn follow(bootstrap: &str, partition: i32, history: &RefCell<History>) {
     // A seek in an empty partition goes to the end, wherever that is by then.
     until("Java's producer has begun", async || {
-        expect(history.borrow().latest(&produced(partition)), Option::is_some)
+        expect(history.borrow().latest(&produced_counter(partition)), Option::is_some)
     })
     .await;
     let arguments = [TOPIC, &partition.to_string(), "0", &i32::MAX.to_string()];
-    let mut due = 0;
+    let mut expected_offset = 0;
     each_line(
         Process::spawn(&mut Program::FranzGo.command("seek", bootstrap, &arguments)),
         |line| {
             let Printed { offset, content, .. } = Printed::parse(line);
             assert_eq!(
-                offset, due,
+                offset, expected_offset,
                 "franz-go skipped or repeated records of partition {partition}"
             );
-            due += 1;
+            expected_offset += 1;
             let value = content.split('\t').nth(1).unwrap().to_owned();
             let mut history = history.borrow_mut();
-            history.observe_counter(&read(partition), offset);
+            history.observe_counter(&read_counter(partition), offset);
             history.observe("franz-go", Record { partition, offset, value });
         },
     )
@@ -95,53 +97,56 @@ fn member(program: Program, bootstrap: &str) -> Process {
 }
 
 /// Each rebalance also makes the steady member commit.
-async fn come_and_go(bootstrap: &str, history: &RefCell<History>) {
+async fn join_and_leave_repeatedly(bootstrap: &str, history: &RefCell<History>) {
     for count in 1.. {
-        let mut visitor = member(Program::FranzGo, bootstrap);
-        until("a new member is given its share", async || {
-            visitor.assert_running();
-            expect(visitor.stdout(), |output| output.contains("assigned"))
+        let mut new_member = member(Program::FranzGo, bootstrap);
+        until("a new member gets its assignment", async || {
+            new_member.assert_running();
+            expect(new_member.stdout(), |output| output.contains("assigned"))
         })
         .await;
         history.borrow_mut().observe_counter(REBALANCES, count);
-        visitor.finish_input("");
-        assert!(visitor.wait().await.success(), "a member could not leave");
-        sleep(8 * PACE).await;
+        new_member.finish_input("");
+        assert!(new_member.wait().await.success(), "a member could not leave");
+        sleep(8 * ROUND_INTERVAL).await;
     }
 }
 
 async fn watch_commits(addresses: &[String], history: &RefCell<History>) {
-    let rover = Rover::new(addresses);
+    let rotating_client = RotatingClient::new(addresses);
     loop {
-        let found = rover.insist("the commits are read", async |it| commits(it, GROUP).await).await;
+        let found = rotating_client
+            .retry("the commits are read", async |client| commits(client, GROUP).await)
+            .await;
         for (partition, offset) in PARTITIONS.into_iter().zip(found) {
-            history.borrow_mut().observe_counter(&committed(partition), offset);
+            history.borrow_mut().observe_counter(&commit_counter(partition), offset);
         }
-        sleep(2 * PACE).await;
+        sleep(2 * ROUND_INTERVAL).await;
     }
 }
 
-/// Hands on what a process prints, for ever: it is a failure if the process ends.
-async fn each_line(mut process: Process, mut take: impl FnMut(&str)) {
+/// Passes each line that a process prints to `on_line`, forever. The test fails if the process
+/// ends.
+async fn each_line(mut process: Process, mut on_line: impl FnMut(&str)) {
     let mut taken_bytes = 0;
     loop {
         let output = process.stdout();
         let whole_bytes = output.rfind('\n').map_or(0, |last| last + 1);
-        output[taken_bytes..whole_bytes].lines().for_each(&mut take);
+        output[taken_bytes..whole_bytes].lines().for_each(&mut on_line);
         taken_bytes = whole_bytes;
         process.assert_running();
-        sleep(2 * PACE).await;
+        sleep(2 * ROUND_INTERVAL).await;
     }
 }
 
-fn produced(partition: i32) -> String {
+fn produced_counter(partition: i32) -> String {
     format!("the highest offset that Java wrote in partition {partition}")
 }
 
-fn read(partition: i32) -> String {
+fn read_counter(partition: i32) -> String {
     format!("the offset that franz-go last read in partition {partition}")
 }
 
-fn committed(partition: i32) -> String {
+fn commit_counter(partition: i32) -> String {
     format!("the commit of group {GROUP} in partition {partition}")
 }

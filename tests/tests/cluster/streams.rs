@@ -38,7 +38,7 @@ impl Words {
         }
     }
 
-    /// A count that rose twice for one word would be too high from then on.
+    /// If a word were counted twice, its count would be too high from then on.
     async fn await_counted(&self, cluster: &Cluster, counter: &mut Process) {
         until("every word is counted once", async || {
             counter.assert_running();
@@ -60,7 +60,7 @@ impl Words {
 }
 
 #[tokio::test]
-async fn counts_are_exact_through_kills_and_come_back_from_the_bucket() {
+async fn counts_stay_exact_through_kills_and_state_is_restored_from_the_bucket() {
     let mut cluster = Cluster::start().await;
     let client = Client::connect(&cluster.addresses.join(",")).await.unwrap();
     for topic in ["words", "counts"] {

@@ -1,4 +1,5 @@
-//! The switchboard cuts what it is told to and nothing else, or the partition tests would be idle.
+//! The switchboard cuts exactly the links that it is told to. Otherwise the network partition tests
+//! would prove nothing.
 
 use std::sync::Arc;
 
@@ -8,49 +9,51 @@ use esker_tests::{Port, Switchboard};
 use esker_types::{ClusterId, NodeId};
 use tokio::runtime::Handle;
 
-use crate::cluster::FOUNDERS;
+use crate::cluster::INITIAL_NODES;
 use crate::wait::{expect, until};
 
-/// Waits until these are all the pairs in which the first misses the second.
-async fn await_missing(meshes: &[Arc<Transport>], expected: &[(i32, i32)]) {
-    until(&format!("only {expected:?} miss each other"), async || {
-        let pairs = (1..).zip(meshes).flat_map(|(id, mesh)| {
-            let missed = FOUNDERS.into_iter().filter(|&other| mesh.live(NodeId(other)).is_none());
-            missed.map(move |other| (id, other))
+/// Waits until `expected` lists exactly the pairs in which the first node considers the second
+/// dead.
+async fn await_disconnected(transports: &[Arc<Transport>], expected: &[(i32, i32)]) {
+    until(&format!("only {expected:?} are disconnected"), async || {
+        let pairs = (1..).zip(transports).flat_map(|(id, transport)| {
+            let dead =
+                INITIAL_NODES.into_iter().filter(|&other| transport.live(NodeId(other)).is_none());
+            dead.map(move |other| (id, other))
         });
-        expect(pairs.collect::<Vec<_>>(), |missing| missing == expected)
+        expect(pairs.collect::<Vec<_>>(), |disconnected| disconnected == expected)
     })
     .await;
 }
 
 #[tokio::test]
 async fn a_cut_stalls_one_direction_between_two_nodes() {
-    let (mut switchboard, ports) = (Switchboard::start(), FOUNDERS.map(|_| Port::reserve()));
-    let (mut meshes, mut proxies) = (Vec::new(), Vec::<String>::new());
+    let (mut switchboard, ports) = (Switchboard::start(), INITIAL_NODES.map(|_| Port::reserve()));
+    let (mut transports, mut proxies) = (Vec::new(), Vec::<String>::new());
     for (id, port) in (1..).zip(&ports) {
         let proxy = switchboard.plug(id, port.to_string());
         let me = ReplicaId { node: NodeId(id), incarnation: u32::MAX };
-        let mesh = Transport::new(Arc::new(Tcp), Handle::current(), me, proxy.clone());
-        mesh.set_cluster(ClusterId::default());
-        tokio::spawn(mesh.clone().serve(Tcp.listen(&port.to_string()).await.unwrap()));
-        (1..).zip(&proxies).for_each(|(earlier, proxy)| mesh.add_peer(NodeId(earlier), proxy));
-        meshes.push(mesh);
+        let transport = Transport::new(Arc::new(Tcp), Handle::current(), me, proxy.clone());
+        transport.set_cluster(ClusterId::default());
+        tokio::spawn(transport.clone().serve(Tcp.listen(&port.to_string()).await.unwrap()));
+        (1..).zip(&proxies).for_each(|(earlier, proxy)| transport.add_peer(NodeId(earlier), proxy));
+        transports.push(transport);
         proxies.push(proxy);
     }
-    await_missing(&meshes, &[]).await;
+    await_disconnected(&transports, &[]).await;
 
     switchboard.cut(1, 2);
-    await_missing(&meshes, &[(1, 2), (2, 1)]).await;
+    await_disconnected(&transports, &[(1, 2), (2, 1)]).await;
 
-    // Node 2 now hears nobody.
+    // Node 2 now receives nothing from any node.
     switchboard.cut(3, 2);
-    await_missing(&meshes, &[(1, 2), (2, 1), (2, 3), (3, 2)]).await;
+    await_disconnected(&transports, &[(1, 2), (2, 1), (2, 3), (3, 2)]).await;
     let before_bytes = switchboard.delivered_bytes(2);
-    assert!(meshes[1].probe(&proxies[0]).await.is_err(), "an answer crossed the cut");
-    assert!(meshes[0].probe(&proxies[1]).await.is_err(), "a hello crossed the cut");
+    assert!(transports[1].probe(&proxies[0]).await.is_err(), "an answer crossed the cut");
+    assert!(transports[0].probe(&proxies[1]).await.is_err(), "a hello crossed the cut");
     assert!(before_bytes > 0);
     assert_eq!(switchboard.delivered_bytes(2), before_bytes);
 
     switchboard.heal();
-    await_missing(&meshes, &[]).await;
+    await_disconnected(&transports, &[]).await;
 }

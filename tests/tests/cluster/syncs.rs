@@ -8,7 +8,7 @@ use esker_tests::{Esker, Minio, PATIENCE, eventually};
 use fastrand::Rng;
 use tokio::time::{sleep, timeout};
 
-use crate::cluster::{Cluster, FOUNDERS, others};
+use crate::cluster::{Cluster, INITIAL_NODES, others};
 use crate::log::{Entry, FOREVER, LATEST, LONG_AGO_MS, Log, batch};
 use crate::shim::Shim;
 
@@ -16,9 +16,9 @@ use crate::shim::Shim;
 async fn an_election_acknowledges_no_append_that_is_still_being_synced() {
     let (minio, rng) = (Minio::start().await, &mut Rng::with_seed(1));
     let shims = [Shim::build().await, Shim::build().await, Shim::build().await];
-    let founders = shims.each_ref().map(|shim| shim.preload(Esker::new().on(&minio)));
-    let mut cluster = Cluster::of(minio, founders);
-    cluster.restart(&FOUNDERS).await;
+    let initial_nodes = shims.each_ref().map(|shim| shim.preload(Esker::new().on(&minio)));
+    let mut cluster = Cluster::of(minio, initial_nodes);
+    cluster.restart(&INITIAL_NODES).await;
     let mut log = Log::create(&cluster.client(1).await, "events", &[FOREVER]).await;
     let leader = cluster.settled_leaders(&log.topic).await[0];
     log.fill(rng, LONG_AGO_MS, 8).await;
@@ -33,12 +33,15 @@ async fn an_election_acknowledges_no_append_that_is_still_being_synced() {
     let are_held = async || followers.iter().all(|shim| shim.is_holding_a_sync());
     eventually("both followers are syncing the batch", are_held).await;
 
-    // The followers miss the leader, and save a vote.
+    // The followers time out on the paused leader, and persist a vote.
     cluster.node(leader).process().pause();
     sleep(Duration::from_secs(3)).await;
     cluster.node(leader).process().resume();
     let answer = timeout(Duration::from_secs(2), answer).await;
-    assert!(!matches!(answer, Ok(Ok(_))), "it was acknowledged with one copy synced: {answer:?}");
+    assert!(
+        !matches!(answer, Ok(Ok(_))),
+        "the batch was acknowledged with one copy synced: {answer:?}"
+    );
 
     // Every replica has the batch, so the next leader commits it.
     followers.iter().for_each(|shim| shim.release_segment_syncs());

@@ -1,9 +1,10 @@
-//! Kafka's own exactly-once copier, while each node in turn is killed, and then the copier.
+//! Kafka's own exactly-once copier, while each node in turn is killed, and then the copier itself
+//! is killed.
 
 use esker_client::{Client, Producer, Record};
 use esker_tests::{Process, tools};
 
-use crate::cluster::{Cluster, FOUNDERS};
+use crate::cluster::{Cluster, INITIAL_NODES};
 use crate::log::create_topic;
 use crate::wait::{expect, until};
 
@@ -20,10 +21,10 @@ fn copier(cluster: &Cluster) -> Process {
 }
 
 async fn await_copied(cluster: &Cluster, count: i64) {
-    let position = async |it: &Client| Ok(it.committed("copiers").await?.remove("in"));
+    let position = async |client: &Client| Ok(client.committed("copiers").await?.remove("in"));
     until(&format!("{count} records are copied"), async || {
-        let position = cluster.rover.insist("the position is read", position).await;
-        expect(position, |it| it.as_ref().is_some_and(|it| it[&0] >= count))
+        let position = cluster.rotating_client.retry("the position is read", position).await;
+        expect(position, |found| found.as_ref().is_some_and(|offsets| offsets[&0] >= count))
     })
     .await;
 }
@@ -38,7 +39,7 @@ async fn each_record_is_copied_once() {
     let (mut producer, mut total) = (Producer::new(&client, "in").await.unwrap(), 0);
 
     // The copier stops at the end that its input had when it started.
-    for victim in FOUNDERS.map(Some).into_iter().chain([None]) {
+    for victim in INITIAL_NODES.map(Some).into_iter().chain([None]) {
         for number in total..total + ROUND_RECORDS {
             let value = Some(number.to_string().into());
             let timestamp_ms = jiff::Timestamp::now().as_millisecond();
@@ -71,7 +72,9 @@ async fn each_record_is_copied_once() {
         numbers
     };
     until("every copy is readable", async || {
-        expect(numbers(cluster.run(&["consume", "out"]).await), |it| it.len() >= expected.len())
+        expect(numbers(cluster.run(&["consume", "out"]).await), |copied| {
+            copied.len() >= expected.len()
+        })
     })
     .await;
     assert_eq!(numbers(cluster.run(&["consume", "out"]).await), expected);

@@ -7,14 +7,14 @@ use tokio::time::{sleep, timeout};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
-/// Polls until `probe` succeeds. Its error says what is still amiss.
+/// Polls until `probe` succeeds. Its error says what the probe saw instead.
 pub async fn until<T>(what: &str, mut probe: impl AsyncFnMut() -> Result<T, String>) -> T {
     let mut last = "no answer".to_owned();
     let polling = async {
         loop {
             match probe().await {
                 Ok(value) => return value,
-                Err(amiss) => last = amiss,
+                Err(seen) => last = seen,
             }
             sleep(POLL_INTERVAL).await;
         }

@@ -1,7 +1,8 @@
-//! `kill -9` under load, again and again: whatever was acknowledged holds.
+//! `kill -9` under load, again and again: everything that was acknowledged survives.
 //!
-//! Each workload notes what it has asked for before it sends, and what was acknowledged after. A
-//! kill drops the workloads where they stand, so the notes bound what the restarted node may say.
+//! Each workload records a request before sending it, and records the acknowledgement when it
+//! arrives. A kill cancels the workloads wherever they are, so the restarted node's state must lie
+//! between what was acknowledged and what was requested.
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
@@ -23,7 +24,7 @@ use crate::log::{
 
 const KILLS: usize = 16;
 /// How many of a producer's batches a broker must remember.
-const WINDOW: usize = 5;
+const DEDUPLICATION_WINDOW: usize = 5;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Ack {
@@ -33,7 +34,8 @@ enum Ack {
     Deletion,
 }
 
-/// Fires at a chosen acknowledgement, which is when a promise is youngest.
+/// Fires at a chosen acknowledgement, so that the kill comes when the acknowledged write has had
+/// the least time to become durable.
 struct Trigger {
     kind: Ack,
     left: Cell<usize>,
@@ -48,18 +50,18 @@ impl Trigger {
     }
 }
 
-/// A number that only rises.
+/// The bounds on a number that only increases: the last value acknowledged, and the last requested.
 #[derive(Default)]
-struct Mark {
+struct Bounds {
     acknowledged: i64,
-    asked: i64,
+    requested: i64,
 }
 
-impl Mark {
-    fn settle(&mut self, found: i64, what: &str) {
-        let allowed = self.acknowledged..=self.asked;
+impl Bounds {
+    fn check_and_reset(&mut self, found: i64, what: &str) {
+        let allowed = self.acknowledged..=self.requested;
         assert!(allowed.contains(&found), "{what} is {found}, outside {allowed:?}");
-        *self = Mark { acknowledged: found, asked: found };
+        *self = Bounds { acknowledged: found, requested: found };
     }
 }
 
@@ -68,10 +70,10 @@ struct Writer {
     log: Log,
     rng: Rng,
     producer_id: i64,
-    /// Each batch, after its base offset.
+    /// The base offset and the bytes of each batch.
     sent: Vec<(i64, Bytes)>,
-    start: Mark,
-    end: Mark,
+    start: Bounds,
+    end: Bounds,
 }
 
 impl Writer {
@@ -79,7 +81,7 @@ impl Writer {
         let leader = self.log.client.leader(&self.log.topic, 0).await.unwrap();
         loop {
             let mut replies = Vec::new();
-            for _ in 0..self.rng.usize(1..=WINDOW) {
+            for _ in 0..self.rng.usize(1..=DEDUPLICATION_WINDOW) {
                 let (offset, batch) = self.next_batch();
                 let reply = leader.produce(&self.log.topic, 0, -1, batch).await.unwrap();
                 replies.push((offset..self.log.end(), reply));
@@ -90,8 +92,8 @@ impl Writer {
                 trigger.count(Ack::Batch);
             }
             if self.rng.usize(..4) == 0 {
-                let start = self.log.end().min(self.start.asked + self.rng.i64(1..20));
-                self.start.asked = start;
+                let start = self.log.end().min(self.start.requested + self.rng.i64(1..20));
+                self.start.requested = start;
                 assert_eq!(self.log.client.truncate(&self.log.topic, 0, start).await, Ok(start));
                 self.start.acknowledged = start;
                 trigger.count(Ack::Truncation);
@@ -109,49 +111,52 @@ impl Writer {
         let builder = Builder::new().compression(rng.choice(CODECS).unwrap());
         let builder = builder.producer(self.producer_id, 0, offset as i32);
         self.sent.push((offset, batch(builder, &log.entries[offset as usize..])));
-        self.end.asked = log.end();
+        self.end.requested = log.end();
         self.sent[self.sent.len() - 1].clone()
     }
 
     async fn recover(&mut self) {
         let Log { topic, .. } = &self.log;
-        self.end.settle(self.log.offset(LATEST).await, &format!("the end of {topic}"));
-        self.start.settle(self.log.offset(EARLIEST).await, &format!("the start of {topic}"));
-        // Stored or not, each has to land where it was meant to, and once.
-        for (offset, batch) in &self.sent[self.sent.len().saturating_sub(WINDOW)..] {
+        self.end.check_and_reset(self.log.offset(LATEST).await, &format!("the end of {topic}"));
+        self.start
+            .check_and_reset(self.log.offset(EARLIEST).await, &format!("the start of {topic}"));
+        // Whether or not a batch was stored before the kill, its retry must return the original
+        // offset and store no duplicate.
+        for (offset, batch) in &self.sent[self.sent.len().saturating_sub(DEDUPLICATION_WINDOW)..] {
             assert_eq!(self.log.produce(batch.clone()).await, Ok(*offset), "a retry to {topic}");
         }
-        self.end = Mark { acknowledged: self.log.end(), asked: self.log.end() };
+        self.end = Bounds { acknowledged: self.log.end(), requested: self.log.end() };
         self.log.assert_holds_from(self.start.acknowledged).await;
     }
 }
 
 struct Committer {
     client: Client,
-    offset: Mark,
+    offset: Bounds,
 }
 
 impl Committer {
     async fn run(&mut self, trigger: &Trigger) {
         loop {
-            self.offset.asked += 1;
-            let offsets = Offsets::from([(0, self.offset.asked)]);
+            self.offset.requested += 1;
+            let offsets = Offsets::from([(0, self.offset.requested)]);
             self.client.commit("readers", "local", &offsets).await.unwrap();
-            self.offset.acknowledged = self.offset.asked;
+            self.offset.acknowledged = self.offset.requested;
             trigger.count(Ack::Commit);
         }
     }
 
     async fn recover(&mut self) {
         let committed = self.client.committed("readers").await.unwrap();
-        self.offset.settle(committed.get("local").map_or(0, |offsets| offsets[&0]), "the commit");
+        self.offset
+            .check_and_reset(committed.get("local").map_or(0, |offsets| offsets[&0]), "the commit");
     }
 }
 
 /// Makes topics, and deletes most of them.
 struct Administrator {
     client: Client,
-    /// Whether each exists, or `None` while that is being changed.
+    /// Whether each topic exists, or `None` while the topic is being created or deleted.
     topics: BTreeMap<String, Option<bool>>,
 }
 
@@ -161,12 +166,12 @@ impl Administrator {
             let name = format!("passing-{}", self.topics.len());
             self.topics.insert(name.clone(), None);
             create_topic(&self.client, &name, 1, &[]).await;
-            let doomed = !self.topics.len().is_multiple_of(4);
-            if doomed {
+            let is_deleted = !self.topics.len().is_multiple_of(4);
+            if is_deleted {
                 self.client.delete_topic(&name).await.unwrap();
                 trigger.count(Ack::Deletion);
             }
-            self.topics.insert(name, Some(!doomed));
+            self.topics.insert(name, Some(!is_deleted));
         }
     }
 
@@ -184,7 +189,7 @@ async fn survives_kills(esker: Esker, seed: u64) {
     let mut esker = esker.start().await;
     let client = Client::connect(&esker.bootstrap()).await.unwrap();
 
-    // Kills also land in rolls, uploads and evictions.
+    // With these settings, kills also interrupt segment rolls, uploads and evictions.
     let rolling = [FOREVER, ("segment.bytes", "1048576")];
     let tiering =
         [("fragment.bytes", "65536"), ("fragment.ms", "100"), ("local.retention.ms", "1")];
@@ -197,13 +202,13 @@ async fn survives_kills(esker: Esker, seed: u64) {
             rng: rng.fork(),
             producer_id: new_producer_id(&client).await,
             sent: Vec::new(),
-            start: Mark::default(),
-            end: Mark::default(),
+            start: Bounds::default(),
+            end: Bounds::default(),
         });
     }
     let mut producer_ids: Vec<_> = writers.iter().map(|writer| writer.producer_id).collect();
     let mut committer =
-        Committer { client: client.with_own_connections(), offset: Mark::default() };
+        Committer { client: client.with_own_connections(), offset: Bounds::default() };
     let mut administrator =
         Administrator { client: client.with_own_connections(), topics: BTreeMap::new() };
 
@@ -221,7 +226,7 @@ async fn survives_kills(esker: Esker, seed: u64) {
         }
         esker.kill();
         if rng.usize(..4) == 0 {
-            // And once more, during recovery.
+            // Kill the node once more, during recovery.
             esker.spawn();
             tokio::time::sleep(Duration::from_millis(rng.u64(..100))).await;
             esker.kill();
@@ -232,7 +237,7 @@ async fn survives_kills(esker: Esker, seed: u64) {
         committer.recover().await;
         administrator.recover().await;
         let producer_id = new_producer_id(&client).await;
-        assert!(!producer_ids.contains(&producer_id), "producer id {producer_id} is given again");
+        assert!(!producer_ids.contains(&producer_id), "producer id {producer_id} was issued twice");
         producer_ids.push(producer_id);
     }
     esker.assert_unharmed();

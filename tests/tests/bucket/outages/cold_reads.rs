@@ -11,7 +11,7 @@ use kafka_protocol::messages::FetchRequest;
 use crate::log::{Log, fetch_request, join_share_group};
 use crate::store::{Store, connect};
 
-async fn evicted(client: &Client, names: &[&str]) -> Vec<Log> {
+async fn create_evicted_topics(client: &Client, names: &[&str]) -> Vec<Log> {
     let evict = async |name: &&str| {
         let mut log = Log::create(client, name, &[]).await;
         log.write(32).await;
@@ -51,7 +51,7 @@ async fn every_way_of_reading_waits_for_a_slow_store() {
     let mut node = store.node().start().await;
     let client = connect(&node).await;
     let names = ["no-minimum", "no-wait", "short-wait", "a", "b", "c", "http", "queued", "shared"];
-    evicted(&client, &names).await;
+    create_evicted_topics(&client, &names).await;
     node.run(&["queue", "create", "q", "--topic", "queued"]).await;
     node.run(&["queue", "create", "s", "--topic", "shared"]).await;
     let worker = client.any_broker().await.unwrap();
@@ -63,7 +63,7 @@ async fn every_way_of_reading_waits_for_a_slow_store() {
     {
         assert_eq!(fetch(&client, &from_start(&[topic], min_bytes, wait_ms)).await, [Ok(0)]);
     }
-    // One of these is in the cache by now, and does not make the answer leave without the others.
+    // `short-wait` is in the cache by now. The response must still wait for the other topics.
     let several = from_start(&["a", "short-wait", "b", "c"], 1, 500);
     assert_eq!(fetch(&client, &several).await, [Ok(0); 4]);
 
@@ -78,11 +78,11 @@ async fn every_way_of_reading_waits_for_a_slow_store() {
 }
 
 #[tokio::test]
-async fn a_store_that_hangs_gives_a_retriable_error_and_holds_up_other_partitions_once() {
+async fn a_hung_store_gives_a_retriable_error_and_delays_other_partitions_only_once() {
     let store = Store::start().await;
     let mut node = store.node().start().await;
     let client = connect(&node).await;
-    let cold = evicted(&client, &["cold"]).await.remove(0);
+    let cold = create_evicted_topics(&client, &["cold"]).await.remove(0);
     Log::create(&client, "hot", &[]).await.write(1).await;
     store.proxy.set(StoreFault::Hang);
 
@@ -107,7 +107,7 @@ async fn a_client_over_its_quota_on_the_bucket_is_throttled() {
     let store = Store::start().await;
     let mut node = store.node().start().await;
     let client = connect(&node).await;
-    evicted(&client, &["cold"]).await;
+    create_evicted_topics(&client, &["cold"]).await;
     Log::create(&client, "hot", &[]).await.write(1).await;
     node.run(&["quota", "set", "--client-id", "esker", "--bucket", "10B"]).await;
 

@@ -1,4 +1,4 @@
-//! The store fails, and only those who need it notice.
+//! The store fails, and only the requests that need the store are affected.
 
 mod cold_reads;
 
@@ -12,10 +12,10 @@ use crate::history::EAGER_UPLOADS;
 use crate::log::{EARLIEST, Log, list_offsets_request};
 use crate::store::{Store, connect};
 
-/// Records below this are in the bucket alone when an outage begins.
+/// Records below this offset are only in the bucket when an outage begins.
 const REMOTE_END: i64 = 128;
 
-async fn remote_history(log: &mut Log) {
+async fn write_and_evict(log: &mut Log) {
     log.write(REMOTE_END).await;
     log.evict().await;
 }
@@ -41,11 +41,11 @@ async fn assert_serves_without_the_store(log: &mut Log) {
     }
 }
 
-async fn rides_out(fault: StoreFault) {
+async fn assert_survives_outage(fault: StoreFault) {
     let store = Store::start().await;
     let mut node = store.node().start().await;
     let mut log = Log::create(&connect(&node).await, "events", &[EAGER_UPLOADS]).await;
-    remote_history(&mut log).await;
+    write_and_evict(&mut log).await;
 
     store.proxy.clear();
     store.proxy.set(fault);
@@ -53,7 +53,7 @@ async fn rides_out(fault: StoreFault) {
 
     let outage = async {
         // A request that hangs is reported only when it times out, and there is no need to wait.
-        eventually("an upload has met the fault", async || match fault {
+        eventually("an upload has hit the fault", async || match fault {
             StoreFault::Hang => !store.fragment_requests("PUT").is_empty(),
             _ => log.status().await.last_error.is_some(),
         })
@@ -65,7 +65,7 @@ async fn rides_out(fault: StoreFault) {
     tokio::join!(log.assert_reads(0..log.end()), outage);
 
     log.await_uploads().await;
-    eventually("the status shows that all is well again", async || {
+    eventually("the status shows that uploads have recovered", async || {
         let status = log.status().await;
         (status.published_end, status.pending_bytes, status.last_error) == (log.end(), 0, None)
     })
@@ -79,22 +79,22 @@ async fn rides_out(fault: StoreFault) {
 
 #[tokio::test]
 async fn the_store_is_down() {
-    rides_out(StoreFault::Down).await;
+    assert_survives_outage(StoreFault::Down).await;
 }
 
 #[tokio::test]
 async fn the_store_hangs() {
-    rides_out(StoreFault::Hang).await;
+    assert_survives_outage(StoreFault::Hang).await;
 }
 
 #[tokio::test]
 async fn the_store_throttles() {
-    rides_out(StoreFault::Throttle).await;
+    assert_survives_outage(StoreFault::Throttle).await;
 }
 
 #[tokio::test]
 async fn the_store_loses_replies() {
-    rides_out(StoreFault::LoseReplies).await;
+    assert_survives_outage(StoreFault::LoseReplies).await;
 }
 
 #[tokio::test]
@@ -102,7 +102,7 @@ async fn a_node_restarts_while_the_store_is_down() {
     let store = Store::start().await;
     let mut node = store.node().start().await;
     let mut log = Log::create(&connect(&node).await, "events", &[EAGER_UPLOADS]).await;
-    remote_history(&mut log).await;
+    write_and_evict(&mut log).await;
 
     store.proxy.set(StoreFault::Down);
     log.write(64).await;
@@ -122,7 +122,7 @@ async fn a_node_restarts_while_the_store_is_down() {
     node.assert_unharmed();
 }
 
-/// Prints the keys in the file beside it, to expire in two seconds.
+/// Prints the keys in the file `keys` beside the script, with an expiry in two seconds.
 const CREDENTIAL_PROCESS: &str = r#"
 read -r access secret <"$(dirname "$0")/keys"
 printf '{"Version": 1, "AccessKeyId": "%s", "SecretAccessKey": "%s", "Expiration": "%s"}' \
@@ -143,14 +143,14 @@ async fn credentials_refresh_while_running() {
     issue(Minio::KEYS.0);
 
     let store = Store::start().await;
-    // Blank variables count as unset, and so leave the profile its turn.
+    // Blank variables count as unset, so the credentials come from the profile.
     let node = store.node().variable("AWS_ACCESS_KEY_ID", "").variable("AWS_SECRET_ACCESS_KEY", "");
     let node = node.variable("AWS_CONFIG_FILE", &file("config")).variable("AWS_PROFILE", "brief");
     let mut node = node.start().await;
     let mut log = Log::create(&connect(&node).await, "events", &[EAGER_UPLOADS]).await;
     log.publish(32).await;
 
-    // The store knows one key only, so this one holds uploads up until the next refresh.
+    // The store knows one key only, so this unknown key blocks uploads until the next refresh.
     issue("unknown-key");
     eventually("uploads are refused for the new key", async || {
         log.write(1).await;
@@ -160,7 +160,7 @@ async fn credentials_refresh_while_running() {
     assert!(store.proxy.requests().iter().any(|request| request.access_key == "unknown-key"));
 
     issue(Minio::KEYS.0);
-    eventually("the store takes the key after that", async || {
+    eventually("uploads resume with the valid key", async || {
         let status = log.status().await;
         status.published_end == log.end() && status.last_error.is_none()
     })

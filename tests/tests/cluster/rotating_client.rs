@@ -1,7 +1,7 @@
-//! A client that soon gives up on a node, and turns to the next.
+//! A client that gives up on a node quickly, and tries the next node.
 //!
-//! It is never held up for long by a node that is paused or cut off, and it keeps coming back to
-//! them, so a node that answers when it should not is caught.
+//! A node that is paused or cut off never blocks the client for long. The client keeps coming back
+//! to such nodes, so it catches a node that answers when it should not.
 
 use std::cell::{Cell, RefCell};
 use std::time::Duration;
@@ -13,19 +13,23 @@ use crate::wait::until;
 
 const ATTEMPT_TIME_MAX: Duration = Duration::from_secs(3);
 
-pub struct Rover {
+pub struct RotatingClient {
     addresses: Vec<String>,
-    turn: Cell<usize>,
+    address_index: Cell<usize>,
     client: RefCell<Option<Client>>,
 }
 
-impl Rover {
-    pub fn new(addresses: &[String]) -> Rover {
-        Rover { addresses: addresses.to_vec(), turn: Cell::new(0), client: RefCell::new(None) }
+impl RotatingClient {
+    pub fn new(addresses: &[String]) -> RotatingClient {
+        RotatingClient {
+            addresses: addresses.to_vec(),
+            address_index: Cell::new(0),
+            client: RefCell::new(None),
+        }
     }
 
-    /// Repeats `attempt` until it succeeds. An error that a client would not retry is a failure.
-    pub async fn insist<T>(
+    /// Repeats `attempt` until it succeeds. An error that a client would not retry fails the test.
+    pub async fn retry<T>(
         &self,
         what: &str,
         attempt: impl AsyncFn(&Client) -> Result<T, Error>,
@@ -38,7 +42,7 @@ impl Rover {
         what: &str,
         attempt: &impl AsyncFn(&Client) -> Result<T, Error>,
     ) -> Result<T, String> {
-        let address = &self.addresses[self.turn.get() % self.addresses.len()];
+        let address = &self.addresses[self.address_index.get() % self.addresses.len()];
         let attempting = async {
             let client = match self.client.take() {
                 Some(client) => client,
@@ -53,10 +57,12 @@ impl Rover {
             // A node may not yet have heard of a new topic.
             Ok(Err(error @ Error::UnknownTopic(_))) => error.to_string(),
             Ok(Err(error)) if error.is_retriable() => error.to_string(),
-            Ok(Err(error)) => panic!("by way of {address}, before {what}: {error:?} is final"),
+            Ok(Err(error)) => {
+                panic!("via {address}, waiting until {what}: {error:?} is not retriable")
+            }
             Err(_) => format!("no answer within {ATTEMPT_TIME_MAX:?}"),
         };
-        self.turn.set(self.turn.get() + 1);
-        Err(format!("{failure}, by way of {address}"))
+        self.address_index.set(self.address_index.get() + 1);
+        Err(format!("{failure}, via {address}"))
     }
 }

@@ -1,4 +1,4 @@
-//! Nodes know each other by name, and the name server is slow.
+//! Nodes know each other by host name, and DNS is slow.
 
 use esker_client::Client;
 use esker_tests::{Esker, Minio, PATIENCE, eventually};
@@ -23,11 +23,11 @@ async fn a_restarted_node_joins_when_look_ups_take_two_seconds() {
     let client = Client::connect(&nodes[0].bootstrap()).await.unwrap().with_retry_timeout(PATIENCE);
     let mut log = Log::create(&client, "events", &[FOREVER]).await;
 
-    shim.slow_down_names();
+    shim.slow_down_dns();
     nodes[2].kill();
     nodes[2].restart().await;
     eventually("the first node sees all three", async || {
-        client.cluster_status().await.is_ok_and(|it| it.nodes.iter().all(|node| node.live))
+        client.cluster_status().await.is_ok_and(|status| status.nodes.iter().all(|node| node.live))
     })
     .await;
 

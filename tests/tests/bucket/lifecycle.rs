@@ -1,4 +1,4 @@
-//! A topic's whole life, on each kind of S3 server.
+//! A topic's whole lifecycle, on each kind of S3 server.
 
 use esker_tests::Seaweed;
 
@@ -14,11 +14,11 @@ async fn upload_evict_read_expire_replay_and_restore(store: Store) {
     }
     log.evict().await;
     log.assert_holds_from(0).await;
-    assert!(!store.fragment_requests("GET").is_empty(), "evicted records came from elsewhere");
+    assert!(!store.fragment_requests("GET").is_empty(), "the read did not use the bucket");
     let time_ms = log.entries[300].timestamp_ms;
     assert_eq!(log.look_up(time_ms).await, (300, time_ms));
 
-    // Two and a half fragments' worth, so that the first can go and the second cannot.
+    // Two and a half fragments' worth, so that the first fragment expires and the second does not.
     log.set("retention.bytes", &(320 * 1024).to_string()).await;
     log.await_offset(EARLIEST, 128).await;
     store.await_keys(".fragment", 3).await;
@@ -30,18 +30,18 @@ async fn upload_evict_read_expire_replay_and_restore(store: Store) {
 
     assert_same_lines(&store.replay(&["events"]).await, &log.lines(128..512));
 
-    let heir = store.node();
-    assert_eq!(store.restore(&heir).await, [("events".to_owned(), 0, 128, 512)]);
-    let mut heir = heir.start().await;
-    let mut log = log.through(&connect(&heir).await);
+    let restored = store.node();
+    assert_eq!(store.restore(&restored).await, [("events".to_owned(), 0, 128, 512)]);
+    let mut restored = restored.start().await;
+    let mut log = log.through(&connect(&restored).await);
     log.write(128).await;
     log.evict().await;
     log.assert_holds_from(128).await;
-    heir.run(&["tier", "verify"]).await;
+    restored.run(&["tier", "verify"]).await;
 
     log.client.delete_topic("events").await.unwrap();
     store.await_keys("/topics/", 0).await;
-    heir.assert_unharmed();
+    restored.assert_unharmed();
 }
 
 #[tokio::test]

@@ -1,4 +1,4 @@
-//! What nothing refers to leaves the bucket.
+//! Objects that nothing refers to are deleted from the bucket.
 
 use esker_tests::{Esker, StoreFault, eventually};
 use serde_json::Value;
@@ -8,7 +8,7 @@ use crate::log::{EARLIEST, Log};
 use crate::store::{Store, connect, topic_folder};
 
 /// The keys that `tier gc` prints.
-async fn collect(node: &Esker, flags: &[&str]) -> Vec<String> {
+async fn run_gc(node: &Esker, flags: &[&str]) -> Vec<String> {
     let printed = node.run(&[&["tier", "gc", "--json"], flags].concat()).await;
     let swept: Value = serde_json::from_str(&printed).unwrap();
     let objects = swept["objects"].as_array().unwrap().iter();
@@ -22,13 +22,14 @@ async fn the_orphans_of_a_crash_are_listed_and_removed() {
     let mut log = Log::create(&connect(&node).await, "events", &[]).await;
     log.publish(64).await;
     let committed = store.fragments().await;
-    let stranger = committed[0].replace(".fragment", ".backup");
-    store.put(&stranger, "not Esker's".into()).await;
+    let foreign_key = committed[0].replace(".fragment", ".backup");
+    store.put(&foreign_key, "not Esker's".into()).await;
 
     store.proxy.set(StoreFault::LoseReplies);
     log.write(64).await;
     log.set(EAGER_UPLOADS.0, EAGER_UPLOADS.1).await;
-    eventually("an upload has landed", async || store.fragments().await != committed).await;
+    eventually("an upload has reached the bucket", async || store.fragments().await != committed)
+        .await;
     node.kill();
     let mut orphans = store.fragments().await;
     orphans.retain(|key| !committed.contains(key));
@@ -38,9 +39,9 @@ async fn the_orphans_of_a_crash_are_listed_and_removed() {
 
     for flags in [&["--dry-run"][..], &[]] {
         let present = store.fragments().await;
-        let listed = collect(&node, flags).await;
+        let listed = run_gc(&node, flags).await;
         for orphan in &orphans {
-            assert!(present.contains(orphan), "{orphan} went before `tier gc {flags:?}`");
+            assert!(present.contains(orphan), "{orphan} was deleted before `tier gc {flags:?}`");
             let is_listed = listed.iter().any(|key| key.ends_with(orphan));
             assert!(is_listed, "`tier gc {flags:?}` leaves {orphan} out of {listed:#?}");
         }
@@ -48,8 +49,8 @@ async fn the_orphans_of_a_crash_are_listed_and_removed() {
     let left = store.fragments().await;
     assert!(orphans.iter().all(|orphan| !left.contains(orphan)), "{orphans:#?} in {left:#?}");
     assert_eq!(left.len() as u64, log.status().await.fragments, "{left:#?}");
-    assert_eq!(collect(&node, &["--dry-run"]).await, [""; 0]);
-    assert_eq!(store.keys(".backup").await, [stranger], "a sweep keeps what it does not know");
+    assert_eq!(run_gc(&node, &["--dry-run"]).await, [""; 0]);
+    assert_eq!(store.keys(".backup").await, [foreign_key], "a sweep must keep unknown objects");
 
     log.evict().await;
     log.assert_holds_from(0).await;
@@ -57,7 +58,7 @@ async fn the_orphans_of_a_crash_are_listed_and_removed() {
 }
 
 #[tokio::test]
-async fn expired_fragments_and_old_roots_go_by_themselves() {
+async fn expired_fragments_and_old_roots_are_deleted_automatically() {
     let store = Store::start().await;
     let mut node = store.node().start().await;
     let mut log = Log::create(&connect(&node).await, "events", &[]).await;
@@ -85,33 +86,33 @@ async fn expired_fragments_and_old_roots_go_by_themselves() {
 }
 
 #[tokio::test]
-async fn a_deleted_topic_goes_even_if_an_upload_lands_afterwards() {
+async fn a_deleted_topics_objects_are_removed_even_if_an_upload_finishes_later() {
     let store = Store::start().await;
     let mut node = store.node().start().await;
     let client = connect(&node).await;
-    let mut doomed = Log::create(&client, "doomed", &[EAGER_UPLOADS]).await;
-    doomed.publish(32).await;
+    let mut deleted = Log::create(&client, "doomed", &[EAGER_UPLOADS]).await;
+    deleted.publish(32).await;
     let folder = topic_folder(&store.fragments().await[0]);
     let mut kept = Log::create(&client, "kept", &[]).await;
     kept.publish(32).await;
 
     store.proxy.clear();
     store.proxy.set(StoreFault::HoldFragments);
-    doomed.write(8).await;
+    deleted.write(8).await;
     eventually("an upload is held", async || !store.fragment_requests("PUT").is_empty()).await;
     client.delete_topic("doomed").await.unwrap();
     store.await_keys(&folder, 0).await;
 
     store.proxy.set(StoreFault::None);
-    eventually("the held upload has landed", async || {
+    eventually("the held upload has reached the bucket", async || {
         store.fragment_requests("PUT").iter().all(|upload| upload.ended.is_some())
     })
     .await;
-    // The record of the deletion has to outlast the node that made it.
+    // The record of the deletion must survive a restart of the node.
     node.kill();
     node.restart().await;
-    collect(&node, &[]).await;
-    assert_eq!(store.keys(&folder).await, [""; 0], "`tier gc` left these of a deleted topic");
+    run_gc(&node, &[]).await;
+    assert_eq!(store.keys(&folder).await, [""; 0], "`tier gc` left objects of a deleted topic");
 
     kept.evict().await;
     kept.assert_holds_from(0).await;
@@ -127,7 +128,7 @@ async fn the_small_fragments_of_a_slow_partition_are_merged() {
         log.write(1).await;
         log.await_uploads().await;
     }
-    assert!(store.fragment_requests("PUT").len() >= 20, "each record went up by itself");
+    assert!(store.fragment_requests("PUT").len() >= 20, "each record is uploaded separately");
     eventually("20 fragments have become a few", async || store.fragments().await.len() <= 5).await;
 
     log.evict().await;
