@@ -93,7 +93,7 @@ fn write_log(base: Position, applied: u64) -> io::Result<Vec<u8>> {
     let mut log = Log::open(journal.clone(), LOG.as_ref())?;
     log.save_vote(Vote { term: Term(1), candidate: 1 })?;
     log.save_checkpoint(Checkpoint { base, applied: base, ..Checkpoint::default() })?;
-    log.rebase()?;
+    log.align_with_checkpoint()?;
     log.append(&entries(Term(1)), u64::MAX)?;
     log.roll()?;
     log.append(&entries(Term(1)), u64::MAX)?;

@@ -42,7 +42,7 @@ impl DamagedLog {
     /// Whether the disk can't read what lies past [`DamagedLog::end`], which may have been synced
     /// too.
     pub fn may_end_later(&self) -> bool {
-        self.journal.unreadable.get(&self.directory).hides_end
+        self.journal.unreadable_logs.get(&self.directory).may_end_later
     }
 
     /// For a log that has no peer to ask. Lets the log open without the unreadable parts of its
@@ -52,8 +52,8 @@ impl DamagedLog {
         let DamagedLog { journal, directory, state, .. } = self;
         let had_journal_loss = has_journal_loss(&*journal.disk, directory)?;
         journal.remove(&directory.join(JOURNAL_LOSS))?;
-        let was_permitted = journal.unreadable.get(directory).may_skip_state;
-        journal.unreadable.update(directory, |it| it.may_skip_state = true);
+        let was_permitted = journal.unreadable_logs.get(directory).may_skip_state;
+        journal.unreadable_logs.update(directory, |it| it.may_skip_state = true);
         Ok(had_journal_loss || (state.unreadable.is_some() && !was_permitted))
     }
 
@@ -95,7 +95,7 @@ impl DamagedLog {
         self.journal.remove(&self.directory.join(JOURNAL_LOSS))?;
         self.journal.disk.sync_directory(&self.directory)?;
         self.watermark.lower(Position::default())?;
-        self.journal.unreadable.update(&self.directory, |it| it.may_skip_entries = true);
+        self.journal.unreadable_logs.update(&self.directory, |it| it.may_skip_entries = true);
         Ok(())
     }
 }

@@ -32,7 +32,7 @@ pub struct Log {
     pub(crate) overridden: Vec<Arc<TrackedFile>>,
     pub(crate) next_serial: u64,
     pub(crate) watermark: Arc<Mutex<DurableWatermark>>,
-    pub(crate) repaired: Vec<Damage>,
+    pub(crate) repaired_damage: Vec<Damage>,
     /// The large batches that recovery has verified, by index. [`Log::replay`] does not read them
     /// again.
     pub(crate) checked: BTreeMap<u64, Entry>,
@@ -188,7 +188,7 @@ impl Log {
 
     /// Makes sure that the log contains the base of its checkpoint, which must be durable. If the
     /// log does not, its entries are discarded, and it starts again at the base.
-    pub fn rebase(&mut self) -> io::Result<()> {
+    pub fn align_with_checkpoint(&mut self) -> io::Result<()> {
         let base = self.checkpoint().base;
         let inside = (self.start().index..=self.end().index).contains(&base.index);
         if inside && self.position_at(base.index)? == base {

@@ -282,7 +282,7 @@ fn a_snapshot_beyond_the_log_replaces_it_even_across_a_crash() {
         log.save_checkpoint(Checkpoint { base, applied: base, state: Bytes::new() }).unwrap();
         sync(&mut log).unwrap();
         if rebased {
-            log.rebase().unwrap();
+            log.align_with_checkpoint().unwrap();
         }
         let mut log = open(&Arc::new(disk.after_power_cut(&Random::seeded(1))), 1).unwrap();
         assert_eq!((log.start(), log.end()), (base, base));

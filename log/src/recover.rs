@@ -1,10 +1,13 @@
 //! Opening a log, after a clean stop or a crash at any moment.
 //!
 //! Segments are read in the order they were made, and a later one overrides whatever earlier ones
-//! hold from its first index on. The log is then the unbroken run that holds the checkpoint's base.
-//! A break past the checkpoint is a torn write, and is cut. A break before it is damage, and so is
-//! one before the end that the durable watermark knows to have been synced. A sector that can't be
-//! read is damage wherever it stops the scan: see [`crate::unreadable`].
+//! hold from its first index on. The log is then the unbroken run that holds the checkpoint's
+//! `base`, which is the first entry that is still needed.
+//!
+//! Two positions are known to have been synced: the checkpoint's `applied`, and the durable
+//! watermark's end. A break before either is damage. A break past both is a torn write, and is cut
+//! off. A sector that can't be read is damage wherever it stops the scan: see
+//! [`crate::unreadable`].
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
@@ -20,6 +23,9 @@ use crate::log::{Log, StoredSegment};
 use crate::state::{Checkpoint, StateFile, Vote};
 use crate::unreadable::{JOURNAL_LOSS, has_journal_loss};
 use crate::watermark::{DurableWatermark, Watermark};
+
+/// The `synced_index` that makes [`Segment::recover`] verify every entry.
+const NOTHING_SYNCED: u64 = 0;
 
 impl Log {
     /// Opens the log in `name`, a directory under the journal's, or makes an empty one. What it
@@ -40,13 +46,16 @@ impl Log {
         if let Some((path, reason)) = find_lost_writes(&journal, &directory)? {
             return Err(damage(&path, 0, applied.offset, reason));
         }
-        let permitted = journal.unreadable.get(&directory);
-        journal.unreadable.update(&directory, |it| it.hides_end = false);
-        if let Some(unreadable) = state.unreadable.take() {
+        // If an earlier attempt failed on an unreadable sector, `DamagedLog` may since have
+        // permitted this attempt to do without the unreadable parts.
+        let permitted = journal.unreadable_logs.get(&directory);
+        // Forget what the earlier attempt found. This attempt sets the flag again if it applies.
+        journal.unreadable_logs.update(&directory, |it| it.may_end_later = false);
+        if let Some(state_damage) = state.unreadable.take() {
             if !permitted.may_skip_state {
-                return Err(unreadable.into());
+                return Err(state_damage.into());
             }
-            state.damage = Some(unreadable);
+            state.damage = Some(state_damage);
         }
         if base.index > applied.index {
             return Err(damage(&directory, 0, applied.offset, "its checkpoint contradicts itself"));
@@ -54,14 +63,16 @@ impl Log {
 
         let SegmentFiles { segments, mut unused, next_serial, unreadable_headers } =
             open_segments(&journal, &directory)?;
-        if watermark.existed && !durable.is_retired && next_serial == 0 && state.vote.is_none() {
+        let has_no_segments = next_serial == 0;
+        let should_exist = watermark.existed && !durable.was_removed;
+        if should_exist && has_no_segments && state.vote.is_none() {
             return Err(damage(&directory, 0, Offset(0), "it has gone"));
         }
 
         let last_term = segments.back().map(|last| last.segment.start().term).unwrap_or_default();
         let Run { segments: run, mut checked, unreadable_tail } =
             load_run(&journal, segments, &mut unused, base, applied)?;
-        let unreadable = unreadable_headers.first().cloned().or(unreadable_tail);
+        let segment_damage = unreadable_headers.first().cloned().or(unreadable_tail);
 
         let end = run.back().map(|last| last.segment.end());
         for synced in [applied, durable.end].into_iter().filter(|it| it.index > base.index) {
@@ -70,23 +81,30 @@ impl Log {
                 return Err(damage(path, byte, offset, reason));
             }
         }
-        if let Some(unreadable) = unreadable.clone().filter(|_| !permitted.may_skip_entries) {
-            journal.unreadable.update(&directory, |it| it.hides_end = true);
-            return Err(unreadable.into());
+        if let Some(segment_damage) = &segment_damage
+            && !permitted.may_skip_entries
+        {
+            // The unreadable sector may hold acknowledged entries past the known end.
+            // `DamagedLog::may_end_later` reports that to the repair.
+            journal.unreadable_logs.update(&directory, |it| it.may_end_later = true);
+            return Err(segment_damage.clone().into());
         }
         let last_position = end.map(|end| end.at);
-        let mut repaired = restore_vote(&mut state, durable, last_position, last_term, &directory)?;
+        let mut repaired_damage =
+            restore_vote(&mut state, durable, last_position, last_term, &directory)?;
         journal.disk.create_directory(&directory)?;
         for header in &unreadable_headers {
             journal.remove(&header.path)?;
             journal.disk.sync_directory(&directory)?;
         }
-        if !repaired.is_empty() {
+        if !repaired_damage.is_empty() {
             state.rewrite(&journal, &directory)?;
         }
-        if durable.is_retired {
+        if durable.was_removed {
+            // The log was removed on purpose when its replica moved away. Its missing vote is
+            // therefore expected, and is not reported as damage.
             tracing::debug!(log = %name.display(), "a log has come back");
-            repaired.clear();
+            repaired_damage.clear();
         }
 
         let mut log = Log {
@@ -98,18 +116,20 @@ impl Log {
             overridden: unused,
             next_serial,
             watermark: Arc::new(Mutex::new(watermark)),
-            repaired,
+            repaired_damage,
+            // Only the entries from `applied` on will be replayed.
             checked: checked.split_off(&applied.index),
             is_closed: false,
         };
         match end {
             None => log.start_segment(base)?,
             // A new segment overrides what was cut.
-            Some(_) if !log.overridden.is_empty() || unreadable.is_some() => log.roll()?,
+            Some(_) if !log.overridden.is_empty() || segment_damage.is_some() => log.roll()?,
             Some(_) => {}
         }
-        log.rebase()?;
-        log.journal.unreadable.forget(&log.directory);
+        // After a snapshot, the checkpoint's base can lie beyond the log's entries.
+        log.align_with_checkpoint()?;
+        log.journal.unreadable_logs.forget(&log.directory);
         Ok(log)
     }
 }
@@ -167,7 +187,9 @@ fn open_segments(journal: &Journal, directory: &Path) -> io::Result<SegmentFiles
 /// Segments of which each starts where the one before it ends.
 struct Run {
     segments: VecDeque<StoredSegment>,
-    /// The large batches whose checksums were verified, by index.
+    /// The large batches whose checksums were verified, by index, each cut to the part that
+    /// applying it needs. Keeping them spares [`Log::replay`] a second read of the batches that
+    /// cost the most to read.
     checked: BTreeMap<u64, Entry>,
     /// The first unreadable sector that stopped a scan.
     unreadable_tail: Option<Damage>,
@@ -238,21 +260,24 @@ fn restore_vote(
     if end.map_or(last_term, |end| end.term.max(last_term)) > voted.max(durable.term) {
         return Err(lost_vote.into());
     }
-    let mut repaired = Vec::from_iter(state.damage.take());
+    let mut repaired_damage = Vec::from_iter(state.damage.take());
     state.catch_up_target = state.catch_up_target.max(durable.catch_up_target);
     if durable.term > voted {
-        // The checkpoint may be out of date too. The catch-up target tells the replica that it is
-        // recovering.
+        // The state file has lost a vote, so its checkpoint may be out of date too. The log's own
+        // end becomes the catch-up target. The log has reached that target already, but the replica
+        // counts as recovering until it has also applied the entries up to there.
         state.catch_up_target =
             state.catch_up_target.max(end.filter(|at| at.index > 0).map(Into::into));
         state.vote = Some(Vote::for_nobody(durable.term));
-        repaired = vec![repaired.pop().unwrap_or(lost_vote)];
+        if repaired_damage.is_empty() {
+            repaired_damage.push(lost_vote);
+        }
     }
-    Ok(repaired)
+    Ok(repaired_damage)
 }
 
 /// Finds the entries of a segment. `limit_index` is where the next one starts, if there is one.
-/// Returns what [`Segment::recover`] does.
+/// Returns the large batches whose checksums were verified, by index.
 fn load(
     journal: &Journal,
     stored: &mut StoredSegment,
@@ -271,7 +296,9 @@ fn load(
             return Ok(Vec::new());
         }
     }
-    // Check every CRC: this may be an evicted file that a crash brought back, torn tail and all.
-    let checked = stored.segment.recover(limit_index, 0)?;
+    // The segment may not be synced in full, or has no usable index. Even below `synced_index`, it
+    // may be an evicted file that a crash brought back with a torn tail. So no entry counts as
+    // synced, and every checksum is verified.
+    let checked = stored.segment.recover(limit_index, NOTHING_SYNCED)?;
     stored.seal(journal).map(|()| checked)
 }

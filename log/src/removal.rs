@@ -51,7 +51,7 @@ impl Journal {
     fn retire(self: &Arc<Self>, name: &Path) -> io::Result<()> {
         let mut watermark = DurableWatermark::open(self, name)?;
         let durable = watermark.durable.unwrap_or_default();
-        if durable.is_retired {
+        if durable.was_removed {
             return watermark.retire(durable.term, durable.catch_up_target);
         }
         match Log::open(self.clone(), name) {

@@ -23,11 +23,14 @@ const DEPTH_MAX: usize = 2;
 
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Unreadable {
-    /// A segment can't be read past the end that is known to have been synced.
-    pub hides_end: bool,
+    /// A segment can't be read past the end that is known to have been synced, so the log may have
+    /// had more entries than that.
+    pub may_end_later: bool,
     /// The log may open with what can be read of its state files.
+    /// [`crate::DamagedLog::rely_on_watermark`] sets this.
     pub may_skip_state: bool,
-    /// The log may open with what can be read of its segments.
+    /// The log may open with what can be read of its segments. [`crate::DamagedLog::clear`] sets
+    /// this.
     pub may_skip_entries: bool,
 }
 

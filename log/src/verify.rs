@@ -24,7 +24,7 @@ impl Log {
 
     /// Whether [`Log::suspects`] or [`Log::take_repaired`] would return anything.
     pub fn has_found_damage(&self) -> bool {
-        !self.repaired.is_empty() || !self.suspects().is_empty()
+        !self.repaired_damage.is_empty() || !self.suspects().is_empty()
     }
 
     /// The entries that share a row of the index with entry `index`: all batches, or all markers.
@@ -36,7 +36,7 @@ impl Log {
 
     /// The damage that the log has repaired by itself since the last call.
     pub fn take_repaired(&mut self) -> Vec<Damage> {
-        std::mem::take(&mut self.repaired)
+        std::mem::take(&mut self.repaired_damage)
     }
 
     /// Checks the state file and the durable watermark.
@@ -54,7 +54,7 @@ impl Log {
             // The result can be ignored here: after a failed sync, every later sync of the file
             // fails too.
             self.sync_state(drop);
-            self.repaired.push(damage);
+            self.repaired_damage.push(damage);
         }
         Ok(())
     }
@@ -97,7 +97,7 @@ impl Log {
 
     fn note_repaired(&mut self, path: &Path, reason: &'static str) {
         let offsets = Offset(0)..Offset(0);
-        self.repaired.push(Damage { path: path.to_owned(), byte: 0, offsets, reason });
+        self.repaired_damage.push(Damage { path: path.to_owned(), byte: 0, offsets, reason });
     }
 
     /// Recreates a file that was removed while open, by copying it to its old path.

@@ -35,18 +35,18 @@ pub(crate) struct Watermark {
     pub end: Position,
     pub catch_up_target: Option<CatchUpTarget>,
     /// The log was removed on purpose, and no later one has synced anything.
-    pub is_retired: bool,
+    pub was_removed: bool,
 }
 
 impl Watermark {
     fn encode(self) -> Vec<u8> {
-        let Watermark { term, end, catch_up_target, is_retired } = self;
+        let Watermark { term, end, catch_up_target, was_removed } = self;
         let mut bytes = Vec::new();
         let (target_index, target_term) = catch_up_target
             .map_or((0, 0), |catch_up_target| (catch_up_target.index, catch_up_target.term.0));
         let fields =
             [term.0, end.index, end.term.0, end.offset.0 as u64, target_index, target_term];
-        let mark: &[u8] = if is_retired { &[1] } else { &[] };
+        let mark: &[u8] = if was_removed { &[1] } else { &[] };
         FORMAT.wrap(&[fields.map(u64::to_be_bytes).as_flattened(), mark], &mut bytes);
         bytes
     }
@@ -58,7 +58,7 @@ impl Watermark {
         let end = Position { index, term, offset: Offset(body.get_i64()) };
         let catch_up_target = CatchUpTarget { index: body.get_u64(), term: Term(body.get_u64()) };
         let catch_up_target = (catch_up_target.index > 0).then_some(catch_up_target);
-        Ok(Watermark { term: voted, end, catch_up_target, is_retired: mark == [1] })
+        Ok(Watermark { term: voted, end, catch_up_target, was_removed: mark == [1] })
     }
 }
 
@@ -106,11 +106,13 @@ impl DurableWatermark {
         let end = if synced.end.index > old.end.index { synced.end } else { old.end };
         let (term, catch_up_target) =
             (old.term.max(synced.term), old.catch_up_target.max(synced.catch_up_target));
-        let new = Watermark { term, end, catch_up_target, is_retired: false };
+        let new = Watermark { term, end, catch_up_target, was_removed: false };
         if round == self.round && new != old {
             // The watermark of a removed log stands in for the whole log, so a power cut must not
             // bring it back.
-            self.write(new).and_then(|file| if old.is_retired { file.sync() } else { Ok(()) }).ok();
+            self.write(new)
+                .and_then(|file| if old.was_removed { file.sync() } else { Ok(()) })
+                .ok();
         }
     }
 
@@ -136,7 +138,7 @@ impl DurableWatermark {
         self.write(Watermark {
             term,
             catch_up_target: old.catch_up_target.max(catch_up_target),
-            is_retired: false,
+            was_removed: false,
             ..old
         })?
         .sync()
@@ -145,8 +147,13 @@ impl DurableWatermark {
     /// Notes, durably, what the next log of this name begins with.
     pub fn retire(&mut self, term: Term, catch_up_target: Option<CatchUpTarget>) -> io::Result<()> {
         let catch_up_target = self.durable.unwrap_or_default().catch_up_target.max(catch_up_target);
-        self.write(Watermark { term, catch_up_target, is_retired: true, end: Position::default() })?
-            .sync()
+        self.write(Watermark {
+            term,
+            catch_up_target,
+            was_removed: true,
+            end: Position::default(),
+        })?
+        .sync()
     }
 
     /// Rewrites the file if it differs from the value in memory. Returns whether it did.

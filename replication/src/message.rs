@@ -124,8 +124,10 @@ pub enum Response {
     Present,
     Appended,
     Conflict,
-    /// The replica's vote: the higher one that refuses an append, or its own after a snapshot.
-    Ballot(Ballot),
+    /// The vote that the replica holds. In answer to an append, it is a refusal, because that vote
+    /// is higher than the sender's. In answer to a snapshot, it is the normal response.
+    #[serde(rename = "Ballot")]
+    CurrentVote(Ballot),
     Voted {
         vote: Ballot,
         last: Option<EntryId>,

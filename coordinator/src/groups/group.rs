@@ -208,7 +208,7 @@ impl Group {
         };
         self.phase = if generation.members.is_empty() { Phase::Empty } else { Phase::Stable };
         self.recorded_instances = instances(&generation);
-        context.record(Change::Settle { group: self.id.clone(), generation });
+        context.record(Change::PutGeneration { group: self.id.clone(), generation });
     }
 
     fn start_initial_delay(&mut self, context: &Context, ends_by: u64) {

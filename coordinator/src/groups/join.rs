@@ -199,7 +199,7 @@ impl Join<'_, '_> {
     fn record_instance(&mut self, id: &str, profile: &MemberProfile) {
         let Some(instance_id) = &profile.instance_id else { return };
         let Some(recorded) = self.group.recorded_instances.get_mut(instance_id) else { return };
-        self.context.record(Change::Replace {
+        self.context.record(Change::ReplaceStaticMember {
             old_id: std::mem::replace(recorded, id.to_owned()),
             new_id: id.to_owned(),
             group: self.group.id.clone(),

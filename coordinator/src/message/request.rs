@@ -16,7 +16,8 @@ macro_rules! messages {
             $($name($request),)*
             /// Stages a transaction's offsets. The response is that of an OffsetCommit.
             Stage(Staging),
-            /// Commits or aborts the offsets that a transaction has staged for a group.
+            /// A transaction marker, which commits or aborts the offsets that the transaction has
+            /// staged for a group.
             Mark(String, Marker),
             Transaction(TransactionRequest),
             Queue(QueueRequest),

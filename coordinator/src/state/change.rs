@@ -14,12 +14,15 @@ use super::transaction::{Participant, Transaction};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Change {
-    Settle {
+    /// Stores a group's generation. The group then uses the classic protocol.
+    #[serde(rename = "Settle")]
+    PutGeneration {
         group: String,
         generation: Generation,
     },
     /// A static member came back under a new id, and keeps its assignment.
-    Replace {
+    #[serde(rename = "Replace")]
+    ReplaceStaticMember {
         group: String,
         old_id: String,
         new_id: String,
@@ -38,12 +41,14 @@ pub enum Change {
         group: String,
     },
     DeleteTopics(BTreeSet<TopicId>),
-    /// A group takes up the consumer protocol, until its next `Settle`.
-    Enrol {
+    /// A group takes up the consumer protocol, until its next `PutGeneration`.
+    #[serde(rename = "Enrol")]
+    UseConsumerProtocol {
         group: String,
         membership: Membership,
     },
-    Epoch {
+    #[serde(rename = "Epoch")]
+    SetGroupEpoch {
         group: String,
         epoch: i32,
         catalog_version: u64,
@@ -62,7 +67,9 @@ pub enum Change {
         id: String,
         transaction: Box<Transaction>,
     },
-    Enlist {
+    /// Adds participants to a transaction, and begins the transaction if none is under way.
+    #[serde(rename = "Enlist")]
+    AddParticipants {
         id: String,
         participants: Vec<Participant>,
         catalog_version: u64,

@@ -20,6 +20,8 @@ pub struct Committed {
 /// One producer's offsets for one group.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Staged {
+    /// Which of the producer's transactions staged these offsets. The number rises with each
+    /// transaction.
     pub serial: u64,
     pub offsets: BTreeMap<PartitionId, Committed>,
     /// For each offset, a number that rises along the shard's log. When two transactions commit an

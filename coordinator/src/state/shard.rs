@@ -61,12 +61,12 @@ pub(crate) struct StoredGroup {
 impl CoordinatorState {
     pub fn apply(&mut self, change: Change) {
         match change {
-            Change::Settle { group, generation } => {
+            Change::PutGeneration { group, generation } => {
                 let record = self.groups.entry(group).or_default();
                 record.generation = generation;
                 record.membership = None;
             }
-            Change::Replace { group, old_id, new_id, profile } => {
+            Change::ReplaceStaticMember { group, old_id, new_id, profile } => {
                 self.replace_member(group, old_id, new_id, profile);
             }
             Change::Commit { group, catalog_version, offsets } => {
@@ -84,7 +84,9 @@ impl CoordinatorState {
                 self.queue_clock_ms = self.queue_clock_ms.max(clock_ms);
                 self.catalog_version = self.catalog_version.max(catalog_version);
                 let queue = self.queues.entry(queue).or_default();
-                edits.into_iter().for_each(|edit| queue.apply(edit, &mut |_, _, _: &Run, _| {}));
+                // The callback reports added and removed runs, which only a leader's index needs.
+                let mut ignore_run = |_partition, _offset, _run: &Run, _is_added| {};
+                edits.into_iter().for_each(|edit| queue.apply(edit, &mut ignore_run));
             }
             Change::RememberAnswer { source, request, answer } => {
                 self.queue_answers.entry(source).or_default().insert(request, answer);
@@ -105,13 +107,13 @@ impl CoordinatorState {
                 }
                 self.offset_count = self.groups.values().map(|record| record.offsets.len()).sum();
             }
-            Change::Enrol { group, membership } => {
+            Change::UseConsumerProtocol { group, membership } => {
                 let record = self.groups.entry(group).or_default();
                 let settled_wall_ms = record.generation.settled_wall_ms;
                 record.generation = Generation { settled_wall_ms, ..Generation::default() };
                 record.membership = Some(membership);
             }
-            Change::Epoch { group, epoch, catalog_version } => {
+            Change::SetGroupEpoch { group, epoch, catalog_version } => {
                 self.catalog_version = self.catalog_version.max(catalog_version);
                 if let Some(membership) = self.membership(&group) {
                     membership.epoch = epoch;
@@ -131,7 +133,7 @@ impl CoordinatorState {
             Change::PutTransaction { id, transaction } => {
                 _ = self.transactions.insert(id, *transaction)
             }
-            Change::Enlist { id, participants, catalog_version, wall_ms } => {
+            Change::AddParticipants { id, participants, catalog_version, wall_ms } => {
                 let Some(transaction) = self.transactions.get_mut(&id) else { return };
                 transaction.enlist(participants, catalog_version, wall_ms);
             }
@@ -172,10 +174,13 @@ impl CoordinatorState {
         self.staged_count -= kept.offsets.len();
         let sequences = staged.sequences.values().copied();
         self.staging_sequence = sequences.fold(self.staging_sequence, u64::max);
-        if kept.serial == staged.serial {
+        let is_same_transaction = kept.serial == staged.serial;
+        if is_same_transaction {
             kept.offsets.extend(staged.offsets);
             kept.sequences.extend(staged.sequences);
         } else {
+            // These offsets belong to a later transaction of the same producer. The kept ones
+            // arrived after their own transaction's marker, so they can never be committed.
             *kept = staged;
         }
         self.staged_count += kept.offsets.len();
@@ -194,8 +199,9 @@ impl CoordinatorState {
         }
     }
 
-    /// Drops the offsets that were staged for each partition before the given position in the log.
-    /// The later change then wins, whether those transactions commit or abort.
+    /// For each partition in `orders`, drops the group's offsets that any open transaction staged
+    /// before the given [`StagingOrder`]. The caller's change is later in the log, so it must stand
+    /// whether those transactions commit or abort.
     fn supersede(
         &mut self,
         group: &str,

@@ -187,7 +187,7 @@ impl Transactions {
         require(count <= context.limits.shard_participants_max, ResponseError::PolicyViolation)?;
         self.untrack(find(context, id)?);
         let wall_ms = context.now.wall_ms;
-        context.record(Change::Enlist {
+        context.record(Change::AddParticipants {
             id: id.to_owned(),
             participants,
             catalog_version,

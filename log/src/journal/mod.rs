@@ -2,8 +2,12 @@
 //! writers.
 //!
 //! A disk completes few syncs a second, however small they are. So small appends, to any number of
-//! files, are copied into one redo file and synced together there. The next start replays the redo
-//! file. Large appends are written once, and their own file is synced.
+//! files, are copied into a journal file and synced together there. The next start replays (redoes)
+//! those copies. Large appends are written once, and their own file is synced, which is called a
+//! sync in place.
+//!
+//! There are two journal files, which take turns. When one is full, the files that it holds copies
+//! for are synced in place, and it can then be overwritten.
 //!
 //! Redo is safe to repeat because tracked files only grow, and their names are never used twice.
 
@@ -29,14 +33,18 @@ use tracked::{Completion, SyncAttempt};
 
 pub(crate) use tracked::TrackedFile;
 
-/// Up to this many new bytes of a file are cheaper to copy into the redo file than to sync in
-/// place.
-const REDO_BYTES_MAX: u64 = 128 << 10;
-/// A journalled file goes to the disk in steps of this size. Left until its half of the redo file
-/// is retired, it would go all at once, and every commit would queue behind it.
+/// A file is queued for the journal if it has up to this many new bytes, which are cheaper to copy
+/// than to sync in place.
+const SMALL_APPEND_BYTES_MAX: u64 = 128 << 10;
+/// The most bytes of one file that are copied at once. A file can grow while it waits in the queue,
+/// and is synced in place after all if it grows past this size.
+const COPIED_BYTES_MAX: u64 = 4 * SMALL_APPEND_BYTES_MAX;
+/// A file whose appends are copied to the journal is also written back to the disk, in steps of
+/// this size. Otherwise all its bytes would be written when the journal file is full, and every
+/// commit would queue behind them.
 const WRITE_BEHIND_BYTES: u64 = 256 << 10;
 /// Syncs of separate files overlap a little, and a slow one must not hold up the rest.
-const DIRECT_THREADS: usize = 4;
+const IN_PLACE_THREADS: usize = 4;
 
 /// Makes the files under one directory durable.
 pub struct Journal {
@@ -45,19 +53,22 @@ pub struct Journal {
     pub(crate) random: Random,
     pub(crate) root: PathBuf,
     redo: Mutex<Redo>,
-    small: WorkQueue<Arc<TrackedFile>>,
-    direct: WorkQueue<Job>,
-    /// After a failed sync the page cache may show bytes that the disk will never have.
+    /// The files whose new bytes wait to be copied to the journal.
+    to_copy: WorkQueue<Arc<TrackedFile>>,
+    /// The files that wait to be synced in place.
+    in_place: WorkQueue<Job>,
+    /// The files whose sync has failed. For these, the page cache may show bytes that the disk will
+    /// never have.
     failed: Mutex<BTreeSet<PathBuf>>,
-    pub(crate) unreadable: UnreadableLogs,
+    pub(crate) unreadable_logs: UnreadableLogs,
     syncs: AtomicU64,
     observer: OnceLock<Box<dyn Fn(Duration) + Send + Sync>>,
 }
 
 enum Job {
     Sync(Arc<TrackedFile>),
-    /// Sync the files that the full half of the redo file covers, so that it can be used again.
-    Retire(BTreeSet<PathBuf>),
+    /// Sync the files that the full journal file holds copies for, so that it can be overwritten.
+    FreeJournalFile(BTreeSet<PathBuf>),
 }
 
 struct WorkQueue<T> {
@@ -90,7 +101,7 @@ impl Journal {
         root: &Path,
     ) -> io::Result<Arc<Journal>> {
         let redo = Mutex::new(Redo::recover(&*disk, &random, root)?);
-        let (small, direct) = (WorkQueue::new(), WorkQueue::new());
+        let (to_copy, in_place) = (WorkQueue::new(), WorkQueue::new());
         let (root, failed, syncs) = (root.to_owned(), Mutex::default(), AtomicU64::new(0));
         Ok(Arc::new(Journal {
             disk,
@@ -98,10 +109,10 @@ impl Journal {
             random,
             root,
             redo,
-            small,
-            direct,
+            to_copy,
+            in_place,
             failed,
-            unreadable: UnreadableLogs::default(),
+            unreadable_logs: UnreadableLogs::default(),
             syncs,
             observer: OnceLock::new(),
         }))
@@ -118,13 +129,13 @@ impl Journal {
             })
         };
         spawn("journal", |journal| {
-            journal.small.wait();
-            journal.run_small();
+            journal.to_copy.wait();
+            journal.run_copies();
         })?;
-        for _ in 0..DIRECT_THREADS {
+        for _ in 0..IN_PLACE_THREADS {
             spawn("sync", |journal| {
-                journal.direct.wait();
-                journal.run_direct();
+                journal.in_place.wait();
+                journal.run_in_place();
             })?;
         }
         Ok(())
@@ -132,12 +143,12 @@ impl Journal {
 
     /// Serves all waiting syncs on this thread.
     pub fn run_pending(&self) {
-        while self.run_small() | self.run_direct() {}
+        while self.run_copies() | self.run_in_place() {}
     }
 
     /// Whether no sync waits to be served.
     pub fn is_idle(&self) -> bool {
-        self.small.queue.lock().is_empty() && self.direct.queue.lock().is_empty()
+        self.to_copy.queue.lock().is_empty() && self.in_place.queue.lock().is_empty()
     }
 
     /// How many times the disk was asked to sync on behalf of a waiter.
@@ -200,14 +211,14 @@ impl Journal {
 
     fn queue(&self, file: Arc<TrackedFile>) {
         match file.unsynced_bytes() {
-            Some(..=REDO_BYTES_MAX) => self.small.push(file),
-            _ => self.direct.push(Job::Sync(file)),
+            Some(..=SMALL_APPEND_BYTES_MAX) => self.to_copy.push(file),
+            _ => self.in_place.push(Job::Sync(file)),
         }
     }
 
     /// Serves the small appends that wait, with one sync. Says whether there were any.
-    pub fn run_small(&self) -> bool {
-        let files = std::mem::take(&mut *self.small.queue.lock());
+    pub fn run_copies(&self) -> bool {
+        let files = std::mem::take(&mut *self.to_copy.queue.lock());
         if files.is_empty() {
             return false;
         }
@@ -215,39 +226,44 @@ impl Journal {
         let mut attempts = Vec::with_capacity(files.len());
         for file in files {
             let attempt = file.begin_attempt();
-            let small = attempt.range.end - attempt.range.start <= 4 * REDO_BYTES_MAX;
-            if small && redo.stage(&self.root, &attempt.file, attempt.range.clone()) {
+            let is_small = attempt.range.end - attempt.range.start <= COPIED_BYTES_MAX;
+            if is_small && redo.stage(&self.root, &attempt.file, attempt.range.clone()) {
                 attempts.push(attempt);
             } else {
-                self.direct.push(Job::Sync(attempt.give_back()));
+                self.in_place.push(Job::Sync(attempt.give_back()));
             }
         }
         let committed = attempts.is_empty() || self.counted(|| redo.commit()).is_ok();
         if let Some(covered) = redo.rotate(&self.random) {
-            self.direct.push(Job::Retire(covered));
+            self.in_place.push(Job::FreeJournalFile(covered));
         }
         drop(redo);
-        let whole = |bytes: u64| bytes - bytes % WRITE_BEHIND_BYTES;
-        let steps: Vec<_> = (attempts.iter())
+        // Start the write-back of each step that these appends have completed.
+        let round_down = |bytes: u64| bytes - bytes % WRITE_BEHIND_BYTES;
+        let completed_steps: Vec<_> = (attempts.iter())
             .map(|attempt| {
-                (attempt.file.file.clone(), whole(attempt.range.start)..whole(attempt.range.end))
+                (
+                    attempt.file.file.clone(),
+                    round_down(attempt.range.start)..round_down(attempt.range.end),
+                )
             })
             .filter(|(_, step)| !step.is_empty())
             .collect();
         for attempt in attempts {
-            // The files themselves may be fine, and can still be synced where they lie.
             match committed {
                 true => self.finish(attempt, Ok(())),
-                false => self.direct.push(Job::Sync(attempt.give_back())),
+                // The journal's write or sync failed. The appended file may be fine, so try to sync
+                // it in place.
+                false => self.in_place.push(Job::Sync(attempt.give_back())),
             }
         }
-        steps.into_iter().for_each(|(file, step)| file.write_behind(step));
+        completed_steps.into_iter().for_each(|(file, step)| file.write_behind(step));
         true
     }
 
     /// Serves one job from the queue of in-place syncs. Returns whether there was one.
-    pub fn run_direct(&self) -> bool {
-        self.run_direct_where(|_| true)
+    pub fn run_in_place(&self) -> bool {
+        self.run_in_place_where(|_| true)
     }
 
     /// Serves the first in-place sync whose files all pass `is_ready`. Returns whether there was
@@ -255,11 +271,11 @@ impl Journal {
     ///
     /// Several threads serve these syncs, so they finish in any order. A test chooses the order
     /// here.
-    pub fn run_direct_where(&self, is_ready: impl Fn(&Path) -> bool) -> bool {
-        let mut queue = self.direct.queue.lock();
+    pub fn run_in_place_where(&self, is_ready: impl Fn(&Path) -> bool) -> bool {
+        let mut queue = self.in_place.queue.lock();
         let position = queue.iter().position(|job| match job {
             Job::Sync(file) => is_ready(&file.path),
-            Job::Retire(covered) => covered.iter().all(|path| is_ready(path)),
+            Job::FreeJournalFile(covered) => covered.iter().all(|path| is_ready(path)),
         });
         let job = position.and_then(|position| queue.remove(position));
         drop(queue);
@@ -273,10 +289,13 @@ impl Journal {
                 }
                 self.finish(attempt, result);
             }
-            Some(Job::Retire(covered)) => match redo::sync_paths(&*self.disk, &covered) {
-                Ok(()) => self.redo.lock().retire(),
+            Some(Job::FreeJournalFile(covered)) => match redo::sync_paths(&*self.disk, &covered) {
+                Ok(()) => self.redo.lock().free_other_file(),
                 Err(error) if lacks_descriptors(&error) => self.redo.lock().retry_later(covered),
                 Err(error) => {
+                    // The journal file may have the only durable copy of some bytes, so it is never
+                    // freed, and the next start replays it. Once the other journal file is full
+                    // too, every sync is done in place.
                     tracing::error!(%error, "can't sync the files that the journal covers")
                 }
             },

@@ -1,8 +1,8 @@
-//! The redo file, in two halves that take turns.
+//! The two journal files, which take turns, and their replay (redo) at a start.
 //!
-//! A half is overwritten in place, which syncs about twice as fast as a growing file. It is a run
-//! of envelopes. The first holds only a random salt, drawn for each turn, and tells the records of
-//! this turn from the stale ones behind them. The others:
+//! A journal file is overwritten in place, which syncs about twice as fast as a growing file. It is
+//! a run of envelopes. The first holds only a random salt, drawn for each turn, and tells the
+//! records of this turn from the stale ones behind them. The others:
 //!
 //! | Bytes | Field |
 //! |---|---|
@@ -32,24 +32,25 @@ use crate::unreadable::{note_journal_loss, note_journal_loss_in_all};
 
 const RECORD: Format = Format { magic: *b"EJNL", version: 1 };
 const NAMES: [&str; 2] = ["journal-0", "journal-1"];
-/// A half is full past this size. It is small in tests, so that they fill it.
-const HALF_BYTES: u64 = if cfg!(test) { 2 << 10 } else { 16 << 20 };
+/// A journal file is full past this size. It is small in tests, so that they fill it.
+const JOURNAL_FILE_BYTES: u64 = if cfg!(test) { 2 << 10 } else { 16 << 20 };
 /// Zeros are laid ahead of the records in steps of this size.
-const STEP_BYTES: u64 = HALF_BYTES / 64;
+const STEP_BYTES: u64 = JOURNAL_FILE_BYTES / 64;
 /// What one round may stage.
 const STAGED_BYTES_MAX: usize = 4 << 20;
 
 pub(super) struct Redo {
-    halves: [Arc<dyn File>; 2],
+    /// The first is the one in use.
+    journal_files: [Arc<dyn File>; 2],
     salt: [u8; 8],
     position: u64,
     staged: Vec<u8>,
-    /// The files that the first of `halves`, which is the one in use, has records for.
+    /// The files that the journal file in use has records for.
     covered: BTreeSet<PathBuf>,
     other_is_free: bool,
-    /// The files that the other half covers, if syncing them has failed in a way that can be
-    /// retried.
-    unretired: Option<BTreeSet<PathBuf>>,
+    /// The files that the other journal file has records for, if syncing them has failed in a way
+    /// that can be retried.
+    syncs_to_retry: Option<BTreeSet<PathBuf>>,
     failed: bool,
 }
 
@@ -59,8 +60,8 @@ impl Redo {
             let path = root.join(name);
             open_if_exists(disk, &path)?.map_or_else(|| disk.create(&path), Ok)
         };
-        let mut halves = [open(NAMES[0])?, open(NAMES[1])?];
-        let contents = [Readable::of(&*halves[0])?, Readable::of(&*halves[1])?];
+        let mut journal_files = [open(NAMES[0])?, open(NAMES[1])?];
+        let contents = [Readable::of(&*journal_files[0])?, Readable::of(&*journal_files[1])?];
         for (content, name) in contents.iter().zip(NAMES) {
             if let Err(error @ FormatError::Newer { .. }) = RECORD.open(&content.bytes) {
                 return Err(error.at(&root.join(name)));
@@ -79,32 +80,35 @@ impl Redo {
             }
         }
         sync_paths(disk, &redone)?;
-        for ((half, content), name) in halves.iter_mut().zip(&contents).zip(NAMES) {
+        for ((journal_file, content), name) in journal_files.iter_mut().zip(&contents).zip(NAMES) {
             if !content.gaps.is_empty() {
                 disk.remove(&root.join(name))?;
-                *half = disk.create(&root.join(name))?;
+                *journal_file = disk.create(&root.join(name))?;
                 disk.sync_directory(root)?;
-            } else if half.size_bytes() > 0 {
-                half.write_at(&mut [IoSlice::new(&[0; 4])], 0)?;
-                half.sync()?;
+            } else if journal_file.size_bytes() > 0 {
+                journal_file.write_at(&mut [IoSlice::new(&[0; 4])], 0)?;
+                journal_file.sync()?;
             }
         }
         let (salt, staged, covered) = (random.u64().to_be_bytes(), Vec::new(), BTreeSet::new());
         Ok(Redo {
-            halves,
+            journal_files,
             salt,
             position: 0,
             staged,
             covered,
             other_is_free: true,
-            unretired: None,
+            syncs_to_retry: None,
             failed: false,
         })
     }
 
     /// Copies `range` of `file` into the next commit. Returns `false` if it can't.
     pub fn stage(&mut self, root: &Path, file: &TrackedFile, range: Range<u64>) -> bool {
-        if self.failed || self.position >= HALF_BYTES || self.staged.len() >= STAGED_BYTES_MAX {
+        if self.failed
+            || self.position >= JOURNAL_FILE_BYTES
+            || self.staged.len() >= STAGED_BYTES_MAX
+        {
             return false;
         }
         let Ok(path) = file.path.strip_prefix(root) else { return false };
@@ -125,65 +129,67 @@ impl Redo {
     }
 
     pub fn commit(&mut self) -> io::Result<()> {
-        let (half, end) = (&self.halves[0], self.position + self.staged.len() as u64);
-        if end > half.size_bytes() {
+        let (journal_file, end) =
+            (&self.journal_files[0], self.position + self.staged.len() as u64);
+        if end > journal_file.size_bytes() {
             self.staged.resize(self.staged.len() + STEP_BYTES as usize, 0);
         }
-        let written = half.write_at(&mut [IoSlice::new(&self.staged)], self.position);
+        let written = journal_file.write_at(&mut [IoSlice::new(&self.staged)], self.position);
         self.staged.clear();
         // On a full disk, the next commit tries the same place.
         written?;
         self.position = end;
-        half.sync().inspect_err(|error| {
+        journal_file.sync().inspect_err(|error| {
             tracing::error!(%error, "can't sync the journal: small writes will be slow until a restart");
             self.failed = true;
         })
     }
 
-    /// Moves to the other half if this one is full and that one is free. Returns the files to sync
-    /// before [`Redo::retire`].
+    /// Moves to the other journal file if this one is full and the other is free. Returns the files
+    /// to sync before [`Redo::free_other_file`].
     pub fn rotate(&mut self, random: &Random) -> Option<BTreeSet<PathBuf>> {
-        if self.unretired.is_some() {
-            return self.unretired.take();
+        if self.syncs_to_retry.is_some() {
+            return self.syncs_to_retry.take();
         }
-        if self.position < HALF_BYTES || !self.other_is_free {
+        if self.position < JOURNAL_FILE_BYTES || !self.other_is_free {
             return None;
         }
-        self.halves.swap(0, 1);
+        self.journal_files.swap(0, 1);
         self.salt = random.u64().to_be_bytes();
         self.position = 0;
         self.other_is_free = false;
         Some(std::mem::take(&mut self.covered))
     }
 
-    pub fn retire(&mut self) {
+    pub fn free_other_file(&mut self) {
         self.other_is_free = true;
     }
 
-    /// Has the next [`Redo::rotate`] ask for the same files again.
+    /// Makes the next [`Redo::rotate`] return the same files again.
     pub fn retry_later(&mut self, covered: BTreeSet<PathBuf>) {
-        self.unretired = Some(covered);
+        self.syncs_to_retry = Some(covered);
     }
 }
 
-/// Writes the records of one half again. Returns whether the disk could read them all.
+/// Writes the records of one journal file again. Returns whether the disk could read them all.
 fn replay(
     disk: &dyn Disk,
     root: &Path,
-    half: &Readable,
+    journal_file: &Readable,
     redone: &mut BTreeSet<PathBuf>,
 ) -> io::Result<bool> {
-    let Ok((salt, mut rest)) = RECORD.open(&half.bytes) else {
-        return Ok(gap_in_record(half, &half.bytes).is_none());
+    let Ok((salt, mut rest)) = RECORD.open(&journal_file.bytes) else {
+        return Ok(gap_in_record(journal_file, &journal_file.bytes).is_none());
     };
     let mut is_whole = true;
     loop {
         let Some((body, next)) = open_salted(rest, salt) else {
-            let Some(gap) = gap_in_record(half, rest) else { return Ok(is_whole) };
+            let Some(gap) = gap_in_record(journal_file, rest) else { return Ok(is_whole) };
             is_whole = false;
             // No producer knows the salt, so no bytes inside a record can be mistaken for the next
             // record.
-            let mut tails = (gap.end..half.bytes.len()).map(|start| &half.bytes[start..]);
+            let mut tails =
+                (gap.end..journal_file.bytes.len()).map(|start| &journal_file.bytes[start..]);
             rest = tails.find(|tail| open_salted(tail, salt).is_some()).unwrap_or_default();
             continue;
         };
@@ -212,14 +218,14 @@ fn open_salted<'a>(bytes: &'a [u8], salt: &[u8]) -> Option<(&'a [u8], &'a [u8])>
     Some((body.strip_prefix(salt)?, next))
 }
 
-/// The first unreadable part of the record that would begin at `rest`, which is a tail of `half`.
-fn gap_in_record<'a>(half: &'a Readable, rest: &[u8]) -> Option<&'a Range<usize>> {
-    let start = half.bytes.len() - rest.len();
+/// The first unreadable part of the record that would begin at `rest`, a tail of `journal_file`.
+fn gap_in_record<'a>(journal_file: &'a Readable, rest: &[u8]) -> Option<&'a Range<usize>> {
+    let start = journal_file.bytes.len() - rest.len();
     let end = match skip(rest).filter(|_| rest.starts_with(&RECORD.magic)) {
-        Some(next) => half.bytes.len() - next.len(),
+        Some(next) => journal_file.bytes.len() - next.len(),
         None => start + OVERHEAD_BYTES,
     };
-    half.gaps.iter().find(|gap| gap.start < end && start < gap.end)
+    journal_file.gaps.iter().find(|gap| gap.start < end && start < gap.end)
 }
 
 fn parse(mut body: &[u8]) -> Option<(&Path, u64, &[u8])> {

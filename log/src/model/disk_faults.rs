@@ -85,7 +85,7 @@ fn an_unreadable_journal_puts_every_log_in_doubt_and_loses_no_readable_record() 
             log.sync(Result::unwrap);
         }
         // The journal takes both, and the segments are not synced in place.
-        assert!(first.journal.run_small());
+        assert!(first.journal.run_copies());
         let disk = Arc::new(disk.after_power_cut(&Random::seeded(seed)));
         disk.make_unreadable(Path::new("/data/journal-0"), 5000);
 

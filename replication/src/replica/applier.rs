@@ -102,7 +102,7 @@ impl RaftStateMachine<Types> for Applier {
         self.0.save(Checkpoint { base, applied: base, state: pack(&image).into() }).await?;
         let state = &mut *self.0.state.lock();
         state.unapplied.clear();
-        state.log.rebase()?;
+        state.log.align_with_checkpoint()?;
         self.0.machine.restore(&image.machine)?;
         self.0.machine.advance(base);
         state.purged = base;

@@ -44,7 +44,7 @@ impl InitialState {
         let base = Position { index: 1, term, offset };
         log.save_checkpoint(first_checkpoint(members, base, machine))?;
         synced(|done| log.sync_state(done)).await?;
-        log.rebase()
+        log.align_with_checkpoint()
     }
 }
 

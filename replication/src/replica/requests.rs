@@ -86,7 +86,7 @@ impl Replica {
                 self.knows_commit_index.store(true, Ordering::Relaxed);
                 Response::Appended
             }
-            AppendEntriesResponse::HigherVote(vote) => Response::Ballot(vote.into()),
+            AppendEntriesResponse::HigherVote(vote) => Response::CurrentVote(vote.into()),
             _ => Response::Conflict,
         }))
     }
@@ -105,7 +105,7 @@ impl Replica {
         self.stop_if_contradicted(vote.0, EntryId::before(base)).await;
         let installed =
             self.raft.install_full_snapshot(vote.into(), raft::snapshot(base, image)).await;
-        Ok(installed.ok().map(|response| Response::Ballot(response.vote.into())))
+        Ok(installed.ok().map(|response| Response::CurrentVote(response.vote.into())))
     }
 
     async fn vote(&self, vote: Ballot, last: Option<EntryId>) -> Option<Response> {

@@ -32,12 +32,14 @@ use crate::raft::{self, Snapshot, Types, Vote};
 /// meanwhile are sent as one append.
 const APPENDS_IN_FLIGHT_MAX: usize = 8;
 /// How long a partition's new commit index waits for the next append, which would carry it. In a
-/// busy partition, that saves every second message.
+/// busy partition, that halves the number of messages.
 const COMMIT_DELAY: Duration = Duration::from_millis(10);
-/// A live peer that takes longer has a stuck disk. This stands in for openraft's `soft_ttl`, which
-/// follows from an election timeout that is set never to pass.
+/// How long a request waits for its response. A live peer that takes longer has a stuck disk. The
+/// timeout that openraft offers (`soft_ttl`) can't be used: it is derived from the election
+/// timeout, which is set to a century.
 const RESPONSE_TIME_MAX: Duration = Duration::from_secs(30);
-/// Raft keeps the entries that a stream may still send, so a stream can't wait for a peer for ever.
+/// How long a stream of appends waits for a peer that is down. openraft purges no entry that an
+/// open stream may still send, so an endless wait would keep those entries on the disk.
 const PEER_WAIT: Duration = Duration::from_secs(1);
 /// The pause between probes grows from 2 ms to about half a second.
 const PROBE_DOUBLINGS_MAX: u32 = 8;
@@ -54,7 +56,7 @@ impl RaftNetwork {
             group: self.group,
             to,
             bulk,
-            is_known: AtomicBool::new(false),
+            is_probed: AtomicBool::new(false),
             failed_probes: AtomicU32::new(0),
         }
     }
@@ -78,8 +80,8 @@ pub struct PeerClient {
     to: ReplicaId,
     /// Whether appends go by the bulk connection.
     bulk: bool,
-    /// The replica has answered since the last failure.
-    is_known: AtomicBool,
+    /// The replica has answered a probe since the last failure, so the next stream needs no probe.
+    is_probed: AtomicBool,
     failed_probes: AtomicU32,
 }
 
@@ -111,19 +113,20 @@ impl PeerClient {
         if !is_live() {
             // Fail even if the peer returns, so that Raft decides again what to send: by then a
             // snapshot may be enough.
-            self.is_known.store(false, Relaxed);
+            self.is_probed.store(false, Relaxed);
             timeout(PEER_WAIT, changes.wait_for(|()| is_live()).map(drop)).await.ok();
             return Err(absent());
         }
-        if !self.is_known.load(Relaxed) {
+        if !self.is_probed.load(Relaxed) {
             let Ok(Response::Present) = self.ask(false, RaftRequest::Probe).await else {
-                // openraft backs off inside the stream of appends, which is not polled before this.
+                // openraft applies its back-off when its stream of appends is polled, which happens
+                // only after a probe has succeeded. So a failed probe has to sleep here.
                 let doublings = self.failed_probes.fetch_add(1, Relaxed).min(PROBE_DOUBLINGS_MAX);
                 sleep(Duration::from_millis(2 << doublings)).await;
                 return Err(absent());
             };
             self.failed_probes.store(0, Relaxed);
-            self.is_known.store(true, Relaxed);
+            self.is_probed.store(true, Relaxed);
         }
         Ok(())
     }
@@ -168,7 +171,9 @@ impl PeerClient {
             match (timeout(RESPONSE_TIME_MAX, response).await??, after) {
                 (Response::Appended, _) => Ok(Ok(last.or(after))),
                 (Response::Conflict, Some(after)) => Ok(Err(StreamAppendError::Conflict(after))),
-                (Response::Ballot(vote), _) => Ok(Err(StreamAppendError::HigherVote(vote.into()))),
+                (Response::CurrentVote(vote), _) => {
+                    Ok(Err(StreamAppendError::HigherVote(vote.into())))
+                }
                 _ => Err(absent()),
             }
         })
@@ -212,9 +217,9 @@ impl NetStreamAppend<Types> for PeerClient {
                 false => appends.right_stream(),
             };
             let sent = appends.then(move |append| client.send_append(append));
-            let doubt = |_: &io::Error| client.is_known.store(false, Relaxed);
+            let require_probe = |_: &io::Error| client.is_probed.store(false, Relaxed);
             let answered = sent.map(move |sent| {
-                async move { sent?.await }.inspect_err(doubt).map_err(unreachable)
+                async move { sent?.await }.inspect_err(require_probe).map_err(unreachable)
             });
             answered.buffered(APPENDS_IN_FLIGHT_MAX).right_stream()
         };
@@ -256,7 +261,7 @@ impl NetSnapshot<Types> for PeerClient {
             closed = cancel => Err(closed.into()),
             response = self.ask(true, RaftRequest::Snapshot { vote: vote.into(), base, image }) => {
                 match response.map_err(unreachable)? {
-                    Response::Ballot(vote) => Ok(SnapshotResponse::new(vote.into())),
+                    Response::CurrentVote(vote) => Ok(SnapshotResponse::new(vote.into())),
                     _ => Err(unreachable(absent()).into()),
                 }
             }
@@ -282,6 +287,7 @@ impl NetTransferLeader<Types> for PeerClient {
 
 impl NetBackoff<Types> for PeerClient {
     fn backoff(&self) -> Option<openraft::network::Backoff> {
+        // openraft then uses the back-off in its `Config`.
         None
     }
 }

@@ -103,6 +103,12 @@ impl Cluster {
         self.placed.send_replace(version);
     }
 
+    /// Returns once this node has opened and closed its replicas to match a current catalog, of any
+    /// version. Until then it may run replicas that it no longer should.
+    pub async fn await_current_placement(&self) {
+        self.await_placed(0).await;
+    }
+
     /// Returns once [`Cluster::placed_version`] is `version`, or a later one.
     pub async fn await_placed(&self, version: u64) {
         self.placed.subscribe().wait_for(|placed| *placed >= Some(version)).await.ok();

@@ -27,26 +27,45 @@ use crate::queues::maintenance;
 use crate::shard::{QueuedRequest, Replicated, Shard};
 use crate::transactions::markers::deliver_markers;
 
+/// The most requests that wait for the coordinator.
 const QUEUED_MAX: usize = 256;
 
+/// No request is taken while this many proposals wait for their commits.
 const COMMITTING_MAX: usize = 1024;
 
 const RETRY: Duration = Duration::from_millis(50);
 
+/// The results of steps that must not be seen before the steps' changes are committed.
+#[derive(Default)]
+struct Effects {
+    replies: Vec<(Ticket, Response)>,
+    /// The transactions whose markers are to be written.
+    endings: Vec<Ending>,
+}
+
 impl Coordinators {
-    /// Opens this node's replica of a shard, and starts its background work.
+    /// Opens this node's replica of a shard, and starts its background work. `target` is the
+    /// members that the Raft group should have. `initial_state` is used only if the log has no
+    /// entry yet.
     pub async fn open_shard(
         self: &Arc<Self>,
         index: u16,
-        goal: TargetMembership,
-        founding: InitialState,
+        target: TargetMembership,
+        initial_state: InitialState,
     ) -> io::Result<()> {
         let Cluster { transport, journal, tasks, .. } = &*self.cluster;
         let state = Arc::new(Replicated(Mutex::default()));
         let group = RaftGroup::Shard(index);
-        let replica =
-            Replica::open(transport, journal, group, state.clone(), command_log(), goal, founding)
-                .await?;
+        let replica = Replica::open(
+            transport,
+            journal,
+            group,
+            state.clone(),
+            command_log(),
+            target,
+            initial_state,
+        )
+        .await?;
         let (queue, queued) = mpsc::channel(QUEUED_MAX);
         let closed = tasks.child_token();
         let check = BucketCheck::of(self.archive.as_deref(), Some(&replica));
@@ -88,8 +107,9 @@ async fn check_shard(coordinators: Arc<Coordinators>, shard: Arc<Shard>) {
     {
         Ok(()) => shard.check.pass(),
         Err(behind) => {
-            // The current catalog may have moved the shard elsewhere, and then this task ends.
-            coordinators.cluster.await_placed(0).await;
+            // The current catalog may have moved the shard elsewhere. Closing the shard then
+            // cancels this task while it waits here, and the node keeps running.
+            coordinators.cluster.await_current_placement().await;
             coordinators
                 .cluster
                 .tasks
@@ -98,7 +118,8 @@ async fn check_shard(coordinators: Arc<Coordinators>, shard: Arc<Shard>) {
     }
 }
 
-/// A request that is dropped unanswered gets NOT_COORDINATOR.
+/// Runs a new coordinator for each term in which this node leads the shard, and again if a proposal
+/// fails.
 async fn run(
     coordinators: Arc<Coordinators>,
     shard: Arc<Shard>,
@@ -115,6 +136,7 @@ async fn run(
                     _ = coordinate(&coordinators, &shard, term, &mut queued) => {}
                     () = maintenance::run(&coordinators, &shard, index) => {}
                 },
+                // A request that is dropped unanswered gets NOT_COORDINATOR.
                 None => while queued.recv().await.is_some() {},
             }
             tokio::task::yield_now().await;
@@ -155,7 +177,7 @@ async fn coordinate(
     );
 
     let mut reply_senders = BTreeMap::<Ticket, oneshot::Sender<Response>>::new();
-    let mut committing = VecDeque::<(PendingProposal, Step)>::new();
+    let mut committing = VecDeque::<(PendingProposal, Effects)>::new();
     let finish = |ending| finish_transaction(coordinators, shard, ending);
     let mut finishing: FuturesUnordered<_> =
         coordinator.endings().into_iter().map(finish).collect();
@@ -164,19 +186,23 @@ async fn coordinate(
         let deadline =
             coordinator.next_deadline().map(|ms| sleep_until(start + Duration::from_millis(ms)));
         let has_room = committing.len() < COMMITTING_MAX;
-        let oldest = OptionFuture::from(committing.front_mut().map(|(receipt, _)| receipt));
-        let (mut due, mut must_confirm_leadership) = (Step::default(), false);
+        let oldest_proposal =
+            OptionFuture::from(committing.front_mut().map(|(receipt, _)| receipt));
+        let (mut released, mut must_confirm_leadership) = (Effects::default(), false);
         let Step { changes, replies, endings } = tokio::select! {
             biased;
-            Some(committed) = oldest => {
+            Some(committed) = oldest_proposal => {
                 committed.ok()?;
-                due = committing.pop_front()?.1;
+                released = committing.pop_front()?.1;
                 Step::default()
             }
             Some(()) = OptionFuture::from(deadline) => coordinator.tick(now(), &coordinators.cluster.catalog()),
             Some(_) = finishing.next() => Step::default(),
             _ = catalogs.changed() => {
                 let catalog = coordinators.cluster.catalog();
+                // Looking for deleted topics reads every offset, so it is done only when the number
+                // of topics falls. The count starts at its maximum, so that the first change always
+                // looks.
                 let has_fewer_topics = catalog.topics.iter().len() < topic_count;
                 topic_count = catalog.topics.iter().len();
                 match has_fewer_topics {
@@ -202,14 +228,16 @@ async fn coordinate(
             }
         };
         if !changes.is_empty() || must_confirm_leadership {
-            committing.push_back((propose(&changes), Step::default()));
+            committing.push_back((propose(&changes), Effects::default()));
         }
-        let newest = committing.back_mut().filter(|_| !planted("answer-before-commit"));
-        let held = newest.map_or(&mut due, |(_, held)| held);
-        held.replies.extend(replies);
-        held.endings.extend(endings);
-        finishing.extend(due.endings.into_iter().map(finish));
-        for (ticket, response) in due.replies {
+        // This step saw the changes of every uncommitted proposal, so its effects wait for the
+        // newest of those. If there is none, they are released now.
+        let newest_proposal = committing.back_mut().filter(|_| !planted("answer-before-commit"));
+        let effects = newest_proposal.map_or(&mut released, |(_, effects)| effects);
+        effects.replies.extend(replies);
+        effects.endings.extend(endings);
+        finishing.extend(released.endings.into_iter().map(finish));
+        for (ticket, response) in released.replies {
             reply_senders.remove(&ticket).and_then(|reply| reply.send(response).ok());
         }
     }
@@ -232,7 +260,8 @@ async fn finish_transaction(coordinators: &Arc<Coordinators>, shard: &Shard, end
     deliver_markers(coordinators, &ending).await;
     let finished = TransactionRequest::Finished { id: ending.id, serial: ending.marker.serial };
     // A leader that has briefly lost contact with its followers takes no requests, but may still
-    // keep its term.
+    // keep its term. No new coordinator would then finish the transaction, so this one retries its
+    // request to itself.
     while shard.transact(finished.clone()).await == Err(ResponseError::NotCoordinator) {
         sleep(RETRY).await;
     }

@@ -218,7 +218,7 @@ impl ResponseWriter<'_> {
 
     async fn send(&self, chunks: &[Chunk], counted_bytes: usize) -> Option<()> {
         let (charge, mut writer) = (self.answers.charge(counted_bytes), self.writer.lock().await);
-        let is_starving_others = || self.usage.holds_exhausted_budget() || charge.is_beyond(1);
+        let is_starving_others = || self.usage.holds_exhausted_budget() || charge.is_over_budget();
         let sending = async {
             let mut stride_bytes = 0;
             for stride in chunks.split_inclusive(|chunk| {

@@ -31,8 +31,8 @@ pub enum FirstBatch {
     Proposed(LeaderTerm),
 }
 
-/// The first batches of one connection. Pending responses share the map, because a response is what
-/// settles an entry.
+/// The first batches of one connection. Pending responses share the map, because an entry is
+/// removed when its response is ready.
 #[derive(Clone, Default)]
 pub struct FirstBatches(Arc<Mutex<BTreeMap<FirstBatchKey, FirstBatch>>>);
 
@@ -48,7 +48,8 @@ impl FirstBatches {
         }
     }
 
-    pub fn settle(&self, key: FirstBatchKey) {
+    /// Call this once the batch is stored, or has been refused for good.
+    pub fn forget(&self, key: FirstBatchKey) {
         self.0.lock().remove(&key);
     }
 }

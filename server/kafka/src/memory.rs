@@ -47,6 +47,11 @@ pub struct Charge<'a> {
 }
 
 impl Charge<'_> {
+    /// Whether this charge is not zero, and the other holders have used up the budget.
+    pub fn is_over_budget(&self) -> bool {
+        self.is_beyond(1)
+    }
+
     /// Whether the other holders have taken `times` times the budget. A single holder may exceed
     /// it.
     pub fn is_beyond(&self, times: usize) -> bool {

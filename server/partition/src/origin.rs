@@ -1,4 +1,4 @@
-//! Where a partition goes on from, when only the bucket has its records.
+//! Where a partition restarts when only the bucket has its records.
 
 use bytes::Bytes;
 use esker_host::rig::planted;
@@ -22,8 +22,9 @@ pub async fn read_published_snapshot(
     Ok(state.map_err(|error| damaged(error.to_string()))?.unwrap_or_default())
 }
 
-/// The term and offset at which `owner` has a partition go on from its published state.
-pub fn origin_of(state: &PartitionSnapshot, owner: Owner) -> (Term, Offset, Bytes) {
+/// The term, offset and state with which a partition of `owner` restarts from what it has
+/// published.
+pub fn restart_point_of(state: &PartitionSnapshot, owner: Owner) -> (Term, Offset, Bytes) {
     let end = state.root.end_offset();
     let last_epoch = state.epochs.at(end).map_or(0, |epoch| epoch.max(0) as u64);
     let floor = u64::from(owner.generation.saturating_sub(2)) * EPOCH_LEAP;

@@ -68,7 +68,7 @@ impl Partitions {
         initial_state: InitialState,
     ) -> io::Result<()> {
         let cluster = self.cluster();
-        let restart = self.resources.restarts.lock().remove(&id);
+        let restart = self.resources.pending_restarts.lock().remove(&id);
         if let Some((term, end, snapshot)) = restart {
             let old = DamagedReplica::open(
                 &cluster.transport,

@@ -40,8 +40,9 @@ pub struct Resources {
     pub(crate) recompressed: Arc<Semaphore>,
     /// Permits to search inside a segment or a fragment for what has expired.
     pub(crate) retention_searches: Semaphore,
-    /// Where the partitions that are behind the bucket go on from when they are opened again.
-    pub(crate) restarts: Mutex<BTreeMap<PartitionId, (Term, Offset, Bytes)>>,
+    /// For each partition that is behind the bucket, the term, offset and state with which it
+    /// restarts when it is next opened.
+    pub(crate) pending_restarts: Mutex<BTreeMap<PartitionId, (Term, Offset, Bytes)>>,
     pub produced_bytes: Counter,
     pub produced_records: Counter,
 }
@@ -61,7 +62,7 @@ impl Resources {
             inflating: Arc::new(Semaphore::new(INFLATING_MAX)),
             recompressed: Arc::new(Semaphore::new(config.recompressed_bytes_max)),
             retention_searches: Semaphore::new(RETENTION_SEARCHES_MAX),
-            restarts: Mutex::default(),
+            pending_restarts: Mutex::default(),
             produced_bytes: Counter::default(),
             produced_records: Counter::default(),
         }

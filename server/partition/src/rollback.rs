@@ -8,7 +8,7 @@ use esker_replication::Replica;
 use esker_types::RaftGroup;
 use tokio::time::sleep;
 
-use crate::origin::{origin_of, read_published_snapshot};
+use crate::origin::{read_published_snapshot, restart_point_of};
 use crate::partition::Partition;
 
 const RETRY: Duration = Duration::from_millis(500);
@@ -24,8 +24,9 @@ pub async fn check_partition(partition: &Partition, replica: &Arc<Replica>) {
     else {
         return check.pass();
     };
-    // The current catalog may have moved or deleted the partition, and then this task ends.
-    resources.cluster.await_placed(0).await;
+    // The current catalog may have moved or deleted the partition. Closing the partition then
+    // cancels this task while it waits here, and the node keeps running.
+    resources.cluster.await_current_placement().await;
     let catalog = resources.cluster.catalog();
     let name = catalog.topics.by_id(partition.id.topic).map_or("", |topic| &topic.name);
     let what = format!("partition {} of {name:?}", partition.id.index);
@@ -35,8 +36,8 @@ pub async fn check_partition(partition: &Partition, replica: &Arc<Replica>) {
     std::future::pending().await
 }
 
-/// Has the only replica of a partition go on from the bucket's end, so that one node's rollback
-/// does not cost a whole cluster a restore. Says whether it could.
+/// Restarts the only replica of a partition from the bucket's end, so that one node's rollback does
+/// not cost a whole cluster a restore. Returns whether that was possible.
 async fn restart_from_bucket(
     archive: &Archive,
     partition: &Partition,
@@ -47,11 +48,13 @@ async fn restart_from_bucket(
     let (catalog, id) = (resources.cluster.catalog(), partition.id);
     let placement = catalog.placement(RaftGroup::Partition(id));
     let is_only_replica = placement.is_some_and(|it| it.holders().eq([resources.cluster.id()]));
-    // A lone node has forgotten its groups' offsets too, and only a restore moves those back. A
-    // trusted disk may have taken other records at the published offsets.
-    let is_possible = is_only_replica && catalog.nodes.len() > 1 && !archive.is_disk_trusted();
-
-    if !is_possible {
+    // In a single-node cluster, the groups' offsets were rolled back with the same disk, and only a
+    // restore recovers those from the bucket.
+    let has_other_nodes = catalog.nodes.len() > 1;
+    // `trust-disk` lets the node take writes before the comparison with the bucket. The disk may
+    // then hold different records at offsets that were already published.
+    let may_have_diverged = archive.is_disk_trusted();
+    if !is_only_replica || !has_other_nodes || may_have_diverged {
         return false;
     }
     let state = loop {
@@ -70,7 +73,12 @@ async fn restart_from_bucket(
         "this node's disk was rolled back, and has the only replica of {what}: it goes on from the \
          bucket's end, offset {end}, and any later records are lost"
     );
-    resources.restarts.lock().insert(id, origin_of(&state, resources.cluster.membership.owner));
+    // The placement loop opens a stopped replica again. `Partitions::open` then finds this entry,
+    // and empties the log so that it starts at the bucket's end.
+    resources
+        .pending_restarts
+        .lock()
+        .insert(id, restart_point_of(&state, resources.cluster.membership.owner));
     replica.stop().await;
     resources.cluster.damage.replica_stopped.notify_one();
     true

@@ -60,7 +60,7 @@ async fn upload(partition: &Arc<Partition>, replica: &Arc<Replica>, term: Term, 
     let resources = &partition.resources;
     let Some(archive) = &resources.archive else { return };
     // Compaction must not run on old settings, nor an upload go to the wrong bucket.
-    resources.cluster.await_placed(0).await;
+    resources.cluster.await_current_placement().await;
     archive.verified().await;
     // A catalog that was rolled back may have a shorter retention than the published one.
     archive.catalog_check.await_passed().await;

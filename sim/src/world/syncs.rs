@@ -29,7 +29,7 @@ impl Stall {
 /// A real node syncs on several threads, so a later sync may finish before an earlier one.
 pub fn finish_one(journal: &Journal, stall: Option<Stall>) -> bool {
     let is_free = |path: &Path| stall.is_none_or(|stall| !stall.holds(path));
-    journal.run_direct_where(|path| is_free(path) && rng::chance(40))
-        || (stall != Some(Stall::Journal) && journal.run_small())
-        || journal.run_direct_where(is_free)
+    journal.run_in_place_where(|path| is_free(path) && rng::chance(40))
+        || (stall != Some(Stall::Journal) && journal.run_copies())
+        || journal.run_in_place_where(is_free)
 }

@@ -18,8 +18,11 @@ pub struct NodeContext {
     pub reader: Reader,
     pub clock: Arc<dyn Clock>,
     pub random: Random,
+    /// Permits to write a fragment.
     pub uploads: Semaphore,
-    pub steps: Semaphore,
+    /// Permits for small requests to the store: to publish, to fold, or to check a root or the
+    /// owner.
+    pub small_requests: Semaphore,
     pub sweeps: Semaphore,
     pub passes: Arc<Semaphore>,
     pub outage: Outage,

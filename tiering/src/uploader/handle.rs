@@ -52,7 +52,7 @@ pub struct Status {
 #[derive(Clone)]
 pub struct Settled {
     pub root: Arc<Root>,
-    pub objects: u64,
+    pub names_allocated: u64,
 }
 
 pub struct Signals {

@@ -30,8 +30,8 @@ use crate::Reader;
 const SWEEPS_IN_FLIGHT_MAX: usize = 4;
 /// The most compaction passes at once. Each holds an offset map and a fragment in memory.
 const PASSES_MAX: usize = 2;
-/// The most uploader steps of any kind at once. Most steps are a few small requests.
-const STEPS_IN_FLIGHT_MAX: usize = 64;
+/// The most small requests at once. It is also the highest limit that uploads can be given.
+const REQUESTS_IN_FLIGHT_MAX: usize = 64;
 
 /// Makes a node's uploaders, and holds the limits that they share. Cheap to clone.
 #[derive(Clone)]
@@ -51,8 +51,8 @@ impl Uploaders {
             reader,
             clock,
             random,
-            uploads: Semaphore::new(uploads_in_flight_max.clamp(1, STEPS_IN_FLIGHT_MAX)),
-            steps: Semaphore::new(STEPS_IN_FLIGHT_MAX),
+            uploads: Semaphore::new(uploads_in_flight_max.clamp(1, REQUESTS_IN_FLIGHT_MAX)),
+            small_requests: Semaphore::new(REQUESTS_IN_FLIGHT_MAX),
             sweeps: Semaphore::new(SWEEPS_IN_FLIGHT_MAX),
             passes: Arc::new(Semaphore::new(PASSES_MAX)),
             outage: outage::Outage::default(),

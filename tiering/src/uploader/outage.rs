@@ -31,7 +31,7 @@ impl Outage {
     }
 
     /// Records that all of an uploader's requests have just succeeded.
-    pub fn served(&self) {
+    pub fn note_success(&self) {
         let mut state = self.0.lock();
         if state.affected_uploaders == 0
             && let Some(since) = state.since

@@ -182,7 +182,8 @@ impl Context {
         }
         // A restart can resume a term, so one term can have had an uploader before this one.
         let serial = name.id.wrapping_sub(self.first_id);
-        theirs < ours || (theirs == ours && !(settled.objects..OBJECTS_MAX).contains(&serial))
+        theirs < ours
+            || (theirs == ours && !(settled.names_allocated..OBJECTS_MAX).contains(&serial))
     }
 
     async fn is_named(&self, root: &Root, name: ObjectName) -> Result<bool> {

@@ -51,10 +51,10 @@ enum CompactionTurn {
 struct Worker<'a> {
     context: &'a Context,
     planner: Planner,
-    /// How many objects this worker has named.
-    objects: u64,
-    /// The version last published. Version 0 is empty, so only a restored cluster publishes it, in
-    /// order to outrank any root that the old cluster writes late.
+    /// How many object names this worker has allocated, which is also the number of the next one.
+    names_allocated: u64,
+    /// The version of the root that was last published, or `None` if the root must be published
+    /// whatever its version.
     published_version: Option<u64>,
     /// When to compare the root with the bucket's again. `None` until that has been done once.
     root_check_at: Option<Instant>,
@@ -72,7 +72,9 @@ pub async fn run(context: &Context, planner: Planner, mut requests: mpsc::Receiv
     let mut worker = Worker {
         context,
         planner,
-        objects: 0,
+        names_allocated: 0,
+        // Version 0 is the empty root, so a new cluster counts it as published. A restored cluster
+        // does publish it, in order to outrank any root that the old cluster writes late.
         published_version: (context.bucket().owner.generation == 1).then_some(0),
         root_check_at: None,
         lost_root: None,
@@ -153,14 +155,14 @@ impl Worker<'_> {
         if self.outage.is_some() {
             // A small request tests whether the outage is over far more cheaply than a fragment
             // upload would.
-            let _step = node.steps.acquire().await;
+            let _permit = node.small_requests.acquire().await;
             bucket.store.check_owner(bucket.owner).await?;
         }
         if signals.needs_root_check.swap(false, SeqCst) {
             self.ask_for_root_check();
         }
         // A partition that has never had anything to publish sends the store no request.
-        let uses_bucket = self.is_stored(view.root.version())
+        let uses_bucket = self.belongs_in_bucket(view.root.version())
             || !matches!(step, Step::Wait { .. })
             || !self.flushes.is_empty();
         if uses_bucket && self.root_check_at.is_none_or(|due| due <= viewed_at) {
@@ -173,8 +175,9 @@ impl Worker<'_> {
             }
             _ => None,
         };
-        // Editing and publishing are both tried even if the other fails, because a later version
-        // gets past a root that cannot be published.
+        // A failed edit does not prevent publishing, and an earlier failure to publish does not
+        // prevent this edit. A root can't be published if its key already holds a damaged or
+        // different root. An edit makes a new version, which has a key of its own.
         let mut edited = self.edit(step, &view).await;
         if edited.is_ok() {
             match self.compact().await {
@@ -195,8 +198,11 @@ impl Worker<'_> {
             // A write that seemed to fail may have landed.
             signals.has_orphans.notify_one();
         }
-        if wait.is_none() || signals.last_error.lock().is_some() {
-            node.outage.served();
+        // An idle turn may have sent the store no request. A turn shows that uploads work only if
+        // it took a step, or if it succeeded where the previous turn failed.
+        let took_a_step = wait.is_none();
+        if took_a_step || signals.last_error.lock().is_some() {
+            node.outage.note_success();
         }
         *signals.last_error.lock() = None;
         Ok(wait)
@@ -214,17 +220,19 @@ impl Worker<'_> {
                 context.objects.children(&index_entry).await.map(|all| Change::Unfold(all.to_vec()))
             }
             Step::Fold(range) => {
-                let _step = node.steps.acquire().await;
-                context.fold(self.name(), &entries[range]).await.map(Change::Fold)
+                let _permit = node.small_requests.acquire().await;
+                context.fold(self.allocate_name(), &entries[range]).await.map(Change::Fold)
             }
             Step::Merge(range) => {
                 let _upload = node.uploads.acquire().await;
-                let merged = context.merge(self.name(), &entries[range]).await;
+                let merged = context.merge(self.allocate_name(), &entries[range]).await;
                 merged.map(|one| Change::Replace(vec![one]))
             }
         };
         match change {
-            Ok(change) => self.commit(&view.root, change, Default::default()).await,
+            // The open transactions are used only if an edit moves the root's end. Of these edits
+            // only a trim can do so, when it drops every record in the bucket.
+            Ok(change) => self.commit(&view.root, change, OpenTransactions::default()).await,
             Err(error) if error.is_loss() => {
                 self.planner.block_maintenance(view.root.version());
                 Err(error)
@@ -233,9 +241,9 @@ impl Worker<'_> {
         }
     }
 
-    fn name(&mut self) -> ObjectName {
-        self.objects += 1;
-        self.context.name(self.objects - 1)
+    fn allocate_name(&mut self) -> ObjectName {
+        self.names_allocated += 1;
+        self.context.name(self.names_allocated - 1)
     }
 
     /// Uploads fragments concurrently, as far as the node's limit allows, and commits them in
@@ -251,7 +259,7 @@ impl Worker<'_> {
         let mut open = partition.open_transactions();
         while puts.len() < permits.len() && base < view.committed_end {
             let (fragment, payload) =
-                match context.cut_next(self.name(), base, view, &mut open).await {
+                match context.cut_next(self.allocate_name(), base, view, &mut open).await {
                     _ if has_expired() => return Ok(()),
                     // The fragments that could be read are still uploaded, and the next turn
                     // reports the error.
@@ -259,14 +267,16 @@ impl Worker<'_> {
                     cut => cut?,
                 };
             base = fragment.next_offset;
-            let stored = (fragment, open.clone());
-            puts.push(async move { context.put(&fragment, payload).await.map(|()| stored) });
+            let open_at_end = open.clone();
+            puts.push(async move {
+                context.put(&fragment, payload).await.map(|()| (fragment, open_at_end))
+            });
         }
-        let stored = join_all(puts).await;
+        let results = join_all(puts).await;
         drop(permits);
-        for stored in stored {
-            let (fragment, open) = stored?;
-            self.commit(&partition.view().root, Change::Append(fragment), open).await?;
+        for result in results {
+            let (fragment, open_at_end) = result?;
+            self.commit(&partition.view().root, Change::Append(fragment), open_at_end).await?;
             let viewed_at = Instant::now();
             self.planner.observe(&partition.view(), viewed_at);
             *signals.backlog_since.lock() = self.planner.backlog_since();

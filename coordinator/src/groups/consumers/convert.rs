@@ -33,7 +33,7 @@ pub fn upgrade(group: &mut Group, context: &mut Context) -> Result<(), &'static 
     let vacant = Generation::default();
     *group = Group::resume(&group.id, &vacant, context.now.monotonic_ms, group.expiry_check_at);
     group.consumers = consumers;
-    context.record(Change::Enrol { group: group.id.clone(), membership });
+    context.record(Change::UseConsumerProtocol { group: group.id.clone(), membership });
     Ok(())
 }
 

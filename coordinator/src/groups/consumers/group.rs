@@ -248,7 +248,7 @@ impl ConsumerGroup {
         if self.target_assignment.revise(context, &self.members, capacity_bytes)? {
             self.epoch = self.epoch.saturating_add(1);
             let (group, catalog_version) = (self.group.clone(), context.catalog.version);
-            context.record(Change::Epoch { group, epoch: self.epoch, catalog_version });
+            context.record(Change::SetGroupEpoch { group, epoch: self.epoch, catalog_version });
         }
         Ok(())
     }

@@ -2,8 +2,11 @@
 //!
 //! Some clients take an answer without records, below the high watermark, for a gap in the log, and
 //! step over the offset. So a fetch waits for its reads from the bucket, whatever its `min_bytes`
-//! and `max_wait_ms`. A read that takes too long gives a retriable error. It goes on, and the next
-//! fetch finds its result.
+//! and `max_wait_ms`. If a read takes too long, its partition gets a retriable error. The read
+//! continues in the background, and the next fetch finds its result.
+//!
+//! The exception is a fetch of many partitions while the memory budget for waiting fetches is used
+//! up. Such a fetch does not wait at all, and gets the retriable error at once.
 //!
 //! As in Kafka, a partition gets no records and no error if other partitions' records have taken the
 //! room. Every client that fetches several partitions at once has to expect that.
@@ -35,12 +38,16 @@ use crate::session::{Caller, Pause};
 
 /// Kafka's `fetch.max.bytes`.
 const RESPONSE_BYTES_MAX: usize = 55 << 20;
-/// While too many answers are unread, a client gets less than it asks for.
-const SPARING_RESPONSE_BYTES_MAX: usize = 256 << 10;
-/// A fetch of up to this many partitions may always wait.
-const UNCOUNTED_SLOTS_MAX: usize = 64;
+/// The size limit of a response while unread responses have used up their memory budget.
+const LOW_MEMORY_RESPONSE_BYTES_MAX: usize = 256 << 10;
+/// This many partitions of each fetch are not charged to the memory budget for waiting fetches. A
+/// fetch with no more partitions than that may therefore always wait.
+const UNCHARGED_SLOTS_MAX: usize = 64;
 /// The most that an unfinished read from the bucket is charged to a quota.
-const PENDING_READ_BYTES: usize = 1 << 20;
+const PENDING_READ_BYTES_MAX: usize = 1 << 20;
+/// The least that such a read is charged. The store is read even if the client asks for few bytes
+/// or none, so a small limit must not make reads free.
+const PENDING_READ_BYTES_MIN: usize = PENDING_READ_BYTES_MAX / 16;
 /// The first version whose clients may read from a follower.
 const FOLLOWER_VERSION: i16 = 11;
 /// The first version whose clients know KAFKA_STORAGE_ERROR.
@@ -69,6 +76,7 @@ struct Slot<'a> {
     answer: Answer,
 }
 
+/// One partition's part of the response.
 #[derive(Default)]
 struct Answer {
     bounds: Option<Bounds>,
@@ -103,7 +111,10 @@ struct Totals {
 impl Totals {
     /// Whether a client has to expect that partitions were left out for lack of room.
     fn is_full(self) -> bool {
-        self.left_bytes < self.size_bytes.min(USUAL_BATCH_BYTES_MAX)
+        // The size so far serves as an estimate of the next batch, so an empty response is never
+        // full.
+        let likely_batch_bytes = self.size_bytes.min(USUAL_BATCH_BYTES_MAX);
+        self.left_bytes < likely_batch_bytes
     }
 }
 
@@ -171,7 +182,7 @@ pub fn reply(responder: Responder, response: Response<Records>) -> Vec<Chunk> {
     chunks.collect()
 }
 
-/// Gives no topics if only the quota on the bucket keeps the client from its records. That is how
+/// Returns no topics if only the quota on the bucket keeps the client from its records. That is how
 /// Kafka answers a client that it throttles.
 async fn respond(
     broker: &Broker,
@@ -182,9 +193,11 @@ async fn respond(
     let deadline = began + Duration::from_millis(request.max_wait_ms.max(0) as u64);
     let mut slots = slots_of(broker, limits.version, request);
 
-    let counted = slots.len().saturating_sub(UNCOUNTED_SLOTS_MAX);
-    let charge = broker.memory.fetches.charge(counted * size_of::<(Slot, FetchPartition)>());
-    let (mut news, may_wait) = (None, !charge.is_beyond(1));
+    let charged_slots = slots.len().saturating_sub(UNCHARGED_SLOTS_MAX);
+    let charge = broker.memory.fetches.charge(charged_slots * size_of::<(Slot, FetchPartition)>());
+    let may_wait = !charge.is_over_budget();
+    // Notified when the state of any of the partitions changes.
+    let mut watcher: Option<Arc<Notify>> = None;
     let totals = loop {
         let totals = gather(broker, limits, request, &mut slots).await;
         let now = Instant::now();
@@ -198,30 +211,35 @@ async fn respond(
         };
         let Some(until) = until.filter(|until| may_wait && *until > now) else { break totals };
         if is_due && totals.size_bytes > 0 {
-            // Looking again at each arrival would read the other partitions again each time.
-            let arrivals = poll_fn(|context| poll_awaited(&mut slots, totals.left_bytes, context));
-            timeout_at(until, arrivals).await.ok();
+            // Wait for the reads together. Calling `gather` as each read ends would read the other
+            // partitions' records again every time.
+            let all_reads_ended =
+                poll_fn(|context| poll_all_awaited_reads(&mut slots, totals.left_bytes, context));
+            timeout_at(until, all_reads_ended).await.ok();
             continue;
         }
         // Watching costs a lock for each partition, so it begins only now. One more pass then
         // catches what arrived meanwhile.
-        let Some(news): Option<&Arc<Notify>> = news.as_ref() else {
-            let watcher = news.insert(Arc::default());
+        let Some(watcher) = &watcher else {
+            let watcher = watcher.insert(Arc::default());
             slots.iter().flat_map(|slot| &slot.partition).for_each(|it| it.state.watch(watcher));
             continue;
         };
         let throttled_until =
             limits.bucket_throttled_until.filter(|_| is_missing(&slots, Missing::Quota));
-        let arrival = poll_fn(|context| poll_remotes(&mut slots, context));
-        let notified = std::pin::pin!(news.notified());
-        let change = futures::future::select(notified, arrival).map(drop);
+        let any_read_ended = poll_fn(|context| poll_any_read(&mut slots, context));
+        let notified = std::pin::pin!(watcher.notified());
+        let change = futures::future::select(notified, any_read_ended).map(drop);
         timeout_at(until.min(throttled_until.unwrap_or(until)), change).await.ok();
     };
     broker.metrics.fetched_bytes.inc_by(totals.size_bytes as u64);
 
+    // No partition may get an empty answer that looks like a gap. Only the simulator's planted bug
+    // skips this.
     if !planted("cold-fetch-answers-empty") {
-        let has_news = totals.size_bytes > 0 || slots.iter().any(|slot| slot.answer.is_final());
-        if !has_news && is_missing(&slots, Missing::Quota) {
+        let has_something_to_send =
+            totals.size_bytes > 0 || slots.iter().any(|slot| slot.answer.is_final());
+        if !has_something_to_send && is_missing(&slots, Missing::Quota) {
             return (None, totals);
         }
         slots.iter_mut().for_each(|slot| slot.fail_if_like_a_gap(totals, limits.version));
@@ -275,11 +293,16 @@ fn wait_for_bucket_until(
     }
     let throttled_until =
         limits.bucket_throttled_until.filter(|_| is_missing(slots, Missing::Quota))?;
+    // If the throttle ends within `max_wait_ms`, a read starts then, and needs time to finish.
     Some(if throttled_until < deadline { latest } else { deadline })
 }
 
 /// Is ready when all awaited reads from the bucket have ended, or have brought `room_bytes`.
-fn poll_awaited(slots: &mut [Slot], room_bytes: usize, context: &mut Context) -> Poll<()> {
+fn poll_all_awaited_reads(
+    slots: &mut [Slot],
+    room_bytes: usize,
+    context: &mut Context,
+) -> Poll<()> {
     let (mut is_pending, mut arrived_bytes) = (false, 0);
     for remote in slots.iter_mut().filter(|it| it.is_awaited()).flat_map(|it| &mut it.remote) {
         is_pending |= remote.poll_unpin(context).is_pending();
@@ -291,7 +314,7 @@ fn poll_awaited(slots: &mut [Slot], room_bytes: usize, context: &mut Context) ->
 }
 
 /// Is ready when a read from the bucket ends.
-fn poll_remotes(slots: &mut [Slot], context: &mut Context) -> Poll<()> {
+fn poll_any_read(slots: &mut [Slot], context: &mut Context) -> Poll<()> {
     let remotes = slots.iter_mut().filter_map(|slot| slot.remote.as_mut());
     let mut waiting = remotes.filter(|remote| matches!(remote, MaybeDone::Future(_)));
     if waiting.any(|remote| remote.poll_unpin(context).is_ready()) {
@@ -308,8 +331,9 @@ async fn gather(
     request: &FetchRequest,
     slots: &mut [Slot<'_>],
 ) -> Totals {
-    let is_sparing = broker.memory.answers.is_spent();
-    let room_bytes = if is_sparing { SPARING_RESPONSE_BYTES_MAX } else { RESPONSE_BYTES_MAX };
+    let is_low_on_memory = broker.memory.answers.is_spent();
+    let room_bytes =
+        if is_low_on_memory { LOW_MEMORY_RESPONSE_BYTES_MAX } else { RESPONSE_BYTES_MAX };
     let room_bytes = room_bytes.min(request.max_bytes.max(0) as usize);
     let [mut size_bytes, mut remote_bytes] = [0; 2];
     let is_throttled = limits
@@ -331,7 +355,9 @@ async fn gather(
         size_bytes += slot.answer.batches.size_bytes();
         remote_bytes += match slot.remote {
             // The read continues whether or not the client comes back for its result.
-            Some(MaybeDone::Future(_)) => limit.clamp(PENDING_READ_BYTES / 16, PENDING_READ_BYTES),
+            Some(MaybeDone::Future(_)) => {
+                limit.clamp(PENDING_READ_BYTES_MIN, PENDING_READ_BYTES_MAX)
+            }
             Some(_) => slot.answer.batches.size_bytes(),
             None => 0,
         };
@@ -433,6 +459,8 @@ impl Slot<'_> {
         let offsets =
             bounds.map(|it| [it.log_start, it.last_stable, it.high_watermark].map(|it| it.0));
         let [log_start, last_stable, end] = offsets.unwrap_or([-1; 3]);
+        // As in Kafka, the list of aborted transactions is empty for a partition that was not
+        // found, and null after any other error or for a `read_uncommitted` fetch.
         let lists_aborted = if error.is_some() { self.partition.is_err() } else { read_committed };
         let aborted = batches.aborted.iter().map(|it| (it.producer_id, it.first_offset.0));
         fetch::Partition {
@@ -480,8 +508,9 @@ fn choose_replica(
     epoch: i32,
     rack: &str,
 ) -> Result<(bool, Option<NodeId>), ResponseError> {
-    // Compacted topics are read only from the leader. A follower that lags may serve a value whose
-    // tombstone is compacted away before the consumer reaches it.
+    // Compacted topics are read only from the leader. Otherwise a follower that lags could serve an
+    // old value, and the tombstone that deletes it could be compacted away before the consumer
+    // reaches it. The consumer would then keep the value for ever.
     let may_follow = || version >= FOLLOWER_VERSION && !partition.settings().compacts;
     match partition.check_leader(epoch) {
         Ok(()) if !rack.is_empty() && may_follow() => {

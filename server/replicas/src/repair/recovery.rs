@@ -12,7 +12,7 @@ use esker_archive::read_document;
 use esker_coordination::ShardSnapshot;
 use esker_coordinator::CoordinatorState;
 use esker_metadata::catalog::Placement;
-use esker_partition::{EPOCH_LEAP, PartitionSnapshot, origin_of, read_published_snapshot};
+use esker_partition::{EPOCH_LEAP, PartitionSnapshot, read_published_snapshot, restart_point_of};
 use esker_replication::DamagedReplica;
 use esker_tiering::Error;
 use esker_types::envelope::{pack, unpack};
@@ -94,7 +94,7 @@ async fn read_published(
                 Some(bucket) => read_published_snapshot(bucket, id).await?,
                 None => PartitionSnapshot::default(),
             };
-            Ok(origin_of(&state, replicas.cluster.membership.owner))
+            Ok(restart_point_of(&state, replicas.cluster.membership.owner))
         }
         (_, bucket) => {
             let read = match bucket {

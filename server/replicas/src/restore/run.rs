@@ -43,15 +43,16 @@ async fn prepare(
             "{directory} holds a node already: restore into an empty {DataDirectory}"
         )));
     }
-    let old = store.owner().await?.ok_or_else(|| unused_store(&store))?;
-    let preview = check(&Bucket::new(store.clone(), old), options).await?;
+    let old_owner = store.owner().await?.ok_or_else(|| unused_store(&store))?;
+    let preview = check(&Bucket::new(store.clone(), old_owner), options).await?;
     if options.dry_run {
         return Ok(preview);
     }
     store.require_create_only().await?;
 
-    let bucket = Bucket::new(store, old.restored(host.random.u64()));
-    let (restore_state, restored) = take_over(&bucket, options).await?;
+    let new_owner = old_owner.restored(host.random.u64());
+    let bucket = Bucket::new(store, new_owner);
+    let (restore_state, report) = fence_and_read(&bucket, options).await?;
     let bytes = FORMAT.encode(&restore_state);
     let save = || {
         host.disk.remove(&directory.join(FILE_NAME)).ok();
@@ -61,7 +62,7 @@ async fn prepare(
         host.disk.sync_directory(directory)
     };
     save().map_err(|error| NodeError::disk(directory, error))?;
-    Ok(restored)
+    Ok(report)
 }
 
 /// Reads all that a restore needs while it watches for signs of life, and writes nothing.
@@ -82,20 +83,22 @@ async fn check(bucket: &Bucket, options: RestoreOptions) -> Result<Restored, Nod
             sign => Ok(sign),
         }
     };
-    let ((_, restored), sign_of_life) = futures::future::try_join(read, watch).await?;
-    // A partition that has no root only at the second reading has just begun its first upload.
-    if let Some((topic, index)) = restored.rootless.first().filter(|_| !options.skip_damaged) {
+    let ((_, report), sign_of_life) = futures::future::try_join(read, watch).await?;
+    // Only this first reading refuses a partition that has fragments but no root. If the reading
+    // after the fence finds another such partition, that partition has just begun its first upload,
+    // and has lost no root.
+    if let Some((topic, index)) = report.rootless.first().filter(|_| !options.skip_damaged) {
         return Err(NodeError(format!(
             "partition {index} of {topic:?} has fragments but no root: put a copy of the root back \
              and restore again, or give {SkipDamaged}, which restores the partition empty and \
              deletes its fragments"
         )));
     }
-    Ok(Restored { sign_of_life, ..restored })
+    Ok(Restored { sign_of_life, ..report })
 }
 
-/// Claims the prefix, and reads what was published up to then.
-async fn take_over(
+/// Claims the prefix, which fences the old cluster, and reads what was published up to then.
+async fn fence_and_read(
     bucket: &Bucket,
     options: RestoreOptions,
 ) -> Result<(RestoreState, Restored), NodeError> {

@@ -7,7 +7,7 @@ use esker_cluster::{ClusterConfig, Host, Membership, NodeError};
 use esker_coordination::ShardSnapshot;
 use esker_coordinator::CoordinatorState;
 use esker_metadata::catalog::{self, Catalog, Identity};
-use esker_partition::{PartitionSnapshot, origin_of};
+use esker_partition::{PartitionSnapshot, restart_point_of};
 use esker_tiering::Owner;
 use esker_types::NodeOption::ObjectStore;
 use esker_types::envelope::{Format, pack};
@@ -100,7 +100,7 @@ impl RestoreState {
             origins.insert(RaftGroup::Shard(index), (Term(1), Offset(0), pack(&state).into()));
         }
         for (id, state) in self.partitions {
-            origins.insert(RaftGroup::Partition(id), origin_of(&state, self.owner));
+            origins.insert(RaftGroup::Partition(id), restart_point_of(&state, self.owner));
         }
         let (directory, disk) =
             (&replicas.cluster.config.data_directory, &replicas.cluster.host.disk);

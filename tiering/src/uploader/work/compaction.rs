@@ -50,7 +50,8 @@ impl Worker<'_> {
 
     async fn rewrite(&mut self, pass: &mut Pass, view: &View) -> Result<()> {
         let context = self.context;
-        let (entries, next) = Rewrite::run(context, pass, view, &mut || self.name()).await?;
+        let (entries, next) =
+            Rewrite::run(context, pass, view, &mut || self.allocate_name()).await?;
         if let Some(&last) = entries.last() {
             self.commit(&view.root, Change::Replace(entries), Default::default()).await?;
             if !context.partition.view().root.entries().contains(&last) {

@@ -19,7 +19,7 @@ impl Worker<'_> {
         let root = partition.view().root;
         let key = |version| bucket.revision(version).key(&objects.keys.roots());
         if Some(root.version()) != self.published_version {
-            let _step = node.steps.acquire().await;
+            let _permit = node.small_requests.acquire().await;
             if planted("delete-before-publish") {
                 bucket.delete(self.garbage.clone()).await?;
             }
@@ -27,7 +27,8 @@ impl Worker<'_> {
             if let Some(lost) = self.lost_root.take() {
                 bucket.store.counters().rewrote(&lost);
             }
-            let replaced = self.published_version.filter(|version| self.is_stored(*version));
+            let replaced =
+                self.published_version.filter(|version| self.belongs_in_bucket(*version));
             if self.garbage.len() < 2 * GARBAGE_KEYS_MAX {
                 self.garbage.extend(replaced.map(key));
             }
@@ -37,7 +38,7 @@ impl Worker<'_> {
             self.garbage = Vec::new();
             self.published_version = Some(root.version());
         }
-        signals.settled.send_replace(Some(Settled { root, objects: self.objects }));
+        signals.settled.send_replace(Some(Settled { root, names_allocated: self.names_allocated }));
         Ok(())
     }
 

@@ -19,8 +19,8 @@ use crate::{Error, PublishedRoot};
 const INTERVAL: Duration = Duration::from_secs(300);
 
 impl Worker<'_> {
-    /// Whether the bucket should have a root of this version.
-    pub(super) fn is_stored(&self, version: u64) -> bool {
+    /// Whether a root of this version is ever published. Only a new cluster's empty root is not.
+    pub(super) fn belongs_in_bucket(&self, version: u64) -> bool {
         version > 0 || self.context.bucket().owner.generation > 1
     }
 
@@ -33,14 +33,14 @@ impl Worker<'_> {
     pub(super) async fn check_root(&mut self) -> Result<bool> {
         let context = self.context;
         let highest = {
-            let _step = context.node.steps.acquire().await;
+            let _permit = context.node.small_requests.acquire().await;
             context.bucket().root_version(context.objects.keys.partition).await?
         };
         if let Some(highest) = highest.filter(|_| !planted("disk-outranks-bucket")) {
             self.require_known(highest).await?;
         }
         let interval = scaled(INTERVAL, Duration::from_secs(2));
-        let expected = self.published_version.filter(|version| self.is_stored(*version));
+        let expected = self.published_version.filter(|version| self.belongs_in_bucket(*version));
         let is_missing = highest < expected && !planted("root-not-republished");
         if let Some(version) = expected.filter(|_| is_missing) {
             // A successor deletes the roots of a deposed leader, which must not bring them back.
@@ -67,7 +67,7 @@ impl Worker<'_> {
         let key = context.bucket().revision(highest).key(&context.objects.keys.roots());
         let mut is_known = highest <= root.version();
         if highest == root.version() && self.root_check_at.is_none() {
-            let _step = context.node.steps.acquire().await;
+            let _permit = context.node.small_requests.acquire().await;
             let stored = context.bucket().store.find(&key).await?;
             // An unreadable root is reported when this one is published.
             if let Some(Ok(published)) = stored.map(|bytes| PublishedRoot::decode(&bytes)) {

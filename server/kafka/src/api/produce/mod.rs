@@ -21,7 +21,7 @@ use kafka_protocol::messages::{ProduceRequest, ProduceResponse};
 use tokio::time::Instant;
 
 use crate::api::produce::proposer::{PendingBatch, Proposer};
-use crate::api::produce::verification::verify;
+use crate::api::produce::verification::verify_transaction;
 use crate::broker::Broker;
 use crate::first_batches::FirstBatches;
 use crate::responses::{encode, error_fields, text};
@@ -43,16 +43,26 @@ pub async fn begin(
             Some(quota) => session.pause.charge(&broker, quota, records_bytes(&request)),
             None => (0, None),
         };
-    // A batch can be patched in place only if nothing else refers to its frame. So each string that
-    // points into the frame is dropped before the batches are proposed.
+    // Admitting a batch may rewrite fields of its header. That needs no copy if nothing else refers
+    // to the buffer that the request was read into. The client id, the transactional id and the
+    // topic names all point into that buffer, so each is dropped before the batches are proposed.
     drop(client_id);
     let began = Instant::now();
     let leader_deadline = began + LEADER_WAIT;
     let catalog = broker.cluster.catalog();
-    let verified_terms = match request.transactional_id.take() {
-        Some(id) => {
-            Some(Box::pin(verify(&broker, &catalog, version, &id, &request, leader_deadline)).await)
-        }
+    // `take` drops the id's reference to the request's buffer.
+    let transaction_terms = match request.transactional_id.take() {
+        Some(id) => Some(
+            Box::pin(verify_transaction(
+                &broker,
+                &catalog,
+                version,
+                &id,
+                &request,
+                leader_deadline,
+            ))
+            .await,
+        ),
         None => None,
     };
     let acks = request.acks;
@@ -63,7 +73,7 @@ pub async fn begin(
         version,
         acks,
         leader_deadline,
-        verified_terms,
+        transaction_terms,
         quota_error,
         throttle_time_ms,
     };
@@ -72,6 +82,7 @@ pub async fn begin(
         let response = TopicProduceResponse::default()
             .with_name(text(&topic.name))
             .with_topic_id(topic.topic_id);
+        // The response has a copy of the name, so release the request's buffer.
         drop(topic.name);
         let named = TopicRef::either(version >= 13, topic.topic_id, &response.name);
         let mut batches = Vec::with_capacity(topic.partition_data.len());
@@ -119,13 +130,17 @@ async fn await_commit(
         Err(error) => AppendOutcome { log_start: None, appended: Err(error) },
     };
     let error = appended.as_ref().err().map(|failed| failed.error);
-    if let Some(key) = batch.first_of
+    // Unless the producer will retry its first batch, its later batches can no longer overtake that
+    // batch.
+    if let Some(key) = batch.first_batch_key
         && !error.is_some_and(|error| error.is_retriable())
     {
-        first_batches.settle(key);
+        first_batches.forget(key);
     }
-    // Kafka reports the log start offset only once it has looked inside the batch.
-    if batch.is_one_batch
+    // Kafka reports the log start offset with these errors if they come from a record inside the
+    // batch. It does not if the partition's data was not exactly one batch, which it checks
+    // earlier.
+    if batch.has_valid_framing
         && matches!(error, Some(ResponseError::InvalidRecord | ResponseError::InvalidTimestamp))
     {
         let partition = batch.id.and_then(|id| broker.partitions.get(id));

@@ -28,7 +28,7 @@ pub struct Proposer<'a> {
     pub acks: i16,
     pub leader_deadline: Instant,
     /// `None` if the request names no transactional id.
-    pub verified_terms: Option<VerifiedTerms>,
+    pub transaction_terms: Option<VerifiedTerms>,
     /// The error for every batch, if the client is far over its quota.
     pub quota_error: Option<ApiError>,
     pub throttle_time_ms: i32,
@@ -38,10 +38,10 @@ pub struct Proposer<'a> {
 pub struct PendingBatch {
     pub index: i32,
     pub id: Option<PartitionId>,
-    /// Whether the records had the framing of exactly one batch.
-    pub is_one_batch: bool,
+    /// Whether the partition's data was framed as exactly one batch.
+    pub has_valid_framing: bool,
     /// Set if this is its producer's first batch for the partition.
-    pub first_of: Option<FirstBatchKey>,
+    pub first_batch_key: Option<FirstBatchKey>,
     pub proposed: Result<Proposed, ApiError>,
 }
 
@@ -53,8 +53,8 @@ impl Proposer<'_> {
         records: Bytes,
     ) -> PendingBatch {
         let sent = Header::parse(&records).ok();
-        let is_one_batch = sent.is_some_and(|sent| sent.size_bytes == records.len());
-        let (first_of, follows) = match sent.filter(Header::has_producer) {
+        let has_valid_framing = sent.is_some_and(|sent| sent.size_bytes == records.len());
+        let (first_batch_key, earlier_first_batch) = match sent.filter(Header::has_producer) {
             Some(sent) if sent.base_sequence == 0 => {
                 (Some(FirstBatchKey::new(sent.producer_id, topic, index)), None)
             }
@@ -67,10 +67,10 @@ impl Proposer<'_> {
         let is_zstd = sent.is_some_and(|sent| sent.compression() == Ok(Compression::Zstd));
         let id = self.broker.cluster.partition_id(&self.catalog, topic, index);
         let proposed = match self.check_limits(id) {
-            Ok(id) => self.validate_and_propose(id, records, is_zstd, follows).await,
+            Ok(id) => self.validate_and_propose(id, records, is_zstd, earlier_first_batch).await,
             Err(error) => Err(error),
         };
-        if let Some(key) = first_of {
+        if let Some(key) = first_batch_key {
             match &proposed {
                 Ok(proposed) => self
                     .session
@@ -82,7 +82,7 @@ impl Proposer<'_> {
                 Err(_) => {}
             }
         }
-        PendingBatch { index, id: id.ok(), is_one_batch, first_of, proposed }
+        PendingBatch { index, id: id.ok(), has_valid_framing, first_batch_key, proposed }
     }
 
     /// Applies the client's quota, and the backpressure of the topic's queues.
@@ -102,13 +102,14 @@ impl Proposer<'_> {
         Ok(id)
     }
 
-    /// `follows` is the first batch of the same producer, if that is not known to be stored.
+    /// `earlier_first_batch` is the first batch of the same producer, if that is not known to be
+    /// stored.
     async fn validate_and_propose(
         &self,
         id: PartitionId,
         records: Bytes,
         is_zstd: bool,
-        follows: Option<FirstBatch>,
+        earlier_first_batch: Option<FirstBatch>,
     ) -> Result<Proposed, ApiError> {
         if !(-1..=1).contains(&self.acks) {
             return Err(ResponseError::InvalidRequiredAcks.into());
@@ -125,12 +126,12 @@ impl Proposer<'_> {
                 "zstd needs Produce version 7.",
             ));
         }
-        let verified_in = match &self.verified_terms {
+        let verified_in = match &self.transaction_terms {
             _ if !valid.header.is_transactional() => None,
             None => return Err(ResponseError::TransactionalIdAuthorizationFailed.into()),
             Some(terms) => Some(terms.get(&id).ok_or(ResponseError::NotLeaderOrFollower)?.clone()?),
         };
-        let may_overtake = match follows {
+        let may_overtake = match earlier_first_batch {
             None => false,
             Some(FirstBatch::Refused) => true,
             Some(FirstBatch::Proposed(term)) => !term.is(&valid.leader_term()),

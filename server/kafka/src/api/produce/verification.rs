@@ -20,10 +20,11 @@ use crate::broker::Broker;
 /// From this version of Produce, a partition joins a transaction by being written to.
 const ADDS_FROM: i16 = 12;
 
-/// For each partition that has a transactional batch, the term in which it was opened.
+/// For each partition that has a transactional batch, the leader's Raft term in which the partition
+/// was verified to be in the transaction, or the error for its batch.
 pub type VerifiedTerms = BTreeMap<PartitionId, Result<Term, ApiError>>;
 
-pub async fn verify(
+pub async fn verify_transaction(
     broker: &Broker,
     catalog: &Catalog,
     version: i16,
