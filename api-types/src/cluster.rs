@@ -3,14 +3,15 @@
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct ClusterStatus {
     pub cluster_id: String,
     pub nodes: Vec<Node>,
-    /// This field and the next two are counts of partitions.
+    /// A count of partitions, as are `under_replicated` and `moving`.
     pub leaderless: u64,
     pub under_replicated: u64,
     pub moving: u64,
-    /// A server of the first release sends neither this field nor the next.
+    /// A server of the first release sends neither this field nor `feature_level_held_by`.
     #[serde(default = "first_feature_level")]
     pub feature_level: u16,
     /// The nodes that support no higher level, if a higher level exists.
@@ -35,6 +36,7 @@ impl ClusterStatus {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct Node {
     pub id: i32,
     /// Where Kafka clients reach it.

@@ -21,6 +21,7 @@ pub struct Health {
 
 /// One node's measurements. Counts, means and rates cover the last few minutes.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct Vitals {
     pub node: i32,
     pub version: String,
@@ -50,12 +51,13 @@ pub struct Vitals {
     pub clock_skew_ms: i64,
     /// How many peers and stores the node compares its clock with.
     pub other_clocks: u64,
-    /// `None` if the canary is turned off.
+    /// Null if the canary is turned off.
     pub canary: Option<Canary>,
 }
 
 /// The results of a canary's latest probes.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct Canary {
     /// The listener requires a login, and the canary has none.
     pub is_locked_out: bool,
@@ -70,6 +72,7 @@ pub struct Canary {
 
 /// How far a group or a queue is behind.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct Lag {
     pub name: String,
     pub kind: Kind,
@@ -96,6 +99,7 @@ pub struct Lag {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, strum::AsRefStr)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
 pub enum Kind {
@@ -105,6 +109,7 @@ pub enum Kind {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[serde(rename_all = "snake_case")]
 pub enum Outlook {
     KeepingUp,
@@ -117,6 +122,7 @@ pub enum Outlook {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct PartitionLag {
     pub topic: String,
     pub partition: i32,

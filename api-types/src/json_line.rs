@@ -13,33 +13,57 @@ use serde_json::value::RawValue;
 
 use crate::Record;
 
+/// A record as its sender writes it.
 #[derive(Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema), schemars(rename = "NewRecord"))]
+#[cfg_attr(feature = "schema", schemars(transform = crate::schema::add_attributes_alias))]
 #[serde(deny_unknown_fields, expecting = "an object with a \"value\"")]
-struct LineIn<'a> {
+pub struct LineIn<'a> {
+    /// A string stands for its text, and any other JSON for itself.
     #[serde(borrow)]
     key: Option<&'a RawValue>,
+    /// In place of `key`, for bytes that are not text.
+    #[cfg_attr(feature = "schema", schemars(extend("contentEncoding" = "base64")))]
     key_base64: Option<String>,
+    /// A string stands for its text, and any other JSON for itself. Either this field or
+    /// `value_base64` is required.
     #[serde(borrow, default, deserialize_with = "even_if_null")]
+    #[cfg_attr(feature = "schema", schemars(!default))]
     value: Option<&'a RawValue>,
+    /// In place of `value`, for bytes that are not text.
+    #[cfg_attr(feature = "schema", schemars(extend("contentEncoding" = "base64")))]
     value_base64: Option<String>,
+    /// Kafka's headers, under the name `headers` or `attributes`.
     #[serde(borrow, alias = "attributes")]
+    #[cfg_attr(feature = "schema", schemars(with = "Option<crate::schema::Headers>"))]
     headers: Option<&'a RawValue>,
+    /// Milliseconds since 1970, or an RFC 3339 time.
     #[serde(borrow)]
+    #[cfg_attr(feature = "schema", schemars(extend("type" = ["integer", "string", "null"])))]
     timestamp: Option<&'a RawValue>,
     partition: Option<i32>,
+    /// A record that repeats an id is not written again, for ten minutes or 10,000 of a partition's
+    /// ids.
     id: Option<String>,
-    /// The server gives a record its offset.
+    /// Ignored, because the server gives a record its offset.
     #[serde(rename = "offset")]
+    #[cfg_attr(feature = "schema", schemars(with = "Option<serde_json::Value>"))]
     _offset: Option<IgnoredAny>,
 }
 
 #[derive(Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema), schemars(rename = "NewHeader"))]
 #[serde(deny_unknown_fields, expecting = "an object with a \"key\" and a \"value\"")]
-struct HeaderIn<'a> {
+pub(crate) struct HeaderIn<'a> {
     key: Option<String>,
+    /// In place of `key`, for bytes that are not text.
+    #[cfg_attr(feature = "schema", schemars(extend("contentEncoding" = "base64")))]
     key_base64: Option<String>,
+    /// A string stands for its text, and any other JSON for itself.
     #[serde(borrow)]
     value: Option<&'a RawValue>,
+    /// In place of `value`, for bytes that are not text.
+    #[cfg_attr(feature = "schema", schemars(extend("contentEncoding" = "base64")))]
     value_base64: Option<String>,
 }
 
@@ -147,39 +171,48 @@ fn timestamp_ms(json: &RawValue) -> Result<i64> {
     })
 }
 
+/// A record and its place.
 #[derive(Serialize)]
-struct LineOut<'a> {
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema), schemars(rename = "Record"))]
+pub struct LineOut<'a> {
     partition: i32,
     offset: i64,
+    /// Milliseconds since 1970.
     timestamp: i64,
     #[serde(flatten)]
-    key: Field<'a>,
-    #[serde(flatten)]
-    value: Field<'a>,
-    headers: Vec<HeaderOut<'a>>,
+    key_and_value: KeyAndValue<'a>,
+    headers: Vec<KeyAndValue<'a>>,
 }
 
+/// A key and a value. Each is written under its own name if it is UTF-8 or null, and otherwise
+/// under that name with `_base64`.
 #[derive(Serialize)]
-struct HeaderOut<'a> {
-    #[serde(flatten)]
-    key: Field<'a>,
-    #[serde(flatten)]
-    value: Field<'a>,
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema), schemars(rename = "Header"))]
+struct KeyAndValue<'a> {
+    /// A record's key may be null, but a header's may not.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    key: Option<Option<&'a str>>,
+    /// In place of `key`, for bytes that are not text.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[cfg_attr(feature = "schema", schemars(with = "String", extend("contentEncoding" = "base64")))]
+    key_base64: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    value: Option<Option<&'a str>>,
+    /// In place of `value`, for bytes that are not text.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[cfg_attr(feature = "schema", schemars(with = "String", extend("contentEncoding" = "base64")))]
+    value_base64: Option<String>,
 }
 
-/// A field that is written under its own name if it is UTF-8, and otherwise under that name with
-/// `_base64`.
-struct Field<'a>(&'static str, Option<&'a [u8]>);
-
-impl Serialize for Field<'_> {
-    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let Field(name, bytes) = self;
-        match bytes.map(|bytes| str::from_utf8(bytes).or(Err(bytes))).transpose() {
-            Ok(text) => serializer.collect_map([(name, text)]),
-            Err(bytes) => {
-                serializer.collect_map([(format!("{name}_base64"), BASE64_STANDARD.encode(bytes))])
-            }
-        }
+impl<'a> KeyAndValue<'a> {
+    fn new(key: Option<&'a [u8]>, value: Option<&'a [u8]>) -> KeyAndValue<'a> {
+        let text_or_base64 = |bytes: Option<&'a [u8]>| match bytes.map(str::from_utf8).transpose() {
+            Ok(text) => (Some(text), None),
+            Err(_) => (None, bytes.map(|bytes| BASE64_STANDARD.encode(bytes))),
+        };
+        let (key, key_base64) = text_or_base64(key);
+        let (value, value_base64) = text_or_base64(value);
+        KeyAndValue { key, key_base64, value, value_base64 }
     }
 }
 
@@ -187,17 +220,14 @@ pub fn write(out: &mut Vec<u8>, partition: i32, offset: i64, record: &Record) ->
     Ok(serde_json::to_writer(out, &shown(partition, offset, record))?)
 }
 
-pub fn shown(partition: i32, offset: i64, record: &Record) -> impl Serialize {
-    let headers = (record.headers.iter()).map(|(key, value)| HeaderOut {
-        key: Field("key", Some(key)),
-        value: Field("value", value.as_deref()),
-    });
+pub fn shown(partition: i32, offset: i64, record: &Record) -> LineOut<'_> {
+    let headers =
+        record.headers.iter().map(|(key, value)| KeyAndValue::new(Some(key), value.as_deref()));
     LineOut {
         partition,
         offset,
         timestamp: record.timestamp_ms,
-        key: Field("key", record.key.as_deref()),
-        value: Field("value", record.value.as_deref()),
+        key_and_value: KeyAndValue::new(record.key.as_deref(), record.value.as_deref()),
         headers: headers.collect(),
     }
 }

@@ -79,6 +79,7 @@ pub enum Operation {
 
 /// What retention would remove from a topic now.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct RetentionPreview {
     pub partitions: Vec<PartitionCut>,
     /// The groups and queues that have not read all that would be removed. Only those that the
@@ -87,6 +88,7 @@ pub struct RetentionPreview {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct PartitionCut {
     pub partition: i32,
     /// Where the partition would start.
@@ -174,6 +176,7 @@ pub struct Store {
 
 /// Where one partition's records are. Each end is the offset after the last record.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct TierRow {
     pub topic: String,
     pub partition: i32,

@@ -6,16 +6,37 @@ use axum::http::header::RETRY_AFTER;
 use axum::response::{IntoResponse, Response};
 use esker_cluster::ApiError;
 use kafka_protocol::ResponseError;
-use serde_json::json;
+use serde::Serialize;
 
+const CODES: &[&str] = &[
+    "invalid_request",
+    "unauthenticated",
+    "forbidden",
+    "not_found",
+    "conflict",
+    "too_large",
+    "too_slow",
+    "throttled",
+    "too_many_logins",
+    "unavailable",
+];
+
+#[derive(Serialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema), schemars(rename = "Error"))]
 pub struct HttpError {
+    #[serde(skip)]
     pub status: StatusCode,
+    /// A word for programs.
+    #[serde(rename = "error")]
+    #[cfg_attr(test, schemars(extend("enum" = CODES)))]
     pub code: String,
+    /// A sentence for people.
     pub message: String,
 }
 
 impl HttpError {
     pub fn new(status: StatusCode, code: &str, message: impl ToString) -> HttpError {
+        debug_assert!(CODES.contains(&code), "{code} is missing from the published codes");
         HttpError { status, code: code.to_owned(), message: message.to_string() }
     }
 
@@ -48,8 +69,7 @@ impl IntoResponse for HttpError {
     fn into_response(self) -> Response {
         let passes =
             [StatusCode::TOO_MANY_REQUESTS, StatusCode::SERVICE_UNAVAILABLE].contains(&self.status);
-        let body = Json(json!({"error": self.code, "message": self.message}));
-        (self.status, passes.then_some([(RETRY_AFTER, "1")]), body).into_response()
+        (self.status, passes.then_some([(RETRY_AFTER, "1")]), Json(self)).into_response()
     }
 }
 

@@ -3,7 +3,8 @@
 //! | Module | Job |
 //! |---|---|
 //! | `listener`, `body`, `guard` | connections, memory, and requests from foreign web pages |
-//! | `routes`, `permit` | every route, and the permission that it needs |
+//! | `routes`, `route`, `permit` | every route, and the permission that it needs |
+//! | `openapi` | the test that generates `openapi.json` from the routes |
 //! | `records`, `topics`, `queues`, `monitoring`, `console` | the handlers |
 
 mod backend;
@@ -13,9 +14,12 @@ mod error;
 mod guard;
 mod listener;
 mod monitoring;
+#[cfg(test)]
+mod openapi;
 mod permit;
 mod queues;
 mod records;
+mod route;
 mod routes;
 mod topics;
 

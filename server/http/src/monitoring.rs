@@ -5,28 +5,51 @@ use std::sync::Arc;
 use axum::extract::Path;
 use axum::http::StatusCode;
 use axum::{Extension, Json};
-use esker_api_types::health::Lag;
+use esker_api_types::health::{Lag, Vitals};
+use esker_api_types::operator::ClusterStatus;
 use esker_monitor::{Wanted, cluster_health, diagnose, reader_lag, reader_lags};
 use esker_security::Authorizer;
-use serde_json::{Value, json};
+use esker_tiering::Finding;
+use serde::Serialize;
 
 use crate::backend::Backend;
 use crate::error::HttpError;
 
+#[derive(Serialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
+pub struct ClusterReport {
+    /// What `esker doctor` finds. Causes come before the faults that follow from them.
+    findings: Vec<Finding>,
+    cluster: ClusterStatus,
+    /// The measurements of each node that answered.
+    vitals: Vec<Vitals>,
+}
+
 pub async fn cluster(
     Extension(backend): Extension<Arc<Backend>>,
     Extension(authorizer): Extension<Authorizer>,
-) -> Json<Value> {
+) -> Json<ClusterReport> {
     let health = cluster_health(&backend.monitor, &authorizer).await;
-    Json(json!({"findings": diagnose(&health), "cluster": health.cluster, "vitals": health.vitals}))
+    Json(ClusterReport {
+        findings: diagnose(&health),
+        cluster: health.cluster,
+        vitals: health.vitals,
+    })
+}
+
+#[derive(Serialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
+pub struct Lags {
+    lags: Vec<Lag>,
+    is_complete: bool,
 }
 
 pub async fn lags(
     Extension(backend): Extension<Arc<Backend>>,
     Extension(authorizer): Extension<Authorizer>,
-) -> Json<Value> {
+) -> Json<Lags> {
     let (lags, is_complete) = reader_lags(&backend.monitor, &authorizer, Wanted::Histories).await;
-    Json(json!({"lags": lags, "is_complete": is_complete}))
+    Json(Lags { lags, is_complete })
 }
 
 pub async fn lag(

@@ -7,9 +7,10 @@ use std::time::Duration;
 use aws_lc_rs::digest::{SHA256, digest};
 use axum::extract::rejection::{PathRejection, QueryRejection};
 use axum::extract::{Path, Query};
+use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
 use bytes::{Buf, Bytes};
-use esker_api_types::json_line::{self, Sent};
+use esker_api_types::json_line::{self, LineOut, Sent};
 use esker_api_types::queue::{Position, RECORDS_MAX, WAIT_MS_MAX};
 use esker_api_types::{MESSAGE_IDS_FROM, partition_of};
 use esker_cluster::ApiError;
@@ -19,9 +20,8 @@ use esker_security::Authorizer;
 use esker_segment::batch::Builder;
 use futures::future::try_join_all;
 use kafka_protocol::ResponseError;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
-use serde_json::{Value, json};
 
 use crate::backend::Backend;
 use crate::body::parse_json;
@@ -31,19 +31,45 @@ const PUBLISHED_MAX: usize = 10_000;
 /// Records share a batch up to this size, or to half of the topic's limit.
 const BATCH_BYTES: usize = 64 << 10;
 const READ_DEFAULT: u32 = 100;
+const FROM_DEFAULT: &str = "earliest";
+
+#[derive(Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
+pub struct NewRecords<'a>(
+    #[serde(borrow)]
+    #[cfg_attr(test, schemars(with = "Vec<json_line::LineIn<'static>>"))]
+    #[cfg_attr(test, schemars(length(max = PUBLISHED_MAX)))]
+    Vec<&'a RawValue>,
+);
+
+#[derive(Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
+#[serde(deny_unknown_fields)]
+pub struct WrappedRecords<'a> {
+    #[serde(borrow)]
+    records: NewRecords<'a>,
+}
+
+#[derive(Serialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
+pub struct Published {
+    /// Where each record was written, in the order of the request.
+    records: Vec<Place>,
+}
+
+#[derive(Serialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
+struct Place {
+    partition: i32,
+    offset: Option<i64>,
+}
 
 /// One record, or a list of them, alone or under `records`.
 fn parse(body: &[u8], now_ms: i64) -> Result<Vec<Sent>, HttpError> {
-    #[derive(Deserialize)]
-    #[serde(deny_unknown_fields)]
-    struct Many<'a> {
-        #[serde(borrow)]
-        records: Vec<&'a RawValue>,
-    }
     let whole: &RawValue = parse_json(body)?;
     let many = serde_json::from_str(whole.get())
-        .or_else(|_| serde_json::from_str(whole.get()).map(|it: Many| it.records));
-    let all: Vec<&RawValue> = many.unwrap_or_else(|_| vec![whole]);
+        .or_else(|_| serde_json::from_str(whole.get()).map(|it: WrappedRecords| it.records));
+    let all = many.map_or_else(|_| vec![whole], |NewRecords(all)| all);
     if all.len() > PUBLISHED_MAX {
         return Err(HttpError::invalid(format!("A request has at most {PUBLISHED_MAX} records.")));
     }
@@ -80,7 +106,7 @@ pub async fn publish(
     Extension(authorizer): Extension<Authorizer>,
     Path(topic): Path<String>,
     Extension(body): Extension<Bytes>,
-) -> Result<Json<Value>, HttpError> {
+) -> Result<Json<Published>, HttpError> {
     let quota = backend.security.http_write_quota(&authorizer.principal)?;
     let (all, width) =
         (parse(&body, backend.cluster.host.clock.now_ms())?, authorizer.width(&topic)?);
@@ -116,19 +142,34 @@ pub async fn publish(
         backend.partitions.append(id, batches, false).await.map(|offsets| (id.index, offsets))
     });
     let offsets = BTreeMap::from_iter(try_join_all(appends).await?);
-    let places = places.into_iter().map(|(index, number, place)| {
-        json!({"partition": index, "offset": offsets[&index].get(number).map(|base| base + place)})
+    let places = places.into_iter().map(|(index, number, place)| Place {
+        partition: index,
+        offset: offsets[&index].get(number).map(|base| base + place),
     });
-    Ok(Json(json!({"records": places.collect::<Vec<_>>()})))
+    Ok(Json(Published { records: places.collect() }))
 }
 
 #[derive(Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields)]
 pub struct Range {
+    /// `earliest`, `latest`, an offset or an RFC 3339 time.
+    #[cfg_attr(test, schemars(extend("default" = FROM_DEFAULT)))]
     from: Option<String>,
+    #[cfg_attr(test, schemars(range(min = 1, max = RECORDS_MAX), extend("default" = READ_DEFAULT)))]
     limit: Option<u32>,
+    /// How long to wait for a record.
     #[serde(default)]
+    #[cfg_attr(test, schemars(range(max = WAIT_MS_MAX)))]
     wait_ms: u32,
+}
+
+#[derive(Serialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
+pub struct RecordPage<'a> {
+    records: Vec<LineOut<'a>>,
+    /// The offset to go on from.
+    next: i64,
 }
 
 fn position(text: &str) -> Option<Position> {
@@ -151,12 +192,12 @@ pub async fn read(
     Extension(authorizer): Extension<Authorizer>,
     path: Result<Path<(String, i32)>, PathRejection>,
     range: Result<Query<Range>, QueryRejection>,
-) -> Result<Json<Value>, HttpError> {
+) -> Result<Response, HttpError> {
     let (Path((topic, index)), Query(range)) =
         (path.map_err(HttpError::invalid)?, range.map_err(HttpError::invalid)?);
     let id = authorizer.partition(&topic, index)?;
     let reads = backend.security.http_read_quotas(&authorizer.principal)?;
-    let from = position(range.from.as_deref().unwrap_or("earliest")).ok_or_else(|| {
+    let from = position(range.from.as_deref().unwrap_or(FROM_DEFAULT)).ok_or_else(|| {
         HttpError::invalid("`from` is earliest, latest, an offset or an RFC 3339 time.")
     })?;
     let (from, count_max) = (
@@ -189,5 +230,5 @@ pub async fn read(
     let records = excerpt.records().map_err(ApiError::from)?;
     let ready: Vec<_> =
         records.iter().map(|(offset, it)| json_line::shown(index, *offset, it)).collect();
-    Ok(Json(json!({"records": ready, "next": excerpt.until.max(from)})))
+    Ok(Json(RecordPage { records: ready, next: excerpt.until.max(from) }).into_response())
 }

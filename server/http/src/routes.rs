@@ -1,4 +1,4 @@
-//! Every route stands in one table, with the permission that it needs.
+//! Every route stands in one table, with the permission that it needs and its description.
 
 use std::sync::Arc;
 
@@ -6,45 +6,76 @@ use axum::extract::State;
 use axum::http::StatusCode;
 use axum::http::header::CONTENT_TYPE;
 use axum::response::IntoResponse;
-use axum::routing::{MethodRouter, get, post};
 use axum::{Extension, Router, middleware};
 use esker_access::Operation::{AlterConfigs, Describe, Read, Write};
 use esker_access::ResourceType::{Cluster, Group, Topic};
+use esker_api_types::health::Lag;
+use esker_api_types::json_line::LineIn;
+use esker_api_types::operator::RetentionPreview;
 use esker_monitor::render_metrics;
 use tokio::net::TcpListener;
 
 use crate::backend::{Backend, HttpConfig, ReadyBackend, ready_backend};
 use crate::error::{HttpError, unavailable};
 use crate::permit::{self, Need};
+use crate::route::Route;
 use crate::{console, guard, listener, monitoring, queues, records, topics};
 
-const OPEN_API: &str = include_str!("openapi.json");
+/// Generated from [`routes`] by the test in `openapi.rs`.
+pub const OPEN_API: &str = include_str!("openapi.json");
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
-fn routes() -> Vec<(&'static str, Need, MethodRouter<ReadyBackend>)> {
+pub fn routes() -> Vec<Route> {
     let mut routes = vec![
-        ("/health", Need::Nothing, get(async || "ok\n")),
-        ("/ready", Need::Nothing, get(readiness)),
-        ("/metrics", Need::Right(Describe, Cluster), get(scrape)),
-        (
-            "/v1/openapi.json",
-            Need::Nothing,
-            get(async || ([(CONTENT_TYPE, "application/json")], OPEN_API)),
-        ),
-        ("/", Need::Nothing, get(console::file)),
-        ("/console/{file}", Need::Nothing, get(console::file)),
-        ("/v1/cluster", Need::Right(Describe, Cluster), get(monitoring::cluster)),
-        ("/v1/lags", Need::Login, get(monitoring::lags)),
-        ("/v1/lags/{group}", Need::Right(Describe, Group), get(monitoring::lag)),
-        ("/v1/topics", Need::Login, get(topics::list)),
-        ("/v1/topics/{topic}", Need::Right(Describe, Topic), get(topics::describe)),
-        ("/v1/topics/{topic}/retention", Need::Right(AlterConfigs, Topic), post(topics::retain)),
-        ("/v1/topics/{topic}/records", Need::Right(Write, Topic), post(records::publish)),
-        (
+        Route::get("/health", Need::Nothing, async || "ok\n").summary("Whether the process runs"),
+        Route::get("/ready", Need::Nothing, readiness).summary("Whether the node serves clients"),
+        Route::get("/metrics", Need::Right(Describe, Cluster), scrape)
+            .summary("Prometheus metrics"),
+        Route::get("/v1/openapi.json", Need::Nothing, open_api).summary("This description"),
+        Route::get("/", Need::Nothing, console::file).summary("The web console"),
+        Route::get("/console/{file}", Need::Nothing, console::file).summary("One of its files"),
+        Route::get("/v1/cluster", Need::Right(Describe, Cluster), monitoring::cluster)
+            .summary(
+                "The nodes, their figures of the last few minutes, and what `esker doctor` finds",
+            )
+            .response::<monitoring::ClusterReport>(),
+        Route::get("/v1/lags", Need::Login, monitoring::lags)
+            .summary(
+                "The groups and queues that the caller may describe, as last measured, without \
+                 partitions",
+            )
+            .response::<monitoring::Lags>(),
+        Route::get("/v1/lags/{group}", Need::Right(Describe, Group), monitoring::lag)
+            .summary("One group or queue, measured afresh")
+            .response::<Lag>(),
+        Route::get("/v1/topics", Need::Login, topics::list)
+            .summary("The topics that the caller may describe")
+            .response::<Vec<topics::TopicView<topics::Bounds>>>(),
+        Route::get("/v1/topics/{topic}", Need::Right(Describe, Topic), topics::describe)
+            .summary("Where a topic's records are, and who reads it")
+            .response::<topics::TopicDetails>(),
+        Route::post(
+            "/v1/topics/{topic}/retention",
+            Need::Right(AlterConfigs, Topic),
+            topics::retain,
+        )
+        .summary("Set retention, and say what is then due to go")
+        .body::<topics::Retention>()
+        .response::<RetentionPreview>(),
+        Route::post("/v1/topics/{topic}/records", Need::Right(Write, Topic), records::publish)
+            .summary("Publish records")
+            .body::<LineIn>()
+            .body::<records::NewRecords>()
+            .body::<records::WrappedRecords>()
+            .response::<records::Published>(),
+        Route::get(
             "/v1/topics/{topic}/partitions/{partition}/records",
             Need::Right(Read, Topic),
-            get(records::read),
-        ),
+            records::read,
+        )
+        .summary("Read committed records")
+        .query::<records::Range>()
+        .response::<records::RecordPage>(),
     ];
     routes.extend(queues::routes());
     routes
@@ -52,7 +83,8 @@ fn routes() -> Vec<(&'static str, Need, MethodRouter<ReadyBackend>)> {
 
 /// Serves HTTP for as long as the process lives.
 pub fn listen(listener: TcpListener, config: HttpConfig, ready: ReadyBackend) {
-    let router = routes().into_iter().fold(Router::new(), |router, (path, need, handler)| {
+    let router = routes().into_iter().fold(Router::new(), |router, route| {
+        let Route { path, need, handler, .. } = route;
         let check = middleware::from_fn_with_state((ready.clone(), path, need), permit::check);
         router.route(path, handler.route_layer(check))
     });
@@ -71,6 +103,10 @@ pub fn listen(listener: TcpListener, config: HttpConfig, ready: ReadyBackend) {
         });
     let router = router.layer(hosts).with_state(ready);
     tokio::spawn(listener::serve(listener, config.tls, config.connections_max, router));
+}
+
+async fn open_api() -> impl IntoResponse {
+    ([(CONTENT_TYPE, "application/json")], OPEN_API)
 }
 
 async fn readiness(State(ready): State<ReadyBackend>) -> Result<&'static str, HttpError> {
@@ -95,23 +131,4 @@ async fn scrape(
     let page =
         page.ok().and_then(Result::ok).ok_or_else(|| unavailable("A metric can't be written."))?;
     Ok(([(CONTENT_TYPE, OPEN_METRICS)], page))
-}
-
-#[test]
-fn the_description_has_every_route_and_its_permission() {
-    let described: serde_json::Value = serde_json::from_str(OPEN_API).unwrap();
-    let paths = described["paths"].as_object().unwrap().iter();
-    let described = paths.flat_map(|(path, methods)| {
-        let methods = methods.as_object().unwrap().values();
-        methods.map(move |it| (path.as_str(), it["x-permission"].as_str().unwrap().to_owned()))
-    });
-    let served = routes().into_iter().map(|(path, need, _)| match need {
-        Need::Nothing => (path, "nothing".to_owned()),
-        Need::Login => (path, "login".to_owned()),
-        Need::Right(operation, kind) => (path, format!("{operation}-{kind}")),
-    });
-    let (mut described, mut served): (Vec<_>, Vec<_>) = (described.collect(), served.collect());
-    described.sort();
-    served.sort();
-    assert_eq!(described, served);
 }

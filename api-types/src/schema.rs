@@ -1,0 +1,36 @@
+//! The parts of JSON schemas that can't be derived, because a field's Rust type allows more than
+//! its JSON does.
+
+use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
+use serde_json::{Map, Value};
+
+use crate::json_line::HeaderIn;
+
+/// Values by their keys, or a list in which a key may repeat.
+#[derive(JsonSchema)]
+#[schemars(untagged, inline)]
+#[expect(dead_code, reason = "only its schema is used")]
+pub enum Headers {
+    Object(Map<String, Value>),
+    List(Vec<HeaderIn<'static>>),
+}
+
+/// Schemars ignores serde's `alias`.
+pub fn add_attributes_alias(record: &mut Schema) {
+    let properties = record.get_mut("properties").expect("a record has fields");
+    properties["attributes"] = properties["headers"].clone();
+}
+
+pub fn totals(generator: &mut SchemaGenerator) -> Schema {
+    let count = generator.subschema_for::<i64>();
+    json_schema!({
+        "type": "object",
+        "properties": {
+            "accepted": count,
+            "dead_lettered": count,
+            "dropped": count,
+            "skipped": count,
+        },
+        "additionalProperties": count,
+    })
+}
