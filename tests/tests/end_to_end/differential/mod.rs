@@ -12,7 +12,7 @@ mod shares;
 mod topics;
 mod transactions;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use esker_client::Connection;
 use esker_tests::{Deployment, Shape};
@@ -63,14 +63,16 @@ async fn esker_answers_as_apache_kafka_does() {
 
     // One fault shows in many rounds, so each is reported once, with its versions.
     let mut faults = BTreeMap::<_, (Mismatch, Vec<i16>)>::new();
-    let mut unseen: Vec<_> = intended.iter().collect();
+    let mut unseen: BTreeSet<_> =
+        intended.iter().flat_map(|it| it.fields.iter().map(|field| (it.reason, *field))).collect();
     for (expected, actual) in expected.iter().zip(&actual) {
         for mismatch in expected.answer.mismatches(&actual.answer) {
-            let covers = |difference: &intended::Difference| {
-                difference.covers(&expected.request, &mismatch.path)
-            };
-            unseen.retain(|difference| !covers(difference));
-            if !intended.iter().any(covers) {
+            eprintln!("DUMP {} v{} {mismatch}", expected.request, expected.version);
+            let allowed = (intended.iter())
+                .find_map(|it| Some((it.reason, it.allowing(&expected.request, &mismatch.path)?)));
+            if let Some(allowed) = allowed {
+                unseen.remove(&allowed);
+            } else {
                 let fault = faults.entry((&expected.request, mismatch.field()));
                 fault.or_insert((mismatch, Vec::new())).1.push(expected.version);
             }
@@ -81,7 +83,8 @@ async fn esker_answers_as_apache_kafka_does() {
         versions.dedup();
         format!("{request}, at versions {versions:?}\n    {first}\n")
     });
-    let stale = unseen.iter().map(|difference| format!("no longer true: {}\n", difference.reason));
+    let stale =
+        unseen.iter().map(|(reason, field)| format!("{field} no longer differs: {reason}\n"));
     let report: String = faults.chain(stale).collect();
     assert!(report.is_empty(), "among {} answers:\n{report}", expected.len());
     esker.finish_unharmed();
