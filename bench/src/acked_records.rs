@@ -8,7 +8,7 @@ use bytes::Bytes;
 use esker_client::{Consumer, Offsets};
 use esker_history::{PartitionHistory, Write};
 use esker_segment::batch::Builder;
-use esker_tests::PATIENCE;
+use esker_tests::WAIT_LIMIT;
 use futures::future::join_all;
 
 use crate::machine::now_ms;
@@ -68,7 +68,7 @@ impl AckedRecords {
             });
             for (partition, answer, value) in join_all(attempts).await {
                 match answer {
-                    Err(error) if error.is_retriable() && began.elapsed() < PATIENCE => {}
+                    Err(error) if error.is_retriable() && began.elapsed() < WAIT_LIMIT => {}
                     answer => {
                         let offset = topic.expect(&format!("write to {partition} of"), answer);
                         self.observe(topic, partition, offset, value);
@@ -97,7 +97,10 @@ impl AckedRecords {
         let mut consumer = Consumer::new(&topic.client, &topic.name, firsts);
         let (began, name) = (Instant::now(), &topic.name);
         while let Some(place) = unseen.first() {
-            assert!(began.elapsed() < PATIENCE, "{name} never gave (partition, offset) {place:?}");
+            assert!(
+                began.elapsed() < WAIT_LIMIT,
+                "{name} never gave (partition, offset) {place:?}"
+            );
             for fetched in topic.expect("read", consumer.poll().await) {
                 let partition = fetched.partition;
                 for (offset, record) in topic.expect("decode", fetched.records()) {

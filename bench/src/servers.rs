@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use esker_client::Client;
-use esker_tests::{Esker, Kafka, KafkaOptions, Minio, PATIENCE, Process};
+use esker_tests::{Esker, Kafka, KafkaOptions, Minio, Process, WAIT_LIMIT};
 
 use crate::machine;
 
@@ -102,7 +102,7 @@ impl Servers {
         loop {
             match Client::connect(&bootstrap).await {
                 Ok(client) => return client,
-                Err(error) => assert!(began.elapsed() < PATIENCE, "cannot connect: {error}"),
+                Err(error) => assert!(began.elapsed() < WAIT_LIMIT, "cannot connect: {error}"),
             }
             tokio::time::sleep(Duration::from_millis(1)).await;
         }

@@ -4,7 +4,7 @@ use std::fmt;
 use std::time::{Duration, Instant};
 
 use esker_client::{Client, NewTopic, OffsetQuery, Partition};
-use esker_tests::{PATIENCE, eventually};
+use esker_tests::{WAIT_LIMIT, eventually};
 
 use crate::servers::{Product, Servers};
 
@@ -80,7 +80,10 @@ impl Topic {
         let is_behind = |it: &Partition| it.leader.is_none() || it.in_sync.len() != replicas;
         while let Some(behind) = self.describe().await.into_iter().find(is_behind) {
             let Topic { name, .. } = self;
-            assert!(began.elapsed() < PATIENCE, "{name} never had {replicas} in sync: {behind:?}");
+            assert!(
+                began.elapsed() < WAIT_LIMIT,
+                "{name} never had {replicas} in sync: {behind:?}"
+            );
             tokio::time::sleep(POLL_INTERVAL).await;
         }
     }
@@ -98,7 +101,8 @@ impl Topic {
 
     /// Returns once all of it is in the store.
     pub async fn flush(&self) {
-        let flush = tokio::time::timeout(PATIENCE, self.client.tier_flush(Some(&self.name))).await;
+        let flush =
+            tokio::time::timeout(WAIT_LIMIT, self.client.tier_flush(Some(&self.name))).await;
         let flush = flush.unwrap_or_else(|_| panic!("the flush of {} never ended", self.name));
         self.expect("flush", flush.complete());
     }

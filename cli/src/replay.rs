@@ -26,7 +26,7 @@ const PARTITIONS_AT_ONCE_MAX: usize = 8;
 /// Each look costs a LIST and a GET for each partition.
 const FOLLOW_INTERVAL: Duration = Duration::from_secs(2);
 /// How long to ride out a store that has stopped answering.
-const PATIENCE: Duration = Duration::from_secs(60);
+const RETRY_TIMEOUT: Duration = Duration::from_secs(60);
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 const TOPICS_NAMED_MAX: usize = 20;
 
@@ -169,7 +169,7 @@ impl Cursor<'_> {
                         remark(format_args!("Partition {} waits: {cause}.", self.partition.index));
                         (self.next, Instant::now())
                     });
-                    ensure!(since.elapsed() < PATIENCE, self.stopped(error));
+                    ensure!(since.elapsed() < RETRY_TIMEOUT, self.stopped(error));
                     sleep(RETRY_INTERVAL).await;
                 }
                 Some(_) => return Err(self.stopped(error)),

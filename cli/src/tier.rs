@@ -13,7 +13,7 @@ use crate::output::{Format, count, size, table};
 use crate::progress::{Progress, Unit};
 
 /// Status is needed most when a node is down, so the command soon reports partial results.
-const STATUS_PATIENCE: Duration = Duration::from_secs(5);
+const STATUS_RETRY_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -103,7 +103,7 @@ pub async fn wait(doing: &'static str, survey: impl Future<Output = Survey>) -> 
 }
 
 async fn status(client: Client, topic: Option<&str>, format: Format) -> Result<()> {
-    let mut survey = client.with_retry_timeout(STATUS_PATIENCE).tier_status(topic).await;
+    let mut survey = client.with_retry_timeout(STATUS_RETRY_TIMEOUT).tier_status(topic).await;
     if survey.stores.is_empty() {
         survey = survey.complete()?;
     }

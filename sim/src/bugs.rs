@@ -71,7 +71,7 @@ fn with_rivals(plan: &mut Plan) {
 }
 
 fn classic_group(plan: &mut Plan) {
-    (plan.members, plan.restore, plan.patience_ms) =
+    (plan.members, plan.restore, plan.wait_limit_ms) =
         (Some(Protocols::Classic), Restore::Never, 60_000);
     (plan.topics[0].partitions, plan.pace_ms) = (4, 100);
 }
@@ -84,12 +84,12 @@ fn consumer_group(plan: &mut Plan) {
 fn quiet(plan: &mut Plan) {
     (plan.has_table, plan.has_queue, plan.has_transactions) = (true, true, true);
     (plan.sync_ms_max, plan.latency_ms_max, plan.fault_interval_ms) = (100, 1, 1000);
-    (plan.restore, plan.patience_ms, plan.pace_ms) = (Restore::Never, 30_000, 200);
+    (plan.restore, plan.wait_limit_ms, plan.pace_ms) = (Restore::Never, 30_000, 200);
 }
 
 fn unreplicated(plan: &mut Plan) {
     busy(plan);
-    (plan.restore, plan.patience_ms, plan.fault_interval_ms) = (Restore::Never, 30_000, 200);
+    (plan.restore, plan.wait_limit_ms, plan.fault_interval_ms) = (Restore::Never, 30_000, 200);
     (plan.topics[0].replicas, plan.topics[0].min_in_sync) = (1, 1);
 }
 
@@ -112,7 +112,7 @@ fn busy(plan: &mut Plan) {
 
 fn tiered(plan: &mut Plan) {
     (plan.has_store, plan.shrinks_limits, plan.store_ms_max) = (true, true, 200);
-    (plan.restore, plan.fault_interval_ms, plan.patience_ms) = (Restore::Never, 400, 30_000);
+    (plan.restore, plan.fault_interval_ms, plan.wait_limit_ms) = (Restore::Never, 400, 30_000);
     for topic in &mut plan.topics {
         (topic.is_tiered, topic.fragment_ms, topic.local_retention_ms) = (true, 100, 1);
     }

@@ -53,7 +53,7 @@ pub struct Plan {
     pub faults_while_forming: bool,
     pub duration_ms: u64,
     /// How long anything may take once the faults have stopped.
-    pub patience_ms: u64,
+    pub wait_limit_ms: u64,
     pub rollback: Rollback,
     /// Whether somebody tries a restore while the cluster runs, without `--take-over`.
     pub has_mistaken_restore: bool,
@@ -148,7 +148,7 @@ impl Plan {
             fault_interval_ms: pick(&[400, 1000, 2500]),
             faults_while_forming: chance(15),
             duration_ms: in_range(4000..=16_000),
-            patience_ms: 120_000,
+            wait_limit_ms: 120_000,
             rollback: Rollback::Never,
             has_mistaken_restore: has_store && draws_faults && chance(10),
             restore: match has_store {

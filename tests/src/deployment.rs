@@ -2,7 +2,7 @@
 
 use esker_client::{Client, OffsetQuery};
 
-use crate::{Esker, Kafka, KafkaOptions, Minio, PATIENCE, eventually};
+use crate::{Esker, Kafka, KafkaOptions, Minio, WAIT_LIMIT, eventually};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Shape {
@@ -57,7 +57,7 @@ impl Deployment {
     }
 
     pub async fn client(&self) -> Client {
-        Client::connect(&self.bootstrap()).await.unwrap().with_retry_timeout(PATIENCE)
+        Client::connect(&self.bootstrap()).await.unwrap().with_retry_timeout(WAIT_LIMIT)
     }
 
     /// Returns once all of a topic's records are in the tier, and none is on a leader's disk.
@@ -83,8 +83,8 @@ impl Deployment {
     }
 
     /// Ends a scenario with faults in it: no Esker node may have died or panicked.
-    pub fn finish_unharmed(mut self) {
-        self.nodes().iter_mut().for_each(Esker::assert_unharmed);
+    pub fn finish_without_crash(mut self) {
+        self.nodes().iter_mut().for_each(Esker::assert_no_crash);
     }
 
     fn nodes(&mut self) -> &mut [Esker] {

@@ -152,7 +152,7 @@ impl Esker {
     }
 
     /// Checks that the node is up, and that no task of any start has panicked.
-    pub fn assert_unharmed(&mut self) {
+    pub fn assert_no_crash(&mut self) {
         self.process().assert_running();
         assert!(!self.log().contains("panicked"), "{}", self.log());
     }

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use esker_client::{Consumer, OffsetQuery, Producer, Record};
 use esker_host::{Clock, SystemClock};
-use esker_tests::PATIENCE;
+use esker_tests::WAIT_LIMIT;
 use futures::future::join_all;
 use tokio::time::sleep;
 
@@ -117,7 +117,7 @@ impl Writer<'_> {
         let mut consumer = Consumer::new(client, name, [(*partition, 0)].into());
         let (mut stored, began) = (Vec::new(), Instant::now());
         while consumer.positions()[partition] < end {
-            assert!(began.elapsed() < PATIENCE, "{name}-{partition} is not served up to {end}");
+            assert!(began.elapsed() < WAIT_LIMIT, "{name}-{partition} is not served up to {end}");
             for fetched in topic.expect("read", consumer.poll().await) {
                 let records = topic.expect("decode", fetched.records());
                 stored.extend(records.into_iter().filter_map(|(_, record)| record.value));

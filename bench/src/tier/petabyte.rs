@@ -9,7 +9,7 @@ use bytesize::{KIB, MIB, PIB};
 use esker_host::{Random, SystemClock};
 use esker_manifest::{Change, Edit, Entry, FAN_OUT, ObjectName, Retention, Root, index_node};
 use esker_segment::batch::Builder;
-use esker_tests::PATIENCE;
+use esker_tests::WAIT_LIMIT;
 use esker_tiering::{
     Bucket, Owner, Partition, PartitionError, Reader, Settings, Store, Uploaders, View,
 };
@@ -107,7 +107,7 @@ async fn upload(bucket: &Bucket, base: Offset) -> Entry {
     let (uploader, uploading) = uploaders.start(PARTITION, Term(1), log.clone());
     tokio::select! {
         flushed = uploader.flush(base + FRAGMENT_RECORDS) => flushed.expect("the upload succeeds"),
-        _ = tokio::time::timeout(PATIENCE, uploading) => {
+        _ = tokio::time::timeout(WAIT_LIMIT, uploading) => {
             panic!("the upload never ended: {:?}", uploader.status())
         }
     }

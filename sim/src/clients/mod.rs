@@ -12,7 +12,7 @@ mod producer;
 mod retries;
 mod rivals;
 mod table;
-mod transactor;
+mod transactional_producer;
 mod workers;
 
 use std::sync::Arc;
@@ -50,7 +50,7 @@ macro_rules! retry {
 }
 pub use members::Topics;
 pub(crate) use retry;
-pub use transactor::WRITERS;
+pub use transactional_producer::WRITERS;
 
 /// What the clients of one cluster share.
 pub struct Cluster {

@@ -19,7 +19,7 @@ impl Scenario {
                 });
             }
         }
-        let deadline = now() + self.world.plan.patience_ms;
+        let deadline = now() + self.world.plan.wait_limit_ms;
         loop {
             let Some(folder) = self.world.store.audit.lock().still_lost() else { return };
             assert!(now() < deadline, "{folder} has not been published again");

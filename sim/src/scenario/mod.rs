@@ -348,7 +348,7 @@ impl Scenario {
             self.lose_objects_while_idle();
         }
         let (ids, deadline): (BTreeSet<_>, _) =
-            (topics.into_values().collect(), now() + self.world.plan.patience_ms);
+            (topics.into_values().collect(), now() + self.world.plan.wait_limit_ms);
         while let Some(orphan) = Audit::orphans(&self.world.store.objects, &ids).pop_first() {
             assert!(now() < deadline, "the bucket still holds the orphan {orphan}");
             // Unless they are shrunk, sweeps come twice a day.

@@ -91,10 +91,10 @@ impl World {
         }
     }
 
-    /// Fails the run if `goal` takes longer than the plan's patience.
+    /// Fails the run if `goal` takes longer than the plan's wait limit.
     pub fn run_until(&mut self, goal: &str, holds: impl Fn(&World) -> bool) {
         note!("waiting until {goal}");
-        let deadline = now() + self.plan.patience_ms;
+        let deadline = now() + self.plan.wait_limit_ms;
         while !holds(self) {
             assert!(now() < deadline, "no progress: still waiting until {goal}");
             self.step(deadline);

@@ -109,7 +109,7 @@ async fn verify_uploads_again_what_a_replica_still_has() {
     }
     fixture.log.evict().await;
     fixture.log.assert_holds_from(0).await;
-    fixture.node.assert_unharmed();
+    fixture.node.assert_no_crash();
 }
 
 #[tokio::test]
@@ -152,5 +152,5 @@ async fn a_leader_without_a_copy_repairs_from_a_follower() {
         assert!(store.get(key).await == original, "{key} differs from the original");
     }
     log.assert_holds_from(0).await;
-    nodes.iter_mut().for_each(Esker::assert_unharmed);
+    nodes.iter_mut().for_each(Esker::assert_no_crash);
 }

@@ -41,5 +41,5 @@ async fn a_full_disk_evicts_uploaded_data_and_then_refuses_producers() {
     store.proxy.set(StoreFault::None);
     log.write(2 * SEGMENT).await;
     log.assert_holds_from(0).await;
-    node.assert_unharmed();
+    node.assert_no_crash();
 }

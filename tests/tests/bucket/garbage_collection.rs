@@ -54,7 +54,7 @@ async fn the_orphans_of_a_crash_are_listed_and_removed() {
 
     log.evict().await;
     log.assert_holds_from(0).await;
-    node.assert_unharmed();
+    node.assert_no_crash();
 }
 
 #[tokio::test]
@@ -116,7 +116,7 @@ async fn a_deleted_topics_objects_are_removed_even_if_an_upload_finishes_later()
 
     kept.evict().await;
     kept.assert_holds_from(0).await;
-    node.assert_unharmed();
+    node.assert_no_crash();
 }
 
 #[tokio::test]

@@ -41,7 +41,7 @@ async fn upload_evict_read_expire_replay_and_restore(store: Store) {
 
     log.client.delete_topic("events").await.unwrap();
     store.await_keys("/topics/", 0).await;
-    restored.assert_unharmed();
+    restored.assert_no_crash();
 }
 
 #[tokio::test]

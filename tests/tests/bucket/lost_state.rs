@@ -86,7 +86,7 @@ async fn nodes_restart_without_the_owner_object() {
     log.publish(32).await;
     log.assert_holds_from(0).await;
     assert_eq!(store.keys("owners/").await, [FIRST_OWNER]);
-    nodes.iter_mut().for_each(Esker::assert_unharmed);
+    nodes.iter_mut().for_each(Esker::assert_no_crash);
 }
 
 #[tokio::test]
@@ -139,7 +139,7 @@ async fn the_old_cluster_stays_fenced_when_owner_objects_are_lost() {
     log.publish(32).await;
     log.assert_holds_from(0).await;
     assert_eq!(store.keys("owners/").await, ["owners/0000000002"]);
-    restored.assert_unharmed();
+    restored.assert_no_crash();
 }
 
 #[tokio::test]

@@ -65,7 +65,7 @@ async fn a_read_only_node_follows_a_live_cluster_and_keeps_its_own_groups() {
 
     read_only_store.assert_only_methods(&["GET", "HEAD"]);
     live.assert_quiet();
-    read_only.assert_unharmed();
+    read_only.assert_no_crash();
 }
 
 #[tokio::test]
@@ -95,5 +95,5 @@ async fn a_read_only_node_refuses_every_change() {
 
     read_only_log.assert_holds_from(0).await;
     read_only_store.assert_only_methods(&["GET", "HEAD"]);
-    read_only.assert_unharmed();
+    read_only.assert_no_crash();
 }

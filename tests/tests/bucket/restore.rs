@@ -90,7 +90,7 @@ async fn a_lost_node_is_restored_to_its_published_state() {
     restored.run(&["tier", "gc"]).await;
     restored.run(&["tier", "verify"]).await;
     log.assert_holds_from(5).await;
-    restored.assert_unharmed();
+    restored.assert_no_crash();
 }
 
 fn assert_wrote_nothing(store: &Store) {
@@ -151,7 +151,7 @@ async fn the_old_cluster_is_fenced_even_when_idle() {
     let mut log = log.through(&connect(&restored).await);
     log.publish(64).await;
     log.assert_holds_from(0).await;
-    restored.assert_unharmed();
+    restored.assert_no_crash();
 }
 
 #[tokio::test]
@@ -192,7 +192,7 @@ async fn one_restored_directory_grows_into_a_three_node_cluster() {
     log.write(32).await;
     assert_eq!(committed_offset(&client, "readers").await, Some(20));
     log.set("retention.ms", "-1").await;
-    new_nodes[1..].iter_mut().for_each(Esker::assert_unharmed);
+    new_nodes[1..].iter_mut().for_each(Esker::assert_no_crash);
 }
 
 #[tokio::test]
@@ -236,7 +236,7 @@ async fn a_damaged_root_stops_a_restore_unless_its_topic_is_left_out() {
     log.through(&client).assert_holds_from(0).await;
     restored.run(&["tier", "gc"]).await;
     assert_eq!(store.keys(&folder).await, keys, "the skipped topic's objects were changed");
-    restored.assert_unharmed();
+    restored.assert_no_crash();
 }
 
 #[tokio::test]
@@ -264,5 +264,5 @@ async fn mistakes_are_refused_and_take_nothing_over() {
     owner.restart().await;
     log.flush().await;
     log.assert_holds_from(0).await;
-    owner.assert_unharmed();
+    owner.assert_no_crash();
 }

@@ -147,7 +147,7 @@ async fn a_copied_disk_that_its_operator_trusts_serves_without_the_store() {
     store.proxy.set(StoreFault::None);
     log.evict().await;
     log.assert_holds_from(0).await;
-    node.assert_unharmed();
+    node.assert_no_crash();
 }
 
 #[tokio::test]

@@ -57,7 +57,7 @@ async fn tiering_is_turned_on_for_a_topic_with_data_and_off_with_nothing_lost() 
     log.set(TIERING, "true").await;
     log.await_offset(EARLIEST_LOCAL, 256).await;
     log.assert_holds_from(0).await;
-    node.assert_unharmed();
+    node.assert_no_crash();
 }
 
 #[tokio::test]

@@ -7,7 +7,7 @@ use std::rc::Rc;
 
 use bytes::Bytes;
 use esker_client::Client;
-use esker_tests::{Esker, Minio, PATIENCE, Process, Seaweed, StoreProxy, StoreRequest};
+use esker_tests::{Esker, Minio, Process, Seaweed, StoreProxy, StoreRequest, WAIT_LIMIT};
 use esker_tests::{eventually, tools};
 use futures::TryStreamExt;
 use object_store::aws::{AmazonS3, AmazonS3Builder};
@@ -162,7 +162,7 @@ pub fn topic_folder(key: &str) -> String {
 }
 
 pub async fn connect(node: &Esker) -> Client {
-    Client::connect(&node.bootstrap()).await.unwrap().with_retry_timeout(PATIENCE)
+    Client::connect(&node.bootstrap()).await.unwrap().with_retry_timeout(WAIT_LIMIT)
 }
 
 /// Waits for `process` to exit with code 1, and checks that its stderr says `part`.

@@ -153,7 +153,7 @@ async fn aborted_records_stay_hidden_across_fragments_tiers_and_a_restore() {
     );
     restored.run(&["tier", "flush"]).await;
     assert_eq!(store.replay(&[TOPIC]).await, "a\nb\nc\nd\n");
-    restored.assert_unharmed();
+    restored.assert_no_crash();
 }
 
 #[tokio::test]

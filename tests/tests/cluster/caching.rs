@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use esker_client::Client;
 use esker_segment::batch::{Builder, Compression};
-use esker_tests::{Esker, PATIENCE, eventually};
+use esker_tests::{Esker, WAIT_LIMIT, eventually};
 use fastrand::Rng;
 use tokio::time::timeout;
 
@@ -15,7 +15,7 @@ use crate::shim::Shim;
 async fn start(limit: (&str, &str)) -> (Shim, Esker, Log) {
     let shim = Shim::build().await;
     let node = shim.preload(Esker::new()).start().await;
-    let client = Client::connect(&node.bootstrap()).await.unwrap().with_retry_timeout(PATIENCE);
+    let client = Client::connect(&node.bootstrap()).await.unwrap().with_retry_timeout(WAIT_LIMIT);
     let settings = [FOREVER, ("write.caching", "true"), ("remote.storage.enable", "false"), limit];
     let log = Log::create(&client, "events", &settings).await;
     shim.hold_segment_syncs();
@@ -41,7 +41,7 @@ async fn the_record_that_reaches_flush_messages_waits_for_a_sync() {
 
     shim.hold_segment_syncs();
     assert_eq!(log.produce(batch(Builder::new(), &record())).await, Ok(3));
-    node.assert_unharmed();
+    node.assert_no_crash();
 }
 
 #[tokio::test]
@@ -51,5 +51,5 @@ async fn a_record_is_synced_after_flush_ms() {
     // Without the limit, the first sync would be that of a checkpoint, a minute later.
     let has_begun = eventually("the sync has begun", async || shim.is_holding_a_sync());
     timeout(Duration::from_secs(30), has_begun).await.unwrap();
-    node.assert_unharmed();
+    node.assert_no_crash();
 }

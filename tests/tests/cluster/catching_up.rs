@@ -36,7 +36,7 @@ async fn assert_caught_up_without_history(
     let written = (0..).zip(log.entries.iter().map(|entry| &entry.value[..]));
     assert!(served.eq(written), "node {id} serves other records than were written");
 
-    let copied_bytes = cluster.switchboard.delivered_bytes(id) - before_bytes;
+    let copied_bytes = cluster.peer_proxy.delivered_bytes(id) - before_bytes;
     cluster.log_step(format_args!("node {id} has caught up with {copied_bytes} bytes"));
     assert!(copied_bytes < CATCH_UP_BYTES_MAX, "node {id} was sent {copied_bytes} bytes");
 }
@@ -52,19 +52,16 @@ async fn an_absent_a_replaced_and_a_new_replica_copy_no_history() {
     cluster.kill(&[absent]);
     make_history(&cluster, &mut log).await;
     assert_eq!(log.offset(EARLIEST_LOCAL).await, 0, "the leader should have the whole log");
-    let replicated_bytes = cluster.switchboard.delivered_bytes(present);
-    assert!(
-        replicated_bytes > HISTORY_BYTES as u64,
-        "the switchboard saw {replicated_bytes} bytes"
-    );
+    let replicated_bytes = cluster.peer_proxy.delivered_bytes(present);
+    assert!(replicated_bytes > HISTORY_BYTES as u64, "the peer_proxy saw {replicated_bytes} bytes");
 
-    let before_bytes = cluster.switchboard.delivered_bytes(absent);
+    let before_bytes = cluster.peer_proxy.delivered_bytes(absent);
     cluster.restart(&[absent]).await;
     assert_caught_up_without_history(&cluster, &log, absent, before_bytes).await;
 
     cluster.kill(&[absent]);
     cluster.node(absent).wipe();
-    let before_bytes = cluster.switchboard.delivered_bytes(absent);
+    let before_bytes = cluster.peer_proxy.delivered_bytes(absent);
     cluster.restart(&[absent]).await;
     assert_caught_up_without_history(&cluster, &log, absent, before_bytes).await;
 

@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use esker_api_types::operator::ClusterStatus;
 use esker_client::{Client, Connection, Partition};
-use esker_tests::{Esker, Minio, PATIENCE, Process, Switchboard};
+use esker_tests::{Esker, Minio, PeerProxy, Process, WAIT_LIMIT};
 
 use crate::rotating_client::RotatingClient;
 use crate::wait::{expect, until};
@@ -16,7 +16,7 @@ pub const INITIAL_NODES: [i32; 3] = [1, 2, 3];
 pub struct Cluster {
     pub nodes: BTreeMap<i32, Esker>,
     pub minio: Minio,
-    pub switchboard: Switchboard,
+    pub peer_proxy: PeerProxy,
     /// The initial nodes' peer addresses.
     pub seeds: Vec<String>,
     /// The initial nodes' Kafka addresses.
@@ -45,9 +45,10 @@ impl Cluster {
 
     /// Gives the initial nodes their ids and seeds, and starts none of them.
     pub fn of(minio: Minio, initial_nodes: [Esker; 3]) -> Cluster {
-        let mut switchboard = Switchboard::start();
-        let proxies =
-            (1..).zip(&initial_nodes).map(|(id, node)| switchboard.plug(id, node.peer_address()));
+        let mut peer_proxy = PeerProxy::start();
+        let proxies = (1..)
+            .zip(&initial_nodes)
+            .map(|(id, node)| peer_proxy.add_node(id, node.peer_address()));
         let seeds: Vec<_> = proxies.collect();
         let addresses: Vec<_> = initial_nodes.iter().map(Esker::bootstrap).collect();
         let nodes = (1..).zip(initial_nodes).zip(&seeds).map(|((id, node), proxy)| {
@@ -55,13 +56,13 @@ impl Cluster {
         });
         let (nodes, rotating_client, began) =
             (nodes.collect(), RotatingClient::new(&addresses), Instant::now());
-        Cluster { nodes, minio, switchboard, seeds, addresses, rotating_client, began }
+        Cluster { nodes, minio, peer_proxy, seeds, addresses, rotating_client, began }
     }
 
     /// Starts a later node, which knows only the last of the seeds.
     pub async fn join(&mut self, id: i32, node: Esker) {
         self.log_step(format_args!("node {id} joins"));
-        let proxy = self.switchboard.plug(id, node.peer_address());
+        let proxy = self.peer_proxy.add_node(id, node.peer_address());
         let node = node.on(&self.minio).in_cluster(id as u32, &self.seeds[2]);
         self.nodes.insert(id, node.flag("--peer-advertise", &proxy).start().await);
         self.await_health().await;
@@ -101,12 +102,12 @@ impl Cluster {
     /// Cuts an initial node off from the other two, both ways.
     pub fn isolate(&self, id: i32) {
         self.log_step(format_args!("node {id} is cut off"));
-        others(id).into_iter().for_each(|other| self.switchboard.cut_both_ways(id, other));
+        others(id).into_iter().for_each(|other| self.peer_proxy.cut_both_ways(id, other));
     }
 
     /// A client with a long retry timeout, which bootstraps from node `id`.
     pub async fn client(&self, id: i32) -> Client {
-        Client::connect(&self.nodes[&id].bootstrap()).await.unwrap().with_retry_timeout(PATIENCE)
+        Client::connect(&self.nodes[&id].bootstrap()).await.unwrap().with_retry_timeout(WAIT_LIMIT)
     }
 
     pub async fn connection(&self, id: i32) -> Connection {
@@ -191,6 +192,6 @@ impl Cluster {
 
     /// Ends a test: no node may have died or panicked.
     pub fn finish(mut self) {
-        self.nodes.values_mut().for_each(Esker::assert_unharmed);
+        self.nodes.values_mut().for_each(Esker::assert_no_crash);
     }
 }

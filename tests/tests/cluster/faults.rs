@@ -49,7 +49,7 @@ async fn kill_and_restart(cluster: &mut Cluster, load: &Load, id: i32) {
 async fn check_service_and_heal(cluster: &Cluster, load: &Load, id: i32) {
     await_deposed(cluster, id).await;
     load.await_service().await;
-    cluster.switchboard.heal();
+    cluster.peer_proxy.heal();
     load.check(cluster).await;
 }
 
@@ -116,7 +116,7 @@ async fn a_leader_is_cut_off_in_one_direction() {
             for other in others(victim) {
                 let (from, to) = if can_send { (other, victim) } else { (victim, other) };
                 cluster.log_step(format_args!("nothing gets from node {from} to node {to}"));
-                cluster.switchboard.cut(from, to);
+                cluster.peer_proxy.cut(from, to);
             }
             check_service_and_heal(cluster, load, victim).await;
         }
@@ -133,7 +133,7 @@ async fn a_rolling_restart_hands_over_and_fails_no_write() {
             cluster.log_step(format_args!("SIGTERM to node {id}"));
             // With the exit hidden, only a timeout could start an election, and the metadata check
             // below comes before that timeout.
-            cluster.switchboard.hide_exit(id);
+            cluster.peer_proxy.hide_exit(id);
             assert_eq!(cluster.node(id).terminate().await.code(), Some(0));
 
             let mut views = Vec::new();
@@ -150,7 +150,7 @@ async fn a_rolling_restart_hands_over_and_fails_no_write() {
                 "{id} did not hand over: {views:?}"
             );
 
-            cluster.switchboard.heal();
+            cluster.peer_proxy.heal();
             load.await_service().await;
             cluster.restart(&[id]).await;
         }

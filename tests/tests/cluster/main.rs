@@ -1,4 +1,4 @@
-//! Clusters of real `esker` processes on MinIO, with a proxy (`Switchboard`) that can partition
+//! Clusters of real `esker` processes on MinIO, with a proxy (`PeerProxy`) that can partition
 //! them.
 //!
 //! A test logs its steps to stderr, which `--nocapture` shows as they happen. A wait that fails
@@ -19,6 +19,7 @@ mod log;
 mod majority;
 mod operating;
 mod panics;
+mod peer_proxy;
 #[expect(dead_code, reason = "the end-to-end tests use the rest")]
 #[path = "../end_to_end/program.rs"]
 mod program;
@@ -32,7 +33,6 @@ mod slow_dns;
 mod soak;
 mod stock;
 mod streams;
-mod switchboard;
 mod syncs;
 mod transactions;
 mod wait;

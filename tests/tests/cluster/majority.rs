@@ -175,7 +175,7 @@ async fn a_deposed_leader_never_reports_an_old_end_after_a_pause() {
         if is_cut_off {
             assert_refused("a write to the deposed leader", write(&connection, &log, -1)).await;
         }
-        cluster.switchboard.heal();
+        cluster.peer_proxy.heal();
         cluster.await_health().await;
     }
     log.assert_holds_from(0).await;
@@ -194,7 +194,7 @@ async fn a_second_batch_is_refused_if_the_first_was_lost_in_a_leader_change() {
     cluster.isolate(old);
     assert_refused("the first batch", send(0)).await;
     append_via(&cluster, &mut log, others(old)[0]).await;
-    cluster.switchboard.heal();
+    cluster.peer_proxy.heal();
     cluster.await_health().await;
     assert_eq!(cluster.settled_leaders(&log.topic).await, [old]);
 

@@ -68,7 +68,7 @@ async fn a_rolled_back_voter_elects_no_leader_that_lacks_acknowledged_records() 
     log.client = cluster.client(rolled_back).await;
     log.fill(&mut Rng::with_seed(3), LONG_AGO_MS, 8).await;
     log.assert_holds_from(0).await;
-    cluster.node(rolled_back).assert_unharmed();
+    cluster.node(rolled_back).assert_no_crash();
 }
 
 #[tokio::test]

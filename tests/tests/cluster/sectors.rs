@@ -2,7 +2,7 @@
 
 use esker_client::{Client, Connection};
 use esker_segment::batch::Compression;
-use esker_tests::{Esker, Minio, PATIENCE, eventually, largest_file};
+use esker_tests::{Esker, Minio, WAIT_LIMIT, eventually, largest_file};
 use fastrand::Rng;
 use kafka_protocol::ResponseError::KafkaStorageError;
 
@@ -68,7 +68,7 @@ async fn a_replica_with_unreadable_sectors_is_repaired_from_its_peers() {
 async fn a_lone_node_refuses_to_serve_an_unreadable_record_and_serves_the_rest() {
     let shim = Shim::build().await;
     let mut esker = shim.preload(Esker::new()).start().await;
-    let client = Client::connect(&esker.bootstrap()).await.unwrap().with_retry_timeout(PATIENCE);
+    let client = Client::connect(&esker.bootstrap()).await.unwrap().with_retry_timeout(WAIT_LIMIT);
     let mut log = Log::create(&client, "events", &SETTINGS).await;
     fill(&mut log).await;
     assert!(esker.terminate().await.success());
@@ -95,5 +95,5 @@ async fn a_lone_node_refuses_to_serve_an_unreadable_record_and_serves_the_rest()
 
     log.client.truncate(&log.topic, 0, 1).await.unwrap();
     log.assert_holds_from(1).await;
-    esker.assert_unharmed();
+    esker.assert_no_crash();
 }

@@ -1,7 +1,7 @@
 //! Nodes know each other by host name, and DNS is slow.
 
 use esker_client::Client;
-use esker_tests::{Esker, Minio, PATIENCE, eventually};
+use esker_tests::{Esker, Minio, WAIT_LIMIT, eventually};
 use fastrand::Rng;
 
 use crate::log::{FOREVER, LONG_AGO_MS, Log};
@@ -20,7 +20,8 @@ async fn a_restarted_node_joins_when_look_ups_take_two_seconds() {
     for node in &mut nodes {
         node.ready().await;
     }
-    let client = Client::connect(&nodes[0].bootstrap()).await.unwrap().with_retry_timeout(PATIENCE);
+    let client =
+        Client::connect(&nodes[0].bootstrap()).await.unwrap().with_retry_timeout(WAIT_LIMIT);
     let mut log = Log::create(&client, "events", &[FOREVER]).await;
 
     shim.slow_down_dns();

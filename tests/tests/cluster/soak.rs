@@ -59,7 +59,7 @@ async fn inject_random_fault(cluster: &mut Cluster, load: &Load, rng: &mut Rng) 
         4 | 5 => {
             let other = rng.choice(others(id)).unwrap();
             cluster.log_step(format_args!("nothing gets from node {id} to node {other}"));
-            cluster.switchboard.cut(id, other);
+            cluster.peer_proxy.cut(id, other);
         }
         _ => {
             cluster.log_step(format_args!("node {id} is paused"));
@@ -70,7 +70,7 @@ async fn inject_random_fault(cluster: &mut Cluster, load: &Load, rng: &mut Rng) 
         cluster.kill(killed);
     }
     fault_duration.await;
-    cluster.switchboard.heal();
+    cluster.peer_proxy.heal();
     cluster.spawn(killed);
     cluster.node(id).process().resume();
     cluster.await_ready(killed).await;

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use esker_client::Client;
 use esker_segment::batch::Builder;
-use esker_tests::{Esker, Minio, PATIENCE, eventually};
+use esker_tests::{Esker, Minio, WAIT_LIMIT, eventually};
 use fastrand::Rng;
 use tokio::time::{sleep, timeout};
 
@@ -55,7 +55,7 @@ async fn an_election_acknowledges_no_append_that_is_still_being_synced() {
 async fn a_replica_keeps_its_records_after_a_failed_sync_without_another_copy() {
     let (shim, rng) = (Shim::build().await, &mut Rng::with_seed(1));
     let mut esker = shim.preload(Esker::new()).start().await;
-    let client = Client::connect(&esker.bootstrap()).await.unwrap().with_retry_timeout(PATIENCE);
+    let client = Client::connect(&esker.bootstrap()).await.unwrap().with_retry_timeout(WAIT_LIMIT);
     let settings = [FOREVER, ("remote.storage.enable", "false")];
     let mut log = Log::create(&client, "events", &settings).await;
     log.fill(rng, LONG_AGO_MS, 8).await;
@@ -70,5 +70,5 @@ async fn a_replica_keeps_its_records_after_a_failed_sync_without_another_copy() 
     log.entries.push(record);
     log.fill(rng, LONG_AGO_MS, 8).await;
     log.assert_holds_from(0).await;
-    esker.assert_unharmed();
+    esker.assert_no_crash();
 }

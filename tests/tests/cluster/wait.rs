@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use esker_tests::PATIENCE;
+use esker_tests::WAIT_LIMIT;
 use tokio::time::{sleep, timeout};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
@@ -19,7 +19,7 @@ pub async fn until<T>(what: &str, mut probe: impl AsyncFnMut() -> Result<T, Stri
             sleep(POLL_INTERVAL).await;
         }
     };
-    let outcome = timeout(PATIENCE, polling).await;
+    let outcome = timeout(WAIT_LIMIT, polling).await;
     outcome.unwrap_or_else(|_| panic!("gave up waiting until {what}; last seen: {last}"))
 }
 

@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use esker_client::{Client, Connection, NewTopic, text};
 use esker_segment::batch::{Builder, Compression, HEADER_BYTES, INFLATED_BYTES_MAX};
-use esker_tests::{Deployment, Esker, PATIENCE};
+use esker_tests::{Deployment, Esker, WAIT_LIMIT};
 use fastrand::Rng;
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::{
@@ -45,7 +45,7 @@ fn encoded<T: Request>(request: &T, version: i16) -> Bytes {
 /// Returns what the server sends before it closes or resets the connection.
 async fn read_until_closed(stream: &mut TcpStream, what: &str) -> Vec<u8> {
     let mut answer = Vec::new();
-    let closed = timeout(PATIENCE, stream.read_to_end(&mut answer)).await;
+    let closed = timeout(WAIT_LIMIT, stream.read_to_end(&mut answer)).await;
     assert!(closed.is_ok(), "the connection stayed open after {what}");
     answer
 }
@@ -79,7 +79,7 @@ async fn a_malformed_frame_closes_only_its_own_connection() {
         other_connection.call(&MetadataRequest::default()).await.unwrap();
     }
     assert_still_works(log).await;
-    deployment.finish_unharmed();
+    deployment.finish_without_crash();
 }
 
 #[tokio::test]
@@ -127,14 +127,14 @@ async fn corrupted_requests_and_stalled_frames_do_not_affect_other_clients() {
         bytes[at] = [0, 1, 0x7f, 0x80, 0xff, rng.u8(..)][rng.usize(..6)];
         let mut stream = TcpStream::connect(esker.bootstrap()).await.unwrap();
         stream.write_all(&bytes).await.unwrap();
-        let answered_or_closed = timeout(PATIENCE, stream.read_u8()).await;
+        let answered_or_closed = timeout(WAIT_LIMIT, stream.read_u8()).await;
         assert!(
             answered_or_closed.is_ok(),
             "{bytes:02x?} got no response, and the connection stayed open"
         );
     }
     assert_still_works(log).await;
-    esker.assert_unharmed();
+    esker.assert_no_crash();
 }
 
 #[tokio::test]
@@ -150,7 +150,7 @@ async fn an_invalid_batch_is_refused_and_takes_no_offset() {
     }
     assert!(mismatches.is_empty(), "{mismatches:#?}");
     assert_still_works(log).await;
-    deployment.finish_unharmed();
+    deployment.finish_without_crash();
 }
 
 #[tokio::test]
@@ -170,7 +170,7 @@ async fn a_batch_that_is_too_large_decompressed_or_cannot_be_decompressed_is_ref
         assert_eq!(error.code(), Some(ResponseError::InvalidRecord), "{codec:?}: {error}");
     }
     assert_still_works(log).await;
-    esker.assert_unharmed();
+    esker.assert_no_crash();
 }
 
 #[tokio::test]
@@ -185,7 +185,7 @@ async fn a_refused_batch_with_acks_0_closes_the_connection() {
     })
     .await;
     assert_still_works(log).await;
-    deployment.finish_unharmed();
+    deployment.finish_without_crash();
 }
 
 #[tokio::test]
@@ -220,5 +220,5 @@ async fn bad_names_and_settings_are_refused_and_change_nothing() {
     assert_eq!(client.metadata(None).await.unwrap().topics.len(), 1);
     assert_eq!(client.settings(&log.topic).await.unwrap(), settings_before);
     assert_still_works(log).await;
-    esker.assert_unharmed();
+    esker.assert_no_crash();
 }

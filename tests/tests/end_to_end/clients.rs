@@ -36,7 +36,7 @@ macro_rules! scenarios {
             #[tokio::test]
             async fn on_three_nodes() {
                 // On a busy machine a node may briefly lose contact with a peer, and log a warning.
-                scenario(Deployment::start(Shape::Cluster).await, $program).await.finish_unharmed();
+                scenario(Deployment::start(Shape::Cluster).await, $program).await.finish_without_crash();
             }
         }
     )*};

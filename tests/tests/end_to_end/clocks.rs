@@ -6,7 +6,7 @@ use std::process::Command;
 
 use esker_client::{Client, OffsetQuery, Offsets};
 use esker_segment::batch::Builder;
-use esker_tests::{Esker, Minio, PATIENCE, Process, assert_has, eventually, http};
+use esker_tests::{Esker, Minio, Process, WAIT_LIMIT, assert_has, eventually, http};
 use jiff::Timestamp;
 use tempfile::TempDir;
 
@@ -46,7 +46,7 @@ impl ShiftedClock {
 }
 
 async fn connect(node: &Esker) -> Client {
-    Client::connect(&node.bootstrap()).await.unwrap().with_retry_timeout(PATIENCE)
+    Client::connect(&node.bootstrap()).await.unwrap().with_retry_timeout(WAIT_LIMIT)
 }
 
 /// Adds one record to each partition.

@@ -79,5 +79,5 @@ async fn kafka_connect_keeps_its_connectors_and_offsets_across_a_restart() {
     file.write_all(b"three\n").unwrap();
     let mut worker = start_worker(&deployment, &port, directory.path());
     await_lines(&deployment, &mut worker, "one\ntwo\nthree\n").await;
-    deployment.finish_unharmed();
+    deployment.finish_without_crash();
 }

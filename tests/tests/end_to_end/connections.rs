@@ -6,7 +6,7 @@ use std::net::TcpStream;
 
 use esker_client::{Client, Connection, text};
 use esker_segment::batch::{Builder, Compression};
-use esker_tests::{Deployment, Esker, PATIENCE};
+use esker_tests::{Deployment, Esker, WAIT_LIMIT};
 use fastrand::Rng;
 use kafka_protocol::messages::create_topics_request::CreatableTopic;
 use kafka_protocol::messages::delete_records_request::{
@@ -20,7 +20,7 @@ use crate::log::{Entry, FOREVER, LATEST, LONG_AGO_MS, Log, batch, fetch_request}
 /// does not delete them.
 async fn node_with_log(rng: &mut Rng) -> (Esker, Log) {
     let esker = Esker::new().start().await;
-    let client = Client::connect(&esker.bootstrap()).await.unwrap().with_retry_timeout(PATIENCE);
+    let client = Client::connect(&esker.bootstrap()).await.unwrap().with_retry_timeout(WAIT_LIMIT);
     let mut log = Log::create(&client, "events", &[]).await;
     log.fill(rng, jiff::Timestamp::now().as_millisecond(), 8).await;
     (esker, log)
@@ -71,10 +71,10 @@ async fn a_fetch_with_a_backlog_does_not_wait_when_whole_batches_cannot_reach_mi
     // Two batches are less than `min_bytes`, and three are more than `partition_max_bytes`.
     let mut request = fetch_request(&log.topic, 0, 0)
         .with_min_bytes(19_000)
-        .with_max_wait_ms(2 * PATIENCE.as_millis() as i32);
+        .with_max_wait_ms(2 * WAIT_LIMIT.as_millis() as i32);
     request.topics[0].partitions[0].partition_max_bytes = 20_000;
     let assert_answered = async |tier: &str| {
-        let leader = log.client.leader(&log.topic, 0).await.unwrap().with_timeout(PATIENCE);
+        let leader = log.client.leader(&log.topic, 0).await.unwrap().with_timeout(WAIT_LIMIT);
         let response = leader.call(&request).await.expect(tier);
         let records = response.responses[0].partitions[0].records.clone();
         assert!(records.is_some_and(|records| !records.is_empty()), "{tier}: {response:?}");

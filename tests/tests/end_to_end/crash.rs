@@ -11,7 +11,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use esker_client::{Client, Offsets};
 use esker_segment::batch::Builder;
-use esker_tests::{Esker, Minio, PATIENCE};
+use esker_tests::{Esker, Minio, WAIT_LIMIT};
 use fastrand::Rng;
 use futures::future::join_all;
 use tokio::sync::Notify;
@@ -221,7 +221,7 @@ async fn survives_kills(esker: Esker, seed: u64) {
         };
         tokio::select! {
             biased;
-            fired = timeout(PATIENCE, trigger.fired.notified()) => fired.expect("the load is stuck"),
+            fired = timeout(WAIT_LIMIT, trigger.fired.notified()) => fired.expect("the load is stuck"),
             _ = load => unreachable!("the load never ends"),
         }
         esker.kill();
@@ -240,7 +240,7 @@ async fn survives_kills(esker: Esker, seed: u64) {
         assert!(!producer_ids.contains(&producer_id), "producer id {producer_id} was issued twice");
         producer_ids.push(producer_id);
     }
-    esker.assert_unharmed();
+    esker.assert_no_crash();
 }
 
 #[tokio::test]

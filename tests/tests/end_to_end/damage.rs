@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use esker_client::Client;
 use esker_segment::batch::Builder;
-use esker_tests::{Esker, PATIENCE, eventually, flip_bit, largest_file};
+use esker_tests::{Esker, WAIT_LIMIT, eventually, flip_bit, largest_file};
 use fastrand::Rng;
 use kafka_protocol::ResponseError::KafkaStorageError;
 use rustix::process::{Pid, Resource, Rlimit, getrlimit, prlimit};
@@ -17,7 +17,7 @@ use crate::startup::assert_refuses;
 /// the segment's path.
 async fn node_with_one_segment(rng: &mut Rng) -> (Esker, Log, PathBuf) {
     let esker = Esker::new().start().await;
-    let client = Client::connect(&esker.bootstrap()).await.unwrap().with_retry_timeout(PATIENCE);
+    let client = Client::connect(&esker.bootstrap()).await.unwrap().with_retry_timeout(WAIT_LIMIT);
     let settings = [FOREVER, ("local.retention.ms", "-2"), ("segment.bytes", "1048576")];
     let mut log = Log::create(&client, "events", &settings).await;
     log.fill(rng, LONG_AGO_MS, 256).await;
@@ -43,7 +43,7 @@ async fn the_scrub_finds_a_flipped_bit_and_repairs_it_from_the_bucket() {
         "the repaired segment differs from the original"
     );
     log.assert_holds_from(0).await;
-    esker.assert_unharmed();
+    esker.assert_no_crash();
 }
 
 #[tokio::test]
@@ -66,7 +66,7 @@ async fn a_partition_with_no_good_copy_stops_until_the_damaged_records_are_delet
     log.client.truncate(&log.topic, 0, 128).await.unwrap();
     log.fill(rng, LONG_AGO_MS, 8).await;
     log.assert_holds_from(128).await;
-    esker.assert_unharmed();
+    esker.assert_no_crash();
 }
 
 #[tokio::test]
@@ -88,7 +88,7 @@ async fn a_node_recovers_once_file_descriptors_are_available_again() {
     prlimit(process, Resource::Nofile, original_limit).unwrap();
     log.fill(rng, LONG_AGO_MS, 1024).await;
     log.assert_holds_from(0).await;
-    esker.assert_unharmed();
+    esker.assert_no_crash();
 }
 
 #[tokio::test]
@@ -113,7 +113,7 @@ async fn a_replica_recovers_by_itself_once_its_missing_segment_is_put_back() {
     fs::rename(&moved_segment, &segment).unwrap();
     log.fill(&mut rng, LONG_AGO_MS, 8).await;
     log.assert_holds_from(0).await;
-    esker.assert_unharmed();
+    esker.assert_no_crash();
 }
 
 #[tokio::test]
@@ -131,7 +131,7 @@ async fn a_replica_resumes_from_the_bucket_only_after_the_operator_accepts_the_l
     log.entries.truncate(256);
     log.fill(rng, LONG_AGO_MS, 8).await;
     log.assert_holds_from(0).await;
-    esker.assert_unharmed();
+    esker.assert_no_crash();
 }
 
 #[tokio::test]

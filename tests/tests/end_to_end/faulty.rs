@@ -18,13 +18,13 @@ fn three_record_batch(builder: Builder, timestamp_ms: i64, size_bytes: usize) ->
     batch(builder, &vec![Entry { timestamp_ms, value: vec![b'x'; size_bytes] }; 3])
 }
 
-pub fn sound_batch(codec: Compression) -> Bytes {
+pub fn valid_batch(codec: Compression) -> Bytes {
     three_record_batch(Builder::new().compression(codec), LONG_AGO_MS, 10)
 }
 
 /// A batch with some bytes overwritten, and its CRC recomputed to match.
 pub fn patched(codec: Compression, patches: &[(usize, &[u8])]) -> Bytes {
-    let mut batch = sound_batch(codec).to_vec();
+    let mut batch = valid_batch(codec).to_vec();
     for (at, bytes) in patches {
         batch[*at..][..bytes.len()].copy_from_slice(bytes);
     }
@@ -33,7 +33,7 @@ pub fn patched(codec: Compression, patches: &[(usize, &[u8])]) -> Bytes {
 }
 
 pub fn batches() -> Vec<(&'static str, Bytes, ResponseError)> {
-    let valid = sound_batch(Compression::None);
+    let valid = valid_batch(Compression::None);
     let patched_uncompressed = |at, bytes: &[u8]| patched(Compression::None, &[(at, bytes)]);
     let with_record_count = |codec, count: i32| {
         let (last, count) = ((count - 1).to_be_bytes(), count.to_be_bytes());

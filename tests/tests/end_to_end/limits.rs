@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use esker_client::{Client, Connection, NewTopic, Offsets, text};
 use esker_segment::batch::{Builder, Compression};
-use esker_tests::{Esker, PATIENCE, eventually};
+use esker_tests::{Esker, WAIT_LIMIT, eventually};
 use fastrand::Rng;
 use futures::future::{join_all, select_ok};
 use kafka_protocol::ResponseError;
@@ -31,7 +31,7 @@ async fn start_with_memory_cap(flags: &[(&str, &str)]) -> (Esker, Log) {
     let mut esker = esker.start().await;
     let cap = Rlimit { current: Some(MEMORY_CAP_BYTES), maximum: Some(MEMORY_CAP_BYTES) };
     prlimit(Pid::from_raw(esker.process().id() as i32), Resource::Data, cap).unwrap();
-    let client = Client::connect(&esker.bootstrap()).await.unwrap().with_retry_timeout(PATIENCE);
+    let client = Client::connect(&esker.bootstrap()).await.unwrap().with_retry_timeout(WAIT_LIMIT);
     let log = Log::create(&client, "events", &[FOREVER]).await;
     (esker, log)
 }
@@ -45,7 +45,7 @@ async fn assert_serves(esker: &mut Esker, log: &mut Log) {
     assert_eq!(node.produce(&log.topic, 0, -1, sent).await.unwrap().await, Ok(log.end()));
     log.entries.push(large);
     log.assert_holds_from(0).await;
-    esker.assert_unharmed();
+    esker.assert_no_crash();
 }
 
 fn encoded<T: Request>(request: &T, version: i16) -> bytes::Bytes {
@@ -58,7 +58,7 @@ fn describe_groups(count: usize, name_bytes: usize) -> DescribeGroupsRequest {
 }
 
 async fn assert_closed_unanswered(mut stream: TcpStream) {
-    let read = timeout(PATIENCE, stream.read_u8()).await.expect("the connection is closed");
+    let read = timeout(WAIT_LIMIT, stream.read_u8()).await.expect("the connection is closed");
     assert!(read.is_err(), "the node sent a response");
 }
 
@@ -98,7 +98,7 @@ async fn connections_over_the_limit_and_idle_connections_are_closed() {
     let opens = async || Connection::open(&esker.bootstrap()).await.is_ok();
     eventually("a closed connection no longer counts toward the limit", opens).await;
     assert!(esker.log().contains("raise --max-connections"), "{}", esker.log());
-    esker.assert_unharmed();
+    esker.assert_no_crash();
 
     let (mut esker, mut log) = start_with_memory_cap(&[("--max-idle-time", "1s")]).await;
     let mut waiting = TcpStream::connect(esker.bootstrap()).await.unwrap();
@@ -199,7 +199,7 @@ async fn clients_that_never_read_starve_nobody() {
     let (mut esker, mut log) = start_with_memory_cap(&[("--request-memory", "8MiB")]).await;
     // Each response is as large as its request, and too large for a socket's buffer.
     let mut senders = send_without_reading(&esker, 12, encoded(&describe_groups(60, 32_000), 0));
-    timeout(PATIENCE, senders.join_next())
+    timeout(WAIT_LIMIT, senders.join_next())
         .await
         .expect("the node closes a connection that holds memory that others need");
     assert_serves(&mut esker, &mut log).await;
@@ -229,7 +229,8 @@ async fn fetches_that_wait_for_ever_take_bounded_memory() {
     // memory.
     let answers = select_ok(large.iter_mut().map(|stream| Box::pin(stream.read_i32())));
     assert!(
-        timeout(PATIENCE, answers).await.expect("a large fetch is answered").unwrap().0 > 1_000_000
+        timeout(WAIT_LIMIT, answers).await.expect("a large fetch is answered").unwrap().0
+            > 1_000_000
     );
     assert_serves(&mut esker, &mut log).await;
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use esker_api_types::operator::Copy;
 use esker_client::{Client, Consumer, OffsetQuery, Positions, Producer, Record};
 use esker_tests::{
-    Deployment, Esker, Kafka, KafkaOptions, PATIENCE, Process, Shape, eventually, tools,
+    Deployment, Esker, Kafka, KafkaOptions, Process, Shape, WAIT_LIMIT, eventually, tools,
 };
 use kafka_protocol::ResponseError;
 
@@ -66,7 +66,7 @@ async fn a_live_cluster_is_migrated_with_its_offsets() {
     let source = kafka.bootstrap();
     let (source_client, target_client) =
         (Client::connect(&source).await.unwrap(), deployment.client().await);
-    let source_client = source_client.with_retry_timeout(PATIENCE);
+    let source_client = source_client.with_retry_timeout(WAIT_LIMIT);
     let Deployment::Esker { nodes, .. } = &mut deployment else { unreachable!() };
     let node = &mut nodes[0];
 
@@ -170,7 +170,7 @@ async fn a_live_cluster_is_migrated_with_its_offsets() {
     assert_eq!(reversed.wait().await.code(), Some(1));
     let stderr = reversed.stderr();
     assert!(stderr.contains("The target is not Esker") && !stderr.contains("delete"), "{stderr}");
-    deployment.finish_unharmed();
+    deployment.finish_without_crash();
 }
 
 #[tokio::test]

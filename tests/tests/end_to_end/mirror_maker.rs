@@ -5,7 +5,7 @@ use std::path::Path;
 
 use esker_client::{Client, OffsetQuery};
 use esker_segment::batch::{Batches, Builder, Compression};
-use esker_tests::{Esker, Kafka, KafkaOptions, PATIENCE, Port, Process, eventually, tools};
+use esker_tests::{Esker, Kafka, KafkaOptions, Port, Process, WAIT_LIMIT, eventually, tools};
 use tempfile::TempDir;
 
 use crate::log::{Log, create_topic};
@@ -51,7 +51,7 @@ async fn mirror_maker_copies_a_compacted_compressed_topic_and_syncs_settings() {
     let (kafka, mut node) =
         tokio::join!(Kafka::start(KafkaOptions::default()), Esker::new().start());
     let connect = async |address: String| {
-        Client::connect(&address).await.unwrap().with_retry_timeout(PATIENCE)
+        Client::connect(&address).await.unwrap().with_retry_timeout(WAIT_LIMIT)
     };
     let (source, target) = (connect(kafka.bootstrap()).await, connect(node.bootstrap()).await);
     let definition = [
@@ -95,5 +95,5 @@ async fn mirror_maker_copies_a_compacted_compressed_topic_and_syncs_settings() {
     let mut codecs = Vec::from_iter(Batches(&fetched).map(|it| it.unwrap().0.compression()));
     codecs.dedup();
     assert_eq!(codecs, [Ok(Compression::Lz4)]);
-    node.assert_unharmed();
+    node.assert_no_crash();
 }

@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use esker_client::{Client, Offsets};
-use esker_tests::{Esker, PATIENCE, http};
+use esker_tests::{Esker, WAIT_LIMIT, http};
 use fastrand::Rng;
 
 use crate::log::{FOREVER, LONG_AGO_MS, Log};
@@ -104,7 +104,7 @@ async fn sigterm_exits_with_0_right_after_a_new_node_is_ready() {
         let began = Instant::now();
         while esker.process().stdout().is_empty() {
             esker.process().assert_running();
-            assert!(began.elapsed() < PATIENCE, "the node is not ready");
+            assert!(began.elapsed() < WAIT_LIMIT, "the node is not ready");
         }
         assert_eq!(esker.terminate().await.code(), Some(0));
         assert_eq!(esker.log(), "");

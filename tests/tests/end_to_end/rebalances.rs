@@ -152,7 +152,7 @@ async fn a_silent_member_loses_its_partitions_and_can_join_again() {
 
     paused.0.resume();
     await_even_assignment(&[&paused, &survivor]).await;
-    deployment.finish_unharmed();
+    deployment.finish_without_crash();
 }
 
 #[tokio::test]

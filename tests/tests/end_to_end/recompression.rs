@@ -4,7 +4,7 @@ use std::fs;
 
 use esker_client::{Client, text};
 use esker_segment::batch::{Batches, Builder, Compression};
-use esker_tests::{Esker, PATIENCE, Process};
+use esker_tests::{Esker, Process, WAIT_LIMIT};
 use kafka_protocol::messages::ProduceRequest;
 use kafka_protocol::messages::produce_request::{PartitionProduceData, TopicProduceData};
 
@@ -12,7 +12,7 @@ use crate::log::{CODECS, Entry, FOREVER, LONG_AGO_MS, Log, batch, create_topic};
 use crate::program::Program;
 
 async fn connect(node: &Esker) -> Client {
-    Client::connect(&node.bootstrap()).await.unwrap().with_retry_timeout(PATIENCE)
+    Client::connect(&node.bootstrap()).await.unwrap().with_retry_timeout(WAIT_LIMIT)
 }
 
 #[tokio::test]
@@ -46,7 +46,7 @@ async fn stock_clients_read_every_codec_and_transactions_stay_intact() {
     java.args(["--isolation-level", "read_committed", "--max-messages", "5"]);
     let printed = Process::run(&mut java, "").await;
     assert!(printed.ends_with(&(names.join("\n") + "\n")), "{printed}");
-    node.assert_unharmed();
+    node.assert_no_crash();
 }
 
 #[tokio::test]
@@ -92,11 +92,11 @@ async fn a_small_request_that_expands_stays_within_the_memory_limit() {
     let data = vec![PartitionProduceData::default().with_records(Some(batch)); BATCHES];
     let topic = TopicProduceData::default().with_name(text("zeros")).with_partition_data(data);
     let request = ProduceRequest::default().with_acks(-1).with_timeout_ms(100_000);
-    let leader = client.leader("zeros", 0).await.unwrap().with_timeout(PATIENCE);
+    let leader = client.leader("zeros", 0).await.unwrap().with_timeout(WAIT_LIMIT);
     let answer = leader.call_at(12, &request.with_topic_data(vec![topic])).await.unwrap();
     let offsets = answer.responses[0].partition_responses.iter().map(|it| it.base_offset);
     assert_eq!(Vec::from_iter(offsets), Vec::from_iter(0..BATCHES as i64));
     let grown_kib = peak_kib() - before_kib;
     assert!(grown_kib < 100 << 10, "the node grew by {grown_kib} KiB");
-    node.assert_unharmed();
+    node.assert_no_crash();
 }

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use esker_client::Client;
 use esker_segment::batch::Compression;
-use esker_tests::{Esker, PATIENCE, eventually, http};
+use esker_tests::{Esker, WAIT_LIMIT, eventually, http};
 use jiff::Timestamp;
 use serde_json::{Value, json};
 
@@ -15,7 +15,7 @@ const UNTIERED: (&str, &str) = ("remote.storage.enable", "false");
 
 async fn start() -> (Esker, Client) {
     let node = Esker::new().start().await;
-    let client = Client::connect(&node.bootstrap()).await.unwrap().with_retry_timeout(PATIENCE);
+    let client = Client::connect(&node.bootstrap()).await.unwrap().with_retry_timeout(WAIT_LIMIT);
     (node, client)
 }
 

@@ -111,7 +111,7 @@ async fn a_reader_sees_the_same_log_on_the_disk_and_in_the_bucket() {
     assert_timestamp_lookups_are_exact(&log, 1003, &mut rng).await;
     assert_eq!(log.fetch(1002).await, Err(ResponseError::OffsetOutOfRange.into()));
     await_bucket_below(&minio, 2100).await;
-    esker.assert_unharmed();
+    esker.assert_no_crash();
 }
 
 #[tokio::test]
@@ -132,7 +132,7 @@ async fn eviction_frees_the_disk_but_only_of_uploaded_records() {
     log.await_offset(EARLIEST_LOCAL, log.end()).await;
     eventually("the disk is freed", async || disk_kib() + 3500 < full_kib).await;
     log.assert_holds_from(0).await;
-    esker.assert_unharmed();
+    esker.assert_no_crash();
 }
 
 #[tokio::test]

@@ -112,7 +112,7 @@ async fn stock_clients_are_served_if_they_present_a_certificate() {
     })
     .await;
     assert_has(&node.log(), "a TLS handshake has failed");
-    node.assert_unharmed();
+    node.assert_no_crash();
 }
 
 #[tokio::test]
@@ -141,7 +141,7 @@ async fn a_certificate_is_reloaded_without_a_restart_unless_it_is_invalid() {
         list_topics_error(&node, Some(&new), None).await.contains("not valid for name")
     })
     .await;
-    node.assert_unharmed();
+    node.assert_no_crash();
 }
 
 #[tokio::test]
@@ -205,7 +205,7 @@ async fn nodes_authenticate_each_other_and_an_untrusted_node_cannot_join() {
         assert!(nodes[(index + 1) % 4].run(&["consume", "events"]).await == lines);
         nodes[index].restart().await;
     }
-    nodes.iter_mut().for_each(Esker::assert_unharmed);
+    nodes.iter_mut().for_each(Esker::assert_no_crash);
 }
 
 /// No machine has the address 192.0.2.1, so a node that passes the check then fails to bind it.

@@ -231,7 +231,8 @@ impl Worker<'_> {
         };
         match change {
             // The open transactions are used only if an edit moves the root's end. Of these edits
-            // only a trim can do so, when it drops every record in the bucket.
+            // only a trim can do so, when it drops every record in the bucket. A transaction that is
+            // still open then has no records there, and its next batch makes it known again.
             Ok(change) => self.commit(&view.root, change, OpenTransactions::default()).await,
             Err(error) if error.is_loss() => {
                 self.planner.block_maintenance(view.root.version());

@@ -70,8 +70,9 @@ pub async fn ask_shard(coordinators: &Coordinators, shard: u16, ask: QueueReques
     }
     let wait_ms =
         if let QueueRequest::Of(_, QueueOperation::Take(take)) = &ask { take.wait_ms } else { 0 };
-    let patience = RETRY_TIMEOUT + Duration::from_millis(wait_ms as u64);
-    match timeout(patience, coordinators.cluster.call_leader(QueueCall(shard, ask), patience)).await
+    let time_limit = RETRY_TIMEOUT + Duration::from_millis(wait_ms as u64);
+    match timeout(time_limit, coordinators.cluster.call_leader(QueueCall(shard, ask), time_limit))
+        .await
     {
         Ok(Ok(response)) => response.map_err(|it| it.error),
         _ => Err(ResponseError::CoordinatorNotAvailable),

@@ -34,9 +34,9 @@ pub async fn handle(
     caller: &Caller,
     request: ListOffsetsRequest,
 ) -> ListOffsetsResponse {
-    let patience =
+    let time_limit =
         u64::try_from(request.timeout_ms).ok().filter(|ms| *ms > 0).map(Duration::from_millis);
-    let deadline = Instant::now() + patience.unwrap_or(TIMEOUT_DEFAULT);
+    let deadline = Instant::now() + time_limit.unwrap_or(TIMEOUT_DEFAULT);
     let all = request
         .topics
         .iter()

@@ -74,7 +74,7 @@ async fn every_way_of_reading_waits_for_a_slow_store() {
     let shared = worker.call(&share_fetch).await.unwrap().responses.remove(0).partitions.remove(0);
     assert_eq!(shared.acquired_records[0].first_offset, 0);
     assert_eq!(Header::parse(&shared.records.unwrap()).unwrap().base_offset.0, 0);
-    node.assert_unharmed();
+    node.assert_no_crash();
 }
 
 #[tokio::test]
@@ -99,7 +99,7 @@ async fn a_hung_store_gives_a_retriable_error_and_delays_other_partitions_only_o
 
     store.proxy.set(StoreFault::None);
     cold.assert_reads(0..cold.end()).await;
-    node.assert_unharmed();
+    node.assert_no_crash();
 }
 
 #[tokio::test]
@@ -118,5 +118,5 @@ async fn a_client_over_its_quota_on_the_bucket_is_throttled() {
     assert!(answer.responses.is_empty() && answer.throttle_time_ms > 0, "{answer:?}");
     let mixed = from_start(&["cold", "hot"], 0, 0);
     assert_eq!(fetch(&other, &mixed).await, [Err(ResponseError::KafkaStorageError), Ok(0)]);
-    node.assert_unharmed();
+    node.assert_no_crash();
 }

@@ -74,7 +74,7 @@ async fn assert_survives_outage(fault: StoreFault) {
     log.evict().await;
     log.assert_holds_from(0).await;
     node.run(&["tier", "verify"]).await;
-    node.assert_unharmed();
+    node.assert_no_crash();
 }
 
 #[tokio::test]
@@ -119,7 +119,7 @@ async fn a_node_restarts_while_the_store_is_down() {
         log.evict().await;
         log.assert_holds_from(0).await;
     }
-    node.assert_unharmed();
+    node.assert_no_crash();
 }
 
 /// Prints the keys in the file `keys` beside the script, with an expiry in two seconds.
@@ -168,5 +168,5 @@ async fn credentials_refresh_while_running() {
     log.evict().await;
     log.assert_holds_from(0).await;
     assert!(!node.log().contains(Minio::KEYS.1), "the secret key is in the log");
-    node.assert_unharmed();
+    node.assert_no_crash();
 }

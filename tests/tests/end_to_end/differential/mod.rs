@@ -87,5 +87,5 @@ async fn esker_answers_as_apache_kafka_does() {
         unseen.iter().map(|(reason, field)| format!("{field} no longer differs: {reason}\n"));
     let report: String = faults.chain(stale).collect();
     assert!(report.is_empty(), "among {} answers:\n{report}", expected.len());
-    esker.finish_unharmed();
+    esker.finish_without_crash();
 }

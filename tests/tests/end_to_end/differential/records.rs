@@ -53,7 +53,7 @@ pub async fn script(probe: &mut Probe<'_>) {
     let compacted = new_topic(probe, "compacted", 1, &[("cleanup.policy", "compact")]).await;
     for round in 0..ROUNDS {
         probe.round = round;
-        let keyless = Some(faulty::sound_batch(Compression::None));
+        let keyless = Some(faulty::valid_batch(Compression::None));
         probe.ask("no key, for a compacted topic", produce_request(compacted, 1, keyless)).await;
         delete_records(probe, "a compacted topic", compacted, 0).await;
         let name = format!("records-{round}");
@@ -131,7 +131,7 @@ async fn refusals(probe: &mut Probe<'_>, place: Place<'_>) {
     for (what, batch, _) in faulty::batches() {
         probe.ask(what, produce_request(place, 1, Some(batch))).await;
     }
-    let sound = Some(faulty::sound_batch(Compression::None));
+    let sound = Some(faulty::valid_batch(Compression::None));
     // Null records are left out: Kafka never answers those.
     probe.ask("acks=2", produce_request(place, 2, sound)).await;
     for (what, place) in strays(place) {

@@ -5,7 +5,7 @@
 use std::collections::BTreeSet;
 
 use esker_client::{Client, NewTopic};
-use esker_tests::{Esker, PATIENCE, Process, assert_has, eventually};
+use esker_tests::{Esker, Process, WAIT_LIMIT, assert_has, eventually};
 use futures::future::join_all;
 use kafka_protocol::ResponseError;
 use tempfile::TempDir;
@@ -17,7 +17,7 @@ fn with_bucket(bucket: &TempDir, node: Esker) -> Esker {
 }
 
 async fn client(node: &Esker) -> Client {
-    Client::connect(&node.bootstrap()).await.unwrap().with_retry_timeout(PATIENCE)
+    Client::connect(&node.bootstrap()).await.unwrap().with_retry_timeout(WAIT_LIMIT)
 }
 
 fn topic_with(name: &str, value: &str) -> NewTopic {
@@ -102,7 +102,7 @@ async fn the_level_rises_after_the_last_node_of_a_rolling_upgrade() {
     await_level(&nodes, "2").await;
     assert_eq!(client.cluster_status().await.unwrap().nodes.len(), 3);
     assert_eq!(nodes[2].run(&["consume", "events"]).await, "0\n1\n2\n");
-    nodes.iter_mut().for_each(Esker::assert_unharmed);
+    nodes.iter_mut().for_each(Esker::assert_no_crash);
 }
 
 #[tokio::test]
@@ -120,7 +120,7 @@ async fn a_new_cluster_starts_at_the_latest_level_and_cannot_be_downgraded() {
         assert_refused_at_level_one(&mut node, 1).await;
         node = node.variable(LEVEL, "2").start().await;
     }
-    node.assert_unharmed();
+    node.assert_no_crash();
 }
 
 #[tokio::test]
@@ -153,6 +153,6 @@ async fn concurrent_catalog_commands_are_validated_one_at_a_time() {
             BTreeSet::from_iter(topics.into_iter().map(|topic| topic.name)) == created
         })
         .await;
-        node.assert_unharmed();
+        node.assert_no_crash();
     }
 }

@@ -5,7 +5,7 @@
 use std::collections::BTreeMap;
 
 use esker_replication::Hello;
-use esker_tests::{Esker, PATIENCE, eventually};
+use esker_tests::{Esker, WAIT_LIMIT, eventually};
 use esker_types::NodeId;
 use esker_types::envelope::unpack;
 use tempfile::TempDir;
@@ -36,7 +36,7 @@ async fn assert_first_release_refuses_hello(stream: &mut TcpStream) {
 
 async fn assert_refused(node: &Esker, stream: &mut TcpStream) {
     let mut rest = Vec::new();
-    timeout(PATIENCE, stream.read_to_end(&mut rest)).await.unwrap().unwrap();
+    timeout(WAIT_LIMIT, stream.read_to_end(&mut rest)).await.unwrap().unwrap();
     assert_eq!(rest, b"", "the node sent more after its hello");
     eventually("the refusal is logged", async || node.log().contains(REFUSAL)).await;
 }
@@ -58,7 +58,7 @@ async fn a_connecting_node_of_the_first_release_is_refused_and_named_in_the_log(
         assert_refused(&node, &mut stream).await;
     }
     assert_eq!(node.log().matches(REFUSAL).count(), 1, "{}", node.log());
-    node.assert_unharmed();
+    node.assert_no_crash();
 }
 
 #[tokio::test]
@@ -71,11 +71,11 @@ async fn a_seed_of_the_first_release_is_refused_and_named_in_the_log() {
     // The node has the lower id, so it would found a cluster if it mistook the seed for an empty
     // node that it can work with.
     for _ in 0..3 {
-        let (mut stream, _) = timeout(PATIENCE, seed.accept()).await.unwrap().unwrap();
+        let (mut stream, _) = timeout(WAIT_LIMIT, seed.accept()).await.unwrap().unwrap();
         assert_first_release_refuses_hello(&mut stream).await;
         send_old_hello(&mut stream).await;
         assert_refused(&node, &mut stream).await;
     }
     assert_eq!(node.process().stdout(), "", "the node printed its ready line");
-    node.assert_unharmed();
+    node.assert_no_crash();
 }

@@ -5,7 +5,7 @@ use std::process::Command;
 
 use esker_client::{Client, OffsetQuery, text};
 use esker_protocol::message;
-use esker_tests::{PATIENCE, eventually, tools};
+use esker_tests::{WAIT_LIMIT, eventually, tools};
 use kafka_protocol::messages::CreateTopicsRequest;
 use kafka_protocol::messages::create_topics_request::CreatableTopic;
 use serde_json::json;
@@ -28,7 +28,7 @@ async fn every_view_works_by_keyboard() {
     let node = node.variable("ESKER_COMMAND_CONFIG", login).flag("--canary-config", login);
     let mut node = node.secure("PLAINTEXT").flag("--canary-interval", "1s").start().await;
     let client =
-        Client::connect(&node.secure_address()).await.unwrap().with_retry_timeout(PATIENCE);
+        Client::connect(&node.secure_address()).await.unwrap().with_retry_timeout(WAIT_LIMIT);
 
     esker(&node, "topic create orders --partitions 3 --retention forever --local-retention 1ms")
         .await;
@@ -59,7 +59,7 @@ async fn every_view_works_by_keyboard() {
     let mut work =
         node.command(&["queue", "work", "mail", "--until-empty", "--bootstrap", &node.bootstrap()]);
     Process::run(work.args(["--", "sh", "-c", "echo no such mailbox >&2; false"]), "").await;
-    let broker = client.any_broker().await.unwrap().with_timeout(PATIENCE);
+    let broker = client.any_broker().await.unwrap().with_timeout(WAIT_LIMIT);
     for hundred in 0..10 {
         let topics = (0..100).map(|it| {
             message!(CreatableTopic {
@@ -97,5 +97,5 @@ async fn every_view_works_by_keyboard() {
         "",
     )
     .await;
-    node.assert_unharmed();
+    node.assert_no_crash();
 }

@@ -144,7 +144,7 @@ async fn every_node_has_a_canary_and_the_doctor_names_each_fault() {
     await_doctor(&nodes[0], true, "3 of 3 answer").await;
     esker(&nodes[0], "cluster remove 3").await;
     await_doctor(&nodes[0], true, "2 of 2 answer").await;
-    nodes[..2].iter_mut().for_each(Esker::assert_unharmed);
+    nodes[..2].iter_mut().for_each(Esker::assert_no_crash);
 }
 
 #[tokio::test]

@@ -52,7 +52,7 @@ async fn records_round_trip_through_any_node() {
         (Some("late"), vec!["late"])
     );
     ack(&nodes[0], &pulled).await;
-    nodes.iter_mut().for_each(Esker::assert_unharmed);
+    nodes.iter_mut().for_each(Esker::assert_no_crash);
 }
 
 #[tokio::test]

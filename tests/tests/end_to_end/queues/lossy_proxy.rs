@@ -37,7 +37,8 @@ impl LossyProxy {
     /// Returns the client's connection once the node has answered. The client keeps waiting until
     /// the caller drops that connection.
     pub async fn lose_answer(&mut self) -> TcpStream {
-        let intercepted = tokio::time::timeout(esker_tests::PATIENCE, &mut self.intercepted).await;
+        let intercepted =
+            tokio::time::timeout(esker_tests::WAIT_LIMIT, &mut self.intercepted).await;
         intercepted.expect("the request never came").unwrap()
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use esker_tests::{PATIENCE, Process};
+use esker_tests::{Process, WAIT_LIMIT};
 use futures::FutureExt;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{TcpListener, TcpStream};
@@ -28,7 +28,8 @@ async fn webhook() -> (TcpListener, String) {
 }
 
 async fn accept(listener: &TcpListener) -> WebhookRequest {
-    let mut stream = BufReader::new(timeout(PATIENCE, listener.accept()).await.unwrap().unwrap().0);
+    let mut stream =
+        BufReader::new(timeout(WAIT_LIMIT, listener.accept()).await.unwrap().unwrap().0);
     let (mut headers, mut line) = (BTreeMap::new(), String::new());
     while stream.read_line(&mut line).await.unwrap() > 2 {
         headers.extend(

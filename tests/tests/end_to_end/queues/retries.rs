@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use esker_client::Client;
-use esker_tests::{Minio, PATIENCE, Process, Switchboard, assert_has};
+use esker_tests::{Minio, PeerProxy, Process, WAIT_LIMIT, assert_has};
 use tokio::time::timeout;
 
 use super::lossy_proxy::LossyProxy;
@@ -56,7 +56,8 @@ async fn post_with_key(node: &Esker, name: &str, key: &str, fields: &Value) -> V
 
 /// The index of the node that coordinates the queue.
 async fn coordinator(nodes: &[Esker]) -> usize {
-    let client = Client::connect(&nodes[0].bootstrap()).await.unwrap().with_retry_timeout(PATIENCE);
+    let client =
+        Client::connect(&nodes[0].bootstrap()).await.unwrap().with_retry_timeout(WAIT_LIMIT);
     let found = client.retry(|| client.coordinator("q")).await.unwrap();
     nodes.iter().position(|node| node.bootstrap() == found.address()).unwrap()
 }
@@ -151,9 +152,9 @@ async fn the_next_coordinator_gives_the_same_answers() {
 
 #[tokio::test]
 async fn a_node_that_forwards_an_acknowledgement_twice_reports_no_lost_lease() {
-    let (minio, mut switchboard) = (Minio::start().await, Switchboard::start());
+    let (minio, mut peer_proxy) = (Minio::start().await, PeerProxy::start());
     let nodes = [(); 3].map(|()| Esker::new().on(&minio));
-    let proxies = (1..).zip(&nodes).map(|(id, node)| switchboard.plug(id, node.peer_address()));
+    let proxies = (1..).zip(&nodes).map(|(id, node)| peer_proxy.add_node(id, node.peer_address()));
     let proxies: Vec<_> = proxies.collect();
     let nodes = (1..).zip(nodes).zip(&proxies).map(|((id, node), proxy)| {
         node.in_cluster(id, &proxies.join(",")).flag("--peer-advertise", proxy)
@@ -170,7 +171,7 @@ async fn a_node_that_forwards_an_acknowledgement_twice_reports_no_lost_lease() {
     let index = coordinator(&nodes).await;
     nodes.rotate_left(index);
     let [leader, forwarder, third] = &mut nodes[..] else { unreachable!() };
-    switchboard.cut(index as i32 + 1, (index as i32 + 1) % 3 + 1);
+    peer_proxy.cut(index as i32 + 1, (index as i32 + 1) % 3 + 1);
     let fail_over = async {
         // On a very slow machine, the forwarder gives up on the leader before it has sent anything.
         timeout(Duration::from_secs(20), await_status(third, json!({"accepted": 1}))).await.ok();

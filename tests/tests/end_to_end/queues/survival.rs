@@ -30,7 +30,7 @@ async fn leases_tries_and_acknowledgements_survive_each_nodes_crash_and_a_restor
     }
     nack(&nodes[0], &held).await;
     esker(&nodes[0], "tier flush").await;
-    nodes.iter_mut().for_each(Esker::assert_unharmed);
+    nodes.iter_mut().for_each(Esker::assert_no_crash);
     drop(nodes);
 
     let restored = Esker::new().on(&minio);
@@ -81,5 +81,5 @@ async fn a_stock_worker_keeps_working_through_each_nodes_crash() {
             "{line} came back after its acknowledgement"
         );
     }
-    nodes.iter_mut().for_each(Esker::assert_unharmed);
+    nodes.iter_mut().for_each(Esker::assert_no_crash);
 }

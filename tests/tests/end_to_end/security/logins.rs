@@ -84,7 +84,7 @@ async fn a_failed_login_does_not_reveal_whether_the_user_exists_and_guesses_are_
         let text = String::from_utf8_lossy(&bytes);
         assert!(!text.contains(PASSWORD) && !text.contains("guess-"));
     }
-    node.assert_unharmed();
+    node.assert_no_crash();
 }
 
 #[tokio::test]

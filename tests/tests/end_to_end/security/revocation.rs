@@ -8,7 +8,7 @@ use esker_access::ResourceType::{Group, Topic};
 use esker_access::{Filter, ResourceType};
 use esker_api_types::queue::QueueCommand;
 use esker_client::{Client, Connection};
-use esker_tests::{Esker, PATIENCE, http};
+use esker_tests::{Esker, WAIT_LIMIT, http};
 use kafka_protocol::ResponseError::{GroupAuthorizationFailed, TopicAuthorizationFailed};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
@@ -55,7 +55,7 @@ async fn call(node: &Esker, method: &str, path: &str, body: &str) -> http::Respo
 }
 
 async fn connect(node: &Esker) -> Connection {
-    Connection::open_with(&node.bootstrap(), user("ann")).await.unwrap().with_timeout(PATIENCE)
+    Connection::open_with(&node.bootstrap(), user("ann")).await.unwrap().with_timeout(WAIT_LIMIT)
 }
 
 #[tokio::test]

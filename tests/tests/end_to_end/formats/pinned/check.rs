@@ -7,13 +7,13 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use esker_access::scram::Hash;
 use esker_client::{Client, OffsetQuery};
-use esker_tests::{Esker, PATIENCE, Port, Process, assert_has, eventually};
+use esker_tests::{Esker, Port, Process, WAIT_LIMIT, assert_has, eventually};
 use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
 use tokio::net::TcpListener;
 use tokio::time::timeout;
 
-use super::transactor::TransactionalProducer;
+use super::transactional_producer::TransactionalProducer;
 use super::{PASSWORD, WEBHOOK_KEY, client, esker, post, pull};
 use crate::security::password_login;
 
@@ -115,7 +115,7 @@ async fn webhook(node: &Esker, port: &Port) {
     let listener = TcpListener::bind(port.address()).await.unwrap();
     post(node, "topics/hooks/records", json!({"value": "ping"})).await;
 
-    let (stream, _) = timeout(PATIENCE, listener.accept()).await.unwrap().unwrap();
+    let (stream, _) = timeout(WAIT_LIMIT, listener.accept()).await.unwrap().unwrap();
     let (mut stream, mut headers, mut line) =
         (BufReader::new(stream), BTreeMap::new(), String::new());
     while stream.read_line(&mut line).await.unwrap() > 2 {

@@ -17,7 +17,7 @@
 //! ```
 
 mod check;
-mod transactor;
+mod transactional_producer;
 mod write;
 
 use std::fs;
@@ -25,7 +25,7 @@ use std::path::{Path, PathBuf};
 
 use esker_client::Client;
 use esker_metadata::catalog::FeatureLevel;
-use esker_tests::{Esker, PATIENCE, Port, Process, eventually, files_under, http, tools};
+use esker_tests::{Esker, Port, Process, WAIT_LIMIT, eventually, files_under, http, tools};
 use serde_json::{Map, Value, json};
 use tempfile::TempDir;
 
@@ -147,7 +147,7 @@ async fn start_nodes(fixture: Option<&Path>, bucket: &Bucket, ports: &Ports) -> 
 }
 
 async fn client(node: &Esker) -> Client {
-    Client::connect(&node.bootstrap()).await.unwrap().with_retry_timeout(PATIENCE)
+    Client::connect(&node.bootstrap()).await.unwrap().with_retry_timeout(WAIT_LIMIT)
 }
 
 async fn esker(node: &Esker, line: &str) -> String {
@@ -211,7 +211,7 @@ async fn assert_opens_intact(fixture: &Path) {
     .await;
     bucket.await_secrets_stored_separately().await;
     check::everything(&nodes[0], &ports.webhook, Source::Disks).await;
-    nodes.iter_mut().for_each(Esker::assert_unharmed);
+    nodes.iter_mut().for_each(Esker::assert_no_crash);
 }
 
 #[tokio::test]
@@ -246,7 +246,7 @@ async fn a_released_bucket_is_restored_intact() {
         }
         bucket.await_secrets_stored_separately().await;
         check::everything(&node, &ports.webhook, Source::Bucket).await;
-        node.assert_unharmed();
+        node.assert_no_crash();
     }
 }
 

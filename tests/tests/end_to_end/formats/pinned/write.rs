@@ -17,7 +17,7 @@ use kafka_protocol::messages::offset_commit_request::{
 };
 use serde_json::{Value, json};
 
-use super::transactor::TransactionalProducer;
+use super::transactional_producer::TransactionalProducer;
 use super::{
     Bucket, PASSWORD, Ports, WEBHOOK_KEY, client, copy_files, describe_topics, esker, post, pull,
     start_nodes,

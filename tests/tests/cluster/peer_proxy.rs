@@ -1,11 +1,11 @@
-//! The switchboard cuts exactly the links that it is told to. Otherwise the network partition tests
+//! The peer proxy cuts exactly the links that it is told to. Otherwise the network partition tests
 //! would prove nothing.
 
 use std::sync::Arc;
 
 use esker_host::network::{Network, Tcp};
 use esker_replication::{ReplicaId, Transport};
-use esker_tests::{Port, Switchboard};
+use esker_tests::{PeerProxy, Port};
 use esker_types::{ClusterId, NodeId};
 use tokio::runtime::Handle;
 
@@ -28,10 +28,10 @@ async fn await_disconnected(transports: &[Arc<Transport>], expected: &[(i32, i32
 
 #[tokio::test]
 async fn a_cut_stalls_one_direction_between_two_nodes() {
-    let (mut switchboard, ports) = (Switchboard::start(), INITIAL_NODES.map(|_| Port::reserve()));
+    let (mut peer_proxy, ports) = (PeerProxy::start(), INITIAL_NODES.map(|_| Port::reserve()));
     let (mut transports, mut proxies) = (Vec::new(), Vec::<String>::new());
     for (id, port) in (1..).zip(&ports) {
-        let proxy = switchboard.plug(id, port.to_string());
+        let proxy = peer_proxy.add_node(id, port.to_string());
         let me = ReplicaId { node: NodeId(id), incarnation: u32::MAX };
         let transport = Transport::new(Arc::new(Tcp), Handle::current(), me, proxy.clone());
         transport.set_cluster(ClusterId::default());
@@ -42,18 +42,18 @@ async fn a_cut_stalls_one_direction_between_two_nodes() {
     }
     await_disconnected(&transports, &[]).await;
 
-    switchboard.cut(1, 2);
+    peer_proxy.cut(1, 2);
     await_disconnected(&transports, &[(1, 2), (2, 1)]).await;
 
     // Node 2 now receives nothing from any node.
-    switchboard.cut(3, 2);
+    peer_proxy.cut(3, 2);
     await_disconnected(&transports, &[(1, 2), (2, 1), (2, 3), (3, 2)]).await;
-    let before_bytes = switchboard.delivered_bytes(2);
+    let before_bytes = peer_proxy.delivered_bytes(2);
     assert!(transports[1].probe(&proxies[0]).await.is_err(), "an answer crossed the cut");
     assert!(transports[0].probe(&proxies[1]).await.is_err(), "a hello crossed the cut");
     assert!(before_bytes > 0);
-    assert_eq!(switchboard.delivered_bytes(2), before_bytes);
+    assert_eq!(peer_proxy.delivered_bytes(2), before_bytes);
 
-    switchboard.heal();
+    peer_proxy.heal();
     await_disconnected(&transports, &[]).await;
 }

@@ -23,7 +23,7 @@ const FRAME_FRONT_BYTES: usize = 12;
 const HELLO_BYTES_MAX: usize = 4 << 10;
 
 #[derive(Debug)]
-pub struct Switchboard {
+pub struct PeerProxy {
     links: Arc<Links>,
     ports: Vec<Port>,
     /// The proxies have a thread of their own, or a busy test would partition its cluster.
@@ -44,16 +44,16 @@ struct Faults {
     hidden_exits: BTreeSet<i32>,
 }
 
-impl Switchboard {
-    pub fn start() -> Switchboard {
+impl PeerProxy {
+    pub fn start() -> PeerProxy {
         let runtime = Builder::new_current_thread().enable_io().build().unwrap();
         let (handle, (stop, stopped)) = (runtime.handle().clone(), oneshot::channel());
         std::thread::spawn(move || runtime.block_on(stopped));
-        Switchboard { links: Arc::default(), ports: Vec::new(), runtime: handle, _stop: stop }
+        PeerProxy { links: Arc::default(), ports: Vec::new(), runtime: handle, _stop: stop }
     }
 
     /// Opens a proxy to `node`, which listens at `address`. Returns what the node should advertise.
-    pub fn plug(&mut self, node: i32, address: String) -> String {
+    pub fn add_node(&mut self, node: i32, address: String) -> String {
         let port = Port::reserve();
         let listener = std::net::TcpListener::bind(port.address()).unwrap();
         listener.set_nonblocking(true).unwrap();
