@@ -1,5 +1,8 @@
 //! The log's changes: append, sync, truncate, roll and evict.
 //!
+//! A position lies between two entries. A checkpoint has two positions: its state reflects the
+//! entries before `applied`, and the entries before `base` may be evicted.
+//!
 //! These invariants are asserted:
 //!
 //! - An append moves the end by one index for each entry, and a truncation moves it to its index.
@@ -27,14 +30,16 @@ pub struct Log {
     pub(crate) segments: VecDeque<StoredSegment>,
     /// The files that a sync has to look at: the active one, and any left with unsynced bytes.
     pub(crate) unsynced: Vec<Arc<TrackedFile>>,
-    /// Segments that later segments override. Such a segment may be the only durable record of an
-    /// earlier truncation, so it stays until the headers that override it are durable.
+    /// Segments that a truncation has replaced. A segment's header is the only record of the
+    /// truncation that started it. If a second truncation replaces that segment, and its file were
+    /// removed before the new header is durable, a crash would undo both truncations. So the file
+    /// stays until then.
     pub(crate) overridden: Vec<Arc<TrackedFile>>,
     pub(crate) next_serial: u64,
     pub(crate) watermark: Arc<Mutex<DurableWatermark>>,
     pub(crate) repaired_damage: Vec<Damage>,
-    /// The large batches that recovery has verified, by index. [`Log::replay`] does not read them
-    /// again.
+    /// The large batches that recovery has verified, by index, each cut to its header. Large
+    /// batches cost the most to read, so this spares [`Log::replay`] a second read of them.
     pub(crate) checked: BTreeMap<u64, Entry>,
     pub(crate) is_closed: bool,
 }
@@ -60,12 +65,12 @@ impl StoredSegment {
 }
 
 impl Log {
-    /// Before the first entry that is still on disk.
+    /// The position before the first entry that is still on disk.
     pub fn start(&self) -> Position {
         self.segments[0].segment.start()
     }
 
-    /// After the last entry.
+    /// The position after the last entry.
     pub fn end(&self) -> Position {
         self.active().end().at
     }
@@ -94,6 +99,7 @@ impl Log {
     /// fail.
     pub fn close(&mut self) {
         self.is_closed = true;
+        // A new round keeps the syncs that are still in flight from raising the watermark.
         self.watermark.lock().round += 1;
     }
 
@@ -107,7 +113,10 @@ impl Log {
                 size_bytes += entry.payload.bytes().len() as u64;
                 size_bytes <= segment_bytes
             });
-            let count = fitting.count().max(usize::from(self.active().start() == self.end()));
+            // An empty segment takes at least one entry, however large.
+            let is_empty = self.active().start() == self.end();
+            let count_min = if is_empty { 1 } else { 0 };
+            let count = fitting.count().max(count_min);
             if count == 0 || !self.active().is_appendable() {
                 self.roll()?;
                 continue;
@@ -158,7 +167,8 @@ impl Log {
 
     /// The caller has synced the entries between `checkpoint.base` and `checkpoint.applied`.
     pub fn save_checkpoint(&mut self, checkpoint: Checkpoint) -> io::Result<()> {
-        assert!(checkpoint.base.index <= checkpoint.applied.index, "a base is not applied yet");
+        let base_is_applied = checkpoint.base.index <= checkpoint.applied.index;
+        assert!(base_is_applied, "a base is not applied yet");
         self.check_open()?;
         self.state.save_checkpoint(&self.journal, &self.directory, checkpoint)
     }
@@ -198,8 +208,9 @@ impl Log {
         self.remove_front(self.segments.len() - 1).map(drop)
     }
 
-    /// Removes the sealed segments that end by `index`, which a durable checkpoint's base has
-    /// reached. Readers keep what they hold. Overridden segments go too.
+    /// Removes the sealed segments that end by both `index` and the checkpoint's base. The caller
+    /// must make sure that a durable checkpoint's base has reached `index`. Readers keep what they
+    /// hold. Overridden segments are removed too, if the headers that override them are durable.
     ///
     /// Closing a large file takes a while, so the caller chooses where to drop the segments.
     pub fn evict(&mut self, index: u64) -> io::Result<Vec<Segment>> {
@@ -215,6 +226,8 @@ impl Log {
         self.check_open()?;
         let (removed, mut unused): (Vec<_>, Vec<_>) =
             self.segments.drain(..count).map(|stored| (stored.segment, stored.tracked)).unzip();
+        // A segment is created with its header, so the first sync makes both its name and its
+        // header durable.
         if self.unsynced.iter().all(|file| file.has_durable_name()) {
             unused.append(&mut self.overridden);
         }
@@ -237,7 +250,8 @@ impl Log {
         let segment = segment.inspect_err(|_| _ = self.journal.remove(&tracked.path))?;
         let kept = self.segments.partition_point(|stored| stored.segment.start().index < at.index);
         let replaced = self.segments.split_off(kept);
-        self.checked.split_off(&at.index);
+        // Forgets the batches from `at` on, which the new segment replaces.
+        drop(self.checked.split_off(&at.index));
         self.unsynced.push(tracked.clone());
         self.segments.push_back(StoredSegment { segment, tracked });
         for stored in replaced {

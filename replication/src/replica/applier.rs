@@ -48,7 +48,7 @@ impl Applier {
             waiter.answer(outcome);
         }
         match state.applied.term == term_before {
-            true => self.0.wake_if_idle(),
+            true => self.0.notify_of_entry(),
             false => self.0.wake.notify_one(),
         }
         Ok(state.applied.index >= end_index)

@@ -19,7 +19,7 @@ pub struct UnsyncedRecords {
 
 impl UnsyncedRecords {
     /// Counts an append of `records`, and says whether it may go without a sync.
-    pub fn admit(
+    pub fn try_defer_sync(
         &mut self,
         records: u64,
         limits: FlushLimits,

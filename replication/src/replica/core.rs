@@ -37,8 +37,9 @@ pub struct Core {
     pub checkpointing: tokio::sync::Mutex<()>,
     /// Wakes the driver.
     pub wake: Notify,
-    /// The driver is asleep with no timer, and must be woken for the next entry.
-    pub driver_is_idle: AtomicBool,
+    /// The driver wants to be woken by the next entry, because it has no timer that will do
+    /// instead.
+    pub wake_on_next_entry: AtomicBool,
 }
 
 pub struct ReplicaState {
@@ -156,13 +157,13 @@ impl Core {
             flushes: Flushes::default(),
             checkpointing: tokio::sync::Mutex::default(),
             wake: Notify::new(),
-            driver_is_idle: AtomicBool::new(false),
+            wake_on_next_entry: AtomicBool::new(false),
         })
     }
 
     /// Wakes the driver if it has asked to hear of the next entry.
-    pub fn wake_if_idle(&self) {
-        if self.driver_is_idle.swap(false, Ordering::SeqCst) {
+    pub fn notify_of_entry(&self) {
+        if self.wake_on_next_entry.swap(false, Ordering::SeqCst) {
             self.wake.notify_one();
         }
     }

@@ -27,8 +27,9 @@ use crate::raft::{Types, Vote};
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
 /// Recovery reads again what was written since the last checkpoint.
 const CHECKPOINT_DELAY: Duration = Duration::from_secs(5);
-/// A checkpoint syncs the log. By this age the kernel has mostly written it back unasked.
-const CHECKPOINT_DELAY_CACHING: Duration = Duration::from_secs(60);
+/// The delay for a topic with `write.caching`. A checkpoint syncs the log, and by this age the
+/// kernel has written most of the log back by itself, so the sync is cheap.
+const CHECKPOINT_DELAY_WITH_WRITE_CACHING: Duration = Duration::from_secs(60);
 /// The preferred leader takes over once it has been live, and the present leader has led, for this
 /// long.
 const PREFERRED_LEADER_DELAY: Duration = Duration::from_secs(5);
@@ -105,7 +106,9 @@ impl ReplicaDriver<'_> {
     /// Returns whether Raft still runs.
     async fn step(&mut self, peers_changed: bool) -> bool {
         let (replica, now) = (self.replica, Instant::now());
-        replica.core.driver_is_idle.store(true, Ordering::SeqCst);
+        // Set before the state is read, so that no entry is missed. The step clears it again if a
+        // timer will do instead.
+        replica.core.wake_on_next_entry.store(true, Ordering::SeqCst);
         let metrics = replica.raft.metrics().borrow_watched().clone();
         if metrics.running_state.is_err() {
             return false;
@@ -117,7 +120,9 @@ impl ReplicaDriver<'_> {
         let committed = metrics.membership_config == metrics.committed_membership_config;
         let target = {
             let mut membership = replica.membership.lock();
-            membership.members_are_settled = committed && members.voters.len() == 1;
+            // `voters` is a list of sets. It has two during a change (joint consensus).
+            let has_one_voter_set = members.voters.len() == 1;
+            membership.members_are_settled = committed && has_one_voter_set;
             membership.members.clone_from(&members);
             membership.target.clone()
         };
@@ -147,11 +152,11 @@ impl ReplicaDriver<'_> {
             // A leader that stored its own removal and then crashed may have the only copy of that
             // entry. The others still need its vote, which it refuses because its log is longer. So
             // it has to be elected, and finish the change.
-            let before = Members::from(metrics.committed_membership_config.membership());
-            let was_voter = before.is_voter(replica.transport.me())
+            let committed_members = Members::from(metrics.committed_membership_config.membership());
+            let was_voter = committed_members.is_voter(replica.transport.me())
                 && !planted("leaving-voter-never-campaigns");
-            let may_campaign = was_voter || members.is_voter(replica.transport.me());
-            self.follow(metrics.vote, &members, may_campaign, &target, now).await;
+            let is_or_was_voter = was_voter || members.is_voter(replica.transport.me());
+            self.follow(metrics.vote, &members, is_or_was_voter, &target, now).await;
             self.request_commit_index(now);
         }
         self.schedule_checkpoint(now);
@@ -172,12 +177,15 @@ impl ReplicaDriver<'_> {
         let held = |id| {
             metrics.replication.as_ref()?.get(&id).copied().flatten().map(|last| last.index + 1)
         };
-        let seen = members.all().into_iter().map(|id| match id == replica.transport.me() {
-            true => (id, true, applied),
-            false => (id, replica.transport.is_live(id), held(id).unwrap_or(0)),
+        let seen = members.all().into_iter().map(|id| {
+            let is_me = id == replica.transport.me();
+            let is_live = is_me || replica.transport.is_live(id);
+            let end_index = if is_me { applied } else { held(id).unwrap_or(0) };
+            (id, is_live, end_index)
         });
-        let is_won = self.leadership.is_none() && term.0 > 1;
-        replica.transport.elections.fetch_add(is_won.into(), Ordering::Relaxed);
+        // The metric counts takeovers. In term 1 a new Raft group only gets its first leader.
+        let is_takeover = self.leadership.is_none() && term.0 > 1;
+        replica.transport.elections.fetch_add(is_takeover.into(), Ordering::Relaxed);
         let mut leadership = self.leadership.take().unwrap_or_else(|| Leadership::new(term, now));
         leadership.observe(now, applied, seen);
         leadership
@@ -204,7 +212,7 @@ impl ReplicaDriver<'_> {
 
     /// Schedules another step soon. Until then, new entries do not wake the driver.
     fn poll_again(&mut self, now: Instant) {
-        self.replica.core.driver_is_idle.store(false, Ordering::SeqCst);
+        self.replica.core.wake_on_next_entry.store(false, Ordering::SeqCst);
         self.wake_by(now + POLL_INTERVAL);
     }
 
@@ -218,7 +226,8 @@ impl ReplicaDriver<'_> {
 
     fn step_down(&self) {
         self.set_leading(None);
-        self.replica.transport.claim(&**self.replica, self.replica.group, None);
+        // Withdraws the claim, so that the peers no longer take this node for the leader.
+        self.replica.transport.set_claim_of(&**self.replica, self.replica.group, None);
         self.replica.core.state.lock().abandon_waiters();
     }
 
@@ -226,7 +235,7 @@ impl ReplicaDriver<'_> {
         &mut self,
         vote: Vote,
         members: &Members,
-        may_campaign: bool,
+        is_or_was_voter: bool,
         target: &TargetMembership,
         now: Instant,
     ) {
@@ -243,24 +252,25 @@ impl ReplicaDriver<'_> {
             replica.probe_leader();
             self.wake_by(now + 2 * POLL_INTERVAL);
         }
+        // `is_leaving` is about the whole node, which gives up all its leaderships before it stops.
         if led
-            || !replica.may_vote_for(None)
-            || !may_campaign
+            || !replica.is_fit_to_lead()
+            || !is_or_was_voter
             || !members.has_quorum(|id| transport.is_live(id))
             || transport.is_leaving(me)
         {
             return self.campaign.reset(term);
         }
         let rivals = self.candidates(members, target).take_while(|&id| id != me).count();
-        let (go, again) = self.campaign.decide(now, term, rivals as u32);
-        if go {
+        let (should_campaign, decide_again_at) = self.campaign.decide(now, term, rivals as u32);
+        if should_campaign {
             // openraft skips a pre-vote while the old leader's lease runs. A transfer request ends
             // the lease, and a transfer to a node that does not exist has no other effect.
             let to_nobody = TransferLeaderRequest::new(vote, u64::MAX.into(), None);
             replica.raft.handle_transfer_leader(to_nobody).await.ok();
             replica.raft.trigger().elect(true).await.ok();
         }
-        self.wake_by(again);
+        self.wake_by(decide_again_at);
     }
 
     /// The voters that could lead, best first.
@@ -297,7 +307,7 @@ impl ReplicaDriver<'_> {
             .all()
             .into_iter()
             .filter(|&id| members.is_voter(id) && leadership.is_in_sync(id, now));
-        transport.claim(
+        transport.set_claim_of(
             &**replica,
             replica.group,
             Some(Claim { term, in_sync: in_sync.map(|id| id.node).collect() }),
@@ -381,7 +391,7 @@ impl ReplicaDriver<'_> {
     }
 
     fn schedule_checkpoint(&mut self, now: Instant) {
-        let (behind, caching) = {
+        let (needs_checkpoint, caching) = {
             let state = self.replica.core.state.lock();
             (state.is_ahead_of_checkpoint(), state.policy.write_caching)
         };
@@ -389,7 +399,7 @@ impl ReplicaDriver<'_> {
             CheckpointStatus::Running(task) if !task.is_finished() => {
                 CheckpointStatus::Running(task)
             }
-            _ if !behind => CheckpointStatus::Current,
+            _ if !needs_checkpoint => CheckpointStatus::Current,
             CheckpointStatus::Due(time) if now >= time => {
                 let replica = self.replica.clone();
                 CheckpointStatus::Running(tokio::spawn(async move {
@@ -403,7 +413,7 @@ impl ReplicaDriver<'_> {
             }
             CheckpointStatus::Due(time) => CheckpointStatus::Due(time),
             _ => CheckpointStatus::Due(
-                now + if caching { CHECKPOINT_DELAY_CACHING } else { CHECKPOINT_DELAY },
+                now + if caching { CHECKPOINT_DELAY_WITH_WRITE_CACHING } else { CHECKPOINT_DELAY },
             ),
         };
         match self.checkpoint {
@@ -411,11 +421,12 @@ impl ReplicaDriver<'_> {
             CheckpointStatus::Running(_) => self.poll_again(now),
             CheckpointStatus::Due(time) => {
                 self.wake_by(time);
-                // Only a leader with followers has other reasons to hear of each entry.
+                // The timer covers the checkpoint, so a follower or a lone leader need not wake for
+                // new entries. A leader with followers still must, to track their progress.
                 if self.leadership.is_none()
                     || self.replica.membership.lock().members.all().len() == 1
                 {
-                    self.replica.core.driver_is_idle.store(false, Ordering::SeqCst);
+                    self.replica.core.wake_on_next_entry.store(false, Ordering::SeqCst);
                 }
             }
         }

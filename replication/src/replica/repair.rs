@@ -91,8 +91,8 @@ impl Replica {
         state.log.catch_up_target_at(state.applied).is_some()
     }
 
-    /// Whether the replica may vote for a candidate whose log ends with `last`. With `None`,
-    /// whether the replica may be a candidate itself.
+    /// Whether the replica may vote for a candidate whose log ends with `last`. `None` is an empty
+    /// log, which gets a vote only if the replica has no catch-up target.
     pub(crate) fn may_vote_for(&self, last: Option<EntryId>) -> bool {
         let end =
             last.map(|EntryId(term, index)| CatchUpTarget { term, index: index.saturating_add(1) });
@@ -102,9 +102,14 @@ impl Replica {
         !self.transport.must_query_peers(self.group) && end >= log.catch_up_target().max(target)
     }
 
+    /// Whether the replica may be a candidate: it has no catch-up target left to reach or to learn.
+    pub(crate) fn is_fit_to_lead(&self) -> bool {
+        self.may_vote_for(None)
+    }
+
     /// Whether the node's disk was rolled back, and this replica has yet to catch up.
     pub fn is_behind_peers(&self) -> bool {
-        self.transport.is_rolled_back() && self.leading().is_none() && !self.may_vote_for(None)
+        self.transport.is_rolled_back() && self.leading().is_none() && !self.is_fit_to_lead()
     }
 
     /// Asks the other members for the term and the log's end that cover all that this replica may

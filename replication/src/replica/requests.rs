@@ -43,7 +43,7 @@ impl Replica {
                 None
             }
             RaftRequest::Vote { last, .. } if !self.may_vote_for(last) => None,
-            RaftRequest::Transfer { .. } if !self.may_vote_for(None) => None,
+            RaftRequest::Transfer { .. } if !self.is_fit_to_lead() => None,
             RaftRequest::Append { vote, after, commit, entries } => {
                 let entries = unpack_entries(vote.0, after, entries, payload)?;
                 self.append(vote, after, commit, entries).await?

@@ -21,7 +21,8 @@ use crate::raft::{self, Entry, LogId, Types, Vote, log_id_before};
 
 /// One append to a follower ends with the entry that passes this size.
 const APPEND_BYTES: usize = 1 << 20;
-/// A follower waits this long for a damaged entry to be repaired, and then asks again.
+/// When the leader meets a damaged entry in a read for a follower, it waits this long for the
+/// repair. It then returns no entries, and openraft reads again.
 const REPAIR_WAIT: Duration = Duration::from_millis(250);
 
 #[derive(Clone)]
@@ -35,14 +36,18 @@ impl LogStore {
 
     /// The part of `range` that the log holds.
     fn held(&self, range: impl RangeBounds<u64>) -> Range<u64> {
-        let index = |bound: Bound<&u64>, after_included: bool| match bound {
-            Bound::Included(index) => Some(index + u64::from(after_included)),
-            Bound::Excluded(index) => Some(index + u64::from(!after_included)),
-            Bound::Unbounded => None,
+        let start = match range.start_bound() {
+            Bound::Included(&index) => index,
+            Bound::Excluded(&index) => index + 1,
+            Bound::Unbounded => 0,
+        };
+        let end = match range.end_bound() {
+            Bound::Included(&index) => index + 1,
+            Bound::Excluded(&index) => index,
+            Bound::Unbounded => u64::MAX,
         };
         let log = &self.0.state.lock().log;
-        let start = index(range.start_bound(), false).unwrap_or(0).max(log.start().index);
-        start..index(range.end_bound(), true).unwrap_or(u64::MAX).min(log.end().index)
+        start.max(log.start().index)..end.min(log.end().index)
     }
 }
 
@@ -85,9 +90,10 @@ impl RaftLogReader<Types> for LogStore {
         }
     }
 
-    /// Only the applier reads this stream, and it takes the entries' content from the core, so most
-    /// entries here are blanks. Raft answers a change of members from the entry itself, so a
-    /// membership entry that may have a proposer is returned whole.
+    /// This stream feeds our applier, which takes each entry's content and term from [`Core`]. So
+    /// most entries here are blanks, whose `Term(0)` is only a placeholder. The exception is a
+    /// membership entry that may have a proposer: openraft builds its answer to `change_membership`
+    /// from the entry itself, so that entry is returned whole.
     async fn entries_stream<R: RangeBounds<u64> + Clone + Debug + Send>(
         &mut self,
         range: R,
@@ -137,7 +143,8 @@ impl RaftLogStorage<Types> for LogStore {
             let old_term = state.vote.map_or(0, |old| old.leader_id.term);
             assert!(old_term <= vote.leader_id.term, "the vote {vote} is below term {old_term}");
             state.vote = Some(*vote);
-            // Within a term a vote changes only to name the winner, which is safe to forget.
+            // The first vote of a term is saved, and stays on disk. A later change within the term
+            // only names the election's winner, so that change need not be saved.
             let term = Term(vote.leader_id.term);
             if state.log.vote().is_some_and(|saved| saved.term == term || planted("vote-not-saved"))
             {
@@ -202,16 +209,16 @@ impl RaftLogStorage<Types> for LogStore {
         let are_records = stored.iter().all(|entry| matches!(entry.payload, Payload::Batch(_)));
         let record_count = (at.offset - first_offset) as u64;
         let start_timer = |due| drop(tokio::spawn(sync_later(Arc::downgrade(&self.0), due)));
-        let is_cached = state.policy.write_caching
-            && are_records
-            && state.cached.admit(record_count, state.policy.flush_limits, start_timer);
+        let may_cache = state.policy.write_caching && are_records;
+        let is_cached = may_cache
+            && state.cached.try_defer_sync(record_count, state.policy.flush_limits, start_timer);
         if is_cached || planted("ack-before-sync") {
             flushed(Ok(()));
         } else {
             state.cached.note_sync();
             state.log.sync(flushed);
         }
-        self.0.wake_if_idle();
+        self.0.notify_of_entry();
         Ok(())
     }
 
@@ -219,6 +226,7 @@ impl RaftLogStorage<Types> for LogStore {
     /// as it was, which is safe, because nothing has been acknowledged in place of those entries.
     async fn truncate_after(&mut self, last: Option<LogId>) -> io::Result<()> {
         // A later sync skips the files that are dropped here, so it can't vouch for their appends.
+        // The planted bug removes this wait as well as the one in `save_vote`.
         if !planted("vote-overtakes-appends") {
             self.0.flushes.drained().await?;
         }
@@ -235,8 +243,10 @@ impl RaftLogStorage<Types> for LogStore {
         Ok(())
     }
 
-    /// The files stay until they are evicted. A follower that needs them gets a snapshot anyway.
-    /// Nothing is written here, and openraft does not move its flushed mark for a purge.
+    /// The files stay until they are evicted, but a follower that needs the purged entries gets a
+    /// snapshot even while the files are here. Unlike a vote, a purge need not wait for earlier
+    /// syncs: it writes nothing, and openraft does not take it to mean that earlier appends are
+    /// durable.
     async fn purge(&mut self, last: LogId) -> io::Result<()> {
         self.0.state.lock().purge(last.index)
     }

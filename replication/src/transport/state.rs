@@ -294,7 +294,12 @@ impl Transport {
     }
 
     /// Sets this node's claim to `group`, unless `replica` has been closed.
-    pub(crate) fn claim(&self, replica: &dyn LocalReplica, group: RaftGroup, claim: Option<Claim>) {
+    pub(crate) fn set_claim_of(
+        &self,
+        replica: &dyn LocalReplica,
+        group: RaftGroup,
+        claim: Option<Claim>,
+    ) {
         if self
             .replicas
             .read()

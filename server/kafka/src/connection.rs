@@ -27,7 +27,8 @@ use crate::session::Session;
 const PENDING_BYTES_MAX: usize = 16 << 20;
 /// Every request counts as at least this much, which bounds their number.
 const PENDING_BYTES_MIN: usize = 16 << 10;
-/// Answers that are ready go out together, up to this size. Larger ones count against the budget.
+/// Responses that are ready go out in one write, up to this size. A larger write counts against the
+/// node's budget for unread responses, `Memory::answers`.
 const WRITE_BYTES_MAX: usize = 64 << 10;
 /// A response holds files and cache blocks, so a client has only this long to read it.
 const SEND_TIME_MAX: Duration = Duration::from_secs(120);
@@ -44,7 +45,8 @@ struct Pending {
     reply: Reply,
     /// A produce request waits for the disk, so its wait is never the client's fault.
     is_produce: bool,
-    _share: OwnedSemaphorePermit,
+    /// The request's part of `PENDING_BYTES_MAX`, which is freed when this is dropped.
+    _permit: OwnedSemaphorePermit,
 }
 
 impl Broker {
@@ -65,7 +67,7 @@ impl Broker {
 
 async fn accept(broker: Arc<Broker>, endpoint: Endpoint, listener: Box<dyn Listener>) {
     let limits = broker.config;
-    let mut was_well = true;
+    let mut was_refusing = false;
     loop {
         let refusal = match listener.accept().await {
             Ok(_) if broker.metrics.connections.get() as usize >= limits.connections_max => {
@@ -83,11 +85,11 @@ async fn accept(broker: Arc<Broker>, endpoint: Endpoint, listener: Box<dyn Liste
                 Some(error.to_string())
             }
         };
-        if let (true, Some(refusal)) =
-            (std::mem::replace(&mut was_well, refusal.is_none()), refusal)
-        {
+        // Only the first of a run of refusals is logged.
+        if !was_refusing && let Some(refusal) = &refusal {
             tracing::warn!("can't accept a connection: {refusal}");
         }
+        was_refusing = refusal.is_some();
     }
 }
 
@@ -126,7 +128,8 @@ async fn read(
     let room = Arc::new(Semaphore::new(PENDING_BYTES_MAX));
     loop {
         let login_deadline = session.login_deadline();
-        // A produce request's pause is known at once, and a fetch's only once it is answered.
+        // A client that is over a quota is throttled by a pause. A produce request's pause is known
+        // as soon as the request has begun, so it is waited out here.
         session.pause.wait().await;
         let admission = async {
             // No more requests are read from a client that is not reading its responses.
@@ -136,14 +139,18 @@ async fn read(
                 None => frames.next().await?,
             };
             let is_produce = dispatch::is_produce(&frame);
-            let size_bytes = if is_produce { frame.len() } else { usize::MAX };
-            let share = size_bytes.clamp(PENDING_BYTES_MIN, PENDING_BYTES_MAX) as u32;
-            let share = room.clone().acquire_many_owned(share).await.map_err(io::Error::other)?;
-            io::Result::Ok((frame, is_produce, share))
+            // Any other request takes all the room, which is what makes it run alone.
+            let size_bytes = if is_produce { frame.len() } else { PENDING_BYTES_MAX };
+            let room_bytes = size_bytes.clamp(PENDING_BYTES_MIN, PENDING_BYTES_MAX) as u32;
+            let permit =
+                room.clone().acquire_many_owned(room_bytes).await.map_err(io::Error::other)?;
+            io::Result::Ok((frame, is_produce, permit))
         };
         let left = login_deadline.map(|deadline| deadline - Instant::now());
-        let (frame, is_produce, _share) =
+        let (frame, is_produce, _permit) =
             timeout(left.unwrap_or(broker.config.idle_time_max), admission).await??;
+        // A fetch's pause is known only once the fetch is answered, which may have happened while
+        // this request waited for room.
         if !is_produce {
             let usage = frames.usage();
             let is_starving_others = || usage.holds_exhausted_budget();
@@ -164,7 +171,9 @@ async fn read(
                 io::Error::new(io::ErrorKind::PermissionDenied, error)
             }
         })?;
-        queue.send(Pending { reply, is_produce, _share }).map_err(|_| io::ErrorKind::BrokenPipe)?;
+        queue
+            .send(Pending { reply, is_produce, _permit })
+            .map_err(|_| io::ErrorKind::BrokenPipe)?;
         if session.is_over() {
             return Err(io::Error::new(io::ErrorKind::PermissionDenied, "its login has failed"));
         }
@@ -179,11 +188,12 @@ struct ResponseWriter<'a> {
 }
 
 impl ResponseWriter<'_> {
-    /// Ends when the connection has to close.
+    /// Ends when the connection has to close. A reply that resolves to `None` asks for that, and so
+    /// does a wait that starves other clients.
     async fn write(&self, mut queued: mpsc::UnboundedReceiver<Pending>) -> Option<()> {
         let mut next = None;
         loop {
-            let Pending { reply, is_produce, _share } = match next.take() {
+            let Pending { reply, is_produce, _permit } = match next.take() {
                 Some(pending) => pending,
                 None => queued.recv().await?,
             };
@@ -194,8 +204,8 @@ impl ResponseWriter<'_> {
                         .await??
                 }
             };
-            let (mut size_bytes, mut goes_on) = (held_bytes(&chunks), true);
-            while goes_on
+            let (mut size_bytes, mut must_close) = (held_bytes(&chunks), false);
+            while !must_close
                 && size_bytes < WRITE_BYTES_MAX
                 && let Ok(mut pending) = queued.try_recv()
             {
@@ -204,7 +214,7 @@ impl ResponseWriter<'_> {
                         size_bytes += held_bytes(&more);
                         chunks.extend(more);
                     }
-                    Some(None) => goes_on = false,
+                    Some(None) => must_close = true,
                     None => {
                         next = Some(pending);
                         break;
@@ -212,7 +222,9 @@ impl ResponseWriter<'_> {
                 }
             }
             self.send(&chunks, if size_bytes > WRITE_BYTES_MAX { size_bytes } else { 0 }).await?;
-            goes_on.then_some(())?;
+            if must_close {
+                return None;
+            }
         }
     }
 
@@ -220,18 +232,27 @@ impl ResponseWriter<'_> {
         let (charge, mut writer) = (self.answers.charge(counted_bytes), self.writer.lock().await);
         let is_starving_others = || self.usage.holds_exhausted_budget() || charge.is_over_budget();
         let sending = async {
-            let mut stride_bytes = 0;
-            for stride in chunks.split_inclusive(|chunk| {
-                stride_bytes = stride_bytes % STRIDE_BYTES + held_bytes(slice::from_ref(chunk));
-                stride_bytes >= STRIDE_BYTES
-            }) {
+            for stride in strides(chunks) {
                 wait_unless_starving_others(writer.send(stride), is_starving_others).await?.ok()?;
             }
             Some(())
         };
+        // Beyond the overdraft, the connection closes unless the socket takes the response at once.
+        // `timeout` polls the send before it looks at the clock, so a zero limit still allows a
+        // try.
         let time_limit = if charge.is_beyond(OVERDRAFT) { Duration::ZERO } else { SEND_TIME_MAX };
         timeout(time_limit, sending).await.ok()?
     }
+}
+
+/// Splits `chunks` each time that the memory they hold passes a multiple of [`STRIDE_BYTES`].
+fn strides(chunks: &[Chunk]) -> impl Iterator<Item = &[Chunk]> {
+    let mut total_bytes = 0;
+    chunks.split_inclusive(move |chunk| {
+        let strides_before = total_bytes / STRIDE_BYTES;
+        total_bytes += held_bytes(slice::from_ref(chunk));
+        total_bytes / STRIDE_BYTES > strides_before
+    })
 }
 
 /// A range of a file takes no memory.

@@ -108,25 +108,27 @@ impl Parts {
 }
 
 async fn join(
-    all: &Config,
+    config: &Config,
     host: Host,
     mut listeners: BTreeMap<String, (String, u16)>,
 ) -> Result<Joined, NodeError> {
-    let config = all.cluster();
-    let network = host.network_under(&all.peer_tls);
-    let (peer_listener, peer_address) = bind_peers(all, &*network).await?;
+    let cluster_config = config.cluster();
+    let network = host.network_under(&config.peer_tls);
+    let (peer_listener, peer_address) = bind_peers(config, &*network).await?;
+    // The default Kafka listener has the empty name. The catalog keeps its address apart from those
+    // of the named listeners, and has an empty address if there is no default listener.
     let (advertised_host, port) = listeners.remove("").unwrap_or_default();
 
-    let mut file = IdentityFile::open(&config, &host)?;
+    let mut file = IdentityFile::open(&cluster_config, &host)?;
     let registration = catalog::Node {
         incarnation: file.identity.incarnation,
         host: advertised_host,
         port,
         peer_address: peer_address.clone(),
-        rack: all.rack.clone(),
+        rack: config.rack.clone(),
         draining: false,
         listeners,
-        feature_level: config.feature_level_max,
+        feature_level: cluster_config.feature_level_max,
     };
     let transport = Transport::new(
         network,
@@ -134,16 +136,19 @@ async fn join(
         file.identity.replica(),
         peer_address.unwrap_or_default(),
     );
-    let history =
-        DiskHistory::open(&config, &host, &transport, file.identity.membership.is_none())?;
+    let is_new_disk = file.identity.membership.is_none();
+    let history = DiskHistory::open(&cluster_config, &host, &transport, is_new_disk)?;
+    // Peers must hear the machine's own clock, so this comes before `host` gets the cluster clock.
+    // The cluster clock follows the peers' clocks, so one wrong clock could be counted twice.
     transport.share_clock(host.clock.clone());
-    let restored = RestoreState::load(&config, &host, file.identity.membership).await?;
+    let restored = RestoreState::load(&cluster_config, &host, file.identity.membership).await?;
     let restored_ms = restored.as_ref().and_then(RestoreState::last_append_ms);
-    let clock = ClusterClock::open(&config, &host, restored_ms)?;
+    let clock = ClusterClock::open(&cluster_config, &host, restored_ms)?;
     let host = Host { clock: clock.clone(), ..host };
 
     let restored_owner = restored.as_ref().map(|restored| restored.owner);
-    // A node that has a cluster must never look empty to its peers.
+    // The cluster id is set before any peer is answered. Peers would otherwise take this node for
+    // an empty one, and might found a second cluster.
     if let Some(owner) = file.identity.membership.map(|it| it.owner).or(restored_owner) {
         transport.set_cluster(peer_cluster_id(owner));
     }
@@ -151,11 +156,19 @@ async fn join(
         tokio::spawn(transport.clone().serve(listener));
     }
     let peers = Peers::new(transport.clone());
-    let membership =
-        enter_cluster(&config, &host, &transport, &peers, &mut file, &registration, restored_owner)
-            .await?;
-    let store = claim_store(&config, &mut file, membership).await?;
+    let membership = enter_cluster(
+        &cluster_config,
+        &host,
+        &transport,
+        &peers,
+        &mut file,
+        &registration,
+        restored_owner,
+    )
+    .await?;
+    let store = claim_store(&cluster_config, &mut file, membership).await?;
     let membership = Membership { has_store: store.is_some(), ..membership };
-    let member = Member { config, host, clock, membership, registration, transport, peers };
+    let member =
+        Member { config: cluster_config, host, clock, membership, registration, transport, peers };
     Ok(Joined { member, store, history, restored })
 }

@@ -14,7 +14,7 @@ use kafka_protocol::ResponseError;
 
 use crate::partition::{Partition, replication_error};
 use crate::resources::Resources;
-use crate::state::placed;
+use crate::state::with_required_offset;
 
 /// That is 2,048 batches without records.
 const GAP_MAX: i64 = 1 << 42;
@@ -88,12 +88,16 @@ fn lay_out(
              topic here, and mirror again"
         ));
     }
-    let markers = markers.zip(from.0..first.0).map(|(marker, at)| placed(&marker, Offset(at)));
+    let markers =
+        markers.zip(from.0..first.0).map(|(marker, at)| with_required_offset(&marker, Offset(at)));
     let mut laid: Vec<_> = markers.collect();
     let mut next = from + laid.len() as i64;
     let fill = |laid: &mut Vec<Bytes>, from: Offset, until: Offset| {
         for base in (from.0..until.0).step_by(i32::MAX as usize).map(Offset) {
-            laid.push(placed(&batch::filler((until - base).min(i32::MAX.into()) as i32), base));
+            laid.push(with_required_offset(
+                &batch::filler((until - base).min(i32::MAX.into()) as i32),
+                base,
+            ));
         }
     };
     for batch in Batches(records) {
@@ -116,7 +120,7 @@ fn lay_out(
             return Err(faulty(&"its offsets are out of order"));
         }
         fill(&mut laid, next, header.base_offset);
-        laid.push(placed(batch, header.base_offset));
+        laid.push(with_required_offset(batch, header.base_offset));
         next = end;
     }
     fill(&mut laid, next, until);

@@ -17,9 +17,9 @@ pub struct BucketFollower {
 }
 
 impl BucketFollower {
-    pub fn touch(&self) -> Result<(), ResponseError> {
+    /// Asks for a look-up of the root, and does not wait for it.
+    pub fn note_reader(&self) {
         self.wanted.notify_one();
-        Ok(())
     }
 
     /// Returns once a look-up that began after the call has succeeded.

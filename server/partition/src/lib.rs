@@ -54,7 +54,7 @@ pub use backpressure::{HOLD_TIME, Hold, SetHolds};
 pub use extents::partitions_of;
 pub use offsets::OffsetQuery;
 pub use origin::{EPOCH_LEAP, read_published_snapshot, restart_point_of};
-pub use partition::{LEADER_WAIT, Partition, check_epoch, replication_error};
+pub use partition::{LEADER_WAIT, Partition, PartitionSettings, check_epoch, replication_error};
 pub use partitions::Partitions;
 pub use read::{Batches, Read, Records};
 pub use records::{ReadRequest, ReadResult};

@@ -24,32 +24,48 @@ use crate::resources::Resources;
 use crate::state::{PartitionCommand, PartitionState};
 use crate::verifications::Verifications;
 
-/// How long a request waits for an election here that is all but won.
+/// How long a request waits for this node to become the leader, in case an election or a leadership
+/// transfer is about to end.
 pub const LEADER_WAIT: Duration = Duration::from_millis(500);
 
 pub struct Partition {
     pub id: PartitionId,
     pub state: Arc<PartitionState>,
+    /// Keeps this replica from serving until it is known not to be behind the bucket, as it could
+    /// be after a rollback of its disk.
     pub check: BucketCheck,
     pub(crate) source: Source,
     pub(crate) resources: Arc<Resources>,
-    /// The topic's settings, and whether the bucket may hold some of it.
-    pub(crate) settings: Mutex<(TopicSettings, bool)>,
+    pub(crate) settings: Mutex<PartitionSettings>,
     pub(crate) reconfigured: Notify,
+    /// The leader's checks that a producer's transaction includes this partition (KIP-890).
     pub(crate) verifications: Mutex<Verifications>,
     /// The rounds of housekeeping since anything happened.
     pub(crate) idle_rounds: AtomicU32,
-    /// [`Partition::local_bytes`], as of the last round that was due.
+    /// [`Partition::local_bytes`], as of the last round of housekeeping that this partition took
+    /// part in. An idle partition skips most rounds.
     pub(crate) measured_bytes: AtomicU64,
     /// A round of housekeeping is under way.
     pub(crate) is_busy: AtomicBool,
     pub(crate) next_search: Mutex<NextSearch>,
     /// The failed reads that were logged lately.
     pub(crate) logged_errors: Mutex<Vec<(Instant, String)>>,
+    /// A read has found an object in the bucket lost, so the leader should upload it again.
     pub(crate) needs_repair: AtomicBool,
-    pub(crate) is_bucket_overdue: AtomicBool,
+    /// A fetch has given up on a read from the bucket, and no such read has succeeded since.
+    pub(crate) is_bucket_read_overdue: AtomicBool,
+    /// The log has damaged records with no good copy, so appends are refused.
     pub(crate) is_halted: AtomicBool,
+    /// Cancelled when this node closes the partition, which ends its background work.
     pub(crate) closed: CancellationToken,
+}
+
+/// What the catalog says about a partition's topic.
+#[derive(Clone, Copy, PartialEq)]
+pub struct PartitionSettings {
+    pub topic: TopicSettings,
+    /// The topic is or was tiered, so the bucket may hold some of it.
+    pub tiered_ever: bool,
 }
 
 pub enum Source {
@@ -89,7 +105,7 @@ impl Partition {
     pub(crate) async fn open(
         resources: &Arc<Resources>,
         id: PartitionId,
-        settings: (TopicSettings, bool),
+        settings: PartitionSettings,
         target: TargetMembership,
         initial_state: InitialState,
     ) -> io::Result<Arc<Partition>> {
@@ -100,7 +116,7 @@ impl Partition {
         let source = if resources.cluster.config.read_only {
             Source::Bucket(BucketFollower::default())
         } else {
-            let (group, policy) = (RaftGroup::Partition(id), policy(&settings.0));
+            let (group, policy) = (RaftGroup::Partition(id), policy(&settings.topic));
             let replica = Replica::open(
                 &resources.cluster.transport,
                 &resources.cluster.journal,
@@ -131,7 +147,7 @@ impl Partition {
             next_search: Mutex::default(),
             logged_errors: Mutex::default(),
             needs_repair: AtomicBool::new(false),
-            is_bucket_overdue: AtomicBool::new(false),
+            is_bucket_read_overdue: AtomicBool::new(false),
             is_halted: AtomicBool::new(false),
             closed: resources.cluster.tasks.child_token(),
         }))
@@ -150,15 +166,15 @@ impl Partition {
     }
 
     pub fn settings(&self) -> TopicSettings {
-        self.settings.lock().0
+        self.settings.lock().topic
     }
 
-    pub fn configure(&self, settings: (TopicSettings, bool)) {
+    pub fn configure(&self, settings: PartitionSettings) {
         if std::mem::replace(&mut *self.settings.lock(), settings) == settings {
             return;
         }
         if let Some(replica) = self.replica() {
-            replica.set_policy(policy(&settings.0));
+            replica.set_policy(policy(&settings.topic));
         }
         if let Some(uploader) = self.state.uploader() {
             uploader.changed();
@@ -202,7 +218,12 @@ impl Partition {
             Source::Log(_) => {
                 check_epoch(self.leading().ok_or(ResponseError::NotLeaderOrFollower)?, epoch)
             }
-            Source::Bucket(follower) => follower.touch(),
+            // A read-only node answers for every partition. It only notes that the partition has a
+            // reader, so that the published root is kept fresh.
+            Source::Bucket(bucket) => {
+                bucket.note_reader();
+                Ok(())
+            }
         }
     }
 

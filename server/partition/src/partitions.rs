@@ -6,7 +6,6 @@ use std::sync::Arc;
 
 use esker_cluster::{Cluster, TopicRef};
 use esker_metadata::catalog::Catalog;
-use esker_metadata::settings::TopicSettings;
 use esker_replication::{DamagedReplica, InitialState, TargetMembership};
 use esker_types::{PartitionId, RaftGroup, Term};
 use futures::FutureExt;
@@ -14,7 +13,7 @@ use kafka_protocol::ResponseError;
 use parking_lot::RwLock;
 
 use crate::origin::EPOCH_LEAP;
-use crate::partition::{Partition, Source};
+use crate::partition::{Partition, PartitionSettings, Source};
 use crate::resources::Resources;
 use crate::{read_only, tier};
 
@@ -58,12 +57,11 @@ impl Partitions {
         Ok(partition)
     }
 
-    /// Opens this node's replica, and starts its background work. The second part of `settings`
-    /// says whether the bucket may hold some of the topic.
+    /// Opens this node's replica, and starts its background work.
     pub async fn open(
         &self,
         id: PartitionId,
-        settings: (TopicSettings, bool),
+        settings: PartitionSettings,
         target: TargetMembership,
         initial_state: InitialState,
     ) -> io::Result<()> {

@@ -153,12 +153,12 @@ impl Partition {
     }
 
     /// Whether a fetch has given up on a read from the bucket, and none has succeeded since.
-    pub fn is_bucket_overdue(&self) -> bool {
-        self.is_bucket_overdue.load(Relaxed)
+    pub fn is_bucket_read_overdue(&self) -> bool {
+        self.is_bucket_read_overdue.load(Relaxed)
     }
 
-    pub fn set_bucket_overdue(&self, is_overdue: bool) {
-        self.is_bucket_overdue.store(is_overdue, Relaxed);
+    pub fn set_bucket_read_overdue(&self, is_overdue: bool) {
+        self.is_bucket_read_overdue.store(is_overdue, Relaxed);
     }
 
     /// The size of the committed batches on this disk, from the one that holds `offset`.

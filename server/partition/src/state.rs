@@ -28,6 +28,8 @@ use tokio::sync::Notify;
 pub enum PartitionCommand {
     /// Changes nothing. Once it is applied, so is all that was proposed before it.
     Barrier,
+    /// Raises the log start. The uploader drops the fragments below it later, with a manifest edit
+    /// (`Change::Trim`).
     Trim(Offset),
     /// The shorter form in which an edit is logged when no transaction is open.
     #[serde(rename = "Edit")]
@@ -36,14 +38,22 @@ pub enum PartitionCommand {
     #[serde(rename = "EditAmid")]
     Edit(Edit, OpenTransactions),
     Compacted(Compacted),
+    /// Clears the producers' sequences at a mirror's cut-over, before clients may write. The source
+    /// cluster's producer ids mean nothing here, and this cluster will assign the same ids again.
     ForgetProducers,
 }
 
-/// A batch that may enter the log only at `base`, whatever its producer's sequence. Until the log
-/// assigns its offset, the offset field holds the complement of `base`. A client's batch must have
-/// 0 there.
-pub fn placed(batch: &[u8], base: Offset) -> Bytes {
+/// Marks a mirrored batch, so that it may enter the log only at `base`, whatever its producer's
+/// sequence. Until the log assigns its offset, the offset field holds the bitwise complement of
+/// `base`, which is negative. A client's batch must have 0 there, so the sign tells the two apart.
+pub fn with_required_offset(batch: &[u8], base: Offset) -> Bytes {
     [&(!base.0).to_be_bytes()[..], batch.get(8..).unwrap_or_default()].concat().into()
+}
+
+/// The offset that [`with_required_offset`] has written into `batch`, if any.
+fn required_offset(batch: &[u8]) -> Option<Offset> {
+    let offset_field = i64::from_be_bytes(*batch.first_chunk()?);
+    (offset_field < 0).then_some(Offset(!offset_field))
 }
 
 /// Kafka's `producer.id.expiration.ms`.
@@ -67,9 +77,10 @@ pub struct PartitionSnapshot {
     /// HTTP message ids have their own table, so that they can't evict an idempotent producer's state.
     #[serde(default, skip_serializing_if = "Producers::is_empty")]
     pub messages: Producers,
-    /// Each replica notes these by itself, as it does the times of its producers.
-    #[serde(default, skip_serializing_if = "AppendTimes::is_empty")]
-    pub appended: AppendTimes,
+    /// When the records were appended. Each replica notes these times by its own clock, so replicas
+    /// may differ. No replica's times are too early, so a snapshot can safely replace them.
+    #[serde(rename = "appended", default, skip_serializing_if = "AppendTimes::is_empty")]
+    pub append_times: AppendTimes,
 }
 
 /// What goes into the bucket with a root, as of its end.
@@ -79,13 +90,13 @@ struct Published {
     producers: Producers,
     #[serde(default, skip_serializing_if = "OpenTransactions::is_empty")]
     open: OpenTransactions,
-    #[serde(default, skip_serializing_if = "AppendTimes::is_empty")]
-    appended: AppendTimes,
+    #[serde(rename = "appended", default, skip_serializing_if = "AppendTimes::is_empty")]
+    append_times: AppendTimes,
 }
 
 impl PartitionSnapshot {
     pub fn from_bucket(published: PublishedRoot) -> Result<PartitionSnapshot, FormatError> {
-        let (Published { epochs, producers, open, appended }, root) =
+        let (Published { epochs, producers, open, append_times }, root) =
             (unpack(&published.state)?, published.root);
         let transactions = Transactions::resumed(open.clone(), root.end_offset());
         let state = PartitionSnapshot {
@@ -95,7 +106,7 @@ impl PartitionSnapshot {
             producers,
             transactions,
             open_in_bucket: open,
-            appended,
+            append_times,
             ..PartitionSnapshot::default()
         };
         Ok(state.with_untracked_appends())
@@ -103,8 +114,10 @@ impl PartitionSnapshot {
 
     /// The first release stored no append times with its records.
     fn with_untracked_appends(mut self) -> PartitionSnapshot {
-        if self.appended.is_empty() && self.epochs.at(self.log_start).is_some() {
-            self.appended = AppendTimes::untracked();
+        // Only a log that has applied entries has a leader epoch at its start.
+        let has_history = self.epochs.at(self.log_start).is_some();
+        if self.append_times.is_empty() && has_history {
+            self.append_times = AppendTimes::untracked();
         }
         self
     }
@@ -113,7 +126,8 @@ impl PartitionSnapshot {
         if id >= MESSAGE_IDS_FROM { &mut self.messages } else { &mut self.producers }
     }
 
-    /// An edit of an older version changes nothing, which its proposer sees in the root.
+    /// An edit that was based on a stale version of the root changes nothing. Its proposer finds
+    /// that out by looking at the root.
     fn edit(&mut self, edit: &Edit, open: OpenTransactions) {
         let end = self.root.end_offset();
         if Arc::make_mut(&mut self.root).apply(edit).is_ok() && self.root.end_offset() != end {
@@ -126,8 +140,8 @@ impl PartitionSnapshot {
 #[derive(Clone, Debug)]
 pub struct Bounds {
     pub log_start: Offset,
-    /// Records below this are read from the bucket alone. A disk may still have a value whose
-    /// tombstone has gone from there.
+    /// Records below this are read only from the bucket. The disk is not compacted, so it may still
+    /// have a value that compaction has removed from the bucket along with its tombstone.
     pub compacted_end: Offset,
     /// No transaction is open below this.
     pub last_stable: Offset,
@@ -149,16 +163,18 @@ pub struct PartitionState {
 struct Inner {
     state: PartitionSnapshot,
     high_watermark: Offset,
-    /// After the last batch without a timestamp. It is ahead of the high watermark while a run of
-    /// entries is being applied.
+    /// The offset after the last batch without a timestamp. It is ahead of the high watermark while
+    /// a run of entries is being applied. An append-time mark takes over the note that such a batch
+    /// exists, so the mark must reach this far to cover the batch.
     unstamped_end: Offset,
     /// On a leader: the producers with batches that are in the log and not yet applied, each with
     /// the offset of its last. They hold for one epoch.
     ahead: BTreeMap<i64, (Producer, Offset)>,
     ahead_epoch: i32,
     applied_bytes: u64,
-    /// The uploader's backlog is at most `applied_bytes` less this.
-    uploaded_bytes: i64,
+    /// The uploader's backlog is at most `applied_bytes` less this. It is negative if the backlog
+    /// includes batches that this process has not applied.
+    backlog_baseline_bytes: i64,
     uploader: Option<Uploader>,
     watchers: Vec<Weak<Notify>>,
 }
@@ -228,13 +244,13 @@ impl PartitionState {
     }
 
     pub fn published(&self, end: Offset) -> Bytes {
-        let PartitionSnapshot { epochs, producers, open_in_bucket, appended, .. } =
+        let PartitionSnapshot { epochs, producers, open_in_bucket, append_times, .. } =
             &self.inner.lock().state;
         pack(&Published {
             epochs: epochs.until(end),
             producers: producers.until(end),
             open: open_in_bucket.clone(),
-            appended: appended.until(end),
+            append_times: append_times.until(end),
         })
         .into()
     }
@@ -263,17 +279,19 @@ impl PartitionState {
         let Inner { state, high_watermark, unstamped_end, .. } = &mut *self.inner.lock();
         if let Some(now_ms) = self.clock.checked_ms() {
             let latest_ms = now_ms.saturating_add(TOLERANCE_MS);
-            state.appended.mark(state.log_start, *high_watermark.max(unstamped_end), latest_ms);
+            state.append_times.mark(state.log_start, *high_watermark.max(unstamped_end), latest_ms);
         }
     }
 
     pub fn append_times<T>(&self, read: impl FnOnce(&AppendTimes) -> T) -> T {
-        read(&self.inner.lock().state.appended)
+        read(&self.inner.lock().state.append_times)
     }
 
     /// Has `watcher` notified of new records, for as long as it lives.
     pub fn watch(&self, watcher: &Arc<Notify>) {
         let watchers = &mut self.inner.lock().watchers;
+        // Dead watchers are pruned only when the list is full. Leaving room for as many again as
+        // survive keeps the cost of a call constant on average.
         if watchers.len() == watchers.capacity() {
             watchers.retain(|watcher| watcher.strong_count() > 0);
             watchers.reserve(watchers.len());
@@ -294,8 +312,9 @@ impl PartitionState {
     }
 
     /// Notes the exact backlog as of `bounds`, which later batches are then counted onto.
-    pub fn measured(&self, bounds: &Bounds, backlog_bytes: u64) {
-        self.inner.lock().uploaded_bytes = bounds.applied_bytes as i64 - backlog_bytes as i64;
+    pub fn set_backlog(&self, bounds: &Bounds, backlog_bytes: u64) {
+        self.inner.lock().backlog_baseline_bytes =
+            bounds.applied_bytes as i64 - backlog_bytes as i64;
     }
 
     /// Takes the state that another cluster has published.
@@ -309,8 +328,8 @@ impl PartitionState {
 
 impl StateMachine for PartitionState {
     fn admit(&self, header: &Header, batch: &[u8]) -> Sequence {
-        if let Some(place @ ..0) = batch.first_chunk().copied().map(i64::from_be_bytes) {
-            return if !place == header.base_offset.0 {
+        if let Some(required) = required_offset(batch) {
+            return if required == header.base_offset {
                 Sequence::Next
             } else {
                 Sequence::OutOfOrder
@@ -331,7 +350,8 @@ impl StateMachine for PartitionState {
             .or(inner.state.producers_for(id).get(id));
         let sequence = match known {
             Some(producer) => producer.check(header),
-            // Nothing can have been forgotten yet, so an earlier batch has gone astray.
+            // The log has never held a record, so this producer can't have been forgotten. Its
+            // first batch must have sequence 0, so an earlier batch was lost on the way.
             None if header.base_offset == Offset(0) && header.base_sequence > 0 => {
                 Sequence::OutOfOrder
             }
@@ -351,7 +371,7 @@ impl StateMachine for PartitionState {
         inner.applied_bytes += header.size_bytes as u64;
         inner.state.epochs.observe(header.leader_epoch, header.base_offset);
         if header.record_count > 0 && header.max_timestamp_ms.min(header.base_timestamp_ms) < 0 {
-            inner.state.appended.note_unstamped(header.base_offset);
+            inner.state.append_times.note_unstamped(header.base_offset);
             inner.unstamped_end = header.next_offset();
         }
         if header.has_producer() {
@@ -384,7 +404,9 @@ impl StateMachine for PartitionState {
             }
             PartitionCommand::ForgetProducers => inner.state.producers = Producers::default(),
             PartitionCommand::Compacted(compacted) => {
-                // A later pass drops these markers, and an abort without one would never end.
+                // A later compaction drops the transaction markers below this offset. A consumer
+                // that was told of an aborted transaction there would never see the marker that
+                // ends it.
                 inner.state.transactions.forget_before(compacted.end());
                 inner.state.compacted = compacted;
             }
@@ -403,7 +425,7 @@ impl StateMachine for PartitionState {
         if inner.high_watermark != applied.offset {
             inner.high_watermark = applied.offset;
             inner.wake();
-            let backlog_bytes = (inner.applied_bytes as i64 - inner.uploaded_bytes) as u64;
+            let backlog_bytes = (inner.applied_bytes as i64 - inner.backlog_baseline_bytes) as u64;
             inner.uploader.iter().for_each(|uploader| uploader.appended(backlog_bytes));
         }
     }

@@ -64,7 +64,7 @@ async fn upload(partition: &Arc<Partition>, replica: &Arc<Replica>, term: Term, 
     archive.verified().await;
     // A catalog that was rolled back may have a shorter retention than the published one.
     archive.catalog_check.await_passed().await;
-    while !partition.settings.lock().1 {
+    while !partition.settings.lock().tiered_ever {
         partition.reconfigured.notified().await;
     }
     if partition.state.bounds().root.version() == 0 {
@@ -113,7 +113,7 @@ impl esker_tiering::Partition for Tier {
         let (log, state) = (self.replica.log(), &self.partition.state);
         let (bounds, settings) = (state.bounds(), self.partition.settings());
         let backlog_bytes = backlog::backlog_bytes(&log, &bounds);
-        state.measured(&bounds, backlog_bytes);
+        state.set_backlog(&bounds, backlog_bytes);
         View {
             root: bounds.root,
             log_start: bounds.log_start,

@@ -12,6 +12,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use esker_cluster::{REOPEN_DELAY, members};
 use esker_metadata::catalog::{Catalog, Placement, SHARDS, Topic};
+use esker_partition::PartitionSettings;
 use esker_replication::{InitialState, ReplicaId, TargetMembership};
 use esker_segment::Damage;
 use esker_types::{Offset, RaftGroup, Term, TopicId};
@@ -195,7 +196,10 @@ async fn place(
         RaftGroup::Shard(_) | RaftGroup::Catalog => {}
         RaftGroup::Partition(id) => {
             let Some(topic) = catalog.topics.by_id(id.topic) else { return Ok(()) };
-            let settings = (catalog.settings(topic), topic.tiered_ever);
+            let settings = PartitionSettings {
+                topic: catalog.settings(topic),
+                tiered_ever: topic.tiered_ever,
+            };
             match replicas.partitions.get(id) {
                 Some(partition) => partition.configure(settings),
                 None => replicas.partitions.open(id, settings, target, initial_state).await?,

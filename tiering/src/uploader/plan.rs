@@ -13,15 +13,19 @@ use super::partition::{Settings, View};
 const MERGED_BYTES_MAX: u64 = 4 << 20;
 const MERGED_FRAGMENTS_MIN: usize = 16;
 const MERGED_FRAGMENTS_MAX: usize = 128;
-/// A byte is rewritten only into a fragment this many times the size of the one that it was in. So
-/// even the smallest batch is rewritten at most 8 times on its way to `MERGED_BYTES_MAX`.
+/// A byte is rewritten only into a fragment at least this many times the size of the one that it
+/// was in. So even the smallest batch, of about 64 bytes, is rewritten at most 8 times on its way
+/// to `MERGED_BYTES_MAX`.
 const MERGE_GROWTH_MIN: u64 = 4;
-/// Fragments expire whole, so a merged fragment spans at most a tenth of a retention limit.
+/// A fragment's space is freed only when all of it has expired, so a merged fragment spans at most
+/// a tenth of a retention limit.
 const RETENTION_PARTS: u64 = 10;
 /// One connection is slower than a partition's producers can be, so a backlog is uploaded over
 /// several connections.
 const FRAGMENTS_AT_ONCE_MAX: u64 = 4;
 const ARRIVALS_MAX: usize = 64;
+/// With no backlog, the first byte wakes the uploader, so that the fragment's age starts to count.
+const FIRST_BYTE: u64 = 1;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Step {
@@ -42,6 +46,7 @@ pub enum Step {
 
 #[derive(Debug)]
 pub struct Planner {
+    /// How many entries are folded into one index node. See [`esker_manifest::FAN_OUT`].
     fan_out: usize,
     /// Records below this offset are uploaded without waiting for a full fragment.
     urgent_end: Offset,
@@ -85,11 +90,16 @@ impl Planner {
         if arrivals.is_empty() {
             arrivals.push_back((end, now));
         }
+        // If nothing has arrived since the last call, the last element is replaced by one with the
+        // present time. Otherwise the next records would look older than they are.
         arrivals.pop_back_if(|(offset, _)| *offset == view.committed_end);
+        // Thinning is safe: the records of a dropped element fall under the element before it, so
+        // they can only be uploaded sooner.
         if arrivals.len() == ARRIVALS_MAX {
             *arrivals = arrivals.iter().copied().step_by(2).collect();
         }
         arrivals.push_back((view.committed_end, now));
+        // Drops the elements for uploaded records, except the one that covers the backlog's start.
         let passed = arrivals.partition_point(|&(offset, _)| offset <= end);
         arrivals.drain(..passed.saturating_sub(1));
     }
@@ -108,21 +118,26 @@ impl Planner {
         self.observe(view, now);
         let upload_is_due = self.upload_is_due(view, now);
         // A log start that keeps moving must not keep uploads from their turn.
-        let uploads_turn =
+        let upload_goes_first =
             self.just_trimmed && upload_is_due && view.log_start <= root.end_offset();
         self.just_trimmed = false;
-        if view.log_start > root.start_offset() && (enabled || !root.is_empty()) && !uploads_turn {
+        // With uploads off, a trim is needed only while the root has fragments to drop.
+        let root_is_in_use = enabled || !root.is_empty();
+        if view.log_start > root.start_offset() && root_is_in_use && !upload_goes_first {
             self.just_trimmed = true;
             return Step::Trim(view.log_start);
         }
         if self.blocked_version != Some(root.version()) {
             // Compaction replaces only what the root itself lists.
-            let is_flat = settings.compaction.is_some();
-            let mut opened = root.entries().iter().take(if is_flat { usize::MAX } else { 1 });
-            if let Some(index_entry) = opened.find(|entry| entry.is_index_node()) {
+            let must_stay_flat = settings.compaction.is_some();
+            // Retention drops single fragments from the front, so the first entry is always
+            // unfolded. `foldable` leaves a margin at the front, so it does not undo that.
+            let unfolded_count = if must_stay_flat { usize::MAX } else { 1 };
+            let mut candidates = root.entries().iter().take(unfolded_count);
+            if let Some(index_entry) = candidates.find(|entry| entry.is_index_node()) {
                 return Step::Unfold(*index_entry);
             }
-            if !is_flat && let Some(range) = root.foldable(self.fan_out) {
+            if !must_stay_flat && let Some(range) = root.foldable(self.fan_out) {
                 return Step::Fold(range);
             }
         }
@@ -139,7 +154,7 @@ impl Planner {
         Step::Wait {
             until: self.deadline(settings),
             backlog_bytes: enabled
-                .then(|| self.backlog_since().map_or(1, |_| settings.fragment_size_bytes)),
+                .then(|| self.backlog_since().map_or(FIRST_BYTE, |_| settings.fragment_size_bytes)),
         }
     }
 

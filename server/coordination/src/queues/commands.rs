@@ -26,7 +26,7 @@ use kafka_protocol::ResponseError;
 
 use crate::coordinators::Coordinators;
 use crate::queues::delivery::{
-    ANSWER_BYTES_MAX, AcquireRequest, Acquired, deliver, fresh, load, withhold,
+    ANSWER_BYTES_MAX, AcquireRequest, Acquired, deliver, load, with_queue_filters, withhold,
 };
 use crate::queues::requests::{ask, ask_once, has_run, settle, spans};
 use crate::queues::{dead_letters, request_ids, status};
@@ -239,7 +239,7 @@ impl CommandRunner<'_> {
             queue: self.queue.to_owned(),
             worker: format!("{}/{name:.64}", principal.actor.principal).into(),
             partitions: partitions_of(&catalog, &topics).collect(),
-            is_local: false,
+            is_kafka_worker: false,
             count: count.into(),
             size_bytes_max: ANSWER_BYTES_MAX,
             wait: self
@@ -253,7 +253,7 @@ impl CommandRunner<'_> {
             withhold(coordinators, self.queue, acquisitions).await;
             return Err(problem);
         }
-        reads.charge(acquisitions.iter().map(Acquired::taken));
+        reads.charge(acquisitions.iter().map(Acquired::bytes_read));
         let mut records = Vec::new();
         let mut last_error = None;
         for acquired in acquisitions {
@@ -328,7 +328,9 @@ impl CommandRunner<'_> {
             let how = |it| match dead {
                 // Some of the dead letters may belong to other queues.
                 true => ReadRequest { count_max: RECORDS_MAX as usize, ..it },
-                false => ReadRequest { count_max, ..fresh(coordinators, &settings, it) },
+                false => {
+                    ReadRequest { count_max, ..with_queue_filters(coordinators, &settings, it) }
+                }
             };
             for acquired in load(
                 coordinators,
@@ -338,7 +340,7 @@ impl CommandRunner<'_> {
             )
             .await
             {
-                reads.charge([acquired.taken()]);
+                reads.charge([acquired.bytes_read()]);
                 let shown = acquired.deliveries(coordinators, false)?.into_iter();
                 if dead {
                     let both = shown.zip(acquired.records()?);

@@ -93,7 +93,7 @@ async fn write_some(coordinators: &Coordinators, queue: &str) -> Result<bool, Ap
                 )
             };
             let settlements: Vec<_> =
-                acquired.found().map(close).chain(acquired.blanks()).collect();
+                acquired.found().map(close).chain(acquired.undeliverable_settlements()).collect();
             let once = request_ids::new_request(&coordinators.cluster, Source::Worker);
             Ok(!settle(coordinators, queue, once, settlements).await?.is_empty())
         };

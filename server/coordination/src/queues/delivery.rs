@@ -44,9 +44,9 @@ pub struct AcquireRequest {
     pub queue: String,
     pub worker: Arc<str>,
     pub partitions: Vec<PartitionId>,
-    /// Set for a Kafka worker, which fetches from each node only the partitions that the node
-    /// leads.
-    pub is_local: bool,
+    /// A Kafka worker fetches from each node only the partitions that the node leads, and can take
+    /// compressed batches.
+    pub is_kafka_worker: bool,
     pub count: i64,
     pub size_bytes_max: usize,
     pub wait: Duration,
@@ -83,19 +83,21 @@ impl Acquired {
     }
 
     /// Returns the bytes to charge to each read quota.
-    pub fn taken(&self) -> BytesRead {
+    pub fn bytes_read(&self) -> BytesRead {
         self.read.as_ref().map(bytes_read).unwrap_or_default()
     }
 
-    /// `are_held` says that the caller has the leases.
+    /// Returns the records in their JSON form. `includes_leases` is set for a pull, whose client
+    /// acknowledges by lease. A peek holds no leases, and a webhook is not shown them.
     pub fn deliveries(
         &self,
         coordinators: &Coordinators,
-        are_held: bool,
+        includes_leases: bool,
     ) -> Result<Vec<Delivery>, ApiError> {
         let (catalog, index) = (coordinators.cluster.catalog(), self.partition.index);
         let topic = catalog.topics.by_id(self.partition.topic).map_or("", |topic| &topic.name);
         let deliveries = self.records()?.map(|(offset, record, span)| {
+            // In a span, `until_ms` is relative to now, so it is the time that is left.
             let (state, left_ms, error) = match &span.state {
                 RunState::Leased { until_ms, .. } => ("leased", *until_ms, None),
                 RunState::Waiting { until_ms: 0, error } => ("ready", 0, error.as_ref()),
@@ -103,7 +105,8 @@ impl Acquired {
                 RunState::PendingDeadLetter { error } => ("dead", 0, Some(error)),
             };
             Delivery {
-                lease: are_held.then(|| format!("{topic}:{index}:{offset}:{}", span.serial())),
+                lease: includes_leases
+                    .then(|| format!("{topic}:{index}:{offset}:{}", span.serial())),
                 state: state.to_owned(),
                 left_ms,
                 tries: span.tries,
@@ -115,12 +118,15 @@ impl Acquired {
         Ok(deliveries.collect())
     }
 
-    /// Closes the offsets that have nothing to deliver.
-    pub fn blanks(&self) -> impl Iterator<Item = Settlement> {
+    /// Returns the settlements that close the offsets with nothing to deliver.
+    pub fn undeliverable_settlements(&self) -> impl Iterator<Item = Settlement> {
         let lists = self.read.iter().flat_map(|it| {
             [
+                // The offset holds no record, or an aborted one.
                 (&it.void, None),
+                // The record is older than the queue's maximum age.
                 (&it.stale, Some(RecordOutcome::Skipped)),
+                // The offset is below the log start.
                 (&it.expired, Some(RecordOutcome::Expired)),
             ]
         });
@@ -138,6 +144,12 @@ impl Acquired {
         disposition: Disposition,
     ) -> Settlement {
         Settlement { partition: self.partition, offsets, by, disposition }
+    }
+
+    /// Like [`Acquired::returns`], for all the leased offsets and with no delay.
+    pub fn return_all(&self, by: fn(u64) -> Holder) -> impl Iterator<Item = Settlement> {
+        let (from, delay_ms) = (0, 0);
+        self.returns(from, delay_ms, by)
     }
 
     /// Returns the leased offsets at or after `from` to the queue. `by` makes the holder from a
@@ -203,10 +215,10 @@ pub async fn deliver(
     // This runs in its own task, because the request is dropped when its client disconnects.
     coordinators.cluster.tasks.spawn(async move {
         let acquisitions = gather(&shared, &acquire, || sender.is_closed()).await;
+        // The client has left. `Undelivered` selects the leases that no repeat of its pull shares.
         if let Err(Ok(acquisitions)) = sender.send(acquisitions) {
-            let returns = acquisitions
-                .iter()
-                .flat_map(|acquired| acquired.returns(0, 0, Holder::Undelivered));
+            let returns =
+                acquisitions.iter().flat_map(|acquired| acquired.return_all(Holder::Undelivered));
             try_settle(&shared, &acquire.queue, returns.collect()).await;
         }
     });
@@ -215,8 +227,7 @@ pub async fn deliver(
 
 /// Gives back records that their worker may no longer read. This does not count as a try.
 pub async fn withhold(coordinators: &Coordinators, queue: &str, acquisitions: Vec<Acquired>) {
-    let returns =
-        acquisitions.iter().flat_map(|acquired| acquired.returns(0, 0, Holder::Undelivered));
+    let returns = acquisitions.iter().flat_map(|acquired| acquired.return_all(Holder::Undelivered));
     try_settle(coordinators, queue, returns.collect()).await;
 }
 
@@ -228,7 +239,8 @@ async fn gather(
     let deadline = Instant::now() + acquire.wait;
     loop {
         let ids = acquire.partitions.iter().copied();
-        let offers: Extents = match acquire.is_local {
+        // The coordinator sees no records, so it is told where each partition starts and ends.
+        let offers: Extents = match acquire.is_kafka_worker {
             true => ids
                 .filter_map(|id| Some((id, coordinators.partitions.extent_here(id).ok()?)))
                 .collect(),
@@ -239,29 +251,32 @@ async fn gather(
         let take =
             Take { request, worker: acquire.worker.clone(), offers, count, wait_ms, lease_ms };
         let spans = spans(coordinators, &acquire.queue, QueueOperation::Take(take)).await?;
-        let deadline = if spans.is_empty() { deadline } else { deadline + SKIPPING_MAX };
+        let give_up_at = if spans.is_empty() { deadline } else { deadline + SKIPPING_MAX };
         let settings = coordinators.cluster.catalog().queue_settings(&acquire.queue);
         let how = |reading| ReadRequest {
-            takes_compressed: acquire.is_local,
-            ..fresh(coordinators, &settings, reading)
+            takes_compressed: acquire.is_kafka_worker,
+            ..with_queue_filters(coordinators, &settings, reading)
         };
         let mut acquisitions = load(coordinators, spans, acquire.size_bytes_max, how).await;
+        // A client that has left may have repeated its pull, and got the same lease with these
+        // records. `Undelivered` leaves such a lease alone.
         let by: fn(u64) -> Holder = if has_left() { Holder::Undelivered } else { Holder::Lease };
         let unsent = acquisitions.iter().flat_map(|acquired| {
             let (from, delay_ms) =
                 acquired.read.as_ref().map_or((0, UNREADABLE_DELAY_MS), |it| (it.until, 0));
-            acquired.blanks().chain(acquired.returns(from, delay_ms, by))
+            acquired.undeliverable_settlements().chain(acquired.returns(from, delay_ms, by))
         });
         try_settle(coordinators, &acquire.queue, unsent.collect()).await;
         acquisitions.retain(|acquired| acquired.read.is_err() || acquired.found().next().is_some());
-        if !acquisitions.is_empty() || Instant::now() >= deadline || has_left() {
+        if !acquisitions.is_empty() || Instant::now() >= give_up_at || has_left() {
             return Ok(acquisitions);
         }
     }
 }
 
-/// Makes a read leave out the records that the queue would not deliver.
-pub fn fresh(
+/// Applies the queue's isolation level and maximum age to a read, so that it leaves out the records
+/// that the queue would not deliver.
+pub fn with_queue_filters(
     coordinators: &Coordinators,
     settings: &QueueSettings,
     reading: ReadRequest,

@@ -428,7 +428,7 @@ impl Slot<'_> {
     /// so while its reads are overdue, so that a store that hangs delays them only once.
     fn is_awaited(&self) -> bool {
         self.answer.missing == Some(Missing::Read)
-            && self.partition.as_ref().is_ok_and(|partition| !partition.is_bucket_overdue())
+            && self.partition.as_ref().is_ok_and(|partition| !partition.is_bucket_read_overdue())
     }
 
     /// Whether the answer has an error, a redirection or records from the disk.
@@ -444,7 +444,7 @@ impl Slot<'_> {
             return;
         }
         if let (Missing::Read, Ok(partition)) = (missing, &self.partition) {
-            partition.set_bucket_overdue(true);
+            partition.set_bucket_read_overdue(true);
         }
         // Java's consumer treats REQUEST_TIMED_OUT in a fetch as fatal.
         let error = match version >= STORAGE_ERROR_VERSION {
@@ -488,7 +488,7 @@ fn take_remote(
         MaybeDone::Future(_) => Ok((Batches::default(), Missing::Read)),
         MaybeDone::Done(Err(error)) => Err(*error),
         MaybeDone::Done(Ok(batches)) => {
-            partition.set_bucket_overdue(false);
+            partition.set_bucket_read_overdue(false);
             if batches.size_bytes() > limit_bytes {
                 return Ok((Batches::default(), Missing::Room));
             }

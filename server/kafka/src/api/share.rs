@@ -1,7 +1,10 @@
 //! ShareFetch and ShareAcknowledge.
 //!
-//! Unlike Kafka, a fetch never passes its limit on records, any node takes acknowledgements for any
-//! partition, and those that are sound are kept even if others beside them are not.
+//! Unlike in Kafka:
+//!
+//! - A fetch never exceeds its limit on records.
+//! - Any node takes acknowledgements for any partition.
+//! - A valid acknowledgement takes effect even if others in the same request fail.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -32,7 +35,16 @@ use crate::session::{Caller, Pause};
 use crate::share_sessions::{CLOSING, Key, OPENING, SessionOwner, abandon};
 
 const RESPONSE_BYTES_MAX: usize = 8 << 20;
+/// The smaller limit that applies while the node's budget for unread responses is spent.
+const RESPONSE_BYTES_MAX_WHEN_SHORT: usize = 256 << 10;
 const WAIT_MAX: Duration = Duration::from_secs(30);
+
+// The acknowledgement types of KIP-932 and KIP-1222.
+const GAP: i8 = 0;
+const ACCEPT: i8 = 1;
+const RELEASE: i8 = 2;
+const REJECT: i8 = 3;
+const RENEW: i8 = 4;
 
 type Codes = BTreeMap<PartitionId, Result<(), ResponseError>>;
 /// The first and last offsets, and one type for all or one for each.
@@ -74,31 +86,35 @@ fn check(authorizer: &Authorizer, id: PartitionId) -> Result<(), ResponseError> 
     authorizer.security.cluster.partition_id(&catalog, named, id.index).map(drop)
 }
 
+/// Turns a partition's acknowledgements into settlements. Returns `None` if they are malformed: a
+/// range is empty, out of order or overlapping, or its types are unknown or wrong in number.
 fn settlements(
     partition: PartitionId,
     worker: &Arc<str>,
     batches: &[Acknowledgement],
 ) -> Option<Vec<Settlement>> {
-    let (mut all, mut floor) = (Vec::new(), 0);
+    let (mut all, mut previous_end) = (Vec::new(), 0);
     for &(first, last, types) in batches {
-        let count =
-            last.checked_add(1)?.checked_sub(first).filter(|count| *count > 0 && first >= floor)?;
-        let width =
+        let count = last
+            .checked_add(1)?
+            .checked_sub(first)
+            .filter(|count| *count > 0 && first >= previous_end)?;
+        let offsets_per_type =
             if types.len() as i64 == count { 1 } else { (types.len() == 1).then_some(count)? };
-        floor = first;
+        let mut start = first;
         for alike in types.chunk_by(i8::eq) {
             let disposition = match alike[0] {
-                0 => Disposition::Close(None),
-                1 => Disposition::Close(Some(RecordOutcome::Accepted)),
-                2 => {
+                GAP => Disposition::Close(None),
+                ACCEPT => Disposition::Close(Some(RecordOutcome::Accepted)),
+                RELEASE => {
                     Disposition::Release { error: "its worker released it".into(), delay_ms: None }
                 }
-                3 => Disposition::Reject { error: "its worker rejected it".into() },
-                4 => Disposition::Extend(None),
+                REJECT => Disposition::Reject { error: "its worker rejected it".into() },
+                RENEW => Disposition::Extend(None),
                 _ => return None,
             };
-            let offsets = floor..floor + width * alike.len() as i64;
-            floor = offsets.end;
+            let offsets = start..start + offsets_per_type * alike.len() as i64;
+            start = offsets.end;
             all.push(Settlement {
                 partition,
                 offsets,
@@ -106,6 +122,7 @@ fn settlements(
                 disposition,
             });
         }
+        previous_end = start;
     }
     Some(all)
 }
@@ -123,17 +140,20 @@ async fn settle(
         codes.insert(*id, check(authorizer, *id).and(sound).map(|more| all.extend(more)));
     }
     let ids: Vec<_> = all.iter().map(|it| it.partition).collect();
+    // The id lets this node repeat its call to the coordinator without settling twice. Kafka's
+    // request carries no such id, so each request gets a new one.
     let once = request_ids::new_request(&authorizer.security.cluster, Source::Worker);
     let outcomes =
         esker_coordination::queues::requests::settle(&broker.coordinators, queue, once, all).await;
     for (place, id) in ids.into_iter().enumerate() {
-        match outcomes.as_ref().map(|all| all.get(place)) {
-            Ok(Some(Settled::Done | Settled::Late)) => None,
-            Ok(_) | Err(ResponseError::GroupIdNotFound) => {
-                codes.insert(id, Err(ResponseError::InvalidRecordState))
-            }
-            Err(error) => codes.insert(id, Err(*error)),
+        let error = match outcomes.as_ref().map(|all| all.get(place)) {
+            // `Late` offsets lie below the queue's lowest unfinished offset. They are finished
+            // already, so the worker has nothing left to do about them.
+            Ok(Some(Settled::Done | Settled::Late)) => continue,
+            Ok(_) | Err(ResponseError::GroupIdNotFound) => ResponseError::InvalidRecordState,
+            Err(error) => *error,
         };
+        codes.insert(id, Err(error));
     }
     codes
 }
@@ -204,8 +224,8 @@ pub async fn fetch(
             checked.map_err(|error| errors.insert(*id, Err(error))).is_ok()
         });
     }
-    let is_final = errors.values().any(Result::is_err) || partitions.is_empty();
-    let wait_ms = if is_final { 0 } else { request.max_wait_ms.max(0) as u64 };
+    let answers_at_once = errors.values().any(Result::is_err) || partitions.is_empty();
+    let wait_ms = if answers_at_once { 0 } else { request.max_wait_ms.max(0) as u64 };
     let wait = authorizer.limit_wait(Duration::from_millis(wait_ms).min(WAIT_MAX));
     let acquire = acquire_request(broker, &request, &key, partitions.clone(), wait);
     // Acknowledging and acquiring run concurrently, so that they share a disk sync.
@@ -221,9 +241,12 @@ pub async fn fetch(
     let mut acquisitions = match acquisitions {
         Ok(acquisitions) => acquisitions,
         Err(error) => {
-            // The worker asks again at once, and its heartbeat is what can bring the group back.
+            // A worker fetches again as soon as it is answered, so this wait keeps it from
+            // spinning.
             tokio::time::sleep(Duration::from_millis(request.max_wait_ms.clamp(0, 500) as u64))
                 .await;
+            // A missing group is not reported, because the worker's next heartbeat can create the
+            // group again.
             if !error.is_retriable() && error != ResponseError::GroupIdNotFound {
                 errors.extend(partitions.iter().map(|id| (*id, Err(error))));
             }
@@ -243,7 +266,7 @@ pub async fn fetch(
     if epoch == CLOSING {
         abandon(&broker.coordinators, key, partitions).await;
     }
-    let throttle = throttle.max(reads.charge(acquisitions.iter().map(Acquired::taken)));
+    let throttle = throttle.max(reads.charge(acquisitions.iter().map(Acquired::bytes_read)));
     if !throttle.is_zero() {
         response.throttle_time_ms = pause.impose(broker, throttle);
     }
@@ -278,14 +301,17 @@ fn acquire_request(
     partitions: Vec<PartitionId>,
     wait: Duration,
 ) -> AcquireRequest {
-    let size_bytes_max =
-        if broker.memory.answers.is_spent() { RESPONSE_BYTES_MAX / 32 } else { RESPONSE_BYTES_MAX };
+    let size_bytes_max = if broker.memory.answers.is_spent() {
+        RESPONSE_BYTES_MAX_WHEN_SHORT
+    } else {
+        RESPONSE_BYTES_MAX
+    };
     AcquireRequest {
         request: request_ids::new_id(&broker.cluster),
         queue: queue.clone(),
         worker: worker.clone(),
         partitions,
-        is_local: true,
+        is_kafka_worker: true,
         count: request.max_records.into(),
         size_bytes_max: size_bytes_max.min(request.max_bytes.max(0) as usize),
         wait,

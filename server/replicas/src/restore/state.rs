@@ -78,7 +78,7 @@ impl RestoreState {
             // The first release stored no append times.
             let uploaded_ms =
                 snapshot.root.entries().last().map(|entry| entry.retention_timestamp_ms);
-            snapshot.appended.last_ms().or(uploaded_ms)
+            snapshot.append_times.last_ms().or(uploaded_ms)
         });
         times_ms.max()
     }

@@ -65,7 +65,7 @@ pub async fn run(coordinators: Arc<Coordinators>, queue: String) {
             queue: queue.clone(),
             worker: "push".into(),
             partitions: partitions_of(&coordinators.cluster.catalog(), &settings.topics).collect(),
-            is_local: false,
+            is_kafka_worker: false,
             count: room,
             size_bytes_max: ANSWER_BYTES_MAX,
             wait: WAIT,
@@ -82,7 +82,7 @@ pub async fn run(coordinators: Arc<Coordinators>, queue: String) {
             if check_owner(&coordinators, &coordinators.cluster.catalog().queue_settings(&queue))
                 .is_err()
             {
-                try_settle(&coordinators, &queue, acquired.returns(0, 0, Holder::Lease).collect())
+                try_settle(&coordinators, &queue, acquired.return_all(Holder::Lease).collect())
                     .await;
                 continue;
             }
