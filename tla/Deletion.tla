@@ -46,7 +46,7 @@ Commit(g, from, to) ==
     /\ catalog[g] = from /\ catalog' = [catalog EXCEPT ![g] = to]
     /\ UNCHANGED <<applied, documents, claimed, folder, clean>>
 
-(* A topic's id is random, so an heir never creates the same topic.          *)
+(* A topic's id is random, so a restored cluster never creates it again.     *)
 Create == Commit(1, Unknown, Live)
 Delete(g) == Commit(g, Live, Tombstone)
 Forget(g) == clean[g] /\ Commit(g, Tombstone, Forgotten)
@@ -99,7 +99,7 @@ Claim == claimed' = TRUE /\ UNCHANGED <<catalog, applied, documents, folder, cle
 
 ReadCatalog ==
     /\ claimed /\ catalog[2] = Nothing
-    /\ LET read == IF Highest = Tombstone /\ ~Guard("InheritTombstones") THEN Forgotten
+    /\ LET read == IF Highest = Tombstone /\ ~Guard("RestoreTombstones") THEN Forgotten
                    ELSE Highest
        IN  catalog' = [catalog EXCEPT ![2] = read] /\ applied' = [applied EXCEPT ![3] = read]
     /\ UNCHANGED <<documents, claimed, folder, clean>>

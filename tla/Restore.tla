@@ -59,7 +59,7 @@ ReadRoot(c) ==
     /\ \E root \in IF Roots = {} THEN {RootOf(c)} ELSE Highest :
         clusters' = [clusters EXCEPT
             ![c].read = TRUE, ![c].version = root.version, ![c].names = root.names,
-            ![c].published = IF Guard("HeirPublishesEmptyRoot") THEN Unpublished ELSE 0]
+            ![c].published = IF Guard("RestoredClusterPublishesEmptyRoot") THEN Unpublished ELSE 0]
     /\ UNCHANGED <<owners, store, deleting, objects>>
 
 Commit(c) ==
@@ -94,7 +94,7 @@ Delete ==
         /\ UNCHANGED <<owners, clusters, objects>>
 
 (* An operator can ask for a sweep at any time. These need no asking.        *)
-SweepsUnasked(c) == clusters[c].version > 0 \/ (c # Founder /\ Guard("HeirSweepsEmptyLog"))
+SweepsUnasked(c) == clusters[c].version > 0 \/ (c # Founder /\ Guard("RestoredClusterSweepsEmptyLog"))
 
 Progress ==
     Delete \/ \E c \in Clusters : ReadRoot(c) \/ Publish(c) \/ (SweepsUnasked(c) /\ Sweep(c))
@@ -105,7 +105,7 @@ Next ==
         FindOwner(c) \/ Claim(c) \/ ReadRoot(c) \/ Commit(c) \/ Publish(c) \/ Sweep(c)
 Spec == Init /\ [][Next]_vars /\ WF_vars(Progress)
 
-(* A cluster that has an heir is promised nothing.                           *)
+(* A cluster that a restore has replaced is promised nothing.                *)
 Holders == {c \in Clusters : Runs(c) /\ Owns(c)}
 
 CommittedReadable == \A c \in Holders : clusters[c].names \subseteq store

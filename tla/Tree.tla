@@ -8,14 +8,14 @@ CONSTANTS OffsetsMax, MergesMax
 VARIABLES
     root,       \* The committed root.
     published,  \* The highest published root.
-    store,      \* The fragments and groups in the bucket.
+    store,      \* The fragments and index nodes in the bucket.
     garbage,    \* What the uploader will delete once it has published.
     mergesLeft
 vars == <<root, published, store, garbage, mergesLeft>>
 
-(* An entry stands for its object too. A group holds two entries.            *)
+(* An entry stands for its object too. An index node holds two entries.      *)
 Fragment(base, next) == [level |-> 0, base |-> base, next |-> next, children |-> <<>>]
-Group(left, right) ==
+IndexNode(left, right) ==
     [level |-> left.level + 1, base |-> left.base, next |-> right.next,
      children |-> <<left, right>>]
 
@@ -38,7 +38,7 @@ Splice(from, to, new, start, end) ==
 
 Dropped(entries) == garbage' = garbage \cup (Items(entries) \ Items(root'.entries))
 
-MustUnfold == Guard("OpenFirstGroup") /\ Last > 0 /\ root.entries[1].level > 0
+MustUnfold == Guard("UnfoldFirstIndexNode") /\ Last > 0 /\ root.entries[1].level > 0
 
 Upload ==
     LET fragment == Fragment(root.end, root.end + 1) IN
@@ -67,11 +67,11 @@ Merge ==
 Fold ==
     /\ ~MustUnfold
     /\ \E i \in 2 .. Last - 1 :
-        LET group == Group(root.entries[i], root.entries[i + 1]) IN
+        LET node == IndexNode(root.entries[i], root.entries[i + 1]) IN
         /\ root.entries[i].level = root.entries[i + 1].level
         /\ i = 2 \/ root.entries[i - 1].level # root.entries[i].level
-        /\ store' = store \cup {group}
-        /\ Splice(i, i + 1, <<group>>, root.start, root.end)
+        /\ store' = store \cup {node}
+        /\ Splice(i, i + 1, <<node>>, root.start, root.end)
         /\ IF Guard("FoldDropsNothing") THEN UNCHANGED garbage ELSE Dropped(root.entries)
         /\ UNCHANGED <<published, mergesLeft>>
 
@@ -92,7 +92,7 @@ IsNamed(entries, object) ==
     \E entry \in Items(entries) :
         /\ entry.base <= object.base /\ object.base < entry.next
         /\ IF entry.level <= object.level THEN entry = object
-           ELSE Guard("LookInsideGroups") /\ IsNamed(entry.children, object)
+           ELSE Guard("LookInsideIndexNodes") /\ IsNamed(entry.children, object)
 
 Sweep ==
     /\ published = root

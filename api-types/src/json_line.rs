@@ -35,7 +35,7 @@ pub struct LineIn<'a> {
     value_base64: Option<String>,
     /// Kafka's headers, under the name `headers` or `attributes`.
     #[serde(borrow, alias = "attributes")]
-    #[cfg_attr(feature = "schema", schemars(with = "Option<crate::schema::Headers>"))]
+    #[cfg_attr(feature = "schema", schemars(with = "Option<HeadersSchema>"))]
     headers: Option<&'a RawValue>,
     /// Milliseconds since 1970, or an RFC 3339 time.
     #[serde(borrow)]
@@ -202,6 +202,16 @@ struct KeyAndValue<'a> {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[cfg_attr(feature = "schema", schemars(with = "String", extend("contentEncoding" = "base64")))]
     value_base64: Option<String>,
+}
+
+/// Values by their keys, or a list in which a key may repeat.
+#[cfg(feature = "schema")]
+#[derive(schemars::JsonSchema)]
+#[schemars(untagged, inline)]
+#[expect(dead_code, reason = "only its schema is used")]
+enum HeadersSchema {
+    Object(serde_json::Map<String, serde_json::Value>),
+    List(Vec<HeaderIn<'static>>),
 }
 
 impl<'a> KeyAndValue<'a> {

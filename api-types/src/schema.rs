@@ -1,19 +1,7 @@
 //! The parts of JSON schemas that can't be derived, because a field's Rust type allows more than
 //! its JSON does.
 
-use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
-use serde_json::{Map, Value};
-
-use crate::json_line::HeaderIn;
-
-/// Values by their keys, or a list in which a key may repeat.
-#[derive(JsonSchema)]
-#[schemars(untagged, inline)]
-#[expect(dead_code, reason = "only its schema is used")]
-pub enum Headers {
-    Object(Map<String, Value>),
-    List(Vec<HeaderIn<'static>>),
-}
+use schemars::{Schema, SchemaGenerator, json_schema};
 
 /// Schemars ignores serde's `alias`.
 pub fn add_attributes_alias(record: &mut Schema) {

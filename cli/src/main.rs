@@ -166,12 +166,14 @@ fn the_flags_are_consistent() {
 }
 
 #[test]
-fn every_option_is_a_flag_of_serve_or_restore() {
+fn every_option_is_a_flag() {
     use esker_types::NodeOption;
     use strum::IntoEnumIterator;
 
     let program = Arguments::command();
-    let commands = ["serve", "restore"].map(|name| program.find_subcommand(name).unwrap());
+    let commands = [&["serve"][..], &["restore"], &["mirror"], &["queue", "peek"]].map(|names| {
+        names.iter().fold(&program, |command, name| command.find_subcommand(name).unwrap())
+    });
     let arguments = commands.iter().flat_map(|command| command.get_arguments());
     let flags: Vec<_> = arguments.filter_map(|it| Some(format!("--{}", it.get_long()?))).collect();
     for option in NodeOption::iter() {

@@ -3,7 +3,7 @@
 use std::io;
 use std::ops::Range;
 
-use esker_segment::{Cursor, Entry, Extent, Payload, Position, Segment, batch};
+use esker_segment::{Cursor, Entry, FileExtent, Payload, Position, Segment, batch};
 use esker_types::Offset;
 
 use crate::Log;
@@ -102,7 +102,7 @@ impl Log {
         offsets: Range<Offset>,
         size_bytes_max: u64,
         at_least_one: bool,
-    ) -> io::Result<Vec<Extent>> {
+    ) -> io::Result<Vec<FileExtent>> {
         let (mut extents, mut room_bytes) = (Vec::new(), size_bytes_max);
         for segment in self.segments_from(|at| at.offset <= offsets.start) {
             let from = segment.seek_offset(offsets.start)?;

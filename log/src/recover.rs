@@ -70,7 +70,7 @@ impl Log {
         }
 
         let last_term = segments.back().map(|last| last.segment.start().term).unwrap_or_default();
-        let Run { segments: run, mut checked, unreadable_tail } =
+        let LoadedSegments { segments: run, mut checked, unreadable_tail } =
             load_run(&journal, segments, &mut unused, base, applied)?;
         let segment_damage = unreadable_headers.first().cloned().or(unreadable_tail);
 
@@ -185,7 +185,7 @@ fn open_segments(journal: &Journal, directory: &Path) -> io::Result<SegmentFiles
 }
 
 /// Segments of which each starts where the one before it ends.
-struct Run {
+struct LoadedSegments {
     segments: VecDeque<StoredSegment>,
     /// The large batches whose checksums were verified, by index, each cut to the part that
     /// applying it needs. Keeping them spares [`Log::replay`] a second read of the batches that
@@ -202,7 +202,7 @@ fn load_run(
     unused: &mut Vec<Arc<TrackedFile>>,
     base: Position,
     applied: Position,
-) -> io::Result<Run> {
+) -> io::Result<LoadedSegments> {
     let (mut run, mut checked) = (VecDeque::<StoredSegment>::new(), BTreeMap::new());
     let mut unreadable_tail = None;
     while let Some(mut stored) = segments.pop_front() {
@@ -221,7 +221,7 @@ fn load_run(
         unreadable_tail = unreadable_tail.or(stored.segment.unreadable_tail());
         run.push_back(stored);
     }
-    Ok(Run { segments: run, checked, unreadable_tail })
+    Ok(LoadedSegments { segments: run, checked, unreadable_tail })
 }
 
 /// If `run` does not reach the position `synced`, returns the file, byte and offset where it stops.

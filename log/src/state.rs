@@ -64,7 +64,7 @@ pub struct Checkpoint {
 }
 
 #[derive(Serialize, Deserialize)]
-enum Record {
+enum StateRecord {
     Vote(Vote),
     Checkpoint(Checkpoint),
     #[serde(rename = "Debt")]
@@ -121,7 +121,7 @@ impl StateFile {
     }
 
     pub fn save_vote(&mut self, journal: &Journal, directory: &Path, vote: Vote) -> io::Result<()> {
-        self.save(journal, directory, Record::Vote(vote))
+        self.save(journal, directory, StateRecord::Vote(vote))
     }
 
     pub fn save_checkpoint(
@@ -130,7 +130,7 @@ impl StateFile {
         directory: &Path,
         checkpoint: Checkpoint,
     ) -> io::Result<()> {
-        self.save(journal, directory, Record::Checkpoint(checkpoint))
+        self.save(journal, directory, StateRecord::Checkpoint(checkpoint))
     }
 
     pub fn files(&self) -> &[Arc<TrackedFile>] {
@@ -166,17 +166,19 @@ impl StateFile {
         Ok(())
     }
 
-    fn apply(&mut self, record: Record) {
+    fn apply(&mut self, record: StateRecord) {
         match record {
-            Record::Vote(vote) => self.vote = Some(vote),
-            Record::Checkpoint(checkpoint) => self.checkpoint = checkpoint,
-            Record::CatchUpTarget(catch_up_target) => self.catch_up_target = Some(catch_up_target),
+            StateRecord::Vote(vote) => self.vote = Some(vote),
+            StateRecord::Checkpoint(checkpoint) => self.checkpoint = checkpoint,
+            StateRecord::CatchUpTarget(catch_up_target) => {
+                self.catch_up_target = Some(catch_up_target)
+            }
         }
     }
 
     /// A record takes effect in memory only after it is written. Otherwise, on a full disk,
     /// segments could be evicted for a checkpoint that was never stored.
-    fn save(&mut self, journal: &Journal, directory: &Path, record: Record) -> io::Result<()> {
+    fn save(&mut self, journal: &Journal, directory: &Path, record: StateRecord) -> io::Result<()> {
         self.prune(journal)?;
         let limit = FILE_BYTES_MIN.max(4 * self.checkpoint.state.len() as u64);
         match self.files.last().map(|last| &last.file) {
@@ -196,17 +198,17 @@ impl StateFile {
         &mut self,
         journal: &Journal,
         directory: &Path,
-        pending: Option<&Record>,
+        pending: Option<&StateRecord>,
     ) -> io::Result<()> {
         let (mut vote, mut checkpoint) = (self.vote, &self.checkpoint);
         match pending {
-            Some(Record::Vote(new)) => vote = Some(*new),
-            Some(Record::Checkpoint(new)) => checkpoint = new,
+            Some(StateRecord::Vote(new)) => vote = Some(*new),
+            Some(StateRecord::Checkpoint(new)) => checkpoint = new,
             _ => {}
         }
-        let mut records = Vec::from_iter(self.catch_up_target.map(Record::CatchUpTarget));
-        records.push(Record::Checkpoint(checkpoint.clone()));
-        records.extend(vote.map(Record::Vote));
+        let mut records = Vec::from_iter(self.catch_up_target.map(StateRecord::CatchUpTarget));
+        records.push(StateRecord::Checkpoint(checkpoint.clone()));
+        records.extend(vote.map(StateRecord::Vote));
         let bytes: Vec<_> = records.iter().map(|record| RECORD.encode(record)).collect();
         journal.disk.create_directory(directory)?;
         let file = journal.create(directory, self.next_serial, KIND)?;

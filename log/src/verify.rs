@@ -7,7 +7,7 @@ use std::io::{self, IoSlice};
 use std::path::Path;
 use std::sync::Arc;
 
-use esker_segment::{Damage, Extent, Segment};
+use esker_segment::{Damage, FileExtent, Segment};
 use esker_types::Offset;
 
 use crate::files::{open_if_exists, read_if_exists};
@@ -17,7 +17,7 @@ use crate::log::{Log, StoredSegment};
 const COPY_BYTES: u64 = 1 << 20;
 
 impl Log {
-    /// The indexes at which reads have failed, until [`Extent::check`] passes them.
+    /// The indexes at which reads have failed, until [`FileExtent::check`] passes them.
     pub fn suspects(&self) -> Vec<u64> {
         self.segments.iter().flat_map(|stored| stored.segment.suspects()).collect()
     }
@@ -28,7 +28,7 @@ impl Log {
     }
 
     /// The entries that share a row of the index with entry `index`: all batches, or all markers.
-    pub fn span(&self, index: u64) -> Option<Extent> {
+    pub fn span(&self, index: u64) -> Option<FileExtent> {
         let segment = &self.segments[self.holder(index)].segment;
         let is_held = (self.start().index..self.end().index).contains(&index);
         is_held.then(|| segment.span(|start| start.at.index <= index))?.ok()

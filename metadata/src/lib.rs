@@ -5,7 +5,6 @@
 
 pub mod catalog;
 mod error;
-pub mod placement;
 pub mod settings;
 pub mod topic_name;
 

@@ -2,8 +2,8 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use esker_metadata::CatalogErrorKind;
+use esker_metadata::catalog::placement::{plan_drain, plan_rebalance};
 use esker_metadata::catalog::*;
-use esker_metadata::placement::{plan_drain, plan_rebalance};
 use esker_metadata::settings::Alteration;
 use esker_types::envelope::{pack, unpack};
 use esker_types::{ClusterId, NodeId, PartitionId, RaftGroup, TopicId};
@@ -261,9 +261,9 @@ fn a_restored_cluster_starts_alone_and_widens_to_what_each_topic_had() {
     }
     old.apply(Command::DeleteTopic(topic(5))).unwrap();
     let identity = Identity { generation: 2, ..old.identity.unwrap() };
-    let inherit = |from: &Catalog| from.inherited(identity, NodeId(9), node(8, None));
+    let restore = |from: &Catalog| from.restored(identity, NodeId(9), node(8, None));
     // Restored twice, before any other node could join.
-    let mut restored = inherit(&inherit(&old));
+    let mut restored = restore(&restore(&old));
     assert_eq!((restored.identity, &restored.deleted), (Some(identity), &old.deleted));
     assert_eq!(Vec::from_iter(restored.nodes.keys().copied()), ids(&[9]));
     assert!(

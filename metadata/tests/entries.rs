@@ -163,7 +163,7 @@ fn the_level_is_the_lowest_that_every_node_supports() {
         let error = catalog.apply(register(id, 1)).unwrap_err();
         assert!(error.message.starts_with(&format!("Node {id} supports")), "{error}");
     }
-    let restored = catalog.inherited(catalog.identity.unwrap(), NodeId(1), node(2));
+    let restored = catalog.restored(catalog.identity.unwrap(), NodeId(1), node(2));
     assert_eq!(Catalog::decode(&pack(&restored), LATEST).unwrap().feature_level, FeatureLevel(2));
 }
 

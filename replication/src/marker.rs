@@ -5,7 +5,7 @@
 //! | Kind | The rest |
 //! |---|---|
 //! | 0, blank | nothing |
-//! | 1, membership | [`Members`] as MessagePack |
+//! | 1, membership | [`RaftMembers`] as MessagePack |
 //! | 2, command | the machine's own bytes |
 
 use std::collections::BTreeSet;
@@ -22,18 +22,18 @@ use crate::ReplicaId;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Marker {
     Blank,
-    Members(Members),
+    Members(RaftMembers),
     Command(Bytes),
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Members {
+pub struct RaftMembers {
     /// One set, or two while the voters change.
     pub voters: Vec<BTreeSet<ReplicaId>>,
     pub learners: BTreeSet<ReplicaId>,
 }
 
-impl Members {
+impl RaftMembers {
     pub fn is_voter(&self, id: ReplicaId) -> bool {
         self.voters.iter().any(|voters| voters.contains(&id))
     }
@@ -94,7 +94,7 @@ impl EntryId {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct SnapshotState {
     /// The membership in force at the base, and those applied since.
-    pub memberships: Vec<(EntryId, Members)>,
+    pub memberships: Vec<(EntryId, RaftMembers)>,
     /// The last entry that `machine` reflects.
     pub through: Option<EntryId>,
     pub machine: Bytes,
@@ -106,7 +106,7 @@ mod tests {
 
     #[test]
     fn golden_bytes() {
-        let members = Members {
+        let members = RaftMembers {
             voters: vec![[1 << 32 | 7].map(ReplicaId::from).into()],
             learners: [].into(),
         };

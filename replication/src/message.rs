@@ -24,7 +24,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::ReplicaId;
-use crate::marker::{EntryId, Members, SnapshotState};
+use crate::marker::{EntryId, RaftMembers, SnapshotState};
 use crate::raft::Ballot;
 
 pub const VERSION: u16 = 2;
@@ -148,7 +148,7 @@ pub enum Response {
 pub struct RecoveryInfo {
     pub term: Term,
     pub end: Position,
-    pub members: Members,
+    pub members: RaftMembers,
     /// The member's own catch-up target, if it has lost entries too.
     #[serde(rename = "debt")]
     pub catch_up_target: Option<CatchUpTarget>,

@@ -14,7 +14,7 @@ use openraft::{Config, EntryPayload, SnapshotPolicy, StepDownPolicy};
 use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
 
-use crate::marker::{EntryId, Marker, Members, SnapshotState};
+use crate::marker::{EntryId, Marker, RaftMembers, SnapshotState};
 use crate::{Outcome, ProposalError, ReplicaId};
 
 openraft::declare_raft_types!(
@@ -108,23 +108,26 @@ pub fn log_id_before(position: Position) -> Option<LogId> {
     EntryId::before(position).map(LogId::from)
 }
 
-impl From<&Membership> for Members {
-    fn from(membership: &Membership) -> Members {
-        Members {
+impl From<&Membership> for RaftMembers {
+    fn from(membership: &Membership) -> RaftMembers {
+        RaftMembers {
             voters: membership.get_joint_config().clone(),
             learners: membership.learner_ids().collect(),
         }
     }
 }
 
-impl From<Members> for Membership {
-    fn from(members: Members) -> Membership {
+impl From<RaftMembers> for Membership {
+    fn from(members: RaftMembers) -> Membership {
         Membership::new_with_defaults(members.voters, members.learners)
     }
 }
 
 /// The last of `memberships` that comes before `position`.
-pub fn membership_at(memberships: &[(EntryId, Members)], position: Position) -> StoredMembership {
+pub fn membership_at(
+    memberships: &[(EntryId, RaftMembers)],
+    position: Position,
+) -> StoredMembership {
     let found = memberships.iter().rfind(|(id, _)| id.1 < position.index).cloned();
     found.map_or_else(StoredMembership::default, |(id, members)| {
         StoredMembership::new(Some(id.into()), members.into())

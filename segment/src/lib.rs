@@ -7,5 +7,5 @@ pub mod batch;
 mod file;
 mod transactions;
 
-pub use file::{Cursor, Damage, Entry, Extent, Payload, Position, Scan, Segment, scan};
+pub use file::{Cursor, Damage, Entry, FileExtent, Payload, Position, Scan, Segment, scan};
 pub use transactions::{AbortedTransaction, OpenTransaction, OpenTransactions};

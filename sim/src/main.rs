@@ -3,8 +3,8 @@
 //!
 //! | Module | Job |
 //! |---|---|
-//! | `plan`, `faults`, `nemesis`, `scenario` | what a seed draws, the faults, their injection, and the phases of a run |
-//! | `world`, `timeline`, `rng` | hosts, network and store, and their time and randomness |
+//! | `plan`, `topic`, `faults`, `nemesis`, `scenario` | what a seed draws, the faults, their injection, and the phases of a run |
+//! | `world`, `timeline`, `clock`, `rng` | hosts, network and store, and their time and randomness |
 //! | `clients`, `checker` | who uses the cluster, and what their answers must satisfy |
 //! | `bugs` | mistakes to plant, which check the checker |
 //! | `seed`, `campaign`, `trace`, `rare` | one run, many runs, and what is reported of them |
@@ -13,6 +13,7 @@ mod bugs;
 mod campaign;
 mod checker;
 mod clients;
+mod clock;
 mod faults;
 mod nemesis;
 mod plan;
@@ -21,6 +22,7 @@ mod rng;
 mod scenario;
 mod seed;
 mod timeline;
+mod topic;
 mod trace;
 mod world;
 

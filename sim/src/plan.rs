@@ -8,6 +8,7 @@ use clap::ValueEnum;
 use crate::checker::{jobs, table, transactions};
 use crate::faults::Fault;
 use crate::rng::{chance, in_range, pick};
+use crate::topic::Topic;
 
 #[derive(Clone, Debug)]
 pub struct Plan {
@@ -81,23 +82,6 @@ pub enum Restore {
     Never,
     AfterFlush,
     UnderFire,
-}
-
-#[derive(Clone, Debug, Default)]
-pub struct Topic {
-    pub name: String,
-    pub partitions: i32,
-    pub replicas: i16,
-    pub min_in_sync: u64,
-    pub is_tiered: bool,
-    pub has_append_time: bool,
-    pub write_caching: bool,
-    pub is_compacted: bool,
-    pub segment_ms: u64,
-    pub fragment_ms: u64,
-    pub local_retention_ms: u64,
-    pub retention_ms: Option<u64>,
-    pub retention_bytes: Option<u64>,
 }
 
 impl Plan {
@@ -233,26 +217,5 @@ impl Plan {
             retention_ms: (retention == 0).then(|| in_range(2000..=10_000)),
             retention_bytes: (retention == 1).then(|| in_range(500..=10_000)),
         }
-    }
-}
-
-impl Topic {
-    pub fn settings(&self) -> [(&'static str, String); 12] {
-        let limit = |limit: Option<u64>| limit.map_or(-1, |it| it as i64).to_string();
-        let time = if self.has_append_time { "LogAppendTime" } else { "CreateTime" };
-        [
-            ("min.insync.replicas", self.min_in_sync.to_string()),
-            ("remote.storage.enable", self.is_tiered.to_string()),
-            ("cleanup.policy", if self.is_compacted { "compact" } else { "delete" }.to_owned()),
-            ("min.cleanable.dirty.ratio", "0.1".to_owned()),
-            ("delete.retention.ms", table::TOMBSTONE_MS.to_string()),
-            ("message.timestamp.type", time.to_owned()),
-            ("write.caching", self.write_caching.to_string()),
-            ("segment.ms", self.segment_ms.to_string()),
-            ("fragment.ms", self.fragment_ms.to_string()),
-            ("local.retention.ms", self.local_retention_ms.to_string()),
-            ("retention.ms", limit(self.retention_ms)),
-            ("retention.bytes", limit(self.retention_bytes)),
-        ]
     }
 }

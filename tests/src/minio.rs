@@ -3,23 +3,15 @@
 use std::fs;
 use std::path::Path;
 use std::process::Command;
-use std::sync::LazyLock;
 
 use tempfile::TempDir;
 
+use crate::tools::{ACCESS_KEY, SECRET_KEY};
 use crate::{Port, Process, eventually, files_under, http, tools};
 
-pub(crate) const ACCESS_KEY: &str = "esker-test";
-pub(crate) const SECRET_KEY: &str = "esker-test-secret";
 pub(crate) const BUCKET: &str = "history";
 /// A name, and 32 bytes in base64.
 const MASTER_KEY: &str = "test:AAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAA=";
-
-/// An endpoint of our own where nothing listens, for a child process that is given no MinIO.
-pub(crate) fn unused_endpoint() -> String {
-    static UNUSED: LazyLock<Port> = LazyLock::new(Port::reserve);
-    format!("http://{}", *UNUSED)
-}
 
 #[derive(Debug)]
 pub struct Minio {

@@ -9,7 +9,7 @@ use object_store::aws::{AmazonS3, AmazonS3Builder, AwsAuthorizer, AwsCredential}
 use object_store::client::{HttpConnector, HttpRequest, ReqwestConnector};
 use object_store::prefix::PrefixStore;
 
-use crate::minio::{ACCESS_KEY, SECRET_KEY};
+use crate::tools::{ACCESS_KEY, SECRET_KEY};
 use crate::{Minio, tools};
 
 impl Minio {

@@ -8,7 +8,8 @@ use hyper_util::client::legacy::Client;
 use hyper_util::rt::TokioExecutor;
 use tempfile::TempDir;
 
-use crate::minio::{ACCESS_KEY, BUCKET, SECRET_KEY};
+use crate::minio::BUCKET;
+use crate::tools::{ACCESS_KEY, SECRET_KEY};
 use crate::{Port, Process, eventually, tools};
 
 #[derive(Debug)]

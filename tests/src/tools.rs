@@ -3,12 +3,17 @@
 use std::env;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::LazyLock;
+
+use crate::Port;
 
 /// For a JVM that lives briefly and shares its cores: small, and quick to start.
 pub const SMALL_JVM: &[&str] = &["-Xmx384m", "-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1"];
 
+pub(crate) const ACCESS_KEY: &str = "esker-test";
+pub(crate) const SECRET_KEY: &str = "esker-test-secret";
 /// The access key and the secret key of the harness's own S3 servers.
-pub const S3_KEYS: (&str, &str) = (crate::minio::ACCESS_KEY, crate::minio::SECRET_KEY);
+pub const S3_KEYS: (&str, &str) = (ACCESS_KEY, SECRET_KEY);
 
 /// A file of the repository's `tests` folder.
 pub fn source(path: &str) -> PathBuf {
@@ -63,8 +68,14 @@ pub fn esker() -> Command {
     command.env("ESKER_CANARY_INTERVAL", "0s");
     command.env("AWS_EC2_METADATA_DISABLED", "true").env("NO_PROXY", "127.0.0.1");
     command.env("AWS_CONFIG_FILE", "/dev/null").env("AWS_SHARED_CREDENTIALS_FILE", "/dev/null");
-    command.env("AWS_ACCESS_KEY_ID", crate::minio::ACCESS_KEY);
-    command.env("AWS_SECRET_ACCESS_KEY", crate::minio::SECRET_KEY);
-    command.env("AWS_ENDPOINT_URL", crate::minio::unused_endpoint());
+    command.env("AWS_ACCESS_KEY_ID", ACCESS_KEY);
+    command.env("AWS_SECRET_ACCESS_KEY", SECRET_KEY);
+    command.env("AWS_ENDPOINT_URL", unused_endpoint());
     command
+}
+
+/// An endpoint of our own where nothing listens, for a child process that is given no MinIO.
+fn unused_endpoint() -> String {
+    static UNUSED: LazyLock<Port> = LazyLock::new(Port::reserve);
+    format!("http://{}", *UNUSED)
 }

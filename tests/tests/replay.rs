@@ -15,7 +15,7 @@ use esker_metadata::catalog::{self, Catalog, Identity, Layout, Node};
 use esker_segment::batch::{self, Builder};
 use esker_tests::{Minio, Process, StoreFault, StoreProxy, eventually, files_under, tools};
 use esker_tiering::{
-    Bucket, Owner, Partition, PartitionError, Reader, Settings, Store, Uploader, Uploaders, View,
+    Bucket, Owner, PartitionError, Reader, Settings, Store, UploadSource, Uploader, Uploaders, View,
 };
 use esker_types::envelope::pack;
 use esker_types::{ClusterId, NodeId, Offset, PartitionId, Term, TopicId};
@@ -26,7 +26,7 @@ use tokio::runtime::Handle;
 struct Log(Mutex<(View, Bytes)>);
 
 #[async_trait]
-impl Partition for Log {
+impl UploadSource for Log {
     fn view(&self) -> View {
         self.0.lock().unwrap().0.clone()
     }

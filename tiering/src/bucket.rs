@@ -33,7 +33,7 @@ pub struct PublishedRoot {
     /// Its start offset is the log start.
     pub root: Arc<Root>,
     pub last_stable_offset: Offset,
-    /// Epoch history and producer state, from [`Partition::state`](crate::Partition::state).
+    /// Epoch history and producer state, from [`UploadSource::state`](crate::UploadSource::state).
     pub state: Bytes,
 }
 

@@ -37,6 +37,6 @@ pub use ownership::{OwnerStatus, Ownership};
 pub use reader::{FoundRecord, Reader, UnreadableRange, VerifyReport};
 pub use store::{Counters, OperationCounters, Store, StoreClock, StoreOptions};
 pub use uploader::{
-    Compacted, Compaction, Partition, PartitionError, Settings, Status, SweepReport, Uploader,
+    Compacted, Compaction, PartitionError, Settings, Status, SweepReport, UploadSource, Uploader,
     Uploaders, View,
 };

@@ -8,14 +8,16 @@ use std::sync::OnceLock;
 
 static SPELLING: OnceLock<fn(NodeOption) -> &'static str> = OnceLock::new();
 
-/// An option of a node or of a restore. It displays as the program spells it, or else by this name.
+/// An option of a node, or of a command that acts on one. It displays as the program spells it, or else by this name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::EnumIter)]
 pub enum NodeOption {
     AdminPasswordFile,
     Advertise,
     CanaryConfig,
     CanaryInterval,
+    CutOver,
     DataDirectory,
+    DeadLetters,
     DiskLimit,
     HttpHosts,
     HttpListen,

@@ -11,7 +11,7 @@ use esker_manifest::{Change, Edit, Entry, FAN_OUT, ObjectName, Retention, Root, 
 use esker_segment::batch::Builder;
 use esker_tests::WAIT_LIMIT;
 use esker_tiering::{
-    Bucket, Owner, Partition, PartitionError, Reader, Settings, Store, Uploaders, View,
+    Bucket, Owner, PartitionError, Reader, Settings, Store, UploadSource, Uploaders, View,
 };
 use esker_types::{ClusterId, Offset, PartitionId, Term, TopicId};
 use object_store::{ObjectStore, ObjectStoreExt};
@@ -140,7 +140,7 @@ impl Log {
 }
 
 #[async_trait]
-impl Partition for Log {
+impl UploadSource for Log {
     fn view(&self) -> View {
         let root = Arc::new(self.root.lock().clone());
         let backlog = self.batches_from(root.end_offset()).iter();

@@ -1,12 +1,12 @@
 //! Applying a transaction's marker to the offsets that it staged for a group.
 
 use crate::state::change::Change;
-use crate::state::transaction::Marker;
+use crate::state::transaction::TransactionMarker;
 use crate::step::Context;
 
 /// Commits or aborts a producer's staged offsets. Offsets of an earlier transaction than the
 /// marker's arrived after their own marker, so they are dropped.
-pub fn mark(context: &mut Context, group: &str, marker: Marker) {
+pub fn mark(context: &mut Context, group: &str, marker: TransactionMarker) {
     let producer_id = marker.producer.id;
     let staged = context.state.staged.get(group).and_then(|staged| staged.get(&producer_id));
     if let Some(staged) = staged.filter(|staged| staged.serial <= marker.serial) {

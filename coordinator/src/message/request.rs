@@ -6,7 +6,7 @@ use kafka_protocol::protocol::Encodable;
 
 use super::queue::{QueueRequest, QueueResult};
 use super::transaction::{Staging, TransactionRequest, TransactionResult};
-use crate::state::transaction::Marker;
+use crate::state::transaction::TransactionMarker;
 
 macro_rules! messages {
     ($($name:ident($request:ty) -> $response:ty,)*) => {
@@ -18,7 +18,7 @@ macro_rules! messages {
             Stage(Staging),
             /// A transaction marker, which commits or aborts the offsets that the transaction has
             /// staged for a group.
-            Mark(String, Marker),
+            Mark(String, TransactionMarker),
             Transaction(TransactionRequest),
             Queue(QueueRequest),
         }

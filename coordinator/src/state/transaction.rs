@@ -89,9 +89,9 @@ impl Transaction {
         }
     }
 
-    pub(crate) fn marker(&self) -> Option<Marker> {
+    pub(crate) fn marker(&self) -> Option<TransactionMarker> {
         let TransactionPhase::Ending { commits, producer } = self.progress else { return None };
-        Some(Marker { producer, serial: self.serial, commits })
+        Some(TransactionMarker { producer, serial: self.serial, commits })
     }
 
     pub(crate) fn ending(&self, id: &str) -> Option<Ending> {
@@ -225,7 +225,7 @@ impl Transaction {
 
 /// How one transaction ends.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Marker {
+pub struct TransactionMarker {
     pub producer: Producer,
     pub serial: u64,
     pub commits: bool,
@@ -235,7 +235,7 @@ pub struct Marker {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Ending {
     pub id: String,
-    pub marker: Marker,
+    pub marker: TransactionMarker,
     pub participants: Vec<Participant>,
     /// A partition that is missing from the catalog at this version or later has been deleted, and
     /// needs no marker.

@@ -15,5 +15,5 @@ pub use crate::message::transaction::{
 };
 pub use crate::state::offsets::Staged;
 pub use crate::state::transaction::{
-    Ending, Marker, Participant, Producer, Transaction, TransactionPhase,
+    Ending, Participant, Producer, Transaction, TransactionMarker, TransactionPhase,
 };

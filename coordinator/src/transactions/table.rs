@@ -12,7 +12,9 @@ use crate::message::transaction::{
 };
 use crate::state::change::Change;
 use crate::state::shard::CoordinatorState;
-use crate::state::transaction::{Marker, Participant, Producer, Transaction, TransactionPhase};
+use crate::state::transaction::{
+    Participant, Producer, Transaction, TransactionMarker, TransactionPhase,
+};
 use crate::step::{Context, Now, Ticket};
 use crate::wire::require;
 
@@ -200,7 +202,7 @@ impl Transactions {
     fn finish(&mut self, context: &mut Context, id: &str, serial: u64) -> TransactionResult {
         let mut transaction = find(context, id)?.clone();
         let marker = transaction.marker().filter(|marker| marker.serial == serial);
-        let Marker { commits, .. } = marker.ok_or(ResponseError::InvalidTxnState)?;
+        let TransactionMarker { commits, .. } = marker.ok_or(ResponseError::InvalidTxnState)?;
         transaction.progress = TransactionPhase::Ended { commits };
         transaction.participants.clear();
         self.store(context, id, transaction);

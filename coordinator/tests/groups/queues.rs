@@ -38,8 +38,8 @@ fn run(shard: &mut Shard, operation: QueueOperation) -> QueueResult {
     ask(shard, QueueRequest::Of("q".into(), operation))
 }
 
-fn ask(shard: &mut Shard, ask: QueueRequest) -> QueueResult {
-    let ticket = shard.send(0, Request::Queue(ask));
+fn ask(shard: &mut Shard, request: QueueRequest) -> QueueResult {
+    let ticket = shard.send(0, Request::Queue(request));
     let Some(Response::Queue(outcome)) = shard.replies.remove(&ticket) else { panic!("no answer") };
     outcome
 }

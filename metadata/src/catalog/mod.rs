@@ -15,6 +15,7 @@ mod history;
 mod level_checks;
 mod moves;
 mod node_commands;
+pub mod placement;
 mod replicas;
 mod restore;
 mod rules;

@@ -2,8 +2,8 @@
 
 use esker_types::{NodeId, RaftGroup};
 
-use super::{Catalog, Edit, Edits, Identity, NODES_MAX, Node, Placement, SHARDS};
-use crate::{CatalogError, CatalogErrorKind, placement};
+use super::{Catalog, Edit, Edits, Identity, NODES_MAX, Node, Placement, SHARDS, placement};
+use crate::{CatalogError, CatalogErrorKind};
 
 impl Catalog {
     pub(super) fn found(

@@ -16,7 +16,7 @@ const RESTORE_GAP: u32 = u32::MAX;
 impl Catalog {
     /// The catalog of a restored cluster. It starts with one node, and its Raft groups gain
     /// replicas as other nodes join.
-    pub fn inherited(&self, identity: Identity, id: NodeId, node: Node) -> Catalog {
+    pub fn restored(&self, identity: Identity, id: NodeId, node: Node) -> Catalog {
         let founders = vec![(id, node.incarnation)];
         let alone = Placement { founders, ..Placement::settled(vec![id]) };
         let topics = self.topics.iter().map(|topic| {

@@ -2,9 +2,11 @@
 
 use esker_types::{NodeId, NodeOption, PartitionId, RaftGroup, TopicId};
 
-use super::{Applied, Catalog, Edit, Edits, Layout, Limits, Placement, REPLICAS_MAX, Rules, Topic};
+use super::{
+    Applied, Catalog, Edit, Edits, Layout, Limits, Placement, REPLICAS_MAX, Rules, Topic, placement,
+};
 use crate::settings::{Alteration, Overrides};
-use crate::{CatalogError, CatalogErrorKind, placement, topic_name};
+use crate::{CatalogError, CatalogErrorKind, topic_name};
 
 impl Catalog {
     pub(super) fn topic(&self, id: TopicId) -> Result<&Topic, CatalogError> {

@@ -25,7 +25,7 @@ use tokio::sync::{Notify, oneshot};
 use super::caching::UnsyncedRecords;
 use super::flushes::Flushes;
 use super::settings::WritePolicy;
-use crate::marker::{EntryId, Marker, Members, SnapshotState};
+use crate::marker::{EntryId, Marker, RaftMembers, SnapshotState};
 use crate::raft::{Reply, Vote};
 use crate::{Outcome, ProposalError, StateMachine};
 
@@ -55,7 +55,7 @@ pub struct ReplicaState {
     /// offset may lie inside the batch at `base`.
     pub released: Offset,
     pub applied: Position,
-    pub memberships: Vec<(EntryId, Members)>,
+    pub memberships: Vec<(EntryId, RaftMembers)>,
     /// The last entry that the machine reflects.
     pub through: Option<EntryId>,
     /// The log's last entries, so that applying them and sending them reads no file.

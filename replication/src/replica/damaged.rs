@@ -14,7 +14,7 @@ use super::core::synced;
 use super::open::first_checkpoint;
 use super::repair::{query_peers, recovery_target};
 use crate::Transport;
-use crate::marker::{Members, SnapshotState};
+use crate::marker::{RaftMembers, SnapshotState};
 
 /// A replica whose log is too damaged to open. It must not be running.
 pub struct DamagedReplica {
@@ -72,7 +72,8 @@ impl DamagedReplica {
     /// above every term that the log has had.
     pub async fn restart_empty(self, term: Term, offset: Offset, machine: Bytes) -> io::Result<()> {
         let index = self.damaged.end().unwrap_or_default().index + 1;
-        let members = Members { voters: vec![[self.transport.me()].into()], ..Members::default() };
+        let members =
+            RaftMembers { voters: vec![[self.transport.me()].into()], ..RaftMembers::default() };
         let checkpoint = first_checkpoint(members, Position { index, term, offset }, machine);
         self.rewrite(term, checkpoint, None).await
     }

@@ -19,7 +19,7 @@ use super::handle::Replica;
 use super::leadership::{Leadership, MembershipChange};
 use super::settings::TargetMembership;
 use crate::ReplicaId;
-use crate::marker::Members;
+use crate::marker::RaftMembers;
 use crate::message::Claim;
 use crate::raft::{Types, Vote};
 
@@ -115,7 +115,7 @@ impl ReplicaDriver<'_> {
         }
         let (term, members) = (
             Term(metrics.vote.leader_id.term),
-            Members::from(metrics.membership_config.membership()),
+            RaftMembers::from(metrics.membership_config.membership()),
         );
         let committed = metrics.membership_config == metrics.committed_membership_config;
         let target = {
@@ -152,7 +152,8 @@ impl ReplicaDriver<'_> {
             // A leader that stored its own removal and then crashed may have the only copy of that
             // entry. The others still need its vote, which it refuses because its log is longer. So
             // it has to be elected, and finish the change.
-            let committed_members = Members::from(metrics.committed_membership_config.membership());
+            let committed_members =
+                RaftMembers::from(metrics.committed_membership_config.membership());
             let was_voter = committed_members.is_voter(replica.transport.me())
                 && !planted("leaving-voter-never-campaigns");
             let is_or_was_voter = was_voter || members.is_voter(replica.transport.me());
@@ -168,7 +169,7 @@ impl ReplicaDriver<'_> {
     fn observe_followers(
         &mut self,
         metrics: &RaftMetrics<Types>,
-        members: &Members,
+        members: &RaftMembers,
         now: Instant,
     ) -> Leadership {
         let replica = self.replica;
@@ -234,7 +235,7 @@ impl ReplicaDriver<'_> {
     async fn follow(
         &mut self,
         vote: Vote,
-        members: &Members,
+        members: &RaftMembers,
         is_or_was_voter: bool,
         target: &TargetMembership,
         now: Instant,
@@ -276,7 +277,7 @@ impl ReplicaDriver<'_> {
     /// The voters that could lead, best first.
     fn candidates(
         &self,
-        members: &Members,
+        members: &RaftMembers,
         target: &TargetMembership,
     ) -> impl Iterator<Item = ReplicaId> + use<> {
         let transport = &self.replica.transport;
@@ -288,7 +289,7 @@ impl ReplicaDriver<'_> {
     }
 
     /// Claims the Raft group if this leader can serve it. Returns whether it serves.
-    async fn lead(&mut self, leadership: &Leadership, members: &Members, now: Instant) -> bool {
+    async fn lead(&mut self, leadership: &Leadership, members: &RaftMembers, now: Instant) -> bool {
         let (replica, term) = (self.replica, leadership.term);
         let transport = &replica.transport;
         let outranked = transport.is_outranked(replica.group, term);
@@ -336,7 +337,7 @@ impl ReplicaDriver<'_> {
     fn move_towards_target(
         &mut self,
         leadership: &Leadership,
-        members: &Members,
+        members: &RaftMembers,
         target: &TargetMembership,
         committed: bool,
         now: Instant,
@@ -360,7 +361,7 @@ impl ReplicaDriver<'_> {
     fn choose_successor(
         &mut self,
         leadership: &Leadership,
-        members: &Members,
+        members: &RaftMembers,
         target: &TargetMembership,
         now: Instant,
     ) -> Option<ReplicaId> {

@@ -20,7 +20,7 @@ use super::applier::Raft;
 use super::caching::UnsyncedRecords;
 use super::core::{Core, synced};
 use super::settings::{TargetMembership, WritePolicy};
-use crate::marker::{EntryId, Members};
+use crate::marker::{EntryId, RaftMembers};
 use crate::raft::{self, Proposal};
 use crate::{ProposalError, ReplicaId, Transport};
 
@@ -30,7 +30,7 @@ const WAIT_MAX: Duration = Duration::from_secs(2);
 /// The members as the driver last saw them, and what the layer above has asked of the driver.
 #[derive(Default)]
 pub(super) struct MembershipView {
-    pub members: Members,
+    pub members: RaftMembers,
     /// No change of `members` is under way.
     pub members_are_settled: bool,
     pub target: TargetMembership,

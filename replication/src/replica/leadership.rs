@@ -9,7 +9,7 @@ use tokio::time::Instant;
 
 use super::settings::TargetMembership;
 use crate::ReplicaId;
-use crate::marker::Members;
+use crate::marker::RaftMembers;
 
 /// A follower is in sync while it is no further behind than this.
 const LAG_MAX: Duration = Duration::from_secs(10);
@@ -89,7 +89,7 @@ impl Leadership {
     /// The next step from `members` to `target`, if one can be taken now.
     pub fn next_change(
         &self,
-        members: &Members,
+        members: &RaftMembers,
         target: &TargetMembership,
         now: Instant,
     ) -> Option<MembershipChange> {
@@ -102,7 +102,7 @@ impl Leadership {
             [_, new] => Some(MembershipChange::SetVoters(new.clone())),
             _ if !missing.is_empty() => Some(MembershipChange::AddLearners(missing)),
             [old] if *old != voters => {
-                let next = Members { voters: vec![voters.clone()], ..Members::default() };
+                let next = RaftMembers { voters: vec![voters.clone()], ..RaftMembers::default() };
                 let ready = voters.difference(old).all(|&id| self.is_caught_up(id, now))
                     && next.has_quorum(|id| self.is_caught_up(id, now));
                 ready.then_some(MembershipChange::SetVoters(voters))
@@ -125,8 +125,8 @@ mod tests {
         let now = Instant::now();
         let mut leadership = Leadership::new(Term(2), now);
         let target = TargetMembership { voters: ids(&[1, 2, 4]), ..TargetMembership::default() };
-        let mut members = Members { voters: vec![ids(&[1, 2, 3])], learners: ids(&[]) };
-        let mut next = |members: &Members, held_by_four| {
+        let mut members = RaftMembers { voters: vec![ids(&[1, 2, 3])], learners: ids(&[]) };
+        let mut next = |members: &RaftMembers, held_by_four| {
             let seen = [(1, true, 9), (2, true, 9), (3, false, 5), (4, true, held_by_four)];
             leadership.observe(
                 now,
@@ -139,7 +139,7 @@ mod tests {
         members.learners = ids(&[4]);
         assert_eq!(next(&members, 8), None);
         assert_eq!(next(&members, 9), Some(MembershipChange::SetVoters(ids(&[1, 2, 4]))));
-        members = Members { voters: vec![ids(&[1, 2, 4])], learners: ids(&[3]) };
+        members = RaftMembers { voters: vec![ids(&[1, 2, 4])], learners: ids(&[3]) };
         assert_eq!(next(&members, 9), Some(MembershipChange::RemoveLearners(ids(&[3]))));
         members.learners.clear();
         assert_eq!(next(&members, 9), None);

@@ -19,7 +19,7 @@ use super::driver;
 use super::handle::{MembershipView, ProposalQueue, Replica};
 use super::settings::{TargetMembership, WritePolicy};
 use super::store::LogStore;
-use crate::marker::{EntryId, Marker, Members, SnapshotState};
+use crate::marker::{EntryId, Marker, RaftMembers, SnapshotState};
 use crate::transport::RaftNetwork;
 use crate::{ReplicaId, StateMachine, Transport, raft};
 
@@ -34,8 +34,10 @@ pub struct InitialState {
 
 impl InitialState {
     async fn begin(self, log: &mut Log, policy: WritePolicy) -> io::Result<()> {
-        let members =
-            Members { voters: vec![self.voters.into_iter().collect()], ..Members::default() };
+        let members = RaftMembers {
+            voters: vec![self.voters.into_iter().collect()],
+            ..RaftMembers::default()
+        };
         let Some((term, offset, machine)) = self.origin else {
             let payload = Payload::Marker(Marker::Members(members).encode());
             return log.append(&[Entry { term: Term(0), payload }], policy.segment_bytes);
@@ -49,7 +51,7 @@ impl InitialState {
 }
 
 /// For a log that begins at `base`, and has no entry.
-pub(super) fn first_checkpoint(members: Members, base: Position, machine: Bytes) -> Checkpoint {
+pub(super) fn first_checkpoint(members: RaftMembers, base: Position, machine: Bytes) -> Checkpoint {
     let first = EntryId(base.term, base.index - 1);
     let image =
         SnapshotState { memberships: vec![(first, members)], through: Some(first), machine };

@@ -22,14 +22,14 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use esker_log::CatchUpTarget;
-use esker_segment::{Entry, Extent, Payload, Position, batch};
+use esker_segment::{Entry, FileExtent, Payload, Position, batch};
 use esker_types::{RaftGroup, Term};
 use futures::future::join_all;
 use openraft::raft::VoteRequest;
 use tokio::time::timeout;
 
 use super::handle::Replica;
-use crate::marker::{EntryId, Members};
+use crate::marker::{EntryId, RaftMembers};
 use crate::message::{RaftRequest, RecoveryInfo, Response};
 use crate::{ReplicaId, Transport, raft};
 
@@ -64,7 +64,7 @@ pub(super) async fn query_peers(
 impl Replica {
     /// Overwrites the first entries of `damaged` with a peer's copy. Returns whether any peer had a
     /// copy.
-    pub async fn repair(&self, damaged: &Extent) -> io::Result<bool> {
+    pub async fn repair(&self, damaged: &FileExtent) -> io::Result<bool> {
         let members = self.membership.lock().members.all();
         for peer in members.into_iter().filter(|id| *id != self.transport.me()) {
             let request = RaftRequest::Copy { from: damaged.start().index, until: damaged.end() };
@@ -154,7 +154,7 @@ impl Replica {
     pub(crate) async fn recovery_info(&self) -> Option<Response> {
         let members =
             || self.raft.with_raft_state(|it| it.membership_state.effective().membership().into());
-        let before: Members = members().await.ok()?;
+        let before: RaftMembers = members().await.ok()?;
         let (term, end, catch_up_target) = {
             let log = self.log();
             (log.vote().unwrap_or_default().term, log.end(), log.catch_up_target())
@@ -228,7 +228,7 @@ mod tests {
         let infos = answers.iter().map(|&(node, term, last_term, index, voters)| {
             let end = Position { index, term: Term(last_term), offset: Offset(0) };
             let voters = vec![voters.iter().map(id).collect()];
-            let members = Members { voters, ..Members::default() };
+            let members = RaftMembers { voters, ..RaftMembers::default() };
             (id(&node), RecoveryInfo { term: Term(term), end, members, catch_up_target: None })
         });
         infos.collect()

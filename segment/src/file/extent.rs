@@ -10,14 +10,14 @@ use super::damage::{Damage, SharedFile};
 use super::frame::{Cursor, Entry, Frame, Position};
 
 /// Whole entries that lie end to end in one file. Their bytes are available only through
-/// [`Extent::verified`].
-pub struct Extent {
+/// [`FileExtent::verified`].
+pub struct FileExtent {
     pub(super) shared: Arc<SharedFile>,
     pub(super) start: Cursor,
     pub(super) end: Cursor,
 }
 
-impl Extent {
+impl FileExtent {
     pub fn start(&self) -> Position {
         self.start.at
     }

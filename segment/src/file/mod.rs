@@ -20,7 +20,7 @@ mod scan;
 mod segment;
 
 pub use damage::Damage;
-pub use extent::Extent;
+pub use extent::FileExtent;
 pub use frame::{Cursor, Entry, Payload, Position};
 pub use scan::{Scan, scan};
 pub use segment::Segment;

@@ -5,7 +5,7 @@ use std::io;
 use bytes::Bytes;
 
 use super::frame::{Cursor, Entry, Frame};
-use super::{Damage, Extent, Segment};
+use super::{Damage, FileExtent, Segment};
 use esker_types::Offset;
 
 const DISAGREES: &str = "it disagrees with its index";
@@ -19,7 +19,7 @@ impl Segment {
         if past(&self.start) {
             return Ok(self.start);
         }
-        let Extent { start, end, .. } = self.span(|start| !past(start))?;
+        let FileExtent { start, end, .. } = self.span(|start| !past(start))?;
         self.shared.read(start, end, |bytes| {
             let mut cursor = start;
             // No CRC is checked here, so a frame that fails to parse may be caused by damage to any
@@ -73,13 +73,13 @@ impl Segment {
 
     /// The last span of the index whose start satisfies `holds`, which must be true for a prefix of
     /// the spans.
-    pub fn span(&self, holds: impl Fn(&Cursor) -> bool) -> Result<Extent, Damage> {
+    pub fn span(&self, holds: impl Fn(&Cursor) -> bool) -> Result<FileExtent, Damage> {
         let mut starts = self.index.spans_from(holds).map(|span| span.start);
         // A mapped index can change on the disk.
         let start = starts.next().filter(|it| it.byte <= self.end.byte).unwrap_or(self.start);
         let end = starts.next().filter(|it| (start.byte..=self.end.byte).contains(&it.byte));
         self.check_index()?;
-        Ok(Extent { shared: self.shared.clone(), start, end: end.unwrap_or(self.end) })
+        Ok(FileExtent { shared: self.shared.clone(), start, end: end.unwrap_or(self.end) })
     }
 
     /// To be called after a look at the index, and before what was seen there is used.
@@ -91,11 +91,15 @@ impl Segment {
     }
 
     /// The batches between two cursors, without the markers among them.
-    pub fn extents(&self, from: Cursor, until: Cursor) -> io::Result<Vec<Extent>> {
+    pub fn extents(&self, from: Cursor, until: Cursor) -> io::Result<Vec<FileExtent>> {
         let (mut extents, mut open) = (Vec::new(), None);
         let mut close = |start: Option<Cursor>, end: Cursor| {
             let start = start.filter(|start| start.byte < end.byte);
-            extents.extend(start.map(|start| Extent { shared: self.shared.clone(), start, end }));
+            extents.extend(start.map(|start| FileExtent {
+                shared: self.shared.clone(),
+                start,
+                end,
+            }));
         };
         let spans = self.index.spans_from(|start| start.byte <= from.byte);
         for span in spans.take_while(|span| span.start.byte < until.byte) {
@@ -107,7 +111,7 @@ impl Segment {
         }
         close(open, until);
         self.check_index()?;
-        let size_bytes: u64 = extents.iter().map(Extent::size_bytes).sum();
+        let size_bytes: u64 = extents.iter().map(FileExtent::size_bytes).sum();
         if size_bytes != until.batch_bytes.saturating_sub(from.batch_bytes) {
             return Err(self.shared.damage(from, until, DISAGREES).into());
         }

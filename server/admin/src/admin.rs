@@ -10,10 +10,23 @@ use esker_partition::Partitions;
 use esker_security::Security;
 
 pub struct Admin {
-    pub cluster: Arc<Cluster>,
-    pub archive: Option<Arc<Archive>>,
-    pub partitions: Arc<Partitions>,
-    pub coordinators: Arc<Coordinators>,
-    pub security: Arc<Security>,
-    pub monitor: Arc<Monitor>,
+    pub(crate) cluster: Arc<Cluster>,
+    pub(crate) archive: Option<Arc<Archive>>,
+    pub(crate) partitions: Arc<Partitions>,
+    pub(crate) coordinators: Arc<Coordinators>,
+    pub(crate) security: Arc<Security>,
+    pub(crate) monitor: Arc<Monitor>,
+}
+
+impl Admin {
+    pub fn new(
+        cluster: Arc<Cluster>,
+        archive: Option<Arc<Archive>>,
+        partitions: Arc<Partitions>,
+        coordinators: Arc<Coordinators>,
+        security: Arc<Security>,
+        monitor: Arc<Monitor>,
+    ) -> Arc<Admin> {
+        Arc::new(Admin { cluster, archive, partitions, coordinators, security, monitor })
+    }
 }

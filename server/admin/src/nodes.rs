@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use esker_api_types::operator::Outcome;
 use esker_cluster::ApiError;
+use esker_metadata::catalog::placement::{plan_drain, plan_rebalance};
 use esker_metadata::catalog::{Applied, Command, Reassignment};
-use esker_metadata::placement::{plan_drain, plan_rebalance};
 use esker_security::Principal;
 use esker_types::{NodeId, RaftGroup};
 use tokio::time::timeout;

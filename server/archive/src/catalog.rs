@@ -37,7 +37,7 @@ struct PublicCopy {
 }
 
 #[derive(Deserialize)]
-struct Marker {
+struct SecretsFlag {
     #[serde(default)]
     has_secrets: bool,
 }
@@ -78,7 +78,7 @@ pub async fn write_catalog(bucket: &Bucket, catalog: &Catalog) -> Result<(), Err
 pub async fn read_public_catalog(bucket: &Bucket) -> Result<Option<PublishedCatalog>, Error> {
     let Some(state) = bucket.read_state(NAME).await? else { return Ok(None) };
     let catalog = decode("state", &state.content)?;
-    let marker: Marker = unpack(&state.content).map_err(|error| damaged("state", error))?;
+    let marker: SecretsFlag = unpack(&state.content).map_err(|error| damaged("state", error))?;
     Ok(Some(PublishedCatalog {
         catalog,
         revision: (state.generation, state.version),

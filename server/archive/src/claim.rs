@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use esker_cluster::{ClusterConfig, IdentityFile, Membership, NodeError};
+use esker_cluster::{ClusterConfig, ClusterMembership, IdentityFile, NodeError};
 use esker_tiering::{Bucket, Store};
 use esker_types::NodeOption::ObjectStore;
 use tokio::time::timeout;
@@ -22,7 +22,7 @@ pub struct ClaimedStore {
 pub async fn claim_store(
     config: &ClusterConfig,
     file: &mut IdentityFile,
-    membership: Membership,
+    membership: ClusterMembership,
 ) -> Result<Option<ClaimedStore>, NodeError> {
     let Some(store) = &config.store else {
         return match membership.has_store {
@@ -51,7 +51,7 @@ pub async fn claim_store(
         if membership.is_founder {
             store.claim(owner).await?;
         }
-        file.save(Some(Membership { has_store: true, ..membership }))?;
+        file.save(Some(ClusterMembership { has_store: true, ..membership }))?;
         true
     } else {
         let bucket = Bucket::new(store.clone(), owner);

@@ -14,9 +14,9 @@ const UNREPORTED: Duration = Duration::from_secs(5);
 
 /// The failures of one step since it last succeeded.
 #[derive(Default)]
-pub struct Failures(Mutex<Option<Run>>);
+pub struct Failures(Mutex<Option<FailureStreak>>);
 
-struct Run {
+struct FailureStreak {
     began: Instant,
     reported: Option<String>,
 }
@@ -25,7 +25,8 @@ impl Failures {
     /// Warns once for each run of failures. `step` says what the node cannot do.
     pub fn failed(&self, step: &str, error: &Error) {
         let mut run = self.0.lock();
-        let run = run.get_or_insert_with(|| Run { began: Instant::now(), reported: None });
+        let run =
+            run.get_or_insert_with(|| FailureStreak { began: Instant::now(), reported: None });
         if run.began.elapsed() < UNREPORTED {
             return;
         }

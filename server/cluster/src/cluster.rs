@@ -17,7 +17,7 @@ use crate::clock::ClusterClock;
 use crate::config::ClusterConfig;
 use crate::damage::DamageTracker;
 use crate::host::Host;
-use crate::identity::Membership;
+use crate::identity::ClusterMembership;
 use crate::peers::Peers;
 use crate::tasks::Tasks;
 
@@ -26,7 +26,7 @@ pub struct Cluster {
     pub host: Host,
     /// The same clock as in `host`.
     pub clock: Arc<ClusterClock>,
-    pub membership: Membership,
+    pub membership: ClusterMembership,
     /// How this node registers in the catalog.
     pub registration: catalog::Node,
     pub transport: Arc<Transport>,

@@ -33,11 +33,11 @@ pub struct Identity {
     pub incarnation: u32,
     pub read_only: bool,
     /// None until the node has founded or joined a cluster.
-    pub membership: Option<Membership>,
+    pub membership: Option<ClusterMembership>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Membership {
+pub struct ClusterMembership {
     /// The cluster, and the claim that it has or would make on a store.
     pub owner: Owner,
     /// The catalog's log began here.
@@ -118,7 +118,7 @@ impl IdentityFile {
         }
     }
 
-    pub fn save(&mut self, membership: Option<Membership>) -> Result<(), NodeError> {
+    pub fn save(&mut self, membership: Option<ClusterMembership>) -> Result<(), NodeError> {
         self.identity.membership = membership;
         let bytes = FORMAT.encode(&self.identity);
         let position = self.end;
@@ -195,7 +195,7 @@ mod tests {
             IdentityFile::open(&config, &host).unwrap()
         };
         let owner = Owner::founder(ClusterId(Uuid::from_u128(9)));
-        let membership = Some(Membership { owner, is_founder: true, has_store: false });
+        let membership = Some(ClusterMembership { owner, is_founder: true, has_store: false });
 
         let disk = Arc::new(MemoryDisk::default());
         disk.fail_syncs(1);
@@ -212,7 +212,7 @@ mod tests {
     #[test]
     fn golden_bytes() {
         let owner = Owner::founder(ClusterId(Uuid::from_u128(9)));
-        let membership = Some(Membership { owner, is_founder: true, has_store: false });
+        let membership = Some(ClusterMembership { owner, is_founder: true, has_store: false });
         let identity = Identity { node: NodeId(2), incarnation: 7, read_only: false, membership };
         let body: &[u8] = b"\x84\xa4node\x02\xabincarnation\x07\xa9read_only\xc2\xaamembership\x83\
             \xa5owner\x83\xa7cluster\xc4\x10\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\x09\xaageneration\x01\

@@ -19,7 +19,7 @@ use crate::catalog_group::error::CommandError;
 use crate::config::ClusterConfig;
 use crate::error::NodeError;
 use crate::host::Host;
-use crate::identity::{IdentityFile, Membership, peer_cluster_id};
+use crate::identity::{ClusterMembership, IdentityFile, peer_cluster_id};
 use crate::peers::{PeerCall, Peers};
 use crate::seeds::{Waiting, probe, with_silent_seeds};
 
@@ -32,7 +32,7 @@ pub struct DescribeMembership;
 
 impl PeerCall for DescribeMembership {
     const NAME: &str = "describe-membership";
-    type Response = Membership;
+    type Response = ClusterMembership;
 }
 
 /// Asks a member to register the caller in the catalog.
@@ -55,10 +55,10 @@ pub async fn enter_cluster(
     file: &mut IdentityFile,
     registration: &catalog::Node,
     restored: Option<Owner>,
-) -> Result<Membership, NodeError> {
+) -> Result<ClusterMembership, NodeError> {
     let membership = match (file.identity.membership, restored) {
         (Some(membership), _) => membership,
-        (None, Some(owner)) => Membership { owner, is_founder: true, has_store: true },
+        (None, Some(owner)) => ClusterMembership { owner, is_founder: true, has_store: true },
         (None, None) => {
             if !config.seeds.is_empty() {
                 // The incarnation has to last from the first time that a peer hears of it.
@@ -80,7 +80,7 @@ async fn found_or_join(
     transport: &Arc<Transport>,
     peers: &Peers,
     registration: &catalog::Node,
-) -> Result<Membership, NodeError> {
+) -> Result<ClusterMembership, NodeError> {
     let store = config.store.as_ref().filter(|_| !config.read_only);
     // The owner is read before the seeds are asked, because a founder shows its cluster to its
     // peers before it claims the store.
@@ -114,7 +114,7 @@ async fn found_or_join(
             let cluster = ClusterId(
                 uuid::Builder::from_random_bytes(host.random.u128().to_be_bytes()).into_uuid(),
             );
-            return Ok(Membership {
+            return Ok(ClusterMembership {
                 owner: Owner::founder(cluster),
                 is_founder: true,
                 has_store: false,
@@ -131,7 +131,7 @@ async fn join(
     peers: &Peers,
     address: &str,
     registration: &catalog::Node,
-) -> Result<Option<Membership>, NodeError> {
+) -> Result<Option<ClusterMembership>, NodeError> {
     let Ok(theirs) = peers.call_at(address, DescribeMembership).await else {
         return Ok(None);
     };
@@ -146,7 +146,7 @@ async fn join(
         )));
     }
     let joined = ask_to_join(peers, address, registration).await?;
-    Ok(joined.map(|_| Membership { is_founder: false, ..theirs }))
+    Ok(joined.map(|_| ClusterMembership { is_founder: false, ..theirs }))
 }
 
 pub async fn ask_to_join(

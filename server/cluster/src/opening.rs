@@ -15,17 +15,17 @@ use crate::config::ClusterConfig;
 use crate::damage::DamageTracker;
 use crate::error::NodeError;
 use crate::host::Host;
-use crate::identity::Membership;
+use crate::identity::ClusterMembership;
 use crate::peers::Peers;
 use crate::tasks::Tasks;
 use crate::{commands, registration};
 
 /// What a node has before it opens its logs.
-pub struct Member {
+pub struct JoinedNode {
     pub config: ClusterConfig,
     pub host: Host,
     pub clock: Arc<ClusterClock>,
-    pub membership: Membership,
+    pub membership: ClusterMembership,
     pub registration: catalog::Node,
     pub transport: Arc<Transport>,
     pub peers: Arc<Peers>,
@@ -33,8 +33,11 @@ pub struct Member {
 
 impl Cluster {
     /// Opens the journal and the catalog's log. A founder's catalog begins as `first`, or else empty.
-    pub async fn open(member: Member, first: Option<Catalog>) -> Result<Arc<Cluster>, NodeError> {
-        let Member { config, host, clock, membership, registration, transport, peers } = member;
+    pub async fn open(
+        member: JoinedNode,
+        first: Option<Catalog>,
+    ) -> Result<Arc<Cluster>, NodeError> {
+        let JoinedNode { config, host, clock, membership, registration, transport, peers } = member;
         let directory = &config.data_directory;
         let on_disk = |error| NodeError::disk(directory, error);
         let journal =

@@ -18,19 +18,34 @@ use crate::catalog_group::replica::members;
 use crate::cluster::Cluster;
 use crate::error::NodeError;
 use crate::joining::{DescribeMembership, Join, LINGERING, ask_to_join, registered};
+use crate::leader_calls::LeaderCall;
 use crate::peers::PeerCall;
 use crate::seeds::{Waiting, probe, with_silent_seeds};
 
 const REMOVAL_CHECK_INTERVAL: Duration = Duration::from_secs(3);
 
 /// Asks the catalog's leader whether this member has been removed or replaced.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 struct IsRemoved(ReplicaId);
 
 impl PeerCall for IsRemoved {
     const NAME: &str = "is-removed";
     /// A node that is not sure that it leads answers `false`.
     type Response = bool;
+}
+
+impl LeaderCall for IsRemoved {
+    fn group(&self) -> RaftGroup {
+        RaftGroup::Catalog
+    }
+
+    fn is_not_leader(_: &bool) -> bool {
+        false
+    }
+
+    fn is_idempotent(&self) -> bool {
+        true
+    }
 }
 
 pub fn register_calls(cluster: &Arc<Cluster>) {
@@ -145,9 +160,7 @@ pub async fn register_node(cluster: &Cluster) -> Result<BTreeSet<NodeId>, NodeEr
 pub async fn exit_if_removed(cluster: Arc<Cluster>) {
     loop {
         sleep(REMOVAL_CHECK_INTERVAL).await;
-        if let Some(leader) = cluster.transport.leader(RaftGroup::Catalog)
-            && let Ok(true) =
-                cluster.peers.call(leader.node, IsRemoved(cluster.transport.me())).await
+        if cluster.call_leader(IsRemoved(cluster.transport.me()), Duration::ZERO).await == Ok(true)
         {
             return cluster.tasks.fail(NodeError(format!(
                 "node {} was removed from the cluster: it can join again with an empty {DataDirectory}",

@@ -13,7 +13,7 @@ use esker_security::Security;
 use esker_types::PartitionId;
 use parking_lot::{Mutex, RwLock};
 
-use crate::queues::push::allow::Destination;
+use crate::push_allow::Destination;
 use crate::shard::Shard;
 
 #[derive(Clone)]
@@ -27,8 +27,8 @@ pub struct CoordinatorConfig {
 }
 
 pub struct Coordinators {
-    pub cluster: Arc<Cluster>,
-    pub partitions: Arc<Partitions>,
+    pub(crate) cluster: Arc<Cluster>,
+    pub(crate) partitions: Arc<Partitions>,
     pub(crate) archive: Option<Arc<Archive>>,
     pub(crate) security: Arc<Security>,
     pub config: CoordinatorConfig,

@@ -24,7 +24,7 @@ use tokio::time::{Instant, sleep, sleep_until};
 
 use crate::coordinators::Coordinators;
 use crate::queues::maintenance;
-use crate::shard::{QueuedRequest, Replicated, Shard};
+use crate::shard::{QueuedRequest, Replicated, Requester, Shard};
 use crate::transactions::markers::deliver_markers;
 
 /// The most requests that wait for the coordinator.
@@ -216,15 +216,7 @@ async fn coordinate(
                 // A newer leader may have staged offsets that this one has not heard of. So a marker
                 // is answered only after a proposal has shown that this node still leads.
                 must_confirm_leadership = matches!(*request, Request::Mark(..));
-                let call = Call {
-                    ticket,
-                    version: requester.version,
-                    client_id: &requester.client_id,
-                    client_host: &format!("/{}", requester.principal.actor.address),
-                    restricted: requester.principal.is_restricted.then_some(&requester.principal.actor),
-                    random: coordinators.cluster.host.random.u128(),
-                };
-                coordinator.handle(now(), &coordinators.cluster.catalog(), call, &request)
+                handle_request(coordinators, &mut coordinator, now(), ticket, &requester, &request)
             }
         };
         if !changes.is_empty() || must_confirm_leadership {
@@ -242,6 +234,26 @@ async fn coordinate(
         }
     }
     None
+}
+
+fn handle_request(
+    coordinators: &Coordinators,
+    coordinator: &mut Coordinator,
+    now: Now,
+    ticket: Ticket,
+    requester: &Requester,
+    request: &Request,
+) -> Step {
+    let principal = &requester.principal;
+    let call = Call {
+        ticket,
+        version: requester.version,
+        client_id: &requester.client_id,
+        client_host: &format!("/{}", principal.actor.address),
+        restricted: principal.is_restricted.then_some(&principal.actor),
+        random: coordinators.cluster.host.random.u128(),
+    };
+    coordinator.handle(now, &coordinators.cluster.catalog(), call, request)
 }
 
 fn limits(coordinators: &Coordinators) -> Limits {

@@ -7,12 +7,15 @@
 //! | `driver` | runs a shard's coordinator while this node leads the shard |
 //! | `transactions` | what a transaction's coordinator and its participants say to each other |
 //! | `queues` | delivery, dead letters, webhooks and admin commands |
+//! | `maintenance_trigger`, `push_allow` | when a shard's queues need maintenance, and the destinations that webhooks may have |
 //! | `publish`, `producer_ids` | the shards' copies in the bucket, and this node's block of producer ids |
 
 mod coordinators;
 mod driver;
+mod maintenance_trigger;
 mod producer_ids;
 mod publish;
+mod push_allow;
 pub mod queues;
 mod shard;
 mod start;
@@ -20,4 +23,5 @@ pub mod transactions;
 
 pub use coordinators::{CoordinatorConfig, Coordinators};
 pub use publish::PublishShard;
+pub use push_allow::Destination;
 pub use shard::{Requester, Shard, ShardSnapshot, shard_for};

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use esker_archive::BucketCheck;
 use esker_coordinator::queues::{self, QueueOperation, QueueRequest, QueueResponse, Settled};
-use esker_coordinator::transactions::{Marker, TransactionRequest, TransactionResult};
+use esker_coordinator::transactions::{TransactionMarker, TransactionRequest, TransactionResult};
 use esker_coordinator::{Change, CoordinatorState, Request, Response};
 use esker_metadata::catalog::shard_of;
 use esker_replication::{Replica, StateMachine};
@@ -19,7 +19,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::{mpsc, oneshot};
 use tokio_util::sync::CancellationToken;
 
-use crate::queues::trigger::MaintenanceTrigger;
+use crate::maintenance_trigger::MaintenanceTrigger;
 
 /// Returns the shard that holds a group, a queue or a transactional id.
 pub fn shard_for(name: &str) -> u16 {
@@ -104,7 +104,7 @@ impl Shard {
         // leader must not answer them.
         let is_trusted = match &*request {
             Request::OffsetFetch(_) => true,
-            Request::Transaction(ask) => ask.only_reads(),
+            Request::Transaction(request) => request.only_reads(),
             Request::Queue(
                 QueueRequest::Of(_, QueueOperation::Describe(_)) | QueueRequest::Recall(_),
             ) => true,
@@ -122,15 +122,15 @@ impl Shard {
             .unwrap_or_else(|_| request.error_response(version, ResponseError::NotCoordinator))
     }
 
-    pub async fn transact(&self, ask: TransactionRequest) -> TransactionResult {
-        self.instruct(Request::Transaction(ask)).await
+    pub async fn transact(&self, request: TransactionRequest) -> TransactionResult {
+        self.instruct(Request::Transaction(request)).await
     }
 
-    pub async fn ask_queues(&self, ask: QueueRequest) -> queues::QueueResult {
-        if let QueueRequest::Of(queue, QueueOperation::Take(_)) = &ask {
+    pub async fn ask_queues(&self, request: QueueRequest) -> queues::QueueResult {
+        if let QueueRequest::Of(queue, QueueOperation::Take(_)) = &request {
             self.watch.follow(queue);
         }
-        match self.handle(Requester::node(), Request::Queue(ask)).await {
+        match self.handle(Requester::node(), Request::Queue(request)).await {
             // A later leader may have granted the leases that this leader does not know.
             Response::Queue(Ok(QueueResponse::Settled(all)))
                 if all.iter().any(|it| *it != Settled::Done) =>
@@ -144,8 +144,8 @@ impl Shard {
     }
 
     /// Does not wait for the answer, which would wait for earlier changes to commit.
-    pub async fn tell_queues(&self, ask: QueueRequest) {
-        let (request, reply) = (Arc::new(Request::Queue(ask)), oneshot::channel().0);
+    pub async fn tell_queues(&self, request: QueueRequest) {
+        let (request, reply) = (Arc::new(Request::Queue(request)), oneshot::channel().0);
         self.queue.send(QueuedRequest { requester: Requester::node(), request, reply }).await.ok();
     }
 
@@ -158,7 +158,7 @@ impl Shard {
     }
 
     /// Returns once the group has committed or dropped the offsets of the marker's transaction.
-    pub async fn mark(&self, group: &str, marker: Marker) -> Result<(), ResponseError> {
+    pub async fn mark(&self, group: &str, marker: TransactionMarker) -> Result<(), ResponseError> {
         self.instruct(Request::Mark(group.to_owned(), marker)).await.map(drop)
     }
 

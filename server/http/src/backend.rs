@@ -41,6 +41,8 @@ pub type ReadyBackend = Arc<OnceLock<Arc<Backend>>>;
 
 impl Backend {
     pub fn new(
+        cluster: Arc<Cluster>,
+        partitions: Arc<Partitions>,
         coordinators: Arc<Coordinators>,
         security: Arc<Security>,
         monitor: Arc<Monitor>,
@@ -48,8 +50,8 @@ impl Backend {
     ) -> Arc<Backend> {
         let memory_bytes = config.memory_bytes_max.max(2 * REQUEST_BYTES_MAX);
         Arc::new(Backend {
-            cluster: coordinators.cluster.clone(),
-            partitions: coordinators.partitions.clone(),
+            cluster,
+            partitions,
             coordinators,
             security,
             monitor,

@@ -35,26 +35,26 @@ pub async fn serve(
     connections_max: usize,
     routes: Router,
 ) {
-    let seats = Arc::new(Semaphore::new(connections_max.min(Semaphore::MAX_PERMITS)));
+    let permits = Arc::new(Semaphore::new(connections_max.min(Semaphore::MAX_PERMITS)));
     let listener = match tls {
         Some(tls) => Ok(TlsListener::new(tls, listener)),
         None => Err(listener),
     };
     loop {
-        let seat = || seats.clone().try_acquire_owned().map_err(io::Error::other);
+        let permit = || permits.clone().try_acquire_owned().map_err(io::Error::other);
         let accepted = async {
             match &listener {
                 Ok(secure) => {
                     let stream = secure.next().await?;
                     let address = stream.get_ref().0.peer_addr()?;
                     let remote = Remote { address, subject: tls::subject(&stream)? };
-                    tokio::spawn(converse(stream, remote, routes.clone(), seat()?));
+                    tokio::spawn(serve_connection(stream, remote, routes.clone(), permit()?));
                 }
                 Err(plain) => {
                     let (stream, address) = plain.accept().await?;
                     stream.set_nodelay(true)?;
                     let remote = Remote { address, subject: None };
-                    tokio::spawn(converse(stream, remote, routes.clone(), seat()?));
+                    tokio::spawn(serve_connection(stream, remote, routes.clone(), permit()?));
                 }
             }
             io::Result::Ok(())
@@ -67,7 +67,7 @@ pub async fn serve(
     }
 }
 
-async fn converse(
+async fn serve_connection(
     stream: impl AsyncRead + AsyncWrite + Unpin,
     remote: Remote,
     routes: Router,

@@ -222,13 +222,13 @@ pub async fn read(
             .await;
     }
     let reading = ReadRequest::new(Some(from..i64::MAX), ANSWER_BYTES_MAX);
-    let excerpt = backend
+    let read = backend
         .partitions
         .read(id, ReadRequest { count_max: count_max as usize, only_committed: true, ..reading })
         .await?;
-    reads.charge([bytes_read(&excerpt)]);
-    let records = excerpt.records().map_err(ApiError::from)?;
+    reads.charge([bytes_read(&read)]);
+    let records = read.records().map_err(ApiError::from)?;
     let ready: Vec<_> =
         records.iter().map(|(offset, it)| json_line::shown(index, *offset, it)).collect();
-    Ok(Json(RecordPage { records: ready, next: excerpt.until.max(from) }).into_response())
+    Ok(Json(RecordPage { records: ready, next: read.until.max(from) }).into_response())
 }

@@ -83,25 +83,20 @@ struct RetentionLimits {
     bytes: Option<u64>,
 }
 
-fn find(authorizer: &Authorizer, name: &str) -> Result<Arc<Topic>, ApiError> {
+fn find(backend: &Backend, authorizer: &Authorizer, name: &str) -> Result<Arc<Topic>, ApiError> {
     let id = authorizer.partition(name, 0)?.topic;
-    Ok(authorizer
-        .security
-        .cluster
-        .catalog()
-        .topics
-        .by_id(id)
-        .ok_or(ResponseError::UnknownTopicOrPartition)?
-        .clone())
+    let catalog = backend.cluster.catalog();
+    Ok(catalog.topics.by_id(id).ok_or(ResponseError::UnknownTopicOrPartition)?.clone())
 }
 
 fn shown<Offsets>(
+    backend: &Backend,
     authorizer: &Authorizer,
     topic: &Topic,
     offsets: impl Fn(PartitionId) -> Offsets,
 ) -> TopicView<Offsets> {
     let partitions = topic.partition_ids().zip(&topic.partitions).map(|(id, placement)| {
-        let leader = authorizer.security.cluster.leader(id);
+        let leader = backend.cluster.leader(id);
         PartitionView {
             offsets: offsets(id),
             leader: leader.as_ref().map(|it| it.node.0),
@@ -136,7 +131,7 @@ pub async fn list(
         log_start: extents.get(&id).map(|it| it.start),
         high_watermark: extents.get(&id).map(|it| it.end),
     };
-    Json(topics.into_iter().map(|topic| shown(&authorizer, topic, bounds)).collect())
+    Json(topics.into_iter().map(|topic| shown(&backend, &authorizer, topic, bounds)).collect())
 }
 
 pub async fn describe(
@@ -144,7 +139,7 @@ pub async fn describe(
     Extension(authorizer): Extension<Authorizer>,
     Path(name): Path<String>,
 ) -> Result<Json<TopicDetails>, HttpError> {
-    let topic = find(&authorizer, &name)?;
+    let topic = find(&backend, &authorizer, &name)?;
     let (rows, (readers, _)) = tokio::join!(
         backend.partitions.tier_rows(topic.partition_ids().collect()),
         reader_lags(&backend.monitor, &authorizer, Wanted::OfTopic(name.clone()))
@@ -157,7 +152,11 @@ pub async fn describe(
         let settings = backend.cluster.catalog().settings(&topic);
         RetentionLimits { ms: settings.retention_ms, bytes: settings.retention_bytes }
     });
-    Ok(Json(TopicDetails { topic: shown(&authorizer, &topic, tiers), readers, retention }))
+    Ok(Json(TopicDetails {
+        topic: shown(&backend, &authorizer, &topic, tiers),
+        readers,
+        retention,
+    }))
 }
 
 /// A limit that is left out stays unchanged.
@@ -180,7 +179,8 @@ pub async fn retain(
     Path(name): Path<String>,
     Extension(body): Extension<Bytes>,
 ) -> Result<Json<RetentionPreview>, HttpError> {
-    let (Retention { ms, bytes, dry_run }, topic) = (parse_json(&body)?, find(&authorizer, &name)?);
+    let (Retention { ms, bytes, dry_run }, topic) =
+        (parse_json(&body)?, find(&backend, &authorizer, &name)?);
     let limits = [("retention.ms", ms), ("retention.bytes", bytes)].into_iter();
     let alterations: Vec<_> = limits
         .filter_map(|(key, limit)| Some(Alteration::set(key, Some(&limit?.to_string()))))

@@ -56,6 +56,8 @@ pub struct Broker {
 
 impl Broker {
     pub fn new(
+        cluster: Arc<Cluster>,
+        partitions: Arc<Partitions>,
         coordinators: Arc<Coordinators>,
         security: Arc<Security>,
         admin: Arc<Admin>,
@@ -63,8 +65,8 @@ impl Broker {
         config: BrokerConfig,
     ) -> Arc<Broker> {
         Arc::new(Broker {
-            cluster: coordinators.cluster.clone(),
-            partitions: coordinators.partitions.clone(),
+            cluster,
+            partitions,
             coordinators,
             security,
             admin,

@@ -117,7 +117,8 @@ fn admit<T: Guarded<A>, A>(
         caller.principal.clone(),
         Subject::Api(request.key),
     );
-    let ruling = body.guard(&Check { authorizer, version: caller.version });
+    let ruling =
+        body.guard(&Check { cluster: &broker.cluster, authorizer, version: caller.version });
     Ok((body, ruling))
 }
 
@@ -143,7 +144,12 @@ async fn serve(
         session
             .shares
             .get_or_insert_with(|| {
-                SessionOwner::new(broker.share_sessions.clone(), broker.coordinators.clone())
+                SessionOwner::new(
+                    broker.share_sessions.clone(),
+                    broker.cluster.clone(),
+                    broker.partitions.clone(),
+                    broker.coordinators.clone(),
+                )
             })
             .clone()
     };

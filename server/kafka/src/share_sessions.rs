@@ -5,10 +5,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Weak};
 
+use esker_cluster::Cluster;
 use esker_coordination::Coordinators;
 use esker_coordination::queues::request_ids;
 use esker_coordination::queues::requests::ask_once;
 use esker_coordinator::queues::{QueueOperation, Source};
+use esker_partition::Partitions;
 use esker_types::PartitionId;
 use kafka_protocol::ResponseError;
 use parking_lot::Mutex;
@@ -27,11 +29,11 @@ pub struct ShareSessions(Mutex<Table>);
 
 #[derive(Default)]
 struct Table {
-    by_key: BTreeMap<Key, Session>,
+    by_key: BTreeMap<Key, ShareSession>,
     partitions: usize,
 }
 
-struct Session {
+struct ShareSession {
     /// The epoch that the next request must have.
     epoch: i32,
     partitions: BTreeSet<PartitionId>,
@@ -41,19 +43,32 @@ struct Session {
 /// The share sessions that a connection has opened.
 pub struct SessionOwner {
     sessions: Arc<ShareSessions>,
+    cluster: Arc<Cluster>,
+    partitions: Arc<Partitions>,
     coordinators: Arc<Coordinators>,
     keys: Mutex<BTreeSet<Key>>,
 }
 
 impl Table {
-    fn remove(&mut self, key: &Key) -> Option<Session> {
+    fn remove(&mut self, key: &Key) -> Option<ShareSession> {
         self.by_key.remove(key).inspect(|session| self.partitions -= session.partitions.len())
     }
 }
 
 impl SessionOwner {
-    pub fn new(sessions: Arc<ShareSessions>, coordinators: Arc<Coordinators>) -> Arc<SessionOwner> {
-        Arc::new(SessionOwner { sessions, coordinators, keys: Mutex::default() })
+    pub fn new(
+        sessions: Arc<ShareSessions>,
+        cluster: Arc<Cluster>,
+        partitions: Arc<Partitions>,
+        coordinators: Arc<Coordinators>,
+    ) -> Arc<SessionOwner> {
+        Arc::new(SessionOwner {
+            sessions,
+            cluster,
+            partitions,
+            coordinators,
+            keys: Mutex::default(),
+        })
     }
 
     /// Checks a request's epoch, and gives the session's partitions after its changes.
@@ -76,7 +91,9 @@ impl SessionOwner {
             }
             keys.insert(key.clone());
             table.remove(key);
-            table.by_key.insert(key.clone(), Session { epoch, partitions: BTreeSet::new(), owner });
+            table
+                .by_key
+                .insert(key.clone(), ShareSession { epoch, partitions: BTreeSet::new(), owner });
         }
         let session = table.by_key.get_mut(key).ok_or(ResponseError::ShareSessionNotFound)?;
         if epoch == CLOSING {
@@ -94,20 +111,16 @@ impl SessionOwner {
     }
 }
 
+/// Gives back the records that a worker holds in these partitions.
 pub async fn abandon(
+    cluster: &Cluster,
     coordinators: &Coordinators,
     (queue, worker): Key,
     partitions: Vec<PartitionId>,
 ) {
     let operation = QueueOperation::Abandon { worker, partitions: Some(partitions) };
-    ask_once(
-        coordinators,
-        &queue,
-        request_ids::new_request(&coordinators.cluster, Source::Worker),
-        operation,
-    )
-    .await
-    .ok();
+    let once = request_ids::new_request(cluster, Source::Worker);
+    ask_once(coordinators, &queue, once, operation).await.ok();
 }
 
 impl Drop for SessionOwner {
@@ -115,19 +128,18 @@ impl Drop for SessionOwner {
         let table = &mut *self.sessions.0.lock();
         for key in std::mem::take(self.keys.get_mut()) {
             if table.by_key.get(&key).is_some_and(|it| it.owner.strong_count() == 0)
-                && let Some(Session { partitions, .. }) = table.remove(&key)
+                && let Some(ShareSession { partitions, .. }) = table.remove(&key)
                 // A worker can acknowledge at the next leader the records that this node gave it.
-                && !self.coordinators.cluster.tasks.is_stopping()
+                && !self.cluster.tasks.is_stopping()
             {
-                let coordinators = self.coordinators.clone();
+                let (cluster, coordinators) = (self.cluster.clone(), self.coordinators.clone());
                 let led = partitions
                     .into_iter()
-                    .filter(|id| coordinators.partitions.extent_here(*id).is_ok())
+                    .filter(|id| self.partitions.extent_here(*id).is_ok())
                     .collect();
-                self.coordinators
-                    .cluster
+                self.cluster
                     .tasks
-                    .spawn(async move { abandon(&coordinators, key, led).await });
+                    .spawn(async move { abandon(&cluster, &coordinators, key, led).await });
             }
         }
     }

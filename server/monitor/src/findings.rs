@@ -8,7 +8,7 @@ use esker_cluster::{SKEW_WARNING_MS, describe_skew, format_duration};
 use esker_tiering::Severity::{Fault, Warning};
 use esker_tiering::{Finding, Severity};
 use esker_types::NodeOption::{
-    CanaryConfig, CanaryInterval, DiskLimit, MaxFeatureLevel, ObjectStore,
+    CanaryConfig, CanaryInterval, DeadLetters, DiskLimit, MaxFeatureLevel, ObjectStore,
 };
 
 const SLOW_SYNC_MS: f64 = 100.0;
@@ -30,6 +30,9 @@ static CHECK_STORE: LazyLock<String> =
     LazyLock::new(|| format!("run `esker doctor {ObjectStore} URL` on that node"));
 static MAKE_ROOM: LazyLock<String> = LazyLock::new(|| {
     format!("check the uploads, and then lower some retention, raise {DiskLimit} or add a disk")
+});
+static REVIEW_DEAD_LETTERS: LazyLock<String> = LazyLock::new(|| {
+    format!("see why with `esker queue peek {DeadLetters}`, and then redrive or purge them")
 });
 static FIND_EXPIRY_RULE: LazyLock<String> = LazyLock::new(|| {
     format!(
@@ -320,11 +323,9 @@ fn reader(it: &Lag) -> Option<Symptom> {
             format!("is held up: {problem}"),
             "`esker queue describe` and `esker queue peek` show more",
         ),
-        None if it.dead > 0 => (
-            Warning,
-            format!("has {} dead letter(s)", it.dead),
-            "see why with `esker queue peek --dead`, and then redrive or purge them",
-        ),
+        None if it.dead > 0 => {
+            (Warning, format!("has {} dead letter(s)", it.dead), REVIEW_DEAD_LETTERS.as_str())
+        }
         None if it.outlook == Outlook::Never && behind > FAR_BEHIND_MS => (
             Warning,
             format!("is {} behind, and is not catching up", format_duration(behind)),

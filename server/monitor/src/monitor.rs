@@ -11,7 +11,6 @@ use esker_cluster::Cluster;
 use esker_coordination::Coordinators;
 use esker_metadata::catalog::SHARDS;
 use esker_partition::Partitions;
-use esker_replicas::Replicas;
 use esker_security::Security;
 use parking_lot::Mutex;
 
@@ -44,7 +43,8 @@ pub struct Monitor {
     pub(crate) archive: Option<Arc<Archive>>,
     pub(crate) partitions: Arc<Partitions>,
     pub(crate) coordinators: Arc<Coordinators>,
-    pub(crate) replicas: Arc<Replicas>,
+    /// Gives a warning while the node's disk has not been compared with the bucket.
+    pub(crate) unchecked_disk: Box<dyn Fn() -> Option<String> + Send + Sync>,
     pub(crate) security: Arc<Security>,
     pub(crate) config: MonitorConfig,
     pub metrics: Arc<Metrics>,

@@ -4,9 +4,10 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use esker_archive::Archive;
+use esker_cluster::Cluster;
 use esker_coordination::Coordinators;
 use esker_metadata::catalog::SHARDS;
-use esker_replicas::Replicas;
+use esker_partition::Partitions;
 use esker_security::Security;
 
 use crate::counters::Metrics;
@@ -16,13 +17,14 @@ use crate::{canary, health, lag, vitals};
 impl Monitor {
     /// Registers the peer calls that the monitor answers.
     pub fn start(
+        cluster: Arc<Cluster>,
         archive: Option<Arc<Archive>>,
+        partitions: Arc<Partitions>,
         coordinators: Arc<Coordinators>,
-        replicas: Arc<Replicas>,
         security: Arc<Security>,
+        unchecked_disk: impl Fn() -> Option<String> + Send + Sync + 'static,
         config: MonitorConfig,
     ) -> Arc<Monitor> {
-        let (cluster, partitions) = (coordinators.cluster.clone(), coordinators.partitions.clone());
         let metrics = Arc::new(Metrics::default());
         cluster.journal.observe(metrics.sync_observer());
         let monitor = Arc::new(Monitor {
@@ -30,7 +32,7 @@ impl Monitor {
             archive,
             partitions,
             coordinators,
-            replicas,
+            unchecked_disk: Box::new(unchecked_disk),
             security,
             config,
             metrics,

@@ -92,7 +92,7 @@ pub fn measure(monitor: &Monitor) -> Vitals {
         vitals.upload_error =
             vitals.upload_error.or_else(|| status.last_error.map(|it| it.to_string()));
     }
-    vitals.upload_error = vitals.upload_error.or_else(|| monitor.replicas.unchecked_disk());
+    vitals.upload_error = vitals.upload_error.or_else(&monitor.unchecked_disk);
     vitals.upload_error = vitals.upload_error.or_else(|| monitor.archive.as_ref()?.error());
     vitals
 }

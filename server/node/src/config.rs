@@ -6,7 +6,7 @@ use std::time::Duration;
 use esker_access::sasl::Mechanism;
 use esker_cluster::ClusterConfig;
 use esker_coordination::CoordinatorConfig;
-use esker_coordination::queues::push::allow::Destination;
+use esker_coordination::Destination;
 use esker_host::network::tls::Tls;
 use esker_http::HttpConfig;
 use esker_kafka::{BrokerConfig, Endpoint};

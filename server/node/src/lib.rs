@@ -10,7 +10,7 @@ mod start;
 
 pub use config::{Config, Limits};
 pub use esker_cluster::{Host, NodeError, format_duration};
-pub use esker_coordination::queues::push::allow::Destination;
+pub use esker_coordination::Destination;
 pub use esker_kafka::Endpoint;
 pub use esker_monitor::{CanaryConfig, diagnose};
 pub use esker_replicas::{Recovered, RestoreOptions, Restored, restore};

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use esker_admin::Admin;
 use esker_archive::{Archive, ClaimedStore, claim_store, start_catalog_check};
 use esker_cluster::{
-    Cluster, ClusterClock, Host, IdentityFile, Member, Membership, NodeError, Peers, enter_cluster,
-    peer_cluster_id,
+    Cluster, ClusterClock, ClusterMembership, Host, IdentityFile, JoinedNode, NodeError, Peers,
+    enter_cluster, peer_cluster_id,
 };
 use esker_coordination::Coordinators;
 use esker_kafka::Broker;
@@ -25,6 +25,7 @@ pub struct Parts {
     pub cluster: Arc<Cluster>,
     pub archive: Option<Arc<Archive>>,
     pub security: Arc<Security>,
+    pub partitions: Arc<Partitions>,
     pub coordinators: Arc<Coordinators>,
     pub replicas: Arc<Replicas>,
     pub monitor: Arc<Monitor>,
@@ -33,7 +34,7 @@ pub struct Parts {
 
 /// A node that has found its cluster, and what it has learned of its disk and its store on the way.
 struct Joined {
-    member: Member,
+    member: JoinedNode,
     store: Option<ClaimedStore>,
     history: DiskHistory,
     restored: Option<RestoreState>,
@@ -76,22 +77,27 @@ impl Parts {
             coordinators.clone(),
             history,
         );
+        let checked_replicas = replicas.clone();
         let monitor = Monitor::start(
+            cluster.clone(),
             archive.clone(),
+            partitions.clone(),
             coordinators.clone(),
-            replicas.clone(),
             security.clone(),
+            move || checked_replicas.unchecked_disk(),
             config.monitor(),
         );
-        let admin = Arc::new(Admin {
-            cluster: cluster.clone(),
-            archive: archive.clone(),
-            partitions,
-            coordinators: coordinators.clone(),
-            security: security.clone(),
-            monitor: monitor.clone(),
-        });
+        let admin = Admin::new(
+            cluster.clone(),
+            archive.clone(),
+            partitions.clone(),
+            coordinators.clone(),
+            security.clone(),
+            monitor.clone(),
+        );
         let broker = Broker::new(
+            cluster.clone(),
+            partitions.clone(),
             coordinators.clone(),
             security.clone(),
             admin,
@@ -101,7 +107,16 @@ impl Parts {
 
         cluster.peers.serve();
         Ok((
-            Parts { cluster, archive, security, coordinators, replicas, monitor, broker },
+            Parts {
+                cluster,
+                archive,
+                security,
+                partitions,
+                coordinators,
+                replicas,
+                monitor,
+                broker,
+            },
             restored,
         ))
     }
@@ -167,8 +182,15 @@ async fn join(
     )
     .await?;
     let store = claim_store(&cluster_config, &mut file, membership).await?;
-    let membership = Membership { has_store: store.is_some(), ..membership };
-    let member =
-        Member { config: cluster_config, host, clock, membership, registration, transport, peers };
+    let membership = ClusterMembership { has_store: store.is_some(), ..membership };
+    let member = JoinedNode {
+        config: cluster_config,
+        host,
+        clock,
+        membership,
+        registration,
+        transport,
+        peers,
+    };
     Ok(Joined { member, store, history, restored })
 }

@@ -75,9 +75,16 @@ async fn run(
         finish_startup(&config, &parts, restored, knows_users).await?;
         is_ready.cancel();
         parts.monitor.start_canary(addresses.kafka);
-        let Parts { coordinators, security, monitor, .. } = &parts;
+        let Parts { cluster, partitions, coordinators, security, monitor, .. } = &parts;
         http_backend.get_or_init(|| {
-            Backend::new(coordinators.clone(), security.clone(), monitor.clone(), config.http())
+            Backend::new(
+                cluster.clone(),
+                partitions.clone(),
+                coordinators.clone(),
+                security.clone(),
+                monitor.clone(),
+                config.http(),
+            )
         });
         ready(addresses);
         std::future::pending().await

@@ -14,6 +14,7 @@ use esker_metadata::catalog::Catalog;
 use esker_metadata::settings::TopicSettings;
 use esker_replication::{Outcome, PendingProposal};
 use esker_segment::batch::Header;
+use esker_types::NodeOption::CutOver;
 use esker_types::{NodeId, Offset, PartitionId, RaftGroup, Term};
 use kafka_protocol::ResponseError;
 use tokio::time::{Instant, sleep, timeout_at};
@@ -101,8 +102,9 @@ impl Partitions {
         let settings = partition.settings();
         // The partition's own settings may trail a cut-over that this node's catalog shows.
         if settings.is_mirrored && catalog.is_mirrored(id.topic) {
-            let message =
-                "The topic is a mirror, and takes no writes before `esker mirror --cut-over`.";
+            let message = format!(
+                "The topic is a mirror, and takes no writes before `esker mirror {CutOver}`."
+            );
             return Err(ApiError::new(ResponseError::PolicyViolation, message));
         }
         let mut rules = validation::rules(&self.resources, &settings);

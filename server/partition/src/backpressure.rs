@@ -1,5 +1,5 @@
 //! Back-pressure. A queue that is past its backlog limit has every node hold back the producers of its
-//! topics. A hold lapses unless it is repeated, so a coordinator that is lost leaves none behind.
+//! topics. That lapses unless it is repeated, so a coordinator that is lost leaves none behind.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -11,29 +11,31 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
-/// How long a hold lasts unless it is repeated.
-pub const HOLD_TIME: Duration = Duration::from_secs(3);
+/// How long back-pressure lasts unless it is repeated.
+pub const BACKPRESSURE_TIME: Duration = Duration::from_secs(3);
 /// A producer that is slowed pauses this long after each request.
 const PAUSE: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Hold {
+pub struct TopicBackpressure {
     pub topic: TopicId,
     pub refuses: bool,
 }
 
 /// Whether each topic's producers are refused, or only slowed.
-type Held = BTreeMap<TopicId, bool>;
+type Refusals = BTreeMap<TopicId, bool>;
 
-/// The holds of each shard, and when they lapse.
+/// Each shard's topics under back-pressure, and when that lapses.
 #[derive(Default)]
-pub struct Backpressure(Mutex<BTreeMap<u16, (Instant, Held)>>);
+pub struct Backpressure(Mutex<BTreeMap<u16, (Instant, Refusals)>>);
 
 impl Backpressure {
-    pub fn set(&self, shard: u16, holds: Vec<Hold>) {
-        let mut topics = Held::new();
-        holds.iter().for_each(|hold| *topics.entry(hold.topic).or_default() |= hold.refuses);
-        self.0.lock().insert(shard, (Instant::now() + HOLD_TIME, topics));
+    pub fn set(&self, shard: u16, pressured: Vec<TopicBackpressure>) {
+        let mut topics = Refusals::new();
+        for TopicBackpressure { topic, refuses } in pressured {
+            *topics.entry(topic).or_default() |= refuses;
+        }
+        self.0.lock().insert(shard, (Instant::now() + BACKPRESSURE_TIME, topics));
     }
 
     /// How long a write to the topic must pause. A refusal has an error code that all clients retry.
@@ -53,9 +55,9 @@ impl Backpressure {
 
 /// Tells a node whose producers the queues of one shard hold back.
 #[derive(Serialize, Deserialize)]
-pub struct SetHolds(pub u16, pub Vec<Hold>);
+pub struct SetBackpressure(pub u16, pub Vec<TopicBackpressure>);
 
-impl PeerCall for SetHolds {
+impl PeerCall for SetBackpressure {
     const NAME: &str = "set-holds";
     type Response = ();
 }

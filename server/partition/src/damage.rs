@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use esker_segment::batch::Batches;
-use esker_segment::{Entry, Extent, Payload};
+use esker_segment::{Entry, FileExtent, Payload};
 use esker_types::Offset;
 use tokio::time::timeout;
 
@@ -17,7 +17,7 @@ const STORE_WAIT: Duration = Duration::from_secs(3);
 
 impl Partition {
     /// Writes the bucket's copy of the first batches of `damaged` over them, if it has one.
-    pub async fn repair_from_bucket(&self, damaged: &Extent) -> io::Result<bool> {
+    pub async fn repair_from_bucket(&self, damaged: &FileExtent) -> io::Result<bool> {
         let (start, root) = (damaged.start(), self.state.bounds().root);
         let is_uploaded = start.offset < damaged.end().offset.min(root.end_offset());
         let Some(archive) = self.resources.archive.as_ref().filter(|_| is_uploaded) else {

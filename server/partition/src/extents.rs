@@ -8,8 +8,7 @@ use esker_api_types::operator::TierRow;
 use esker_cluster::PeerCall;
 use esker_coordinator::queues::{Extent, Extents};
 use esker_metadata::catalog::Catalog;
-use esker_types::{NodeId, PartitionId};
-use futures::future::join_all;
+use esker_types::{NodeId, PartitionId, RaftGroup};
 use kafka_protocol::ResponseError;
 use serde::{Deserialize, Serialize};
 use tokio::sync::Notify;
@@ -64,32 +63,26 @@ pub fn partitions_of<'a>(
 }
 
 impl Partitions {
-    fn server_of(&self, id: PartitionId) -> Option<NodeId> {
-        let cluster = self.cluster();
-        if cluster.config.read_only { Some(cluster.id()) } else { Some(cluster.leader(id)?.node) }
-    }
-
     pub fn extent_here(&self, id: PartitionId) -> Result<Extent, ResponseError> {
         self.led(id).map(|partition| extent(&partition))
     }
 
+    /// The extents of those partitions whose leaders answer.
+    pub async fn extents(&self, ids: impl IntoIterator<Item = PartitionId>) -> Extents {
+        let request = |ids: &[PartitionId]| {
+            WatchExtents(ids.iter().map(|id| (*id, None)).collect(), Duration::ZERO)
+        };
+        let responses = self.cluster().call_leaders(with_groups(ids), LOOK_TIME_MAX, request).await;
+        responses.into_iter().flat_map(|(_, extents)| extents).flatten().collect()
+    }
+
+    /// Leaves out the partitions that have no known leader.
     pub fn by_leader(
         &self,
         ids: impl IntoIterator<Item = PartitionId>,
     ) -> BTreeMap<NodeId, Vec<PartitionId>> {
-        let mut by_leader = BTreeMap::<_, Vec<_>>::new();
-        for (leader, id) in ids.into_iter().filter_map(|id| Some((self.server_of(id)?, id))) {
-            by_leader.entry(leader).or_default().push(id);
-        }
-        by_leader
-    }
-
-    /// The extents of those partitions whose leaders answer.
-    pub async fn extents(&self, ids: impl IntoIterator<Item = PartitionId>) -> Extents {
-        let looks = self.by_leader(ids).into_iter().map(|(leader, ids)| {
-            self.watch_at(leader, ids.into_iter().map(|id| (id, None)).collect(), Duration::ZERO)
-        });
-        join_all(looks).await.into_iter().flatten().flatten().collect()
+        let by_leader = self.cluster().by_leader(with_groups(ids)).into_iter();
+        by_leader.filter_map(|(leader, ids)| Some((leader?, ids))).collect()
     }
 
     /// Waits until some partitions that `leader` leads differ from `known`, and returns their extents.
@@ -139,12 +132,12 @@ impl Partitions {
 
     /// Leaves out the partitions whose leaders do not answer.
     pub async fn tier_rows(&self, ids: Vec<PartitionId>) -> BTreeMap<PartitionId, TierRow> {
-        let calls = self.by_leader(ids).into_iter().map(async |(leader, ids)| {
-            timeout(LOOK_TIME_MAX, self.cluster().peers.call(leader, TierRows(ids)))
-                .await
-                .ok()?
-                .ok()
-        });
-        join_all(calls).await.into_iter().flatten().flatten().collect()
+        let request = |ids: &[PartitionId]| TierRows(ids.to_vec());
+        let responses = self.cluster().call_leaders(with_groups(ids), LOOK_TIME_MAX, request).await;
+        responses.into_iter().flat_map(|(_, rows)| rows).flatten().collect()
     }
+}
+
+fn with_groups(ids: impl IntoIterator<Item = PartitionId>) -> Vec<(RaftGroup, PartitionId)> {
+    ids.into_iter().map(|id| (RaftGroup::Partition(id), id)).collect()
 }

@@ -23,6 +23,7 @@ mod append_copied;
 mod backlog;
 mod backpressure;
 mod bucket_follower;
+mod command;
 mod damage;
 mod extents;
 mod forwarding;
@@ -50,7 +51,7 @@ pub use append::{
     AppendOptions, AppendOutcome, COMMIT_WAIT_MIN, LeaderTerm, Proposed, producer_of,
 };
 pub use append_copied::CopiedBatches;
-pub use backpressure::{HOLD_TIME, Hold, SetHolds};
+pub use backpressure::{BACKPRESSURE_TIME, SetBackpressure, TopicBackpressure};
 pub use extents::partitions_of;
 pub use offsets::OffsetQuery;
 pub use origin::{EPOCH_LEAP, read_published_snapshot, restart_point_of};

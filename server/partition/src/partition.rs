@@ -20,8 +20,9 @@ use tokio::time::{Instant, timeout_at};
 use tokio_util::sync::CancellationToken;
 
 use crate::bucket_follower::BucketFollower;
+use crate::command::PartitionCommand;
 use crate::resources::Resources;
-use crate::state::{PartitionCommand, PartitionState};
+use crate::state::PartitionState;
 use crate::verifications::Verifications;
 
 /// How long a request waits for this node to become the leader, in case an election or a leadership

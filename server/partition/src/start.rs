@@ -5,7 +5,7 @@ use std::sync::Arc;
 use esker_archive::Archive;
 use esker_cluster::Cluster;
 
-use crate::backpressure::SetHolds;
+use crate::backpressure::SetBackpressure;
 use crate::partitions::Partitions;
 use crate::resources::{PartitionConfig, Resources};
 use crate::tier::ReadBatches;
@@ -27,7 +27,7 @@ impl Partitions {
             let partition = partitions.get(id);
             partition.and_then(|it| it.map(from, READ_BYTES_MAX).ok()).unwrap_or_default()
         });
-        peers.register(&partitions, |partitions, SetHolds(shard, holds)| async move {
+        peers.register(&partitions, |partitions, SetBackpressure(shard, holds)| async move {
             partitions.resources.backpressure.set(shard, holds);
         });
         extents::register_calls(&partitions);

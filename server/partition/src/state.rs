@@ -23,25 +23,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::sync::Notify;
 
-/// The entries of a partition's log that are not batches.
-#[derive(Debug, Serialize, Deserialize)]
-pub enum PartitionCommand {
-    /// Changes nothing. Once it is applied, so is all that was proposed before it.
-    Barrier,
-    /// Raises the log start. The uploader drops the fragments below it later, with a manifest edit
-    /// (`Change::Trim`).
-    Trim(Offset),
-    /// The shorter form in which an edit is logged when no transaction is open.
-    #[serde(rename = "Edit")]
-    EditWithoutTransactions(Edit),
-    /// A change to the manifest. If it moves the root's end, these transactions are open there.
-    #[serde(rename = "EditAmid")]
-    Edit(Edit, OpenTransactions),
-    Compacted(Compacted),
-    /// Clears the producers' sequences at a mirror's cut-over, before clients may write. The source
-    /// cluster's producer ids mean nothing here, and this cluster will assign the same ids again.
-    ForgetProducers,
-}
+use crate::command::PartitionCommand;
 
 /// Marks a mirrored batch, so that it may enter the log only at `base`, whatever its producer's
 /// sequence. Until the log assigns its offset, the offset field holds the bitwise complement of
@@ -410,9 +392,6 @@ impl StateMachine for PartitionState {
                 inner.state.transactions.forget_before(compacted.end());
                 inner.state.compacted = compacted;
             }
-            PartitionCommand::EditWithoutTransactions(edit) => {
-                inner.state.edit(&edit, OpenTransactions::default())
-            }
             PartitionCommand::Edit(edit, open) => inner.state.edit(&edit, open),
         }
         Ok(Bytes::new())
@@ -504,8 +483,9 @@ mod tests {
     fn golden_bytes() {
         let entry = Entry { next_offset: Offset(2), ..Entry::default() };
         let stored = [b"\xc4\x49", &Bytes::from(entry)[..]].concat();
-        let edit =
-            |change| PartitionCommand::EditWithoutTransactions(Edit { from_version: 0, change });
+        let edit = |change| {
+            PartitionCommand::Edit(Edit { from_version: 0, change }, OpenTransactions::default())
+        };
         let edited = |change: &[u8], argument: &[u8]| {
             [b"\x81\xa4Edit\x82\xacfrom_version\0\xa6change\x81", change, argument].concat()
         };

@@ -17,9 +17,9 @@ use esker_tiering::{Compacted, Compaction, PartitionError, Settings, View};
 use esker_types::{Offset, PartitionId, Term};
 use serde::{Deserialize, Serialize};
 
+use crate::command::PartitionCommand;
 use crate::partition::Partition;
 use crate::retention::retention_of;
-use crate::state::PartitionCommand;
 use crate::{backlog, rollback};
 
 /// Asks a replica for the committed batches on its disk, from an offset on.
@@ -108,7 +108,7 @@ struct Tier {
 }
 
 #[async_trait]
-impl esker_tiering::Partition for Tier {
+impl esker_tiering::UploadSource for Tier {
     fn view(&self) -> View {
         let (log, state) = (self.replica.log(), &self.partition.state);
         let (bounds, settings) = (state.bounds(), self.partition.settings());
@@ -166,12 +166,7 @@ impl esker_tiering::Partition for Tier {
     }
 
     async fn commit(&self, edit: Edit, open: OpenTransactions) -> Result<(), PartitionError> {
-        let command = if open.is_empty() {
-            PartitionCommand::EditWithoutTransactions(edit)
-        } else {
-            PartitionCommand::Edit(edit, open)
-        };
-        self.partition.command(self.term, &command).await?;
+        self.partition.command(self.term, &PartitionCommand::Edit(edit, open)).await?;
         // From now on, a replica that lacks these records is not sent them.
         Ok(self.replica.release(self.partition.state.bounds().root.end_offset()).await?)
     }

@@ -11,7 +11,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use esker_coordinator::transactions::{Marker, Producer};
+use esker_coordinator::transactions::{Producer, TransactionMarker};
 use esker_replication::{PendingProposal, ProposalError};
 use esker_segment::batch::end_marker;
 use esker_types::Term;
@@ -96,8 +96,8 @@ impl VerificationGuard {
     }
 
     /// Returns once the marker has committed, or at once if a later transaction has been here.
-    pub async fn close(self, marker: Marker, now_ms: i64) -> Result<(), ProposalError> {
-        let Marker { producer, serial, commits } = marker;
+    pub async fn close(self, marker: TransactionMarker, now_ms: i64) -> Result<(), ProposalError> {
+        let TransactionMarker { producer, serial, commits } = marker;
         let replica = self.partition.replica().ok_or(ProposalError::NotLeader)?;
         let is_later = |verification: &Verification| {
             verification.opened.is_some_and(|(_, opened)| opened > serial)

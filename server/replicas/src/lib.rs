@@ -19,7 +19,7 @@ mod replicas;
 mod restore;
 mod rollback;
 
-pub use lifecycle::{HandOver, shut_down};
+pub use lifecycle::shut_down;
 pub use replicas::Replicas;
 pub use restore::report::{Recovered, RestoreOptions, Restored};
 pub use restore::run::restore;

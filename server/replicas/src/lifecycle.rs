@@ -6,13 +6,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use esker_archive::{Archive, MayServe};
-use esker_cluster::{Cluster, NodeError, PeerCall};
+use esker_cluster::{Cluster, HandOver, NodeError};
 use esker_coordination::Coordinators;
 use esker_metadata::catalog::SHARDS;
 use esker_partition::Partitions;
 use esker_types::{NodeId, RaftGroup};
 use futures::future::{BoxFuture, join_all};
-use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::housekeeping;
@@ -34,15 +33,6 @@ const HAND_OVER_MAX: Duration = Duration::from_secs(10);
 
 /// After handing over, the node stays this long to point its clients at the new leaders.
 const REDIRECTING: Duration = Duration::from_millis(250);
-
-/// Has a node hand these groups over to their preferred leaders now, if it leads them.
-#[derive(Serialize, Deserialize)]
-pub struct HandOver(pub Vec<RaftGroup>);
-
-impl PeerCall for HandOver {
-    const NAME: &str = "hand-over";
-    type Response = ();
-}
 
 impl Replicas {
     /// Registers the peer calls about replicas, and starts to save the node's progress.

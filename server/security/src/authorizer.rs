@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use esker_access::Operation::{Alter, AlterConfigs, Create, Delete};
 use esker_access::{Acls, CLUSTER, Operation, ResourceType};
-use esker_cluster::ApiError;
+use esker_cluster::{ApiError, TopicRef};
 use esker_types::PartitionId;
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::ApiKey;
@@ -26,7 +26,7 @@ pub enum Subject {
 /// Authorizes a principal against the ACLs as they were when the authorizer was made.
 #[derive(Clone)]
 pub struct Authorizer {
-    pub security: Arc<Security>,
+    pub(crate) security: Arc<Security>,
     pub principal: Arc<Principal>,
     subject: Subject,
     acls: Arc<Acls>,
@@ -65,6 +65,20 @@ impl Authorizer {
     pub fn allows(&self, operation: Operation, kind: ResourceType, name: &str) -> bool {
         let Principal { actor, is_restricted, .. } = &*self.principal;
         !self.is_closed && (!is_restricted || self.acls.allows(actor, operation, kind, name))
+    }
+
+    /// Runs `check` on a topic's name. An unknown id is refused here, since it may be known by the
+    /// time that the handler looks.
+    pub fn by_name_or_id(
+        &self,
+        named: TopicRef,
+        check: impl Fn(&str) -> Result<(), ResponseError>,
+    ) -> Result<(), ResponseError> {
+        let cluster = &self.security.cluster;
+        match named {
+            TopicRef::Name(name) => check(name),
+            TopicRef::Id(_) => check(&cluster.topic(&cluster.catalog(), named)?.name),
+        }
     }
 
     pub fn allows_some(&self, operation: Operation, kind: ResourceType) -> bool {

@@ -33,7 +33,7 @@ pub struct SecurityConfig {
 }
 
 pub struct Security {
-    pub cluster: Arc<Cluster>,
+    pub(crate) cluster: Arc<Cluster>,
     pub config: SecurityConfig,
     /// Whether ACLs are in force.
     pub controls_access: bool,

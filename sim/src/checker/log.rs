@@ -11,10 +11,10 @@ use bytes::Bytes;
 use esker_history::{PartitionHistory, Write};
 use esker_segment::batch::{self, Batches, HEADER_BYTES, Header};
 
-use crate::plan::Topic;
+use crate::clock::WallClock;
 use crate::rare::Rare;
+use crate::topic::Topic;
 use crate::trace::reach;
-use crate::world::WallClock;
 
 /// The log has come at least this far.
 #[derive(Clone, Copy, Debug, Default)]
@@ -306,7 +306,7 @@ impl Log {
     }
 
     /// From now on it is a restored cluster's log, which need have only what was flushed.
-    pub fn inherit(&mut self) -> Known {
+    pub fn restore(&mut self) -> Known {
         self.questions.clear();
         let old = self.known;
         self.known = Known { start: 0, end: self.flushed, epoch: 0 };

@@ -8,7 +8,6 @@ use crate::rare::Rare;
 use crate::trace::reach;
 
 pub const TOPIC: &str = "table";
-pub const TOMBSTONE_MS: u64 = 2000;
 
 /// Each key's last offset, as a consumer has it.
 pub type Rows = BTreeMap<u8, i64>;

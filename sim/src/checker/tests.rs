@@ -6,8 +6,8 @@ use esker_segment::batch::{Builder, stamp};
 use esker_types::Offset;
 
 use super::*;
-use crate::plan::Topic;
-use crate::world::WallClock;
+use crate::clock::WallClock;
+use crate::topic::Topic;
 
 /// Sends a batch of one record, stamped `age_ms` ago. Returns it as it would be served.
 fn send(log: &mut Log, age_ms: i64, (offset, epoch): (i64, i32)) -> Vec<u8> {
@@ -117,7 +117,7 @@ fn questions_are_held_against_a_scan() {
 fn a_restore_keeps_what_was_flushed() {
     assert_refused("the end went back from 3 to 2", |log, _| {
         log.flushed = 3;
-        log.inherit();
+        log.restore();
         log.latest(log.known, 2, 100_002);
     });
 }

@@ -20,11 +20,11 @@ use kafka_protocol::messages::{
 
 use super::{Client, producer};
 use crate::checker::Known;
-use crate::plan::Topic;
+use crate::clock::WallClock;
 use crate::rng;
 use crate::timeline::{Host, sleep};
+use crate::topic::Topic;
 use crate::trace::note;
-use crate::world::WallClock;
 
 const OPERATION_MS_MAX: u64 = 10_000;
 

@@ -12,11 +12,11 @@ use kafka_protocol::messages::produce_request::{PartitionProduceData, TopicProdu
 use kafka_protocol::messages::{InitProducerIdRequest, ProduceRequest};
 
 use super::{Client, retry};
+use crate::clock::WallClock;
 use crate::rare::Rare;
 use crate::rng;
 use crate::timeline::sleep;
 use crate::trace::{note, reach};
-use crate::world::WallClock;
 
 /// A broker remembers no more than this many of a producer's batches.
 const BATCHES_IN_FLIGHT_MAX: u64 = 5;

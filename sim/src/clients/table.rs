@@ -5,11 +5,12 @@ use esker_segment::batch::{Builder, Compression};
 use parking_lot::{MappedMutexGuard, MutexGuard};
 
 use super::{Client, producer, retry};
-use crate::checker::table::{Rows, TOMBSTONE_MS, TOPIC, Table};
+use crate::checker::table::{Rows, TOPIC, Table};
+use crate::clock::WallClock;
 use crate::faults::Fault;
 use crate::rng;
 use crate::timeline::now;
-use crate::world::WallClock;
+use crate::topic::TOMBSTONE_MS;
 
 impl Client {
     fn table(&self) -> MappedMutexGuard<'_, Table> {

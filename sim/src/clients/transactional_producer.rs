@@ -16,9 +16,9 @@ use parking_lot::{MappedMutexGuard, MutexGuard};
 
 use super::{Client, producer, retry};
 use crate::checker::transactions::{PARTITIONS, TOPIC, TransactionState, Transactions};
+use crate::clock::WallClock;
 use crate::rng;
 use crate::trace::note;
-use crate::world::WallClock;
 
 /// The first uses the older protocol, and the second the newer.
 pub const WRITERS: usize = 2;

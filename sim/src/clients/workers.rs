@@ -20,11 +20,11 @@ use parking_lot::{MappedMutexGuard, MutexGuard};
 
 use super::{Client, producer, retry};
 use crate::checker::jobs::{DEAD_TOPIC, Jobs, PARTITIONS, Place, QUEUE, TOPIC, TRIES_MAX};
+use crate::clock::WallClock;
 use crate::rare::Rare;
 use crate::rng;
 use crate::timeline::sleep;
 use crate::trace::reach;
-use crate::world::WallClock;
 
 /// About two years, so a node that followed a clock ten years ahead would drop fresh jobs.
 const AGE_MS_MAX: i64 = 1 << 36;

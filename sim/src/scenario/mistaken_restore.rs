@@ -7,10 +7,11 @@ use esker_server::RestoreOptions;
 use tokio::runtime::Handle;
 
 use super::{RESTORED_NODE, Scenario};
+use crate::clock::WallClock;
 use crate::rare::Rare;
 use crate::timeline::now;
 use crate::trace::reach;
-use crate::world::{WallClock, machine};
+use crate::world::machine;
 
 const REFUSAL_MS_MAX: u64 = 30_000;
 

@@ -16,10 +16,11 @@ use crate::checker::{Audit, History, Log, transactions};
 use crate::clients::{Client, Cluster, WRITERS, retry};
 use crate::faults::Fault;
 use crate::nemesis::Nemesis;
-use crate::plan::{Plan, Restore, Rollback, Topic};
+use crate::plan::{Plan, Restore, Rollback};
 use crate::rare::Rare;
 use crate::rng;
 use crate::timeline::{Host, now};
+use crate::topic::Topic;
 use crate::trace::{note, reach};
 use crate::world::store::StoreBehaviour;
 use crate::world::{Node, World};
@@ -395,7 +396,7 @@ impl Scenario {
         });
         let examinations =
             self.logs().map(|log| self.cluster.client(log)).map(async |mut client| {
-                let old = client.log().inherit();
+                let old = client.log().restore();
                 client.scan().await;
                 client.log().fork(old);
                 retry!(client.producer_id());

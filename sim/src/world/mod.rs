@@ -1,6 +1,5 @@
 //! The machines, and the loop that moves them through time.
 
-mod clock;
 pub mod network;
 mod node;
 mod process;
@@ -14,7 +13,6 @@ use esker_server::{Config, Limits};
 use esker_types::NodeId;
 use futures::FutureExt;
 
-pub use clock::WallClock;
 pub use node::{Node, machine};
 pub use syncs::Stall;
 

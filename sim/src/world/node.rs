@@ -15,11 +15,11 @@ use tokio::runtime::Handle;
 use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 
-use super::WallClock;
 use super::network::{Interface, fabric};
 use super::process::Process;
 use super::store::{LOCATION, Service};
 use super::syncs::{self, Stall};
+use crate::clock::WallClock;
 use crate::rare::Rare;
 use crate::rng;
 use crate::timeline::{Host, now};

@@ -19,8 +19,8 @@ use object_store::{
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
-use super::WallClock;
 use crate::checker::Audit;
+use crate::clock::WallClock;
 use crate::rare::Rare;
 use crate::rng;
 use crate::timeline::{self, Host, now};

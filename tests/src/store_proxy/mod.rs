@@ -1,5 +1,6 @@
 //! A proxy in front of an S3 server, which records requests, slows them down and makes them fail.
 
+mod conditions;
 mod paced;
 mod record;
 mod relay;
@@ -10,41 +11,12 @@ use std::time::Duration;
 use tokio::net::TcpListener;
 use tokio::sync::{oneshot, watch};
 
+pub use conditions::StoreFault;
 pub use record::StoreRequest;
 
 use crate::Port;
+use conditions::Conditions;
 use relay::Relay;
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum StoreFault {
-    #[default]
-    None,
-    /// Resets every connection, old or new. No request is recorded.
-    Down,
-    /// Takes a request and never answers it, not even once the fault is over.
-    Hang,
-    /// Answers 503 `SlowDown`.
-    Throttle,
-    /// Lets the store carry out a request, and closes the connection in place of the reply.
-    LoseReplies,
-    /// Buffers each fragment upload, and forwards it only when the fault is over, even if its
-    /// sender is gone by then. Other requests go through.
-    HoldFragments,
-    /// Answers each fragment upload itself, and discards the data, so that the store uses no
-    /// resources.
-    SwallowFragments,
-    /// Answers a create-only write with success where the store refuses it.
-    IgnoreCreateOnly,
-    /// Resets a connection at the request after a refused create-only write, as MinIO may.
-    ResetAfterRefusal,
-}
-
-#[derive(Clone, Copy, Debug, Default)]
-struct Conditions {
-    fault: StoreFault,
-    first_byte: Duration,
-    bytes_per_second: Option<u64>,
-}
 
 #[derive(Debug)]
 pub struct StoreProxy {

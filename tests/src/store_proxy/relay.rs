@@ -17,9 +17,10 @@ use hyper_util::rt::{TokioExecutor, TokioIo};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
 
+use super::conditions::{Conditions, StoreFault};
 use super::paced::Paced;
 use super::record::Recording;
-use super::{Conditions, StoreFault, StoreRequest};
+use super::record::StoreRequest;
 
 const SLOW_DOWN: &str = "<?xml version=\"1.0\" encoding=\"UTF-8\"?>\n\
     <Error><Code>SlowDown</Code><Message>Please reduce your request rate.</Message></Error>";

@@ -9,7 +9,7 @@ use tokio::time::Instant;
 
 use super::handle::Signals;
 use super::outage::Outage;
-use super::partition::Partition;
+use super::partition::UploadSource;
 use crate::reader::Objects;
 use crate::{Bucket, Reader};
 
@@ -31,7 +31,7 @@ pub struct NodeContext {
 /// What an uploader's loops share.
 pub struct Context {
     pub node: Arc<NodeContext>,
-    pub partition: Arc<dyn Partition>,
+    pub partition: Arc<dyn UploadSource>,
     pub objects: Objects,
     pub term: Term,
     /// Object ids count up from this random id, so a sweep can tell which objects may still be

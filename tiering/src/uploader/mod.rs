@@ -23,7 +23,7 @@ use tokio::sync::Semaphore;
 pub use compact::{Compacted, Compaction};
 use context::{Context, NodeContext};
 pub use handle::{Status, SweepReport, Uploader};
-pub use partition::{Partition, PartitionError, Settings, View};
+pub use partition::{PartitionError, Settings, UploadSource, View};
 
 use crate::Reader;
 
@@ -73,7 +73,7 @@ impl Uploaders {
         &self,
         id: PartitionId,
         term: Term,
-        partition: Arc<dyn Partition>,
+        partition: Arc<dyn UploadSource>,
     ) -> (Uploader, impl Future<Output = ()> + Send + use<>) {
         let (uploader, requests, sweeps) = Uploader::new();
         let planner = plan::Planner::new(self.fan_out, partition.inherited_end());

@@ -40,7 +40,7 @@ pub struct View {
 
 /// One partition, on its leader, in one term.
 #[async_trait]
-pub trait Partition: Send + Sync + 'static {
+pub trait UploadSource: Send + Sync + 'static {
     /// The partition's committed state. This is called often, so it should be cheap.
     fn view(&self) -> View;
 
@@ -55,7 +55,7 @@ pub trait Partition: Send + Sync + 'static {
     -> Result<Vec<Bytes>, PartitionError>;
 
     /// Proposes `edit` in the uploader's term only, and waits until it is applied. The uploader
-    /// learns the outcome from [`Partition::view`], and proposes the same edit until that moves.
+    /// learns the outcome from [`UploadSource::view`], and proposes the same edit until that moves.
     ///
     /// If the edit moves the root's end, `open_transactions` are those that are open at the new end.
     async fn commit(
@@ -78,7 +78,7 @@ pub trait Partition: Send + Sync + 'static {
         Vec::new()
     }
 
-    /// The transactions that are open at the root's end, as given to [`Partition::commit`]. The
+    /// The transactions that are open at the root's end, as given to [`UploadSource::commit`]. The
     /// default suits a log that has no transactions.
     fn open_transactions(&self) -> OpenTransactions {
         OpenTransactions::default()

@@ -12,7 +12,7 @@ use esker_manifest::{Edit, Entry, Retention, Root, index_node};
 use esker_segment::OpenTransactions;
 use esker_segment::batch::{self, Batches, Builder, Header};
 use esker_tiering::{
-    Bucket, Owner, Partition, PartitionError, Reader, Settings, Store, Uploader, Uploaders, View,
+    Bucket, Owner, PartitionError, Reader, Settings, Store, UploadSource, Uploader, Uploaders, View,
 };
 use esker_types::{ClusterId, Offset, PartitionId, Term, TopicId};
 use futures::{FutureExt, TryStreamExt};
@@ -95,7 +95,7 @@ impl Leader {
 }
 
 #[async_trait]
-impl Partition for Leader {
+impl UploadSource for Leader {
     fn view(&self) -> View {
         let mut log = self.log.lock();
         if log.term == self.term {

@@ -20,7 +20,7 @@ use crate::catalog_group::replica::{CatalogGroup, command_log};
 use crate::config::ClusterConfig;
 use crate::damage::DamageTracker;
 use crate::error::NodeError;
-use crate::identity::Membership;
+use crate::identity::ClusterMembership;
 use crate::seeds::{Waiting, probe};
 
 const GROUP: RaftGroup = RaftGroup::Catalog;
@@ -78,7 +78,7 @@ impl CatalogGroup {
         transport: &Arc<Transport>,
         journal: &Arc<Journal>,
         damage_tracker: &DamageTracker,
-        membership: Membership,
+        membership: ClusterMembership,
         first: Option<Catalog>,
         writer: WriterId,
     ) -> Result<CatalogGroup, NodeError> {

@@ -110,7 +110,8 @@ pub async fn carry_out(
     coordinators.cluster.check_writable()?;
     let is_change = !matches!(permission((&command).into()), Describe | Read);
     let change = is_change.then(|| format!("Queue {queue:.255}: {:.1000}", format!("{command:?}")));
-    let once = request_ids::identify(authorizer, queue, &command, idempotency_key);
+    let once =
+        request_ids::identify(&coordinators.cluster, authorizer, queue, &command, idempotency_key);
     let done = CommandRunner { coordinators, authorizer, queue, once }.run(command).await;
     if let Some(change) = change {
         let outcome = done.as_ref().map_or_else(|it| format!("{:?}", it.error), |_| "done".into());

@@ -11,7 +11,7 @@ use esker_coordinator::queues::{
     Settlement, When,
 };
 use esker_metadata::settings::{QueueSettings, Start};
-use esker_partition::Hold;
+use esker_partition::TopicBackpressure;
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
@@ -114,7 +114,7 @@ fn start_due_tasks(
     shard: u16,
     reports: Vec<QueueReport>,
     tasks: &mut Tasks,
-) -> Vec<Hold> {
+) -> Vec<TopicBackpressure> {
     tasks.0.retain(|_, task| !task.is_finished());
     let (catalog, mut held) = (coordinators.cluster.catalog(), Vec::new());
     let names = || reports.iter().map(|report| report.queue.clone()).collect();
@@ -122,7 +122,7 @@ fn start_due_tasks(
     for report in reports {
         let (queue, settings) = (&report.queue, catalog.queue_settings(&report.queue));
         let backlog = report.partitions.values().map(|partition| partition.backlog()).sum();
-        held.extend(backpressure::holds_of(&catalog, &settings, backlog));
+        held.extend(backpressure::backpressure_of(&catalog, &settings, backlog));
         let has_dead_letters =
             report.partitions.values().any(|partition| partition.pending_dead_letters > 0);
         tasks.start(queue, TaskKind::DeadLetters, has_dead_letters, || {

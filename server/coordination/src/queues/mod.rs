@@ -6,7 +6,7 @@
 //! | `requests`, `request_ids` | asking a queue's coordinator, so that each request acts once |
 //! | `delivery` | leasing and reading records for a worker |
 //! | `commands`, `status`, `timestamps` | what HTTP and `esker queue` ask |
-//! | `maintenance`, `trigger`, `feed` | what a shard's leader does for its queues by itself |
+//! | `maintenance`, `feed` | what a shard's leader does for its queues by itself |
 //! | `dead_letters`, `push`, `backpressure` | dead letters, webhooks, and holding producers back |
 
 pub mod backpressure;
@@ -20,4 +20,3 @@ pub mod request_ids;
 pub mod requests;
 pub mod status;
 pub mod timestamps;
-pub mod trigger;

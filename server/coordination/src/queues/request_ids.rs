@@ -24,6 +24,7 @@ pub fn new_request(cluster: &Cluster, source: Source) -> Once {
 /// A command repeats another if the principal, the queue, the fields and the client's key are the
 /// same.
 pub fn identify(
+    cluster: &Cluster,
     authorizer: &Authorizer,
     queue: &str,
     command: &QueueCommand,
@@ -31,10 +32,10 @@ pub fn identify(
 ) -> Once {
     let derive = |key: Option<&str>| {
         let identity = (&authorizer.principal.actor.principal, queue, command, key);
-        let json = serde_json::to_vec(&identity).expect("an order holds no map");
+        let json = serde_json::to_vec(&identity).expect("a command holds no map");
         RequestId(Uuid::from_u128(digest(&SHA256, &json).as_ref().get_u128()))
     };
-    let by_key = || if key.is_some() { derive(key) } else { new_id(&authorizer.security.cluster) };
+    let by_key = || if key.is_some() { derive(key) } else { new_id(cluster) };
     match command {
         // A lease can end only once, so these need no key.
         QueueCommand::Ack { .. } | QueueCommand::Nack { .. } | QueueCommand::Release { .. } => {

@@ -50,29 +50,39 @@ impl LeaderCall for QueueCall {
 pub fn register_calls(coordinators: &Arc<Coordinators>) {
     coordinators.cluster.peers.register(
         coordinators,
-        |coordinators, QueueCall(index, ask)| async move {
+        |coordinators, QueueCall(index, request)| async move {
             let shard = coordinators.shard(index).ok_or(ResponseError::NotCoordinator)?;
-            Ok(shard.ask_queues(ask).await?)
+            Ok(shard.ask_queues(request).await?)
         },
     );
 }
 
 /// Asks a shard's leader, and asks again if the leader changes. So the leader may get `ask` twice.
-pub async fn ask_shard(coordinators: &Coordinators, shard: u16, ask: QueueRequest) -> QueueResult {
+pub async fn ask_shard(
+    coordinators: &Coordinators,
+    shard: u16,
+    request: QueueRequest,
+) -> QueueResult {
     if planted("acknowledgement-not-awaited")
         && let QueueRequest::Of(_, QueueOperation::Settle(all))
-        | QueueRequest::Once(_, _, QueueOperation::Settle(all)) = &ask
+        | QueueRequest::Once(_, _, QueueOperation::Settle(all)) = &request
     {
         let settled = QueueResponse::Settled(vec![Settled::Done; all.len()]);
         let response =
-            coordinators.cluster.call_leader(QueueCall(shard, ask), Duration::ZERO).await;
+            coordinators.cluster.call_leader(QueueCall(shard, request), Duration::ZERO).await;
         return response.unwrap_or(Ok(settled)).map_err(|it| it.error);
     }
-    let wait_ms =
-        if let QueueRequest::Of(_, QueueOperation::Take(take)) = &ask { take.wait_ms } else { 0 };
+    let wait_ms = if let QueueRequest::Of(_, QueueOperation::Take(take)) = &request {
+        take.wait_ms
+    } else {
+        0
+    };
     let time_limit = RETRY_TIMEOUT + Duration::from_millis(wait_ms as u64);
-    match timeout(time_limit, coordinators.cluster.call_leader(QueueCall(shard, ask), time_limit))
-        .await
+    match timeout(
+        time_limit,
+        coordinators.cluster.call_leader(QueueCall(shard, request), time_limit),
+    )
+    .await
     {
         Ok(Ok(response)) => response.map_err(|it| it.error),
         _ => Err(ResponseError::CoordinatorNotAvailable),

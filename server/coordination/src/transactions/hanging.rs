@@ -8,7 +8,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use esker_coordinator::transactions::{Marker, Participant, Producer};
+use esker_coordinator::transactions::{Participant, Producer, TransactionMarker};
 use esker_metadata::catalog::SHARDS;
 use esker_types::{Offset, PartitionId};
 use futures::future::join_all;
@@ -80,8 +80,11 @@ async fn abort_hanging(coordinators: &Arc<Coordinators>, suspects: &[&Open]) -> 
 
     let aborts = suspects.iter().zip(watches).enumerate().map(async |(place, (suspect, watch))| {
         let known = answers.iter().find_map(|serials| serials[place]);
-        let abort =
-            |id, epoch, serial| Marker { producer: Producer { id, epoch }, serial, commits: false };
+        let abort = |id, epoch, serial| TransactionMarker {
+            producer: Producer { id, epoch },
+            serial,
+            commits: false,
+        };
         match suspect {
             Open::Records(producer_id, id, first_offset) if known.is_none() => {
                 let open = coordinators.partitions.get(*id)?.state.open_transaction(*producer_id);

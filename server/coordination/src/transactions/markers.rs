@@ -1,27 +1,26 @@
 //! Carries a transaction's marker from the coordinator to each participant.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use esker_cluster::PeerCall;
-use esker_coordinator::transactions::{Ending, Marker, Participant};
+use esker_coordinator::transactions::{Ending, Participant, TransactionMarker};
+use esker_host::Backoff;
 use esker_host::rig::planted;
-use esker_types::{NodeId, PartitionId, RaftGroup};
+use esker_types::{PartitionId, RaftGroup};
 use futures::future::join_all;
 use serde::{Deserialize, Serialize};
-use tokio::time::{sleep, timeout};
+use tokio::time::sleep;
 
 use crate::coordinators::Coordinators;
 use crate::shard::shard_for;
 use crate::transactions::requests::{CALL_TIME_MAX, serials};
 
-const RETRY_MIN: Duration = Duration::from_millis(5);
-const RETRY_MAX: Duration = Duration::from_millis(500);
+const BACKOFF: Backoff = Backoff::new(Duration::from_millis(5), Duration::from_millis(500));
 
 /// A marker from a shard, for participants that the called node leads.
 #[derive(Serialize, Deserialize)]
-struct WriteMarkers(u16, Marker, Vec<Participant>);
+struct WriteMarkers(u16, TransactionMarker, Vec<Participant>);
 
 impl PeerCall for WriteMarkers {
     const NAME: &str = "write-markers";
@@ -40,10 +39,10 @@ pub fn register_calls(coordinators: &Arc<Coordinators>) {
 
 /// Returns once every participant that still exists has committed its marker.
 pub async fn deliver_markers(coordinators: &Arc<Coordinators>, ending: &Ending) {
-    let (mut unmarked, mut pause) = (ending.participants.clone(), RETRY_MIN);
+    let (mut unmarked, mut backoff) = (ending.participants.clone(), BACKOFF);
     loop {
         let catalog = coordinators.cluster.catalog();
-        let mut by_leader = BTreeMap::<Option<NodeId>, Vec<Participant>>::new();
+        let mut targets = Vec::new();
         for participant in unmarked {
             let group = match &participant {
                 Participant::Group(group) => RaftGroup::Shard(shard_for(group)),
@@ -55,22 +54,18 @@ pub async fn deliver_markers(coordinators: &Arc<Coordinators>, ending: &Ending) 
                     RaftGroup::Partition(*id)
                 }
             };
-            let leader = coordinators.cluster.transport.leader(group).map(|leader| leader.node);
-            by_leader.entry(leader).or_default().push(participant);
+            targets.push((group, participant));
         }
-        let calls = by_leader.into_iter().map(async |(leader, participants)| {
-            let Some(leader) = leader else { return participants };
-            let call = WriteMarkers(shard_for(&ending.id), ending.marker, participants.clone());
-            let failed =
-                timeout(CALL_TIME_MAX, coordinators.cluster.peers.call(leader, call)).await;
-            failed.ok().and_then(Result::ok).unwrap_or(participants)
-        });
-        unmarked = join_all(calls).await.concat();
+        let request = |participants: &[Participant]| {
+            WriteMarkers(shard_for(&ending.id), ending.marker, participants.to_vec())
+        };
+        let responses = coordinators.cluster.call_leaders(targets, CALL_TIME_MAX, request).await;
+        unmarked =
+            responses.into_iter().flat_map(|(sent, failed)| failed.unwrap_or(sent)).collect();
         if unmarked.is_empty() || planted("marker-sent-once") {
             return;
         }
-        sleep(pause).await;
-        pause = RETRY_MAX.min(2 * pause);
+        sleep(backoff.next_delay()).await;
     }
 }
 
@@ -79,7 +74,7 @@ pub async fn deliver_markers(coordinators: &Arc<Coordinators>, ending: &Ending) 
 async fn mark(
     coordinators: &Arc<Coordinators>,
     shard: u16,
-    marker: Marker,
+    marker: TransactionMarker,
     participants: Vec<Participant>,
 ) -> Vec<Participant> {
     let marks = participants.into_iter().map(async |participant| {
@@ -98,7 +93,7 @@ async fn mark(
 async fn mark_partition(
     coordinators: &Arc<Coordinators>,
     shard: u16,
-    marker: Marker,
+    marker: TransactionMarker,
     id: PartitionId,
 ) -> Option<()> {
     let (partition, producer_id) = (coordinators.partitions.get(id)?, marker.producer.id);

@@ -45,8 +45,8 @@ impl LeaderCall for TransactionCall {
 pub fn register_calls(coordinators: &Arc<Coordinators>) {
     coordinators.cluster.peers.register(
         coordinators,
-        |coordinators, TransactionCall(shard, ask)| async move {
-            Ok(ask_here(&coordinators, shard, ask).await?)
+        |coordinators, TransactionCall(shard, request)| async move {
+            Ok(ask_here(&coordinators, shard, request).await?)
         },
     );
 }
@@ -55,9 +55,9 @@ pub fn register_calls(coordinators: &Arc<Coordinators>) {
 async fn ask_leader(
     coordinators: &Coordinators,
     shard: u16,
-    ask: TransactionRequest,
+    request: TransactionRequest,
 ) -> TransactionResult {
-    let calling = coordinators.cluster.call_leader(TransactionCall(shard, ask), CALL_TIME_MAX);
+    let calling = coordinators.cluster.call_leader(TransactionCall(shard, request), CALL_TIME_MAX);
     match timeout(CALL_TIME_MAX, calling).await {
         Ok(Ok(response)) => response.map_err(|it| it.error),
         _ => Err(ResponseError::CoordinatorNotAvailable),
@@ -68,9 +68,9 @@ async fn ask_leader(
 pub async fn ask_here(
     coordinators: &Coordinators,
     shard: u16,
-    ask: TransactionRequest,
+    request: TransactionRequest,
 ) -> TransactionResult {
-    coordinators.shard(shard).ok_or(ResponseError::NotCoordinator)?.transact(ask).await
+    coordinators.shard(shard).ok_or(ResponseError::NotCoordinator)?.transact(request).await
 }
 
 /// Returns the serial of the transaction that `participants` are in. With `adds`, they are added to
@@ -84,14 +84,14 @@ pub async fn enlist(
 ) -> Result<u64, ResponseError> {
     let (participants, catalog_version) =
         (Vec::from_iter(participants), coordinators.cluster.catalog().version);
-    let ask = TransactionRequest::Enlist {
+    let request = TransactionRequest::Enlist {
         id: id.to_owned(),
         producer,
         participants,
         adds,
         catalog_version,
     };
-    match ask_leader(coordinators, shard_for(id), ask).await? {
+    match ask_leader(coordinators, shard_for(id), request).await? {
         TransactionResponse::Serial(serial) => Ok(serial),
         _ => Err(ResponseError::CoordinatorNotAvailable),
     }

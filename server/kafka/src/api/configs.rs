@@ -3,11 +3,12 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use esker_access::Operation::{AlterConfigs, Read, Write};
 use esker_cluster::{ApiError, TopicRef};
 use esker_metadata::catalog::{Catalog, Command, REPLICAS_DEFAULT};
 use esker_metadata::settings::{
     Alteration, ConfigType, Described, GroupOverrides, Operation, PUSH_OWNER, PUSH_SECRET,
-    PUSH_URL, QUEUE_SETTINGS,
+    PUSH_URL, QUEUE_SETTINGS, QueueSettings,
 };
 use esker_security::{Authorizer, Subject};
 use kafka_protocol::ResponseError;
@@ -23,7 +24,6 @@ use kafka_protocol::messages::{
 
 use crate::api::metadata;
 use crate::broker::Broker;
-use crate::guard::shares::check_queue;
 use crate::requests::repeated;
 use crate::responses::{error_fields, text};
 use crate::session::Caller;
@@ -298,4 +298,13 @@ fn authorize_group_change(
         new.queue.extend(owner.map(|it| (PUSH_OWNER.to_owned(), it)));
     }
     Ok(new.whole())
+}
+
+/// Whoever changes a queue needs the rights to everything that the queue reads and writes.
+fn check_queue(authorizer: &Authorizer, settings: &QueueSettings) -> Result<(), ResponseError> {
+    for topic in &settings.topics {
+        authorizer.topic(Read, topic)?;
+        settings.backlog_max.map_or(Ok(()), |_| authorizer.topic(AlterConfigs, topic))?;
+    }
+    settings.dead_letter_topic.iter().try_for_each(|topic| authorizer.topic(Write, topic))
 }

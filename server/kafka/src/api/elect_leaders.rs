@@ -1,13 +1,11 @@
 //! ElectLeaders. Leaders return to their preferred node by themselves, and this only hurries them.
 //! There is no unclean election.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use esker_cluster::TopicRef;
+use esker_cluster::{HandOver, TopicRef};
 use esker_metadata::catalog::Catalog;
-use esker_replicas::HandOver;
 use esker_types::{NodeId, PartitionId, RaftGroup};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::elect_leaders_response::{PartitionResult, ReplicaElectionResult};
@@ -37,21 +35,20 @@ pub async fn handle(
             .map(|it| (it.name.as_str(), (0..it.partitions.len() as i32).collect()))
             .collect(),
     };
-    let mut by_leader = BTreeMap::<NodeId, Vec<RaftGroup>>::new();
+    let mut elections = Vec::new();
     let mut plan = |name, index| {
         let id = broker.cluster.partition_id(&catalog, TopicRef::Name(name), index)?;
-        let (leader, preferred) = plan_election(broker, &catalog, id, request.election_type)?;
-        by_leader.entry(leader).or_default().push(RaftGroup::Partition(id));
-        Ok((RaftGroup::Partition(id), preferred))
+        let preferred = plan_election(broker, &catalog, id, request.election_type)?;
+        let group = RaftGroup::Partition(id);
+        elections.push((group, group));
+        Ok((group, preferred))
     };
     let plans: Vec<(_, Vec<_>)> = (asked.into_iter())
         .map(|(name, indexes)| {
             (name, indexes.into_iter().map(|index| (index, plan(name, index))).collect())
         })
         .collect();
-    for (leader, groups) in by_leader {
-        broker.cluster.peers.call(leader, HandOver(groups)).await.ok();
-    }
+    broker.cluster.call_leaders(elections, WAIT_MAX, |groups| HandOver(groups.to_vec())).await;
 
     let (deadline, mut response) = (Instant::now() + WAIT_MAX, ElectLeadersResponse::default());
     for (name, plans) in plans {
@@ -81,13 +78,13 @@ pub async fn handle(
     response
 }
 
-/// Returns the partition's leader, and the preferred replica that it should hand over to.
+/// Returns the preferred replica, which the partition's leader should hand over to.
 fn plan_election(
     broker: &Broker,
     catalog: &Catalog,
     id: PartitionId,
     election_type: i8,
-) -> Result<(NodeId, NodeId), ResponseError> {
+) -> Result<NodeId, ResponseError> {
     let placement = catalog.placement(RaftGroup::Partition(id));
     let preferred = placement.and_then(|it| it.destination().first().copied());
     match (election_type, broker.cluster.leader(id), preferred) {
@@ -95,7 +92,7 @@ fn plan_election(
             Err(ResponseError::ElectionNotNeeded)
         }
         (PREFERRED, Some(leader), Some(preferred)) if leader.in_sync.contains(&preferred) => {
-            Ok((leader.node, preferred))
+            Ok(preferred)
         }
         (PREFERRED, ..) => Err(ResponseError::PreferredLeaderNotAvailable),
         (_, Some(_), _) => Err(ResponseError::ElectionNotNeeded),

@@ -80,10 +80,10 @@ fn key(group: &Option<GroupId>, member: &Option<StrBytes>) -> Result<Key, Respon
 }
 
 /// A session outlives the request that named its partitions, so their rights are checked here.
-fn check(authorizer: &Authorizer, id: PartitionId) -> Result<(), ResponseError> {
-    let (catalog, named) = (authorizer.security.cluster.catalog(), TopicRef::Id(id.topic.0));
-    authorizer.topic(Read, &authorizer.security.cluster.topic(&catalog, named)?.name)?;
-    authorizer.security.cluster.partition_id(&catalog, named, id.index).map(drop)
+fn check(broker: &Broker, authorizer: &Authorizer, id: PartitionId) -> Result<(), ResponseError> {
+    let (catalog, named) = (broker.cluster.catalog(), TopicRef::Id(id.topic.0));
+    authorizer.topic(Read, &broker.cluster.topic(&catalog, named)?.name)?;
+    broker.cluster.partition_id(&catalog, named, id.index).map(drop)
 }
 
 /// Turns a partition's acknowledgements into settlements. Returns `None` if they are malformed: a
@@ -137,12 +137,12 @@ async fn settle(
     let (mut codes, mut all) = (Codes::new(), Vec::new());
     for (id, batches) in asked.iter().filter(|(_, batches)| !batches.is_empty()) {
         let sound = settlements(*id, worker, batches).ok_or(ResponseError::InvalidRequest);
-        codes.insert(*id, check(authorizer, *id).and(sound).map(|more| all.extend(more)));
+        codes.insert(*id, check(broker, authorizer, *id).and(sound).map(|more| all.extend(more)));
     }
     let ids: Vec<_> = all.iter().map(|it| it.partition).collect();
     // The id lets this node repeat its call to the coordinator without settling twice. Kafka's
     // request carries no such id, so each request gets a new one.
-    let once = request_ids::new_request(&authorizer.security.cluster, Source::Worker);
+    let once = request_ids::new_request(&broker.cluster, Source::Worker);
     let outcomes =
         esker_coordination::queues::requests::settle(&broker.coordinators, queue, once, all).await;
     for (place, id) in ids.into_iter().enumerate() {
@@ -181,7 +181,7 @@ pub async fn acknowledge(
     let mut codes: Codes = asked.iter().map(|(id, _)| (*id, Ok(()))).collect();
     codes.extend(settle(broker, &authorizer, &key, &asked).await);
     if epoch == CLOSING {
-        abandon(&broker.coordinators, key, partitions).await;
+        abandon(&broker.cluster, &broker.coordinators, key, partitions).await;
     }
     let unknown =
         acknowledged::LeaderIdAndEpoch::default().with_leader_id(-1).with_leader_epoch(-1);
@@ -207,7 +207,8 @@ pub async fn fetch(
         Subject::Api(ApiKey::ShareFetch),
     );
     let (epoch, asked) = (request.share_session_epoch, partitions!(request));
-    let mut errors: Codes = asked.iter().map(|(id, _)| (*id, check(&authorizer, *id))).collect();
+    let mut errors: Codes =
+        asked.iter().map(|(id, _)| (*id, check(broker, &authorizer, *id))).collect();
     let (mut partitions, key) = match advance_session(owner, &request, &errors) {
         Ok(session) => session,
         Err(error) => return ShareFetchResponse::default().with_error_code(error.code()),
@@ -220,7 +221,8 @@ pub async fn fetch(
     let takes = epoch != CLOSING && request.max_records > 0 && throttle.is_zero();
     if takes {
         partitions.retain(|id| {
-            let checked = check(&authorizer, *id).and_then(|()| broker.partitions.extent_here(*id));
+            let checked =
+                check(broker, &authorizer, *id).and_then(|()| broker.partitions.extent_here(*id));
             checked.map_err(|error| errors.insert(*id, Err(error))).is_ok()
         });
     }
@@ -257,14 +259,14 @@ pub async fn fetch(
     if let Some(authorizer) = authorizer.changed() {
         let may_consume = authorizer.group(Read, &key.0);
         response.error_code = code(may_consume);
-        let refused = refused_partitions(&authorizer, &acquisitions);
+        let refused = refused_partitions(broker, &authorizer, &acquisitions);
         if may_consume.is_err() || !refused.is_empty() {
             errors.extend(refused);
             withhold(&broker.coordinators, &key.0, std::mem::take(&mut acquisitions)).await;
         }
     }
     if epoch == CLOSING {
-        abandon(&broker.coordinators, key, partitions).await;
+        abandon(&broker.cluster, &broker.coordinators, key, partitions).await;
     }
     let throttle = throttle.max(reads.charge(acquisitions.iter().map(Acquired::bytes_read)));
     if !throttle.is_zero() {
@@ -319,8 +321,13 @@ fn acquire_request(
     }
 }
 
-fn refused_partitions(authorizer: &Authorizer, acquisitions: &[Acquired]) -> Codes {
-    let checked = acquisitions.iter().map(|it| (it.partition, check(authorizer, it.partition)));
+fn refused_partitions(
+    broker: &Broker,
+    authorizer: &Authorizer,
+    acquisitions: &[Acquired],
+) -> Codes {
+    let checked =
+        acquisitions.iter().map(|it| (it.partition, check(broker, authorizer, it.partition)));
     checked.filter(|(_, checked)| checked.is_err()).collect()
 }
 

@@ -33,9 +33,9 @@ use crate::session::Caller;
 const END_BUMPS_FROM: i16 = 5;
 const COMMIT_ADDS_FROM: i16 = 5;
 
-async fn ask(broker: &Broker, id: &str, ask: TransactionRequest) -> TransactionResult {
+async fn ask(broker: &Broker, id: &str, request: TransactionRequest) -> TransactionResult {
     broker.cluster.check_writable().map_err(|problem| problem.error)?;
-    ask_here(&broker.coordinators, shard_for(id), ask).await
+    ask_here(&broker.coordinators, shard_for(id), request).await
 }
 
 /// `knows_fencing` is whether the request's version has PRODUCER_FENCED.

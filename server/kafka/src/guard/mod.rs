@@ -14,19 +14,20 @@ pub mod transactions;
 
 use std::ops::Deref;
 
-use esker_cluster::TopicRef;
+use esker_cluster::Cluster;
 use esker_coordinator::{Request as GroupRequest, Response as GroupResponse};
 use esker_security::Authorizer;
 use kafka_protocol::ResponseError;
 use kafka_protocol::protocol::Request;
 
 /// The authorizer, and the version of the request that is being checked.
-pub struct Check {
+pub struct Check<'a> {
+    pub cluster: &'a Cluster,
     pub authorizer: Authorizer,
     pub version: i16,
 }
 
-impl Deref for Check {
+impl Deref for Check<'_> {
     type Target = Authorizer;
 
     fn deref(&self) -> &Authorizer {
@@ -84,18 +85,4 @@ pub fn append<A: 'static, R: Send + 'static>(
     to: fn(&mut A) -> &mut Vec<R>,
 ) -> Authorization<A> {
     if rows.is_empty() { Ok(None) } else { amend(move |answer| to(answer).extend(rows)) }
-}
-
-/// An unknown id is refused here, since it may be known by the time that the handler looks.
-pub fn by_name_or_id(
-    authorizer: &Authorizer,
-    named: TopicRef,
-    check: impl Fn(&str) -> CheckResult,
-) -> CheckResult {
-    match named {
-        TopicRef::Name(name) => check(name),
-        TopicRef::Id(_) => check(
-            &authorizer.security.cluster.topic(&authorizer.security.cluster.catalog(), named)?.name,
-        ),
-    }
 }

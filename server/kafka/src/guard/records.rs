@@ -18,7 +18,7 @@ use kafka_protocol::messages::{
     OffsetForLeaderEpochRequest, ProduceRequest, describe_producers_response as producers,
 };
 
-use crate::guard::{Authorization, Check, Guarded, amend, append, by_name_or_id, withhold};
+use crate::guard::{Authorization, Check, Guarded, amend, append, withhold};
 
 impl Guarded for ProduceRequest {
     fn guard(&mut self, check: &Check) -> Authorization<ProduceResponse> {
@@ -34,7 +34,7 @@ impl Guarded for ProduceRequest {
             |it| {
                 let named = TopicRef::either(check.version >= 13, it.topic_id, &it.name);
                 transaction
-                    .and_then(|()| by_name_or_id(check, named, |name| check.topic(Write, name)))
+                    .and_then(|()| check.by_name_or_id(named, |name| check.topic(Write, name)))
             },
             |topic, code| {
                 let partitions = topic.partition_data.iter().map(|it| {
@@ -59,7 +59,7 @@ impl Guarded<fetch::Response<Records>> for FetchRequest {
             &mut self.topics,
             |it| {
                 let named = TopicRef::either(check.version >= 13, it.topic_id, &it.topic);
-                by_name_or_id(check, named, |name| check.topic(Read, name))
+                check.by_name_or_id(named, |name| check.topic(Read, name))
             },
             |topic, code| {
                 let refused =
@@ -75,7 +75,7 @@ impl Guarded<fetch::Response<Records>> for FetchRequest {
                 for topic in &mut answer.topics {
                     let named = TopicRef::either(is_by_id, topic.id, &topic.name);
                     if let Err(error) =
-                        by_name_or_id(&authorizer, named, |name| authorizer.topic(Read, name))
+                        authorizer.by_name_or_id(named, |name| authorizer.topic(Read, name))
                     {
                         for partition in &mut topic.partitions {
                             *partition = fetch::Partition::refused(partition.index, error.code());

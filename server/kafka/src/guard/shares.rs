@@ -1,27 +1,14 @@
-//! The share-group APIs, and the settings by which a queue reads and writes topics.
+//! The share-group APIs.
 
-use esker_access::Operation::{AlterConfigs, Delete, Describe, Read, Write};
+use esker_access::Operation::{Delete, Describe, Read};
 use esker_access::ResourceType::{Group, Topic};
-use esker_metadata::settings::QueueSettings;
-use esker_security::Authorizer;
 use kafka_protocol::messages::alter_share_group_offsets_response::*;
 use kafka_protocol::messages::delete_share_group_offsets_response::*;
 use kafka_protocol::messages::describe_share_group_offsets_response::*;
 use kafka_protocol::messages::share_group_describe_response::DescribedGroup;
 use kafka_protocol::messages::*;
 
-use crate::guard::{
-    Authorization, Check, CheckResult, Guarded, amend, whole, whole_at_shard, withhold,
-};
-
-/// Whoever changes a queue needs the rights to everything that the queue reads and writes.
-pub fn check_queue(authorizer: &Authorizer, settings: &QueueSettings) -> CheckResult {
-    for topic in &settings.topics {
-        authorizer.topic(Read, topic)?;
-        settings.backlog_max.map_or(Ok(()), |_| authorizer.topic(AlterConfigs, topic))?;
-    }
-    settings.dead_letter_topic.iter().try_for_each(|topic| authorizer.topic(Write, topic))
-}
+use crate::guard::{Authorization, Check, Guarded, amend, whole, whole_at_shard, withhold};
 
 macro_rules! of_sessions {
     ($($request:ty),*) => {$(

@@ -18,15 +18,13 @@ use kafka_protocol::messages::metadata_response::MetadataResponseTopic;
 use kafka_protocol::messages::*;
 
 use crate::api::configs::{GROUP, TOPIC};
-use crate::guard::{
-    Authorization, Check, CheckResult, Guarded, amend, append, by_name_or_id, cluster, withhold,
-};
+use crate::guard::{Authorization, Check, CheckResult, Guarded, amend, append, cluster, withhold};
 use crate::responses::text;
 
 impl Guarded for MetadataRequest {
     fn guard(&mut self, check: &Check) -> Authorization<MetadataResponse> {
-        let (catalog, creates) = (check.security.cluster.catalog(), Cell::new(false));
-        let may_create = self.allow_auto_topic_creation && !check.security.cluster.config.read_only;
+        let (catalog, creates) = (check.cluster.catalog(), Cell::new(false));
+        let may_create = self.allow_auto_topic_creation && !check.cluster.config.read_only;
         let check_name = |name: &str| {
             check.topic(Describe, name)?;
             if may_create
@@ -48,7 +46,7 @@ impl Guarded for MetadataRequest {
                     .filter(|name| !name.is_empty() || it.topic_id.is_nil())
                     .try_for_each(|name| check_name(name))?;
                 let by_id = || {
-                    by_name_or_id(check, TopicRef::Id(it.topic_id), |it| check.topic(Describe, it))
+                    check.by_name_or_id(TopicRef::Id(it.topic_id), |it| check.topic(Describe, it))
                 };
                 if it.topic_id.is_nil() { Ok(()) } else { by_id() }
             },
@@ -87,7 +85,7 @@ impl Guarded for DescribeTopicPartitionsRequest {
         // The visible topics are listed here, so that pages are full and a cursor reveals no hidden
         // name.
         if self.topics.is_empty() && refused.is_empty() {
-            let catalog = check.security.cluster.catalog();
+            let catalog = check.cluster.catalog();
             let seen = catalog.topics.listed().filter(|topic| check.shows(Topic, &topic.name));
             self.topics =
                 seen.map(|it| TopicRequest::default().with_name(text(&it.name))).collect();
@@ -146,9 +144,8 @@ impl Guarded for CreatePartitionsRequest {
 impl Guarded for DeleteTopicsRequest {
     fn guard(&mut self, check: &Check) -> Authorization<DeleteTopicsResponse> {
         let may_delete = |name: &str| match check
-            .security
             .cluster
-            .topic(&check.security.cluster.catalog(), TopicRef::Name(name))
+            .topic(&check.cluster.catalog(), TopicRef::Name(name))
         {
             Err(unknown) if check.shows(Topic, name) || check.allows(Delete, Cluster, CLUSTER) => {
                 Err(unknown)
@@ -168,7 +165,7 @@ impl Guarded for DeleteTopicsRequest {
             |it| match &it.name {
                 Some(name) => may_delete(name),
                 None if it.topic_id.is_nil() => Ok(()),
-                None => by_name_or_id(check, TopicRef::Id(it.topic_id), may_delete),
+                None => check.by_name_or_id(TopicRef::Id(it.topic_id), may_delete),
             },
             |it, code| row(it.name.as_ref(), code).with_topic_id(it.topic_id),
         ));

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use esker_partition::Partition;
 use esker_replication::Replica;
-use esker_segment::{Damage, Extent};
+use esker_segment::{Damage, FileExtent};
 use esker_types::RaftGroup;
 use tokio::time::sleep;
 
@@ -98,7 +98,7 @@ async fn repair_all(
 
 /// Ends the appends to the segment that holds `span`. If that fails, it stops the replica and
 /// returns false.
-async fn seal(replica: &Replica, span: &Extent) -> bool {
+async fn seal(replica: &Replica, span: &FileExtent) -> bool {
     let is_sealed = {
         let mut log = replica.log();
         let active_index = log.summaries().last().map_or(0, |last| last.start.index);
@@ -118,7 +118,7 @@ async fn repair_from(
     replica: &Replica,
     partition: Option<&Partition>,
     mut index: u64,
-) -> io::Result<Option<(Extent, Damage)>> {
+) -> io::Result<Option<(FileExtent, Damage)>> {
     replica.log().verify_and_repair_segment(index)?;
     let mut repaired_from = None;
     loop {

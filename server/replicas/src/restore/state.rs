@@ -3,7 +3,7 @@
 use std::io;
 use std::sync::Arc;
 
-use esker_cluster::{ClusterConfig, Host, Membership, NodeError};
+use esker_cluster::{ClusterConfig, ClusterMembership, Host, NodeError};
 use esker_coordination::ShardSnapshot;
 use esker_coordinator::CoordinatorState;
 use esker_metadata::catalog::{self, Catalog, Identity};
@@ -35,7 +35,7 @@ impl RestoreState {
     pub async fn load(
         config: &ClusterConfig,
         host: &Host,
-        membership: Option<Membership>,
+        membership: Option<ClusterMembership>,
     ) -> Result<Option<RestoreState>, NodeError> {
         let path = config.data_directory.join(FILE_NAME);
         let bytes = match host.disk.open(&path).and_then(|file| file.map(0..file.size_bytes())) {
@@ -85,7 +85,7 @@ impl RestoreState {
 
     pub fn catalog(&self, id: NodeId, registration: &catalog::Node) -> Catalog {
         let Owner { cluster, generation, .. } = self.owner;
-        self.catalog.inherited(
+        self.catalog.restored(
             Identity { cluster, generation, has_store: true },
             id,
             registration.clone(),

@@ -11,7 +11,7 @@ use futures::future::join_all;
 use tokio::time::sleep;
 
 use crate::replicas::Replicas;
-use crate::rollback::record::{Origin, Record, RecordFiles};
+use crate::rollback::record::{DiskProgress, Origin, RecordFiles};
 
 const INTERVAL: Duration = Duration::from_secs(1);
 
@@ -70,7 +70,7 @@ pub async fn keep_record(replicas: Arc<Replicas>, history: DiskHistory) {
         let syncs = cluster.journal.syncs();
         let progress = cluster.transport.advance_progress(syncs != syncs_before);
         syncs_before = syncs;
-        let mut record = Record { origin: files.saved.origin.clone(), progress };
+        let mut record = DiskProgress { origin: files.saved.origin.clone(), progress };
         if record.origin != origin && (is_new || is_up_to_date(&replicas)) {
             record.origin.clone_from(&origin);
         }

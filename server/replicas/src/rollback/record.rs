@@ -20,7 +20,7 @@ pub struct Origin {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Record {
+pub struct DiskProgress {
     /// The origin of the `identity` file, as of when the disk was last known not to be behind.
     pub origin: Option<Origin>,
     pub progress: Progress,
@@ -29,21 +29,21 @@ pub struct Record {
 #[derive(Clone)]
 pub struct RecordFiles {
     files: AlternatingFiles,
-    pub saved: Record,
+    pub saved: DiskProgress,
 }
 
 impl RecordFiles {
     pub fn open(disk: Arc<dyn Disk>, directory: &Path) -> io::Result<RecordFiles> {
         let (files, mut copies) = AlternatingFiles::open(disk, directory, "progress", FORMAT)?;
         let has_one_only = copies.len() == 1;
-        let mut saved: Record = copies.pop().unwrap_or_default();
+        let mut saved: DiskProgress = copies.pop().unwrap_or_default();
         // The unreadable file may have been the newer one, and damage to it is not a rollback.
         saved.progress.counter = saved.progress.counter.saturating_add(has_one_only.into());
         Ok(RecordFiles { files, saved })
     }
 
     /// Returns once `record` is durable.
-    pub fn save(&mut self, record: Record) -> io::Result<()> {
+    pub fn save(&mut self, record: DiskProgress) -> io::Result<()> {
         self.files.save(&record)?;
         self.saved = record;
         Ok(())
@@ -57,9 +57,9 @@ mod tests {
 
     use super::*;
 
-    fn record(counter: u64) -> Record {
+    fn record(counter: u64) -> DiskProgress {
         let peers = [(NodeId(2), (7, 9))].into();
-        Record {
+        DiskProgress {
             origin: Some(Origin { mount: "m".into(), created_ns: 3 }),
             progress: Progress { counter, peers, is_rolled_back: true },
         }

@@ -134,7 +134,7 @@ async fn refusals(probe: &mut Probe<'_>, place: Place<'_>) {
     let sound = Some(faulty::valid_batch(Compression::None));
     // Null records are left out: Kafka never answers those.
     probe.ask("acks=2", produce_request(place, 2, sound)).await;
-    for (what, place) in strays(place) {
+    for (what, place) in unknown_places(place) {
         produce(probe, what, place, Builder::new()).await;
         fetch(probe, what, fetch_at(place, 0)).await;
         probe.ask(what, list_offsets_request(place.topic, place.partition, LATEST)).await;
@@ -143,7 +143,7 @@ async fn refusals(probe: &mut Probe<'_>, place: Place<'_>) {
     }
 }
 
-fn strays(place: Place<'_>) -> [(&'static str, Place<'_>); 3] {
+fn unknown_places(place: Place<'_>) -> [(&'static str, Place<'_>); 3] {
     [
         ("an unknown topic", NOWHERE),
         ("an unknown partition", Place { partition: 9, ..place }),

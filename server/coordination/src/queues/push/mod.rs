@@ -1,4 +1,3 @@
 //! Webhooks: where they may lead, and the worker that calls them.
 
-pub mod allow;
 pub mod worker;

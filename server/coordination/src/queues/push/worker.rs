@@ -28,8 +28,8 @@ use tokio::time::{Instant, sleep, timeout};
 use url::Url;
 
 use crate::coordinators::Coordinators;
+use crate::push_allow::{self, Destination};
 use crate::queues::delivery::{ANSWER_BYTES_MAX, AcquireRequest, Acquired, deliver};
-use crate::queues::push::allow::{self, Destination};
 use crate::queues::request_ids;
 use crate::queues::requests::{note, try_settle};
 
@@ -171,7 +171,7 @@ async fn open(
         (url.host_str().unwrap_or_default(), url.port_or_known_default().unwrap_or(0));
     let refusal =
         || format!("{host}:{port} is not on the {PushAllow} list of the node that would call it");
-    allow::might_allow(allowed, host, port).then_some(()).ok_or_else(refusal)?;
+    push_allow::might_allow(allowed, host, port).then_some(()).ok_or_else(refusal)?;
     let found =
         timeout(CHECK_INTERVAL, tokio::net::lookup_host((host.trim_matches(['[', ']']), port)))
             .await;
@@ -180,7 +180,7 @@ async fn open(
     // Both failures get the same error, so that it reveals nothing about the names in the node's
     // network.
     let ips: Vec<_> = addresses.iter().map(SocketAddr::ip).collect();
-    allow::allows(allowed, host, port, &ips)
+    push_allow::allows(allowed, host, port, &ips)
         .then_some(())
         .ok_or_else(|| refusal() + ", or does not resolve")?;
     let client = match old.filter(|old| old.url == text && old.addresses == addresses) {

@@ -8,7 +8,6 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use esker_access::quota::Flow;
-use esker_cluster::TopicRef;
 use esker_host::network::Chunk;
 use esker_partition::{AppendOutcome, COMMIT_WAIT_MIN, LEADER_WAIT};
 use esker_protocol::Responder;
@@ -51,20 +50,12 @@ pub async fn begin(
     let leader_deadline = began + LEADER_WAIT;
     let catalog = broker.cluster.catalog();
     // `take` drops the id's reference to the request's buffer.
-    let transaction_terms = match request.transactional_id.take() {
-        Some(id) => Some(
-            Box::pin(verify_transaction(
-                &broker,
-                &catalog,
-                version,
-                &id,
-                &request,
-                leader_deadline,
-            ))
-            .await,
-        ),
-        None => None,
-    };
+    let mut transaction_terms = None;
+    if let Some(id) = request.transactional_id.take() {
+        let verifying =
+            verify_transaction(&broker, &catalog, version, &id, &request, leader_deadline);
+        transaction_terms = Some(Box::pin(verifying).await);
+    }
     let acks = request.acks;
     let mut proposer = Proposer {
         broker: &broker,
@@ -77,39 +68,53 @@ pub async fn begin(
         quota_error,
         throttle_time_ms,
     };
-    let mut topics = Vec::with_capacity(request.topic_data.len());
-    for topic in request.topic_data {
-        let response = TopicProduceResponse::default()
-            .with_name(text(&topic.name))
-            .with_topic_id(topic.topic_id);
-        // The response has a copy of the name, so release the request's buffer.
-        drop(topic.name);
-        let named = TopicRef::either(version >= 13, topic.topic_id, &response.name);
-        let mut batches = Vec::with_capacity(topic.partition_data.len());
-        for data in topic.partition_data {
-            batches
-                .push(proposer.propose(named, data.index, data.records.unwrap_or_default()).await);
-        }
-        topics.push((response, batches));
-    }
-    let throttle_time_ms = proposer.throttle_time_ms;
-    let deadline =
-        began + Duration::from_millis(request.timeout_ms.max(0) as u64).max(COMMIT_WAIT_MIN);
-    let first_batches = session.first_batches.clone();
-    async move {
-        let mut response = ProduceResponse::default().with_throttle_time_ms(throttle_time_ms);
-        for (mut topic, batches) in topics {
+    let topics = proposer.propose_topics(request.topic_data).await;
+    let time_limit = Duration::from_millis(request.timeout_ms.max(0) as u64).max(COMMIT_WAIT_MIN);
+    let pending = PendingResponse {
+        throttle_time_ms: proposer.throttle_time_ms,
+        first_batches: session.first_batches.clone(),
+        deadline: began + time_limit,
+        topics,
+        version,
+        listener,
+        began,
+    };
+    pending.await_commits(broker)
+}
+
+/// A request whose batches have all been proposed or refused.
+struct PendingResponse {
+    topics: Vec<(TopicProduceResponse, Vec<PendingBatch>)>,
+    throttle_time_ms: i32,
+    version: i16,
+    listener: Arc<str>,
+    first_batches: FirstBatches,
+    began: Instant,
+    deadline: Instant,
+}
+
+impl PendingResponse {
+    async fn await_commits(self, broker: Arc<Broker>) -> ProduceResponse {
+        let mut response = ProduceResponse::default().with_throttle_time_ms(self.throttle_time_ms);
+        for (mut topic, batches) in self.topics {
             for batch in batches {
                 let id = batch.id;
-                let mut answer = await_commit(&broker, &first_batches, batch, deadline).await;
-                if answer.error_code != 0 && version >= REDIRECT_VERSION {
-                    redirect(&broker, &listener, id, &mut answer, &mut response.node_endpoints);
+                let mut answer =
+                    await_commit(&broker, &self.first_batches, batch, self.deadline).await;
+                if answer.error_code != 0 && self.version >= REDIRECT_VERSION {
+                    redirect(
+                        &broker,
+                        &self.listener,
+                        id,
+                        &mut answer,
+                        &mut response.node_endpoints,
+                    );
                 }
                 topic.partition_responses.push(answer);
             }
             response.responses.push(topic);
         }
-        broker.metrics.produce_seconds.observe(began.elapsed().as_secs_f64());
+        broker.metrics.produce_seconds.observe(self.began.elapsed().as_secs_f64());
         response
     }
 }

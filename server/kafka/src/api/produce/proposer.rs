@@ -9,11 +9,14 @@ use esker_partition::{AppendOptions, Proposed};
 use esker_segment::batch::{Compression, Header};
 use esker_types::PartitionId;
 use kafka_protocol::ResponseError;
+use kafka_protocol::messages::produce_request::TopicProduceData;
+use kafka_protocol::messages::produce_response::TopicProduceResponse;
 use tokio::time::Instant;
 
 use crate::api::produce::verification::VerifiedTerms;
 use crate::broker::Broker;
 use crate::first_batches::{FirstBatch, FirstBatchKey};
+use crate::responses::text;
 use crate::session::Session;
 
 /// The first version of Produce that may carry zstd.
@@ -46,12 +49,30 @@ pub struct PendingBatch {
 }
 
 impl Proposer<'_> {
-    pub async fn propose(
+    /// Returns each topic's response, which has no partitions yet, with the topic's batches.
+    pub async fn propose_topics(
         &mut self,
-        topic: TopicRef<'_>,
-        index: i32,
-        records: Bytes,
-    ) -> PendingBatch {
+        topics: Vec<TopicProduceData>,
+    ) -> Vec<(TopicProduceResponse, Vec<PendingBatch>)> {
+        let mut proposed = Vec::with_capacity(topics.len());
+        for topic in topics {
+            let response = TopicProduceResponse::default()
+                .with_name(text(&topic.name))
+                .with_topic_id(topic.topic_id);
+            // The response has a copy of the name, so release the request's buffer.
+            drop(topic.name);
+            let named = TopicRef::either(self.version >= 13, topic.topic_id, &response.name);
+            let mut batches = Vec::with_capacity(topic.partition_data.len());
+            for data in topic.partition_data {
+                let records = data.records.unwrap_or_default();
+                batches.push(self.propose(named, data.index, records).await);
+            }
+            proposed.push((response, batches));
+        }
+        proposed
+    }
+
+    async fn propose(&mut self, topic: TopicRef<'_>, index: i32, records: Bytes) -> PendingBatch {
         let sent = Header::parse(&records).ok();
         let has_valid_framing = sent.is_some_and(|sent| sent.size_bytes == records.len());
         let (first_batch_key, earlier_first_batch) = match sent.filter(Header::has_producer) {

@@ -1,0 +1,62 @@
+//! The commands in a partition's log, and their stored form.
+
+use esker_manifest::Edit;
+use esker_segment::OpenTransactions;
+use esker_tiering::Compacted;
+use esker_types::Offset;
+use serde::{Deserialize, Serialize};
+
+/// The entries of a partition's log that are not batches.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(from = "Stored", into = "Stored")]
+pub enum PartitionCommand {
+    /// Changes nothing. Once it is applied, so is all that was proposed before it.
+    Barrier,
+    /// Raises the log start. The uploader drops the fragments below it later, with a manifest edit
+    /// (`Change::Trim`).
+    Trim(Offset),
+    /// A change to the manifest. If it moves the root's end, these transactions are open there.
+    Edit(Edit, OpenTransactions),
+    Compacted(Compacted),
+    /// Clears the producers' sequences at a mirror's cut-over, before clients may write. The source
+    /// cluster's producer ids mean nothing here, and this cluster will assign the same ids again.
+    ForgetProducers,
+}
+
+/// An edit is stored under one of two names, depending on whether any transaction is open.
+#[derive(Serialize, Deserialize)]
+enum Stored {
+    Barrier,
+    Trim(Offset),
+    Edit(Edit),
+    #[serde(rename = "EditAmid")]
+    EditWithTransactions(Edit, OpenTransactions),
+    Compacted(Compacted),
+    ForgetProducers,
+}
+
+impl From<PartitionCommand> for Stored {
+    fn from(command: PartitionCommand) -> Stored {
+        match command {
+            PartitionCommand::Barrier => Stored::Barrier,
+            PartitionCommand::Trim(start) => Stored::Trim(start),
+            PartitionCommand::Edit(edit, open) if open.is_empty() => Stored::Edit(edit),
+            PartitionCommand::Edit(edit, open) => Stored::EditWithTransactions(edit, open),
+            PartitionCommand::Compacted(compacted) => Stored::Compacted(compacted),
+            PartitionCommand::ForgetProducers => Stored::ForgetProducers,
+        }
+    }
+}
+
+impl From<Stored> for PartitionCommand {
+    fn from(stored: Stored) -> PartitionCommand {
+        match stored {
+            Stored::Barrier => PartitionCommand::Barrier,
+            Stored::Trim(start) => PartitionCommand::Trim(start),
+            Stored::Edit(edit) => PartitionCommand::Edit(edit, OpenTransactions::default()),
+            Stored::EditWithTransactions(edit, open) => PartitionCommand::Edit(edit, open),
+            Stored::Compacted(compacted) => PartitionCommand::Compacted(compacted),
+            Stored::ForgetProducers => PartitionCommand::ForgetProducers,
+        }
+    }
+}
