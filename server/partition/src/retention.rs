@@ -6,9 +6,11 @@
 //! asks again.
 
 use std::io;
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
+use esker_log::Log;
 use esker_manifest::{AppendTimes, Entry, Expiry, Retention, Span};
 use esker_metadata::settings::TopicSettings;
 use esker_types::{Offset, Term};
@@ -199,8 +201,7 @@ impl Partition {
         while (root.end_offset()..high_watermark).contains(&cut.until) {
             let next_fragment = || {
                 let log = replica.log();
-                let extents = log.read(cut.until..high_watermark, fragment_bytes, true)?;
-                let end = extents.last().map_or(high_watermark, |last| last.end().offset);
+                let end = fragment_end(&log, cut.until..high_watermark, fragment_bytes)?;
                 io::Result::Ok((
                     end,
                     log.size_bytes(cut.until..end)?,
@@ -275,6 +276,15 @@ impl Partition {
         let spans = bounds.root.spans(&segments, backlog_bytes).collect();
         Some(Layout { bounds, spans, appended: self.state.append_times(AppendTimes::clone) })
     }
+}
+
+/// Where the uploader will end the first fragment of `offsets`: after the batch that brings the
+/// fragment to `fragment_bytes` or more.
+fn fragment_end(log: &Log, offsets: Range<Offset>, fragment_bytes: u64) -> io::Result<Offset> {
+    let below_size = log.read(offsets.clone(), fragment_bytes.saturating_sub(1), false)?;
+    let last_start = below_size.last().map_or(offsets.start, |extent| extent.end().offset);
+    let last_batch = log.read(last_start..offsets.end, 0, true)?;
+    Ok(last_batch.last().map_or(offsets.end, |extent| extent.end().offset))
 }
 
 /// Takes the records of each span to be of one size.

@@ -127,18 +127,21 @@ async fn a_size_limit_removes_exactly_what_its_preview_said() {
 #[tokio::test]
 async fn a_preview_counts_the_fragments_that_are_about_to_be_uploaded() {
     let (mut node, client) = start().await;
-    let mut log = Log::create(&client, "t", &[]).await;
-    for _ in 0..50 {
-        append(&mut log, &[now_ms(); 20], 1000).await;
+    // A batch has 20,241 bytes. Fragments end with the batch that reaches their size.
+    for (fragment_bytes, records) in [("65536", 800), ("101205", 800), ("101206", 720)] {
+        let topic = &format!("t{fragment_bytes}");
+        let mut log = Log::create(&client, topic, &[]).await;
+        for _ in 0..50 {
+            append(&mut log, &[now_ms(); 20], 1000).await;
+        }
+        let changes = [("retention.bytes", "200000"), ("fragment.bytes", fragment_bytes)];
+        let changes = changes.map(|(name, value)| (name.to_owned(), Some(value.to_owned())));
+        let preview = client.preview_retention(topic, &changes).await.unwrap().partitions.remove(0);
+        assert_eq!(preview.records, records, "{topic}");
+        client.alter_settings(topic, &changes).await.unwrap();
+        node.run(&["tier", "flush", topic]).await;
+        await_start(&log, preview.log_start).await;
     }
-    let changes = [("retention.bytes", "200000"), ("fragment.bytes", "65536")];
-    let changes = changes.map(|(name, value)| (name.to_owned(), Some(value.to_owned())));
-    let preview_of_partition =
-        client.preview_retention("t", &changes).await.unwrap().partitions.remove(0);
-    assert_eq!(preview_of_partition.records, 780);
-    client.alter_settings("t", &changes).await.unwrap();
-    node.run(&["tier", "flush", "t"]).await;
-    await_start(&log, preview_of_partition.log_start).await;
     node.assert_quiet();
 }
 
