@@ -67,7 +67,6 @@ async fn esker_answers_as_apache_kafka_does() {
         intended.iter().flat_map(|it| it.fields.iter().map(|field| (it.reason, *field))).collect();
     for (expected, actual) in expected.iter().zip(&actual) {
         for mismatch in expected.answer.mismatches(&actual.answer) {
-            eprintln!("DUMP {} v{} {mismatch}", expected.request, expected.version);
             let allowed = (intended.iter())
                 .find_map(|it| Some((it.reason, it.allowing(&expected.request, &mismatch.path)?)));
             if let Some(allowed) = allowed {
