@@ -232,13 +232,14 @@ impl Partition {
         {
             let log = self.replica().ok_or(ResponseError::NotLeaderOrFollower)?.log();
             if from >= log.start().offset.max(self.state.bounds().compacted_end) {
-                let found = log.find_time(cutoff_ms, from..end);
-                let Some(found) = found.map_err(|error| self.search_failed(error))? else {
-                    return Ok(None);
+                let batch_at =
+                    |offset| log.last_position(|at| at.offset <= offset).map(|at| at.offset);
+                // A batch expires whole, so its records below the log start count for its age too.
+                let search = || match log.find_time(cutoff_ms, batch_at(from)?..end)? {
+                    Some(found) => Ok(Some((batch_at(found.offset)?, found.timestamp_ms))),
+                    None => io::Result::Ok(None),
                 };
-                let batch = log.last_position(|at| at.offset <= found.offset);
-                let batch = batch.map_err(|error| self.search_failed(error))?;
-                return Ok(Some((batch.offset, found.timestamp_ms)));
+                return search().map_err(|error| self.search_failed(error));
             }
         }
         let fragment = fragment.ok_or_else(|| self.search_failed("the segment was evicted"))?;

@@ -146,6 +146,18 @@ async fn a_preview_counts_the_fragments_that_are_about_to_be_uploaded() {
 }
 
 #[tokio::test]
+async fn a_truncated_batch_keeps_the_age_of_its_newest_record() {
+    let (mut node, client) = start().await;
+    let mut log = Log::create(&client, "t", &[FOREVER, UNTIERED]).await;
+    append(&mut log, &[now_ms(), now_ms() - 2 * DAY_MS], 10).await;
+    append(&mut log, &[now_ms()], 10).await;
+    assert_eq!(client.truncate("t", 0, 1).await, Ok(1));
+    let answer = post_limits(&node, "t", json!({"ms": DAY_MS, "dry_run": true})).await;
+    assert_eq!(answer["partitions"][0]["log_start"], 1);
+    node.assert_quiet();
+}
+
+#[tokio::test]
 async fn a_shorter_retention_moves_the_log_start_into_a_segment_or_fragment() {
     let (mut node, client) = start().await;
     for topic in ["segment", "fragment"] {
