@@ -14,5 +14,5 @@ pub mod rig;
 
 pub use backoff::{Backoff, jitter};
 pub use blocking::spawn_blocking;
-pub use clock::{Clock, SystemClock};
+pub use clock::{Clock, SystemClock, Uptime};
 pub use random::Random;

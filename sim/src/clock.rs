@@ -2,7 +2,9 @@
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
-use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicI64, AtomicU64, Ordering::Relaxed};
+
+use esker_host::Uptime;
 
 use crate::timeline::{self, EPOCH_MS, Host};
 
@@ -14,11 +16,16 @@ thread_local! {
 pub struct WallClock {
     host: Host,
     skew_ms: AtomicI64,
+    boots: AtomicU64,
 }
 
 impl WallClock {
     pub fn new(host: Host) -> WallClock {
-        WallClock { host, skew_ms: AtomicI64::new(0) }
+        WallClock { host, skew_ms: AtomicI64::new(0), boots: AtomicU64::new(0) }
+    }
+
+    pub fn reboot(&self) {
+        self.boots.fetch_add(1, Relaxed);
     }
 
     pub fn set_skew(&self, skew_ms: i64) {
@@ -42,7 +49,7 @@ impl WallClock {
 }
 
 /// The largest skew in one direction that two hosts have had, or that one host may have had for
-/// longer than the skew is large. A node with no other clock to ask believes such a step.
+/// longer than the skew is large. A node with no other clock to ask accepts such a step.
 fn credible_skew_ms(direction: i64) -> i64 {
     SKEWS_MS.with_borrow(|all| {
         let sizes_ms =
@@ -60,5 +67,9 @@ fn credible_skew_ms(direction: i64) -> i64 {
 impl esker_host::Clock for WallClock {
     fn now_ms(&self) -> i64 {
         WallClock::true_ms() + self.skew_ms.load(Relaxed)
+    }
+
+    fn uptime(&self) -> Option<Uptime> {
+        Some(Uptime { boot_id: self.boots.load(Relaxed).to_string(), ms: timeline::now() })
     }
 }

@@ -63,8 +63,7 @@ impl Disk for SystemDisk {
         let metadata = fs::metadata(path).ok()?;
         let created = metadata.created().ok()?.duration_since(UNIX_EPOCH).ok()?;
         let created_ns = u64::try_from(created.as_nanos()).ok().filter(|ns| *ns > 0)?;
-        let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
-        Some((format!("{}/{}", boot.trim(), metadata.dev()), created_ns))
+        Some((format!("{}/{}", crate::clock::BOOT_ID.as_ref()?, metadata.dev()), created_ns))
     }
 
     fn space(&self, path: &Path) -> io::Result<Space> {

@@ -207,7 +207,8 @@ fn clock(it: &Vitals) -> Option<Symptom> {
     let (compared, step) = match it.other_clocks {
         0 => (
             "the time that it has counted itself, so its expiry is held back",
-            "set the clock if it is wrong; if the node was only stopped, this passes within a day",
+            "set the clock if it is wrong; if it is right, make the file `trust-clock` in the \
+             node's data directory",
         ),
         1 => (
             "the only other clock that it hears, so its expiry is held back to the earlier one",

@@ -144,6 +144,28 @@ async fn a_single_node_ignores_a_clock_jump_even_after_a_restart() {
 }
 
 #[tokio::test]
+async fn a_single_node_expires_by_a_clock_that_has_jumped_once_its_operator_trusts_it() {
+    let clock = ShiftedClock::build().await;
+    let mut node = clock.preload(Esker::new()).start().await;
+    create_topics_and_data(&connect(&node).await).await;
+    clock.shift(YEAR_SECONDS);
+    await_skew(&node, YEAR_SECONDS).await;
+    assert_has(&doctor(&node).await, "`trust-clock`");
+
+    node.kill();
+    let trust_file = node.data_directory().join("trust-clock");
+    std::fs::write(&trust_file, "").unwrap();
+    node.restart().await;
+    await_skew(&node, 0).await;
+    assert!(!trust_file.exists(), "`trust-clock` would vouch for a later jump too");
+    let client = connect(&node).await;
+    eventually("the records have expired", async || {
+        offsets(&client, "kept", OffsetQuery::Earliest).await.values().all(|start| *start == 1)
+    })
+    .await;
+}
+
+#[tokio::test]
 async fn a_node_that_is_restored_with_a_wrong_clock_deletes_nothing() {
     let (clock, objects) = (ShiftedClock::build().await, TempDir::new().unwrap());
     let store = format!("file://{}", objects.path().display());

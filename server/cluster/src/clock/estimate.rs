@@ -3,14 +3,15 @@
 //! The answer is a range. With other clocks to compare, a majority has reached its start, and a
 //! majority has not passed its end. Of two clocks, both are needed for a majority.
 //!
-//! With no other clock, the range moves on with the monotonic clock. If the node's own clock jumps,
-//! or shows a later time after a restart, the range stretches to hold both times. Only once that
-//! step has lasted for as long as it is large, or for [`DOUBT_MS_MAX`], is it believed.
+//! With no other clock, the range moves on with the machine's uptime. If the node's own clock jumps,
+//! or shows a later time after a reboot, the range stretches to hold both times. A step of up to
+//! [`STEP_MS_MAX`] is accepted once it has lasted for as long as it is large. Only the operator can
+//! accept a larger one.
 
 use serde::{Deserialize, Serialize};
 
-/// A lone node can't tell a wrong clock from a long stop, and its retention has to go on some day.
-const DOUBT_MS_MAX: u64 = 24 * 3600 * 1000;
+/// Enough for a reboot, whose length only the wall clock can tell.
+pub const STEP_MS_MAX: u64 = 15 * 60 * 1000;
 
 /// The true time lies between these.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,14 +30,14 @@ pub struct Estimate {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 struct Bound {
     time_ms: i64,
-    /// A step of the node's own clock, away from `time_ms`, that is not believed yet.
+    /// A step of the node's own clock, away from `time_ms`, that is not accepted yet.
     step_ms: i64,
     /// How long the node has run since that step.
     lasted_ms: u64,
 }
 
 impl Estimate {
-    /// For a node that has never read a clock before.
+    /// For a node that has never read a clock before, or whose operator vouches for its clock.
     pub fn new(own_ms: i64) -> Estimate {
         Estimate { earliest: Bound::at(own_ms), latest: Bound::at(own_ms) }
     }
@@ -72,7 +73,7 @@ impl Bound {
         // Whatever part of the step the clock has taken back is forgotten.
         let lead_ms = own_ms.saturating_sub(self.time_ms);
         self.step_ms = self.step_ms.clamp(lead_ms.min(0), lead_ms.max(0));
-        if self.lasted_ms >= self.step_ms.unsigned_abs().min(DOUBT_MS_MAX) {
+        if self.step_ms.unsigned_abs() <= self.lasted_ms.min(STEP_MS_MAX) {
             self.time_ms = self.time_ms.saturating_add(self.step_ms);
             // A further step waits for its own turn.
             self.step_ms = own_ms.saturating_sub(self.time_ms);
@@ -83,11 +84,9 @@ impl Bound {
 
 #[cfg(test)]
 mod tests {
-    use esker_types::envelope::pack;
-
     use super::*;
 
-    const DAY: i64 = DOUBT_MS_MAX as i64;
+    const DAY: i64 = 24 * 3600 * 1000;
     const YEAR: i64 = 365 * DAY;
 
     /// A node whose clock was right at time 0.
@@ -130,12 +129,20 @@ mod tests {
     }
 
     #[test]
-    fn a_lone_node_believes_a_step_once_it_has_lasted() {
+    fn a_lone_node_accepts_a_small_step_once_it_has_lasted() {
         let mut node = Node::new();
         assert_eq!([1, 4999].map(|ms| node.after(ms, 5000, &[])), [(0, 5000); 2]);
         // A large step does not get in with the small one before it.
-        assert_eq!([1, DAY - 1].map(|ms| node.after(ms, YEAR, &[])), [(5000, YEAR); 2]);
-        assert_eq!(node.after(1, YEAR, &[]), (YEAR, YEAR));
+        assert_eq!([1, DAY].map(|ms| node.after(ms, YEAR, &[])), [(5000, YEAR); 2]);
+    }
+
+    #[test]
+    fn a_lone_node_never_accepts_a_large_step() {
+        for step in [STEP_MS_MAX as i64 + 1, DAY, YEAR, -YEAR] {
+            let mut node = Node::new();
+            let ranges = [1, DAY, YEAR, 10 * YEAR].map(|ms| node.after(ms, step, &[]));
+            assert_eq!(ranges, [(step.min(0), step.max(0)); 4]);
+        }
     }
 
     #[test]
@@ -144,12 +151,5 @@ mod tests {
         assert_eq!([1, DAY - 1].map(|ms| node.after(ms, YEAR, &[])), [(0, YEAR); 2]);
         assert_eq!(node.after(1, 0, &[]), (0, 0));
         assert_eq!([1, DAY - 1].map(|ms| node.after(ms, YEAR, &[])), [(0, YEAR); 2]);
-    }
-
-    #[test]
-    fn golden_bytes() {
-        let bound = b"\x83\xa7time_ms\x05\xa7step_ms\0\xa9lasted_ms\0";
-        let golden = [&b"\x82\xa8earliest"[..], bound, b"\xa6latest", bound].concat();
-        assert_eq!(pack(&Estimate::new(5)), golden);
     }
 }

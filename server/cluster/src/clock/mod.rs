@@ -11,10 +11,11 @@ pub mod estimate;
 
 use std::sync::Arc;
 
-use esker_host::Clock;
 use esker_host::rig::planted;
+use esker_host::{Clock, Uptime};
 use esker_types::envelope::Format;
 use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
 use crate::alternating_files::AlternatingFiles;
@@ -29,8 +30,17 @@ use crate::host::Host;
 pub const TOLERANCE_MS: i64 = 2000;
 /// A clock that is further off is reported.
 pub const SKEW_WARNING_MS: u64 = 60_000;
-/// The saved [`Estimate`], from which a node knows after a restart what time it was when it stopped.
+/// An operator makes this file in the data directory, to say that the machine's clock is right.
+pub(crate) const TRUST_CLOCK_FILE: &str = "trust-clock";
 const FORMAT: Format = Format { magic: *b"ESCK", version: 1 };
+
+/// From this, a node knows after a restart what time it was when it stopped.
+#[derive(Serialize, Deserialize)]
+struct SavedTime {
+    estimate: Estimate,
+    /// The machine's boot id and uptime in milliseconds, when the estimate was made.
+    uptime: Option<(String, u64)>,
+}
 
 pub struct ClusterClock {
     own: Arc<dyn Clock>,
@@ -40,10 +50,10 @@ pub struct ClusterClock {
 }
 
 /// The outcome of one look at all clocks.
-#[derive(Clone, Copy)]
 struct Comparison {
     /// Monotonic time since the origin.
     at_ms: u64,
+    uptime: Option<Uptime>,
     estimate: Estimate,
     range: TimeRange,
     skew_ms: i64,
@@ -63,13 +73,23 @@ impl ClusterClock {
         let directory = &config.data_directory;
         let opened = AlternatingFiles::open(host.disk.clone(), directory, "clock", FORMAT);
         let (files, mut copies) = opened.map_err(|error| NodeError::disk(directory, error))?;
-        let own_ms = host.clock.now_ms();
-        let first_ms = reached_ms.map_or(own_ms, |ms| ms.min(own_ms));
-        let mut estimate = copies.pop().unwrap_or(Estimate::new(first_ms));
-        let range = estimate.update(0, own_ms, &[]);
-        let skew_ms = skew_ms(own_ms, range);
-        let last =
-            Comparison { at_ms: 0, estimate, range, skew_ms, other_clocks: 0, is_checked: false };
+        let (own_ms, uptime) = (host.clock.now_ms(), host.clock.uptime());
+        let (mut estimate, uptime_then) = match copies.pop() {
+            Some(SavedTime { estimate, uptime }) => {
+                (estimate, uptime.map(|(boot_id, ms)| Uptime { boot_id, ms }))
+            }
+            None => (Estimate::new(reached_ms.map_or(own_ms, |ms| ms.min(own_ms))), None),
+        };
+        let range = estimate.update(uptime_between(&uptime_then, &uptime), own_ms, &[]);
+        let last = Comparison {
+            at_ms: 0,
+            uptime,
+            estimate,
+            range,
+            skew_ms: skew_ms(own_ms, range),
+            other_clocks: 0,
+            is_checked: false,
+        };
         Ok(Arc::new(ClusterClock {
             own: host.clock.clone(),
             origin: Instant::now(),
@@ -96,8 +116,11 @@ impl ClusterClock {
     pub async fn save(self: &Arc<Self>) {
         let this = self.clone();
         let save = move || {
-            let estimate = this.last.lock().estimate;
-            this.files.lock().save(&estimate)
+            let last = this.last.lock();
+            let uptime = last.uptime.clone().map(|Uptime { boot_id, ms }| (boot_id, ms));
+            let saved = SavedTime { estimate: last.estimate, uptime };
+            drop(last);
+            this.files.lock().save(&saved)
         };
         // An older estimate only holds expiry back for longer after a restart, so the node goes on.
         if let Ok(Err(error)) = esker_host::spawn_blocking(save).await {
@@ -109,12 +132,27 @@ impl ClusterClock {
         self.origin.elapsed().as_millis() as u64
     }
 
+    /// Takes this machine's clock to be right. Other clocks, if there are any, still outvote it.
+    pub(crate) fn trust_own(&self) {
+        let mut last = self.last.lock();
+        last.estimate = Estimate::new(self.own_ms());
+        last.at_ms = self.monotonic_ms();
+        last.uptime = self.own.uptime();
+    }
+
     pub(crate) fn compare(&self, others_ms: &[i64], is_only_node: bool) {
         let mut last = self.last.lock();
         let (own_ms, at_ms, mut estimate) = (self.own_ms(), self.monotonic_ms(), last.estimate);
-        let range = estimate.update(at_ms.saturating_sub(last.at_ms), own_ms, others_ms);
+        // Monotonic time stands still while the machine is suspended, and its uptime does not.
+        let uptime = self.own.uptime();
+        let passed_ms = match uptime.as_ref().zip(last.uptime.as_ref()) {
+            Some((now, then)) => now.ms.saturating_sub(then.ms),
+            None => at_ms.saturating_sub(last.at_ms),
+        };
+        let range = estimate.update(passed_ms, own_ms, others_ms);
         *last = Comparison {
             at_ms,
+            uptime,
             estimate,
             range,
             skew_ms: skew_ms(own_ms, range),
@@ -154,6 +192,11 @@ impl Clock for ClusterClock {
     }
 }
 
+/// How long a node is known to have been stopped. Across a reboot, that is no time at all.
+fn uptime_between(then: &Option<Uptime>, now: &Option<Uptime>) -> u64 {
+    now.as_ref().zip(then.as_ref()).and_then(|(now, then)| now.since(then)).unwrap_or(0)
+}
+
 /// The distance from the further end of the range.
 fn skew_ms(own_ms: i64, range: TimeRange) -> i64 {
     let ahead_ms = own_ms.saturating_sub(range.earliest_ms);
@@ -165,4 +208,73 @@ fn skew_ms(own_ms: i64, range: TimeRange) -> i64 {
 pub fn describe_skew(skew_ms: i64) -> String {
     let direction = if skew_ms > 0 { "ahead of" } else { "behind" };
     format!("{} {direction}", format_duration(skew_ms.saturating_abs()))
+}
+
+#[cfg(test)]
+mod tests {
+    use esker_host::disk::MemoryDisk;
+    use esker_metadata::catalog::FeatureLevel;
+    use esker_types::NodeId;
+    use esker_types::envelope::pack;
+    use tokio::runtime::Handle;
+
+    use super::*;
+
+    const DAY_MS: i64 = 24 * 3600 * 1000;
+
+    /// A time of day, a boot id and an uptime.
+    struct Stopped(i64, &'static str, i64);
+
+    impl Clock for Stopped {
+        fn now_ms(&self) -> i64 {
+            self.0
+        }
+
+        fn uptime(&self) -> Option<Uptime> {
+            Some(Uptime { boot_id: self.1.to_owned(), ms: self.2 as u64 })
+        }
+    }
+
+    /// The skew that a lone node finds when it starts again, after a stop at time 0.
+    async fn skew_after_restart(then: Stopped) -> i64 {
+        let config = ClusterConfig {
+            data_directory: "/data".into(),
+            node_id: NodeId(1),
+            seeds: Vec::new(),
+            takes_peers: false,
+            store: None,
+            read_only: false,
+            catalog_limits: Default::default(),
+            feature_level_max: FeatureLevel::LATEST,
+        };
+        let disk = Arc::new(MemoryDisk::default());
+        let open = |clock: Stopped| {
+            let system = Host::system(Handle::current(), Handle::current());
+            let host = Host { disk: disk.clone(), clock: Arc::new(clock), ..system };
+            ClusterClock::open(&config, &host, None).unwrap()
+        };
+        open(Stopped(0, "first", 5)).save().await;
+        open(then).skew_ms()
+    }
+
+    #[tokio::test]
+    async fn the_uptime_tells_how_long_a_node_was_stopped_unless_its_machine_rebooted() {
+        assert_eq!(skew_after_restart(Stopped(DAY_MS, "first", DAY_MS + 5)).await, 0);
+        assert_eq!(skew_after_restart(Stopped(3 * DAY_MS, "first", DAY_MS + 5)).await, 2 * DAY_MS);
+        assert_eq!(skew_after_restart(Stopped(DAY_MS, "second", DAY_MS + 5)).await, DAY_MS);
+    }
+
+    #[test]
+    fn golden_bytes() {
+        let bound = b"\x83\xa7time_ms\x05\xa7step_ms\0\xa9lasted_ms\0";
+        let golden = [
+            &b"\x82\xa8estimate\x82\xa8earliest"[..],
+            bound,
+            b"\xa6latest",
+            bound,
+            b"\xa6uptime\x92\xa1b\x07",
+        ];
+        let saved = SavedTime { estimate: Estimate::new(5), uptime: Some(("b".into(), 7)) };
+        assert_eq!(pack(&saved), golden.concat());
+    }
 }
