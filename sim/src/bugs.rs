@@ -53,6 +53,7 @@ pub static BUGS: &[Bug] = &[
     Bug { name: "expiry-by-one-clock", faults: &[WrongClock], adjust: kept_for_a_day },
     Bug { name: "unstamped-expires-early", faults: &[Flush], adjust: unstamped },
     Bug { name: "disk-outranks-bucket", faults: &[Flush], adjust: rolled_back },
+    Bug { name: "lost-root-hides-rollback", faults: &[Flush], adjust: rolled_back_without_roots },
     Bug { name: "root-not-republished", faults: &[LostObject], adjust: tiered },
     Bug { name: "owner-not-rewritten", faults: &[LostObject], adjust: tiered },
     Bug { name: "restore-ignores-running-cluster", faults: &[Flush], adjust: restored_by_mistake },
@@ -150,4 +151,12 @@ fn unstamped(plan: &mut Plan) {
 fn rolled_back(plan: &mut Plan) {
     tiered(plan);
     (plan.rollback, plan.restore) = (Rollback::EveryNode, Restore::AfterFlush);
+}
+
+fn rolled_back_without_roots(plan: &mut Plan) {
+    tiered(plan);
+    plan.rollback = Rollback::EveryNodeWithoutRoots;
+    for topic in &mut plan.topics {
+        (topic.retention_ms, topic.retention_bytes) = (None, None);
+    }
 }

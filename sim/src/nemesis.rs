@@ -159,9 +159,9 @@ impl Nemesis {
             }
             // Only the running cluster can publish a catalog or a root again.
             Fault::LostObject if world.plan.restore == Restore::UnderFire => {
-                world.store.lose_objects(|key| key.starts_with("owners/"))
+                world.store.lose_objects(|key| key.starts_with("owners/"));
             }
-            Fault::LostObject => world.store.lose_objects(|key| !key.contains("/data/")),
+            Fault::LostObject => _ = world.store.lose_objects(|key| !key.contains("/data/")),
             _ => self.operate(world, fault, hosts, host),
         }
     }

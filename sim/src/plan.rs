@@ -75,6 +75,8 @@ pub enum Rollback {
     Never,
     OneNode,
     EveryNode,
+    /// The bucket also loses its roots and documents, so only its fragments show the rollback.
+    EveryNodeWithoutRoots,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -151,10 +153,19 @@ impl Plan {
         }
         plan.topics =
             (0..pick(&[1, 1, 1, 2])).map(|index| plan.topic(format!("t{index}"))).collect();
+        if plan.rollback == Rollback::EveryNode && plan.keeps_every_record() && chance(50) {
+            (plan.rollback, plan.restore) = (Rollback::EveryNodeWithoutRoots, Restore::Never);
+        }
         if plan.topics.iter().all(|topic| topic.is_tiered) && chance(10) {
             plan.disk_limit_bytes = Some(pick(&[8 << 10, 64 << 10]));
         }
         plan
+    }
+
+    /// Only then do a partition's fragments show every offset that it has used.
+    fn keeps_every_record(&self) -> bool {
+        let expires = |it: &Topic| it.retention_ms.is_some() || it.retention_bytes.is_some();
+        !self.faults.contains(&Fault::Truncate) && !self.topics.iter().any(expires)
     }
 
     /// The topic that transactions write to, which keeps every record.

@@ -8,7 +8,7 @@ pub enum Rare {
     TailDropped,
     /// A replica was sent a snapshot
     SnapshotInstalled,
-    /// A retried batch was known for a repeat
+    /// A retried batch was recognised as a duplicate
     RetryRecognised,
     /// A consumer fell behind the log's start
     OutOfRange,
@@ -38,13 +38,13 @@ pub enum Rare {
     ReplicaReturned,
     /// A node was removed from the cluster
     NodeRemoved,
-    /// A node stopped with no successor for some of its groups
+    /// A node stopped with no successor for some of its Raft groups
     NoSuccessor,
     /// An edit of a manifest was left in doubt
     EditInDoubt,
     /// Records were read from the bucket
     BucketRead,
-    /// Fragments were folded into a group
+    /// Fragments were folded into an index node
     Folded,
     /// A write landed in the store after its caller had given up
     LateWrite,
@@ -54,13 +54,13 @@ pub enum Rare {
     AbortHidden,
     /// A consumer passed over a record that a later one had replaced
     Compacted,
-    /// A consumer passed over a tombstone that had had its time
+    /// A consumer passed over a tombstone that had expired
     TombstoneGone,
     /// A partition aborted a transaction that no coordinator knew of
     HangingAborted,
     /// A worker's lease had ended when it was settled
     LeaseLost,
-    /// A queue answered the same order twice
+    /// A queue got the same admin request twice
     OrderRepeated,
     /// A commit was refused from a member whose partition had another owner
     FencedCommitRefused,

@@ -5,7 +5,6 @@
 
 use std::future::ready;
 use std::sync::Arc;
-use std::time::Duration;
 
 use bytes::Bytes;
 use esker_manifest::Root;
@@ -19,9 +18,6 @@ use crate::error::Result;
 use crate::keys::{self, PartitionKeys, Revision};
 use crate::store::{DELETE_KEYS_MAX, REPORTED_KEYS_MAX};
 use crate::{Error, Owner, Store};
-
-const FIRST_ROOT_TRIES: usize = 10;
-const FIRST_ROOT_PAUSE: Duration = Duration::from_millis(300);
 
 const ROOT: Format = Format { magic: *b"ESKR", version: 1 };
 /// How many times to list a folder, if its highest document is deleted before it can be read.
@@ -62,24 +58,17 @@ impl Bucket {
         highest.map(|(revision, bytes)| decode_root(&revision.key(&folder), &bytes)).transpose()
     }
 
-    /// Like [`Bucket::read_root`], for a reader that must not take a lost root for an empty partition.
-    /// Fragments without a root are an error, unless a root follows within a few seconds, as it does
-    /// after a partition's first upload.
+    /// Like [`Bucket::read_root`], for a reader that must not take a lost root for an empty
+    /// partition. A root is published before the first fragment, so fragments without one are an
+    /// error.
     pub async fn require_root(&self, partition: PartitionId) -> Result<Option<PublishedRoot>> {
-        for _ in 0..FIRST_ROOT_TRIES {
-            let root = self.read_root(partition).await?;
-            if root.is_some() || !self.has_data(partition).await? {
-                return Ok(root);
-            }
-            tokio::time::sleep(FIRST_ROOT_PAUSE).await;
+        let (keys, root) = (self.keys(partition), self.read_root(partition).await?);
+        if root.is_some() || self.store.list(&keys.data()).try_next().await?.is_none() {
+            return Ok(root);
         }
-        Err(Error::Missing { key: format!("{}/", self.keys(partition).roots()) })
-    }
-
-    /// Whether the partition has any fragment or index node, named by a root or not.
-    pub async fn has_data(&self, partition: PartitionId) -> Result<bool> {
-        let folder = self.keys(partition).folder().join("data");
-        Ok(self.store.list(&folder).try_next().await?.is_some())
+        // Both may have been written since the first look.
+        let root = self.read_root(partition).await?;
+        root.map(Some).ok_or_else(|| Error::Missing { key: format!("{}/", keys.roots()) })
     }
 
     /// The key and size of each object that [`Bucket::remove_topic`] would remove, up to 100,000

@@ -105,7 +105,7 @@ impl Footer {
     }
 
     /// Locates and decodes the footer at the end of `bytes`, using only the trailing length.
-    fn find(bytes: &[u8]) -> Result<(usize, Footer), FormatError> {
+    pub fn find(bytes: &[u8]) -> Result<(usize, Footer), FormatError> {
         let trailer = bytes.last_chunk().ok_or(FormatError::Short)?;
         let index_bytes = u32::from_be_bytes(*trailer) as usize;
         let position = bytes.len().checked_sub(index_bytes).ok_or(FormatError::Short)?;

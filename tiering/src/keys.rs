@@ -125,15 +125,19 @@ impl PartitionKeys {
         self.folder().join("roots")
     }
 
+    pub fn data(self) -> Path {
+        self.folder().join("data")
+    }
+
     /// A key that sorts just before the objects that have this base offset.
     pub fn before(self, Offset(base): Offset) -> Path {
-        self.folder().join("data").join(format!("{base:020}"))
+        self.data().join(format!("{base:020}"))
     }
 
     pub fn object(self, name: ObjectName) -> Path {
         let ObjectName { level, base_offset: Offset(base), generation, term, id } = name;
         let kind = if level == 0 { "fragment".into() } else { format!("group{level}") };
-        self.folder().join("data").join(format!("{base:020}-{generation}-{term}-{id:016x}.{kind}"))
+        self.data().join(format!("{base:020}-{generation}-{term}-{id:016x}.{kind}"))
     }
 
     pub fn parse_object(self, key: &Path) -> Option<ObjectName> {

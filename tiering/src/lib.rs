@@ -34,6 +34,7 @@ pub use error::Error;
 pub use fragment::InspectedFragment;
 pub use owner::Owner;
 pub use ownership::{OwnerStatus, Ownership};
+pub use published::HistoryEnd;
 pub use reader::{FoundRecord, Reader, UnreadableRange, VerifyReport};
 pub use store::{Counters, OperationCounters, Store, StoreClock, StoreOptions};
 pub use uploader::{

@@ -17,7 +17,7 @@ use esker_cluster::{Cluster, NodeError, PeerCall};
 use esker_host::rig::planted;
 use esker_metadata::catalog::Catalog;
 use esker_replication::Replica;
-use esker_tiering::Bucket;
+use esker_tiering::{Bucket, HistoryEnd};
 use esker_types::NodeOption::DataDirectory;
 use esker_types::RaftGroup;
 use futures::future::join_all;
@@ -60,14 +60,24 @@ impl BucketCheck {
 
 /// A leader's state is older than the bucket's.
 pub struct Behind {
-    published: u64,
-    local: u64,
+    published: HistoryEnd,
+    local: HistoryEnd,
 }
 
 impl Behind {
     pub fn refusal(&self, cluster: &Cluster, what: &str) -> NodeError {
         let Behind { published, local } = self;
-        refusal(cluster, &format!("version {published} of {what}, and this node has only {local}"))
+        let bucket_has = if published.version > local.version {
+            let (published, local) = (published.version, local.version);
+            format!("version {published} of {what}, and this node has only {local}")
+        } else {
+            let (published, local) = (published.offset, local.offset);
+            format!(
+                "fragments of {what} up to offset {published}, without their root, and this \
+                 node's log ends at {local}"
+            )
+        };
+        refusal(cluster, &bucket_has)
     }
 }
 
@@ -137,9 +147,8 @@ pub fn start(archive: &Arc<Archive>) {
 async fn check_catalog(archive: &Arc<Archive>) -> Result<(), NodeError> {
     let (group, check) = (RaftGroup::Catalog, &archive.catalog_check);
     let replica = || archive.cluster.catalog_group.replica();
-    let compared =
-        compare_with_bucket(archive, group, check, replica, || archive.cluster.catalog().version)
-            .await;
+    let local = || HistoryEnd::at_version(archive.cluster.catalog().version);
+    let compared = compare_with_bucket(archive, group, check, replica, local).await;
     compared.map_err(|behind| behind.refusal(&archive.cluster, "the catalog"))?;
     // A catalog that took commands before it was checked may have overtaken the published version.
     let Some(bucket) = archive.compared_bucket() else { return Ok(()) };
@@ -168,13 +177,13 @@ async fn check_catalog(archive: &Arc<Archive>) -> Result<(), NodeError> {
     Ok(())
 }
 
-/// Returns once the `local` version has reached the published one, or the replica leads without it.
+/// Returns once the `local` history has reached the published one, or the replica leads without it.
 pub async fn compare_with_bucket(
     archive: &Archive,
     group: RaftGroup,
     check: &BucketCheck,
     replica: impl Fn() -> Arc<Replica>,
-    local: impl Fn() -> u64,
+    local: impl Fn() -> HistoryEnd,
 ) -> Result<(), Behind> {
     let Some(bucket) = archive.compared_bucket().filter(|_| !check.has_passed()) else {
         return Ok(());
@@ -182,22 +191,26 @@ pub async fn compare_with_bucket(
     let postponing = async {
         await_postponement(archive, group).await;
         check.set(Stage::Postponed);
-        std::future::pending::<u64>().await
+        std::future::pending::<HistoryEnd>().await
     };
     // Boxed, so that a replica whose check is over holds none of the state of a request.
     let published = tokio::select! {
         biased;
-        published = Box::pin(published_version(archive, bucket, group)) => published,
+        published = Box::pin(published_end(archive, bucket, group)) => published,
         never = Box::pin(postponing) => never,
     };
-    while local() < published {
+    while !local().reaches(published) {
         check.set(Stage::Pending);
         let replica = replica();
         let mut leading = replica.watch_leading();
         // A deposed leader is behind for an ordinary reason, and is not confirmed.
         if replica.leading().is_some() && replica.confirm().await.is_ok() {
             let local = local();
-            return if local < published { Err(Behind { published, local }) } else { Ok(()) };
+            return if local.reaches(published) {
+                Ok(())
+            } else {
+                Err(Behind { published, local })
+            };
         }
         timeout(RETRY, leading.changed()).await.ok();
     }
@@ -205,13 +218,16 @@ pub async fn compare_with_bucket(
 }
 
 /// Asks until the store answers. A group that has published nothing has version 0.
-async fn published_version(archive: &Archive, bucket: &Bucket, group: RaftGroup) -> u64 {
+async fn published_end(archive: &Archive, bucket: &Bucket, group: RaftGroup) -> HistoryEnd {
     loop {
         let _turn = archive.listings.acquire().await;
         let mut listing = pin!(async {
             match group {
-                RaftGroup::Partition(id) => bucket.root_version(id).await,
-                _ => bucket.state_version(&group.to_string()).await,
+                RaftGroup::Partition(id) => bucket.partition_end(id).await,
+                _ => {
+                    let version = bucket.state_version(&group.to_string()).await?;
+                    Ok(HistoryEnd::at_version(version.unwrap_or(0)))
+                }
             }
         });
         let listed = match timeout(STORE_WAIT, &mut listing).await {
@@ -222,9 +238,9 @@ async fn published_version(archive: &Archive, bucket: &Bucket, group: RaftGroup)
             }
         };
         match listed {
-            Ok(version) => {
+            Ok(end) => {
                 archive.listing_error.send_if_modified(|error| error.take().is_some());
-                return version.unwrap_or(0);
+                return end;
             }
             Err(error @ esker_tiering::Error::Fenced(_)) => {
                 archive.cluster.tasks.fail(error.into())

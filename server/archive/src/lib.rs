@@ -25,6 +25,7 @@ pub use bucket_check::BucketCheck;
 pub use catalog::{read_catalog, read_public_catalog};
 pub use claim::{ClaimedStore, claim_store, unused_store};
 pub use comparison::{MayServe, TRUST_FILE, compare_with_bucket};
+pub use esker_tiering::HistoryEnd;
 pub use publish::{
     PUBLISH_INTERVAL, PublishCatalog, PublishResponse, PublishSource, PublishedShard, read_document,
 };

@@ -5,7 +5,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use esker_archive::{BucketCheck, compare_with_bucket};
+use esker_archive::{BucketCheck, HistoryEnd, compare_with_bucket};
 use esker_cluster::{Cluster, command_log};
 use esker_coordinator::transactions::{Ending, TransactionRequest};
 use esker_coordinator::{Call, Change, Coordinator, Limits, Now, Request, Response, Step, Ticket};
@@ -96,15 +96,8 @@ impl Coordinators {
 async fn check_shard(coordinators: Arc<Coordinators>, shard: Arc<Shard>) {
     let Some(archive) = &coordinators.archive else { return };
     let group = RaftGroup::Shard(shard.index);
-    match compare_with_bucket(
-        archive,
-        group,
-        &shard.check,
-        || shard.replica.clone(),
-        || shard.version(),
-    )
-    .await
-    {
+    let (replica, local) = (|| shard.replica.clone(), || HistoryEnd::at_version(shard.version()));
+    match compare_with_bucket(archive, group, &shard.check, replica, local).await {
         Ok(()) => shard.check.pass(),
         Err(behind) => {
             // The current catalog may have moved the shard elsewhere. Closing the shard then

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use esker_archive::{Archive, compare_with_bucket};
 use esker_replication::Replica;
+use esker_tiering::HistoryEnd;
 use esker_types::RaftGroup;
 use tokio::time::sleep;
 
@@ -19,8 +20,11 @@ pub async fn check_partition(partition: &Partition, replica: &Arc<Replica>) {
     let resources = &partition.resources;
     let Some(archive) = &resources.archive else { return };
     let (group, check) = (RaftGroup::Partition(partition.id), &partition.check);
-    let version = || partition.state.bounds().root.version();
-    let Err(behind) = compare_with_bucket(archive, group, check, || replica.clone(), version).await
+    let local = || {
+        let bounds = partition.state.bounds();
+        HistoryEnd { version: bounds.root.version(), offset: bounds.high_watermark }
+    };
+    let Err(behind) = compare_with_bucket(archive, group, check, || replica.clone(), local).await
     else {
         return check.pass();
     };

@@ -91,6 +91,7 @@ pub fn run(plan: Plan) -> World {
         Rollback::Never => {}
         Rollback::OneNode => scenario.roll_back_one_node(),
         Rollback::EveryNode => scenario.roll_back_every_node(),
+        Rollback::EveryNodeWithoutRoots => scenario.roll_back_every_node_without_roots(),
     }
     if plan.restore == Restore::AfterFlush {
         scenario.restore();

@@ -22,6 +22,12 @@ impl Scenario {
         self.examine_groups();
     }
 
+    /// No restore is possible afterwards, but no published offset may be used again.
+    pub(super) fn roll_back_every_node_without_roots(&mut self) {
+        while self.world.store.lose_objects(|key| !key.contains("/data/")) {}
+        self.roll_back_every_node();
+    }
+
     /// The cluster may refuse to run, or go on from the bucket's end. It must neither acknowledge a
     /// write at an offset that was published, nor delete what was: a restore follows, and looks.
     pub(super) fn roll_back_every_node(&mut self) {

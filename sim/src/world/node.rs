@@ -219,6 +219,7 @@ impl Node {
         }
         fabric(|fabric| fabric.dark.insert(self.host));
         self.active_faults.power = None;
+        self.clock.reboot();
         self.end(self.disk.after_power_cut(&Random::seeded(rng::in_range(0..=u64::MAX))), down_ms);
     }
 
@@ -249,6 +250,7 @@ impl Node {
         let Some(snapshot) = self.snapshot.take() else { return };
         note!("FAULT the disk of node {} is rolled back", self.host);
         reach(Rare::DiskRolledBack);
+        self.clock.reboot();
         self.end(snapshot, down_ms);
     }
 
@@ -295,7 +297,7 @@ pub fn machine(
     }
 }
 
-/// Takes the cluster over. A partition's first upload may be under way then, and is given up.
+/// Takes the cluster over. A partition whose root has just vanished is given up.
 async fn restore(
     store: Store,
     directory: &Path,

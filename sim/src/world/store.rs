@@ -69,18 +69,22 @@ impl Service {
         meta
     }
 
-    /// Empties one folder that has a key which `may_go`, as a careless expiry rule would.
-    pub fn lose_objects(&self, may_go: impl Fn(&str) -> bool) {
+    /// Empties one folder that has a key which `may_go`, as a careless expiry rule would. Returns
+    /// whether there was one.
+    pub fn lose_objects(&self, may_go: impl Fn(&str) -> bool) -> bool {
         let mut audit = self.audit.lock();
         let keys = audit.lasting_keys(&self.objects).into_iter().filter(|key| may_go(key));
         let keys = rng::shuffled(keys.collect());
-        let Some((folder, _)) = keys.first().and_then(|key| key.rsplit_once('/')) else { return };
+        let Some((folder, _)) = keys.first().and_then(|key| key.rsplit_once('/')) else {
+            return false;
+        };
         note!("FAULT the bucket loses {folder}");
         audit.losing(&self.objects, folder);
         for key in keys.iter().filter(|key| key.starts_with(&format!("{folder}/"))) {
             let deleted = self.objects.delete(&key.as_str().into()).now_or_never();
             deleted.and_then(Result::ok).expect("it is memory");
         }
+        true
     }
 }
 

@@ -53,6 +53,19 @@ async fn a_node_that_lacks_published_records_refuses_to_run() {
 }
 
 #[tokio::test]
+async fn a_node_that_lacks_published_records_refuses_to_run_though_only_fragments_are_left() {
+    let store = Store::start().await;
+    let (mut node, mut log, snapshot) = node_with_snapshot(&store).await;
+    log.publish(32).await;
+    node.kill();
+    snapshot.put_back_in_place();
+    for key in [store.keys("/state/").await, store.keys("/roots/").await].concat() {
+        store.delete(&key).await;
+    }
+    assert_refuses_to_start(&store, &mut node, "\"events\" up to offset 64").await;
+}
+
+#[tokio::test]
 async fn a_node_that_lacks_a_published_topic_refuses_to_run() {
     let store = Store::start().await;
     let (mut node, log, snapshot) = node_with_snapshot(&store).await;

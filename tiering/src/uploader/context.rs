@@ -1,17 +1,20 @@
 //! The state that the uploaders of a node share, and the state that one uploader's loops share.
 
 use std::sync::Arc;
+use std::time::Duration;
 
-use esker_host::{Clock, Random};
+use esker_host::{Backoff, Clock, Random};
 use esker_types::Term;
 use tokio::sync::{Semaphore, watch};
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep};
 
 use super::handle::Signals;
 use super::outage::Outage;
 use super::partition::UploadSource;
 use crate::reader::Objects;
 use crate::{Bucket, Reader};
+
+pub const BACKOFF: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(5));
 
 /// The reader, the clock and the limits that all of a node's uploaders share.
 pub struct NodeContext {
@@ -43,6 +46,14 @@ pub struct Context {
 impl Context {
     pub fn bucket(&self) -> &Bucket {
         self.node.reader.bucket()
+    }
+
+    /// Never returns on a leader that has been deposed.
+    pub(super) async fn await_confirmation(&self) {
+        let mut backoff = BACKOFF;
+        while self.partition.confirm().await.is_err() {
+            sleep(backoff.next_random_delay(&self.node.random)).await;
+        }
     }
 
     /// Waits for a change, for the time `until`, or for a backlog of `backlog_bytes`.

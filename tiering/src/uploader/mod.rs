@@ -7,6 +7,7 @@ mod compact;
 mod context;
 mod edits;
 mod handle;
+mod lost_root;
 mod outage;
 mod partition;
 mod plan;

@@ -102,15 +102,17 @@ impl Context {
     }
 
     /// Fails unless the bucket's highest root is `settled`'s, or a later one of this uploader's.
-    async fn require_published(&self, settled: &Settled) -> Result<()> {
-        let (bucket, partition) = (self.bucket(), self.objects.keys.partition);
-        let Some(highest) = bucket.root_version(partition).await? else {
-            let has_no_root = settled.root.version() == 0 && bucket.owner.generation == 1;
-            return if has_no_root { Ok(()) } else { Err(self.request_root_check()) };
+    /// Returns false for a partition that has had no reason to publish a root.
+    async fn is_published(&self, settled: &Settled) -> Result<bool> {
+        let bucket = self.bucket();
+        let highest = bucket.highest_root(self.objects.keys.partition).await?;
+        let Some(highest) = highest.map_or(Ok(None), |it| bucket.own_version(it))? else {
+            let needs_no_root = settled.root.version() == 0 && bucket.owner.generation == 1;
+            return if needs_no_root { Ok(false) } else { Err(self.request_root_check()) };
         };
         let known = settled.root.version()..=self.partition.view().root.version();
         if known.contains(&highest) || planted("disk-outranks-bucket") {
-            return Ok(());
+            return Ok(true);
         }
         Err(self.request_root_check())
     }
@@ -128,7 +130,9 @@ impl Context {
     async fn sweep(&self, kind: Kind) -> Result<SweepReport> {
         let _sweep = self.node.sweeps.acquire().await;
         let (settled, mut swept) = (&self.settled().await?, SweepReport::default());
-        self.require_published(settled).await?;
+        if !self.is_published(settled).await? {
+            return Ok(swept);
+        }
         let (bucket, keys) = (self.bucket(), self.objects.keys);
         let (folder, roots) = (keys.folder(), keys.roots());
         let current = bucket.revision(settled.root.version());
@@ -186,7 +190,7 @@ impl Context {
             || (theirs == ours && !(settled.names_allocated..OBJECTS_MAX).contains(&serial))
     }
 
-    async fn is_named(&self, root: &Root, name: ObjectName) -> Result<bool> {
+    pub(super) async fn is_named(&self, root: &Root, name: ObjectName) -> Result<bool> {
         // The first index node may hold children below the start, which are named until it is
         // opened.
         let mut walk = root.walk(name.base_offset);

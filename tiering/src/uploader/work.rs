@@ -5,9 +5,7 @@ mod publish;
 mod root_check;
 
 use std::sync::atomic::Ordering::SeqCst;
-use std::time::Duration;
 
-use esker_host::Backoff;
 use esker_manifest::{Change, ObjectName, Root};
 use esker_segment::OpenTransactions;
 use esker_types::Offset;
@@ -17,7 +15,7 @@ use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep};
 
 use super::compact::Pass;
-use super::context::Context;
+use super::context::{BACKOFF, Context};
 use super::handle::{REQUESTS_MAX, Reply, Request};
 use super::outage::OutageGuard;
 use super::partition::View;
@@ -25,7 +23,6 @@ use super::plan::{Planner, Step};
 use crate::Error;
 use crate::error::Result;
 
-const BACKOFF: Backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(5));
 /// The most keys that are remembered for deletion. A sweep finds any others.
 const GARBAGE_KEYS_MAX: usize = 4096;
 
@@ -53,9 +50,10 @@ struct Worker<'a> {
     planner: Planner,
     /// How many object names this worker has allocated, which is also the number of the next one.
     names_allocated: u64,
-    /// The version of the root that was last published, or `None` if the root must be published
-    /// whatever its version.
+    /// The version of the root that this worker knows to be in the bucket.
     published_version: Option<u64>,
+    /// The last root check found no root, and none has been published since.
+    bucket_lacks_root: bool,
     /// When to compare the root with the bucket's again. `None` until that has been done once.
     root_check_at: Option<Instant>,
     /// A root that has gone from the bucket, to report once it has been replaced.
@@ -73,9 +71,8 @@ pub async fn run(context: &Context, planner: Planner, mut requests: mpsc::Receiv
         context,
         planner,
         names_allocated: 0,
-        // Version 0 is the empty root, so a new cluster counts it as published. A restored cluster
-        // does publish it, in order to outrank any root that the old cluster writes late.
-        published_version: (context.bucket().owner.generation == 1).then_some(0),
+        published_version: None,
+        bucket_lacks_root: false,
         root_check_at: None,
         lost_root: None,
         garbage: Vec::new(),
@@ -107,9 +104,8 @@ pub async fn run(context: &Context, planner: Planner, mut requests: mpsc::Receiv
             Err(error) => {
                 // Only a confirmed leader can tell a lost object from an object that a later leader
                 // has deleted.
-                let is_missing = matches!(error, Error::Missing { .. });
-                while is_missing && context.partition.confirm().await.is_err() {
-                    sleep(backoff.next_random_delay(&context.node.random)).await;
+                if matches!(error, Error::Missing { .. }) {
+                    context.await_confirmation().await;
                 }
                 worker.failed(error);
                 sleep(backoff.next_random_delay(&context.node.random)).await;
@@ -167,6 +163,11 @@ impl Worker<'_> {
             || !self.flushes.is_empty();
         if uses_bucket && self.root_check_at.is_none_or(|due| due <= viewed_at) {
             self.check_root().await?;
+        }
+        // A root precedes the first fragment, so fragments without a root always mean that the root
+        // was lost.
+        if self.bucket_lacks_root && matches!(step, Step::Upload(_)) {
+            self.publish_root(&view.root).await?;
         }
         let root_check_at = self.root_check_at.filter(|_| uses_bucket);
         let mut wait = match step {

@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 
+use esker_manifest::{Entry, ObjectName};
 use esker_tiering::Error;
 use esker_types::Offset;
 
 use crate::faulty_store::{Fault, Operation};
-use crate::fixture::{Fixture, ID, folder, sleep_seconds};
+use crate::fixture::{Fixture, ID, folder, key, sleep_seconds};
 
 async fn publish_records(fixture: &Fixture, count: usize) {
     for _ in 0..count {
@@ -83,6 +84,79 @@ async fn an_uploader_that_knows_less_than_the_bucket_changes_nothing() {
         sleep_seconds(3600.0).await;
         assert_eq!((fixture.objects().keys(), fixture.root()), (published, old_root));
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_empty_root_is_published_before_the_first_fragment() {
+    let fixture = Fixture::new(1);
+    let objects = fixture.objects();
+    *fixture.faulty.script.check.lock() = Some(Box::new(move || {
+        let has = |part| objects.keys().iter().any(|key| key.contains(part));
+        assert!(has("/roots/") || !has("/data/"));
+    }));
+    publish_records(&fixture, 1).await;
+    fixture.assert_no_orphans();
+}
+
+/// What happened between the copy of the replicas' disks and their rollback, and after it.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Forgotten {
+    Upload,
+    UploadWhoseOffsetsAreUsedAgain,
+    Merge,
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_lost_root_does_not_hide_a_rollback() {
+    use Forgotten::*;
+    for forgotten in [Upload, UploadWhoseOffsetsAreUsedAgain, Merge] {
+        let mut fixture = Fixture::with_fan_out(1, 1024);
+        publish_records(&fixture, 3).await;
+        let old_root = fixture.root();
+        let old_batches = fixture.log.lock().batches.clone();
+        if forgotten == Merge {
+            // Another fragment has the records of the first, which is gone.
+            let (objects, first) = (fixture.objects(), old_root.entries()[0]);
+            let merged = Entry { name: ObjectName { id: 0xff, ..first.name }, ..first };
+            *fixture.faulty.script.check.lock() = None;
+            objects.put(&key(&merged), objects.get(&key(&first)).to_vec());
+            objects.delete(&key(&first));
+        } else {
+            publish_records(&fixture, 2).await;
+        }
+        fixture.task.abort();
+        *fixture.faulty.script.check.lock() = None;
+        delete_root(&fixture);
+        fixture.alter(|log| (log.root, log.batches, log.term.0) = (old_root, old_batches, 2));
+        if forgotten == UploadWhoseOffsetsAreUsedAgain {
+            (0..3).for_each(|_| fixture.append(&[2], 10));
+        }
+        let published = fixture.objects().keys();
+
+        fixture.start_uploader();
+        let swept = fixture.uploader.sweep(false).await;
+        assert!(matches!(swept, Err(Error::RolledBack(_))), "{forgotten:?}");
+        sleep_seconds(3600.0).await;
+        assert_eq!(fixture.objects().keys(), published, "{forgotten:?}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_upload_that_was_never_committed_is_not_taken_for_a_rollback() {
+    let mut fixture = Fixture::with_fan_out(1, 1024);
+    publish_records(&fixture, 1).await;
+    let old_root = fixture.root();
+    publish_records(&fixture, 2).await;
+    fixture.task.abort();
+    *fixture.faulty.script.check.lock() = None;
+    delete_root(&fixture);
+    fixture.alter(|log| (log.root, log.term.0) = (old_root, 2));
+
+    fixture.start_uploader();
+    fixture.flush().await;
+    fixture.uploader.sweep(false).await.unwrap();
+    fixture.assert_no_orphans();
+    fixture.assert_replays(&fixture.reader).await;
 }
 
 #[tokio::test(start_paused = true)]

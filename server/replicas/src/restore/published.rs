@@ -159,8 +159,7 @@ async fn partitions(
     Ok(partitions)
 }
 
-/// The partitions that have fragments and no root. Either the cluster died before it published its
-/// first upload, or the root is lost. The bucket looks the same in both cases.
+/// The partitions that have fragments, and have lost their root.
 async fn rootless(
     bucket: &Bucket,
     catalog: &Catalog,
@@ -172,7 +171,10 @@ async fn rootless(
         Some((topic?.name.clone(), *id))
     });
     let checks = Vec::from_iter(named.map(|(name, id)| async move {
-        bucket.has_data(id).await.map(|has_data| has_data.then_some((name, id.index)))
+        match bucket.require_root(id).await {
+            Err(esker_tiering::Error::Missing { .. }) => Ok(Some((name, id.index))),
+            read => read.map(|_| None),
+        }
     }));
     let found: Vec<_> = stream::iter(checks).buffered(READS_IN_FLIGHT_MAX).try_collect().await?;
     Ok(found.into_iter().flatten().collect())

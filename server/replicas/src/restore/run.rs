@@ -84,9 +84,6 @@ async fn check(bucket: &Bucket, options: RestoreOptions) -> Result<Restored, Nod
         }
     };
     let ((_, report), sign_of_life) = futures::future::try_join(read, watch).await?;
-    // Only this first reading refuses a partition that has fragments but no root. If the reading
-    // after the fence finds another such partition, that partition has just begun its first upload,
-    // and has lost no root.
     if let Some((topic, index)) = report.rootless.first().filter(|_| !options.skip_damaged) {
         return Err(NodeError(format!(
             "partition {index} of {topic:?} has fragments but no root: put a copy of the root back \

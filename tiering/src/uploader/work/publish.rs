@@ -12,33 +12,41 @@ use crate::uploader::handle::Settled;
 use crate::{Error, PublishedRoot};
 
 impl Worker<'_> {
-    /// Publishes the committed root, and then deletes what it has made garbage.
+    /// Publishes the committed root, unless the bucket has it or does not need it.
     pub(super) async fn publish(&mut self) -> Result<()> {
-        let Context { node, partition, objects, signals, .. } = self.context;
-        let bucket = self.context.bucket();
+        let Context { partition, signals, .. } = self.context;
         let root = partition.view().root;
-        let key = |version| bucket.revision(version).key(&objects.keys.roots());
-        if Some(root.version()) != self.published_version {
-            let _permit = node.small_requests.acquire().await;
-            if planted("delete-before-publish") {
-                bucket.delete(self.garbage.clone()).await?;
-            }
-            bucket.publish_root(&key(root.version()), &self.published(&root)).await?;
-            if let Some(lost) = self.lost_root.take() {
-                bucket.store.counters().rewrote(&lost);
-            }
-            let replaced =
-                self.published_version.filter(|version| self.belongs_in_bucket(*version));
-            if self.garbage.len() < 2 * GARBAGE_KEYS_MAX {
-                self.garbage.extend(replaced.map(key));
-            }
-            // The delete also checks that this cluster still owns the bucket, before any flush is
-            // answered.
-            bucket.delete(self.garbage.clone()).await?;
-            self.garbage = Vec::new();
-            self.published_version = Some(root.version());
+        if Some(root.version()) != self.published_version && self.belongs_in_bucket(root.version())
+        {
+            self.publish_root(&root).await?;
         }
         signals.settled.send_replace(Some(Settled { root, names_allocated: self.names_allocated }));
+        Ok(())
+    }
+
+    /// Publishes `root`, and then deletes what it has made garbage.
+    pub(super) async fn publish_root(&mut self, root: &Arc<Root>) -> Result<()> {
+        let Context { node, objects, .. } = self.context;
+        let bucket = self.context.bucket();
+        let key = |version| bucket.revision(version).key(&objects.keys.roots());
+        let _permit = node.small_requests.acquire().await;
+        if planted("delete-before-publish") {
+            bucket.delete(self.garbage.clone()).await?;
+        }
+        bucket.publish_root(&key(root.version()), &self.published(root)).await?;
+        self.bucket_lacks_root = false;
+        if let Some(lost) = self.lost_root.take() {
+            bucket.store.counters().rewrote(&lost);
+        }
+        let replaced = self.published_version.filter(|version| *version != root.version());
+        if self.garbage.len() < 2 * GARBAGE_KEYS_MAX {
+            self.garbage.extend(replaced.map(key));
+        }
+        // The delete also checks that this cluster still owns the bucket, before any flush is
+        // answered.
+        bucket.delete(self.garbage.clone()).await?;
+        self.garbage = Vec::new();
+        self.published_version = Some(root.version());
         Ok(())
     }
 
