@@ -1,4 +1,6 @@
 //! The [`Replica`] that callers hold: leadership, membership, syncing and releasing old entries.
+//!
+//! A future is compiled by each crate that polls it, so those that reach far into Raft are boxed.
 
 use std::collections::BTreeSet;
 use std::io;
@@ -10,6 +12,7 @@ use std::time::Duration;
 use esker_log::Log;
 use esker_segment::Position;
 use esker_types::{Offset, RaftGroup, Term};
+use futures::future::BoxFuture;
 use openraft::async_runtime::WatchReceiver;
 use openraft::raft::linearizable_read::LinearizerOption;
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
@@ -69,17 +72,19 @@ pub struct Replica {
 
 impl Replica {
     /// Stops taking part in the Raft group. With `keep`, the log is left synced and quick to open.
-    pub async fn close(&self, keep: bool) -> io::Result<()> {
-        self.transport.unregister(self.group);
-        self.leading.send_replace(None);
-        self.raft.shutdown().await.ok();
-        self.core.state.lock().abandon_waiters();
-        // A timer for `flush.ms` must not sync a log that has been closed.
-        self.core.state.lock().cached = UnsyncedRecords::default();
-        self.core.wake.notify_one();
-        let kept = if keep { self.core.checkpoint().await } else { Ok(()) };
-        self.log().close();
-        kept
+    pub fn close(&self, keep: bool) -> BoxFuture<'_, io::Result<()>> {
+        Box::pin(async move {
+            self.transport.unregister(self.group);
+            self.leading.send_replace(None);
+            self.raft.shutdown().await.ok();
+            self.core.state.lock().abandon_waiters();
+            // A timer for `flush.ms` must not sync a log that has been closed.
+            self.core.state.lock().cached = UnsyncedRecords::default();
+            self.core.wake.notify_one();
+            let kept = if keep { self.core.checkpoint().await } else { Ok(()) };
+            self.log().close();
+            kept
+        })
     }
 
     /// Stops Raft, as a storage error does.
@@ -148,12 +153,15 @@ impl Replica {
     }
 
     /// Returns once the machine reflects all that any leader had committed before the call.
-    pub async fn confirm(&self) -> Result<(), ProposalError> {
-        let round = LinearizerOption::new(Some(Duration::ZERO), true).with_wait_timeout(WAIT_MAX);
-        match tokio::time::timeout(WAIT_MAX, self.raft.ensure_linearizable(round)).await {
-            Ok(Ok(_)) => Ok(()),
-            _ => Err(ProposalError::NotLeader),
-        }
+    pub fn confirm(&self) -> BoxFuture<'_, Result<(), ProposalError>> {
+        Box::pin(async move {
+            let round =
+                LinearizerOption::new(Some(Duration::ZERO), true).with_wait_timeout(WAIT_MAX);
+            match tokio::time::timeout(WAIT_MAX, self.raft.ensure_linearizable(round)).await {
+                Ok(Ok(_)) => Ok(()),
+                _ => Err(ProposalError::NotLeader),
+            }
+        })
     }
 
     /// Waits until everything applied so far is on `copies` voters. It is for callers that need
@@ -224,24 +232,26 @@ impl Replica {
 
     /// Releases the entries before `until`, and removes the sealed segments that end by there. It
     /// removes fewer while a follower is still being sent them.
-    pub async fn evict(&self, until: Position) -> io::Result<()> {
-        let base = self.raise_base(|at| at.index <= until.index).await?;
-        let last = raft::log_id_before(base);
-        // If a leader steps down, openraft forgets a purge that it had deferred. It no longer needs
-        // those entries, so they can still go.
-        let wait = self.raft.wait(Some(WAIT_MAX));
-        let let_go = wait.metrics(
-            |it| it.purged >= last || it.replication.is_none() && it.snapshot >= last,
-            "purge",
-        );
-        if let (Ok(_), Some(last)) = (let_go.await, last) {
-            self.core.state.lock().purge(last.index)?;
-        }
-        self.core.checkpoint().await?;
-        let _guard = self.core.checkpointing.lock().await;
-        let segments = self.log().evict(until.index)?;
-        esker_host::spawn_blocking(|| drop(segments));
-        Ok(())
+    pub fn evict(&self, until: Position) -> BoxFuture<'_, io::Result<()>> {
+        Box::pin(async move {
+            let base = self.raise_base(|at| at.index <= until.index).await?;
+            let last = raft::log_id_before(base);
+            // If a leader steps down, openraft forgets a purge that it had deferred. It no longer needs
+            // those entries, so they can still go.
+            let wait = self.raft.wait(Some(WAIT_MAX));
+            let let_go = wait.metrics(
+                |it| it.purged >= last || it.replication.is_none() && it.snapshot >= last,
+                "purge",
+            );
+            if let (Ok(_), Some(last)) = (let_go.await, last) {
+                self.core.state.lock().purge(last.index)?;
+            }
+            self.core.checkpoint().await?;
+            let _guard = self.core.checkpointing.lock().await;
+            let segments = self.log().evict(until.index)?;
+            esker_host::spawn_blocking(|| drop(segments));
+            Ok(())
+        })
     }
 
     async fn raise_base(&self, holds: impl Fn(&Position) -> bool) -> io::Result<Position> {

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use esker_host::network::{Connection, Frames, Listener};
+use futures::future::BoxFuture;
 use futures::{StreamExt, TryStreamExt, stream};
 use tokio::sync::mpsc;
 use tokio::time::timeout;
@@ -19,8 +20,11 @@ const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 const REQUESTS_IN_FLIGHT_MAX: usize = 32 << 10;
 
 impl Transport {
-    pub async fn serve(self: Arc<Self>, listener: Box<dyn Listener>) {
-        tokio::join!(biased; self.heartbeats.record_liveness(), self.accept(listener));
+    /// The future is boxed so that it is compiled here, and optimised for speed, whoever spawns it.
+    pub fn serve(self: Arc<Self>, listener: Box<dyn Listener>) -> BoxFuture<'static, ()> {
+        Box::pin(async move {
+            tokio::join!(biased; self.heartbeats.record_liveness(), self.accept(listener));
+        })
     }
 
     async fn accept(self: &Arc<Self>, listener: Box<dyn Listener>) {

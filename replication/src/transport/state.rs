@@ -9,6 +9,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use esker_host::network::{Buffers, Frames, Network};
 use esker_types::{ClusterId, NodeId, RaftGroup, Term};
+use futures::future::BoxFuture;
 use parking_lot::{Mutex, RwLock};
 use tokio::runtime::Handle;
 use tokio::sync::{Notify, watch};
@@ -205,26 +206,36 @@ impl Transport {
     }
 
     /// Sends `request` to the [`Service`] of a live peer.
-    pub async fn call(&self, node: NodeId, request: Bytes) -> io::Result<Bytes> {
-        let connection =
-            self.live(node).and_then(|id| self.session(id, |session| session.control.clone()));
-        called(connection.ok_or(io::ErrorKind::NotConnected)?.ask(&Request::Call(request)).await?)
+    pub fn call(&self, node: NodeId, request: Bytes) -> BoxFuture<'_, io::Result<Bytes>> {
+        Box::pin(async move {
+            let connection =
+                self.live(node).and_then(|id| self.session(id, |session| session.control.clone()));
+            called(
+                connection.ok_or(io::ErrorKind::NotConnected)?.ask(&Request::Call(request)).await?,
+            )
+        })
     }
 
     /// Asks who is at `address`.
-    pub async fn probe(&self, address: &str) -> io::Result<Hello> {
-        Ok(timeout(PEER_TIMEOUT, self.connect(address)).await??.1)
+    pub fn probe<'a>(&'a self, address: &'a str) -> BoxFuture<'a, io::Result<Hello>> {
+        Box::pin(async move { Ok(timeout(PEER_TIMEOUT, self.connect(address)).await??.1) })
     }
 
     /// Like [`Transport::call`], for a node that is not a member yet.
-    pub async fn call_at(&self, address: &str, request: Bytes) -> io::Result<Bytes> {
-        let (connection, _, driver) = timeout(PEER_TIMEOUT, self.connect(address)).await??;
-        let request = Request::Call(request);
-        tokio::select! {
-            biased;
-            response = timeout(CALL_TIME_MAX, connection.ask(&request)) => called(response??),
-            error = driver => Err(error),
-        }
+    pub fn call_at<'a>(
+        &'a self,
+        address: &'a str,
+        request: Bytes,
+    ) -> BoxFuture<'a, io::Result<Bytes>> {
+        Box::pin(async move {
+            let (connection, _, driver) = timeout(PEER_TIMEOUT, self.connect(address)).await??;
+            let request = Request::Call(request);
+            tokio::select! {
+                biased;
+                response = timeout(CALL_TIME_MAX, connection.ask(&request)) => called(response??),
+                error = driver => Err(error),
+            }
+        })
     }
 
     /// Connects and exchanges hellos. The connection works for as long as the returned future is
