@@ -8,7 +8,10 @@ use bytes::{Bytes, BytesMut};
 
 use super::InvalidBatch::InvalidRecord;
 use super::header::{LOG_APPEND_TIME, MAGIC};
-use super::{BatchError, Compression, Header, InvalidBatch, Recompression, Records, verify};
+use super::{
+    BatchError, Compression, Header, InvalidBatch, InvalidRecords, Recompression, RecordFault,
+    Records, verify,
+};
 use esker_types::Offset;
 
 const NO_TIMESTAMP: i64 = -1;
@@ -116,13 +119,7 @@ fn check_header(header: &Header, rules: &Rules) -> Result<(), InvalidBatch> {
     } else if header.has_producer() && header.base_sequence < 0 {
         "the batch has a producer id and a negative sequence number"
     } else if header.is_log_append_time() && rules.log_append_time {
-        // Only the broker may set a log append time.
-        let (timestamp_ms, now_ms) = (header.max_timestamp_ms, rules.now_ms);
-        return Err(InvalidBatch::Timestamp {
-            timestamp_ms,
-            earliest_ms: now_ms,
-            latest_ms: now_ms,
-        });
+        return Err(InvalidBatch::StampedByProducer);
     } else {
         return Ok(());
     };
@@ -142,23 +139,22 @@ fn check_records(records: &mut Records, rules: &Rules) -> Result<i64, InvalidBat
     let earliest_ms = rules.now_ms.saturating_sub(rules.timestamp_before_ms_max);
     let latest_ms = rules.now_ms.saturating_add(rules.timestamp_after_ms_max);
 
-    let (mut largest_ms, mut outside) = (NO_TIMESTAMP, None);
-    for (record, delta) in records.iter().zip(0..) {
+    let (mut largest_ms, mut invalid) = (NO_TIMESTAMP, InvalidRecords::default());
+    for (record, index) in records.iter().zip(0_i32..) {
         let record = record?;
-        if record.offset != Offset(delta) {
+        if record.offset != Offset(index.into()) {
             return Err(InvalidRecord("the records' offset deltas do not count up from 0"));
-        }
-        if rules.needs_keys && record.key.is_none() {
-            return Err(InvalidRecord("a record for a compacted topic needs a key"));
         }
         let timestamp_ms = record.timestamp_ms;
         largest_ms = largest_ms.max(timestamp_ms);
-        if !(earliest_ms..=latest_ms).contains(&timestamp_ms) && timestamp_ms != NO_TIMESTAMP {
-            outside.get_or_insert(timestamp_ms);
+        if rules.needs_keys && record.key.is_none() {
+            invalid.push(index, RecordFault::NoKey);
+        } else if !(earliest_ms..=latest_ms).contains(&timestamp_ms)
+            && timestamp_ms != NO_TIMESTAMP
+            && !rules.log_append_time
+        {
+            invalid.push(index, RecordFault::Timestamp { timestamp_ms, earliest_ms, latest_ms });
         }
     }
-    match outside.filter(|_| !rules.log_append_time) {
-        Some(timestamp_ms) => Err(InvalidBatch::Timestamp { timestamp_ms, earliest_ms, latest_ms }),
-        None => Ok(largest_ms),
-    }
+    if invalid.count == 0 { Ok(largest_ms) } else { Err(InvalidBatch::Records(invalid)) }
 }

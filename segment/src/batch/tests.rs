@@ -155,10 +155,30 @@ fn the_timestamp_window_includes_its_ends_and_spares_unset_times() {
     assert!(admit(batch(Compression::None, &[990, -1, 1_020]), &rules).is_ok());
     for timestamp_ms in [989, 1_021, i64::MIN] {
         let bytes = batch(Compression::None, &[1_000, timestamp_ms]);
-        let outside = InvalidBatch::Timestamp { timestamp_ms, earliest_ms: 990, latest_ms: 1_020 };
-        assert_eq!(admit(bytes.clone(), &rules), Err(outside));
+        let outside = RecordFault::Timestamp { timestamp_ms, earliest_ms: 990, latest_ms: 1_020 };
+        let invalid =
+            InvalidRecords { listed: vec![(1, outside)], count: 1, has_bad_timestamp: true };
+        assert_eq!(admit(bytes.clone(), &rules), Err(InvalidBatch::Records(invalid)));
         assert!(admit(bytes, &Rules { log_append_time: true, ..rules }).is_ok());
     }
+}
+
+#[test]
+fn the_invalid_records_are_listed_up_to_a_limit() {
+    let mut builder = Builder::new();
+    builder.push(1_000, Some(b"key"), None, &[]);
+    (0..20_000).for_each(|_| builder.push(1_000, None, None, &[]));
+    builder.push(2_000, Some(b"key"), None, &[]);
+    let rules = Rules {
+        needs_keys: true,
+        timestamp_after_ms_max: 20,
+        size_bytes_max: usize::MAX,
+        inflated_bytes_max: usize::MAX,
+        ..RULES
+    };
+    let Err(InvalidBatch::Records(invalid)) = admit(builder.finish(), &rules) else { panic!() };
+    assert_eq!(invalid.listed, Vec::from_iter((1..=10_000).map(|it| (it, RecordFault::NoKey))));
+    assert_eq!((invalid.count, invalid.has_bad_timestamp), (20_001, true));
 }
 
 #[test]
@@ -168,7 +188,7 @@ fn the_topic_decides_the_timestamp_type() {
     let (header, appended) = admit(created.clone(), &rules).unwrap();
     assert_eq!(verify(&appended), Ok(header));
     assert_eq!(timestamps(&appended), [1_000, 1_000]);
-    assert!(matches!(admit(appended.clone(), &rules), Err(InvalidBatch::Timestamp { .. })));
+    assert_eq!(admit(appended.clone(), &rules), Err(InvalidBatch::StampedByProducer));
     assert_eq!(admit(appended, &RULES).unwrap().1, created);
 }
 

@@ -20,7 +20,7 @@ impl OperationError {
 }
 
 impl From<ApiError> for OperationError {
-    fn from(ApiError { error, message }: ApiError) -> OperationError {
+    fn from(ApiError { error, message, .. }: ApiError) -> OperationError {
         OperationError {
             message: message.unwrap_or_else(|| error.to_string()),
             retry: error.is_retriable(),

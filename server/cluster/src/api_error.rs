@@ -1,6 +1,7 @@
 //! The error that a client is answered with, over Kafka or HTTP.
 
 use esker_metadata::CatalogError;
+use esker_segment::batch::RecordFault;
 use kafka_protocol::ResponseError;
 use serde::{Deserialize, Serialize};
 
@@ -10,11 +11,14 @@ use serde::{Deserialize, Serialize};
 pub struct ApiError {
     pub error: ResponseError,
     pub message: Option<String>,
+    /// For a refused batch, the index and the fault of each invalid record. They are not sent to
+    /// other nodes.
+    pub invalid_records: Vec<(i32, RecordFault)>,
 }
 
 impl ApiError {
     pub fn new(error: ResponseError, message: impl ToString) -> ApiError {
-        ApiError { error, message: Some(message.to_string()) }
+        ApiError { message: Some(message.to_string()), ..error.into() }
     }
 }
 
@@ -29,7 +33,7 @@ impl std::fmt::Display for ApiError {
 
 impl From<ResponseError> for ApiError {
     fn from(error: ResponseError) -> ApiError {
-        ApiError { error, message: None }
+        ApiError { error, message: None, invalid_records: Vec::new() }
     }
 }
 
@@ -43,7 +47,7 @@ impl From<CatalogError> for ApiError {
 type Encoded = (i16, Option<String>);
 
 impl From<ApiError> for Encoded {
-    fn from(ApiError { error, message }: ApiError) -> Encoded {
+    fn from(ApiError { error, message, .. }: ApiError) -> Encoded {
         (error.code(), message)
     }
 }
@@ -51,6 +55,6 @@ impl From<ApiError> for Encoded {
 impl From<Encoded> for ApiError {
     fn from((code, message): Encoded) -> ApiError {
         let error = ResponseError::try_from_code(code).unwrap_or(ResponseError::RequestTimedOut);
-        ApiError { error, message }
+        ApiError { message, ..error.into() }
     }
 }

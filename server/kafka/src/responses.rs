@@ -13,7 +13,7 @@ pub type Reply = BoxFuture<'static, Option<Vec<Chunk>>>;
 pub fn error_fields<T>(result: &Result<T, ApiError>) -> (i16, Option<StrBytes>) {
     match result {
         Ok(_) => (0, None),
-        Err(ApiError { error, message }) => (error.code(), message.as_deref().map(text)),
+        Err(ApiError { error, message, .. }) => (error.code(), message.as_deref().map(text)),
     }
 }
 

@@ -122,14 +122,21 @@ impl AsRef<[u8]> for Counted {
 }
 
 fn refusal(invalid: InvalidBatch) -> ApiError {
-    let error = match invalid {
+    let error = match &invalid {
         InvalidBatch::Corrupt(_) => ResponseError::CorruptMessage,
-        InvalidBatch::InvalidRecord(_) => ResponseError::InvalidRecord,
+        InvalidBatch::Records(records) if records.has_bad_timestamp => {
+            ResponseError::InvalidTimestamp
+        }
+        InvalidBatch::InvalidRecord(_) | InvalidBatch::Records(_) => ResponseError::InvalidRecord,
         InvalidBatch::TooLarge { .. } | InvalidBatch::TooLargeRecompressed { .. } => {
             ResponseError::MessageTooLarge
         }
-        InvalidBatch::Timestamp { .. } => ResponseError::InvalidTimestamp,
+        InvalidBatch::StampedByProducer => ResponseError::InvalidTimestamp,
         InvalidBatch::UnsupportedCompression(_) => ResponseError::UnsupportedCompressionType,
     };
-    ApiError::new(error, invalid)
+    let refusal = ApiError::new(error, &invalid);
+    match invalid {
+        InvalidBatch::Records(records) => ApiError { invalid_records: records.listed, ..refusal },
+        _ => refusal,
+    }
 }

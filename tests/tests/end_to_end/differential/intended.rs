@@ -142,7 +142,7 @@ pub const INTENDED: &[Difference] = &[
     Difference {
         request: "DescribeConfigs: the default of min.insync.replicas",
         fields: &[".results[].configs[].config_source"],
-        reason: "Topics have no defaults on the broker, where Kafka always has this one.",
+        reason: "Kafka gives a new cluster a value for this, and Esker gives it none.",
     },
     Difference {
         request: "DescribeConfigs: the default of remote.storage.enable",
@@ -158,16 +158,6 @@ pub const INTENDED: &[Difference] = &[
         request: "InitProducerId: over an open transaction",
         fields: &[".error_code"],
         reason: "Esker waits for the abort, where Kafka has the client ask again.",
-    },
-    Difference {
-        request: "Produce: a time far ahead",
-        fields: &[".responses[].partition_responses[].record_errors[]"],
-        reason: "A batch with a bad timestamp gets one message, and no list of the records at fault.",
-    },
-    Difference {
-        request: "Produce: no key, for a compacted topic",
-        fields: &[".responses[].partition_responses[].record_errors[]"],
-        reason: "A batch with a missing key gets one message, and no list of the records at fault.",
     },
     Difference {
         request: "Produce: outside its open transaction",

@@ -14,7 +14,8 @@ use esker_protocol::Responder;
 use esker_types::PartitionId;
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::produce_response::{
-    LeaderIdAndEpoch, NodeEndpoint, PartitionProduceResponse, TopicProduceResponse,
+    BatchIndexAndErrorMessage, LeaderIdAndEpoch, NodeEndpoint, PartitionProduceResponse,
+    TopicProduceResponse,
 };
 use kafka_protocol::messages::{ProduceRequest, ProduceResponse};
 use tokio::time::Instant;
@@ -28,6 +29,8 @@ use crate::session::{Caller, Session};
 
 /// The first version whose responses can name a partition's new leader.
 const REDIRECT_VERSION: i16 = 10;
+/// A message is many times larger than a small record, so a response lists only this many.
+const RECORD_ERRORS_MAX: usize = 10_000;
 
 /// Proposes the request's batches, in order. The future that it returns waits for their commits.
 pub async fn begin(
@@ -67,6 +70,7 @@ pub async fn begin(
         transaction_terms,
         quota_error,
         throttle_time_ms,
+        record_errors_left: RECORD_ERRORS_MAX,
     };
     let topics = proposer.propose_topics(request.topic_data).await;
     let time_limit = Duration::from_millis(request.timeout_ms.max(0) as u64).max(COMMIT_WAIT_MIN);
@@ -161,9 +165,14 @@ async fn await_commit(
         Ok(appended) => answer
             .with_base_offset(appended.base_offset.0)
             .with_log_append_time_ms(appended.append_time_ms),
-        Err(_) => {
+        Err(failed) => {
             broker.metrics.produce_errors.inc();
-            answer.with_base_offset(-1)
+            let record_errors = failed.invalid_records.iter().map(|(index, fault)| {
+                BatchIndexAndErrorMessage::default()
+                    .with_batch_index(*index)
+                    .with_batch_index_error_message(Some(text(&fault.to_string())))
+            });
+            answer.with_base_offset(-1).with_record_errors(record_errors.collect())
         }
     }
 }

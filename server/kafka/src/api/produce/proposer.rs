@@ -35,6 +35,8 @@ pub struct Proposer<'a> {
     /// The error for every batch, if the client is far over its quota.
     pub quota_error: Option<ApiError>,
     pub throttle_time_ms: i32,
+    /// How many more invalid records the response may list.
+    pub record_errors_left: usize,
 }
 
 /// One partition of a request, from when its batch is proposed until it is answered.
@@ -87,10 +89,15 @@ impl Proposer<'_> {
         };
         let is_zstd = sent.is_some_and(|sent| sent.compression() == Ok(Compression::Zstd));
         let id = self.broker.cluster.partition_id(&self.catalog, topic, index);
-        let proposed = match self.check_limits(id) {
+        let mut proposed = match self.check_limits(id) {
             Ok(id) => self.validate_and_propose(id, records, is_zstd, earlier_first_batch).await,
             Err(error) => Err(error),
         };
+        if let Err(ApiError { invalid_records, .. }) = &mut proposed {
+            invalid_records.truncate(self.record_errors_left);
+            invalid_records.shrink_to_fit();
+            self.record_errors_left -= invalid_records.len();
+        }
         if let Some(key) = first_batch_key {
             match &proposed {
                 Ok(proposed) => self
