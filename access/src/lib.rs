@@ -7,12 +7,14 @@
 //! | `state` | what a cluster stores, and the changes to it |
 //! | `binding`, `acls`, `role` | one rule, the index that decides by them, and shorthands for them |
 //! | `users`, `scram`, `sasl`, `gs2`, `token` | credentials, and the exchanges that prove them |
+//! | `principal_mapping` | the user that a certificate's subject stands for |
 //! | `quota` | the rate that applies to a client, and the meter that holds it to that |
 
 mod acls;
 mod binding;
 mod gs2;
 mod limits;
+mod principal_mapping;
 pub mod quota;
 mod role;
 pub mod sasl;
@@ -28,6 +30,7 @@ pub use binding::{
     Search, WILDCARD, principal_of,
 };
 pub use limits::NAME_BYTES_MAX;
+pub use principal_mapping::PrincipalMapping;
 pub use role::Role;
 pub use secret::{Secret, random_word};
 pub use state::{Access, Change, Edit};

@@ -9,8 +9,10 @@ use esker_client::{Client, Error};
 use serde_json::json;
 
 use crate::bootstrap::Bootstrap;
+use crate::cluster_settings;
 use crate::output::{Consent, Format, count, table};
 use crate::progress::{Progress, Unit};
+use crate::topic::{ensure_distinct, key_and_value};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
 
@@ -45,6 +47,28 @@ enum Command {
     },
     /// Even out the replicas over the nodes
     Rebalance,
+    /// Change settings of the whole cluster
+    Set {
+        /// A setting, by its name in a Kafka broker
+        #[arg(required = true, value_name = "KEY=VALUE", value_parser = key_and_value)]
+        settings: Vec<(String, String)>,
+        #[command(flatten)]
+        consent: Consent,
+    },
+    /// Put settings of the whole cluster back to their defaults
+    Unset {
+        /// A setting's name
+        #[arg(required = true, value_name = "KEY")]
+        keys: Vec<String>,
+        #[command(flatten)]
+        consent: Consent,
+    },
+    /// Show the settings that were given for the whole cluster
+    Settings {
+        /// Show the default settings too
+        #[arg(long)]
+        all: bool,
+    },
 }
 
 pub async fn run(Args { command, bootstrap, format }: Args) -> Result<()> {
@@ -71,6 +95,16 @@ pub async fn run(Args { command, bootstrap, format }: Args) -> Result<()> {
             .await;
         }
         Command::Rebalance => (Operation::Rebalance, "Rebalanced".to_owned()),
+        Command::Set { settings, consent } => {
+            let changes = ensure_distinct(settings)?.into_iter().map(|(key, to)| (key, Some(to)));
+            let changes = Vec::from_iter(changes);
+            return cluster_settings::change(&client, &changes, &consent, format).await;
+        }
+        Command::Unset { keys, consent } => {
+            let changes = Vec::from_iter(keys.into_iter().map(|key| (key, None)));
+            return cluster_settings::change(&client, &changes, &consent, format).await;
+        }
+        Command::Settings { all } => return cluster_settings::show(&client, all, format).await,
     };
     let moves = client.start_moves(&operation).await?;
     report(&client, moves, &done, format).await

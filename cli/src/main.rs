@@ -4,6 +4,7 @@ mod acl;
 mod bench;
 mod bootstrap;
 mod cluster;
+mod cluster_settings;
 mod consume;
 mod credentials;
 mod demo;

@@ -6,7 +6,9 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use clap::Command;
 use clap_complete::Shell;
-use esker_metadata::settings::{GroupOverrides, INERT_SETTINGS, QUEUE_SETTINGS, SETTINGS, Setting};
+use esker_metadata::settings::{
+    CLUSTER_SETTINGS, GroupOverrides, INERT_SETTINGS, QUEUE_SETTINGS, SETTINGS, Setting,
+};
 
 use crate::output;
 
@@ -47,12 +49,17 @@ pub fn reference(esker: &Command) -> Result<()> {
             [code(&name), default.unwrap_or(said.trim_end_matches(']').to_owned()), help.to_owned()]
         });
     let row = |name, default: &str, doc: &str| [code(name), code(default), doc.to_owned()];
-    let topic_row =
+    let setting_row =
         |it: &Setting| row(it.name, it.default(true), &format!("{} {}", it.doc, it.values()));
-    let tables: [(_, Vec<_>); 5] = [
+    let topic_defaults = SETTINGS.iter().chain(INERT_SETTINGS).filter_map(|it| {
+        Some(row(it.broker_name()?, it.default(true), &format!("The default of `{}`.", it.name)))
+    });
+    let tables: [(_, Vec<_>); 7] = [
         ("Flags of `esker serve`", flags.collect()),
-        ("Topic settings", SETTINGS.iter().map(topic_row).collect()),
-        ("Topic settings that have no effect", INERT_SETTINGS.iter().map(topic_row).collect()),
+        ("Cluster settings", CLUSTER_SETTINGS.iter().map(setting_row).collect()),
+        ("Cluster settings that topics inherit", topic_defaults.collect()),
+        ("Topic settings", SETTINGS.iter().map(setting_row).collect()),
+        ("Topic settings that have no effect", INERT_SETTINGS.iter().map(setting_row).collect()),
         (
             "Group settings",
             GroupOverrides::default()

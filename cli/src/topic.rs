@@ -11,6 +11,9 @@ use crate::bootstrap::Bootstrap;
 use crate::output::{Consent, Format, count, table};
 use crate::position::{Position, distance};
 
+/// The topic settings whose change can delete records.
+pub const DELETING_SETTINGS: [&str; 3] = ["retention.ms", "retention.bytes", "cleanup.policy"];
+
 #[derive(clap::Args)]
 pub struct Args {
     #[command(subcommand)]
@@ -212,13 +215,13 @@ fn summary(topic: &Topic) -> Value {
 }
 
 /// What a change of retention would cost, if anything.
-async fn loss(
+pub async fn loss(
     client: &Client,
     topic: &str,
     changes: &[(String, Option<String>)],
 ) -> Result<Option<String>> {
     let changes_any = |names: &[&str]| changes.iter().any(|(key, _)| names.contains(&key.as_str()));
-    if !changes_any(&["retention.ms", "retention.bytes", "cleanup.policy"]) {
+    if !changes_any(&DELETING_SETTINGS) {
         return Ok(None);
     }
     // A topic that does not exist is reported as it would be without the question.

@@ -1,7 +1,8 @@
-//! The settings of topics and of groups.
+//! The settings of the cluster, of topics and of groups.
 
 use std::collections::BTreeMap;
 
+use kafka_protocol::ResponseError;
 use kafka_protocol::messages::describe_configs_request::DescribeConfigsResource;
 use kafka_protocol::messages::incremental_alter_configs_request::{
     AlterConfigsResource, AlterableConfig,
@@ -9,11 +10,13 @@ use kafka_protocol::messages::incremental_alter_configs_request::{
 use kafka_protocol::messages::{DescribeConfigsRequest, IncrementalAlterConfigsRequest};
 
 use crate::error::only;
-use crate::{Client, Result, check, text};
+use crate::{Client, Connection, Result, check, text};
 
 const RESOURCE_TOPIC: i8 = 2;
+const RESOURCE_BROKER: i8 = 4;
 const RESOURCE_GROUP: i8 = 32;
 const SOURCE_TOPIC: i8 = 1;
+const SOURCE_CLUSTER: i8 = 3;
 const SOURCE_GROUP: i8 = 8;
 const OPERATION_SET: i8 = 0;
 const OPERATION_DELETE: i8 = 1;
@@ -24,7 +27,7 @@ type Changes = [(String, Option<String>)];
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Setting {
     pub value: Option<String>,
-    /// Set on the topic or the group, rather than inherited.
+    /// Set on the topic, the group or the cluster that was asked about, rather than inherited.
     pub overridden: bool,
 }
 
@@ -35,6 +38,20 @@ impl Client {
 
     pub async fn group_settings(&self, group: &str) -> Result<BTreeMap<String, Setting>> {
         self.describe_settings(RESOURCE_GROUP, group).await
+    }
+
+    /// Every setting that one of the brokers describes.
+    pub async fn cluster_settings(&self) -> Result<BTreeMap<String, Setting>> {
+        self.retry(|| async {
+            let brokers = self.metadata(Some(&[])).await?.brokers;
+            let id = brokers.into_keys().next().ok_or(ResponseError::LeaderNotAvailable)?;
+            describe(&self.broker(id).await?, RESOURCE_BROKER, &id.to_string()).await
+        })
+        .await
+    }
+
+    pub async fn alter_cluster_settings(&self, changes: &Changes, only_check: bool) -> Result<()> {
+        self.change_settings(RESOURCE_BROKER, "", changes, only_check).await
     }
 
     pub async fn alter_settings(&self, topic: &str, changes: &Changes) -> Result<()> {
@@ -51,20 +68,8 @@ impl Client {
     }
 
     async fn describe_settings(&self, kind: i8, name: &str) -> Result<BTreeMap<String, Setting>> {
-        let resource = DescribeConfigsResource::default()
-            .with_resource_type(kind)
-            .with_resource_name(text(name))
-            .with_configuration_keys(None);
-        let request = DescribeConfigsRequest::default().with_resources(vec![resource]);
         self.retry_on_topic(name, || async {
-            let answer = only(self.any_broker().await?.call(&request).await?.results)?;
-            check(answer.error_code, answer.error_message.as_ref())?;
-            let settings = answer.configs.into_iter().map(|setting| {
-                let value = setting.value.map(|value| value.to_string());
-                let overridden = matches!(setting.config_source, SOURCE_TOPIC | SOURCE_GROUP);
-                (setting.name.to_string(), Setting { value, overridden })
-            });
-            Ok(settings.collect())
+            describe(&self.any_broker().await?, kind, name).await
         })
         .await
     }
@@ -99,4 +104,27 @@ impl Client {
         })
         .await
     }
+}
+
+async fn describe(broker: &Connection, kind: i8, name: &str) -> Result<BTreeMap<String, Setting>> {
+    let resource = DescribeConfigsResource::default()
+        .with_resource_type(kind)
+        .with_resource_name(text(name))
+        .with_configuration_keys(None);
+    let request = DescribeConfigsRequest::default().with_resources(vec![resource]);
+    let answer = only(broker.call(&request).await?.results)?;
+    check(answer.error_code, answer.error_message.as_ref())?;
+    let own_source = match kind {
+        RESOURCE_TOPIC => SOURCE_TOPIC,
+        RESOURCE_BROKER => SOURCE_CLUSTER,
+        _ => SOURCE_GROUP,
+    };
+    let settings = answer.configs.into_iter().map(|setting| {
+        let value = setting.value.map(|value| value.to_string());
+        (
+            setting.name.to_string(),
+            Setting { value, overridden: setting.config_source == own_source },
+        )
+    });
+    Ok(settings.collect())
 }

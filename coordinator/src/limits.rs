@@ -10,7 +10,6 @@ pub struct Limits {
     pub session_timeout_ms_max: u64,
     /// How long an empty group waits for more members before its first generation.
     pub initial_rebalance_delay_ms: u64,
-    pub offset_retention_ms: u64,
     pub expiry_check_interval_ms: u64,
     pub offset_metadata_bytes_max: usize,
     pub group_members_max: usize,
@@ -38,7 +37,6 @@ impl Default for Limits {
             session_timeout_ms_min: 6_000,
             session_timeout_ms_max: 1_800_000,
             initial_rebalance_delay_ms: 3_000,
-            offset_retention_ms: 7 * 86_400_000,
             expiry_check_interval_ms: 600_000,
             offset_metadata_bytes_max: 4096,
             group_members_max: 10_000,

@@ -29,6 +29,7 @@ pub enum CatalogErrorKind {
     InvalidSetting,
     NoReassignment,
     Limit,
+    DeletionDisabled,
 }
 
 impl CatalogErrorKind {
@@ -53,6 +54,7 @@ impl CatalogError {
             CatalogErrorKind::InvalidSetting => ResponseError::InvalidConfig,
             CatalogErrorKind::NoReassignment => ResponseError::NoReassignmentInProgress,
             CatalogErrorKind::Limit => ResponseError::PolicyViolation,
+            CatalogErrorKind::DeletionDisabled => ResponseError::TopicDeletionDisabled,
         }
     }
 }

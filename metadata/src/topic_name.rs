@@ -23,8 +23,8 @@ pub fn check(name: &str) -> Result<(), CatalogError> {
 /// Where the nodes' canaries write.
 pub const CANARY: &str = "__esker_canary";
 
-/// Esker does not use Kafka's internal topics. If a user creates one, patterns skip it, as they do
-/// in Kafka.
+/// Esker does not use Kafka's internal topics. They are never created automatically. If a user
+/// creates one, patterns skip it, as they do in Kafka.
 pub fn is_internal(name: &str) -> bool {
     [CANARY, "__consumer_offsets", "__transaction_state", "__share_group_state"].contains(&name)
 }

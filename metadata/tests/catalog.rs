@@ -5,6 +5,7 @@ use esker_metadata::CatalogErrorKind;
 use esker_metadata::catalog::placement::{plan_drain, plan_rebalance};
 use esker_metadata::catalog::*;
 use esker_metadata::settings::Alteration;
+use esker_metadata::topic_name;
 use esker_types::envelope::{pack, unpack};
 use esker_types::{ClusterId, NodeId, PartitionId, RaftGroup, TopicId};
 use uuid::Uuid;
@@ -290,6 +291,7 @@ fn a_reader_follows_another_clusters_topics_and_deletes_nothing() {
         topics: source.topics.clone(),
         node: NodeId(id),
         access: source.access.clone(),
+        settings: source.cluster_overrides.clone(),
     };
     (1..=3).for_each(|number| drop(source.apply(create(number, 2, 3)).unwrap()));
     reader.apply(follow(&source, 1)).unwrap();
@@ -297,6 +299,7 @@ fn a_reader_follows_another_clusters_topics_and_deletes_nothing() {
     reader.apply(follow(&source, 1)).unwrap();
     assert_eq!(reader, before, "nothing is new");
 
+    source.apply(set_cluster(&[("log.retention.ms", "5")])).unwrap();
     source.apply(Command::DeleteTopic(topic(1))).unwrap();
     source.apply(create_as(4, "t.1", Layout::Assigned(vec![ids(&[2])]))).unwrap();
     source.apply(Command::AddPartitions { topic: topic(2), total: 5, assignment: None }).unwrap();
@@ -304,9 +307,81 @@ fn a_reader_follows_another_clusters_topics_and_deletes_nothing() {
     let topics: Vec<_> = reader.topics.iter().map(|it| (it.id, it.partitions.len())).collect();
     assert_eq!(topics, [(topic(4), 1), (topic(2), 5), (topic(3), 2)]);
     assert!(reader.placements().all(|(_, placement)| placement.replicas == ids(&[1])));
+    assert_eq!(reader.cluster_overrides.get("log.retention.ms"), Some("5"));
     assert!(reader.deleted.is_empty(), "a tombstone would have the source's objects deleted");
     assert_eq!(
         reader.check(&follow(&source, 2)).unwrap_err().reason,
         CatalogErrorKind::UnknownNode
     );
+}
+
+fn set_cluster(pairs: &[(&str, &str)]) -> Command {
+    let alterations = pairs.iter().map(|(name, value)| Alteration::set(name, Some(value)));
+    Command::AlterClusterSettings { replace: false, alterations: alterations.collect() }
+}
+
+fn set_topic(number: u128, name: &str, value: &str) -> Command {
+    let alterations = vec![Alteration::set(name, Some(value))];
+    Command::AlterSettings { topic: topic(number), replace: false, alterations }
+}
+
+#[test]
+fn topics_inherit_the_clusters_settings_unless_they_have_their_own() {
+    let mut catalog = cluster(3, 0);
+    let spread = Layout::Spread { partitions: -1, replication_factor: -1 };
+    catalog.apply(create(1, -1, -1)).unwrap();
+    let settings =
+        [("log.retention.ms", "5"), ("num.partitions", "4"), ("default.replication.factor", "2")];
+    catalog.apply(set_cluster(&settings)).unwrap();
+    let created = [create(2, -1, -1), create(3, 1, 1), create_as(4, topic_name::CANARY, spread)];
+    let shapes = created.map(|command| match catalog.apply(command).unwrap() {
+        Applied::TopicCreated { partitions, replication_factor } => {
+            (partitions, replication_factor)
+        }
+        other => panic!("{other:?}"),
+    });
+    assert_eq!(shapes, [(4, 2), (1, 1), (1, 3)]);
+
+    catalog.apply(set_topic(3, "retention.ms", "9")).unwrap();
+    let identity = catalog.identity.unwrap();
+    let restored = catalog.restored(identity, NodeId(1), node(8, None));
+    for catalog in [unpack(&pack(&catalog)).unwrap(), restored] {
+        let retention = |number| catalog.settings(catalog.topics.by_id(topic(number)).unwrap());
+        let kept = [1, 2, 3, 4].map(|number| retention(number).retention_ms.unwrap());
+        assert_eq!(kept, [5, 5, 9, 604_800_000]);
+    }
+}
+
+#[test]
+fn a_topic_is_known_to_be_tiered_once_the_clusters_default_tiers_it() {
+    let mut catalog = cluster(1, 0);
+    let is_tiered = |catalog: &Catalog| catalog.topics.by_id(topic(1)).unwrap().tiered_ever;
+    let tiering = |value| set_cluster(&[("log.remote.storage.enable", value)]);
+    assert!(catalog.check(&tiering("true")).unwrap_err().message.contains("object store"));
+    for command in [tiering("false"), create(1, 1, 1), Command::AttachStore] {
+        catalog.apply(command).unwrap();
+    }
+    assert!(!is_tiered(&catalog));
+    catalog.apply(Command::AlterClusterSettings { replace: true, alterations: vec![] }).unwrap();
+    assert!(is_tiered(&catalog));
+}
+
+#[test]
+fn a_bad_cluster_setting_is_told_why() {
+    let mut catalog = cluster(1, 0);
+    catalog.apply(create(1, 1, 1)).unwrap();
+    catalog.apply(set_topic(1, "max.compaction.lag.ms", "5")).unwrap();
+    for (name, value, cause) in [
+        ("retention.ms", "1", "Did you mean log.retention.ms?"),
+        ("num.partition", "1", "Did you mean num.partitions?"),
+        ("log.retention.hours", "1", "use log.retention.ms"),
+        ("log.mirror.enable", "true", "not a cluster setting"),
+        ("num.partitions", "0", "at least 1"),
+        ("log.segment.bytes", "1", "for configuration log.segment.bytes"),
+        ("ssl.principal.mapping.rules", "RULE:(/x/", "can't be used"),
+        ("log.cleaner.min.compaction.lag.ms", "6", "In topic t.1, min.compaction.lag.ms exceeds"),
+    ] {
+        let message = catalog.check(&set_cluster(&[(name, value)])).unwrap_err().message;
+        assert!(message.contains(cause), "{message}");
+    }
 }

@@ -1,18 +1,25 @@
-use esker_metadata::settings::{Alteration, Operation, Overrides, TimestampType};
+use esker_metadata::settings::{Alteration, Defaults, Operation, Overrides, TimestampType};
 use esker_metadata::topic_name;
 
 fn set(pairs: &[(&str, &str)]) -> Result<Overrides, String> {
     let list: Vec<_> = pairs.iter().map(|(name, to)| Alteration::set(name, Some(to))).collect();
-    Overrides::default().altered(&list, true).map_err(|error| error.message)
+    Overrides::default().altered(&list, Defaults::built_in(true)).map_err(|error| error.message)
 }
 
 #[test]
 fn what_is_described_can_be_set_and_changes_nothing() {
     let none = Overrides::default();
-    let described: Vec<_> = none.describe(true).map(|it| (it.setting.name, it.value)).collect();
-    assert_eq!(set(&described).unwrap().resolve(true), none.resolve(true));
-    assert_eq!(none.resolve(true).local_retention_ms, Some(86_400_000));
-    assert!(none.resolve(true).remote_storage && !none.resolve(false).remote_storage);
+    let described: Vec<_> =
+        none.describe(Defaults::built_in(true)).map(|it| (it.name, it.in_force().value)).collect();
+    assert_eq!(
+        set(&described).unwrap().resolve(Defaults::built_in(true)),
+        none.resolve(Defaults::built_in(true))
+    );
+    assert_eq!(none.resolve(Defaults::built_in(true)).local_retention_ms, Some(86_400_000));
+    assert!(
+        none.resolve(Defaults::built_in(true)).remote_storage
+            && !none.resolve(Defaults::built_in(false)).remote_storage
+    );
 }
 
 #[test]
@@ -26,7 +33,7 @@ fn values_are_read_as_kafka_reads_them() {
         ("cleanup.policy", " delete, delete"),
         ("message.timestamp.type", "LogAppendTime"),
     ]);
-    let settings = overrides.as_ref().unwrap().resolve(true);
+    let settings = overrides.as_ref().unwrap().resolve(Defaults::built_in(true));
     assert_eq!((settings.retention_ms, settings.local_retention_ms), (Some(5000), Some(5000)));
     assert_eq!((settings.retention_bytes, settings.local_retention_bytes), (Some(77), None));
     assert!(settings.write_caching);
@@ -58,14 +65,25 @@ fn a_refusal_says_what_to_do() {
     let too_long = set(&[("leader.replication.throttled.replicas", &many)]).unwrap_err();
     assert!(too_long.contains("at most 32767 bytes"), "{too_long}");
     let tiered = [Alteration::set("remote.storage.enable", Some("True"))];
-    assert!(Overrides::default().altered(&tiered, false).unwrap_err().message.contains("store"));
+    assert!(
+        Overrides::default()
+            .altered(&tiered, Defaults::built_in(false))
+            .unwrap_err()
+            .message
+            .contains("store")
+    );
 }
 
 #[test]
 fn settings_alter_one_at_a_time() {
     let start = set(&[("segment.ms", "9")]).unwrap();
     let alter = |operation, name, value| {
-        start.altered(&[Alteration { operation, ..Alteration::set(name, value) }], true).ok()
+        start
+            .altered(
+                &[Alteration { operation, ..Alteration::set(name, value) }],
+                Defaults::built_in(true),
+            )
+            .ok()
     };
     assert_eq!(alter(Operation::Delete, "segment.ms", None), Some(Overrides::default()));
     let throttle = "leader.replication.throttled.replicas";
@@ -75,7 +93,7 @@ fn settings_alter_one_at_a_time() {
     assert_eq!(alter(Operation::Subtract, "cleanup.policy", Some("compact")), both);
     assert_eq!(alter(Operation::Append, "cleanup.policy", Some("shred")), None);
     let kept_for_ever = alter(Operation::Subtract, "cleanup.policy", Some("delete")).unwrap();
-    assert_eq!(kept_for_ever.resolve(true).retention_ms, None);
+    assert_eq!(kept_for_ever.resolve(Defaults::built_in(true)).retention_ms, None);
     assert_eq!(alter(Operation::Append, "segment.ms", Some("1")), None);
     assert_eq!(alter(Operation::Set, "segment.ms", None), None);
     assert_eq!(alter(Operation::Delete, "segment.sm", None).as_ref(), Some(&start));

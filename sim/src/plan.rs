@@ -153,6 +153,7 @@ impl Plan {
         }
         plan.topics =
             (0..pick(&[1, 1, 1, 2])).map(|index| plan.topic(format!("t{index}"))).collect();
+        plan.topics[0].inherits_settings = draws_faults && chance(30);
         if plan.rollback == Rollback::EveryNode && plan.keeps_every_record() && chance(50) {
             (plan.rollback, plan.restore) = (Rollback::EveryNodeWithoutRoots, Restore::Never);
         }
@@ -168,16 +169,21 @@ impl Plan {
         !self.faults.contains(&Fault::Truncate) && !self.topics.iter().any(expires)
     }
 
+    /// What the topics of transactions, tables and queues are based on.
+    fn model_topic(&self) -> Topic {
+        Topic { inherits_settings: false, ..self.topics[0].clone() }
+    }
+
     /// The topic that transactions write to, which keeps every record.
     pub fn transaction_topic(&self) -> Option<Topic> {
         let (name, partitions) =
             (transactions::TOPIC.to_owned(), transactions::PARTITIONS.len() as i32);
-        let like = self.topics.first().filter(|_| self.has_transactions)?.clone();
+        let like = self.has_transactions.then(|| self.model_topic())?;
         Some(Topic { name, partitions, retention_ms: None, retention_bytes: None, ..like })
     }
 
     pub fn table(&self) -> Option<Topic> {
-        let like = self.topics.first().filter(|_| self.has_table)?.clone();
+        let like = self.has_table.then(|| self.model_topic())?;
         Some(Topic { name: table::TOPIC.to_owned(), partitions: 1, is_compacted: true, ..like })
     }
 
@@ -192,7 +198,7 @@ impl Plan {
             has_append_time: false,
             retention_ms: None,
             retention_bytes: None,
-            ..self.topics[0].clone()
+            ..self.model_topic()
         })
     }
 
@@ -227,6 +233,7 @@ impl Plan {
             local_retention_ms: pick(&[1, 1, 3000, 1 << 30]),
             retention_ms: (retention == 0).then(|| in_range(2000..=10_000)),
             retention_bytes: (retention == 1).then(|| in_range(500..=10_000)),
+            inherits_settings: false,
         }
     }
 }

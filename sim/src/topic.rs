@@ -17,6 +17,8 @@ pub struct Topic {
     pub local_retention_ms: u64,
     pub retention_ms: Option<u64>,
     pub retention_bytes: Option<u64>,
+    /// Its settings are given to the cluster, and not to the topic.
+    pub inherits_settings: bool,
 }
 
 impl Topic {

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use esker_client::{Client, Error, NewTopic, OffsetQuery, Offsets, Setting};
-use esker_metadata::settings::{Alteration, Overrides};
+use esker_metadata::settings::{Alteration, Defaults, Overrides};
 use kafka_protocol::ResponseError::{InvalidPartitions, TopicAlreadyExists};
 use tokio::time::{Instant, sleep};
 
@@ -181,7 +181,8 @@ fn wanted(
         let is_own = is_about_tiers || key.ends_with(".throttled.replicas");
         let is_wanted = !is_own && (overridden || DECISIVE.contains(&key.as_str()));
         let Some(value) = value.filter(|_| is_wanted) else { continue };
-        match Overrides::default().altered(&[Alteration::set(&key, Some(&value))], true) {
+        let alteration = Alteration::set(&key, Some(&value));
+        match Overrides::default().altered(&[alteration], Defaults::built_in(true)) {
             Ok(plain) => wanted.extend(plain.iter().map(|(key, value)| (key.into(), value.into()))),
             Err(refusal) => {
                 report_once(reported, format!("Topic {topic}: skipped {key}={value}. {refusal}"))

@@ -18,13 +18,14 @@ pub(crate) fn expire(group: &Group, context: &mut Context) {
         Phase::Empty | Phase::Stable => i64::MIN,
         Phase::Joining | Phase::Syncing => return,
     };
+    let retention_ms = context.catalog.cluster_overrides.offsets_retention_ms();
     let expired = record.offsets.iter().filter(|(id, committed)| {
         let Some(topic) = context.catalog.topics.by_id(id.topic) else { return true };
         let expires_wall_ms = match committed.retention_ms {
             Some(chosen_ms) => committed.wall_ms.saturating_add_unsigned(chosen_ms),
             None => {
                 let used_wall_ms = committed.wall_ms.max(emptied_wall_ms);
-                used_wall_ms.saturating_add_unsigned(context.limits.offset_retention_ms)
+                used_wall_ms.saturating_add_unsigned(retention_ms)
             }
         };
         expires_wall_ms <= context.now.expiry_ms && !subscribed.contains(topic.name.as_str())

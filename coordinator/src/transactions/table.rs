@@ -19,7 +19,6 @@ use crate::step::{Context, Now, Ticket};
 use crate::wire::require;
 
 /// Kafka's `transaction.max.timeout.ms` and `transactional.id.expiration.ms`.
-const TIMEOUT_MS_MAX: u64 = 900_000;
 const IDLE_MS_MAX: u64 = 7 * 86_400_000;
 /// How long a request waits for its producer's last transaction to end, before it is told to retry.
 const PARKING_MS_MAX: u64 = 2_000;
@@ -89,8 +88,9 @@ impl Transactions {
         require(request.id().is_none_or(is_named), ResponseError::InvalidRequest)?;
         match *request {
             TransactionRequest::Init { ref id, timeout_ms, known, spare_id } => {
+                let timeout_ms_max = context.catalog.cluster_overrides.transaction_timeout_ms_max();
                 let timeout_ms = u64::try_from(timeout_ms).ok();
-                let timeout_ms = timeout_ms.filter(|ms| (1..=TIMEOUT_MS_MAX).contains(ms));
+                let timeout_ms = timeout_ms.filter(|ms| (1..=timeout_ms_max).contains(ms));
                 let timeout_ms = timeout_ms.ok_or(ResponseError::InvalidTransactionTimeout)?;
                 self.init(context, id, timeout_ms, known, spare_id)
                     .map(TransactionResponse::Producer)

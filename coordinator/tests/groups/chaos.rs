@@ -17,9 +17,9 @@ fn every_ticket_is_answered_once_and_everything_is_forgotten_in_the_end() {
             initial_rebalance_delay_ms: seed % 2 * 3_000,
             group_members_max: 5,
             shard_bytes_max: if seed % 5 == 0 { 300 } else { 1 << 20 },
-            offset_retention_ms: 100_000,
             ..Limits::default()
         });
+        shard.keep_offsets_for("2");
         let mut known = vec![JoinGroupResponse::default()];
         for _ in 0..300 {
             let member = &known[known.len() - 1 - random.usize(..known.len().min(4))];

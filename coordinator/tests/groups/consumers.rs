@@ -175,7 +175,8 @@ fn limits_turn_a_newcomer_away_and_leave_the_rest_alone() {
 
 #[test]
 fn offsets_outlast_their_retention_only_while_they_are_read() {
-    let mut shard = start(Limits { offset_retention_ms: 1_000_000, ..Limits::default() });
+    let mut shard = start(Limits::default());
+    shard.keep_offsets_for("17");
     let mut member = consumer("m");
     member.step(&mut shard);
     member.commit(&mut shard, 0);

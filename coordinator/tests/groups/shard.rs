@@ -7,6 +7,7 @@ use bytes::{Bytes, BytesMut};
 use esker_coordinator::transactions::Ending;
 use esker_coordinator::*;
 use esker_metadata::catalog::{Catalog, Command, Identity, Layout, Node};
+use esker_metadata::settings::{Alteration, OFFSETS_RETENTION};
 use esker_types::envelope::{pack, unpack};
 use esker_types::{ClusterId, NodeId, TopicId};
 use kafka_protocol::ResponseError;
@@ -117,12 +118,17 @@ impl Shard {
             rack: None,
             peer_address: None,
             listeners: [].into(),
-            feature_level: Default::default(),
+            feature_level: esker_metadata::catalog::FeatureLevel::LATEST,
         };
         shard.catalog.apply(Command::Found { identity, id: NodeId(1), node }).unwrap();
         shard.create_topic(1, "a");
         shard.create_topic(2, "b");
         shard
+    }
+
+    pub fn keep_offsets_for(&mut self, minutes: &str) {
+        let alterations = vec![Alteration::set(OFFSETS_RETENTION, Some(minutes))];
+        self.catalog.apply(Command::AlterClusterSettings { replace: false, alterations }).unwrap();
     }
 
     pub fn create_topic(&mut self, number: u128, name: &str) {

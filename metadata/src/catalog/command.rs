@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Identity, Node, Topics};
 use crate::CatalogError;
-use crate::settings::Alteration;
+use crate::settings::{Alteration, ClusterOverrides};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Command {
@@ -85,12 +85,18 @@ pub enum Command {
         /// The other cluster's users, ACLs and quotas.
         #[serde(default, skip_serializing_if = "Access::is_empty")]
         access: Access,
+        #[serde(default, skip_serializing_if = "ClusterOverrides::is_empty")]
+        settings: ClusterOverrides,
     },
     Access(Change),
     /// Decides a command under the limits of the node that received it, in place of the defaults.
     Within {
         limits: Limits,
         command: Box<Command>,
+    },
+    AlterClusterSettings {
+        replace: bool,
+        alterations: Vec<Alteration>,
     },
 }
 
@@ -111,7 +117,7 @@ impl Default for Limits {
 /// Where a new topic's partitions go.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Layout {
-    /// -1 asks for the default: one partition; three replicas, or as many as there are nodes.
+    /// -1 asks for the cluster's default.
     Spread { partitions: i32, replication_factor: i16 },
     /// The replicas of each partition, by index.
     Assigned(Vec<Vec<NodeId>>),

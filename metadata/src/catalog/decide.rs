@@ -4,6 +4,7 @@ use esker_access::Change;
 use esker_types::NodeId;
 
 use super::{Applied, Catalog, Command, Edit, Edits, Identity, Rules};
+use crate::settings::Defaults;
 use crate::{CatalogError, CatalogErrorKind};
 
 impl Catalog {
@@ -46,7 +47,7 @@ impl Catalog {
             (Command::CreateTopic { id, name, layout, settings }, _) => {
                 return self.create_topic(*id, name, layout, settings, rules);
             }
-            (Command::DeleteTopic(id), _) => vec![Edit::DeleteTopic(self.topic(*id)?.id)],
+            (Command::DeleteTopic(id), _) => self.delete_topic(*id)?,
             (Command::ForgetDeleted(id), _) => {
                 Vec::from_iter(self.deleted.contains_key(id).then_some(Edit::ForgetDeleted(*id)))
             }
@@ -71,7 +72,12 @@ impl Catalog {
             (Command::Within { limits, command }, _) => {
                 return self.decide(command, Rules { limits: *limits, ..rules });
             }
-            (Command::Follow { topics, node, access }, _) => self.follow(topics, access, *node)?,
+            (Command::Follow { topics, node, access, settings }, _) => {
+                self.follow(topics, access, settings, *node)?
+            }
+            (Command::AlterClusterSettings { replace, alterations }, _) => {
+                self.alter_cluster_settings(*replace, alterations)?
+            }
             (Command::Access(change), _) => self.change_access(change)?,
         };
         Ok((Applied::Done, edits))
@@ -107,7 +113,10 @@ impl Catalog {
         if identity.has_store {
             return Vec::new();
         }
-        let now_tiered = self.topics.iter().filter(|it| it.overrides.resolve(true).remote_storage);
+        let now_tiered = self.topics.iter().filter(|topic| {
+            let defaults = Defaults { has_store: true, ..self.defaults_for(&topic.name) };
+            topic.overrides.resolve(defaults).remote_storage
+        });
         let mut edits = vec![Edit::Identify(Identity { has_store: true, ..identity })];
         edits.extend(now_tiered.map(|topic| Edit::Configure {
             topic: topic.id,

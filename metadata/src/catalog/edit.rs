@@ -11,7 +11,7 @@ use esker_types::{NodeId, RaftGroup, TopicId};
 use serde::{Deserialize, Serialize};
 
 use super::{Catalog, FeatureLevel, Identity, Node, Placement, Tombstone, Topic, WriterId};
-use crate::settings::{GroupOverrides, Overrides};
+use crate::settings::{ClusterOverrides, GroupOverrides, Overrides};
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) enum Edit {
@@ -36,6 +36,7 @@ pub(super) enum Edit {
     ReplaceAccess(Access),
     /// Comes with the first change that a process makes after another process has made one.
     ChangeWriter(WriterId),
+    ConfigureCluster(ClusterOverrides),
 }
 
 pub(super) type Edits = Vec<Edit>;
@@ -89,6 +90,7 @@ impl Catalog {
             // The catalog's own members follow from its nodes.
             Edit::Place(RaftGroup::Catalog, _) => {}
             Edit::ChangeWriter(writer) => self.history.push(self.version, writer),
+            Edit::ConfigureCluster(overrides) => self.cluster_overrides = overrides,
             Edit::NextProducerId(next) => self.next_producer_id = next,
             Edit::Access(edit) => self.access.apply(edit),
             Edit::ReplaceAccess(access) => self.access = access,

@@ -1,4 +1,4 @@
-//! Replaying the entries of the first release, b122445. Nothing in this file may change.
+//! Replaying the entries of the first release, b122445. The rules in this file never change.
 //!
 //! That release logged each command, even one that it went on to refuse, and every replica decided
 //! it. A replay must decide it the same way. This file holds that release's rules for settings.
@@ -107,8 +107,8 @@ impl Catalog {
     pub(super) fn replay_first_release(&mut self, command: &Command) {
         let rules = Rules {
             limits: Limits { topics_max: 100_000, partitions_max: 100_000 },
-            alter_topic: |old, alterations, has_store| {
-                alter_topic(old, alterations, has_store).ok_or_else(error)
+            alter_topic: |old, alterations, defaults| {
+                alter_topic(old, alterations, defaults.has_store).ok_or_else(error)
             },
             alter_group,
         };

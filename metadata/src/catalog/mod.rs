@@ -4,6 +4,7 @@
 //! command changes nothing, and a dry run is the same code as the real one. The log carries the
 //! edits, so replicas of different releases reach the same catalog.
 
+mod cluster_commands;
 mod command;
 mod decide;
 mod edit;
@@ -31,7 +32,9 @@ pub use history::{History, WriterId};
 pub use replicas::Placement;
 use rules::Rules;
 pub use state::{
-    Catalog, GROUP_ID_BYTES_MAX, Identity, NODES_MAX, Node, REPLICAS_DEFAULT, REPLICAS_MAX, SHARDS,
-    Tombstone, shard_of,
+    Catalog, GROUP_ID_BYTES_MAX, Identity, NODES_MAX, Node, REPLICAS_DEFAULT, SHARDS, Tombstone,
+    shard_of,
 };
 pub use topics::{Load, Topic, Topics};
+
+pub use crate::settings::REPLICAS_MAX;

@@ -8,6 +8,7 @@ use esker_types::NodeId;
 use super::topic_commands::width;
 use super::{Catalog, Edit, Edits, Identity, Node, Placement, SHARDS, Topic, Topics};
 use crate::CatalogError;
+use crate::settings::ClusterOverrides;
 
 /// How far a restore advances the version and the next producer id. The old cluster may have kept
 /// running after it last published its catalog.
@@ -36,6 +37,7 @@ impl Catalog {
             access: self.access.clone(),
             feature_level: self.feature_level,
             history: self.history.clone(),
+            cluster_overrides: self.cluster_overrides.clone(),
             next_producer_id: self.next_producer_id.saturating_add(RESTORE_GAP.into()),
         }
     }
@@ -44,6 +46,7 @@ impl Catalog {
         &self,
         topics: &Topics,
         access: &Access,
+        settings: &ClusterOverrides,
         node: NodeId,
     ) -> Result<Edits, CatalogError> {
         self.node(node)?;
@@ -55,7 +58,9 @@ impl Catalog {
         let dropped = stale.map(|old| Edit::DropTopic(old.id));
         let added = fresh.map(|new| Edit::AddTopic(Topic::clone(new)));
         let access = (*access != self.access).then(|| Edit::ReplaceAccess(access.clone()));
-        Ok(dropped.chain(added).chain(access).collect())
+        let settings =
+            (*settings != self.cluster_overrides).then(|| Edit::ConfigureCluster(settings.clone()));
+        Ok(dropped.chain(added).chain(access).chain(settings).collect())
     }
 }
 

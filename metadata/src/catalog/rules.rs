@@ -2,15 +2,14 @@
 
 use super::Limits;
 use crate::CatalogError;
-use crate::settings::{Alteration, GroupOverrides, Overrides};
+use crate::settings::{Alteration, Defaults, GroupOverrides, Overrides};
 
 /// The rules by which commands are decided. An entry of the first release is replayed by that
 /// release's rules.
 #[derive(Clone, Copy)]
 pub(super) struct Rules {
     pub limits: Limits,
-    /// The last argument says whether the cluster has a store.
-    pub alter_topic: fn(&Overrides, &[Alteration], bool) -> Result<Overrides, CatalogError>,
+    pub alter_topic: fn(&Overrides, &[Alteration], Defaults) -> Result<Overrides, CatalogError>,
     pub alter_group: fn(GroupOverrides, &[Alteration]) -> Result<GroupOverrides, CatalogError>,
 }
 

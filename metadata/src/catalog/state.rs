@@ -8,7 +8,8 @@ use esker_types::{ClusterId, NodeId, PartitionId, RaftGroup, TopicId};
 use serde::{Deserialize, Serialize};
 
 use super::{FeatureLevel, History, Placement, Topic, Topics};
-use crate::settings::{GroupOverrides, TopicSettings};
+use crate::settings::{ClusterOverrides, Defaults, GroupOverrides, TopicSettings};
+use crate::topic_name::CANARY;
 
 /// How many Raft groups hold consumer groups.
 pub const SHARDS: u16 = 4;
@@ -16,8 +17,6 @@ pub const SHARDS: u16 = 4;
 /// The longest id of a consumer group or a queue.
 pub const GROUP_ID_BYTES_MAX: usize = 1024;
 pub const NODES_MAX: usize = 256;
-
-pub const REPLICAS_MAX: usize = 9;
 
 pub const REPLICAS_DEFAULT: usize = 3;
 
@@ -47,6 +46,8 @@ pub struct Catalog {
     pub feature_level: FeatureLevel,
     #[serde(default, skip_serializing_if = "History::is_empty")]
     pub history: History,
+    #[serde(default, skip_serializing_if = "ClusterOverrides::is_empty")]
+    pub cluster_overrides: ClusterOverrides,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -96,7 +97,16 @@ impl Catalog {
     }
 
     pub fn settings(&self, topic: &Topic) -> TopicSettings {
-        topic.overrides.resolve(self.has_store())
+        topic.overrides.resolve(self.defaults_for(&topic.name))
+    }
+
+    pub fn defaults(&self) -> Defaults<'_> {
+        Defaults { has_store: self.has_store(), cluster: Some(&self.cluster_overrides) }
+    }
+
+    /// The canary's topic takes no defaults from the cluster, because some would refuse its records.
+    pub fn defaults_for(&self, topic: &str) -> Defaults<'_> {
+        if topic == CANARY { Defaults::built_in(self.has_store()) } else { self.defaults() }
     }
 
     pub fn is_mirrored(&self, id: TopicId) -> bool {

@@ -1,11 +1,11 @@
-//! Creating topics, growing them and altering their settings.
+//! Creating topics, deleting them, growing them and altering their settings.
 
 use esker_types::{NodeId, NodeOption, PartitionId, RaftGroup, TopicId};
 
 use super::{
     Applied, Catalog, Edit, Edits, Layout, Limits, Placement, REPLICAS_MAX, Rules, Topic, placement,
 };
-use crate::settings::{Alteration, Overrides};
+use crate::settings::{Alteration, Defaults, Overrides};
 use crate::{CatalogError, CatalogErrorKind, topic_name};
 
 impl Catalog {
@@ -31,7 +31,9 @@ impl Catalog {
             return Ok((created(topic), Vec::new()));
         }
         self.check_vacant(id, name, limits)?;
-        let overrides = alter_topic(&Overrides::default(), settings, self.has_store())?;
+        let defaults = self.defaults_for(name);
+        let overrides = alter_topic(&Overrides::default(), settings, defaults)?;
+        let layout = &with_cluster_defaults(layout, defaults);
         let partitions = match *layout {
             Layout::Assigned(ref assignment) => {
                 self.assigned(assignment, assignment.first().map_or(0, Vec::len), limits)?
@@ -48,13 +50,21 @@ impl Catalog {
         let topic = Topic {
             id,
             name: name.to_owned(),
-            tiered_ever: overrides.resolve(self.has_store()).remote_storage,
+            tiered_ever: overrides.resolve(defaults).remote_storage,
             overrides,
             default_replication: matches!(layout, Layout::Spread { replication_factor: -1, .. }),
             restored_width: None,
             partitions,
         };
         Ok((created(&topic), vec![Edit::AddTopic(topic)]))
+    }
+
+    pub(super) fn delete_topic(&self, id: TopicId) -> Result<Edits, CatalogError> {
+        if !self.cluster_overrides.deletes_topics() {
+            return Err(CatalogErrorKind::DeletionDisabled
+                .because("Topic deletion is disabled, by the setting delete.topic.enable."));
+        }
+        Ok(vec![Edit::DeleteTopic(self.topic(id)?.id)])
     }
 
     pub(super) fn alter_settings(
@@ -65,11 +75,12 @@ impl Catalog {
         Rules { alter_topic, .. }: Rules,
     ) -> Result<Edits, CatalogError> {
         let start = if replace { &Overrides::default() } else { &topic.overrides };
-        let overrides = alter_topic(start, alterations, self.has_store())?;
+        let defaults = self.defaults_for(&topic.name);
+        let overrides = alter_topic(start, alterations, defaults)?;
         if overrides == topic.overrides {
             return Ok(Vec::new());
         }
-        let tiered_ever = topic.tiered_ever || overrides.resolve(self.has_store()).remote_storage;
+        let tiered_ever = topic.tiered_ever || overrides.resolve(defaults).remote_storage;
         Ok(vec![Edit::Configure { topic: topic.id, overrides, tiered_ever }])
     }
 
@@ -203,6 +214,22 @@ impl Catalog {
         let founders = replicas.iter().map(|id| (*id, self.nodes[id].incarnation)).collect();
         Placement { founders, ..Placement::settled(replicas) }
     }
+}
+
+/// Replaces each -1 that the cluster has a setting for.
+fn with_cluster_defaults(layout: &Layout, defaults: Defaults) -> Layout {
+    let mut layout = layout.clone();
+    if let (Layout::Spread { partitions, replication_factor }, Some(cluster)) =
+        (&mut layout, defaults.cluster)
+    {
+        if *partitions == -1 {
+            *partitions = cluster.default_partitions();
+        }
+        if *replication_factor == -1 {
+            *replication_factor = cluster.default_replication_factor().unwrap_or(-1);
+        }
+    }
+    layout
 }
 
 /// As in Kafka, a topic's replication factor is that of its first partition.

@@ -1,43 +1,19 @@
 //! The settings that were given for a topic: altering, describing and resolving them.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
-use esker_types::NodeOption;
 use serde::{Deserialize, Serialize};
 
+use super::altering::alter;
 use super::inert::INTERNAL_SEGMENT_BYTES;
-use super::parse::items;
-use super::table::REMOTE_STORAGE;
-use super::{Alteration, ConfigType, Operation, SETTINGS, Setting, TopicSettings};
+use super::{Alteration, Defaults, Described, Layer, SETTINGS, Setting, Source, TopicSettings};
+use crate::CatalogError;
 use crate::error::invalid_setting;
-use crate::{CatalogError, CatalogErrorKind};
-
-/// Kafka's limit, which keeps a value within what every version of DescribeConfigs can carry.
-const VALUE_BYTES_MAX: usize = i16::MAX as usize;
 
 /// The settings that were given for a topic, checked and in their plainest spelling.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(transparent)]
 pub struct Overrides(BTreeMap<String, String>);
-
-/// One row of DescribeConfigs.
-#[derive(Clone, Copy, Debug)]
-pub struct Described<'a> {
-    pub setting: &'static Setting,
-    pub value: &'a str,
-    pub default: &'static str,
-    pub overridden: bool,
-}
-
-impl Described<'_> {
-    pub const SOURCE_TOPIC: i8 = 1;
-    pub const SOURCE_DEFAULT: i8 = 5;
-
-    /// Kafka's `config_source`.
-    pub fn source(&self) -> i8 {
-        if self.overridden { Self::SOURCE_TOPIC } else { Self::SOURCE_DEFAULT }
-    }
-}
 
 impl From<BTreeMap<String, String>> for Overrides {
     fn from(given: BTreeMap<String, String>) -> Self {
@@ -50,30 +26,27 @@ impl Overrides {
         self.0.iter().map(|(name, value)| (name.as_str(), value.as_str()))
     }
 
-    /// Every setting with the value in force.
-    pub fn describe(&self, has_store: bool) -> impl Iterator<Item = Described<'_>> {
+    /// Every setting with its values.
+    pub fn describe<'a>(&'a self, defaults: Defaults<'a>) -> impl Iterator<Item = Described<'a>> {
         let is_shown = |setting: &&Setting| {
             setting.name != INTERNAL_SEGMENT_BYTES || self.0.contains_key(setting.name)
         };
         Setting::all().filter(is_shown).map(move |setting| {
-            let given = self.0.get(setting.name).map(String::as_str);
-            let default = setting.default(has_store);
-            Described {
-                setting,
-                value: given.unwrap_or(default),
-                default,
-                overridden: given.is_some(),
-            }
+            let name = setting.name;
+            let given = self.0.get(name).map(|value| Layer { name, value, source: Source::Topic });
+            let default_name = setting.broker_name().unwrap_or(name);
+            Described::new(name, setting, given, defaults.layers(default_name, setting))
         })
     }
 
-    pub fn resolve(&self, has_store: bool) -> TopicSettings {
+    pub fn resolve(&self, defaults: Defaults) -> TopicSettings {
         let mut settings = TopicSettings::default();
         for setting in SETTINGS {
-            let default = setting.default(has_store);
-            let value = self.0.get(setting.name).map_or(default, String::as_str);
-            // A value that only a later release understands leaves the default in force.
+            let value =
+                self.0.get(setting.name).map_or_else(|| defaults.of(setting), String::as_str);
+            // A value that only a later release understands leaves the built-in default in force.
             if setting.read(value, &mut settings).is_err() {
+                let default = setting.default(defaults.has_store);
                 setting.read(default, &mut settings).expect("defaults are within their bounds");
             }
         }
@@ -84,66 +57,21 @@ impl Overrides {
     pub fn altered(
         &self,
         alterations: &[Alteration],
-        has_store: bool,
+        defaults: Defaults,
     ) -> Result<Self, CatalogError> {
-        let mut altered = self.0.clone();
-        let mut seen = BTreeSet::new();
-        for Alteration { name, operation, value } in alterations {
-            if !seen.insert(name) {
-                return Err(CatalogErrorKind::InvalidRequest
-                    .because(format!("{name:.100} is given twice.")));
-            }
-            // Kafka accepts this for any name. MirrorMaker relies on that: it deletes every setting
-            // that has its default at the source, whichever version the source runs.
-            if *operation == Operation::Delete {
-                altered.remove(name);
-                continue;
-            }
-            let setting = Setting::named(name)?;
-            let current = altered.get(name).map_or(setting.default(has_store), String::as_str);
-            let value = match (operation, value) {
-                (Operation::Delete, _) => continue,
-                (_, None) => {
-                    return Err(invalid_setting(format!("{name} needs a value, not null.")));
-                }
-                (Operation::Set, Some(value)) => value.clone(),
-                _ if setting.config_type != ConfigType::List => {
-                    return Err(invalid_setting(format!(
-                        "Can't append to or subtract from {name}, because it is not a list."
-                    )));
-                }
-                (Operation::Append, Some(value)) => format!("{current},{value}"),
-                (Operation::Subtract, Some(value)) => {
-                    let kept = items(current).filter(|item| items(value).all(|it| it != *item));
-                    kept.collect::<Vec<_>>().join(",")
-                }
-            };
-            let value = setting.read(&value, &mut TopicSettings::default()).map_err(|rule| {
-                invalid_setting(format!(
-                    "Invalid value {value:.100} for configuration {name}: {rule}."
-                ))
-            })?;
-            if value.len() > VALUE_BYTES_MAX {
-                return Err(invalid_setting(format!(
-                    "{name} may have at most {VALUE_BYTES_MAX} bytes."
-                )));
-            }
-            if name == REMOTE_STORAGE && value == "true" && !has_store {
-                return Err(invalid_setting(format!(
-                    "{name}=true needs an object store, and this cluster has none: \
-                     start it with {}.",
-                    NodeOption::ObjectStore
-                )));
-            }
-            altered.insert(name.clone(), value);
-        }
-        let altered = Self(altered);
-        let settings = altered.resolve(has_store);
+        let altered = Self(alter(&self.0, alterations, Setting::named, defaults)?);
+        altered.check(defaults)?;
+        Ok(altered)
+    }
+
+    /// Checks the rules that span several settings.
+    pub(crate) fn check(&self, defaults: Defaults) -> Result<(), CatalogError> {
+        let settings = self.resolve(defaults);
         if settings.compaction_lag_ms_min > settings.compaction_lag_ms_max {
             return Err(invalid_setting(
                 "min.compaction.lag.ms exceeds max.compaction.lag.ms.".into(),
             ));
         }
-        Ok(altered)
+        Ok(())
     }
 }

@@ -2,6 +2,8 @@
 
 use std::collections::BTreeSet;
 
+use esker_access::PrincipalMapping;
+
 use super::table::{REMOTE_STORAGE, REMOVED, Values};
 use super::{ConfigType, INERT_SETTINGS, SETTINGS, Setting, TopicSettings};
 use crate::CatalogError;
@@ -55,6 +57,7 @@ impl Setting {
             }
             Values::Replicas if text == "*" || items(&text).all(is_replica) => {}
             Values::Replicas => return Err("it must be * or list partition:broker pairs".into()),
+            Values::PrincipalMapping => _ = text.parse::<PrincipalMapping>()?,
         }
         Ok(text)
     }

@@ -31,6 +31,7 @@ pub(super) enum Values {
     Fraction(fn(&mut TopicSettings, f64)),
     /// `*`, or a list of `partition:broker` pairs.
     Replicas,
+    PrincipalMapping,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -55,6 +56,9 @@ impl Setting {
             Values::Fraction(_) => "From 0 to 1.".to_owned(),
             Values::GzipLevel(_) => "From 1 to 9, or -1.".to_owned(),
             Values::Replicas => "Either * or a list of partition:broker pairs.".to_owned(),
+            Values::PrincipalMapping => {
+                "A list of DEFAULT or RULE:pattern/replacement/, as in Kafka.".to_owned()
+            }
         }
     }
 }

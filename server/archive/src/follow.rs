@@ -1,4 +1,5 @@
-//! A read-only node's topics, users and ACLs, copied from the catalog that another cluster publishes.
+//! A read-only node's topics, settings, users and ACLs, copied from the catalog that another cluster
+//! publishes.
 //!
 //! Users lie under `secrets/`. Only a node that takes passwords reads them.
 
@@ -73,6 +74,7 @@ pub async fn step(archive: &Archive, followed: &mut Followed) -> Result<(), Node
         topics: catalog.topics,
         node: archive.cluster.id(),
         access: catalog.access,
+        settings: catalog.cluster_overrides,
     };
     archive.cluster.submit(&follow).await.map_err(|error| NodeError(error.to_string()))?;
     *followed = Followed { revision: Some(published.revision), lacks_users, ..*followed };

@@ -102,7 +102,7 @@ async fn identify(
             _ if backend.config.sasl => {
                 Err("Send a password as Basic, or a token as Bearer.".into())
             }
-            Some(subject) => Ok(attempt("certificate").admit(&subject)),
+            Some(subject) => attempt("certificate").certificate(&subject),
             None => Ok(backend.security.principal(None, address.ip())),
         };
     };

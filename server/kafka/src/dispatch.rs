@@ -14,10 +14,11 @@ use kafka_protocol::messages as it;
 use kafka_protocol::messages::ApiKey;
 
 use crate::api::{
-    acls, api_versions, configs, create_topics, delete_records, delete_topics, describe_cluster,
-    describe_log_dirs, describe_producers, describe_transactions, elect_leaders, fetch,
-    find_coordinator, groups, init_producer_id, list_config_resources, list_offsets, metadata,
-    produce, quotas, reassignments, sasl, share, share_offsets, transactions, users,
+    acls, alter_configs, api_versions, create_topics, delete_records, delete_topics,
+    describe_cluster, describe_configs, describe_log_dirs, describe_producers,
+    describe_transactions, elect_leaders, fetch, find_coordinator, groups, init_producer_id,
+    list_config_resources, list_offsets, metadata, produce, quotas, reassignments, sasl, share,
+    share_offsets, transactions, users,
 };
 use crate::broker::Broker;
 use crate::guard::{Authorization, Check, Guarded};
@@ -195,9 +196,9 @@ async fn serve(
         ApiKey::CreateTopics => by!(create_topics::handle),
         ApiKey::CreatePartitions => by!(create_topics::grow),
         ApiKey::DeleteTopics => by!(delete_topics::handle),
-        ApiKey::DescribeConfigs => by!(configs::describe),
-        ApiKey::AlterConfigs => by!(configs::replace),
-        ApiKey::IncrementalAlterConfigs => by!(configs::alter),
+        ApiKey::DescribeConfigs => by!(describe_configs::describe),
+        ApiKey::AlterConfigs => by!(alter_configs::replace),
+        ApiKey::IncrementalAlterConfigs => by!(alter_configs::alter),
         ApiKey::ListConfigResources => by!(list_config_resources::handle),
         ApiKey::ElectLeaders => by!(elect_leaders::handle),
         ApiKey::AlterPartitionReassignments => by!(reassignments::alter),

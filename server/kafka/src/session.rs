@@ -39,15 +39,14 @@ impl Session {
         remote: SocketAddr,
         subject: Option<String>,
     ) -> Session {
-        let principal = (!to.sasl).then(|| match subject {
-            Some(subject) => LoginAttempt::new(
-                &broker.security,
-                remote,
-                format!("certificate, port {}", remote.port()),
-            )
-            .admit(&subject),
-            None => broker.security.principal(None, remote.ip()),
-        });
+        let principal = match subject {
+            _ if to.sasl => None,
+            Some(subject) => {
+                let way = format!("certificate, port {}", remote.port());
+                LoginAttempt::new(&broker.security, remote, way).certificate(&subject).ok()
+            }
+            None => Some(broker.security.principal(None, remote.ip())),
+        };
         Session {
             remote,
             listener: to.name.clone(),

@@ -22,8 +22,9 @@ pub async fn preview_retention(
     topic: &Topic,
     alterations: &[Alteration],
 ) -> Result<RetentionPreview, ApiError> {
-    let has_store = monitor.cluster.catalog().has_store();
-    let settings = &topic.overrides.altered(alterations, has_store)?.resolve(has_store);
+    let catalog = monitor.cluster.catalog();
+    let defaults = catalog.defaults_for(&topic.name);
+    let settings = &topic.overrides.altered(alterations, defaults)?.resolve(defaults);
     let cuts = Vec::from_iter(topic.partition_ids().map(|id| async move {
         let RetentionCut { from, until, size_bytes, .. } =
             monitor.partitions.preview_retention(id, settings).await?;

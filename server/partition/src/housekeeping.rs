@@ -184,7 +184,7 @@ impl Partition {
 
 #[cfg(test)]
 mod tests {
-    use esker_metadata::settings::Overrides;
+    use esker_metadata::settings::{Defaults, Overrides};
     use esker_types::Term;
 
     use super::*;
@@ -209,7 +209,7 @@ mod tests {
             }
         });
         let mut inputs = PlanInputs {
-            settings: Overrides::default().resolve(true),
+            settings: Overrides::default().resolve(Defaults::built_in(true)),
             served_from: Offset(0),
             safe_end: Offset(30),
             aged_end: Offset(0),

@@ -12,6 +12,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use esker_cluster::{REOPEN_DELAY, members};
 use esker_metadata::catalog::{Catalog, Placement, SHARDS, Topic};
+use esker_metadata::settings::ClusterOverrides;
 use esker_partition::PartitionSettings;
 use esker_replication::{InitialState, ReplicaId, TargetMembership};
 use esker_segment::Damage;
@@ -82,6 +83,7 @@ struct Reconciled {
     members: Vec<ReplicaId>,
     topics: BTreeMap<TopicId, Arc<Topic>>,
     has_store: bool,
+    cluster_overrides: ClusterOverrides,
     has_swept: bool,
 }
 
@@ -103,7 +105,9 @@ async fn reconcile(
         .set_target_membership(cluster.catalog_group.target_membership(catalog));
 
     let members = members(catalog, catalog.nodes.keys().copied());
-    let all_changed = (&members, catalog.has_store()) != (&done.members, done.has_store);
+    let all_changed = members != done.members
+        || catalog.has_store() != done.has_store
+        || catalog.cluster_overrides != done.cluster_overrides;
     let mut old = std::mem::take(&mut done.topics);
     let mut groups: Vec<_> = (0..SHARDS).map(RaftGroup::Shard).collect();
     let groups_of = |topic: &Topic| topic.partition_ids().map(RaftGroup::Partition);
@@ -119,6 +123,7 @@ async fn reconcile(
     }
     done.members = members;
     done.has_store = catalog.has_store();
+    done.cluster_overrides = catalog.cluster_overrides.clone();
 
     let is_held =
         |group: &RaftGroup| catalog.placement(*group).is_some_and(|it| it.is_held_by(cluster.id()));

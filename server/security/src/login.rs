@@ -10,6 +10,7 @@ use esker_access::Secret;
 use esker_access::scram::ServerExchange;
 use esker_access::token::TokenError;
 use esker_host::spawn_blocking;
+use esker_metadata::settings::PRINCIPAL_MAPPING;
 use tokio::time::{Instant, sleep, sleep_until};
 
 use crate::audit::AuditEvent;
@@ -96,14 +97,34 @@ impl<'a> LoginAttempt<'a> {
         }
     }
 
+    /// Admits the holder of a verified certificate, as the user that its subject maps to.
+    pub fn certificate(self, subject: &str) -> Result<Principal, String> {
+        let mapping = self.security.cluster.catalog().cluster_overrides.principal_mapping();
+        match mapping.and_then(|mapping| mapping.user(subject)) {
+            Some(user) => Ok(self.admit(&user)),
+            None => {
+                let cause =
+                    format!("no rule of {PRINCIPAL_MAPPING} gives a user for {subject:.255}");
+                Err(self.record_failure(None, &cause))
+            }
+        }
+    }
+
     /// Admits a user whose identity has been proved.
-    pub fn admit(self, user: &str) -> Principal {
+    fn admit(self, user: &str) -> Principal {
         let principal = self.security.principal(Some(user), self.remote.ip());
         self.security.audit.record(AuditEvent::Login, &principal.actor, &self.way);
         principal
     }
 
     pub async fn refuse<T>(self, user: Option<&str>, cause: &str) -> Result<T, String> {
+        let message = self.record_failure(user, cause);
+        sleep_until(self.began + FAILURE_DELAY).await;
+        Err(message)
+    }
+
+    /// Returns the message for the client.
+    fn record_failure(&self, user: Option<&str>, cause: &str) -> String {
         // A name that matches no user may be a password that was typed in the wrong place.
         let known =
             user.filter(|user| self.security.cluster.catalog().access.users.get(user).is_some());
@@ -114,8 +135,7 @@ impl<'a> LoginAttempt<'a> {
             format_args!("{}: {cause}", self.way),
         );
         self.security.failed_logins.inc();
-        sleep_until(self.began + FAILURE_DELAY).await;
-        Err(format!("Authentication failed: {cause}."))
+        format!("Authentication failed: {cause}.")
     }
 
     async fn admit_stored(self, user: &str, serial: Option<u64>) -> Result<Principal, String> {

@@ -11,6 +11,7 @@ mod operator;
 mod producer;
 mod retries;
 mod rivals;
+mod settings;
 mod table;
 mod transactional_producer;
 mod workers;

@@ -31,7 +31,11 @@ const OPERATION_MS_MAX: u64 = 10_000;
 impl Client {
     pub async fn create_topic(&mut self, topic: &Topic) -> Option<()> {
         self.dial_any().await?;
-        let settings = topic.settings().into_iter().map(|(name, value)| {
+        if topic.inherits_settings {
+            self.set_defaults(topic).await?;
+        }
+        let own = topic.settings().into_iter().filter(|_| !topic.inherits_settings);
+        let settings = own.map(|(name, value)| {
             CreatableTopicConfig::default().with_name(text(name)).with_value(Some(text(&value)))
         });
         let new = CreatableTopic::default()

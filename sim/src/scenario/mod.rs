@@ -78,6 +78,7 @@ pub fn run(plan: Plan) -> World {
     if plan.faults.contains(&Fault::Restart) {
         scenario.restart_while_idle();
     }
+    scenario.examine_settings();
     scenario.examine_groups();
     scenario.examine_members(group);
     scenario.examine_transactions();
@@ -260,6 +261,18 @@ impl Scenario {
         self.await_stable();
     }
 
+    fn examine_settings(&mut self) {
+        for host in self.members() {
+            for log in self.logs() {
+                let mut client = self.cluster.client(log);
+                let topic = client.log().topic.clone();
+                self.world.finish("a node has described a topic", async move {
+                    retry!(client.audit_settings(host, &topic))
+                });
+            }
+        }
+    }
+
     fn examine_logs(&mut self) {
         let examinations =
             self.logs().map(|log| self.cluster.client(log)).map(async |mut client| {
@@ -414,6 +427,7 @@ impl Scenario {
             world.nodes.iter().all(|it| it.host == RESTORED_NODE || !it.is_ready())
         });
         self.examine_logs();
+        self.examine_settings();
         if topics.contains_key(transactions::TOPIC) {
             self.cluster.history.lock().transactions.is_restored = true;
             self.examine_transactions();

@@ -7,6 +7,7 @@
 mod bad_input;
 mod clients;
 mod clocks;
+mod cluster_settings;
 mod connect;
 mod connections;
 mod crash;

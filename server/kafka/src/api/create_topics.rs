@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use esker_cluster::{ApiError, TopicRef};
 use esker_metadata::catalog::{Applied, Command, Layout};
-use esker_metadata::settings::{Alteration, Overrides};
+use esker_metadata::settings::{Alteration, Layer, Overrides};
 use esker_security::Principal;
 use esker_types::{NodeId, PartitionId, RaftGroup, TopicId};
 use kafka_protocol::ResponseError;
@@ -67,11 +67,13 @@ async fn create_as_asked(
     let settings: Vec<_> = settings.collect();
     let (id, applied) =
         create(broker, by, &topic.name, layout(topic)?, settings.clone(), dry_run).await?;
-    let has_store = broker.cluster.catalog().has_store();
-    let overrides = Overrides::default().altered(&settings, has_store)?;
-    let configs = overrides.describe(has_store).map(|it| {
-        let config = CreatableTopicConfigs::default().with_name(text(it.setting.name));
-        config.with_value(Some(text(it.value))).with_config_source(it.source())
+    let catalog = broker.cluster.catalog();
+    let defaults = catalog.defaults_for(&topic.name);
+    let overrides = Overrides::default().altered(&settings, defaults)?;
+    let configs = overrides.describe(defaults).map(|it| {
+        let Layer { value, source, .. } = it.in_force();
+        let config = CreatableTopicConfigs::default().with_name(text(it.name));
+        config.with_value(Some(text(value))).with_config_source(source as i8)
     });
     let mut answer =
         CreatableTopicResult::default().with_topic_id(id.0).with_configs(Some(configs.collect()));

@@ -14,6 +14,9 @@ use crate::requests::repeated;
 use crate::responses::{error_fields, text};
 use crate::session::Caller;
 
+/// The first version whose clients know the error TOPIC_DELETION_DISABLED.
+const DELETION_DISABLED_VERSION: i16 = 3;
+
 pub async fn handle(
     broker: &Broker,
     caller: &Caller,
@@ -47,9 +50,14 @@ async fn delete(
 ) -> Result<(), ApiError> {
     let topic = broker.cluster.topic(&broker.cluster.catalog(), named)?.clone();
     (answer.name, answer.topic_id) = (Some(text(&topic.name)), topic.id.0);
-    broker
-        .security
-        .change_catalog(&caller.principal, Command::DeleteTopic(topic.id), false)
-        .await
-        .map(drop)
+    let command = Command::DeleteTopic(topic.id);
+    match broker.security.change_catalog(&caller.principal, command, false).await {
+        Err(refused)
+            if refused.error == ResponseError::TopicDeletionDisabled
+                && caller.version < DELETION_DISABLED_VERSION =>
+        {
+            Err(ResponseError::InvalidRequest.into())
+        }
+        deleted => deleted.map(drop),
+    }
 }

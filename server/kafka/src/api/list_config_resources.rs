@@ -4,7 +4,7 @@ use kafka_protocol::ResponseError;
 use kafka_protocol::messages::list_config_resources_response::ConfigResource;
 use kafka_protocol::messages::{ListConfigResourcesRequest, ListConfigResourcesResponse};
 
-use crate::api::configs::{BROKER, GROUP, TOPIC};
+use crate::api::describe_configs::{BROKER, GROUP, TOPIC};
 use crate::broker::Broker;
 use crate::responses::text;
 use crate::session::Caller;

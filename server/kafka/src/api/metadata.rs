@@ -3,7 +3,7 @@
 
 use std::collections::BTreeSet;
 
-use esker_cluster::TopicRef;
+use esker_cluster::{Cluster, TopicRef};
 use esker_metadata::catalog::{Catalog, Layout, Placement, Topic};
 use esker_metadata::topic_name;
 use esker_types::{NodeId, PartitionId, RaftGroup};
@@ -39,14 +39,11 @@ pub async fn handle(
     request: MetadataRequest,
 ) -> MetadataResponse {
     let asked = request.topics.filter(|topics| caller.version > 0 || !topics.is_empty());
-    let may_create = request.allow_auto_topic_creation && !broker.cluster.config.read_only;
-    if let Some(asked) = asked.as_ref().filter(|_| may_create && broker.cluster.is_current()) {
+    let may_create = request.allow_auto_topic_creation && broker.cluster.is_current();
+    if let Some(asked) = asked.as_ref().filter(|_| may_create) {
         let names =
             asked.iter().filter_map(|topic| topic.name.as_deref().map(|name| name.as_str()));
-        let is_missing = |name: &&str| {
-            broker.cluster.catalog().topics.by_name(name).is_none()
-                && topic_name::check(name).is_ok()
-        };
+        let is_missing = |name: &&str| may_auto_create(&broker.cluster, name);
         let missing: BTreeSet<_> = names.filter(is_missing).take(AUTO_CREATED_MAX).collect();
         let layout = Layout::Spread { partitions: -1, replication_factor: -1 };
         let created = missing.into_iter().map(|name| {
@@ -89,6 +86,16 @@ pub async fn handle(
         response.cluster_authorized_operations = CLUSTER_OPERATIONS;
     }
     response
+}
+
+/// Whether the topic is missing, and a client that allows it has the topic created by asking for it.
+pub fn may_auto_create(cluster: &Cluster, name: &str) -> bool {
+    let catalog = cluster.catalog();
+    catalog.topics.by_name(name).is_none()
+        && catalog.cluster_overrides.auto_creates_topics()
+        && !cluster.config.read_only
+        && topic_name::check(name).is_ok()
+        && !topic_name::is_internal(name)
 }
 
 fn look_up(

@@ -1,12 +1,13 @@
 //! Kafka's APIs, with a file for each or for a few that belong together.
 
 pub mod acls;
+pub mod alter_configs;
 pub mod api_versions;
-pub mod configs;
 pub mod create_topics;
 pub mod delete_records;
 pub mod delete_topics;
 pub mod describe_cluster;
+pub mod describe_configs;
 pub mod describe_log_dirs;
 pub mod describe_producers;
 pub mod describe_transactions;

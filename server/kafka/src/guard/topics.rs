@@ -6,7 +6,6 @@ use esker_access::Operation::{Alter, AlterConfigs, Create, Delete, Describe, Des
 use esker_access::ResourceType::{Cluster, Topic};
 use esker_access::{CLUSTER, Operation};
 use esker_cluster::TopicRef;
-use esker_metadata::topic_name;
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::create_partitions_response::CreatePartitionsTopicResult;
 use kafka_protocol::messages::create_topics_response::CreatableTopicResult;
@@ -17,20 +16,18 @@ use kafka_protocol::messages::describe_topic_partitions_response::DescribeTopicP
 use kafka_protocol::messages::metadata_response::MetadataResponseTopic;
 use kafka_protocol::messages::*;
 
-use crate::api::configs::{GROUP, TOPIC};
+use crate::api::describe_configs::{GROUP, TOPIC};
+use crate::api::metadata::may_auto_create;
 use crate::guard::{Authorization, Check, CheckResult, Guarded, amend, append, cluster, withhold};
 use crate::responses::text;
 
 impl Guarded for MetadataRequest {
     fn guard(&mut self, check: &Check) -> Authorization<MetadataResponse> {
-        let (catalog, creates) = (check.cluster.catalog(), Cell::new(false));
-        let may_create = self.allow_auto_topic_creation && !check.cluster.config.read_only;
+        let creates = Cell::new(false);
+        let may_create = self.allow_auto_topic_creation;
         let check_name = |name: &str| {
             check.topic(Describe, name)?;
-            if may_create
-                && catalog.topics.by_name(name).is_none()
-                && topic_name::check(name).is_ok()
-            {
+            if may_create && may_auto_create(check.cluster, name) {
                 check.any_topic(Create, name)?;
                 creates.set(true);
             }

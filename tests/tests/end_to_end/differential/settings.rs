@@ -1,6 +1,8 @@
 //! Every topic setting that Kafka describes: which values it takes, how it is described and
 //! deleted, and what the settings for compression do to a batch.
 
+use std::collections::BTreeSet;
+
 use esker_client::text;
 use esker_segment::batch::{Builder, Compression};
 use esker_tests::Deployment;
@@ -36,9 +38,32 @@ pub async fn names(kafka: &Deployment, other: &Deployment) -> Vec<String> {
     let client = kafka.client().await;
     create_topic(&client, "listed", 1, &[]).await;
     create_topic(&other.client().await, "listed", 1, &[]).await;
+    let (ours, kafkas) = (synonyms(other).await, synonyms(kafka).await);
+    assert!(kafkas.contains(&("max.message.bytes".into(), "message.max.bytes".into())));
+    // Kafka lists its own defaults in hours, and the interval of its flusher.
+    let has_twin = |name: &str| name.ends_with(".hours") || name.contains(".scheduler.");
+    let missing = Vec::from_iter(kafkas.difference(&ours).filter(|(_, name)| !has_twin(name)));
+    assert!(missing.is_empty(), "Kafka has these names for defaults: {missing:?}");
     let described = client.settings("listed").await.unwrap();
     assert!(described.contains_key("retention.ms"), "{described:?}");
     described.into_keys().chain(UNDESCRIBED.map(String::from)).collect()
+}
+
+/// Each topic setting, with each name under which it has a default.
+async fn synonyms(deployment: &Deployment) -> BTreeSet<(String, String)> {
+    let resource = DescribeConfigsResource::default()
+        .with_resource_type(RESOURCE_TOPIC)
+        .with_resource_name(text("listed"))
+        .with_configuration_keys(None);
+    let request = DescribeConfigsRequest::default()
+        .with_resources(vec![resource])
+        .with_include_synonyms(true);
+    let broker = deployment.client().await.any_broker().await.unwrap();
+    let settings = broker.call(&request).await.unwrap().results.remove(0).configs;
+    let pairs = settings.iter().flat_map(|setting| {
+        setting.synonyms.iter().map(|synonym| (setting.name.to_string(), synonym.name.to_string()))
+    });
+    pairs.collect()
 }
 
 pub async fn script(probe: &mut Probe<'_>, names: &[String]) {

@@ -73,7 +73,9 @@ async fn the_level_rises_after_the_last_node_of_a_rolling_upgrade() {
             assert_eq!(doctor_finding(&nodes[0]).await, "warning: level 1, held back by node 3");
             let client = client(&nodes[0]).await;
             let created = client.create_topic("lz4", &lz4).await.map(drop);
-            for refused in [created, client.alter_settings("events", &flush).await] {
+            let of_cluster = [("num.partitions".into(), Some("2".into()))];
+            let of_cluster = client.alter_cluster_settings(&of_cluster, false).await;
+            for refused in [created, client.alter_settings("events", &flush).await, of_cluster] {
                 let refusal = refused.unwrap_err();
                 assert_eq!(refusal.code(), Some(ResponseError::InvalidConfig));
                 let why =

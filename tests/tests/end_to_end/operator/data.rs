@@ -205,6 +205,8 @@ async fn on_a_terminal_the_prompt_says_what_would_be_lost_and_answering_no_chang
         ("queue purge q", "gives up 3 records"),
         ("topic truncate t --until 2", "2 records"),
         ("topic alter t --retention 1h", "Go on?"),
+        ("cluster set log.retention.ms=1", "deletes the oldest 3 records of t."),
+        ("cluster set offsets.retention.minutes=5", "have not used for 5 minutes"),
         ("topic delete t", "Go on?"),
     ] {
         let mut terminal = Command::new("script");

@@ -1,0 +1,89 @@
+//! `esker cluster set`, `unset` and `settings`
+
+use anyhow::Result;
+use esker_client::Client;
+use esker_metadata::settings::{OFFSETS_RETENTION, Setting};
+use futures::{StreamExt, TryStreamExt, stream};
+
+use crate::output::{Consent, Format, count};
+use crate::topic::{DELETING_SETTINGS, loss, shown_settings};
+
+const PREVIEWS_AT_ONCE_MAX: usize = 8;
+/// The question describes the losses of this many topics, and counts the others.
+const TOPICS_NAMED_MAX: usize = 10;
+
+/// A value of `None` puts the setting back to its default.
+type Changes = [(String, Option<String>)];
+
+pub async fn show(client: &Client, all: bool, format: Format) -> Result<()> {
+    let (settings, shown) = shown_settings(client.cluster_settings().await?, all);
+    format.print(&settings, shown.as_deref().unwrap_or("Every cluster setting has its default."))
+}
+
+pub async fn change(
+    client: &Client,
+    changes: &Changes,
+    consent: &Consent,
+    format: Format,
+) -> Result<()> {
+    // A broker accepts the deletion of any name, so a typing mistake has to be caught here.
+    for (name, _) in changes.iter().filter(|(_, value)| value.is_none()) {
+        Setting::of_cluster_named(name)?;
+    }
+    if consent.will_ask() {
+        client.alter_cluster_settings(changes, true).await?;
+        let mut losses = topic_losses(client, changes).await?;
+        losses.extend(offsets_loss(client, changes).await?);
+        if !losses.is_empty() {
+            consent.ask(losses.join("\n"))?;
+        }
+    }
+    client.alter_cluster_settings(changes, false).await?;
+    show(client, false, format).await
+}
+
+/// The new value of each of `changes`, with the setting whose values it takes.
+fn new_values(changes: &Changes) -> impl Iterator<Item = (&'static Setting, &str)> {
+    changes.iter().filter_map(|(name, value)| {
+        let setting = Setting::of_cluster_named(name).ok()?;
+        Some((setting, value.as_deref().unwrap_or(setting.default(true))))
+    })
+}
+
+/// What the changes would delete from each topic that does not override them.
+async fn topic_losses(client: &Client, changes: &Changes) -> Result<Vec<String>> {
+    let deleting = new_values(changes).filter(|(it, _)| DELETING_SETTINGS.contains(&it.name));
+    let deleting = &Vec::from_iter(deleting);
+    if deleting.is_empty() {
+        return Ok(Vec::new());
+    }
+    let topics = stream::iter(client.metadata(None).await?.topics).map(|topic| async move {
+        let present = client.settings(&topic.name).await?;
+        let inherited = deleting.iter().filter(|(setting, value)| {
+            let present = present.get(setting.name);
+            present.is_some_and(|it| !it.overridden && it.value.as_deref() != Some(*value))
+        });
+        let changes = inherited.map(|(it, value)| (it.name.to_owned(), Some((*value).to_owned())));
+        loss(client, &topic.name, &Vec::from_iter(changes)).await
+    });
+    let losses: Vec<_> = topics.buffered(PREVIEWS_AT_ONCE_MAX).try_collect().await?;
+    let mut losses = Vec::from_iter(losses.into_iter().flatten());
+    if losses.len() > TOPICS_NAMED_MAX {
+        let others = count(losses.split_off(TOPICS_NAMED_MAX).len(), "other topic");
+        losses.push(format!("It may delete records of {others} too."));
+    }
+    Ok(losses)
+}
+
+async fn offsets_loss(client: &Client, changes: &Changes) -> Result<Option<String>> {
+    let Some((_, minutes)) = new_values(changes).find(|(it, _)| it.name == OFFSETS_RETENTION)
+    else {
+        return Ok(None);
+    };
+    let present = client.cluster_settings().await?.remove(OFFSETS_RETENTION);
+    let present = present.and_then(|it| it.value?.parse::<u64>().ok());
+    Ok((minutes.parse().ok() < present).then(|| {
+        let unused = count(minutes, "minute");
+        format!("This deletes the offsets that groups have not used for {unused}.")
+    }))
+}

@@ -1,0 +1,184 @@
+//! The settings of the whole cluster, under the names that Kafka's brokers have for them.
+
+use std::collections::BTreeMap;
+use std::str::FromStr;
+use std::sync::Arc;
+
+use esker_access::PrincipalMapping;
+use serde::{Deserialize, Serialize};
+
+use super::altering::alter;
+use super::table::{INT_MAX, Values};
+use super::{Alteration, ConfigType, Defaults, Overrides, Setting};
+use crate::CatalogError;
+use crate::error::invalid_setting;
+
+pub const AUTO_CREATE_TOPICS: &str = "auto.create.topics.enable";
+const DELETE_TOPICS: &str = "delete.topic.enable";
+const PARTITIONS: &str = "num.partitions";
+pub const REPLICATION_FACTOR: &str = "default.replication.factor";
+const TRANSACTION_TIMEOUT_MAX: &str = "transaction.max.timeout.ms";
+pub const OFFSETS_RETENTION: &str = "offsets.retention.minutes";
+pub const PRINCIPAL_MAPPING: &str = "ssl.principal.mapping.rules";
+
+pub const REPLICAS_MAX: usize = 9;
+
+const BOOLEAN: Values = Values::Boolean(|_, _| {});
+
+const fn up_to(max: i64) -> Values {
+    Values::Number(1, max, |_, _| {})
+}
+
+/// The cluster settings that are not the default of a topic setting.
+pub static CLUSTER_SETTINGS: &[Setting] = &[
+    Setting {
+        name: AUTO_CREATE_TOPICS,
+        config_type: ConfigType::Boolean,
+        default: "true",
+        values: BOOLEAN,
+        doc: "Whether a client that asks for a missing topic may have it created.",
+    },
+    Setting {
+        name: DELETE_TOPICS,
+        config_type: ConfigType::Boolean,
+        default: "true",
+        values: BOOLEAN,
+        doc: "Whether topics can be deleted.",
+    },
+    Setting {
+        name: PARTITIONS,
+        config_type: ConfigType::Int,
+        default: "1",
+        values: up_to(INT_MAX),
+        doc: "The partitions of a new topic that does not ask for a number.",
+    },
+    Setting {
+        name: REPLICATION_FACTOR,
+        config_type: ConfigType::Int,
+        default: "3",
+        values: up_to(REPLICAS_MAX as i64),
+        doc: "The replicas of a new topic that does not ask for a number. Unless this is set, a \
+              smaller cluster gives as many as it has nodes, and adds the rest as it grows.",
+    },
+    Setting {
+        name: TRANSACTION_TIMEOUT_MAX,
+        config_type: ConfigType::Int,
+        default: "900000",
+        values: up_to(INT_MAX),
+        doc: "The longest transaction timeout that a producer may ask for.",
+    },
+    Setting {
+        name: OFFSETS_RETENTION,
+        config_type: ConfigType::Int,
+        default: "10080",
+        values: up_to(INT_MAX),
+        doc: "How long a group keeps its offsets in a topic that it no longer reads.",
+    },
+    Setting {
+        name: PRINCIPAL_MAPPING,
+        config_type: ConfigType::String,
+        default: "DEFAULT",
+        values: Values::PrincipalMapping,
+        doc: "How the subject of a client's certificate becomes a user name.",
+    },
+];
+
+/// Kafka's brokers take these too, from their files alone. Each has a twin in milliseconds.
+const COARSER_UNITS: [(&str, &str); 4] = [
+    ("log.retention.hours", "log.retention.ms"),
+    ("log.retention.minutes", "log.retention.ms"),
+    ("log.roll.hours", "log.roll.ms"),
+    ("log.roll.jitter.hours", "log.roll.jitter.ms"),
+];
+
+impl Setting {
+    /// Every cluster setting: its name, and the setting whose values it takes.
+    pub fn of_cluster() -> impl Iterator<Item = (&'static str, &'static Setting)> {
+        let own = CLUSTER_SETTINGS.iter().map(|setting| (setting.name, setting));
+        own.chain(Setting::all().filter_map(|setting| Some((setting.broker_name()?, setting))))
+    }
+
+    pub fn of_cluster_named(name: &str) -> Result<&'static Setting, CatalogError> {
+        if let Some((_, setting)) = Setting::of_cluster().find(|(known, _)| *known == name) {
+            return Ok(setting);
+        }
+        if let Some((_, twin)) = COARSER_UNITS.iter().find(|(coarse, _)| *coarse == name) {
+            return Err(invalid_setting(format!("{name} can't be set: use {twin}.")));
+        }
+        let name = format!("{name:.100}");
+        let of_topic = Setting::all().find(|it| it.name == name).and_then(Setting::broker_name);
+        let names = Setting::of_cluster().map(|(known, _)| known);
+        let nearest = names.min_by_key(|known| strsim::damerau_levenshtein(known, &name));
+        let nearest = of_topic.or(nearest).unwrap_or_default();
+        Err(invalid_setting(format!("{name} is not a cluster setting. Did you mean {nearest}?")))
+    }
+}
+
+/// The settings that were given for the cluster, checked and in their plainest spelling.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct ClusterOverrides(Arc<BTreeMap<String, String>>);
+
+impl ClusterOverrides {
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn get(&self, name: &str) -> Option<&str> {
+        self.0.get(name).map(String::as_str)
+    }
+
+    /// Returns these overrides after all of `alterations`, or the first error.
+    pub fn altered(
+        &self,
+        alterations: &[Alteration],
+        has_store: bool,
+    ) -> Result<ClusterOverrides, CatalogError> {
+        let built_in = Defaults::built_in(has_store);
+        let altered = alter(&self.0, alterations, Setting::of_cluster_named, built_in)?;
+        let altered = ClusterOverrides(Arc::new(altered));
+        Overrides::default().check(Defaults { has_store, cluster: Some(&altered) })?;
+        Ok(altered)
+    }
+
+    pub fn auto_creates_topics(&self) -> bool {
+        self.value(AUTO_CREATE_TOPICS)
+    }
+
+    pub fn deletes_topics(&self) -> bool {
+        self.value(DELETE_TOPICS)
+    }
+
+    pub fn default_partitions(&self) -> i32 {
+        self.value(PARTITIONS)
+    }
+
+    /// `None` lets the factor follow the size of the cluster.
+    pub fn default_replication_factor(&self) -> Option<i16> {
+        self.get(REPLICATION_FACTOR)?.parse().ok()
+    }
+
+    pub fn transaction_timeout_ms_max(&self) -> u64 {
+        self.value(TRANSACTION_TIMEOUT_MAX)
+    }
+
+    pub fn offsets_retention_ms(&self) -> u64 {
+        self.value::<u64>(OFFSETS_RETENTION).saturating_mul(60_000)
+    }
+
+    /// `None` for rules that only a later release understands. The default must not stand in for
+    /// those, because it could give a certificate another user's name.
+    pub fn principal_mapping(&self) -> Option<PrincipalMapping> {
+        self.get(PRINCIPAL_MAPPING).unwrap_or(default_of(PRINCIPAL_MAPPING)).parse().ok()
+    }
+
+    /// A value that only a later release understands leaves the default in force.
+    fn value<T: FromStr>(&self, name: &str) -> T {
+        let given = self.get(name).and_then(|value| value.parse().ok());
+        given.or_else(|| default_of(name).parse().ok()).expect("a default has its setting's type")
+    }
+}
+
+fn default_of(name: &str) -> &'static str {
+    CLUSTER_SETTINGS.iter().find(|setting| setting.name == name).map_or("", |it| it.default)
+}

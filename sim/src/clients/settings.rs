@@ -1,0 +1,50 @@
+//! Giving a topic its settings through the cluster's defaults, and checking that it keeps them.
+
+use esker_client::text;
+use esker_metadata::settings::Setting;
+use kafka_protocol::messages::describe_configs_request::DescribeConfigsResource;
+use kafka_protocol::messages::incremental_alter_configs_request::{
+    AlterConfigsResource, AlterableConfig,
+};
+use kafka_protocol::messages::{DescribeConfigsRequest, IncrementalAlterConfigsRequest};
+
+use super::Client;
+use crate::timeline::Host;
+use crate::topic::Topic;
+
+const TOPIC: i8 = 2;
+const BROKER: i8 = 4;
+
+impl Client {
+    pub(super) async fn set_defaults(&mut self, topic: &Topic) -> Option<()> {
+        let settings = topic.settings().map(|(name, value)| {
+            let name =
+                Setting::named(name).ok().and_then(Setting::broker_name).expect("it has one");
+            AlterableConfig::default().with_name(text(name)).with_value(Some(text(&value)))
+        });
+        let cluster = AlterConfigsResource::default()
+            .with_resource_type(BROKER)
+            .with_configs(settings.into());
+        let request = IncrementalAlterConfigsRequest::default().with_resources(vec![cluster]);
+        let code = self.call(request).await?.responses[0].error_code;
+        self.check("IncrementalAlterConfigs", code)
+    }
+
+    /// Checks that `host` describes the topic with the settings that it was made with.
+    pub async fn audit_settings(&mut self, host: Host, topic: &Topic) -> Option<()> {
+        self.dial(host).await?;
+        let resource = DescribeConfigsResource::default()
+            .with_resource_type(TOPIC)
+            .with_resource_name(text(&topic.name))
+            .with_configuration_keys(None);
+        let request = DescribeConfigsRequest::default().with_resources(vec![resource]);
+        let answer = self.call(request).await?.results.remove(0);
+        self.check("DescribeConfigs", answer.error_code)?;
+        for (name, value) in topic.settings() {
+            let described = answer.configs.iter().find(|it| it.name.as_str() == name);
+            let described = described.and_then(|it| it.value.as_deref());
+            assert_eq!(described, Some(&*value), "{name} of {} on node {host}", topic.name);
+        }
+        Some(())
+    }
+}
