@@ -90,6 +90,18 @@ pub fn topic(cluster: ClusterId, topic: TopicId) -> Path {
     topics(cluster).join(topic.to_string())
 }
 
+pub fn parse_topic(cluster: ClusterId, folder: &Path) -> Option<TopicId> {
+    Some(TopicId(folder.filename()?.parse().ok()?)).filter(|id| topic(cluster, *id) == *folder)
+}
+
+/// The generation that wrote a root, a fragment or an index node of the topic.
+pub fn parse_generation(cluster: ClusterId, id: TopicId, key: &Path) -> Option<u32> {
+    let index = key.prefix_match(&topic(cluster, id))?.next()?.as_ref().parse().ok()?;
+    let keys = PartitionKeys { cluster, partition: PartitionId { topic: id, index } };
+    let of_root = Revision::parse(&keys.roots(), key).map(|revision| revision.generation);
+    of_root.or(keys.parse_object(key).map(|name| name.generation))
+}
+
 /// Orders the documents of one folder. The highest is the current one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Revision {

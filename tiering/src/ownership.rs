@@ -74,7 +74,7 @@ impl Store {
             return self.latest_generation(claim.cluster, Some(claim)).await;
         }
         let mut found: Option<Ownership> = None;
-        for cluster in self.top_folders().await?.iter().filter_map(keys::parse_cluster) {
+        for cluster in self.folders(None).await?.iter().filter_map(keys::parse_cluster) {
             let Some(next) = self.latest_generation(cluster, None).await? else { continue };
             if let Some(first) = found {
                 return Err(Error::Misconfigured(format!(

@@ -5,17 +5,17 @@ use std::future::ready;
 use bytes::Bytes;
 use esker_host::rig::planted;
 use esker_manifest::ObjectName;
-use esker_types::{Offset, PartitionId};
+use esker_types::{Offset, PartitionId, TopicId};
 use futures::TryStreamExt;
 use futures::stream::BoxStream;
 use object_store::ObjectMeta;
 use object_store::path::Path;
 
-use crate::Bucket;
 use crate::error::Result;
 use crate::fragment::{Block, Footer};
 use crate::keys::{self, Revision};
 use crate::store::DOCUMENT_BYTES_MAX;
+use crate::{Bucket, Owner};
 
 /// How far a Raft group's history goes, in the bucket or on a replica.
 #[derive(Clone, Copy, Debug, Default)]
@@ -61,6 +61,26 @@ impl Bucket {
     pub async fn state_version(&self, name: &str) -> Result<Option<u64>> {
         let highest = self.highest_revision(&keys::state(self.owner.cluster, name)).await?;
         highest.map_or(Ok(None), |highest| self.own_version(highest))
+    }
+
+    /// A topic that this owner has written objects of, and that is not `is_known`.
+    pub async fn unknown_topic(
+        &self,
+        is_known: impl Fn(TopicId) -> bool,
+    ) -> Result<Option<TopicId>> {
+        let Owner { cluster, generation, .. } = self.owner;
+        for folder in self.store.folders(Some(&keys::topics(cluster))).await? {
+            let Some(id) = keys::parse_topic(cluster, &folder).filter(|id| !is_known(*id)) else {
+                continue;
+            };
+            let is_own = |object: ObjectMeta| {
+                ready(keys::parse_generation(cluster, id, &object.location) == Some(generation))
+            };
+            if self.store.list(&folder).try_any(is_own).await? {
+                return Ok(Some(id));
+            }
+        }
+        Ok(None)
     }
 
     /// Lists the roots once. The listing can miss a version only while another node publishes a

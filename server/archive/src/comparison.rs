@@ -163,8 +163,10 @@ async fn check_catalog(archive: &Arc<Archive>) -> Result<(), NodeError> {
             }
         }
     };
+    let Some((published, (generation, version))) = published else {
+        return check_topic_folders(archive, bucket).await;
+    };
     let local = archive.cluster.catalog();
-    let Some((published, (generation, version))) = published else { return Ok(()) };
     if generation != bucket.owner.generation || version > local.version {
         return Ok(());
     }
@@ -175,6 +177,35 @@ async fn check_catalog(archive: &Arc<Archive>) -> Result<(), NodeError> {
         return Err(refusal(&archive.cluster, &bucket_has));
     }
     Ok(())
+}
+
+/// If the bucket has lost its catalog, its topics' folders still show a topic that the disk has
+/// forgotten. Publishing the disk's catalog would orphan that topic.
+async fn check_topic_folders(archive: &Archive, bucket: &Bucket) -> Result<(), NodeError> {
+    let cluster = &archive.cluster;
+    let is_known = |id| {
+        let catalog = cluster.catalog();
+        catalog.topics.by_id(id).is_some() || catalog.deleted.contains_key(&id)
+    };
+    loop {
+        match bucket.unknown_topic(is_known).await {
+            Ok(None) => return Ok(()),
+            Ok(Some(id)) => {
+                archive.catalog_check.set(Stage::Pending);
+                // A follower, or a deposed leader, may just not have heard of the topic yet.
+                let replica = cluster.catalog_group.replica();
+                if replica.leading().is_some() && replica.confirm().await.is_ok() && !is_known(id) {
+                    let bucket_has = format!(
+                        "no catalog, and the folder topics/{id} of a topic that this node does not \
+                         know"
+                    );
+                    return Err(refusal(cluster, &bucket_has));
+                }
+            }
+            Err(error) => note_listing_error(archive, error.to_string()),
+        }
+        sleep(RETRY).await;
+    }
 }
 
 /// Returns once the `local` history has reached the published one, or the replica leads without it.

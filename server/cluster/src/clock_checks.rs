@@ -36,7 +36,8 @@ async fn keep_saving(cluster: Arc<Cluster>) {
         if needs_operator && !has_warned {
             tracing::warn!(
                 "this machine's clock is {} the time that the node has counted, and there is no \
-                 other clock to ask, so expiry is held back. If the clock is right, make the file {}",
+                 other clock to ask, so it expires by the earlier time and stamps by the later. If \
+                 the clock is right, make the file {}",
                 describe_skew(skew_ms),
                 cluster.config.data_directory.join(TRUST_CLOCK_FILE).display()
             );

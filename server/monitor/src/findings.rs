@@ -206,7 +206,10 @@ fn clock(it: &Vitals) -> Option<Symptom> {
     }
     let (compared, step) = match it.other_clocks {
         0 => (
-            "the time that it has counted itself, so its expiry is held back",
+            match it.clock_skew_ms > 0 {
+                true => "the time that it has counted itself, so its expiry is held back",
+                false => "the time that it has counted itself, and stamps records with that time",
+            },
             "set the clock if it is wrong; if it is right, make the file `trust-clock` in the \
              node's data directory",
         ),

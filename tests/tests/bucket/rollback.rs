@@ -75,6 +75,12 @@ async fn a_node_that_lacks_a_published_topic_refuses_to_run() {
     let catalogs = store.keys("/state/catalog/").await;
     assert_refuses_to_start(&store, &mut node, "the catalog").await;
     assert_eq!(store.keys("/state/catalog/").await, catalogs);
+
+    for key in store.keys("/state/").await {
+        store.delete(&key).await;
+    }
+    assert_refuses_to_start(&store, &mut node, "a topic that this node does not know").await;
+    assert_eq!(store.keys("/state/catalog/").await, [""; 0]);
 }
 
 #[tokio::test]
@@ -191,5 +197,7 @@ async fn a_missing_root_is_reported_and_published_again() {
     store.delete(&root).await;
     node.restart().await;
     store.await_keys("/roots/", 1).await;
+    let is_reported = async || node.process().stderr().contains(&root);
+    eventually("the root that was lost during the stop is reported", is_reported).await;
     assert_eq!(store.replay(&["events"]).await, log.lines(0..32));
 }

@@ -207,10 +207,13 @@ impl Store {
         Ok(parts)
     }
 
-    /// The folders directly under the prefix.
-    pub(crate) async fn top_folders(&self) -> Result<Vec<Path>> {
-        let request = self.objects.list_with_delimiter(None);
-        Ok(self.request(Operation::List, &Path::default(), 0, request).await?.common_prefixes)
+    /// The folders directly under `folder`, or under the prefix.
+    pub(crate) async fn folders(&self, folder: Option<&Path>) -> Result<Vec<Path>> {
+        let (request, key) = (self.objects.list_with_delimiter(folder), folder.cloned());
+        Ok(self
+            .request(Operation::List, &key.unwrap_or_default(), 0, request)
+            .await?
+            .common_prefixes)
     }
 
     /// Every object under `folder`, in no particular order.

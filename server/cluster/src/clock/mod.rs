@@ -103,6 +103,12 @@ impl ClusterClock {
         self.own.now_ms()
     }
 
+    /// The time to show to a party that compares it with its own clock. With no other clock to ask,
+    /// this machine's is the best guess, even while it is too doubtful to delete by.
+    pub fn likeliest_ms(&self) -> i64 {
+        if self.other_clocks() == 0 { self.own_ms() } else { self.now_ms() }
+    }
+
     /// How far this machine's clock is ahead of the agreed time. It is negative if it is behind.
     pub fn skew_ms(&self) -> i64 {
         self.last.lock().skew_ms
@@ -235,8 +241,8 @@ mod tests {
         }
     }
 
-    /// The skew that a lone node finds when it starts again, after a stop at time 0.
-    async fn skew_after_restart(then: Stopped) -> i64 {
+    /// A lone node's clock when it starts again, after a stop at time 0.
+    async fn restarted(then: Stopped) -> Arc<ClusterClock> {
         let config = ClusterConfig {
             data_directory: "/data".into(),
             node_id: NodeId(1),
@@ -254,14 +260,21 @@ mod tests {
             ClusterClock::open(&config, &host, None).unwrap()
         };
         open(Stopped(0, "first", 5)).save().await;
-        open(then).skew_ms()
+        open(then)
+    }
+
+    #[tokio::test]
+    async fn a_clock_that_has_gone_back_is_shown_to_others_and_not_stored() {
+        let clock = restarted(Stopped(-DAY_MS, "second", 5)).await;
+        assert_eq!(clock.likeliest_ms(), -DAY_MS);
+        assert!(clock.now_ms() >= 0);
     }
 
     #[tokio::test]
     async fn the_uptime_tells_how_long_a_node_was_stopped_unless_its_machine_rebooted() {
-        assert_eq!(skew_after_restart(Stopped(DAY_MS, "first", DAY_MS + 5)).await, 0);
-        assert_eq!(skew_after_restart(Stopped(3 * DAY_MS, "first", DAY_MS + 5)).await, 2 * DAY_MS);
-        assert_eq!(skew_after_restart(Stopped(DAY_MS, "second", DAY_MS + 5)).await, DAY_MS);
+        assert_eq!(restarted(Stopped(DAY_MS, "first", DAY_MS + 5)).await.skew_ms(), 0);
+        assert_eq!(restarted(Stopped(3 * DAY_MS, "first", DAY_MS + 5)).await.skew_ms(), 2 * DAY_MS);
+        assert_eq!(restarted(Stopped(DAY_MS, "second", DAY_MS + 5)).await.skew_ms(), DAY_MS);
     }
 
     #[test]

@@ -53,7 +53,10 @@ impl Worker<'_> {
             )));
         }
         let interval = scaled(INTERVAL, Duration::from_secs(2));
-        let expected = self.published_version;
+        // A root precedes the first fragment, so even a new leader knows when one should be there.
+        let root = context.partition.view().root;
+        let has_lost_root = revision.is_none() && !root.is_empty();
+        let expected = self.published_version.or(has_lost_root.then(|| root.version()));
         let is_missing = highest < expected && !planted("root-not-republished");
         if let Some(version) = expected.filter(|_| is_missing) {
             // A successor deletes the roots of a deposed leader, which must not bring them back.

@@ -128,7 +128,7 @@ fn post_records(
     let deliveries = acquired.deliveries(coordinators, false).into_iter().flatten();
     for (delivery, (offset, serial)) in deliveries.zip(leases) {
         let id = message_id(queue, partition, offset);
-        let now = coordinators.cluster.host.clock.now_ms() / 1000;
+        let now = coordinators.cluster.clock.likeliest_ms() / 1000;
         let request = signed(webhook.client.post(&webhook.url), settings, &id, now, &delivery);
         let (coordinators, queue) = (coordinators.clone(), queue.to_owned());
         requests.spawn(async move {
