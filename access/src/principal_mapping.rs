@@ -70,6 +70,9 @@ fn parse_rule(text: &str) -> Result<(Rule, &str), String> {
     // Compiling the pattern alone first shows that it can't close the group that anchors it.
     compile(pattern)?;
     let pattern = compile(&format!(r"\A(?:{pattern})\z"))?;
+    if replacement.contains("${") {
+        return Err("a replacement must name its groups by number, as in $1".to_owned());
+    }
     Ok((Rule::Replace { pattern, replacement: replacement.to_owned(), change_case }, rest))
 }
 
@@ -144,6 +147,7 @@ mod tests {
             ("DEFAULTS", "each rule must be"),
             ("RULE:CN=(.*)/$1", "each rule must be"),
             ("RULE:CN=(.*)/$1/é", "each rule must be"),
+            ("RULE:CN=(?<n>.*)/${n}/", "by number"),
             ("RULE:a)|(b/x/", "can't be used"),
             ("RULE:(a{999}){999}/x/", "can't be used"),
             (&"DEFAULT,".repeat(33), "at most 32"),

@@ -1,9 +1,9 @@
 //! `esker cluster set`, `unset` and `settings`
 
 use anyhow::Result;
-use esker_client::Client;
+use esker_client::{Client, Topic};
 use esker_metadata::settings::{OFFSETS_RETENTION, Setting};
-use futures::{StreamExt, TryStreamExt, stream};
+use futures::{StreamExt, stream};
 
 use crate::output::{Consent, Format, count};
 use crate::topic::{DELETING_SETTINGS, loss, shown_settings};
@@ -33,7 +33,7 @@ pub async fn change(
     if consent.will_ask() {
         client.alter_cluster_settings(changes, true).await?;
         let mut losses = topic_losses(client, changes).await?;
-        losses.extend(offsets_loss(client, changes).await?);
+        losses.extend(general_losses(client, changes).await?);
         if !losses.is_empty() {
             consent.ask(losses.join("\n"))?;
         }
@@ -57,16 +57,22 @@ async fn topic_losses(client: &Client, changes: &Changes) -> Result<Vec<String>>
     if deleting.is_empty() {
         return Ok(Vec::new());
     }
-    let topics = stream::iter(client.metadata(None).await?.topics).map(|topic| async move {
-        let present = client.settings(&topic.name).await?;
+    let topic_loss = async |topic: &str| {
+        let present = client.settings(topic).await?;
         let inherited = deleting.iter().filter(|(setting, value)| {
             let present = present.get(setting.name);
             present.is_some_and(|it| !it.overridden && it.value.as_deref() != Some(*value))
         });
         let changes = inherited.map(|(it, value)| (it.name.to_owned(), Some((*value).to_owned())));
-        loss(client, &topic.name, &Vec::from_iter(changes)).await
+        loss(client, topic, &Vec::from_iter(changes)).await
+    };
+    let topics = client.metadata(None).await?.topics;
+    // The right to change the cluster's settings does not include the right to a topic's preview.
+    let previews = stream::iter(&topics).map(async |Topic { name, .. }| {
+        let unknown = |_| Some(format!("This may delete old records of {name}."));
+        topic_loss(name).await.unwrap_or_else(unknown)
     });
-    let losses: Vec<_> = topics.buffered(PREVIEWS_AT_ONCE_MAX).try_collect().await?;
+    let losses: Vec<_> = previews.buffered(PREVIEWS_AT_ONCE_MAX).collect().await;
     let mut losses = Vec::from_iter(losses.into_iter().flatten());
     if losses.len() > TOPICS_NAMED_MAX {
         let others = count(losses.split_off(TOPICS_NAMED_MAX).len(), "other topic");
@@ -75,15 +81,29 @@ async fn topic_losses(client: &Client, changes: &Changes) -> Result<Vec<String>>
     Ok(losses)
 }
 
-async fn offsets_loss(client: &Client, changes: &Changes) -> Result<Option<String>> {
-    let Some((_, minutes)) = new_values(changes).find(|(it, _)| it.name == OFFSETS_RETENTION)
-    else {
-        return Ok(None);
-    };
-    let present = client.cluster_settings().await?.remove(OFFSETS_RETENTION);
-    let present = present.and_then(|it| it.value?.parse::<u64>().ok());
-    Ok((minutes.parse().ok() < present).then(|| {
-        let unused = count(minutes, "minute");
-        format!("This deletes the offsets that groups have not used for {unused}.")
-    }))
+/// What a lower limit deletes, said without regard to the topics and groups that the user may see.
+async fn general_losses(client: &Client, changes: &Changes) -> Result<Vec<String>> {
+    let present = client.cluster_settings().await?;
+    // A negative value means no limit.
+    let limit = |value: &str| value.parse::<u64>().unwrap_or(u64::MAX);
+    let losses = new_values(changes).filter_map(|(setting, new)| {
+        let name = setting.broker_name().unwrap_or(setting.name);
+        let old = present.get(name)?.value.as_deref()?;
+        let deletes_more = match setting.name {
+            "cleanup.policy" => new.split(',').any(|policy| !old.contains(policy.trim())),
+            _ => limit(new) < limit(old),
+        };
+        match setting.name {
+            _ if !deletes_more => None,
+            OFFSETS_RETENTION => Some(format!(
+                "This deletes the offsets that groups have not used for {}.",
+                count(new, "minute")
+            )),
+            own if DELETING_SETTINGS.contains(&own) => Some(format!(
+                "{name}={new} can delete records of every topic that has no {own} of its own."
+            )),
+            _ => None,
+        }
+    });
+    Ok(losses.collect())
 }

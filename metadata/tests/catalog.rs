@@ -375,7 +375,7 @@ fn a_bad_cluster_setting_is_told_why() {
         ("retention.ms", "1", "Did you mean log.retention.ms?"),
         ("num.partition", "1", "Did you mean num.partitions?"),
         ("log.retention.hours", "1", "use log.retention.ms"),
-        ("log.mirror.enable", "true", "not a cluster setting"),
+        ("log.mirror.enable", "true", "no cluster setting log.mirror.enable."),
         ("num.partitions", "0", "at least 1"),
         ("log.segment.bytes", "1", "for configuration log.segment.bytes"),
         ("ssl.principal.mapping.rules", "RULE:(/x/", "can't be used"),

@@ -14,7 +14,7 @@ use esker_client::{Client, Error, NewTopic};
 use serde_json::json;
 
 use crate::bootstrap::Bootstrap;
-use crate::output::Format;
+use crate::output::{Format, remark};
 use crate::signals::interruptible;
 
 const PARTITIONS: i32 = 4;
@@ -88,15 +88,23 @@ async fn on_scratch_topic<T>(
         work.await
     });
     let result = result.await;
-    let deleted = client.delete_topic(topic).await;
-    result.and_then(|report| Ok(deleted.map(|()| report)?))
+    if let Err(error) = client.delete_topic(topic).await
+        && !matches!(error, Error::UnknownTopic(_))
+    {
+        remark(format_args!("The scratch topic {topic} is left behind: {error}"));
+    }
+    result
 }
 
 /// A topic that is already there must be as the flags say, or the wrong thing would be measured.
 async fn ensure_topic(client: &Client, name: &str, new: NewTopic) -> Result<()> {
     let topic = match client.topic(name).await {
         Err(Error::UnknownTopic(_)) => {
-            let new = NewTopic { partitions: new.partitions.or(Some(PARTITIONS)), ..new };
+            let mut new = NewTopic { partitions: new.partitions.or(Some(PARTITIONS)), ..new };
+            // The records have no keys, which a cluster's default of compaction would refuse.
+            if new.settings.iter().all(|(key, _)| key != "cleanup.policy") {
+                new.settings.push(("cleanup.policy".into(), "delete".into()));
+            }
             return Ok(client.create_topic(name, &new).await.map(drop)?);
         }
         topic => topic?,

@@ -151,7 +151,7 @@ pub async fn run(Args { command, bootstrap, format }: Args) -> Result<()> {
             {
                 consent.ask(losses)?;
             }
-            make_missing(client, &policy.topics, &NewTopic::default()).await?;
+            make_missing(client, &policy.topics, &for_jobs()).await?;
             make_missing(client, policy.dead_letter(), &for_letters()).await?;
             client.alter_group_settings(&queue, &changes, false).await?;
             return done("Altered", queue);
@@ -214,7 +214,7 @@ async fn create(client: &Client, queue: &str, from: Position, policy: Policy) ->
     let policy = policy.for_new(queue);
     let changes = policy.changes()?;
     client.alter_group_settings(queue, &changes, true).await?;
-    make_missing(client, &policy.topics, &NewTopic::default()).await?;
+    make_missing(client, &policy.topics, &for_jobs()).await?;
     make_missing(client, policy.dead_letter(), &for_letters()).await?;
     match client.queue(queue).await {
         // Kafka's workers began it, and it keeps its place.
@@ -228,9 +228,17 @@ async fn create(client: &Client, queue: &str, from: Position, policy: Policy) ->
     Ok(client.alter_group_settings(queue, &changes, false).await?)
 }
 
+/// Compaction would drop a job for a later one of the same key, so it is not left to the cluster's
+/// default.
+fn for_jobs() -> NewTopic {
+    NewTopic { settings: vec![("cleanup.policy".into(), "delete".into())], ..NewTopic::default() }
+}
+
 /// Dead letters are kept indefinitely, until a person deals with them.
 fn for_letters() -> NewTopic {
-    NewTopic { settings: vec![("retention.ms".into(), "-1".into())], ..NewTopic::default() }
+    let mut topic = for_jobs();
+    topic.settings.extend(["retention.ms", "retention.bytes"].map(|it| (it.into(), "-1".into())));
+    topic
 }
 
 async fn make_missing(

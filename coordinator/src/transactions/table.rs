@@ -18,7 +18,7 @@ use crate::state::transaction::{
 use crate::step::{Context, Now, Ticket};
 use crate::wire::require;
 
-/// Kafka's `transaction.max.timeout.ms` and `transactional.id.expiration.ms`.
+/// Kafka's `transactional.id.expiration.ms`.
 const IDLE_MS_MAX: u64 = 7 * 86_400_000;
 /// How long a request waits for its producer's last transaction to end, before it is told to retry.
 const PARKING_MS_MAX: u64 = 2_000;

@@ -23,6 +23,9 @@ pub const PRINCIPAL_MAPPING: &str = "ssl.principal.mapping.rules";
 
 pub const REPLICAS_MAX: usize = 9;
 
+/// A name that is further from every known one is probably a setting that only Kafka has.
+const TYPING_MISTAKES_MAX: usize = 3;
+
 const BOOLEAN: Values = Values::Boolean(|_, _| {});
 
 const fn up_to(max: i64) -> Values {
@@ -107,10 +110,11 @@ impl Setting {
         }
         let name = format!("{name:.100}");
         let of_topic = Setting::all().find(|it| it.name == name).and_then(Setting::broker_name);
-        let names = Setting::of_cluster().map(|(known, _)| known);
-        let nearest = names.min_by_key(|known| strsim::damerau_levenshtein(known, &name));
-        let nearest = of_topic.or(nearest).unwrap_or_default();
-        Err(invalid_setting(format!("{name} is not a cluster setting. Did you mean {nearest}?")))
+        let distance = |known: &&str| strsim::damerau_levenshtein(known, &name);
+        let nearest = Setting::of_cluster().map(|(known, _)| known).min_by_key(distance);
+        let meant = of_topic.or(nearest.filter(|known| distance(known) <= TYPING_MISTAKES_MAX));
+        let question = meant.map(|meant| format!(" Did you mean {meant}?")).unwrap_or_default();
+        Err(invalid_setting(format!("Esker has no cluster setting {name}.{question}")))
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use esker_client::{Client, Connection, NewTopic, OffsetQuery, text};
+use esker_client::{Client, Connection, Error, OffsetQuery, text};
 use esker_segment::batch::Builder;
 use esker_tests::{Authority, Deployment, Esker, Process, Shape, assert_has, eventually};
 use kafka_protocol::ResponseError;
@@ -18,7 +18,10 @@ async fn connect(node: &Esker) -> Client {
 
 /// Whether a Metadata request that allows it has the topic created.
 async fn is_auto_created(client: &Client, topic: &str) -> bool {
-    client.topic_or_create(topic).await.is_ok()
+    match client.topic_or_create(topic).await {
+        Err(Error::UnknownTopic(_)) => false,
+        created => created.map(|_| true).unwrap(),
+    }
 }
 
 #[tokio::test]
@@ -65,6 +68,10 @@ async fn the_settings_of_topics_and_transactions_apply_and_survive_a_kill() {
     node.run(&["cluster", "set", "num.partitions=3"]).await;
     assert_eq!(client.topic_or_create("made").await.unwrap().partitions.len(), 3);
 
+    node.run(&["cluster", "set", "default.replication.factor=2"]).await;
+    let refused = client.topic_or_create("wide").await.unwrap_err();
+    assert_eq!(refused.code(), Some(ResponseError::InvalidReplicationFactor));
+
     let init = InitProducerIdRequest::default()
         .with_transactional_id(Some(text("sink")))
         .with_transaction_timeout_ms(3_600_000);
@@ -75,7 +82,7 @@ async fn the_settings_of_topics_and_transactions_apply_and_survive_a_kill() {
     assert_eq!(init_error(&node).await, Some(ResponseError::InvalidTransactionTimeout));
 
     let set = "cluster set auto.create.topics.enable=FALSE delete.topic.enable=false \
-               transaction.max.timeout.ms=3600000 default.replication.factor=2";
+               transaction.max.timeout.ms=3600000";
     node.run(&Vec::from_iter(set.split_whitespace())).await;
     node.kill();
     node.restart().await;
@@ -83,8 +90,6 @@ async fn the_settings_of_topics_and_transactions_apply_and_survive_a_kill() {
     assert!(!is_auto_created(&client, "typo").await);
     let refused = client.delete_topic("made").await.unwrap_err();
     assert_eq!(refused.code(), Some(ResponseError::TopicDeletionDisabled));
-    let refused = client.create_topic("wide", &NewTopic::default()).await.unwrap_err();
-    assert_eq!(refused.code(), Some(ResponseError::InvalidReplicationFactor));
     eventually("a timeout of an hour is allowed", async || init_error(&node).await.is_none()).await;
 
     let unset = ["delete.topic.enable", "default.replication.factor", "transaction.max.timeout.ms"];
@@ -100,6 +105,25 @@ async fn the_settings_of_topics_and_transactions_apply_and_survive_a_kill() {
     assert!(!mistyped.wait().await.success());
     assert_has(&mistyped.stderr(), "Did you mean num.partitions?");
     node.assert_no_crash();
+}
+
+#[tokio::test]
+async fn eskers_own_topics_do_not_inherit_a_default_that_would_break_them() {
+    let node = Esker::new().start().await;
+    let esker = async |line: &str| node.run(&Vec::from_iter(line.split(' '))).await;
+    esker("cluster set log.cleanup.policy=compact log.retention.bytes=1 delete.topic.enable=false")
+        .await;
+    esker("queue create q --topic jobs").await;
+    let client = connect(&node).await;
+    let value =
+        async |topic, name| client.settings(topic).await.unwrap().remove(name).unwrap().value;
+    for topic in ["jobs", "q.dead"] {
+        assert_eq!(value(topic, "cleanup.policy").await.unwrap(), "delete");
+    }
+    assert_eq!(value("q.dead", "retention.bytes").await.unwrap(), "-1");
+
+    esker("cluster unset log.retention.bytes").await;
+    assert_has(&esker("bench --size 1MiB").await, "MiB");
 }
 
 #[tokio::test]

@@ -40,17 +40,10 @@ pub async fn handle(
 ) -> MetadataResponse {
     let asked = request.topics.filter(|topics| caller.version > 0 || !topics.is_empty());
     let may_create = request.allow_auto_topic_creation && broker.cluster.is_current();
-    if let Some(asked) = asked.as_ref().filter(|_| may_create) {
-        let names =
-            asked.iter().filter_map(|topic| topic.name.as_deref().map(|name| name.as_str()));
-        let is_missing = |name: &&str| may_auto_create(&broker.cluster, name);
-        let missing: BTreeSet<_> = names.filter(is_missing).take(AUTO_CREATED_MAX).collect();
-        let layout = Layout::Spread { partitions: -1, replication_factor: -1 };
-        let created = missing.into_iter().map(|name| {
-            create_topics::create(broker, &caller.principal, name, layout.clone(), vec![], false)
-        });
-        futures::future::join_all(created).await;
-    }
+    let too_few_nodes = match asked.as_ref().filter(|_| may_create) {
+        Some(asked) => auto_create(broker, caller, asked).await,
+        None => BTreeSet::new(),
+    };
 
     let catalog = broker.cluster.catalog();
     let mut topics: Vec<_> = match asked {
@@ -61,6 +54,11 @@ pub async fn handle(
             distinct.map(|asked| look_up(broker, &catalog, asked, caller.version)).collect()
         }
     };
+    for topic in &mut topics {
+        if topic.name.as_ref().is_some_and(|name| too_few_nodes.contains(name.as_str())) {
+            topic.error_code = ResponseError::InvalidReplicationFactor.code();
+        }
+    }
     if request.include_topic_authorized_operations {
         topics.iter_mut().for_each(|topic| topic.topic_authorized_operations = TOPIC_OPERATIONS);
     }
@@ -86,6 +84,25 @@ pub async fn handle(
         response.cluster_authorized_operations = CLUSTER_OPERATIONS;
     }
     response
+}
+
+/// Creates the missing topics. Returns those for which the cluster has fewer nodes than its default
+/// replication factor.
+async fn auto_create(
+    broker: &Broker,
+    caller: &Caller,
+    asked: &[MetadataRequestTopic],
+) -> BTreeSet<String> {
+    let names = asked.iter().filter_map(|topic| topic.name.as_deref().map(|name| name.as_str()));
+    let is_missing = |name: &&str| may_auto_create(&broker.cluster, name);
+    let missing: BTreeSet<_> = names.filter(is_missing).take(AUTO_CREATED_MAX).collect();
+    let creations = missing.into_iter().map(|name| async move {
+        let layout = Layout::Spread { partitions: -1, replication_factor: -1 };
+        let created = create_topics::create(broker, &caller.principal, name, layout, vec![], false);
+        let refused = created.await.err()?;
+        (refused.error == ResponseError::InvalidReplicationFactor).then(|| name.to_owned())
+    });
+    futures::future::join_all(creations).await.into_iter().flatten().collect()
 }
 
 /// Whether the topic is missing, and a client that allows it has the topic created by asking for it.

@@ -206,6 +206,7 @@ async fn on_a_terminal_the_prompt_says_what_would_be_lost_and_answering_no_chang
         ("topic truncate t --until 2", "2 records"),
         ("topic alter t --retention 1h", "Go on?"),
         ("cluster set log.retention.ms=1", "deletes the oldest 3 records of t."),
+        ("cluster set log.retention.bytes=999999", "every topic that has no retention.bytes"),
         ("cluster set offsets.retention.minutes=5", "have not used for 5 minutes"),
         ("topic delete t", "Go on?"),
     ] {
