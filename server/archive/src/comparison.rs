@@ -150,11 +150,24 @@ async fn check_catalog(archive: &Arc<Archive>) -> Result<(), NodeError> {
     let local = || HistoryEnd::at_version(archive.cluster.catalog().version);
     let compared = compare_with_bucket(archive, group, check, replica, local).await;
     compared.map_err(|behind| behind.refusal(&archive.cluster, "the catalog"))?;
-    // A catalog that took commands before it was checked may have overtaken the published version.
     let Some(bucket) = archive.compared_bucket() else { return Ok(()) };
-    check.set(Stage::Postponed);
+    // The versions agree, which is enough to serve by if the store goes down now.
+    let postponing = async {
+        sleep(STORE_WAIT).await;
+        check.set(Stage::Postponed);
+        std::future::pending().await
+    };
+    tokio::select! {
+        biased;
+        checked = check_catalog_history(archive, bucket) => checked,
+        never = postponing => never,
+    }
+}
+
+/// A catalog that took commands before it was checked may have overtaken the published version.
+async fn check_catalog_history(archive: &Archive, bucket: &Bucket) -> Result<(), NodeError> {
     let published = loop {
-        match read_document::<Catalog>(bucket, group).await {
+        match read_document::<Catalog>(bucket, RaftGroup::Catalog).await {
             Ok(published) => break published,
             Err(error) if error.is_loss() => break None,
             Err(error) => {
@@ -171,7 +184,7 @@ async fn check_catalog(archive: &Arc<Archive>) -> Result<(), NodeError> {
         return Ok(());
     }
     if local.history.has_diverged_from(&published.history, version) {
-        check.set(Stage::Pending);
+        archive.catalog_check.set(Stage::Pending);
         let bucket_has =
             format!("changes to the catalog, up to version {version}, that this node lacks");
         return Err(refusal(&archive.cluster, &bucket_has));
