@@ -63,6 +63,11 @@ impl Log {
 
     /// Evicts every record so far, so that only the bucket has them. Later records stay on disk.
     pub async fn evict(&self) {
+        // A search for expired batches that lost a race with the eviction would read the first
+        // fragment into the cache, and tests expect to find it only in the store.
+        if !self.client.settings(&self.topic).await.unwrap()["retention.ms"].overridden {
+            self.set("retention.ms", "-1").await;
+        }
         self.flush().await;
         self.set("local.retention.ms", "1").await;
         self.await_offset(EARLIEST_LOCAL, self.end()).await;
