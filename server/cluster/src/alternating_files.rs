@@ -26,8 +26,9 @@ pub struct AlternatingFiles {
 }
 
 impl AlternatingFiles {
-    /// Also returns the whole copies, oldest first. A copy in a newer format is an error.
-    pub fn open<T: DeserializeOwned>(
+    /// Also returns the whole copies, oldest first, of which the last is durable. A copy in a newer
+    /// format is an error.
+    pub fn open<T: DeserializeOwned + Serialize>(
         disk: Arc<dyn Disk>,
         directory: &Path,
         name: &'static str,
@@ -37,13 +38,20 @@ impl AlternatingFiles {
         let mut files = AlternatingFiles { disk, directory, name, format, serial: 0 };
         let mut copies: Vec<_> = [files.read(0)?, files.read(1)?].into_iter().flatten().collect();
         copies.sort_by_key(|(serial, _)| *serial);
-        files.serial = copies.last().map_or(0, |(serial, _)| *serial);
+        // The last process may have been killed before it synced this copy, or its sync may have
+        // failed. The copy is then only in the page cache, until it is written again.
+        if let Some((serial, value)) = copies.last() {
+            files.write(*serial, value)?;
+        }
         Ok((files, copies.into_iter().map(|(_, value)| value).collect()))
     }
 
     /// Returns once `value` is durable.
     pub fn save(&mut self, value: &impl Serialize) -> io::Result<()> {
-        let serial = self.serial.wrapping_add(1);
+        self.write(self.serial.wrapping_add(1), value)
+    }
+
+    fn write(&mut self, serial: u64, value: &impl Serialize) -> io::Result<()> {
         let path = self.path(serial);
         let file = match self.disk.open(&path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => self.disk.create(&path)?,
@@ -82,6 +90,7 @@ impl AlternatingFiles {
 
 #[cfg(test)]
 mod tests {
+    use esker_host::Random;
     use esker_host::disk::MemoryDisk;
 
     use super::*;
@@ -100,5 +109,25 @@ mod tests {
         disk.flip_bit(Path::new("/data/value.1"), 100);
         assert_eq!(open(2).unwrap().1, [2]);
         assert!(open(1).is_err());
+    }
+
+    #[test]
+    fn a_copy_that_failed_to_sync_is_durable_once_it_has_been_read() {
+        let open = |disk: Arc<MemoryDisk>| {
+            let format = Format { magic: *b"TEST", version: 1 };
+            AlternatingFiles::open::<u8>(disk, Path::new("/data"), "value", format).unwrap()
+        };
+        let disk = Arc::new(MemoryDisk::default());
+        let mut files = open(disk.clone()).0;
+        (1..=2_u8).for_each(|value| files.save(&value).unwrap());
+        disk.fail_syncs(1);
+        assert!(files.save(&3_u8).is_err());
+        let disk = Arc::new(disk.after_kill());
+        assert_eq!(open(disk.clone()).1, [2, 3]);
+
+        for seed in 0..20 {
+            let disk = Arc::new(disk.after_power_cut(&Random::seeded(seed)));
+            assert_eq!(open(disk).1, [2, 3]);
+        }
     }
 }

@@ -41,9 +41,7 @@ impl DiskHistory {
         let is_same = both.is_some_and(|(now, then)| now == then);
         let is_copy = both.is_some_and(|(now, then)| now.created_ns != then.created_ns);
 
-        let mut progress = files.saved.progress.clone();
-        progress.is_rolled_back |= is_copy && !is_new && config.takes_peers;
-        transport.resume_progress(progress);
+        files.resume(transport, is_copy && !is_new && config.takes_peers);
         Ok(DiskHistory { files, origin, is_new, is_trusted: is_new || is_same })
     }
 }

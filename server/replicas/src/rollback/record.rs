@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use esker_cluster::AlternatingFiles;
 use esker_host::disk::Disk;
-use esker_replication::Progress;
+use esker_replication::{Progress, Transport};
 use esker_types::envelope::Format;
 use serde::{Deserialize, Serialize};
 
@@ -30,16 +30,31 @@ pub struct DiskProgress {
 pub struct RecordFiles {
     files: AlternatingFiles,
     pub saved: DiskProgress,
+    /// Only one file could be read, so a newer record may be lost.
+    may_lack_newer: bool,
 }
 
 impl RecordFiles {
     pub fn open(disk: Arc<dyn Disk>, directory: &Path) -> io::Result<RecordFiles> {
         let (files, mut copies) = AlternatingFiles::open(disk, directory, "progress", FORMAT)?;
-        let has_one_only = copies.len() == 1;
-        let mut saved: DiskProgress = copies.pop().unwrap_or_default();
-        // The unreadable file may have been the newer one, and damage to it is not a rollback.
-        saved.progress.counter = saved.progress.counter.saturating_add(has_one_only.into());
-        Ok(RecordFiles { files, saved })
+        let may_lack_newer = copies.len() == 1;
+        Ok(RecordFiles { files, saved: copies.pop().unwrap_or_default(), may_lack_newer })
+    }
+
+    /// Gives the transport the progress to go on from.
+    pub fn resume(&self, transport: &Transport, is_rolled_back: bool) {
+        let mut progress = self.resumed_progress();
+        progress.is_rolled_back |= is_rolled_back;
+        transport.resume_progress(progress);
+        // Peers may hear only of a counter that is durable. A power cut can make the unreadable file
+        // whole again, with an older record.
+        transport.progress_saved(&self.saved.progress);
+    }
+
+    /// Damage to the newer file is not a rollback, so the counter allows for that file's.
+    fn resumed_progress(&self) -> Progress {
+        let counter = self.saved.progress.counter.saturating_add(self.may_lack_newer.into());
+        Progress { counter, ..self.saved.progress.clone() }
     }
 
     /// Returns once `record` is durable.
@@ -85,6 +100,8 @@ mod tests {
         files.save(record(5)).unwrap();
         assert_eq!(RecordFiles::open(disk.clone(), directory).unwrap().saved, record(5));
         disk.flip_bit(&directory.join("progress.0"), 100);
-        assert_eq!(RecordFiles::open(disk, directory).unwrap().saved, record(5));
+        let damaged = RecordFiles::open(disk, directory).unwrap();
+        assert_eq!(damaged.resumed_progress(), record(5).progress);
+        assert_eq!(damaged.saved, record(4), "only this may be told to peers");
     }
 }
