@@ -36,8 +36,7 @@ impl Log {
     pub fn position_at(&self, index: u64) -> io::Result<Position> {
         let at = self.last_position(|at| at.index <= index)?;
         if at.index != index {
-            let message = format!("entry {index} is not in {}", self.directory.display());
-            return Err(io::Error::new(io::ErrorKind::NotFound, message));
+            return Err(self.missing_entry_error(index));
         }
         Ok(at)
     }
@@ -54,6 +53,17 @@ impl Log {
     /// [`Segment::mapped_entry`].
     pub fn entries(&self, indexes: Range<u64>, size_bytes_max: usize) -> io::Result<Vec<Entry>> {
         self.read_entries(indexes, size_bytes_max, Segment::mapped_entry)
+    }
+
+    /// A copy of one entry, with its checksum verified.
+    pub fn entry(&self, index: u64) -> io::Result<Entry> {
+        let mut entries = self.read_entries(index..index + 1, 1, Segment::entry)?;
+        entries.pop().ok_or_else(|| self.missing_entry_error(index))
+    }
+
+    fn missing_entry_error(&self, index: u64) -> io::Error {
+        let message = format!("entry {index} is not in {}", self.directory.display());
+        io::Error::new(io::ErrorKind::NotFound, message)
     }
 
     fn read_entries(

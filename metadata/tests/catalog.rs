@@ -60,8 +60,9 @@ fn create(number: u128, partitions: i32, replication_factor: i16) -> Command {
 fn carry_out(catalog: &mut Catalog, plan: Vec<Reassignment>) {
     let all_accepted = Applied::Reassigned(vec![Ok(()); plan.len()]);
     assert_eq!(catalog.apply(Command::Reassign(plan)), Ok(all_accepted));
-    let moves =
-        catalog.placements().map(|(unit, it)| Moved { unit, replicas: it.destination().into() });
+    let moves = catalog
+        .placements()
+        .map(|(unit, it)| Moved { unit, replicas: it.destination_voters().collect() });
     catalog.apply(Command::Moved(moves.collect())).unwrap();
 }
 
@@ -383,5 +384,38 @@ fn a_bad_cluster_setting_is_told_why() {
     ] {
         let message = catalog.check(&set_cluster(&[(name, value)])).unwrap_err().message;
         assert!(message.contains(cause), "{message}");
+    }
+}
+
+#[test]
+fn two_replicas_get_a_third_voter_whenever_a_node_can_take_one() {
+    let mut catalog = cluster(2, 0);
+    let unit = RaftGroup::Partition(PartitionId { topic: topic(1), index: 0 });
+    let carry_out_and_show = |catalog: &mut Catalog, target: Option<&[i32]>| {
+        let plan = target.map(|target| Reassignment { unit, target: Some(ids(target)) });
+        carry_out(catalog, Vec::from_iter(plan));
+        let placement = catalog.placement(unit).unwrap();
+        assert!(placement.holders().eq(placement.voters()));
+        (
+            Vec::from_iter(placement.replicas.iter().map(|id| id.0)),
+            placement.third_voter.map(|id| id.0),
+        )
+    };
+    catalog.apply(create_as(1, "pair", Layout::Assigned(vec![ids(&[1, 2])]))).unwrap();
+    assert_eq!(carry_out_and_show(&mut catalog, None), (vec![1, 2], None));
+    catalog.apply(register(3, 0)).unwrap();
+    assert_eq!(carry_out_and_show(&mut catalog, None), (vec![1, 2], Some(3)));
+    catalog.apply(register(4, 0)).unwrap();
+    assert_eq!(carry_out_and_show(&mut catalog, Some(&[3, 2])), (vec![3, 2], Some(1)));
+    catalog.apply(Command::Drain { node: NodeId(1), draining: true }).unwrap();
+    assert_eq!(carry_out_and_show(&mut catalog, None), (vec![3, 2], Some(4)));
+    assert_eq!(carry_out_and_show(&mut catalog, Some(&[2, 3, 4])), (vec![2, 3, 4], None));
+    assert_eq!(carry_out_and_show(&mut catalog, Some(&[4, 3])), (vec![4, 3], Some(2)));
+    assert_eq!(carry_out_and_show(&mut catalog, Some(&[4])), (vec![4], None));
+
+    catalog.apply(create(2, 3, 2)).unwrap();
+    for placement in &catalog.topics.by_id(topic(2)).unwrap().partitions {
+        let founders = BTreeSet::from_iter(placement.founders.iter().map(|(id, _)| id.0));
+        assert_eq!((placement.replicas.len(), founders), (2, [2, 3, 4].into()));
     }
 }

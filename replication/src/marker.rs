@@ -7,6 +7,7 @@
 //! | 0, blank | nothing |
 //! | 1, membership | [`RaftMembers`] as MessagePack |
 //! | 2, command | the machine's own bytes |
+//! | 3, data | bytes that the log only stores, and the machine never sees |
 
 use std::collections::BTreeSet;
 use std::io;
@@ -24,6 +25,7 @@ pub enum Marker {
     Blank,
     Members(RaftMembers),
     Command(Bytes),
+    Data(Bytes),
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -60,6 +62,7 @@ impl Marker {
             Marker::Blank => Bytes::from_static(&[0]),
             Marker::Members(members) => [&[1], &pack(members)[..]].concat().into(),
             Marker::Command(command) => [&[2], &command[..]].concat().into(),
+            Marker::Data(data) => [&[3], &data[..]].concat().into(),
         }
     }
 
@@ -69,6 +72,7 @@ impl Marker {
             [0] => Ok(Marker::Blank),
             [1, members @ ..] => Ok(Marker::Members(unpack(members).map_err(io::Error::other)?)),
             [2, command @ ..] => Ok(Marker::Command(Bytes::copy_from_slice(command))),
+            [3, data @ ..] => Ok(Marker::Data(Bytes::copy_from_slice(data))),
             _ => Err(io::Error::other("an entry is of an unknown kind: upgrade Esker")),
         }
     }
@@ -112,12 +116,16 @@ mod tests {
         };
         let stored: &[u8] = b"\x01\x82\xa6voters\x91\x91\xcf\0\0\0\x01\0\0\0\x07\xa8learners\x90";
         let command = Marker::Command(Bytes::from_static(b"x"));
-        for (marker, bytes) in
-            [(Marker::Members(members), stored), (Marker::Blank, b"\0"), (command, b"\x02x")]
-        {
+        let data = Marker::Data(Bytes::from_static(b"y"));
+        for (marker, bytes) in [
+            (Marker::Members(members), stored),
+            (Marker::Blank, b"\0"),
+            (command, b"\x02x"),
+            (data, b"\x03y"),
+        ] {
             assert_eq!(marker.encode(), bytes);
             assert_eq!(Marker::decode(bytes).unwrap(), marker);
         }
-        assert!(Marker::decode(b"\x03").is_err());
+        assert!(Marker::decode(b"\x04").is_err());
     }
 }

@@ -65,6 +65,8 @@ pub enum Request {
     Raft(RaftGroup, ReplicaId, RaftRequest),
     /// For the node's [`Service`](crate::Service).
     Call(Bytes),
+    /// Answered when the node's throttle allows one of its learners an append of this many bytes.
+    Admit(u32),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -134,6 +136,7 @@ pub enum Response {
         granted: bool,
     },
     Transferred,
+    Admitted,
     /// Each entry is its term, whether it is a batch, and its bytes.
     Copied(Vec<(Term, bool, Bytes)>),
     #[serde(rename = "Recalled")]

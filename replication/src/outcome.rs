@@ -13,6 +13,8 @@ pub enum Outcome {
     Declined(Sequence),
     /// The machine's answer to the command.
     Answered(Bytes),
+    /// The data is in the entry with this Raft index.
+    DataAt(u64),
 }
 
 /// Why a proposal, or a wait that needs the leadership, has failed.

@@ -79,11 +79,13 @@ pub struct Proposal {
 pub enum Content {
     Batch(Bytes),
     Command(Bytes),
+    Data(Bytes),
 }
 
 impl fmt::Display for Proposal {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (Content::Batch(bytes) | Content::Command(bytes)) = &self.content;
+        let (Content::Batch(bytes) | Content::Command(bytes) | Content::Data(bytes)) =
+            &self.content;
         write!(formatter, "{} bytes", bytes.len())
     }
 }
@@ -149,6 +151,7 @@ pub fn entry(index: u64, stored: esker_segment::Entry) -> io::Result<Entry> {
             Marker::Blank => EntryPayload::Blank,
             Marker::Members(members) => EntryPayload::Membership(members.into()),
             Marker::Command(command) => normal(Content::Command(command)),
+            Marker::Data(data) => normal(Content::Data(data)),
         },
     };
     Ok(Entry { log_id: EntryId(stored.term, index).into(), payload })
@@ -165,6 +168,7 @@ pub fn stored(entry: Entry) -> (esker_segment::Entry, Option<Reply>) {
         EntryPayload::Normal(Proposal { content, reply }) => match content {
             Content::Batch(bytes) => (Payload::Batch(bytes), reply),
             Content::Command(command) => (marker(Marker::Command(command)), reply),
+            Content::Data(data) => (marker(Marker::Data(data)), reply),
         },
     };
     (esker_segment::Entry { term: Term(entry.log_id.leader_id.term), payload }, reply)

@@ -30,6 +30,7 @@ pub static BUGS: &[Bug] = &[
     Bug { name: "marker-sent-once", faults: &[Kill, Reset], adjust: transactional },
     Bug { name: "aborts-not-uploaded", faults: &[Flush], adjust: transactional },
     Bug { name: "tombstones-go-early", faults: &[Flush], adjust: compacted },
+    Bug { name: "compacted-blocks-evicted", faults: &[Restart], adjust: compacted_in_log },
     Bug { name: "dead-letter-not-awaited", faults: &[Kill, Isolation], adjust: queued },
     Bug { name: "acknowledgement-not-awaited", faults: &[Kill, Isolation], adjust: queued },
     Bug { name: "queue-retry-acts-twice", faults: &[Kill, Reset], adjust: queued },
@@ -97,6 +98,11 @@ fn unreplicated(plan: &mut Plan) {
 fn compacted(plan: &mut Plan) {
     tiered(plan);
     (plan.has_table, plan.pace_ms, plan.store_ms_max) = (true, 50, 5);
+}
+
+fn compacted_in_log(plan: &mut Plan) {
+    compacted(plan);
+    (plan.topics[0].is_tiered, plan.disk_limit_bytes) = (false, None);
 }
 
 fn transactional(plan: &mut Plan) {

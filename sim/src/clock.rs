@@ -42,9 +42,9 @@ impl WallClock {
         WallClock::true_ms() + credible_skew_ms(1)
     }
 
-    /// No node has had reason to believe in an earlier time than this.
-    pub fn earliest_ms() -> i64 {
-        WallClock::true_ms() - credible_skew_ms(-1)
+    /// No node has had reason to believe in a time further behind the true one than this.
+    pub fn credible_lag_ms() -> i64 {
+        credible_skew_ms(-1)
     }
 }
 

@@ -24,6 +24,8 @@ pub struct Plan {
     pub groups: usize,
     pub has_transactions: bool,
     pub has_table: bool,
+    /// Whether tiering is turned off and on for the table, so that it is compacted in both places.
+    pub toggles_tiering: bool,
     pub has_queue: bool,
     /// Whether the queue is purged once. Its checker can't account for the jobs that this drops.
     pub purges_queue: bool,
@@ -115,6 +117,7 @@ impl Plan {
             groups: pick(&[1, 1, 2]),
             has_transactions: chance(40),
             has_table: chance(30),
+            toggles_tiering: false,
             has_queue: chance(40),
             purges_queue: chance(25),
             members: (draws_faults && chance(35))
@@ -160,6 +163,7 @@ impl Plan {
         if plan.topics.iter().all(|topic| topic.is_tiered) && chance(10) {
             plan.disk_limit_bytes = Some(pick(&[8 << 10, 64 << 10]));
         }
+        plan.toggles_tiering = draws_faults && has_store && plan.has_table && chance(40);
         plan
     }
 

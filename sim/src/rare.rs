@@ -56,6 +56,10 @@ pub enum Rare {
     Compacted,
     /// A consumer passed over a tombstone that had expired
     TombstoneGone,
+    /// A log was compacted without the bucket
+    LogCompacted,
+    /// A compacted topic was read while the store was down
+    TableReadWithoutStore,
     /// A partition aborted a transaction that no coordinator knew of
     HangingAborted,
     /// A worker's lease had ended when it was settled
@@ -86,6 +90,7 @@ impl Rare {
             ("some leaders found no successor", Rare::NoSuccessor),
             ("aborting a hanging", Rare::HangingAborted),
             ("an edit is in doubt", Rare::EditInDoubt),
+            ("the log is compacted", Rare::LogCompacted),
         ];
         signs.into_iter().find(|(sign, _)| words.starts_with(sign)).map(|(_, state)| state)
     }

@@ -35,9 +35,9 @@ pub use fragment::InspectedFragment;
 pub use owner::Owner;
 pub use ownership::{OwnerStatus, Ownership};
 pub use published::HistoryEnd;
-pub use reader::{FoundRecord, Reader, UnreadableRange, VerifyReport};
+pub use reader::{FoundRecord, LocalCopies, Reader, UnreadableRange, VerifyReport};
 pub use store::{Counters, OperationCounters, Store, StoreClock, StoreOptions};
 pub use uploader::{
-    Compacted, Compaction, PartitionError, Settings, Status, SweepReport, UploadSource, Uploader,
-    Uploaders, View,
+    AbortedTransactions, Cleaned, Cleaner, Compacted, Compaction, PartitionError, Settings, Status,
+    SweepReport, UploadSource, Uploader, Uploaders, View,
 };

@@ -1,4 +1,6 @@
-//! Altering the cluster's settings.
+//! Altering the settings of the cluster and of its nodes.
+
+use esker_types::NodeId;
 
 use super::{Catalog, Edit, Edits};
 use crate::settings::{Alteration, ClusterOverrides, Defaults};
@@ -31,5 +33,21 @@ impl Catalog {
         }
         edits.push(Edit::ConfigureCluster(overrides));
         Ok(edits)
+    }
+
+    pub(super) fn alter_node_settings(
+        &self,
+        node: NodeId,
+        replace: bool,
+        alterations: &[Alteration],
+    ) -> Result<Edits, CatalogError> {
+        let old = self.node_overrides.get(&node).cloned().unwrap_or_default();
+        let start = if replace { &ClusterOverrides::default() } else { &old };
+        let overrides = start.altered_for_node(alterations)?;
+        if overrides == old {
+            return Ok(Vec::new());
+        }
+        self.node(node)?;
+        Ok(vec![Edit::ConfigureNode(node, overrides)])
     }
 }

@@ -69,8 +69,7 @@ pub enum Command {
     },
     /// Starts, redirects or cancels moves. Each succeeds or fails alone.
     Reassign(Vec<Reassignment>),
-    /// Ends each move whose target is still the set of replicas that its Raft group's leader
-    /// reached.
+    /// Ends each move whose target is still the set of voters that its Raft group's leader reached.
     Moved(Vec<Moved>),
     /// Places new partitions on nodes that are not `absent`, unless that would give them fewer
     /// replicas.
@@ -95,6 +94,11 @@ pub enum Command {
         command: Box<Command>,
     },
     AlterClusterSettings {
+        replace: bool,
+        alterations: Vec<Alteration>,
+    },
+    AlterNodeSettings {
+        node: NodeId,
         replace: bool,
         alterations: Vec<Alteration>,
     },

@@ -3,7 +3,7 @@
 use esker_access::Change;
 use esker_types::NodeId;
 
-use super::{Applied, Catalog, Command, Edit, Edits, Identity, Rules};
+use super::{Applied, Catalog, Command, Edit, Edits, Identity, Rules, placement};
 use crate::settings::Defaults;
 use crate::{CatalogError, CatalogErrorKind};
 
@@ -25,8 +25,9 @@ impl Catalog {
         command: &Command,
         rules: Rules,
     ) -> Result<(Applied, Edits), CatalogError> {
-        let (applied, edits) = self.decide_at_any_level(command, rules)?;
+        let (applied, mut edits) = self.decide_at_any_level(command, rules)?;
         self.check_feature_level(&edits)?;
+        placement::add_third_voters(self, &mut edits);
         Ok((applied, edits))
     }
 
@@ -77,6 +78,9 @@ impl Catalog {
             }
             (Command::AlterClusterSettings { replace, alterations }, _) => {
                 self.alter_cluster_settings(*replace, alterations)?
+            }
+            (Command::AlterNodeSettings { node, replace, alterations }, _) => {
+                self.alter_node_settings(*node, *replace, alterations)?
             }
             (Command::Access(change), _) => self.change_access(change)?,
         };

@@ -37,6 +37,7 @@ pub(super) enum Edit {
     /// Comes with the first change that a process makes after another process has made one.
     ChangeWriter(WriterId),
     ConfigureCluster(ClusterOverrides),
+    ConfigureNode(NodeId, ClusterOverrides),
 }
 
 pub(super) type Edits = Vec<Edit>;
@@ -56,6 +57,7 @@ impl Catalog {
                 self.nodes.insert(id, node);
             }
             Edit::RemoveNode(id) => {
+                self.node_overrides.remove(&id);
                 self.removed.extend(self.nodes.remove(&id).map(|node| (id, node.incarnation)));
             }
             Edit::AddTopic(topic) => self.topics.insert(Arc::new(topic)),
@@ -91,6 +93,12 @@ impl Catalog {
             Edit::Place(RaftGroup::Catalog, _) => {}
             Edit::ChangeWriter(writer) => self.history.push(self.version, writer),
             Edit::ConfigureCluster(overrides) => self.cluster_overrides = overrides,
+            Edit::ConfigureNode(id, overrides) => {
+                match overrides.is_empty() {
+                    true => self.node_overrides.remove(&id),
+                    false => self.node_overrides.insert(id, overrides),
+                };
+            }
             Edit::NextProducerId(next) => self.next_producer_id = next,
             Edit::Access(edit) => self.access.apply(edit),
             Edit::ReplaceAccess(access) => self.access = access,

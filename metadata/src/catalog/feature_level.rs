@@ -3,7 +3,7 @@
 //! | Level | Adds |
 //! |---|---|
 //! | 1 | The topic settings of the first release |
-//! | 2 | All other topic settings of Kafka, and their values. Cluster settings |
+//! | 2 | All other topic settings of Kafka, and their values. Cluster settings, third voters, and compaction inside a log |
 //!
 //! Each node registers the highest level that it supports. The cluster's level rises to the lowest
 //! of those, and never falls.
@@ -23,6 +23,8 @@ impl FeatureLevel {
     pub const FIRST: FeatureLevel = FeatureLevel(1);
     pub const ALL_TOPIC_SETTINGS: FeatureLevel = FeatureLevel(2);
     pub const CLUSTER_SETTINGS: FeatureLevel = FeatureLevel(2);
+    pub const THIRD_VOTERS: FeatureLevel = FeatureLevel(2);
+    pub const LOG_COMPACTION: FeatureLevel = FeatureLevel(2);
     /// The highest that this release supports.
     pub const LATEST: FeatureLevel = FeatureLevel::ALL_TOPIC_SETTINGS;
 

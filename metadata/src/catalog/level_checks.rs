@@ -13,7 +13,7 @@ impl Edit {
         match self {
             Edit::AddTopic(topic) => requirement_of_settings(&topic.overrides),
             Edit::Configure { overrides, .. } => requirement_of_settings(overrides),
-            Edit::ConfigureCluster(_) => {
+            Edit::ConfigureCluster(_) | Edit::ConfigureNode(..) => {
                 Some((FeatureLevel::CLUSTER_SETTINGS, "A cluster setting".to_owned()))
             }
             // These are listed so that a new kind of edit has to be given a level.

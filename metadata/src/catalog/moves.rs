@@ -37,8 +37,9 @@ impl Catalog {
 
     pub(super) fn end_moves(&self, moves: &[Moved]) -> Edits {
         let end = |Moved { unit, replicas }: &Moved| {
-            let arrived = self.placement(*unit)?.target.as_ref()? == replicas;
-            arrived.then(|| Edit::Place(*unit, Placement::settled(replicas.clone())))
+            let moving = self.placement(*unit).filter(|it| it.target.is_some())?;
+            let has_arrived = moving.destination_voters().eq(replicas.iter().copied());
+            has_arrived.then(|| Edit::Place(*unit, moving.arrived()))
         };
         moves.iter().filter_map(end).collect()
     }

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Placement {
-    /// The voters. The first is the preferred leader.
+    /// The replicas that clients see. The first is the preferred leader.
     pub replicas: Vec<NodeId>,
     /// The replicas that a move in progress will end with.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -17,13 +17,28 @@ pub struct Placement {
     /// The first Raft membership, with incarnations. The first completed move clears it.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub founders: Vec<(NodeId, u32)>,
+    /// Two voters have no majority once either is lost, so a partition with two replicas gets a
+    /// third voter. It holds a full copy, and clients do not see it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub third_voter: Option<NodeId>,
+    /// The third voter that a move in progress will end with.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub target_third_voter: Option<NodeId>,
 }
 
 impl Placement {
     /// Every node that must run this Raft group, each listed once.
     pub fn holders(&self) -> impl Iterator<Item = NodeId> {
-        let incoming = self.target.iter().flatten().filter(|node| !self.replicas.contains(node));
-        self.replicas.iter().chain(incoming).chain(&self.abandoned).copied()
+        let incoming = self.destination_voters().filter(|node| !self.is_voter(*node));
+        self.voters().chain(incoming).chain(self.abandoned.iter().copied())
+    }
+
+    pub fn voters(&self) -> impl Iterator<Item = NodeId> {
+        self.replicas.iter().copied().chain(self.third_voter)
+    }
+
+    fn is_voter(&self, node: NodeId) -> bool {
+        self.voters().any(|voter| voter == node)
     }
 
     pub fn is_held_by(&self, node: NodeId) -> bool {
@@ -35,19 +50,48 @@ impl Placement {
         self.target.as_ref().unwrap_or(&self.replicas)
     }
 
+    pub fn destination_third_voter(&self) -> Option<NodeId> {
+        if self.target.is_some() { self.target_third_voter } else { self.third_voter }
+    }
+
+    pub fn destination_voters(&self) -> impl Iterator<Item = NodeId> {
+        self.destination().iter().copied().chain(self.destination_third_voter())
+    }
+
+    /// Starts or redirects a move. The third voter stays if the new replicas can use it.
     pub(super) fn aimed_at(&self, target: Vec<NodeId>) -> Self {
-        let same_voters = target.len() == self.replicas.len()
-            && target.iter().all(|node| self.replicas.contains(node));
+        let is_useful = |node: &NodeId| target.len() == 2 && !target.contains(node);
+        let third_voter = self.destination_third_voter().filter(is_useful);
+        self.aimed_with(target, third_voter)
+    }
+
+    pub(super) fn aimed_with(&self, target: Vec<NodeId>, third_voter: Option<NodeId>) -> Self {
+        let voters = Vec::from_iter(target.iter().copied().chain(third_voter));
+        let same_voters =
+            voters.len() == self.voters().count() && voters.iter().all(|node| self.is_voter(*node));
         if same_voters && self.target.is_none() {
-            // Only the preferred leader changes, which asks nothing of Raft's membership.
-            return Self { replicas: target, ..self.clone() };
+            // Only the voters' roles change, which asks nothing of Raft's membership.
+            return Self { replicas: target, third_voter, ..self.clone() };
         }
-        let dropped = |node: &NodeId| !self.replicas.contains(node) && !target.contains(node);
+        let dropped = |node: &NodeId| !self.is_voter(*node) && !voters.contains(node);
         let abandoned = self.holders().filter(dropped).collect();
-        Self { target: Some(target), abandoned, ..self.clone() }
+        Self { target: Some(target), target_third_voter: third_voter, abandoned, ..self.clone() }
+    }
+
+    /// The placement once any move has ended.
+    pub(super) fn arrived(&self) -> Self {
+        let third_voter = self.destination_third_voter();
+        Self { third_voter, ..Self::settled(self.destination().to_vec()) }
     }
 
     pub(super) fn settled(replicas: Vec<NodeId>) -> Self {
-        Self { replicas, target: None, abandoned: Vec::new(), founders: Vec::new() }
+        Self {
+            replicas,
+            target: None,
+            abandoned: Vec::new(),
+            founders: Vec::new(),
+            third_voter: None,
+            target_third_voter: None,
+        }
     }
 }

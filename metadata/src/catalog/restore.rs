@@ -38,6 +38,7 @@ impl Catalog {
             feature_level: self.feature_level,
             history: self.history.clone(),
             cluster_overrides: self.cluster_overrides.clone(),
+            node_overrides: [].into(),
             next_producer_id: self.next_producer_id.saturating_add(RESTORE_GAP.into()),
         }
     }

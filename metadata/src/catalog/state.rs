@@ -48,6 +48,9 @@ pub struct Catalog {
     pub history: History,
     #[serde(default, skip_serializing_if = "ClusterOverrides::is_empty")]
     pub cluster_overrides: ClusterOverrides,
+    /// The replication throttles that were given for single nodes.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub node_overrides: BTreeMap<NodeId, ClusterOverrides>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -107,6 +110,12 @@ impl Catalog {
     /// The canary's topic takes no defaults from the cluster, because some would refuse its records.
     pub fn defaults_for(&self, topic: &str) -> Defaults<'_> {
         if topic == CANARY { Defaults::built_in(self.has_store()) } else { self.defaults() }
+    }
+
+    /// The bytes a second that the setting `name` allows a node, if it or the cluster has a limit.
+    pub fn throttle(&self, node: NodeId, name: &str) -> Option<u64> {
+        let own = self.node_overrides.get(&node).and_then(|overrides| overrides.get(name));
+        own.or(self.cluster_overrides.get(name))?.parse().ok()
     }
 
     pub fn is_mirrored(&self, id: TopicId) -> bool {

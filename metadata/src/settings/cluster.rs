@@ -8,6 +8,7 @@ use esker_access::PrincipalMapping;
 use serde::{Deserialize, Serialize};
 
 use super::altering::alter;
+use super::inert::{BOOLEAN, number};
 use super::table::{INT_MAX, Values};
 use super::{Alteration, ConfigType, Defaults, Overrides, Setting};
 use crate::CatalogError;
@@ -20,17 +21,13 @@ pub const REPLICATION_FACTOR: &str = "default.replication.factor";
 const TRANSACTION_TIMEOUT_MAX: &str = "transaction.max.timeout.ms";
 pub const OFFSETS_RETENTION: &str = "offsets.retention.minutes";
 pub const PRINCIPAL_MAPPING: &str = "ssl.principal.mapping.rules";
+pub const LEADER_THROTTLE: &str = "leader.replication.throttled.rate";
+pub const FOLLOWER_THROTTLE: &str = "follower.replication.throttled.rate";
 
 pub const REPLICAS_MAX: usize = 9;
 
 /// A name that is further from every known one is probably a setting that only Kafka has.
 const TYPING_MISTAKES_MAX: usize = 3;
-
-const BOOLEAN: Values = Values::Boolean(|_, _| {});
-
-const fn up_to(max: i64) -> Values {
-    Values::Number(1, max, |_, _| {})
-}
 
 /// The cluster settings that are not the default of a topic setting.
 pub static CLUSTER_SETTINGS: &[Setting] = &[
@@ -52,14 +49,14 @@ pub static CLUSTER_SETTINGS: &[Setting] = &[
         name: PARTITIONS,
         config_type: ConfigType::Int,
         default: "1",
-        values: up_to(INT_MAX),
+        values: number(1, INT_MAX),
         doc: "The partitions of a new topic that does not ask for a number.",
     },
     Setting {
         name: REPLICATION_FACTOR,
         config_type: ConfigType::Int,
         default: "3",
-        values: up_to(REPLICAS_MAX as i64),
+        values: number(1, REPLICAS_MAX as i64),
         doc: "The replicas of a new topic that does not ask for a number. Unless this is set, a \
               smaller cluster gives as many as it has nodes, and adds the rest as it grows.",
     },
@@ -67,14 +64,14 @@ pub static CLUSTER_SETTINGS: &[Setting] = &[
         name: TRANSACTION_TIMEOUT_MAX,
         config_type: ConfigType::Int,
         default: "900000",
-        values: up_to(INT_MAX),
+        values: number(1, INT_MAX),
         doc: "The longest transaction timeout that a producer may ask for.",
     },
     Setting {
         name: OFFSETS_RETENTION,
         config_type: ConfigType::Int,
         default: "10080",
-        values: up_to(INT_MAX),
+        values: number(1, INT_MAX),
         doc: "How long a group keeps its offsets in a topic that it no longer reads.",
     },
     Setting {
@@ -83,6 +80,22 @@ pub static CLUSTER_SETTINGS: &[Setting] = &[
         default: "DEFAULT",
         values: Values::PrincipalMapping,
         doc: "How the subject of a client's certificate becomes a user name.",
+    },
+    Setting {
+        name: LEADER_THROTTLE,
+        config_type: ConfigType::Long,
+        default: "9223372036854775807",
+        values: number(0, i64::MAX),
+        doc: "The most bytes a second that a node sends to new replicas while they catch up. It \
+              can also be set for one node.",
+    },
+    Setting {
+        name: FOLLOWER_THROTTLE,
+        config_type: ConfigType::Long,
+        default: "9223372036854775807",
+        values: number(0, i64::MAX),
+        doc: "The most bytes a second that a node's new replicas receive while they catch up. It \
+              can also be set for one node.",
     },
 ];
 
@@ -116,9 +129,20 @@ impl Setting {
         let question = meant.map(|meant| format!(" Did you mean {meant}?")).unwrap_or_default();
         Err(invalid_setting(format!("Esker has no cluster setting {name}.{question}")))
     }
+
+    fn of_node_named(name: &str) -> Result<&'static Setting, CatalogError> {
+        let advice = match Setting::of_cluster_named(name) {
+            Ok(setting) if [LEADER_THROTTLE, FOLLOWER_THROTTLE].contains(&name) => {
+                return Ok(setting);
+            }
+            Ok(_) => "set it for the whole cluster, as the default of all brokers",
+            Err(_) => "a node is configured by its flags",
+        };
+        Err(invalid_setting(format!("{name:.100} can't be set for one broker: {advice}.")))
+    }
 }
 
-/// The settings that were given for the cluster, checked and in their plainest spelling.
+/// The settings that were given for the cluster or for one node, checked and in their plainest spelling.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(transparent)]
 pub struct ClusterOverrides(Arc<BTreeMap<String, String>>);
@@ -143,6 +167,16 @@ impl ClusterOverrides {
         let altered = ClusterOverrides(Arc::new(altered));
         Overrides::default().check(Defaults { has_store, cluster: Some(&altered) })?;
         Ok(altered)
+    }
+
+    /// Like [`ClusterOverrides::altered`], for the overrides of one node.
+    pub fn altered_for_node(
+        &self,
+        alterations: &[Alteration],
+    ) -> Result<ClusterOverrides, CatalogError> {
+        let altered =
+            alter(&self.0, alterations, Setting::of_node_named, Defaults::built_in(false))?;
+        Ok(ClusterOverrides(Arc::new(altered)))
     }
 
     pub fn auto_creates_topics(&self) -> bool {

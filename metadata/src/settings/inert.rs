@@ -6,12 +6,12 @@ use super::table::{ConfigType, INT_MAX, Setting, Values};
 /// Kafka describes this setting only where it is set, and it has no default.
 pub(super) const INTERNAL_SEGMENT_BYTES: &str = "internal.segment.bytes";
 
-const BOOLEAN: Values = Values::Boolean(|_, _| {});
+pub(super) const BOOLEAN: Values = Values::Boolean(|_, _| {});
 const THROTTLE_DOC: &str =
-    "Replication is not throttled. A new replica copies only what is not yet uploaded.";
+    "The throttled rates apply to every new replica while it catches up, and to no other.";
 const COPY_LAG_DOC: &str = "Uploads follow fragment.bytes and fragment.ms.";
 
-const fn number(min: i64, max: i64) -> Values {
+pub(super) const fn number(min: i64, max: i64) -> Values {
     Values::Number(min, max, |_, _| {})
 }
 

@@ -7,6 +7,8 @@ use super::{ClusterOverrides, Setting};
 #[repr(i8)]
 pub enum Source {
     Topic = 1,
+    /// Set for one node, while the cluster runs.
+    Broker = 2,
     Cluster = 3,
     /// A flag of the node.
     Node = 4,

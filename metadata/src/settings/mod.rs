@@ -16,8 +16,8 @@ mod topic;
 
 pub use alteration::{Alteration, Operation};
 pub use cluster::{
-    AUTO_CREATE_TOPICS, CLUSTER_SETTINGS, ClusterOverrides, OFFSETS_RETENTION, PRINCIPAL_MAPPING,
-    REPLICAS_MAX, REPLICATION_FACTOR,
+    AUTO_CREATE_TOPICS, CLUSTER_SETTINGS, ClusterOverrides, FOLLOWER_THROTTLE, LEADER_THROTTLE,
+    OFFSETS_RETENTION, PRINCIPAL_MAPPING, REPLICAS_MAX, REPLICATION_FACTOR,
 };
 pub use group::{GroupOverrides, GroupSetting, GroupSettings};
 pub use inert::INERT_SETTINGS;

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::altering::alter;
 use super::inert::INTERNAL_SEGMENT_BYTES;
+use super::table::LOCAL_RETENTION_MS;
 use super::{Alteration, Defaults, Described, Layer, SETTINGS, Setting, Source, TopicSettings};
 use crate::CatalogError;
 use crate::error::invalid_setting;
@@ -31,11 +32,18 @@ impl Overrides {
         let is_shown = |setting: &&Setting| {
             setting.name != INTERNAL_SEGMENT_BYTES || self.0.contains_key(setting.name)
         };
+        let compacts = self.resolve(defaults).compacts;
         Setting::all().filter(is_shown).map(move |setting| {
             let name = setting.name;
             let given = self.0.get(name).map(|value| Layer { name, value, source: Source::Topic });
             let default_name = setting.broker_name().unwrap_or(name);
-            Described::new(name, setting, given, defaults.layers(default_name, setting))
+            let layers = defaults.layers(default_name, setting).map(|layer| match layer.source {
+                Source::BuiltIn if compacts && name == LOCAL_RETENTION_MS => {
+                    Layer { value: "-1", ..layer }
+                }
+                _ => layer,
+            });
+            Described::new(name, setting, given, layers)
         })
     }
 
@@ -50,7 +58,17 @@ impl Overrides {
                 setting.read(default, &mut settings).expect("defaults are within their bounds");
             }
         }
+        // Applications start by reading a compacted topic whole, so it stays on the disk.
+        if settings.compacts && !self.is_given(LOCAL_RETENTION_MS, defaults) {
+            settings.local_retention_ms = None;
+        }
         settings
+    }
+
+    /// Whether the topic or the cluster has a value for the setting.
+    fn is_given(&self, name: &str, defaults: Defaults) -> bool {
+        let of_cluster = || defaults.cluster?.get(Setting::named(name).ok()?.broker_name()?);
+        self.0.contains_key(name) || of_cluster().is_some()
     }
 
     /// Returns these overrides after all of `alterations`, or the first error.

@@ -64,6 +64,7 @@ impl Setting {
 }
 
 pub(super) const REMOTE_STORAGE: &str = "remote.storage.enable";
+pub(super) const LOCAL_RETENTION_MS: &str = "local.retention.ms";
 
 const KIB: i64 = 1 << 10;
 const MIB: i64 = 1 << 20;
@@ -99,13 +100,14 @@ pub static SETTINGS: &[Setting] = &[
         doc: "How much each partition keeps, over both tiers. -1 is no limit.",
     },
     Setting {
-        name: "local.retention.ms",
+        name: LOCAL_RETENTION_MS,
         config_type: ConfigType::Long,
         default: "86400000",
         values: Values::Number(-2, i64::MAX, |to, ms| {
             to.local_retention_ms = local_limit(ms, to.retention_ms);
         }),
-        doc: "How long uploaded records stay on disk. -1 is no limit; -2 follows retention.ms.",
+        doc: "How long uploaded records stay on disk. -1 is no limit, and the default for a compacted \
+              topic; -2 follows retention.ms.",
     },
     Setting {
         name: "local.retention.bytes",
@@ -249,7 +251,7 @@ pub static SETTINGS: &[Setting] = &[
         config_type: ConfigType::Double,
         default: "0.5",
         values: Values::Fraction(|to, ratio| to.dirty_ppm_min = (ratio * 1e6) as u32),
-        doc: "The part of a partition's uploaded bytes that must be new for compaction to begin.",
+        doc: "The part of a partition's bytes that must be new for compaction to begin.",
     },
     Setting {
         name: "min.compaction.lag.ms",

@@ -282,14 +282,17 @@ impl ReplicaState {
                 next.offset = header.next_offset();
                 Outcome::Stored(header.base_offset)
             }
-            Payload::Marker(bytes) => Outcome::Answered(match Marker::decode(bytes)? {
-                Marker::Command(command) if is_new => machine.apply_command(&command)?,
+            Payload::Marker(bytes) => match Marker::decode(bytes)? {
+                Marker::Command(command) if is_new => {
+                    Outcome::Answered(machine.apply_command(&command)?)
+                }
                 Marker::Members(members) if is_new => {
                     self.memberships.push((id, members));
-                    Bytes::new()
+                    Outcome::Answered(Bytes::new())
                 }
-                _ => Bytes::new(),
-            }),
+                Marker::Data(_) => Outcome::DataAt(id.1),
+                _ => Outcome::Answered(Bytes::new()),
+            },
         };
         self.applied = next;
         self.through = self.through.max(Some(id));

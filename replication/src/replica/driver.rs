@@ -373,7 +373,9 @@ impl ReplicaDriver<'_> {
             std::mem::take(&mut self.replica.membership.lock().skips_preferred_leader_delay);
         if transport.is_leaving(me) || !members.is_voter(me) {
             fit.next()
-        } else if !target.voters.is_empty() && !target.voters.contains(&me) {
+        } else if target.third_voter == Some(me)
+            || !target.voters.is_empty() && !target.voters.contains(&me)
+        {
             fit.find(|id| target.voters.contains(id))
         } else {
             let preferred = fit.find(|id| target.voters.first() == Some(id));

@@ -9,8 +9,9 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use bytes::Bytes;
 use esker_log::Log;
-use esker_segment::Position;
+use esker_segment::{Payload, Position};
 use esker_types::{Offset, RaftGroup, Term};
 use futures::future::BoxFuture;
 use openraft::async_runtime::WatchReceiver;
@@ -23,7 +24,7 @@ use super::applier::Raft;
 use super::caching::UnsyncedRecords;
 use super::core::{Core, synced};
 use super::settings::{TargetMembership, WritePolicy};
-use crate::marker::{EntryId, RaftMembers};
+use crate::marker::{EntryId, Marker, RaftMembers};
 use crate::raft::{self, Proposal};
 use crate::{ProposalError, ReplicaId, Transport};
 
@@ -123,6 +124,16 @@ impl Replica {
         MutexGuard::map(self.core.state.lock(), |state| &mut state.log)
     }
 
+    /// What [`Replica::propose_data`] has stored in entry `index` of `log`.
+    pub fn data(log: &Log, index: u64) -> io::Result<Bytes> {
+        if let Payload::Marker(bytes) = log.entry(index)?.payload
+            && let Marker::Data(data) = Marker::decode(&bytes)?
+        {
+            return Ok(data);
+        }
+        Err(io::Error::other(format!("entry {index} holds no data")))
+    }
+
     pub fn set_policy(&self, policy: WritePolicy) {
         self.core.state.lock().policy = policy;
     }
@@ -215,10 +226,11 @@ impl Replica {
     }
 
     /// Says that the records below `offset` are safe elsewhere, or expired. From then on a replica
-    /// that lacks them gets a snapshot in their place.
-    pub async fn release(&self, offset: Offset) -> io::Result<()> {
+    /// that lacks them gets a snapshot in their place. The entries from `needed_index` on are not
+    /// released, whatever their offsets.
+    pub async fn release(&self, offset: Offset, needed_index: u64) -> io::Result<()> {
         if !self.has_released(offset) {
-            self.raise_base(|at| at.offset <= offset).await?;
+            self.raise_base(|at| at.offset <= offset && at.index <= needed_index).await?;
             let state = &mut *self.core.state.lock();
             state.released = offset.min(state.applied.offset);
         }

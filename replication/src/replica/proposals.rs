@@ -40,6 +40,11 @@ impl Replica {
         self.propose(term, Content::Command(command))
     }
 
+    /// Like [`Replica::propose_batch`], for bytes that take no offset. [`Replica::data`] reads them.
+    pub fn propose_data(self: &Arc<Self>, term: Term, data: Bytes) -> PendingProposal {
+        self.propose(term, Content::Data(data))
+    }
+
     fn propose(self: &Arc<Self>, term: Term, content: Content) -> PendingProposal {
         let (reply, result) = oneshot::channel();
         if *self.leading.borrow() == Some(term) && !self.transport.is_held(self.group) {

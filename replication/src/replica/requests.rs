@@ -14,6 +14,7 @@ use openraft::raft::{
 };
 
 use super::handle::Replica;
+use crate::ReplicaId;
 use crate::marker::{EntryId, SnapshotState};
 use crate::message::{RaftRequest, Response};
 use crate::raft::{self, Ballot};
@@ -26,6 +27,10 @@ impl LocalReplica for Replica {
 
     fn on_claim_changed(&self) {
         self.wake_driver();
+    }
+
+    fn is_voter(&self, member: ReplicaId) -> bool {
+        self.membership.lock().members.is_voter(member)
     }
 }
 

@@ -32,6 +32,8 @@ impl FlushLimits {
 pub struct TargetMembership {
     /// The first is the preferred leader.
     pub voters: Vec<ReplicaId>,
+    /// One of the voters, which leads only until another voter can take over.
+    pub third_voter: Option<ReplicaId>,
     pub learners: Vec<ReplicaId>,
     /// This target may be out of date, so it is used only to rank candidates, and never to change
     /// members.

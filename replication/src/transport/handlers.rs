@@ -6,6 +6,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use futures::future::BoxFuture;
 
+use crate::ReplicaId;
 use crate::message::{Hello, RaftRequest, Response};
 
 /// Answers the calls that the layer above makes between nodes. It is also called for nodes that are
@@ -22,4 +23,6 @@ pub trait LocalReplica: Send + Sync + 'static {
 
     /// Called when a peer starts, changes or withdraws its claim to lead the replica's Raft group.
     fn on_claim_changed(&self);
+
+    fn is_voter(&self, member: ReplicaId) -> bool;
 }

@@ -79,6 +79,10 @@ impl Transport {
                     Request::Hello(_) | Request::Heartbeats(_) | Request::Ping => {
                         return Err(io::ErrorKind::InvalidData.into());
                     }
+                    Request::Admit(size_bytes) => {
+                        self.follower_throttle.admit(size_bytes).await;
+                        Response::Admitted
+                    }
                     Request::Raft(group, to, request) => {
                         match self.replica(group).filter(|_| to == self.me) {
                             Some(replica) => replica.answer(request, payload).await?,

@@ -16,6 +16,7 @@ mod progress_record;
 mod raft_network;
 mod session;
 mod state;
+mod throttle;
 mod version;
 
 pub use claims::Leader;

@@ -57,6 +57,7 @@ impl RaftNetwork {
             to,
             bulk,
             is_probed: AtomicBool::new(false),
+            may_be_throttled: AtomicBool::new(matches!(self.group, RaftGroup::Partition(_))),
             failed_probes: AtomicU32::new(0),
         }
     }
@@ -82,6 +83,8 @@ pub struct PeerClient {
     bulk: bool,
     /// The replica has answered a probe since the last failure, so the next stream needs no probe.
     is_probed: AtomicBool,
+    /// The replica is a partition's, and has not been seen to be a voter.
+    may_be_throttled: AtomicBool,
     failed_probes: AtomicU32,
 }
 
@@ -149,18 +152,33 @@ impl PeerClient {
         }
     }
 
+    /// Waits for both nodes' throttles. Only a learner is throttled, so a commit never waits here.
+    async fn await_throttles(&self, size_bytes: u32) -> io::Result<()> {
+        if self.transport.replica(self.group).is_some_and(|it| it.is_voter(self.to)) {
+            self.may_be_throttled.store(false, Relaxed);
+            return Ok(());
+        }
+        self.transport.leader_throttle.admit(size_bytes).await;
+        self.connection(false)?.ask(&Request::Admit(size_bytes)).await.map(drop)
+    }
+
     async fn send_append(
         &self,
         append: AppendEntriesRequest<Types>,
     ) -> io::Result<impl Future<Output = io::Result<StreamAppendResult<Types>>> + use<>> {
         let (after, last) = (append.prev_log_id, append.entries.last().map(|entry| entry.log_id));
-        let (entries, payloads) = (append.entries.into_iter().map(|entry| raft::stored(entry).0))
-            .map(|entry| {
-                let (is_batch, bytes) =
-                    (matches!(entry.payload, Payload::Batch(_)), entry.payload.bytes());
-                ((entry.term, is_batch, bytes.len() as u32), bytes.clone())
-            })
-            .unzip();
+        let (entries, payloads): (Vec<_>, _) =
+            (append.entries.into_iter().map(|entry| raft::stored(entry).0))
+                .map(|entry| {
+                    let (is_batch, bytes) =
+                        (matches!(entry.payload, Payload::Batch(_)), entry.payload.bytes());
+                    ((entry.term, is_batch, bytes.len() as u32), bytes.clone())
+                })
+                .unzip();
+        if self.may_be_throttled.load(Relaxed) && !entries.is_empty() {
+            let size_bytes = entries.iter().map(|(_, _, size_bytes)| size_bytes).sum();
+            Box::pin(self.await_throttles(size_bytes)).await?;
+        }
         let (vote, commit) = (append.vote.into(), append.leader_commit.map(Into::into));
         let request = RaftRequest::Append { vote, after: after.map(Into::into), commit, entries };
         let (connection, request) =

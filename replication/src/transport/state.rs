@@ -21,6 +21,7 @@ use super::handlers::{LocalReplica, Service};
 use super::heartbeat_runtime::HeartbeatRuntime;
 use super::progress_record::ProgressTracker;
 use super::session::{Peer, Session};
+use super::throttle::Throttle;
 use super::version::VersionCheck;
 use crate::ReplicaId;
 use crate::message::{self, Claim, Hello, RaftRequest, Request, Response};
@@ -60,6 +61,9 @@ pub struct Transport {
     pub(super) changes: watch::Sender<()>,
     /// Fires when any claim changes.
     pub(super) claim_changes: Notify,
+    /// The limits on what this node's leaders send to learners, and on what its learners receive.
+    pub leader_throttle: Throttle,
+    pub follower_throttle: Throttle,
 }
 
 impl Transport {
@@ -90,6 +94,8 @@ impl Transport {
             claims: Mutex::default(),
             changes: watch::Sender::new(()),
             claim_changes: Notify::new(),
+            leader_throttle: Throttle::unlimited(),
+            follower_throttle: Throttle::unlimited(),
         })
     }
 

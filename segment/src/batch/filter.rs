@@ -2,10 +2,12 @@
 
 use bytes::Bytes;
 
+use super::header::TRANSACTIONAL;
 use super::records::{MALFORMED, take_record};
 use super::varint::take_nullable;
 use super::{
-    Builder, Compression, HEADER_BYTES, Header, INFLATED_BYTES_MAX, InvalidBatch, Record, Records,
+    Batches, Builder, Compression, HEADER_BYTES, Header, INFLATED_BYTES_MAX, InvalidBatch, Record,
+    Records,
 };
 use esker_types::Offset;
 
@@ -70,10 +72,50 @@ pub fn filler(offset_count: i32) -> Bytes {
     Builder::new().spanning(offset_count).finish()
 }
 
+/// The batch as if it had been written outside a transaction, so that it needs no marker.
+pub fn without_transaction(batch: &[u8]) -> Result<Bytes, InvalidBatch> {
+    let (mut header, mut out) = (Header::parse(batch)?, batch.to_vec());
+    header.attributes &= !TRANSACTIONAL;
+    header.seal(&mut out);
+    Ok(out.into())
+}
+
+/// Leaves out the batches that have no records, because some clients fail on them. If no batch has
+/// a record, the last one stays, so that a consumer can advance past it.
+pub fn without_empty_batches(runs: &[Bytes]) -> Vec<Bytes> {
+    let (mut kept, mut last_empty) = (Vec::new(), None);
+    for run in runs {
+        let (mut start, mut position) = (0, 0);
+        for (header, batch) in Batches(run).flatten() {
+            if header.record_count == 0 {
+                kept.push(run.slice(start..position));
+                start = position + batch.len();
+                last_empty = Some(run.slice_ref(batch));
+            }
+            position += batch.len();
+        }
+        kept.push(run.slice(start..));
+    }
+    kept.retain(|run| !run.is_empty());
+    if kept.is_empty() { Vec::from_iter(last_empty) } else { kept }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
     use crate::batch::verify;
+
+    #[test]
+    fn an_empty_batch_stays_only_if_no_batch_has_a_record() {
+        let mut builder = Builder::new();
+        builder.push(1, None, None, &[]);
+        let full = builder.finish();
+        let run = |batches: &[&[u8]]| Bytes::from(batches.concat());
+        let mixed = [run(&[&filler(1), &full, &filler(2), &filler(3)]), run(&[&full, &full])];
+        assert_eq!(without_empty_batches(&mixed).concat(), run(&[&full, &full, &full]));
+        let empty = [run(&[&filler(1), &filler(2)]), filler(3)];
+        assert_eq!(without_empty_batches(&empty), [filler(3)]);
+    }
 
     #[test]
     fn what_is_kept_has_its_offset_time_and_content() {

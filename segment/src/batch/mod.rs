@@ -18,7 +18,7 @@ pub use builder::Builder;
 pub use compression::{Compression, Levels};
 pub use control::{end_marker, is_abort, part_to_apply};
 pub use error::{BatchError, InvalidBatch, InvalidRecords, RecordFault};
-pub use filter::{filler, filter_uncompressed, retain};
+pub use filter::{filler, filter_uncompressed, retain, without_empty_batches, without_transaction};
 pub use header::{Batches, HEADER_BYTES, Header, reseal, stamp, verify};
 pub use recompress::Recompression;
 pub use records::{

@@ -35,7 +35,8 @@ fn plan(admin: &Admin, id: NodeId) -> Result<Vec<Reassignment>, OperationError> 
     let catalog = admin.cluster.catalog();
     let anywhere = plan_drain(&catalog, id).map_err(ApiError::from)?;
     for Reassignment { unit, .. } in &anywhere {
-        let replicas = catalog.placement(*unit).map_or(&[][..], |it| &it.replicas);
+        let replicas =
+            Vec::from_iter(catalog.placement(*unit).into_iter().flat_map(|it| it.voters()));
         let has_majority =
             2 * replicas.iter().filter(|it| admin.cluster.transport.live(**it).is_some()).count()
                 > replicas.len();

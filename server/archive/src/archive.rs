@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use esker_cluster::{Cluster, NodeError};
-use esker_tiering::{Bucket, Reader, Uploaders};
+use esker_tiering::{Bucket, LocalCopies, Reader, Uploaders};
 use esker_types::RaftGroup;
 use tokio::sync::{Mutex, Semaphore, watch};
 
@@ -52,7 +52,11 @@ impl Archive {
         let host = &cluster.host;
         // The rest is for the buffers of the connections that fill the cache, and for replies.
         let cache_bytes = read_cache_bytes / 3 * 2;
-        let reader = Reader::new(store.bucket, cache_bytes, host.background.clone());
+        let data_directory = &cluster.config.data_directory;
+        let copies = (!cluster.config.read_only && !store.bucket.store.is_inside(data_directory))
+            .then(|| LocalCopies::open(host.disk.clone(), data_directory.join("copies")));
+        let reader =
+            Reader::with_copies(store.bucket, cache_bytes, host.background.clone(), copies);
         let uploaders = Uploaders::new(
             reader.clone(),
             host.clock.clone(),

@@ -149,6 +149,27 @@ async fn join(
     Ok(joined.map(|_| ClusterMembership { is_founder: false, ..theirs }))
 }
 
+/// Registers a member whose own catalog can't be used yet. Returns only if the cluster refuses it.
+pub async fn register_at_seeds(
+    config: &ClusterConfig,
+    transport: &Transport,
+    peers: &Peers,
+    registration: &catalog::Node,
+) -> NodeError {
+    loop {
+        // Most repairs end sooner, and need no registration.
+        sleep(LINGERING).await;
+        let seeds = probe(config, transport).await.into_iter();
+        let mut members = seeds.filter(|(_, hello)| {
+            hello.id != transport.me() && hello.cluster == transport.cluster()
+        });
+        let Some((address, _)) = members.next() else { continue };
+        if let Err(refusal) = ask_to_join(peers, address, registration).await {
+            return refusal;
+        }
+    }
+}
+
 pub async fn ask_to_join(
     peers: &Peers,
     address: &str,

@@ -16,6 +16,7 @@ use crate::damage::DamageTracker;
 use crate::error::NodeError;
 use crate::host::Host;
 use crate::identity::ClusterMembership;
+use crate::joining::register_at_seeds;
 use crate::peers::Peers;
 use crate::tasks::Tasks;
 use crate::{commands, registration};
@@ -55,6 +56,14 @@ impl Cluster {
             host.random.u64(),
         )
         .await?;
+        // The leader repairs only a member, and another disk of this node may have taken its place.
+        tokio::select! {
+            biased;
+            repaired = catalog_group.await_repair(&config, &transport) => repaired?,
+            refusal = register_at_seeds(&config, &transport, &peers, &registration) => {
+                return Err(refusal);
+            }
+        }
         let tasks = Tasks::new(host.background.clone());
         let placed = watch::Sender::new(None);
         let cluster = Arc::new(Cluster {

@@ -97,11 +97,13 @@ fn shown<Offsets>(
 ) -> TopicView<Offsets> {
     let partitions = topic.partition_ids().zip(&topic.partitions).map(|(id, placement)| {
         let leader = backend.cluster.leader(id);
+        let in_sync = leader.iter().flat_map(|it| &it.in_sync);
+        let in_sync = in_sync.filter(|node| Some(**node) != placement.third_voter);
         PartitionView {
             offsets: offsets(id),
             leader: leader.as_ref().map(|it| it.node.0),
             replicas: placement.replicas.iter().map(|node| node.0).collect(),
-            in_sync: leader.iter().flat_map(|it| &it.in_sync).map(|node| node.0).collect(),
+            in_sync: in_sync.map(|node| node.0).collect(),
         }
     });
     let shows_settings = authorizer.allows(DescribeConfigs, ResourceType::Topic, &topic.name);

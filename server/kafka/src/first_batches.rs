@@ -1,5 +1,10 @@
-//! Keeps a new producer's batches in order. A partition lets an unknown producer start at any
-//! sequence, so if its first batch is refused or lost, the one behind it could overtake it.
+//! Keeps the batches of a producer that a partition does not know in order.
+//!
+//! Such a producer may start at any sequence: it may have been forgotten, or have outlived an
+//! earlier topic of the same name. So if its first batch is refused or lost, the batch behind it
+//! could overtake it. A batch that may be doing so is refused with a retriable error. Clients retry
+//! in the order of their sequences, so if that batch comes again with no earlier one in between,
+//! it is the producer's first.
 
 use std::collections::BTreeMap;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
@@ -24,11 +29,23 @@ impl FirstBatchKey {
     }
 }
 
-/// A first batch that its producer may yet send again.
-#[derive(Clone)]
-pub enum FirstBatch {
-    Refused,
-    Proposed(LeaderTerm),
+/// The earliest batch that a producer may yet send again.
+struct FirstBatch {
+    sequence: i32,
+    /// `None` if the batch was refused.
+    proposed_in: Option<LeaderTerm>,
+    /// The sequence of the first later batch that has been refused since.
+    next_refused: Option<i32>,
+}
+
+/// Where a batch stands among those of its producer, which the partition does not know.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Order {
+    First,
+    /// It is behind the first batch in the same leader's log.
+    Following,
+    /// An earlier batch may be missing.
+    Overtaking,
 }
 
 /// The first batches of one connection. Pending responses share the map, because an entry is
@@ -37,19 +54,59 @@ pub enum FirstBatch {
 pub struct FirstBatches(Arc<Mutex<BTreeMap<FirstBatchKey, FirstBatch>>>);
 
 impl FirstBatches {
-    pub fn get(&self, key: FirstBatchKey) -> Option<FirstBatch> {
-        self.0.lock().get(&key).cloned()
+    /// In a log that has never held a record, no producer can have been forgotten, so a batch that
+    /// does not start at sequence 0 is suspect even if this connection has carried no earlier one.
+    pub fn order_of(
+        &self,
+        key: FirstBatchKey,
+        sequence: i32,
+        term: &LeaderTerm,
+        is_log_new: bool,
+    ) -> Order {
+        let all = self.0.lock();
+        match all.get(&key).filter(|first| first.sequence <= sequence) {
+            _ if sequence == 0 => Order::First,
+            None if is_log_new => Order::Overtaking,
+            None => Order::First,
+            Some(first) if first.sequence == sequence => Order::First,
+            Some(first) if first.proposed_in.as_ref().is_some_and(|it| it.is(term)) => {
+                Order::Following
+            }
+            Some(first) if first.next_refused == Some(sequence) => Order::First,
+            Some(_) => Order::Overtaking,
+        }
     }
 
-    pub fn note(&self, key: FirstBatchKey, batch: FirstBatch) {
+    pub fn note_first_proposed(&self, key: FirstBatchKey, sequence: i32, term: LeaderTerm) {
+        self.insert(key, FirstBatch { sequence, proposed_in: Some(term), next_refused: None });
+    }
+
+    /// Call this for any batch that is refused with a retriable error.
+    pub fn note_refused(&self, key: FirstBatchKey, sequence: i32) {
+        if let Some(first) = self.0.lock().get_mut(&key).filter(|it| it.sequence < sequence) {
+            first.next_refused.get_or_insert(sequence);
+            return;
+        }
+        self.insert(key, FirstBatch { sequence, proposed_in: None, next_refused: None });
+    }
+
+    /// Once any batch is stored, the partition knows the producer.
+    pub fn note_stored(&self, key: FirstBatchKey) {
+        self.0.lock().remove(&key);
+    }
+
+    /// The producer will not send this batch again, so later ones can't overtake it.
+    pub fn note_refused_for_good(&self, key: FirstBatchKey, sequence: i32) {
+        let mut all = self.0.lock();
+        if all.get(&key).is_some_and(|first| first.sequence == sequence) {
+            all.remove(&key);
+        }
+    }
+
+    fn insert(&self, key: FirstBatchKey, batch: FirstBatch) {
         let mut all = self.0.lock();
         if all.len() < FIRST_BATCHES_MAX || all.contains_key(&key) {
             all.insert(key, batch);
         }
-    }
-
-    /// Call this once the batch is stored, or has been refused for good.
-    pub fn forget(&self, key: FirstBatchKey) {
-        self.0.lock().remove(&key);
     }
 }

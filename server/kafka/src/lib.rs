@@ -20,4 +20,5 @@ mod sasl_state;
 mod session;
 mod share_sessions;
 
+pub use api::forwarded_offsets::register_calls;
 pub use broker::{Broker, BrokerConfig, Endpoint};

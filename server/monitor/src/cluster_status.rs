@@ -17,7 +17,7 @@ pub fn cluster_status(cluster: &Cluster) -> ClusterStatus {
             Some(leader) => {
                 *leaders.entry(leader.node).or_default() += 1;
                 status.under_replicated +=
-                    u64::from(leader.in_sync.len() < placement.replicas.len());
+                    u64::from(leader.in_sync.len() < placement.voters().count());
             }
             None => status.leaderless += 1,
         }

@@ -104,6 +104,7 @@ impl Parts {
             monitor.metrics.clone(),
             config.broker(),
         );
+        esker_kafka::register_calls(&broker);
 
         cluster.peers.serve();
         Ok((

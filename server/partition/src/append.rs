@@ -213,6 +213,11 @@ impl ValidBatch {
         self.partition.state.knows_producer(self.term, self.header.producer_id)
     }
 
+    /// Whether no record has ever been committed to the partition.
+    pub fn is_log_new(&self) -> bool {
+        self.partition.state.bounds().high_watermark == Offset(0)
+    }
+
     /// Hands the batch to Raft. Batches enter the log in the order of these calls. For a
     /// transactional batch, `verified_in` is the term in which its transaction was verified.
     pub fn propose(

@@ -6,6 +6,8 @@ use esker_tiering::Compacted;
 use esker_types::Offset;
 use serde::{Deserialize, Serialize};
 
+use crate::compacted_log::CompactedLog;
+
 /// The entries of a partition's log that are not batches.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(from = "Stored", into = "Stored")]
@@ -18,6 +20,8 @@ pub enum PartitionCommand {
     /// A change to the manifest. If it moves the root's end, these transactions are open there.
     Edit(Edit, OpenTransactions),
     Compacted(Compacted),
+    /// Ends a compaction pass inside the log, which began when the bucket ended at this offset.
+    CompactedLog(Offset, CompactedLog),
     /// Clears the producers' sequences at a mirror's cut-over, before clients may write. The source
     /// cluster's producer ids mean nothing here, and this cluster will assign the same ids again.
     ForgetProducers,
@@ -32,6 +36,7 @@ enum Stored {
     #[serde(rename = "EditAmid")]
     EditWithTransactions(Edit, OpenTransactions),
     Compacted(Compacted),
+    CompactedLog(Offset, CompactedLog),
     ForgetProducers,
 }
 
@@ -43,6 +48,7 @@ impl From<PartitionCommand> for Stored {
             PartitionCommand::Edit(edit, open) if open.is_empty() => Stored::Edit(edit),
             PartitionCommand::Edit(edit, open) => Stored::EditWithTransactions(edit, open),
             PartitionCommand::Compacted(compacted) => Stored::Compacted(compacted),
+            PartitionCommand::CompactedLog(end, log) => Stored::CompactedLog(end, log),
             PartitionCommand::ForgetProducers => Stored::ForgetProducers,
         }
     }
@@ -56,6 +62,7 @@ impl From<Stored> for PartitionCommand {
             Stored::Edit(edit) => PartitionCommand::Edit(edit, OpenTransactions::default()),
             Stored::EditWithTransactions(edit, open) => PartitionCommand::Edit(edit, open),
             Stored::Compacted(compacted) => PartitionCommand::Compacted(compacted),
+            Stored::CompactedLog(end, log) => PartitionCommand::CompactedLog(end, log),
             Stored::ForgetProducers => PartitionCommand::ForgetProducers,
         }
     }

@@ -1,13 +1,11 @@
 //! A partition's part in repairing its log: what the bucket has, and what nobody needs any more.
 
 use std::io;
-use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use esker_segment::batch::Batches;
-use esker_segment::{Entry, FileExtent, Payload};
-use esker_types::Offset;
+use esker_segment::{Damage, Entry, FileExtent, Payload};
 use tokio::time::timeout;
 
 use crate::partition::Partition;
@@ -43,20 +41,23 @@ impl Partition {
         damaged.repair(&entries).map(|()| !entries.is_empty())
     }
 
-    /// Whether some of these records are neither expired nor in the bucket.
-    pub fn needs(&self, offsets: &Range<Offset>) -> bool {
-        let bounds = self.state.bounds();
-        let uploaded = bounds.log_start..bounds.root.end_offset();
+    /// Whether `span` has damaged records that are not expired, uploaded or compacted away.
+    pub fn needs(&self, span: &FileExtent, Damage { offsets, .. }: &Damage) -> bool {
+        let (bounds, indexes) = (self.state.bounds(), span.start().index..span.end().index);
+        let replaced = bounds.log_start..bounds.root.end_offset().max(bounds.blocks_end());
         // Once the first record is repaired, the rest may turn out to be intact.
-        !uploaded.contains(&offsets.start)
-            && offsets.start.max(uploaded.start).max(uploaded.end) < offsets.end
+        let has_needed_batch = !replaced.contains(&offsets.start)
+            && offsets.start.max(replaced.start).max(replaced.end) < offsets.end;
+        has_needed_batch || bounds.blocks().iter().any(|block| indexes.contains(&block.index))
     }
 
     /// Evicts the segment that holds entry `index`, once all its records are safe to evict.
     pub async fn evict_segment_of(&self, index: u64) -> io::Result<()> {
         let Some(replica) = self.replica() else { return Ok(()) };
         let holder = replica.log().summaries().find(|segment| index < segment.end.index);
-        match holder.filter(|it| it.end.offset <= self.safe_end(&self.state.bounds())) {
+        let bounds = self.state.bounds();
+        let (safe_end, needed_index) = (self.safe_end(&bounds), bounds.needed_index());
+        match holder.filter(|it| it.end.offset <= safe_end && it.end.index <= needed_index) {
             Some(segment) => replica.evict(segment.end).await,
             None => Ok(()),
         }

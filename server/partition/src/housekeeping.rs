@@ -11,9 +11,9 @@ use esker_replication::Replica;
 use esker_segment::{Damage, Position};
 use esker_types::Offset;
 
+use crate::bounds::Bounds;
 use crate::partition::{LEADER_WAIT, Partition};
 use crate::space::Pressure;
-use crate::state::Bounds;
 
 /// How often idle producers are forgotten.
 const PRODUCER_CHECK_SECONDS: i64 = 600;
@@ -27,6 +27,9 @@ struct PlanInputs {
     /// No record below this is read from the disk.
     served_from: Offset,
     safe_end: Offset,
+    /// See [`Bounds::blocks_end`] and [`Bounds::needed_index`].
+    blocks_end: Offset,
+    needed_index: u64,
     /// The records before this have been here for `local.retention.ms`, whatever their timestamps.
     aged_end: Offset,
     pressure: Pressure,
@@ -60,6 +63,7 @@ fn plan(segments: &[Summary], inputs: &PlanInputs) -> Plan {
             || std::mem::replace(&mut is_short, pressure == Pressure::Full);
         is_due
             && segment.end.offset <= inputs.safe_end
+            && segment.end.index <= inputs.needed_index
             && (*segment != active || active.batch_bytes > 0)
     });
     let evict_until = due.last().map(|segment| segment.end);
@@ -67,6 +71,7 @@ fn plan(segments: &[Summary], inputs: &PlanInputs) -> Plan {
     let holds_uploads = active.start.offset < inputs.safe_end && pressure > Pressure::None;
     let roll = evict_until == Some(active.end)
         || holds_uploads
+        || active.start.offset < inputs.blocks_end
         || age_ms(active.created_ms) > settings.segment_ms;
     Plan { roll: roll && active.batch_bytes > 0, evict_until }
 }
@@ -112,17 +117,29 @@ impl Partition {
         let (leading, uploader) = (self.leading(), self.state.uploader());
         let mut log = replica.log();
         let bounds = self.state.bounds();
-        let safe_end = self.safe_end(&bounds);
-        self.state.forget_aborts_before(safe_end.min(log.start().offset.max(bounds.log_start)));
+        let (safe_end, needed_index) = (self.safe_end(&bounds), bounds.needed_index());
+        let served_start = log.start().offset.max(bounds.log_start);
+        self.state.forget_aborts_before(safe_end.min(bounds.backlog_start()).min(served_start));
         let served_from = bounds.log_start.max(bounds.compacted_end);
         let pressure = resources.space.pressure();
         let aged_end = settings.local_retention_ms.map_or(Offset(0), |ms| {
             self.state.append_times(|it| it.end_whatever_the_timestamps(ms as i64, now_ms))
         });
-        let inputs = PlanInputs { settings, served_from, safe_end, aged_end, pressure, now_ms };
+        let inputs = PlanInputs {
+            settings,
+            served_from,
+            safe_end,
+            blocks_end: bounds.blocks_end(),
+            needed_index,
+            aged_end,
+            pressure,
+            now_ms,
+        };
         let Plan { roll, evict_until } = plan(&log.summaries().collect::<Vec<_>>(), &inputs);
         let rolled = if roll { log.roll() } else { Ok(()) };
         drop(log);
+        self.maintain_copies(&settings);
+        self.compact_log_if_due(leading, &settings);
         let trim = leading.and_then(|term| Some((term, self.apply_retention(term)?)));
         let uploader_to_flush =
             uploader.filter(|_| pressure == Pressure::Full && safe_end < bounds.high_watermark);
@@ -142,7 +159,8 @@ impl Partition {
                 this.trim(term, start).await.ok();
             }
             // Damage is left to the repair task.
-            if let Err(error) = rolled.and(Partition::evict(&replica, safe_end, evict_until).await)
+            let evicted = Partition::evict(&replica, safe_end, needed_index, evict_until).await;
+            if let Err(error) = rolled.and(evicted)
                 && Damage::within(&error).is_none()
             {
                 tracing::error!(log = %this.id, %error, "can't roll or remove a segment");
@@ -156,25 +174,36 @@ impl Partition {
         }));
     }
 
-    /// The records before this are expired, or in a bucket that is known to be the cluster's.
+    /// The records before this are expired, compacted into blocks, or in a bucket that is known to
+    /// be the cluster's.
     pub(crate) fn safe_end(&self, bounds: &Bounds) -> Offset {
         let is_verified =
             self.resources.archive.as_ref().is_some_and(|archive| archive.is_verified());
         let uploaded_end = if is_verified { bounds.root.end_offset() } else { Offset(0) };
         let uploaded_end =
             if planted("evict-before-commit") { Offset(i64::MAX) } else { uploaded_end };
+        let mut safe_end = uploaded_end.max(bounds.log_start);
+        if safe_end >= bounds.backlog_start() {
+            safe_end = safe_end.max(bounds.blocks_end());
+        }
         // After a snapshot, the state may be ahead of the log.
-        uploaded_end.max(bounds.log_start).min(bounds.high_watermark)
+        safe_end.min(bounds.high_watermark)
     }
 
     /// From now on, a replica that lacks the records that are safe elsewhere gets a snapshot.
     pub async fn release(&self) -> io::Result<()> {
         let Some(replica) = self.replica() else { return Ok(()) };
-        replica.release(self.safe_end(&self.state.bounds())).await
+        let bounds = self.state.bounds();
+        replica.release(self.safe_end(&bounds), bounds.needed_index()).await
     }
 
-    async fn evict(replica: &Replica, safe_end: Offset, until: Option<Position>) -> io::Result<()> {
-        replica.release(safe_end).await?;
+    async fn evict(
+        replica: &Replica,
+        safe_end: Offset,
+        needed_index: u64,
+        until: Option<Position>,
+    ) -> io::Result<()> {
+        replica.release(safe_end, needed_index).await?;
         match until {
             Some(until) => replica.evict(until).await,
             None => Ok(()),
@@ -212,6 +241,8 @@ mod tests {
             settings: Overrides::default().resolve(Defaults::built_in(true)),
             served_from: Offset(0),
             safe_end: Offset(30),
+            blocks_end: Offset(0),
+            needed_index: u64::MAX,
             aged_end: Offset(0),
             pressure: Pressure::None,
             now_ms: 3 * HOUR_MS,
@@ -245,5 +276,9 @@ mod tests {
             })
         };
         assert_eq!([0, 9, 19].map(unsafe_from), [(false, None), (false, None), (false, Some(10))]);
+        let with_block_in_last_segment = planned(|it| {
+            (it.served_from, it.blocks_end, it.needed_index) = (Offset(30), Offset(30), 2);
+        });
+        assert_eq!(with_block_in_last_segment, (true, Some(20)));
     }
 }

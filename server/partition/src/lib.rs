@@ -11,23 +11,28 @@
 //!
 //! | Module | Job |
 //! |---|---|
-//! | `state`, `partition`, `partitions` | what a log's entries add up to, one open partition, and all of them |
+//! | `state`, `bounds`, `partition`, `partitions` | what a log's entries add up to, one open partition, and all of them |
 //! | `validation`, `append`, `transactions` | the write path |
 //! | `read`, `records`, `offsets` | reading batches, single records, and offsets |
 //! | `forwarding`, `extents` | the same from a node that does not lead the partition |
 //! | `retention`, `housekeeping`, `space` | what leaves the log and the disk |
-//! | `tier`, `rollback`, `damage`, `read_only` | the partition and the bucket |
+//! | `compacted_log`, `log_compaction` | compaction inside the log, for a topic that is not tiered |
+//! | `tier`, `fragment_copies`, `rollback`, `damage`, `read_only` | the partition and the bucket |
 
 mod append;
 mod append_copied;
 mod backlog;
 mod backpressure;
+mod bounds;
 mod bucket_follower;
 mod command;
+mod compacted_log;
 mod damage;
 mod extents;
 mod forwarding;
+mod fragment_copies;
 mod housekeeping;
+mod log_compaction;
 mod offsets;
 mod origin;
 mod partition;
@@ -48,10 +53,11 @@ mod validation;
 mod verifications;
 
 pub use append::{
-    AppendOptions, AppendOutcome, COMMIT_WAIT_MIN, LeaderTerm, Proposed, producer_of,
+    AppendOptions, AppendOutcome, COMMIT_WAIT_MIN, LeaderTerm, Proposed, ValidBatch, producer_of,
 };
 pub use append_copied::CopiedBatches;
 pub use backpressure::{BACKPRESSURE_TIME, SetBackpressure, TopicBackpressure};
+pub use bounds::Bounds;
 pub use extents::partitions_of;
 pub use offsets::OffsetQuery;
 pub use origin::{EPOCH_LEAP, read_published_snapshot, restart_point_of};
@@ -61,5 +67,5 @@ pub use read::{Batches, Read, Records};
 pub use records::{ReadRequest, ReadResult};
 pub use resources::PartitionConfig;
 pub use retention::RetentionCut;
-pub use state::{Bounds, PartitionSnapshot};
+pub use state::PartitionSnapshot;
 pub use tier_row::tier_row;

@@ -1,10 +1,14 @@
 //! Offset queries. Each answers the same from either tier.
 
+use std::io;
+
 use esker_host::rig::planted;
-use esker_log::Found;
+use esker_log::{Found, Log};
 use esker_types::Offset;
 use kafka_protocol::ResponseError;
 
+use crate::bounds::Bounds;
+use crate::compacted_log;
 use crate::partition::Partition;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -54,16 +58,11 @@ impl Partition {
         let (floor, local_start, local) = {
             let log = self.replica().map(|replica| replica.log());
             let bounds = self.state.bounds();
-            let start = log
-                .as_ref()
-                .map_or(bounds.high_watermark, |log| log.start().offset)
-                .max(bounds.compacted_end);
-            let offsets = start.max(bounds.log_start)..bounds.high_watermark;
-            let found = log.map_or(Ok(None), |log| match time_ms {
-                Some(time_ms) => log.find_time(time_ms, offsets),
-                None => log.largest_timestamp(offsets),
+            let searched = log.map_or(Ok((bounds.high_watermark, None)), |log| {
+                search_log(&log, &bounds, time_ms)
             });
-            (bounds.log_start, start, found.map_err(|damage| self.report_read_error(damage))?)
+            let (start, found) = searched.map_err(|damage| self.report_read_error(damage))?;
+            (bounds.log_start, start, found)
         };
         if local_start <= floor || planted("seek-only-on-disk") {
             return Ok(local);
@@ -85,8 +84,7 @@ impl Partition {
             timestamp_ms,
             leader_epoch,
         });
-        let rank = |found: &Found| (time_ms.map_or(!found.timestamp_ms, |_| 0), found.offset);
-        Ok(remote.into_iter().chain(local).min_by_key(rank))
+        Ok(best([remote, local], time_ms))
     }
 
     /// The last epoch up to `epoch`, and the offset after it.
@@ -95,4 +93,30 @@ impl Partition {
         let end = self.state.bounds().high_watermark;
         Ok(self.state.epochs(|epochs| epochs.end_of(epoch, end)))
     }
+}
+
+/// The first offset that the log serves, and what a search finds from there on.
+fn search_log(
+    log: &Log,
+    bounds: &Bounds,
+    time_ms: Option<i64>,
+) -> io::Result<(Offset, Option<Found>)> {
+    let start = log.start().offset.max(bounds.compacted_end).max(bounds.log_start);
+    let (blocks, floor) = (bounds.blocks(), bounds.backlog_start());
+    let offsets = start..bounds.high_watermark;
+    let found = match time_ms {
+        Some(ms) => {
+            [compacted_log::find_time(blocks, log, ms, floor)?, log.find_time(ms, offsets)?]
+        }
+        None => {
+            [compacted_log::largest_timestamp(blocks, log, floor)?, log.largest_timestamp(offsets)?]
+        }
+    };
+    Ok((if blocks.is_empty() { start } else { floor }, best(found, time_ms)))
+}
+
+/// The earliest of the records, or without `time_ms` the earliest with the largest timestamp.
+fn best(found: [Option<Found>; 2], time_ms: Option<i64>) -> Option<Found> {
+    let rank = |found: &Found| (time_ms.map_or(!found.timestamp_ms, |_| 0), found.offset);
+    found.into_iter().flatten().min_by_key(rank)
 }

@@ -21,6 +21,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::bucket_follower::BucketFollower;
 use crate::command::PartitionCommand;
+use crate::log_compaction::Schedule;
 use crate::resources::Resources;
 use crate::state::PartitionState;
 use crate::verifications::Verifications;
@@ -49,6 +50,12 @@ pub struct Partition {
     /// A round of housekeeping is under way.
     pub(crate) is_busy: AtomicBool,
     pub(crate) next_search: Mutex<NextSearch>,
+    /// Held during an upload, and during a compaction pass inside the log, which rewrites what an
+    /// upload would read.
+    pub(crate) backlog_lock: Arc<tokio::sync::Mutex<()>>,
+    pub(crate) compaction_schedule: Mutex<Schedule>,
+    /// A task is adding or removing copies of fragments.
+    pub(crate) is_copying: AtomicBool,
     /// The failed reads that were logged lately.
     pub(crate) logged_errors: Mutex<Vec<(Instant, String)>>,
     /// A read has found an object in the bucket lost, so the leader should upload it again.
@@ -146,6 +153,9 @@ impl Partition {
             measured_bytes: AtomicU64::new(0),
             is_busy: AtomicBool::new(false),
             next_search: Mutex::default(),
+            backlog_lock: Arc::default(),
+            compaction_schedule: Mutex::default(),
+            is_copying: AtomicBool::new(false),
             logged_errors: Mutex::default(),
             needs_repair: AtomicBool::new(false),
             is_bucket_read_overdue: AtomicBool::new(false),
@@ -262,11 +272,19 @@ impl Partition {
     pub fn local_start(&self) -> Offset {
         let on_disk = self.replica().map(|replica| replica.log().start().offset);
         let bounds = self.state.bounds();
-        on_disk.unwrap_or(bounds.high_watermark).max(bounds.log_start).max(bounds.compacted_end)
+        let start = match bounds.blocks() {
+            [] => on_disk.unwrap_or(bounds.high_watermark).max(bounds.compacted_end),
+            _ => bounds.backlog_start(),
+        };
+        self.start_of_copies(&bounds.root, start).max(bounds.log_start)
     }
 
+    /// The size of the log's batches, its compacted blocks and its copies of fragments.
     pub fn local_bytes(&self) -> u64 {
-        self.replica().map_or(0, |replica| replica.log().summaries().map(|it| it.batch_bytes).sum())
+        let Some(replica) = self.replica() else { return 0 };
+        let batch_bytes: u64 = replica.log().summaries().map(|it| it.batch_bytes).sum();
+        let block_bytes: u64 = self.state.bounds().blocks().iter().map(|it| it.size_bytes).sum();
+        batch_bytes + block_bytes + self.resources.copies().map_or(0, |it| it.size_bytes(self.id))
     }
 }
 

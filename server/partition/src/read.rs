@@ -20,8 +20,8 @@ use futures::future::BoxFuture;
 use kafka_protocol::ResponseError;
 use tokio::time::Instant;
 
+use crate::bounds::Bounds;
 use crate::partition::Partition;
-use crate::state::Bounds;
 
 /// A partition logs this many different failures in this long, and each of them once.
 const LOGGED_ERRORS_MAX: usize = 8;
@@ -44,6 +44,27 @@ pub struct Batches {
 }
 
 impl Batches {
+    fn of_memory(runs: &[Bytes], aborted: Vec<AbortedTransaction>) -> Batches {
+        let runs = batch::without_empty_batches(runs).into_iter();
+        Batches { runs: runs.map(Chunk::Memory).map(Records).collect(), aborted }
+    }
+
+    /// A mirror fills the gaps of a compacted source with empty batches. Runs that have any are
+    /// copied without them, and others are still sent from their files.
+    fn without_empty(self) -> io::Result<Batches> {
+        let mut has_empty = false;
+        for Records(run) in &self.runs {
+            let Chunk::File(part) = run else { continue };
+            let mapped = part.file.map(part.range.clone())?;
+            has_empty |= batch::Batches(&mapped).flatten().any(|(it, _)| it.record_count == 0);
+        }
+        if !has_empty {
+            return Ok(self);
+        }
+        let runs = self.runs.into_iter().map(|run| run.0.bytes());
+        Ok(Batches::of_memory(&runs.collect::<io::Result<Vec<_>>>()?, self.aborted))
+    }
+
     pub fn size_bytes(&self) -> usize {
         self.runs.iter().map(Payload::size_bytes).sum()
     }
@@ -77,6 +98,12 @@ impl Partition {
         if offset >= end || (size_bytes_max == 0 && !at_least_one) {
             return (bounds, Ok(Read::Local(Batches::default())));
         }
+        if let (Some(log), Some(block)) = (&log, bounds.block_at(offset)) {
+            // A block has no aborted records, and no transaction in it is open.
+            let run = block.read(log, offset, size_bytes_max, at_least_one);
+            let read = run.map(|run| Read::Local(Batches::of_memory(&[run], Vec::new())));
+            return (bounds, read.map_err(|damage| self.report_read_error(damage)));
+        }
         let knows_aborts = || offset >= self.state.transactions(|all| all.known_from());
         let log = log.filter(|log| {
             offset >= log.start().offset.max(bounds.compacted_end)
@@ -93,7 +120,8 @@ impl Partition {
             let (extents, aborted) = found?;
             let runs =
                 extents.into_iter().map(|extent| Ok(Records(Chunk::File(extent.verified()?))));
-            io::Result::Ok(Batches { runs: runs.collect::<io::Result<_>>()?, aborted })
+            let batches = Batches { runs: runs.collect::<io::Result<_>>()?, aborted };
+            if self.settings().compacts { batches.without_empty() } else { Ok(batches) }
         });
         match verified {
             Some(Ok(batches)) => return (bounds, Ok(Read::Local(batches))),
@@ -105,23 +133,44 @@ impl Partition {
         }
         let this = self.clone();
         let remote = async move {
-            let read = |reader: Reader, root| {
-                let id = this.id;
-                async move { reader.read(id, root, offset, size_bytes_max, at_least_one).await }
-            };
-            let mut runs = this.ask_bucket(read).await.inspect_err(|_| this.repair(offset))?;
+            let mut runs = this.read_bucket(offset..end, size_bytes_max, at_least_one).await?;
             let aborted = match only_stable.then(|| cut(&mut runs, end)).flatten() {
                 Some(next) => this.aborted(offset..next).await?,
                 None => Vec::new(),
             };
-            let runs = runs.into_iter().map(Chunk::Memory).map(Records).collect();
             // Retention may have moved on meanwhile, and the reader with it.
             match offset < this.state.bounds().log_start {
                 true => Err(ResponseError::OffsetOutOfRange),
-                false => Ok(Batches { runs, aborted }),
+                false => Ok(Batches::of_memory(&runs, aborted)),
             }
         };
         (bounds, Ok(Read::Remote(remote.boxed())))
+    }
+
+    /// Batches from the start of `offsets`. A fragment that compaction has emptied is passed over,
+    /// unless the bucket has nothing after it within `offsets`.
+    async fn read_bucket(
+        &self,
+        offsets: Range<Offset>,
+        size_bytes_max: usize,
+        at_least_one: bool,
+    ) -> Result<Vec<Bytes>, ResponseError> {
+        let (id, mut from) = (self.id, offsets.start);
+        loop {
+            let read = |reader: Reader, root| async move {
+                reader.read(id, root, from, size_bytes_max, at_least_one).await
+            };
+            let runs = self.ask_bucket(read).await.inspect_err(|_| self.repair(from))?;
+            let mut headers = runs.iter().flat_map(|run| batch::Batches(run).flatten());
+            let empty_end = headers.try_fold(from, |_, (header, _)| {
+                (header.record_count == 0).then(|| header.next_offset())
+            });
+            let end = offsets.end.min(self.state.bounds().root.end_offset());
+            match empty_end.filter(|next| from < *next && *next < end) {
+                Some(next) => from = next,
+                None => return Ok(runs),
+            }
+        }
     }
 
     /// The transactions aborted within `offsets`. The partition's state is read first, so that
@@ -163,8 +212,8 @@ impl Partition {
 
     /// The size of the committed batches on this disk, from the one that holds `offset`.
     pub fn bytes_from(&self, offset: Offset) -> u64 {
-        let offsets = offset..self.state.bounds().high_watermark;
-        self.replica().and_then(|replica| replica.log().size_bytes(offsets).ok()).unwrap_or(0)
+        let Some(log) = self.replica().map(|replica| replica.log()) else { return 0 };
+        self.state.bounds().bytes_from(&log, offset).unwrap_or(0)
     }
 
     /// Asks about the present root, and again if an object has gone because the root has changed.

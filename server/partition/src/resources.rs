@@ -6,6 +6,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use esker_archive::Archive;
 use esker_cluster::Cluster;
+use esker_tiering::LocalCopies;
 use esker_types::{Offset, PartitionId, Term};
 use parking_lot::Mutex;
 use prometheus_client::metrics::counter::Counter;
@@ -16,6 +17,8 @@ use crate::space::Space;
 
 const INFLATING_MAX: usize = 4;
 const RETENTION_SEARCHES_MAX: usize = 16;
+const LOG_COMPACTIONS_MAX: usize = 2;
+const DOWNLOADS_MAX: usize = 4;
 
 #[derive(Clone, Copy)]
 pub struct PartitionConfig {
@@ -40,6 +43,10 @@ pub struct Resources {
     pub(crate) recompressed: Arc<Semaphore>,
     /// Permits to search inside a segment or a fragment for what has expired.
     pub(crate) retention_searches: Semaphore,
+    /// Permits for a compaction pass inside a log. Each holds an offset map in memory.
+    pub(crate) log_compactions: Arc<Semaphore>,
+    /// Permits to copy a fragment to the disk.
+    pub(crate) downloads: Semaphore,
     /// For each partition that is behind the bucket, the term, offset and state with which it
     /// restarts when it is next opened.
     pub(crate) pending_restarts: Mutex<BTreeMap<PartitionId, (Term, Offset, Bytes)>>,
@@ -62,9 +69,15 @@ impl Resources {
             inflating: Arc::new(Semaphore::new(INFLATING_MAX)),
             recompressed: Arc::new(Semaphore::new(config.recompressed_bytes_max)),
             retention_searches: Semaphore::new(RETENTION_SEARCHES_MAX),
+            log_compactions: Arc::new(Semaphore::new(LOG_COMPACTIONS_MAX)),
+            downloads: Semaphore::new(DOWNLOADS_MAX),
             pending_restarts: Mutex::default(),
             produced_bytes: Counter::default(),
             produced_records: Counter::default(),
         }
+    }
+
+    pub(crate) fn copies(&self) -> Option<&LocalCopies> {
+        self.archive.as_ref()?.reader.copies()
     }
 }

@@ -19,8 +19,8 @@ use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
 use crate::backlog;
+use crate::bounds::Bounds;
 use crate::partition::{NextSearch, Partition};
-use crate::state::Bounds;
 
 /// A search may read from the bucket, and a new log start is published there. So unless the limits
 /// change, searches are this part of `retention.ms` apart, and an hour at most.
@@ -197,8 +197,8 @@ impl Partition {
             return Ok(cut);
         };
         let replica = self.replica().ok_or(ResponseError::NotLeaderOrFollower)?;
-        let Bounds { root, high_watermark, .. } = self.state.bounds();
-        while (root.end_offset()..high_watermark).contains(&cut.until) {
+        let Bounds { root, high_watermark, compacted_end, .. } = self.state.bounds();
+        while (root.end_offset().max(compacted_end)..high_watermark).contains(&cut.until) {
             let next_fragment = || {
                 let log = replica.log();
                 let end = fragment_end(&log, cut.until..high_watermark, fragment_bytes)?;
@@ -231,7 +231,13 @@ impl Partition {
     ) -> Result<Option<(Offset, i64)>, ResponseError> {
         {
             let log = self.replica().ok_or(ResponseError::NotLeaderOrFollower)?.log();
-            if from >= log.start().offset.max(self.state.bounds().compacted_end) {
+            let bounds = self.state.bounds();
+            if let Some(block) = bounds.block_at(from) {
+                return block
+                    .find_batch(&log, cutoff_ms, from)
+                    .map_err(|it| self.search_failed(it));
+            }
+            if from >= log.start().offset.max(bounds.compacted_end) {
                 let batch_at =
                     |offset| log.last_position(|at| at.offset <= offset).map(|at| at.offset);
                 // A batch expires whole, so its records below the log start count for its age too.
@@ -264,12 +270,7 @@ impl Partition {
     fn layout(&self, limits: Retention) -> Option<Layout> {
         let log = self.replica()?.log();
         let bounds = self.state.bounds();
-        let segments = Vec::from_iter(log.summaries().map(|segment| Span {
-            base_offset: segment.start.offset,
-            next_offset: segment.end.offset,
-            size_bytes: segment.batch_bytes,
-            largest_timestamp_ms: segment.largest_timestamp_ms,
-        }));
+        let segments = bounds.local_spans(&log);
         // Measuring takes a seek, and matters only where a segment is partly uploaded.
         let is_measured = limits.size_bytes.is_some() && !bounds.root.is_empty();
         let backlog_bytes =

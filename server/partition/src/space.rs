@@ -56,6 +56,18 @@ impl Space {
         self.room_bytes() > 0 && self.room_bytes.fetch_sub(size_bytes as i64, Relaxed) > 0
     }
 
+    /// Takes room for a copy of something that the bucket has, but only if the disk then stays well
+    /// clear of [`Pressure::Tight`], at which the copy would be removed again.
+    pub(crate) fn take_spare(&self, size_bytes: u64) -> bool {
+        self.has_spare(size_bytes) && self.take(size_bytes as usize)
+    }
+
+    pub(crate) fn has_spare(&self, size_bytes: u64) -> bool {
+        let used_bytes = self.used_bytes.load(Relaxed).saturating_add(size_bytes);
+        let needed_bytes = size_bytes.saturating_add(used_bytes / (TIGHT_SHARE as u64 - 2));
+        u64::try_from(self.room_bytes()).is_ok_and(|room_bytes| room_bytes > needed_bytes)
+    }
+
     pub fn pressure(&self) -> Pressure {
         match self.room_bytes() {
             ..=0 => Pressure::Full,

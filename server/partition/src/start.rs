@@ -9,7 +9,7 @@ use crate::backpressure::SetBackpressure;
 use crate::partitions::Partitions;
 use crate::resources::{PartitionConfig, Resources};
 use crate::tier::ReadBatches;
-use crate::{extents, forwarding};
+use crate::{extents, forwarding, fragment_copies};
 
 /// Calls share a connection with the votes, which must not wait behind them.
 const READ_BYTES_MAX: usize = 1 << 20;
@@ -32,6 +32,7 @@ impl Partitions {
         });
         extents::register_calls(&partitions);
         forwarding::register_calls(&partitions);
+        fragment_copies::register_calls(&partitions);
         partitions
     }
 }

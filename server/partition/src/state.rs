@@ -23,7 +23,9 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::sync::Notify;
 
+use crate::bounds::Bounds;
 use crate::command::PartitionCommand;
+use crate::compacted_log::CompactedLog;
 
 /// Marks a mirrored batch, so that it may enter the log only at `base`, whatever its producer's
 /// sequence. Until the log assigns its offset, the offset field holds the bitwise complement of
@@ -63,6 +65,8 @@ pub struct PartitionSnapshot {
     /// may differ. No replica's times are too early, so a snapshot can safely replace them.
     #[serde(rename = "appended", default, skip_serializing_if = "AppendTimes::is_empty")]
     pub append_times: AppendTimes,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) compacted_log: Option<Arc<CompactedLog>>,
 }
 
 /// What goes into the bucket with a root, as of its end.
@@ -114,23 +118,31 @@ impl PartitionSnapshot {
         let end = self.root.end_offset();
         if Arc::make_mut(&mut self.root).apply(edit).is_ok() && self.root.end_offset() != end {
             self.open_in_bucket = open;
+            self.forget_unneeded_blocks();
         }
     }
-}
 
-/// Where a partition's committed records are, at one moment.
-#[derive(Clone, Debug)]
-pub struct Bounds {
-    pub log_start: Offset,
-    /// Records below this are read only from the bucket. The disk is not compacted, so it may still
-    /// have a value that compaction has removed from the bucket along with its tombstone.
-    pub compacted_end: Offset,
-    /// No transaction is open below this.
-    pub last_stable: Offset,
-    pub high_watermark: Offset,
-    pub root: Arc<Root>,
-    /// The size of the batches that this process has applied.
-    pub applied_bytes: u64,
+    /// A pass that did not begin at the bucket's present end changes nothing.
+    fn end_log_compaction(&mut self, bucket_end: Offset, compacted: CompactedLog) {
+        if bucket_end != self.root.end_offset() {
+            return;
+        }
+        // The pass has removed the aborted records from the log, but not from the bucket.
+        if bucket_end <= self.log_start {
+            self.transactions.forget_before(compacted.progress.end());
+        }
+        self.compacted_log = Some(Arc::new(compacted));
+        self.forget_unneeded_blocks();
+    }
+
+    fn forget_unneeded_blocks(&mut self) {
+        let start = self.log_start.max(self.root.end_offset());
+        if let Some(log) = &mut self.compacted_log
+            && log.blocks.first().is_some_and(|block| block.next_offset <= start)
+        {
+            Arc::make_mut(log).blocks.retain(|block| block.next_offset > start);
+        }
+    }
 }
 
 pub struct PartitionState {
@@ -186,9 +198,12 @@ impl PartitionState {
         let (log_start, root) = (state.log_start, state.root.clone());
         let oldest_open = state.transactions.oldest().map(|first| first.max(log_start));
         let last_stable = oldest_open.map_or(*high_watermark, |first| first.min(*high_watermark));
+        let compacted_log = state.compacted_log.clone();
+        let blocks_end = compacted_log.as_ref().map_or(Offset(0), |log| log.end);
         Bounds {
             log_start,
-            compacted_end: state.compacted.end(),
+            compacted_end: state.compacted.end().max(blocks_end),
+            compacted_log,
             last_stable,
             high_watermark: *high_watermark,
             root,
@@ -330,15 +345,7 @@ impl StateMachine for PartitionState {
             .get(&id)
             .map(|(producer, _)| producer)
             .or(inner.state.producers_for(id).get(id));
-        let sequence = match known {
-            Some(producer) => producer.check(header),
-            // The log has never held a record, so this producer can't have been forgotten. Its
-            // first batch must have sequence 0, so an earlier batch was lost on the way.
-            None if header.base_offset == Offset(0) && header.base_sequence > 0 => {
-                Sequence::OutOfOrder
-            }
-            None => Sequence::Next,
-        };
+        let sequence = known.map_or(Sequence::Next, |producer| producer.check(header));
         if sequence == Sequence::Next {
             let mut producer = known.cloned();
             producer.iter_mut().for_each(|producer| producer.record(header, 0));
@@ -381,6 +388,7 @@ impl StateMachine for PartitionState {
             PartitionCommand::Barrier => {}
             PartitionCommand::Trim(start) => {
                 inner.state.log_start = inner.state.log_start.max(start);
+                inner.state.forget_unneeded_blocks();
                 inner.uploader.iter().for_each(Uploader::changed);
                 inner.wake();
             }
@@ -393,6 +401,9 @@ impl StateMachine for PartitionState {
                 inner.state.compacted = compacted;
             }
             PartitionCommand::Edit(edit, open) => inner.state.edit(&edit, open),
+            PartitionCommand::CompactedLog(bucket_end, compacted) => {
+                inner.state.end_log_compaction(bucket_end, compacted);
+            }
         }
         Ok(Bytes::new())
     }
@@ -476,6 +487,24 @@ mod tests {
         ];
         assert!(state.encode().ends_with(&golden.concat()));
         assert!(state.published(Offset(2)).ends_with(&[&b"\xa4open"[..], open].concat()));
+    }
+
+    /// Spelled out from `docs/formats.md`.
+    #[test]
+    fn golden_bytes_of_a_compacted_log() {
+        let log = [
+            &b"\x83\xa3end\x09\xa6blocks\x91\x85\xa5index\x0c\xabbase_offset\0"[..],
+            b"\xabnext_offset\x09\xaasize_bytes\x50\xb4largest_timestamp_ms\x2a",
+            b"\xa8progress\x83\xa3end\x09\xa7horizon\0\xa7burials\x90",
+        ]
+        .concat();
+        let command = |bucket_end| [&b"\x81\xacCompactedLog\x92"[..], &[bucket_end], &log].concat();
+        let state = PartitionState::new(Arc::new(Fixed), 1);
+        state.apply_command(&command(1)).unwrap();
+        assert_eq!(state.bounds().compacted_end, Offset(0));
+        state.apply_command(&command(0)).unwrap();
+        assert!(state.encode().ends_with(&[&b"\xadcompacted_log"[..], &log].concat()));
+        assert_eq!(state.bounds().needed_index(), 12);
     }
 
     /// Spelled out from `docs/formats.md`. The manifest's own tests pin an entry's bytes.

@@ -8,7 +8,7 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use esker_cluster::PeerCall;
 use esker_host::rig::planted;
-use esker_manifest::Edit;
+use esker_manifest::{Edit, Entry};
 use esker_metadata::settings::TopicSettings;
 use esker_replication::Replica;
 use esker_segment::batch::{Batches, verify};
@@ -16,6 +16,7 @@ use esker_segment::{AbortedTransaction, OpenTransactions};
 use esker_tiering::{Compacted, Compaction, PartitionError, Settings, View};
 use esker_types::{Offset, PartitionId, Term};
 use serde::{Deserialize, Serialize};
+use tokio::sync::OwnedMutexGuard;
 
 use crate::command::PartitionCommand;
 use crate::partition::Partition;
@@ -85,7 +86,7 @@ async fn upload(partition: &Arc<Partition>, replica: &Arc<Replica>, term: Term, 
     }
 }
 
-fn compaction(settings: &TopicSettings) -> Option<Compaction> {
+pub fn compaction(settings: &TopicSettings) -> Option<Compaction> {
     // A cut-over expects to find every record that the source has.
     (settings.compacts && !settings.is_mirrored).then_some(Compaction {
         dirty_ppm_min: settings.dirty_ppm_min,
@@ -95,8 +96,9 @@ fn compaction(settings: &TopicSettings) -> Option<Compaction> {
     })
 }
 
-/// Only what is uploaded can be compacted, so the settings that hurry that in Kafka hurry uploads.
-fn fragment_ms(settings: &TopicSettings) -> u64 {
+/// How long a record waits before it is uploaded, or can be compacted. The settings that hurry
+/// compaction in Kafka shorten that wait.
+pub fn fragment_ms(settings: &TopicSettings) -> u64 {
     let hurried_ms = settings.segment_ms.min(settings.compaction_lag_ms_max as u64).max(100);
     settings.fragment_ms.min(if settings.compacts { hurried_ms } else { u64::MAX })
 }
@@ -146,7 +148,11 @@ impl esker_tiering::UploadSource for Tier {
                 Ok(runs) => return Ok(runs),
                 Err(error) => error,
             };
-        // Committed batches are the same on every replica.
+        // Committed batches are the same on every replica, but a follower may not have applied the
+        // last compaction pass.
+        if from < self.partition.state.bounds().blocks_end() {
+            return Err(unreadable.into());
+        }
         let (resources, id) = (&self.partition.resources, self.partition.id);
         let others = resources.cluster.leader(id).map(|leader| leader.in_sync).unwrap_or_default();
         for other in others.into_iter().filter(|other| *other != resources.cluster.id()) {
@@ -165,10 +171,19 @@ impl esker_tiering::UploadSource for Tier {
         Err(unreadable.into())
     }
 
+    async fn lock_backlog(&self) -> Option<OwnedMutexGuard<()>> {
+        Some(self.partition.backlog_lock.clone().lock_owned().await)
+    }
+
+    async fn on_stored(&self, entry: Entry, parts: &[Bytes]) {
+        self.partition.keep_copy(entry, parts).await;
+    }
+
     async fn commit(&self, edit: Edit, open: OpenTransactions) -> Result<(), PartitionError> {
         self.partition.command(self.term, &PartitionCommand::Edit(edit, open)).await?;
         // From now on, a replica that lacks these records is not sent them.
-        Ok(self.replica.release(self.partition.state.bounds().root.end_offset()).await?)
+        let bounds = self.partition.state.bounds();
+        Ok(self.replica.release(bounds.root.end_offset(), bounds.needed_index()).await?)
     }
 
     async fn confirm(&self) -> Result<(), PartitionError> {

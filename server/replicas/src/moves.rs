@@ -17,8 +17,10 @@ pub async fn report_moves(replicas: Arc<Replicas>) {
     loop {
         let catalog = changes.borrow_and_update().clone();
         let moving: Vec<_> = (catalog.placements())
-            .filter(|(_, placement)| placement.is_held_by(cluster.id()))
-            .filter_map(|(group, placement)| Some((group, placement.target.clone()?)))
+            .filter(|(_, placement)| {
+                placement.target.is_some() && placement.is_held_by(cluster.id())
+            })
+            .map(|(group, placement)| (group, Vec::from_iter(placement.destination_voters())))
             .collect();
         let arrived = moving.iter().filter(|(group, target)| {
             let wanted = members(&catalog, target.iter().copied()).into_iter().collect();

@@ -12,7 +12,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use esker_cluster::{REOPEN_DELAY, members};
 use esker_metadata::catalog::{Catalog, Placement, SHARDS, Topic};
-use esker_metadata::settings::ClusterOverrides;
+use esker_metadata::settings::{ClusterOverrides, FOLLOWER_THROTTLE, LEADER_THROTTLE};
 use esker_partition::PartitionSettings;
 use esker_replication::{InitialState, ReplicaId, TargetMembership};
 use esker_segment::Damage;
@@ -104,6 +104,9 @@ async fn reconcile(
         .replica()
         .set_target_membership(cluster.catalog_group.target_membership(catalog));
 
+    cluster.transport.leader_throttle.set_rate(catalog.throttle(cluster.id(), LEADER_THROTTLE));
+    cluster.transport.follower_throttle.set_rate(catalog.throttle(cluster.id(), FOLLOWER_THROTTLE));
+
     let members = members(catalog, catalog.nodes.keys().copied());
     let all_changed = members != done.members
         || catalog.has_store() != done.has_store
@@ -179,9 +182,12 @@ async fn place(
     if replicas.replica(group).is_some_and(|replica| replica.has_stopped()) {
         replicas.close(group).await;
     }
-    let voters = members(catalog, placement.destination().iter().copied());
-    let target =
-        TargetMembership { voters, learners: vec![], provisional: !replicas.cluster.is_current() };
+    let target = TargetMembership {
+        voters: members(catalog, placement.destination_voters()),
+        third_voter: members(catalog, placement.destination_third_voter().into_iter()).pop(),
+        learners: Vec::new(),
+        provisional: !replicas.cluster.is_current(),
+    };
     if let RaftGroup::Partition(id) = group
         && let Some(partition) = replicas.partitions.get(id)
     {
@@ -214,7 +220,8 @@ async fn place(
     Ok(())
 }
 
-/// Removes the logs that `catalog` does not place here. A name that no group could have stays.
+/// Removes the logs that `catalog` does not place here, and their copies of fragments. A name that
+/// no group could have stays.
 async fn remove_directories(replicas: &Replicas, catalog: &Catalog) -> io::Result<()> {
     let cluster = &replicas.cluster;
     let is_held: BTreeMap<_, _> = (catalog.placements())
@@ -226,6 +233,10 @@ async fn remove_directories(replicas: &Replicas, catalog: &Catalog) -> io::Resul
                 && (owner == "groups" || owner.parse::<uuid::Uuid>().is_ok())
         })
     };
+    if let Some(copies) = replicas.archive.as_ref().and_then(|archive| archive.reader.copies()) {
+        let is_held = |id| is_held.get(&RaftGroup::Partition(id).to_string()) == Some(&true);
+        copies.remove_partitions(is_held).await?;
+    }
     let mut surplus = cluster.host.disk.list(&cluster.config.data_directory.join("logs"))?;
     surplus.retain(|name| is_a_group(name) && is_held.get(name) != Some(&true));
     if surplus.is_empty() {

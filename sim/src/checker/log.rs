@@ -44,7 +44,7 @@ struct Sent {
     header: Header,
     /// One for each record. The leader's, on a topic that takes those, are learned by reading.
     timestamps: Option<Vec<i64>>,
-    /// Its records' age counts from no earlier than this, where no producer has stamped them.
+    /// The true time at which it was first sent.
     sent_ms: i64,
     before: Known,
     /// The batch must never be read.
@@ -124,7 +124,7 @@ impl Log {
         self.batches.push(Sent {
             header: Header::parse(batch).expect("it was just built"),
             timestamps: (!self.topic.has_append_time).then_some(timestamps),
-            sent_ms: WallClock::earliest_ms(),
+            sent_ms: WallClock::true_ms(),
             before: self.known,
             is_refused: false,
             epoch: None,
@@ -229,7 +229,10 @@ impl Log {
             let is_old = |age_ms: u64| {
                 let gone = self.placed().filter(|(_, at)| gone(at));
                 let mut times = gone.map(|(sent, _)| match sent.header.max_timestamp_ms {
-                    stamp if stamp < 0 || self.topic.has_append_time => sent.sent_ms,
+                    stamp if stamp < 0 || self.topic.has_append_time => {
+                        // A majority of clocks that goes back takes earlier append times with it.
+                        sent.sent_ms - WallClock::credible_lag_ms()
+                    }
                     stamp => stamp,
                 });
                 times.all(|time| time + (age_ms as i64) < WallClock::latest_ms())

@@ -202,7 +202,7 @@ fn version<T: Request>() -> i16 {
     match ApiKey::try_from(T::KEY) {
         Ok(ApiKey::Fetch) => 11,
         Ok(ApiKey::Metadata) => 10,
-        Ok(ApiKey::Produce | ApiKey::ListOffsets | ApiKey::OffsetCommit) => 7,
+        Ok(ApiKey::Produce | ApiKey::OffsetCommit) => 7,
         Ok(ApiKey::OffsetFetch | ApiKey::CreateTopics) => 5,
         Ok(ApiKey::OffsetForLeaderEpoch) => 3,
         Ok(ApiKey::AlterPartitionReassignments) => 0,

@@ -17,6 +17,7 @@ use crate::trace::note;
 const LATEST: i64 = -1;
 const EARLIEST: i64 = -2;
 const LARGEST_TIMESTAMP: i64 = -3;
+pub(super) const EARLIEST_LOCAL: i64 = -4;
 
 impl Client {
     pub async fn inquire(mut self) {
@@ -80,14 +81,23 @@ impl Client {
     async fn list_offset(&mut self, timestamp: i64) -> Option<ListOffsetsPartitionResponse> {
         self.dial_leader().await?;
         let (topic, partition) = self.partition();
+        self.list_offset_of(&topic, partition, timestamp).await
+    }
+
+    pub(super) async fn list_offset_of(
+        &mut self,
+        topic: &str,
+        partition: i32,
+        timestamp: i64,
+    ) -> Option<ListOffsetsPartitionResponse> {
         let asked = ListOffsetsPartition::default()
             .with_partition_index(partition)
             .with_timestamp(timestamp);
-        let asked =
-            ListOffsetsTopic::default().with_name(text(&topic)).with_partitions(vec![asked]);
+        let asked = ListOffsetsTopic::default().with_name(text(topic)).with_partitions(vec![asked]);
         let request =
             ListOffsetsRequest::default().with_replica_id((-1).into()).with_topics(vec![asked]);
-        let answer = self.call(request).await?.topics.remove(0).partitions.remove(0);
+        // The first version that has the query for the earliest local offset.
+        let answer = self.call_at(8, request).await?.topics.remove(0).partitions.remove(0);
         self.check("ListOffsets", answer.error_code)?;
         note!("node {} finds {timestamp} in {topic}-{partition} at {}", self.peer(), answer.offset);
         Some(answer)

@@ -1,4 +1,4 @@
-//! Giving a topic its settings through the cluster's defaults, and checking that it keeps them.
+//! Changing settings, and checking that a topic keeps those that it was made with.
 
 use esker_client::text;
 use esker_metadata::settings::Setting;
@@ -22,10 +22,21 @@ impl Client {
                 Setting::named(name).ok().and_then(Setting::broker_name).expect("it has one");
             AlterableConfig::default().with_name(text(name)).with_value(Some(text(&value)))
         });
-        let cluster = AlterConfigsResource::default()
-            .with_resource_type(BROKER)
-            .with_configs(settings.into());
-        let request = IncrementalAlterConfigsRequest::default().with_resources(vec![cluster]);
+        self.alter(BROKER, "", settings.into()).await
+    }
+
+    pub(super) async fn set_tiering(&mut self, topic: &str, is_tiered: bool) -> Option<()> {
+        self.dial_any().await?;
+        let setting = AlterableConfig::default().with_name(text("remote.storage.enable"));
+        self.alter(TOPIC, topic, vec![setting.with_value(Some(text(&is_tiered.to_string())))]).await
+    }
+
+    async fn alter(&mut self, kind: i8, name: &str, settings: Vec<AlterableConfig>) -> Option<()> {
+        let resource = AlterConfigsResource::default()
+            .with_resource_type(kind)
+            .with_resource_name(text(name))
+            .with_configs(settings);
+        let request = IncrementalAlterConfigsRequest::default().with_resources(vec![resource]);
         let code = self.call(request).await?.responses[0].error_code;
         self.check("IncrementalAlterConfigs", code)
     }

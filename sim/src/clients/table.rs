@@ -4,6 +4,7 @@ use bytes::Bytes;
 use esker_segment::batch::{Builder, Compression};
 use parking_lot::{MappedMutexGuard, MutexGuard};
 
+use super::offsets::EARLIEST_LOCAL;
 use super::{Client, producer, retry};
 use crate::checker::table::{Rows, TOPIC, Table};
 use crate::clock::WallClock;
@@ -54,6 +55,20 @@ impl Client {
         let response = self.call(producer::request(TOPIC, 0, -1, batch)).await?;
         let answer = &response.responses[0].partition_responses[0];
         self.check("a row", answer.error_code).map(|()| answer.base_offset)
+    }
+
+    /// Leaves the table's tiering as it was at first.
+    pub async fn toggle_tiering(mut self, was_tiered: bool) {
+        while self.rest(15).await {
+            self.set_tiering(TOPIC, rng::chance(40)).await;
+        }
+        retry!(self.set_tiering(TOPIC, was_tiered));
+    }
+
+    /// Succeeds once the leader serves all of the table from its disk.
+    pub async fn is_table_local(&mut self) -> Option<()> {
+        self.dial_leader_of(TOPIC, 0).await?;
+        (self.list_offset_of(TOPIC, 0, EARLIEST_LOCAL).await?.offset == 0).then_some(())
     }
 
     pub async fn read_table(mut self) {

@@ -4,6 +4,7 @@ mod lost_objects;
 mod members;
 mod mistaken_restore;
 mod rollback;
+mod table;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -183,6 +184,9 @@ impl Scenario {
             clients.push(world.spawn(self.cluster.client(0).write_table()));
             clients.push(world.spawn(self.cluster.client(0).read_table()));
         }
+        if let Some(table) = world.plan.table().filter(|_| world.plan.toggles_tiering) {
+            clients.push(world.spawn(self.cluster.client(0).toggle_tiering(table.is_tiered)));
+        }
         if world.plan.has_queue {
             let client = || self.cluster.client(0);
             clients.extend([world.spawn(client().submit_jobs()), world.spawn(client().share())]);
@@ -314,11 +318,6 @@ impl Scenario {
             self.world
                 .finish("no transaction is open", async move { client.audit_transactions().await });
         }
-    }
-
-    fn examine_table(&mut self) {
-        let mut client = self.cluster.client(0);
-        self.world.finish("the table has been read", async move { client.scan_table().await });
     }
 
     fn examine_jobs(&mut self) {

@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from confluent_kafka import Consumer, KafkaError, KafkaException, Message, Producer, TopicPartition
+from confluent_kafka.admin import AdminClient
+from confluent_kafka.cimpl import NewTopic
 
 
 def connection(bootstrap: str) -> dict[str, Any]:
@@ -66,6 +68,20 @@ def transact(bootstrap: str, topic: str, name: str, *steps: str) -> None:
             (producer.commit_transaction if step == "commit" else producer.abort_transaction)()
             producer.begin_transaction()
     group.close()
+
+
+def recreate(bootstrap: str, topic: str) -> None:
+    admin = AdminClient(connection(bootstrap))
+    producer = Producer(
+        {**connection(bootstrap), "enable.idempotence": True, "allow.auto.create.topics": False}
+    )
+    for generation in ("old", "new"):
+        if generation == "new":
+            admin.delete_topics([topic])[topic].result()
+        admin.create_topics([NewTopic(topic, 1)])[topic].result()
+        for number in range(3):
+            producer.produce(topic, f"{generation} {number}", partition=0, on_delivery=check)
+            producer.flush()
 
 
 def text(field: str | bytes | None) -> str:
@@ -134,6 +150,6 @@ def member(bootstrap: str, topic: str, group: str, strategy: str, instance: str 
 
 
 COMMANDS: dict[str, Callable[..., None]] = {
-    command.__name__: command for command in (produce, consume, seek, member, transact)
+    command.__name__: command for command in (produce, consume, seek, member, transact, recreate)
 }
 COMMANDS[sys.argv[1]](*sys.argv[2:])

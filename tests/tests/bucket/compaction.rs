@@ -1,13 +1,15 @@
-//! Compacted topics keep the last record of each key, in the bucket.
+//! Compacted topics keep the last record of each key, in the bucket or in the log.
 
 use std::collections::BTreeMap;
 
 use esker_client::{Client, OffsetQuery, Producer, Record};
-use esker_segment::batch::{Batches, Compression, Header};
-use esker_tests::{Esker, eventually};
+use esker_segment::batch::{Batches, Builder, Compression, Header};
+use esker_tests::{Esker, eventually, files_under};
 use kafka_protocol::ResponseError;
 
-use crate::log::{LONG_AGO_MS, Log, create_topic};
+use crate::log::{
+    EARLIEST, EARLIEST_LOCAL, FOREVER, LARGEST_TIMESTAMP, LONG_AGO_MS, Log, create_topic,
+};
 use crate::program::Program;
 use crate::store::{Store, connect};
 use crate::transactions::{TOPIC, Writer};
@@ -113,17 +115,28 @@ async fn every_client_reads_the_last_values_at_their_offsets() {
 
 /// A topic whose transaction markers are removed as early as possible, and its transactional
 /// writer.
-async fn eagerly_compacted_topic(node: &Esker) -> (Log, Writer) {
+async fn eagerly_compacted_topic(node: &Esker, is_tiered: &str) -> (Log, Writer) {
     let client = connect(node).await;
-    let settings = [&EAGER_COMPACTION[..], &[("delete.retention.ms", "0")]].concat();
+    let own = [("delete.retention.ms", "0"), ("remote.storage.enable", is_tiered)];
+    let settings = [&EAGER_COMPACTION[..], &own].concat();
     (Log::create(&client, TOPIC, &settings).await, Writer::start(&client, "writer", 600_000).await)
 }
 
 #[tokio::test]
-async fn only_a_committed_record_replaces_another() {
+async fn only_a_committed_record_replaces_another_in_the_bucket() {
+    only_a_committed_record_replaces_another("true").await;
+}
+
+/// The transaction's marker is gone before the upload, which must not take it to be open.
+#[tokio::test]
+async fn only_a_committed_record_replaces_another_in_a_log_that_is_uploaded_later() {
+    only_a_committed_record_replaces_another("false").await;
+}
+
+async fn only_a_committed_record_replaces_another(is_tiered: &str) {
     let store = Store::start().await;
     let mut node = store.node().start().await;
-    let (log, mut writer) = eagerly_compacted_topic(&node).await;
+    let (log, mut writer) = eagerly_compacted_topic(&node, is_tiered).await;
     for (value, commits) in [("first", true), ("second", true), ("undone", false)] {
         writer.write(&node, value).await;
         writer.end(&node, commits).await;
@@ -138,6 +151,8 @@ async fn only_a_committed_record_replaces_another() {
     })
     .await;
     assert_eq!(node.run(&["consume", TOPIC]).await, "second\n");
+    log.set("remote.storage.enable", "true").await;
+    node.run(&["tier", "flush"]).await;
     assert_eq!(store.replay(&[TOPIC]).await, "second\n");
     node.assert_quiet();
 }
@@ -146,7 +161,7 @@ async fn only_a_committed_record_replaces_another() {
 async fn an_aborted_transaction_is_removed_with_its_marker() {
     let store = Store::start().await;
     let mut node = store.node().start().await;
-    let (log, mut writer) = eagerly_compacted_topic(&node).await;
+    let (log, mut writer) = eagerly_compacted_topic(&node, "true").await;
     for (value, commits) in [("undone", false), ("kept", true)] {
         writer.write(&node, value).await;
         writer.end(&node, commits).await;
@@ -176,5 +191,94 @@ async fn with_both_policies_records_expire_too() {
     node.run(&["topic", "alter", TOPIC, "--set", "retention.ms=1000"]).await;
     await_offsets(&node, &[]).await;
     store.await_keys(".fragment", 0).await;
+    node.assert_quiet();
+}
+
+#[tokio::test]
+async fn without_a_store_the_log_is_compacted_and_its_disk_space_is_freed() {
+    let mut node = Esker::new().flag("--object-store", "none").start().await;
+    let (client, mut table) = (connect(&node).await, Table::default());
+    let log = Log::create(&client, TOPIC, &EAGER_COMPACTION).await;
+    let mut random = fastrand::Rng::with_seed(1);
+    for codec in [Compression::None, Compression::Lz4] {
+        let rows = (0..5000).map(|_| (random.u32(..50), random.u8(..5) > 0)).collect();
+        table.write(&client, codec, rows).await;
+        await_offsets(&node, &table.last(true)).await;
+    }
+    let logs = node.data_directory().join("logs");
+    eventually("the replaced records have left the disk", async || {
+        let segments =
+            files_under(&logs).into_iter().filter(|(name, _)| name.ends_with(".segment"));
+        segments.map(|(_, size_bytes)| size_bytes).sum::<u64>() < 20_000
+    })
+    .await;
+
+    node.kill();
+    node.restart().await;
+    await_offsets(&node, &table.last(true)).await;
+    log.set("delete.retention.ms", "1").await;
+    let live = table.last(false);
+    await_offsets(&node, &live).await;
+    let at = |offset: i64| (offset, LONG_AGO_MS + offset);
+    assert_eq!(log.look_up(LONG_AGO_MS + live[3] + 1).await, at(live[4]));
+    assert_eq!(log.look_up(LARGEST_TIMESTAMP).await, at(live[live.len() - 1]));
+    assert_eq!(log.offset(EARLIEST_LOCAL).await, 0);
+
+    log.set("retention.ms", "-1").await;
+    log.set("cleanup.policy", "compact,delete").await;
+    client.truncate(TOPIC, 0, live[10]).await.unwrap();
+    await_offsets(&node, &live[10..]).await;
+    log.set("retention.ms", "1000").await;
+    log.await_offset(EARLIEST, 10_000).await;
+    node.assert_quiet();
+}
+
+#[tokio::test]
+async fn a_tombstone_stays_while_the_bucket_has_the_value_that_it_deletes() {
+    let store = Store::start().await;
+    let mut node = store.node().start().await;
+    let (client, mut table) = (connect(&node).await, Table::default());
+    let settings = [&EAGER_COMPACTION[..], &[("delete.retention.ms", "0")]].concat();
+    let log = Log::create(&client, TOPIC, &settings).await;
+    table.write(&client, Compression::None, vec![(1, true), (2, true)]).await;
+    node.run(&["tier", "flush"]).await;
+
+    log.set("remote.storage.enable", "false").await;
+    for expected in [[0, 1, 2, 4], [0, 1, 2, 6]] {
+        let tombstone = (table.0.len() == 2).then_some((1, false));
+        let rows = tombstone.into_iter().chain([(3, true), (3, true)]).collect();
+        table.write(&client, Compression::None, rows).await;
+        await_offsets(&node, &expected).await;
+    }
+    log.set("remote.storage.enable", "true").await;
+    await_offsets(&node, &[1, 6]).await;
+    node.assert_quiet();
+}
+
+#[tokio::test]
+async fn no_empty_batch_reaches_a_consumer_that_has_records_to_read() {
+    const DAY_MS: i64 = 24 * 3600 * 1000;
+    let mut node = Esker::new().start().await;
+    let log = Log::create(&connect(&node).await, TOPIC, &[FOREVER]).await;
+    let today_ms = jiff::Timestamp::now().as_millisecond();
+    for days_ago in (0..5).rev() {
+        let mut builder = Builder::new();
+        (0..10).for_each(|key| {
+            builder.push(today_ms - days_ago * DAY_MS, Some(&[key]), Some(b"v"), &[])
+        });
+        log.produce(builder.finish()).await.unwrap();
+        node.run(&["tier", "flush"]).await;
+    }
+    // Fragments that are a day apart are not merged, so four of them are left without a record.
+    log.set("retention.ms", &(7 * DAY_MS).to_string()).await;
+    log.set("cleanup.policy", "compact,delete").await;
+    // Until the pass has ended, the disk serves what it has of the old records.
+    log.await_offset(EARLIEST_LOCAL, 50).await;
+    for offset in [0, 15, 39] {
+        let fetched = log.fetch(offset).await.unwrap();
+        let batches =
+            Batches(&fetched).flatten().map(|(it, _)| (it.base_offset.0, it.record_count));
+        assert_eq!(Vec::from_iter(batches), [(40, 10)], "from offset {offset}");
+    }
     node.assert_quiet();
 }

@@ -12,7 +12,7 @@ use esker_segment::batch::Builder;
 use esker_tests::{eventually, largest_file};
 use fastrand::Rng;
 use futures::FutureExt;
-use kafka_protocol::ResponseError::{NotEnoughReplicas, OutOfOrderSequenceNumber};
+use kafka_protocol::ResponseError::{NotEnoughReplicas, NotLeaderOrFollower};
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::cluster::{Cluster, INITIAL_NODES, others};
@@ -198,7 +198,7 @@ async fn a_second_batch_is_refused_if_the_first_was_lost_in_a_leader_change() {
     cluster.await_health().await;
     assert_eq!(cluster.settled_leaders(&log.topic).await, [old]);
 
-    assert_eq!(send(1).await.unwrap_err().code(), Some(OutOfOrderSequenceNumber));
+    assert_eq!(send(1).await.unwrap_err().code(), Some(NotLeaderOrFollower));
     assert_eq!([send(0).await, send(1).await], [Ok(log.end()), Ok(log.end() + 1)]);
     cluster.finish();
 }

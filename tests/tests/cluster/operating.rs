@@ -1,20 +1,32 @@
 //! Moving replicas and leaders, with Esker's commands and with Kafka's tools.
 
+use std::time::Duration;
+
 use esker_api_types::operator::ClusterStatus;
-use esker_client::NewTopic;
+use esker_client::{Client, NewTopic, check, text};
+use esker_segment::batch::Compression;
 use esker_tests::{Esker, Process, tools};
 use fastrand::Rng;
+use kafka_protocol::messages::describe_configs_request::DescribeConfigsResource;
+use kafka_protocol::messages::incremental_alter_configs_request::{
+    AlterConfigsResource, AlterableConfig,
+};
+use kafka_protocol::messages::{DescribeConfigsRequest, IncrementalAlterConfigsRequest};
 use serde_json::{Value, json};
 use tempfile::NamedTempFile;
+use tokio::time::sleep;
 
-use crate::cluster::{Cluster, INITIAL_NODES};
+use crate::cluster::{Cluster, INITIAL_NODES, others};
 use crate::faults::under_load;
 use crate::load::TOPIC;
-use crate::log::{FOREVER, LONG_AGO_MS, Log, create_topic};
+use crate::log::{Entry, FOREVER, LONG_AGO_MS, Log, create_topic};
 use crate::wait::{expect, until};
 
 const REASSIGN: &str = "org.apache.kafka.tools.reassign.ReassignPartitionsCommand";
 const ELECT: &str = "org.apache.kafka.tools.LeaderElectionCommand";
+const LEADER_RATE: &str = "leader.replication.throttled.rate";
+const FOLLOWER_RATE: &str = "follower.replication.throttled.rate";
+const BROKER: i8 = 4;
 const LOG_DIRS: &str = "org.apache.kafka.tools.LogDirsCommand";
 
 /// Waits until `esker cluster status` shows these nodes, with this many replicas each.
@@ -98,33 +110,71 @@ async fn tool(node: &Esker, class: &str, arguments: &str, expected: &str) -> Str
     output
 }
 
+async fn rate(cluster: &Cluster, id: i32, name: &str) -> String {
+    let broker = DescribeConfigsResource::default()
+        .with_resource_type(BROKER)
+        .with_resource_name(text(&id.to_string()))
+        .with_configuration_keys(Some(vec![text(name)]));
+    let request = DescribeConfigsRequest::default().with_resources(vec![broker]);
+    let response = cluster.connection(id).await.call(&request).await.unwrap();
+    response.results[0].configs[0].value.as_deref().unwrap().to_owned()
+}
+
+async fn set_rate(cluster: &Cluster, id: i32, name: &str, value: &str) {
+    let change = AlterableConfig::default().with_name(text(name)).with_value(Some(text(value)));
+    let broker = AlterConfigsResource::default()
+        .with_resource_type(BROKER)
+        .with_resource_name(text(&id.to_string()))
+        .with_configs(vec![change]);
+    let request = &IncrementalAlterConfigsRequest::default().with_resources(vec![broker]);
+    let set = async |client: &Client| {
+        check(client.any_broker().await?.call(request).await?.responses[0].error_code, None)
+    };
+    cluster.rotating_client.retry("the rate is set", set).await;
+}
+
+async fn assert_still_moving(cluster: &Cluster) {
+    sleep(Duration::from_secs(1)).await;
+    assert_eq!(
+        cluster.client(1).await.topic("events").await.unwrap().partitions[0].replicas.len(),
+        2
+    );
+}
+
 #[tokio::test]
-async fn kafkas_tools_reassign_elect_and_list_log_directories() {
+async fn kafkas_tools_reassign_with_a_throttle_elect_and_list_log_directories() {
     let mut cluster = Cluster::start().await;
     let client = cluster.client(1).await;
     // Untiered, so that every replica's directory must hold all the records.
     let settings = [FOREVER, ("remote.storage.enable", "false")];
     let settings = settings.map(|(key, value)| (key.to_owned(), value.to_owned())).to_vec();
-    let two_replicas = NewTopic { partitions: Some(1), replicas: Some(2), settings };
-    let before =
-        client.create_topic("events", &two_replicas).await.unwrap().partitions.remove(0).replicas;
+    let one_replica = NewTopic { partitions: Some(1), replicas: Some(1), settings };
+    let created = client.create_topic("events", &one_replica).await.unwrap();
     let mut log = Log { client, topic: "events".to_owned(), entries: Vec::new() };
-    log.fill(&mut Rng::with_seed(1), LONG_AGO_MS, 64).await;
+    let mut rng = Rng::with_seed(1);
+    for _ in 0..12 {
+        log.append(Compression::None, vec![Entry::random(&mut rng, LONG_AGO_MS, 256 << 10)]).await;
+    }
 
-    let (kept_replica, removed_replica) = (before[0], before[1]);
-    let newcomer = INITIAL_NODES.into_iter().find(|id| !before.contains(id)).unwrap();
-    let (plan, node) = (NamedTempFile::new().unwrap(), &cluster.nodes[&kept_replica]);
-    let moved = json!({ "topic": "events", "partition": 0, "replicas": [newcomer, kept_replica] });
+    let old = created.partitions[0].replicas[0];
+    let newcomer = others(old)[0];
+    let (plan, node) = (NamedTempFile::new().unwrap(), &cluster.nodes[&old]);
+    let moved = json!({ "topic": "events", "partition": 0, "replicas": [newcomer] });
     serde_json::to_writer(&plan, &json!({ "version": 1, "partitions": [moved] })).unwrap();
     let with_plan = |action| format!("{action} --reassignment-json-file {}", plan.path().display());
-    tool(node, REASSIGN, &with_plan("--execute"), "Successfully started").await;
-    cluster
-        .await_partitions("events", "has moved", |partition| {
-            partition.replicas == [newcomer, kept_replica]
-        })
-        .await;
+    tool(node, REASSIGN, &with_plan("--execute --throttle 1000"), "Successfully started").await;
+    assert_eq!(rate(&cluster, old, LEADER_RATE).await, "1000");
+    // Each of the two rates holds the move up by itself.
+    set_rate(&cluster, newcomer, FOLLOWER_RATE, "1000000000").await;
+    assert_still_moving(&cluster).await;
+    set_rate(&cluster, newcomer, FOLLOWER_RATE, "1000").await;
+    set_rate(&cluster, old, LEADER_RATE, "1000000000").await;
+    assert_still_moving(&cluster).await;
+    set_rate(&cluster, newcomer, FOLLOWER_RATE, "1000000000").await;
+    cluster.await_partitions("events", "has moved", |it| it.replicas == [newcomer]).await;
     cluster.await_health().await;
     tool(node, REASSIGN, &with_plan("--verify"), "events-0 is completed").await;
+    assert_eq!(rate(&cluster, old, LEADER_RATE).await, i64::MAX.to_string());
     tool(node, REASSIGN, "--list", "No partition reassignments found").await;
 
     // The leader may have moved by itself already, which the tool also counts as a success.
@@ -142,11 +192,8 @@ async fn kafkas_tools_reassign_elect_and_list_log_directories() {
         let directory = &broker.unwrap_or_else(|| panic!("no broker {id}: {report}"))["logDirs"][0];
         let size_bytes = directory["partitions"][0]["size"].as_u64();
         let is_right =
-            if id == removed_replica { size_bytes.is_none() } else { size_bytes >= Some(64 << 10) };
-        assert!(
-            is_right,
-            "broker {id}, after broker {removed_replica} gave its replica up: {report}"
-        );
+            if id == newcomer { size_bytes >= Some(3 << 20) } else { size_bytes.is_none() };
+        assert!(is_right, "broker {id}, after broker {old} gave its replica up: {report}");
     }
 
     cluster.kill(&[newcomer]);
@@ -155,7 +202,7 @@ async fn kafkas_tools_reassign_elect_and_list_log_directories() {
             partition.leader != Some(newcomer)
         })
         .await;
-    let (succeeded, output) = try_tool(&cluster.nodes[&kept_replica], ELECT, election).await;
+    let (succeeded, output) = try_tool(&cluster.nodes[&old], ELECT, election).await;
     assert!(!succeeded && output.contains("PreferredLeaderNotAvailable"), "{output}");
     cluster.restart(&[newcomer]).await;
     cluster.finish();

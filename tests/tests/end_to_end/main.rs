@@ -22,6 +22,7 @@ mod mirror;
 mod mirror_maker;
 mod operation;
 mod operator;
+mod producer_order;
 mod program;
 mod queues;
 mod rebalances;

@@ -2,6 +2,7 @@
 
 mod aborted;
 mod cache;
+mod copies;
 mod cursors;
 mod hedge;
 mod objects;
@@ -24,6 +25,7 @@ use tokio::runtime::Handle;
 use tokio::sync::Semaphore;
 
 use cache::Cache;
+pub use copies::LocalCopies;
 use hedge::Hedger;
 pub(crate) use objects::Objects;
 use objects::OpenFragment;
@@ -50,8 +52,19 @@ pub struct Reader(Arc<Shared>);
 impl Reader {
     /// Requests, checksums and decompression run on `runtime`. Nothing is allocated up front.
     pub fn new(bucket: Bucket, budget_bytes: u64, runtime: Handle) -> Reader {
+        Reader::with_copies(bucket, budget_bytes, runtime, None)
+    }
+
+    /// A reader that serves a fragment from `copies`, if it is there.
+    pub fn with_copies(
+        bucket: Bucket,
+        budget_bytes: u64,
+        runtime: Handle,
+        copies: Option<LocalCopies>,
+    ) -> Reader {
         Reader(Arc::new(Shared {
             bucket,
+            copies,
             budget_bytes,
             cache: Cache::new(budget_bytes, runtime.clone()),
             runtime,
@@ -115,7 +128,7 @@ impl Reader {
     }
 
     pub(crate) fn objects(&self, partition: PartitionId) -> Objects {
-        Objects { shared: self.0.clone(), keys: self.0.bucket.keys(partition) }
+        Objects { shared: self.0.clone(), keys: self.0.bucket.keys(partition), is_on_disk: false }
     }
 
     /// Runs `work` to its end, even if the caller gives up.

@@ -6,10 +6,12 @@ use std::sync::Arc;
 use bytes::Bytes;
 use esker_manifest::{Entry, Walk, index_node};
 use futures::FutureExt;
+use futures::future::try_join_all;
 use object_store::path::Path;
 use tokio::sync::oneshot;
 
 use super::cache::{Key, Load, Need, Piece};
+use super::copies::LocalCopies;
 use super::shared::Shared;
 use crate::Error;
 use crate::error::Result;
@@ -25,6 +27,8 @@ type Reply = oneshot::Sender<Result<Piece>>;
 pub struct Objects {
     pub(super) shared: Arc<Shared>,
     pub keys: PartitionKeys,
+    /// Every fetch reads the local copy, and not the store.
+    pub(super) is_on_disk: bool,
 }
 
 /// A fragment whose footer has been read.
@@ -56,6 +60,14 @@ impl Part {
 impl Objects {
     pub fn key(&self, entry: &Entry) -> Path {
         self.keys.object(entry.name)
+    }
+
+    pub(super) fn on_disk(&self) -> Objects {
+        Objects { is_on_disk: true, ..self.clone() }
+    }
+
+    fn copies_with(&self, entry: &Entry) -> Option<&LocalCopies> {
+        self.shared.copies.as_ref().filter(|copies| copies.has(self.keys.partition, entry))
     }
 
     pub async fn children(&self, index_entry: &Entry) -> Result<Arc<[Entry]>> {
@@ -126,6 +138,7 @@ impl Objects {
     pub fn prefetch_blocks(&self, fragment: &OpenFragment, blocks: &[Block]) -> bool {
         let (shared, mut uncached) = (&self.shared, Vec::new());
         let has_room = fragment.whole.is_some()
+            || self.copies_with(&fragment.entry).is_some()
             || blocks.iter().all(|&block| {
                 let (key, size_bytes) = self.slot(&fragment.entry, Part::Block(block));
                 let load = || {
@@ -195,7 +208,12 @@ impl Objects {
             return Err(Error::damaged(&self.key(entry), "it is listed with an impossible size"));
         }
         let shared = &self.shared;
-        shared.hedger.get(&shared.bucket.store, &self.key(entry), ranges).await
+        let Some(copies) = shared.copies.as_ref().filter(|_| self.is_on_disk) else {
+            return shared.hedger.get(&shared.bucket.store, &self.key(entry), ranges).await;
+        };
+        let reads =
+            ranges.iter().map(|it| copies.read(self.keys.partition, entry.name, it.clone()));
+        try_join_all(reads).await.map_err(|error| Error::damaged(&self.key(entry), error))
     }
 
     pub fn check_header(&self, entry: &Entry, object: &[u8]) -> Result<()> {
@@ -234,7 +252,18 @@ impl Objects {
 
     fn load(&self, entry: Entry, part: Part) -> Load {
         let objects = self.clone();
-        async move { objects.fetch(entry, part).await }.boxed()
+        async move { objects.fetch_from_copy_or_store(entry, part).await }.boxed()
+    }
+
+    async fn fetch_from_copy_or_store(&self, entry: Entry, part: Part) -> Result<Piece> {
+        if let Some(copies) = self.copies_with(&entry) {
+            match self.on_disk().fetch(entry, part).await {
+                Ok(piece) => return Ok(piece),
+                Err(error) => tracing::debug!("a local copy can't be read: {error}"),
+            }
+            copies.mark_damaged(self.keys.partition, entry.name);
+        }
+        self.fetch(entry, part).await
     }
 
     async fn get(&self, entry: &Entry, part: Part) -> Result<Piece> {

@@ -7,12 +7,14 @@ use tokio::runtime::Handle;
 use tokio::sync::Semaphore;
 
 use super::cache::Cache;
+use super::copies::LocalCopies;
 use super::cursors::Cursors;
 use super::hedge::Hedger;
 use crate::Bucket;
 
 pub struct Shared {
     pub bucket: Bucket,
+    pub copies: Option<LocalCopies>,
     pub budget_bytes: u64,
     pub runtime: Handle,
     pub cache: Arc<Cache>,

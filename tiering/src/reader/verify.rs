@@ -67,7 +67,11 @@ impl Reader {
     }
 }
 
-async fn check_fragment(objects: Objects, entry: Entry, mut earliest: Offset) -> Result<()> {
+pub(super) async fn check_fragment(
+    objects: Objects,
+    entry: Entry,
+    mut earliest: Offset,
+) -> Result<()> {
     let fragment = objects.fetch_footer(entry).await?;
     let key = objects.key(&entry);
     let blocks = &fragment.footer.blocks;

@@ -86,6 +86,11 @@ impl Store {
         self.clock.time_ms()
     }
 
+    /// Whether the store is a directory inside `directory`.
+    pub fn is_inside(&self, directory: &std::path::Path) -> bool {
+        self.directory.as_ref().is_some_and(|own| own.starts_with(directory))
+    }
+
     pub fn counters(&self) -> &Counters {
         &self.counters
     }

@@ -160,7 +160,9 @@ impl Context {
             // become unreadable since they were checked. Such a fragment must not be committed.
             payload.iter().try_for_each(|part| check_mapped(part)).map_err(|error| {
                 Error::Unavailable(format!("the local log could not be read for {key}: {error}"))
-            })
+            })?;
+            self.partition.on_stored(*entry, payload.as_ref()).await;
+            Ok(())
         }
     }
 }

@@ -6,9 +6,10 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use esker_manifest::{Edit, Retention, Root};
+use esker_manifest::{Edit, Entry, Retention, Root};
 use esker_segment::{AbortedTransaction, OpenTransactions};
 use esker_types::Offset;
+use tokio::sync::OwnedMutexGuard;
 
 use super::compact::{Compacted, Compaction};
 
@@ -53,6 +54,15 @@ pub trait UploadSource: Send + Sync + 'static {
     /// least, and no more of them than fit `size_bytes_max`.
     async fn read(&self, from: Offset, size_bytes_max: usize)
     -> Result<Vec<Bytes>, PartitionError>;
+
+    /// Keeps the batches that are not uploaded yet from being rewritten, while the guard is held.
+    /// This default suits a log that never rewrites them.
+    async fn lock_backlog(&self) -> Option<OwnedMutexGuard<()>> {
+        None
+    }
+
+    /// Called with the bytes of each fragment that has been stored, before it is committed.
+    async fn on_stored(&self, _entry: Entry, _parts: &[Bytes]) {}
 
     /// Proposes `edit` in the uploader's term only, and waits until it is applied. The uploader
     /// learns the outcome from [`UploadSource::view`], and proposes the same edit until that moves.

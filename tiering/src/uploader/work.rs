@@ -255,6 +255,7 @@ impl Worker<'_> {
         let Context { node, partition, signals, .. } = context;
         // Retention may delete the data while this upload waits for a permit or reads the log.
         let has_expired = || partition.view().log_start > view.root.end_offset();
+        let _backlog = partition.lock_backlog().await;
         let mut permits = vec![node.uploads.acquire().await.ok()];
         permits.extend((1..fragments_max).map_while(|_| node.uploads.try_acquire().ok()).map(Some));
         let (mut base, mut puts) = (view.root.end_offset(), Vec::new());

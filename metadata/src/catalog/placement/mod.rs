@@ -6,11 +6,13 @@
 //! for a drain or a rebalance are only proposals.
 
 mod balancer;
+mod third_voters;
 
 use std::collections::BTreeMap;
 
 use balancer::{Balancer, Weight};
 use esker_types::NodeId;
+pub(super) use third_voters::add_third_voters;
 
 use crate::catalog::{Catalog, Node, Placement, REPLICAS_DEFAULT, Reassignment, Topic};
 use crate::{CatalogError, CatalogErrorKind};

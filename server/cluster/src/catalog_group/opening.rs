@@ -109,22 +109,32 @@ impl CatalogGroup {
             probe(config, transport).await;
             sleep(RECOVERY_INTERVAL).await;
         };
-        // An older catalog than this node has acted on would name replicas that it has removed.
+        let open = Arc::new(RwLock::new((replica, state)));
+        let proposer = Proposer::start(open.clone(), writer);
+        let is_current = watch::Sender::new(false);
+        Ok(CatalogGroup { open, proposer, level, shown, is_current })
+    }
+
+    /// Waits until a log that was damaged has all that it had before. An older catalog than this
+    /// node has acted on would name replicas that it has removed.
+    pub(crate) async fn await_repair(
+        &self,
+        config: &ClusterConfig,
+        transport: &Transport,
+    ) -> Result<(), NodeError> {
+        let (replica, mut waiting) = (self.replica(), Waiting::new());
         while replica.is_recovering() && !replica.has_stopped() {
             probe(config, transport).await;
             waiting.pause("waiting for the catalog's leader to repair this node's copy").await;
         }
-        level.check()?;
+        self.level.check()?;
         if replica.is_recovering() {
             let directory = config.data_directory.display();
             return Err(NodeError(format!(
                 "can't repair the catalog: check the disk of {directory}"
             )));
         }
-        let open = Arc::new(RwLock::new((replica, state)));
-        let proposer = Proposer::start(open.clone(), writer);
-        let is_current = watch::Sender::new(false);
-        Ok(CatalogGroup { open, proposer, level, shown, is_current })
+        Ok(())
     }
 }
 

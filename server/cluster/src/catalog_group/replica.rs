@@ -85,6 +85,7 @@ impl CatalogGroup {
         let all = members(catalog, ranks.into_iter().map(|(.., id)| id));
         let (voters, learners) = all.split_at(voters);
         TargetMembership {
+            third_voter: None,
             voters: voters.to_vec(),
             learners: learners.to_vec(),
             provisional: !self.is_current(),

@@ -7,9 +7,10 @@ use esker_cluster::{ApiError, TopicRef};
 use esker_metadata::catalog::Command;
 use esker_metadata::settings::{
     Alteration, GroupOverrides, Operation, PRINCIPAL_MAPPING, PUSH_OWNER, PUSH_URL, QUEUE_SETTINGS,
-    QueueSettings, Setting,
+    QueueSettings,
 };
 use esker_security::{Authorizer, Subject};
+use esker_types::NodeId;
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::{
     AlterConfigsRequest, AlterConfigsResponse, IncrementalAlterConfigsRequest,
@@ -130,18 +131,15 @@ async fn change(
             broker.cluster.spread_catalog().await;
             Ok(())
         }
-        // Kafka's reassignment tool deletes throttles that it never set.
-        BROKER => match alterations.iter().find(|it| it.operation != Operation::Delete) {
-            None => Ok(()),
-            Some(Alteration { name, .. }) => {
-                let advice = match Setting::of_cluster_named(name) {
-                    Ok(_) => "set it for the whole cluster, as the default of all brokers",
-                    Err(_) => "a node is configured by its flags",
-                };
-                let message = format!("{name:.100} can't be set for one broker: {advice}.");
-                Err(ApiError::new(ResponseError::InvalidConfig, message))
-            }
-        },
+        BROKER => {
+            let node = name.parse().map(NodeId).map_err(|_| {
+                ApiError::new(ResponseError::InvalidRequest, "A broker is named by its node id.")
+            })?;
+            let command = Command::AlterNodeSettings { node, replace, alterations };
+            broker.security.change_catalog(&caller.principal, command, dry_run).await?;
+            broker.cluster.spread_catalog().await;
+            Ok(())
+        }
         _ => Err(unknown_kind()),
     }
 }

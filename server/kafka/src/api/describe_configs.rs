@@ -147,6 +147,7 @@ fn broker_settings(
 ) -> Vec<DescribeConfigsResourceResult> {
     let nodes = catalog.nodes.values().filter(|it| !it.draining).count();
     let replicas = nodes.min(REPLICAS_DEFAULT).to_string();
+    let own = catalog.node_overrides.get(&broker.cluster.id());
     let of_cluster = catalog.defaults().describe_cluster().map(|mut described| {
         let name = described.name;
         if let Some(built_in) = described.layers.last_mut().filter(|_| name == REPLICATION_FACTOR) {
@@ -154,6 +155,9 @@ fn broker_settings(
         }
         if name == AUTO_CREATE_TOPICS && broker.cluster.config.read_only {
             described.layers.insert(0, Layer { name, value: "false", source: Source::Node });
+        }
+        if let Some(value) = own.and_then(|own| own.get(name)) {
+            described.layers.insert(0, Layer { name, value, source: Source::Broker });
         }
         layered_row(&described, request)
     });

@@ -24,7 +24,7 @@ use esker_partition::{Batches, Bounds, Partition, Read, Records, check_epoch};
 use esker_protocol::Responder;
 use esker_protocol::fetch::{self, Response, Topic};
 use esker_security::BytesRead;
-use esker_types::{NodeId, Offset};
+use esker_types::{NodeId, Offset, RaftGroup};
 use futures::FutureExt;
 use futures::future::{BoxFuture, MaybeDone, maybe_done};
 use kafka_protocol::ResponseError;
@@ -543,11 +543,8 @@ fn nearest(
 ) -> Option<NodeId> {
     let is_near =
         |id: &NodeId| catalog.nodes.get(id).is_some_and(|it| it.rack.as_deref() == Some(rack));
-    broker
-        .cluster
-        .leader(partition.id)
-        .filter(|leader| !is_near(&leader.node))?
-        .in_sync
-        .into_iter()
-        .find(is_near)
+    // A client follows a redirection only to one of the replicas that it knows.
+    let replicas = &catalog.placement(RaftGroup::Partition(partition.id))?.replicas;
+    let leader = broker.cluster.leader(partition.id).filter(|leader| !is_near(&leader.node))?;
+    leader.in_sync.into_iter().find(|id| is_near(id) && replicas.contains(id))
 }

@@ -16,6 +16,7 @@ use kafka_protocol::messages::{
 };
 use kafka_protocol::{ResponseError, protocol};
 
+use crate::api::forwarded_offsets::{GROUPS_VERSION, ask_coordinator, is_from_wrong_node};
 use crate::broker::Broker;
 use crate::session::Caller;
 
@@ -38,7 +39,6 @@ of_one!(JoinGroupRequest, SyncGroupRequest, HeartbeatRequest, LeaveGroupRequest)
 of_one!(
     OffsetCommitRequest,
     OffsetDeleteRequest,
-    OffsetFetchRequest,
     ConsumerGroupHeartbeatRequest,
     ShareGroupHeartbeatRequest
 );
@@ -83,9 +83,14 @@ async fn scatter<I, T>(
 where
     T: protocol::Request<Response: TryFrom<Response>> + Into<Request>,
 {
+    let parts = by_shard(items, group).into_iter();
+    join_all(parts.map(|(shard, part)| ask(broker, caller, shard, request(part)))).await
+}
+
+fn by_shard<I>(items: Vec<I>, group: impl Fn(&I) -> &str) -> BTreeMap<usize, Vec<I>> {
     let mut parts = BTreeMap::<usize, Vec<I>>::new();
     items.into_iter().for_each(|item| parts.entry(shard_of(group(&item))).or_default().push(item));
-    join_all(parts.into_iter().map(|(shard, part)| ask(broker, caller, shard, request(part)))).await
+    parts
 }
 
 pub async fn fetch_offsets(
@@ -93,20 +98,28 @@ pub async fn fetch_offsets(
     caller: &Caller,
     mut request: OffsetFetchRequest,
 ) -> OffsetFetchResponse {
-    if caller.version < 8 {
-        return of_one(broker, caller, request).await;
+    if caller.version < GROUPS_VERSION {
+        return fetch_from_shard(broker, caller, shard_of(&request.group_id), request).await;
     }
-    let groups = std::mem::take(&mut request.groups);
-    let parts = scatter(
-        broker,
-        caller,
-        groups,
-        |it| &it.group_id,
-        |part| request.clone().with_groups(part),
-    )
-    .await;
-    OffsetFetchResponse::default()
-        .with_groups(parts.into_iter().flat_map(|part| part.groups).collect())
+    let parts = by_shard(std::mem::take(&mut request.groups), |it| &it.group_id).into_iter();
+    let asking = parts.map(|(shard, part)| {
+        fetch_from_shard(broker, caller, shard, request.clone().with_groups(part))
+    });
+    let groups = join_all(asking).await.into_iter().flat_map(|part| part.groups);
+    OffsetFetchResponse::default().with_groups(groups.collect())
+}
+
+async fn fetch_from_shard(
+    broker: &Broker,
+    caller: &Caller,
+    shard: usize,
+    request: OffsetFetchRequest,
+) -> OffsetFetchResponse {
+    let local = ask(broker, caller, shard, request.clone()).await;
+    if !is_from_wrong_node(&local) {
+        return local;
+    }
+    ask_coordinator(broker, shard as u16, &request, caller.version).await.unwrap_or(local)
 }
 
 pub async fn describe(

@@ -14,6 +14,7 @@ pub mod describe_transactions;
 pub mod elect_leaders;
 pub mod fetch;
 pub mod find_coordinator;
+pub mod forwarded_offsets;
 pub mod groups;
 pub mod init_producer_id;
 pub mod list_config_resources;

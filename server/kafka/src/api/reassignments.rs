@@ -105,7 +105,8 @@ pub async fn list(
     let mut response = ListPartitionReassignmentsResponse::default().with_error_message(None);
     for topic in broker.cluster.catalog().topics.iter() {
         let moving = (0..).zip(&topic.partitions).filter_map(|(index, placement)| {
-            let target = placement.target.as_ref()?;
+            // Clients do not see the move of a third voter.
+            let target = placement.target.as_ref().filter(|it| **it != placement.replicas)?;
             let described = OngoingPartitionReassignment::default()
                 .with_partition_index(index)
                 .with_replicas(brokers(&replicas(placement)))

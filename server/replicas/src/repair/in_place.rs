@@ -76,7 +76,7 @@ async fn repair_all(
         // With its index in a file, the segment opens in spite of the damage, and can be evicted.
         seal(replica, &span).await;
         match partition {
-            Some(partition) if partition.needs(&damage.offsets) => _ = loss.get_or_insert(damage),
+            Some(partition) if partition.needs(&span, &damage) => _ = loss.get_or_insert(damage),
             Some(partition) => partition.evict_segment_of(span.start().index).await?,
             None => {}
         }

@@ -10,11 +10,13 @@
 //! - a tombstone or a transaction's marker is removed only once an earlier pass has ended beyond it,
 //!   so every record that it deletes or aborts has already been removed.
 
+mod cleaner;
 mod offset_map;
 mod pass;
 mod progress;
 mod rewrite;
 
+pub use cleaner::{AbortedTransactions, Cleaned, Cleaner};
 pub(super) use pass::{Pass, Task};
 pub use progress::{Compacted, Compaction};
 pub(super) use rewrite::Rewrite;

@@ -1,17 +1,15 @@
 //! One compaction pass: when it starts, which keys it has indexed, and what it does next.
 
-use std::collections::BTreeMap;
 use std::time::Duration;
 
 use esker_host::rig::planted;
 use esker_manifest::{Entry, Root};
-use esker_segment::AbortedTransaction;
-use esker_segment::batch::{Batches, Header, INFLATED_BYTES_MAX, Record, Records};
+use esker_segment::batch::Batches;
 use esker_types::Offset;
 use futures::{Stream, StreamExt, TryStreamExt, stream};
 use tokio::sync::OwnedSemaphorePermit;
 
-use super::offset_map::OffsetMap;
+use super::cleaner::{AbortedTransactions, Cleaner};
 use super::progress::Compacted;
 use crate::Error;
 use crate::error::Result;
@@ -26,16 +24,11 @@ const TURN_INTERVAL: Duration = Duration::from_secs(1);
 const WAIT_MAX: Duration = Duration::from_secs(60);
 
 pub struct Pass {
-    keys: OffsetMap,
-    /// Keys are indexed up to this offset, and no record from this offset on is changed.
-    pub(super) end: Offset,
+    pub(super) cleaner: Cleaner,
     /// While indexing, how far keys have been indexed. While rewriting, how far fragments have been
     /// rewritten.
     pub(super) cursor: Offset,
     is_rewriting: bool,
-    /// Tombstones and markers below this offset have been retained long enough, and are removed.
-    pub(super) horizon: Offset,
-    leaves_tombstones: bool,
     _turn: OwnedSemaphorePermit,
 }
 
@@ -52,18 +45,12 @@ impl Context {
         let rules = view.settings.compaction.ok_or(None)?;
         let (compacted, now_ms) = (self.partition.compacted(), self.node.clock.expiry_ms());
         let (end, horizon) = compacted
-            .due(&view.root, &rules, now_ms)
+            .due_in_bucket(&view.root, &rules, now_ms)
             .map_err(|wait| wait.map(|wait| wait.min(WAIT_MAX)))?;
         let turn = self.node.passes.clone().try_acquire_owned().or(Err(Some(TURN_INTERVAL)))?;
-        Ok(Pass {
-            keys: OffsetMap::new(self.node.random.u128()),
-            end,
-            cursor: compacted.end(),
-            is_rewriting: false,
-            horizon: if planted("tombstones-go-early") { end } else { horizon },
-            leaves_tombstones: false,
-            _turn: turn,
-        })
+        let horizon = if planted("tombstones-go-early") { end } else { horizon };
+        let cleaner = Cleaner::new(end, horizon, self.node.random.u128());
+        Ok(Pass { cleaner, cursor: compacted.end(), is_rewriting: false, _turn: turn })
     }
 
     /// A fragment's blocks. They bypass the cache, so that compaction does not evict the blocks of
@@ -85,10 +72,7 @@ impl Context {
 
     pub(super) async fn aborts(&self, view: &View, entry: &Entry) -> Result<AbortedTransactions> {
         let (id, offsets) = (self.objects.keys.partition, entry.base_offset()..entry.next_offset);
-        let aborted = self.node.reader.aborted(id, view.root.clone(), offsets).await?;
-        Ok(AbortedTransactions(
-            aborted.into_iter().map(|it| ((it.producer_id, it.marker_offset), it)).collect(),
-        ))
+        Ok(self.node.reader.aborted(id, view.root.clone(), offsets).await?.into())
     }
 
     pub(super) fn damaged(&self, entry: &Entry, cause: impl std::fmt::Display) -> Error {
@@ -107,8 +91,8 @@ impl Pass {
                 self.next(context, root)
             }
             None => {
-                let left_ms = self.leaves_tombstones.then(|| context.node.clock.now_ms());
-                Task::Finish(context.partition.compacted().after(self.end, self.horizon, left_ms))
+                let now_ms = context.node.clock.now_ms();
+                Task::Finish(self.cleaner.progress(context.partition.compacted(), now_ms))
             }
         }
     }
@@ -116,35 +100,21 @@ impl Pass {
     /// The entry at the cursor. It is looked up at each step, because entries may be merged or
     /// expire between steps.
     fn entry(&self, root: &Root) -> Option<Entry> {
-        root.walk(self.cursor).next().filter(|it| self.cursor.max(it.base_offset()) < self.end)
+        let end = self.cleaner.end();
+        root.walk(self.cursor).next().filter(|it| self.cursor.max(it.base_offset()) < end)
     }
 
-    /// Indexes one fragment's keys. If the offset map fills up, the pass ends at the first key that
-    /// does not fit.
+    /// Indexes one fragment's keys.
     pub async fn index_keys(&mut self, context: &Context, view: &View, entry: Entry) -> Result<()> {
         let aborts = context.aborts(view, &entry).await?;
         let mut blocks = std::pin::pin!(context.blocks(entry).await?);
         while let Some(block) = blocks.try_next().await? {
             for batch in Batches(&block) {
-                let (header, batch) = batch.map_err(|error| context.damaged(&entry, error))?;
-                if header.next_offset() <= self.cursor || aborts.of(&header).is_some() {
-                    self.leaves_tombstones |= header.next_offset() > self.cursor;
-                    continue;
-                }
-                let records = Records::open(batch, INFLATED_BYTES_MAX);
-                for record in records.map_err(|error| context.damaged(&entry, error))?.iter() {
-                    let record = record.map_err(|error| context.damaged(&entry, error))?;
-                    let key =
-                        record.key.filter(|_| record.offset >= self.cursor && !header.is_control());
-                    if record.offset >= self.end
-                        || key.is_some_and(|it| !self.keys.insert(it, record.offset))
-                    {
-                        self.end = self.end.min(record.offset);
-                        self.cursor = self.end;
-                        return Ok(());
-                    }
-                    self.leaves_tombstones |=
-                        header.is_control() || key.is_some() && record.value.is_none();
+                let batch = batch.map_err(|error| context.damaged(&entry, error))?;
+                let wants_more = self.cleaner.index(batch, self.cursor, &aborts);
+                if !wants_more.map_err(|error| context.damaged(&entry, error))? {
+                    self.cursor = self.cleaner.end();
+                    return Ok(());
                 }
             }
             tokio::task::yield_now().await;
@@ -153,29 +123,7 @@ impl Pass {
         Ok(())
     }
 
-    pub(super) fn keeps(&self, header: &Header, is_aborted: bool, record: &Record) -> bool {
-        if header.is_control() || record.offset >= self.end {
-            return true;
-        }
-        // A record without a key is from before the topic was compacted.
-        let is_last = record.key.is_some_and(|key| !self.keys.is_superseded(key, record.offset));
-        is_last && !is_aborted && (record.value.is_some() || record.offset >= self.horizon)
-    }
-
     pub fn advance(&mut self, cursor: Offset) {
         self.cursor = cursor;
-    }
-}
-
-/// Aborted transactions, by producer id and marker offset.
-pub(super) struct AbortedTransactions(BTreeMap<(i64, Offset), AbortedTransaction>);
-
-impl AbortedTransactions {
-    /// The aborted transaction that a batch belongs to, or is the marker of.
-    pub(super) fn of(&self, header: &Header) -> Option<AbortedTransaction> {
-        let (_, next) = self.0.range((header.producer_id, header.base_offset)..).next()?;
-        let is_within =
-            next.producer_id == header.producer_id && next.first_offset <= header.base_offset;
-        (header.is_transactional() && is_within).then_some(*next)
     }
 }

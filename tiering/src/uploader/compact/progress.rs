@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use esker_manifest::{Entry, Root};
+use esker_manifest::{Entry, Root, Span};
 use esker_types::Offset;
 use serde::{Deserialize, Serialize};
 
@@ -43,26 +43,36 @@ impl Compacted {
         self.end
     }
 
-    /// The end and the horizon of a pass that is due, or how long until one may be.
-    pub(super) fn due(
+    pub(super) fn due_in_bucket(
         &self,
         root: &Root,
         rules: &Compaction,
         now_ms: i64,
     ) -> Result<(Offset, Offset), Option<Duration>> {
-        let entries = root.entries();
-        let open = entries.last().and_then(|last| last.oldest_open_transaction);
-        let stable_end = open.unwrap_or(root.end_offset());
-        let (clean, rest) =
-            entries.split_at(entries.partition_point(|it| it.next_offset <= self.end));
-        let stable = rest.iter().take_while(|it| it.base_offset().max(self.end) < stable_end);
-        let after = |entry: &Entry, ms: i64| entry.retention_timestamp_ms.saturating_add(ms);
-        let is_old = |it: &&Entry| rules.lag_ms_min == 0 || after(it, rules.lag_ms_min) <= now_ms;
+        let open = root.entries().last().and_then(|last| last.oldest_open_transaction);
+        let span =
+            |it: &Entry| Span { largest_timestamp_ms: it.retention_timestamp_ms, ..it.into() };
+        let spans = Vec::from_iter(root.entries().iter().map(span));
+        self.due(&spans, open.unwrap_or(root.end_offset()), rules, now_ms)
+    }
+
+    /// The end and the horizon of a pass that is due, or how long until one may be. No transaction
+    /// is open below `stable_end`.
+    pub fn due(
+        &self,
+        spans: &[Span],
+        stable_end: Offset,
+        rules: &Compaction,
+        now_ms: i64,
+    ) -> Result<(Offset, Offset), Option<Duration>> {
+        let (clean, rest) = spans.split_at(spans.partition_point(|it| it.next_offset <= self.end));
+        let stable = rest.iter().take_while(|it| it.base_offset.max(self.end) < stable_end);
+        let after = |span: &Span, ms: i64| span.largest_timestamp_ms.saturating_add(ms);
+        let is_old = |it: &&Span| rules.lag_ms_min == 0 || after(it, rules.lag_ms_min) <= now_ms;
         let dirty = &rest[..stable.clone().take_while(is_old).count()];
         let young = stable.clone().nth(dirty.len());
 
-        let size =
-            |entries: &[Entry]| entries.iter().map(|it| u128::from(it.size_bytes)).sum::<u128>();
+        let size = |spans: &[Span]| spans.iter().map(|it| u128::from(it.size_bytes)).sum::<u128>();
         let is_dirty = size(dirty) * 1_000_000
             >= (size(clean) + size(dirty)) * u128::from(rules.dirty_ppm_min);
         let overdue_ms =
@@ -130,7 +140,7 @@ mod tests {
             };
             root.apply(&root.edit(Change::Append(entry))).unwrap();
         }
-        let due = compacted.due(&root, &rules, 400);
+        let due = compacted.due_in_bucket(&root, &rules, 400);
         due.map(|(end, horizon)| (end.0, horizon.0)).map_err(|it| it.map(|it| it.as_millis()))
     }
 

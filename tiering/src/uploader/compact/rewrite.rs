@@ -3,10 +3,11 @@
 use esker_host::rig::scaled;
 use esker_manifest::{Entry, ObjectName};
 use esker_segment::AbortedTransaction;
-use esker_segment::batch::{self, Batches, Record};
+use esker_segment::batch::Batches;
 use esker_types::Offset;
 use futures::TryStreamExt;
 
+use super::cleaner::Cleaned;
 use super::pass::Pass;
 use crate::error::Result;
 use crate::fragment::{Builder, Transactions};
@@ -40,9 +41,10 @@ impl<'a> Rewrite<'a> {
         names: &'a mut (dyn FnMut() -> ObjectName + Send),
     ) -> Result<(Vec<Entry>, Offset)> {
         let entries = view.root.walk(pass.cursor).take(scaled(128, 3));
-        let run = entries.take_while(|it| it.base_offset() < pass.end && !it.is_index_node());
+        let end = pass.cleaner.end();
+        let run = entries.take_while(|it| it.base_offset() < end && !it.is_index_node());
         let run: Vec<_> = run.collect();
-        let Some(&first) = run.first() else { return Ok((Vec::new(), pass.end)) };
+        let Some(&first) = run.first() else { return Ok((Vec::new(), end)) };
         let builder = Builder::new(context.objects.keys, first.base_offset());
         let (aborted, stored) = (Vec::new(), Vec::new());
         let mut this = Rewrite { context, names, builder, aborted, stored, newest_ms: i64::MIN };
@@ -89,19 +91,13 @@ impl<'a> Rewrite<'a> {
         while let Some(block) = blocks.try_next().await? {
             for batch in Batches(&block) {
                 let (header, batch) = batch.map_err(|error| context.damaged(&entry, error))?;
-                let abort = aborts.of(&header);
-                let keeps = |record: &Record| pass.keeps(&header, abort.is_some(), record);
-                let retained = batch::retain(batch, keeps);
-                let (retained, has_any) =
-                    retained.map_err(|error| context.damaged(&entry, error))?;
-                let abort = abort.filter(|_| header.is_control());
+                let cleaned = pass.cleaner.clean((header, batch), &aborts);
+                let Cleaned { batch: retained, is_needed } =
+                    cleaned.map_err(|error| context.damaged(&entry, error))?;
+                let abort = aborts.of(&header).filter(|_| header.is_control());
                 has_changed |= closing.is_some() || retained != batch;
                 *closing = None;
-                let is_needed =
-                    if header.is_control() { header.base_offset >= pass.horizon } else { has_any };
-                // The batch at the pass's end is kept, so that a read-committed consumer can
-                // advance to that offset.
-                if !is_needed && header.next_offset() < pass.end {
+                if !is_needed {
                     *closing = Some(DroppedBatch { batch: retained, abort });
                     continue;
                 }

@@ -139,12 +139,12 @@ async fn await_commit(
         Err(error) => AppendOutcome { log_start: None, appended: Err(error) },
     };
     let error = appended.as_ref().err().map(|failed| failed.error);
-    // Unless the producer will retry its first batch, its later batches can no longer overtake that
-    // batch.
-    if let Some(key) = batch.first_batch_key
-        && !error.is_some_and(|error| error.is_retriable())
-    {
-        first_batches.forget(key);
+    match (batch.sequence, error) {
+        (Some((key, _)), None) => first_batches.note_stored(key),
+        (Some((key, sequence)), Some(error)) if !error.is_retriable() => {
+            first_batches.note_refused_for_good(key, sequence);
+        }
+        _ => {}
     }
     // Kafka reports the log start offset with these errors if they come from a record inside the
     // batch. It does not if the partition's data was not exactly one batch, which it checks

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use bytes::Bytes;
 use esker_cluster::{ApiError, TopicRef};
 use esker_metadata::catalog::Catalog;
-use esker_partition::{AppendOptions, Proposed};
+use esker_partition::{AppendOptions, Proposed, ValidBatch};
 use esker_segment::batch::{Compression, Header};
-use esker_types::PartitionId;
+use esker_types::{PartitionId, Term};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::produce_request::TopicProduceData;
 use kafka_protocol::messages::produce_response::TopicProduceResponse;
@@ -15,7 +15,7 @@ use tokio::time::Instant;
 
 use crate::api::produce::verification::VerifiedTerms;
 use crate::broker::Broker;
-use crate::first_batches::{FirstBatch, FirstBatchKey};
+use crate::first_batches::{FirstBatchKey, Order};
 use crate::responses::text;
 use crate::session::Session;
 
@@ -45,8 +45,8 @@ pub struct PendingBatch {
     pub id: Option<PartitionId>,
     /// Whether the partition's data was framed as exactly one batch.
     pub has_valid_framing: bool,
-    /// Set if this is its producer's first batch for the partition.
-    pub first_batch_key: Option<FirstBatchKey>,
+    /// The producer and the sequence of an idempotent batch.
+    pub sequence: Option<(FirstBatchKey, i32)>,
     pub proposed: Result<Proposed, ApiError>,
 }
 
@@ -77,20 +77,13 @@ impl Proposer<'_> {
     async fn propose(&mut self, topic: TopicRef<'_>, index: i32, records: Bytes) -> PendingBatch {
         let sent = Header::parse(&records).ok();
         let has_valid_framing = sent.is_some_and(|sent| sent.size_bytes == records.len());
-        let (first_batch_key, earlier_first_batch) = match sent.filter(Header::has_producer) {
-            Some(sent) if sent.base_sequence == 0 => {
-                (Some(FirstBatchKey::new(sent.producer_id, topic, index)), None)
-            }
-            Some(sent) => (
-                None,
-                self.session.first_batches.get(FirstBatchKey::new(sent.producer_id, topic, index)),
-            ),
-            None => (None, None),
-        };
+        let sequence = sent
+            .filter(Header::has_producer)
+            .map(|sent| (FirstBatchKey::new(sent.producer_id, topic, index), sent.base_sequence));
         let is_zstd = sent.is_some_and(|sent| sent.compression() == Ok(Compression::Zstd));
         let id = self.broker.cluster.partition_id(&self.catalog, topic, index);
         let mut proposed = match self.check_limits(id) {
-            Ok(id) => self.validate_and_propose(id, records, is_zstd, earlier_first_batch).await,
+            Ok(id) => self.validate_and_propose(id, records, is_zstd, sequence).await,
             Err(error) => Err(error),
         };
         if let Err(ApiError { invalid_records, .. }) = &mut proposed {
@@ -98,19 +91,12 @@ impl Proposer<'_> {
             invalid_records.shrink_to_fit();
             self.record_errors_left -= invalid_records.len();
         }
-        if let Some(key) = first_batch_key {
-            match &proposed {
-                Ok(proposed) => self
-                    .session
-                    .first_batches
-                    .note(key, FirstBatch::Proposed(proposed.leader_term())),
-                Err(refused) if refused.error.is_retriable() => {
-                    self.session.first_batches.note(key, FirstBatch::Refused)
-                }
-                Err(_) => {}
-            }
+        if let (Some((key, sequence)), Err(refused)) = (sequence, &proposed)
+            && refused.error.is_retriable()
+        {
+            self.session.first_batches.note_refused(key, sequence);
         }
-        PendingBatch { index, id: id.ok(), has_valid_framing, first_batch_key, proposed }
+        PendingBatch { index, id: id.ok(), has_valid_framing, sequence, proposed }
     }
 
     /// Applies the client's quota, and the backpressure of the topic's queues.
@@ -130,14 +116,12 @@ impl Proposer<'_> {
         Ok(id)
     }
 
-    /// `earlier_first_batch` is the first batch of the same producer, if that is not known to be
-    /// stored.
     async fn validate_and_propose(
         &self,
         id: PartitionId,
         records: Bytes,
         is_zstd: bool,
-        earlier_first_batch: Option<FirstBatch>,
+        sequence: Option<(FirstBatchKey, i32)>,
     ) -> Result<Proposed, ApiError> {
         if !(-1..=1).contains(&self.acks) {
             return Err(ResponseError::InvalidRequiredAcks.into());
@@ -159,14 +143,30 @@ impl Proposer<'_> {
             None => return Err(ResponseError::TransactionalIdAuthorizationFailed.into()),
             Some(terms) => Some(terms.get(&id).ok_or(ResponseError::NotLeaderOrFollower)?.clone()?),
         };
-        let may_overtake = match earlier_first_batch {
-            None => false,
-            Some(FirstBatch::Refused) => true,
-            Some(FirstBatch::Proposed(term)) => !term.is(&valid.leader_term()),
-        };
-        if may_overtake && !valid.is_producer_known() {
-            return Err(ResponseError::OutOfOrderSequenceNumber.into());
+        match sequence.filter(|_| !valid.is_producer_known()) {
+            Some((key, sequence)) => self.propose_in_order(valid, verified_in, key, sequence),
+            None => valid.propose(&self.catalog, verified_in),
         }
-        valid.propose(&self.catalog, verified_in)
+    }
+
+    /// Proposes the batch of a producer whose sequence the partition can't check.
+    fn propose_in_order(
+        &self,
+        valid: ValidBatch,
+        verified_in: Option<Term>,
+        key: FirstBatchKey,
+        sequence: i32,
+    ) -> Result<Proposed, ApiError> {
+        let (first_batches, term) = (&self.session.first_batches, valid.leader_term());
+        let order = first_batches.order_of(key, sequence, &term, valid.is_log_new());
+        if order == Order::Overtaking {
+            let message = "An earlier batch of this producer may be missing: send them again.";
+            return Err(ApiError::new(ResponseError::NotLeaderOrFollower, message));
+        }
+        let proposed = valid.propose(&self.catalog, verified_in)?;
+        if order == Order::First {
+            first_batches.note_first_proposed(key, sequence, proposed.leader_term());
+        }
+        Ok(proposed)
     }
 }
