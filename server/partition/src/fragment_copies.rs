@@ -112,6 +112,9 @@ impl Partition {
         if !(settings.compacts || copies.has_any(self.id)) || self.is_copying.load(SeqCst) {
             return;
         }
+        if !self.has_current_root() && self.resources.space.pressure() < Pressure::Full {
+            return;
+        }
         let work = self.plan_copies(copies);
         if work.surplus.is_empty() && work.missing.is_none() {
             return;
@@ -126,6 +129,14 @@ impl Partition {
             this.is_copying.store(false, SeqCst);
         });
         self.resources.cluster.tasks.spawn_in_background(task.map(drop));
+    }
+
+    /// After a restart, the root is that of the last checkpoint until a leader has been heard from.
+    /// The copies that it does not name may be the only ones of later fragments.
+    fn has_current_root(&self) -> bool {
+        let applied_epoch = self.state.epochs(|epochs| epochs.at(Offset(i64::MAX)));
+        let leader = self.resources.cluster.leader(self.id);
+        leader.is_some_and(|leader| Some(leader.term.0 as i32) == applied_epoch)
     }
 
     fn plan_copies(&self, copies: &LocalCopies) -> Work {

@@ -209,29 +209,29 @@ impl Scenario {
             && !plan.faults.iter().any(needs_store)
             && plan.disk_limit_bytes.is_none()
         {
-            let (behaviours, hosts) = (
-                rng::pick::<&[StoreBehaviour]>(&[
-                    &[StoreBehaviour::Refused],
-                    &[StoreBehaviour::Hangs],
-                ]),
-                self.members(),
-            );
-            self.world
-                .store
-                .active_faults
-                .lock()
-                .extend(hosts.into_iter().map(|host| (host, (u64::MAX, behaviours))));
-            // Without the store, a machine that has restarted can't rule out a rollback.
-            let cuts_power = plan.faults.iter().any(|fault| Fault::CUTS_POWER.contains(fault));
-            self.world.nodes.iter_mut().for_each(|node| node.trust_disk(cuts_power));
+            self.take_store_down();
             for log in self.logs() {
                 let mut client = self.cluster.client(log);
                 self.world.finish("a write succeeds without the store", async move {
                     retry!(client.produce_once())
                 });
             }
-            self.world.nodes.iter_mut().for_each(|node| node.trust_disk(false));
         }
+        self.bring_store_back();
+    }
+
+    fn take_store_down(&mut self) {
+        let behaviours =
+            rng::pick::<&[StoreBehaviour]>(&[&[StoreBehaviour::Refused], &[StoreBehaviour::Hangs]]);
+        let outages = self.members().into_iter().map(|host| (host, (u64::MAX, behaviours)));
+        self.world.store.active_faults.lock().extend(outages);
+        // Without the store, a machine that has restarted can't rule out a rollback.
+        let cuts_power = self.world.plan.faults.iter().any(|it| Fault::CUTS_POWER.contains(it));
+        self.world.nodes.iter_mut().for_each(|node| node.trust_disk(cuts_power));
+    }
+
+    fn bring_store_back(&mut self) {
+        self.world.nodes.iter_mut().for_each(|node| node.trust_disk(false));
         self.world.heal_store();
     }
 

@@ -5,7 +5,6 @@ use crate::clients::retry;
 use crate::rare::Rare;
 use crate::rng;
 use crate::trace::{note, reach};
-use crate::world::store::StoreBehaviour;
 
 /// A local retention that outlasts any run.
 const LONG_MS: u64 = 1 << 30;
@@ -25,15 +24,16 @@ impl Scenario {
         let mut client = self.cluster.client(0);
         self.world
             .finish("the table is on the disk", async move { retry!(client.is_table_local()) });
-        let (hosts, behaviour) = (self.members(), &[StoreBehaviour::Refused][..]);
-        let killed = rng::pick(&hosts);
-        note!("FAULT the store is down, and node {killed} is killed");
-        let outages = hosts.into_iter().map(|host| (host, (u64::MAX, behaviour)));
-        self.world.store.active_faults.lock().extend(outages);
-        self.world.nodes[usize::from(killed) - 1].kill(rng::spread(1000));
+        self.take_store_down();
+        let hosts = self.members();
+        let killed = if rng::chance(50) { vec![rng::pick(&hosts)] } else { hosts };
+        note!("FAULT the store is down, and the nodes {killed:?} are killed");
+        for host in killed {
+            self.world.nodes[usize::from(host) - 1].kill(rng::spread(3000));
+        }
         self.scan_table("the table has been read without the store");
         reach(Rare::TableReadWithoutStore);
-        self.world.heal_store();
+        self.bring_store_back();
         self.await_stable();
     }
 

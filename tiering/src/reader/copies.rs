@@ -24,7 +24,8 @@ use crate::Error;
 use crate::error::Result;
 use crate::fragment::Footer;
 
-/// A leader copies a fragment before it commits it. The copy is kept this long for that commit.
+/// A leader copies a fragment before it commits it, and a node that restarts may not have applied
+/// that commit yet. So a copy is kept this long for a root to name it.
 const COMMIT_WAIT: Duration = Duration::from_secs(60);
 
 pub struct LocalCopies {
@@ -33,12 +34,17 @@ pub struct LocalCopies {
     files: Mutex<BTreeMap<PartitionId, BTreeMap<ObjectName, CopyState>>>,
 }
 
-#[derive(Clone, Copy, Default)]
 struct CopyState {
     /// 0 while the file is incomplete or damaged.
     size_bytes: u64,
     /// Set until the fragment has been seen in a root.
     kept_until: Option<Instant>,
+}
+
+impl CopyState {
+    fn new(size_bytes: u64) -> CopyState {
+        CopyState { size_bytes, kept_until: Some(Instant::now() + COMMIT_WAIT) }
+    }
 }
 
 impl LocalCopies {
@@ -52,7 +58,7 @@ impl LocalCopies {
             let found = names.map(|name| {
                 let file = copies.disk.open(&copies.path(id, name));
                 let size_bytes = file.map_or(0, |file| file.size_bytes());
-                (name, CopyState { size_bytes, kept_until: None })
+                (name, CopyState::new(size_bytes))
             });
             copies.files.lock().insert(id, found.collect());
         }
@@ -144,7 +150,7 @@ impl LocalCopies {
 
     async fn create(&self, id: PartitionId, name: ObjectName) -> io::Result<Arc<dyn File>> {
         self.remove(id, name).await?;
-        let state = CopyState { size_bytes: 0, kept_until: Some(Instant::now() + COMMIT_WAIT) };
+        let state = CopyState::new(0);
         self.files.lock().entry(id).or_default().insert(name, state);
         let (directory, path) = (self.directory_of(id), self.path(id, name));
         self.run(move |disk| disk.create_directory(&directory).and_then(|()| disk.create(&path)))
