@@ -22,6 +22,8 @@ pub struct Summary {
     pub start: Position,
     pub end: Position,
     pub batch_bytes: u64,
+    /// The size of the segment's file, with its markers.
+    pub file_bytes: u64,
     /// Negative if its records have none.
     pub largest_timestamp_ms: i64,
     pub created_ms: i64,
@@ -208,6 +210,7 @@ impl Log {
                 start,
                 end: end.at,
                 batch_bytes: end.batch_bytes,
+                file_bytes: end.byte,
                 largest_timestamp_ms: end.max_timestamp_ms,
                 created_ms: stored.segment.created_ms(),
             }

@@ -413,6 +413,14 @@ fn two_replicas_get_a_third_voter_whenever_a_node_can_take_one() {
     assert_eq!(carry_out_and_show(&mut catalog, Some(&[4, 3])), (vec![4, 3], Some(2)));
     assert_eq!(carry_out_and_show(&mut catalog, Some(&[4])), (vec![4], None));
 
+    for (absent, live) in [(2, 5), (5, 2)] {
+        let mut catalog = catalog.clone();
+        catalog.apply(register(5, 0)).unwrap();
+        let widen = Command::Reassign(vec![Reassignment { unit, target: Some(ids(&[4, 3])) }]);
+        catalog.apply(Command::Avoiding { absent: ids(&[absent]), command: widen.into() }).unwrap();
+        assert_eq!(carry_out_and_show(&mut catalog, None), (vec![4, 3], Some(live)));
+    }
+
     catalog.apply(create(2, 3, 2)).unwrap();
     for placement in &catalog.topics.by_id(topic(2)).unwrap().partitions {
         let founders = BTreeSet::from_iter(placement.founders.iter().map(|(id, _)| id.0));

@@ -8,6 +8,7 @@
 //! | 1, membership | [`RaftMembers`] as MessagePack |
 //! | 2, command | the machine's own bytes |
 //! | 3, data | bytes that the log only stores, and the machine never sees |
+//! | 4, roll | nothing. Every replica starts a new segment with this entry |
 
 use std::collections::BTreeSet;
 use std::io;
@@ -26,6 +27,7 @@ pub enum Marker {
     Members(RaftMembers),
     Command(Bytes),
     Data(Bytes),
+    Roll,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -57,12 +59,25 @@ impl Marker {
         matches!(payload, Payload::Marker(bytes) if bytes.starts_with(&[1]))
     }
 
+    pub fn is_roll(payload: &Payload) -> bool {
+        matches!(payload, Payload::Marker(bytes) if bytes[..] == [4])
+    }
+
+    /// The content of a data marker, without a copy.
+    pub fn data(payload: &Payload) -> Option<Bytes> {
+        match payload {
+            Payload::Marker(bytes) if bytes.starts_with(&[3]) => Some(bytes.slice(1..)),
+            _ => None,
+        }
+    }
+
     pub fn encode(&self) -> Bytes {
         match self {
             Marker::Blank => Bytes::from_static(&[0]),
             Marker::Members(members) => [&[1], &pack(members)[..]].concat().into(),
             Marker::Command(command) => [&[2], &command[..]].concat().into(),
             Marker::Data(data) => [&[3], &data[..]].concat().into(),
+            Marker::Roll => Bytes::from_static(&[4]),
         }
     }
 
@@ -73,6 +88,7 @@ impl Marker {
             [1, members @ ..] => Ok(Marker::Members(unpack(members).map_err(io::Error::other)?)),
             [2, command @ ..] => Ok(Marker::Command(Bytes::copy_from_slice(command))),
             [3, data @ ..] => Ok(Marker::Data(Bytes::copy_from_slice(data))),
+            [4] => Ok(Marker::Roll),
             _ => Err(io::Error::other("an entry is of an unknown kind: upgrade Esker")),
         }
     }
@@ -122,10 +138,11 @@ mod tests {
             (Marker::Blank, b"\0"),
             (command, b"\x02x"),
             (data, b"\x03y"),
+            (Marker::Roll, b"\x04"),
         ] {
             assert_eq!(marker.encode(), bytes);
             assert_eq!(Marker::decode(bytes).unwrap(), marker);
         }
-        assert!(Marker::decode(b"\x04").is_err());
+        assert!(Marker::decode(b"\x05").is_err());
     }
 }

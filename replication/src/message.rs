@@ -137,6 +137,7 @@ pub enum Response {
     },
     Transferred,
     Admitted,
+    Throttled,
     /// Each entry is its term, whether it is a batch, and its bytes.
     Copied(Vec<(Term, bool, Bytes)>),
     #[serde(rename = "Recalled")]

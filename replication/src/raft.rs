@@ -80,13 +80,17 @@ pub enum Content {
     Batch(Bytes),
     Command(Bytes),
     Data(Bytes),
+    Roll,
 }
 
 impl fmt::Display for Proposal {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (Content::Batch(bytes) | Content::Command(bytes) | Content::Data(bytes)) =
-            &self.content;
-        write!(formatter, "{} bytes", bytes.len())
+        match &self.content {
+            Content::Batch(bytes) | Content::Command(bytes) | Content::Data(bytes) => {
+                write!(formatter, "{} bytes", bytes.len())
+            }
+            Content::Roll => write!(formatter, "a roll"),
+        }
     }
 }
 
@@ -152,6 +156,7 @@ pub fn entry(index: u64, stored: esker_segment::Entry) -> io::Result<Entry> {
             Marker::Members(members) => EntryPayload::Membership(members.into()),
             Marker::Command(command) => normal(Content::Command(command)),
             Marker::Data(data) => normal(Content::Data(data)),
+            Marker::Roll => normal(Content::Roll),
         },
     };
     Ok(Entry { log_id: EntryId(stored.term, index).into(), payload })
@@ -169,6 +174,7 @@ pub fn stored(entry: Entry) -> (esker_segment::Entry, Option<Reply>) {
             Content::Batch(bytes) => (Payload::Batch(bytes), reply),
             Content::Command(command) => (marker(Marker::Command(command)), reply),
             Content::Data(data) => (marker(Marker::Data(data)), reply),
+            Content::Roll => (marker(Marker::Roll), reply),
         },
     };
     (esker_segment::Entry { term: Term(entry.log_id.leader_id.term), payload }, reply)

@@ -71,8 +71,8 @@ pub enum Command {
     Reassign(Vec<Reassignment>),
     /// Ends each move whose target is still the set of voters that its Raft group's leader reached.
     Moved(Vec<Moved>),
-    /// Places new partitions on nodes that are not `absent`, unless that would give them fewer
-    /// replicas.
+    /// Places new partitions and third voters on nodes that are not `absent`, unless that would
+    /// leave fewer of them.
     Avoiding {
         absent: Vec<NodeId>,
         command: Box<Command>,
@@ -137,6 +137,7 @@ pub struct Reassignment {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Moved {
     pub unit: RaftGroup,
+    /// The replicas, and then any third voter.
     pub replicas: Vec<NodeId>,
 }
 

@@ -27,7 +27,7 @@ impl Catalog {
     ) -> Result<(Applied, Edits), CatalogError> {
         let (applied, mut edits) = self.decide_at_any_level(command, rules)?;
         self.check_feature_level(&edits)?;
-        placement::add_third_voters(self, &mut edits);
+        placement::add_third_voters(self, &[], &mut edits);
         Ok((applied, edits))
     }
 
@@ -100,6 +100,11 @@ impl Catalog {
         command: &Command,
         rules: Rules,
     ) -> Result<(Applied, Edits), CatalogError> {
+        if matches!(command, Command::Drain { .. } | Command::Reassign(_)) {
+            let (applied, mut edits) = self.decide_at_any_level(command, rules)?;
+            placement::add_third_voters(self, absent, &mut edits);
+            return Ok((applied, edits));
+        }
         if !matches!(command, Command::CreateTopic { .. } | Command::AddPartitions { .. }) {
             return Err(CatalogErrorKind::InvalidRequest.because("The command places nothing."));
         }

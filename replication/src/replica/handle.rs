@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use esker_log::Log;
-use esker_segment::{Payload, Position};
+use esker_segment::Position;
 use esker_types::{Offset, RaftGroup, Term};
 use futures::future::BoxFuture;
 use openraft::async_runtime::WatchReceiver;
@@ -126,12 +126,8 @@ impl Replica {
 
     /// What [`Replica::propose_data`] has stored in entry `index` of `log`.
     pub fn data(log: &Log, index: u64) -> io::Result<Bytes> {
-        if let Payload::Marker(bytes) = log.entry(index)?.payload
-            && let Marker::Data(data) = Marker::decode(&bytes)?
-        {
-            return Ok(data);
-        }
-        Err(io::Error::other(format!("entry {index} holds no data")))
+        Marker::data(&log.entry(index)?.payload)
+            .ok_or_else(|| io::Error::other(format!("entry {index} holds no data")))
     }
 
     pub fn set_policy(&self, policy: WritePolicy) {

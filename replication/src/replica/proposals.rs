@@ -45,6 +45,11 @@ impl Replica {
         self.propose(term, Content::Data(data))
     }
 
+    /// Has every replica start a new segment at the same entry.
+    pub fn propose_roll(self: &Arc<Self>, term: Term) -> PendingProposal {
+        self.propose(term, Content::Roll)
+    }
+
     fn propose(self: &Arc<Self>, term: Term, content: Content) -> PendingProposal {
         let (reply, result) = oneshot::channel();
         if *self.leading.borrow() == Some(term) && !self.transport.is_held(self.group) {

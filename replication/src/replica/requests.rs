@@ -32,6 +32,10 @@ impl LocalReplica for Replica {
     fn is_voter(&self, member: ReplicaId) -> bool {
         self.membership.lock().members.is_voter(member)
     }
+
+    fn is_released(&self, index: u64) -> bool {
+        index < self.core.state.lock().base.index
+    }
 }
 
 impl Replica {

@@ -7,7 +7,7 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use esker_host::rig::planted;
-use esker_log::Sequence;
+use esker_log::{Log, Sequence};
 use esker_segment::{Damage, Payload};
 use esker_types::Term;
 use futures::{Stream, StreamExt, stream};
@@ -197,7 +197,7 @@ impl RaftLogStorage<Types> for LogStore {
             unapplied.push(Unapplied::new(&entry, reply.map(|reply| Waiter::new(reply, declined))));
             stored.push(entry);
         }
-        if let Err(error) = state.log.append(&stored, state.policy.segment_bytes) {
+        if let Err(error) = append_rolling(&mut state.log, &stored, state.policy.segment_bytes) {
             state.unapplied.clear();
             return Err(error);
         }
@@ -250,6 +250,22 @@ impl RaftLogStorage<Types> for LogStore {
     async fn purge(&mut self, last: LogId) -> io::Result<()> {
         self.0.state.lock().purge(last.index)
     }
+}
+
+/// Appends `entries`, and starts a new segment before each roll marker among them.
+fn append_rolling(
+    log: &mut Log,
+    entries: &[esker_segment::Entry],
+    segment_bytes: u64,
+) -> io::Result<()> {
+    for run in entries.chunk_by(|_, next| !Marker::is_roll(&next.payload)) {
+        let is_active_empty = || log.summaries().next_back().is_none_or(|it| it.start == it.end);
+        if Marker::is_roll(&run[0].payload) && !is_active_empty() {
+            log.roll()?;
+        }
+        log.append(run, segment_bytes)?;
+    }
+    Ok(())
 }
 
 /// Syncs the cached records at `due`, unless another sync has covered them by then.

@@ -25,4 +25,7 @@ pub trait LocalReplica: Send + Sync + 'static {
     fn on_claim_changed(&self);
 
     fn is_voter(&self, member: ReplicaId) -> bool;
+
+    /// Whether a snapshot can stand for the entry with this index.
+    fn is_released(&self, index: u64) -> bool;
 }

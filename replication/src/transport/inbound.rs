@@ -17,6 +17,8 @@ use super::state::{PEER_TIMEOUT, Transport};
 use crate::message::{self, Hello, Request, Response};
 
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+/// A leader that still wants to send asks again, so requests that were given up do not pile up.
+const ADMIT_WAIT_MAX: Duration = Duration::from_secs(30);
 const REQUESTS_IN_FLIGHT_MAX: usize = 32 << 10;
 
 impl Transport {
@@ -80,8 +82,9 @@ impl Transport {
                         return Err(io::ErrorKind::InvalidData.into());
                     }
                     Request::Admit(size_bytes) => {
-                        self.follower_throttle.admit(size_bytes).await;
-                        Response::Admitted
+                        let admitting = self.follower_throttle.admit(size_bytes);
+                        let admitted = timeout(ADMIT_WAIT_MAX, admitting).await;
+                        admitted.map_or(Response::Throttled, |()| Response::Admitted)
                     }
                     Request::Raft(group, to, request) => {
                         match self.replica(group).filter(|_| to == self.me) {

@@ -153,13 +153,34 @@ impl PeerClient {
     }
 
     /// Waits for both nodes' throttles. Only a learner is throttled, so a commit never waits here.
-    async fn await_throttles(&self, size_bytes: u32) -> io::Result<()> {
-        if self.transport.replica(self.group).is_some_and(|it| it.is_voter(self.to)) {
+    ///
+    /// openraft purges no entry that an open stream may still send. So the wait fails once the
+    /// append's first entry is released, and the learner then gets a snapshot.
+    async fn await_throttles(&self, first_index: u64, size_bytes: u32) -> io::Result<()> {
+        let replica = self.transport.replica(self.group).ok_or_else(absent)?;
+        if replica.is_voter(self.to) {
             self.may_be_throttled.store(false, Relaxed);
             return Ok(());
         }
-        self.transport.leader_throttle.admit(size_bytes).await;
-        self.connection(false)?.ask(&Request::Admit(size_bytes)).await.map(drop)
+        let admitted = async {
+            self.transport.leader_throttle.admit(size_bytes).await;
+            let request = Request::Admit(size_bytes);
+            while !matches!(self.connection(false)?.ask(&request).await?, Response::Admitted) {}
+            Ok(())
+        };
+        let released = async {
+            loop {
+                sleep(PEER_WAIT).await;
+                if replica.is_released(first_index) {
+                    return Err(io::Error::other("the entries were released meanwhile"));
+                }
+            }
+        };
+        tokio::select! {
+            biased;
+            admitted = admitted => admitted,
+            failed = released => failed,
+        }
     }
 
     async fn send_append(
@@ -177,7 +198,8 @@ impl PeerClient {
                 .unzip();
         if self.may_be_throttled.load(Relaxed) && !entries.is_empty() {
             let size_bytes = entries.iter().map(|(_, _, size_bytes)| size_bytes).sum();
-            Box::pin(self.await_throttles(size_bytes)).await?;
+            let first_index = after.map_or(0, |after| after.index + 1);
+            Box::pin(self.await_throttles(first_index, size_bytes)).await?;
         }
         let (vote, commit) = (append.vote.into(), append.leader_commit.map(Into::into));
         let request = RaftRequest::Append { vote, after: after.map(Into::into), commit, entries };

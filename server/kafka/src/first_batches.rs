@@ -34,7 +34,8 @@ struct FirstBatch {
     sequence: i32,
     /// `None` if the batch was refused.
     proposed_in: Option<LeaderTerm>,
-    /// The sequence of the first later batch that has been refused since.
+    /// The batch that was refused next, by its sequence. If the producer retries that batch and not
+    /// this one, it has given this one up.
     next_refused: Option<i32>,
 }
 

@@ -316,13 +316,18 @@ impl Partition {
                 cluster.id()
             ));
         }
-        let holds = |peer: &NodeId| {
-            catalog.placement(RaftGroup::Partition(self.id)).is_some_and(|it| it.is_held_by(*peer))
-        };
-        if let Some(peer) = cluster.transport.full_peers().into_iter().find(holds) {
+        if let Some(peer) = self.full_peer(catalog) {
             return full(peer);
         }
         if space.take(size_bytes) { Ok(()) } else { full(cluster.id()) }
+    }
+
+    /// Another node that holds the partition, and whose disk is full.
+    pub(crate) fn full_peer(&self, catalog: &Catalog) -> Option<NodeId> {
+        let holds = |peer: &NodeId| {
+            catalog.placement(RaftGroup::Partition(self.id)).is_some_and(|it| it.is_held_by(*peer))
+        };
+        self.resources.cluster.transport.full_peers().into_iter().find(holds)
     }
 }
 

@@ -17,7 +17,8 @@ pub fn backlog_bytes(log: &Log, bounds: &Bounds) -> u64 {
 }
 
 impl Partition {
-    /// Runs of committed batches on this disk, checked and mapped, from the one that holds `from`.
+    /// Runs of committed batches on this disk, checked, from the one that holds `from`. They are
+    /// mapped from their segments, or copied from a compacted block.
     pub fn map(&self, from: Offset, size_bytes_max: usize) -> io::Result<Vec<Bytes>> {
         let evicted = || io::Error::other(format!("offset {from} is no longer on this disk"));
         let log = self.replica().ok_or_else(evicted)?.log();

@@ -52,7 +52,15 @@ impl Bounds {
         self.blocks_from(offset).first().filter(|_| offset >= self.backlog_start())
     }
 
-    /// The first Raft entry that is needed whatever its offset.
+    /// If all blocks have expired or been uploaded, the Raft index after the last of them.
+    pub(crate) fn unused_blocks_end_index(&self) -> u64 {
+        self.compacted_log
+            .as_ref()
+            .filter(|_| self.blocks().is_empty())
+            .map_or(0, |it| it.end_index)
+    }
+
+    /// The Raft index of the first block that is still read. No entry from there on may be evicted.
     pub(crate) fn needed_index(&self) -> u64 {
         let first = self.blocks().first().filter(|_| !planted("compacted-blocks-evicted"));
         first.map_or(u64::MAX, |block| block.index)

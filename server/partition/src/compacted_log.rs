@@ -22,7 +22,11 @@ pub struct CompactedLog {
     pub end: Offset,
     /// In order of offset, and of index. Each begins where the one before ends.
     pub blocks: Vec<Block>,
+    /// The Raft index after the last block that the pass wrote.
+    pub end_index: u64,
     pub progress: Compacted,
+    /// The bucket had older records during the pass, so the tombstones' time has not begun.
+    pub waits_for_bucket: bool,
 }
 
 /// One Raft entry that holds whole batches, end to end.

@@ -27,8 +27,8 @@ struct PlanInputs {
     /// No record below this is read from the disk.
     served_from: Offset,
     safe_end: Offset,
-    /// See [`Bounds::blocks_end`] and [`Bounds::needed_index`].
-    blocks_end: Offset,
+    /// See [`Bounds::unused_blocks_end_index`] and [`Bounds::needed_index`].
+    unused_blocks_end_index: u64,
     needed_index: u64,
     /// The records before this have been here for `local.retention.ms`, whatever their timestamps.
     aged_end: Offset,
@@ -71,9 +71,10 @@ fn plan(segments: &[Summary], inputs: &PlanInputs) -> Plan {
     let holds_uploads = active.start.offset < inputs.safe_end && pressure > Pressure::None;
     let roll = evict_until == Some(active.end)
         || holds_uploads
-        || active.start.offset < inputs.blocks_end
         || age_ms(active.created_ms) > settings.segment_ms;
-    Plan { roll: roll && active.batch_bytes > 0, evict_until }
+    let holds_unused_blocks =
+        active.start.index < inputs.unused_blocks_end_index.min(active.end.index);
+    Plan { roll: roll && active.batch_bytes > 0 || holds_unused_blocks, evict_until }
 }
 
 impl Partition {
@@ -129,7 +130,7 @@ impl Partition {
             settings,
             served_from,
             safe_end,
-            blocks_end: bounds.blocks_end(),
+            unused_blocks_end_index: bounds.unused_blocks_end_index(),
             needed_index,
             aged_end,
             pressure,
@@ -233,6 +234,7 @@ mod tests {
                 start: at(number),
                 end: at(number + 1),
                 batch_bytes: 100,
+                file_bytes: 100,
                 largest_timestamp_ms: written_ms,
                 created_ms: written_ms,
             }
@@ -241,7 +243,7 @@ mod tests {
             settings: Overrides::default().resolve(Defaults::built_in(true)),
             served_from: Offset(0),
             safe_end: Offset(30),
-            blocks_end: Offset(0),
+            unused_blocks_end_index: 0,
             needed_index: u64::MAX,
             aged_end: Offset(0),
             pressure: Pressure::None,
@@ -277,8 +279,8 @@ mod tests {
         };
         assert_eq!([0, 9, 19].map(unsafe_from), [(false, None), (false, None), (false, Some(10))]);
         let with_block_in_last_segment = planned(|it| {
-            (it.served_from, it.blocks_end, it.needed_index) = (Offset(30), Offset(30), 2);
+            (it.served_from, it.needed_index) = (Offset(30), 2);
         });
-        assert_eq!(with_block_in_last_segment, (true, Some(20)));
+        assert_eq!(with_block_in_last_segment, (false, Some(20)));
     }
 }

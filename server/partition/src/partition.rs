@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::time::Duration;
 
 use esker_archive::BucketCheck;
+use esker_log::Summary;
 use esker_manifest::Retention;
 use esker_metadata::settings::TopicSettings;
 use esker_replication::{
@@ -279,12 +280,15 @@ impl Partition {
         self.start_of_copies(&bounds.root, start).max(bounds.log_start)
     }
 
-    /// The size of the log's batches, its compacted blocks and its copies of fragments.
+    /// The size of the log's batches, of any compacted blocks, and of the copies of fragments.
     pub fn local_bytes(&self) -> u64 {
         let Some(replica) = self.replica() else { return 0 };
-        let batch_bytes: u64 = replica.log().summaries().map(|it| it.batch_bytes).sum();
-        let block_bytes: u64 = self.state.bounds().blocks().iter().map(|it| it.size_bytes).sum();
-        batch_bytes + block_bytes + self.resources.copies().map_or(0, |it| it.size_bytes(self.id))
+        let settings = self.settings();
+        let may_have_blocks = settings.compacts && !settings.remote_storage
+            || self.state.bounds().compacted_log.is_some();
+        let size = |it: Summary| if may_have_blocks { it.file_bytes } else { it.batch_bytes };
+        let log_bytes: u64 = replica.log().summaries().map(size).sum();
+        log_bytes + self.resources.copies().map_or(0, |copies| copies.size_bytes(self.id))
     }
 }
 

@@ -130,6 +130,8 @@ impl PartitionSnapshot {
         // The pass has removed the aborted records from the log, but not from the bucket.
         if bucket_end <= self.log_start {
             self.transactions.forget_before(compacted.progress.end());
+            // Their markers may be gone. A transaction that is still open has no records there.
+            self.open_in_bucket = OpenTransactions::default();
         }
         self.compacted_log = Some(Arc::new(compacted));
         self.forget_unneeded_blocks();
@@ -493,9 +495,10 @@ mod tests {
     #[test]
     fn golden_bytes_of_a_compacted_log() {
         let log = [
-            &b"\x83\xa3end\x09\xa6blocks\x91\x85\xa5index\x0c\xabbase_offset\0"[..],
+            &b"\x85\xa3end\x09\xa6blocks\x91\x85\xa5index\x0c\xabbase_offset\0"[..],
             b"\xabnext_offset\x09\xaasize_bytes\x50\xb4largest_timestamp_ms\x2a",
-            b"\xa8progress\x83\xa3end\x09\xa7horizon\0\xa7burials\x90",
+            b"\xa9end_index\x0d\xa8progress\x83\xa3end\x09\xa7horizon\0\xa7burials\x90",
+            b"\xb0waits_for_bucket\xc2",
         ]
         .concat();
         let command = |bucket_end| [&b"\x81\xacCompactedLog\x92"[..], &[bucket_end], &log].concat();

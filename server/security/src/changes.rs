@@ -37,6 +37,9 @@ impl Security {
                     command: Box::new(command),
                 }
             }
+            Command::Drain { .. } | Command::Reassign(_) if !absent.is_empty() => {
+                Command::Avoiding { absent, command: Box::new(command) }
+            }
             command => command,
         };
         if dry_run {

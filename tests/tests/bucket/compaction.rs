@@ -1,11 +1,14 @@
 //! Compacted topics keep the last record of each key, in the bucket or in the log.
 
 use std::collections::BTreeMap;
+use std::fs;
+use std::time::{Duration, Instant};
 
 use esker_client::{Client, OffsetQuery, Producer, Record};
 use esker_segment::batch::{Batches, Builder, Compression, Header};
 use esker_tests::{Esker, eventually, files_under};
 use kafka_protocol::ResponseError;
+use tokio::time::sleep;
 
 use crate::log::{
     EARLIEST, EARLIEST_LOCAL, FOREVER, LARGEST_TIMESTAMP, LONG_AGO_MS, Log, create_topic,
@@ -200,7 +203,7 @@ async fn without_a_store_the_log_is_compacted_and_its_disk_space_is_freed() {
     let (client, mut table) = (connect(&node).await, Table::default());
     let log = Log::create(&client, TOPIC, &EAGER_COMPACTION).await;
     let mut random = fastrand::Rng::with_seed(1);
-    for codec in [Compression::None, Compression::Lz4] {
+    for codec in [Compression::Lz4, Compression::None] {
         let rows = (0..5000).map(|_| (random.u32(..50), random.u8(..5) > 0)).collect();
         table.write(&client, codec, rows).await;
         await_offsets(&node, &table.last(true)).await;
@@ -230,6 +233,13 @@ async fn without_a_store_the_log_is_compacted_and_its_disk_space_is_freed() {
     await_offsets(&node, &live[10..]).await;
     log.set("retention.ms", "1000").await;
     log.await_offset(EARLIEST, 10_000).await;
+    let last_value = format!("v{}", live[live.len() - 1]);
+    eventually("the expired records have left the disk", async || {
+        let mut files =
+            files_under(&logs).into_iter().flat_map(|(name, _)| fs::read(logs.join(name)));
+        !files.any(|file| file.windows(last_value.len()).any(|part| part == last_value.as_bytes()))
+    })
+    .await;
     node.assert_quiet();
 }
 
@@ -281,4 +291,59 @@ async fn no_empty_batch_reaches_a_consumer_that_has_records_to_read() {
         assert_eq!(Vec::from_iter(batches), [(40, 10)], "from offset {offset}");
     }
     node.assert_quiet();
+}
+
+#[tokio::test]
+async fn a_log_that_is_always_written_is_compacted_after_the_least_lag() {
+    let mut node = Esker::new().flag("--object-store", "none").start().await;
+    let settings = [&EAGER_COMPACTION[..], &[("min.compaction.lag.ms", "1000")]].concat();
+    let log = Log::create(&connect(&node).await, TOPIC, &settings).await;
+    let began = Instant::now();
+    eventually("the first record is compacted away", async || {
+        let mut builder = Builder::new();
+        builder.push(jiff::Timestamp::now().as_millisecond(), Some(b"k"), Some(b"v"), &[]);
+        log.produce(builder.finish()).await.unwrap();
+        Header::parse(&log.fetch(0).await.unwrap()).unwrap().base_offset.0 > 0
+    })
+    .await;
+    assert!(began.elapsed() >= Duration::from_secs(1));
+    node.assert_quiet();
+}
+
+#[tokio::test]
+async fn a_tombstones_time_begins_when_the_bucket_has_lost_the_value() {
+    let mut node = Esker::new().start().await;
+    let (client, mut table) = (connect(&node).await, Table::default());
+    let settings = [FOREVER, ("cleanup.policy", "compact,delete"), ("delete.retention.ms", "2000")];
+    let log = Log::create(&client, TOPIC, &[&EAGER_COMPACTION[1..], &settings].concat()).await;
+    table.write(&client, Compression::None, vec![(1, true)]).await;
+    node.run(&["tier", "flush"]).await;
+    log.set("remote.storage.enable", "false").await;
+    table.write(&client, Compression::None, vec![(1, false), (2, true), (2, true)]).await;
+    await_offsets(&node, &[0, 1, 3]).await;
+    sleep(Duration::from_secs(2)).await;
+
+    let began = Instant::now();
+    client.truncate(TOPIC, 0, 1).await.unwrap();
+    await_offsets(&node, &[3]).await;
+    assert!(began.elapsed() >= Duration::from_secs(2));
+    node.assert_quiet();
+}
+
+#[tokio::test]
+async fn a_lost_fragment_is_written_again_from_its_copy() {
+    let store = Store::start().await;
+    let mut node = store.node().start().await;
+    let (client, mut table) = (connect(&node).await, Table::default());
+    create_topic(&client, TOPIC, 1, &EAGER_COMPACTION).await;
+    table.write(&client, Compression::None, vec![(1, true), (1, true), (2, true)]).await;
+    await_offsets(&node, &[1, 2]).await;
+    store.await_keys(".fragment", 1).await;
+    store.delete(&store.fragments().await[0]).await;
+
+    table.write(&client, Compression::None, vec![(2, true)]).await;
+    await_offsets(&node, &[1, 3]).await;
+    node.run(&["tier", "flush"]).await;
+    assert_eq!(offsets_in(&store.replay(&[TOPIC, "--json"]).await), [1, 3]);
+    node.assert_no_crash();
 }

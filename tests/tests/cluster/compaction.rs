@@ -1,5 +1,7 @@
 //! Compacted topics through a store outage, and a replica that was away.
 
+use std::fs;
+
 use esker_segment::batch::Builder;
 use esker_tests::files_under;
 
@@ -76,8 +78,19 @@ async fn a_replica_that_was_away_revives_no_deleted_key() {
     for (topic, is_tiered) in [("tiered", "true"), ("untiered", "false")] {
         let settings = [&EAGER_COMPACTION[..], &[("remote.storage.enable", is_tiered)]].concat();
         let mut log = Log::create(&cluster.client(1).await, topic, &settings).await;
-        write(&log, &[("gone", Some("old")), ("gone", Some("value")), ("b", Some("kept"))]).await;
+        write(&log, &[("gone", Some("replaced")), ("gone", Some("value")), ("b", Some("kept"))])
+            .await;
         await_count(&cluster, topic, 2).await;
+
+        until("no replica's disk has the replaced value", async || {
+            let directories = cluster.nodes.values().map(|it| it.data_directory().join("logs"));
+            let files = directories.flat_map(|logs| {
+                files_under(&logs).into_iter().flat_map(move |(name, _)| fs::read(logs.join(name)))
+            });
+            let holders = files.filter(|file| file.windows(8).any(|part| part == b"replaced"));
+            expect(holders.count(), |count| *count == 0)
+        })
+        .await;
 
         let away = cluster.settled_leaders(topic).await[0];
         cluster.kill(&[away]);

@@ -19,7 +19,7 @@ use tokio::time::sleep;
 use crate::cluster::{Cluster, INITIAL_NODES, others};
 use crate::faults::under_load;
 use crate::load::TOPIC;
-use crate::log::{Entry, FOREVER, LONG_AGO_MS, Log, create_topic};
+use crate::log::{EARLIEST_LOCAL, Entry, FOREVER, LONG_AGO_MS, Log, create_topic};
 use crate::wait::{expect, until};
 
 const REASSIGN: &str = "org.apache.kafka.tools.reassign.ReassignPartitionsCommand";
@@ -205,5 +205,24 @@ async fn kafkas_tools_reassign_with_a_throttle_elect_and_list_log_directories() 
     let (succeeded, output) = try_tool(&cluster.nodes[&old], ELECT, election).await;
     assert!(!succeeded && output.contains("PreferredLeaderNotAvailable"), "{output}");
     cluster.restart(&[newcomer]).await;
+    cluster.finish();
+}
+
+#[tokio::test]
+async fn a_throttled_replica_does_not_keep_uploaded_records_on_the_leaders_disk() {
+    let cluster = Cluster::start().await;
+    let client = cluster.client(1).await;
+    let settings = vec![("retention.ms".to_owned(), "-1".to_owned())];
+    let one_replica = NewTopic { partitions: Some(1), replicas: Some(1), settings };
+    let old = client.create_topic("events", &one_replica).await.unwrap().partitions[0].replicas[0];
+    let mut log = Log { client, topic: "events".to_owned(), entries: Vec::new() };
+    log.fill(&mut Rng::with_seed(1), LONG_AGO_MS, 16).await;
+    set_rate(&cluster, old, LEADER_RATE, "0").await;
+    cluster.run(&["cluster", "drain", &old.to_string()]).await;
+    assert_still_moving(&cluster).await;
+
+    log.set("local.retention.ms", "1").await;
+    cluster.run(&["tier", "flush", "events"]).await;
+    log.await_offset(EARLIEST_LOCAL, log.end()).await;
     cluster.finish();
 }

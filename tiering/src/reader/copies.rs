@@ -84,8 +84,8 @@ impl LocalCopies {
         Footer::range(entry).end
     }
 
-    /// The copies that are neither `wanted` nor waiting for their commit. Both lists are in the
-    /// order of `committed`, which is a root's entries.
+    /// The copies that are neither `wanted` nor waiting for their commit. That wait ends here for
+    /// those that are `committed`. Both lists are in order of offset.
     pub fn surplus(
         &self,
         id: PartitionId,
@@ -228,17 +228,20 @@ impl Reader {
     ) -> Result<()> {
         let Some(copies) = self.copies() else { return Ok(()) };
         let disk_error = |error| Error::Unavailable(format!("a copy can't be written: {error}"));
-        let file = copies.create(id, entry.name).await.map_err(disk_error)?;
+        // A damaged copy is replaced only once its source has answered.
         let mut parts = std::pin::pin!(parts);
-        while let Some(part) = parts.try_next().await? {
+        let mut next = parts.try_next().await?;
+        let file = copies.create(id, entry.name).await.map_err(disk_error)?;
+        while let Some(part) = next {
             let file = file.clone();
             let write =
                 move |_: &dyn Disk| file.write_at(&mut [IoSlice::new(&part)], file.size_bytes());
             copies.run(write).await.map_err(disk_error)?;
+            next = parts.try_next().await?;
         }
         let size_bytes = file.size_bytes();
         copies.sync(id, file).await.map_err(disk_error)?;
-        check_fragment(self.objects(id).on_disk(), entry, Offset(0)).await?;
+        check_fragment(self.objects(id).reading_copy(), entry, Offset(0)).await?;
         copies.set_size(id, entry.name, size_bytes);
         Ok(())
     }

@@ -128,7 +128,7 @@ impl Reader {
     }
 
     pub(crate) fn objects(&self, partition: PartitionId) -> Objects {
-        Objects { shared: self.0.clone(), keys: self.0.bucket.keys(partition), is_on_disk: false }
+        Objects { shared: self.0.clone(), keys: self.0.bucket.keys(partition), reads_copy: false }
     }
 
     /// Runs `work` to its end, even if the caller gives up.

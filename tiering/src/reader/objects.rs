@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use esker_host::disk::lacks_descriptors;
 use esker_manifest::{Entry, Walk, index_node};
 use futures::FutureExt;
 use futures::future::try_join_all;
@@ -15,7 +16,7 @@ use super::copies::LocalCopies;
 use super::shared::Shared;
 use crate::Error;
 use crate::error::Result;
-use crate::fragment::{self, BLOCK_BYTES, Block, Footer, HEADER_BYTES};
+use crate::fragment::{self, BLOCK_BYTES, Block, Footer, HEADER_BYTES, InspectedFragment};
 use crate::keys::PartitionKeys;
 
 /// No index node, footer or batch is this large, whatever an entry claims.
@@ -28,7 +29,7 @@ pub struct Objects {
     pub(super) shared: Arc<Shared>,
     pub keys: PartitionKeys,
     /// Every fetch reads the local copy, and not the store.
-    pub(super) is_on_disk: bool,
+    pub(super) reads_copy: bool,
 }
 
 /// A fragment whose footer has been read.
@@ -62,12 +63,23 @@ impl Objects {
         self.keys.object(entry.name)
     }
 
-    pub(super) fn on_disk(&self) -> Objects {
-        Objects { is_on_disk: true, ..self.clone() }
+    pub(super) fn reading_copy(&self) -> Objects {
+        Objects { reads_copy: true, ..self.clone() }
     }
 
     fn copies_with(&self, entry: &Entry) -> Option<&LocalCopies> {
         self.shared.copies.as_ref().filter(|copies| copies.has(self.keys.partition, entry))
+    }
+
+    /// The whole object as the local copy has it, if there is an intact one.
+    pub async fn read_copy(&self, entry: Entry) -> Option<Bytes> {
+        self.copies_with(&entry)?;
+        let object = self
+            .reading_copy()
+            .fetch_range(&entry, 0..LocalCopies::file_bytes(&entry))
+            .await
+            .ok()?;
+        InspectedFragment::of(&object).is_ok_and(|it| it.faults.is_empty()).then_some(object)
     }
 
     pub async fn children(&self, index_entry: &Entry) -> Result<Arc<[Entry]>> {
@@ -208,12 +220,15 @@ impl Objects {
             return Err(Error::damaged(&self.key(entry), "it is listed with an impossible size"));
         }
         let shared = &self.shared;
-        let Some(copies) = shared.copies.as_ref().filter(|_| self.is_on_disk) else {
+        let Some(copies) = shared.copies.as_ref().filter(|_| self.reads_copy) else {
             return shared.hedger.get(&shared.bucket.store, &self.key(entry), ranges).await;
         };
         let reads =
             ranges.iter().map(|it| copies.read(self.keys.partition, entry.name, it.clone()));
-        try_join_all(reads).await.map_err(|error| Error::damaged(&self.key(entry), error))
+        try_join_all(reads).await.map_err(|error| match lacks_descriptors(&error) {
+            true => Error::Unavailable(format!("a local copy can't be opened: {error}")),
+            false => Error::damaged(&self.key(entry), error),
+        })
     }
 
     pub fn check_header(&self, entry: &Entry, object: &[u8]) -> Result<()> {
@@ -257,11 +272,14 @@ impl Objects {
 
     async fn fetch_from_copy_or_store(&self, entry: Entry, part: Part) -> Result<Piece> {
         if let Some(copies) = self.copies_with(&entry) {
-            match self.on_disk().fetch(entry, part).await {
+            match self.reading_copy().fetch(entry, part).await {
                 Ok(piece) => return Ok(piece),
-                Err(error) => tracing::debug!("a local copy can't be read: {error}"),
+                Err(Error::Unavailable(_)) => {}
+                Err(error) => {
+                    tracing::debug!("a local copy can't be read: {error}");
+                    copies.mark_damaged(self.keys.partition, entry.name);
+                }
             }
-            copies.mark_damaged(self.keys.partition, entry.name);
         }
         self.fetch(entry, part).await
     }

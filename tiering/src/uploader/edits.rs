@@ -49,10 +49,14 @@ impl Context {
     }
 
     /// Writes a fragment again under its own key: the same batches make the same bytes. Says
-    /// whether the local log has those batches.
+    /// whether this node has a copy of the fragment, or those batches.
     pub(super) async fn repair(&self, offset: Offset) -> Result<bool> {
         let mut walk = self.partition.view().root.walk(offset);
         let Some(lost) = self.objects.next_fragment(&mut walk).await? else { return Ok(false) };
+        if let Some(object) = self.objects.read_copy(lost).await {
+            let key = self.objects.key(&lost);
+            return self.bucket().store.put_fragment(&key, object.into()).await.map(|()| true);
+        }
         if self.partition.read(lost.base_offset(), 1).await.is_err() {
             return Ok(false);
         }

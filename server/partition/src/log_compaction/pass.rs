@@ -1,32 +1,24 @@
 //! One compaction pass inside a log: it indexes the new keys, and then appends what it keeps.
 
 use std::io;
-use std::ops::Range;
 use std::sync::Arc;
 
 use esker_host::rig::scaled;
 use esker_manifest::Span;
 use esker_replication::{Outcome, ProposalError};
 use esker_segment::batch::{self, InvalidBatch};
-use esker_tiering::{AbortedTransactions, Cleaned, Cleaner, Compacted};
+use esker_tiering::{AbortedTransactions, Cleaned, Cleaner};
 use esker_types::{Offset, Term};
 
 use super::batches::BatchReader;
+use super::plan::PassPlan;
 use crate::compacted_log::{Block, CompactedLog};
 use crate::partition::Partition;
 
 /// A block ends with the batch that brings it to this size.
 const BLOCK_BYTES: usize = 1 << 20;
-
-pub struct Plan {
-    pub offsets: Range<Offset>,
-    pub horizon: Offset,
-    /// The progress of the passes before this one.
-    pub progress: Compacted,
-    pub bucket_end: Offset,
-    /// The size of the batches that the pass reads.
-    pub size_bytes: u64,
-}
+/// How much a pass may write while a replica's disk is full. It is a small part of the reserve.
+const FULL_DISK_BYTES_MAX: u64 = 64 << 20;
 
 pub enum PassError {
     /// The leadership or the topic's settings have changed.
@@ -56,24 +48,23 @@ impl From<InvalidBatch> for PassError {
 pub async fn run(
     partition: &Arc<Partition>,
     term: Term,
-    plan: &Plan,
+    plan: &PassPlan,
 ) -> Result<CompactedLog, PassError> {
     let (host, replica) = (&partition.resources.cluster.host, partition.replica());
     let replica = replica.ok_or(PassError::Interrupted)?;
-    {
-        // Only whole segments are evicted, so the blocks must not share one with what they replace.
-        let mut log = replica.log();
-        if log.summaries().last().is_some_and(|active| active.start != active.end) {
-            log.roll()?;
-        }
-    }
     let aborts = partition.state.transactions(|all| all.aborted(&plan.offsets)).into();
     let cleaner = index_keys(partition, plan, &aborts).await?;
     let builder = || BlockBuilder::new(partition, plan.offsets.start, &cleaner, &aborts);
     check_room(partition, plan, builder()).await?;
 
-    let (mut builder, mut blocks) = (builder(), Vec::new());
+    let (mut builder, mut blocks, mut full_disk_bytes) = (builder(), Vec::new(), 0);
     while let Some((span, bytes)) = builder.next().await? {
+        if !partition.resources.space.take(bytes.len()) || has_full_disk(partition) {
+            full_disk_bytes += span.size_bytes;
+        }
+        if full_disk_bytes > FULL_DISK_BYTES_MAX {
+            return Err(io::Error::other("the disk of a replica has filled up").into());
+        }
         let Outcome::DataAt(index) = replica.propose_data(term, bytes.into()).await? else {
             return Err(PassError::Interrupted);
         };
@@ -83,12 +74,13 @@ pub async fn run(
     // If the offset map has filled up in the middle of a batch, the last block has all of it.
     let end = blocks.last().map_or(cleaner.end(), |last| last.next_offset.max(cleaner.end()));
     let progress = cleaner.progress(plan.progress.clone(), host.clock.now_ms());
-    Ok(CompactedLog { end, blocks, progress })
+    let end_index = blocks.last().map_or(0, |last| last.index + 1);
+    Ok(CompactedLog { end, blocks, end_index, progress, waits_for_bucket: plan.waits_for_bucket })
 }
 
 async fn index_keys(
     partition: &Arc<Partition>,
-    plan: &Plan,
+    plan: &PassPlan,
     aborts: &AbortedTransactions,
 ) -> Result<Cleaner, PassError> {
     let salt = partition.resources.cluster.host.random.u128();
@@ -101,24 +93,32 @@ async fn index_keys(
     Ok(cleaner)
 }
 
-/// The old records stay until the pass has ended, so the disk needs room for both. Compaction is
-/// what frees a full disk, so it may use the reserve that producers may not.
+fn has_full_disk(partition: &Partition) -> bool {
+    let resources = &partition.resources;
+    resources.space.room_bytes() <= 0 || partition.full_peer(&resources.cluster.catalog()).is_some()
+}
+
+/// The old records stay until the pass has ended, so the disks need room for both. Compaction is
+/// what frees a full disk, so it may use some of the reserve that producers may not.
 async fn check_room(
     partition: &Partition,
-    plan: &Plan,
+    plan: &PassPlan,
     mut builder: BlockBuilder<'_>,
 ) -> Result<(), PassError> {
-    let cluster = &partition.resources.cluster;
-    let room_bytes = cluster.host.disk.space(&cluster.config.data_directory)?.free_bytes / 2;
-    if plan.size_bytes <= room_bytes {
+    let room_bytes = match has_full_disk(partition) {
+        true => 0,
+        false => partition.resources.space.room_bytes().max(0) as u64,
+    };
+    let allowed_bytes = room_bytes.max(FULL_DISK_BYTES_MAX);
+    if plan.size_bytes <= allowed_bytes {
         return Ok(());
     }
     let mut kept_bytes = 0;
     while let Some((span, _)) = builder.next().await? {
         kept_bytes += span.size_bytes;
     }
-    if kept_bytes > room_bytes {
-        let message = format!("it needs {} free bytes on the disk", 2 * kept_bytes);
+    if kept_bytes > allowed_bytes {
+        let message = format!("it needs room for {kept_bytes} bytes on each replica's disk");
         return Err(io::Error::other(message).into());
     }
     Ok(())

@@ -43,6 +43,15 @@ impl Compacted {
         self.end
     }
 
+    pub fn horizon(&self) -> Offset {
+        self.horizon
+    }
+
+    /// Counts the age of every tombstone that is left from `now_ms`.
+    pub fn restart_tombstone_times(&mut self, now_ms: i64) {
+        self.tombstone_passes.iter_mut().for_each(|(_, at_ms)| *at_ms = now_ms);
+    }
+
     pub(super) fn due_in_bucket(
         &self,
         root: &Root,

@@ -6,6 +6,7 @@ use esker_manifest::Change;
 use tokio::time::Instant;
 
 use super::{CompactionTurn, Worker};
+use crate::Error;
 use crate::error::Result;
 use crate::uploader::compact::{Pass, Rewrite, Task};
 use crate::uploader::partition::View;
@@ -42,10 +43,21 @@ impl Worker<'_> {
             }
         };
         match &stepped {
-            Err(error) if error.is_loss() => self.planner.block_maintenance(view.root.version()),
+            Err(error) if error.is_loss() && !self.repair_lost(error, &view).await => {
+                self.planner.block_maintenance(view.root.version());
+            }
             _ => self.pass = Some(pass),
         }
         stepped.map(|()| CompactionTurn::Progressed)
+    }
+
+    /// Writes the fragment that `error` names again, and returns whether that was possible.
+    async fn repair_lost(&self, error: &Error, view: &View) -> bool {
+        let (Error::Missing { key } | Error::Damaged { key, .. }) = error else { return false };
+        let mut entries = view.root.entries().iter();
+        let lost = entries.find(|entry| self.context.objects.key(entry).as_ref() == key);
+        let Some(lost) = lost else { return false };
+        self.context.repair(lost.base_offset()).await == Ok(true)
     }
 
     async fn rewrite(&mut self, pass: &mut Pass, view: &View) -> Result<()> {

@@ -1,0 +1,161 @@
+//! Decides when a log is rolled for compaction, and what the next pass covers.
+
+use std::ops::Range;
+use std::time::Duration;
+
+use esker_manifest::Span;
+use esker_metadata::settings::TopicSettings;
+use esker_tiering::{Compacted, Compaction};
+use esker_types::Offset;
+use tokio::time::Instant;
+
+use crate::bounds::Bounds;
+use crate::partition::Partition;
+use crate::tier::{compaction, fragment_ms};
+
+/// Segments that wait for `min.compaction.lag.ms` are rolled at most this many times in that lag.
+const ROLLS_IN_LAG_MAX: u64 = 10;
+
+#[derive(Default)]
+pub struct Schedule {
+    /// When this leader first saw records that are not compacted yet.
+    pub(super) dirty_since: Option<Instant>,
+    /// When it first saw records in the active segment.
+    pub(super) active_since: Option<Instant>,
+    pub(super) retry_at: Option<Instant>,
+}
+
+pub struct PassPlan {
+    pub offsets: Range<Offset>,
+    pub horizon: Offset,
+    /// The progress of the passes before this one.
+    pub progress: Compacted,
+    pub bucket_end: Offset,
+    pub waits_for_bucket: bool,
+    /// An upper bound on the size of the batches that the pass reads.
+    pub size_bytes: u64,
+}
+
+/// The rules for compacting inside the log, if the topic's settings ask for that.
+pub fn rules_of(settings: &TopicSettings) -> Option<Compaction> {
+    compaction(settings).filter(|_| !settings.remote_storage)
+}
+
+/// A leader's log at one moment.
+pub struct Planner {
+    bounds: Bounds,
+    rules: Compaction,
+    progress: Compacted,
+    /// The blocks, and then the sealed segments that reach beyond them.
+    sealed: Vec<Span>,
+    /// The active segment, if its records have waited as long as they would for an upload.
+    active: Option<Span>,
+    /// The bucket has records, so the values that a tombstone deletes may be there.
+    waits_for_bucket: bool,
+    /// The bucket's last records have gone since the last pass.
+    has_stopped_waiting: bool,
+    now_ms: i64,
+}
+
+impl Planner {
+    pub fn of(partition: &Partition) -> Option<Planner> {
+        let (settings, clock) = (partition.settings(), &partition.resources.cluster.host.clock);
+        let (mut rules, now_ms) = (rules_of(&settings)?, clock.expiry_ms());
+        let (bounds, mut sealed, active) = spans_of(partition)?;
+        sealed.iter_mut().for_each(|span| stamp_if_unstamped(partition, span, &rules, now_ms));
+
+        let waits_for_bucket = bounds.root.end_offset() > bounds.log_start;
+        let last = bounds.compacted_log.as_deref();
+        let has_stopped_waiting = !waits_for_bucket && last.is_some_and(|it| it.waits_for_bucket);
+        let mut progress = last.map(|it| it.progress.clone()).unwrap_or_default();
+        if has_stopped_waiting {
+            progress.restart_tombstone_times(clock.now_ms());
+        }
+        if waits_for_bucket {
+            rules.tombstone_ms = i64::MAX;
+        }
+
+        let schedule = &mut *partition.compaction_schedule.lock();
+        let is_dirty = bounds.high_watermark > progress.end().max(bounds.backlog_start());
+        if time_since(&mut schedule.dirty_since, is_dirty).as_millis() >= rules.lag_ms_max as u128 {
+            rules.dirty_ppm_min = 0;
+        }
+        let wait_ms = fragment_ms(&settings).max(rules.lag_ms_min as u64 / ROLLS_IN_LAG_MAX);
+        let waited = time_since(&mut schedule.active_since, active.is_some());
+        let active = active.filter(|active| {
+            waited.as_millis() >= wait_ms.into() || active.size_bytes >= settings.fragment_bytes
+        });
+        Some(Planner {
+            bounds,
+            rules,
+            progress,
+            sealed,
+            active,
+            waits_for_bucket,
+            has_stopped_waiting,
+            now_ms,
+        })
+    }
+
+    /// Whether a pass would be due if the active segment were sealed, and old enough.
+    pub fn is_roll_due(&self) -> bool {
+        let Some(active) = self.active else { return false };
+        let (spans, rules) =
+            ([&self.sealed[..], &[active]].concat(), Compaction { lag_ms_min: 0, ..self.rules });
+        let due = self.progress.due(&spans, self.bounds.last_stable, &rules, self.now_ms);
+        due.is_ok_and(|(end, _)| end > active.base_offset)
+    }
+
+    pub fn plan(&self) -> Option<PassPlan> {
+        let Planner { bounds, progress, .. } = self;
+        let due = progress.due(&self.sealed, bounds.last_stable, &self.rules, self.now_ms).ok();
+        // That the tombstones' time has begun must be committed, which takes a pass.
+        let unchanged = self.has_stopped_waiting.then(|| (progress.end(), progress.horizon()));
+        let (end, horizon) = due.or(unchanged).filter(|(end, _)| *end > bounds.backlog_start())?;
+        Some(PassPlan {
+            offsets: bounds.backlog_start()..end,
+            horizon,
+            progress: progress.clone(),
+            bucket_end: bounds.root.end_offset(),
+            waits_for_bucket: self.waits_for_bucket,
+            size_bytes: self.sealed.iter().map(|span| span.size_bytes).sum(),
+        })
+    }
+}
+
+/// The blocks and sealed segments that have records to compact, and the active segment if it has.
+///
+/// A segment in which the last pass ended counts with its whole size, since only another pass can
+/// free it.
+fn spans_of(partition: &Partition) -> Option<(Bounds, Vec<Span>, Option<Span>)> {
+    let log = partition.replica()?.log();
+    let bounds = partition.state.bounds();
+    let start = bounds.backlog_start().max(bounds.blocks_end());
+    let mut segments = log.summaries().map(|segment| {
+        let span = Span {
+            base_offset: segment.start.offset.max(start),
+            next_offset: segment.end.offset,
+            size_bytes: segment.batch_bytes,
+            largest_timestamp_ms: segment.largest_timestamp_ms,
+        };
+        (span.base_offset < span.next_offset).then_some(span)
+    });
+    let active = segments.next_back()?;
+    let sealed = bounds.blocks().iter().map(Span::from).chain(segments.flatten()).collect();
+    Some((bounds, sealed, active))
+}
+
+/// Records without timestamps are as old as their append.
+fn stamp_if_unstamped(partition: &Partition, span: &mut Span, rules: &Compaction, now_ms: i64) {
+    if span.largest_timestamp_ms < 0 {
+        let cutoff_ms = now_ms.saturating_sub(rules.lag_ms_min);
+        let old_end = partition.state.append_times(|times| times.end_before(cutoff_ms));
+        span.largest_timestamp_ms = if span.next_offset <= old_end { cutoff_ms } else { now_ms };
+    }
+}
+
+/// For how long a condition has held, given when it began to.
+fn time_since(since: &mut Option<Instant>, holds: bool) -> Duration {
+    *since = holds.then(|| since.unwrap_or_else(Instant::now));
+    since.map_or(Duration::ZERO, |since| since.elapsed())
+}
