@@ -66,7 +66,8 @@ async fn topic_losses(client: &Client, changes: &Changes) -> Result<Vec<String>>
         let changes = inherited.map(|(it, value)| (it.name.to_owned(), Some((*value).to_owned())));
         loss(client, topic, &Vec::from_iter(changes)).await
     };
-    let topics = client.metadata(None).await?.topics;
+    let mut topics = client.metadata(None).await?.topics;
+    topics.retain(|topic| !topic.internal);
     // The right to change the cluster's settings does not include the right to a topic's preview.
     let previews = stream::iter(&topics).map(async |Topic { name, .. }| {
         let unknown = |_| Some(format!("This may delete old records of {name}."));

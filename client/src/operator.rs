@@ -203,7 +203,8 @@ impl Client {
     ) -> Result<()> {
         let metadata = self.look_up(topic.as_ref().map(std::slice::from_ref), false).await?;
         let mut open = Vec::new();
-        for topic in metadata.topics.iter() {
+        // No node answers for `__consumer_offsets`, which has no log to upload.
+        for topic in metadata.topics.iter().filter(|topic| !topic.internal) {
             for partition in &topic.partitions {
                 let name = Partition { topic: topic.name.clone(), partition: partition.index };
                 if !survey.answered.contains(&name) {

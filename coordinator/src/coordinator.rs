@@ -12,12 +12,14 @@ use crate::groups::{consumers, describe, join, markers, offset_fetch, offsets, s
 use crate::limits::Limits;
 use crate::message::request::{Request, Response};
 use crate::message::transaction::TransactionResponse;
+use crate::offsets_topic::stamper::Stamper;
 use crate::queues::members;
 use crate::queues::table::Queues;
 use crate::state::change::Change;
 use crate::state::shard::CoordinatorState;
 use crate::state::transaction::Ending;
 use crate::step::{Call, Context, Now, Step};
+use crate::topics::ReadableTopics;
 use crate::transactions::table::Transactions;
 
 #[derive(Debug)]
@@ -27,15 +29,25 @@ pub struct Coordinator {
     groups: Groups,
     transactions: Transactions,
     queues: Queues,
+    stamper: Stamper,
 }
 
 impl Coordinator {
     /// `state` is a copy of the replicated state, with the changes of every earlier term applied.
-    pub fn new(state: CoordinatorState, catalog: &Catalog, limits: Limits, now: Now) -> Self {
+    /// `leader_epoch` is that of the shard's partition of `__consumer_offsets`.
+    pub fn new(
+        mut state: CoordinatorState,
+        catalog: &Catalog,
+        limits: Limits,
+        leader_epoch: i32,
+        now: Now,
+    ) -> Self {
+        // Records are read only from the replicated state, so this copy does not number them.
+        let stamper = Stamper::resume(state.offsets_log.take().as_ref(), leader_epoch);
         let groups = Groups::resume(&state, &limits, now);
         let transactions = Transactions::resume(&state, now);
         let queues = Queues::resume(&state, catalog, now);
-        Self { limits, state, groups, transactions, queues }
+        Self { limits, state, groups, transactions, queues, stamper }
     }
 
     /// The decided transactions whose markers have yet to reach every participant. The driver asks
@@ -76,6 +88,12 @@ impl Coordinator {
         })
     }
 
+    /// Brings `__consumer_offsets` up to date with the catalog's feature level and its deleted
+    /// topics. Every other step does that too.
+    pub fn follow_catalog(&mut self, now: Now, catalog: &Catalog) -> Step {
+        self.step(now, catalog, |_, _, _, _| {})
+    }
+
     /// Frees the offsets of deleted topics now, by scanning every offset. Without this call they
     /// are still hidden from clients, and are freed at their group's next expiry check.
     pub fn drop_deleted_topics(&mut self, now: Now, catalog: &Catalog) -> Step {
@@ -83,7 +101,7 @@ impl Coordinator {
             let partitions = context.state.groups.values().flat_map(|record| record.offsets.keys());
             let topics = partitions.map(|partition| partition.topic);
             let gone: BTreeSet<_> =
-                topics.filter(|id| catalog.topics.by_id(*id).is_none()).collect();
+                topics.filter(|id| catalog.readable_by_id(*id).is_none()).collect();
             if context.check_catalog().is_ok() && !gone.is_empty() {
                 context.record(Change::DeleteTopics(gone));
             }
@@ -96,9 +114,11 @@ impl Coordinator {
         catalog: &Catalog,
         act: impl FnOnce(&mut Groups, &mut Transactions, &mut Queues, &mut Context),
     ) -> Step {
-        let Self { limits, state, groups, transactions, queues } = self;
+        let Self { limits, state, groups, transactions, queues, stamper } = self;
         let mut context = Context { now, limits, catalog, state, step: Step::default() };
+        stamper.drop_deleted_topics(&mut context);
         act(groups, transactions, queues, &mut context);
+        stamper.stamp(&mut context);
         context.step
     }
 }

@@ -22,7 +22,8 @@
 //! |---|---|
 //! | `coordinator`, `admin`, `error_response` | routing, and requests that span groups and queues |
 //! | [`groups`], [`transactions`], [`queues`] | the three state machines, none of which uses another |
-//! | `step` | what a state machine reads, and where it puts its changes and replies |
+//! | [`offsets_topic`] | the groups as records of `__consumer_offsets` |
+//! | `step`, `topics` | what a state machine reads, and where it puts its changes and replies |
 //! | `message` | requests and responses |
 //! | `state` | what is replicated |
 //! | `deadlines`, `limits`, `wire` | timers, limits, and conversions for Kafka's messages |
@@ -34,9 +35,11 @@ mod error_response;
 pub mod groups;
 mod limits;
 mod message;
+pub mod offsets_topic;
 pub mod queues;
 mod state;
 mod step;
+mod topics;
 pub mod transactions;
 mod wire;
 
@@ -46,3 +49,4 @@ pub use message::request::{Request, Response};
 pub use state::change::Change;
 pub use state::shard::CoordinatorState;
 pub use step::{Call, Now, Step, Ticket};
+pub use topics::{OFFSETS_TOPIC, OFFSETS_TOPIC_ID, ReadableTopics};

@@ -199,3 +199,42 @@ fn answers_pulls_and_sequences_replay_as_they_always_have() {
     let state = replay(&log);
     assert!(pack(&state).ends_with(&end_of_state));
 }
+
+/// Spelled out from `docs/formats.md`.
+#[test]
+fn the_offsets_log_replays_as_it_always_has() {
+    let topic: &[u8] = &[&b"\xc4\x10"[..], &[7; 16]].concat();
+    let id = |index: u8| [b"\x82\xa5topic", topic, b"\xa5index", &[index]].concat();
+    let committed = b"\x84\xa6offset\x2a\xacleader_epoch\x03\xa8metadata\xa0\xa7wall_ms\x63";
+    let log = [
+        &b"\x93\x81\xacStampRecords\x84\xa5epoch\x02\xa7wall_ms\x63\xa9expiry_ms\x62"[..],
+        b"\xa6topics\x81",
+        topic,
+        b"\xa1t",
+        b"\x81\xa6Commit\x83\xa5group\xa1g\xafcatalog_version\x05\xa7offsets\x92",
+        b"\x92",
+        &id(0),
+        committed,
+        b"\x92",
+        &id(1),
+        committed,
+        b"\x81\xadDeleteOffsets\x82\xa5group\xa1g\xaapartitions\x91",
+        &id(0),
+    ]
+    .concat();
+    let end_of_state = [
+        &b"\xaboffsets_log\x86\xa3end\x03\xa7wall_ms\x63\xa6epochs\x91\x92\x02\x00"[..],
+        b"\xa6topics\x81",
+        topic,
+        b"\xa1t",
+        b"\xa6groups\x81\xa1g\x81\x81\xa6Offset\x92",
+        topic,
+        b"\x01\x92\x01\x63",
+        b"\xaatombstones\x81\x02\x84\xactimestamp_ms\x63\xa5group\xa1g",
+        b"\xa7subject\x81\xa6Offset\x92",
+        topic,
+        b"\x00\xa5topic\xa1t",
+    ]
+    .concat();
+    assert!(pack(&replay(&log)).ends_with(&end_of_state));
+}

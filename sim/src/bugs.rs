@@ -39,6 +39,7 @@ pub static BUGS: &[Bug] = &[
         faults: &[ClockJump, ClockJump, ClockJump, Restart],
         adjust: with_rivals,
     },
+    Bug { name: "commit-keeps-its-record", faults: &[Restart], adjust: busy },
     Bug { name: "old-generation-commits", faults: &[Kill, Reset], adjust: classic_group },
     Bug { name: "assigned-before-revoked", faults: &[Kill, Reset], adjust: consumer_group },
     Bug { name: "sessions-not-resumed", faults: &[Kill, Restart], adjust: consumer_group },

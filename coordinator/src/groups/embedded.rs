@@ -8,6 +8,7 @@ use esker_protocol::consumer::{self, Assignment, Partitions, Subscription};
 use esker_types::PartitionId;
 
 use crate::limits::NAME_BYTES_MAX;
+use crate::topics::ReadableTopics;
 use crate::wire::by_topic;
 
 pub(crate) use esker_protocol::consumer::{PROTOCOL_TYPE as CONSUMER_PROTOCOL, topics};
@@ -38,13 +39,13 @@ pub(crate) fn encode_assignment<'a>(
     catalog: &Catalog,
     partitions: impl Iterator<Item = &'a PartitionId>,
 ) -> Bytes {
-    let named = |(id, indexes)| Some((catalog.topics.by_id(id)?.name.as_str(), indexes));
+    let named = |(id, indexes)| Some((catalog.readable_by_id(id)?.name.as_str(), indexes));
     consumer::encode_assignment(&by_topic(partitions).into_iter().filter_map(named).collect())
 }
 
 fn existing(catalog: &Catalog, partitions: Partitions) -> BTreeSet<PartitionId> {
     let topics =
-        partitions.into_iter().filter_map(|it| Some((catalog.topics.by_name(it.0)?, it.1)));
+        partitions.into_iter().filter_map(|it| Some((catalog.readable_by_name(it.0)?, it.1)));
     let ids = topics.flat_map(|(topic, indexes)| {
         let indexes = indexes.into_iter().filter(|index| topic.partition(*index).is_some());
         indexes.map(|index| PartitionId { topic: topic.id, index })

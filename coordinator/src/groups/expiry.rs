@@ -3,6 +3,7 @@
 use super::group::{Group, Phase};
 use crate::state::change::Change;
 use crate::step::Context;
+use crate::topics::ReadableTopics;
 
 /// Drops the offsets that have been neither subscribed to nor committed for the retention time.
 /// Deletes an empty group that has no offsets left.
@@ -20,7 +21,7 @@ pub(crate) fn expire(group: &Group, context: &mut Context) {
     };
     let retention_ms = context.catalog.cluster_overrides.offsets_retention_ms();
     let expired = record.offsets.iter().filter(|(id, committed)| {
-        let Some(topic) = context.catalog.topics.by_id(id.topic) else { return true };
+        let Some(topic) = context.catalog.readable_by_id(id.topic) else { return true };
         let expires_wall_ms = match committed.retention_ms {
             Some(chosen_ms) => committed.wall_ms.saturating_add_unsigned(chosen_ms),
             None => {

@@ -12,6 +12,7 @@ use super::offsets::partition_id;
 use super::table::Groups;
 use crate::state::offsets::Committed;
 use crate::step::Context;
+use crate::topics::ReadableTopics;
 use crate::wire::{code, require, text};
 
 /// Each partition is listed once however often it is asked for, so a small request cannot
@@ -42,7 +43,7 @@ fn find<'a>(
         }
     } else if let Ok(context) = source {
         for (id, _) in context.state.offsets(group) {
-            let Some(topic) = context.catalog.topics.by_id(id.topic) else { continue };
+            let Some(topic) = context.catalog.readable_by_id(id.topic) else { continue };
             found.entry(&topic.name).or_default().insert(id.index, position(Some(*id)));
         }
     }

@@ -15,6 +15,7 @@ use crate::message::transaction::Staging;
 use crate::state::change::Change;
 use crate::state::offsets::{Committed, Staged};
 use crate::step::Context;
+use crate::topics::ReadableTopics;
 use crate::wire::{code, require};
 
 pub(crate) fn partition_id(
@@ -22,7 +23,7 @@ pub(crate) fn partition_id(
     topic: &str,
     index: i32,
 ) -> Result<PartitionId, ResponseError> {
-    let topic = context.catalog.topics.by_name(topic).filter(|it| it.partition(index).is_some());
+    let topic = context.catalog.readable_by_name(topic).filter(|it| it.partition(index).is_some());
     Ok(PartitionId { topic: topic.ok_or(ResponseError::UnknownTopicOrPartition)?.id, index })
 }
 

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::consumer::{Consumer, Membership};
 use super::generation::{Generation, MemberProfile};
 use super::offsets::{Committed, Staged};
+use super::offsets_log::RecordStamp;
 use super::queue::{QueueEdit, RequestId};
 use super::queue_answers::{Source, StoredAnswer};
 use super::transaction::{Participant, Transaction};
@@ -104,4 +105,22 @@ pub enum Change {
     RotateAnswers {
         source: Source,
     },
+    /// Applies to the records of `__consumer_offsets` that later changes make. It needs feature
+    /// level 2.
+    StampRecords(RecordStamp),
+}
+
+impl Change {
+    /// Whether the change may make a record of `__consumer_offsets`, now or at a transaction's end.
+    pub fn concerns_groups(&self) -> bool {
+        !matches!(
+            self,
+            Change::PutTransaction { .. }
+                | Change::AddParticipants { .. }
+                | Change::DropTransaction { .. }
+                | Change::Queue { .. }
+                | Change::RememberAnswer { .. }
+                | Change::RotateAnswers { .. }
+        )
+    }
 }

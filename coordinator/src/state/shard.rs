@@ -12,8 +12,11 @@ use super::change::Change;
 use super::consumer::{Consumer, Membership};
 use super::generation::{Generation, MemberAssignment, MemberProfile};
 use super::offsets::{Committed, Staged, StagingOrder};
+use super::offsets_log::OffsetsLog;
 use super::queue::{Queue, Run};
 use super::queue_answers::{Answers, Source};
+use super::stored_group::StoredGroup;
+use super::touched::{self, Touched};
 use super::transaction::Transaction;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -41,26 +44,34 @@ pub struct CoordinatorState {
     /// The highest of [`Staged::sequences`] so far.
     #[serde(default, skip_serializing_if = "is_zero")]
     pub(crate) staging_sequence: u64,
+    /// `None` until the first [`Change::StampRecords`].
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) offsets_log: Option<OffsetsLog>,
 }
 
 fn is_zero<T: Default + PartialEq>(number: &T) -> bool {
     *number == T::default()
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct StoredGroup {
-    pub generation: Generation,
-    /// The key has the topic's id, so that a topic that is created again inherits no offsets.
-    pub offsets: BTreeMap<PartitionId, Committed>,
-    /// Set for a group of the consumer protocol. Of `generation`, such a group uses only
-    /// `settled_wall_ms`.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub membership: Option<Membership>,
-}
-
 impl CoordinatorState {
     pub fn apply(&mut self, change: Change) {
+        let touched = self.offsets_log.as_ref().and_then(|_| Touched::by(&change, &self.staged));
+        self.apply_change(change);
+        if let (Some(touched), Some(log)) = (touched, &mut self.offsets_log) {
+            touched.write(log, &self.groups);
+        }
+    }
+
+    fn apply_change(&mut self, change: Change) {
         match change {
+            Change::StampRecords(stamp) => {
+                let is_first = self.offsets_log.is_none();
+                let log = self.offsets_log.get_or_insert_default();
+                log.stamp(&stamp);
+                if is_first {
+                    touched::write_all(log, &self.groups);
+                }
+            }
             Change::PutGeneration { group, generation } => {
                 let record = self.groups.entry(group).or_default();
                 record.generation = generation;
@@ -259,6 +270,10 @@ impl CoordinatorState {
             if queue.rewind(&end_of) {
                 moved.push(name.clone());
             }
+        }
+        if let Some(log) = &mut self.offsets_log {
+            log.leap();
+            touched::write_all(log, &self.groups);
         }
         moved.dedup();
         moved

@@ -44,7 +44,7 @@ fn every_ticket_is_answered_once_and_everything_is_forgotten_in_the_end() {
     assert!(assignments > 500, "only {assignments} assignments were reached");
 }
 
-fn act(shard: &mut Shard, random: &mut fastrand::Rng, member: &JoinGroupResponse) {
+pub fn act(shard: &mut Shard, random: &mut fastrand::Rng, member: &JoinGroupResponse) {
     let instance_id = [None, None, Some("x"), Some("y")][random.usize(..4)].map(text);
     let version = random.i16(0..10);
     let group: GroupId = text("g");

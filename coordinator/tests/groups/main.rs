@@ -2,6 +2,7 @@ mod chaos;
 mod consumers;
 mod member;
 mod offsets;
+mod offsets_topic;
 mod queues;
 mod rebalances;
 mod shard;

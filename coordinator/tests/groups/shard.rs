@@ -84,6 +84,7 @@ pub struct Shard {
     pub changes: usize,
     pub endings: Vec<Ending>,
     limits: Limits,
+    leader_epoch: i32,
     tickets: Ticket,
 }
 
@@ -97,6 +98,7 @@ impl Shard {
                 CoordinatorState::default(),
                 &Catalog::default(),
                 limits,
+                1,
                 Now::default(),
             ),
             now: Now::default(),
@@ -105,6 +107,7 @@ impl Shard {
             changes: 0,
             endings: Vec::new(),
             limits,
+            leader_epoch: 1,
             tickets: 0,
         };
         let cluster = ClusterId::default();
@@ -202,7 +205,9 @@ impl Shard {
     pub fn fail_over(&mut self) {
         self.open.clear();
         let replicated = unpack(&pack(&self.replicated)).unwrap();
-        self.coordinator = Coordinator::new(replicated, &self.catalog, self.limits, self.now);
+        self.leader_epoch += 1;
+        self.coordinator =
+            Coordinator::new(replicated, &self.catalog, self.limits, self.leader_epoch, self.now);
         self.endings = self.coordinator.endings();
     }
 

@@ -4,6 +4,7 @@
 //! |---|---|
 //! | `identity`, `joining`, `registration` | which node this is, and how it founds or joins a cluster |
 //! | `catalog_group`, `commands`, `lookup` | the catalog's Raft group, changing the catalog, and reading it |
+//! | `offsets_topic` | refuses changes to `__consumer_offsets` |
 //! | `peers`, `leader_calls` | typed calls to other nodes, and to a Raft group's leader |
 //! | `clock`, `clock_checks` | the time, checked against other clocks |
 //! | `host`, `tasks` | what the node runs on, and its background tasks |
@@ -25,6 +26,7 @@ mod identity;
 mod joining;
 mod leader_calls;
 mod lookup;
+mod offsets_topic;
 mod opening;
 mod peers;
 mod registration;

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use esker_coordinator::{OFFSETS_TOPIC_ID, ReadableTopics};
 use esker_metadata::catalog::{Catalog, Topic};
 use esker_types::{PartitionId, TopicId};
 use kafka_protocol::ResponseError;
@@ -30,9 +31,11 @@ impl Cluster {
     ) -> Result<&'a Arc<Topic>, ResponseError> {
         let (found, unknown) = match named {
             TopicRef::Name(name) => {
-                (catalog.topics.by_name(name), ResponseError::UnknownTopicOrPartition)
+                (catalog.readable_by_name(name), ResponseError::UnknownTopicOrPartition)
             }
-            TopicRef::Id(id) => (catalog.topics.by_id(TopicId(id)), ResponseError::UnknownTopicId),
+            TopicRef::Id(id) => {
+                (catalog.readable_by_id(TopicId(id)), ResponseError::UnknownTopicId)
+            }
         };
         // An old catalog can't say that there is no such topic.
         found.ok_or_else(|| {
@@ -40,6 +43,8 @@ impl Cluster {
         })
     }
 
+    /// Finds a partition that has a log of its own. Those of `__consumer_offsets` have none, and
+    /// get the error that Kafka gives for a write to an internal topic.
     pub fn partition_id(
         &self,
         catalog: &Catalog,
@@ -51,6 +56,9 @@ impl Cluster {
             error => error,
         })?;
         topic.partition(index).ok_or(ResponseError::UnknownTopicOrPartition)?;
+        if topic.id == OFFSETS_TOPIC_ID {
+            return Err(ResponseError::InvalidTopicException);
+        }
         Ok(PartitionId { topic: topic.id, index })
     }
 }

@@ -41,6 +41,8 @@ struct Effects {
     replies: Vec<(Ticket, Response)>,
     /// The transactions whose markers are to be written.
     endings: Vec<Ending>,
+    /// Whether `__consumer_offsets` may have new records.
+    has_records: bool,
 }
 
 impl Coordinators {
@@ -74,6 +76,7 @@ impl Coordinators {
             replica,
             check,
             watch: Default::default(),
+            waiting_fetches: Default::default(),
             state,
             queue,
             closed: closed.clone(),
@@ -122,6 +125,7 @@ async fn run(
     let mut leading = shard.replica.watch_leading();
     loop {
         let term = *leading.borrow_and_update();
+        shard.waiting_fetches.wake();
         let work = async {
             match term {
                 Some(term) => tokio::select! {
@@ -156,6 +160,7 @@ async fn coordinate(
     // Once this empty proposal is applied, so is everything that an earlier coordinator left in
     // doubt.
     propose(&[]).await.ok()?;
+    shard.waiting_fetches.wake();
     let start = Instant::now();
     let now = || Now {
         monotonic_ms: start.elapsed().as_millis() as u64,
@@ -166,6 +171,7 @@ async fn coordinate(
         shard.state.0.lock().coordinator.clone(),
         &coordinators.cluster.catalog(),
         limits(coordinators),
+        coordinators.offsets_topic_epoch(term),
         now(),
     );
 
@@ -175,6 +181,8 @@ async fn coordinate(
     let mut finishing: FuturesUnordered<_> =
         coordinator.endings().into_iter().map(finish).collect();
     let (mut catalogs, mut topic_count) = (coordinators.cluster.catalog_group.watch(), usize::MAX);
+    // The catalog may have changed while the shard had no coordinator.
+    catalogs.mark_changed();
     for ticket in 0.. {
         let deadline =
             coordinator.next_deadline().map(|ms| sleep_until(start + Duration::from_millis(ms)));
@@ -200,7 +208,7 @@ async fn coordinate(
                 topic_count = catalog.topics.iter().len();
                 match has_fewer_topics {
                     true => coordinator.drop_deleted_topics(now(), &catalog),
-                    false => Step::default(),
+                    false => coordinator.follow_catalog(now(), &catalog),
                 }
             }
             asked = queued.recv(), if has_room => {
@@ -221,6 +229,10 @@ async fn coordinate(
         let effects = newest_proposal.map_or(&mut released, |(_, effects)| effects);
         effects.replies.extend(replies);
         effects.endings.extend(endings);
+        effects.has_records |= changes.iter().any(Change::concerns_groups);
+        if released.has_records {
+            shard.waiting_fetches.wake();
+        }
         finishing.extend(released.endings.into_iter().map(finish));
         for (ticket, response) in released.replies {
             reply_senders.remove(&ticket).and_then(|reply| reply.send(response).ok());

@@ -5,6 +5,7 @@
 //! |---|---|
 //! | `shard`, `coordinators` | one replica of a shard, and all of them on this node |
 //! | `driver` | runs a shard's coordinator while this node leads the shard |
+//! | `offsets_topic` | serves a shard as a partition of `__consumer_offsets` |
 //! | `transactions` | what a transaction's coordinator and its participants say to each other |
 //! | `queues` | delivery, dead letters, webhooks and admin commands |
 //! | `maintenance_trigger`, `push_allow` | when a shard's queues need maintenance, and the destinations that webhooks may have |
@@ -13,6 +14,7 @@
 mod coordinators;
 mod driver;
 mod maintenance_trigger;
+mod offsets_topic;
 mod producer_ids;
 mod publish;
 mod push_allow;
@@ -22,6 +24,7 @@ mod start;
 pub mod transactions;
 
 pub use coordinators::{CoordinatorConfig, Coordinators};
+pub use offsets_topic::OffsetsLeader;
 pub use publish::PublishShard;
 pub use push_allow::Destination;
 pub use shard::{Requester, Shard, ShardSnapshot, shard_for};

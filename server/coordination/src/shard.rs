@@ -20,6 +20,7 @@ use tokio::sync::{mpsc, oneshot};
 use tokio_util::sync::CancellationToken;
 
 use crate::maintenance_trigger::MaintenanceTrigger;
+use crate::offsets_topic::WaitingFetches;
 
 /// Returns the shard that holds a group, a queue or a transactional id.
 pub fn shard_for(name: &str) -> u16 {
@@ -61,6 +62,7 @@ pub struct Shard {
     pub replica: Arc<Replica>,
     pub check: BucketCheck,
     pub(crate) watch: MaintenanceTrigger,
+    pub(crate) waiting_fetches: WaitingFetches,
     pub(crate) state: Arc<Replicated>,
     pub(crate) queue: mpsc::Sender<QueuedRequest>,
     pub(crate) closed: CancellationToken,

@@ -45,6 +45,7 @@ impl Coordinators {
 
     /// Starts the work that needs a current catalog.
     pub fn start_with_current_catalog(self: &Arc<Self>) {
+        self.warn_if_offsets_topic_is_hidden();
         let tasks = &self.cluster.tasks;
         if let Some(archive) = self.archive.clone().filter(|_| !self.cluster.config.read_only) {
             tasks.spawn_in_background(publish::run(self.clone(), archive));

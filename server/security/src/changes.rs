@@ -24,6 +24,7 @@ impl Security {
         dry_run: bool,
     ) -> Result<Applied, ApiError> {
         self.cluster.check_writable()?;
+        self.cluster.protect_offsets_topic(&command)?;
         let (absent, summary) = (self.cluster.absent_nodes(), self.summary(&command));
         let name = summary.split(['{', '(', '[']).next().unwrap_or_default().trim_end();
         let command = match command {

@@ -6,6 +6,7 @@ mod bucket;
 pub mod jobs;
 mod log;
 pub mod members;
+mod offsets_topic;
 mod position;
 pub mod table;
 #[cfg(test)]
@@ -24,6 +25,8 @@ pub struct History {
     pub logs: Vec<Log>,
     /// One for each consumer group.
     pub positions: Vec<Position>,
+    /// One for each consumer group.
+    pub offsets_topics: Vec<offsets_topic::OffsetsTopic>,
     /// Whether a topic exists, while its last change is one that was acknowledged.
     pub topics: BTreeMap<String, bool>,
     pub transactions: transactions::Transactions,

@@ -7,6 +7,7 @@ mod consumer;
 mod group;
 mod members;
 mod offsets;
+mod offsets_topic;
 mod operator;
 mod producer;
 mod retries;

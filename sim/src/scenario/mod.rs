@@ -35,6 +35,7 @@ pub fn run(plan: Plan) -> World {
     let plan = Arc::new(plan);
     let mut history = History::default();
     history.positions.resize(plan.groups, Default::default());
+    history.offsets_topics.resize(plan.groups, Default::default());
     for topic in &plan.topics {
         history.logs.extend((0..topic.partitions).map(|index| Log::new(topic.clone(), index)));
     }
@@ -172,6 +173,8 @@ impl Scenario {
         let groups =
             (0..world.plan.groups).map(|group| self.cluster.client(0).keep_position(group));
         clients.extend(groups.map(|client| world.spawn(client)));
+        let tools = (0..world.plan.groups).map(|it| self.cluster.client(0).watch_position(it));
+        clients.extend(tools.map(|client| world.spawn(client)));
         if world.plan.has_transactions {
             let client = || self.cluster.client(0);
             clients.extend((0..WRITERS).map(|writer| world.spawn(client().transact(writer))));
@@ -307,7 +310,8 @@ impl Scenario {
             let mut client = self.cluster.client(0);
             self.world.finish("a group can commit", async move {
                 retry!(client.committed(group));
-                retry!(client.commit(group))
+                retry!(client.commit(group));
+                client.audit_offsets_topic(group).await
             });
         }
     }

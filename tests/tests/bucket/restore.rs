@@ -232,7 +232,10 @@ async fn a_damaged_root_stops_a_restore_unless_its_topic_is_left_out() {
     let mut restored = restored.start().await;
     let client = connect(&restored).await;
     let topics = client.metadata(None).await.unwrap().topics;
-    assert_eq!(Vec::from_iter(topics.iter().map(|topic| &topic.name)), ["events"]);
+    assert_eq!(
+        Vec::from_iter(topics.iter().map(|topic| &topic.name)),
+        ["__consumer_offsets", "events"]
+    );
     log.through(&client).assert_holds_from(0).await;
     restored.run(&["tier", "gc"]).await;
     assert_eq!(store.keys(&folder).await, keys, "the skipped topic's objects were changed");

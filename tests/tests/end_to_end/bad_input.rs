@@ -217,7 +217,8 @@ async fn bad_names_and_settings_are_refused_and_change_nothing() {
     let too_many_partitions = NewTopic { partitions: Some(i32::MAX), ..NewTopic::default() };
     assert!(client.create_topic("never", &too_many_partitions).await.unwrap_err().code().is_some());
 
-    assert_eq!(client.metadata(None).await.unwrap().topics.len(), 1);
+    let topics = client.metadata(None).await.unwrap().topics;
+    assert_eq!(topics.iter().filter(|topic| !topic.internal).count(), 1);
     assert_eq!(client.settings(&log.topic).await.unwrap(), settings_before);
     assert_still_works(log).await;
     esker.assert_no_crash();

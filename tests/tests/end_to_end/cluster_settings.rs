@@ -64,7 +64,7 @@ async fn kafkas_tool_sets_a_default_that_topics_inherit_at_once() {
 async fn the_settings_of_topics_and_transactions_apply_and_survive_a_kill() {
     let mut node = Esker::new().start().await;
     let client = connect(&node).await;
-    assert!(!is_auto_created(&client, "__consumer_offsets").await);
+    assert!(!is_auto_created(&client, "__transaction_state").await);
     node.run(&["cluster", "set", "num.partitions=3"]).await;
     assert_eq!(client.topic_or_create("made").await.unwrap().partitions.len(), 3);
 

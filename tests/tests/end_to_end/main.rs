@@ -10,6 +10,7 @@ mod clocks;
 mod cluster_settings;
 mod connect;
 mod connections;
+mod consumer_offsets;
 mod crash;
 mod damage;
 mod differential;

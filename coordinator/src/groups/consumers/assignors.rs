@@ -8,6 +8,7 @@ use esker_types::{PartitionId, TopicId};
 
 use crate::groups::pattern::Pattern;
 use crate::state::consumer::{Partitions, Subscription};
+use crate::topics::ReadableTopics;
 
 /// Balancing one subscriber set can unbalance another that shares its members. Few groups need a
 /// third pass.
@@ -50,11 +51,11 @@ pub(crate) fn subscriber_sets<'a>(
     }
     steps += by_pattern.len() * (PATTERN_STEPS + catalog.topics.iter().len());
     let named = by_names.into_iter().map(|(names, members)| {
-        (Vec::from_iter(names.iter().filter_map(|name| catalog.topics.by_name(name))), members)
+        (Vec::from_iter(names.iter().filter_map(|name| catalog.readable_by_name(name))), members)
     });
     let matched = by_pattern.into_iter().filter_map(|(source, viewers)| {
         let pattern = Pattern::new(source).ok()?;
-        let all: Vec<_> = catalog.topics.listed().filter(|it| pattern.matches(&it.name)).collect();
+        let all: Vec<_> = catalog.listed_topics().filter(|it| pattern.matches(&it.name)).collect();
         steps += pattern.size_bytes() / PATTERN_BYTES_PER_STEP + viewers.len() * all.len();
         Some(viewers.into_iter().map(move |(viewer, members)| {
             let acls = &catalog.access.acls;

@@ -15,6 +15,7 @@ use kafka_protocol::messages::{
 use super::group::ConsumerGroup;
 use crate::groups::table::Groups;
 use crate::state::consumer::Assignor;
+use crate::topics::ReadableTopics;
 use crate::wire::{GROUP_OPERATIONS, by_topic, require, text};
 
 pub fn describe(
@@ -83,7 +84,7 @@ fn assignment<'a>(
     partitions: impl Iterator<Item = &'a PartitionId>,
 ) -> Assignment {
     let topics = by_topic(partitions).into_iter().filter_map(|(id, indexes)| {
-        let name = TopicName(text(&catalog.topics.by_id(id)?.name));
+        let name = TopicName(text(&catalog.readable_by_id(id)?.name));
         let topic = TopicPartitions::default().with_topic_id(id.0).with_topic_name(name);
         Some(topic.with_partitions(indexes))
     });

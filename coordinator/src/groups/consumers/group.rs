@@ -14,6 +14,7 @@ use crate::groups::name_counts::NameCounts;
 use crate::state::change::Change;
 use crate::state::consumer::{Consumer, Membership, Partitions, STATIC_LEAVE_EPOCH};
 use crate::step::Context;
+use crate::topics::ReadableTopics;
 use crate::wire::require;
 
 /// The most patterns in a group. Each is matched against every topic whenever the targets are
@@ -93,7 +94,7 @@ impl ConsumerGroup {
     pub fn topics<'a>(&'a self, catalog: &'a Catalog) -> impl Iterator<Item = &'a str> {
         let named = self.members.values().flat_map(|it| &it.subscription.topics);
         let matched =
-            self.target_assignment.partitions().filter_map(|id| catalog.topics.by_id(id.topic));
+            self.target_assignment.partitions().filter_map(|id| catalog.readable_by_id(id.topic));
         named.chain(matched.map(|topic| &topic.name)).map(String::as_str)
     }
 

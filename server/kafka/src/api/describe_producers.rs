@@ -9,6 +9,7 @@ use kafka_protocol::messages::describe_producers_response::{
 };
 use kafka_protocol::messages::{DescribeProducersRequest, DescribeProducersResponse};
 
+use crate::api::offsets_topic;
 use crate::broker::Broker;
 use crate::session::Caller;
 
@@ -38,8 +39,11 @@ fn producers(
     topic: &str,
     index: i32,
 ) -> Result<Vec<ProducerState>, ResponseError> {
-    let partition =
-        broker.partitions.look_up(&broker.cluster.catalog(), TopicRef::Name(topic), index)?;
+    let (catalog, named) = (broker.cluster.catalog(), TopicRef::Name(topic));
+    if offsets_topic::is_named(&catalog, named) {
+        return broker.coordinators.offsets_partition(index, -1).map(|_| Vec::new());
+    }
+    let partition = broker.partitions.look_up(&catalog, named, index)?;
     let open = partition.state.transactions(|all| all.open().clone());
     Ok(partition.state.producers(|producers| {
         let states = producers.iter().map(|(id, producer)| {

@@ -11,6 +11,7 @@
 //! As in Kafka, a partition gets no records and no error if other partitions' records have taken the
 //! room. Every client that fetches several partitions at once has to expect that.
 
+use std::collections::BTreeSet;
 use std::future::poll_fn;
 use std::sync::Arc;
 use std::task::{Context, Poll};
@@ -20,7 +21,7 @@ use esker_cluster::TopicRef;
 use esker_host::network::Chunk;
 use esker_host::rig::planted;
 use esker_metadata::catalog::Catalog;
-use esker_partition::{Batches, Bounds, Partition, Read, Records, check_epoch};
+use esker_partition::{Batches, Partition, Read, Records, check_epoch};
 use esker_protocol::Responder;
 use esker_protocol::fetch::{self, Response, Topic};
 use esker_security::BytesRead;
@@ -33,6 +34,7 @@ use kafka_protocol::messages::fetch_request::FetchPartition;
 use tokio::sync::Notify;
 use tokio::time::{Instant, timeout_at};
 
+use crate::api::offsets_topic;
 use crate::broker::Broker;
 use crate::session::{Caller, Pause};
 
@@ -69,6 +71,9 @@ type Remote = MaybeDone<BoxFuture<'static, Result<Batches, ResponseError>>>;
 struct Slot<'a> {
     asked: &'a FetchPartition,
     partition: Result<Arc<Partition>, ResponseError>,
+    /// The partition belongs to `__consumer_offsets`. Its shard serves it, and `partition` is an
+    /// error.
+    is_in_shard: bool,
     /// The leader has confirmed its leadership, which it must do before it returns
     /// OFFSET_OUT_OF_RANGE.
     is_confirmed: bool,
@@ -79,7 +84,8 @@ struct Slot<'a> {
 /// One partition's part of the response.
 #[derive(Default)]
 struct Answer {
-    bounds: Option<Bounds>,
+    /// The log start, the last stable offset and the high watermark.
+    bounds: Option<[Offset; 3]>,
     batches: Batches,
     error: Option<ResponseError>,
     redirect: Option<NodeId>,
@@ -223,6 +229,9 @@ async fn respond(
         let Some(watcher) = &watcher else {
             let watcher = watcher.insert(Arc::default());
             slots.iter().flat_map(|slot| &slot.partition).for_each(|it| it.state.watch(watcher));
+            for slot in slots.iter().filter(|slot| slot.is_in_shard) {
+                offsets_topic::watch(broker, slot.asked, watcher);
+            }
             continue;
         };
         let throttled_until =
@@ -255,14 +264,21 @@ async fn respond(
 
 fn slots_of<'a>(broker: &Broker, version: i16, request: &'a FetchRequest) -> Vec<Slot<'a>> {
     let catalog = &broker.cluster.catalog();
-    let slots = request.topics.iter().flat_map(|topic| {
+    let (mut slots, mut shards) = (Vec::new(), BTreeSet::new());
+    for topic in &request.topics {
         let named = TopicRef::either(version >= 13, topic.topic_id, &topic.topic);
-        topic.partitions.iter().map(move |asked| {
-            let partition = broker.partitions.look_up(catalog, named, asked.partition);
-            Slot { asked, partition, is_confirmed: false, remote: None, answer: Answer::default() }
-        })
-    });
-    slots.collect()
+        let is_offsets_topic = offsets_topic::is_named(catalog, named);
+        slots.extend(topic.partitions.iter().map(|asked| Slot {
+            asked,
+            partition: broker.partitions.look_up(catalog, named, asked.partition),
+            // A shard encodes a record to learn whether it fits, so a request may name it only once.
+            is_in_shard: is_offsets_topic && shards.insert(asked.partition),
+            is_confirmed: false,
+            remote: None,
+            answer: Answer::default(),
+        }));
+    }
+    slots
 }
 
 fn is_missing(slots: &[Slot], why: Missing) -> bool {
@@ -382,6 +398,14 @@ impl Slot<'_> {
         request: &FetchRequest,
         Room { limit, is_first, no_remote }: Room,
     ) -> Result<(), ResponseError> {
+        if self.is_in_shard {
+            let (end, batches) = offsets_topic::read(broker, self.asked, limit, is_first).await?;
+            // Waiting for `min_bytes` would encode the same records again after every commit.
+            let leaves_more = self.asked.fetch_offset < end.0;
+            let bounds = Some([Offset(0), end, end]);
+            self.answer = Answer { bounds, batches, leaves_more, ..Answer::default() };
+            return Ok(());
+        }
         let (rack, min_bytes) = (request.rack_id.as_str(), request.min_bytes.max(0) as usize);
         let partition = self.partition.as_ref().map_err(|error| *error)?;
         let (offset, epoch) = (Offset(self.asked.fetch_offset), self.asked.current_leader_epoch);
@@ -419,7 +443,7 @@ impl Slot<'_> {
         let end =
             if request.isolation_level == 1 { bounds.last_stable } else { bounds.high_watermark };
         let missing = (size_bytes == 0 && offset < end && redirect.is_none()).then_some(why_empty);
-        let bounds = Some(bounds);
+        let bounds = Some([bounds.log_start, bounds.last_stable, bounds.high_watermark]);
         self.answer = Answer { bounds, batches, error: None, redirect, leaves_more, missing };
         Ok(())
     }
@@ -456,9 +480,7 @@ impl Slot<'_> {
 
     fn finish(self, read_committed: bool) -> fetch::Partition<Records> {
         let Answer { bounds, batches, error, redirect, .. } = self.answer;
-        let offsets =
-            bounds.map(|it| [it.log_start, it.last_stable, it.high_watermark].map(|it| it.0));
-        let [log_start, last_stable, end] = offsets.unwrap_or([-1; 3]);
+        let [log_start, last_stable, end] = bounds.map_or([-1; 3], |all| all.map(|it| it.0));
         // As in Kafka, the list of aborted transactions is empty for a partition that was not
         // found, and null after any other error or for a `read_uncommitted` fetch.
         let lists_aborted = if error.is_some() { self.partition.is_err() } else { read_committed };

@@ -1,5 +1,6 @@
 //! ListConfigResources: everything that DescribeConfigs can be asked about.
 
+use esker_coordinator::ReadableTopics;
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::list_config_resources_response::ConfigResource;
 use kafka_protocol::messages::{ListConfigResourcesRequest, ListConfigResourcesResponse};
@@ -31,7 +32,7 @@ pub async fn handle(
             resources.extend(names.map(|name| resource.clone().with_resource_name(text(&name))));
         }
     };
-    list(TOPIC, &mut catalog.topics.listed().map(|topic| topic.name.clone()));
+    list(TOPIC, &mut catalog.listed_topics().map(|topic| topic.name.clone()));
     list(BROKER, &mut catalog.nodes.keys().map(ToString::to_string));
     list(GROUP, &mut catalog.group_overrides.keys().map(ToString::to_string));
     response.with_config_resources(resources)

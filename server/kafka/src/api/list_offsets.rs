@@ -22,6 +22,7 @@ use kafka_protocol::messages::{
 };
 use tokio::time::{Instant, timeout_at};
 
+use crate::api::offsets_topic;
 use crate::broker::Broker;
 use crate::requests::repeated;
 use crate::session::Caller;
@@ -89,8 +90,16 @@ async fn find(
         (-5, 9..) => Ok(OffsetQuery::LatestTiered),
         _ => Err(ResponseError::UnsupportedVersion),
     };
-    let partition = led(broker, topic, asked.partition_index, asked.current_leader_epoch).await?;
-    partition.find(query?, only_stable).await
+    let (index, epoch) = (asked.partition_index, asked.current_leader_epoch);
+    if offsets_topic::is_named(&broker.cluster.catalog(), TopicRef::Name(topic)) {
+        let found = broker.coordinators.offsets_partition(index, epoch)?.find(query?).await?;
+        return Ok(found.map(|(offset, timestamp_ms, leader_epoch)| Found {
+            offset,
+            timestamp_ms,
+            leader_epoch,
+        }));
+    }
+    led(broker, topic, index, epoch).await?.find(query?, only_stable).await
 }
 
 async fn led(
@@ -113,8 +122,13 @@ pub async fn end_of_epoch(
     let topics = request.topics.iter().map(async |topic| {
         let partitions = topic.partitions.iter().map(async |asked| {
             let end = async {
-                let partition =
-                    led(broker, &topic.topic, asked.partition, asked.current_leader_epoch).await?;
+                let (index, epoch) = (asked.partition, asked.current_leader_epoch);
+                if offsets_topic::is_named(&broker.cluster.catalog(), TopicRef::Name(&topic.topic))
+                {
+                    let leader = broker.coordinators.offsets_partition(index, epoch)?;
+                    return leader.end_of_epoch(asked.leader_epoch).await;
+                }
+                let partition = led(broker, &topic.topic, index, epoch).await?;
                 partition.end_of_epoch(asked.leader_epoch).await
             };
             let answer = EpochEndOffset::default().with_partition(asked.partition);

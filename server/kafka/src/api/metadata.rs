@@ -4,9 +4,10 @@
 use std::collections::BTreeSet;
 
 use esker_cluster::{Cluster, TopicRef};
+use esker_coordinator::{OFFSETS_TOPIC_ID, ReadableTopics};
 use esker_metadata::catalog::{Catalog, Layout, Placement, Topic};
 use esker_metadata::topic_name;
-use esker_types::{NodeId, PartitionId, RaftGroup};
+use esker_types::{NodeId, PartitionId, RaftGroup, Term};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::describe_topic_partitions_response::{
     Cursor, DescribeTopicPartitionsResponsePartition, DescribeTopicPartitionsResponseTopic,
@@ -47,7 +48,7 @@ pub async fn handle(
 
     let catalog = broker.cluster.catalog();
     let mut topics: Vec<_> = match asked {
-        None => catalog.topics.listed().map(|topic| describe(broker, topic)).collect(),
+        None => catalog.listed_topics().map(|topic| describe(broker, topic)).collect(),
         Some(asked) => {
             let mut seen = BTreeSet::new();
             let distinct = asked.iter().filter(|topic| seen.insert((&topic.name, topic.topic_id)));
@@ -174,7 +175,16 @@ fn partition(
     index: i32,
     placement: &Placement,
 ) -> MetadataResponsePartition {
-    let replicas = replicas(placement);
+    let (group, replicas) = if topic.id == OFFSETS_TOPIC_ID {
+        let shard = RaftGroup::Shard(index as u16);
+        (shard, replicas(broker.cluster.catalog().placement(shard).unwrap_or(placement)))
+    } else {
+        (RaftGroup::Partition(PartitionId { topic: topic.id, index }), replicas(placement))
+    };
+    let epoch = |term: Term| match group {
+        RaftGroup::Shard(_) => broker.coordinators.offsets_topic_epoch(term),
+        _ => term.0 as i32,
+    };
     let answer = MetadataResponsePartition::default()
         .with_partition_index(index)
         .with_replica_nodes(brokers(&replicas))
@@ -186,10 +196,10 @@ fn partition(
             .with_leader_id(broker.cluster.id().0.into())
             .with_isr_nodes(brokers(&replicas));
     }
-    match broker.cluster.leader(PartitionId { topic: topic.id, index }) {
+    match broker.cluster.transport.leader(group) {
         Some(leader) => answer
             .with_leader_id(leader.node.0.into())
-            .with_leader_epoch(leader.term.0 as i32)
+            .with_leader_epoch(epoch(leader.term))
             .with_isr_nodes(brokers(replicas.iter().filter(|id| leader.in_sync.contains(id)))),
         None => answer
             .with_leader_id(BrokerId(-1))
@@ -204,7 +214,7 @@ pub async fn describe_topic_partitions(
 ) -> DescribeTopicPartitionsResponse {
     let catalog = broker.cluster.catalog();
     let names: BTreeSet<&str> = match request.topics.is_empty() {
-        true => catalog.topics.listed().map(|topic| topic.name.as_str()).collect(),
+        true => catalog.listed_topics().map(|topic| topic.name.as_str()).collect(),
         false => request.topics.iter().map(|topic| topic.name.as_str()).collect(),
     };
     let (from_name, from_index) =

@@ -20,6 +20,7 @@ pub mod init_producer_id;
 pub mod list_config_resources;
 pub mod list_offsets;
 pub mod metadata;
+pub mod offsets_topic;
 pub mod produce;
 pub mod quotas;
 pub mod reassignments;

@@ -6,6 +6,7 @@ use esker_access::Operation::{Alter, AlterConfigs, Create, Delete, Describe, Des
 use esker_access::ResourceType::{Cluster, Topic};
 use esker_access::{CLUSTER, Operation};
 use esker_cluster::TopicRef;
+use esker_coordinator::ReadableTopics;
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::create_partitions_response::CreatePartitionsTopicResult;
 use kafka_protocol::messages::create_topics_response::CreatableTopicResult;
@@ -83,7 +84,7 @@ impl Guarded for DescribeTopicPartitionsRequest {
         // name.
         if self.topics.is_empty() && refused.is_empty() {
             let catalog = check.cluster.catalog();
-            let seen = catalog.topics.listed().filter(|topic| check.shows(Topic, &topic.name));
+            let seen = catalog.listed_topics().filter(|topic| check.shows(Topic, &topic.name));
             self.topics =
                 seen.map(|it| TopicRequest::default().with_name(text(&it.name))).collect();
         }

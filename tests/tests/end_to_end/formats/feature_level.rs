@@ -152,7 +152,8 @@ async fn concurrent_catalog_commands_are_validated_one_at_a_time() {
         let client = client(node).await;
         eventually("the node lists what was created", async || {
             let topics = client.metadata(None).await.unwrap().topics;
-            BTreeSet::from_iter(topics.into_iter().map(|topic| topic.name)) == created
+            BTreeSet::from_iter(topics.into_iter().filter(|it| !it.internal).map(|it| it.name))
+                == created
         })
         .await;
         node.assert_no_crash();

@@ -125,8 +125,10 @@ async fn every_node_has_a_canary_and_the_doctor_names_each_fault() {
             .await
             .unwrap()
             .topics
-            .len(),
-        0
+            .iter()
+            .map(|topic| &topic.name)
+            .collect::<Vec<_>>(),
+        ["__consumer_offsets"]
     );
 
     nodes[2].kill();

@@ -184,7 +184,8 @@ async fn pull(node: &Esker, count: usize) -> Vec<Value> {
 /// Each topic's replicas by partition, and the settings that were given for it.
 async fn describe_topics(client: &Client) -> Value {
     let mut topics = Map::new();
-    for topic in client.metadata(None).await.unwrap().topics {
+    let listed = client.metadata(None).await.unwrap().topics;
+    for topic in listed.iter().filter(|topic| !topic.internal) {
         let settings = client.settings(&topic.name).await.unwrap().into_iter();
         let given = settings.filter(|(_, setting)| setting.overridden);
         let settings = Map::from_iter(given.map(|(name, setting)| (name, json!(setting.value))));
