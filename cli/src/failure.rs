@@ -42,7 +42,8 @@ fn fix(error: &Error) -> Option<&'static str> {
                 "raise the topic's limit with `esker topic alter --set max.message.bytes=N`"
             }
             ResponseError::InvalidTopicException => {
-                "a topic's name is up to 249 letters, digits, dots, dashes and underscores"
+                "a topic's name is up to 249 letters, digits, dots, dashes and underscores, and \
+                 is not that of an internal topic"
             }
             ResponseError::InconsistentGroupProtocol => {
                 "the group's members do not use the range assignor, so choose another group"
