@@ -33,6 +33,8 @@ static DEFINITION: LazyLock<Arc<Topic>> = LazyLock::new(|| {
         target: None,
         abandoned: Vec::new(),
         founders: Vec::new(),
+        third_voter: None,
+        target_third_voter: None,
     };
     Arc::new(Topic {
         id: OFFSETS_TOPIC_ID,
