@@ -37,7 +37,8 @@ pub fn mirror_maker() -> Command {
     java_on(&[installed("mirror_maker").join("*")], SMALL_JVM, class)
 }
 
-fn java_on(class_path: &[PathBuf], jvm_options: &[impl AsRef<str>], class: &str) -> Command {
+/// Runs a main class from any class path, with warnings logged to stderr.
+pub fn java_on(class_path: &[PathBuf], jvm_options: &[impl AsRef<str>], class: &str) -> Command {
     let mut command = Command::new("java");
     command.args(jvm_options.iter().map(AsRef::as_ref));
     command
