@@ -1,5 +1,5 @@
-# shellcheck shell=bash
-# The functions that the install scripts share. They run in the `tests` folder.
+#!/usr/bin/env bash
+# The functions that the install scripts share. A script sources this file from the `tests` folder.
 
 tools=$(dirname "$PWD")/target/tools
 mkdir -p "$tools"

@@ -91,7 +91,7 @@ async fn the_exactly_once_sink_repeats_nothing_after_a_failure() {
 
     input.write_numbers().await;
     input.write([CRASH.to_owned()]).await;
-    eventually("a transaction is open", async || crash_values_written(&cluster).await == 1).await;
+    eventually("a transaction is open", async || crash_values_written(&cluster).await > 0).await;
     cluster.kill(&[1]);
     job.finish_input("");
     input.write_numbers().await;
