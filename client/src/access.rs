@@ -22,7 +22,7 @@ use kafka_protocol::messages::{
 };
 
 use crate::error::only;
-use crate::{Client, Result, check, text};
+use crate::{Client, Error, Result, check, text};
 
 const ANY: i8 = 1;
 const MATCH: i8 = 2;
@@ -90,7 +90,7 @@ impl Client {
             check(answer.error_code, answer.error_message.as_ref())?;
             let all =
                 answer.resources.iter().flat_map(|it| it.acls.iter().map(move |acl| (it, acl)));
-            let bindings = all.filter_map(|(resource, acl)| {
+            let bindings = all.map(|(resource, acl)| {
                 let pattern = Pattern {
                     resource_type: ResourceType::from_repr(resource.resource_type)?,
                     pattern_type: PatternType::from_repr(resource.pattern_type)?,
@@ -103,7 +103,8 @@ impl Client {
                 };
                 Some(Binding { principal: acl.principal.to_string(), pattern, entry })
             });
-            Ok(bindings.collect())
+            let bindings: Option<_> = bindings.collect();
+            bindings.ok_or_else(|| Error::malformed("an ACL has an unknown type or operation"))
         })
         .await
     }

@@ -8,6 +8,7 @@
 
 mod access;
 mod assignment;
+mod batches;
 mod client;
 mod connection;
 mod consumer;

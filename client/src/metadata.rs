@@ -19,6 +19,8 @@ pub struct Metadata {
 #[derive(Clone, Debug)]
 pub struct Topic {
     pub name: String,
+    /// A topic that is made again gets a new id. Brokers before Kafka 2.8 give 0.
+    pub id: u128,
     pub internal: bool,
     /// In order of index.
     pub partitions: Vec<Partition>,
@@ -75,7 +77,7 @@ fn topic(topic: MetadataResponseTopic) -> Result<Topic> {
         return Err(ResponseError::LeaderNotAvailable.into());
     }
     partitions.sort_by_key(|partition| partition.index);
-    Ok(Topic { name, internal: topic.is_internal, partitions })
+    Ok(Topic { name, id: topic.topic_id.as_u128(), internal: topic.is_internal, partitions })
 }
 
 pub(crate) fn address(host: &str, port: i32) -> String {

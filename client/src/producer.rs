@@ -17,6 +17,7 @@ use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
 use tokio::time::sleep_until;
 
+use crate::batches::ACKS_ALL;
 use crate::error::only;
 use crate::{Client, Connection, Error, Record, Reply, Result, Topic, check, text};
 
@@ -24,7 +25,6 @@ const BATCH_BYTES_MAX: usize = 256 << 10;
 /// A broker remembers no more than this many of a producer's batches.
 const BATCHES_IN_FLIGHT_MAX: usize = 5;
 const BATCHES_QUEUED_MAX: usize = 1;
-const ACKS_ALL: i16 = -1;
 
 /// Dropping it abandons whatever has not been flushed. An error is final.
 pub struct Producer {

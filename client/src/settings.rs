@@ -7,7 +7,9 @@ use kafka_protocol::messages::describe_configs_request::DescribeConfigsResource;
 use kafka_protocol::messages::incremental_alter_configs_request::{
     AlterConfigsResource, AlterableConfig,
 };
-use kafka_protocol::messages::{DescribeConfigsRequest, IncrementalAlterConfigsRequest};
+use kafka_protocol::messages::{
+    DescribeConfigsRequest, IncrementalAlterConfigsRequest, ListConfigResourcesRequest,
+};
 
 use crate::error::only;
 use crate::{Client, Connection, Result, check, text};
@@ -17,6 +19,7 @@ const RESOURCE_BROKER: i8 = 4;
 const RESOURCE_GROUP: i8 = 32;
 const SOURCE_TOPIC: i8 = 1;
 const SOURCE_CLUSTER: i8 = 3;
+const SOURCE_BUILT_IN: i8 = 5;
 const SOURCE_GROUP: i8 = 8;
 const OPERATION_SET: i8 = 0;
 const OPERATION_DELETE: i8 = 1;
@@ -29,6 +32,8 @@ pub struct Setting {
     pub value: Option<String>,
     /// Set on the topic, the group or the cluster that was asked about, rather than inherited.
     pub overridden: bool,
+    /// Set nowhere, not even in a broker's file.
+    pub is_built_in: bool,
 }
 
 impl Client {
@@ -38,6 +43,24 @@ impl Client {
 
     pub async fn group_settings(&self, group: &str) -> Result<BTreeMap<String, Setting>> {
         self.describe_settings(RESOURCE_GROUP, group).await
+    }
+
+    /// The groups that have settings, with or without members and offsets. `None` if the cluster
+    /// can't list them, as before Kafka 4.1.
+    pub async fn configured_groups(&self) -> Result<Option<Vec<String>>> {
+        let request =
+            ListConfigResourcesRequest::default().with_resource_types(vec![RESOURCE_GROUP]);
+        self.retry(|| async {
+            let broker = self.any_broker().await?;
+            if !matches!(broker.version::<ListConfigResourcesRequest>(), Ok(1..)) {
+                return Ok(None);
+            }
+            let listed = broker.call(&request).await?;
+            check(listed.error_code, None)?;
+            let groups = listed.config_resources.iter();
+            Ok(Some(groups.map(|group| group.resource_name.to_string()).collect()))
+        })
+        .await
     }
 
     /// Every setting that one of the brokers describes.
@@ -121,10 +144,9 @@ async fn describe(broker: &Connection, kind: i8, name: &str) -> Result<BTreeMap<
     };
     let settings = answer.configs.into_iter().map(|setting| {
         let value = setting.value.map(|value| value.to_string());
-        (
-            setting.name.to_string(),
-            Setting { value, overridden: setting.config_source == own_source },
-        )
+        let overridden = setting.config_source == own_source;
+        let is_built_in = setting.config_source == SOURCE_BUILT_IN;
+        (setting.name.to_string(), Setting { value, overridden, is_built_in })
     });
     Ok(settings.collect())
 }

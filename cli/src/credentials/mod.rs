@@ -4,6 +4,7 @@
 
 mod flags;
 mod jaas;
+mod key_store;
 mod oauth;
 pub mod properties;
 mod secrets;

@@ -11,6 +11,7 @@ use esker_host::network::tls::Pem;
 use java_properties::PropertiesIter;
 
 use super::jaas;
+use super::key_store::StoreFile;
 use super::oauth::Grant;
 use super::secrets::token_file;
 use super::settings::{Settings, mechanism, security_protocol};
@@ -90,17 +91,6 @@ impl Properties {
     }
 
     fn add_tls(&self, settings: &mut Settings) -> Result<()> {
-        for store in ["truststore", "keystore"] {
-            let is_pem = self
-                .get(&[&format!("ssl.{store}.type")])
-                .is_some_and(|it| it.eq_ignore_ascii_case("PEM"));
-            let location = self.get(&[&format!("ssl.{store}.location")]);
-            ensure!(
-                is_pem || location.is_none_or(|it| it.ends_with(".pem") || it.ends_with(".crt")),
-                "ssl.{store}.location is a JKS or PKCS12 store, and Esker reads PEM: export it with \
-                 `keytool -list -rfc` or `openssl pkcs12 -noenc`, and set ssl.{store}.type=PEM"
-            );
-        }
         let pem = |files: [&str; 2], inline: [&str; 2]| {
             let inline = inline.into_iter().find_map(|name| {
                 Some(Pem::Inline { name: name.to_owned(), text: in_lines(self.get(&[name])?) })
@@ -112,6 +102,7 @@ impl Properties {
             ["ssl.truststore.certificates", "ssl.ca.pem"],
         );
         let authorities = match authorities {
+            _ if let Some(store) = self.store("truststore") => Some(store.authorities()?),
             // That is librdkafka's word for the system's.
             Some(Pem::File(path)) if &path == "probe" => None,
             Some(Pem::File(path)) if path.is_dir() => {
@@ -121,6 +112,10 @@ impl Properties {
             }
             other => other,
         };
+        if let Some(store) = self.store("keystore") {
+            let identity = store.identity(self.get(&["ssl.key.password"]))?;
+            return settings.add_tls(true, authorities, identity.map(Some));
+        }
         let certificate = pem(
             ["ssl.keystore.location", "ssl.certificate.location"],
             ["ssl.keystore.certificate.chain", "ssl.certificate.pem"],
@@ -128,6 +123,17 @@ impl Properties {
         let key =
             pem(["ssl.keystore.location", "ssl.key.location"], ["ssl.keystore.key", "ssl.key.pem"]);
         settings.add_tls(true, authorities, [certificate, key])
+    }
+
+    /// The `truststore` or the `keystore`, unless there is none or it is PEM.
+    fn store(&self, kind: &'static str) -> Option<StoreFile<'_>> {
+        let value = |name: &str| self.get(&[&format!("ssl.{kind}.{name}")]);
+        let path = value("location")?;
+        let is_pem = match value("type") {
+            Some(format) if format.eq_ignore_ascii_case("PEM") => true,
+            _ => path.ends_with(".pem") || path.ends_with(".crt"),
+        };
+        (!is_pem).then(|| StoreFile { kind, path, password: value("password") })
     }
 
     fn add_login(&self, settings: &mut Settings) -> Result<()> {

@@ -1,6 +1,7 @@
 //! Logins, ACLs and quotas.
 
 mod clients;
+mod key_stores;
 mod logins;
 mod manual;
 mod permissions;

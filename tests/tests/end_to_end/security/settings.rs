@@ -74,7 +74,7 @@ async fn a_properties_file_works_or_gets_an_error_that_never_prints_its_secrets(
         (java.replace(" \\\n", " \\ \n"), "end each line but its last with a backslash"),
         (java.replace(" \\\n", "\n"), "end each line but its last with a backslash"),
         (java.replace("\"admin\"", "“admin”"), "straight quotes"),
-        (java.replace(&trust, "ssl.truststore.location=a.jks\n"), "JKS or PKCS12"),
+        (java.replace(&trust, "ssl.truststore.location=a.jks\n"), "a.jks: No such file"),
         (java.replace(&trust, ""), "invalid peer certificate"),
         (java.replace("security.protocol", "#"), "security.protocol is missing"),
         (java.replace("\ns", "\nconsumer.s"), "consumer.security.protocol is for another"),
