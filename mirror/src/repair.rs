@@ -74,11 +74,11 @@ impl Copies<'_> {
 }
 
 /// The offset and the summary of the last record of each of `keys`, unless it is a tombstone.
-async fn last_values<'a, T>(
+async fn last_values<T>(
     mut reader: Reader,
-    keys: &'a BTreeSet<Bytes>,
+    keys: &BTreeSet<Bytes>,
     summarize: impl Fn(Record) -> T,
-) -> Result<BTreeMap<&'a Bytes, (i64, T)>> {
+) -> Result<BTreeMap<&Bytes, (i64, T)>> {
     let mut values = BTreeMap::new();
     while let Some((offset, record)) = reader.next().await? {
         let Some(key) = record.key.as_ref().and_then(|key| keys.get(key)) else { continue };

@@ -9,9 +9,7 @@ use crate::clusters::Clusters;
 pub async fn plan(clusters: &Clusters) -> Result<Vec<(Entity, Flow, u64)>> {
     let Clusters { source, target, reporter, .. } = clusters;
     let quotas = match source.quotas().await {
-        Err(error)
-            if is_denied(&error) || matches!(error, esker_client::Error::Unsupported { .. }) =>
-        {
+        Err(error) if is_denied(&error) => {
             reporter.notice(format!("Quotas are not copied, as they can't be read: {error}."));
             return Ok(Vec::new());
         }

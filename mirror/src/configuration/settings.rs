@@ -17,8 +17,10 @@ pub fn list(changes: &Changes) -> String {
     pairs.collect::<Vec<_>>().join(", ")
 }
 
+/// Whether the source refuses a request to this user, or to every user.
 pub fn is_denied(error: &Error) -> bool {
-    matches!(error.code(), Some(ClusterAuthorizationFailed | GroupAuthorizationFailed))
+    matches!(error, Error::Unsupported { .. })
+        || matches!(error.code(), Some(ClusterAuthorizationFailed | GroupAuthorizationFailed))
 }
 
 /// The group or the cluster whose settings are being copied.
