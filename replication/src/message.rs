@@ -117,6 +117,8 @@ pub enum Response {
         leaving: bool,
         /// Its disk has no room for more records.
         full: bool,
+        /// How much room it has. A node of the first release does not say.
+        room_bytes: Option<i64>,
         /// Its saved [progress](crate::Progress) counter.
         #[serde(default)]
         counter: u64,

@@ -55,7 +55,10 @@ fn is_zero<T: Default + PartialEq>(number: &T) -> bool {
 
 impl CoordinatorState {
     pub fn apply(&mut self, change: Change) {
-        let touched = self.offsets_log.as_ref().and_then(|_| Touched::by(&change, &self.staged));
+        let touched = self
+            .offsets_log
+            .as_ref()
+            .and_then(|_| Touched::by(&change, &self.groups, &self.staged));
         self.apply_change(change);
         if let (Some(touched), Some(log)) = (touched, &mut self.offsets_log) {
             touched.write(log, &self.groups);
@@ -271,12 +274,18 @@ impl CoordinatorState {
                 moved.push(name.clone());
             }
         }
+        self.renumber_records();
+        moved.dedup();
+        moved
+    }
+
+    /// For a state that is older than one that was served: moves its records in
+    /// `__consumer_offsets` beyond any offset that a reader has seen.
+    pub fn renumber_records(&mut self) {
         if let Some(log) = &mut self.offsets_log {
             log.leap();
             touched::write_all(log, &self.groups);
         }
-        moved.dedup();
-        moved
     }
 
     pub fn queues(&self) -> &BTreeMap<String, Queue> {

@@ -21,9 +21,10 @@ pub(super) enum Touched {
 }
 
 impl Touched {
-    /// `staged` is the state's from before the change.
+    /// `groups` and `staged` are the state's from before the change.
     pub fn by(
         change: &Change,
+        groups: &BTreeMap<String, StoredGroup>,
         staged: &BTreeMap<String, BTreeMap<i64, Staged>>,
     ) -> Option<Touched> {
         let of = |group: &String, subjects| Touched::Subjects(group.clone(), subjects);
@@ -44,6 +45,8 @@ impl Touched {
             Change::PutGeneration { group, .. }
             | Change::ReplaceStaticMember { group, .. }
             | Change::UseConsumerProtocol { group, .. } => Touched::Metadata(group.clone()),
+            // A queue is deleted by the same change, and has no records.
+            Change::DeleteGroup { group } if !groups.contains_key(group) => return None,
             Change::DeleteGroup { group } => Touched::DeletedGroup(group.clone()),
             Change::DeleteTopics(topics) => Touched::DeletedTopics(topics.clone()),
             Change::Unstage { commits: false, .. }
@@ -105,7 +108,7 @@ fn write_deletion(log: &mut OffsetsLog, name: &str) {
     let subjects = log.subjects_from(name, &Subject::Offset(TopicId::default(), i32::MIN));
     let (offsets, mut metadata): (Vec<_>, Vec<_>) =
         subjects.into_iter().partition(|subject| matches!(subject, Subject::Offset(..)));
-    if metadata.is_empty() && !offsets.is_empty() {
+    if metadata.is_empty() {
         log.put(name, Subject::ClassicGroup);
         metadata.push(Subject::ClassicGroup);
     }

@@ -144,6 +144,16 @@ fn a_deleted_topics_tombstone_precedes_its_successors_offset() {
 }
 
 #[test]
+fn a_group_whose_offsets_went_first_still_gets_a_tombstone() {
+    let (mut shard, mut reader) = (Shard::new(Limits::default()), Reader::default());
+    store(&mut shard, "a", 1);
+    shard.catalog.apply(Command::DeleteTopic(topic_id(1))).unwrap();
+    follow_catalog(&mut shard);
+    shard.ask(2, DeleteGroupsRequest::default().with_groups_names(vec![text("g")]));
+    reader.expect(&shard, &[(OFFSET_OF_A, None), (CLASSIC_GROUP, None)]);
+}
+
+#[test]
 fn a_chosen_retention_time_is_written_in_version_one() {
     let mut shard = Shard::new(Limits::default());
     shard.wait(1);

@@ -52,15 +52,14 @@ impl Transport {
             return Err(io::ErrorKind::ConnectionReset.into());
         }
         let (since, claims) = (Instant::now(), BTreeMap::new());
-        let (leaving, full) = (false, false);
         let mut new = Some(Session {
             id,
             control,
             bulk,
             since,
             asked_at: since,
-            leaving,
-            full,
+            leaving: false,
+            room_bytes: i64::MAX,
             clock: None,
             claims,
         });
@@ -86,7 +85,7 @@ impl Transport {
         asked_at: Instant,
         pong: Response,
     ) -> io::Result<()> {
-        let Response::Pong { counter, claims, leaving, full, wall_ms } = pong else {
+        let Response::Pong { counter, claims, leaving, full, room_bytes, wall_ms } = pong else {
             return Err(io::ErrorKind::InvalidData.into());
         };
         self.record_peer_counter(from, counter);
@@ -100,7 +99,7 @@ impl Transport {
         let is_news = is_new || session.leaving != leaving;
         session.asked_at = asked_at;
         session.leaving = leaving;
-        session.full = full;
+        session.room_bytes = room_bytes.unwrap_or(if full { 0 } else { i64::MAX });
         session.clock = wall_ms.map(|ms| (ms, Instant::now()));
         for (group, claim) in &claims {
             match claim {
@@ -156,11 +155,13 @@ impl Transport {
         if !groups.is_empty() {
             unsent.more.notify_one();
         }
+        let room_bytes = self.room_bytes.load(Ordering::Relaxed);
         Response::Pong {
             claims,
             counter,
             leaving: self.leaving.load(Ordering::SeqCst),
-            full: self.full.load(Ordering::Relaxed),
+            full: room_bytes <= 0,
+            room_bytes: Some(room_bytes),
             wall_ms: self.heartbeats.clock.get().map(|clock| clock.now_ms()),
         }
     }

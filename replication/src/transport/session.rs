@@ -28,7 +28,7 @@ pub struct Session {
     /// When the last ping that was answered went out.
     pub asked_at: Instant,
     pub leaving: bool,
-    pub full: bool,
+    pub room_bytes: i64,
     /// What the peer's clock showed in its last pong, and when that pong arrived.
     pub clock: Option<(i64, Instant)>,
     pub claims: BTreeMap<RaftGroup, Claim>,

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::io;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
@@ -50,7 +50,7 @@ pub struct Transport {
     cluster: OnceLock<ClusterId>,
     pub(super) service: OnceLock<Weak<dyn Service>>,
     pub(super) leaving: AtomicBool,
-    pub(super) full: AtomicBool,
+    pub(super) room_bytes: AtomicI64,
     catalog_is_held: AtomicBool,
     pub(super) progress: Mutex<ProgressTracker>,
     pub(crate) elections: AtomicU64,
@@ -85,7 +85,7 @@ impl Transport {
             cluster: OnceLock::new(),
             service: OnceLock::new(),
             leaving: AtomicBool::new(false),
-            full: AtomicBool::new(false),
+            room_bytes: AtomicI64::new(i64::MAX),
             catalog_is_held: AtomicBool::new(false),
             progress: Mutex::default(),
             elections: 0.into(),
@@ -128,9 +128,9 @@ impl Transport {
         self.changes.send_replace(());
     }
 
-    /// Tells the peers whether this node's disk is full. Returns what they were told before.
-    pub fn set_full(&self, full: bool) -> bool {
-        self.full.swap(full, Ordering::Relaxed)
+    /// Tells the peers how much room this node's disk has. Returns what they were told before.
+    pub fn set_room(&self, room_bytes: i64) -> i64 {
+        self.room_bytes.swap(room_bytes, Ordering::Relaxed)
     }
 
     /// While the catalog is held, this node's replica of it takes no proposals, even if it leads.
@@ -147,11 +147,12 @@ impl Transport {
         self.elections.load(Ordering::Relaxed)
     }
 
-    /// The live peers whose disks are full.
-    pub fn full_peers(&self) -> Vec<NodeId> {
+    /// The live peers whose disks have less room than `limit_bytes`, and the room of each.
+    pub fn peers_with_room_below(&self, limit_bytes: i64) -> Vec<(NodeId, i64)> {
         let peers = self.peers.read();
-        let full = peers.iter().filter(|(_, peer)| peer.session.as_ref().is_some_and(|it| it.full));
-        full.map(|(node, _)| *node).collect()
+        let rooms =
+            peers.iter().filter_map(|(id, peer)| Some((*id, peer.session.as_ref()?.room_bytes)));
+        rooms.filter(|(_, room_bytes)| *room_bytes < limit_bytes).collect()
     }
 
     pub fn leader(&self, group: RaftGroup) -> Option<Leader> {

@@ -103,7 +103,7 @@ impl OffsetsLeader {
         }
         let (end, records) = self.view(|partition| {
             let records = partition.records_from(offset);
-            (partition.end(), take_fitting(records, limit_bytes.min(READ_BYTES_MAX), at_least_one))
+            (partition.end(), take_fitting(records, limit_bytes, at_least_one))
         });
         if offset < Offset(0) || offset > end {
             return Err(ResponseError::OffsetOutOfRange);
@@ -162,7 +162,9 @@ fn take_fitting(
         }
         let value_bytes = record.value.as_ref().map_or(0, Vec::len);
         size_bytes += RECORD_OVERHEAD_BYTES_MAX + record.key.len() + value_bytes;
-        if size_bytes > limit_bytes && !(at_least_one && taken.is_empty()) {
+        let room_bytes =
+            if taken.is_empty() { limit_bytes } else { limit_bytes.min(READ_BYTES_MAX) };
+        if size_bytes > room_bytes && !(at_least_one && taken.is_empty()) {
             break;
         }
         taken.push(record);
@@ -183,4 +185,24 @@ fn encode_batches(records: &[Record]) -> Bytes {
         batches.extend_from_slice(&batch[front.len()..]);
     }
     batches.into()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_first_record_need_only_fit_the_clients_limit() {
+        let count = |limit_bytes| {
+            let records = (0..2).map(|offset| Record {
+                offset: Offset(offset),
+                timestamp_ms: 0,
+                leader_epoch: 0,
+                key: Vec::new(),
+                value: Some(vec![0; READ_BYTES_MAX]),
+            });
+            take_fitting(records, limit_bytes, false).len()
+        };
+        assert_eq!([READ_BYTES_MAX, 4 * READ_BYTES_MAX].map(count), [0, 1]);
+    }
 }

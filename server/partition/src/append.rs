@@ -316,18 +316,24 @@ impl Partition {
                 cluster.id()
             ));
         }
-        if let Some(peer) = self.full_peer(catalog) {
+        if let Some((peer, _)) = self.fullest_peer(catalog, 1) {
             return full(peer);
         }
         if space.take(size_bytes) { Ok(()) } else { full(cluster.id()) }
     }
 
-    /// Another node that holds the partition, and whose disk is full.
-    pub(crate) fn full_peer(&self, catalog: &Catalog) -> Option<NodeId> {
-        let holds = |peer: &NodeId| {
-            catalog.placement(RaftGroup::Partition(self.id)).is_some_and(|it| it.is_held_by(*peer))
+    /// Of the other live nodes that hold the partition, the one with the least room on its disk,
+    /// and that room, if it is under `below_bytes`.
+    pub(crate) fn fullest_peer(
+        &self,
+        catalog: &Catalog,
+        below_bytes: i64,
+    ) -> Option<(NodeId, i64)> {
+        let holds = |peer: NodeId| {
+            catalog.placement(RaftGroup::Partition(self.id)).is_some_and(|it| it.is_held_by(peer))
         };
-        self.resources.cluster.transport.full_peers().into_iter().find(holds)
+        let peers = self.resources.cluster.transport.peers_with_room_below(below_bytes).into_iter();
+        peers.filter(|(peer, _)| holds(*peer)).min_by_key(|(_, room_bytes)| *room_bytes)
     }
 }
 

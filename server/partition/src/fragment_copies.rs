@@ -95,7 +95,7 @@ impl Partition {
         else {
             return;
         };
-        let now_ms = resources.cluster.host.clock.now_ms();
+        let now_ms = resources.cluster.host.clock.expiry_ms();
         if !retained(&[entry], &self.settings(), now_ms).is_empty()
             && resources.space.take_spare(entry.size_bytes)
         {
@@ -141,7 +141,7 @@ impl Partition {
 
     fn plan_copies(&self, copies: &LocalCopies) -> Work {
         let (resources, root) = (&self.resources, self.state.bounds().root);
-        let now_ms = resources.cluster.host.clock.now_ms();
+        let now_ms = resources.cluster.host.clock.expiry_ms();
         let mut wanted = retained(root.entries(), &self.settings(), now_ms);
         let has_copy = |entry: &Entry| copies.has(self.id, entry);
         match resources.space.pressure() {

@@ -36,7 +36,7 @@ impl Space {
         let room_bytes = allowed_bytes.min(signed(disk.free_bytes) - signed(reserve_bytes));
         self.used_bytes.store(used_bytes, Relaxed);
         self.room_bytes.store(room_bytes, Relaxed);
-        if !cluster.transport.set_full(room_bytes <= 0) && room_bytes <= 0 {
+        if cluster.transport.set_room(room_bytes) > 0 && room_bytes <= 0 {
             tracing::warn!(
                 used_bytes,
                 free_bytes = disk.free_bytes,

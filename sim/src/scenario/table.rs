@@ -2,6 +2,7 @@
 
 use super::Scenario;
 use crate::clients::retry;
+use crate::faults::Fault;
 use crate::rare::Rare;
 use crate::rng;
 use crate::trace::{note, reach};
@@ -14,7 +15,9 @@ impl Scenario {
         self.scan_table("the table has been read");
         let plan = &self.world.plan;
         let stays_local = plan.table().is_some_and(|it| it.local_retention_ms >= LONG_MS);
-        if plan.has_store && stays_local && plan.disk_limit_bytes.is_none() {
+        // By a clock that is years off, the records are older than their local retention.
+        let has_true_time = !plan.faults.contains(&Fault::WrongClock);
+        if plan.has_store && stays_local && has_true_time && plan.disk_limit_bytes.is_none() {
             self.examine_table_without_store();
         }
     }

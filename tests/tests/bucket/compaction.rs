@@ -244,6 +244,28 @@ async fn without_a_store_the_log_is_compacted_and_its_disk_space_is_freed() {
 }
 
 #[tokio::test]
+async fn one_pass_compacts_a_log_with_more_keys_than_the_offset_map_holds() {
+    const BATCH_RECORDS: u32 = 7000;
+    let mut node = Esker::new().flag("--object-store", "none").start().await;
+    let log = Log::create(&connect(&node).await, TOPIC, &[FOREVER, ("fragment.ms", "100")]).await;
+    // The last batch replaces the first.
+    for number in (0..130).chain([0]) {
+        let mut builder = Builder::new();
+        for key in number * BATCH_RECORDS..(number + 1) * BATCH_RECORDS {
+            builder.push(LONG_AGO_MS, Some(&key.to_be_bytes()), Some(b""), &[]);
+        }
+        log.produce(builder.finish()).await.unwrap();
+    }
+    log.set("cleanup.policy", "compact").await;
+    eventually("the first batch is compacted away", async || {
+        Header::parse(&log.fetch(0).await.unwrap()).unwrap().base_offset.0
+            == i64::from(BATCH_RECORDS)
+    })
+    .await;
+    node.assert_quiet();
+}
+
+#[tokio::test]
 async fn a_tombstone_stays_while_the_bucket_has_the_value_that_it_deletes() {
     let store = Store::start().await;
     let mut node = store.node().start().await;

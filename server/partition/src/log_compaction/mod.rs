@@ -5,6 +5,7 @@
 //! so that what the pass replaces can be evicted whole.
 
 mod batches;
+mod blocks;
 mod pass;
 mod plan;
 
@@ -25,6 +26,8 @@ use plan::{Planner, rules_of};
 
 /// A failed pass may leave blocks that nothing uses until the next pass ends, so it is not hurried.
 const RETRY: Duration = Duration::from_secs(60);
+/// The wait is also this many times as long as the failed pass took, since each reads the whole log.
+const RETRY_FACTOR: u32 = 10;
 
 impl Partition {
     /// Rolls the log and starts a pass, if this replica leads and either is due.
@@ -46,19 +49,33 @@ impl Partition {
         let Ok(permit) = resources.log_compactions.clone().try_acquire_owned() else { return };
         let this = self.clone();
         let pass = self.closed.clone().run_until_cancelled_owned(async move {
-            let _held = (lock, permit);
+            let (_held, began) = ((lock, permit), Instant::now());
             if let Err(PassError::Failed(error)) = this.roll_and_compact(term).await {
                 tracing::warn!(log = %this.id, "a compaction pass has failed: {error}");
-                this.compaction_schedule.lock().retry_at = Some(Instant::now() + RETRY);
+                let wait = RETRY.max(began.elapsed() * RETRY_FACTOR);
+                this.compaction_schedule.lock().retry_at = Some(Instant::now() + wait);
             }
         });
         resources.cluster.tasks.spawn_in_background(pass.map(drop));
     }
 
+    /// Rolls every replica's log, unless a roll is its last entry already. This also settles any
+    /// command that an upload or an earlier pass has left in doubt.
+    async fn roll_for_compaction(&self, term: Term) -> Result<(), PassError> {
+        let replica = self.replica().ok_or(PassError::Interrupted)?;
+        let end_index = replica.log().end().index;
+        if self.compaction_schedule.lock().last_roll != Some((term, end_index)) {
+            replica.propose_roll(term).await?;
+            let is_alone = replica.log().end().index == end_index + 1;
+            let schedule = &mut *self.compaction_schedule.lock();
+            schedule.last_roll = is_alone.then_some((term, end_index + 1));
+            schedule.active_since = None;
+        }
+        Ok(())
+    }
+
     async fn roll_and_compact(self: &Arc<Self>, term: Term) -> Result<(), PassError> {
-        // This also settles any command that an upload or an earlier pass has left in doubt.
-        self.replica().ok_or(PassError::Interrupted)?.propose_roll(term).await?;
-        self.compaction_schedule.lock().active_since = None;
+        self.roll_for_compaction(term).await?;
         let Some(plan) = Planner::of(self).and_then(|it| it.plan()) else { return Ok(()) };
         let compacted = pass::run(self, term, &plan).await?;
         rules_of(&self.settings()).ok_or(PassError::Interrupted)?;

@@ -6,7 +6,7 @@ use std::time::Duration;
 use esker_manifest::Span;
 use esker_metadata::settings::TopicSettings;
 use esker_tiering::{Compacted, Compaction};
-use esker_types::Offset;
+use esker_types::{Offset, Term};
 use tokio::time::Instant;
 
 use crate::bounds::Bounds;
@@ -23,6 +23,8 @@ pub struct Schedule {
     /// When it first saw records in the active segment.
     pub(super) active_since: Option<Instant>,
     pub(super) retry_at: Option<Instant>,
+    /// The term of the last roll, and the index after it.
+    pub(super) last_roll: Option<(Term, u64)>,
 }
 
 pub struct PassPlan {
@@ -50,6 +52,8 @@ pub struct Planner {
     sealed: Vec<Span>,
     /// The active segment, if its records have waited as long as they would for an upload.
     active: Option<Span>,
+    /// The last pass's blocks lie in the log after the records below this offset.
+    blocks_at: Offset,
     /// The bucket has records, so the values that a tombstone deletes may be there.
     waits_for_bucket: bool,
     /// The bucket's last records have gone since the last pass.
@@ -62,6 +66,10 @@ impl Planner {
         let (settings, clock) = (partition.settings(), &partition.resources.cluster.host.clock);
         let (mut rules, now_ms) = (rules_of(&settings)?, clock.expiry_ms());
         let (bounds, mut sealed, active) = spans_of(partition)?;
+        let blocks_at = bounds.blocks().last().and_then(|block| {
+            partition.replica()?.log().position_at(block.index).ok().map(|it| it.offset)
+        });
+        let blocks_at = blocks_at.unwrap_or_default();
         sealed.iter_mut().for_each(|span| stamp_if_unstamped(partition, span, &rules, now_ms));
 
         let waits_for_bucket = bounds.root.end_offset() > bounds.log_start;
@@ -86,6 +94,7 @@ impl Planner {
             waited.as_millis() >= wait_ms.into() || active.size_bytes >= settings.fragment_bytes
         });
         Some(Planner {
+            blocks_at,
             bounds,
             rules,
             progress,
@@ -106,12 +115,22 @@ impl Planner {
         due.is_ok_and(|(end, _)| end > active.base_offset)
     }
 
+    /// Whether `max.compaction.lag.ms` alone makes a pass due.
+    fn is_overdue(&self) -> bool {
+        let rules = Compaction { dirty_ppm_min: u32::MAX, tombstone_ms: i64::MAX, ..self.rules };
+        self.progress.due(&self.sealed, self.bounds.last_stable, &rules, self.now_ms).is_ok()
+    }
+
     pub fn plan(&self) -> Option<PassPlan> {
         let Planner { bounds, progress, .. } = self;
         let due = progress.due(&self.sealed, bounds.last_stable, &self.rules, self.now_ms).ok();
         // That the tombstones' time has begun must be committed, which takes a pass.
         let unchanged = self.has_stopped_waiting.then(|| (progress.end(), progress.horizon()));
         let (end, horizon) = due.or(unchanged).filter(|(end, _)| *end > bounds.backlog_start())?;
+        // A pass that ends before the last one's blocks can't free them, and adds another copy.
+        if end < self.blocks_at && !self.is_overdue() {
+            return None;
+        }
         Some(PassPlan {
             offsets: bounds.backlog_start()..end,
             horizon,
@@ -158,4 +177,46 @@ fn stamp_if_unstamped(partition: &Partition, span: &mut Span, rules: &Compaction
 fn time_since(since: &mut Option<Instant>, holds: bool) -> Duration {
     *since = holds.then(|| since.unwrap_or_else(Instant::now));
     since.map_or(Duration::ZERO, |since| since.elapsed())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Two segments of ten records, stamped 0 and 100, and then the last pass's blocks.
+    fn planned_end(now_ms: i64, lag_ms_max: i64) -> Option<i64> {
+        let sealed = [0, 1].map(|number| Span {
+            base_offset: Offset(10 * number),
+            next_offset: Offset(10 * number + 10),
+            size_bytes: 100,
+            largest_timestamp_ms: 100 * number,
+        });
+        let planner = Planner {
+            bounds: Bounds {
+                log_start: Offset(0),
+                compacted_end: Offset(0),
+                last_stable: Offset(20),
+                high_watermark: Offset(20),
+                root: Default::default(),
+                compacted_log: None,
+                applied_bytes: 0,
+            },
+            rules: Compaction { dirty_ppm_min: 0, lag_ms_min: 100, lag_ms_max, tombstone_ms: 0 },
+            progress: Compacted::default(),
+            sealed: sealed.into(),
+            active: None,
+            blocks_at: Offset(20),
+            waits_for_bucket: false,
+            has_stopped_waiting: false,
+            now_ms,
+        };
+        planner.plan().map(|plan| plan.offsets.end.0)
+    }
+
+    #[test]
+    fn a_pass_that_would_not_free_the_last_ones_blocks_runs_only_if_overdue() {
+        assert_eq!(planned_end(150, i64::MAX), None);
+        assert_eq!(planned_end(150, 120), Some(10));
+        assert_eq!(planned_end(200, i64::MAX), Some(20));
+    }
 }

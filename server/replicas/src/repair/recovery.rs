@@ -101,8 +101,10 @@ async fn read_published(
                 Some(bucket) => read_document::<CoordinatorState>(bucket, group).await?,
                 None => None,
             };
-            let state =
-                read.map(|(coordinator, (_, version))| ShardSnapshot { version, coordinator });
+            let state = read.map(|(mut coordinator, (_, version))| {
+                coordinator.renumber_records();
+                ShardSnapshot { version, coordinator }
+            });
             Ok((Term(0), Offset(0), pack(&state.unwrap_or_default()).into()))
         }
     }

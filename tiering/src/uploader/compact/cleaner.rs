@@ -67,6 +67,32 @@ impl Cleaner {
         Ok(true)
     }
 
+    /// After the offset map has filled up: notes which of its keys a later batch replaces, with the
+    /// records below `until`.
+    pub fn index_later(
+        &mut self,
+        (header, batch): (Header, &[u8]),
+        until: Offset,
+        aborts: &AbortedTransactions,
+    ) -> Result<(), InvalidBatch> {
+        if header.is_control() || aborts.of(&header).is_some() {
+            return Ok(());
+        }
+        for record in Records::open(batch, INFLATED_BYTES_MAX)?.iter() {
+            let record = record?;
+            if let Some(key) = record.key.filter(|_| (self.end..until).contains(&record.offset)) {
+                self.keys.update(key, record.offset);
+            }
+        }
+        Ok(())
+    }
+
+    /// Empties the offset map, so that the same pass can index other keys, up to `end`.
+    pub fn restart(&mut self, end: Offset) {
+        self.keys.clear();
+        self.end = end;
+    }
+
     pub fn clean(
         &self,
         (header, batch): (Header, &[u8]),

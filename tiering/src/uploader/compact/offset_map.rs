@@ -28,6 +28,15 @@ impl OffsetMap {
         has_room
     }
 
+    /// Records the key's latest offset, if the map has the key.
+    pub fn update(&mut self, key: &[u8], offset: Offset) {
+        self.last.entry(self.digest(key)).and_modify(|last| *last = offset);
+    }
+
+    pub fn clear(&mut self) {
+        self.last.clear();
+    }
+
     pub fn is_superseded(&self, key: &[u8], offset: Offset) -> bool {
         self.last.get(&self.digest(key)).is_some_and(|last| *last > offset)
     }
