@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use esker_api_types::operator::ClusterStatus;
+use esker_api_types::operator::{ClusterStatus, Operation};
 use esker_client::{Client, NewTopic, check, text};
 use esker_segment::batch::Compression;
 use esker_tests::{Esker, Process, tools};
@@ -218,7 +218,7 @@ async fn a_throttled_replica_does_not_keep_uploaded_records_on_the_leaders_disk(
     let mut log = Log { client, topic: "events".to_owned(), entries: Vec::new() };
     log.fill(&mut Rng::with_seed(1), LONG_AGO_MS, 16).await;
     set_rate(&cluster, old, LEADER_RATE, "0").await;
-    cluster.run(&["cluster", "drain", &old.to_string()]).await;
+    log.client.start_moves(&Operation::Drain { node: old }).await.unwrap();
     assert_still_moving(&cluster).await;
 
     log.set("local.retention.ms", "1").await;
