@@ -99,7 +99,8 @@ fn with_advice(error: anyhow::Error) -> anyhow::Error {
         }
         Some(Conflict::SourceHasMore | Conflict::MorePartitions) => "leave it out with --topic",
         Some(Conflict::OtherWrites { .. }) => {
-            "leave it out with --topic, or delete it in Kafka to have all of it copied from Esker"
+            "leave it out with --topic, or save the records that only Kafka has and then delete it \
+             in Kafka"
         }
         Some(Conflict::Acls(_)) => "put that right, or give --skip acls and set the ACLs yourself",
     };

@@ -13,7 +13,8 @@ pub(crate) const ACKS_ALL: i16 = -1;
 const WAIT_MS_MAX: i32 = 10_000;
 
 impl Client {
-    /// Returns the batch's base offset. A retry can store a batch twice, unless it has a producer.
+    /// Returns the batch's base offset. A retry can store a batch twice, unless the broker still
+    /// remembers its producer. Kafka may forget a producer whose last timestamp is a day old.
     pub async fn append(&self, topic: &str, partition: i32, batch: Bytes) -> Result<i64> {
         self.retry(|| async {
             let leader = self.leader(topic, partition).await?;

@@ -22,11 +22,14 @@ pub fn check(name: &str) -> Result<(), CatalogError> {
 
 /// Where the nodes' canaries write.
 pub const CANARY: &str = "__esker_canary";
+/// Where `esker mirror` notes what its way back needs.
+pub const MIRROR_JOURNAL: &str = "__esker_mirror";
 
-/// Esker does not use Kafka's internal topics. They are never created automatically. If a user
-/// creates one, patterns skip it, as they do in Kafka.
+/// Esker's own topics, and Kafka's internal ones, which Esker does not use. No client's request for
+/// metadata creates one, and patterns skip them, as they do in Kafka.
 pub fn is_internal(name: &str) -> bool {
-    [CANARY, "__consumer_offsets", "__transaction_state", "__share_group_state"].contains(&name)
+    [CANARY, MIRROR_JOURNAL, "__consumer_offsets", "__transaction_state", "__share_group_state"]
+        .contains(&name)
 }
 
 /// Two names collide when this is equal for both: metric systems write '.' as '_'.

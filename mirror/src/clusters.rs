@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use esker_client::{Client, Consumer, Error, Metadata, Offsets};
+use esker_metadata::topic_name::is_internal;
 use tokio::time::{Instant, sleep_until};
 
 use crate::conflict::Conflict;
@@ -57,8 +58,17 @@ impl Clusters {
         let target = self.target.metadata(None).await?;
         ensure!(source.brokers != target.brokers, Conflict::SameCluster);
         for name in &self.options.topics {
+            ensure!(!is_internal(name), "topic {name} is internal, and can't be mirrored");
             let exists = source.topics.iter().any(|topic| topic.name == *name);
             ensure!(exists, "the source has no topic {name:?}");
+        }
+        if self.options.topics.is_empty() {
+            let names = source.topics.iter().map(|topic| &topic.name);
+            for name in names.filter(|name| !self.options.chooses(name) && !is_internal(name)) {
+                self.reporter.notice(format!(
+                    "Topic {name} starts with __, so it is copied only if it is chosen by name."
+                ));
+            }
         }
         Ok((source, target))
     }
@@ -110,16 +120,15 @@ impl Clusters {
     }
 
     pub fn report_expired(&self, topic: &Topic, partition: i32, from: i64, until: i64) {
-        if from > 0 {
-            self.reporter.notice(format!(
-                "Offsets {from} to {until} of {}-{partition} left the source uncopied.",
-                topic.name
-            ));
-        }
+        self.reporter.notice(format!(
+            "Offsets {from} to {until} of {}-{partition} left the source uncopied.",
+            topic.name
+        ));
     }
 }
 
 pub fn check_no_lag(lag: i64) -> Result<()> {
+    ensure!(lag >= 0, "the source has become shorter than its copy");
     ensure!(
         lag == 0,
         "the source has {lag} more offset{}: stop its producers, let their transactions end, and \

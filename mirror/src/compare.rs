@@ -46,6 +46,12 @@ impl Copies<'_> {
     pub async fn compare(&self) -> Result<Comparison> {
         let Clusters { source, target, .. } = self.clusters;
         let (source, target) = tokio::try_join!(self.log_of(source), self.log_of(target))?;
+        if self.direction == Direction::Forward && target.start > source.start {
+            self.clusters.reporter.notice(format!(
+                "Partition {}-{}: the copy starts at offset {}, but the source at {}.",
+                self.topic.name, self.partition, target.start, source.start
+            ));
+        }
         let logs = Ranges { source, target };
         let (equal_records, unmatched) = self.match_records(self.to_compare(&logs)).await?;
         Ok(Comparison { equal_records, repairs: self.find_repairs(&unmatched, logs).await? })

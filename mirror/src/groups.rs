@@ -12,12 +12,23 @@ use crate::topic::Topic;
 /// Gives the target's offset for an offset in a partition of the source.
 pub type Translate<'a> = &'a dyn Fn(&Topic, i32, i64) -> i64;
 
+/// Which of a group's positions are committed in the target.
+#[derive(Clone, Copy)]
+pub enum Commit {
+    Changed,
+    /// Those that are further on than the target's, where consumers may still be running.
+    Advanced,
+    /// An old commit could expire right after a cut-over, so an unchanged position is renewed too.
+    All,
+}
+
 impl Clusters {
     /// Returns the groups that have positions in `topics`.
     pub async fn copy_groups(
         &self,
         topics: &[Topic],
         translate: Translate<'_>,
+        commit: Commit,
     ) -> Result<Vec<String>> {
         let (topics, mut copied) = (by_name(topics), Vec::new());
         for group in self.source.groups().await?.into_keys() {
@@ -26,7 +37,13 @@ impl Clusters {
                 continue;
             }
             let present = self.target.positions(&group).await?;
-            wanted.retain(|place, position| present.get(place) != Some(position));
+            wanted.retain(|place, position| match commit {
+                Commit::Changed => present.get(place) != Some(position),
+                Commit::Advanced => {
+                    present.get(place).is_none_or(|(offset, _)| *offset < position.0)
+                }
+                Commit::All => true,
+            });
             match self.target.commit_positions(&group, &wanted).await {
                 Err(error) if error.code() == Some(ResponseError::UnknownMemberId) => {
                     let sentence = "has members in the target, so it is not copied";

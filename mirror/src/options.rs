@@ -23,12 +23,8 @@ pub enum Part {
 impl Options {
     pub(crate) fn chooses(&self, topic: &str) -> bool {
         match self.topics.as_slice() {
-            [] => !is_internal(topic),
+            [] => !topic.starts_with("__"),
             chosen => chosen.iter().any(|name| name == topic),
         }
     }
-}
-
-pub fn is_internal(topic: &str) -> bool {
-    topic.starts_with("__")
 }

@@ -60,6 +60,11 @@ pub fn value_of<'a>(settings: &'a Settings, name: &str) -> Option<&'a str> {
     settings.get(name)?.value.as_deref()
 }
 
+/// Whether the topic has this value as its own, so that no change of a default can alter it.
+pub fn has_override(settings: &Settings, name: &str, value: &str) -> bool {
+    settings.get(name).is_some_and(|it| it.overridden && it.value.as_deref() == Some(value))
+}
+
 pub fn is_compacted(settings: &Settings) -> bool {
     value_of(settings, "cleanup.policy").is_some_and(|policy| policy.contains("compact"))
 }

@@ -10,6 +10,7 @@ use crate::batches;
 use crate::clusters::check_no_lag;
 use crate::compare::{Comparison, Copies, Direction};
 use crate::event::Summary;
+use crate::groups::Commit;
 use crate::journal::{Entry, Fact};
 use crate::offset_map::Anchor;
 use crate::topic::{Topic, each};
@@ -19,13 +20,17 @@ impl Back {
         let check_caught_up = async |topic: &Topic| check_no_lag(self.lag(topic).await?);
         let translation = self.translation();
         each(topics, &check_caught_up).await?;
-        let groups = self.clusters.copy_groups(topics, &translation).await?;
+        let groups = self.clusters.copy_groups(topics, &translation, Commit::All).await?;
         self.clusters.check_groups(&groups, topics, &translation).await?;
         let compared = each(topics, &async |topic| self.compare_and_repair(topic).await).await;
         // A record that either side has taken meanwhile would also show as a difference.
         each(topics, &check_caught_up).await?;
         let compared_records = compared?.into_iter().sum();
         self.clusters.check_groups(&groups, topics, &translation).await?;
+        // A group may have made its first commit during the comparison.
+        let groups = self.clusters.copy_groups(topics, &translation, Commit::All).await?;
+        self.clusters.check_groups(&groups, topics, &translation).await?;
+        each(topics, &async |topic| self.copy_record_age_max(topic).await).await?;
         each(topics, &async |topic| self.record_return(topic).await).await?;
         Ok(Summary { topics: topics.len(), groups: groups.len(), compared_records })
     }
@@ -57,9 +62,15 @@ impl Back {
         check_no_lag(self.lag(topic).await?)?;
         let target = self.journal.history(topic.ids, partition).map.end;
         let anchors = vec![Anchor { target, source: esker_end, is_repair: true }];
-        let batch = Batch { records, anchors, compression: Compression::None };
+        // A large record may fit only when it is compressed, and every Kafka takes gzip.
+        let fits = batches::build(records).finish().len() <= topic.batch_bytes_max;
+        let compression = if fits { Compression::None } else { Compression::Gzip };
+        let batch = Batch { records, anchors, compression };
         let is_stored = self.produce(topic, partition, batch).await?;
-        ensure!(is_stored, "another mirror writes to it: stop that one, and cut over again");
+        ensure!(
+            is_stored,
+            "Kafka did not confirm a repair: stop any other mirror, and cut over again"
+        );
         Ok(())
     }
 

@@ -7,8 +7,8 @@
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
 
-use anyhow::{Result, ensure};
-use esker_client::{Error, OffsetQuery, Offsets};
+use anyhow::{Result, bail, ensure};
+use esker_client::{Error, OffsetQuery, Offsets, Retries};
 use futures::future::try_join_all;
 
 use crate::clusters::Clusters;
@@ -26,6 +26,8 @@ pub struct Back {
     positions: RefCell<BTreeMap<(TopicIds, i32), i64>>,
     /// The topics whose settings this run has copied.
     pub configured: RefCell<BTreeSet<TopicIds>>,
+    /// The failed attempts to produce, by topic, partition and offset in Kafka.
+    pub retries: RefCell<BTreeMap<(TopicIds, i32, i64), Retries>>,
 }
 
 /// The producer id and the sequence number for `offset`, in a partition that ended at `origin` in
@@ -36,7 +38,13 @@ pub fn producer_at(origin: i64, offset: i64) -> (i64, i32) {
 
 impl Back {
     pub fn new(clusters: Clusters, journal: Journal) -> Back {
-        Back { clusters, journal, positions: RefCell::default(), configured: RefCell::default() }
+        Back {
+            clusters,
+            journal,
+            positions: RefCell::default(),
+            configured: RefCell::default(),
+            retries: RefCell::default(),
+        }
     }
 
     /// The next offset to read from each of Esker's partitions. Fails if Kafka has other writes.
@@ -86,7 +94,7 @@ impl Back {
     }
 
     async fn check_no_other_writes(&self, topic: &Topic, partition: i32, end: i64) -> Result<()> {
-        let origin = self.journal.history(topic.ids, partition).map.origin.target;
+        let origin = self.journal.history(topic.ids, partition).kafka_end();
         let planned_end = self.journal.history(topic.ids, partition).planned_end;
         ensure!(
             end >= origin,
@@ -105,12 +113,13 @@ impl Back {
             (last.producer_id, last.base_sequence) == producer_at(origin, last.base_offset.0)
         });
         ensure!(is_own, Conflict::OtherWrites { partition });
-        ensure!(
-            end <= planned_end || last.is_none(),
-            "partition {partition} in Kafka has records that this run can't account for: stop any \
-             other mirror, and run this one again"
-        );
-        ensure!(end <= planned_end, Conflict::OtherWrites { partition });
-        Ok(())
+        match last {
+            _ if end <= planned_end => Ok(()),
+            None => bail!(Conflict::OtherWrites { partition }),
+            Some(_) => bail!(
+                "partition {partition} in Kafka has records that this run can't account for: stop \
+                 any other mirror, and run this one again"
+            ),
+        }
     }
 }

@@ -1,15 +1,20 @@
 //! Produces Esker's committed records to Kafka, each once.
 
+use std::time::Duration;
+
 use anyhow::{Result, bail, ensure};
 use esker_client::{Error, Fetched, OffsetQuery, Offsets, Record};
 use esker_segment::batch::Compression;
 use futures::future::try_join_all;
-use kafka_protocol::ResponseError::{DuplicateSequenceNumber, OutOfOrderSequenceNumber};
-use tokio::time::Instant;
+use kafka_protocol::ResponseError::{
+    DuplicateSequenceNumber, InvalidTimestamp, OutOfOrderSequenceNumber,
+};
+use tokio::time::{Instant, sleep};
 
 use super::mirror::{Back, producer_at};
+use super::topics::RECORD_AGE_MAX;
 use crate::batches;
-use crate::clusters::TURN_MAX;
+use crate::clusters::{TURN_INTERVAL, TURN_MAX};
 use crate::conflict::Conflict;
 use crate::journal::{Entry, Fact};
 use crate::offset_map::Anchor;
@@ -54,10 +59,13 @@ impl Back {
         Ok(is_caught_up)
     }
 
-    /// Returns false if another run's batch took these offsets first.
+    /// Returns false if another run's batch took these offsets first, or Kafka did not confirm it.
+    ///
+    /// Makes one attempt. Kafka forgets a producer by its records' timestamps, so it could store a
+    /// repeated batch of old records twice. The next turn goes on from Kafka's end instead.
     pub async fn produce(&self, topic: &Topic, partition: i32, batch: Batch<'_>) -> Result<bool> {
         let Batch { records, anchors, compression } = batch;
-        let origin = self.journal.history(topic.ids, partition).map.origin.target;
+        let origin = self.journal.history(topic.ids, partition).kafka_end();
         let from = self.journal.history(topic.ids, partition).map.end;
         let until = from + records.len() as i64;
         let fact = Fact::Batch { kafka_offsets: from..until, anchors };
@@ -67,19 +75,41 @@ impl Back {
         let bytes =
             batches::build(records).compression(compression).producer(id, 0, sequence).finish();
         let size_bytes = bytes.len();
-        match self.clusters.target.append(&topic.name, partition, bytes).await {
+        let kafka = self.clusters.target.clone().with_retry_timeout(Duration::ZERO);
+        match kafka.append(&topic.name, partition, bytes).await {
             Ok(offset) => ensure!(offset == from, Conflict::OtherWrites { partition }),
             Err(Error::Kafka {
                 code: OutOfOrderSequenceNumber | DuplicateSequenceNumber, ..
             }) => {
                 return Ok(false);
             }
-            // Without its type, so that the caller gives no advice that is meant for Esker.
-            Err(error) => bail!("Kafka did not take a batch for partition {partition}: {error}"),
+            Err(error @ Error::Kafka { code: InvalidTimestamp, .. }) => bail!(
+                "Kafka refuses a timestamp in partition {partition}: {error}. For old records, \
+                 raise the topic's {RECORD_AGE_MAX} in Kafka, or before Kafka 3.6 its \
+                 message.timestamp.difference.max.ms"
+            ),
+            Err(error) => {
+                self.count_failure(topic, partition, from, error)?;
+                // A batch that Kafka has taken shows in its end only once it is replicated.
+                sleep(TURN_INTERVAL).await;
+                return Ok(false);
+            }
         }
         self.journal.history(topic.ids, partition).map.end = until;
         self.clusters.count_copied(size_bytes);
         Ok(true)
+    }
+
+    /// Fails if trying again can't help, or has not helped within the client's retry timeout.
+    fn count_failure(&self, topic: &Topic, partition: i32, from: i64, error: Error) -> Result<()> {
+        let mut retries = self.retries.borrow_mut();
+        let retries = retries.entry((topic.ids, partition, from));
+        if let Err(error) = retries.or_insert_with(|| self.clusters.target.retries()).failed(error)
+        {
+            // Without its type, so that the caller gives no advice that is meant for Esker.
+            bail!("Kafka did not take a batch for partition {partition}: {error}");
+        }
+        Ok(())
     }
 
     /// Where to read on in each partition that is behind, and Esker's stable ends.
@@ -91,7 +121,7 @@ impl Back {
             ensure!(
                 *position <= ends[&partition],
                 "partition {partition} is shorter in Esker than what has been copied from it: \
-                 delete the topic in Kafka, and mirror again"
+                 save the records that only Kafka has, delete the topic there, and mirror again"
             );
         }
         positions.retain(|partition, position| *position < ends[partition]);

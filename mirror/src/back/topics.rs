@@ -9,9 +9,13 @@ use kafka_protocol::ResponseError::{InvalidConfig, InvalidRequest, PolicyViolati
 use super::mirror::Back;
 use crate::clusters::Clusters;
 use crate::conflict::Conflict;
+use crate::journal::{Entry, Fact};
 use crate::topic::{
     DECISIVE, MIRRORED, Settings, Topic, TopicIds, is_compacted, portable, value_of,
 };
+
+/// Kafka would refuse a backlog that is older than this, so it is copied after the records.
+pub const RECORD_AGE_MAX: &str = "message.timestamp.before.max.ms";
 
 impl Back {
     /// The topics to copy. One that is still mirrored, or has gone back already, is left out.
@@ -32,7 +36,7 @@ impl Back {
         twin: Option<&esker_client::Topic>,
     ) -> Result<Option<Topic>> {
         let (Clusters { source, target, reporter, .. }, name) = (&self.clusters, &original.name);
-        let settings = match source.settings(name).await {
+        let mut settings = match source.settings(name).await {
             // It has been deleted since it was listed.
             Err(Error::UnknownTopic(_)) => return Ok(None),
             settings => settings?,
@@ -41,10 +45,11 @@ impl Back {
             reporter.notice(format!("Topic {name} was never cut over, so it has nothing new."));
             return Ok(None);
         }
+        settings.remove(RECORD_AGE_MAX);
         let count = original.partitions.len();
         let twin = match twin {
             Some(twin) => twin.clone(),
-            None => target.create_topic(name, &new_topic(count, &settings)).await?,
+            None => self.create_twin(original, &settings).await?,
         };
         if self.has_returned(original, &twin).await? {
             reporter.notice(format!("Topic {name} has gone back already."));
@@ -68,6 +73,34 @@ impl Back {
             ));
         }
         Ok(Some(topic))
+    }
+
+    pub async fn copy_record_age_max(&self, topic: &Topic) -> Result<()> {
+        let mut wanted = self.clusters.source.settings(&topic.name).await?;
+        wanted.retain(|key, _| key == RECORD_AGE_MAX);
+        let mut present = self.clusters.target.settings(&topic.name).await?;
+        self.copy_settings(&topic.name, &wanted, &mut present).await
+    }
+
+    async fn create_twin(
+        &self,
+        original: &esker_client::Topic,
+        settings: &Settings,
+    ) -> Result<esker_client::Topic> {
+        let new = new_topic(original.partitions.len(), settings);
+        let twin = self.clusters.target.create_topic(&original.name, &new).await?;
+        // Without ids, a deleted topic's history would pass for this one's. Only the creation proves
+        // the deletion, because a listing may be stale, or leave out what this user may not see.
+        if twin.id == 0 {
+            let ids = TopicIds { esker: original.id, kafka: twin.id };
+            let topic = describe(original, ids, settings, settings);
+            let entries =
+                topic.partitions.iter().map(|it| Entry::new(&topic, *it, Fact::Recreated));
+            self.journal.append(entries.collect()).await?;
+            topic.partitions.iter().for_each(|it| self.forget_position(&topic, *it));
+            self.configured.borrow_mut().remove(&ids);
+        }
+        Ok(twin)
     }
 
     /// Whether Esker has taken no record since a cut-over back to Kafka.
@@ -133,7 +166,8 @@ fn describe(
     esker: &Settings,
     kafka: &Settings,
 ) -> Topic {
-    let limit = value_of(kafka, "max.message.bytes").and_then(|bytes| bytes.parse().ok());
+    let limits = ["max.message.bytes", "segment.bytes"].into_iter();
+    let limit = limits.filter_map(|key| value_of(kafka, key)?.parse().ok()).min();
     Topic {
         name: topic.name.clone(),
         ids,

@@ -3,19 +3,24 @@
 use std::collections::BTreeSet;
 
 use anyhow::{Context, Result, bail, ensure};
-use esker_access::{Binding, Filter, PatternType, Permission, ResourceType, WILDCARD};
+use esker_access::{Binding, Filter, Operation, PatternType, Permission, ResourceType, WILDCARD};
 use esker_client::Client;
+use esker_metadata::settings::PRINCIPAL_MAPPING;
+use esker_metadata::topic_name::MIRROR_JOURNAL;
 use kafka_protocol::ResponseError::SecurityDisabled;
 
+use super::TopicsInUse;
 use super::settings::is_denied;
 use crate::clusters::Clusters;
 use crate::conflict::Conflict;
+use crate::topic::value_of;
 
 const ACLS_PER_REQUEST_MAX: usize = 500;
+const EVERYONE: &str = "User:*";
 const UNENFORCED: &str = "the source has an authorizer and Esker authenticates nobody, so that \
                           every client could do everything";
 
-pub async fn plan(clusters: &Clusters, own_topics: &[String]) -> Result<Vec<Binding>> {
+pub async fn plan(clusters: &Clusters, topics: &TopicsInUse) -> Result<Vec<Binding>> {
     let Clusters { source, target, reporter, .. } = clusters;
     let wanted = match read(source).await {
         Ok(Some(wanted)) if !wanted.is_empty() => Some(wanted),
@@ -29,9 +34,10 @@ pub async fn plan(clusters: &Clusters, own_topics: &[String]) -> Result<Vec<Bind
         reporter.notice("ACLs are not copied, as this user may not describe them.".to_owned());
         return Ok(Vec::new());
     };
+    check_denials_match(clusters, &wanted, &present).await?;
     let mut missing = Vec::new();
     for binding in wanted.difference(&present) {
-        missing.extend(check(clusters, binding, own_topics)?.then(|| binding.clone()));
+        missing.extend(check(clusters, binding, topics)?.then(|| binding.clone()));
     }
     let principals: BTreeSet<_> = wanted.iter().map(|binding| &binding.principal).collect();
     for binding in present.difference(&wanted).filter(|it| principals.contains(&it.principal)) {
@@ -61,8 +67,32 @@ async fn read(side: &Client) -> esker_client::Result<Option<BTreeSet<Binding>>> 
     }
 }
 
+/// A user whose certificate gives another name here would escape a denial, and keep what everyone
+/// is allowed.
+async fn check_denials_match(
+    clusters: &Clusters,
+    wanted: &BTreeSet<Binding>,
+    present: &BTreeSet<Binding>,
+) -> Result<()> {
+    let allows = |binding: &Binding| binding.entry.permission == Permission::Allow;
+    let allows_everyone = wanted.union(present).any(|it| allows(it) && it.principal == EVERYONE);
+    let denial = wanted.iter().find(|it| !allows(it) && it.principal != EVERYONE);
+    let Some(denial) = denial.filter(|_| allows_everyone) else { return Ok(()) };
+    let there = match clusters.source.cluster_settings().await {
+        Err(error) if is_denied(&error) => return Ok(()),
+        settings => settings?,
+    };
+    let here = clusters.target.cluster_settings().await?;
+    let rules = value_of(&there, PRINCIPAL_MAPPING);
+    ensure!(
+        rules.is_none() || rules == value_of(&here, PRINCIPAL_MAPPING),
+        Conflict::Acls(format!("{PRINCIPAL_MAPPING} differs here, so `{denial}` may not match"))
+    );
+    Ok(())
+}
+
 /// Returns whether to copy the ACL. Leaving out a permission is safe, but leaving out a denial is not.
-fn check(clusters: &Clusters, binding: &Binding, own_topics: &[String]) -> Result<bool> {
+fn check(clusters: &Clusters, binding: &Binding, topics: &TopicsInUse) -> Result<bool> {
     let allows = binding.entry.permission == Permission::Allow;
     let supported = match binding.principal.starts_with("User:") {
         true => binding.check(),
@@ -73,9 +103,22 @@ fn check(clusters: &Clusters, binding: &Binding, own_topics: &[String]) -> Resul
         clusters.reporter.notice(format!("Skipped the ACL `{binding}`. {reason}"));
         return Ok(false);
     }
-    if allows && let Some(topic) = own_topics.iter().find(|topic| covers(binding, topic)) {
+    if allows && let Some(topic) = topics.own.iter().find(|topic| covers(binding, topic)) {
         let reason = format!("`{binding}` would open topic {topic}, which is not from the source");
         bail!(Conflict::Acls(reason));
+    }
+    if allows && let Some(topic) = topics.cut_over.iter().find(|topic| covers(binding, topic)) {
+        clusters.reporter.notice(format!(
+            "Skipped the ACL `{binding}`. It covers topic {topic}, which is cut over already, and \
+             may have been revoked here."
+        ));
+        return Ok(false);
+    }
+    let writes = matches!(binding.entry.operation, Operation::Write | Operation::All);
+    if allows && writes && covers(binding, MIRROR_JOURNAL) {
+        clusters.reporter.notice(format!(
+            "The ACL `{binding}` allows writes to {MIRROR_JOURNAL}, which the way back relies on."
+        ));
     }
     if allows && binding.entry.host.contains('/') {
         clusters.reporter.notice(format!(

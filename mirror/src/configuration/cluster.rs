@@ -3,13 +3,16 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
-use esker_metadata::settings::{CLUSTER_SETTINGS, PRINCIPAL_MAPPING, REPLICATION_FACTOR, Setting};
+use esker_metadata::settings::{
+    CLUSTER_SETTINGS, FOLLOWER_THROTTLE, LEADER_THROTTLE, PRINCIPAL_MAPPING, REPLICATION_FACTOR,
+    Setting,
+};
 
 use super::settings::{Changes, Owner, is_denied};
 use crate::clusters::Clusters;
 use crate::topic::{Settings, is_about_tiers};
 
-/// Each with its twin in milliseconds, and its unit. Of two twins, Kafka obeys the finer one.
+/// Each with the same setting in milliseconds, and its unit. Kafka obeys the finest that is set.
 const COARSER_UNITS: [(&str, &str, i64); 4] = [
     ("log.retention.minutes", "log.retention.ms", 60_000),
     ("log.retention.hours", "log.retention.ms", 3_600_000),
@@ -56,11 +59,11 @@ pub async fn plan(clusters: &Clusters, own_topics: &[String]) -> Result<Changes>
 fn given(settings: Settings) -> BTreeMap<String, Option<String>> {
     let given = settings.into_iter().filter(|(_, setting)| !setting.is_built_in);
     let mut given: BTreeMap<_, _> = given.map(|(name, setting)| (name, setting.value)).collect();
-    for (coarse, twin, unit_ms) in COARSER_UNITS {
+    for (coarse, fine, unit_ms) in COARSER_UNITS {
         let amount = given.remove(coarse).flatten().and_then(|it| it.parse::<i64>().ok());
         if let Some(amount) = amount {
             let ms = amount.saturating_mul(unit_ms).max(-1);
-            given.entry(twin.to_owned()).or_default().get_or_insert(ms.to_string());
+            given.entry(fine.to_owned()).or_default().get_or_insert(ms.to_string());
         }
     }
     given
@@ -73,6 +76,8 @@ fn hazard(name: &str, value: &str, node_count: usize, own_topics: &[String]) -> 
         Some("It would rename this cluster's administrators too, so set it yourself".to_owned())
     } else if name.strip_prefix("log.").is_some_and(is_about_tiers) {
         Some("Tiering is for each cluster to choose".to_owned())
+    } else if [LEADER_THROTTLE, FOLLOWER_THROTTLE].contains(&name) {
+        Some("Here it would slow every replica that is being added".to_owned())
     } else if NODE_COUNTS.contains(&name) && value.parse().is_ok_and(|it: usize| it > node_count) {
         Some("This cluster has fewer nodes".to_owned())
     } else {

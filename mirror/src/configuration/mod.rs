@@ -15,10 +15,11 @@ use anyhow::{Context, Result};
 use esker_access::Binding;
 use esker_access::quota::{Entity, Flow};
 use esker_client::Error;
+use esker_metadata::topic_name::is_internal;
 
 use crate::clusters::Clusters;
-use crate::options::{Part, is_internal};
-use crate::topic::MIRRORED;
+use crate::options::Part;
+use crate::topic::{MIRRORED, has_override};
 use settings::Changes;
 
 /// What Esker lacks, and will take. Making a plan reports whatever is left out.
@@ -40,7 +41,7 @@ pub async fn preview(clusters: &Clusters) {
 impl Plan {
     pub async fn new(clusters: &Clusters) -> Result<Plan> {
         let copies = |part| !clusters.options.skipped.contains(&part);
-        let (own_topics, mut plan) = (own_topics(clusters).await?, Plan::default());
+        let (topics, mut plan) = (TopicsInUse::list(clusters).await?, Plan::default());
         if copies(Part::Quotas) {
             plan.quotas = quotas::plan(clusters).await.context("quotas")?;
         }
@@ -48,11 +49,11 @@ impl Plan {
             plan.group_settings = groups::plan(clusters).await.context("groups' settings")?;
         }
         if copies(Part::ClusterSettings) {
-            let planned = cluster::plan(clusters, &own_topics).await;
+            let planned = cluster::plan(clusters, &topics.own).await;
             plan.cluster_settings = planned.context("cluster settings")?;
         }
         if copies(Part::Acls) {
-            plan.acls = acls::plan(clusters, &own_topics).await?;
+            plan.acls = acls::plan(clusters, &topics).await?;
         }
         Ok(plan)
     }
@@ -77,16 +78,28 @@ impl Plan {
     }
 }
 
-/// Esker's topics that no mirror has made. The source's configuration was not written for them.
-async fn own_topics(clusters: &Clusters) -> Result<Vec<String>> {
-    let mut own = Vec::new();
-    let topics = clusters.target.metadata(None).await?.topics.into_iter();
-    for topic in topics.filter(|topic| !is_internal(&topic.name)) {
-        match clusters.target.settings(&topic.name).await {
-            Ok(settings) if settings.get(MIRRORED).is_some_and(|it| it.overridden) => {}
-            Err(Error::UnknownTopic(_)) => {}
-            _ => own.push(topic.name),
+/// Esker's topics that are open to clients, so that copied configuration could do them harm.
+#[derive(Default)]
+struct TopicsInUse {
+    /// No mirror has made these. The source's configuration was not written for them.
+    own: Vec<String>,
+    cut_over: Vec<String>,
+}
+
+impl TopicsInUse {
+    async fn list(clusters: &Clusters) -> Result<TopicsInUse> {
+        let mut in_use = TopicsInUse::default();
+        let topics = clusters.target.metadata(None).await?.topics.into_iter();
+        for topic in topics.filter(|topic| !is_internal(&topic.name)) {
+            match clusters.target.settings(&topic.name).await {
+                Ok(settings) if has_override(&settings, MIRRORED, "true") => {}
+                Ok(settings) if has_override(&settings, MIRRORED, "false") => {
+                    in_use.cut_over.push(topic.name)
+                }
+                Err(Error::UnknownTopic(_)) => {}
+                _ => in_use.own.push(topic.name),
+            }
         }
+        Ok(in_use)
     }
-    Ok(own)
 }

@@ -12,6 +12,7 @@ use crate::clusters::check_no_lag;
 use crate::compare::{Comparison, Copies, Direction};
 use crate::configuration::Plan;
 use crate::event::Summary;
+use crate::groups::Commit;
 use crate::journal::{Entry, Fact};
 use crate::offset_map::OffsetMap;
 use crate::topic::{MIRRORED, Topic, each};
@@ -26,13 +27,16 @@ impl Forward {
         let check_caught_up = async |topic: &Topic| check_no_lag(self.lag(topic).await?);
         let same_offset = |_: &Topic, _: i32, offset: i64| offset;
         each(topics, &check_caught_up).await?;
-        let groups = self.copy_groups(topics).await?;
+        let groups = self.copy_groups(topics, Commit::All).await?;
         self.clusters.check_groups(&groups, topics, &same_offset).await?;
         // This first plan only finds a conflict early. The source's ACLs may change meanwhile.
         Plan::new(&self.clusters).await?;
         self.journal.create().await?;
         let compared = each(topics, &async |topic| self.compare_and_repair(topic).await).await?;
         each(topics, &check_caught_up).await?;
+        self.clusters.check_groups(&groups, topics, &same_offset).await?;
+        // A group may have made its first commit during the comparison.
+        let groups = self.copy_groups(topics, Commit::All).await?;
         self.clusters.check_groups(&groups, topics, &same_offset).await?;
 
         each(topics, &async |topic| self.record_ends(topic).await).await?;
@@ -122,8 +126,9 @@ impl Forward {
         {
             let esker_end = here[&partition];
             // Repairs make the copy longer, which could hide the source's latest records.
-            let repaired = self.journal.history(topic.ids, partition).map.origin;
-            let copied_end = if repaired.source == esker_end { repaired.target } else { esker_end };
+            let history = self.journal.history(topic.ids, partition);
+            let is_repaired = history.esker_end() == esker_end;
+            let copied_end = if is_repaired { history.kafka_end() } else { esker_end };
             check_no_lag(kafka_end - copied_end)?;
             entries.push(Entry::new(topic, partition, Fact::CutOver { kafka_end, esker_end }));
         }

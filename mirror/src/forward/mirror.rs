@@ -6,6 +6,7 @@ use anyhow::Result;
 use esker_client::OffsetQuery;
 
 use crate::clusters::Clusters;
+use crate::groups::Commit;
 use crate::journal::Journal;
 use crate::topic::Topic;
 
@@ -23,13 +24,13 @@ impl Forward {
     }
 
     /// A position beyond the copy's end is held back to that end.
-    pub async fn copy_groups(&self, topics: &[Topic]) -> Result<Vec<String>> {
+    pub async fn copy_groups(&self, topics: &[Topic], commit: Commit) -> Result<Vec<String>> {
         let mut ends = BTreeMap::new();
         for topic in topics {
             ends.insert(&topic.name, topic.offsets(&self.clusters.target, OffsetQuery::End).await?);
         }
         let held_back =
             |topic: &Topic, partition: i32, offset: i64| offset.min(ends[&topic.name][&partition]);
-        self.clusters.copy_groups(topics, &held_back).await
+        self.clusters.copy_groups(topics, &held_back, commit).await
     }
 }

@@ -11,6 +11,7 @@ use esker_client::Client;
 use crate::clusters::{Clusters, check_is_esker};
 use crate::configuration;
 use crate::event::{Listener, Summary};
+use crate::groups::Commit;
 use crate::journal::Journal;
 use crate::options::Options;
 use crate::topic::{Topic, each};
@@ -43,7 +44,7 @@ async fn copy_until_refresh(mirror: &Forward, topics: &[Topic]) -> Result<bool> 
     if mirror.clusters.follow(topics, async |topic| mirror.copy(topic).await).await? {
         return Ok(true);
     }
-    let groups = mirror.copy_groups(topics).await?;
+    let groups = mirror.copy_groups(topics, Commit::Changed).await?;
     let lags = each(topics, &async |topic| mirror.lag(topic).await).await?;
     mirror.clusters.report_status(topics.len(), groups.len(), lags.into_iter().sum());
     Ok(false)

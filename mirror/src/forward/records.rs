@@ -62,8 +62,8 @@ impl Forward {
         let ends = topic.offsets(&self.clusters.source, OffsetQuery::Latest).await?;
         for (&index, &position) in positions.iter().filter(|(index, at)| **at > ends[index]) {
             let end = self.clusters.source.offset(&topic.name, index, OffsetQuery::End).await?;
-            let cut_over = self.journal.history(topic.ids, index).map.origin;
-            let is_repaired = end == cut_over.target && position <= cut_over.source;
+            let history = self.journal.history(topic.ids, index);
+            let is_repaired = end == history.kafka_end() && position <= history.esker_end();
             ensure!(
                 position <= end || is_repaired,
                 "partition {index} is longer here than in the source, which may have been made \
@@ -84,7 +84,8 @@ impl Forward {
     ) -> Result<i64> {
         let (partition, from) = (piece.partition, positions[&piece.partition]);
         let log_start = starts.get(&partition).copied().filter(|start| from < *start);
-        if let Some(start) = log_start {
+        // What the source had dropped before the copy began is no loss.
+        if let Some(start) = log_start.filter(|_| from > 0) {
             self.clusters.report_expired(topic, partition, from, start);
         }
         self.clusters.count_copied(piece.bytes.len());

@@ -12,7 +12,9 @@ use tokio::time::{Instant, sleep};
 use super::mirror::Forward;
 use crate::clusters::{Clusters, TURN_INTERVAL};
 use crate::conflict::Conflict;
-use crate::topic::{MIRRORED, Settings, Topic, TopicIds, is_compacted, portable, value_of};
+use crate::topic::{
+    MIRRORED, Settings, Topic, TopicIds, has_override, is_compacted, portable, value_of,
+};
 
 const CATCHING_UP_MAX: Duration = Duration::from_secs(15);
 
@@ -69,9 +71,7 @@ impl Forward {
         let esker_id = match twin {
             Some(twin) => {
                 let present = target.settings(name).await?;
-                if present.get(MIRRORED).is_some_and(|it| it.overridden)
-                    && value_of(&present, MIRRORED) == Some("false")
-                {
+                if has_override(&present, MIRRORED, "false") {
                     return self.check_cut_over(original, twin).await.map(|()| None);
                 }
                 self.update_twin(twin, original.partitions.len(), &present, wanted).await?;
@@ -101,10 +101,19 @@ impl Forward {
         let (Clusters { source, target, reporter, .. }, name) = (&self.clusters, &original.name);
         let here = target.offsets(name, &twin.indexes(), OffsetQuery::End).await?;
         let there = source.offsets(name, &original.indexes(), OffsetQuery::End).await?;
-        ensure!(
-            there.iter().all(|(index, end)| end <= here.get(index).unwrap_or(&0)),
-            Conflict::SourceHasMore
-        );
+        let ids = TopicIds { esker: twin.id, kafka: original.id };
+        // Esker's own writes would hide the source's, so its end counts only without a journal.
+        let has_more = || {
+            there.iter().any(|(index, end)| {
+                let accounted_end = self.journal.accounted_end(ids, *index);
+                *end > accounted_end.or(here.get(index).copied()).unwrap_or(0)
+            })
+        };
+        if has_more() {
+            // The way back may have copied those records since this run read the journal.
+            self.journal.catch_up().await?;
+            ensure!(!has_more(), Conflict::SourceHasMore);
+        }
         reporter.notice(format!("Topic {name} is cut over already."));
         Ok(())
     }
@@ -122,8 +131,7 @@ impl Forward {
             let ends = target.offsets(name, &twin.indexes(), OffsetQuery::End).await?;
             ensure!(ends.values().all(|end| *end == 0), Conflict::NotAMirror);
         }
-        let changed =
-            wanted.into_iter().filter(|(key, value)| value_of(present, key) != Some(value));
+        let changed = wanted.into_iter().filter(|(key, value)| !has_override(present, key, value));
         let changes: Vec<_> = changed.map(|(key, value)| (key, Some(value))).collect();
         if !changes.is_empty() {
             target.alter_settings(name, &changes).await?;
@@ -137,7 +145,16 @@ impl Forward {
     /// The settings that the copy gets, in Esker's spelling.
     fn accepted_settings(&self, topic: &str, settings: &Settings) -> Vec<(String, String)> {
         let mut accepted = vec![(MIRRORED.to_owned(), "true".to_owned())];
-        for (key, value) in portable(settings) {
+        let compacts_and_deletes = is_compacted(settings)
+            && value_of(settings, "cleanup.policy").is_some_and(|it| it.contains("delete"));
+        for (key, mut value) in portable(settings) {
+            if key == "retention.bytes" && compacts_and_deletes && !value.starts_with('-') {
+                self.clusters.reporter.notice(format!(
+                    "Topic {topic}: skipped {key}={value}. The copy is larger until it has been \
+                     compacted, and would lose keys. Set it some time after the cut-over."
+                ));
+                value = "-1";
+            }
             let alteration = Alteration::set(key, Some(value));
             match Overrides::default().altered(&[alteration], Defaults::built_in(true)) {
                 Ok(plain) => {

@@ -16,6 +16,9 @@ pub async fn fill_esker(Migration { esker, .. }: &Migration) {
     create_topic(esker, "later", 1, &settings).await;
     write(esker, "later", 10).await.unwrap();
     esker.truncate("later", 0, 4).await.unwrap();
+    // Kafka would refuse every record if it got this limit first.
+    let limit = [("message.timestamp.before.max.ms".to_owned(), Some("0".to_owned()))];
+    esker.alter_settings("later", &limit).await.unwrap();
     create_topic(esker, "stamped", 1, &[("message.timestamp.type", "LogAppendTime")]).await;
     write(esker, "stamped", 3).await.unwrap();
     write(esker, "table", 20).await.unwrap();
@@ -43,6 +46,10 @@ pub async fn refuse_other_writes(Migration { kafka, kafka_address, node, esker }
     let spawn = || spawn_mirror(node, kafka_address, &["--back", "--topic", "purged"]);
     let reason = "topic purged: partition 0 in Kafka has taken writes that Esker does not have";
     let end = async || kafka.offset("purged", 0, OffsetQuery::End).await.unwrap();
+    // This group has stayed on Kafka, and is further on there.
+    let ahead = positions(&[("purged", 6)]);
+    kafka.commit_positions("ahead", &ahead).await.unwrap();
+    esker.commit_positions("ahead", &positions(&[("purged", 5)])).await.unwrap();
     let running = spawn();
     write(esker, "purged", 2).await.unwrap();
     let position = positions(&[("purged", 7)]);
@@ -51,6 +58,7 @@ pub async fn refuse_other_writes(Migration { kafka, kafka_address, node, esker }
         kafka.positions("auditors").await.unwrap() == position
     })
     .await;
+    assert_eq!(kafka.positions("ahead").await.unwrap(), ahead);
     put(kafka, "purged", "stray", Some("x")).await;
     assert_refuses(running, reason).await;
 
@@ -80,6 +88,8 @@ pub async fn cut_over_and_compare(migration: &Migration) {
     assert_has(&done.stdout(), &format!("Point the clients back to {kafka_address}."));
     for notice in [
         "Topic later: skipped write.caching=true.",
+        "Topic later: set message.timestamp.before.max.ms=0 in Kafka.",
+        "Offsets 0 to 4 of later-0 left the source uncopied.",
         "Topic stamped has LogAppendTime",
         "has deleted: \"bob\".",
     ] {

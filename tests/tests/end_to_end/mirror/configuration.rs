@@ -116,7 +116,14 @@ async fn a_cut_over_widens_no_access_and_replaces_no_setting() {
     let from = source.bootstrap();
     let source = Client::connect(&from).await.unwrap();
     let target = Client::connect(&node.bootstrap()).await.unwrap();
-    create_topic(&source, "payments", 1, &[]).await;
+    for (side, topic) in [
+        (&source, "payments"),
+        (&source, "__left"),
+        (&target, "payments"),
+        (&target, "__esker_mirror"),
+    ] {
+        create_topic(side, topic, 1, &[]).await;
+    }
     source.add_acls(&portable_acls()).await.unwrap();
     source.set_quotas(&ann(), &[(Flow::Produce, Some(4096))]).await.unwrap();
     let settings = [
@@ -124,6 +131,7 @@ async fn a_cut_over_widens_no_access_and_replaces_no_setting() {
         ("num.partitions", "4"),
         ("min.insync.replicas", "2"),
         ("auto.create.topics.enable", "false"),
+        ("leader.replication.throttled.rate", "1000000"),
     ];
     source.alter_cluster_settings(&changes(&settings), false).await.unwrap();
 
@@ -141,6 +149,18 @@ async fn a_cut_over_widens_no_access_and_replaces_no_setting() {
     assert!(acls(&target).await.is_empty());
     target.delete_topic("payroll").await.unwrap();
 
+    let mapping = |rules| changes(&[("ssl.principal.mapping.rules", rules)]);
+    source.alter_cluster_settings(&mapping("RULE:^CN=(.*)$/$1/"), false).await.unwrap();
+    assert_refuses(attempt(&node), "ssl.principal.mapping.rules differs here").await;
+    source.alter_cluster_settings(&mapping("DEFAULT"), false).await.unwrap();
+
+    let mut underscores = [acl(Permission::Allow, "User:ann", "__")];
+    underscores[0].entry.operation = Operation::Write;
+    source.add_acls(&underscores).await.unwrap();
+    create_topic(&target, "__own", 1, &[]).await;
+    assert_refuses(attempt(&node), "would open topic __own").await;
+    target.delete_topic("__own").await.unwrap();
+
     create_topic(&target, "archive", 1, &[]).await;
     target.alter_cluster_settings(&changes(&[("num.partitions", "2")]), false).await.unwrap();
     target.set_quotas(&ann(), &[(Flow::Produce, Some(1024))]).await.unwrap();
@@ -150,16 +170,36 @@ async fn a_cut_over_widens_no_access_and_replaces_no_setting() {
         "skipped num.partitions=4. It is already set to 2 here.",
         "skipped min.insync.replicas=2. This cluster has fewer nodes.",
         "skipped producer_byte_rate=4096. It is already set to 1024 here.",
+        "skipped leader.replication.throttled.rate=1000000.",
+        "allows writes to __esker_mirror",
+        "Topic __left starts with __",
         "Cluster: copied auto.create.topics.enable=false.",
     ] {
         assert_has(&notices, notice);
     }
     assert_eq!(cluster_setting(&target, "log.retention.ms").await, "604800000");
     assert_eq!(cluster_setting(&target, "num.partitions").await, "2");
+    // Topics that were there before get their own settings too, even those that equal a default.
+    assert!(target.settings("payments").await.unwrap()["retention.bytes"].overridden);
+    let journal = target.settings("__esker_mirror").await.unwrap();
+    assert_eq!(journal["cleanup.policy"].value.as_deref(), Some("compact"));
+    for side in [&source, &target] {
+        side.remove_acls(&underscores).await.unwrap();
+    }
     assert_eq!(acls(&target).await, portable_acls().into());
 
     // An ACL that is revoked after the cut-over stays revoked.
     target.remove_acls(&portable_acls()).await.unwrap();
     cut_over(&node, &from, &[]).await;
     assert!(acls(&target).await.is_empty());
+    let bounded = [("cleanup.policy", "compact,delete"), ("retention.bytes", "5000000")];
+    create_topic(&source, "balances", 1, &bounded).await;
+    let notices = cut_over(&node, &from, &[]).await.stderr();
+    assert_has(&notices, "It covers topic payments, which is cut over already");
+    assert!(acls(&target).await.iter().all(|it| it.entry.permission == Permission::Deny));
+
+    // A size limit would take live keys from a copy that is not compacted yet.
+    assert_has(&notices, "Topic balances: skipped retention.bytes=5000000.");
+    let balances = target.settings("balances").await.unwrap();
+    assert_eq!(balances["retention.bytes"].value.as_deref(), Some("-1"));
 }

@@ -6,7 +6,7 @@ use esker_client::{Client, Consumer, OffsetQuery};
 use esker_segment::batch::{Builder, end_marker};
 use esker_tests::{Esker, Process, assert_has, eventually};
 
-use super::{assert_refuses, consume_sorted, cut_over, spawn_mirror, table, transact, write};
+use super::{assert_refuses, consume_sorted, cut_over, put, spawn_mirror, table, transact, write};
 use crate::log::create_topic;
 
 #[tokio::test]
@@ -25,6 +25,13 @@ async fn a_cut_over_finds_a_copy_that_differs() {
     assert_refuses(spawn_mirror(&node, &node.bootstrap(), &[]), "the same cluster").await;
     assert_refuses(spawn_mirror(&node, &source.bootstrap(), &["--topic", "typo"]), "no topic")
         .await;
+    let internal = ["--back", "--topic", "__consumer_offsets"];
+    assert_refuses(spawn_mirror(&node, &source.bootstrap(), &internal), "is internal").await;
+
+    let client = Client::connect(&node.bootstrap()).await.unwrap();
+    client.truncate("events", 0, 1).await.unwrap();
+    let notices = cut_over(&node, &source.bootstrap(), &[]).await.stderr();
+    assert_has(&notices, "events-0: the copy starts at offset 1, but the source at 0.");
     node.assert_quiet();
 }
 
@@ -76,7 +83,10 @@ async fn mirroring_continues_when_the_source_deletes_records_and_topics() {
     assert!(spawn_mirror(&node, &from, &["--cut-over"]).wait().await.success());
     assert_eq!(node.run(&["consume", "payments"]).await, "kept\n");
     assert_eq!(consume_sorted(&to, "wide").await, consume_sorted(&from, "wide").await);
-    write(&source_client, "wide", 1).await.unwrap();
+    // A late write to the source is found although the copy has grown as much.
+    for client in [&target_client, &source_client] {
+        put(client, "wide", "late", Some("x")).await;
+    }
     assert_refuses(spawn_mirror(&node, &from, &["--cut-over"]), "the source has more since").await;
     node.assert_quiet();
 }
