@@ -71,7 +71,7 @@ impl Fetched {
                 Err(BatchError::Short) if whole_bytes > 0 || bytes.is_empty() => break,
                 Err(BatchError::Short) if Header::parse(&bytes).is_ok() => break,
                 Err(cause) => {
-                    let place = format!("partition {partition} is damaged at offset {next}");
+                    let place = format!("partition {partition} can't be read at offset {next}");
                     return Err(Error::Malformed(format!("{place}: {cause}")));
                 }
             }

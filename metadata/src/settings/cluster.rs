@@ -99,12 +99,13 @@ pub static CLUSTER_SETTINGS: &[Setting] = &[
     },
 ];
 
-/// Kafka's brokers take these too, from their files alone. Each has a twin in milliseconds.
-const COARSER_UNITS: [(&str, &str); 4] = [
-    ("log.retention.hours", "log.retention.ms"),
-    ("log.retention.minutes", "log.retention.ms"),
-    ("log.roll.hours", "log.roll.ms"),
-    ("log.roll.jitter.hours", "log.roll.jitter.ms"),
+/// Kafka's brokers take these too, from their files alone, and obey the finest that is set. Each is
+/// listed with the same setting in milliseconds, and with its unit.
+pub const COARSER_UNITS: [(&str, &str, i64); 4] = [
+    ("log.retention.minutes", "log.retention.ms", 60_000),
+    ("log.retention.hours", "log.retention.ms", 3_600_000),
+    ("log.roll.hours", "log.roll.ms", 3_600_000),
+    ("log.roll.jitter.hours", "log.roll.jitter.ms", 3_600_000),
 ];
 
 impl Setting {
@@ -118,8 +119,8 @@ impl Setting {
         if let Some((_, setting)) = Setting::of_cluster().find(|(known, _)| *known == name) {
             return Ok(setting);
         }
-        if let Some((_, twin)) = COARSER_UNITS.iter().find(|(coarse, _)| *coarse == name) {
-            return Err(invalid_setting(format!("{name} can't be set: use {twin}.")));
+        if let Some((_, finer, _)) = COARSER_UNITS.iter().find(|(coarse, ..)| *coarse == name) {
+            return Err(invalid_setting(format!("{name} can't be set: use {finer}.")));
         }
         let name = format!("{name:.100}");
         let of_topic = Setting::all().find(|it| it.name == name).and_then(Setting::broker_name);

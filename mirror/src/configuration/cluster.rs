@@ -4,21 +4,14 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 use esker_metadata::settings::{
-    CLUSTER_SETTINGS, FOLLOWER_THROTTLE, LEADER_THROTTLE, PRINCIPAL_MAPPING, REPLICATION_FACTOR,
-    Setting,
+    CLUSTER_SETTINGS, COARSER_UNITS, FOLLOWER_THROTTLE, LEADER_THROTTLE, PRINCIPAL_MAPPING,
+    REPLICATION_FACTOR, Setting,
 };
 
 use super::settings::{Changes, Owner, is_denied};
 use crate::clusters::Clusters;
 use crate::topic::{Settings, is_about_tiers};
 
-/// Each with the same setting in milliseconds, and its unit. Kafka obeys the finest that is set.
-const COARSER_UNITS: [(&str, &str, i64); 4] = [
-    ("log.retention.minutes", "log.retention.ms", 60_000),
-    ("log.retention.hours", "log.retention.ms", 3_600_000),
-    ("log.roll.hours", "log.roll.ms", 3_600_000),
-    ("log.roll.jitter.hours", "log.roll.jitter.ms", 3_600_000),
-];
 const NODE_COUNTS: [&str; 2] = [REPLICATION_FACTOR, "min.insync.replicas"];
 
 pub async fn plan(clusters: &Clusters, own_topics: &[String]) -> Result<Changes> {

@@ -184,7 +184,7 @@ async fn place(
     }
     let target = TargetMembership {
         voters: members(catalog, placement.destination_voters()),
-        third_voter: members(catalog, placement.destination_third_voter().into_iter()).pop(),
+        third_voter: members(catalog, placement.destination_third_voter()).pop(),
         learners: Vec::new(),
         provisional: !replicas.cluster.is_current(),
     };
