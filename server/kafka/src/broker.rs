@@ -11,6 +11,7 @@ use esker_monitor::Metrics;
 use esker_partition::Partitions;
 use esker_security::Security;
 
+use crate::first_batches::SuspectBatches;
 use crate::memory::Memory;
 use crate::share_sessions::ShareSessions;
 
@@ -52,6 +53,7 @@ pub struct Broker {
     pub(crate) config: BrokerConfig,
     pub(crate) memory: Memory,
     pub(crate) share_sessions: Arc<ShareSessions>,
+    pub(crate) suspect_batches: SuspectBatches,
 }
 
 impl Broker {
@@ -74,6 +76,7 @@ impl Broker {
             config,
             memory: Memory::new(config.request_bytes_max, config.memory_bytes_max),
             share_sessions: Arc::default(),
+            suspect_batches: SuspectBatches::default(),
         })
     }
 }

@@ -200,6 +200,15 @@ async fn a_second_batch_is_refused_if_the_first_was_lost_in_a_leader_change() {
 
     assert_eq!(send(1).await.unwrap_err().code(), Some(NotLeaderOrFollower));
     assert_eq!([send(0).await, send(1).await], [Ok(log.end()), Ok(log.end() + 1)]);
+
+    // This producer's first batch has gone to another node, or the partition has forgotten it.
+    let other = new_producer_id(&log.client).await;
+    for expected in [Err(Some(NotLeaderOrFollower)), Ok(log.end() + 2)] {
+        let batch = batch(Builder::new().producer(other, 0, 1), &[one_record().0]);
+        let connection = cluster.connection(old).await;
+        let answer = connection.produce("events", 0, -1, batch).await.unwrap().await;
+        assert_eq!(answer.map_err(|error| error.code()), expected);
+    }
     cluster.finish();
 }
 

@@ -75,8 +75,9 @@ async fn counts_stay_exact_through_kills_and_state_is_restored_from_the_bucket()
     let (mut counter, _state) = start(&cluster);
     words.write(100).await;
     words.await_counted(&cluster, &mut counter).await;
-    let eager = ["--set", "fragment.ms=200", "--set", "min.cleanable.dirty.ratio=0"];
-    cluster.run(&[&["topic", "alter", CHANGELOG], &eager[..]].concat()).await;
+    for setting in ["fragment.ms=200", "min.cleanable.dirty.ratio=0", "local.retention.ms=1"] {
+        cluster.run(&["topic", "alter", CHANGELOG, "--set", setting]).await;
+    }
 
     for id in [cluster.coordinator("counter").await, cluster.settled_leaders(CHANGELOG).await[0]] {
         words.write(100).await;
@@ -90,11 +91,16 @@ async fn counts_stay_exact_through_kills_and_state_is_restored_from_the_bucket()
     counter.kill();
 
     let written = client.offsets(CHANGELOG, &PARTITIONS, OffsetQuery::Latest).await.unwrap();
-    until("the state is only in the bucket, and compacted", async || {
+    until("the state is only in the bucket", async || {
         let starts = client.offsets(CHANGELOG, &PARTITIONS, OffsetQuery::EarliestLocal).await;
         expect(starts.unwrap(), |starts| {
             starts.iter().all(|(index, start)| *start >= written[index])
         })
+    })
+    .await;
+    until("the state is compacted", async || {
+        let records = cluster.run(&["consume", CHANGELOG, "--json"]).await;
+        expect(records.lines().count(), |count| *count <= words.counts.len())
     })
     .await;
     let (mut counter, _state) = start(&cluster);

@@ -30,6 +30,7 @@ async fn a_batch_does_not_overtake_an_earlier_one_that_was_refused() {
     };
     assert_eq!(send(2, 7).await, Err(UnknownTopicOrPartition));
     assert_eq!(send(3, 7).await, Err(UnknownTopicOrPartition));
+    assert_eq!([send(4, 7).await, send(4, 8).await], [Err(UnknownTopicOrPartition); 2]);
     create_topic(&client, "t", 1, &[FOREVER]).await;
 
     // The first batch of producer 1 was lost on its way to another node.
@@ -41,5 +42,8 @@ async fn a_batch_does_not_overtake_an_earlier_one_that_was_refused() {
         [Err(NotLeaderOrFollower), Ok(3), Ok(4)]
     );
     assert_eq!([send(3, 8).await, send(3, 8).await], [Err(NotLeaderOrFollower), Ok(5)]);
+    // Producer 4 has stored its refused batches, and many more, through another node.
+    assert_eq!([send(4, 50).await, send(4, 51).await], [Err(NotLeaderOrFollower); 2]);
+    assert_eq!([send(4, 50).await, send(4, 51).await], [Ok(6), Ok(7)]);
     node.assert_quiet();
 }

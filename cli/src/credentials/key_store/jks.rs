@@ -1,5 +1,6 @@
 //! Reads a JKS store. Numbers are big-endian. A text follows its length in 2 bytes, and a blob
-//! follows its length in 4.
+//! follows its length in 4. The crate `jks` is not used, because it allocates whatever length a
+//! damaged file states.
 //!
 //! | Part | Fields |
 //! |---|---|

@@ -158,7 +158,11 @@ impl Proposer<'_> {
         sequence: i32,
     ) -> Result<Proposed, ApiError> {
         let (first_batches, term) = (&self.session.first_batches, valid.leader_term());
-        let order = first_batches.order_of(key, sequence, &term, valid.is_log_new());
+        // The earlier batch may have gone to another node. A new log has forgotten no producer.
+        let order = first_batches.order_of(key, sequence, &term, || {
+            (self.catalog.nodes.len() > 1 || valid.is_log_new())
+                && self.broker.suspect_batches.insert(key, sequence)
+        });
         if order == Order::Overtaking {
             let message = "An earlier batch of this producer may be missing: send them again.";
             return Err(ApiError::new(ResponseError::NotLeaderOrFollower, message));
