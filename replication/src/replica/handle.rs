@@ -77,7 +77,7 @@ impl Replica {
         Box::pin(async move {
             self.transport.unregister(self.group);
             self.leading.send_replace(None);
-            self.raft.shutdown().await.ok();
+            self.stop().await;
             self.core.state.lock().abandon_waiters();
             // A timer for `flush.ms` must not sync a log that has been closed.
             self.core.state.lock().cached = UnsyncedRecords::default();
@@ -90,7 +90,9 @@ impl Replica {
 
     /// Stops Raft, as a storage error does.
     pub async fn stop(&self) {
-        self.raft.shutdown().await.ok();
+        // openraft's shutdown must not be cancelled: any later call to that Raft would panic.
+        let raft = self.raft.clone();
+        tokio::spawn(async move { raft.shutdown().await.ok() }).await.ok();
     }
 
     /// Whether Raft has stopped. After a storage error it stays so, until the log is opened again.
