@@ -3,7 +3,7 @@
 use anyhow::Result;
 use esker_client::Client;
 
-use crate::credentials::Flags;
+use esker_credentials::Flags;
 
 #[derive(clap::Args)]
 pub struct Bootstrap {

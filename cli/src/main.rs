@@ -6,7 +6,6 @@ mod bootstrap;
 mod cluster;
 mod cluster_settings;
 mod consume;
-mod credentials;
 mod demo;
 mod doctor;
 mod dump;

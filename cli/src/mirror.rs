@@ -9,9 +9,9 @@ use esker_mirror::{Conflict, Event, Options, Part, Summary};
 use strum::VariantNames;
 
 use crate::bootstrap::Bootstrap;
-use crate::credentials::SourceFlags;
 use crate::output::{count, remark, say, size};
 use crate::progress::{Progress, Unit};
+use esker_credentials::SourceFlags;
 
 #[derive(clap::Args)]
 pub struct Args {

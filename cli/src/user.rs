@@ -10,8 +10,8 @@ use esker_access::{Filter, Secret, principal_of};
 use serde_json::json;
 
 use crate::bootstrap::Bootstrap;
-use crate::credentials::{read_secret, secret};
 use crate::output::{Consent, Format, count, table};
+use esker_credentials::{read_secret, secret};
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -13,9 +13,10 @@ use kafka_protocol::protocol::StrBytes;
 use crate::groups::embedded::CONSUMER_PROTOCOL;
 use crate::groups::table::Groups;
 use crate::queues::table::Queues;
-use crate::state::change::Change;
 use crate::step::Context;
-use crate::wire::{code, require, text};
+use crate::wire::{code, text};
+use esker_coordinator_state::change::Change;
+use esker_coordinator_state::require;
 
 pub(crate) fn list(
     groups: &Groups,

@@ -15,12 +15,12 @@ use crate::message::transaction::TransactionResponse;
 use crate::offsets_topic::stamper::Stamper;
 use crate::queues::members;
 use crate::queues::table::Queues;
-use crate::state::change::Change;
-use crate::state::shard::CoordinatorState;
-use crate::state::transaction::Ending;
 use crate::step::{Call, Context, Now, Step};
 use crate::topics::ReadableTopics;
 use crate::transactions::table::Transactions;
+use esker_coordinator_state::change::Change;
+use esker_coordinator_state::shard::CoordinatorState;
+use esker_coordinator_state::transaction::Ending;
 
 #[derive(Debug)]
 pub struct Coordinator {

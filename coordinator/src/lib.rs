@@ -16,7 +16,8 @@
 //!
 //! While a coordinator lives, it answers every ticket exactly once.
 //!
-//! Each module uses only those in the rows below it.
+//! What is replicated lies in `esker_coordinator_state`. Each module here uses only those in the
+//! rows below it.
 //!
 //! | Modules | Job |
 //! |---|---|
@@ -25,7 +26,6 @@
 //! | [`offsets_topic`] | the groups as records of `__consumer_offsets` |
 //! | `step`, `topics` | what a state machine reads, and where it puts its changes and replies |
 //! | `message` | requests and responses |
-//! | `state` | what is replicated |
 //! | `deadlines`, `limits`, `wire` | timers, limits, and conversions for Kafka's messages |
 
 mod admin;
@@ -37,16 +37,15 @@ mod limits;
 mod message;
 pub mod offsets_topic;
 pub mod queues;
-mod state;
 mod step;
 mod topics;
 pub mod transactions;
 mod wire;
 
 pub use coordinator::Coordinator;
+pub use esker_coordinator_state::change::Change;
+pub use esker_coordinator_state::shard::CoordinatorState;
 pub use limits::{Limits, NAME_BYTES_MAX};
 pub use message::request::{Request, Response};
-pub use state::change::Change;
-pub use state::shard::CoordinatorState;
 pub use step::{Call, Now, Step, Ticket};
 pub use topics::{OFFSETS_TOPIC, OFFSETS_TOPIC_ID, ReadableTopics};

@@ -6,10 +6,10 @@ use kafka_protocol::ResponseError;
 
 use crate::limits::Limits;
 use crate::message::request::Response;
-use crate::state::change::Change;
-use crate::state::shard::CoordinatorState;
-use crate::state::transaction::Ending;
-use crate::wire::require;
+use esker_coordinator_state::change::Change;
+use esker_coordinator_state::require;
+use esker_coordinator_state::shard::CoordinatorState;
+use esker_coordinator_state::transaction::Ending;
 
 /// Timeouts run on the monotonic clock. Only what outlives a leader uses the time of day.
 #[derive(Clone, Copy, Debug, Default)]

@@ -11,7 +11,7 @@ use esker_metadata::catalog::{Catalog, FeatureLevel, Placement, SHARDS, Topic};
 use esker_types::TopicId;
 use uuid::Uuid;
 
-use crate::state::offsets_log::TOMBSTONE_RETENTION_MS;
+use esker_coordinator_state::offsets_log::TOMBSTONE_RETENTION_MS;
 
 pub const OFFSETS_TOPIC: &str = "__consumer_offsets";
 /// The same in every cluster. Groups store their offsets for the topic under this id.

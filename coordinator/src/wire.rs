@@ -6,10 +6,6 @@ use esker_types::{PartitionId, TopicId};
 use kafka_protocol::ResponseError;
 use kafka_protocol::protocol::StrBytes;
 
-pub(crate) fn require(condition: bool, otherwise: ResponseError) -> Result<(), ResponseError> {
-    if condition { Ok(()) } else { Err(otherwise) }
-}
-
 pub(crate) fn code<T>(result: Result<T, ResponseError>) -> i16 {
     result.err().map_or(0, |error| error.code())
 }

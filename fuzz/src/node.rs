@@ -85,6 +85,7 @@ impl Node {
             random: Random::seeded(1),
             disk,
             network: network.clone(),
+            threads: esker_host::Threads::only_current(),
             background: Handle::current(),
             heartbeats: Handle::current(),
             run_journal: |journal| {
@@ -119,14 +120,18 @@ impl Node {
     pub async fn exchange(&self, address: &str, frames: &[Vec<u8>]) -> Vec<Bytes> {
         let (mut stream, mut answers) = (self.network.call(address), Vec::new());
         let talk = async {
-            for frame in frames {
-                stream.write_u32(frame.len() as u32).await?;
-                stream.write_all(frame).await?;
-            }
-            for _ in frames {
-                let mut answer = vec![0; stream.read_u32().await? as usize];
-                stream.read_exact(&mut answer).await?;
-                answers.push(answer.into());
+            // A peer sends nothing more until its hello is answered.
+            let hello_count = usize::from(address == PEERS).min(frames.len());
+            for pipelined in <[_; 2]>::from(frames.split_at(hello_count)) {
+                for frame in pipelined {
+                    stream.write_u32(frame.len() as u32).await?;
+                    stream.write_all(frame).await?;
+                }
+                for _ in pipelined {
+                    let mut answer = vec![0; stream.read_u32().await? as usize];
+                    stream.read_exact(&mut answer).await?;
+                    answers.push(answer.into());
+                }
             }
             std::io::Result::Ok(())
         };

@@ -59,6 +59,7 @@ async fn greet(node: &Node) -> Hello {
         cluster: None,
         address: "".into(),
         counters: vec![],
+        thread: 0,
     };
     let frame = frame(&message(&greeting(stranger.clone()), &[]));
     let answer = node.exchange(node::PEERS, &[frame]).await.pop();

@@ -1,4 +1,4 @@
-//! The interfaces to the machine: clock, randomness, disk and network.
+//! The interfaces to the machine: clock, randomness, disk, network and threads.
 //!
 //! The rest of the server takes these as arguments and never reaches for the ambient ones, so that
 //! a test can run production code on a disk that loses power. Monotonic time is Tokio's, which a
@@ -11,8 +11,10 @@ pub mod disk;
 pub mod network;
 mod random;
 pub mod rig;
+mod threads;
 
 pub use backoff::{Backoff, jitter};
 pub use blocking::spawn_blocking;
 pub use clock::{Clock, SystemClock, Uptime};
 pub use random::Random;
+pub use threads::{Threads, on_behalf_of};

@@ -3,6 +3,7 @@
 use std::io;
 use std::ops::Range;
 
+use esker_host::disk::FileRange;
 use esker_segment::{Cursor, Entry, FileExtent, Payload, Position, Segment, batch};
 use esker_types::Offset;
 
@@ -48,6 +49,18 @@ impl Log {
     pub fn last_position(&self, holds: impl Fn(&Position) -> bool) -> io::Result<Position> {
         let segment = self.segments_from(&holds).next().unwrap_or(self.active());
         Ok(segment.seek(|cursor| !holds(&cursor.at))?.at)
+    }
+
+    /// See [`Segment::range_around`]. It covers only the segment that holds `offset`.
+    pub fn range_around(
+        &self,
+        offset: Offset,
+        size_bytes: u64,
+        at_least_one: bool,
+    ) -> Option<FileRange> {
+        let segment = self.segments_from(&|at: &Position| at.offset <= offset).next()?;
+        let holds = (segment.start().offset..segment.end().at.offset).contains(&offset);
+        holds.then(|| segment.range_around(offset, size_bytes, at_least_one).ok())?
     }
 
     /// The entries in `indexes`, with their checksums verified. It stops once they exceed

@@ -20,11 +20,12 @@ impl Payload for Bytes {
     }
 }
 
-/// A Fetch response. It never opens a fetch session.
 #[derive(Clone, Debug)]
 pub struct Response<R> {
     pub throttle_time_ms: i32,
     pub error_code: i16,
+    /// 0 if there is no fetch session.
+    pub session_id: i32,
     pub topics: Vec<Topic<R>>,
 }
 
@@ -100,14 +101,13 @@ struct Writer<R> {
 
 impl<R: Payload> Writer<R> {
     fn response(&mut self, correlation_id: i32, response: Response<R>) {
-        let session_id = 0;
         self.fields.put_bytes(0, wire::PREFIX_BYTES);
         self.fields.put_i32(correlation_id);
         self.no_tags();
         self.fields.put_i32(response.throttle_time_ms);
         if self.version >= 7 {
             self.fields.put_i16(response.error_code);
-            self.fields.put_i32(session_id);
+            self.fields.put_i32(response.session_id);
         }
         self.length(response.topics.len() as i64);
         response.topics.into_iter().for_each(|topic| self.topic(topic));

@@ -85,9 +85,12 @@ fn fetch_responses_decode_in_every_version() {
         let topics = vec![fetch::Topic { name: name.clone(), id, partitions }; 2];
         let responder = Responder { key: ApiKey::Fetch, version, correlation_id: 9 };
         let mut frame = Vec::new();
-        for chunk in
-            responder.encode_fetch(fetch::Response { throttle_time_ms: 0, error_code: 6, topics })
-        {
+        for chunk in responder.encode_fetch(fetch::Response {
+            throttle_time_ms: 0,
+            error_code: 6,
+            session_id: 0,
+            topics,
+        }) {
             if let Chunk::Records(records) = &chunk {
                 assert!([short.as_ptr(), long.as_ptr()].contains(&records.as_ptr()));
             }
@@ -137,8 +140,12 @@ fn records_that_would_overflow_a_frame_are_left_out_without_a_gap() {
     ];
     let topics = vec![fetch::Topic { name: TopicName::default(), id: Uuid::nil(), partitions }];
     let responder = Responder { key: ApiKey::Fetch, version: 18, correlation_id: 9 };
-    let chunks =
-        responder.encode_fetch(fetch::Response { throttle_time_ms: 0, error_code: 0, topics });
+    let chunks = responder.encode_fetch(fetch::Response {
+        throttle_time_ms: 0,
+        error_code: 0,
+        session_id: 0,
+        topics,
+    });
     let sent = chunks.iter().filter_map(|chunk| match chunk {
         Chunk::Records(records) => Some(records.0),
         Chunk::Bytes(_) => None,

@@ -38,6 +38,11 @@ pub struct RaftMembers {
 }
 
 impl RaftMembers {
+    /// Whether `id` is the only voter, and there is no learner.
+    pub fn is_only(&self, id: ReplicaId) -> bool {
+        self.learners.is_empty() && matches!(&self.voters[..], [set] if set.iter().eq([&id]))
+    }
+
     pub fn is_voter(&self, id: ReplicaId) -> bool {
         self.voters.iter().any(|voters| voters.contains(&id))
     }

@@ -45,6 +45,10 @@ pub struct Hello {
     /// The highest [progress](crate::Progress) counter that it has heard from each peer.
     #[serde(default)]
     pub counters: Vec<(ReplicaId, u64)>,
+    /// The number of the sender's thread that uses this connection. The receiver serves it on its
+    /// own thread of that number, which runs the same Raft groups if both have as many threads.
+    #[serde(default)]
+    pub thread: u16,
 }
 
 /// A node's announcement that it leads a Raft group.
@@ -115,6 +119,9 @@ pub enum Response {
     Pong {
         claims: Vec<(RaftGroup, Option<Claim>)>,
         leaving: bool,
+        /// It can't serve as a leader yet.
+        #[serde(default)]
+        starting: bool,
         /// Its disk has no room for more records.
         full: bool,
         /// How much room it has. A node of the first release does not say.

@@ -73,7 +73,12 @@ pub type Reply = oneshot::Sender<Result<Outcome, ProposalError>>;
 pub struct Proposal {
     pub content: Content,
     pub reply: Option<Reply>,
+    /// Keeps later batches from being appended directly, ahead of this proposal.
+    pub pause: Option<DirectPause>,
 }
+
+/// While one of these or a clone of it lives, a replica appends nothing directly.
+pub type DirectPause = Arc<()>;
 
 #[derive(Debug)]
 pub enum Content {
@@ -81,6 +86,8 @@ pub enum Content {
     Command(Bytes),
     Data(Bytes),
     Roll,
+    /// Stands for an entry that was appended directly, and so is in the log already.
+    Announcement,
 }
 
 impl fmt::Display for Proposal {
@@ -90,6 +97,7 @@ impl fmt::Display for Proposal {
                 write!(formatter, "{} bytes", bytes.len())
             }
             Content::Roll => write!(formatter, "a roll"),
+            Content::Announcement => write!(formatter, "an entry that is in the log"),
         }
     }
 }
@@ -148,7 +156,7 @@ pub fn snapshot(base: Position, image: SnapshotState) -> Snapshot {
 
 /// A stored entry, as openraft wants it.
 pub fn entry(index: u64, stored: esker_segment::Entry) -> io::Result<Entry> {
-    let normal = |content| EntryPayload::Normal(Proposal { content, reply: None });
+    let normal = |content| EntryPayload::Normal(Proposal { content, reply: None, pause: None });
     let payload = match stored.payload {
         Payload::Batch(bytes) => normal(Content::Batch(bytes)),
         Payload::Marker(bytes) => match Marker::decode(&bytes)? {
@@ -170,11 +178,12 @@ pub fn stored(entry: Entry) -> (esker_segment::Entry, Option<Reply>) {
         EntryPayload::Membership(membership) => {
             (marker(Marker::Members((&membership).into())), None)
         }
-        EntryPayload::Normal(Proposal { content, reply }) => match content {
+        EntryPayload::Normal(Proposal { content, reply, .. }) => match content {
             Content::Batch(bytes) => (Payload::Batch(bytes), reply),
             Content::Command(command) => (marker(Marker::Command(command)), reply),
             Content::Data(data) => (marker(Marker::Data(data)), reply),
             Content::Roll => (marker(Marker::Roll), reply),
+            Content::Announcement => unreachable!("an announcement is neither stored nor sent"),
         },
     };
     (esker_segment::Entry { term: Term(entry.log_id.leader_id.term), payload }, reply)

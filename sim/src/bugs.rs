@@ -17,6 +17,7 @@ pub static BUGS: &[Bug] = &[
     Bug { name: "journal-not-replayed", faults: &[Blackout], adjust: |_| {} },
     Bug { name: "name-not-synced", faults: &[Blackout], adjust: |_| {} },
     Bug { name: "retry-stored-twice", faults: &[Reset], adjust: busy },
+    Bug { name: "direct-append-skips-sync", faults: &[Blackout], adjust: unreplicated },
     Bug { name: "read-uncommitted", faults: &[PacketLoss], adjust: busy },
     Bug { name: "answer-before-commit", faults: &[Blackout, Isolation], adjust: busy },
     Bug { name: "evict-before-commit", faults: &[StoreOutage], adjust: tiered },

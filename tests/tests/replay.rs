@@ -105,7 +105,14 @@ async fn create_cluster(store: Store) -> [Leader; 3] {
     };
     [0, 1, 2].map(|index| {
         let (root, log_start, committed_end) = Default::default();
-        let view = View { root, log_start, committed_end, backlog_bytes: 0, settings };
+        let view = View {
+            rewritten_end: Offset(0),
+            root,
+            log_start,
+            committed_end,
+            backlog_bytes: 0,
+            settings,
+        };
         let log = Arc::new(Log(Mutex::new((view, Bytes::new()))));
         let (uploader, run) = uploaders.start(PartitionId { topic, index }, Term(1), log.clone());
         tokio::spawn(run);

@@ -7,6 +7,7 @@ mod follow;
 mod produce;
 mod schedule;
 mod tally;
+mod values;
 
 use anyhow::Result;
 use clap::Subcommand;

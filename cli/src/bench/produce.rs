@@ -8,7 +8,7 @@ use anyhow::{Result, ensure};
 use bytes::Bytes;
 use bytesize::ByteSize;
 use esker_client::{Client, Connection, Consumer};
-use esker_segment::batch::Builder;
+use esker_segment::batch::Compression;
 use futures::future::try_join_all;
 use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt, TryFutureExt};
@@ -18,7 +18,9 @@ use tokio::time::sleep_until;
 use super::follow::TailReader;
 use super::schedule::Schedule;
 use super::tally::{Report, Tally};
+use super::values::Values;
 use crate::position::{Position, distance};
+use crate::produce::compression;
 use crate::topic::Shape;
 
 const SIZE: ByteSize = ByteSize::mib(512);
@@ -26,12 +28,18 @@ const BATCH_SIZE_MAX: ByteSize = ByteSize::mib(64);
 
 #[derive(clap::Args)]
 pub struct Load {
-    /// The size of each record's value, which is random bytes
+    /// The size of each record's value
     #[arg(long, value_name = "SIZE", default_value = "1KiB")]
     record_size: ByteSize,
     /// The total size of the values in a batch; a batch has at least one record
     #[arg(long, value_name = "SIZE", default_value = "256KiB")]
     batch_size: ByteSize,
+    /// What the values hold
+    #[arg(long, value_name = "KIND", default_value = "random")]
+    values: Values,
+    /// none, gzip, snappy, lz4 or zstd
+    #[arg(long, value_name = "CODEC", default_value = "none", value_parser = compression)]
+    compression: Compression,
     /// Connections to each leader
     #[arg(long, value_name = "N", default_value = "4")]
     connections: NonZeroU16,
@@ -89,10 +97,11 @@ pub async fn run(client: &Client, topic: &str, load: &Load) -> Result<Report> {
     ensure!(largest <= BATCH_SIZE_MAX, "a batch holds at most {BATCH_SIZE_MAX}; lower its size");
     ensure!(!load.end_to_end || load.acks != 0, "--end-to-end needs --acks 1 or all");
     let batch_records = (load.batch_size.0 / load.record_size.0.max(1)).max(1);
+    let prepare = |count| load.values.batch(count, load.record_size.0 as usize, load.compression);
     let partitions = client.topic(topic).await?.indexes();
 
     // Followers can be slow to start on a new partition, and that is not what is being measured.
-    let first = &prepare(1, load.record_size);
+    let first = &prepare(1);
     try_join_all(partitions.iter().map(|&partition| {
         client.retry(move || async move {
             let leader = client.leader(topic, partition).await?;
@@ -116,7 +125,7 @@ pub async fn run(client: &Client, topic: &str, load: &Load) -> Result<Report> {
         consumer.poll().await?;
     }
 
-    let batch = prepare(batch_records, load.record_size);
+    let batch = prepare(batch_records);
     let size = load.size.or(load.duration.is_none().then_some(SIZE));
     let batches = size.map(|size| size.0.div_ceil(batch_records * load.record_size.0.max(1)));
     let interval =
@@ -151,16 +160,6 @@ pub async fn run(client: &Client, topic: &str, load: &Load) -> Result<Report> {
         );
     }
     Ok(report)
-}
-
-fn prepare(records: u64, record_size: ByteSize) -> Bytes {
-    let (mut batch, mut value) = (Builder::new(), vec![0; record_size.0 as usize]);
-    let now_ms = jiff::Timestamp::now().as_millisecond();
-    for _ in 0..records {
-        fastrand::fill(&mut value);
-        batch.push(now_ms, None, Some(&value), &[]);
-    }
-    batch.finish()
 }
 
 impl Writer {

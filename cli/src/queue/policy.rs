@@ -9,9 +9,9 @@ use esker_client::Setting;
 use esker_metadata::settings::PUSH_URL;
 use humantime::parse_duration;
 
-use crate::credentials::secret_from;
 use crate::output::count;
 use crate::topic::{ensure_distinct, key_and_value};
+use esker_credentials::secret_from;
 
 pub const TOPICS: &str = "queue.topics";
 const DEAD_LETTER: &str = "errors.deadletterqueue.topic.name";

@@ -10,7 +10,7 @@ use esker_access::token::Expected;
 use esker_access::{NAME_BYTES_MAX, principal_of};
 use esker_server::SecurityConfig;
 
-use crate::credentials::{mechanism, secret_from};
+use esker_credentials::{mechanism, secret_from};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Logins")]

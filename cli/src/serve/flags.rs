@@ -14,7 +14,7 @@ use esker_types::NodeId;
 
 use super::address::{address, host_and_port};
 use super::listener::Listener;
-use crate::credentials::properties;
+use esker_credentials::properties;
 
 /// The read cache has to hold a few blocks.
 const READ_CACHE_MIN: ByteSize = ByteSize::mib(16);
@@ -94,6 +94,10 @@ pub struct Args {
     /// The format of log lines: text or json
     #[arg(long, env = "ESKER_LOG_FORMAT", value_name = "FORMAT", default_value = "text")]
     pub log_format: super::logs::LogFormat,
+    /// How many threads serve requests [default: one for each core]
+    #[arg(long, env = "ESKER_THREADS", value_name = "N")]
+    #[arg(value_parser = clap::value_parser!(u16).range(1..=i64::from(super::process::THREADS_MAX)))]
+    pub threads: Option<u16>,
     /// How often the canary writes and reads a record; 0s turns it off
     #[arg(long, env = "ESKER_CANARY_INTERVAL", value_name = "TIME")]
     #[arg(default_value = "15s", value_parser = humantime::parse_duration)]

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use super::address::{address, host_and_port};
-use crate::credentials::security_protocol;
+use esker_credentials::security_protocol;
 
 const FORM: &str = "write NAME=PROTOCOL://HOST:PORT, as in outside=SASL_SSL://0.0.0.0:9094?advertise=kafka.example:9094";
 const NAME_BYTES_MAX: usize = 64;

@@ -12,6 +12,7 @@ mod process;
 mod tls;
 
 use anyhow::Result;
+use esker_host::Threads;
 use esker_server::{Addresses, Host};
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -23,8 +24,8 @@ use crate::output::say;
 use process::Runtimes;
 
 pub fn run(args: Args) -> Result<()> {
-    let Runtimes { foreground, background, heartbeats } = process::prepare()?;
-    let served = foreground.block_on(async {
+    let Runtimes { foreground, background, heartbeats } = process::prepare(args.threads)?;
+    let served = foreground[0].block_on(async {
         let mut terminate = signal(SignalKind::terminate())?;
         let mut interrupt = signal(SignalKind::interrupt())?;
         let stop = async move {
@@ -42,7 +43,9 @@ pub fn run(args: Args) -> Result<()> {
             _ = say(format_args!("esker is ready: kafka {kafka}{http}"))
         };
         let host = Host::system(background.handle().clone(), heartbeats.handle().clone());
-        Ok(esker_server::serve(config, host, Box::new(ready), Box::pin(stop)).await?)
+        let threads = Threads::new(foreground.iter().map(|it| it.handle().clone()).collect());
+        Ok(esker_server::serve(config, Host { threads, ..host }, Box::new(ready), Box::pin(stop))
+            .await?)
     });
     // All data that must be durable is synced. Dropping a runtime could wait on a hung store request.
     std::mem::forget((foreground, background, heartbeats));

@@ -6,6 +6,7 @@ use std::time::Duration;
 use rustix::process::{Resource, Rlimit, getpriority_process, getrlimit, setrlimit};
 use tokio::runtime::{Builder, Runtime};
 
+pub const THREADS_MAX: u16 = 256;
 /// On busy cores, a producer's acknowledgement goes before a replay or an upload.
 const STORE_NICENESS: i32 = 5;
 /// From Linux 6.12 on, a thread that wakes takes the core from one with a longer slice at once.
@@ -16,20 +17,23 @@ const PANIC_STATUS: i32 = 101;
 const PANIC_REPORT_TIME_MAX: Duration = Duration::from_secs(1);
 
 pub struct Runtimes {
-    pub foreground: Runtime,
+    /// One for each thread that serves requests.
+    pub foreground: Vec<Runtime>,
     pub background: Runtime,
     pub heartbeats: Runtime,
 }
 
-/// Requests and the store each get half of the cores. The rest of the work is the kernel's.
-pub fn prepare() -> io::Result<Runtimes> {
+/// Starts `threads` threads for requests, or one for each core, and half as many for the store.
+pub fn prepare(threads: Option<u16>) -> io::Result<Runtimes> {
     exit_on_panic();
 
     // Every segment and every client takes a descriptor.
     let maximum = getrlimit(Resource::Nofile).maximum;
     setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).ok();
 
-    let half = std::thread::available_parallelism().map_or(1, |cores| cores.get().div_ceil(2));
+    let cores =
+        || std::thread::available_parallelism().map_or(1, usize::from).min(THREADS_MAX.into());
+    let threads = threads.map_or_else(cores, usize::from);
     let niceness = getpriority_process(None)?;
     let runtime = |name: &str, workers, niceness, slice| {
         Builder::new_multi_thread()
@@ -40,11 +44,13 @@ pub fn prepare() -> io::Result<Runtimes> {
             .enable_all()
             .build()
     };
-    let background = runtime("esker-store", half, niceness + STORE_NICENESS, STORE_SLICE)?;
+    let background =
+        runtime("esker-store", threads.div_ceil(2), niceness + STORE_NICENESS, STORE_SLICE)?;
     #[cfg(target_env = "gnu")]
     background.spawn(give_memory_back());
+    let foreground = (0..threads).map(|_| runtime("esker", 1, niceness, Duration::ZERO));
     Ok(Runtimes {
-        foreground: runtime("esker", half, niceness, Duration::ZERO)?,
+        foreground: foreground.collect::<io::Result<_>>()?,
         heartbeats: runtime("esker-heartbeat", 1, niceness, Duration::ZERO)?,
         background,
     })

@@ -1,9 +1,9 @@
 //! The expiry of committed offsets, and of groups that have none left.
 
 use super::group::{Group, Phase};
-use crate::state::change::Change;
 use crate::step::Context;
 use crate::topics::ReadableTopics;
+use esker_coordinator_state::change::Change;
 
 /// Drops the offsets that have been neither subscribed to nor committed for the retention time.
 /// Deletes an empty group that has no offsets left.

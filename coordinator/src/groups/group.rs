@@ -17,10 +17,11 @@ use super::consumers::group::ConsumerGroup;
 use super::embedded::{self, CONSUMER_PROTOCOL};
 use super::members::Members;
 use super::responses::{join_error, sync_error};
-use crate::state::change::Change;
-use crate::state::generation::{Generation, MemberAssignment};
 use crate::step::Context;
-use crate::wire::{require, text};
+use crate::wire::text;
+use esker_coordinator_state::change::Change;
+use esker_coordinator_state::generation::{Generation, MemberAssignment};
+use esker_coordinator_state::require;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) enum Phase {

@@ -12,10 +12,11 @@ use super::group::{Group, Phase, join_response};
 use super::responses::{join_error, new_member_id};
 use super::table::Groups;
 use crate::limits::NAME_BYTES_MAX;
-use crate::state::change::Change;
-use crate::state::generation::{MemberAssignment, MemberProfile};
 use crate::step::{Call, Context};
-use crate::wire::{require, text};
+use crate::wire::text;
+use esker_coordinator_state::change::Change;
+use esker_coordinator_state::generation::{MemberAssignment, MemberProfile};
+use esker_coordinator_state::require;
 
 /// A new member that has waited this long has given up, so it should be assigned no partitions.
 const NEWCOMER_WAIT_MS_MAX: u64 = 300_000;

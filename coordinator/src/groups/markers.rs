@@ -1,8 +1,8 @@
 //! Applying a transaction's marker to the offsets that it staged for a group.
 
-use crate::state::change::Change;
-use crate::state::transaction::TransactionMarker;
 use crate::step::Context;
+use esker_coordinator_state::change::Change;
+use esker_coordinator_state::transaction::TransactionMarker;
 
 /// Commits or aborts a producer's staged offsets. Offsets of an earlier transaction than the
 /// marker's arrived after their own marker, so they are dropped.

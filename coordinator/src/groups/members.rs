@@ -7,9 +7,9 @@ use kafka_protocol::ResponseError;
 
 use super::name_counts::NameCounts;
 use crate::deadlines::Deadlines;
-use crate::state::generation::{MemberAssignment, MemberProfile};
 use crate::step::Ticket;
-use crate::wire::require;
+use esker_coordinator_state::generation::{MemberAssignment, MemberProfile};
+use esker_coordinator_state::require;
 
 #[derive(Debug, Default)]
 pub(crate) struct Members {

@@ -19,6 +19,6 @@ pub(crate) mod table;
 
 pub use pattern::Pattern;
 
-pub use crate::state::consumer::{Assignor, Consumer, Membership, Subscription};
-pub use crate::state::generation::{Generation, MemberAssignment, MemberProfile};
-pub use crate::state::offsets::Committed;
+pub use esker_coordinator_state::consumer::{Assignor, Consumer, Membership, Subscription};
+pub use esker_coordinator_state::generation::{Generation, MemberAssignment, MemberProfile};
+pub use esker_coordinator_state::offsets::Committed;

@@ -10,10 +10,11 @@ use kafka_protocol::messages::{OffsetFetchRequest, TopicName};
 
 use super::offsets::partition_id;
 use super::table::Groups;
-use crate::state::offsets::Committed;
 use crate::step::Context;
 use crate::topics::ReadableTopics;
-use crate::wire::{code, require, text};
+use crate::wire::{code, text};
+use esker_coordinator_state::offsets::Committed;
+use esker_coordinator_state::require;
 
 /// Each partition is listed once however often it is asked for, so a small request cannot
 /// multiply stored metadata into a large response.

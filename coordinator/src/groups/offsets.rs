@@ -12,11 +12,12 @@ use super::embedded::CONSUMER_PROTOCOL;
 use super::group::{Group, Phase};
 use super::table::Groups;
 use crate::message::transaction::Staging;
-use crate::state::change::Change;
-use crate::state::offsets::{Committed, Staged};
 use crate::step::Context;
 use crate::topics::ReadableTopics;
-use crate::wire::{code, require};
+use crate::wire::code;
+use esker_coordinator_state::change::Change;
+use esker_coordinator_state::offsets::{Committed, Staged};
+use esker_coordinator_state::require;
 
 pub(crate) fn partition_id(
     context: &Context,

@@ -14,7 +14,8 @@ use super::capacity::Capacity;
 use super::group::{Group, Phase};
 use super::table::Groups;
 use crate::step::{Call, Context};
-use crate::wire::{code, require, text};
+use crate::wire::{code, text};
+use esker_coordinator_state::require;
 
 /// `None` means that the request waits, or has been answered with the rest of its group.
 pub(crate) fn sync(

@@ -11,10 +11,10 @@ use super::expiry;
 use super::group::Group;
 use crate::deadlines::Deadlines;
 use crate::limits::{Limits, NAME_BYTES_MAX};
-use crate::state::generation::Generation;
-use crate::state::shard::CoordinatorState;
 use crate::step::{Context, Now};
-use crate::wire::require;
+use esker_coordinator_state::generation::Generation;
+use esker_coordinator_state::require;
+use esker_coordinator_state::shard::CoordinatorState;
 
 /// A group is removed from the table while it is changed, and is then put back. That keeps the
 /// totals and the deadlines correct.

@@ -8,8 +8,8 @@ use esker_types::{PartitionId, TopicId};
 use kafka_protocol::ResponseError;
 use serde::{Deserialize, Serialize};
 
-use crate::state::queue::{RecordOutcome, RequestId, RunState};
-use crate::state::queue_answers::{Redriven, Settled, Source};
+use esker_coordinator_state::queue::{RecordOutcome, RequestId, RunState};
+use esker_coordinator_state::queue_answers::{Redriven, Settled, Source};
 
 /// Where a partition's records are, as its leader has said.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

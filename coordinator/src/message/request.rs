@@ -6,7 +6,7 @@ use kafka_protocol::protocol::Encodable;
 
 use super::queue::{QueueRequest, QueueResult};
 use super::transaction::{Staging, TransactionRequest, TransactionResult};
-use crate::state::transaction::TransactionMarker;
+use esker_coordinator_state::transaction::TransactionMarker;
 
 macro_rules! messages {
     ($($name:ident($request:ty) -> $response:ty,)*) => {

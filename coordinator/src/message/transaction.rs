@@ -4,7 +4,7 @@ use kafka_protocol::ResponseError;
 use kafka_protocol::messages::OffsetCommitRequest;
 use serde::{Deserialize, Serialize};
 
-use crate::state::transaction::{Participant, Producer, Transaction, TransactionPhase};
+use esker_coordinator_state::transaction::{Participant, Producer, Transaction, TransactionPhase};
 
 /// A request to a transaction's coordinator. A `spare_id` is an unused producer id, which is taken
 /// when the current id's epochs are used up.

@@ -15,12 +15,12 @@
 use bytes::BufMut;
 use esker_types::PartitionId;
 
-use crate::state::consumer::Consumer;
-use crate::state::generation::{Generation, MemberAssignment};
-use crate::state::offsets::Committed;
-use crate::state::offsets_log::{Entry, Subject};
-use crate::state::stored_group::StoredGroup;
 use crate::wire::by_topic;
+use esker_coordinator_state::consumer::Consumer;
+use esker_coordinator_state::generation::{Generation, MemberAssignment};
+use esker_coordinator_state::offsets::Committed;
+use esker_coordinator_state::offsets_log::{Entry, Subject};
+use esker_coordinator_state::stored_group::StoredGroup;
 
 /// Kafka's `MemberState`.
 const STABLE: i8 = 0;

@@ -3,7 +3,7 @@
 use esker_types::Offset;
 
 use super::encoding;
-use crate::state::shard::CoordinatorState;
+use esker_coordinator_state::shard::CoordinatorState;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Record {

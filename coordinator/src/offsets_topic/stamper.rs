@@ -8,11 +8,11 @@ use std::sync::Arc;
 
 use esker_types::TopicId;
 
-use crate::state::change::Change;
-use crate::state::offsets_log::{OffsetsLog, RecordStamp};
-use crate::state::shard::CoordinatorState;
 use crate::step::Context;
 use crate::topics::{OFFSETS_TOPIC_LEVEL, ReadableTopics};
+use esker_coordinator_state::change::Change;
+use esker_coordinator_state::offsets_log::{OffsetsLog, RecordStamp};
+use esker_coordinator_state::shard::CoordinatorState;
 
 #[derive(Debug)]
 pub(crate) struct Stamper {

@@ -9,8 +9,8 @@ use esker_types::PartitionId;
 use super::leader::LeaderState;
 use crate::message::queue::Extents;
 use crate::message::request::Response;
-use crate::state::queue::{Queue, QueueEdit};
 use crate::step::Ticket;
+use esker_coordinator_state::queue::{Queue, QueueEdit};
 
 /// One queue, for the length of one step.
 pub(super) struct ActiveQueue<'a> {

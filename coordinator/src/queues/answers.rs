@@ -12,36 +12,34 @@ use esker_host::rig::planted;
 
 use super::table::Queues;
 use crate::message::queue::{Once, QueueResponse};
-use crate::state::change::Change;
-use crate::state::queue_answers::{Answers, Settled, Source, StoredAnswer};
-use crate::state::shard::CoordinatorState;
 use crate::step::Context;
+use esker_coordinator_state::change::Change;
+use esker_coordinator_state::queue_answers::{Answers, Settled, Source, StoredAnswer};
+use esker_coordinator_state::shard::CoordinatorState;
 
 const GENERATION_MS: u64 = 600_000;
 
-impl StoredAnswer {
-    /// `None` for the answers to requests that only read.
-    fn of(answer: &QueueResponse) -> Option<StoredAnswer> {
-        match answer {
-            QueueResponse::Done => Some(StoredAnswer::Done),
-            QueueResponse::Settled(outcomes) => {
-                let runs = outcomes.chunk_by(Settled::eq).map(|run| (run[0], run.len()));
-                Some(StoredAnswer::Settled(runs.collect()))
-            }
-            QueueResponse::Redriven(counts) => Some(StoredAnswer::Redriven(*counts)),
-            _ => None,
+/// `None` for the answers to requests that only read.
+fn to_stored(answer: &QueueResponse) -> Option<StoredAnswer> {
+    match answer {
+        QueueResponse::Done => Some(StoredAnswer::Done),
+        QueueResponse::Settled(outcomes) => {
+            let runs = outcomes.chunk_by(Settled::eq).map(|run| (run[0], run.len()));
+            Some(StoredAnswer::Settled(runs.collect()))
         }
+        QueueResponse::Redriven(counts) => Some(StoredAnswer::Redriven(*counts)),
+        _ => None,
     }
+}
 
-    fn answer(&self) -> QueueResponse {
-        match self {
-            StoredAnswer::Done => QueueResponse::Done,
-            StoredAnswer::Settled(runs) => {
-                let outcomes = runs.iter().flat_map(|&(it, count)| std::iter::repeat_n(it, count));
-                QueueResponse::Settled(outcomes.collect())
-            }
-            StoredAnswer::Redriven(counts) => QueueResponse::Redriven(*counts),
+fn from_stored(stored: &StoredAnswer) -> QueueResponse {
+    match stored {
+        StoredAnswer::Done => QueueResponse::Done,
+        StoredAnswer::Settled(runs) => {
+            let outcomes = runs.iter().flat_map(|&(it, count)| std::iter::repeat_n(it, count));
+            QueueResponse::Settled(outcomes.collect())
         }
+        StoredAnswer::Redriven(counts) => QueueResponse::Redriven(*counts),
     }
 }
 
@@ -52,7 +50,7 @@ impl Queues {
             return None;
         }
         let answers = state.queue_answers.get(&once.source)?;
-        answers.get(once.request).map(StoredAnswer::answer)
+        answers.get(once.request).map(from_stored)
     }
 
     /// A new leader does not know how old the answers are, so it gives them a whole generation.
@@ -62,7 +60,7 @@ impl Queues {
 
     pub(super) fn remember(&mut self, context: &mut Context, once: Once, answer: &QueueResponse) {
         let Once { request, source } = once;
-        let Some(answer) = StoredAnswer::of(answer) else { return };
+        let Some(answer) = to_stored(answer) else { return };
         let size = context.state.queue_answers.get(&source).map_or(0, Answers::recent_size);
         if size >= context.limits.shard_queue_answers_max {
             self.rotate_answers(context, source);

@@ -3,7 +3,7 @@
 //! paused, a failure does not count as a try.
 
 use super::active::ActiveQueue;
-use crate::state::queue::QueueEdit;
+use esker_coordinator_state::queue::QueueEdit;
 
 impl ActiveQueue<'_> {
     /// Notes how `count` tries have ended.

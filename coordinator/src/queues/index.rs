@@ -6,7 +6,7 @@ use std::sync::Arc;
 use esker_types::{PartitionId, TopicId};
 use uuid::Uuid;
 
-use crate::state::queue::{RequestId, Run, RunState};
+use esker_coordinator_state::queue::{RequestId, Run, RunState};
 
 #[derive(Debug, Default)]
 pub(super) struct Index {

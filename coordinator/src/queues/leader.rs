@@ -8,8 +8,8 @@ use esker_types::{PartitionId, TopicId};
 
 use super::index::Index;
 use crate::deadlines::Deadlines;
-use crate::state::queue::{Queue, RequestId};
 use crate::step::Ticket;
+use esker_coordinator_state::queue::{Queue, RequestId};
 
 /// What only the leader knows of a queue.
 #[derive(Default)]

@@ -11,8 +11,8 @@ use super::leader::Waiter;
 use super::settle::{LEASE_EXPIRED, WORKER_GONE};
 use crate::message::queue::{QueueResponse, Span, Take};
 use crate::message::request::Response;
-use crate::state::queue::{Pull, QueueEdit, Run, RunState, partitions_of};
 use crate::step::Ticket;
+use esker_coordinator_state::queue::{Pull, QueueEdit, Run, RunState, partitions_of};
 
 /// The most requests that may wait on one queue. Further requests are answered at once.
 const WAITERS_MAX: usize = 10_000;

@@ -16,21 +16,15 @@ use kafka_protocol::messages::{
 use super::active::ActiveQueue;
 use super::table::{IsGroup, Queues};
 use crate::limits::NAME_BYTES_MAX;
-use crate::state::queue::{Queue, QueueEdit, ShareMember};
 use crate::step::{Call, Context};
-use crate::wire::{GROUP_OPERATIONS, require, text};
+use crate::wire::{GROUP_OPERATIONS, text};
+use esker_coordinator_state::queue::{Queue, QueueEdit, ShareMember};
+use esker_coordinator_state::require;
 
 const JOINING: i32 = 0;
 const LEAVING: i32 = -1;
 /// A member sends heartbeats this many times as often while some of its topics do not exist.
 const HEARTBEAT_SPEEDUP: i64 = 10;
-
-impl Queue {
-    /// Kafka's name for the state.
-    pub fn state(&self) -> &'static str {
-        if self.members.is_empty() { "Empty" } else { "Stable" }
-    }
-}
 
 pub fn error_response(error: ResponseError) -> Response {
     Response::default().with_error_code(error.code())

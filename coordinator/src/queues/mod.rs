@@ -29,5 +29,5 @@ mod settle;
 pub(crate) mod table;
 
 pub use crate::message::queue::*;
-pub use crate::state::queue::*;
-pub use crate::state::queue_answers::*;
+pub use esker_coordinator_state::queue::*;
+pub use esker_coordinator_state::queue_answers::*;

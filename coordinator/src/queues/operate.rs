@@ -5,9 +5,9 @@ use kafka_protocol::ResponseError;
 
 use super::active::ActiveQueue;
 use crate::message::queue::{QueueOperation, QueueResponse, Redrive, When};
-use crate::state::queue::{QueueEdit, Run, RunState, partitions_of};
-use crate::state::queue_answers::Redriven;
-use crate::wire::require;
+use esker_coordinator_state::queue::{QueueEdit, Run, RunState, partitions_of};
+use esker_coordinator_state::queue_answers::Redriven;
+use esker_coordinator_state::require;
 
 impl ActiveQueue<'_> {
     pub(super) fn run(

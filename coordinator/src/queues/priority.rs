@@ -14,7 +14,7 @@ use esker_types::{PartitionId, TopicId};
 use super::active::ActiveQueue;
 use super::leader::{Scheduler, Waiter};
 use super::lease::Ready;
-use crate::state::queue::partitions_of;
+use esker_coordinator_state::queue::partitions_of;
 
 /// What a record costs a topic of weight 1.
 const STRIDE: u128 = 1 << 32;

@@ -11,8 +11,8 @@ use super::table::{IsGroup, Queues};
 use crate::message::queue::{
     Disposition, Holder, PartitionReport, QueueReport, QueueResponse, QueueResult, Settlement, Span,
 };
-use crate::state::queue::{QueueEdit, QueuePartition, RecordOutcome, Run, RunState};
 use crate::step::Context;
+use esker_coordinator_state::queue::{QueueEdit, QueuePartition, RecordOutcome, Run, RunState};
 
 /// A queue is in use for this long after a worker has asked.
 const USE_MS: i64 = 10_000;

@@ -8,8 +8,8 @@ use esker_types::PartitionId;
 
 use super::active::ActiveQueue;
 use crate::message::queue::{Disposition, Holder, Settlement};
-use crate::state::queue::{QueueEdit, RecordOutcome, Run, RunState};
-use crate::state::queue_answers::Settled;
+use esker_coordinator_state::queue::{QueueEdit, RecordOutcome, Run, RunState};
+use esker_coordinator_state::queue_answers::Settled;
 
 const ERROR_BYTES_MAX: usize = 256;
 pub(super) const LEASE_EXPIRED: &str = "the lease ran out";

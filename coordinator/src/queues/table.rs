@@ -15,11 +15,11 @@ use crate::message::queue::{
     Extent, Extents, Once, QueueOperation, QueueRequest, QueueResponse, Take, When,
 };
 use crate::message::request::Response;
-use crate::state::change::Change;
-use crate::state::queue_answers::Source;
-use crate::state::shard::CoordinatorState;
 use crate::step::{Context, Now, Ticket};
-use crate::wire::require;
+use esker_coordinator_state::change::Change;
+use esker_coordinator_state::queue_answers::Source;
+use esker_coordinator_state::require;
+use esker_coordinator_state::shard::CoordinatorState;
 
 const CATALOG_WAIT_MS: u64 = 100;
 

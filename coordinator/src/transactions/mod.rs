@@ -13,7 +13,7 @@ pub(crate) mod table;
 pub use crate::message::transaction::{
     Staging, Summary, TransactionRequest, TransactionResponse, TransactionResult,
 };
-pub use crate::state::offsets::Staged;
-pub use crate::state::transaction::{
+pub use esker_coordinator_state::offsets::Staged;
+pub use esker_coordinator_state::transaction::{
     Ending, Participant, Producer, Transaction, TransactionMarker, TransactionPhase,
 };

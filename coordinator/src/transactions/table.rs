@@ -10,13 +10,13 @@ use crate::message::request::Response;
 use crate::message::transaction::{
     Summary, TransactionRequest, TransactionResponse, TransactionResult,
 };
-use crate::state::change::Change;
-use crate::state::shard::CoordinatorState;
-use crate::state::transaction::{
+use crate::step::{Context, Now, Ticket};
+use esker_coordinator_state::change::Change;
+use esker_coordinator_state::require;
+use esker_coordinator_state::shard::CoordinatorState;
+use esker_coordinator_state::transaction::{
     Participant, Producer, Transaction, TransactionMarker, TransactionPhase,
 };
-use crate::step::{Context, Now, Ticket};
-use crate::wire::require;
 
 /// Kafka's `transactional.id.expiration.ms`.
 const IDLE_MS_MAX: u64 = 7 * 86_400_000;

@@ -19,6 +19,8 @@ pub use memory::MemoryDisk;
 pub use system::SystemDisk;
 pub use unreadable::{Readable, is_unreadable, overwrite};
 
+const LOAD_PIECE_BYTES: usize = 256 << 10;
+
 /// A file system.
 pub trait Disk: Send + Sync + 'static {
     /// Makes a file that must not exist yet.
@@ -58,6 +60,10 @@ pub trait File: Send + Sync + 'static {
     ///
     /// An unreadable sector is either an error here, or zeros that [`check_mapped`] reports later.
     fn map(&self, range: Range<u64>) -> io::Result<Bytes>;
+    /// Whether all of `range` can be read without waiting for the disk. It does not block.
+    fn is_cached(&self, _range: Range<u64>) -> bool {
+        true
+    }
     fn size_bytes(&self) -> u64;
     fn sync(&self) -> io::Result<()>;
     /// Starts writing `range` to the disk, so that a later sync has less to do. That sync reports
@@ -87,5 +93,14 @@ impl FileRange {
         let mut bytes = vec![0; (self.range.end - self.range.start) as usize];
         self.file.read_at(&mut bytes, self.range.start)?;
         Ok(bytes.into())
+    }
+
+    /// Brings the range into the page cache.
+    pub fn load(&self) -> io::Result<()> {
+        let mut piece = vec![0; LOAD_PIECE_BYTES];
+        self.range.clone().step_by(LOAD_PIECE_BYTES).try_for_each(|start| {
+            let size_bytes = LOAD_PIECE_BYTES.min((self.range.end - start) as usize);
+            self.file.read_at(&mut piece[..size_bytes], start)
+        })
     }
 }

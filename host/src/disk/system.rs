@@ -155,6 +155,22 @@ impl File for SystemFile {
         Ok(Bytes::from_owner(Mapped { mapping, range: range.start as usize..range.end as usize }))
     }
 
+    #[expect(unsafe_code, reason = "rustix lacks this call")]
+    fn is_cached(&self, range: Range<u64>) -> bool {
+        let page_bytes = rustix::param::page_size();
+        // A range that can't be mapped is left to the read, which reports why.
+        let Ok(mapped) = self.map(range.start - range.start % page_bytes as u64..range.end) else {
+            return true;
+        };
+        let mut pages = vec![1; mapped.len().div_ceil(page_bytes)];
+        // SAFETY: `mapped` starts at a page of a live mapping, and `pages` has a byte for each of
+        // its pages. The mapped bytes are not touched.
+        unsafe {
+            libc::mincore(mapped.as_ptr().cast_mut().cast(), mapped.len(), pages.as_mut_ptr())
+        };
+        pages.iter().all(|page| page & 1 == 1)
+    }
+
     fn size_bytes(&self) -> u64 {
         self.size_bytes.load(Ordering::Acquire)
     }

@@ -43,8 +43,10 @@ const COPIED_BYTES_MAX: u64 = 4 * SMALL_APPEND_BYTES_MAX;
 /// this size. Otherwise all its bytes would be written when the journal file is full, and every
 /// commit would queue behind them.
 const WRITE_BEHIND_BYTES: u64 = 256 << 10;
-/// Syncs of separate files overlap a little, and a slow one must not hold up the rest.
-const IN_PLACE_THREADS: usize = 4;
+/// Syncs of separate files overlap a little, and a slow one must not hold up the rest. There is
+/// a thread for them for each core, within these limits.
+const IN_PLACE_THREADS_MIN: usize = 4;
+const IN_PLACE_THREADS_MAX: usize = 32;
 
 /// Makes the files under one directory durable.
 pub struct Journal {
@@ -132,7 +134,8 @@ impl Journal {
             journal.to_copy.wait();
             journal.run_copies();
         })?;
-        for _ in 0..IN_PLACE_THREADS {
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        for _ in 0..cores.clamp(IN_PLACE_THREADS_MIN, IN_PLACE_THREADS_MAX) {
             spawn("sync", |journal| {
                 journal.in_place.wait();
                 journal.run_in_place();

@@ -10,7 +10,7 @@ use futures::{Stream, TryStreamExt};
 use openraft::RaftSnapshotBuilder;
 use openraft::storage::{EntryResponder, RaftStateMachine};
 
-use super::core::{Core, synced};
+use super::core::{Core, ReplicaState, synced};
 use crate::Outcome;
 use crate::marker::SnapshotState;
 use crate::raft::{self, LogId, Snapshot, SnapshotMeta, StoredMembership, Types};
@@ -23,10 +23,10 @@ pub type Raft = openraft::Raft<Types, Applier>;
 #[derive(Clone)]
 pub struct Applier(pub Arc<Core>);
 
-impl Applier {
+impl Core {
     /// Applies entries below `end_index`, and says whether that was all of them.
-    fn apply_some(&self, end_index: u64) -> io::Result<bool> {
-        let (machine, state) = (&*self.0.machine, &mut *self.0.state.lock());
+    pub fn apply_some(&self, state: &mut ReplicaState, end_index: u64) -> io::Result<bool> {
+        let machine = &*self.machine;
         let (term_before, mut answers) = (state.applied.term, Vec::new());
         let on_disk = state.applied.index..state.unapplied_start().min(end_index);
         if !on_disk.is_empty() {
@@ -48,8 +48,8 @@ impl Applier {
             waiter.answer(outcome);
         }
         match state.applied.term == term_before {
-            true => self.0.notify_of_entry(),
-            false => self.0.wake.notify_one(),
+            true => self.notify_of_entry(),
+            false => self.wake.notify_one(),
         }
         Ok(state.applied.index >= end_index)
     }
@@ -76,7 +76,8 @@ impl RaftStateMachine<Types> for Applier {
             end_index = entry.log_id.index + 1;
             responders.extend(responder);
         }
-        while !self.apply_some(end_index)? {
+        let apply_some = || self.0.apply_some(&mut self.0.state.lock(), end_index);
+        while !apply_some()? {
             tokio::task::yield_now().await;
         }
         responders.into_iter().for_each(|responder| responder.send(()));

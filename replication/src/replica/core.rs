@@ -17,8 +17,8 @@ use bytes::Bytes;
 use esker_log::{Checkpoint, Log, Sequence};
 use esker_segment::batch::{self, Header};
 use esker_segment::{Damage, Entry, Payload, Position};
-use esker_types::Offset;
 use esker_types::envelope::{pack, unpack};
+use esker_types::{Offset, Term};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, oneshot};
 
@@ -26,7 +26,7 @@ use super::caching::UnsyncedRecords;
 use super::flushes::Flushes;
 use super::settings::WritePolicy;
 use crate::marker::{EntryId, Marker, RaftMembers, SnapshotState};
-use crate::raft::{Reply, Vote};
+use crate::raft::{DirectPause, Reply, Vote};
 use crate::{Outcome, ProposalError, StateMachine};
 
 pub struct Core {
@@ -60,6 +60,23 @@ pub struct ReplicaState {
     pub through: Option<EntryId>,
     /// The log's last entries, so that applying them and sending them reads no file.
     pub unapplied: VecDeque<Unapplied>,
+    pub direct: DirectAppends,
+}
+
+/// See [`super::direct`].
+#[derive(Default)]
+pub struct DirectAppends {
+    /// The term of the last direct append.
+    pub term: Term,
+    /// How many entries at the log's end Raft has not passed to the log store yet.
+    pub ahead_of_raft: u64,
+    /// How many of those have not been passed to Raft.
+    pub unannounced: u64,
+    pub pause: DirectPause,
+    /// The index after the last entry that changes the members.
+    pub members_end_index: u64,
+    /// The replica is stopping, or its log has failed.
+    pub is_stopped: bool,
 }
 
 pub struct Unapplied {
@@ -150,6 +167,7 @@ impl Core {
             memberships,
             through,
             unapplied,
+            direct: DirectAppends::default(),
         };
         Ok(Core {
             machine,

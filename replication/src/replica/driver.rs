@@ -140,8 +140,11 @@ impl ReplicaDriver<'_> {
             replica.knows_commit_index.store(true, Ordering::Relaxed);
             let leadership = self.observe_followers(&metrics, &members, now);
             if peers_changed {
-                // A follower that has restarted learns the commit index from this.
-                replica.raft.trigger().heartbeat().await.ok();
+                // A follower that has restarted learns the commit index from this. The planted bug
+                // removes it as well as the follower's own request.
+                if !planted("follower-never-asks") {
+                    replica.raft.trigger().heartbeat().await.ok();
+                }
                 replica.raft.trigger().reset_backoff(members.all()).await.ok();
             }
             if self.lead(&leadership, &members, now).await {
@@ -192,8 +195,8 @@ impl ReplicaDriver<'_> {
         leadership
     }
 
-    /// A leader sends only one heartbeat to a node that returns, perhaps before this replica is
-    /// open. In an idle Raft group, the replica would then never learn what was committed after its
+    /// A leader sends heartbeats when a node returns, but not when one replica is opened again. In
+    /// an idle Raft group, the replica would then never learn what was committed after its
     /// checkpoint, so it asks.
     fn request_commit_index(&mut self, now: Instant) {
         if self.replica.knows_commit_index.load(Ordering::Relaxed) || planted("follower-never-asks")
@@ -366,13 +369,23 @@ impl ReplicaDriver<'_> {
         now: Instant,
     ) -> Option<ReplicaId> {
         let (transport, me) = (&self.replica.transport, self.replica.transport.me());
-        let mut fit = self
+        let caught_up = self
             .candidates(members, target)
             .filter(|&id| id != me && leadership.is_caught_up(id, now));
+        let (starting, fit): (Vec<_>, Vec<_>) =
+            caught_up.partition(|&id| transport.is_starting(id));
+        let mut fit = fit.into_iter();
         let skips_preferred_leader_delay =
             std::mem::take(&mut self.replica.membership.lock().skips_preferred_leader_delay);
         if transport.is_leaving(me) || !members.is_voter(me) {
-            fit.next()
+            fit.chain(starting).next()
+        } else if transport.is_starting(me) {
+            // Nodes that start together are all ready within moments, and keep what they lead.
+            let due = leadership.since + PREFERRED_LEADER_DELAY;
+            if now < due {
+                self.wake_by(due);
+            }
+            fit.next().filter(|_| now >= due)
         } else if target.third_voter == Some(me)
             || !target.voters.is_empty() && !target.voters.contains(&me)
         {
@@ -427,7 +440,7 @@ impl ReplicaDriver<'_> {
                 // The timer covers the checkpoint, so a follower or a lone leader need not wake for
                 // new entries. A leader with followers still must, to track their progress.
                 if self.leadership.is_none()
-                    || self.replica.membership.lock().members.all().len() == 1
+                    || self.replica.membership.lock().members.is_only(self.replica.transport.me())
                 {
                     self.replica.core.wake_on_next_entry.store(false, Ordering::SeqCst);
                 }
@@ -444,6 +457,7 @@ async fn change_members(replica: Arc<Replica>, change: MembershipChange) {
         MembershipChange::SetVoters(ids) => ChangeMembers::ReplaceAllVoters(ids),
         MembershipChange::RemoveLearners(ids) => ChangeMembers::RemoveNodes(ids),
     };
+    let _pause = replica.pause_direct_appends().await;
     match replica.raft.change_membership(change, true).await {
         Ok(_) => replica.wake_driver(),
         Err(error) => {

@@ -17,7 +17,6 @@ use futures::future::BoxFuture;
 use openraft::async_runtime::WatchReceiver;
 use openraft::raft::linearizable_read::LinearizerOption;
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
-use tokio::runtime::Handle;
 use tokio::sync::watch;
 
 use super::applier::Raft;
@@ -42,20 +41,6 @@ pub(super) struct MembershipView {
     pub skips_preferred_leader_delay: bool,
 }
 
-/// The proposals that have not been passed to Raft yet. See [`super::proposals`].
-pub(super) struct ProposalQueue {
-    /// `Some` for as long as a task is passing proposals to Raft.
-    pub waiting: Mutex<Option<Vec<(Term, Proposal)>>>,
-    /// The runtime that Raft runs on. A proposer may be on a runtime of lower priority.
-    pub runtime: Handle,
-}
-
-impl ProposalQueue {
-    pub fn new() -> ProposalQueue {
-        ProposalQueue { waiting: Mutex::default(), runtime: Handle::current() }
-    }
-}
-
 /// This node's member of one Raft group.
 pub struct Replica {
     pub(super) group: RaftGroup,
@@ -64,7 +49,11 @@ pub struct Replica {
     pub(super) core: Arc<Core>,
     pub(super) membership: Mutex<MembershipView>,
     pub(super) leading: watch::Sender<Option<Term>>,
-    pub(super) proposals: ProposalQueue,
+    /// The proposals that have not been submitted yet. It is `Some` for as long as a task is
+    /// submitting them. See [`super::proposals`].
+    pub(super) proposals: Mutex<Option<Vec<(Term, Proposal)>>>,
+    /// Held while Raft is told of direct appends. See [`super::direct`].
+    pub(super) announcing: tokio::sync::Mutex<()>,
     /// The driver has exited, which it does when Raft stops.
     pub(super) driver_has_exited: AtomicBool,
     /// Since it was opened, the replica has led, or a leader has told it what is committed.
@@ -90,6 +79,7 @@ impl Replica {
 
     /// Stops Raft, as a storage error does.
     pub async fn stop(&self) {
+        self.core.state.lock().direct.is_stopped = true;
         // openraft's shutdown must not be cancelled: any later call to that Raft would panic.
         let raft = self.raft.clone();
         tokio::spawn(async move { raft.shutdown().await.ok() }).await.ok();
@@ -265,12 +255,16 @@ impl Replica {
     }
 
     async fn raise_base(&self, holds: impl Fn(&Position) -> bool) -> io::Result<Position> {
+        let wanted = {
+            let state = self.core.state.lock();
+            state.log.last_position(|at| at.index <= state.applied.index && holds(at))?
+        };
+        // A snapshot must not be ahead of what Raft has applied.
+        let is_known = self.await_raft_applied(wanted).await;
         let base = {
             let state = &mut *self.core.state.lock();
-            let base =
-                state.log.last_position(|at| at.index <= state.applied.index && holds(at))?;
-            if base.index > state.base.index {
-                state.base = base;
+            if is_known && wanted.index > state.base.index {
+                state.base = wanted;
             }
             state.base
         };

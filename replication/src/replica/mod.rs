@@ -1,10 +1,12 @@
 //! One node's member of one Raft group.
 
+mod append;
 mod applier;
 mod caching;
 mod campaign;
 mod core;
 mod damaged;
+mod direct;
 mod driver;
 mod flushes;
 mod handle;

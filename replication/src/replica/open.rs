@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use bytes::Bytes;
+use esker_host::on_behalf_of;
 use esker_log::{Checkpoint, Journal, Log, Vote};
 use esker_segment::{Damage, Entry, Payload, Position};
 use esker_types::envelope::pack;
@@ -16,11 +17,11 @@ use tokio::sync::watch;
 use super::applier::{Applier, Raft};
 use super::core::{Core, synced};
 use super::driver;
-use super::handle::{MembershipView, ProposalQueue, Replica};
+use super::handle::{MembershipView, Replica};
 use super::settings::{TargetMembership, WritePolicy};
 use super::store::LogStore;
 use crate::marker::{EntryId, Marker, RaftMembers, SnapshotState};
-use crate::transport::RaftNetwork;
+use crate::transport::{RaftNetwork, thread_number};
 use crate::{ReplicaId, StateMachine, Transport, raft};
 
 /// How a log begins, if it has no entry yet.
@@ -104,8 +105,9 @@ impl Replica {
         let core = Arc::new(Core::new(log, machine, policy)?);
         let (store, applier) = (LogStore(core.clone()), Applier(core.clone()));
         let network = RaftNetwork { transport: transport.clone(), group };
-        let raft = Raft::new(transport.me(), raft::CONFIG.clone(), network, store, applier).await;
-        let raft = raft.map_err(|error| {
+        let thread = transport.threads.get(thread_number(group));
+        let raft = Raft::new(transport.me(), raft::CONFIG.clone(), network, store, applier);
+        let raft = on_behalf_of(thread, raft).await.map_err(|error| {
             core.state.lock().first_damage().map_or_else(|| io::Error::other(error), Damage::into)
         })?;
         let membership = MembershipView { target, ..MembershipView::default() };
@@ -116,12 +118,13 @@ impl Replica {
             core,
             membership: Mutex::new(membership),
             leading: watch::Sender::new(None),
-            proposals: ProposalQueue::new(),
+            proposals: Mutex::default(),
+            announcing: tokio::sync::Mutex::default(),
             driver_has_exited: AtomicBool::new(false),
             knows_commit_index: AtomicBool::new(false),
         });
         transport.register(group, replica.clone());
-        tokio::spawn(driver::run(replica.clone()));
+        thread.spawn(driver::run(replica.clone()));
         Ok(replica)
     }
 }

@@ -11,10 +11,13 @@ use std::task::{Context, Poll};
 use bytes::Bytes;
 use esker_types::Term;
 use futures::FutureExt;
+use tokio::runtime::Handle;
 use tokio::sync::oneshot;
 
+use super::direct::Appended;
 use super::handle::Replica;
 use crate::raft::{self, Content, Proposal};
+use crate::transport::thread_number;
 use crate::{Outcome, ProposalError};
 
 /// Resolves to the result of a proposal.
@@ -53,29 +56,51 @@ impl Replica {
     fn propose(self: &Arc<Self>, term: Term, content: Content) -> PendingProposal {
         let (reply, result) = oneshot::channel();
         if *self.leading.borrow() == Some(term) && !self.transport.is_held(self.group) {
-            let mut waiting = self.proposals.waiting.lock();
+            let mut waiting = self.proposals.lock();
             if waiting.is_none() {
-                self.proposals.runtime.spawn(self.clone().submit_queued());
+                self.submitting_thread().spawn(self.clone().submit_queued());
             }
-            waiting.get_or_insert_default().push((term, Proposal { content, reply: Some(reply) }));
+            let proposal = Proposal { content, reply: Some(reply), pause: None };
+            waiting.get_or_insert_default().push((term, proposal));
         }
         PendingProposal(result)
     }
 
+    /// Raft's own thread, unless the proposals are likely to be appended directly. The proposer's
+    /// thread can then do it all, if it is one that serves requests.
+    fn submitting_thread(&self) -> &Handle {
+        let threads = &self.transport.threads;
+        let is_alone = self.membership.lock().members.is_only(self.transport.me());
+        let proposers = is_alone.then(|| threads.current()).flatten();
+        proposers.unwrap_or_else(|| threads.get(thread_number(self.group)))
+    }
+
     async fn submit_queued(self: Arc<Self>) {
-        tokio::task::yield_now().await;
-        while let Some(proposals) = self.take_queued() {
-            for (term, proposal) in proposals {
-                // A refusal drops the proposal, and with it the reply.
-                self.raft.write(proposal).with_leader(raft::leader_id(term)).await.ok();
+        loop {
+            tokio::task::yield_now().await;
+            let proposals = self.proposals.lock().replace(Vec::new()).unwrap_or_default();
+            match self.try_append_directly(proposals) {
+                Appended::Directly { is_announcement_due: false } => {}
+                Appended::Directly { .. } => Box::pin(self.announce_direct_appends()).await,
+                Appended::No(proposals) => self.write_to_raft(proposals).await,
+            }
+            if self.proposals.lock().take_if(|waiting| waiting.is_empty()).is_some() {
+                return;
             }
         }
     }
 
-    fn take_queued(&self) -> Option<Vec<(Term, Proposal)>> {
-        let mut waiting = self.proposals.waiting.lock();
-        let proposals = waiting.take().filter(|proposals| !proposals.is_empty())?;
-        *waiting = Some(Vec::new());
-        Some(proposals)
+    async fn write_to_raft(&self, proposals: Vec<(Term, Proposal)>) {
+        let pause = self.pause_direct_appends().await;
+        // After a direct append has failed, Raft runs on for a moment. A later batch of the same
+        // producer must not enter the log without the one that failed.
+        if self.core.state.lock().direct.is_stopped {
+            return;
+        }
+        for (term, proposal) in proposals {
+            let proposal = Proposal { pause: Some(pause.clone()), ..proposal };
+            // A refusal drops the proposal, and with it the reply.
+            self.raft.write(proposal).with_leader(raft::leader_id(term)).await.ok();
+        }
     }
 }

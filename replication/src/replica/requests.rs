@@ -40,7 +40,7 @@ impl LocalReplica for Replica {
 
 impl Replica {
     async fn answer_raft(&self, request: RaftRequest, payload: Bytes) -> io::Result<Response> {
-        let raft = &self.raft;
+        let (raft, _pause) = (&self.raft, self.pause_direct_appends().await);
         let response = match request {
             RaftRequest::Probe => raft.trigger().heartbeat().await.ok().map(|()| Response::Present),
             RaftRequest::Copy { from, until } => self.copy(from, until),

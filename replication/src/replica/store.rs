@@ -3,21 +3,19 @@
 use std::fmt::Debug;
 use std::io;
 use std::ops::{Bound, Range, RangeBounds};
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 use std::time::Duration;
 
 use esker_host::rig::planted;
-use esker_log::{Log, Sequence};
-use esker_segment::{Damage, Payload};
+use esker_segment::Damage;
 use esker_types::Term;
 use futures::{Stream, StreamExt, stream};
 use openraft::storage::{IOFlushed, LogState, RaftLogStorage};
 use openraft::{EntryPayload, RaftLogReader};
-use tokio::time::{Instant, sleep_until};
 
-use super::core::{Core, Unapplied, Waiter, header_at, synced};
+use super::core::{Core, Unapplied, synced};
 use crate::marker::{EntryId, Marker};
-use crate::raft::{self, Entry, LogId, Types, Vote, log_id_before};
+use crate::raft::{self, Content, Entry, LogId, Proposal, Types, Vote, log_id_before};
 
 /// One append to a follower ends with the entry that passes this size.
 const APPEND_BYTES: usize = 1 << 20;
@@ -140,6 +138,10 @@ impl RaftLogStorage<Types> for LogStore {
         }
         let saved = {
             let mut state = self.0.state.lock();
+            if state.direct.ahead_of_raft > 0 {
+                state.direct.is_stopped = true;
+                return Err(io::Error::other("Raft has voted without knowing the whole log"));
+            }
             let old_term = state.vote.map_or(0, |old| old.leader_id.term);
             assert!(old_term <= vote.leader_id.term, "the vote {vote} is below term {old_term}");
             state.vote = Some(*vote);
@@ -158,68 +160,36 @@ impl RaftLogStorage<Types> for LogStore {
         saved.await
     }
 
-    /// A leader checks its producers' sequence numbers here, where the order in the log is final.
-    /// It can't refuse an entry, but no follower has seen the entry yet, so a declined batch is
-    /// replaced by a blank. The producer is answered when the blank commits, and so after every
-    /// entry that the decision relied on has committed.
     async fn append<I>(&mut self, entries: I, callback: IOFlushed<Types>) -> io::Result<()>
     where
         I: IntoIterator<Item = Entry> + Send,
         I::IntoIter: Send,
     {
         let state = &mut *self.0.state.lock();
-        let (mut at, mut stored, mut unapplied) = (state.log.end(), Vec::new(), Vec::new());
-        let first_offset = at.offset;
+        let mut new = Vec::new();
         for entry in entries {
-            if entry.log_id.index != at.index {
+            let ahead = state.direct.ahead_of_raft;
+            let is_announcement = matches!(
+                entry.payload,
+                EntryPayload::Normal(Proposal { content: Content::Announcement, .. })
+            );
+            let next_index = state.log.end().index - ahead + new.len() as u64;
+            if entry.log_id.index != next_index || is_announcement != (ahead > 0) {
+                state.direct.is_stopped = true;
                 return Err(io::Error::other(format!("entry {} is out of place", entry.log_id)));
             }
-            let (mut entry, reply) = raft::stored(entry);
-            at.index += 1;
-            at.term = entry.term;
-            let mut declined = None;
-            if let Payload::Batch(bytes) = &entry.payload {
-                let header = header_at(bytes, at)?;
-                // Only the leader has a proposer to answer. A follower stores what the leader
-                // decided.
-                let sequence = if reply.is_some() {
-                    self.0.machine.admit(&header, bytes)
-                } else {
-                    Sequence::Next
-                };
-                if sequence == Sequence::Next {
-                    at.offset = header.next_offset();
-                } else {
-                    entry.payload = Payload::Marker(Marker::Blank.encode());
-                    declined = Some(sequence);
-                }
+            match is_announcement {
+                true => state.direct.ahead_of_raft -= 1,
+                false => new.push(raft::stored(entry)),
             }
-            unapplied.push(Unapplied::new(&entry, reply.map(|reply| Waiter::new(reply, declined))));
-            stored.push(entry);
         }
-        if let Err(error) = append_rolling(&mut state.log, &stored, state.policy.segment_bytes) {
-            state.unapplied.clear();
-            return Err(error);
+        let report = |result| callback.io_completed(result);
+        if new.is_empty() {
+            // Announced entries are durable once the earlier writes have been reported.
+            self.0.flushes.register(report)(Ok(()));
+            return Ok(());
         }
-        state.unapplied.extend(unapplied);
-        state.assert_invariants();
-        let flushed = self.0.flushes.register(|result| callback.io_completed(result));
-        // Only records may be cached. A committed command can reach the bucket, or delete objects
-        // there, so a power cut must not take it back. The same goes for a change of members.
-        let are_records = stored.iter().all(|entry| matches!(entry.payload, Payload::Batch(_)));
-        let record_count = (at.offset - first_offset) as u64;
-        let start_timer = |due| drop(tokio::spawn(sync_later(Arc::downgrade(&self.0), due)));
-        let may_cache = state.policy.write_caching && are_records;
-        let is_cached = may_cache
-            && state.cached.try_defer_sync(record_count, state.policy.flush_limits, start_timer);
-        if is_cached || planted("ack-before-sync") {
-            flushed(Ok(()));
-        } else {
-            state.cached.note_sync();
-            state.log.sync(flushed);
-        }
-        self.0.notify_of_entry();
-        Ok(())
+        self.0.append(state, new, report)
     }
 
     /// The truncation becomes durable with the next append. A crash before that brings back the log
@@ -249,34 +219,5 @@ impl RaftLogStorage<Types> for LogStore {
     /// durable.
     async fn purge(&mut self, last: LogId) -> io::Result<()> {
         self.0.state.lock().purge(last.index)
-    }
-}
-
-/// Appends `entries`, and starts a new segment before each roll marker among them.
-fn append_rolling(
-    log: &mut Log,
-    entries: &[esker_segment::Entry],
-    segment_bytes: u64,
-) -> io::Result<()> {
-    for run in entries.chunk_by(|_, next| !Marker::is_roll(&next.payload)) {
-        let is_active_empty = || log.summaries().next_back().is_none_or(|it| it.start == it.end);
-        if Marker::is_roll(&run[0].payload) && !is_active_empty() {
-            log.roll()?;
-        }
-        log.append(run, segment_bytes)?;
-    }
-    Ok(())
-}
-
-/// Syncs the cached records at `due`, unless another sync has covered them by then.
-async fn sync_later(core: Weak<Core>, due: Instant) {
-    sleep_until(due).await;
-    let Some(core) = core.upgrade() else { return };
-    let state = &mut *core.state.lock();
-    if state.cached.on_timer(due) {
-        state.cached.note_sync();
-        // Later appends are reported behind this sync. So a slow disk can't let unsynced records
-        // pile up, and a failed sync fails the next append.
-        state.log.sync(core.flushes.register(drop));
     }
 }

@@ -43,10 +43,10 @@ impl Transport {
         self: Arc<Self>,
         id: ReplicaId,
         address: String,
-        (control, bulk): (Arc<PeerConnection>, Arc<PeerConnection>),
+        (control, bulk): (Arc<PeerConnection>, Vec<Arc<PeerConnection>>),
     ) -> io::Result<Infallible> {
         let opening =
-            self.connect_as(&address, Request::Heartbeats, self.heartbeats.buffers.clone());
+            self.connect_as(&address, &Request::Heartbeats, self.heartbeats.buffers.clone());
         let (connection, hello, driver) = timeout(PEER_TIMEOUT, opening).await??;
         if hello.id != id {
             return Err(io::ErrorKind::ConnectionReset.into());
@@ -59,6 +59,7 @@ impl Transport {
             since,
             asked_at: since,
             leaving: false,
+            starting: true,
             room_bytes: i64::MAX,
             clock: None,
             claims,
@@ -85,7 +86,8 @@ impl Transport {
         asked_at: Instant,
         pong: Response,
     ) -> io::Result<()> {
-        let Response::Pong { counter, claims, leaving, full, room_bytes, wall_ms } = pong else {
+        let Response::Pong { counter, claims, leaving, starting, full, room_bytes, wall_ms } = pong
+        else {
             return Err(io::ErrorKind::InvalidData.into());
         };
         self.record_peer_counter(from, counter);
@@ -96,9 +98,10 @@ impl Transport {
             None => peer.session.as_mut(),
         });
         let session = session.ok_or(io::ErrorKind::NotFound)?;
-        let is_news = is_new || session.leaving != leaving;
+        let is_news = is_new || (session.leaving, session.starting) != (leaving, starting);
         session.asked_at = asked_at;
         session.leaving = leaving;
+        session.starting = starting;
         session.room_bytes = room_bytes.unwrap_or(if full { 0 } else { i64::MAX });
         session.clock = wall_ms.map(|ms| (ms, Instant::now()));
         for (group, claim) in &claims {
@@ -160,6 +163,7 @@ impl Transport {
             claims,
             counter,
             leaving: self.leaving.load(Ordering::SeqCst),
+            starting: self.starting.load(Ordering::SeqCst),
             full: room_bytes <= 0,
             room_bytes: Some(room_bytes),
             wall_ms: self.heartbeats.clock.get().map(|clock| clock.now_ms()),

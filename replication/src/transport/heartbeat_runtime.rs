@@ -4,8 +4,8 @@ use std::convert::Infallible;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use esker_host::Clock;
 use esker_host::network::Buffers;
+use esker_host::{Clock, Threads};
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::time::{Instant, sleep};
@@ -13,7 +13,7 @@ use tokio::time::{Instant, sleep};
 /// A ping is held this long when there is no news, which paces the peer's pings.
 pub const PING_HOLD: Duration = Duration::from_millis(100);
 const PONG_BYTES_MAX: usize = 4 << 20;
-/// A node whose other threads are held up for longer falls silent, so that its Raft groups move.
+/// A node with a thread that is held up for longer falls silent, so that its Raft groups move.
 const STALL_MAX: Duration = Duration::from_secs(10);
 
 pub struct HeartbeatRuntime {
@@ -35,9 +35,12 @@ impl HeartbeatRuntime {
         }
     }
 
-    /// Records that the runtime that serves requests is making progress. Run it on that runtime.
-    pub async fn record_liveness(&self) -> Infallible {
+    /// Records that every thread that serves requests is making progress.
+    pub async fn record_liveness(&self, threads: &Threads) -> Infallible {
         loop {
+            for thread in threads.all() {
+                thread.spawn(async {}).await.ok();
+            }
             *self.awake_at.lock() = Instant::now();
             sleep(STALL_MAX / 10).await;
         }

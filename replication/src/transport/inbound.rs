@@ -6,7 +6,7 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use bytes::Bytes;
-use esker_host::network::{Connection, Frames, Listener};
+use esker_host::network::{Connection, Frames, Listener, Writer};
 use futures::future::BoxFuture;
 use futures::{StreamExt, TryStreamExt, stream};
 use tokio::sync::mpsc;
@@ -25,7 +25,7 @@ impl Transport {
     /// The future is boxed so that it is compiled here, and optimised for speed, whoever spawns it.
     pub fn serve(self: Arc<Self>, listener: Box<dyn Listener>) -> BoxFuture<'static, ()> {
         Box::pin(async move {
-            tokio::join!(biased; self.heartbeats.record_liveness(), self.accept(listener));
+            tokio::join!(biased; self.heartbeats.record_liveness(&self.threads), self.accept(listener));
         })
     }
 
@@ -65,6 +65,20 @@ impl Transport {
             let pongs = self.clone().answer_pings(frames.into_reader(), connection.writer);
             return self.heartbeats.runtime.spawn(pongs).await?;
         }
+        let thread = self.threads.get(hello.thread.into()).clone();
+        let requests = async move {
+            let (reader, writer) = connection.writer.relocate(frames.into_reader())?;
+            self.answer_requests(hello, Frames::new(reader, self.buffers.clone()), writer).await
+        };
+        thread.spawn(requests).await?
+    }
+
+    async fn answer_requests(
+        &self,
+        hello: Hello,
+        frames: Frames,
+        writer: Box<dyn Writer>,
+    ) -> io::Result<Infallible> {
         let (outbox, queued) = mpsc::unbounded_channel();
         let requests =
             stream::try_unfold(frames, async |mut frames| Ok(Some((frames.next().await?, frames))));
@@ -97,7 +111,7 @@ impl Transport {
             })
         });
         let reading = answers.buffer_unordered(REQUESTS_IN_FLIGHT_MAX).try_collect::<()>();
-        Ok(tokio::try_join!(biased; reading, write_all(connection.writer, queued))?.1)
+        Ok(tokio::try_join!(biased; reading, write_all(writer, queued))?.1)
     }
 
     async fn call_service(&self, from: Hello, request: Bytes) -> Response {

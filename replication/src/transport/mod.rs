@@ -1,8 +1,8 @@
 //! This node's view of the others: who is live, who leads what, and the connections to them.
 //!
-//! A node dials each peer three times, for pings, for control and for bulk data, however many Raft
-//! groups they share. A peer is live only while this node's own pings come back, so it is reachable
-//! both ways.
+//! A node dials each peer once for pings, once for control, and for bulk data once for each of up
+//! to 16 threads, however many Raft groups they share. A peer is live only while this node's own
+//! pings come back, so it is reachable both ways.
 
 mod claims;
 mod connection;
@@ -23,4 +23,5 @@ pub use claims::Leader;
 pub use handlers::{LocalReplica, Service};
 pub use progress_record::Progress;
 pub use raft_network::RaftNetwork;
+pub(crate) use session::thread_number;
 pub use state::Transport;

@@ -5,16 +5,21 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
+use esker_host::on_behalf_of;
 use esker_types::NodeId;
 use futures::FutureExt;
+use futures::future::try_join_all;
 use tokio::sync::Notify;
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 
 use super::session::{Peer, Session};
 use super::state::{PEER_TIMEOUT, Transport};
+use crate::message::{Hello, Request};
 
 const REDIAL_DELAY: Duration = Duration::from_millis(250);
+/// All connections to a peer have to be made within [`PEER_TIMEOUT`]. Further threads share these.
+const BULK_CONNECTIONS_MAX: u16 = 16;
 
 impl Transport {
     /// Keeps connections to `node` from now on. If the peer is live already, `address` is ignored.
@@ -65,18 +70,27 @@ impl Transport {
     }
 
     async fn run_session(self: &Arc<Self>, node: NodeId, address: &str) -> io::Result<Infallible> {
-        let both = async { tokio::try_join!(self.connect(address), self.connect(address)) };
-        let ((control, hello, control_driver), (bulk, bulk_hello, bulk_driver)) =
-            timeout(PEER_TIMEOUT, both).await??;
+        let dial_bulk = async |(thread, runtime)| {
+            let greeting = |hello| Request::Hello(Hello { thread, ..hello });
+            on_behalf_of(runtime, self.connect_as(address, &greeting, self.buffers.clone())).await
+        };
+        let dialling =
+            Vec::from_iter((0..BULK_CONNECTIONS_MAX).zip(self.threads.all()).map(dial_bulk));
+        let all = async { tokio::try_join!(self.connect(address), try_join_all(dialling)) };
+        let ((control, hello, control_driver), dialled) = timeout(PEER_TIMEOUT, all).await??;
         // A name can lead to several hosts, so each connection has to reach the same replica.
-        let is_one_host = (bulk_hello.id, bulk_hello.cluster) == (hello.id, hello.cluster);
+        let is_one_host =
+            dialled.iter().all(|(_, it, _)| (it.id, it.cluster) == (hello.id, hello.cluster));
         if hello.id.node != node || !self.is_member(&hello) || !is_one_host {
             return Err(io::Error::other("another node or another cluster answers there"));
         }
-        let mut tasks = JoinSet::new();
+        let (mut tasks, mut bulk) = (JoinSet::new(), Vec::new());
         // Each has a task of its own, so that a vote never waits behind bulk data.
         tasks.spawn(control_driver);
-        tasks.spawn(bulk_driver);
+        for ((connection, _, driver), runtime) in dialled.into_iter().zip(self.threads.all()) {
+            tasks.spawn_on(driver, runtime);
+            bulk.push(connection);
+        }
         let pings = self.clone().ping(hello.id, address.to_owned(), (control, bulk));
         tasks.spawn_on(pings.map(|Err(error)| error), &self.heartbeats.runtime);
         let ended = tasks.join_next().await;

@@ -98,9 +98,9 @@ fn absent() -> io::Error {
 
 impl PeerClient {
     fn connection(&self, bulk: bool) -> io::Result<Arc<PeerConnection>> {
-        let connection = self
-            .transport
-            .session(self.to, |it| if bulk { it.bulk.clone() } else { it.control.clone() });
+        let connection = self.transport.session(self.to, |it| {
+            if bulk { it.bulk_for(self.group).clone() } else { it.control.clone() }
+        });
         connection.ok_or_else(absent)
     }
 

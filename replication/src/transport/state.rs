@@ -7,6 +7,7 @@ use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use bytes::Bytes;
+use esker_host::Threads;
 use esker_host::network::{Buffers, Frames, Network};
 use esker_types::{ClusterId, NodeId, RaftGroup, Term};
 use futures::future::BoxFuture;
@@ -42,6 +43,7 @@ const FRESH_PING_AGE_MAX: Duration = Duration::from_millis(1400);
 /// This node's connections to its peers, and what it knows about them.
 pub struct Transport {
     network: Arc<dyn Network>,
+    pub(crate) threads: Threads,
     pub(super) buffers: Arc<Buffers>,
     pub(super) heartbeats: HeartbeatRuntime,
     pub(super) versions: VersionCheck,
@@ -50,6 +52,7 @@ pub struct Transport {
     cluster: OnceLock<ClusterId>,
     pub(super) service: OnceLock<Weak<dyn Service>>,
     pub(super) leaving: AtomicBool,
+    pub(super) starting: AtomicBool,
     pub(super) room_bytes: AtomicI64,
     catalog_is_held: AtomicBool,
     pub(super) progress: Mutex<ProgressTracker>,
@@ -57,7 +60,7 @@ pub struct Transport {
     pub(super) peers: RwLock<BTreeMap<NodeId, Peer>>,
     pub(super) replicas: RwLock<BTreeMap<RaftGroup, Arc<dyn LocalReplica>>>,
     pub(super) claims: Mutex<Claims>,
-    /// Fires when a peer comes or goes, or a node starts to leave.
+    /// Fires when a peer comes or goes, or a node has started or begins to leave.
     pub(super) changes: watch::Sender<()>,
     /// Fires when any claim changes.
     pub(super) claim_changes: Notify,
@@ -71,12 +74,14 @@ impl Transport {
     /// on `heartbeats`, where nothing may block.
     pub fn new(
         network: Arc<dyn Network>,
+        threads: Threads,
         heartbeats: Handle,
         me: ReplicaId,
         address: String,
     ) -> Arc<Transport> {
         Arc::new(Transport {
             network,
+            threads,
             buffers: Buffers::new(MESSAGE_BYTES_MAX, INBOUND_BYTES_MAX),
             heartbeats: HeartbeatRuntime::new(heartbeats),
             versions: VersionCheck::default(),
@@ -85,6 +90,7 @@ impl Transport {
             cluster: OnceLock::new(),
             service: OnceLock::new(),
             leaving: AtomicBool::new(false),
+            starting: AtomicBool::new(true),
             room_bytes: AtomicI64::new(i64::MAX),
             catalog_is_held: AtomicBool::new(false),
             progress: Mutex::default(),
@@ -126,6 +132,14 @@ impl Transport {
     pub fn leave(&self) {
         self.leaving.store(true, Ordering::SeqCst);
         self.changes.send_replace(());
+    }
+
+    /// Says that this node can now serve what it leads. Until then its peers hand no Raft group over
+    /// to it, and it hands over those that it is elected to lead.
+    pub fn finish_starting(&self) {
+        if self.starting.swap(false, Ordering::SeqCst) {
+            self.changes.send_replace(());
+        }
     }
 
     /// Tells the peers how much room this node's disk has. Returns what they were told before.
@@ -212,6 +226,13 @@ impl Transport {
         }
     }
 
+    pub(crate) fn is_starting(&self, id: ReplicaId) -> bool {
+        match id == self.me {
+            true => self.starting.load(Ordering::SeqCst),
+            false => self.session(id, |session| session.starting) == Some(true),
+        }
+    }
+
     /// Sends `request` to the [`Service`] of a live peer.
     pub fn call(&self, node: NodeId, request: Bytes) -> BoxFuture<'_, io::Result<Bytes>> {
         Box::pin(async move {
@@ -251,13 +272,13 @@ impl Transport {
         &self,
         address: &str,
     ) -> io::Result<(Arc<PeerConnection>, Hello, impl Future<Output = io::Error> + use<>)> {
-        self.connect_as(address, Request::Hello, self.buffers.clone()).await
+        self.connect_as(address, &Request::Hello, self.buffers.clone()).await
     }
 
     pub(super) async fn connect_as(
         &self,
         address: &str,
-        greeting: fn(Hello) -> Request,
+        greeting: &(dyn Fn(Hello) -> Request + Sync),
         buffers: Arc<Buffers>,
     ) -> io::Result<(Arc<PeerConnection>, Hello, impl Future<Output = io::Error> + use<>)> {
         let mut socket = self.network.connect(address).await?;
@@ -283,7 +304,7 @@ impl Transport {
         to: ReplicaId,
         request: RaftRequest,
     ) -> io::Result<Response> {
-        let connection = self.session(to, |session| session.bulk.clone());
+        let connection = self.session(to, |session| session.bulk_for(group).clone());
         connection.ok_or(io::ErrorKind::NotConnected)?.ask(&Request::Raft(group, to, request)).await
     }
 
@@ -318,12 +339,9 @@ impl Transport {
         group: RaftGroup,
         claim: Option<Claim>,
     ) {
-        if self
-            .replicas
-            .read()
-            .get(&group)
-            .is_some_and(|open| std::ptr::addr_eq(Arc::as_ptr(open), replica))
-        {
+        // The lock is held throughout, or a claim could be set just after its replica was closed.
+        let replicas = self.replicas.read();
+        if replicas.get(&group).is_some_and(|open| std::ptr::addr_eq(Arc::as_ptr(open), replica)) {
             self.set_claim(group, claim);
         }
     }
@@ -367,6 +385,7 @@ impl Transport {
             cluster,
             address,
             counters: self.counters_heard(),
+            thread: 0,
         }
     }
 

@@ -71,11 +71,11 @@ pub fn admit(mut records: Bytes, rules: &Rules) -> Result<(Header, Bytes), Inval
     let mut header = Header { attributes, max_timestamp_ms, ..sent };
     if let Some(recompression) = rules.recompression_of(&sent) {
         // Readers refuse to decompress more than this, even if it arrived uncompressed.
-        if inflated.bytes.len() > rules.inflated_bytes_max {
+        if inflated.bytes().len() > rules.inflated_bytes_max {
             let size_bytes_max = rules.inflated_bytes_max;
             return Err(InvalidBatch::TooLarge { size_bytes_max, inflated: true });
         }
-        return recompression.apply(header, &inflated.bytes, rules.size_bytes_max);
+        return recompression.apply(header, inflated.bytes(), rules.size_bytes_max);
     }
     drop(inflated);
     if header != sent {
@@ -128,7 +128,7 @@ fn check_header(header: &Header, rules: &Rules) -> Result<(), InvalidBatch> {
 
 /// Returns the largest timestamp that the producer gave to a record.
 fn check_records(records: &mut Records, rules: &Rules) -> Result<i64, InvalidBatch> {
-    if records.bytes.len() > rules.inflated_record_bytes_max
+    if records.bytes().len() > rules.inflated_record_bytes_max
         && records.header.compression() != Ok(Compression::None)
         && records.largest_record_bytes() > rules.inflated_record_bytes_max
     {

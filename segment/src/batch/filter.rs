@@ -37,8 +37,8 @@ fn filter_records(
     from: Offset,
     mut keeps: impl FnMut(&Record) -> Option<bool>,
 ) -> Result<(Bytes, bool), InvalidBatch> {
-    let Records { header, bytes } = Records::open(batch, INFLATED_BYTES_MAX)?;
-    let (mut rest, mut kept) = (&*bytes, Vec::new());
+    let records = Records::open(batch, INFLATED_BYTES_MAX)?;
+    let (header, mut rest, mut kept) = (records.header, records.bytes(), Vec::new());
     let mut filtered = Header { record_count: 0, max_timestamp_ms: -1, ..header };
     // If the batch has a record for every offset, the records before `from` can be skipped without
     // decoding them.

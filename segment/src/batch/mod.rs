@@ -7,6 +7,7 @@ mod control;
 mod error;
 mod filter;
 mod header;
+mod inflate;
 mod recompress;
 mod records;
 #[cfg(test)]

@@ -9,8 +9,7 @@
 //! | key, then value | each a varint length (-1 for null) and its bytes |
 //! | headers | a varint count, then keys and values as above |
 
-use std::borrow::Cow;
-
+use super::inflate::Inflated;
 use super::varint::{take_int, take_long, take_nullable};
 use super::{BatchError, HEADER_BYTES, Header, InvalidBatch};
 use esker_types::Offset;
@@ -48,7 +47,8 @@ impl<'a> Iterator for RecordHeaders<'a> {
 #[derive(Clone, Debug)]
 pub struct Records<'a> {
     pub(super) header: Header,
-    pub(super) bytes: Cow<'a, [u8]>,
+    stored: &'a [u8],
+    inflated: Option<Inflated>,
 }
 
 impl<'a> Records<'a> {
@@ -56,19 +56,26 @@ impl<'a> Records<'a> {
     pub fn open(batch: &'a [u8], inflated_bytes_max: usize) -> Result<Self, InvalidBatch> {
         let header = Header::parse(batch)?;
         let stored = batch.get(HEADER_BYTES..header.size_bytes).ok_or(BatchError::Short)?;
-        Ok(Records { header, bytes: header.compression()?.inflate(stored, inflated_bytes_max)? })
+        let inflated = Inflated::new(header.compression()?, stored, inflated_bytes_max)?;
+        Ok(Records { header, stored, inflated })
+    }
+
+    /// The records, end to end and not compressed.
+    #[inline]
+    pub(super) fn bytes(&self) -> &[u8] {
+        self.inflated.as_ref().map_or(self.stored, Inflated::bytes)
     }
 
     /// The size of the largest record, without its length field.
     pub(super) fn largest_record_bytes(&self) -> usize {
-        let mut rest = &*self.bytes;
+        let mut rest = self.bytes();
         std::iter::from_fn(|| take_nullable(&mut rest)?).map(<[u8]>::len).max().unwrap_or(0)
     }
 
     /// Ends after the first error.
     #[inline]
     pub fn iter(&self) -> impl Iterator<Item = Result<Record<'_>, InvalidBatch>> {
-        let (mut rest, mut remaining) = (&*self.bytes, self.header.record_count);
+        let (mut rest, mut remaining) = (self.bytes(), self.header.record_count);
         std::iter::from_fn(move || {
             let error = match (remaining, rest.is_empty()) {
                 (0, true) => return None,

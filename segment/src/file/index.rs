@@ -18,7 +18,7 @@ use esker_types::{Offset, Term};
 const FORMAT: Format = Format { magic: *b"EIDX", version: 1 };
 const ROW_BYTES: usize = 56;
 /// A seek walks the frames of one span.
-const SPAN_BYTES: u64 = 32 << 10;
+pub(super) const SPAN_BYTES: u64 = 32 << 10;
 /// Bounds the index of a segment whose batches and markers alternate.
 const SPANS_MAX: usize = 64 << 10;
 

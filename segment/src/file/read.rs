@@ -3,8 +3,10 @@
 use std::io;
 
 use bytes::Bytes;
+use esker_host::disk::FileRange;
 
 use super::frame::{Cursor, Entry, Frame};
+use super::index::SPAN_BYTES;
 use super::{Damage, FileExtent, Segment};
 use esker_types::Offset;
 
@@ -44,6 +46,26 @@ impl Segment {
     /// Just before the batch that holds `offset`.
     pub fn seek_offset(&self, offset: Offset) -> io::Result<Cursor> {
         self.seek(|cursor| cursor.at.offset > offset.max(self.start.at.offset))
+    }
+
+    /// About the bytes that a read of `size_bytes` from `offset` touches. With `at_least_one`, its
+    /// first batch may be larger. Only the index is read.
+    pub fn range_around(
+        &self,
+        offset: Offset,
+        size_bytes: u64,
+        at_least_one: bool,
+    ) -> Result<FileRange, Damage> {
+        let FileExtent { start, end, .. } = self.span(|start| start.at.offset <= offset)?;
+        // Every batch of a span begins in its first `SPAN_BYTES`, and a read seeks at both its ends.
+        let reach = start.byte + size_bytes + 2 * SPAN_BYTES;
+        let last_byte = match end.byte > reach {
+            false => reach,
+            true if at_least_one => end.byte,
+            true => start.byte + SPAN_BYTES,
+        };
+        let range = start.byte..last_byte.min(self.end.byte);
+        Ok(FileRange { file: self.shared.file.clone(), range })
     }
 
     /// A copy of the entry at `cursor`, checked, and the cursor after it.

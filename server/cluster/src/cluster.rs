@@ -101,6 +101,9 @@ impl Cluster {
 
     pub fn set_placed_version(&self, version: Option<u64>) {
         self.placed.send_replace(version);
+        if version.is_some() {
+            self.transport.finish_starting();
+        }
     }
 
     /// Returns once this node has opened and closed its replicas to match a current catalog, of any

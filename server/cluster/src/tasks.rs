@@ -31,8 +31,12 @@ impl Tasks {
 
     /// Like [`Tasks::spawn`], but off the threads that serve requests.
     pub fn spawn_in_background(&self, task: impl Future<Output = ()> + Send + 'static) {
-        let task = self.stopping.clone().run_until_cancelled_owned(task);
-        self.tracker.spawn_on(task, &self.background);
+        self.spawn_on(&self.background, task);
+    }
+
+    /// Like [`Tasks::spawn`], on the given thread.
+    pub fn spawn_on(&self, thread: &Handle, task: impl Future<Output = ()> + Send + 'static) {
+        self.tracker.spawn_on(self.stopping.clone().run_until_cancelled_owned(task), thread);
     }
 
     /// A token that is cancelled when the node stops, and can also be cancelled by itself.

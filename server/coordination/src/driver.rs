@@ -133,8 +133,7 @@ async fn run(
                     _ = coordinate(&coordinators, &shard, term, &mut queued) => {}
                     () = maintenance::run(&coordinators, &shard, index) => {}
                 },
-                // A request that is dropped unanswered gets NOT_COORDINATOR.
-                None => while queued.recv().await.is_some() {},
+                None => refuse_all(&mut queued).await,
             }
             tokio::task::yield_now().await;
         };
@@ -144,6 +143,11 @@ async fn run(
             () = work => {}
         }
     }
+}
+
+/// A request that is dropped unanswered gets NOT_COORDINATOR.
+async fn refuse_all(queued: &mut mpsc::Receiver<QueuedRequest>) {
+    while queued.recv().await.is_some() {}
 }
 
 /// Feeds requests and timers to the coordinator, and replicates the changes that it decides on. A
@@ -156,6 +160,12 @@ async fn coordinate(
     queued: &mut mpsc::Receiver<QueuedRequest>,
 ) -> Option<()> {
     let propose = |changes: &[Change]| shard.replica.propose_command(term, pack(&changes).into());
+    // An old catalog may have a shorter retention for offsets, or a lower limit on a queue's tries.
+    tokio::select! {
+        biased;
+        () = coordinators.cluster.await_current_placement() => {}
+        () = refuse_all(queued) => return None,
+    }
     shard.check.await_serving().await;
     // Once this empty proposal is applied, so is everything that an earlier coordinator left in
     // doubt.

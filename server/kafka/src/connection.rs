@@ -11,17 +11,17 @@ use std::time::Duration;
 use std::{io, slice};
 
 use esker_host::network::{BufferUsage, Chunk, Connection, Frames, Listener, Writer};
+use esker_kafka_control::responses::Reply;
+use esker_kafka_control::{Budget, ConnectionError, Endpoint, Session};
 use esker_types::NodeOption::MaxConnections;
 use futures::FutureExt;
 use futures::future::BoxFuture;
+use kafka_protocol::messages::ApiKey;
 use tokio::sync::{Mutex, OwnedSemaphorePermit, Semaphore, mpsc};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
-use crate::broker::{Broker, Endpoint};
-use crate::dispatch::{self, ConnectionError};
-use crate::memory::Budget;
-use crate::responses::Reply;
-use crate::session::Session;
+use crate::dispatch::{self, Client};
+use crate::server::KafkaServer;
 
 /// The limit on one connection's unanswered requests. A larger request runs alone.
 const PENDING_BYTES_MAX: usize = 16 << 20;
@@ -49,7 +49,7 @@ struct Pending {
     _permit: OwnedSemaphorePermit,
 }
 
-impl Broker {
+impl KafkaServer {
     /// Serves the clients of `listener` from when `may_accept` resolves.
     pub fn listen(
         self: &Arc<Self>,
@@ -57,27 +57,32 @@ impl Broker {
         listener: Box<dyn Listener>,
         may_accept: BoxFuture<'static, ()>,
     ) {
-        let broker = self.clone();
+        let server = self.clone();
         self.cluster.tasks.spawn(async move {
             may_accept.await;
-            accept(broker, endpoint, listener).await;
+            accept(server, endpoint, listener).await;
         });
     }
 }
 
-async fn accept(broker: Arc<Broker>, endpoint: Endpoint, listener: Box<dyn Listener>) {
-    let limits = broker.config;
+/// Gives the connections to the threads in turn.
+async fn accept(server: Arc<KafkaServer>, endpoint: Endpoint, listener: Box<dyn Listener>) {
+    let limits = server.config;
     let mut was_refusing = false;
-    loop {
+    for number in 0.. {
         let refusal = match listener.accept().await {
-            Ok(_) if broker.metrics.connections.get() as usize >= limits.connections_max => {
+            Ok(_) if server.metrics.connections.get() as usize >= limits.connections_max => {
                 Some(format!("there are {}: raise {MaxConnections}", limits.connections_max))
             }
             Ok(mut connection) => {
-                broker.metrics.connections.inc();
+                server.metrics.connections.inc();
                 let session =
-                    Session::new(&broker, &endpoint, connection.remote, connection.subject.take());
-                broker.cluster.tasks.spawn(converse(broker.clone(), connection, session));
+                    Session::new(&server, &endpoint, connection.remote, connection.subject.take());
+                let (cluster, server) = (&server.cluster, server.clone());
+                cluster.tasks.spawn_on(cluster.host.threads.get(number), async move {
+                    converse(&server, connection, Client::new(session)).await;
+                    server.metrics.connections.dec();
+                });
                 None
             }
             Err(error) => {
@@ -93,17 +98,18 @@ async fn accept(broker: Arc<Broker>, endpoint: Endpoint, listener: Box<dyn Liste
     }
 }
 
-async fn converse(broker: Arc<Broker>, connection: Connection, session: Session) {
+async fn converse(server: &Arc<KafkaServer>, connection: Connection, client: Client) {
     let Connection { reader, writer, remote, .. } = connection;
+    let Ok((reader, writer)) = writer.relocate(reader) else { return };
     let (frames, writer) =
-        (Frames::new(reader, broker.memory.requests.clone()), Mutex::new(writer));
+        (Frames::new(reader, server.memory.requests.clone()), Mutex::new(writer));
     let response_writer =
-        ResponseWriter { writer: &writer, usage: frames.usage(), answers: &broker.memory.answers };
+        ResponseWriter { writer: &writer, usage: frames.usage(), answers: &server.memory.answers };
     let (queue, queued) = mpsc::unbounded_channel();
     let reading = async {
-        let Err(error) = read(&broker, frames, session, &writer, queue).await;
+        let Err(error) = read(server, frames, client, &writer, queue).await;
         if error.kind() == io::ErrorKind::InvalidData {
-            broker.metrics.malformed_requests.inc();
+            server.metrics.malformed_requests.inc();
         }
         if [io::ErrorKind::InvalidData, io::ErrorKind::PermissionDenied].contains(&error.kind()) {
             tracing::info!(%remote, "closing a connection: {error}");
@@ -115,22 +121,21 @@ async fn converse(broker: Arc<Broker>, connection: Connection, session: Session)
         () = reading => {}
         _ = response_writer.write(queued) => {}
     }
-    broker.metrics.connections.dec();
 }
 
 async fn read(
-    broker: &Arc<Broker>,
+    server: &Arc<KafkaServer>,
     mut frames: Frames,
-    mut session: Session,
+    mut client: Client,
     writer: &Mutex<Box<dyn Writer>>,
     queue: mpsc::UnboundedSender<Pending>,
 ) -> io::Result<std::convert::Infallible> {
     let room = Arc::new(Semaphore::new(PENDING_BYTES_MAX));
     loop {
-        let login_deadline = session.login_deadline();
+        let login_deadline = client.session.login_deadline();
         // A client that is over a quota is throttled by a pause. A produce request's pause is known
         // as soon as the request has begun, so it is waited out here.
-        session.pause.wait().await;
+        client.session.pause.wait().await;
         let admission = async {
             // No more requests are read from a client that is not reading its responses.
             drop(writer.lock().await);
@@ -138,7 +143,7 @@ async fn read(
                 Some(_) => frames.next_small().await?,
                 None => frames.next().await?,
             };
-            let is_produce = dispatch::is_produce(&frame);
+            let is_produce = dispatch::has_key(&frame, ApiKey::Produce);
             // Any other request takes all the room, which is what makes it run alone.
             let size_bytes = if is_produce { frame.len() } else { PENDING_BYTES_MAX };
             let room_bytes = size_bytes.clamp(PENDING_BYTES_MIN, PENDING_BYTES_MAX) as u32;
@@ -148,22 +153,22 @@ async fn read(
         };
         let left = login_deadline.map(|deadline| deadline - Instant::now());
         let (frame, is_produce, _permit) =
-            timeout(left.unwrap_or(broker.config.idle_time_max), admission).await??;
+            timeout(left.unwrap_or(server.config.idle_time_max), admission).await??;
         // A fetch's pause is known only once the fetch is answered, which may have happened while
         // this request waited for room.
         if !is_produce {
             let usage = frames.usage();
             let is_starving_others = || usage.holds_exhausted_budget();
-            wait_unless_starving_others(session.pause.wait(), is_starving_others)
+            wait_unless_starving_others(client.session.pause.wait(), is_starving_others)
                 .await
                 .ok_or(io::ErrorKind::TimedOut)?;
         }
         let reply = match login_deadline {
             Some(deadline) if deadline <= Instant::now() => Err(io::ErrorKind::TimedOut)?,
             Some(deadline) => {
-                timeout_at(deadline, Box::pin(dispatch::begin(broker, &mut session, frame))).await?
+                timeout_at(deadline, Box::pin(dispatch::begin(server, &mut client, frame))).await?
             }
-            None => dispatch::begin(broker, &mut session, frame).await,
+            None => dispatch::begin(server, &mut client, frame).await,
         };
         let reply = reply.map_err(|error| match error {
             ConnectionError::Protocol(_) => io::Error::new(io::ErrorKind::InvalidData, error),
@@ -174,7 +179,7 @@ async fn read(
         queue
             .send(Pending { reply, is_produce, _permit })
             .map_err(|_| io::ErrorKind::BrokenPipe)?;
-        if session.is_over() {
+        if client.session.is_over() {
             return Err(io::Error::new(io::ErrorKind::PermissionDenied, "its login has failed"));
         }
     }

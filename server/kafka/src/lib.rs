@@ -1,24 +1,21 @@
-//! The Kafka listener: connections, and a handler for each API.
+//! The Kafka listener: connections, and the two APIs that carry records. `esker_kafka_control` serves
+//! all other APIs.
 //!
 //! | Module | Job |
 //! |---|---|
-//! | `connection`, `session`, `memory` | reading requests and writing responses, within limits |
+//! | `connection` | reading requests and writing responses, within limits |
 //! | `dispatch` | from a request to its handler |
-//! | `guard` | the permission that each API needs |
-//! | `api` | the handlers |
+//! | `produce`, `fetch` | the handlers |
+//! | `guard` | the permissions that they need |
+//! | `server`, `first_batches` | what a node and a connection remember |
 
-mod api;
-mod broker;
 mod connection;
 mod dispatch;
+mod fetch;
 mod first_batches;
 mod guard;
-mod memory;
-mod requests;
-mod responses;
-mod sasl_state;
-mod session;
-mod share_sessions;
+mod produce;
+mod server;
 
-pub use api::forwarded_offsets::register_calls;
-pub use broker::{Broker, BrokerConfig, Endpoint};
+pub use esker_kafka_control::{Broker, BrokerConfig, Endpoint, register_calls};
+pub use server::KafkaServer;

@@ -10,7 +10,7 @@ use esker_cluster::{
     enter_cluster, peer_cluster_id,
 };
 use esker_coordination::Coordinators;
-use esker_kafka::Broker;
+use esker_kafka::{Broker, KafkaServer};
 use esker_metadata::catalog;
 use esker_monitor::Monitor;
 use esker_partition::Partitions;
@@ -29,7 +29,7 @@ pub struct Parts {
     pub coordinators: Arc<Coordinators>,
     pub replicas: Arc<Replicas>,
     pub monitor: Arc<Monitor>,
-    pub broker: Arc<Broker>,
+    pub kafka: Arc<KafkaServer>,
 }
 
 /// A node that has found its cluster, and what it has learned of its disk and its store on the way.
@@ -116,7 +116,7 @@ impl Parts {
                 coordinators,
                 replicas,
                 monitor,
-                broker,
+                kafka: KafkaServer::new(broker),
             },
             restored,
         ))
@@ -148,6 +148,7 @@ async fn join(
     };
     let transport = Transport::new(
         network,
+        host.threads.clone(),
         host.heartbeats.clone(),
         file.identity.replica(),
         peer_address.unwrap_or_default(),

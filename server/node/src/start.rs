@@ -68,7 +68,7 @@ async fn run(
     for KafkaListener { endpoint, listener, .. } in listeners {
         let may_accept =
             await_may_accept(config.controls_access(), knows_users.clone(), is_ready.clone());
-        parts.broker.listen(endpoint, listener, Box::pin(may_accept));
+        parts.kafka.listen(endpoint, listener, Box::pin(may_accept));
     }
 
     let serving = async {

@@ -11,12 +11,12 @@ use esker_metadata::catalog::Catalog;
 use esker_types::{NodeId, PartitionId, RaftGroup};
 use kafka_protocol::ResponseError;
 use serde::{Deserialize, Serialize};
-use tokio::sync::Notify;
 use tokio::time::{Instant, timeout, timeout_at};
 
 use crate::partition::Partition;
 use crate::partitions::Partitions;
 use crate::tier_row::tier_row;
+use crate::watcher::Watcher;
 
 const LOOK_TIME_MAX: Duration = Duration::from_secs(1);
 const WATCH_TIME_MAX: Duration = Duration::from_secs(30);
@@ -104,21 +104,20 @@ impl Partitions {
         let led = known.into_iter().filter_map(|(id, known)| Some((self.led(id).ok()?, known)));
         let (led, deadline): (Vec<_>, _) =
             (led.collect(), Instant::now() + wait.min(WATCH_TIME_MAX));
-        let mut watcher = None::<Arc<Notify>>;
+        let watcher = Arc::new(Watcher::default());
         loop {
+            if !wait.is_zero() {
+                led.iter().for_each(|(it, _)| it.state.watch(it.id, &watcher));
+            }
             let now = led.iter().map(|(partition, known)| (partition.id, extent(partition), known));
             let news: Extents = now
                 .filter(|(_, now, known)| **known != Some(*now))
                 .map(|it| (it.0, it.1))
                 .collect();
-            match &watcher {
-                _ if !news.is_empty() || Instant::now() >= deadline => return news,
-                Some(watcher) => _ = timeout_at(deadline, watcher.notified()).await,
-                None => {
-                    let watcher = watcher.insert(Arc::default());
-                    led.iter().for_each(|(partition, _)| partition.state.watch(watcher));
-                }
+            if !news.is_empty() || Instant::now() >= deadline {
+                return news;
             }
+            timeout_at(deadline, watcher.notified()).await.ok();
         }
     }
 

@@ -13,10 +13,10 @@
 //! |---|---|
 //! | `state`, `bounds`, `partition`, `partitions` | what a log's entries add up to, one open partition, and all of them |
 //! | `validation`, `append`, `transactions` | the write path |
-//! | `read`, `records`, `offsets` | reading batches, single records, and offsets |
+//! | `read`, `records`, `offsets`, `watcher` | reading batches, records and offsets, and waiting for more |
 //! | `forwarding`, `extents` | the same from a node that does not lead the partition |
 //! | `retention`, `housekeeping`, `space` | what leaves the log and the disk |
-//! | `compacted_log`, `log_compaction` | compaction inside the log, for a topic that is not tiered |
+//! | `compacted_log`, `compaction_schedule`, `log_compaction` | compaction inside the log, for a topic that is not tiered |
 //! | `tier`, `fragment_copies`, `rollback`, `damage`, `read_only` | the partition and the bucket |
 
 mod append;
@@ -27,6 +27,7 @@ mod bounds;
 mod bucket_follower;
 mod command;
 mod compacted_log;
+mod compaction_schedule;
 mod damage;
 mod extents;
 mod forwarding;
@@ -51,6 +52,7 @@ mod tier_row;
 mod transactions;
 mod validation;
 mod verifications;
+mod watcher;
 
 pub use append::{
     AppendOptions, AppendOutcome, COMMIT_WAIT_MIN, LeaderTerm, Proposed, ValidBatch, producer_of,
@@ -69,3 +71,4 @@ pub use resources::PartitionConfig;
 pub use retention::RetentionCut;
 pub use state::PartitionSnapshot;
 pub use tier_row::tier_row;
+pub use watcher::Watcher;

@@ -22,7 +22,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::bucket_follower::BucketFollower;
 use crate::command::PartitionCommand;
-use crate::log_compaction::Schedule;
+use crate::compaction_schedule::Schedule;
 use crate::resources::Resources;
 use crate::state::PartitionState;
 use crate::verifications::Verifications;
@@ -195,9 +195,12 @@ impl Partition {
         self.reconfigured.notify_one();
     }
 
-    /// The term in which this node leads, unless it may be behind the bucket.
+    /// The term in which this node leads, unless it may be behind the bucket, or its settings may be
+    /// from before the node stopped.
     pub fn leading(&self) -> Option<Term> {
-        self.replica()?.leading().filter(|_| self.check.allows_serving())
+        let may_serve =
+            || self.check.allows_serving() && self.resources.cluster.placed_version().is_some();
+        self.replica()?.leading().filter(|_| may_serve())
     }
 
     /// Like [`Partition::leading`], but waits for an election or a leadership transfer to end.
@@ -216,6 +219,7 @@ impl Partition {
                 () = async {
                     leading.wait_for(Option::is_some).await.ok();
                     self.check.await_serving().await;
+                    cluster.await_current_placement().await;
                 } => {}
                 _ = other => {}
             }

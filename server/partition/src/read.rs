@@ -79,6 +79,29 @@ pub enum Read {
 }
 
 impl Partition {
+    /// Call this before [`Partition::read`], with the same arguments. That read would otherwise wait
+    /// for the disk on the caller's thread. Any failure is left for it to meet and report.
+    pub async fn load_into_page_cache(
+        &self,
+        offset: Offset,
+        size_bytes_max: usize,
+        at_least_one: bool,
+        only_stable: bool,
+    ) {
+        let bounds = self.state.bounds();
+        let end = if only_stable { bounds.last_stable } else { bounds.high_watermark };
+        let start = bounds.log_start.max(bounds.compacted_end);
+        if !(start..end).contains(&offset) || (size_bytes_max == 0 && !at_least_one) {
+            return;
+        }
+        let range = (self.replica())
+            .and_then(|it| it.log().range_around(offset, size_bytes_max as u64, at_least_one));
+        if let Some(cold) = range.filter(|it| !it.file.is_cached(it.range.clone())) {
+            let turn = self.resources.cold_reads.clone().acquire_owned().await;
+            esker_host::spawn_blocking(move || (cold.load(), turn).0).await.ok();
+        }
+    }
+
     /// Batches from the one that holds `offset`. With `at_least_one`, the first may pass the limit.
     /// With `only_stable`, they end where the oldest open transaction begins.
     pub fn read(

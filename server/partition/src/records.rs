@@ -196,8 +196,9 @@ impl Partition {
         let mut filter = RecordFilter { request, wanted, size_bytes: 0, count: 0, result };
         let mut step_bytes = STEP_BYTES.start;
         while let Some(from) = filter.position() {
-            let (bounds, read) =
-                self.read(Offset(from), step_bytes, true, filter.request.only_committed);
+            let only_stable = filter.request.only_committed;
+            self.load_into_page_cache(Offset(from), step_bytes, true, only_stable).await;
+            let (bounds, read) = self.read(Offset(from), step_bytes, true, only_stable);
             let (is_remote, earlier) =
                 (matches!(read, Ok(Read::Remote(_))), filter.result.batches.len());
             let batches = match read? {

@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 use std::io;
+use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Weak};
 
 use bytes::Bytes;
 use esker_api_types::MESSAGE_IDS_FROM;
@@ -18,14 +18,14 @@ use esker_segment::batch::Header;
 use esker_segment::{OpenTransaction, OpenTransactions, Position};
 use esker_tiering::{Compacted, PublishedRoot, Uploader};
 use esker_types::envelope::{FormatError, pack, unpack};
-use esker_types::{Offset, Term};
+use esker_types::{Offset, PartitionId, Term};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
-use tokio::sync::Notify;
 
 use crate::bounds::Bounds;
 use crate::command::PartitionCommand;
 use crate::compacted_log::CompactedLog;
+use crate::watcher::{Watcher, Watchers};
 
 /// Marks a mirrored batch, so that it may enter the log only at `base`, whatever its producer's
 /// sequence. Until the log assigns its offset, the offset field holds the bitwise complement of
@@ -172,13 +172,7 @@ struct Inner {
     /// includes batches that this process has not applied.
     backlog_baseline_bytes: i64,
     uploader: Option<Uploader>,
-    watchers: Vec<Weak<Notify>>,
-}
-
-impl Inner {
-    fn wake(&mut self) {
-        self.watchers.retain(|watcher| watcher.upgrade().inspect(|it| it.notify_one()).is_some());
-    }
+    watchers: Watchers,
 }
 
 impl PartitionState {
@@ -287,19 +281,12 @@ impl PartitionState {
     }
 
     /// Has `watcher` notified of new records, for as long as it lives.
-    pub fn watch(&self, watcher: &Arc<Notify>) {
-        let watchers = &mut self.inner.lock().watchers;
-        // Dead watchers are pruned only when the list is full. Leaving room for as many again as
-        // survive keeps the cost of a call constant on average.
-        if watchers.len() == watchers.capacity() {
-            watchers.retain(|watcher| watcher.strong_count() > 0);
-            watchers.reserve(watchers.len());
-        }
-        watchers.push(Arc::downgrade(watcher));
+    pub fn watch(&self, id: PartitionId, watcher: &Arc<Watcher>) {
+        self.inner.lock().watchers.add(id, watcher);
     }
 
     pub fn wake(&self) {
-        self.inner.lock().wake();
+        self.inner.lock().watchers.wake();
     }
 
     pub fn uploader(&self) -> Option<Uploader> {
@@ -321,7 +308,7 @@ impl PartitionState {
         let mut inner = self.inner.lock();
         inner.high_watermark = state.root.end_offset();
         inner.state = state;
-        inner.wake();
+        inner.watchers.wake();
     }
 }
 
@@ -392,7 +379,7 @@ impl StateMachine for PartitionState {
                 inner.state.log_start = inner.state.log_start.max(start);
                 inner.state.forget_unneeded_blocks();
                 inner.uploader.iter().for_each(Uploader::changed);
-                inner.wake();
+                inner.watchers.wake();
             }
             PartitionCommand::ForgetProducers => inner.state.producers = Producers::default(),
             PartitionCommand::Compacted(compacted) => {
@@ -416,7 +403,7 @@ impl StateMachine for PartitionState {
         inner.state.epochs.observe(applied.term.0 as i32, applied.offset);
         if inner.high_watermark != applied.offset {
             inner.high_watermark = applied.offset;
-            inner.wake();
+            inner.watchers.wake();
             let backlog_bytes = (inner.applied_bytes as i64 - inner.backlog_baseline_bytes) as u64;
             inner.uploader.iter().for_each(|uploader| uploader.appended(backlog_bytes));
         }

@@ -14,6 +14,8 @@ use tokio::time::timeout;
 use crate::resources::Resources;
 
 const INLINE_INFLATED_BYTES_MAX: usize = 512 << 10;
+/// Other tasks get a turn before a larger batch is decompressed.
+const UNYIELDING_BYTES_MAX: usize = 16 << 10;
 /// How long a recompressed batch waits for earlier ones to be committed and give up their memory.
 const MEMORY_WAIT: Duration = Duration::from_secs(5);
 
@@ -58,7 +60,10 @@ pub async fn admit(
         }
     }
     if records.len() <= INLINE_INFLATED_BYTES_MAX / 4 {
-        tokio::task::yield_now().await;
+        match records.len() <= UNYIELDING_BYTES_MAX {
+            true => tokio::task::consume_budget().await,
+            false => tokio::task::yield_now().await,
+        }
         let brief = Rules {
             inflated_bytes_max: INLINE_INFLATED_BYTES_MAX.min(rules.inflated_bytes_max),
             ..rules

@@ -288,6 +288,8 @@ pub fn machine(
         random: Random::seeded(rng::in_range(0..=u64::MAX)),
         disk,
         network: Arc::new(Interface(host)),
+        // All of them are the one runtime, but each has its own connections to the peers.
+        threads: esker_host::Threads::new(vec![runtime.clone(); rng::pick(&[1, 1, 2, 3])]),
         background: runtime.clone(),
         heartbeats: runtime.clone(),
         run_journal: |journal| {

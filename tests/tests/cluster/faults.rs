@@ -2,6 +2,7 @@
 //! finds no violation.
 
 use esker_client::Partition;
+use esker_tests::{Esker, Minio};
 
 use crate::cluster::{Cluster, INITIAL_NODES, others};
 use crate::load::{Load, TOPIC};
@@ -9,7 +10,11 @@ use crate::stock;
 
 /// Runs `scenario` against a new cluster under load.
 pub async fn under_load(scenario: impl AsyncFnOnce(&mut Cluster, &Load)) {
-    let mut cluster = Cluster::start().await;
+    // More threads than cores interleave in more ways, and one node divides its work differently.
+    let minio = Minio::start().await;
+    let nodes = ["8", "8", "3"].map(|threads| Esker::new().on(&minio).flag("--threads", threads));
+    let mut cluster = Cluster::of(minio, nodes);
+    cluster.restart(&INITIAL_NODES).await;
     let load = Load::prepare(&cluster).await;
     load.during(Box::pin(async {
         scenario(&mut cluster, &load).await;

@@ -11,7 +11,13 @@ use tokio::runtime::{Builder, Handle};
 
 async fn start(id: i32, port: String, heartbeats: Handle) -> Arc<Transport> {
     let me = ReplicaId { node: NodeId(id), incarnation: 1 };
-    let transport = Transport::new(Arc::new(Tcp), heartbeats, me, port.clone());
+    let transport = Transport::new(
+        Arc::new(Tcp),
+        esker_host::Threads::only_current(),
+        heartbeats,
+        me,
+        port.clone(),
+    );
     transport.set_cluster(ClusterId::default());
     tokio::spawn(transport.clone().serve(Tcp.listen(&port).await.unwrap()));
     transport

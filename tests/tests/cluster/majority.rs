@@ -7,12 +7,16 @@ use std::time::Duration;
 use bytes::Bytes;
 use esker_api_types::operator::Operation;
 use esker_api_types::queue::QueueCommand;
-use esker_client::{Connection, Error, NewTopic, OffsetQuery, Offsets, Partition, Reply, check};
+use esker_client::{
+    Client, Connection, Error, NewTopic, OffsetQuery, Offsets, Partition, Reply, check, text,
+};
 use esker_segment::batch::Builder;
-use esker_tests::{eventually, largest_file};
+use esker_tests::{Esker, eventually, largest_file};
 use fastrand::Rng;
 use futures::FutureExt;
-use kafka_protocol::ResponseError::{NotEnoughReplicas, NotLeaderOrFollower};
+use kafka_protocol::ResponseError::{MessageTooLarge, NotEnoughReplicas, NotLeaderOrFollower};
+use kafka_protocol::messages::CreateTopicsRequest;
+use kafka_protocol::messages::create_topics_request::{CreatableReplicaAssignment, CreatableTopic};
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::cluster::{Cluster, INITIAL_NODES, others};
@@ -27,6 +31,8 @@ use crate::wait::{expect, until};
 const ANSWER_TIME_MAX: Duration = Duration::from_secs(15);
 /// Long enough for several elections, if any could be won.
 const OBSERVATION_TIME: Duration = Duration::from_secs(4);
+/// A leader hands over to the preferred leader after 5 seconds.
+const HANDOVER_TIME: Duration = Duration::from_secs(6);
 /// From this version on, a follower may answer a fetch.
 const FETCH_FROM_FOLLOWERS: i16 = 11;
 
@@ -123,6 +129,65 @@ async fn writes_need_min_insync_replicas_and_always_a_majority() {
     log.set("min.insync.replicas", "3").await;
     append_via(&cluster, &mut log, leader).await;
     log.assert_holds_from(0).await;
+    cluster.finish();
+}
+
+#[tokio::test]
+async fn a_restarted_node_does_not_serve_by_settings_that_have_changed_since() {
+    let mut cluster = Cluster::start().await;
+    let (client, topic) = (cluster.client(1).await, "events");
+    let one_replica = NewTopic { replicas: Some(1), partitions: Some(1), settings: Vec::new() };
+    client.create_topic(topic, &one_replica).await.unwrap();
+    let holder = cluster.settled_leaders(topic).await[0];
+    let write_to = async |node: Connection| node.produce(topic, 0, -1, one_record().1).await?.await;
+    assert_eq!(write_to(cluster.connection(holder).await).await, Ok(0));
+
+    assert!(cluster.node(holder).terminate().await.success());
+    cluster.run(&["topic", "alter", topic, "--set", "max.message.bytes=10"]).await;
+    cluster.kill(&others(holder));
+    cluster.spawn(&[holder]);
+    let address = cluster.nodes[&holder].bootstrap();
+    eventually("the node accepts clients", async || Client::connect(&address).await.is_ok()).await;
+    assert_refused("a write", write_to(cluster.connection(holder).await)).await;
+
+    cluster.restart(&others(holder)).await;
+    let refused = write_to(cluster.connection(holder).await).await;
+    assert_eq!(refused.map_err(|error| error.code()), Err(Some(MessageTooLarge)));
+    cluster.finish();
+}
+
+#[tokio::test]
+async fn a_partition_is_not_handed_over_to_a_node_that_cannot_serve_it() {
+    let mut cluster = Cluster::start().await;
+    cluster.join(4, Esker::new()).await;
+    cluster.join(5, Esker::new()).await;
+    let placed =
+        CreatableReplicaAssignment::default().with_broker_ids([4, 5, 3].map(Into::into).into());
+    let topic = CreatableTopic::default()
+        .with_name(text("events"))
+        .with_num_partitions(-1)
+        .with_replication_factor(-1)
+        .with_assignments(vec![placed]);
+    let request = CreateTopicsRequest::default().with_timeout_ms(20_000).with_topics(vec![topic]);
+    let created = cluster.connection(4).await.call(&request).await.unwrap();
+    assert_eq!(created.topics[0].error_code, 0);
+    assert_eq!(cluster.settled_leaders("events").await, [4]);
+
+    // Nodes 1 to 3 are the catalog's voters, so node 4 will never learn that its catalog is current.
+    assert!(cluster.node(4).terminate().await.success());
+    cluster.kill(&[1, 2]);
+    cluster.spawn(&[4]);
+    let client = cluster.client(5).await;
+    let partition = async || client.topic("events").await.unwrap().partitions.remove(0);
+    until("node 4 is in sync", async || expect(partition().await, |it| it.in_sync.contains(&4)))
+        .await;
+    sleep(HANDOVER_TIME).await;
+    let leader = partition().await.leader.unwrap();
+    let node = cluster.connection(leader).await;
+    assert_eq!(node.produce("events", 0, -1, one_record().1).await.unwrap().await, Ok(0));
+
+    cluster.restart(&[1, 2]).await;
+    assert_eq!(cluster.settled_leaders("events").await, [4]);
     cluster.finish();
 }
 

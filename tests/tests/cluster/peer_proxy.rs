@@ -33,7 +33,13 @@ async fn a_cut_stalls_one_direction_between_two_nodes() {
     for (id, port) in (1..).zip(&ports) {
         let proxy = peer_proxy.add_node(id, port.to_string());
         let me = ReplicaId { node: NodeId(id), incarnation: u32::MAX };
-        let transport = Transport::new(Arc::new(Tcp), Handle::current(), me, proxy.clone());
+        let transport = Transport::new(
+            Arc::new(Tcp),
+            esker_host::Threads::only_current(),
+            Handle::current(),
+            me,
+            proxy.clone(),
+        );
         transport.set_cluster(ClusterId::default());
         tokio::spawn(transport.clone().serve(Tcp.listen(&port.to_string()).await.unwrap()));
         (1..).zip(&proxies).for_each(|(earlier, proxy)| transport.add_peer(NodeId(earlier), proxy));

@@ -17,6 +17,7 @@ mod crash;
 mod damage;
 mod differential;
 mod faulty;
+mod fetch_sessions;
 mod formats;
 mod kafka_tools;
 mod limits;

@@ -3,7 +3,7 @@
 //! A fragment that the committed root does not name is normally an orphan, and is swept once that
 //! root is published again. But if the replicas' disks were rolled back too, the fragment may be the
 //! only copy of its records. Only committed records are uploaded, so every record of a true orphan
-//! has expired, or is in a named fragment, or is in the leader's log.
+//! has expired, or is in a named fragment, or is in the leader's log, or was compacted there.
 
 use esker_manifest::{ObjectName, Root};
 use esker_segment::batch::Batches;
@@ -58,8 +58,8 @@ impl Context {
         if end > view.committed_end {
             return Ok(true);
         }
-        if end > root.end_offset() && !self.log_has_last_batch(&object.location, last_block).await?
-        {
+        let is_as_appended = end > root.end_offset().max(view.rewritten_end);
+        if is_as_appended && !self.log_has_last_batch(&object.location, last_block).await? {
             return Ok(true);
         }
         Ok(!self.are_stored(&root, name.base_offset.max(view.log_start), end).await?)

@@ -33,6 +33,8 @@ pub struct View {
     pub log_start: Offset,
     /// The offset after the last committed record.
     pub committed_end: Offset,
+    /// Below this, compaction inside the log may have rewritten or removed the batches.
+    pub rewritten_end: Offset,
     /// The size of the committed batches from the root's end on, whether or not uploads are
     /// enabled.
     pub backlog_bytes: u64,

@@ -47,6 +47,7 @@ pub struct Log {
     pub term: Term,
     pub root: Arc<Root>,
     pub start: Offset,
+    pub rewritten_end: Offset,
     pub batches: Vec<(Header, Bytes)>,
     pub settings: Settings,
     pub views: u64,
@@ -68,6 +69,7 @@ impl Log {
             root: self.root.clone(),
             log_start: self.start,
             committed_end: self.end(),
+            rewritten_end: self.rewritten_end,
             backlog_bytes: backlog.iter().map(|(_, bytes)| bytes.len() as u64).sum(),
             settings: self.settings,
         }
@@ -182,7 +184,15 @@ impl Fixture {
             retention: Retention::default(),
         };
         let (root, start) = (Arc::default(), Offset(0));
-        let log = Log { term: Term(1), root, start, batches: Vec::new(), settings, views: 0 };
+        let log = Log {
+            term: Term(1),
+            root,
+            start,
+            batches: Vec::new(),
+            settings,
+            rewritten_end: Offset(0),
+            views: 0,
+        };
         let log = Arc::new(Mutex::new(log));
         let (uploader, task) = start_uploader(&uploaders, &log, &faulty);
         Fixture { faulty, bucket, reader, log, uploader, task, uploaders }

@@ -142,6 +142,24 @@ async fn a_lost_root_does_not_hide_a_rollback() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn an_orphan_whose_records_were_compacted_in_the_log_is_not_taken_for_a_rollback() {
+    let mut fixture = Fixture::with_fan_out(1, 1024);
+    publish_records(&fixture, 1).await;
+    let (old_root, old_batches) = (fixture.root(), fixture.log.lock().batches.clone());
+    publish_records(&fixture, 2).await;
+    fixture.task.abort();
+    *fixture.faulty.script.check.lock() = None;
+    delete_root(&fixture);
+    fixture.alter(|log| (log.root, log.batches, log.term.0) = (old_root, old_batches, 2));
+    (0..2).for_each(|_| fixture.append(&[2], 10));
+    fixture.alter(|log| log.rewritten_end = log.end());
+
+    fixture.start_uploader();
+    fixture.uploader.flush(Offset(3)).await.unwrap();
+    assert_eq!(fixture.root().end_offset(), Offset(3));
+}
+
+#[tokio::test(start_paused = true)]
 async fn an_upload_that_was_never_committed_is_not_taken_for_a_rollback() {
     let mut fixture = Fixture::with_fan_out(1, 1024);
     publish_records(&fixture, 1).await;

@@ -7,8 +7,8 @@ use esker_metadata::catalog::Catalog;
 use esker_types::{PartitionId, TopicId};
 
 use crate::groups::pattern::Pattern;
-use crate::state::consumer::{Partitions, Subscription};
 use crate::topics::ReadableTopics;
+use esker_coordinator_state::consumer::{Partitions, Subscription};
 
 /// Balancing one subscriber set can unbalance another that shares its members. Few groups need a
 /// third pass.

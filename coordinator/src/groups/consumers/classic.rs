@@ -12,10 +12,11 @@ use crate::groups::capacity::Capacity;
 use crate::groups::embedded::{self, CONSUMER_PROTOCOL};
 use crate::groups::responses::{join_error, new_member_id};
 use crate::limits::NAME_BYTES_MAX;
-use crate::state::consumer::{Consumer, Subscription};
-use crate::state::generation::MemberProfile;
 use crate::step::{Call, Context};
-use crate::wire::{require, text};
+use crate::wire::text;
+use esker_coordinator_state::consumer::{Consumer, Subscription};
+use esker_coordinator_state::generation::MemberProfile;
+use esker_coordinator_state::require;
 
 impl ConsumerGroup {
     pub fn classic_join(

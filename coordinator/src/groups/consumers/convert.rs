@@ -8,10 +8,10 @@ use kafka_protocol::ResponseError;
 use super::group::ConsumerGroup;
 use crate::groups::embedded::{self, CONSUMER_PROTOCOL};
 use crate::groups::group::Group;
-use crate::state::change::Change;
-use crate::state::consumer::{Consumer, Membership, Partitions, Subscription};
-use crate::state::generation::{Generation, MemberAssignment};
 use crate::step::Context;
+use esker_coordinator_state::change::Change;
+use esker_coordinator_state::consumer::{Consumer, Membership, Partitions, Subscription};
+use esker_coordinator_state::generation::{Generation, MemberAssignment};
 
 /// Converts the group to the consumer protocol, unless it already uses it. Its members keep their
 /// partitions.

@@ -14,9 +14,10 @@ use kafka_protocol::messages::{
 
 use super::group::ConsumerGroup;
 use crate::groups::table::Groups;
-use crate::state::consumer::Assignor;
 use crate::topics::ReadableTopics;
-use crate::wire::{GROUP_OPERATIONS, by_topic, require, text};
+use crate::wire::{GROUP_OPERATIONS, by_topic, text};
+use esker_coordinator_state::consumer::Assignor;
+use esker_coordinator_state::require;
 
 pub fn describe(
     groups: &Groups,

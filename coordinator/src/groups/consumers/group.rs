@@ -11,11 +11,11 @@ use super::target_assignment::TargetAssignment;
 use crate::deadlines::Deadlines;
 use crate::groups::capacity::Capacity;
 use crate::groups::name_counts::NameCounts;
-use crate::state::change::Change;
-use crate::state::consumer::{Consumer, Membership, Partitions, STATIC_LEAVE_EPOCH};
 use crate::step::Context;
 use crate::topics::ReadableTopics;
-use crate::wire::require;
+use esker_coordinator_state::change::Change;
+use esker_coordinator_state::consumer::{Consumer, Membership, Partitions, STATIC_LEAVE_EPOCH};
+use esker_coordinator_state::require;
 
 /// The most patterns in a group. Each is matched against every topic whenever the targets are
 /// computed.

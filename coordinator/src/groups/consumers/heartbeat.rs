@@ -13,9 +13,10 @@ use crate::groups::capacity::Capacity;
 use crate::groups::pattern::Pattern;
 use crate::groups::table::Groups;
 use crate::limits::NAME_BYTES_MAX;
-use crate::state::consumer::{Assignor, Consumer, Partitions, STATIC_LEAVE_EPOCH};
 use crate::step::{Call, Context};
-use crate::wire::{by_topic, require, text};
+use crate::wire::{by_topic, text};
+use esker_coordinator_state::consumer::{Assignor, Consumer, Partitions, STATIC_LEAVE_EPOCH};
+use esker_coordinator_state::require;
 
 const JOINING: i32 = 0;
 const LEAVING: i32 = -1;

@@ -6,9 +6,9 @@ use esker_types::PartitionId;
 use kafka_protocol::ResponseError;
 
 use super::assignors::{self, Claim};
-use crate::state::consumer::{Assignor, Consumer, Partitions};
 use crate::step::Context;
-use crate::wire::require;
+use esker_coordinator_state::consumer::{Assignor, Consumer, Partitions};
+use esker_coordinator_state::require;
 
 /// After computing its targets, a group waits a millisecond for each this many steps before it
 /// computes them again. So members that arrive together share one computation, and a large group

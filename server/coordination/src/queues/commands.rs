@@ -26,7 +26,8 @@ use kafka_protocol::ResponseError;
 
 use crate::coordinators::Coordinators;
 use crate::queues::delivery::{
-    ANSWER_BYTES_MAX, AcquireRequest, Acquired, deliver, load, with_queue_filters, withhold,
+    ANSWER_BYTES_MAX, AcquireRequest, Acquired, check_settings_are_current, deliver, load,
+    with_queue_filters, withhold,
 };
 use crate::queues::requests::{ask, ask_once, has_run, settle, spans};
 use crate::queues::{dead_letters, request_ids, status};
@@ -108,6 +109,7 @@ pub async fn carry_out(
         _ => problem,
     };
     coordinators.cluster.check_writable()?;
+    check_settings_are_current(coordinators)?;
     let is_change = !matches!(permission((&command).into()), Describe | Read);
     let change = is_change.then(|| format!("Queue {queue:.255}: {:.1000}", format!("{command:?}")));
     let once =

@@ -236,6 +236,7 @@ async fn gather(
     acquire: &AcquireRequest,
     has_left: impl Fn() -> bool,
 ) -> Result<Vec<Acquired>, ResponseError> {
+    check_settings_are_current(coordinators)?;
     let deadline = Instant::now() + acquire.wait;
     loop {
         let ids = acquire.partitions.iter().copied();
@@ -272,6 +273,12 @@ async fn gather(
             return Ok(acquisitions);
         }
     }
+}
+
+/// A node that has just started may have a catalog that lacks a queue's isolation level, maximum
+/// age or dead letter topic.
+pub fn check_settings_are_current(coordinators: &Coordinators) -> Result<(), ResponseError> {
+    coordinators.cluster.is_current().then_some(()).ok_or(ResponseError::CoordinatorLoadInProgress)
 }
 
 /// Applies the queue's isolation level and maximum age to a read, so that it leaves out the records

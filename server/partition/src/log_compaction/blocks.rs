@@ -15,7 +15,7 @@ use esker_tiering::{AbortedTransactions, Cleaned, Cleaner};
 use esker_types::Offset;
 
 use super::batches::BatchReader;
-use super::pass::PassError;
+use super::error::PassError;
 use super::plan::PassPlan;
 use crate::partition::Partition;
 

@@ -6,6 +6,7 @@
 
 mod batches;
 mod blocks;
+mod error;
 mod pass;
 mod plan;
 
@@ -20,8 +21,7 @@ use tokio::time::Instant;
 
 use crate::command::PartitionCommand;
 use crate::partition::Partition;
-use pass::PassError;
-pub use plan::Schedule;
+use error::PassError;
 use plan::{Planner, rules_of};
 
 /// A failed pass may leave blocks that nothing uses until the next pass ends, so it is not hurried.

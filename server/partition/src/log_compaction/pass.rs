@@ -4,41 +4,17 @@ use std::io;
 use std::sync::Arc;
 
 use esker_manifest::Span;
-use esker_replication::{Outcome, ProposalError};
-use esker_segment::batch::InvalidBatch;
+use esker_replication::Outcome;
 use esker_types::Term;
 
 use super::blocks::BlockBuilder;
+use super::error::PassError;
 use super::plan::PassPlan;
 use crate::compacted_log::{Block, CompactedLog};
 use crate::partition::Partition;
 
 /// How much a pass may write while a replica's disk is full. It is a small part of the reserve.
 const FULL_DISK_BYTES_MAX: u64 = 64 << 20;
-
-pub enum PassError {
-    /// The leadership or the topic's settings have changed.
-    Interrupted,
-    Failed(io::Error),
-}
-
-impl From<ProposalError> for PassError {
-    fn from(_: ProposalError) -> PassError {
-        PassError::Interrupted
-    }
-}
-
-impl From<io::Error> for PassError {
-    fn from(error: io::Error) -> PassError {
-        PassError::Failed(error)
-    }
-}
-
-impl From<InvalidBatch> for PassError {
-    fn from(error: InvalidBatch) -> PassError {
-        PassError::Failed(io::Error::other(error))
-    }
-}
 
 /// Returns the list of blocks, for the caller to commit.
 pub async fn run(

@@ -6,7 +6,7 @@ use std::time::Duration;
 use esker_manifest::Span;
 use esker_metadata::settings::TopicSettings;
 use esker_tiering::{Compacted, Compaction};
-use esker_types::{Offset, Term};
+use esker_types::Offset;
 use tokio::time::Instant;
 
 use crate::bounds::Bounds;
@@ -15,17 +15,6 @@ use crate::tier::{compaction, fragment_ms};
 
 /// Segments that wait for `min.compaction.lag.ms` are rolled at most this many times in that lag.
 const ROLLS_IN_LAG_MAX: u64 = 10;
-
-#[derive(Default)]
-pub struct Schedule {
-    /// When this leader first saw records that are not compacted yet.
-    pub(super) dirty_since: Option<Instant>,
-    /// When it first saw records in the active segment.
-    pub(super) active_since: Option<Instant>,
-    pub(super) retry_at: Option<Instant>,
-    /// The term of the last roll, and the index after it.
-    pub(super) last_roll: Option<(Term, u64)>,
-}
 
 pub struct PassPlan {
     pub offsets: Range<Offset>,

@@ -165,11 +165,6 @@ pub const INTENDED: &[Difference] = &[
         reason: "Every batch that is refused for its transaction's state is told no log start.",
     },
     Difference {
-        request: "Fetch: a new session",
-        fields: &[".session_id"],
-        reason: "Esker declines fetch sessions, as any broker may.",
-    },
-    Difference {
         request: "ListOffsets: the largest timestamp, in the tier",
         fields: &[
             ".topics[].partitions[].offset",

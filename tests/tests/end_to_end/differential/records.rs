@@ -3,7 +3,7 @@
 use std::fmt::Write;
 
 use bytes::Bytes;
-use esker_client::text;
+use esker_client::{Connection, text};
 use esker_segment::batch::{
     Batches, Builder, Compression, Header, INFLATED_BYTES_MAX, Records, verify,
 };
@@ -12,6 +12,7 @@ use fastrand::Rng;
 use kafka_protocol::messages::delete_records_request::{
     DeleteRecordsPartition, DeleteRecordsTopic,
 };
+use kafka_protocol::messages::fetch_request::ForgottenTopic;
 use kafka_protocol::messages::offset_for_leader_epoch_request::{
     OffsetForLeaderPartition, OffsetForLeaderTopic,
 };
@@ -216,6 +217,30 @@ pub async fn fetch(probe: &mut Probe<'_>, what: &str, request: FetchRequest) {
     probe.receive(what, pending, spell_out).await;
 }
 
+async fn fetch_in_session(probe: &mut Probe<'_>, place: Place<'_>) {
+    let connection = Connection::open(&probe.deployment.bootstrap()).await.unwrap();
+    let forgotten = ForgottenTopic::default()
+        .with_topic(text(place.topic))
+        .with_topic_id(place.id)
+        .with_partitions(vec![place.partition]);
+    let (nothing, mut id) = (FetchRequest::default, 0);
+    for (what, epoch, request) in [
+        ("a new session", 0, fetch_at(place, END)),
+        ("a session with no news", 1, nothing()),
+        ("a session's last epoch again", 1, nothing()),
+        ("a session whose offset moves back", 2, fetch_at(place, 0)),
+        ("a session whose offset stays", 3, nothing()),
+        ("a session past the end", 4, fetch_at(place, END + 1)),
+        ("a session at the end after an error", 5, fetch_at(place, END)),
+        ("a session that forgets all", 6, nothing().with_forgotten_topics_data(vec![forgotten])),
+        ("a session that has ended", 7, nothing()),
+    ] {
+        let request = request.with_session_id(id).with_session_epoch(epoch);
+        let pending = probe.send_on(&connection, &request).await;
+        id = probe.receive(what, pending, spell_out).await.session_id.max(id);
+    }
+}
+
 /// Replaces batches by what a consumer gets from them. Kafka's last batch may be cut short, and it
 /// compresses some again.
 fn spell_out(response: &mut FetchResponse) {
@@ -271,7 +296,7 @@ async fn read(probe: &mut Probe<'_>, place: Place<'_>) {
 
     let version = probe.version::<FetchRequest>();
     if version >= 7 {
-        fetch(probe, "a new session", fetch_at(place, 0).with_session_epoch(0)).await;
+        fetch_in_session(probe, place).await;
         fetch(
             probe,
             "an unknown session",

@@ -1,0 +1,126 @@
+//! The changes that a shard's Raft log carries.
+
+use std::collections::BTreeSet;
+
+use esker_types::{PartitionId, TopicId};
+use serde::{Deserialize, Serialize};
+
+use crate::consumer::{Consumer, Membership};
+use crate::generation::{Generation, MemberProfile};
+use crate::offsets::{Committed, Staged};
+use crate::offsets_log::RecordStamp;
+use crate::queue::{QueueEdit, RequestId};
+use crate::queue_answers::{Source, StoredAnswer};
+use crate::transaction::{Participant, Transaction};
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Change {
+    /// Stores a group's generation. The group then uses the classic protocol.
+    #[serde(rename = "Settle")]
+    PutGeneration {
+        group: String,
+        generation: Generation,
+    },
+    /// A static member came back under a new id, and keeps its assignment.
+    #[serde(rename = "Replace")]
+    ReplaceStaticMember {
+        group: String,
+        old_id: String,
+        new_id: String,
+        profile: MemberProfile,
+    },
+    Commit {
+        group: String,
+        catalog_version: u64,
+        offsets: Vec<(PartitionId, Committed)>,
+    },
+    DeleteOffsets {
+        group: String,
+        partitions: Vec<PartitionId>,
+    },
+    DeleteGroup {
+        group: String,
+    },
+    DeleteTopics(BTreeSet<TopicId>),
+    /// A group takes up the consumer protocol, until its next `PutGeneration`.
+    #[serde(rename = "Enrol")]
+    UseConsumerProtocol {
+        group: String,
+        membership: Membership,
+    },
+    #[serde(rename = "Epoch")]
+    SetGroupEpoch {
+        group: String,
+        epoch: i32,
+        catalog_version: u64,
+    },
+    PutConsumer {
+        group: String,
+        id: String,
+        consumer: Box<Consumer>,
+    },
+    DropConsumer {
+        group: String,
+        id: String,
+        wall_ms: i64,
+    },
+    PutTransaction {
+        id: String,
+        transaction: Box<Transaction>,
+    },
+    /// Adds participants to a transaction, and begins the transaction if none is under way.
+    #[serde(rename = "Enlist")]
+    AddParticipants {
+        id: String,
+        participants: Vec<Participant>,
+        catalog_version: u64,
+        wall_ms: i64,
+    },
+    DropTransaction {
+        id: String,
+    },
+    Stage {
+        group: String,
+        producer_id: i64,
+        staged: Staged,
+        catalog_version: u64,
+    },
+    Unstage {
+        group: String,
+        producer_id: i64,
+        commits: bool,
+    },
+    /// Edits a queue, and first creates it if it does not exist.
+    Queue {
+        queue: String,
+        clock_ms: i64,
+        catalog_version: u64,
+        edits: Vec<QueueEdit>,
+    },
+    RememberAnswer {
+        source: Source,
+        request: RequestId,
+        answer: StoredAnswer,
+    },
+    RotateAnswers {
+        source: Source,
+    },
+    /// Applies to the records of `__consumer_offsets` that later changes make. It needs feature
+    /// level 2.
+    StampRecords(RecordStamp),
+}
+
+impl Change {
+    /// Whether the change may make a record of `__consumer_offsets`, now or at a transaction's end.
+    pub fn concerns_groups(&self) -> bool {
+        !matches!(
+            self,
+            Change::PutTransaction { .. }
+                | Change::AddParticipants { .. }
+                | Change::DropTransaction { .. }
+                | Change::Queue { .. }
+                | Change::RememberAnswer { .. }
+                | Change::RotateAnswers { .. }
+        )
+    }
+}

@@ -1,0 +1,27 @@
+//! Kafka's APIs other than Produce and Fetch: logins, metadata, groups, transactions and admin.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `dispatch` | from a request to its handler |
+//! | [`guard`] | the permission that each API needs |
+//! | `api` | the handlers |
+//! | `broker`, `session`, `memory` | what a node and a connection remember |
+
+mod api;
+mod broker;
+mod dispatch;
+pub mod guard;
+mod memory;
+mod requests;
+pub mod responses;
+mod sasl_state;
+mod session;
+mod share_sessions;
+
+pub use api::forwarded_offsets::register_calls;
+pub use api::offsets_topic;
+pub use api::transactions::is_passing;
+pub use broker::{Broker, BrokerConfig, Endpoint};
+pub use dispatch::{ConnectionError, begin, refuse};
+pub use memory::Budget;
+pub use session::{Caller, Pause, Session};
