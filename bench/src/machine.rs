@@ -65,6 +65,22 @@ pub fn anonymous_mib(process: u32) -> f64 {
     mib(size_field(&format!("/proc/{process}/status"), "RssAnon"))
 }
 
+/// All that the process has read and written, on sockets, pipes and files.
+pub fn io_bytes(process: u32) -> u64 {
+    ["rchar", "wchar"].map(|name| field(&format!("/proc/{process}/io"), name)).iter().sum()
+}
+
+/// Has the next read of each file come from the disk, unless a process has those pages mapped.
+pub fn drop_from_page_cache(directory: &Path) {
+    for (name, _) in files_under(directory) {
+        // The server may have removed it since.
+        if let Ok(file) = fs::File::open(directory.join(name)) {
+            file.sync_data().unwrap();
+            rustix::fs::fadvise(&file, 0, None, rustix::fs::Advice::DontNeed).unwrap();
+        }
+    }
+}
+
 /// All that any process has sent over loopback, packet headers included.
 pub fn loopback_bytes() -> u64 {
     field("/proc/net/dev", "lo")

@@ -35,8 +35,12 @@ type Run = for<'a> fn(&'a Plan, &'a mut Table) -> LocalBoxFuture<'a, ()>;
 
 const FAMILIES: [&str; 3] = ["node", "cluster", "tier"];
 const SCENARIOS: &[(&str, Run)] = &[
-    ("node/throughput", |plan, table| Box::pin(node::throughput::run(plan, table, 1))),
     ("node/requests", |plan, table| Box::pin(node::requests::run(plan, table))),
+    ("node/compressed", |plan, table| Box::pin(node::compressed::run(plan, table))),
+    ("node/throughput", |plan, table| Box::pin(node::throughput::run(plan, table, 1))),
+    ("node/sessions", |plan, table| Box::pin(node::sessions::run(plan, table))),
+    ("node/threads", |plan, table| Box::pin(node::threads::run(plan, table))),
+    ("node/cold", |plan, table| Box::pin(node::cold::run(plan, table))),
     ("node/tools", |plan, table| Box::pin(node::tools::run(plan, table))),
     ("node/scale", |plan, table| Box::pin(node::scale::run(plan, table))),
     ("node/tiering", |plan, table| Box::pin(node::tiering::run(plan, table))),
@@ -52,6 +56,7 @@ const SCENARIOS: &[(&str, Run)] = &[
     ("node/backlog", |plan, table| Box::pin(node::queues::backlog(plan, table))),
     ("node/priority", |plan, table| Box::pin(node::queues::priority(plan, table))),
     ("node/watching", |plan, table| Box::pin(node::watching::run(plan, table))),
+    ("cluster/mixed", |plan, table| Box::pin(cluster::mixed::run(plan, table))),
     ("cluster/throughput", |plan, table| Box::pin(node::throughput::run(plan, table, 3))),
     ("cluster/latency", |plan, table| Box::pin(cluster::latency::run(plan, table))),
     ("cluster/failover", |plan, table| Box::pin(cluster::failover::run(plan, table))),

@@ -22,6 +22,7 @@ pub async fn run(plan: &Plan, table: &mut Table) {
     }
     let flags = format!("{FLAGS} --duration {duration}s");
     for durability in Durability::BOTH {
+        let is_synced = durability == Durability::Synced;
         let pacer = sides.last_mut().expect("one side runs");
         let mut top = 0;
         for _ in 0..2 {
@@ -39,7 +40,7 @@ pub async fn run(plan: &Plan, table: &mut Table) {
             let latency = spent.report.end_to_end_ms.expect("it was asked for");
             for (name, value, target) in [
                 ("p50", latency.p50, Target::None),
-                ("p99", latency.p99, Target::RatioAtMost(0.5)),
+                ("p99", latency.p99, Target::RatioAtMost(if is_synced { 0.25 } else { 0.5 })),
                 ("p99.9", latency.p999, Target::RatioAtMost(0.5)),
             ] {
                 let measure = format!("End to end, {durability}, {name}, ms");

@@ -4,6 +4,7 @@ pub mod elections;
 pub mod failover;
 pub mod idle;
 pub mod latency;
+pub mod mixed;
 pub mod replica;
 pub mod restart;
 

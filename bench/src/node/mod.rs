@@ -1,5 +1,7 @@
 //! One node.
 
+pub mod cold;
+pub mod compressed;
 pub mod group;
 pub mod growth;
 pub mod queues;
@@ -7,7 +9,9 @@ pub mod recovery;
 pub mod requests;
 pub mod scale;
 pub mod security;
+pub mod sessions;
 pub mod start;
+pub mod threads;
 pub mod throughput;
 pub mod tiering;
 pub mod tools;

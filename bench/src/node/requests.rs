@@ -14,8 +14,8 @@ pub async fn run(plan: &Plan, table: &mut Table) {
     let (duration, warming, size) = (plan.seconds(2), plan.seconds(15), plan.mib(256));
     table.note(format!(
         "64 connections, each with one request of one record in flight, for {duration:?}. The \
-         cached row has 100-byte records and {PARTITIONS} partitions, and the synced rows have \
-         1 KiB records. Kafka is first warmed up for {warming:?}."
+         cached rows have 100-byte records, and the synced rows have 1 KiB records. Kafka is first \
+         warmed up for {warming:?}."
     ));
     let lasting = |time: std::time::Duration, record_size| {
         format!("{} --duration {}s", flags(64, record_size), time.as_secs())
@@ -29,9 +29,10 @@ pub async fn run(plan: &Plan, table: &mut Table) {
         sides.push(servers);
     }
     for (work, partitions, durability, record_size, times) in [
-        ("Small requests, cached", PARTITIONS, Cached, "100", 1.75),
-        ("Small requests, synced, 1 partition", 1, Synced, "1KiB", 8.0),
-        ("Small requests, synced, 100 partitions", 100, Synced, "1KiB", 3.0),
+        ("Small requests, cached, 64 partitions", 64, Cached, "100", 1.75),
+        ("Small requests, cached, 1 partition", 1, Cached, "100", 1.75),
+        ("Small requests, synced, 100 partitions", 100, Synced, "1KiB", 8.0),
+        ("Small requests, synced, 1 partition", 1, Synced, "1KiB", 20.0),
     ] {
         for side in plan.turns(sides.len()) {
             let (product, flags) = (sides[side].product(), lasting(duration, record_size));

@@ -9,7 +9,10 @@ use crate::table::{Table, Target};
 use crate::topic::Durability;
 use crate::trial::{self, Measured, PARTITIONS, Trial};
 
-const PRODUCING: [Target; 2] = [Target::RatioAtLeast(1.5), Target::RatioAtMost(0.5)];
+/// The targets for throughput and for CPU.
+const PRODUCING: [Target; 2] = [Target::RatioAtLeast(1.75), Target::RatioAtMost(0.5)];
+const REPLICATING: [Target; 2] = [Target::RatioAtLeast(2.0), Target::RatioAtMost(0.5)];
+const SHARING: [Target; 2] = [Target::RatioAtLeast(1.2), Target::RatioAtMost(0.85)];
 const CONSUMING: [Target; 2] = [Target::RatioAtLeast(1.0), Target::RatioAtMost(1.0)];
 const NEAR_THE_FLOOR: Target = Target::RatioAtMost(1.5);
 
@@ -42,7 +45,8 @@ pub async fn run(plan: &Plan, table: &mut Table, nodes: usize) {
             table.note(format!("{work}, on {product:?}: `{settings}`"));
 
             let produced = trial.produce(&format!("--size {}", size.0)).await;
-            record(table, &work, PRODUCING, product, &produced);
+            let targets = if nodes == 1 { PRODUCING } else { REPLICATING };
+            record(table, &work, targets, product, &produced);
             if (durability == Durability::Synced) == (product == Product::Esker) {
                 let work = "Produce, defaults (only Esker syncs)";
                 record(table, work, [Target::None; 2], product, &produced);
@@ -68,6 +72,20 @@ pub async fn run(plan: &Plan, table: &mut Table, nodes: usize) {
                 consumed.inspect(|consumed| compare("Consume", consumed, floor.consume));
             }
         }
+    }
+    if nodes == 1 {
+        share_one_partition(plan, table, &mut sides).await;
+    }
+}
+
+async fn share_one_partition(plan: &Plan, table: &mut Table, sides: &mut [Servers]) {
+    let size = plan.mib(512);
+    for side in plan.turns(sides.len()) {
+        let mut trial = Trial::begin(&mut sides[side], 1, Durability::Cached, size).await;
+        trial.produce(&format!("--size {}", size.0)).await;
+        let spent = trial.consume(8).await;
+        record(table, "Consume, 8 readers of one partition", SHARING, trial.product(), &spent);
+        trial.end().await;
     }
 }
 

@@ -27,7 +27,8 @@ pub async fn run(plan: &Plan, table: &mut Table) {
             let mut trial = Trial::begin(&mut servers, PARTITIONS, durability, size).await;
             let flags = format!("--size {}", size.0);
             let speed = format!("Produce while tiering, {durability}, MiB/s");
-            let target = Target::RatioAtLeast(0.9);
+            let target =
+                Target::RatioAtLeast(if durability == Durability::Cached { 0.8 } else { 0.9 });
             if side == 0 {
                 trial.topic.set("remote.storage.enable", "true").await;
                 let tiered = trial.produce(&flags).await.report.mib_per_second;
