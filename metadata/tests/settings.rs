@@ -42,6 +42,22 @@ fn values_are_read_as_kafka_reads_them() {
 }
 
 #[test]
+fn local_retention_follows_no_limit_that_the_cleanup_policy_ignores() {
+    let local_limits = |policy| {
+        let overrides = set(&[
+            ("cleanup.policy", policy),
+            ("retention.ms", "5000"),
+            ("retention.bytes", "77"),
+            ("local.retention.ms", "-2"),
+        ]);
+        let settings = overrides.unwrap().resolve(Defaults::built_in(true));
+        (settings.local_retention_ms, settings.local_retention_bytes)
+    };
+    assert_eq!(local_limits("compact"), (None, None));
+    assert_eq!(local_limits("compact,delete"), (Some(5000), Some(77)));
+}
+
+#[test]
 fn a_refusal_says_what_to_do() {
     for (name, value, advice) in [
         ("retention.sm", "1", "Did you mean retention.ms?"),

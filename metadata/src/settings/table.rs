@@ -82,7 +82,7 @@ fn local_limit(value: i64, total: Option<u64>) -> Option<u64> {
 }
 
 /// Settings resolve in this order, so a later one can follow or overrule an earlier one:
-/// `local.retention.*` follows `retention.*`, `cleanup.policy` overrules `retention.*`, and
+/// `cleanup.policy` overrules `retention.*`, `local.retention.*` follows what is left of it, and
 /// `remote.log.copy.disable` overrules `remote.storage.enable`.
 pub static SETTINGS: &[Setting] = &[
     Setting {
@@ -98,6 +98,20 @@ pub static SETTINGS: &[Setting] = &[
         default: "-1",
         values: Values::Number(i64::MIN, i64::MAX, |to, bytes| to.retention_bytes = limit(bytes)),
         doc: "How much each partition keeps, over both tiers. -1 is no limit.",
+    },
+    Setting {
+        name: "cleanup.policy",
+        config_type: ConfigType::List,
+        default: "delete",
+        values: Values::Words(&["compact", "delete"], |to, words| {
+            to.compacts = words.contains(&"compact");
+            to.deletes = words.contains(&"delete");
+            if !to.deletes {
+                to.retention_ms = None;
+                to.retention_bytes = None;
+            }
+        }),
+        doc: "Whether records leave by retention, for a later record of their key, or both.",
     },
     Setting {
         name: LOCAL_RETENTION_MS,
@@ -231,20 +245,6 @@ pub static SETTINGS: &[Setting] = &[
         default: "1",
         values: Values::Number(1, INT_MAX, |to, count| to.min_insync_replicas = count as usize),
         doc: "The fewest in-sync replicas that acks=all accepts. A majority is always needed.",
-    },
-    Setting {
-        name: "cleanup.policy",
-        config_type: ConfigType::List,
-        default: "delete",
-        values: Values::Words(&["compact", "delete"], |to, words| {
-            to.compacts = words.contains(&"compact");
-            to.deletes = words.contains(&"delete");
-            if !to.deletes {
-                to.retention_ms = None;
-                to.retention_bytes = None;
-            }
-        }),
-        doc: "Whether records leave by retention, for a later record of their key, or both.",
     },
     Setting {
         name: "min.cleanable.dirty.ratio",
