@@ -106,8 +106,16 @@ impl Client {
             .with_fetch_offset(position)
             .with_partition_max_bytes(size_bytes_max as i32);
         let asked = FetchTopic::default().with_topic(text(&topic)).with_partitions(vec![asked]);
-        let response = self.call(fetch_request(asked)).await?;
-        let (answer, mut log) = (&response.responses[0].partitions[0], self.log());
+        let mut request = fetch_request(asked);
+        if let Some(session) = &self.link.as_ref()?.fetch_session {
+            request = session.continue_with(request, position);
+        }
+        let mut response = self.call(request).await?;
+        let answer = match &mut self.link.as_mut()?.fetch_session {
+            Some(session) => session.answer(response, position),
+            None => response.responses.remove(0).partitions.remove(0),
+        };
+        let mut log = self.log();
         if answer.error_code == ResponseError::OffsetOutOfRange.code() {
             note!("node {} no longer has offset {position} of {topic}-{partition}", self.peer());
             reach(Rare::OutOfRange);

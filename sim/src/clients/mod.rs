@@ -4,6 +4,7 @@
 //! that has turned them away. An attempt that fails gives `None`.
 
 mod consumer;
+mod fetch_session;
 mod group;
 mod members;
 mod offsets;
@@ -38,6 +39,7 @@ use crate::rng;
 use crate::timeline::{CLIENTS, Host, sleep};
 use crate::trace::note;
 use crate::world::network::{Interface, KAFKA_PORT, address};
+use fetch_session::FetchSession;
 
 /// Repeats an attempt until it succeeds.
 macro_rules! retry {
@@ -74,6 +76,8 @@ struct Link {
     host: Host,
     frames: Frames,
     writer: Box<dyn Writer>,
+    /// Half of the connections read the client's log in a session.
+    fetch_session: Option<FetchSession>,
 }
 
 impl Cluster {
@@ -115,7 +119,8 @@ impl Client {
             let address = address(host, KAFKA_PORT).to_string();
             let connection = Client::in_time(1000, Interface(CLIENTS).connect(&address)).await?;
             let frames = Frames::new(connection.reader, Buffers::new(64 << 20, 0));
-            self.link = Some(Link { host, frames, writer: connection.writer });
+            let fetch_session = rng::chance(50).then(FetchSession::default);
+            self.link = Some(Link { host, frames, writer: connection.writer, fetch_session });
         }
         Some(())
     }

@@ -25,7 +25,7 @@ impl Scenario {
                 RESTORED_NODE,
                 Arc::new(WallClock::new(RESTORED_NODE)),
                 Arc::default(),
-                &Handle::current(),
+                vec![Handle::current()],
             );
             esker_server::restore(store, Path::new("/data"), RestoreOptions::default(), &host).await
         });

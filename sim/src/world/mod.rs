@@ -38,7 +38,7 @@ impl World {
             tells_time: plan.store_tells_time,
             ..Service::default()
         });
-        World { plan, nodes: Vec::new(), store, clients: Process::new(CLIENTS) }
+        World { plan, nodes: Vec::new(), store, clients: Process::new(CLIENTS, 1) }
     }
 
     /// Adds a node, which starts at the next step.

@@ -164,9 +164,9 @@ impl Node {
             self.trust_disk(true);
         }
         fabric(|fabric| fabric.dark.remove(&self.host));
-        let (process, stop, is_ready) =
-            (Process::new(self.host), CancellationToken::new(), Arc::new(AtomicBool::new(false)));
-        let host = machine(self.host, self.clock.clone(), self.disk.clone(), process.handle());
+        let process = Process::new(self.host, rng::pick(&[1, 1, 2, 3]));
+        let (stop, is_ready) = (CancellationToken::new(), Arc::new(AtomicBool::new(false)));
+        let host = machine(self.host, self.clock.clone(), self.disk.clone(), process.handles());
         let store = self.store.as_ref().map(|service| service.connect(self.host));
         let config = Config { store, ..self.config.clone() };
         let (ready, stopped) = (is_ready.clone(), stop.clone().cancelled_owned());
@@ -281,17 +281,16 @@ pub fn machine(
     host: Host,
     clock: Arc<WallClock>,
     disk: Arc<MemoryDisk>,
-    runtime: &Handle,
+    threads: Vec<Handle>,
 ) -> esker_server::Host {
     esker_server::Host {
         clock,
         random: Random::seeded(rng::in_range(0..=u64::MAX)),
         disk,
         network: Arc::new(Interface(host)),
-        // All of them are the one runtime, but each has its own connections to the peers.
-        threads: esker_host::Threads::new(vec![runtime.clone(); rng::pick(&[1, 1, 2, 3])]),
-        background: runtime.clone(),
-        heartbeats: runtime.clone(),
+        background: threads[threads.len() - 1].clone(),
+        heartbeats: threads[0].clone(),
+        threads: esker_host::Threads::new(threads),
         run_journal: |journal| {
             OPENED.set(Some(journal.clone()));
             Ok(())
