@@ -14,7 +14,7 @@ pub mod rig;
 mod threads;
 
 pub use backoff::{Backoff, jitter};
-pub use blocking::spawn_blocking;
+pub use blocking::{IoMutex, longest_disk_stall, spawn_blocking};
 pub use clock::{Clock, SystemClock, Uptime};
 pub use random::Random;
 pub use threads::{Threads, on_behalf_of};

@@ -75,6 +75,12 @@ impl Log {
         self.active().end().at
     }
 
+    /// The entries before this index are known to be durable. Later ones may be too.
+    pub fn durable_index(&self) -> u64 {
+        let synced = self.watermark.lock().durable.unwrap_or_default().end;
+        synced.index.max(self.checkpoint().applied.index)
+    }
+
     pub fn vote(&self) -> Option<Vote> {
         self.state.vote
     }

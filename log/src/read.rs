@@ -51,16 +51,26 @@ impl Log {
         Ok(segment.seek(|cursor| !holds(&cursor.at))?.at)
     }
 
-    /// See [`Segment::range_around`]. It covers only the segment that holds `offset`.
+    /// See [`Segment::range_around`]. It covers only the segment in which the read starts.
     pub fn range_around(
         &self,
-        offset: Offset,
+        holds: impl Fn(&Position) -> bool,
         size_bytes: u64,
         at_least_one: bool,
     ) -> Option<FileRange> {
-        let segment = self.segments_from(&|at: &Position| at.offset <= offset).next()?;
-        let holds = (segment.start().offset..segment.end().at.offset).contains(&offset);
-        holds.then(|| segment.range_around(offset, size_bytes, at_least_one).ok())?
+        let segment = self.segments_from(&holds).next()?;
+        let is_inside = holds(&segment.start()) && !holds(&segment.end().at);
+        is_inside.then(|| segment.range_around(holds, size_bytes, at_least_one).ok())?
+    }
+
+    /// Those of `indexes` that are markers, in order.
+    pub fn marker_indexes(&self, indexes: Range<u64>) -> io::Result<impl Iterator<Item = u64>> {
+        let mut runs = Vec::new();
+        let segments = self.segments_from(|at| at.index <= indexes.start);
+        for segment in segments.take_while(|segment| segment.start().index < indexes.end) {
+            runs.extend(segment.marker_indexes(&indexes)?);
+        }
+        Ok(runs.into_iter().flatten())
     }
 
     /// The entries in `indexes`, with their checksums verified. It stops once they exceed

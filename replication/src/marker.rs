@@ -64,6 +64,14 @@ impl Marker {
         matches!(payload, Payload::Marker(bytes) if bytes.starts_with(&[1]))
     }
 
+    pub fn is_blank(payload: &Payload) -> bool {
+        matches!(payload, Payload::Marker(bytes) if bytes[..] == [0])
+    }
+
+    pub fn is_command(payload: &Payload) -> bool {
+        matches!(payload, Payload::Marker(bytes) if bytes.starts_with(&[2]))
+    }
+
     pub fn is_roll(payload: &Payload) -> bool {
         matches!(payload, Payload::Marker(bytes) if bytes[..] == [4])
     }

@@ -2,6 +2,7 @@
 
 mod mapping;
 mod memory;
+mod slow_writes;
 mod system;
 mod unreadable;
 
@@ -13,6 +14,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use rustix::io::Errno;
+use tokio::sync::Semaphore;
 
 pub use mapping::check_mapped;
 pub use memory::MemoryDisk;
@@ -20,6 +22,8 @@ pub use system::SystemDisk;
 pub use unreadable::{Readable, is_unreadable, overwrite};
 
 const LOAD_PIECE_BYTES: usize = 256 << 10;
+/// Permits to load a range into the page cache. Each load takes a thread.
+static LOADS: Semaphore = Semaphore::const_new(16);
 
 /// A file system.
 pub trait Disk: Send + Sync + 'static {
@@ -95,8 +99,16 @@ impl FileRange {
         Ok(bytes.into())
     }
 
-    /// Brings the range into the page cache.
-    pub fn load(&self) -> io::Result<()> {
+    /// Brings the range into the page cache, so that reading it does not block the caller's thread.
+    /// Any failure is left for that read to meet and report.
+    pub async fn load_if_cold(self) {
+        if !self.file.is_cached(self.range.clone()) {
+            let permit = LOADS.acquire().await;
+            crate::spawn_blocking(move || (self.load(), permit).0).await.ok();
+        }
+    }
+
+    fn load(&self) -> io::Result<()> {
         let mut piece = vec![0; LOAD_PIECE_BYTES];
         self.range.clone().step_by(LOAD_PIECE_BYTES).try_for_each(|start| {
             let size_bytes = LOAD_PIECE_BYTES.min((self.range.end - start) as usize);

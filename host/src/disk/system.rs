@@ -1,5 +1,8 @@
 //! The operating system's files: written with `pwritev`, so that a full disk is an error and not a
 //! SIGBUS, and read through a mapping.
+//!
+//! A call that changes a directory, or syncs, lets another thread take over the caller's other
+//! tasks meanwhile. For writes, see [`slow_writes`].
 
 use std::fs;
 use std::io::{self, IoSlice};
@@ -16,7 +19,8 @@ use parking_lot::Mutex;
 use tokio::runtime::Handle;
 
 use super::mapping::Pages;
-use super::{Disk, File, Space};
+use super::{Disk, File, Space, slow_writes};
+use crate::blocking::{block_in_place, short_call};
 
 /// A mapping reaches past the end of a growing file, so that it is seldom made again. That costs
 /// address space only.
@@ -27,7 +31,7 @@ pub struct SystemDisk;
 
 impl Disk for SystemDisk {
     fn create(&self, path: &Path) -> io::Result<Arc<dyn File>> {
-        SystemFile::wrap(fs::File::create_new(path)?)
+        SystemFile::wrap(short_call(|| fs::File::create_new(path))?)
     }
 
     fn open(&self, path: &Path) -> io::Result<Arc<dyn File>> {
@@ -36,15 +40,15 @@ impl Disk for SystemDisk {
 
     fn remove(&self, path: &Path) -> io::Result<()> {
         let _freed_elsewhere = fs::File::open(path).map(|file| Descriptor(Some(file)));
-        fs::remove_file(path)
+        short_call(|| fs::remove_file(path))
     }
 
     fn create_directory(&self, path: &Path) -> io::Result<()> {
-        fs::create_dir_all(path)
+        short_call(|| fs::create_dir_all(path))
     }
 
     fn remove_directory(&self, path: &Path) -> io::Result<()> {
-        fs::remove_dir_all(path)
+        block_in_place(|| fs::remove_dir_all(path))
     }
 
     fn list(&self, directory: &Path) -> io::Result<Vec<String>> {
@@ -56,7 +60,7 @@ impl Disk for SystemDisk {
     }
 
     fn sync_directory(&self, path: &Path) -> io::Result<()> {
-        fs::File::open(path)?.sync_all()
+        block_in_place(|| fs::File::open(path)?.sync_all())
     }
 
     fn origin(&self, path: &Path) -> Option<(String, u64)> {
@@ -121,8 +125,8 @@ impl File for SystemFile {
     fn write_at(&self, mut parts: &mut [IoSlice<'_>], mut position: u64) -> io::Result<()> {
         IoSlice::advance_slices(&mut parts, 0);
         while !parts.is_empty() {
-            let written =
-                rustix::io::retry_on_intr(|| rustix::io::pwritev(&**self.file, parts, position))?;
+            let write = || slow_writes::run(|| rustix::io::pwritev(&**self.file, parts, position));
+            let written = rustix::io::retry_on_intr(write)?;
             if written == 0 {
                 return Err(io::ErrorKind::WriteZero.into());
             }
@@ -176,7 +180,7 @@ impl File for SystemFile {
     }
 
     fn sync(&self) -> io::Result<()> {
-        self.file.sync_data()
+        block_in_place(|| self.file.sync_data())
     }
 
     #[expect(unsafe_code, reason = "rustix lacks this call")]

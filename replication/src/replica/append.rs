@@ -58,16 +58,13 @@ impl Core {
             state.direct.is_stopped = true;
             return Err(error);
         }
+        let has_proposer = unapplied.iter().any(|it| it.waiter.is_some());
         state.unapplied.extend(unapplied);
         state.assert_invariants();
         let flushed = self.flushes.register(report);
-        // Only records may be cached. A committed command can reach the bucket, or delete objects
-        // there, so a power cut must not take it back. The same goes for a change of members.
-        let are_records = stored.iter().all(|entry| matches!(entry.payload, Payload::Batch(_)));
         let record_count = (at.offset - first_offset) as u64;
         let start_timer = |due| drop(tokio::spawn(sync_later(Arc::downgrade(self), due)));
-        let may_cache = state.policy.write_caching && are_records;
-        let is_cached = may_cache
+        let is_cached = state.may_cache(&stored, has_proposer)
             && state.cached.try_defer_sync(record_count, state.policy.flush_limits, start_timer);
         if is_cached || planted("ack-before-sync") {
             flushed(Ok(()));

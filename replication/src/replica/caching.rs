@@ -1,13 +1,19 @@
-//! Bounds what `write.caching` leaves unsynced, by the number of records and by their age.
+//! What `write.caching` may leave unsynced: how many records, for how long, and across a restart.
 
+use std::io;
 use std::time::Duration;
 
+use esker_segment::{Entry, Payload};
 use tokio::time::Instant;
 
+use super::core::ReplicaState;
 use super::settings::FlushLimits;
+use crate::marker::Marker;
 
 /// A checkpoint syncs the log long before this, so a longer limit needs no timer.
 const TIMED_DELAY_MAX: Duration = Duration::from_secs(3600);
+/// The default of `flush.messages`.
+const RECORDS_UNLIMITED: u64 = i64::MAX as u64;
 
 /// What a replica has counted as stored without a sync.
 #[derive(Default)]
@@ -15,6 +21,50 @@ pub struct UnsyncedRecords {
     records: u64,
     /// When the earliest timer that is running will sync the log.
     sync_at: Option<Instant>,
+    /// The log was opened without a sync, and the entry that begins its next term needs none.
+    pub opens_term_unsynced: bool,
+}
+
+impl ReplicaState {
+    /// Whether `entries` may count as stored before they are synced.
+    ///
+    /// A committed command can reach the bucket, or delete objects there, so a power cut must not
+    /// take it back. It is therefore synced, with all the cached records before it, and later appends
+    /// wait for that sync. A replica that is alone spares them the wait: it caches the command, and
+    /// the proposer syncs it before acting on it.
+    pub fn may_cache(&mut self, entries: &[Entry], has_proposer: bool) -> bool {
+        let opens_term_unsynced = std::mem::take(&mut self.cached.opens_term_unsynced);
+        let may_cache = |Entry { payload, .. }: &Entry| {
+            matches!(payload, Payload::Batch(_))
+                || Marker::is_blank(payload) && opens_term_unsynced
+                || Marker::is_command(payload) && has_proposer && self.is_alone()
+        };
+        self.policy.write_caching && entries.iter().all(may_cache)
+    }
+
+    /// Whether a log that has just been opened may serve before it is synced. A killed node can
+    /// leave gigabytes in the page cache, and a partition with one replica would wait for them all.
+    ///
+    /// Only records and blanks may be unsynced. And the replica must be alone: with other
+    /// voters, the first entry of a term has to be durable before it commits earlier entries.
+    pub fn may_open_unsynced(&self) -> io::Result<bool> {
+        let FlushLimits { records, delay } = self.policy.flush_limits;
+        if !self.policy.write_caching || records < RECORDS_UNLIMITED || delay <= TIMED_DELAY_MAX {
+            return Ok(false);
+        }
+        let mut is_alone = self.memberships.last().is_some_and(|(_, it)| it.is_only(self.me));
+        let durable_index = self.log.durable_index();
+        for index in self.log.marker_indexes(self.applied.index..self.log.end().index)? {
+            let marker = Marker::decode(self.log.entry(index)?.payload.bytes())?;
+            if index >= durable_index && marker != Marker::Blank {
+                return Ok(false);
+            }
+            if let Marker::Members(members) = marker {
+                is_alone = members.is_only(self.me);
+            }
+        }
+        Ok(is_alone)
+    }
 }
 
 impl UnsyncedRecords {

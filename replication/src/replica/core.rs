@@ -14,12 +14,12 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use bytes::Bytes;
+use esker_host::IoMutex;
 use esker_log::{Checkpoint, Log, Sequence};
 use esker_segment::batch::{self, Header};
 use esker_segment::{Damage, Entry, Payload, Position};
 use esker_types::envelope::{pack, unpack};
 use esker_types::{Offset, Term};
-use parking_lot::Mutex;
 use tokio::sync::{Notify, oneshot};
 
 use super::caching::UnsyncedRecords;
@@ -27,11 +27,11 @@ use super::flushes::Flushes;
 use super::settings::WritePolicy;
 use crate::marker::{EntryId, Marker, RaftMembers, SnapshotState};
 use crate::raft::{DirectPause, Reply, Vote};
-use crate::{Outcome, ProposalError, StateMachine};
+use crate::{Outcome, ProposalError, ReplicaId, StateMachine};
 
 pub struct Core {
     pub machine: Arc<dyn StateMachine>,
-    pub state: Mutex<ReplicaState>,
+    pub state: IoMutex<ReplicaState>,
     pub flushes: Flushes,
     /// Held while a checkpoint is made durable, so that an older one never lands on a newer.
     pub checkpointing: tokio::sync::Mutex<()>,
@@ -43,6 +43,7 @@ pub struct Core {
 }
 
 pub struct ReplicaState {
+    pub me: ReplicaId,
     pub log: Log,
     pub policy: WritePolicy,
     pub cached: UnsyncedRecords,
@@ -144,7 +145,12 @@ pub fn synced(
 }
 
 impl Core {
-    pub fn new(log: Log, machine: Arc<dyn StateMachine>, policy: WritePolicy) -> io::Result<Core> {
+    pub fn new(
+        me: ReplicaId,
+        log: Log,
+        machine: Arc<dyn StateMachine>,
+        policy: WritePolicy,
+    ) -> io::Result<Core> {
         let Checkpoint { base, applied, state: stored } = log.checkpoint().clone();
         let vote = log.vote().map(|vote| Vote::new(vote.term.0, vote.candidate.into()));
         let mut image = SnapshotState::default();
@@ -156,6 +162,7 @@ impl Core {
         let SnapshotState { memberships, through, .. } = image;
         let unapplied = VecDeque::new();
         let state = ReplicaState {
+            me,
             log,
             policy,
             cached: UnsyncedRecords::default(),
@@ -171,7 +178,7 @@ impl Core {
         };
         Ok(Core {
             machine,
-            state: Mutex::new(state),
+            state: IoMutex::new(state),
             flushes: Flushes::default(),
             checkpointing: tokio::sync::Mutex::default(),
             wake: Notify::new(),
@@ -234,6 +241,13 @@ impl ReplicaState {
             "{} applied and {unapplied} unapplied entries are more than the log's {end}",
             self.applied.index
         );
+    }
+
+    /// Whether this replica is its Raft group's only member. Ask only a leader that serves: others
+    /// may not have applied a change of members that their log was opened with.
+    pub fn is_alone(&self) -> bool {
+        self.direct.members_end_index <= self.applied.index
+            && self.memberships.last().is_some_and(|(_, members)| members.is_only(self.me))
     }
 
     pub fn is_ahead_of_checkpoint(&self) -> bool {

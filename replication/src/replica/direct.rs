@@ -49,8 +49,7 @@ impl Replica {
             *proposed_in == term && matches!(proposal.content, Content::Batch(_))
         };
         let mut state = self.core.state.lock();
-        let is_alone = state.direct.members_end_index <= state.applied.index
-            && state.memberships.last().is_some_and(|(_, it)| it.is_only(self.transport.me()));
+        let is_alone = state.is_alone();
         let is_paused = Arc::strong_count(&state.direct.pause) > 1;
         if !is_alone || is_paused || !state.is_in_term(term) || !proposals.iter().all(is_batch) {
             return Appended::No(proposals);
@@ -112,7 +111,9 @@ impl Replica {
     /// Pauses direct appends until the result is dropped, and announces the earlier ones.
     pub(super) async fn pause_direct_appends(&self) -> DirectPause {
         let (pause, unannounced) = {
-            let direct = &self.core.state.lock().direct;
+            let ReplicaState { direct, cached, .. } = &mut *self.core.state.lock();
+            // After a peer's request or a change of members, a new term may have other voters.
+            cached.opens_term_unsynced = false;
             (direct.pause.clone(), direct.unannounced)
         };
         if unannounced > 0 {

@@ -40,7 +40,7 @@ const TRANSFER_TIMEOUT: Duration = Duration::from_millis(500);
 pub async fn run(replica: Arc<Replica>) {
     let (mut raft_changes, mut peer_changes) =
         (replica.raft.server_metrics(), replica.transport.watch());
-    let term = Term(replica.raft.metrics().borrow_watched().vote.leader_id.term);
+    let term = await_stored_term(&replica).await;
     let mut driver = ReplicaDriver {
         replica: &replica,
         campaign: Campaign::new(term),
@@ -70,6 +70,16 @@ pub async fn run(replica: Arc<Replica>) {
     {
         tracing::error!(log = %replica.group, %error, "a replica has stopped");
     }
+}
+
+/// Raft's metrics show term 0 until its task has first run. The rise from there to the stored term
+/// would look like an election under way, which a candidate waits for.
+async fn await_stored_term(replica: &Replica) -> Term {
+    let term = replica.log().vote().unwrap_or_default().term;
+    let has_started =
+        |it: &RaftMetrics<Types>| it.current_term >= term.0 || it.running_state.is_err();
+    replica.raft.wait(None).metrics(has_started, "start").await.ok();
+    term
 }
 
 struct ReplicaDriver<'a> {

@@ -183,10 +183,20 @@ impl Replica {
         }
     }
 
-    /// Returns once this replica's entries are on its own disk, whatever its policy.
+    /// Returns once this replica's entries are on its own disk, whatever its policy. After a
+    /// failure the replica has stopped, so that nothing acts on entries that may not be durable.
     pub async fn sync(&self) -> io::Result<()> {
         let entries = synced(|done| self.log().sync(done));
-        entries.await
+        let result = entries.await;
+        if let Err(error) = &result {
+            tracing::error!(log = %self.group, %error, "a replica has stopped");
+            self.stop().await;
+            self.leading.send_replace(None);
+            // The uploader runs only while the replica leads. This yield lets it be cancelled before
+            // it can publish an edit that has been applied and not synced.
+            tokio::task::yield_now().await;
+        }
+        result
     }
 
     /// Returns once a restart would find all that is applied now, without a leader's help.

@@ -59,6 +59,18 @@ pub(super) fn first_checkpoint(members: RaftMembers, base: Position, machine: By
     Checkpoint { base, applied: base, state: pack(&image).into() }
 }
 
+async fn sync_found_entries(core: &Core) -> io::Result<()> {
+    let entries = {
+        let state = &mut *core.state.lock();
+        if state.may_open_unsynced()? {
+            state.cached.opens_term_unsynced = true;
+            return Ok(());
+        }
+        synced(|done| state.log.sync(done))
+    };
+    entries.await
+}
+
 impl Replica {
     /// Opens the Raft group's log, or makes it. After an error that is [`Damage`], see
     /// [`crate::DamagedReplica`].
@@ -89,12 +101,11 @@ impl Replica {
         let journal = journal.clone();
         let opening = esker_host::spawn_blocking(move || Log::open(journal, &group.directory()));
         let mut log = opening.await??;
-        if log.vote().is_some() {
-            // A killed process leaves unsynced writes in the page cache, and Raft treats everything
-            // that it finds in the log as durable.
-            let entries = synced(|done| log.sync(done));
+        // A killed process leaves unsynced writes in the page cache, and Raft treats everything that
+        // it finds in the log as durable.
+        let was_in_use = log.vote().is_some();
+        if was_in_use {
             synced(|done| log.sync_state(done)).await?;
-            entries.await?;
         }
         if log.end().index == 0
             && log.catch_up_target().is_none()
@@ -102,7 +113,10 @@ impl Replica {
         {
             initial.begin(&mut log, policy).await?;
         }
-        let core = Arc::new(Core::new(log, machine, policy)?);
+        let core = Arc::new(Core::new(transport.me(), log, machine, policy)?);
+        if was_in_use {
+            sync_found_entries(&core).await?;
+        }
         let (store, applier) = (LogStore(core.clone()), Applier(core.clone()));
         let network = RaftNetwork { transport: transport.clone(), group };
         let thread = transport.threads.get(thread_number(group));

@@ -38,7 +38,8 @@ impl Replica {
         self.propose(term, Content::Batch(batch))
     }
 
-    /// Like [`Replica::propose_batch`], for [`crate::StateMachine::apply_command`].
+    /// Like [`Replica::propose_batch`], for [`crate::StateMachine::apply_command`]. With write
+    /// caching, call [`Replica::sync`] before acting on the command outside the log.
     pub fn propose_command(self: &Arc<Self>, term: Term, command: Bytes) -> PendingProposal {
         self.propose(term, Content::Command(command))
     }

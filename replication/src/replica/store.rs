@@ -13,7 +13,7 @@ use futures::{Stream, StreamExt, stream};
 use openraft::storage::{IOFlushed, LogState, RaftLogStorage};
 use openraft::{EntryPayload, RaftLogReader};
 
-use super::core::{Core, Unapplied, synced};
+use super::core::{Core, ReplicaState, Unapplied, synced};
 use crate::marker::{EntryId, Marker};
 use crate::raft::{self, Content, Entry, LogId, Proposal, Types, Vote, log_id_before};
 
@@ -30,6 +30,20 @@ impl LogStore {
     fn read(&self, indexes: Range<u64>) -> io::Result<Vec<Entry>> {
         let entries = self.0.state.lock().entries(indexes.clone(), APPEND_BYTES)?;
         indexes.zip(entries).map(|(index, entry)| raft::entry(index, entry)).collect()
+    }
+
+    /// A follower that is far behind needs entries that have left the page cache. Entries that are
+    /// not applied yet have only just been written.
+    async fn load_into_page_cache(&self, index: u64) {
+        let range = {
+            let state = self.0.state.lock();
+            let around =
+                || state.log.range_around(|at| at.index <= index, APPEND_BYTES as u64, true);
+            (index < state.applied.index).then(around).flatten()
+        };
+        if let Some(range) = range {
+            range.load_if_cold().await;
+        }
     }
 
     /// The part of `range` that the log holds.
@@ -50,31 +64,34 @@ impl LogStore {
 }
 
 impl RaftLogReader<Types> for LogStore {
-    /// Raft calls this only at start-up. It needs only the term of an applied entry, which is known
-    /// even if the batch is damaged.
+    /// Raft calls this only at start-up, to find where terms begin and which entries change the
+    /// members. So only unapplied markers are read, and a blank stands in for each other entry.
     async fn try_get_log_entries<R: RangeBounds<u64> + Clone + Debug + Send>(
         &mut self,
         range: R,
     ) -> io::Result<Vec<Entry>> {
-        let (mut missing, mut entries) = (self.held(range), Vec::new());
-        {
-            let state = self.0.state.lock();
-            while missing.start < missing.end.min(state.applied.index) {
-                let term = state.log.position_at(missing.start + 1)?.term;
-                let log_id = EntryId(term, missing.start).into();
-                entries.push(Entry { log_id, payload: EntryPayload::Blank });
-                missing.start += 1;
+        let indexes = self.held(range);
+        let ReplicaState { log, applied, .. } = &*self.0.state.lock();
+        let mut markers = log.marker_indexes(indexes.clone())?.peekable();
+        let (mut entries, mut term) = (Vec::new(), Term(0));
+        for index in indexes {
+            let is_marker = markers.next_if_eq(&index).is_some();
+            // Every term begins with a marker.
+            if is_marker || entries.is_empty() {
+                term = log.position_at(index + 1)?.term;
             }
-        }
-        while !missing.is_empty() {
-            let some = self.read(missing.clone())?;
-            missing.start += some.len() as u64;
-            entries.extend(some);
+            entries.push(match is_marker && index >= applied.index {
+                true => raft::entry(index, log.entry(index)?)?,
+                false => {
+                    Entry { log_id: EntryId(term, index).into(), payload: EntryPayload::Blank }
+                }
+            });
         }
         Ok(entries)
     }
 
     async fn limited_get_log_entries(&mut self, start: u64, end: u64) -> io::Result<Vec<Entry>> {
+        self.load_into_page_cache(start).await;
         // A deposed leader's stream may still ask for what has since been truncated or evicted.
         match self.held(start..end) {
             held if held.is_empty() || held.start != start => Ok(Vec::new()),

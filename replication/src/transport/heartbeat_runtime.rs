@@ -13,13 +13,14 @@ use tokio::time::{Instant, sleep};
 /// A ping is held this long when there is no news, which paces the peer's pings.
 pub const PING_HOLD: Duration = Duration::from_millis(100);
 const PONG_BYTES_MAX: usize = 4 << 20;
-/// A node with a thread that is held up for longer falls silent, so that its Raft groups move.
+/// A node with a thread or a write that is held up for longer falls silent, so that its Raft groups
+/// move.
 const STALL_MAX: Duration = Duration::from_secs(10);
 
 pub struct HeartbeatRuntime {
     pub runtime: Handle,
     pub buffers: Arc<Buffers>,
-    /// When the threads that serve requests last ran.
+    /// When the threads that serve requests last ran, with no write stalled.
     awake_at: Mutex<Instant>,
     pub clock: OnceLock<Arc<dyn Clock>>,
 }
@@ -41,7 +42,7 @@ impl HeartbeatRuntime {
             for thread in threads.all() {
                 thread.spawn(async {}).await.ok();
             }
-            *self.awake_at.lock() = Instant::now();
+            *self.awake_at.lock() = Instant::now() - esker_host::longest_disk_stall();
             sleep(STALL_MAX / 10).await;
         }
     }

@@ -1,11 +1,12 @@
 //! Finding things in a segment. Every query is a seek on one of a cursor's rising fields.
 
 use std::io;
+use std::ops::Range;
 
 use bytes::Bytes;
 use esker_host::disk::FileRange;
 
-use super::frame::{Cursor, Entry, Frame};
+use super::frame::{Cursor, Entry, Frame, Position};
 use super::index::SPAN_BYTES;
 use super::{Damage, FileExtent, Segment};
 use esker_types::Offset;
@@ -48,15 +49,15 @@ impl Segment {
         self.seek(|cursor| cursor.at.offset > offset.max(self.start.at.offset))
     }
 
-    /// About the bytes that a read of `size_bytes` from `offset` touches. With `at_least_one`, its
-    /// first batch may be larger. Only the index is read.
+    /// About the bytes that a read of `size_bytes` touches, if it starts at the last position that
+    /// satisfies `holds`. With `at_least_one`, its first entry may be larger. Only the index is read.
     pub fn range_around(
         &self,
-        offset: Offset,
+        holds: impl Fn(&Position) -> bool,
         size_bytes: u64,
         at_least_one: bool,
     ) -> Result<FileRange, Damage> {
-        let FileExtent { start, end, .. } = self.span(|start| start.at.offset <= offset)?;
+        let FileExtent { start, end, .. } = self.span(|start| holds(&start.at))?;
         // Every batch of a span begins in its first `SPAN_BYTES`, and a read seeks at both its ends.
         let reach = start.byte + size_bytes + 2 * SPAN_BYTES;
         let last_byte = match end.byte > reach {
@@ -110,6 +111,19 @@ impl Segment {
             return Ok(());
         }
         Err(self.shared.damage(self.start, self.end, "the disk can't read its index"))
+    }
+
+    /// The runs of markers among `indexes`. Only the segment's index is read.
+    pub fn marker_indexes(&self, indexes: &Range<u64>) -> Result<Vec<Range<u64>>, Damage> {
+        let mut spans = self.index.spans_from(|start| start.at.index <= indexes.start).peekable();
+        let mut runs = Vec::new();
+        while let Some(span) = spans.next_if(|span| span.start.at.index < indexes.end) {
+            let end = spans.peek().map_or(self.end, |next| next.start);
+            if !span.has_batches {
+                runs.push(span.start.at.index.max(indexes.start)..end.at.index.min(indexes.end));
+            }
+        }
+        self.check_index().map(|()| runs)
     }
 
     /// The batches between two cursors, without the markers among them.

@@ -161,6 +161,10 @@ impl Partition {
     async fn update_copies(&self, mut work: Work) -> Option<()> {
         let (reader, copies) = (&self.resources.archive.as_ref()?.reader, self.resources.copies()?);
         loop {
+            // With `write.caching`, the edit that made them surplus may not be durable yet.
+            if let Some(replica) = self.replica().filter(|_| !work.surplus.is_empty()) {
+                replica.sync().await.ok()?;
+            }
             for name in work.surplus {
                 copies.remove(self.id, name).await.ok()?;
             }

@@ -80,7 +80,7 @@ pub enum Read {
 
 impl Partition {
     /// Call this before [`Partition::read`], with the same arguments. That read would otherwise wait
-    /// for the disk on the caller's thread. Any failure is left for it to meet and report.
+    /// for the disk on the caller's thread.
     pub async fn load_into_page_cache(
         &self,
         offset: Offset,
@@ -94,11 +94,15 @@ impl Partition {
         if !(start..end).contains(&offset) || (size_bytes_max == 0 && !at_least_one) {
             return;
         }
-        let range = (self.replica())
-            .and_then(|it| it.log().range_around(offset, size_bytes_max as u64, at_least_one));
-        if let Some(cold) = range.filter(|it| !it.file.is_cached(it.range.clone())) {
-            let turn = self.resources.cold_reads.clone().acquire_owned().await;
-            esker_host::spawn_blocking(move || (cold.load(), turn).0).await.ok();
+        let range = self.replica().and_then(|replica| {
+            replica.log().range_around(
+                |at| at.offset <= offset,
+                size_bytes_max as u64,
+                at_least_one,
+            )
+        });
+        if let Some(range) = range {
+            range.load_if_cold().await;
         }
     }
 

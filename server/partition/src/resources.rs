@@ -17,7 +17,6 @@ use crate::space::Space;
 
 /// A node decompresses one large batch at once for each request thread, or this many if that is more.
 const INFLATING_MIN: usize = 4;
-const COLD_READS_MAX: usize = 16;
 const RETENTION_SEARCHES_MAX: usize = 16;
 const LOG_COMPACTIONS_MAX: usize = 2;
 const DOWNLOADS_MAX: usize = 4;
@@ -41,8 +40,6 @@ pub struct Resources {
     pub backpressure: Backpressure,
     /// Permits to decompress a large batch. They bound the memory that decompression takes.
     pub inflating: Arc<Semaphore>,
-    /// Permits to load a range of a segment into the page cache.
-    pub(crate) cold_reads: Arc<Semaphore>,
     /// One permit for each byte of [`PartitionConfig::recompressed_bytes_max`].
     pub(crate) recompressed: Arc<Semaphore>,
     /// Permits to search inside a segment or a fragment for what has expired.
@@ -72,7 +69,6 @@ impl Resources {
             space: Space::default(),
             backpressure: Backpressure::default(),
             inflating: Arc::new(Semaphore::new(inflating_max)),
-            cold_reads: Arc::new(Semaphore::new(COLD_READS_MAX)),
             recompressed: Arc::new(Semaphore::new(config.recompressed_bytes_max)),
             retention_searches: Semaphore::new(RETENTION_SEARCHES_MAX),
             log_compactions: Arc::new(Semaphore::new(LOG_COMPACTIONS_MAX)),

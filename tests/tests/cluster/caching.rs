@@ -1,12 +1,12 @@
-//! `flush.messages` and `flush.ms` bound what `write.caching` leaves unsynced.
+//! What `write.caching` leaves unsynced: within `flush.messages` and `flush.ms`, and across a kill.
 
 use std::time::Duration;
 
 use esker_client::Client;
 use esker_segment::batch::{Builder, Compression};
-use esker_tests::{Esker, WAIT_LIMIT, eventually};
+use esker_tests::{Esker, WAIT_LIMIT, eventually, files_under};
 use fastrand::Rng;
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
 use crate::log::{Entry, FOREVER, LONG_AGO_MS, Log, batch};
 use crate::shim::Shim;
@@ -18,6 +18,7 @@ async fn start(limit: (&str, &str)) -> (Shim, Esker, Log) {
     let client = Client::connect(&node.bootstrap()).await.unwrap().with_retry_timeout(WAIT_LIMIT);
     let settings = [FOREVER, ("write.caching", "true"), ("remote.storage.enable", "false"), limit];
     let log = Log::create(&client, "events", &settings).await;
+    shim.spare_small_segments();
     shim.hold_segment_syncs();
     (shim, node, log)
 }
@@ -51,5 +52,59 @@ async fn a_record_is_synced_after_flush_ms() {
     // Without the limit, the first sync would be that of a checkpoint, a minute later.
     let has_begun = eventually("the sync has begun", async || shim.is_holding_a_sync());
     timeout(Duration::from_secs(30), has_begun).await.unwrap();
+    node.assert_no_crash();
+}
+
+#[tokio::test]
+async fn a_killed_node_serves_its_cached_records_before_they_are_synced() {
+    let (_shim, mut node, mut log) = start(("flush.ms", &i64::MAX.to_string())).await;
+    for _ in 0..2 {
+        log.append(Compression::None, record()).await;
+        node.kill();
+        node.restart().await;
+        log.assert_holds_from(0).await;
+    }
+    log.append(Compression::None, record()).await;
+    node.assert_no_crash();
+}
+
+#[tokio::test]
+async fn a_killed_node_syncs_its_cached_records_first_if_they_have_a_limit() {
+    let (shim, mut node, mut log) = start(("flush.messages", "3")).await;
+    log.append(Compression::None, record()).await;
+    node.kill();
+    node.spawn();
+    eventually("the sync has begun", async || shim.is_holding_a_sync()).await;
+    let mut next = Box::pin(log.produce(batch(Builder::new(), &record())));
+    assert!(timeout(Duration::from_secs(1), &mut next).await.is_err(), "acknowledged unsynced");
+    shim.release_segment_syncs();
+    assert_eq!(next.await, Ok(1));
+}
+
+#[tokio::test]
+async fn a_manifest_edit_is_synced_before_it_is_published_and_holds_up_no_cached_append() {
+    let (shim, mut node, mut log) = start(("fragment.ms", "100")).await;
+    shim.release_segment_syncs();
+    log.set("remote.storage.enable", "true").await;
+    log.append(Compression::None, record()).await;
+    log.client.tier_flush(Some("events")).await.complete().unwrap();
+
+    shim.hold_segment_syncs();
+    log.append(Compression::None, record()).await;
+    eventually("the edit's sync has begun", async || shim.is_holding_a_sync()).await;
+    let roots = || {
+        let objects = files_under(&node.data_directory().join("objects")).into_iter();
+        Vec::from_iter(objects.map(|(name, _)| name).filter(|name| name.contains("/roots/")))
+    };
+    let published = roots();
+    assert_eq!(published.len(), 1);
+    let appended = timeout(Duration::from_secs(20), log.append(Compression::None, record())).await;
+    appended.expect("an append waits for the edit's sync");
+    sleep(Duration::from_secs(1)).await;
+    assert_eq!(roots(), published);
+
+    shim.release_segment_syncs();
+    log.client.tier_flush(Some("events")).await.complete().unwrap();
+    assert_ne!(roots(), published);
     node.assert_no_crash();
 }

@@ -31,6 +31,7 @@ mod rollback;
 mod rotating_client;
 mod sectors;
 mod shim;
+mod slow_disk;
 mod slow_dns;
 mod soak;
 mod stock;

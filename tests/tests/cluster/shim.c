@@ -6,16 +6,19 @@
 #include <fcntl.h>
 #include <limits.h>
 #include <netdb.h>
+#include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
+#include <sys/stat.h>
 #include <sys/syscall.h>
 #include <time.h>
 #include <unistd.h>
 
 #define SECTOR_BYTES 4096
+#define LARGE_SEGMENT_BYTES (256 << 10)
 #define BAD_SECTOR "THIS SECTOR CANNOT BE READ"
 
 static char *flag(char *path, const char *name) {
@@ -33,9 +36,17 @@ static int is_segment(int file) {
     return readlink(link, path, sizeof path - 1) > 0 && ends_with(path, ".segment");
 }
 
+static int is_sync_held(int file) {
+    char path[PATH_MAX];
+    struct stat status;
+    int is_large = !fstat(file, &status) && status.st_size >= LARGE_SEGMENT_BYTES;
+    return !access(flag(path, "hold-syncs"), F_OK) &&
+           (is_large || access(flag(path, "spare-small-segments"), F_OK));
+}
+
 int fdatasync(int file) {
     char path[PATH_MAX];
-    while (!access(flag(path, "hold-syncs"), F_OK) && is_segment(file)) {
+    while (is_sync_held(file) && is_segment(file)) {
         close(open(flag(path, "sync-is-held"), O_CREAT | O_WRONLY, 0600));
         usleep(10000);
     }
@@ -44,6 +55,19 @@ int fdatasync(int file) {
         return -1;
     }
     return syscall(SYS_fdatasync, file);
+}
+
+int open64(const char *name, int flags, ...) {
+    char path[PATH_MAX];
+    va_list rest;
+    va_start(rest, flags);
+    mode_t mode = flags & O_CREAT ? va_arg(rest, mode_t) : 0;
+    va_end(rest);
+    while (flags & O_CREAT && ends_with(name, ".segment") && !access(flag(path, "hold-rolls"), F_OK)) {
+        close(open(flag(path, "roll-is-held"), O_CREAT | O_WRONLY, 0600));
+        usleep(10000);
+    }
+    return syscall(SYS_openat, AT_FDCWD, name, flags, mode);
 }
 
 int clock_gettime(clockid_t clock, struct timespec *time) {

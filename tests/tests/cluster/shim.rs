@@ -45,12 +45,30 @@ impl Shim {
         fs::write(self.path("hold-syncs"), "").unwrap();
     }
 
+    /// Never holds the sync of a segment under 256 KiB, such as the catalog's, so that a node can start.
+    pub fn spare_small_segments(&self) {
+        fs::write(self.path("spare-small-segments"), "").unwrap();
+    }
+
     pub fn is_holding_a_sync(&self) -> bool {
         self.path("sync-is-held").exists()
     }
 
     pub fn release_segment_syncs(&self) {
         fs::remove_file(self.path("hold-syncs")).unwrap();
+    }
+
+    /// Makes the creation of every segment file wait.
+    pub fn hold_rolls(&self) {
+        fs::write(self.path("hold-rolls"), "").unwrap();
+    }
+
+    pub fn is_holding_a_roll(&self) -> bool {
+        self.path("roll-is-held").exists()
+    }
+
+    pub fn release_rolls(&self) {
+        fs::remove_file(self.path("hold-rolls")).unwrap();
     }
 
     pub fn fail_next_segment_sync(&self) {

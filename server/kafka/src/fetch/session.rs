@@ -16,6 +16,7 @@ use esker_cluster::TopicRef;
 use esker_kafka_control::offsets_topic;
 use esker_kafka_control::responses::text;
 use esker_metadata::catalog::Catalog;
+use esker_metadata::topic_name;
 use esker_partition::{Records, Watcher};
 use esker_protocol::fetch::Topic;
 use esker_types::PartitionId;
@@ -37,7 +38,6 @@ const FINAL_EPOCH: i32 = -1;
 const TOPIC_ID_VERSION: i16 = 13;
 /// All partitions are due after this long, and after any change to the catalog.
 const FULL_READ_INTERVAL: Duration = Duration::from_secs(1);
-const TOPIC_NAME_BYTES_MAX: usize = 249;
 /// What a partition is charged, besides its topic's name.
 const PARTITION_BYTES: usize = 512;
 
@@ -146,7 +146,7 @@ impl FetchSession {
     fn update(mut self, server: &KafkaServer, request: &FetchRequest) -> Option<FetchSession> {
         let forgotten_names = request.forgotten_topics_data.iter().map(|it| &it.topic);
         let mut names = request.topics.iter().map(|it| &it.topic).chain(forgotten_names);
-        if names.any(|name| name.len() > TOPIC_NAME_BYTES_MAX) {
+        if names.any(|name| name.len() > topic_name::LENGTH_MAX) {
             return None;
         }
         self.epoch = self.epoch.checked_add(1).unwrap_or(1);

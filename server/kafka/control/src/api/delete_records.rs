@@ -61,6 +61,8 @@ async fn trim(
         offset if (0..=end.0).contains(&offset) => Offset(offset),
         _ => return Err(ResponseError::OffsetOutOfRange),
     };
+    // A later start, from a concurrent request, may not be durable when this one is.
+    let durable_start = start.max(partition.state.bounds().log_start);
     partition.trim(term, start).await.map_err(replication_error)?;
-    Ok(partition.state.bounds().log_start)
+    Ok(durable_start)
 }
