@@ -70,6 +70,11 @@ pub fn io_bytes(process: u32) -> u64 {
     ["rchar", "wchar"].map(|name| field(&format!("/proc/{process}/io"), name)).iter().sum()
 }
 
+/// What the process has read from the disk, and not from the page cache.
+pub fn disk_read_gib(process: u32) -> f64 {
+    gib(field(&format!("/proc/{process}/io"), "read_bytes"))
+}
+
 /// Has the next read of each file come from the disk, unless a process has those pages mapped.
 pub fn drop_from_page_cache(directory: &Path) {
     for (name, _) in files_under(directory) {

@@ -13,6 +13,7 @@ mod micro;
 mod node;
 mod plan;
 mod servers;
+mod sync_probe;
 mod table;
 mod tier;
 mod topic;

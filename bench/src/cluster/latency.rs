@@ -3,9 +3,10 @@
 use super::NODES;
 use crate::plan::Plan;
 use crate::servers::Servers;
+use crate::sync_probe::SyncProbe;
 use crate::table::{Table, Target};
 use crate::topic::Durability;
-use crate::trial::{self, PARTITIONS};
+use crate::trial::{self, PARTITIONS, Trial};
 
 const FLAGS: &str = "--batch-size 16KiB --connections 16 --end-to-end";
 
@@ -36,7 +37,15 @@ pub async fn run(plan: &Plan, table: &mut Table) {
         ));
         for side in plan.turns(sides.len()) {
             let (servers, flags) = (&mut sides[side], format!("{flags} --rate {}", top / 2));
-            let spent = trial::produce(servers, PARTITIONS, durability, size, &flags).await;
+            let mut trial = Trial::begin(servers, PARTITIONS, durability, size).await;
+            let probe = is_synced.then(SyncProbe::start);
+            let spent = trial.produce(&flags).await;
+            if let Some(probe) = probe {
+                table
+                    .row("A bare program's syncs at the same time, p99, ms", Target::None)
+                    .record(trial.product(), probe.p99_ms());
+            }
+            trial.end().await;
             let latency = spent.report.end_to_end_ms.expect("it was asked for");
             for (name, value, target) in [
                 ("p50", latency.p50, Target::None),

@@ -5,6 +5,7 @@ use std::time::Instant;
 use esker_client::OffsetQuery;
 
 use crate::acked_records::AckedRecords;
+use crate::machine;
 use crate::plan::Plan;
 use crate::servers::Servers;
 use crate::table::{Table, Target};
@@ -32,6 +33,9 @@ pub async fn run(plan: &Plan, table: &mut Table) {
         table
             .row("Start to serving after `kill -9`, s", Target::RatioAtMost(0.1))
             .record(trial.product(), began.elapsed().as_secs_f64());
+        table
+            .row("Read from the disk meanwhile, GiB", Target::None)
+            .record(trial.product(), trial.servers.measure(machine::disk_read_gib)[0]);
         let read = trial.consume(1).await.report.records as i64;
         assert!(read >= end + i64::from(partitions), "{read} records are left of {end}");
     }
