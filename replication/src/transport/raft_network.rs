@@ -41,6 +41,8 @@ const RESPONSE_TIME_MAX: Duration = Duration::from_secs(30);
 /// How long a stream of appends waits for a peer that is down. openraft purges no entry that an
 /// open stream may still send, so an endless wait would keep those entries on the disk.
 const PEER_WAIT: Duration = Duration::from_secs(1);
+/// How often an append that waits for a throttle checks whether it still has to.
+const THROTTLED_POLL_INTERVAL: Duration = Duration::from_millis(50);
 /// The pause between probes grows from 2 ms to about half a second.
 const PROBE_DOUBLINGS_MAX: u32 = 8;
 
@@ -152,7 +154,8 @@ impl PeerClient {
         }
     }
 
-    /// Waits for both nodes' throttles. Only a learner is throttled, so a commit never waits here.
+    /// Waits for both nodes' throttles. Only a learner is throttled, and the wait ends if it becomes
+    /// a voter, because commits may need it from then on.
     ///
     /// openraft purges no entry that an open stream may still send. So the wait fails once the
     /// append's first entry is released, and the learner then gets a snapshot.
@@ -168,9 +171,12 @@ impl PeerClient {
             while !matches!(self.connection(false)?.ask(&request).await?, Response::Admitted) {}
             Ok(())
         };
-        let released = async {
+        let exempted = async {
             loop {
-                sleep(PEER_WAIT).await;
+                sleep(THROTTLED_POLL_INTERVAL).await;
+                if replica.is_voter(self.to) {
+                    return Ok(());
+                }
                 if replica.is_released(first_index) {
                     return Err(io::Error::other("the entries were released meanwhile"));
                 }
@@ -179,7 +185,7 @@ impl PeerClient {
         tokio::select! {
             biased;
             admitted = admitted => admitted,
-            failed = released => failed,
+            exempted = exempted => exempted,
         }
     }
 
