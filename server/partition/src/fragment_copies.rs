@@ -144,7 +144,8 @@ impl Partition {
         let now_ms = resources.cluster.host.clock.expiry_ms();
         let mut wanted = retained(root.entries(), &self.settings(), now_ms);
         let has_copy = |entry: &Entry| copies.has(self.id, entry);
-        match resources.space.pressure() {
+        let pressure = resources.space.pressure();
+        match pressure {
             Pressure::None => {}
             // A tight disk takes one copy from each partition, and is measured again.
             Pressure::Tight => wanted = wanted.into_iter().filter(has_copy).skip(1).collect(),
@@ -152,7 +153,7 @@ impl Partition {
         }
         let missing = wanted.iter().rev().find(|entry| !has_copy(entry));
         Work {
-            surplus: copies.surplus(self.id, root.entries(), &wanted),
+            surplus: copies.surplus(self.id, root.entries(), &wanted, pressure == Pressure::Full),
             missing: missing.copied().filter(|entry| resources.space.has_spare(entry.size_bytes)),
         }
     }

@@ -85,12 +85,14 @@ impl LocalCopies {
     }
 
     /// The copies that are neither `wanted` nor waiting for their commit. That wait ends here for
-    /// those that are `committed`. Both lists are in order of offset.
+    /// those that are `committed`, and for all whole copies if the disk is full. Both lists are in
+    /// order of offset.
     pub fn surplus(
         &self,
         id: PartitionId,
         committed: &[Entry],
         wanted: &[Entry],
+        is_disk_full: bool,
     ) -> Vec<ObjectName> {
         let lists = |entries: &[Entry], name: &ObjectName| {
             let found = entries.binary_search_by_key(&name.base_offset, Entry::base_offset);
@@ -98,7 +100,8 @@ impl LocalCopies {
         };
         let mut files = self.files.lock();
         let surplus = files.get_mut(&id).into_iter().flatten().filter_map(|(name, state)| {
-            state.kept_until.take_if(|until| *until <= Instant::now() || lists(committed, name));
+            let ends_wait = is_disk_full && state.size_bytes > 0 || lists(committed, name);
+            state.kept_until.take_if(|until| *until <= Instant::now() || ends_wait);
             (state.kept_until.is_none() && !lists(wanted, name)).then_some(*name)
         });
         surplus.collect()
@@ -244,5 +247,25 @@ impl Reader {
         check_fragment(self.objects(id).reading_copy(), entry, Offset(0)).await?;
         copies.set_size(id, entry.name, size_bytes);
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use esker_host::disk::MemoryDisk;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_full_disk_keeps_no_whole_copy_for_its_commit() {
+        let copies = LocalCopies::open(Arc::new(MemoryDisk::default()), "/copies".into());
+        let id = PartitionId { topic: TopicId(uuid::Uuid::nil()), index: 0 };
+        let [whole, incomplete] = [1, 2].map(|id| ObjectName { id, ..ObjectName::default() });
+        for name in [whole, incomplete] {
+            copies.create(id, name).await.unwrap();
+        }
+        copies.set_size(id, whole, 100);
+        assert_eq!(copies.surplus(id, &[], &[], false), []);
+        assert_eq!(copies.surplus(id, &[], &[], true), [whole]);
     }
 }
