@@ -18,6 +18,9 @@ use super::Reader;
 /// Frames up to this size are cut from a connection's own buffer, many to a read. Larger ones are
 /// read straight into a buffer from the pool.
 const SMALL_FRAME_BYTES_MAX: usize = 16 << 10;
+/// The limits of a connection's own buffer, unless a frame needs more.
+const ROOM_BYTES_MIN: usize = 1 << 10;
+const ROOM_BYTES_MAX: usize = 8 << 10;
 /// The largest pooled buffer: room for the largest request of a client with default settings.
 const POOLED_BYTES_MAX: usize = 2 << 20;
 /// How many bytes of unused buffers the pool keeps, and for how long.
@@ -167,13 +170,15 @@ impl Drop for Lease {
 pub struct Frames {
     reader: Reader,
     unread: BytesMut,
+    /// The room that `unread` is given next. It doubles each time, so a quiet connection has little.
+    room_bytes: usize,
     usage: Arc<BufferUsage>,
 }
 
 impl Frames {
     pub fn new(reader: Reader, buffers: Arc<Buffers>) -> Frames {
         let usage = Arc::new(BufferUsage { buffers, counts: Default::default() });
-        Frames { reader, unread: BytesMut::new(), usage }
+        Frames { reader, unread: BytesMut::new(), room_bytes: ROOM_BYTES_MIN, usage }
     }
 
     pub fn usage(&self) -> Arc<BufferUsage> {
@@ -237,8 +242,9 @@ impl Frames {
 
     async fn fill(&mut self, size_bytes: usize) -> io::Result<()> {
         while self.unread.len() < size_bytes {
-            if self.unread.capacity() < size_bytes.max(512) {
-                self.unread.reserve(size_bytes.max(SMALL_FRAME_BYTES_MAX / 2));
+            if self.unread.capacity() < size_bytes.max(ROOM_BYTES_MIN / 2) {
+                self.unread.reserve(size_bytes.max(self.room_bytes));
+                self.room_bytes = ROOM_BYTES_MAX.min(2 * self.room_bytes);
             }
             if self.reader.read_buf(&mut self.unread).await? == 0 {
                 return Err(io::ErrorKind::UnexpectedEof.into());
