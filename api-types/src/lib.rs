@@ -12,5 +12,6 @@ pub mod queue;
 mod record;
 #[cfg(feature = "schema")]
 mod schema;
+mod undo;
 
 pub use record::{LOAD_IDS_FROM, MESSAGE_IDS_FROM, Record, partition_of};

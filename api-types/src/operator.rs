@@ -1,8 +1,8 @@
 //! Esker's own request, which carries over the Kafka port the operations that Kafka has no API for.
 //!
 //! It is API key 10000, version 0, with a v1 request header and a v0 response header. Each body is
-//! one JSON document. A node answers the tier operations for the partitions that it leads, and
-//! names those partitions, so that the client can ask again for any that moved. Any node answers
+//! one JSON document. A node answers the operations on records for the partitions that it leads,
+//! and names those partitions, so that the client can ask again for any that moved. Any node answers
 //! the operations about the cluster.
 //!
 //! A mirror's operations go to the partition's leader. Their document may be followed by a zero
@@ -16,6 +16,7 @@ use serde::{Deserialize, Serialize};
 pub use crate::cluster::{ClusterStatus, Node};
 use crate::health::{Health, Lag};
 use crate::queue::{QueueCommand, QueueCommandResponse, Status};
+pub use crate::undo::{DeletedTopic, Recoverable, RecoveryPlan};
 
 const API_KEY: i16 = 10_000;
 const API_VERSION: i16 = 0;
@@ -75,6 +76,29 @@ pub enum Operation {
         topic: String,
         changes: Vec<(String, Option<String>)>,
     },
+    /// Asks for how long records that were removed from the topic now could be recovered.
+    UndoPeriod {
+        topic: String,
+    },
+    DeletedTopics,
+    /// Brings the deleted topic with this id back, under this name.
+    RecoverTopic {
+        id: String,
+        name: String,
+    },
+    /// Erases the deleted topic with this id.
+    PurgeTopic {
+        id: String,
+    },
+    /// Brings back what a live topic has removed.
+    RecoverRecords {
+        topic: String,
+        dry_run: bool,
+    },
+    /// Erases what a live topic has removed.
+    PurgeRecords {
+        topic: String,
+    },
 }
 
 /// What retention would remove from a topic now.
@@ -85,6 +109,9 @@ pub struct RetentionPreview {
     /// The groups and queues that have not read all that would be removed. Only those that the
     /// requester may see are listed.
     pub unread_by: Vec<String>,
+    /// For how long the removal could be taken back. 0 means not at all.
+    #[serde(default)]
+    pub undo_ms: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -152,6 +179,21 @@ pub enum Outcome {
         lag: Option<Box<Lag>>,
     },
     RetentionPreview(RetentionPreview),
+    UndoPeriod {
+        undo_ms: u64,
+    },
+    /// In the order of their deletion.
+    DeletedTopics {
+        topics: Vec<DeletedTopic>,
+    },
+    /// What was done to each partition, or would be in a dry run.
+    Recovered {
+        partitions: Vec<(Partition, RecoveryPlan)>,
+    },
+    Purged {
+        partitions: Vec<Partition>,
+    },
+    Done,
     /// `message` is a sentence for the operator. `retry` says that asking again may succeed.
     Error {
         message: String,
@@ -193,6 +235,7 @@ pub struct TierRow {
     /// How long the oldest of those bytes has waited.
     pub upload_lag_ms: u64,
     pub last_error: Option<String>,
+    pub recoverable: Option<Recoverable>,
 }
 
 impl TierRow {

@@ -33,6 +33,7 @@ mod signals;
 mod store;
 mod tier;
 mod topic;
+mod undo;
 mod user;
 
 use std::process::ExitCode;

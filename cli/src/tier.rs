@@ -5,12 +5,14 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use clap::Subcommand;
-use esker_client::{Client, Survey};
+use esker_client::{Client, Error, Survey};
+use kafka_protocol::ResponseError;
 use serde_json::{Value, json};
 
 use crate::bootstrap::Bootstrap;
 use crate::output::{Format, count, size, table};
 use crate::progress::{Progress, Unit};
+use crate::undo::{deleted_table, recoverable_table};
 
 /// Status is needed most when a node is down, so the command soon reports partial results.
 const STATUS_RETRY_TIMEOUT: Duration = Duration::from_secs(5);
@@ -27,7 +29,7 @@ pub struct Args {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Show what is on disk, what is in the object store, and what waits to go there
+    /// Show what is on disk, what is in the object store, what waits to go there, and what can be recovered
     Status(Scope),
     /// Upload and publish all that is committed, with the catalog and group offsets
     Flush(Scope),
@@ -103,7 +105,18 @@ pub async fn wait(doing: &'static str, survey: impl Future<Output = Survey>) -> 
 }
 
 async fn status(client: Client, topic: Option<&str>, format: Format) -> Result<()> {
-    let mut survey = client.with_retry_timeout(STATUS_RETRY_TIMEOUT).tier_status(topic).await;
+    let client = client.with_retry_timeout(STATUS_RETRY_TIMEOUT);
+    let (mut survey, deleted) = tokio::join!(client.tier_status(topic), client.deleted_topics());
+    let mut deleted = deleted.unwrap_or_else(|error| {
+        survey.failure.get_or_insert(error);
+        Vec::new()
+    });
+    deleted.retain(|it| topic.is_none_or(|name| it.topic == name));
+    let is_missing = |error: &Error| error.code() == Some(ResponseError::UnknownTopicOrPartition);
+    if !deleted.is_empty() && survey.failure.as_ref().is_some_and(is_missing) {
+        return format
+            .print(&json!({"partitions": [], "deleted": deleted}), deleted_table(&deleted));
+    }
     if survey.stores.is_empty() {
         survey = survey.complete()?;
     }
@@ -119,8 +132,14 @@ async fn status(client: Client, topic: Option<&str>, format: Format) -> Result<(
         text += &format!("Requests since start: {}\n", counts.join(", "));
     }
     text += &format!("\n{}", status_table(&survey));
+    text.extend(recoverable_table(survey.rows.values()).map(|table| format!("\n\n{table}")));
+    if !deleted.is_empty() {
+        text += &format!("\n\nDeleted topics:\n{}", deleted_table(&deleted));
+    }
     let partitions: Vec<_> = survey.rows.values().collect();
-    format.print(&json!({"store": url, "requests": requests, "partitions": partitions}), text)?;
+    let report =
+        json!({"store": url, "requests": requests, "partitions": partitions, "deleted": deleted});
+    format.print(&report, text)?;
     Ok(survey.complete().map(drop)?)
 }
 

@@ -10,9 +10,13 @@ use serde_json::{Value, json};
 use crate::bootstrap::Bootstrap;
 use crate::output::{Consent, Format, count, table};
 use crate::position::{Position, distance};
+use crate::undo::{self, Target, describe_undo, undo_sentence};
 
 /// The topic settings whose change can delete records.
 pub const DELETING_SETTINGS: [&str; 3] = ["retention.ms", "retention.bytes", "cleanup.policy"];
+
+/// The topic settings that decide whether a deletion can be undone.
+const UNDO_SETTINGS: [&str; 3] = ["undo.ms", "remote.storage.enable", "remote.log.copy.disable"];
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -33,7 +37,11 @@ enum Command {
         shape: Shape,
     },
     /// List the topics
-    List,
+    List {
+        /// List the deleted topics that can be recovered
+        #[arg(long)]
+        deleted: bool,
+    },
     /// Show a topic's partitions and its own settings
     Describe {
         topic: String,
@@ -55,7 +63,7 @@ enum Command {
         #[command(flatten)]
         consent: Consent,
     },
-    /// Delete a topic, from the disks and the object store
+    /// Delete a topic. A tiered one can be recovered for its undo.ms
     Delete {
         topic: String,
         #[command(flatten)]
@@ -70,6 +78,22 @@ enum Command {
         /// Only in this partition; may be repeated
         #[arg(long, value_name = "N")]
         partition: Vec<i32>,
+        #[command(flatten)]
+        consent: Consent,
+    },
+    /// Bring back a deleted topic, or the records that a topic has lost to retention, truncation or
+    /// compaction
+    Recover {
+        #[command(flatten)]
+        target: Target,
+        /// Give the deleted topic this name
+        #[arg(long = "as", value_name = "NAME")]
+        new_name: Option<String>,
+    },
+    /// Erase now what could be recovered, from the object store and the disks
+    Purge {
+        #[command(flatten)]
+        target: Target,
         #[command(flatten)]
         consent: Consent,
     },
@@ -167,7 +191,11 @@ pub async fn run(Args { command, bootstrap, format }: Args) -> Result<()> {
             let partitions = count(made.partitions.len(), "partition");
             format.print(&summary(&made), format_args!("Created {topic}, with {partitions}."))
         }
-        Command::List => {
+        Command::List { deleted: true } => {
+            let topics = client.deleted_topics().await?;
+            format.print(&topics, undo::deleted_table(&topics))
+        }
+        Command::List { deleted: false } => {
             let topics = client.metadata(None).await?.topics;
             let rows: Vec<_> = topics.iter().filter(|topic| !topic.internal).map(summary).collect();
             format.print(&rows, table(&["topic", "partitions", "replicas"], &rows))
@@ -186,8 +214,8 @@ pub async fn run(Args { command, bootstrap, format }: Args) -> Result<()> {
         }
         Command::Delete { topic, consent } => {
             let partitions = count(client.topic(&topic).await?.partitions.len(), "partition");
-            consent
-                .ask(format_args!("This deletes {topic}, and every record in its {partitions}."))?;
+            let loss = format!("This deletes {topic}, and every record in its {partitions}.");
+            ask_before_deleting(client, &topic, &consent, &loss).await?;
             client.delete_topic(&topic).await?;
             format.print(&json!({"topic": topic}), format_args!("Deleted {topic}."))
         }
@@ -196,7 +224,8 @@ pub async fn run(Args { command, bootstrap, format }: Args) -> Result<()> {
             let starts = Position::Earliest.resolve(client, &topic, &partitions).await?;
             let cuts = until.resolve(client, &topic, &partitions).await?;
             let doomed = count(distance(&starts, &cuts), "record");
-            consent.ask(format_args!("This deletes the oldest {doomed} of {topic}."))?;
+            let loss = format!("This deletes the oldest {doomed} of {topic}.");
+            ask_before_deleting(client, &topic, &consent, &loss).await?;
             let mut kept = Offsets::new();
             for (partition, cut) in cuts {
                 kept.insert(partition, client.truncate(&topic, partition, cut).await?);
@@ -206,7 +235,23 @@ pub async fn run(Args { command, bootstrap, format }: Args) -> Result<()> {
             format
                 .print(&report, format_args!("Deleted {} from {topic}.", count(deleted, "record")))
         }
+        Command::Recover { target, new_name } => {
+            undo::recover(client, &target, new_name.as_deref(), format).await
+        }
+        Command::Purge { target, consent } => undo::purge(client, &target, &consent, format).await,
     }
+}
+
+async fn ask_before_deleting(
+    client: &Client,
+    topic: &str,
+    consent: &Consent,
+    loss: &str,
+) -> Result<()> {
+    if !consent.will_ask() {
+        return Ok(());
+    }
+    consent.ask(format_args!("{loss} {}", undo_sentence(client, topic).await?))
 }
 
 fn summary(topic: &Topic) -> Value {
@@ -230,7 +275,11 @@ pub async fn loss(
     let preview = match client.preview_retention(topic, changes).await {
         // Apache Kafka has no preview, and an outage must not keep an operator from freeing a disk.
         Err(Error::Unsupported { .. } | Error::Refused { retry: true, .. }) => {
-            return Ok(Some(unknown));
+            let undo = match changes_any(&UNDO_SETTINGS) {
+                true => "It may not be possible to undo this.".to_owned(),
+                false => undo_sentence(client, topic).await?,
+            };
+            return Ok(Some(format!("{unknown} {undo}")));
         }
         preview => preview?,
     };
@@ -247,7 +296,8 @@ pub async fn loss(
     if changes_any(&["cleanup.policy"]) {
         sentences.push(if records > 0 { "It may delete more.".to_owned() } else { unknown });
     }
-    Ok((!sentences.is_empty()).then(|| sentences.join(" ")))
+    let undo = describe_undo(preview.undo_ms);
+    Ok((!sentences.is_empty()).then(|| format!("{} {undo}", sentences.join(" "))))
 }
 
 async fn alter(

@@ -25,6 +25,7 @@ mod queues;
 mod retries;
 mod settings;
 mod topics;
+mod undo;
 mod wire;
 
 use kafka_protocol::protocol::StrBytes;

@@ -6,15 +6,15 @@ use std::time::Duration;
 use bytes::Bytes;
 use esker_api_types::health::{Health, Lag};
 use esker_api_types::operator::{
-    ClusterStatus, Copy, Object, Operation, Outcome, Partition, PartitionCheck, RetentionPreview,
-    Store, TierRow,
+    ClusterStatus, Copy, Object, Operation, Outcome, Partition, PartitionCheck, RecoveryPlan,
+    RetentionPreview, Store, TierRow,
 };
 use futures::future::join_all;
 use tokio::time::sleep_until;
 
 use crate::{Client, Connection, Error, Result};
 
-/// A flush, a verification or a sweep takes as long as its data does.
+/// A flush, a verification, a sweep or a purge takes as long as its data does.
 const BUCKET_WORK_TIMEOUT: Duration = Duration::from_secs(24 * 60 * 60);
 
 /// What the leaders of some partitions answered, taken together.
@@ -26,6 +26,7 @@ pub struct Survey {
     pub rows: BTreeMap<Partition, TierRow>,
     pub verdicts: BTreeMap<Partition, PartitionCheck>,
     pub objects: BTreeSet<Object>,
+    pub recoveries: BTreeMap<Partition, RecoveryPlan>,
     /// Why the survey is incomplete, if it is.
     pub failure: Option<Error>,
 }
@@ -51,7 +52,13 @@ impl Survey {
                     self.verdicts.insert(name(&verdict.topic, verdict.partition), verdict);
                 }
             }
-            Outcome::Flushed { partitions } => self.answered.extend(partitions),
+            Outcome::Flushed { partitions } | Outcome::Purged { partitions } => {
+                self.answered.extend(partitions)
+            }
+            Outcome::Recovered { partitions } => {
+                self.answered.extend(partitions.iter().map(|(name, _)| name.clone()));
+                self.recoveries.extend(partitions);
+            }
             Outcome::Swept { partitions, objects } => {
                 self.answered.extend(partitions);
                 self.objects.extend(objects);
@@ -168,11 +175,11 @@ impl Client {
         }
     }
 
-    async fn operate(&self, operation: &Operation) -> Result<Outcome> {
+    pub(crate) async fn operate(&self, operation: &Operation) -> Result<Outcome> {
         self.retry(|| async { ask(self.any_broker().await?, operation).await }).await
     }
 
-    async fn survey(
+    pub(crate) async fn survey(
         &self,
         topic: Option<&str>,
         operation: impl FnOnce(Option<String>) -> Operation,
@@ -236,8 +243,16 @@ impl Client {
 }
 
 pub(crate) async fn ask(mut node: Connection, operation: &Operation) -> Result<Outcome> {
-    use Operation::{TierFlush, TierGc, TierVerify};
-    if matches!(operation, TierFlush { .. } | TierVerify { .. } | TierGc { .. }) {
+    use Operation::{PurgeRecords, PurgeTopic, RecoverRecords, TierFlush, TierGc, TierVerify};
+    if matches!(
+        operation,
+        TierFlush { .. }
+            | TierVerify { .. }
+            | TierGc { .. }
+            | RecoverRecords { .. }
+            | PurgeRecords { .. }
+            | PurgeTopic { .. }
+    ) {
         node = node.with_timeout(BUCKET_WORK_TIMEOUT);
     }
     match node.operate(operation).await {
@@ -257,6 +272,6 @@ pub(crate) async fn ask(mut node: Connection, operation: &Operation) -> Result<O
     }
 }
 
-fn unexpected(outcome: &Outcome) -> Error {
+pub(crate) fn unexpected(outcome: &Outcome) -> Error {
     Error::Malformed(format!("the node answered another question: {outcome:?}"))
 }

@@ -8,7 +8,9 @@ use kafka_protocol::ResponseError;
 
 use crate::admin;
 use crate::groups::table::Groups;
-use crate::groups::{consumers, describe, join, markers, offset_fetch, offsets, session};
+use crate::groups::{
+    consumers, deleted_topics, describe, join, markers, offset_fetch, offsets, session,
+};
 use crate::limits::Limits;
 use crate::message::request::{Request, Response};
 use crate::message::transaction::TransactionResponse;
@@ -18,7 +20,6 @@ use crate::queues::table::Queues;
 use crate::step::{Call, Context, Now, Step};
 use crate::topics::ReadableTopics;
 use crate::transactions::table::Transactions;
-use esker_coordinator_state::change::Change;
 use esker_coordinator_state::shard::CoordinatorState;
 use esker_coordinator_state::transaction::Ending;
 
@@ -30,6 +31,8 @@ pub struct Coordinator {
     transactions: Transactions,
     queues: Queues,
     stamper: Stamper,
+    /// The version of the catalog whose deleted and recovered topics were last acted on.
+    followed_version: Option<u64>,
 }
 
 impl Coordinator {
@@ -47,7 +50,7 @@ impl Coordinator {
         let groups = Groups::resume(&state, &limits, now);
         let transactions = Transactions::resume(&state, now);
         let queues = Queues::resume(&state, catalog, now);
-        Self { limits, state, groups, transactions, queues, stamper }
+        Self { limits, state, groups, transactions, queues, stamper, followed_version: None }
     }
 
     /// The decided transactions whose markers have yet to reach every participant. The driver asks
@@ -102,8 +105,8 @@ impl Coordinator {
             let topics = partitions.map(|partition| partition.topic);
             let gone: BTreeSet<_> =
                 topics.filter(|id| catalog.readable_by_id(*id).is_none()).collect();
-            if context.check_catalog().is_ok() && !gone.is_empty() {
-                context.record(Change::DeleteTopics(gone));
+            if context.check_catalog().is_ok() {
+                deleted_topics::remove_offsets(context, gone);
             }
         })
     }
@@ -114,9 +117,13 @@ impl Coordinator {
         catalog: &Catalog,
         act: impl FnOnce(&mut Groups, &mut Transactions, &mut Queues, &mut Context),
     ) -> Step {
-        let Self { limits, state, groups, transactions, queues, stamper } = self;
+        let Self { limits, state, groups, transactions, queues, stamper, followed_version } = self;
         let mut context = Context { now, limits, catalog, state, step: Step::default() };
-        stamper.drop_deleted_topics(&mut context);
+        if *followed_version != Some(catalog.version) && context.check_catalog().is_ok() {
+            *followed_version = Some(catalog.version);
+            deleted_topics::remove_offsets(&mut context, stamper.take_deleted_topics(catalog));
+            deleted_topics::follow_set_aside(groups, &mut context);
+        }
         act(groups, transactions, queues, &mut context);
         stamper.stamp(&mut context);
         context.step

@@ -14,6 +14,7 @@ mod entry;
 pub mod index_node;
 mod retention;
 mod root;
+mod undo;
 mod walk;
 
 pub use append_times::AppendTimes;

@@ -2,7 +2,9 @@
 //!
 //! - entries tile the offsets from the first one's base to `end_offset`;
 //! - `start_offset` lies in the first entry, or equals `end_offset` if there is none;
-//! - version, start and end never go back.
+//! - version and end never go back, and the start goes back only over records that are recoverable.
+//!
+//! A root also names the objects that [undo](crate::undo) needs. Readers never look at those.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -22,6 +24,13 @@ pub struct Root {
     pub(crate) start_offset: Offset,
     pub(crate) end_offset: Offset,
     pub(crate) entries: Arc<[Entry]>,
+    /// How far back the start can be moved, if at all.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) recoverable_start: Option<Offset>,
+    #[serde(default, skip_serializing_if = "<[_]>::is_empty")]
+    pub(crate) trimmed: Arc<[Entry]>,
+    #[serde(default, skip_serializing_if = "<[_]>::is_empty")]
+    pub(crate) originals: Arc<[Entry]>,
 }
 
 impl Root {
@@ -61,13 +70,7 @@ impl Root {
     /// Whether the invariants hold. Edits preserve them, but a root read from a bucket must be
     /// checked.
     pub fn is_sound(&self) -> bool {
-        match self.entries.first() {
-            None => self.start_offset == self.end_offset,
-            Some(first) => {
-                entry::tiled(&self.entries) == Some((first.base_offset(), self.end_offset))
-                    && (first.base_offset()..first.next_offset).contains(&self.start_offset)
-            }
-        }
+        tile(&self.entries, self.start_offset, self.end_offset) && self.has_sound_undo()
     }
 
     /// Visits the entries that end after `from`, oldest first.
@@ -83,19 +86,33 @@ impl Root {
     }
 
     /// The entries that are due to fold into an index node, if any.
-    ///
-    /// A margin stays unfolded at the end of each level, where fragments are merged, and at the
-    /// front of the root, or else retention would open each index node as soon as it was made.
     pub fn foldable(&self, fan_out: usize) -> Option<Range<usize>> {
-        let margin = fan_out.div_ceil(8);
-        let mut start = 0;
-        for run in self.entries.chunk_by(|left, right| left.name.level == right.name.level) {
-            let kept = if start == 0 { margin } else { 0 };
-            if run.len() >= kept + fan_out + margin {
-                return Some(start + kept..start + kept + fan_out);
-            }
-            start += run.len();
-        }
-        None
+        foldable(&self.entries, fan_out)
     }
+}
+
+/// Whether `entries` cover the offsets up to `end`, and the first of them holds `start`.
+pub(crate) fn tile(entries: &[Entry], start: Offset, end: Offset) -> bool {
+    match entries.first() {
+        None => start == end,
+        Some(first) => {
+            entry::tiled(entries) == Some((first.base_offset(), end))
+                && (first.base_offset()..first.next_offset).contains(&start)
+        }
+    }
+}
+
+/// A margin stays unfolded at the end of each level, where fragments are merged, and at the front,
+/// or else retention would open each index node as soon as it was made.
+pub(crate) fn foldable(entries: &[Entry], fan_out: usize) -> Option<Range<usize>> {
+    let margin = fan_out.div_ceil(8);
+    let mut start = 0;
+    for run in entries.chunk_by(|left, right| left.name.level == right.name.level) {
+        let kept = if start == 0 { margin } else { 0 };
+        if run.len() >= kept + fan_out + margin {
+            return Some(start + kept..start + kept + fan_out);
+        }
+        start += run.len();
+    }
+    None
 }

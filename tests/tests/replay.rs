@@ -111,6 +111,7 @@ async fn create_cluster(store: Store) -> [Leader; 3] {
             log_start,
             committed_end,
             backlog_bytes: 0,
+            undo: Default::default(),
             settings,
         };
         let log = Arc::new(Log(Mutex::new((view, Bytes::new()))));

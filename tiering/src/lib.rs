@@ -39,5 +39,5 @@ pub use reader::{FoundRecord, LocalCopies, Reader, UnreadableRange, VerifyReport
 pub use store::{Counters, OperationCounters, Store, StoreClock, StoreOptions};
 pub use uploader::{
     AbortedTransactions, Cleaned, Cleaner, Compacted, Compaction, PartitionError, Settings, Status,
-    SweepReport, UploadSource, Uploader, Uploaders, View,
+    SweepReport, Undo, UploadSource, Uploader, Uploaders, View,
 };

@@ -149,6 +149,7 @@ impl UploadSource for Log {
             log_start: self.base,
             committed_end: self.base + FRAGMENT_RECORDS,
             rewritten_end: Offset(0),
+            undo: Default::default(),
             backlog_bytes: backlog.map(|batch| batch.len() as u64).sum(),
             settings: Settings {
                 uploads_enabled: true,

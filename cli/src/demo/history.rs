@@ -1,8 +1,9 @@
-//! One node: a month of records moves to the object store, and is replayed from a date.
+//! One node: a month of records moves to the object store, is replayed from a date, and is deleted and
+//! recovered.
 
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use esker_client::{Client, Member, Producer, Survey};
 use jiff::{ToSpan, Zoned};
 use tokio::time::{Instant, sleep};
@@ -13,6 +14,7 @@ use crate::output::{say, size};
 use crate::position::Position;
 use crate::progress::{Progress, Unit};
 use crate::tier;
+use crate::undo::deleted_table;
 
 const GROUP: &str = "replay";
 const EVICTION_TIMEOUT: Duration = Duration::from_secs(60);
@@ -67,7 +69,26 @@ pub async fn show(nodes: &mut Nodes, dataset: &Dataset) -> Result<()> {
 
     say("\n5. Reading the records before that date too.")?;
     let checked = replayed + dataset.check(client, &dataset.offsets_after(0), &from).await?;
-    say(format_args!("   All {checked} records are as they were written."))
+    say(format_args!("   All {checked} records are as they were written."))?;
+    show_undo(client, dataset).await
+}
+
+async fn show_undo(client: &Client, dataset: &Dataset) -> Result<()> {
+    say("\n6. Deleting the topic by mistake.\n")?;
+    client.delete_topic(TOPIC).await?;
+    let deleted = client.deleted_topics().await?;
+    say(deleted_table(&deleted))?;
+
+    say(format_args!("\n7. Bringing it back, as `esker topic recover {TOPIC}` does."))?;
+    let start = Instant::now();
+    client.recover_topic(deleted.last().context("the topic was not kept")?, TOPIC).await?;
+    say(format_args!("   That took {:.1?}.", start.elapsed()))?;
+    let ends = dataset.check_ends(client).await?;
+    let checked = dataset.check(client, &dataset.offsets_after(0), &ends).await?;
+    let member = Member::join(client, GROUP, TOPIC).await?;
+    ensure!(member.committed().await? == ends, "the group has lost its position");
+    member.leave().await?;
+    say(format_args!("   All {checked} records are back, and {GROUP:?} is where it stopped."))
 }
 
 async fn await_eviction(client: &Client) -> Result<Survey> {

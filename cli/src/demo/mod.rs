@@ -20,7 +20,7 @@ pub struct Args {
     /// How much to write
     #[arg(long, default_value = "256MiB")]
     size: ByteSize,
-    /// 1 shows history moving to the object store; 3 shows a leader being killed
+    /// 1 shows history moving to the object store, and an undo; 3 shows a leader being killed
     #[arg(long, value_name = "N", default_value = "1", value_parser = ["1", "3"])]
     nodes: String,
 }

@@ -21,7 +21,9 @@ pub(crate) fn expire(group: &Group, context: &mut Context) {
     };
     let retention_ms = context.catalog.cluster_overrides.offsets_retention_ms();
     let expired = record.offsets.iter().filter(|(id, committed)| {
-        let Some(topic) = context.catalog.readable_by_id(id.topic) else { return true };
+        let Some(topic) = context.catalog.readable_by_id(id.topic) else {
+            return context.catalog.recoverable.by_id(id.topic).is_none();
+        };
         let expires_wall_ms = match committed.retention_ms {
             Some(chosen_ms) => committed.wall_ms.saturating_add_unsigned(chosen_ms),
             None => {

@@ -2,6 +2,7 @@
 
 mod capacity;
 pub(crate) mod consumers;
+pub(crate) mod deleted_topics;
 pub(crate) mod describe;
 pub(crate) mod embedded;
 mod expiry;

@@ -109,7 +109,7 @@ fn accept(
     request: &OffsetCommitRequest,
     staged_count: usize,
 ) -> (OffsetCommitResponse, Vec<(PartitionId, Committed)>) {
-    let count = context.state.offset_count + staged_count;
+    let count = context.state.offset_count + context.state.set_aside.count() + staged_count;
     let (mut capacity, mut offsets) =
         (context.limits.shard_offsets_max.saturating_sub(count), Vec::new());
     let mut accept = |topic: &str, partition: &OffsetCommitRequestPartition| {

@@ -6,6 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use esker_metadata::catalog::Catalog;
 use esker_types::TopicId;
 
 use crate::step::Context;
@@ -19,28 +20,18 @@ pub(crate) struct Stamper {
     epoch: i32,
     /// The topics whose names the log has, or `None` until the log has started.
     named: Option<BTreeSet<TopicId>>,
-    /// The version of the catalog in which every named topic was last found.
-    checked_version: Option<u64>,
 }
 
 impl Stamper {
     pub fn resume(log: Option<&OffsetsLog>, epoch: i32) -> Stamper {
-        Stamper { epoch, named: log.map(|log| log.topics().collect()), checked_version: None }
+        Stamper { epoch, named: log.map(|log| log.topics().collect()) }
     }
 
-    /// Call this before each step, so that a topic's records are deleted before a new topic of the
-    /// same name gets any.
-    pub fn drop_deleted_topics(&mut self, context: &mut Context) {
-        let (catalog, Some(named)) = (context.catalog, &mut self.named) else { return };
-        if self.checked_version == Some(catalog.version) || context.check_catalog().is_err() {
-            return;
-        }
-        self.checked_version = Some(catalog.version);
-        let deleted: BTreeSet<_> =
-            named.extract_if(.., |id| catalog.readable_by_id(*id).is_none()).collect();
-        if !deleted.is_empty() {
-            context.record(Change::DeleteTopics(deleted));
-        }
+    /// Forgets the names of deleted topics, and returns those topics. The caller removes their
+    /// offsets before a new topic of the same name gets any.
+    pub fn take_deleted_topics(&mut self, catalog: &Catalog) -> BTreeSet<TopicId> {
+        let named = self.named.iter_mut();
+        named.flat_map(|it| it.extract_if(.., |id| catalog.readable_by_id(*id).is_none())).collect()
     }
 
     /// Call this after each step. Puts a stamp before the step's changes, if they need one.

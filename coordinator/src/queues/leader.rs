@@ -38,7 +38,9 @@ impl std::fmt::Debug for LeaderState {
 impl LeaderState {
     /// The queue's size, as counted against the shard's limit.
     pub(super) fn size(&self, queue: &Queue) -> usize {
-        self.index.runs + self.index.leased as usize + queue.partitions.len() + self.subscriptions
+        let set_aside: usize = queue.set_aside.values().map(|topic| topic.size).sum();
+        let leases = self.index.runs + self.index.leased as usize;
+        leases + queue.partitions.len() + self.subscriptions + set_aside
     }
 }
 

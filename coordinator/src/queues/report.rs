@@ -50,14 +50,35 @@ impl ActiveQueue<'_> {
     pub(super) fn follow_topics(&mut self) {
         let topics =
             self.queue.widths.keys().copied().chain(self.queue.redriven.keys().map(|it| it.topic));
-        let deleted: Vec<_> =
+        let deleted: BTreeSet<_> =
             topics.filter(|id| self.catalog.topics.by_id(*id).is_none()).collect();
-        deleted.into_iter().for_each(|topic| self.forget(topic));
+        for topic in deleted {
+            if self.catalog.recoverable.by_id(topic).is_some() {
+                self.leader.scheduler.forget(topic);
+                self.edit(QueueEdit::SetAside(topic));
+            } else {
+                self.forget(topic);
+            }
+        }
         self.unopened().into_iter().for_each(|id| _ = self.open_partition(id));
         self.close_expired();
         self.age_loss_warning();
         if self.settings.breaker_percent.is_none() {
             self.reset_breaker();
+        }
+    }
+
+    /// Resumes the topics that were recovered, and forgets those that no longer can be. This comes
+    /// before anything else, which could open a recovered partition at its end.
+    pub(super) fn follow_set_aside(&mut self) {
+        let topics = self.queue.set_aside.keys().copied();
+        for topic in
+            Vec::from_iter(topics.filter(|id| self.catalog.recoverable.by_id(*id).is_none()))
+        {
+            match self.catalog.topics.by_id(topic) {
+                Some(_) => self.edit(QueueEdit::Resume(topic)),
+                None => self.edit(QueueEdit::Forget(topic)),
+            }
         }
     }
 

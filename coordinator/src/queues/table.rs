@@ -276,6 +276,7 @@ impl Queues {
             edits: Vec::new(),
             replies: &mut context.step.replies,
         };
+        queue_view.follow_set_aside();
         queue_view.expire_members();
         queue_view.expire_leases();
         let outcome = act(&mut queue_view);

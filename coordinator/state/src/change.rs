@@ -108,6 +108,16 @@ pub enum Change {
     /// Applies to the records of `__consumer_offsets` that later changes make. It needs feature
     /// level 2.
     StampRecords(RecordStamp),
+    /// Like `DeleteTopics`, but the offsets are kept outside their groups. This change and the next
+    /// need feature level 2.
+    SetAsideOffsets {
+        topics: BTreeSet<TopicId>,
+        catalog_version: u64,
+    },
+    ForgetSetAside {
+        topic: TopicId,
+        catalog_version: u64,
+    },
 }
 
 impl Change {
@@ -119,6 +129,7 @@ impl Change {
                 | Change::AddParticipants { .. }
                 | Change::DropTransaction { .. }
                 | Change::Queue { .. }
+                | Change::ForgetSetAside { .. }
                 | Change::RememberAnswer { .. }
                 | Change::RotateAnswers { .. }
         )

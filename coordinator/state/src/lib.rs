@@ -7,6 +7,7 @@ pub mod offsets;
 pub mod offsets_log;
 pub mod queue;
 pub mod queue_answers;
+pub mod set_aside;
 pub mod shard;
 pub mod stored_group;
 mod touched;

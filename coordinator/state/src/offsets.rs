@@ -17,6 +17,15 @@ pub struct Committed {
     pub retention_ms: Option<u64>,
 }
 
+impl Committed {
+    /// Moves the offset back to a restored partition's `end`, and returns whether it was beyond.
+    pub(crate) fn rewind(&mut self, end: Option<Offset>) -> bool {
+        let Some(end) = end.filter(|end| *end < self.offset) else { return false };
+        (self.offset, self.leader_epoch) = (end, -1);
+        true
+    }
+}
+
 /// One producer's offsets for one group.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Staged {

@@ -32,6 +32,19 @@ pub struct Queue {
     pub serial: u64,
     /// How many records retention deleted unfinished, for as long as the queue warns of them.
     pub lost: i64,
+    /// What the queue had of each deleted topic that can still be recovered.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub set_aside: BTreeMap<TopicId, QueueTopic>,
+}
+
+/// One topic's part of [`Queue::partitions`], [`Queue::widths`] and [`Queue::redriven`].
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct QueueTopic {
+    partitions: BTreeMap<PartitionId, QueuePartition>,
+    width: Option<i32>,
+    redriven: BTreeMap<PartitionId, i64>,
+    /// Its partitions and runs, which still count towards the queue's limit.
+    pub size: usize,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -131,6 +144,9 @@ pub enum QueueEdit {
     Trip(bool),
     Redriven(PartitionId, i64),
     ForgetLoss,
+    /// Like `Forget`, but `Resume` takes it back. Both need feature level 2.
+    SetAside(TopicId),
+    Resume(TopicId),
 }
 
 /// A callback for each run that is added (`true`) or removed, with its partition and first offset.
@@ -157,16 +173,19 @@ impl Queue {
                     .for_each(|(at, it)| observer(partition, *at, it, false));
             }
             QueueEdit::Forget(topic) => {
-                self.widths.remove(&topic);
-                self.redriven.retain(|id, _| id.topic != topic);
-                for (id, queue_partition) in
-                    self.partitions.extract_if(partitions_of(topic), |_, _| true)
-                {
-                    queue_partition
-                        .runs
-                        .iter()
-                        .for_each(|(first, run)| observer(id, *first, run, false));
-                }
+                self.take_topic(topic, observer);
+                self.set_aside.remove(&topic);
+            }
+            QueueEdit::SetAside(topic) => {
+                let taken = self.take_topic(topic, observer);
+                self.set_aside.insert(topic, taken);
+            }
+            QueueEdit::Resume(topic) => {
+                let Some(taken) = self.set_aside.remove(&topic) else { return };
+                observe_runs(&taken.partitions, true, observer);
+                self.partitions.extend(taken.partitions);
+                self.widths.extend(taken.width.map(|width| (topic, width)));
+                self.redriven.extend(taken.redriven);
             }
             QueueEdit::Put { partition, first, run } => {
                 let Some(queue_partition) = self.partitions.get_mut(&partition) else { return };
@@ -200,23 +219,56 @@ impl Queue {
         }
     }
 
-    /// Adapts the queue to a restored cluster, and returns whether it had to be moved back. A dead
-    /// letter that was lost with the tail of its topic can't be written again.
+    fn take_topic(&mut self, topic: TopicId, observer: &mut impl RunObserver) -> QueueTopic {
+        let partitions: BTreeMap<_, _> =
+            self.partitions.extract_if(partitions_of(topic), |_, _| true).collect();
+        observe_runs(&partitions, false, observer);
+        QueueTopic {
+            size: partitions.values().map(|it| 1 + it.runs.len()).sum(),
+            partitions,
+            width: self.widths.remove(&topic),
+            redriven: self.redriven.extract_if(partitions_of(topic), |_, _| true).collect(),
+        }
+    }
+
+    /// Adapts the queue to a restored cluster, and returns whether it had to be moved back.
     pub fn rewind(&mut self, end_of: &impl Fn(PartitionId) -> Option<Offset>) -> bool {
         self.members.clear();
-        for (id, end) in &mut self.redriven {
-            *end = end_of(*id).map_or(*end, |restored| restored.0.min(*end));
+        for topic in self.set_aside.values_mut() {
+            rewind(&mut topic.partitions, &mut topic.redriven, end_of);
         }
-        let mut has_moved = false;
-        for (id, queue_partition) in &mut self.partitions {
-            if let Some(Offset(end)) = end_of(*id).filter(|end| end.0 < queue_partition.next) {
-                queue_partition.clear(*id, end..queue_partition.next, &mut |_, _, _: &Run, _| {});
-                queue_partition.next = end;
-                has_moved = true;
-            }
-        }
-        has_moved
+        rewind(&mut self.partitions, &mut self.redriven, end_of)
     }
+}
+
+fn observe_runs(
+    partitions: &BTreeMap<PartitionId, QueuePartition>,
+    is_added: bool,
+    observer: &mut impl RunObserver,
+) {
+    for (id, queue_partition) in partitions {
+        queue_partition.runs.iter().for_each(|(first, run)| observer(*id, *first, run, is_added));
+    }
+}
+
+/// A dead letter that was lost with the tail of its topic can't be written again.
+fn rewind(
+    partitions: &mut BTreeMap<PartitionId, QueuePartition>,
+    redriven: &mut BTreeMap<PartitionId, i64>,
+    end_of: &impl Fn(PartitionId) -> Option<Offset>,
+) -> bool {
+    for (id, end) in redriven {
+        *end = end_of(*id).map_or(*end, |restored| restored.0.min(*end));
+    }
+    let mut has_moved = false;
+    for (id, queue_partition) in partitions {
+        if let Some(Offset(end)) = end_of(*id).filter(|end| end.0 < queue_partition.next) {
+            queue_partition.clear(*id, end..queue_partition.next, &mut |_, _, _: &Run, _| {});
+            queue_partition.next = end;
+            has_moved = true;
+        }
+    }
+    has_moved
 }
 
 pub fn partitions_of(topic: TopicId) -> Range<PartitionId> {

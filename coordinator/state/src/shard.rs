@@ -15,6 +15,7 @@ use crate::offsets::{Committed, Staged, StagingOrder};
 use crate::offsets_log::OffsetsLog;
 use crate::queue::{Queue, Run};
 use crate::queue_answers::{Answers, Source};
+use crate::set_aside::SetAsideOffsets;
 use crate::stored_group::StoredGroup;
 use crate::touched::{self, Touched};
 use crate::transaction::Transaction;
@@ -44,6 +45,8 @@ pub struct CoordinatorState {
     /// The highest of [`Staged::sequences`] so far.
     #[serde(default, skip_serializing_if = "is_zero")]
     pub staging_sequence: u64,
+    #[serde(default, skip_serializing_if = "SetAsideOffsets::is_empty")]
+    pub set_aside: SetAsideOffsets,
     /// `None` until the first [`Change::StampRecords`].
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub offsets_log: Option<OffsetsLog>,
@@ -120,6 +123,20 @@ impl CoordinatorState {
                     record.offsets.retain(|id, _| !topics.contains(&id.topic));
                 }
                 self.offset_count = self.groups.values().map(|record| record.offsets.len()).sum();
+            }
+            Change::SetAsideOffsets { topics, catalog_version } => {
+                self.catalog_version = self.catalog_version.max(catalog_version);
+                for (group, record) in &mut self.groups {
+                    let offsets = record.offsets.extract_if(.., |id, _| topics.contains(&id.topic));
+                    for (id, committed) in offsets {
+                        self.set_aside.insert(group, id, committed);
+                        self.offset_count -= 1;
+                    }
+                }
+            }
+            Change::ForgetSetAside { topic, catalog_version } => {
+                self.catalog_version = self.catalog_version.max(catalog_version);
+                self.set_aside.remove(topic);
             }
             Change::UseConsumerProtocol { group, membership } => {
                 let record = self.groups.entry(group).or_default();
@@ -262,12 +279,14 @@ impl CoordinatorState {
             generation.leader.clear();
             generation.protocol.clear();
             for (partition, committed) in offsets {
-                if let Some(end) = end_of(*partition).filter(|end| *end < committed.offset) {
-                    committed.offset = end;
-                    committed.leader_epoch = -1;
+                if committed.rewind(end_of(*partition)) {
                     moved.push(group.clone());
                 }
             }
+        }
+        let set_aside = self.set_aside.topics.values_mut().flat_map(BTreeMap::values_mut);
+        for (partition, committed) in set_aside.flatten() {
+            committed.rewind(end_of(*partition));
         }
         for (name, queue) in &mut self.queues {
             if queue.rewind(&end_of) {

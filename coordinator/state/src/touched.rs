@@ -48,10 +48,13 @@ impl Touched {
             // A queue is deleted by the same change, and has no records.
             Change::DeleteGroup { group } if !groups.contains_key(group) => return None,
             Change::DeleteGroup { group } => Touched::DeletedGroup(group.clone()),
-            Change::DeleteTopics(topics) => Touched::DeletedTopics(topics.clone()),
+            Change::DeleteTopics(topics) | Change::SetAsideOffsets { topics, .. } => {
+                Touched::DeletedTopics(topics.clone())
+            }
             Change::Unstage { commits: false, .. }
             | Change::Stage { .. }
             | Change::StampRecords(_)
+            | Change::ForgetSetAside { .. }
             | Change::PutTransaction { .. }
             | Change::AddParticipants { .. }
             | Change::DropTransaction { .. }

@@ -44,6 +44,7 @@ pub enum Command {
         layout: Layout,
         settings: Vec<Alteration>,
     },
+    /// The topic stays recoverable, if it has an undo period.
     DeleteTopic(TopicId),
     /// Says that a deleted topic's objects are gone.
     ForgetDeleted(TopicId),
@@ -102,13 +103,27 @@ pub enum Command {
         replace: bool,
         alterations: Vec<Alteration>,
     },
+    /// Brings a deleted topic back under this name. Repeating it succeeds.
+    RecoverTopic {
+        id: TopicId,
+        name: String,
+    },
+    /// Ends a deleted topic's undo period now.
+    PurgeTopic(TopicId),
+    /// Gives new deletions their time, and ends the undo periods that are over. The two times were
+    /// read from the cluster's clock after the catalog had reached `version`.
+    ExpireDeleted {
+        version: u64,
+        now_ms: i64,
+        expiry_ms: i64,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Limits {
     /// Counts deleted topics too, until their objects are gone.
     pub topics_max: usize,
-    /// The limit on the partitions of all topics together.
+    /// The limit on the partitions of all topics together, recoverable ones included.
     pub partitions_max: usize,
 }
 

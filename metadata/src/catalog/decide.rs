@@ -49,6 +49,11 @@ impl Catalog {
                 return self.create_topic(*id, name, layout, settings, rules);
             }
             (Command::DeleteTopic(id), _) => self.delete_topic(*id)?,
+            (Command::RecoverTopic { id, name }, _) => self.recover_topic(*id, name)?,
+            (Command::PurgeTopic(id), _) => self.purge_topic(*id),
+            (Command::ExpireDeleted { version, now_ms, expiry_ms }, _) => {
+                self.expire_deleted(*version, *now_ms, *expiry_ms)
+            }
             (Command::ForgetDeleted(id), _) => {
                 Vec::from_iter(self.deleted.contains_key(id).then_some(Edit::ForgetDeleted(*id)))
             }

@@ -10,7 +10,9 @@ use esker_access::Access;
 use esker_types::{NodeId, RaftGroup, TopicId};
 use serde::{Deserialize, Serialize};
 
-use super::{Catalog, FeatureLevel, Identity, Node, Placement, Tombstone, Topic, WriterId};
+use super::{
+    Catalog, FeatureLevel, Identity, Node, Placement, RecoverableTopic, Tombstone, Topic, WriterId,
+};
 use crate::settings::{ClusterOverrides, GroupOverrides, Overrides};
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -20,6 +22,7 @@ pub(super) enum Edit {
     PutNode(NodeId, Node),
     RemoveNode(NodeId),
     AddTopic(Topic),
+    /// Replaces a topic, or a recoverable one, with a tombstone.
     DeleteTopic(TopicId),
     /// Removes a topic and leaves no tombstone, since its objects belong to another cluster.
     DropTopic(TopicId),
@@ -38,6 +41,9 @@ pub(super) enum Edit {
     ChangeWriter(WriterId),
     ConfigureCluster(ClusterOverrides),
     ConfigureNode(NodeId, ClusterOverrides),
+    DeleteRecoverably(TopicId),
+    SetDeletionTime(TopicId, i64),
+    RecoverTopic(TopicId, String),
 }
 
 pub(super) type Edits = Vec<Edit>;
@@ -61,10 +67,26 @@ impl Catalog {
                 self.removed.extend(self.nodes.remove(&id).map(|node| (id, node.incarnation)));
             }
             Edit::AddTopic(topic) => self.topics.insert(Arc::new(topic)),
-            Edit::DeleteTopic(id) => self.deleted.extend(self.topics.remove(id).map(|topic| {
-                let partitions = topic.partitions.len() as i32;
-                (id, Tombstone { partitions, tiered_ever: topic.tiered_ever })
-            })),
+            Edit::DeleteTopic(id) => {
+                if let Some(topic) = self.topics.remove(id).or_else(|| self.recoverable.remove(id))
+                {
+                    let partitions = topic.partitions.len() as i32;
+                    self.deleted
+                        .insert(id, Tombstone { partitions, tiered_ever: topic.tiered_ever });
+                }
+            }
+            Edit::DeleteRecoverably(id) => {
+                if let Some(topic) = self.topics.remove(id) {
+                    let version = self.version;
+                    self.recoverable.insert(RecoverableTopic { topic, version, deleted_ms: None });
+                }
+            }
+            Edit::SetDeletionTime(id, time_ms) => self.recoverable.set_deleted_ms(id, time_ms),
+            Edit::RecoverTopic(id, name) => {
+                if let Some(topic) = self.recoverable.remove(id) {
+                    self.topics.insert(Arc::new(Topic { name, ..Arc::unwrap_or_clone(topic) }));
+                }
+            }
             Edit::DropTopic(id) => {
                 self.topics.remove(id);
             }
@@ -81,7 +103,10 @@ impl Catalog {
                 };
             }
             Edit::Place(RaftGroup::Partition(id), placement) => {
-                self.topics.place(id.topic, id.index as usize, placement);
+                match self.recoverable.by_id(id.topic) {
+                    Some(_) => self.recoverable.place(id.topic, id.index as usize, placement),
+                    None => self.topics.place(id.topic, id.index as usize, placement),
+                }
             }
             Edit::Place(RaftGroup::Shard(index), placement) => {
                 match self.shards.get_mut(usize::from(index)) {

@@ -3,7 +3,7 @@
 //! | Level | Adds |
 //! |---|---|
 //! | 1 | The topic settings of the first release |
-//! | 2 | All other topic settings of Kafka, and their values. Cluster settings, third voters, and compaction inside a log |
+//! | 2 | All other topic settings of Kafka, and their values. Cluster settings, third voters, compaction inside a log, and undo |
 //!
 //! Each node registers the highest level that it supports. The cluster's level rises to the lowest
 //! of those, and never falls.
@@ -25,6 +25,7 @@ impl FeatureLevel {
     pub const CLUSTER_SETTINGS: FeatureLevel = FeatureLevel(2);
     pub const THIRD_VOTERS: FeatureLevel = FeatureLevel(2);
     pub const LOG_COMPACTION: FeatureLevel = FeatureLevel(2);
+    pub const UNDO: FeatureLevel = FeatureLevel(2);
     /// The highest that this release supports.
     pub const LATEST: FeatureLevel = FeatureLevel::ALL_TOPIC_SETTINGS;
 

@@ -16,6 +16,9 @@ impl Edit {
             Edit::ConfigureCluster(_) | Edit::ConfigureNode(..) => {
                 Some((FeatureLevel::CLUSTER_SETTINGS, "A cluster setting".to_owned()))
             }
+            Edit::DeleteRecoverably(_) | Edit::SetDeletionTime(..) | Edit::RecoverTopic(..) => {
+                Some((FeatureLevel::UNDO, "Undo".to_owned()))
+            }
             // These are listed so that a new kind of edit has to be given a level.
             Edit::Identify(_)
             | Edit::RaiseFeatureLevel(_)

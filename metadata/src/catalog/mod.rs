@@ -17,18 +17,21 @@ mod level_checks;
 mod moves;
 mod node_commands;
 pub mod placement;
+mod recoverable;
 mod replicas;
 mod restore;
 mod rules;
 mod state;
 mod topic_commands;
 mod topics;
+mod undo_commands;
 
 pub use command::{Applied, Command, Layout, Limits, Moved, Reassignment};
 use edit::{Edit, Edits};
 pub use entry::{Proposal, ReadError};
 pub use feature_level::FeatureLevel;
 pub use history::{History, WriterId};
+pub use recoverable::{RecoverableTopic, RecoverableTopics};
 pub use replicas::Placement;
 use rules::Rules;
 pub use state::{

@@ -65,7 +65,7 @@ impl Catalog {
     pub(super) fn remove(&self, id: NodeId) -> Result<Edits, CatalogError> {
         self.node(id)?;
         let shards = self.shards.iter().filter(|shard| shard.is_held_by(id)).count();
-        match self.topics.load(id).held + shards {
+        match self.partitions_held_by(id) + shards {
             0 => Ok([Edit::RemoveNode(id)].into_iter().chain(self.raise_level(id, None)).collect()),
             held => Err(CatalogErrorKind::InvalidRequest
                 .because(format!("Node {id} still holds {held} replica(s): drain it first."))),

@@ -6,7 +6,9 @@ use esker_access::Access;
 use esker_types::NodeId;
 
 use super::topic_commands::width;
-use super::{Catalog, Edit, Edits, Identity, Node, Placement, SHARDS, Topic, Topics};
+use super::{
+    Catalog, Edit, Edits, Identity, Node, Placement, RecoverableTopic, SHARDS, Topic, Topics,
+};
 use crate::CatalogError;
 use crate::settings::ClusterOverrides;
 
@@ -20,15 +22,20 @@ impl Catalog {
     pub fn restored(&self, identity: Identity, id: NodeId, node: Node) -> Catalog {
         let founders = vec![(id, node.incarnation)];
         let alone = Placement { founders, ..Placement::settled(vec![id]) };
-        let topics = self.topics.iter().map(|topic| {
+        let restore = |topic: &Arc<Topic>| {
             let chosen = width(topic).max(topic.restored_width.unwrap_or(1));
             let restored_width = (!topic.default_replication).then_some(chosen);
             Arc::new(Topic { restored_width, ..topic.placed(&alone) })
-        });
+        };
+        let topics = Vec::from_iter(self.topics.iter().map(restore));
+        let recoverable = (self.recoverable.iter())
+            .map(|deleted| RecoverableTopic { topic: restore(&deleted.topic), ..*deleted });
+        let recoverable = Vec::from_iter(recoverable);
         Catalog {
             version: self.version.saturating_add(RESTORE_GAP.into()),
             identity: Some(identity),
-            topics: topics.collect::<Vec<_>>().into(),
+            topics: topics.into(),
+            recoverable: recoverable.into(),
             nodes: [(id, node)].into(),
             removed: [].into(),
             deleted: self.deleted.clone(),

@@ -7,7 +7,7 @@ use esker_access::Access;
 use esker_types::{ClusterId, NodeId, PartitionId, RaftGroup, TopicId};
 use serde::{Deserialize, Serialize};
 
-use super::{FeatureLevel, History, Placement, Topic, Topics};
+use super::{FeatureLevel, History, Placement, RecoverableTopics, Topic, Topics};
 use crate::settings::{ClusterOverrides, Defaults, GroupOverrides, TopicSettings};
 use crate::topic_name::CANARY;
 
@@ -34,7 +34,7 @@ pub struct Catalog {
     /// The last incarnation of each removed node, which may not register again.
     pub removed: BTreeMap<NodeId, u32>,
     pub topics: Topics,
-    /// Deleted topics whose objects may still be in the store.
+    /// Deleted topics that can't be recovered, and whose objects may still be in the store.
     pub deleted: BTreeMap<TopicId, Tombstone>,
     pub shards: Vec<Placement>,
     pub next_producer_id: i64,
@@ -51,6 +51,8 @@ pub struct Catalog {
     /// The replication throttles that were given for single nodes.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub node_overrides: BTreeMap<NodeId, ClusterOverrides>,
+    #[serde(default, skip_serializing_if = "RecoverableTopics::is_empty")]
+    pub recoverable: RecoverableTopics,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -100,7 +102,24 @@ impl Catalog {
     }
 
     pub fn settings(&self, topic: &Topic) -> TopicSettings {
-        topic.overrides.resolve(self.defaults_for(&topic.name))
+        let settings = topic.overrides.resolve(self.defaults_for(&topic.name));
+        let has_undo =
+            topic.tiered_ever && topic.name != CANARY && self.feature_level >= FeatureLevel::UNDO;
+        TopicSettings { undo_ms: if has_undo { settings.undo_ms } else { 0 }, ..settings }
+    }
+
+    /// A topic that has partitions: one that exists, or a deleted one that can be recovered.
+    pub fn placed_topic(&self, id: TopicId) -> Option<&Arc<Topic>> {
+        self.topics.by_id(id).or_else(|| Some(&self.recoverable.by_id(id)?.topic))
+    }
+
+    pub fn placed_topics(&self) -> impl Iterator<Item = &Arc<Topic>> {
+        self.topics.iter().chain(self.recoverable.iter().map(|deleted| &deleted.topic))
+    }
+
+    /// How many partitions have a replica on the node.
+    pub fn partitions_held_by(&self, node: NodeId) -> usize {
+        self.topics.load(node).held + self.recoverable.load(node).held
     }
 
     pub fn defaults(&self) -> Defaults<'_> {
@@ -124,7 +143,7 @@ impl Catalog {
 
     pub fn placement(&self, unit: RaftGroup) -> Option<&Placement> {
         match unit {
-            RaftGroup::Partition(id) => self.topics.by_id(id.topic)?.partition(id.index),
+            RaftGroup::Partition(id) => self.placed_topic(id.topic)?.partition(id.index),
             RaftGroup::Shard(index) => self.shards.get(usize::from(index)),
             RaftGroup::Catalog => None,
         }
@@ -132,7 +151,7 @@ impl Catalog {
 
     /// Every Raft group that the catalog places: first the shards, and then the partitions.
     pub fn placements(&self) -> impl Iterator<Item = (RaftGroup, &Placement)> {
-        let partitions = self.topics.iter().flat_map(|topic| {
+        let partitions = self.placed_topics().flat_map(|topic| {
             let unit = |index| RaftGroup::Partition(PartitionId { topic: topic.id, index });
             (0..).map(unit).zip(&topic.partitions)
         });

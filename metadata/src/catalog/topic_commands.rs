@@ -64,7 +64,8 @@ impl Catalog {
             return Err(CatalogErrorKind::DeletionDisabled
                 .because("Topic deletion is disabled, by the setting delete.topic.enable."));
         }
-        Ok(vec![Edit::DeleteTopic(self.topic(id)?.id)])
+        let has_undo = self.settings(self.topic(id)?).undo_ms > 0;
+        Ok(vec![if has_undo { Edit::DeleteRecoverably(id) } else { Edit::DeleteTopic(id) }])
     }
 
     pub(super) fn alter_settings(
@@ -119,12 +120,7 @@ impl Catalog {
         Ok((have..total).zip(added).map(|(index, new)| Edit::Place(unit(index), new)).collect())
     }
 
-    fn check_vacant(
-        &self,
-        id: TopicId,
-        name: &str,
-        Limits { topics_max, .. }: Limits,
-    ) -> Result<(), CatalogError> {
+    pub(super) fn check_name_is_free(&self, name: &str) -> Result<(), CatalogError> {
         topic_name::check(name)?;
         if let Some(other) = self.topics.colliding_with(name) {
             return Err(if other.name == name {
@@ -134,15 +130,28 @@ impl Catalog {
                     .because(format!("Topic '{name}' collides with existing topic: {}", other.name))
             });
         }
-        if self.topics.by_id(id).is_some() || self.deleted.contains_key(&id) {
+        Ok(())
+    }
+
+    fn check_vacant(
+        &self,
+        id: TopicId,
+        name: &str,
+        Limits { topics_max, .. }: Limits,
+    ) -> Result<(), CatalogError> {
+        self.check_name_is_free(name)?;
+        if self.placed_topic(id).is_some() || self.deleted.contains_key(&id) {
             return Err(
                 CatalogErrorKind::InvalidRequest.because(format!("Topic id {id} is already used."))
             );
         }
-        if self.topics.iter().len() + self.deleted.len() >= topics_max {
+        if self.topics.iter().len() + self.recoverable.iter().len() + self.deleted.len()
+            >= topics_max
+        {
             return Err(CatalogErrorKind::Limit.because(format!(
                 "The cluster has its {topics_max} topics, counting those still being deleted: \
-                 delete some, or raise {}.",
+                 {}, or raise {}.",
+                self.way_to_make_room(),
                 NodeOption::MaxTopics
             )));
         }
@@ -154,16 +163,25 @@ impl Catalog {
         partitions: usize,
         Limits { partitions_max, .. }: Limits,
     ) -> Result<(), CatalogError> {
-        let room = partitions_max.saturating_sub(self.topics.partition_count());
+        let used = self.topics.partition_count() + self.recoverable.partition_count();
+        let room = partitions_max.saturating_sub(used);
         match partitions {
             0 => Err(CatalogErrorKind::InvalidPartitions
                 .because("Number of partitions must be larger than 0, or -1 for the default.")),
             _ if partitions > room => Err(CatalogErrorKind::Limit.because(format!(
-                "The cluster has room for {room} more partition(s), not {partitions}: delete some, \
-                 or raise {} from {partitions_max}.",
+                "The cluster has room for {room} more partition(s), not {partitions}: {}, or raise \
+                 {} from {partitions_max}.",
+                self.way_to_make_room(),
                 NodeOption::MaxPartitions
             ))),
             _ => Ok(()),
+        }
+    }
+
+    fn way_to_make_room(&self) -> &'static str {
+        match self.recoverable.is_empty() {
+            true => "delete some",
+            false => "free the deleted topics with `esker topic purge`, delete some more",
         }
     }
 

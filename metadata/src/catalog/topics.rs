@@ -58,13 +58,26 @@ pub struct Topics {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-struct Totals {
-    partitions: usize,
+pub(super) struct Totals {
+    pub partitions: usize,
     loads: BTreeMap<NodeId, Load>,
 }
 
 impl Totals {
-    fn count(&mut self, placement: &Placement, sign: isize) {
+    pub fn load(&self, node: NodeId) -> Load {
+        self.loads.get(&node).copied().unwrap_or_default()
+    }
+
+    /// Replaces a partition's placement in `topic`, or adds the next partition.
+    pub fn place(&mut self, topic: &mut Topic, index: usize, placement: Placement) {
+        self.count(&placement, 1);
+        match topic.partitions.get_mut(index) {
+            Some(old) => self.count(&std::mem::replace(old, placement), -1),
+            None => topic.partitions.push(placement),
+        }
+    }
+
+    pub fn count(&mut self, placement: &Placement, sign: isize) {
         let add = |total: &mut usize, applies: bool| {
             *total = total.saturating_add_signed(sign * isize::from(applies));
         };
@@ -105,7 +118,7 @@ impl Topics {
     }
 
     pub fn load(&self, node: NodeId) -> Load {
-        self.totals.loads.get(&node).copied().unwrap_or_default()
+        self.totals.load(node)
     }
 
     pub(super) fn colliding_with(&self, name: &str) -> Option<&Arc<Topic>> {
@@ -133,13 +146,9 @@ impl Topics {
         topic.overrides = overrides;
     }
 
-    /// Replaces a partition's placement, or adds the next partition.
     pub(super) fn place(&mut self, id: TopicId, index: usize, placement: Placement) {
-        let Some(topic) = self.by_id.get_mut(&id).map(Arc::make_mut) else { return };
-        self.totals.count(&placement, 1);
-        match topic.partitions.get_mut(index) {
-            Some(old) => self.totals.count(&std::mem::replace(old, placement), -1),
-            None => topic.partitions.push(placement),
+        if let Some(topic) = self.by_id.get_mut(&id) {
+            self.totals.place(Arc::make_mut(topic), index, placement);
         }
     }
 }

@@ -42,6 +42,7 @@ static BROKER_NAMES: &[(&str, &str)] = &[
     ("segment.jitter.ms", "log.roll.jitter.ms"),
     ("segment.ms", "log.roll.ms"),
     ("unclean.leader.election.enable", "unclean.leader.election.enable"),
+    ("undo.ms", "log.undo.ms"),
     ("write.caching", "log.write.caching"),
 ];
 

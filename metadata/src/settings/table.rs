@@ -114,6 +114,14 @@ pub static SETTINGS: &[Setting] = &[
         doc: "Whether records leave by retention, for a later record of their key, or both.",
     },
     Setting {
+        name: "undo.ms",
+        config_type: ConfigType::Long,
+        default: "86400000",
+        values: Values::Number(0, i64::MAX, |to, ms| to.undo_ms = ms as u64),
+        doc: "How long a tiered topic's deleted and expired records can be recovered. 0 frees them at \
+              once.",
+    },
+    Setting {
         name: LOCAL_RETENTION_MS,
         config_type: ConfigType::Long,
         default: "86400000",

@@ -7,6 +7,7 @@ use esker_segment::batch::Compression;
 pub struct TopicSettings {
     pub retention_ms: Option<u64>,
     pub retention_bytes: Option<u64>,
+    pub undo_ms: u64,
     pub local_retention_ms: Option<u64>,
     pub local_retention_bytes: Option<u64>,
     pub remote_storage: bool,

@@ -15,7 +15,7 @@ use kafka_protocol::ResponseError;
 use crate::admin::Admin;
 use crate::error::OperationError;
 use crate::permissions::check_operation;
-use crate::{mirror, nodes, tier};
+use crate::{mirror, nodes, tier, undo};
 
 impl Admin {
     /// Checks the principal's right to `operation`, and carries it out. Only a copy has `records`.
@@ -79,6 +79,14 @@ async fn handle(
             Operation::PreviewRetention { topic, changes } => Ok(Outcome::RetentionPreview(
                 preview_changes(admin, authorizer, &topic, &changes).await?,
             )),
+            Operation::UndoPeriod { topic } => undo::undo_period(admin, &topic),
+            Operation::DeletedTopics => undo::deleted_topics(admin).await,
+            Operation::RecoverTopic { id, name } => undo::recover_topic(admin, by, &id, name).await,
+            Operation::PurgeTopic { id } => undo::purge_topic(admin, by, &id).await,
+            Operation::RecoverRecords { topic, dry_run } => {
+                undo::recover_records(admin, by, &topic, dry_run).await
+            }
+            Operation::PurgeRecords { topic } => undo::purge_records(admin, by, &topic).await,
             Operation::Copy(copy) => mirror::copy(admin, copy, records).await,
             Operation::SealCopy { topic, partition } => {
                 mirror::seal(admin, &topic, partition).await

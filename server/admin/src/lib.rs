@@ -4,9 +4,11 @@
 mod admin;
 mod dispatch;
 mod error;
+mod led;
 mod mirror;
 mod nodes;
 mod permissions;
 mod tier;
+mod undo;
 
 pub use admin::Admin;

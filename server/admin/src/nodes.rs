@@ -43,10 +43,14 @@ fn plan(admin: &Admin, id: NodeId) -> Result<Vec<Reassignment>, OperationError> 
         if let (RaftGroup::Partition(partition), None) =
             (unit, admin.cluster.transport.leader(*unit))
         {
-            let topic = catalog.topics.by_id(partition.topic).map_or("", |topic| &topic.name);
+            let topic = catalog.placed_topic(partition.topic).map_or("", |topic| &topic.name);
+            let remedy = match catalog.recoverable.by_id(partition.topic) {
+                Some(_) => "purge the deleted topic with `esker topic purge`",
+                None => "delete the topic and purge it",
+            };
             let message = format!(
                 "partition {} of {topic:?} has no leader, so it can't move: start its nodes, or \
-                 delete the topic",
+                 {remedy}",
                 partition.index
             );
             return Err(OperationError { message, retry: has_majority });

@@ -28,15 +28,27 @@ pub fn check_operation(authorizer: &Authorizer, operation: &Operation) -> Result
                 .topic(esker_access::Operation::AlterConfigs, topic)
                 .map_err(|_| "this needs the right to alter the topic's settings".into());
         }
+        Operation::UndoPeriod { topic } => {
+            return authorizer
+                .topic(Describe, topic)
+                .map_err(|_| "this needs the right to describe the topic".into());
+        }
         Operation::Lag { name } => {
             return authorizer
                 .group(Describe, name)
                 .map_err(|_| "this needs the right to describe the group".into());
         }
-        Operation::TierStatus { .. } | Operation::ClusterStatus | Operation::Health => Describe,
+        Operation::TierStatus { .. }
+        | Operation::ClusterStatus
+        | Operation::Health
+        | Operation::DeletedTopics => Describe,
         Operation::TierFlush { .. }
         | Operation::TierVerify { .. }
         | Operation::TierGc { .. }
+        | Operation::RecoverTopic { .. }
+        | Operation::PurgeTopic { .. }
+        | Operation::RecoverRecords { .. }
+        | Operation::PurgeRecords { .. }
         | Operation::Drain { .. }
         | Operation::Resume { .. }
         | Operation::Remove { .. }

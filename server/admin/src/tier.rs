@@ -1,95 +1,23 @@
 //! `esker tier`, for the partitions that this node leads.
 
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use esker_api_types::operator::{self, Object, Outcome, PartitionCheck, Store};
-use esker_archive::{Archive, PublishCatalog, PublishResponse};
+use esker_archive::{PublishCatalog, PublishResponse};
 use esker_cluster::LeaderCall;
 use esker_coordination::PublishShard;
 use esker_manifest::Entry;
-use esker_metadata::catalog::{SHARDS, Topic};
-use esker_metadata::topic_name::CANARY;
-use esker_partition::{Partition, replication_error, tier_row};
-use esker_tiering::{Error, Uploader};
-use esker_types::NodeOption::ObjectStore;
-use futures::{StreamExt, TryStreamExt, stream};
+use esker_metadata::catalog::SHARDS;
+use esker_partition::{replication_error, tier_row};
+use esker_tiering::Error;
 
 use crate::admin::Admin;
 use crate::error::OperationError;
+use crate::led::{PARTITIONS_IN_FLIGHT_MAX, archive, confirm, each};
 
-const PARTITIONS_IN_FLIGHT_MAX: usize = 64;
 /// A verification reads whole fragments.
 const VERIFICATIONS_MAX: usize = 2;
-
-#[derive(Clone)]
-struct Led {
-    topic: Arc<Topic>,
-    partition: Arc<Partition>,
-}
-
-impl Led {
-    fn name(&self) -> operator::Partition {
-        operator::Partition { topic: self.topic.name.clone(), partition: self.partition.id.index }
-    }
-
-    /// `None` if the topic has never been tiered.
-    fn uploader(&self) -> Result<Option<Uploader>, OperationError> {
-        match self.partition.state.uploader() {
-            None if self.topic.tiered_ever => Err(OperationError::retriable(format!(
-                "partition {} of {:?} is not uploading: is the store reachable?",
-                self.partition.id.index, self.topic.name
-            ))),
-            uploader => Ok(uploader),
-        }
-    }
-}
-
-/// Runs `work` on each partition that this node leads, of one topic or of all.
-async fn each<T, F: Future<Output = Result<T, OperationError>>>(
-    admin: &Admin,
-    topic: Option<&str>,
-    at_once: usize,
-    work: impl FnMut(Led) -> F,
-) -> Result<Vec<T>, OperationError> {
-    let catalog = admin.cluster.catalog();
-    let led = admin.partitions.all().into_iter().filter_map(|partition| {
-        let found = catalog
-            .topics
-            .by_id(partition.id.topic)
-            .filter(|it| topic.map_or(it.name != CANARY, |name| it.name == name))?;
-        let leads = match partition.replica() {
-            Some(replica) => replica.leading().is_some(),
-            None => partition.check_leader(-1).is_ok(),
-        };
-        leads.then(|| Led { topic: found.clone(), partition })
-    });
-    let led: Vec<Led> = led.collect();
-    if let Some(waiting) = led.iter().find(|led| !led.partition.check.allows_serving()) {
-        return Err(OperationError::retriable(format!(
-            "partition {} of {:?} waits for the store, to see whether the disk of node {} was \
-             rolled back",
-            waiting.partition.id.index,
-            waiting.topic.name,
-            admin.cluster.id()
-        )));
-    }
-    let working: Vec<F> = led.into_iter().map(work).collect();
-    stream::iter(working).buffered(at_once).try_collect().await
-}
-
-fn archive(admin: &Admin) -> Result<&Archive, OperationError> {
-    admin.archive.as_deref().ok_or_else(|| {
-        OperationError::permanent(format!(
-            "this cluster has no object store: start it with {ObjectStore}"
-        ))
-    })
-}
-
-async fn confirm(partition: &Partition) -> Result<(), OperationError> {
-    partition.confirm().await.map_err(OperationError::retriable)
-}
 
 pub async fn status(admin: &Admin, topic: Option<String>) -> Result<Outcome, OperationError> {
     let partitions = each(admin, topic.as_deref(), PARTITIONS_IN_FLIGHT_MAX, |led| async move {
@@ -135,7 +63,7 @@ pub async fn flush(admin: &Admin, topic: Option<String>) -> Result<Outcome, Oper
     Ok(Outcome::Flushed { partitions })
 }
 
-async fn publish(
+pub async fn publish(
     admin: &Admin,
     request: impl LeaderCall<Response = PublishResponse>,
 ) -> Result<(), OperationError> {

@@ -198,7 +198,7 @@ async fn check_topic_folders(archive: &Archive, bucket: &Bucket) -> Result<(), N
     let cluster = &archive.cluster;
     let is_known = |id| {
         let catalog = cluster.catalog();
-        catalog.topics.by_id(id).is_some() || catalog.deleted.contains_key(&id)
+        catalog.placed_topic(id).is_some() || catalog.deleted.contains_key(&id)
     };
     loop {
         match bucket.unknown_topic(is_known).await {

@@ -1,4 +1,4 @@
-//! Removes the objects of deleted topics, on the catalog's leader.
+//! Ends the undo periods of deleted topics and then removes their objects, on the catalog's leader.
 //!
 //! An upload can land after its topic is gone. So the removal is repeated at growing intervals, and
 //! the tombstone stays until every node has known of it for longer than a request can take.
@@ -28,6 +28,23 @@ struct Cleanup {
 }
 
 pub async fn run(cluster: Arc<Cluster>, archive: Option<Arc<Archive>>) {
+    tokio::join!(end_undo_periods(&cluster), remove_objects(cluster.clone(), archive));
+}
+
+async fn end_undo_periods(cluster: &Cluster) {
+    loop {
+        sleep(INTERVAL).await;
+        let (catalog, clock) = (cluster.catalog(), &cluster.host.clock);
+        let is_leader = cluster.catalog_group.replica().leading().is_some();
+        let Some(now_ms) = clock.checked_ms().filter(|_| is_leader) else { continue };
+        let (version, expiry_ms) = (catalog.version, clock.expiry_ms());
+        if catalog.has_deleted_to_expire(now_ms, expiry_ms) {
+            cluster.submit(&Command::ExpireDeleted { version, now_ms, expiry_ms }).await.ok();
+        }
+    }
+}
+
+async fn remove_objects(cluster: Arc<Cluster>, archive: Option<Arc<Archive>>) {
     let mut cleanups = BTreeMap::<TopicId, Cleanup>::new();
     loop {
         sleep(INTERVAL).await;

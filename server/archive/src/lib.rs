@@ -5,7 +5,7 @@
 //! | `claim`, `ownership` | makes sure that the store is this cluster's |
 //! | `catalog`, `publish` | the copies of the catalog and of the shards in the bucket |
 //! | `bucket_check`, `comparison` | notices a replica that knows less than the bucket |
-//! | `deleted_topics` | removes the objects of deleted topics |
+//! | `deleted_topics` | ends the undo periods of deleted topics, and removes their objects |
 //! | `follow` | keeps a read-only node's catalog in step with the bucket's |
 
 mod archive;

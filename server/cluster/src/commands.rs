@@ -11,6 +11,7 @@ use futures::future::join_all;
 use serde::{Deserialize, Serialize};
 use tokio::time::timeout;
 
+use crate::api_error::ApiError;
 use crate::catalog_group::error::CommandError;
 use crate::catalog_group::proposer::{COMMAND_TIME_MAX, Decision};
 use crate::cluster::Cluster;
@@ -80,6 +81,13 @@ impl Cluster {
         let (applied, version) = self.commit(command).await?;
         timeout(COMMAND_TIME_MAX, self.catalog_group.await_version(version)).await.ok();
         Ok(applied?)
+    }
+
+    /// Returns once this node's catalog has every change that was committed before the call.
+    pub async fn catch_up(&self) -> Result<(), ApiError> {
+        self.check_writable()?;
+        self.submit(&Command::Moved(Vec::new())).await?;
+        Ok(())
     }
 
     pub(crate) async fn commit(&self, command: &Command) -> Result<Decision, CommandError> {

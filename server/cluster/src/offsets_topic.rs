@@ -11,7 +11,7 @@ impl Cluster {
     /// Refuses a command that would create, change or delete `__consumer_offsets`.
     pub fn protect_offsets_topic(&self, command: &Command) -> Result<(), ApiError> {
         match command {
-            Command::CreateTopic { name, .. }
+            Command::CreateTopic { name, .. } | Command::RecoverTopic { name, .. }
                 if name == OFFSETS_TOPIC && self.catalog().offsets_topic().is_some() =>
             {
                 let message = format!("Topic '{OFFSETS_TOPIC}' already exists.");

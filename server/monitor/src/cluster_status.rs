@@ -13,6 +13,9 @@ pub fn cluster_status(cluster: &Cluster) -> ClusterStatus {
     for (group, placement) in catalog.placements() {
         status.moving += u64::from(placement.target.is_some());
         let (RaftGroup::Partition(id), false) = (group, cluster.config.read_only) else { continue };
+        if catalog.topics.by_id(id.topic).is_none() {
+            continue;
+        }
         match cluster.leader(id) {
             Some(leader) => {
                 *leaders.entry(leader.node).or_default() += 1;
@@ -28,7 +31,7 @@ pub fn cluster_status(cluster: &Cluster) -> ClusterStatus {
         rack: entry.rack.clone(),
         live: cluster.transport.live(*id).is_some(),
         draining: entry.draining,
-        replicas: catalog.topics.load(*id).held as u64,
+        replicas: catalog.partitions_held_by(*id) as u64,
         leaders: leaders.get(id).copied().unwrap_or(0),
     });
     ClusterStatus {

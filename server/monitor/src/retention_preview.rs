@@ -24,7 +24,8 @@ pub async fn preview_retention(
 ) -> Result<RetentionPreview, ApiError> {
     let catalog = monitor.cluster.catalog();
     let defaults = catalog.defaults_for(&topic.name);
-    let settings = &topic.overrides.altered(alterations, defaults)?.resolve(defaults);
+    let overrides = topic.overrides.altered(alterations, defaults)?;
+    let settings = &overrides.resolve(defaults);
     let cuts = Vec::from_iter(topic.partition_ids().map(|id| async move {
         let RetentionCut { from, until, size_bytes, .. } =
             monitor.partitions.preview_retention(id, settings).await?;
@@ -38,8 +39,9 @@ pub async fn preview_retention(
     }));
     let partitions: Vec<PartitionCut> =
         stream::iter(cuts).buffered(SEARCHES_AT_ONCE_MAX).try_collect().await?;
+    let undo_ms = catalog.promised_undo_ms(&Topic { overrides, ..topic.clone() });
     if partitions.iter().all(|cut| cut.records == 0) {
-        return Ok(RetentionPreview { partitions, unread_by: Vec::new() });
+        return Ok(RetentionPreview { partitions, unread_by: Vec::new(), undo_ms });
     }
 
     let (readers, is_complete) =
@@ -54,5 +56,5 @@ pub async fn preview_retention(
     };
     let loses = |reader: &Lag| reader.partitions.iter().any(is_cut_off);
     let unread_by = readers.into_iter().filter(loses).map(|reader| reader.name).collect();
-    Ok(RetentionPreview { partitions, unread_by })
+    Ok(RetentionPreview { partitions, unread_by, undo_ms })
 }

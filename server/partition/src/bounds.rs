@@ -12,7 +12,11 @@ use crate::compacted_log::{Block, CompactedLog};
 
 #[derive(Clone, Debug)]
 pub struct Bounds {
+    /// The records from here to the log start can't be read, but are kept for undo.
+    pub recoverable_start: Offset,
     pub log_start: Offset,
+    /// A segment that starts below this leaves the disk as soon as it can.
+    pub purged_end: Offset,
     /// Records below this are read only from fragments or compacted blocks. The log's own batches
     /// may still have a value that compaction has removed along with its tombstone.
     pub compacted_end: Offset,
@@ -26,9 +30,9 @@ pub struct Bounds {
 }
 
 impl Bounds {
-    /// The records before this are expired or in the bucket.
+    /// The records before this are gone for good, or in the bucket.
     pub(crate) fn backlog_start(&self) -> Offset {
-        self.log_start.max(self.root.end_offset())
+        self.recoverable_start.max(self.root.end_offset())
     }
 
     /// The offset up to which the log has been compacted into blocks.

@@ -7,6 +7,7 @@ use esker_types::Offset;
 use serde::{Deserialize, Serialize};
 
 use crate::compacted_log::CompactedLog;
+use crate::removals::Removals;
 
 /// The entries of a partition's log that are not batches.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -14,9 +15,15 @@ use crate::compacted_log::CompactedLog;
 pub enum PartitionCommand {
     /// Changes nothing. Once it is applied, so is all that was proposed before it.
     Barrier,
-    /// Raises the log start. The uploader drops the fragments below it later, with a manifest edit
-    /// (`Change::Trim`).
+    /// Raises the log start for good. The uploader drops the fragments below it later, with a
+    /// manifest edit (`Change::Trim`).
     Trim(Offset),
+    /// Raises the log start at this time, and keeps the records recoverable.
+    TrimRecoverably(Offset, i64),
+    /// Begins or ends undo periods. It is ignored if the removals have changed since it was decided.
+    UpdateRemovals(Removals),
+    /// Ends every undo period, and makes the segments with removed records due for eviction.
+    Purge,
     /// A change to the manifest. If it moves the root's end, these transactions are open there.
     Edit(Edit, OpenTransactions),
     Compacted(Compacted),
@@ -38,6 +45,9 @@ enum Stored {
     Compacted(Compacted),
     CompactedLog(Offset, CompactedLog),
     ForgetProducers,
+    TrimRecoverably(Offset, i64),
+    UpdateRemovals(Removals),
+    Purge,
 }
 
 impl From<PartitionCommand> for Stored {
@@ -50,6 +60,9 @@ impl From<PartitionCommand> for Stored {
             PartitionCommand::Compacted(compacted) => Stored::Compacted(compacted),
             PartitionCommand::CompactedLog(end, log) => Stored::CompactedLog(end, log),
             PartitionCommand::ForgetProducers => Stored::ForgetProducers,
+            PartitionCommand::TrimRecoverably(start, ms) => Stored::TrimRecoverably(start, ms),
+            PartitionCommand::UpdateRemovals(removals) => Stored::UpdateRemovals(removals),
+            PartitionCommand::Purge => Stored::Purge,
         }
     }
 }
@@ -64,6 +77,9 @@ impl From<Stored> for PartitionCommand {
             Stored::Compacted(compacted) => PartitionCommand::Compacted(compacted),
             Stored::CompactedLog(end, log) => PartitionCommand::CompactedLog(end, log),
             Stored::ForgetProducers => PartitionCommand::ForgetProducers,
+            Stored::TrimRecoverably(start, ms) => PartitionCommand::TrimRecoverably(start, ms),
+            Stored::UpdateRemovals(removals) => PartitionCommand::UpdateRemovals(removals),
+            Stored::Purge => PartitionCommand::Purge,
         }
     }
 }

@@ -44,7 +44,7 @@ impl Partition {
     /// Whether `span` has damaged records that are not expired, uploaded or compacted away.
     pub fn needs(&self, span: &FileExtent, Damage { offsets, .. }: &Damage) -> bool {
         let (bounds, indexes) = (self.state.bounds(), span.start().index..span.end().index);
-        let replaced = bounds.log_start..bounds.root.end_offset().max(bounds.blocks_end());
+        let replaced = bounds.recoverable_start..bounds.root.end_offset().max(bounds.blocks_end());
         // Once the first record is repaired, the rest may turn out to be intact.
         let has_needed_batch = !replaced.contains(&offsets.start)
             && offsets.start.max(replaced.start).max(replaced.end) < offsets.end;

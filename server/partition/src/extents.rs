@@ -124,7 +124,10 @@ impl Partitions {
     fn tier_rows_here(&self, ids: Vec<PartitionId>) -> BTreeMap<PartitionId, TierRow> {
         let catalog = self.cluster().catalog();
         let row = |id: PartitionId| {
-            Some((id, tier_row(&catalog.topics.by_id(id.topic)?.name, &*self.led(id).ok()?)))
+            // A deleted topic's leader has a row too, though it answers no client.
+            let leading = self.get(id).filter(|partition| partition.leading().is_some());
+            let partition = leading.or_else(|| self.led(id).ok())?;
+            Some((id, tier_row(&catalog.placed_topic(id.topic)?.name, &partition)))
         };
         ids.into_iter().filter_map(row).collect()
     }

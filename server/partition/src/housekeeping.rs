@@ -12,6 +12,7 @@ use esker_segment::{Damage, Position};
 use esker_types::Offset;
 
 use crate::bounds::Bounds;
+use crate::command::PartitionCommand;
 use crate::partition::{LEADER_WAIT, Partition};
 use crate::space::Pressure;
 
@@ -27,6 +28,8 @@ struct PlanInputs {
     /// No record below this is read from the disk.
     served_from: Offset,
     safe_end: Offset,
+    /// See [`Bounds::purged_end`].
+    purged_end: Offset,
     /// See [`Bounds::unused_blocks_end_index`] and [`Bounds::needed_index`].
     unused_blocks_end_index: u64,
     needed_index: u64,
@@ -56,6 +59,7 @@ fn plan(segments: &[Summary], inputs: &PlanInputs) -> Plan {
             largest_ms => largest_ms,
         };
         let is_due = segment.end.offset <= inputs.served_from.max(inputs.aged_end)
+            || segment.start.offset < inputs.purged_end
             || segment.batch_bytes == 0
             || settings.local_retention_ms.is_some_and(|ms| ms <= 1 || age_ms(newest_ms) > ms)
             || settings.local_retention_bytes.is_some_and(|limit| rest_bytes >= limit)
@@ -130,6 +134,7 @@ impl Partition {
             settings,
             served_from,
             safe_end,
+            purged_end: bounds.purged_end,
             unused_blocks_end_index: bounds.unused_blocks_end_index(),
             needed_index,
             aged_end,
@@ -142,11 +147,13 @@ impl Partition {
         self.maintain_copies(&settings);
         self.compact_log_if_due(leading, &settings);
         let trim = leading.and_then(|term| Some((term, self.apply_retention(term)?)));
+        let removals = leading.and_then(|term| Some((term, self.due_removals()?)));
         let uploader_to_flush =
             uploader.filter(|_| pressure == Pressure::Full && safe_end < bounds.high_watermark);
         if rolled.is_ok()
             && evict_until.is_none()
             && trim.is_none()
+            && removals.is_none()
             && uploader_to_flush.is_none()
             && replica.has_released(safe_end)
         {
@@ -156,6 +163,9 @@ impl Partition {
         self.is_busy.store(true, SeqCst);
         let (this, replica) = (self.clone(), replica.clone());
         tokio::spawn(self.closed.clone().run_until_cancelled_owned(async move {
+            if let Some((term, removals)) = removals {
+                this.command(term, &PartitionCommand::UpdateRemovals(removals)).await.ok();
+            }
             if let Some((term, start)) = trim {
                 this.trim(term, start).await.ok();
             }
@@ -175,15 +185,20 @@ impl Partition {
         }));
     }
 
-    /// The records before this are expired, compacted into blocks, or in a bucket that is known to
-    /// be the cluster's.
+    /// The records before this are gone for good, compacted into blocks, or in a bucket that is known
+    /// to be the cluster's.
     pub(crate) fn safe_end(&self, bounds: &Bounds) -> Offset {
         let is_verified =
             self.resources.archive.as_ref().is_some_and(|archive| archive.is_verified());
         let uploaded_end = if is_verified { bounds.root.end_offset() } else { Offset(0) };
         let uploaded_end =
             if planted("evict-before-commit") { Offset(i64::MAX) } else { uploaded_end };
-        let mut safe_end = uploaded_end.max(bounds.log_start);
+        let gone_end = if planted("trimmed-tail-evicted") {
+            bounds.log_start
+        } else {
+            bounds.recoverable_start
+        };
+        let mut safe_end = uploaded_end.max(gone_end);
         if safe_end >= bounds.backlog_start() {
             safe_end = safe_end.max(bounds.blocks_end());
         }
@@ -243,6 +258,7 @@ mod tests {
             settings: Overrides::default().resolve(Defaults::built_in(true)),
             served_from: Offset(0),
             safe_end: Offset(30),
+            purged_end: Offset(0),
             unused_blocks_end_index: 0,
             needed_index: u64::MAX,
             aged_end: Offset(0),
@@ -267,6 +283,7 @@ mod tests {
         assert_eq!(planned(|it| it.pressure = Pressure::Full), (true, Some(30)));
         assert_eq!(planned(|it| it.aged_end = Offset(25)), (false, Some(20)));
         assert_eq!(planned(|it| it.served_from = Offset(15)), (false, Some(10)));
+        assert_eq!(planned(|it| it.purged_end = Offset(15)), (false, Some(20)));
     }
 
     #[test]

@@ -4,18 +4,21 @@
 //! [`Partition`] is a log whose older part may be only in the bucket:
 //!
 //! ```text
-//! log start <= high watermark        local start <= max(log start, end of the manifest)
+//! recoverable start <= log start <= high watermark
+//! local start <= max(recoverable start, end of the manifest)
 //! ```
 //!
-//! So every offset from the log start to the high watermark is on the disk, in the bucket, or both.
+//! So every offset from the recoverable start to the high watermark is on the disk, in the bucket,
+//! or both.
 //!
 //! | Module | Job |
 //! |---|---|
-//! | `state`, `bounds`, `partition`, `partitions` | what a log's entries add up to, one open partition, and all of them |
+//! | `snapshot`, `state`, `bounds`, `partition`, `partitions` | what a log's entries add up to, one open partition, and all of them |
 //! | `validation`, `append`, `transactions` | the write path |
 //! | `read`, `records`, `offsets`, `watcher` | reading batches, records and offsets, and waiting for more |
 //! | `forwarding`, `extents` | the same from a node that does not lead the partition |
 //! | `retention`, `housekeeping`, `space` | what leaves the log and the disk |
+//! | `removals`, `undo` | what has left and can be brought back |
 //! | `compacted_log`, `compaction_schedule`, `log_compaction` | compaction inside the log, for a topic that is not tiered |
 //! | `tier`, `fragment_copies`, `rollback`, `damage`, `read_only` | the partition and the bucket |
 
@@ -41,15 +44,18 @@ mod partitions;
 mod read;
 mod read_only;
 mod records;
+mod removals;
 mod resources;
 mod retention;
 mod rollback;
+mod snapshot;
 mod space;
 mod start;
 mod state;
 mod tier;
 mod tier_row;
 mod transactions;
+mod undo;
 mod validation;
 mod verifications;
 mod watcher;
@@ -69,6 +75,6 @@ pub use read::{Batches, Read, Records};
 pub use records::{ReadRequest, ReadResult};
 pub use resources::PartitionConfig;
 pub use retention::RetentionCut;
-pub use state::PartitionSnapshot;
+pub use snapshot::PartitionSnapshot;
 pub use tier_row::tier_row;
 pub use watcher::Watcher;

@@ -102,7 +102,7 @@ fn search_log(
     time_ms: Option<i64>,
 ) -> io::Result<(Offset, Option<Found>)> {
     let start = log.start().offset.max(bounds.compacted_end).max(bounds.log_start);
-    let (blocks, floor) = (bounds.blocks(), bounds.backlog_start());
+    let (blocks, floor) = (bounds.blocks(), bounds.backlog_start().max(bounds.log_start));
     let offsets = start..bounds.high_watermark;
     let found = match time_ms {
         Some(ms) => {

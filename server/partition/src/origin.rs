@@ -6,7 +6,7 @@ use esker_tiering::{Bucket, Owner};
 use esker_types::envelope::pack;
 use esker_types::{Offset, PartitionId, Term};
 
-use crate::state::PartitionSnapshot;
+use crate::snapshot::PartitionSnapshot;
 
 /// A restored cluster's leader epochs start this far up, above any that the old cluster reached
 /// unpublished.

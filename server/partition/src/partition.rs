@@ -8,6 +8,7 @@ use std::time::Duration;
 use esker_archive::BucketCheck;
 use esker_log::Summary;
 use esker_manifest::Retention;
+use esker_metadata::catalog::{Catalog, Topic};
 use esker_metadata::settings::TopicSettings;
 use esker_replication::{
     FlushLimits, InitialState, ProposalError, Replica, TargetMembership, WritePolicy,
@@ -75,6 +76,27 @@ pub struct PartitionSettings {
     pub topic: TopicSettings,
     /// The topic is or was tiered, so the bucket may hold some of it.
     pub tiered_ever: bool,
+    /// The topic is deleted, and the partition is kept only so that it can be recovered.
+    pub is_deleted: bool,
+}
+
+impl PartitionSettings {
+    /// A deleted topic loses no more records. Its tail is uploaded at once, and leaves the disks.
+    pub fn of(catalog: &Catalog, topic: &Topic) -> PartitionSettings {
+        let is_deleted = catalog.recoverable.by_id(topic.id).is_some();
+        let mut settings = catalog.settings(topic);
+        if is_deleted {
+            settings = TopicSettings {
+                retention_ms: None,
+                retention_bytes: None,
+                compacts: false,
+                fragment_ms: 0,
+                local_retention_ms: Some(0),
+                ..settings
+            };
+        }
+        PartitionSettings { topic: settings, tiered_ever: topic.tiered_ever, is_deleted }
+    }
 }
 
 pub enum Source {
@@ -193,6 +215,9 @@ impl Partition {
         }
         self.state.note_activity();
         self.reconfigured.notify_one();
+        if settings.is_deleted {
+            self.state.wake();
+        }
     }
 
     /// The term in which this node leads, unless it may be behind the bucket, or its settings may be
@@ -231,6 +256,9 @@ impl Partition {
     /// Checks that this node may answer as the leader, to a client that knows of `epoch`.
     pub fn check_leader(&self, epoch: i32) -> Result<(), ResponseError> {
         match &self.source {
+            Source::Log(_) if self.settings.lock().is_deleted => {
+                Err(ResponseError::NotLeaderOrFollower)
+            }
             Source::Log(_) => {
                 check_epoch(self.leading().ok_or(ResponseError::NotLeaderOrFollower)?, epoch)
             }
@@ -249,11 +277,6 @@ impl Partition {
             Source::Log(replica) => replica.confirm().await.map_err(replication_error),
             Source::Bucket(follower) => follower.refresh().await,
         }
-    }
-
-    /// Raises the log start, for good.
-    pub async fn trim(&self, term: Term, start: Offset) -> Result<(), ProposalError> {
-        self.command(term, &PartitionCommand::Trim(start)).await
     }
 
     pub async fn forget_producers(&self, term: Term) -> Result<(), ProposalError> {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use tokio::time::{Instant, timeout};
 
 use crate::partition::{Partition, Source};
-use crate::state::PartitionSnapshot;
+use crate::snapshot::PartitionSnapshot;
 
 /// How often the root of a partition that is being read is looked up.
 const INTERVAL: Duration = Duration::from_millis(500);

@@ -92,7 +92,7 @@ impl Partition {
             self.next_search.lock().limits = None;
             return None;
         }
-        let layout = self.layout(limits)?;
+        let layout = self.layout(None, limits)?;
         let Expiry { log_start, first_kept } =
             layout.expire(limits, resources.cluster.host.clock.expiry_ms());
 
@@ -137,7 +137,17 @@ impl Partition {
         limits: Retention,
         now_ms: i64,
     ) -> Result<RetentionCut, ResponseError> {
-        let mut layout = self.layout(limits).ok_or(ResponseError::NotLeaderOrFollower)?;
+        self.removal_from(None, limits, now_ms).await
+    }
+
+    /// Like [`Partition::removal`], but from the log as it would be with `bounds`, if they are given.
+    pub(crate) async fn removal_from(
+        &self,
+        bounds: Option<Bounds>,
+        limits: Retention,
+        now_ms: i64,
+    ) -> Result<RetentionCut, ResponseError> {
+        let mut layout = self.layout(bounds, limits).ok_or(ResponseError::NotLeaderOrFollower)?;
         let (from, committed_end) = (layout.bounds.log_start, layout.bounds.high_watermark);
         let (whole_spans, mut entries) =
             (layout.spans.clone(), layout.bounds.root.entries().to_vec());
@@ -267,9 +277,9 @@ impl Partition {
         ResponseError::KafkaStorageError
     }
 
-    fn layout(&self, limits: Retention) -> Option<Layout> {
+    fn layout(&self, bounds: Option<Bounds>, limits: Retention) -> Option<Layout> {
         let log = self.replica()?.log();
-        let bounds = self.state.bounds();
+        let bounds = bounds.unwrap_or_else(|| self.state.bounds());
         let segments = bounds.local_spans(&log);
         // Measuring takes a seek, and matters only where a segment is partly uploaded.
         let is_measured = limits.size_bytes.is_some() && !bounds.root.is_empty();
@@ -290,7 +300,7 @@ fn fragment_end(log: &Log, offsets: Range<Offset>, fragment_bytes: u64) -> io::R
 }
 
 /// Takes the records of each span to be of one size.
-fn size_between(spans: &[Span], from: Offset, until: Offset) -> u64 {
+pub(crate) fn size_between(spans: &[Span], from: Offset, until: Offset) -> u64 {
     let mut next = from;
     let sizes = spans.iter().map(|span| {
         // A segment may begin with records that a fragment before it holds too.

@@ -32,7 +32,7 @@ pub async fn check_partition(partition: &Partition, replica: &Arc<Replica>) {
     // cancels this task while it waits here, and the node keeps running.
     resources.cluster.await_current_placement().await;
     let catalog = resources.cluster.catalog();
-    let name = catalog.topics.by_id(partition.id.topic).map_or("", |topic| &topic.name);
+    let name = catalog.placed_topic(partition.id.topic).map_or("", |topic| &topic.name);
     let what = format!("partition {} of {name:?}", partition.id.index);
     if !restart_from_bucket(archive, partition, replica, &what).await {
         resources.cluster.tasks.fail(behind.refusal(&resources.cluster, &what));

@@ -7,24 +7,23 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use bytes::Bytes;
-use esker_api_types::MESSAGE_IDS_FROM;
 use esker_cluster::TOLERANCE_MS;
 use esker_host::Clock;
 use esker_host::rig::planted;
 use esker_log::{Epochs, Producer, Producers, Sequence, Transactions};
-use esker_manifest::{AppendTimes, Edit, Root};
+use esker_manifest::AppendTimes;
 use esker_replication::StateMachine;
 use esker_segment::batch::Header;
 use esker_segment::{OpenTransaction, OpenTransactions, Position};
-use esker_tiering::{Compacted, PublishedRoot, Uploader};
-use esker_types::envelope::{FormatError, pack, unpack};
+use esker_tiering::{Compacted, Uploader};
+use esker_types::envelope::{pack, unpack};
 use esker_types::{Offset, PartitionId, Term};
 use parking_lot::Mutex;
-use serde::{Deserialize, Serialize};
 
 use crate::bounds::Bounds;
 use crate::command::PartitionCommand;
-use crate::compacted_log::CompactedLog;
+use crate::removals::Removals;
+use crate::snapshot::PartitionSnapshot;
 use crate::watcher::{Watcher, Watchers};
 
 /// Marks a mirrored batch, so that it may enter the log only at `base`, whatever its producer's
@@ -43,109 +42,6 @@ fn required_offset(batch: &[u8]) -> Option<Offset> {
 /// Kafka's `producer.id.expiration.ms`.
 const PRODUCER_IDLE_MS_MAX: i64 = 24 * 3600 * 1000;
 const MESSAGE_WINDOW_MS: i64 = 600_000;
-
-/// A partition's checkpoint and snapshot.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct PartitionSnapshot {
-    pub log_start: Offset,
-    pub root: Arc<Root>,
-    pub epochs: Epochs,
-    pub producers: Producers,
-    #[serde(default, skip_serializing_if = "Transactions::is_blank")]
-    pub transactions: Transactions,
-    /// The transactions that are open at the root's end.
-    #[serde(default, skip_serializing_if = "OpenTransactions::is_empty")]
-    pub open_in_bucket: OpenTransactions,
-    #[serde(default, skip_serializing_if = "Compacted::is_blank")]
-    pub compacted: Compacted,
-    /// HTTP message ids have their own table, so that they can't evict an idempotent producer's state.
-    #[serde(default, skip_serializing_if = "Producers::is_empty")]
-    pub messages: Producers,
-    /// When the records were appended. Each replica notes these times by its own clock, so replicas
-    /// may differ. No replica's times are too early, so a snapshot can safely replace them.
-    #[serde(rename = "appended", default, skip_serializing_if = "AppendTimes::is_empty")]
-    pub append_times: AppendTimes,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub(crate) compacted_log: Option<Arc<CompactedLog>>,
-}
-
-/// What goes into the bucket with a root, as of its end.
-#[derive(Serialize, Deserialize)]
-struct Published {
-    epochs: Epochs,
-    producers: Producers,
-    #[serde(default, skip_serializing_if = "OpenTransactions::is_empty")]
-    open: OpenTransactions,
-    #[serde(rename = "appended", default, skip_serializing_if = "AppendTimes::is_empty")]
-    append_times: AppendTimes,
-}
-
-impl PartitionSnapshot {
-    pub fn from_bucket(published: PublishedRoot) -> Result<PartitionSnapshot, FormatError> {
-        let (Published { epochs, producers, open, append_times }, root) =
-            (unpack(&published.state)?, published.root);
-        let transactions = Transactions::resumed(open.clone(), root.end_offset());
-        let state = PartitionSnapshot {
-            log_start: root.start_offset(),
-            root,
-            epochs,
-            producers,
-            transactions,
-            open_in_bucket: open,
-            append_times,
-            ..PartitionSnapshot::default()
-        };
-        Ok(state.with_untracked_appends())
-    }
-
-    /// The first release stored no append times with its records.
-    fn with_untracked_appends(mut self) -> PartitionSnapshot {
-        // Only a log that has applied entries has a leader epoch at its start.
-        let has_history = self.epochs.at(self.log_start).is_some();
-        if self.append_times.is_empty() && has_history {
-            self.append_times = AppendTimes::untracked();
-        }
-        self
-    }
-
-    fn producers_for(&mut self, id: i64) -> &mut Producers {
-        if id >= MESSAGE_IDS_FROM { &mut self.messages } else { &mut self.producers }
-    }
-
-    /// An edit that was based on a stale version of the root changes nothing. Its proposer finds
-    /// that out by looking at the root.
-    fn edit(&mut self, edit: &Edit, open: OpenTransactions) {
-        let end = self.root.end_offset();
-        if Arc::make_mut(&mut self.root).apply(edit).is_ok() && self.root.end_offset() != end {
-            self.open_in_bucket = open;
-            self.forget_unneeded_blocks();
-        }
-    }
-
-    /// A pass that did not begin at the bucket's present end changes nothing.
-    fn end_log_compaction(&mut self, bucket_end: Offset, compacted: CompactedLog) {
-        if bucket_end != self.root.end_offset() {
-            return;
-        }
-        // The pass has removed the aborted records from the log, but not from the bucket.
-        if bucket_end <= self.log_start {
-            self.transactions.forget_before(compacted.progress.end());
-            // Their markers may be gone. A transaction that is still open has no records there.
-            self.open_in_bucket = OpenTransactions::default();
-        }
-        self.compacted_log = Some(Arc::new(compacted));
-        self.forget_unneeded_blocks();
-    }
-
-    fn forget_unneeded_blocks(&mut self) {
-        let start = self.log_start.max(self.root.end_offset());
-        if let Some(log) = &mut self.compacted_log
-            && log.blocks.first().is_some_and(|block| block.next_offset <= start)
-        {
-            Arc::make_mut(log).blocks.retain(|block| block.next_offset > start);
-        }
-    }
-}
 
 pub struct PartitionState {
     clock: Arc<dyn Clock>,
@@ -194,12 +90,12 @@ impl PartitionState {
         let (log_start, root) = (state.log_start, state.root.clone());
         let oldest_open = state.transactions.oldest().map(|first| first.max(log_start));
         let last_stable = oldest_open.map_or(*high_watermark, |first| first.min(*high_watermark));
-        let compacted_log = state.compacted_log.clone();
-        let blocks_end = compacted_log.as_ref().map_or(Offset(0), |log| log.end);
         Bounds {
+            recoverable_start: state.recoverable_start(),
             log_start,
-            compacted_end: state.compacted.end().max(blocks_end),
-            compacted_log,
+            purged_end: state.purged_end.unwrap_or_default(),
+            compacted_end: state.compacted_end(),
+            compacted_log: state.compacted_log.clone(),
             last_stable,
             high_watermark: *high_watermark,
             root,
@@ -237,15 +133,11 @@ impl PartitionState {
     }
 
     pub fn published(&self, end: Offset) -> Bytes {
-        let PartitionSnapshot { epochs, producers, open_in_bucket, append_times, .. } =
-            &self.inner.lock().state;
-        pack(&Published {
-            epochs: epochs.until(end),
-            producers: producers.until(end),
-            open: open_in_bucket.clone(),
-            append_times: append_times.until(end),
-        })
-        .into()
+        self.inner.lock().state.published(end)
+    }
+
+    pub(crate) fn removals<T>(&self, read: impl FnOnce(&Removals) -> T) -> T {
+        read(&self.inner.lock().state.removals)
     }
 
     /// Whether the leader of `term` knows the producer. Batches that were only admitted in an
@@ -272,7 +164,8 @@ impl PartitionState {
         let Inner { state, high_watermark, unstamped_end, .. } = &mut *self.inner.lock();
         if let Some(now_ms) = self.clock.checked_ms() {
             let latest_ms = now_ms.saturating_add(TOLERANCE_MS);
-            state.append_times.mark(state.log_start, *high_watermark.max(unstamped_end), latest_ms);
+            let (start, end) = (state.recoverable_start(), *high_watermark.max(unstamped_end));
+            state.append_times.mark(start, end, latest_ms);
         }
     }
 
@@ -372,27 +265,15 @@ impl StateMachine for PartitionState {
     }
 
     fn apply_command(&self, command: &[u8]) -> io::Result<Bytes> {
+        let command = unpack(command).map_err(io::Error::other)?;
+        let ends_undo =
+            matches!(command, PartitionCommand::UpdateRemovals(_) | PartitionCommand::Purge);
         let inner = &mut *self.inner.lock();
-        match unpack(command).map_err(io::Error::other)? {
-            PartitionCommand::Barrier => {}
-            PartitionCommand::Trim(start) => {
-                inner.state.log_start = inner.state.log_start.max(start);
-                inner.state.forget_unneeded_blocks();
-                inner.uploader.iter().for_each(Uploader::changed);
-                inner.watchers.wake();
-            }
-            PartitionCommand::ForgetProducers => inner.state.producers = Producers::default(),
-            PartitionCommand::Compacted(compacted) => {
-                // A later compaction drops the transaction markers below this offset. A consumer
-                // that was told of an aborted transaction there would never see the marker that
-                // ends it.
-                inner.state.transactions.forget_before(compacted.end());
-                inner.state.compacted = compacted;
-            }
-            PartitionCommand::Edit(edit, open) => inner.state.edit(&edit, open),
-            PartitionCommand::CompactedLog(bucket_end, compacted) => {
-                inner.state.end_log_compaction(bucket_end, compacted);
-            }
+        let old_start = inner.state.log_start;
+        inner.state.apply(command);
+        if inner.state.log_start != old_start || ends_undo {
+            inner.uploader.iter().for_each(Uploader::changed);
+            inner.watchers.wake();
         }
         Ok(Bytes::new())
     }
@@ -422,7 +303,7 @@ impl StateMachine for PartitionState {
 
 #[cfg(test)]
 mod tests {
-    use esker_manifest::{Change, Entry};
+    use esker_manifest::{Change, Edit, Entry};
     use esker_segment::batch::{Builder, end_marker};
 
     use super::*;

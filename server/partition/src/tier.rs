@@ -117,6 +117,7 @@ impl esker_tiering::UploadSource for Tier {
         let backlog_bytes = backlog::backlog_bytes(&log, &bounds);
         state.set_backlog(&bounds, backlog_bytes);
         View {
+            undo: self.partition.undo(&bounds),
             rewritten_end: bounds.blocks_end(),
             root: bounds.root,
             log_start: bounds.log_start,

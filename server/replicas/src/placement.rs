@@ -11,7 +11,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use esker_cluster::{REOPEN_DELAY, members};
-use esker_metadata::catalog::{Catalog, Placement, SHARDS, Topic};
+use esker_metadata::catalog::{Catalog, FeatureLevel, Placement, SHARDS, Topic};
 use esker_metadata::settings::{ClusterOverrides, FOLLOWER_THROTTLE, LEADER_THROTTLE};
 use esker_partition::PartitionSettings;
 use esker_replication::{InitialState, ReplicaId, TargetMembership};
@@ -81,7 +81,9 @@ pub async fn follow_catalog(replicas: Arc<Replicas>) {
 #[derive(Default)]
 struct Reconciled {
     members: Vec<ReplicaId>,
-    topics: BTreeMap<TopicId, Arc<Topic>>,
+    /// Each topic, and whether it is deleted.
+    topics: BTreeMap<TopicId, (Arc<Topic>, bool)>,
+    feature_level: FeatureLevel,
     has_store: bool,
     cluster_overrides: ClusterOverrides,
     has_swept: bool,
@@ -109,22 +111,26 @@ async fn reconcile(
 
     let members = members(catalog, catalog.nodes.keys().copied());
     let all_changed = members != done.members
+        || catalog.feature_level != done.feature_level
         || catalog.has_store() != done.has_store
         || catalog.cluster_overrides != done.cluster_overrides;
     let mut old = std::mem::take(&mut done.topics);
     let mut groups: Vec<_> = (0..SHARDS).map(RaftGroup::Shard).collect();
     let groups_of = |topic: &Topic| topic.partition_ids().map(RaftGroup::Partition);
-    for topic in catalog.topics.iter() {
-        if !old.remove(&topic.id).is_some_and(|old| Arc::ptr_eq(&old, topic)) || all_changed {
+    for topic in catalog.placed_topics() {
+        let is_deleted = catalog.recoverable.by_id(topic.id).is_some();
+        let is_same = |(old, was_deleted)| Arc::ptr_eq(&old, topic) && was_deleted == is_deleted;
+        if !old.remove(&topic.id).is_some_and(is_same) || all_changed {
             groups.extend(groups_of(topic));
         }
-        done.topics.insert(topic.id, topic.clone());
+        done.topics.insert(topic.id, (topic.clone(), is_deleted));
     }
-    groups.extend(old.values().flat_map(|deleted| groups_of(deleted)));
+    groups.extend(old.values().flat_map(|(gone, _)| groups_of(gone)));
     if !done.has_swept {
         groups.extend(replicas.open_groups());
     }
     done.members = members;
+    done.feature_level = catalog.feature_level;
     done.has_store = catalog.has_store();
     done.cluster_overrides = catalog.cluster_overrides.clone();
 
@@ -206,11 +212,8 @@ async fn place(
         }
         RaftGroup::Shard(_) | RaftGroup::Catalog => {}
         RaftGroup::Partition(id) => {
-            let Some(topic) = catalog.topics.by_id(id.topic) else { return Ok(()) };
-            let settings = PartitionSettings {
-                topic: catalog.settings(topic),
-                tiered_ever: topic.tiered_ever,
-            };
+            let Some(topic) = catalog.placed_topic(id.topic) else { return Ok(()) };
+            let settings = PartitionSettings::of(catalog, topic);
             match replicas.partitions.get(id) {
                 Some(partition) => partition.configure(settings),
                 None => replicas.partitions.open(id, settings, target, initial_state).await?,

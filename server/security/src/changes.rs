@@ -68,19 +68,20 @@ impl Security {
 
     /// Returns the users and ACLs, including every change that was committed before the call.
     pub async fn latest_access(&self) -> Result<Access, ApiError> {
-        self.cluster.check_writable()?;
-        self.cluster.submit(&Command::Access(Change::AddAcls(Vec::new()))).await?;
+        self.cluster.catch_up().await?;
         Ok(self.cluster.catalog().access.clone())
     }
 
     fn summary(&self, command: &Command) -> String {
         let name = |id| {
-            self.cluster.catalog().topics.by_id(id).map(|it| it.name.clone()).unwrap_or_default()
+            self.cluster.catalog().placed_topic(id).map(|it| it.name.clone()).unwrap_or_default()
         };
         let cut = || format!("{command:?}").chars().take(SUMMARY_CHARS_MAX).collect::<String>();
         match command {
             Command::Access(change) => format!("{change:?}"),
             Command::DeleteTopic(topic)
+            | Command::RecoverTopic { id: topic, .. }
+            | Command::PurgeTopic(topic)
             | Command::AlterSettings { topic, .. }
             | Command::AddPartitions { topic, .. } => format!("{}: {}", name(*topic), cut()),
             _ => cut(),

@@ -22,6 +22,8 @@ pub enum Request {
     Flush(Offset, Reply<()>),
     Repair(Offset, Reply<bool>),
     CheckRoot(Reply<bool>),
+    Recover { start: Offset, restores_originals: bool, reply: Reply<()> },
+    EraseTrimmed(Reply<()>),
 }
 
 pub struct SweepRequest {
@@ -115,10 +117,23 @@ impl Uploader {
         Status { published_end, lag, last_error: self.signals.last_error.lock().clone() }
     }
 
-    /// Returns once the committed records below `until`, and the present log start, are published.
+    /// Returns once the committed records below `until` are published, with a root that has the
+    /// present log start and keeps no more for undo than the partition does.
     /// It waits through an outage, and fails if uploads are off or the store is misconfigured.
     pub async fn flush(&self, until: Offset) -> Result<()> {
         ask(&self.requests, |reply| Request::Flush(until, reply)).await
+    }
+
+    /// Moves the log start back to `start`, and perhaps takes compaction back. Flush up to the log
+    /// start first.
+    pub async fn recover(&self, start: Offset, restores_originals: bool) -> Result<()> {
+        ask(&self.requests, |reply| Request::Recover { start, restores_originals, reply }).await
+    }
+
+    /// Removes from the first fragment the records that can no longer be read or recovered. Flush
+    /// first.
+    pub async fn erase_trimmed(&self) -> Result<()> {
+        ask(&self.requests, Request::EraseTrimmed).await
     }
 
     /// Removes the partition's orphans and old roots, or with `dry_run` only lists them.

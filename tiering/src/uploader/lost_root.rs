@@ -52,7 +52,7 @@ impl Context {
         }
         let Some(last_block) = self.bucket().last_block(object).await? else { return Ok(false) };
         let (view, end) = (self.partition.view(), last_block.next_offset);
-        if end <= view.log_start {
+        if end <= view.recoverable_start() {
             return Ok(false);
         }
         if end > view.committed_end {

@@ -24,7 +24,7 @@ use tokio::sync::Semaphore;
 pub use compact::{AbortedTransactions, Cleaned, Cleaner, Compacted, Compaction};
 use context::{Context, NodeContext};
 pub use handle::{Status, SweepReport, Uploader};
-pub use partition::{PartitionError, Settings, UploadSource, View};
+pub use partition::{PartitionError, Settings, Undo, UploadSource, View};
 
 use crate::Reader;
 

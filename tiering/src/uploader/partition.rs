@@ -39,6 +39,26 @@ pub struct View {
     /// enabled.
     pub backlog_bytes: u64,
     pub settings: Settings,
+    pub undo: Undo,
+}
+
+/// What has to be kept so that removals can be taken back. The default is nothing.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Undo {
+    /// The records from here to the log start are kept, and are uploaded if they have not been.
+    pub recoverable_start: Option<Offset>,
+    /// Whether the fragments that compaction replaces are kept.
+    pub keeps_originals: bool,
+    /// Tombstones and markers from here on stay. They may delete or abort records that were trimmed
+    /// before compaction saw them, and those records may come back.
+    pub horizon_max: Option<Offset>,
+}
+
+impl View {
+    /// The records below this are gone for good.
+    pub fn recoverable_start(&self) -> Offset {
+        self.undo.recoverable_start.unwrap_or(self.log_start)
+    }
 }
 
 /// One partition, on its leader, in one term.

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use esker_manifest::Entry;
+use esker_manifest::{Change, Entry};
 use esker_types::Offset;
 use tokio::time::Instant;
 
@@ -29,13 +29,13 @@ const FIRST_BYTE: u64 = 1;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Step {
-    /// Drop what lies below the log start.
-    Trim(Offset),
+    /// Make a change that needs no new object.
+    Commit(Change),
     /// Upload up to this many fragments from the root's end.
     Upload(u64),
     /// Open an index node, so that retention or compaction sees single fragments.
     Unfold(Entry),
-    Fold(Range<usize>),
+    Fold(Vec<Entry>),
     Merge(Range<usize>),
     /// Nothing is due before that time, or before the backlog has that size.
     Wait {
@@ -119,27 +119,19 @@ impl Planner {
         let upload_is_due = self.upload_is_due(view, now);
         // A log start that keeps moving must not keep uploads from their turn.
         let upload_goes_first =
-            self.just_trimmed && upload_is_due && view.log_start <= root.end_offset();
+            self.just_trimmed && upload_is_due && view.recoverable_start() <= root.end_offset();
         self.just_trimmed = false;
-        // With uploads off, a trim is needed only while the root has fragments to drop.
-        let root_is_in_use = enabled || !root.is_empty();
-        if view.log_start > root.start_offset() && root_is_in_use && !upload_goes_first {
+        if let Some(change) = due_trim(view).filter(|_| !upload_goes_first) {
             self.just_trimmed = true;
-            return Step::Trim(view.log_start);
+            return Step::Commit(change);
         }
-        if self.blocked_version != Some(root.version()) {
-            // Compaction replaces only what the root itself lists.
-            let must_stay_flat = settings.compaction.is_some();
-            // Retention drops single fragments from the front, so the first entry is always
-            // unfolded. `foldable` leaves a margin at the front, so it does not undo that.
-            let unfolded_count = if must_stay_flat { usize::MAX } else { 1 };
-            let mut candidates = root.entries().iter().take(unfolded_count);
-            if let Some(index_entry) = candidates.find(|entry| entry.is_index_node()) {
-                return Step::Unfold(*index_entry);
-            }
-            if !must_stay_flat && let Some(range) = root.foldable(self.fan_out) {
-                return Step::Fold(range);
-            }
+        if !root.originals().is_empty() && !view.undo.keeps_originals {
+            return Step::Commit(Change::DropOriginals);
+        }
+        if self.blocked_version != Some(root.version())
+            && let Some(step) = self.reshape(view)
+        {
+            return step;
         }
         if upload_is_due {
             let full = view.backlog_bytes / settings.fragment_size_bytes.max(1);
@@ -158,11 +150,36 @@ impl Planner {
         }
     }
 
+    /// An index node to open or to make.
+    fn reshape(&self, View { root, settings, .. }: &View) -> Option<Step> {
+        // Compaction replaces only what the root itself lists.
+        let must_stay_flat = settings.compaction.is_some();
+        // Retention drops single fragments from the front, so the first entry is always unfolded.
+        // Folding leaves a margin at the front, so it does not undo that.
+        let unfolded_count = if must_stay_flat { usize::MAX } else { 1 };
+        let mut candidates =
+            root.entries().iter().take(unfolded_count).chain(root.trimmed().first());
+        if let Some(index_entry) = candidates.find(|entry| entry.is_index_node()) {
+            return Some(Step::Unfold(*index_entry));
+        }
+        // The originals must end where an entry of the root ends.
+        if !root.originals().is_empty() {
+            return None;
+        }
+        let live = root.foldable(self.fan_out).filter(|_| !must_stay_flat);
+        let children = match live {
+            Some(range) => &root.entries()[range],
+            None => &root.trimmed()[root.foldable_trimmed(self.fan_out)?],
+        };
+        Some(Step::Fold(children.to_vec()))
+    }
+
     fn upload_is_due(&self, view: &View, now: Instant) -> bool {
         if self.arrivals.is_empty() {
             return false;
         }
-        view.root.end_offset() < self.urgent_end
+        // Records below the log start leave the disk as soon as they are uploaded.
+        view.root.end_offset() < self.urgent_end.max(view.log_start)
             || view.backlog_bytes >= view.settings.fragment_size_bytes
             || self.deadline(&view.settings).is_some_and(|deadline| deadline <= now)
     }
@@ -170,6 +187,20 @@ impl Planner {
     fn deadline(&self, settings: &Settings) -> Option<Instant> {
         self.backlog_since()?.checked_add(settings.fragment_age)
     }
+}
+
+/// The change that brings the root's start or its recoverable start closer to the partition's.
+fn due_trim(view: &View) -> Option<Change> {
+    let (root, kept_from) = (&view.root, view.recoverable_start());
+    // With uploads off, a trim is needed only while the root has fragments to drop.
+    if !view.settings.uploads_enabled && !root.has_objects() {
+        return None;
+    }
+    if kept_from > root.recoverable_start() {
+        return Some(Change::Trim(kept_from));
+    }
+    let start = view.log_start.min(root.end_offset());
+    (start > root.start_offset()).then_some(Change::TrimRecoverably(start))
 }
 
 /// The longest time span and the largest size of a fragment that is made from other fragments.

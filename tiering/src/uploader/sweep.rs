@@ -16,7 +16,7 @@ use std::time::Duration;
 
 use esker_host::jitter;
 use esker_host::rig::{planted, scaled};
-use esker_manifest::{ObjectName, Root};
+use esker_manifest::{ObjectName, Root, Walk};
 use futures::TryStreamExt;
 use object_store::path::Path;
 use tokio::sync::mpsc;
@@ -191,9 +191,18 @@ impl Context {
     }
 
     pub(super) async fn is_named(&self, root: &Root, name: ObjectName) -> Result<bool> {
+        let list_count = if planted("sweep-ignores-undo") { 1 } else { usize::MAX };
+        for walk in root.walk_all(name.base_offset).into_iter().take(list_count) {
+            if self.finds(walk, name).await? {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    async fn finds(&self, mut walk: Walk, name: ObjectName) -> Result<bool> {
         // The first index node may hold children below the start, which are named until it is
         // opened.
-        let mut walk = root.walk(name.base_offset);
         while let Some(entry) = walk.next().filter(|entry| entry.base_offset() <= name.base_offset)
         {
             if entry.name.level <= name.level {

@@ -3,6 +3,7 @@
 mod compaction;
 mod publish;
 mod root_check;
+mod undo;
 
 use std::sync::atomic::Ordering::SeqCst;
 
@@ -28,6 +29,7 @@ const GARBAGE_KEYS_MAX: usize = 4096;
 
 struct Flush {
     log_start: Offset,
+    recoverable_start: Offset,
     until: Offset,
     reply: Reply<()>,
 }
@@ -118,15 +120,22 @@ impl Worker<'_> {
     async fn accept(&mut self, request: Request) {
         match request {
             Request::Flush(until, reply) => {
-                let View { log_start, committed_end, .. } = self.context.partition.view();
-                let until = until.min(committed_end);
+                let view = self.context.partition.view();
+                let (log_start, recoverable_start) = (view.log_start, view.recoverable_start());
+                let until = until.min(view.committed_end);
                 self.planner.upload_now_until(until);
                 self.ask_for_root_check();
-                self.flushes.push(Flush { log_start, until, reply });
+                self.flushes.push(Flush { log_start, recoverable_start, until, reply });
             }
             Request::Repair(offset, reply) => {
                 let _upload = self.context.node.uploads.acquire().await;
                 let _ = reply.send(self.context.repair(offset).await);
+            }
+            Request::Recover { start, restores_originals, reply } => {
+                let _ = reply.send(self.recover(start, restores_originals).await);
+            }
+            Request::EraseTrimmed(reply) => {
+                let _ = reply.send(self.erase_trimmed().await);
             }
             Request::CheckRoot(reply) => {
                 self.ask_for_root_check();
@@ -192,7 +201,7 @@ impl Worker<'_> {
             }
         }
         let published = self.publish().await;
-        self.answer_flushes(view.settings.uploads_enabled);
+        self.answer_flushes(&view);
         edited.and(published)?;
         if self.outage.is_some() {
             self.outage = None;
@@ -215,14 +224,14 @@ impl Worker<'_> {
         let entries = view.root.entries();
         let change = match step {
             Step::Wait { .. } => return Ok(()),
-            Step::Trim(start) => Ok(Change::Trim(start)),
+            Step::Commit(change) => Ok(change),
             Step::Upload(fragments) => return self.upload(fragments, view).await,
             Step::Unfold(index_entry) => {
                 context.objects.children(&index_entry).await.map(|all| Change::Unfold(all.to_vec()))
             }
-            Step::Fold(range) => {
+            Step::Fold(children) => {
                 let _permit = node.small_requests.acquire().await;
-                context.fold(self.allocate_name(), &entries[range]).await.map(Change::Fold)
+                context.fold(self.allocate_name(), &children).await.map(Change::Fold)
             }
             Step::Merge(range) => {
                 let _upload = node.uploads.acquire().await;
@@ -254,7 +263,7 @@ impl Worker<'_> {
         let context = self.context;
         let Context { node, partition, signals, .. } = context;
         // Retention may delete the data while this upload waits for a permit or reads the log.
-        let has_expired = || partition.view().log_start > view.root.end_offset();
+        let has_expired = || partition.view().recoverable_start() > view.root.end_offset();
         let _backlog = partition.lock_backlog().await;
         let mut permits = vec![node.uploads.acquire().await.ok()];
         permits.extend((1..fragments_max).map_while(|_| node.uploads.try_acquire().ok()).map(Some));
@@ -292,6 +301,14 @@ impl Worker<'_> {
     async fn commit(&mut self, root: &Root, change: Change, open: OpenTransactions) -> Result<()> {
         let Context { node, partition, objects, signals, .. } = self.context;
         let dropped = root.dropped_by(&change);
+        // What lies under a dropped index node is found by listing, and never held in memory. The
+        // children of an unfolded index node are known.
+        let unfolded_level = match &change {
+            Change::Unfold(children) => children.first().map(|child| child.name.level + 1),
+            _ => None,
+        };
+        let drops_subtree =
+            dropped.iter().any(|it| it.is_index_node() && Some(it.name.level) != unfolded_level);
         let edit = root.edit(change);
         let mut expected = root.clone();
         expected.apply(&edit).map_err(|error| Error::damaged(&objects.keys.roots(), error))?;
@@ -306,10 +323,6 @@ impl Worker<'_> {
             }
             sleep(backoff.next_random_delay(&node.random)).await;
         };
-        // What lies under an expired index node is found by listing, and never held in memory.
-        let drops_subtree = dropped
-            .iter()
-            .any(|entry| entry.is_index_node() && entry.next_offset <= expected.start_offset());
         let applied = *committed == expected;
         let has_room = self.garbage.len() + dropped.len() <= GARBAGE_KEYS_MAX;
         if applied && has_room {

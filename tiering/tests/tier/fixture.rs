@@ -72,6 +72,7 @@ impl Log {
             rewritten_end: self.rewritten_end,
             backlog_bytes: backlog.iter().map(|(_, bytes)| bytes.len() as u64).sum(),
             settings: self.settings,
+            undo: Default::default(),
         }
     }
 }

@@ -86,7 +86,8 @@ fn by_kind<'a>(
 /// The moves that empty `node`.
 ///
 /// If no other node can take a replica, a Raft group with the default replication factor loses that
-/// replica. The plan never goes below a chosen replication factor or `min.insync.replicas`.
+/// replica. Except in a deleted topic, the plan never goes below a chosen replication factor or
+/// `min.insync.replicas`.
 pub fn plan_drain(catalog: &Catalog, node: NodeId) -> Result<Vec<Reassignment>, CatalogError> {
     catalog.node(node)?;
     let destinations = catalog.placements().map(|(_, placement)| placement.destination());
@@ -101,6 +102,7 @@ pub fn plan_drain(catalog: &Catalog, node: NodeId) -> Result<Vec<Reassignment>, 
         balancer.edit(&mut target, |target| drop(target.splice(index..=index, replacement)));
         let topic = topic_of(catalog, raft_group);
         let needed = |topic: &Topic| match topic.default_replication {
+            _ if catalog.recoverable.by_id(topic.id).is_some() => 1,
             true => catalog.settings(topic).min_insync_replicas,
             false => placement.destination().len(),
         };
@@ -207,7 +209,7 @@ fn move_leader(
 
 fn topic_of(catalog: &Catalog, raft_group: RaftGroup) -> Option<&Topic> {
     match raft_group {
-        RaftGroup::Partition(id) => catalog.topics.by_id(id.topic).map(|topic| &**topic),
+        RaftGroup::Partition(id) => catalog.placed_topic(id.topic).map(|topic| &**topic),
         RaftGroup::Shard(_) | RaftGroup::Catalog => None,
     }
 }

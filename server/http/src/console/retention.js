@@ -2,7 +2,7 @@
 
 import { path } from "./api.js";
 import { button, field, form, h, show } from "./dom.js";
-import { number, parseDuration, parseSize, size } from "./units.js";
+import { duration, number, parseDuration, parseSize, size } from "./units.js";
 
 export function retentionEditor(page, topic) {
   const outcome = h("div", { role: "status" });
@@ -15,7 +15,7 @@ export function retentionEditor(page, topic) {
     const typed = () => `${age.value}\n${bytes.value}`;
     const [submitted, limits] = [typed(), { ms: parseDuration(age.value), bytes: parseSize(bytes.value) }];
     if (!submitted.trim()) throw new Error("Give a time, a size or both.");
-    const { partitions, unread_by } = await send({ ...limits, dry_run: true });
+    const { partitions, unread_by, undo_ms } = await send({ ...limits, dry_run: true });
     if (typed() !== submitted) return;
     const sum = (name) => partitions.reduce((total, partition) => total + partition[name], 0);
     const apply = async () => {
@@ -23,7 +23,8 @@ export function retentionEditor(page, topic) {
       show(outcome, h("p", { class: "ok" }, "The retention is changed."));
       age.focus();
     };
-    const loss = `${number(sum("records"))} records, about ${size(sum("bytes"))}, would be deleted for good.`;
+    const fate = undo_ms > 0 ? `, and could be recovered for ${duration(undo_ms)}` : " for good";
+    const loss = `${number(sum("records"))} records, about ${size(sum("bytes"))}, would be deleted${fate}.`;
     show(
       outcome,
       h("p", {}, sum("records") > 0 ? loss : "No record would be deleted now."),

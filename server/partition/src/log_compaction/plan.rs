@@ -182,7 +182,9 @@ mod tests {
         });
         let planner = Planner {
             bounds: Bounds {
+                recoverable_start: Offset(0),
                 log_start: Offset(0),
+                purged_end: Offset(0),
                 compacted_end: Offset(0),
                 last_stable: Offset(20),
                 high_watermark: Offset(20),

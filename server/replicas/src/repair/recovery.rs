@@ -45,7 +45,7 @@ pub async fn recover_log(
     }
     let needs_no_log = |(end, state): &(Offset, Bytes)| match group {
         RaftGroup::Partition(_) => unpack::<PartitionSnapshot>(state)
-            .is_ok_and(|state| state.log_start.max(state.root.end_offset()) >= *end),
+            .is_ok_and(|state| state.recoverable_start().max(state.root.end_offset()) >= *end),
         _ => true,
     };
     if let Some((end, state)) = damaged.last_state().filter(needs_no_log) {

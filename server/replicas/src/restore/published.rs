@@ -145,8 +145,10 @@ async fn partitions(
         match state {
             Ok(state) => partitions.push((id, state)),
             Err(error) => {
-                let name = catalog.topics.by_id(id.topic).map_or("", |topic| &topic.name);
-                skipped.skip(&format!("topic {name:?}"), error)?;
+                let name = catalog.placed_topic(id.topic).map_or("", |topic| &topic.name);
+                let is_deleted = catalog.recoverable.by_id(id.topic).is_some();
+                let kind = if is_deleted { "deleted topic" } else { "topic" };
+                skipped.skip(&format!("{kind} {name:?}"), error)?;
                 lost.insert(id.topic);
             }
         }
@@ -155,6 +157,8 @@ async fn partitions(
     // be salvaged.
     catalog.topics =
         Vec::from_iter(catalog.topics.iter().filter(|it| !lost.contains(&it.id)).cloned()).into();
+    let recoverable = catalog.recoverable.iter().filter(|it| !lost.contains(&it.topic.id));
+    catalog.recoverable = Vec::from_iter(recoverable.cloned()).into();
     partitions.retain(|(id, _)| !lost.contains(&id.topic));
     Ok(partitions)
 }
@@ -167,7 +171,7 @@ async fn rootless(
 ) -> Result<Vec<(String, i32)>, ReadError> {
     let empty = partitions.iter().filter(|(_, state)| state.root.version() == 0);
     let named = empty.filter_map(|(id, _)| {
-        let topic = catalog.topics.by_id(id.topic).filter(|it| it.tiered_ever && it.name != CANARY);
+        let topic = catalog.placed_topic(id.topic).filter(|it| it.tiered_ever && it.name != CANARY);
         Some((topic?.name.clone(), *id))
     });
     let checks = Vec::from_iter(named.map(|(name, id)| async move {

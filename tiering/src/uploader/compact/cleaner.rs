@@ -15,6 +15,8 @@ pub struct Cleaner {
     end: Offset,
     horizon: Offset,
     leaves_tombstones: bool,
+    /// No record below `end` is kept, whatever its key.
+    erases: bool,
 }
 
 /// What is left of a batch.
@@ -27,7 +29,17 @@ pub struct Cleaned {
 impl Cleaner {
     /// `salt` must be random.
     pub fn new(end: Offset, horizon: Offset, salt: u128) -> Cleaner {
-        Cleaner { keys: OffsetMap::new(salt), end, horizon, leaves_tombstones: false }
+        Cleaner {
+            keys: OffsetMap::new(salt),
+            end,
+            horizon,
+            leaves_tombstones: false,
+            erases: false,
+        }
+    }
+
+    pub(super) fn erasing(end: Offset) -> Cleaner {
+        Cleaner { erases: true, ..Cleaner::new(end, end, 0) }
     }
 
     /// Keys are indexed up to this offset, and no record from this offset on is changed.
@@ -112,7 +124,8 @@ impl Cleaner {
         }
         // A record without a key is from before the topic was compacted.
         let is_last = record.key.is_some_and(|key| !self.keys.is_superseded(key, record.offset));
-        is_last && !is_aborted && (record.value.is_some() || record.offset >= self.horizon)
+        let is_expired = record.value.is_none() && record.offset < self.horizon;
+        is_last && !is_aborted && !is_expired && !self.erases
     }
 
     /// The partition's progress once this pass has ended, at `now_ms`.

@@ -29,7 +29,7 @@ pub struct Pass {
     /// rewritten.
     pub(super) cursor: Offset,
     is_rewriting: bool,
-    _turn: OwnedSemaphorePermit,
+    _turn: Option<OwnedSemaphorePermit>,
 }
 
 /// What a pass has its uploader do next.
@@ -44,13 +44,14 @@ impl Context {
     pub fn begin_pass(&self, view: &View) -> Result<Pass, Option<Duration>> {
         let rules = view.settings.compaction.ok_or(None)?;
         let (compacted, now_ms) = (self.partition.compacted(), self.node.clock.expiry_ms());
-        let (end, horizon) = compacted
+        let horizon_max = view.undo.horizon_max.filter(|_| !planted("tombstones-ignore-undo"));
+        let (end, horizon) = (compacted.clone().with_horizon_up_to(horizon_max))
             .due_in_bucket(&view.root, &rules, now_ms)
             .map_err(|wait| wait.map(|wait| wait.min(WAIT_MAX)))?;
         let turn = self.node.passes.clone().try_acquire_owned().or(Err(Some(TURN_INTERVAL)))?;
         let horizon = if planted("tombstones-go-early") { end } else { horizon };
         let cleaner = Cleaner::new(end, horizon, self.node.random.u128());
-        Ok(Pass { cleaner, cursor: compacted.end(), is_rewriting: false, _turn: turn })
+        Ok(Pass { cleaner, cursor: compacted.end(), is_rewriting: false, _turn: Some(turn) })
     }
 
     /// A fragment's blocks. They bypass the cache, so that compaction does not evict the blocks of
@@ -81,6 +82,11 @@ impl Context {
 }
 
 impl Pass {
+    /// A pass that only removes the records below `end`, with one rewrite.
+    pub fn erasing(end: Offset) -> Pass {
+        Pass { cleaner: Cleaner::erasing(end), cursor: Offset(0), is_rewriting: true, _turn: None }
+    }
+
     pub fn next(&mut self, context: &Context, root: &Root) -> Task {
         match self.entry(root) {
             Some(entry) if !self.is_rewriting => Task::IndexKeys(entry),

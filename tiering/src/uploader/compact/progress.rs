@@ -52,6 +52,12 @@ impl Compacted {
         self.tombstone_passes.iter_mut().for_each(|(_, at_ms)| *at_ms = now_ms);
     }
 
+    /// The progress without the passes whose tombstones would move the horizon beyond `limit`.
+    pub(super) fn with_horizon_up_to(mut self, limit: Option<Offset>) -> Compacted {
+        self.tombstone_passes.retain(|(end, _)| limit.is_none_or(|limit| *end <= limit));
+        self
+    }
+
     pub(super) fn due_in_bucket(
         &self,
         root: &Root,

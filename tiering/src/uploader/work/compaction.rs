@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use esker_manifest::Change;
+use esker_manifest::{Change, Entry};
 use tokio::time::Instant;
 
 use super::{CompactionTurn, Worker};
@@ -33,7 +33,10 @@ impl Worker<'_> {
         };
         let stepped = match pass.next(context, &view.root) {
             Task::IndexKeys(entry) => pass.index_keys(context, &view, entry).await,
-            Task::Rewrite => self.rewrite(&mut pass, &view).await,
+            Task::Rewrite if view.undo.keeps_originals => {
+                self.rewrite(&mut pass, &view, Change::ReplaceRecoverably).await
+            }
+            Task::Rewrite => self.rewrite(&mut pass, &view, Change::Replace).await,
             Task::Finish(compacted) => {
                 let committed = context.partition.commit_compacted(compacted).await;
                 return Ok(match committed {
@@ -60,12 +63,17 @@ impl Worker<'_> {
         self.context.repair(lost.base_offset()).await == Ok(true)
     }
 
-    async fn rewrite(&mut self, pass: &mut Pass, view: &View) -> Result<()> {
+    pub(super) async fn rewrite(
+        &mut self,
+        pass: &mut Pass,
+        view: &View,
+        replace: fn(Vec<Entry>) -> Change,
+    ) -> Result<()> {
         let context = self.context;
         let (entries, next) =
             Rewrite::run(context, pass, view, &mut || self.allocate_name()).await?;
         if let Some(&last) = entries.last() {
-            self.commit(&view.root, Change::Replace(entries), Default::default()).await?;
+            self.commit(&view.root, replace(entries), Default::default()).await?;
             if !context.partition.view().root.entries().contains(&last) {
                 return Ok(());
             }

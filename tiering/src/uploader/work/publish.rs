@@ -9,6 +9,7 @@ use super::{Flush, GARBAGE_KEYS_MAX, Worker};
 use crate::error::Result;
 use crate::uploader::context::Context;
 use crate::uploader::handle::Settled;
+use crate::uploader::partition::View;
 use crate::{Error, PublishedRoot};
 
 impl Worker<'_> {
@@ -59,14 +60,20 @@ impl Worker<'_> {
         }
     }
 
-    pub(super) fn answer_flushes(&mut self, uploads_enabled: bool) {
+    pub(super) fn answer_flushes(&mut self, view: &View) {
         if let Some(Settled { root, .. }) = &*self.context.signals.settled.borrow() {
             let is_done = |flush: &mut Flush| {
-                flush.until <= root.end_offset() && flush.log_start <= root.start_offset()
+                flush.until <= root.end_offset()
+                    && flush.log_start <= root.start_offset()
+                    && flush.recoverable_start <= root.recoverable_start()
+                    && (view.undo.keeps_originals || root.originals().is_empty())
             };
             self.flushes.extract_if(.., is_done).for_each(|flush| drop(flush.reply.send(Ok(()))));
         }
-        if !uploads_enabled {
+        // With uploads off, a flush still waits for the trims that drop fragments.
+        let root = self.context.partition.view().root;
+        let can_finish = |flush: &Flush| flush.until <= root.end_offset() && root.has_objects();
+        if !view.settings.uploads_enabled && !self.flushes.iter().all(can_finish) {
             self.refuse_flushes(&Error::Misconfigured(
                 "the topic is not tiered: set remote.storage.enable=true on it".into(),
             ));

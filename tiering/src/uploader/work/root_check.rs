@@ -55,7 +55,7 @@ impl Worker<'_> {
         let interval = scaled(INTERVAL, Duration::from_secs(2));
         // A root precedes the first fragment, so even a new leader knows when one should be there.
         let root = context.partition.view().root;
-        let has_lost_root = revision.is_none() && !root.is_empty();
+        let has_lost_root = revision.is_none() && root.has_objects();
         let expected = self.published_version.or(has_lost_root.then(|| root.version()));
         let is_missing = highest < expected && !planted("root-not-republished");
         if let Some(version) = expected.filter(|_| is_missing) {

@@ -1,4 +1,4 @@
-//! DeleteTopics. The topic's objects leave the bucket afterwards.
+//! DeleteTopics. The topic's objects leave the bucket once its undo period has ended.
 
 use std::collections::BTreeSet;
 

@@ -1,0 +1,216 @@
+//! `esker topic recover` and `purge`, and how commands show what can be recovered.
+
+use anyhow::{Result, bail, ensure};
+use esker_api_types::operator::{DeletedTopic, RecoveryPlan, TierRow};
+use esker_client::{Client, Error};
+use esker_server::format_duration;
+use jiff::Timestamp;
+use serde_json::json;
+
+use crate::output::{Consent, Format, count, remark, size, table};
+use crate::tier::wait;
+
+#[derive(clap::Args)]
+pub struct Target {
+    topic: String,
+    /// Which deleted topic of that name, from `esker topic list --deleted`
+    #[arg(long, value_name = "ID")]
+    id: Option<String>,
+}
+
+impl Target {
+    /// The deleted topics that are meant, in the order of their deletion.
+    async fn deleted(&self, client: &Client) -> Result<Vec<DeletedTopic>> {
+        let mut deleted = client.deleted_topics().await?;
+        deleted
+            .retain(|it| it.topic == self.topic && self.id.as_ref().is_none_or(|id| *id == it.id));
+        if let Some(id) = self.id.as_ref().filter(|_| deleted.is_empty()) {
+            bail!("no deleted topic {:?} has the id {id:?}: see {LIST_COMMAND}", self.topic);
+        }
+        Ok(deleted)
+    }
+
+    fn nothing_to(&self, verb: &str) -> String {
+        format!(
+            "there is no topic {:?} to {verb}: a deleted topic is kept only if it was tiered, and \
+             only for its undo.ms. See {LIST_COMMAND}",
+            self.topic
+        )
+    }
+}
+
+const LIST_COMMAND: &str = "`esker topic list --deleted`";
+
+async fn exists(client: &Client, name: &str) -> Result<bool> {
+    Ok(client.metadata(None).await?.topics.iter().any(|topic| topic.name == name))
+}
+
+/// The sentence with which a question says whether a deletion from `topic` can be undone.
+pub async fn undo_sentence(client: &Client, topic: &str) -> Result<String> {
+    match client.undo_ms(topic).await {
+        // Apache Kafka has no undo.
+        Err(Error::Unsupported { .. }) => Ok(describe_undo(0)),
+        undo_ms => Ok(describe_undo(undo_ms?)),
+    }
+}
+
+pub fn describe_undo(undo_ms: u64) -> String {
+    match undo_ms {
+        0 => "This can't be undone.".to_owned(),
+        1..1000 => "`esker topic recover` can undo this for under a second.".to_owned(),
+        ms => format!("`esker topic recover` can undo this for {}.", format_duration(ms as i64)),
+    }
+}
+
+pub async fn recover(
+    client: &Client,
+    target: &Target,
+    new_name: Option<&str>,
+    format: Format,
+) -> Result<()> {
+    let (name, mut deleted) = (&target.topic, target.deleted(client).await?);
+    let is_live = exists(client, name).await?;
+    if is_live && new_name.is_none() && target.id.is_none() {
+        return recover_records(client, name, !deleted.is_empty(), format).await;
+    }
+    let Some(newest) = deleted.pop() else {
+        ensure!(!is_live, "{name} is not deleted, so it keeps its name: leave out --as");
+        bail!(target.nothing_to("recover"));
+    };
+    let new_name = new_name.unwrap_or(name);
+    ensure!(
+        !exists(client, new_name).await?,
+        "a topic named {new_name} exists: give the recovered one another name with --as NAME"
+    );
+    client.recover_topic(&newest, new_name).await?;
+    if !deleted.is_empty() {
+        let earlier = count(deleted.len(), "earlier topic");
+        remark(format_args!("{earlier} named {name} can be recovered too: see {LIST_COMMAND}."));
+    }
+    let DeletedTopic { partitions, records, .. } = newest;
+    let holding = records.map(|it| format!(" and {}", count(it, "record"))).unwrap_or_default();
+    format.print(
+        &json!({"topic": new_name, "partitions": partitions, "records_recovered": records}),
+        format_args!("Recovered {new_name}, with {}{holding}.", count(partitions, "partition")),
+    )
+}
+
+async fn recover_records(
+    client: &Client,
+    name: &str,
+    has_deleted_namesake: bool,
+    format: Format,
+) -> Result<()> {
+    let plans = wait("Looking", client.recover_records(name, true)).await?.recoveries;
+    let sum = |number: fn(&RecoveryPlan) -> i64| plans.values().map(number).sum::<i64>();
+    let mut notes = Vec::new();
+    let past_retention = sum(|plan| plan.records_past_retention);
+    if past_retention > 0 {
+        notes.push(format!(
+            "the retention of {name} would expire {} again: to bring those back, first raise it \
+             with `esker topic alter`",
+            count(past_retention, "record")
+        ));
+    }
+    if plans.values().any(|plan| plan.is_still_compacted) {
+        notes.push(format!(
+            "{name} would be compacted again: to take compaction back, first set \
+             cleanup.policy=delete with `esker topic alter`"
+        ));
+    }
+    if has_deleted_namesake {
+        notes.push(format!(
+            "a deleted topic was named {name} too: recover it under another name with --as NAME"
+        ));
+    }
+    if !plans.values().any(RecoveryPlan::changes_anything) {
+        ensure!(!notes.is_empty(), "{name} has nothing that can be recovered");
+        bail!("nothing was changed: {}", notes.join("; "));
+    }
+    wait("Recovering", client.recover_records(name, false)).await?;
+    notes.iter().for_each(|note| remark(format_args!("Note: {note}.")));
+
+    let records = sum(|plan| plan.records);
+    let undoes_compaction = plans.values().any(|plan| plan.undoes_compaction);
+    let starts = plans.iter().map(|(it, plan)| (it.partition.to_string(), json!(plan.log_start)));
+    let report = json!({
+        "topic": name,
+        "records_recovered": records,
+        "compaction_undone": undoes_compaction,
+        "starts": serde_json::Map::from_iter(starts),
+    });
+    let what = match (records, undoes_compaction) {
+        (0, _) => "what compaction had removed".to_owned(),
+        (_, false) => count(records, "record"),
+        (_, true) => format!("{}, and what compaction had removed,", count(records, "record")),
+    };
+    format.print(&report, format_args!("Recovered {what} in {name}."))
+}
+
+pub async fn purge(
+    client: &Client,
+    target: &Target,
+    consent: &Consent,
+    format: Format,
+) -> Result<()> {
+    let (name, deleted) = (&target.topic, target.deleted(client).await?);
+    let is_live = target.id.is_none() && exists(client, name).await?;
+    let mut parts = Vec::new();
+    if !deleted.is_empty() {
+        parts.push(format!("{} named {name}", count(deleted.len(), "deleted topic")));
+    }
+    if is_live {
+        parts.push(format!("the records that were removed from {name}"));
+    }
+    ensure!(!parts.is_empty(), target.nothing_to("purge"));
+    let what = parts.join(", and ");
+    consent.ask(format_args!("This erases {what}. {}", describe_undo(0)))?;
+    for topic in &deleted {
+        client.purge_topic(topic).await?;
+    }
+    if is_live {
+        wait("Purging", client.purge_records(name)).await?;
+    }
+    let report = json!({"topic": name, "deleted_topics": deleted.len(), "live_topic": is_live});
+    format.print(&report, format_args!("Purged {what}."))
+}
+
+pub fn deleted_table(topics: &[DeletedTopic]) -> String {
+    let rows = topics.iter().map(|it| {
+        json!({
+            "topic": it.topic,
+            "partitions": it.partitions,
+            "records": it.records,
+            "size": it.size_bytes.map(size),
+            "deleted": time(it.deleted_ms),
+            "recoverable_until": time(it.until_ms),
+            "id": it.id,
+        })
+    });
+    let fields = ["topic", "partitions", "records", "size", "deleted", "recoverable_until", "id"];
+    table(&fields, &Vec::from_iter(rows))
+}
+
+/// `None` if no partition has anything to recover.
+pub fn recoverable_table<'a>(rows: impl Iterator<Item = &'a TierRow>) -> Option<String> {
+    let rows = Vec::from_iter(rows.filter_map(|row| {
+        let it = row.recoverable?;
+        let mut what = Vec::new();
+        what.extend((it.start < row.log_start).then(|| format!("{}..{}", it.start, row.log_start)));
+        what.extend(it.undoes_compaction.then(|| "compaction".to_owned()));
+        Some(json!({
+            "topic": row.topic,
+            "partition": row.partition,
+            "recoverable": what,
+            "size": size(it.size_bytes),
+            "oldest_until": time(it.until_ms),
+            "newest_until": time(it.last_until_ms),
+        }))
+    }));
+    let fields = ["topic", "partition", "recoverable", "size", "oldest_until", "newest_until"];
+    (!rows.is_empty()).then(|| table(&fields, &rows))
+}
+
+fn time(ms: i64) -> String {
+    Timestamp::from_second(ms / 1000).map_or_else(|_| "for ever".to_owned(), |it| it.to_string())
+}

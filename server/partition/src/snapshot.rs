@@ -1,0 +1,209 @@
+//! A partition's replicated state as it is stored, and how each command changes it.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use esker_api_types::MESSAGE_IDS_FROM;
+use esker_host::rig::planted;
+use esker_log::{Epochs, Producers, Transactions};
+use esker_manifest::{AppendTimes, Change, Edit, Root};
+use esker_segment::OpenTransactions;
+use esker_tiering::{Compacted, PublishedRoot};
+use esker_types::Offset;
+use esker_types::envelope::{FormatError, pack, unpack};
+use serde::{Deserialize, Serialize};
+
+use crate::command::PartitionCommand;
+use crate::compacted_log::CompactedLog;
+use crate::removals::Removals;
+
+/// A partition's checkpoint and snapshot.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct PartitionSnapshot {
+    pub log_start: Offset,
+    pub root: Arc<Root>,
+    pub epochs: Epochs,
+    pub producers: Producers,
+    #[serde(default, skip_serializing_if = "Transactions::is_blank")]
+    pub transactions: Transactions,
+    /// The transactions that are open at the root's end.
+    #[serde(default, skip_serializing_if = "OpenTransactions::is_empty")]
+    pub open_in_bucket: OpenTransactions,
+    #[serde(default, skip_serializing_if = "Compacted::is_blank")]
+    pub compacted: Compacted,
+    /// HTTP message ids have their own table, so that they can't evict an idempotent producer's state.
+    #[serde(default, skip_serializing_if = "Producers::is_empty")]
+    pub messages: Producers,
+    /// When the records were appended. Each replica notes these times by its own clock, so replicas
+    /// may differ. No replica's times are too early, so a snapshot can safely replace them.
+    #[serde(rename = "appended", default, skip_serializing_if = "AppendTimes::is_empty")]
+    pub append_times: AppendTimes,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) compacted_log: Option<Arc<CompactedLog>>,
+    #[serde(default, skip_serializing_if = "Removals::is_blank")]
+    pub(crate) removals: Removals,
+    /// How far the bucket had been compacted when a recovery last made compaction begin anew.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) once_compacted_end: Option<Offset>,
+    /// A segment that starts below this holds records that were purged.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) purged_end: Option<Offset>,
+}
+
+/// What goes into the bucket with a root, as of its end.
+#[derive(Serialize, Deserialize)]
+struct Published {
+    epochs: Epochs,
+    producers: Producers,
+    #[serde(default, skip_serializing_if = "OpenTransactions::is_empty")]
+    open: OpenTransactions,
+    #[serde(rename = "appended", default, skip_serializing_if = "AppendTimes::is_empty")]
+    append_times: AppendTimes,
+    #[serde(default, skip_serializing_if = "Removals::is_blank")]
+    removals: Removals,
+}
+
+impl PartitionSnapshot {
+    pub fn from_bucket(published: PublishedRoot) -> Result<PartitionSnapshot, FormatError> {
+        let (Published { epochs, producers, open, append_times, removals }, root) =
+            (unpack(&published.state)?, published.root);
+        let transactions = Transactions::resumed(open.clone(), root.end_offset());
+        let state = PartitionSnapshot {
+            log_start: root.start_offset(),
+            removals: removals.until(root.start_offset()),
+            root,
+            epochs,
+            producers,
+            transactions,
+            open_in_bucket: open,
+            append_times,
+            ..PartitionSnapshot::default()
+        };
+        Ok(state.with_untracked_appends())
+    }
+
+    /// The first release stored no append times with its records.
+    pub(crate) fn with_untracked_appends(mut self) -> PartitionSnapshot {
+        // Only a log that has applied entries has a leader epoch at its start.
+        let has_history = self.epochs.at(self.log_start).is_some();
+        if self.append_times.is_empty() && has_history {
+            self.append_times = AppendTimes::untracked();
+        }
+        self
+    }
+
+    /// The state to publish with a root that ends at `end`.
+    pub(crate) fn published(&self, end: Offset) -> Bytes {
+        let published = Published {
+            epochs: self.epochs.until(end),
+            producers: self.producers.until(end),
+            open: self.open_in_bucket.clone(),
+            append_times: self.append_times.until(end),
+            removals: self.removals.clone(),
+        };
+        pack(&published).into()
+    }
+
+    /// The records below this are gone for good.
+    pub fn recoverable_start(&self) -> Offset {
+        self.removals.start().unwrap_or(self.log_start)
+    }
+
+    /// See [`Bounds::compacted_end`](crate::Bounds::compacted_end).
+    pub(crate) fn compacted_end(&self) -> Offset {
+        let blocks_end = self.compacted_log.as_ref().map(|log| log.end);
+        self.compacted.end().max(blocks_end.max(self.once_compacted_end).unwrap_or_default())
+    }
+
+    pub(crate) fn apply(&mut self, command: PartitionCommand) {
+        match command {
+            PartitionCommand::Barrier => {}
+            PartitionCommand::Trim(start) if start > self.log_start => {
+                self.log_start = start;
+                self.removals.forget_trims();
+            }
+            PartitionCommand::TrimRecoverably(start, time_ms) if start > self.log_start => {
+                self.removals.add_trim(self.log_start, time_ms, self.compacted.end());
+                self.log_start = start;
+            }
+            PartitionCommand::Trim(_) | PartitionCommand::TrimRecoverably(..) => {}
+            PartitionCommand::UpdateRemovals(removals) => self.removals.replace(removals),
+            PartitionCommand::Purge => {
+                self.removals.purge();
+                self.purged_end = Some(self.log_start.max(self.compacted_end()));
+            }
+            PartitionCommand::ForgetProducers => self.producers = Producers::default(),
+            PartitionCommand::Compacted(compacted) => {
+                // A later compaction drops the transaction markers below this offset. A consumer
+                // that was told of an aborted transaction there would never see the marker that
+                // ends it.
+                self.transactions.forget_before(compacted.end());
+                self.compacted = compacted;
+            }
+            PartitionCommand::Edit(edit, open) => self.edit(&edit, open),
+            PartitionCommand::CompactedLog(bucket_end, compacted) => {
+                self.end_log_compaction(bucket_end, compacted);
+            }
+        }
+        self.forget_unneeded_blocks();
+    }
+
+    pub(crate) fn producers_for(&mut self, id: i64) -> &mut Producers {
+        if id >= MESSAGE_IDS_FROM { &mut self.messages } else { &mut self.producers }
+    }
+
+    /// An edit that was based on a stale version of the root changes nothing. Its proposer finds
+    /// that out by looking at the root.
+    fn edit(&mut self, edit: &Edit, open: OpenTransactions) {
+        let end = self.root.end_offset();
+        if Arc::make_mut(&mut self.root).apply(edit).is_err() {
+            return;
+        }
+        if self.root.end_offset() != end {
+            self.open_in_bucket = open;
+        }
+        if let Change::Recover { start, .. } = edit.change {
+            self.recover(start);
+        }
+    }
+
+    fn recover(&mut self, start: Offset) {
+        // The undo period may have ended since the edit was proposed. The uploader then trims the
+        // root again.
+        if start >= self.recoverable_start() {
+            self.log_start = self.log_start.min(start);
+        }
+        self.removals.recover(self.log_start);
+        if !planted("recovery-keeps-compaction-progress") {
+            let compacted_end = std::mem::take(&mut self.compacted).end();
+            self.once_compacted_end = self.once_compacted_end.max(Some(compacted_end));
+        }
+    }
+
+    /// A pass that did not begin at the bucket's present end changes nothing. Nor does one that took
+    /// the bucket for empty, if records have been recovered there since.
+    fn end_log_compaction(&mut self, bucket_end: Offset, compacted: CompactedLog) {
+        let has_missed_recovery = !compacted.waits_for_bucket && bucket_end > self.log_start;
+        if bucket_end != self.root.end_offset() || has_missed_recovery {
+            return;
+        }
+        // The pass has removed the aborted records from the log, but not from the bucket.
+        if bucket_end <= self.log_start {
+            self.transactions.forget_before(compacted.progress.end());
+            // Their markers may be gone. A transaction that is still open has no records there.
+            self.open_in_bucket = OpenTransactions::default();
+            // So may the tombstones of trimmed records.
+            self.removals.forget_trims();
+        }
+        self.compacted_log = Some(Arc::new(compacted));
+    }
+
+    fn forget_unneeded_blocks(&mut self) {
+        let start = self.recoverable_start().max(self.root.end_offset());
+        if let Some(log) = &mut self.compacted_log
+            && log.blocks.first().is_some_and(|block| block.next_offset <= start)
+        {
+            Arc::make_mut(log).blocks.retain(|block| block.next_offset > start);
+        }
+    }
+}
