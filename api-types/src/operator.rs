@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 pub use crate::cluster::{ClusterStatus, Node};
 use crate::health::{Health, Lag};
 use crate::queue::{QueueCommand, QueueCommandResponse, Status};
-pub use crate::undo::{DeletedTopic, Recoverable, RecoveryPlan};
+pub use crate::undo::{DeletedTopic, PartitionRestart, Recoverable, RecoveryPlan};
 
 const API_KEY: i16 = 10_000;
 const API_VERSION: i16 = 0;
@@ -98,6 +98,12 @@ pub enum Operation {
     /// Erases what a live topic has removed.
     PurgeRecords {
         topic: String,
+    },
+    /// Restarts those of these partitions that have lost the majority of their replicas.
+    RestartPartitions {
+        topic: String,
+        partitions: Vec<i32>,
+        dry_run: bool,
     },
 }
 
@@ -192,6 +198,10 @@ pub enum Outcome {
     },
     Purged {
         partitions: Vec<Partition>,
+    },
+    /// How each partition was restarted, or would be in a dry run.
+    Restarted {
+        partitions: Vec<PartitionRestart>,
     },
     Done,
     /// `message` is a sentence for the operator. `retry` says that asking again may succeed.

@@ -50,3 +50,17 @@ pub struct DeletedTopic {
     pub deleted_ms: i64,
     pub until_ms: i64,
 }
+
+/// What a partition that has lost its majority goes on from.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PartitionRestart {
+    pub partition: i32,
+    /// The node whose replica it goes on from. Without one, it has only what the bucket has.
+    pub survivor: Option<i32>,
+    /// Any records from this offset on are lost.
+    pub end: i64,
+    /// The nodes that held it, and do not answer.
+    pub absent: Vec<i32>,
+    /// Its replicas afterwards.
+    pub replicas: Vec<i32>,
+}

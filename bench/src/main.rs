@@ -15,6 +15,7 @@ mod plan;
 mod servers;
 mod sync_probe;
 mod table;
+mod tails;
 mod tier;
 mod topic;
 mod trial;
@@ -34,7 +35,7 @@ use table::Table;
 
 type Run = for<'a> fn(&'a Plan, &'a mut Table) -> LocalBoxFuture<'a, ()>;
 
-const FAMILIES: [&str; 3] = ["node", "cluster", "tier"];
+const FAMILIES: [&str; 4] = ["node", "cluster", "tier", "tails"];
 const SCENARIOS: &[(&str, Run)] = &[
     ("node/requests", |plan, table| Box::pin(node::requests::run(plan, table))),
     ("node/compressed", |plan, table| Box::pin(node::compressed::run(plan, table))),
@@ -70,6 +71,10 @@ const SCENARIOS: &[(&str, Run)] = &[
     ("tier/crowd", |plan, table| Box::pin(tier::crowd::run(plan, table))),
     ("tier/latency", |plan, table| Box::pin(tier::latency::run(plan, table))),
     ("tier/restore", |plan, table| Box::pin(tier::restore::run(plan, table))),
+    ("tails/loss", |plan, table| Box::pin(tails::loss::run(plan, table))),
+    ("tails/requests", |plan, table| Box::pin(tails::requests::run(plan, table))),
+    ("tails/produce", |plan, table| Box::pin(tails::produce::run(plan, table))),
+    ("tails/restore", |plan, table| Box::pin(tails::restore::run(plan, table))),
     ("micro", |plan, table| Box::pin(async { micro::run(plan, table) })),
 ];
 

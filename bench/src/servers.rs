@@ -108,6 +108,13 @@ impl Servers {
         }
     }
 
+    /// Has Esker upload tail objects at its default interval, or not at all.
+    pub async fn set_tail_uploads(&self, is_on: bool) {
+        let change = [("tail.upload.interval.ms".to_owned(), (!is_on).then(|| "0".to_owned()))];
+        let changed = self.client().await.alter_cluster_settings(&change, false).await;
+        changed.unwrap_or_else(|error| panic!("cannot set the interval of tail uploads: {error}"));
+    }
+
     pub fn process(&mut self, node: usize) -> &mut Process {
         match self {
             Servers::Esker { nodes, .. } => nodes[node].process(),

@@ -52,7 +52,8 @@ fn new_values(changes: &Changes) -> impl Iterator<Item = (&'static Setting, &str
 
 /// What the changes would delete from each topic that does not override them.
 async fn topic_losses(client: &Client, changes: &Changes) -> Result<Vec<String>> {
-    let deleting = new_values(changes).filter(|(it, _)| DELETING_SETTINGS.contains(&it.name));
+    let deletes = |name| DELETING_SETTINGS.contains(&name) || name == "undo.ms";
+    let deleting = new_values(changes).filter(|(it, _)| deletes(it.name));
     let deleting = &Vec::from_iter(deleting);
     if deleting.is_empty() {
         return Ok(Vec::new());

@@ -12,6 +12,7 @@ pub fn flag_of(option: NodeOption) -> &'static str {
         NodeOption::DataDirectory => "--data-dir",
         NodeOption::DeadLetters => "--dead",
         NodeOption::DiskLimit => "--disk-limit",
+        NodeOption::FromDisk => "--from-disk",
         NodeOption::HttpHosts => "--http-hosts",
         NodeOption::HttpListen => "--http-listen",
         NodeOption::KmsKey => "--kms-key",

@@ -26,6 +26,7 @@ mod progress;
 mod queue;
 mod quota;
 mod replay;
+mod restart;
 mod restore;
 mod selection;
 mod serve;

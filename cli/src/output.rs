@@ -106,6 +106,12 @@ impl Consent {
         !self.yes && io::stdin().is_terminal()
     }
 
+    /// Like [`Consent::ask`], but a script has to give `--yes`.
+    pub fn require(&self, what_will_go: impl Display) -> Result<()> {
+        ensure!(self.yes || self.will_ask(), "nothing was changed: give --yes to go on");
+        self.ask(what_will_go)
+    }
+
     /// Asks for confirmation if the command is run interactively.
     pub fn ask(&self, what_will_go: impl Display) -> Result<()> {
         if !self.will_ask() {

@@ -8,7 +8,7 @@ use esker_client::Fetched;
 use esker_manifest::Root;
 use esker_metadata::catalog::{Catalog, Topic};
 use esker_segment::batch::Batches;
-use esker_tiering::{Bucket, Error, Reader, Store};
+use esker_tiering::{Bucket, ContinuedRoot, Error, Reader, Store};
 use esker_types::envelope::unpack;
 use esker_types::{Offset, PartitionId};
 use futures::{StreamExt, TryStreamExt, stream};
@@ -23,7 +23,7 @@ use crate::selection::{Selection, remark_skip};
 const CACHE_BYTES: u64 = 128 << 20;
 const READ_BYTES_MAX: usize = 1 << 20;
 const PARTITIONS_AT_ONCE_MAX: usize = 8;
-/// Each look costs a LIST and a GET for each partition.
+/// Each look costs a LIST and a GET for each partition, and a LIST of the tail objects.
 const FOLLOW_INTERVAL: Duration = Duration::from_secs(2);
 /// How long to ride out a store that has stopped answering.
 const RETRY_TIMEOUT: Duration = Duration::from_secs(60);
@@ -46,6 +46,7 @@ pub async fn run(Args { object_store, selection }: Args) -> Result<()> {
     })?;
     let reader = &Reader::new(Bucket::new(store, owner), CACHE_BYTES, Handle::current());
     let topic = find_topic(reader.bucket(), &selection.topic).await?;
+    reader.list_tails_only_of(topic.id);
     let indexes = 0..topic.partitions.len() as i32;
     if let Some(index) = selection.partition.iter().find(|index| !indexes.contains(index)) {
         let partitions = count(indexes.len(), "partition");
@@ -150,8 +151,10 @@ impl Cursor<'_> {
         let (mut missed_key, mut outage) = (None, None);
         loop {
             let attempt = async {
-                if missed_key.is_some() || matches!(step, Step::Locate) {
-                    self.locate().await?;
+                if missed_key.is_some() {
+                    self.locate(Duration::ZERO).await?;
+                } else if matches!(step, Step::Locate) {
+                    self.locate(FOLLOW_INTERVAL / 2).await?;
                 }
                 let Step::Print(progress) = step else { return Ok(()) };
                 self.print(progress).await
@@ -183,20 +186,25 @@ impl Cursor<'_> {
         error.context(format!("partition {} cannot be read{place}", self.partition.index))
     }
 
-    async fn locate(&mut self) -> Result<()> {
+    async fn locate(&mut self, listing_age_max: Duration) -> Result<()> {
         let Selection { ref topic, from, until, follow, .. } = *self.selection;
         let from = from.or(self.selection.filter.start());
         let bucket = self.reader.bucket();
-        let published = match self.root.version() {
+        let (tails, damage) = self.reader.list_tails(listing_age_max).await?;
+        for error in damage {
+            remark(format_args!("The newest records may be left out: {error}."));
+        }
+        let root = match self.root.version() {
             0 => bucket.require_root(self.partition).await?,
             _ => bucket.read_root(self.partition).await?,
         };
-        match published {
-            Some(published) => {
+        match tails.continue_root(self.partition, root) {
+            Some(ContinuedRoot { published, .. }) => {
                 (self.root, self.stable_end) = (published.root, published.last_stable_offset)
             }
             None => {
-                ensure!(self.root.version() == 0, "{topic} was deleted while it was being read")
+                let was_empty = self.root.version() == 0 && self.root.is_empty();
+                ensure!(was_empty, "{topic} was deleted while it was being read")
             }
         }
         let (start, end) = (self.root.start_offset(), self.stable_end);

@@ -1,9 +1,10 @@
 //! `esker restore`
 
+use std::fs::{File, TryLockError};
 use std::io::IsTerminal;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use anyhow::Result;
+use anyhow::{Context, Result, ensure};
 use esker_server::{Host, RestoreOptions, Restored};
 use esker_tiering::Store;
 use serde_json::json;
@@ -14,8 +15,17 @@ use crate::output::{Format, count, remark, table};
 #[derive(clap::Args)]
 pub struct Args {
     /// The lost cluster's s3://bucket/prefix or file:///path
-    #[arg(long, env = "ESKER_OBJECT_STORE", value_name = "URL")]
-    object_store: String,
+    #[arg(
+        long,
+        env = "ESKER_OBJECT_STORE",
+        value_name = "URL",
+        required_unless_present = "from_disk"
+    )]
+    object_store: Option<String>,
+    /// A stopped node's data directory, whose records are added to the store's. It is only read.
+    /// Repeat this for each directory that is left
+    #[arg(long, value_name = "DIR")]
+    from_disk: Vec<PathBuf>,
     /// An empty directory, for the `esker serve` that follows
     #[arg(long, env = "ESKER_DATA_DIR", value_name = "DIR", default_value = "./esker-data")]
     data_dir: PathBuf,
@@ -36,18 +46,34 @@ pub struct Args {
 }
 
 pub async fn run(args: Args) -> Result<()> {
-    let Args { object_store, data_dir, skip_damaged, take_over, dry_run, store, format } = args;
-    // A mistyped path must not become a new directory.
-    Store::open_existing(&object_store).await?;
-    let store = Store::open(&object_store, &store.into()).await?;
+    let Args { object_store, from_disk, data_dir, skip_damaged, take_over, dry_run, store, format } =
+        args;
+    let store = match &object_store {
+        Some(url) => {
+            // A mistyped path must not become a new directory.
+            Store::open_existing(url).await?;
+            Some(Store::open(url, &store.into()).await?)
+        }
+        None => None,
+    };
+    let _disk_locks: Vec<_> = (from_disk.iter())
+        .map(|directory| protect(directory, &data_dir, store.as_ref()))
+        .collect::<Result<_>>()?;
     let _lock = if dry_run { None } else { Some(crate::serve::lock(&data_dir)?) };
-    if !take_over && std::io::stderr().is_terminal() {
+    if !take_over && store.is_some() && std::io::stderr().is_terminal() {
         remark("Watching the store for signs of a running cluster. This takes 20 seconds.");
     }
     let options = RestoreOptions { skip_damaged, take_over, dry_run };
     let host = Host::system(Handle::current(), Handle::current());
-    let Restored { partitions, rewound_groups, skipped, rootless, sign_of_life } =
-        esker_server::restore(store, &data_dir, options, &host).await?;
+    let Restored {
+        partitions,
+        rewound_groups,
+        skipped,
+        rootless,
+        sign_of_life,
+        records_from_disks,
+        aborted_transactions,
+    } = esker_server::restore(store, &from_disk, &data_dir, options, &host).await?;
 
     let (left, moved) = if dry_run { ("Would leave", "would be") } else { ("Left", "is") };
     for what in skipped {
@@ -65,6 +91,15 @@ pub async fn run(args: Args) -> Result<()> {
             "Group {group:?} was ahead of the recovered records, and {moved} moved back."
         ));
     }
+    if !from_disk.is_empty() {
+        let beyond = if object_store.is_some() { " beyond the store's" } else { "" };
+        remark(format_args!("The disks have {}{beyond}.", count(records_from_disks, "offset")));
+    }
+    if aborted_transactions > 0 {
+        let verb = if dry_run { "Would abort" } else { "Aborted" };
+        let transactions = count(aborted_transactions, "committed transaction");
+        remark(format_args!("{verb} {transactions} that survived only in part."));
+    }
     if let Some(sign) = sign_of_life {
         remark(format_args!(
             "The cluster shows signs of life ({sign}). A restore would refuse without --take-over."
@@ -75,6 +110,8 @@ pub async fn run(args: Args) -> Result<()> {
         (count(rows.len(), "partition"), table(&["topic", "partition", "start", "end"], &rows));
     let summary = if dry_run {
         format!("A restore would recover {found}. Nothing was changed.")
+    } else if object_store.is_none() {
+        format!("Recovered {found}. Run `esker serve` with the same --data-dir.")
     } else {
         format!(
             "Recovered {found}, and fenced the old cluster. Run `esker serve` with the same \
@@ -82,4 +119,27 @@ pub async fn run(args: Args) -> Result<()> {
         )
     };
     format.print(&partitions, format_args!("{table}\n\n{summary}"))
+}
+
+/// Makes sure that the restore will not write inside a surviving `directory`, and keeps any node out of
+/// it for as long as the result lives.
+fn protect(directory: &Path, data_dir: &Path, store: Option<&Store>) -> Result<Option<File>> {
+    let place = directory.display();
+    let real = directory.canonicalize().with_context(|| format!("can't read {place}"))?;
+    let data_dir = std::path::absolute(data_dir)?;
+    let existing = data_dir.ancestors().find_map(|path| path.canonicalize().ok());
+    ensure!(
+        !existing.is_some_and(|path| path.starts_with(&real)),
+        "{place} is only read: name an empty --data-dir outside it"
+    );
+    ensure!(
+        !store.is_some_and(|store| store.is_inside(&real) || store.is_inside(directory)),
+        "{place} is only read, and the object store lies inside it: copy the store elsewhere first"
+    );
+    let Ok(lock) = File::open(real.join("lock")) else { return Ok(None) };
+    ensure!(
+        !matches!(lock.try_lock_shared(), Err(TryLockError::WouldBlock)),
+        "{place} is in use by a running esker: stop that first"
+    );
+    Ok(Some(lock))
 }

@@ -6,7 +6,6 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use clap::Subcommand;
 use esker_client::{Client, Error, Survey};
-use kafka_protocol::ResponseError;
 use serde_json::{Value, json};
 
 use crate::bootstrap::Bootstrap;
@@ -112,7 +111,7 @@ async fn status(client: Client, topic: Option<&str>, format: Format) -> Result<(
         Vec::new()
     });
     deleted.retain(|it| topic.is_none_or(|name| it.topic == name));
-    let is_missing = |error: &Error| error.code() == Some(ResponseError::UnknownTopicOrPartition);
+    let is_missing = |error: &Error| matches!(error, Error::UnknownTopic(_));
     if !deleted.is_empty() && survey.failure.as_ref().is_some_and(is_missing) {
         return format
             .print(&json!({"partitions": [], "deleted": deleted}), deleted_table(&deleted));

@@ -81,14 +81,16 @@ enum Command {
         #[command(flatten)]
         consent: Consent,
     },
-    /// Bring back a deleted topic, or the records that a topic has lost to retention, truncation or
-    /// compaction
+    /// Bring back a deleted topic, the records that a topic has lost to retention, truncation or
+    /// compaction, or its partitions that have lost the majority of their replicas
     Recover {
         #[command(flatten)]
         target: Target,
         /// Give the deleted topic this name
         #[arg(long = "as", value_name = "NAME")]
         new_name: Option<String>,
+        #[command(flatten)]
+        consent: Consent,
     },
     /// Erase now what could be recovered, from the object store and the disks
     Purge {
@@ -235,8 +237,8 @@ pub async fn run(Args { command, bootstrap, format }: Args) -> Result<()> {
             format
                 .print(&report, format_args!("Deleted {} from {topic}.", count(deleted, "record")))
         }
-        Command::Recover { target, new_name } => {
-            undo::recover(client, &target, new_name.as_deref(), format).await
+        Command::Recover { target, new_name, consent } => {
+            undo::recover(client, &target, new_name.as_deref(), &consent, format).await
         }
         Command::Purge { target, consent } => undo::purge(client, &target, &consent, format).await,
     }
@@ -267,7 +269,7 @@ pub async fn loss(
 ) -> Result<Option<String>> {
     let changes_any = |names: &[&str]| changes.iter().any(|(key, _)| names.contains(&key.as_str()));
     if !changes_any(&DELETING_SETTINGS) {
-        return Ok(None);
+        return shorter_undo(client, topic, changes).await;
     }
     // A topic that does not exist is reported as it would be without the question.
     client.topic(topic).await?;
@@ -298,6 +300,26 @@ pub async fn loss(
     }
     let undo = describe_undo(preview.undo_ms);
     Ok((!sentences.is_empty()).then(|| format!("{} {undo}", sentences.join(" "))))
+}
+
+/// What it would cost to lower `undo.ms`, if `changes` do.
+async fn shorter_undo(
+    client: &Client,
+    topic: &str,
+    changes: &[(String, Option<String>)],
+) -> Result<Option<String>> {
+    if !changes.iter().any(|(key, _)| key == "undo.ms") {
+        return Ok(None);
+    }
+    let is_shorter = match client.preview_retention(topic, changes).await {
+        Ok(preview) => preview.undo_ms < client.undo_ms(topic).await?,
+        // The change itself reports a bad topic or value.
+        Err(error) => matches!(error, Error::Refused { retry: true, .. }),
+    };
+    let sentence = format!(
+        "This may erase records that were removed from {topic} and can still be recovered."
+    );
+    Ok(is_shorter.then(|| format!("{sentence} {}", describe_undo(0))))
 }
 
 async fn alter(

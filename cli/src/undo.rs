@@ -8,6 +8,7 @@ use jiff::Timestamp;
 use serde_json::json;
 
 use crate::output::{Consent, Format, count, remark, size, table};
+use crate::restart::restart_lost_partitions;
 use crate::tier::wait;
 
 #[derive(clap::Args)]
@@ -66,11 +67,15 @@ pub async fn recover(
     client: &Client,
     target: &Target,
     new_name: Option<&str>,
+    consent: &Consent,
     format: Format,
 ) -> Result<()> {
     let (name, mut deleted) = (&target.topic, target.deleted(client).await?);
     let is_live = exists(client, name).await?;
     if is_live && new_name.is_none() && target.id.is_none() {
+        if restart_lost_partitions(client, name, consent, format).await? {
+            return Ok(());
+        }
         return recover_records(client, name, !deleted.is_empty(), format).await;
     }
     let Some(newest) = deleted.pop() else {

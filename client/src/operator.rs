@@ -252,6 +252,7 @@ pub(crate) async fn ask(mut node: Connection, operation: &Operation) -> Result<O
             | RecoverRecords { .. }
             | PurgeRecords { .. }
             | PurgeTopic { .. }
+            | Operation::RestartPartitions { .. }
     ) {
         node = node.with_timeout(BUCKET_WORK_TIMEOUT);
     }

@@ -1,6 +1,6 @@
 //! Recovering and purging what was deleted.
 
-use esker_api_types::operator::{DeletedTopic, Operation, Outcome};
+use esker_api_types::operator::{DeletedTopic, Operation, Outcome, PartitionRestart};
 
 use crate::operator::unexpected;
 use crate::{Client, Result, Survey};
@@ -36,6 +36,20 @@ impl Client {
     pub async fn recover_records(&self, topic: &str, dry_run: bool) -> Survey {
         let recover = Operation::RecoverRecords { topic: topic.to_owned(), dry_run };
         self.survey(Some(topic), |_| recover).await
+    }
+
+    /// Restarts those of `partitions` that have lost the majority of their replicas.
+    pub async fn restart_partitions(
+        &self,
+        topic: &str,
+        partitions: Vec<i32>,
+        dry_run: bool,
+    ) -> Result<Vec<PartitionRestart>> {
+        let restart = Operation::RestartPartitions { topic: topic.to_owned(), partitions, dry_run };
+        match self.operate(&restart).await? {
+            Outcome::Restarted { partitions } => Ok(partitions),
+            other => Err(unexpected(&other)),
+        }
     }
 
     pub async fn purge_records(&self, topic: &str) -> Survey {

@@ -35,6 +35,7 @@ static DEFINITION: LazyLock<Arc<Topic>> = LazyLock::new(|| {
         founders: Vec::new(),
         third_voter: None,
         target_third_voter: None,
+        restart: None,
     };
     Arc::new(Topic {
         id: OFFSETS_TOPIC_ID,

@@ -28,6 +28,11 @@ impl Transactions {
         Transactions { oldest: open.oldest(), open, aborted: VecDeque::new(), known_from: offset }
     }
 
+    /// For a reader that knows only where the oldest open transaction began.
+    pub fn with_oldest(oldest: Option<Offset>, offset: Offset) -> Transactions {
+        Transactions { oldest, known_from: offset, ..Transactions::default() }
+    }
+
     pub fn is_blank(&self) -> bool {
         self.open.is_empty() && self.aborted.is_empty() && self.known_from == Offset(0)
     }
@@ -49,6 +54,15 @@ impl Transactions {
                 AbortedTransaction { producer_id, first_offset, marker_offset: header.base_offset };
             self.aborted.push_back((aborted, self.oldest.unwrap_or(header.next_offset())));
         }
+    }
+
+    /// Notes that a commit marker has been replaced with an abort.
+    pub fn add_abort(&mut self, aborted: AbortedTransaction) {
+        let place =
+            self.aborted.partition_point(|(it, _)| it.marker_offset < aborted.marker_offset);
+        // What was stable after the abort before it was still stable after this one.
+        let stable = place.checked_sub(1).map_or(Offset(0), |before| self.aborted[before].1);
+        self.aborted.insert(place, (aborted, stable));
     }
 
     pub fn open(&self) -> &OpenTransactions {

@@ -57,6 +57,13 @@ impl Entry {
         self.name.level > 0
     }
 
+    /// Limits the time that the entry's age counts from. A timestamp far in the future must not hold
+    /// compaction up until then.
+    pub fn uploaded_at(self, now_ms: i64) -> Entry {
+        let latest_ms = now_ms.saturating_add(crate::FUTURE_MS_MAX);
+        Entry { retention_timestamp_ms: self.retention_timestamp_ms.min(latest_ms), ..self }
+    }
+
     pub(crate) fn encode(&self) -> [u8; ENTRY_BYTES] {
         let mut bytes = [0; ENTRY_BYTES];
         let mut out = &mut bytes[..];

@@ -73,6 +73,14 @@ impl Root {
         tile(&self.entries, self.start_offset, self.end_offset) && self.has_sound_undo()
     }
 
+    /// The root with further entries at its end, for a reader that also has records which no edit has
+    /// added yet. It keeps its version. `None` if the entries do not continue it.
+    pub fn continued_by(&self, further: &[Entry]) -> Option<Root> {
+        let entries = [&self.entries, further].concat().into();
+        let end_offset = further.last().map_or(self.end_offset, |last| last.next_offset);
+        Some(Root { entries, end_offset, ..self.clone() }).filter(Root::is_sound)
+    }
+
     /// Visits the entries that end after `from`, oldest first.
     pub fn walk(&self, from: Offset) -> Walk {
         self.walk_by_time(from, i64::MIN)

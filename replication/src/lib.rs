@@ -18,8 +18,8 @@ mod transport;
 pub use message::Hello;
 pub use outcome::{Outcome, ProposalError};
 pub use replica::{
-    DamagedReplica, FlushLimits, InitialState, PendingProposal, Replica, TargetMembership,
-    WritePolicy,
+    DamagedReplica, FlushLimits, InitialState, PendingProposal, Replica, ReplicaReport, StoppedLog,
+    Survey, TargetMembership, WritePolicy,
 };
 pub use replica_id::ReplicaId;
 pub use state_machine::StateMachine;

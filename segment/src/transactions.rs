@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use crate::batch::Header;
+use crate::batch::{Header, is_abort};
 use esker_types::Offset;
 
 /// A consumer of committed records drops this producer's batches between the two offsets.
@@ -45,6 +45,13 @@ impl OpenTransactions {
             self.0.entry(header.producer_id).or_insert(begun);
         }
         None
+    }
+
+    /// Like [`OpenTransactions::pass`], but returns the transaction only if `batch` aborts it.
+    pub fn pass_for_abort(&mut self, header: &Header, batch: &[u8]) -> Option<AbortedTransaction> {
+        let first_offset = self.pass(header).filter(|_| is_abort(batch))?.first_offset;
+        let (producer_id, marker_offset) = (header.producer_id, header.base_offset);
+        Some(AbortedTransaction { producer_id, first_offset, marker_offset })
     }
 
     pub fn oldest(&self) -> Option<Offset> {

@@ -60,6 +60,28 @@ pub static BUGS: &[Bug] = &[
     Bug { name: "root-not-republished", faults: &[LostObject], adjust: tiered },
     Bug { name: "owner-not-rewritten", faults: &[LostObject], adjust: tiered },
     Bug { name: "restore-ignores-running-cluster", faults: &[Flush], adjust: restored_by_mistake },
+    Bug { name: "sweep-ignores-undo", faults: &[Sweep, Kill], adjust: with_mistakes },
+    Bug { name: "undo-drops-offsets", faults: &[Flush], adjust: with_mistakes },
+    Bug { name: "failed-tail-counts", faults: &[StoreErrors], adjust: restored_after_pause },
+    Bug { name: "tail-deleted-before-root", faults: &[Flush], adjust: restored_after_pause },
+    Bug {
+        name: "recovered-fragment-forgets-aborts",
+        faults: &[Sweep],
+        adjust: restored_amid_transactions,
+    },
+    Bug {
+        name: "restore-keeps-torn-commits",
+        faults: &[Sweep],
+        adjust: restored_amid_transactions,
+    },
+    Bug { name: "lost-commit-keeps-offsets", faults: &[Sweep], adjust: restored_amid_transactions },
+    Bug {
+        name: "commit-forgotten-early",
+        faults: &[StoreOutage],
+        adjust: restored_amid_transactions,
+    },
+    Bug { name: "markers-not-held", faults: &[Sweep], adjust: restored_amid_fragments },
+    Bug { name: "restart-ignores-survivor", faults: &[Flush], adjust: without_majority },
 ];
 
 fn queued(plan: &mut Plan) {
@@ -167,4 +189,31 @@ fn rolled_back_without_roots(plan: &mut Plan) {
     for topic in &mut plan.topics {
         (topic.retention_ms, topic.retention_bytes) = (None, None);
     }
+}
+
+fn with_mistakes(plan: &mut Plan) {
+    tiered(plan);
+    (plan.has_mistakes, plan.disk_limit_bytes) = (true, None);
+}
+
+fn restored_after_pause(plan: &mut Plan) {
+    tiered(plan);
+    (plan.restore, plan.disk_limit_bytes) = (Restore::AfterPause, None);
+    plan.topics[0].fragment_ms = 300_000;
+}
+
+fn restored_amid_transactions(plan: &mut Plan) {
+    restored_after_pause(plan);
+    (plan.restore, plan.has_transactions, plan.pace_ms) = (Restore::UnderFire, true, 50);
+    (plan.store_ms_max, plan.latency_ms_max, plan.sync_ms_max) = (5, 1, 1);
+}
+
+fn restored_amid_fragments(plan: &mut Plan) {
+    restored_amid_transactions(plan);
+    plan.topics[0].fragment_ms = 100;
+}
+
+fn without_majority(plan: &mut Plan) {
+    (plan.restore, plan.loses_majority, plan.disk_limit_bytes) = (Restore::Never, true, None);
+    plan.topics[0].is_tiered = false;
 }

@@ -158,7 +158,9 @@ impl Nemesis {
                     .extend(affected.map(|host| (*host, (until, behaviours))));
             }
             // Only the running cluster can publish a catalog or a root again.
-            Fault::LostObject if world.plan.restore == Restore::UnderFire => {
+            Fault::LostObject
+                if !matches!(world.plan.restore, Restore::Never | Restore::AfterFlush) =>
+            {
                 world.store.lose_objects(|key| key.starts_with("owners/"));
             }
             Fault::LostObject => _ = world.store.lose_objects(|key| !key.contains("/data/")),

@@ -5,10 +5,10 @@
 
 use clap::ValueEnum;
 
-use crate::checker::{jobs, table, transactions};
+use crate::checker::{jobs, table, transactions, undo};
 use crate::faults::Fault;
 use crate::rng::{chance, in_range, pick};
-use crate::topic::Topic;
+use crate::topic::{DAY_MS, Topic};
 
 #[derive(Clone, Debug)]
 pub struct Plan {
@@ -33,6 +33,8 @@ pub struct Plan {
     pub members: Option<Protocols>,
     /// Whether two transactions write the same offset of one group.
     pub has_rivals: bool,
+    /// Whether an operator deletes, truncates and compacts a topic by mistake, and takes that back.
+    pub has_mistakes: bool,
 
     pub latency_ms_max: u64,
     pub sync_ms_max: u64,
@@ -61,6 +63,8 @@ pub struct Plan {
     /// Whether somebody tries a restore while the cluster runs, without `--take-over`.
     pub has_mistaken_restore: bool,
     pub restore: Restore,
+    /// Whether a partition loses the majority of its replicas in the end, and is restarted.
+    pub loses_majority: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -85,12 +89,17 @@ pub enum Rollback {
 pub enum Restore {
     Never,
     AfterFlush,
+    /// All nodes are lost, after as long without a write as the bucket may trail.
+    AfterPause,
     UnderFire,
+    /// All nodes stop in the midst of faults, and the restore is given enough of their disks.
+    FromDisks,
 }
 
 impl Plan {
     /// If `faults` is given, it replaces every fault that the seed would have drawn.
     pub fn draw(faults: Option<&[Fault]>) -> Plan {
+        use Restore::{AfterFlush, AfterPause, Never, UnderFire};
         let share = pick(&[15, 30, 60]);
         let drawn = Fault::value_variants().iter().copied().filter(|_| chance(share));
         let draws_faults = faults.is_none();
@@ -123,6 +132,7 @@ impl Plan {
             members: (draws_faults && chance(35))
                 .then(|| pick(&[Protocols::Classic, Protocols::Consumer, Protocols::Both])),
             has_rivals: draws_faults && chance(15),
+            has_mistakes: draws_faults && chance(25),
             latency_ms_max: pick(&[1, 5, 40]),
             sync_ms_max: pick(&[1, 10, 100]),
             store_ms_max: pick(&[5, 50, 200]),
@@ -141,11 +151,12 @@ impl Plan {
             rollback: Rollback::Never,
             has_mistaken_restore: has_store && draws_faults && chance(10),
             restore: match has_store {
-                true => {
-                    pick(&[Restore::Never, Restore::Never, Restore::AfterFlush, Restore::UnderFire])
-                }
-                false => Restore::Never,
+                true => pick(&[
+                    Never, Never, Never, AfterFlush, AfterFlush, AfterPause, UnderFire, UnderFire,
+                ]),
+                false => Never,
             },
+            loses_majority: false,
         };
         if draws_faults && chance(if is_lone { 50 } else { 15 }) {
             plan.rollback = match plan.restore {
@@ -153,6 +164,14 @@ impl Plan {
                 Restore::Never if !is_lone => Rollback::OneNode,
                 _ => Rollback::Never,
             };
+        }
+        let harms_disks = |it: &Fault| Fault::DESTROYS.contains(it) || *it == Fault::FailedSync;
+        if draws_faults && (plan.restore, plan.rollback) == (Never, Rollback::Never) {
+            if !plan.faults.iter().any(harms_disks) && chance(40) {
+                plan.restore = Restore::FromDisks;
+            } else {
+                plan.loses_majority = !is_lone && chance(25);
+            }
         }
         plan.topics =
             (0..pick(&[1, 1, 1, 2])).map(|index| plan.topic(format!("t{index}"))).collect();
@@ -162,6 +181,10 @@ impl Plan {
         }
         if plan.topics.iter().all(|topic| topic.is_tiered) && chance(10) {
             plan.disk_limit_bytes = Some(pick(&[8 << 10, 64 << 10]));
+        }
+        let ends_unflushed = matches!(plan.restore, AfterPause | UnderFire | Restore::FromDisks);
+        if ends_unflushed && plan.disk_limit_bytes.is_none() && chance(60) {
+            plan.topics[0].fragment_ms = 300_000;
         }
         plan.toggles_tiering = draws_faults && has_store && plan.has_table && chance(40);
         plan
@@ -189,6 +212,22 @@ impl Plan {
     pub fn table(&self) -> Option<Topic> {
         let like = self.has_table.then(|| self.model_topic())?;
         Some(Topic { name: table::TOPIC.to_owned(), partitions: 1, is_compacted: true, ..like })
+    }
+
+    /// The topic of the mistakes. Undo gives up what a full disk has not uploaded.
+    pub fn undo_topic(&self) -> Option<Topic> {
+        let has_room = self.disk_limit_bytes.is_none() && !self.faults.contains(&Fault::FullDisk);
+        let like = (self.has_mistakes && self.has_store && has_room).then(|| self.model_topic())?;
+        Some(Topic {
+            name: undo::TOPIC.to_owned(),
+            partitions: 1,
+            is_tiered: true,
+            retention_ms: None,
+            retention_bytes: None,
+            undo_ms: DAY_MS,
+            fragment_ms: like.fragment_ms.min(3000),
+            ..like
+        })
     }
 
     /// A queue's topic, and that of its dead letters.
@@ -237,6 +276,7 @@ impl Plan {
             local_retention_ms: pick(&[1, 1, 3000, 1 << 30]),
             retention_ms: (retention == 0).then(|| in_range(2000..=10_000)),
             retention_bytes: (retention == 1).then(|| in_range(500..=10_000)),
+            undo_ms: pick(&[0, 1500, DAY_MS, DAY_MS]),
             inherits_settings: false,
         }
     }

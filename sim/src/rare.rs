@@ -76,6 +76,22 @@ pub enum Rare {
     RestoredUnderFire,
     /// A restore lost a tail that was not published
     RestoreLostTail,
+    /// A restore made fragments of tail objects
+    TailsSealed,
+    /// A restore aborted a committed transaction that it had only a part of
+    RestoreAbortedCommit,
+    /// A restore took records from a surviving disk
+    RestoredFromDisk,
+    /// A partition that had lost its majority was restarted from a replica
+    RestartedFromReplica,
+    /// A partition that had lost its majority was restarted from the bucket
+    RestartedFromBucket,
+    /// A deleted topic was recovered
+    TopicRecovered,
+    /// Truncated records were recovered
+    RecordsRecovered,
+    /// Compaction was taken back
+    CompactionUndone,
 }
 
 impl Rare {
@@ -91,6 +107,8 @@ impl Rare {
             ("aborting a hanging", Rare::HangingAborted),
             ("an edit is in doubt", Rare::EditInDoubt),
             ("the log is compacted", Rare::LogCompacted),
+            ("restarting from this node's replica", Rare::RestartedFromReplica),
+            ("restarting from the store", Rare::RestartedFromBucket),
         ];
         signs.into_iter().find(|(sign, _)| words.starts_with(sign)).map(|(_, state)| state)
     }

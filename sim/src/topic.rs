@@ -1,6 +1,7 @@
 //! The settings of a simulated topic.
 
 pub const TOMBSTONE_MS: u64 = 2000;
+pub const DAY_MS: u64 = 24 * 3600 * 1000;
 
 #[derive(Clone, Debug, Default)]
 pub struct Topic {
@@ -17,12 +18,13 @@ pub struct Topic {
     pub local_retention_ms: u64,
     pub retention_ms: Option<u64>,
     pub retention_bytes: Option<u64>,
+    pub undo_ms: u64,
     /// Its settings are given to the cluster, and not to the topic.
     pub inherits_settings: bool,
 }
 
 impl Topic {
-    pub fn settings(&self) -> [(&'static str, String); 12] {
+    pub fn settings(&self) -> [(&'static str, String); 13] {
         let limit = |limit: Option<u64>| limit.map_or(-1, |it| it as i64).to_string();
         let time = if self.has_append_time { "LogAppendTime" } else { "CreateTime" };
         [
@@ -36,6 +38,7 @@ impl Topic {
             ("segment.ms", self.segment_ms.to_string()),
             ("fragment.ms", self.fragment_ms.to_string()),
             ("local.retention.ms", self.local_retention_ms.to_string()),
+            ("undo.ms", self.undo_ms.to_string()),
             ("retention.ms", limit(self.retention_ms)),
             ("retention.bytes", limit(self.retention_bytes)),
         ]

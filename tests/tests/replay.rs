@@ -106,6 +106,7 @@ async fn create_cluster(store: Store) -> [Leader; 3] {
     [0, 1, 2].map(|index| {
         let (root, log_start, committed_end) = Default::default();
         let view = View {
+            held_from: None,
             rewritten_end: Offset(0),
             root,
             log_start,

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use esker_manifest::Root;
-use esker_types::envelope::{Format, FormatError};
+use esker_types::envelope::{Format, FormatError, unpack};
 use esker_types::{Offset, PartitionId, TopicId};
 use futures::{StreamExt, TryStreamExt};
 use object_store::path::Path;
@@ -24,7 +24,7 @@ const ROOT: Format = Format { magic: *b"ESKR", version: 1 };
 const LISTINGS_MAX: usize = 8;
 
 /// A committed root, and the other state that a reader needs when the cluster is gone.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PublishedRoot {
     /// Its start offset is the log start.
     pub root: Arc<Root>,
@@ -37,6 +37,23 @@ impl PublishedRoot {
     pub fn decode(object: &[u8]) -> std::result::Result<PublishedRoot, FormatError> {
         Ok(ROOT.decode(object)?.0)
     }
+
+    /// The last leader epoch that had begun by the root's end, or -1.
+    pub(crate) fn last_epoch(&self) -> i32 {
+        #[derive(Deserialize)]
+        struct State {
+            epochs: Vec<(i32, Offset)>,
+        }
+        let state = unpack::<State>(&self.state).ok();
+        state.and_then(|state| state.epochs.last().map(|(epoch, _)| *epoch)).unwrap_or(-1)
+    }
+}
+
+/// A partition's highest published root, and the generation that published it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct HighestRoot {
+    pub generation: u32,
+    pub published: PublishedRoot,
 }
 
 /// A store, as one owner sees it. Cheap to clone, and making one sends no request.
@@ -52,19 +69,31 @@ impl Bucket {
     }
 
     /// The partition's highest published root, or `None` if it never published one.
-    pub async fn read_root(&self, partition: PartitionId) -> Result<Option<PublishedRoot>> {
+    pub async fn read_root(&self, partition: PartitionId) -> Result<Option<HighestRoot>> {
         let folder = self.keys(partition).roots();
-        let highest = self.read_highest(&folder).await?;
-        highest.map(|(revision, bytes)| decode_root(&revision.key(&folder), &bytes)).transpose()
+        let Some((revision, bytes)) = self.read_highest(&folder).await? else { return Ok(None) };
+        let published = decode_root(&revision.key(&folder), &bytes)?;
+        Ok(Some(HighestRoot { generation: revision.generation, published }))
     }
 
     /// Like [`Bucket::read_root`], for a reader that must not take a lost root for an empty
     /// partition. A root is published before the first fragment, so fragments without one are an
     /// error.
-    pub async fn require_root(&self, partition: PartitionId) -> Result<Option<PublishedRoot>> {
-        let (keys, root) = (self.keys(partition), self.read_root(partition).await?);
-        if root.is_some() || self.store.list(&keys.data()).try_next().await?.is_none() {
-            return Ok(root);
+    pub async fn require_root(&self, partition: PartitionId) -> Result<Option<HighestRoot>> {
+        match self.read_root(partition).await? {
+            None => self.require_root_for_fragments(partition).await,
+            root => Ok(root),
+        }
+    }
+
+    /// The second half of [`Bucket::require_root`], for a partition that was just found without a root.
+    pub async fn require_root_for_fragments(
+        &self,
+        partition: PartitionId,
+    ) -> Result<Option<HighestRoot>> {
+        let keys = self.keys(partition);
+        if self.store.list(&keys.data()).try_next().await?.is_none() {
+            return Ok(None);
         }
         // Both may have been written since the first look.
         let root = self.read_root(partition).await?;

@@ -64,13 +64,29 @@ impl Bucket {
                 }
             }
         };
-        timeout(WATCH_TIME_MAX, watch).await.unwrap_or_else(|_| {
-            Err(Error::Unavailable(format!(
-                "{} answers too slowly to tell whether its cluster is running: check the store \
-                 and the network to it",
-                self.store
-            )))
-        })
+        timeout(WATCH_TIME_MAX, watch).await.unwrap_or_else(|_| Err(self.too_slow_error()))
+    }
+
+    /// Watches for long enough to see two heartbeats, and returns the first of `nodes` that writes one.
+    pub async fn find_running_node(&self, nodes: &[NodeId]) -> Result<Option<NodeId>> {
+        let watch = async {
+            let before = self.list_activity().await?;
+            sleep(2 * INTERVAL).await;
+            let now = self.list_activity().await?;
+            let written = now.difference(&before);
+            let mut writers =
+                written.filter_map(|it| keys::parse_heartbeat(self.owner.cluster, &it.0));
+            Ok(writers.find(|(_, node)| nodes.contains(node)).map(|(_, node)| node))
+        };
+        timeout(WATCH_TIME_MAX, watch).await.unwrap_or_else(|_| Err(self.too_slow_error()))
+    }
+
+    fn too_slow_error(&self) -> Error {
+        Error::Unavailable(format!(
+            "{} answers too slowly to tell whether its cluster is running: check the store and the \
+             network to it",
+            self.store
+        ))
     }
 
     /// Each object's key, with a tag that changes when it is written. Tries again in an outage.

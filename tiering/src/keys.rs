@@ -8,6 +8,7 @@
 //! | `secrets/CLUSTER/NAME/GENERATION-VERSION` | a cluster-state document that holds secrets |
 //! | `CLUSTER/heartbeats/GENERATION-CLAIM-NODE` | a node's heartbeat |
 //! | `CLUSTER/state/NAME/GENERATION-VERSION` | a cluster-state document |
+//! | `CLUSTER/tails/GENERATION-NODE-ID-INDEX_BYTES` | a tail object |
 //! | `CLUSTER/topics/TOPIC/PARTITION/roots/GENERATION-VERSION` | a published root |
 //! | `CLUSTER/topics/TOPIC/PARTITION/data/BASE-GENERATION-TERM-ID.fragment` | a fragment |
 //! | `CLUSTER/topics/TOPIC/PARTITION/data/BASE-GENERATION-TERM-ID.groupLEVEL` | an index node |
@@ -80,6 +81,39 @@ pub fn parse_state(cluster: ClusterId, key: &Path) -> Option<Revision> {
 
 pub fn secret(cluster: ClusterId, name: &str) -> Path {
     Path::from(format!("secrets/{cluster}")).join(name)
+}
+
+pub fn tails(cluster: ClusterId) -> Path {
+    Path::from(format!("{cluster}/tails"))
+}
+
+/// What names a tail object. No name is ever used twice.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct TailName {
+    pub generation: u32,
+    /// The node that wrote it.
+    pub node: NodeId,
+    pub id: u64,
+    /// The size of the index at its front, which a reader can therefore get with one request.
+    pub index_bytes: u32,
+}
+
+impl TailName {
+    pub(crate) fn key(self, cluster: ClusterId) -> Path {
+        let TailName { generation, node, id, index_bytes } = self;
+        tails(cluster).join(format!("{generation:010}-{node}-{id:016x}-{index_bytes}"))
+    }
+
+    pub(crate) fn parse(cluster: ClusterId, key: &Path) -> Option<TailName> {
+        let mut fields = key.filename()?.split('-');
+        let name = TailName {
+            generation: fields.next()?.parse().ok()?,
+            node: NodeId(fields.next()?.parse().ok()?),
+            id: u64::from_str_radix(fields.next()?, 16).ok()?,
+            index_bytes: fields.next()?.parse().ok()?,
+        };
+        (name.key(cluster) == *key).then_some(name)
+    }
 }
 
 pub fn topics(cluster: ClusterId) -> Path {

@@ -25,18 +25,23 @@ mod ownership;
 mod published;
 mod reader;
 mod store;
+mod tails;
 mod uploader;
 
-pub use bucket::{Bucket, PublishedRoot};
+pub use bucket::{Bucket, HighestRoot, PublishedRoot};
 pub use doctor::{Finding, Severity};
 pub use documents::{Document, PublishedState};
 pub use error::Error;
 pub use fragment::InspectedFragment;
+pub use keys::TailName;
 pub use owner::Owner;
 pub use ownership::{OwnerStatus, Ownership};
 pub use published::HistoryEnd;
-pub use reader::{FoundRecord, LocalCopies, Reader, UnreadableRange, VerifyReport};
+pub use reader::{ContinuedRoot, FoundRecord, LocalCopies, Reader, UnreadableRange, VerifyReport};
 pub use store::{Counters, OperationCounters, Store, StoreClock, StoreOptions};
+pub use tails::{
+    Extent, Section, ShardCommands, StoredSection, TailBuilder, TailIndex, TailListing,
+};
 pub use uploader::{
     AbortedTransactions, Cleaned, Cleaner, Compacted, Compaction, PartitionError, Settings, Status,
     SweepReport, Undo, UploadSource, Uploader, Uploaders, View,

@@ -15,14 +15,15 @@ use crate::error::Result;
 use crate::fragment::{Block, Footer};
 use crate::keys::{self, Revision};
 use crate::store::DOCUMENT_BYTES_MAX;
-use crate::{Bucket, Owner};
+use crate::{Bucket, Owner, StoredSection, TailListing};
 
 /// How far a Raft group's history goes, in the bucket or on a replica.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct HistoryEnd {
     /// The version of its root or document.
     pub version: u64,
-    /// The end of a partition's records. The bucket tells this only if it has lost the root.
+    /// The end of a partition's records. The bucket tells this only if it has a tail, or has lost the
+    /// root.
     pub offset: Offset,
 }
 
@@ -37,9 +38,32 @@ impl HistoryEnd {
 }
 
 impl Bucket {
-    /// What this owner has published of a partition. Only committed records are uploaded, so if the
-    /// root is lost, the last fragment still shows how far the partition has come.
-    pub async fn partition_end(&self, partition: PartitionId) -> Result<HistoryEnd> {
+    /// What this owner has published of a partition, in fragments and in `tails`.
+    pub async fn partition_end(
+        &self,
+        partition: PartitionId,
+        tails: &TailListing,
+    ) -> Result<HistoryEnd> {
+        let mut end = self.fragments_end(partition).await?;
+        if tails.sections_of(partition).is_empty() {
+            return Ok(end);
+        }
+        let root = match self.read_root(partition).await {
+            Err(error) if error.is_loss() => return Ok(end),
+            root => root?,
+        };
+        let is_own_and_synced = |it: &&StoredSection| {
+            it.object.generation == self.owner.generation && !it.section.is_cached
+        };
+        if let Some(last) = tails.chain(partition, root.as_ref()).iter().rfind(is_own_and_synced) {
+            end.offset = end.offset.max(last.section.next_offset);
+        }
+        Ok(end)
+    }
+
+    /// Only committed records are uploaded, so if the root is lost, the last fragment still shows how
+    /// far the partition has come.
+    async fn fragments_end(&self, partition: PartitionId) -> Result<HistoryEnd> {
         if let Some(highest) = self.highest_root(partition).await? {
             return Ok(HistoryEnd::at_version(self.own_version(highest)?.unwrap_or(0)));
         }

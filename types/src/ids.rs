@@ -56,6 +56,13 @@ impl fmt::Display for PartitionId {
     }
 }
 
+/// Names a committed transaction: its coordinator's shard, and a number that the shard counts up.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct CommitId {
+    pub shard: u16,
+    pub number: u64,
+}
+
 // Offsets arrive from sockets and files, so their arithmetic saturates.
 impl Add<i64> for Offset {
     type Output = Offset;

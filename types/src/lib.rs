@@ -5,6 +5,6 @@ mod ids;
 mod node_option;
 mod raft_group;
 
-pub use ids::{ClusterId, NodeId, Offset, PartitionId, Term, TopicId};
+pub use ids::{ClusterId, CommitId, NodeId, Offset, PartitionId, Term, TopicId};
 pub use node_option::NodeOption;
 pub use raft_group::RaftGroup;

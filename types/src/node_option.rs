@@ -19,6 +19,7 @@ pub enum NodeOption {
     DataDirectory,
     DeadLetters,
     DiskLimit,
+    FromDisk,
     HttpHosts,
     HttpListen,
     KmsKey,

@@ -76,7 +76,8 @@ async fn exchange(
     rate: Option<u64>,
 ) -> Measured<Produced> {
     let settings: &[&str] = match servers.product() {
-        Product::Esker => &[CACHED, "fragment.ms=5000"],
+        // The deleted topic must leave the disks and the store before the next turn.
+        Product::Esker => &[CACHED, "fragment.ms=5000", "undo.ms=0"],
         Product::Kafka => &[],
     };
     let topic = Topic::create(servers, name, PARTITIONS, settings).await;

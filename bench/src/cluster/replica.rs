@@ -15,9 +15,11 @@ pub async fn run(plan: &Plan, table: &mut Table) {
     let (size, fragment) = (plan.mib(2048), plan.mib(64));
     table.note(format!(
         "{size} in fragments of {fragment}, and not flushed. A follower comes back with an empty \
-         disk. All that crosses loopback until it is in sync counts as copied."
+         disk. All that crosses loopback until it is in sync counts as copied. Tail objects are \
+         off, because their uploads would cross loopback too."
     ));
     let mut servers = Servers::start(Product::Esker, NODES).await;
+    servers.set_tail_uploads(false).await;
     let settings = [CACHED, &format!("fragment.bytes={}", fragment.0)];
     let topic = Topic::create(&servers, "long", 1, &settings).await;
     let written = load::produce(&topic, size).await;

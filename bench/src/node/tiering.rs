@@ -16,12 +16,14 @@ pub async fn run(plan: &Plan, table: &mut Table) {
     let size = plan.mib(1024);
     table.note(format!(
         "{size} to {PARTITIONS} partitions. To set the store's own work aside, a proxy at the \
-         lowest priority receives the fragments and drops them. MinIO has the other objects."
+         lowest priority receives the fragments and drops them. MinIO has the other objects. \
+         Tail objects are off, since the proxy would pass them on: see `tails/produce`."
     ));
     let store = FarStore::start().await;
     store.proxy.set(StoreFault::SwallowFragments);
     machine::yield_cores(std::process::id());
     let mut servers = Servers::from(store.node().start().await);
+    servers.set_tail_uploads(false).await;
     for durability in Durability::BOTH {
         for side in plan.turns(2) {
             let mut trial = Trial::begin(&mut servers, PARTITIONS, durability, size).await;
@@ -30,6 +32,8 @@ pub async fn run(plan: &Plan, table: &mut Table) {
             let target =
                 Target::RatioAtLeast(if durability == Durability::Cached { 0.8 } else { 0.9 });
             if side == 0 {
+                // The deleted topic must leave the disk and the store before the next turn.
+                trial.topic.set("undo.ms", "0").await;
                 trial.topic.set("remote.storage.enable", "true").await;
                 let tiered = trial.produce(&flags).await.report.mib_per_second;
                 let ended = Instant::now();

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytesize::ByteSize;
-use esker_tests::{Esker, Minio, StoreProxy, StoreRequest, tools};
+use esker_tests::{Esker, Minio, Process, StoreProxy, StoreRequest, tools};
 use object_store::ObjectStore;
 use object_store::aws::AmazonS3Builder;
 use object_store::prefix::PrefixStore;
@@ -48,6 +48,26 @@ impl FarStore {
     pub fn node(&self) -> Esker {
         let node = Esker::new().flag("--object-store", &self.url());
         node.variable("AWS_ENDPOINT_URL", &self.proxy.endpoint())
+    }
+
+    /// Runs `esker restore --take-over` for a new node, which is yet to be started.
+    pub async fn restore(&self) -> Esker {
+        let node = self.node();
+        self.run_restore(&node, &[]).await;
+        node
+    }
+
+    /// The sum of the end offsets that a restore would give the partitions now. It changes nothing.
+    pub async fn restorable_records(&self) -> i64 {
+        let output = self.run_restore(&self.node(), &["--dry-run", "--json"]).await;
+        let partitions: Vec<serde_json::Value> =
+            serde_json::from_str(&output).expect("`esker restore` lists the partitions");
+        partitions.iter().map(|it| it["end"].as_i64().expect("a partition has an end")).sum()
+    }
+
+    async fn run_restore(&self, node: &Esker, flags: &[&str]) -> String {
+        let mut restore = node.command(&["restore", "--take-over", "--object-store", &self.url()]);
+        Process::run(restore.args(flags).arg("--data-dir").arg(node.data_directory()), "").await
     }
 
     /// A plain S3 client for the prefix, through the proxy.

@@ -148,6 +148,7 @@ impl UploadSource for Log {
             root,
             log_start: self.base,
             committed_end: self.base + FRAGMENT_RECORDS,
+            held_from: None,
             rewritten_end: Offset(0),
             undo: Default::default(),
             backlog_bytes: backlog.map(|batch| batch.len() as u64).sum(),

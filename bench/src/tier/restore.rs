@@ -3,7 +3,6 @@
 use std::time::Instant;
 
 use esker_client::OffsetQuery;
-use esker_tests::Process;
 
 use super::far_store::FarStore;
 use crate::acked_records::AckedRecords;
@@ -30,15 +29,8 @@ pub async fn run(plan: &Plan, table: &mut Table) {
     store.recede(table);
 
     for _ in plan.rounds() {
-        let (new_node, began) = (store.node(), Instant::now());
-        let mut restore = new_node.command(&[
-            "restore",
-            "--take-over",
-            "--object-store",
-            &store.url(),
-            "--data-dir",
-        ]);
-        Process::run(restore.arg(new_node.data_directory()), "").await;
+        let began = Instant::now();
+        let new_node = store.restore().await;
         let restored = began.elapsed();
         let new_node = Servers::from(new_node.start().await);
         (topic.client, topic.bootstrap) = (new_node.client().await, new_node.bootstrap());

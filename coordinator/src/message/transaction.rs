@@ -1,5 +1,8 @@
 //! What clients and participants ask of a transaction's coordinator, and what it has them do.
 
+use std::collections::BTreeSet;
+
+use esker_types::CommitId;
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::OffsetCommitRequest;
 use serde::{Deserialize, Serialize};
@@ -47,6 +50,10 @@ pub enum TransactionRequest {
         id: String,
     },
     List,
+    /// The bucket has these commits whole.
+    ForgetPendingCommits(BTreeSet<u64>),
+    /// These commits are released.
+    ForgetReplacedOffsets(BTreeSet<CommitId>),
 }
 
 impl TransactionRequest {
@@ -57,7 +64,10 @@ impl TransactionRequest {
             | Self::End { id, .. }
             | Self::Finished { id, .. }
             | Self::Describe { id } => Some(id),
-            Self::Serials(_) | Self::List => None,
+            Self::Serials(_)
+            | Self::List
+            | Self::ForgetPendingCommits(_)
+            | Self::ForgetReplacedOffsets(_) => None,
         }
     }
 

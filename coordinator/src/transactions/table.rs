@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use esker_metadata::catalog::{FeatureLevel, shard_of};
+use esker_types::CommitId;
 use kafka_protocol::ResponseError;
 
 use crate::deadlines::Deadlines;
@@ -119,6 +121,10 @@ impl Transactions {
                 transaction.renew_if_spent(spare_id.filter(|_| bumps));
                 let next = transaction.producer;
                 if transaction != *before {
+                    let is_decided = before.marker().is_none() && transaction.marker().is_some();
+                    if commits && is_decided {
+                        transaction.commit = next_commit_id(context, id);
+                    }
                     self.store(context, id, transaction);
                 }
                 Ok(TransactionResponse::Producer(next))
@@ -144,6 +150,14 @@ impl Transactions {
                     begun_wall_ms: it.begun_wall_ms,
                 });
                 Ok(TransactionResponse::Listed(all.collect()))
+            }
+            TransactionRequest::ForgetPendingCommits(ref numbers) => {
+                context.record(Change::ForgetPendingCommits(numbers.clone()));
+                Ok(TransactionResponse::Done)
+            }
+            TransactionRequest::ForgetReplacedOffsets(ref commits) => {
+                context.record(Change::ForgetReplacedOffsets(commits.clone()));
+                Ok(TransactionResponse::Done)
             }
         }
     }
@@ -205,6 +219,7 @@ impl Transactions {
         let TransactionMarker { commits, .. } = marker.ok_or(ResponseError::InvalidTxnState)?;
         transaction.progress = TransactionPhase::Ended { commits };
         transaction.participants.clear();
+        transaction.commit = None;
         self.store(context, id, transaction);
         if let Some((ticket, request)) = self.parked.remove(id) {
             self.handle(context, ticket, &request);
@@ -250,6 +265,11 @@ impl Transactions {
             self.active.remove(&producer_id);
         }
     }
+}
+
+fn next_commit_id(context: &Context, id: &str) -> Option<CommitId> {
+    let (shard, number) = (shard_of(id) as u16, context.state.commits.last_number.checked_add(1)?);
+    (context.catalog.feature_level >= FeatureLevel::TAILS).then_some(CommitId { shard, number })
 }
 
 fn find<'a>(context: &'a Context, id: &str) -> Result<&'a Transaction, ResponseError> {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use esker_types::{PartitionId, TopicId};
+use esker_types::{CommitId, PartitionId, TopicId};
 use serde::{Deserialize, Serialize};
 
 use crate::consumer::{Consumer, Membership};
@@ -118,6 +118,15 @@ pub enum Change {
         topic: TopicId,
         catalog_version: u64,
     },
+    /// Comes before the `Unstage` of a commit, and keeps the offsets that it will replace. This
+    /// change and the next two need feature level 2.
+    KeepReplacedOffsets {
+        group: String,
+        producer_id: i64,
+        commit: CommitId,
+    },
+    ForgetReplacedOffsets(BTreeSet<CommitId>),
+    ForgetPendingCommits(BTreeSet<u64>),
 }
 
 impl Change {
@@ -130,6 +139,9 @@ impl Change {
                 | Change::DropTransaction { .. }
                 | Change::Queue { .. }
                 | Change::ForgetSetAside { .. }
+                | Change::KeepReplacedOffsets { .. }
+                | Change::ForgetReplacedOffsets(_)
+                | Change::ForgetPendingCommits(_)
                 | Change::RememberAnswer { .. }
                 | Change::RotateAnswers { .. }
         )

@@ -1,6 +1,7 @@
 //! What a shard replicates, and how each change is applied to it. These types are stored formats.
 
 pub mod change;
+pub mod commits;
 pub mod consumer;
 pub mod generation;
 pub mod offsets;

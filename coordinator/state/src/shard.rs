@@ -5,10 +5,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use esker_types::{Offset, PartitionId};
+use esker_types::{CommitId, Offset, PartitionId};
 use serde::{Deserialize, Serialize};
 
 use crate::change::Change;
+use crate::commits::{Commits, ReplacedOffsets};
 use crate::consumer::{Consumer, Membership};
 use crate::generation::{Generation, MemberAssignment, MemberProfile};
 use crate::offsets::{Committed, Staged, StagingOrder};
@@ -47,6 +48,8 @@ pub struct CoordinatorState {
     pub staging_sequence: u64,
     #[serde(default, skip_serializing_if = "SetAsideOffsets::is_empty")]
     pub set_aside: SetAsideOffsets,
+    #[serde(default, skip_serializing_if = "Commits::is_blank")]
+    pub commits: Commits,
     /// `None` until the first [`Change::StampRecords`].
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub offsets_log: Option<OffsetsLog>,
@@ -162,7 +165,8 @@ impl CoordinatorState {
                 }
             }
             Change::PutTransaction { id, transaction } => {
-                _ = self.transactions.insert(id, *transaction)
+                self.commits.note_decision(&id, &transaction);
+                self.transactions.insert(id, *transaction);
             }
             Change::AddParticipants { id, participants, catalog_version, wall_ms } => {
                 let Some(transaction) = self.transactions.get_mut(&id) else { return };
@@ -175,6 +179,19 @@ impl CoordinatorState {
             }
             Change::Unstage { group, producer_id, commits } => {
                 self.unstage(group, producer_id, commits);
+            }
+            Change::KeepReplacedOffsets { group, producer_id, commit } => {
+                let staged = self.staged.get(&group).and_then(|all| all.get(&producer_id));
+                let partitions = staged.into_iter().flat_map(|staged| staged.offsets.keys());
+                let offsets = partitions.map(|id| (*id, self.committed(&group, *id).cloned()));
+                let offsets = offsets.collect();
+                self.commits.note_replaced(ReplacedOffsets { commit, group, offsets });
+            }
+            Change::ForgetReplacedOffsets(commits) => {
+                self.commits.replaced.retain(|it| !commits.contains(&it.commit));
+            }
+            Change::ForgetPendingCommits(numbers) => {
+                numbers.iter().for_each(|number| _ = self.commits.pending.remove(number));
             }
         }
     }
@@ -262,11 +279,33 @@ impl CoordinatorState {
         self.groups.get_mut(group)?.membership.as_mut()
     }
 
+    /// For a restore: puts each offset that a lost commit has changed back to what it was before the
+    /// first such commit. That also undoes any later commit of it, which would skip the records that
+    /// the lost transaction had consumed.
+    pub fn revert_lost_commits(&mut self, is_lost: impl Fn(CommitId) -> bool) {
+        let replaced = std::mem::take(&mut self.commits.replaced).into_iter().rev();
+        for ReplacedOffsets { group, offsets, .. } in replaced.filter(|it| is_lost(it.commit)) {
+            if !self.groups.contains_key(&group) {
+                continue;
+            }
+            for (partition, earlier) in offsets {
+                let (group, catalog_version) = (group.clone(), self.catalog_version);
+                self.apply(match earlier {
+                    Some(it) => {
+                        Change::Commit { group, catalog_version, offsets: vec![(partition, it)] }
+                    }
+                    None => Change::DeleteOffsets { group, partitions: vec![partition] },
+                });
+            }
+        }
+    }
+
     /// Adapts the state to a restored cluster, whose partitions end at `end_of`. Members and
     /// transactions belong to the old cluster, so they are dropped. Returns the groups whose
     /// offsets had to be moved back.
     pub fn rewind(&mut self, end_of: impl Fn(PartitionId) -> Option<Offset>) -> Vec<String> {
         self.transactions.clear();
+        self.commits.pending.clear();
         self.queue_answers.clear();
         self.staged.clear();
         self.staged_count = 0;

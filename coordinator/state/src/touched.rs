@@ -55,6 +55,9 @@ impl Touched {
             | Change::Stage { .. }
             | Change::StampRecords(_)
             | Change::ForgetSetAside { .. }
+            | Change::KeepReplacedOffsets { .. }
+            | Change::ForgetReplacedOffsets(_)
+            | Change::ForgetPendingCommits(_)
             | Change::PutTransaction { .. }
             | Change::AddParticipants { .. }
             | Change::DropTransaction { .. }

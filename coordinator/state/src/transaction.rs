@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use esker_types::PartitionId;
+use esker_types::{CommitId, PartitionId};
 use kafka_protocol::ResponseError;
 use serde::{Deserialize, Serialize};
 
@@ -72,6 +72,9 @@ pub struct Transaction {
     /// When the last transaction began, or -1.
     pub begun_wall_ms: i64,
     pub changed_wall_ms: i64,
+    /// Set while the markers of a commit are being written. It needs feature level 2.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub commit: Option<CommitId>,
 }
 
 impl Transaction {
@@ -86,12 +89,13 @@ impl Transaction {
             catalog_version: 0,
             begun_wall_ms: -1,
             changed_wall_ms: 0,
+            commit: None,
         }
     }
 
     pub fn marker(&self) -> Option<TransactionMarker> {
         let TransactionPhase::Ending { commits, producer } = self.progress else { return None };
-        Some(TransactionMarker { producer, serial: self.serial, commits })
+        Some(TransactionMarker { producer, serial: self.serial, commits, commit: self.commit })
     }
 
     pub fn ending(&self, id: &str) -> Option<Ending> {
@@ -224,6 +228,8 @@ pub struct TransactionMarker {
     pub producer: Producer,
     pub serial: u64,
     pub commits: bool,
+    #[serde(default)]
+    pub commit: Option<CommitId>,
 }
 
 /// A transaction's marker, and the participants that must get it.

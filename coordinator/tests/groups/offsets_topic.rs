@@ -124,7 +124,13 @@ fn a_transactions_offset_appears_only_when_it_commits() {
         shard.send(5, Request::Stage(Staging { commit, producer_id: producer.id, serial }));
         reader.expect(&shard, &[]);
         shard.fail_over();
-        shard.send(0, Request::Mark("g".into(), TransactionMarker { producer, serial, commits }));
+        shard.send(
+            0,
+            Request::Mark(
+                "g".into(),
+                TransactionMarker { producer, serial, commits, commit: None },
+            ),
+        );
     }
     reader.expect(&shard, &[(OFFSET_OF_A, Some(2))]);
 }

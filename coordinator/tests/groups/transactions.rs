@@ -68,7 +68,10 @@ impl Shard {
     fn mark(&mut self, serial: u64, commits: bool) -> Option<i64> {
         self.send(
             0,
-            Request::Mark("g".into(), TransactionMarker { producer: FIRST, serial, commits }),
+            Request::Mark(
+                "g".into(),
+                TransactionMarker { producer: FIRST, serial, commits, commit: None },
+            ),
         );
         self.replicated.offsets("g").next().map(|(_, committed)| committed.offset.0)
     }
@@ -94,7 +97,10 @@ fn a_decision_outlives_its_coordinator_and_the_next_transaction_waits_for_it() {
     assert_eq!(shard.outcome(impatient), Some(Err(ConcurrentTransactions)));
     let next = shard.send(0, Request::Transaction(enlist(at(1), "g")));
     assert_eq!(shard.outcome(next), None);
-    assert_eq!(shard.finish(), TransactionMarker { producer: at(1), serial: 1, commits: true });
+    assert_eq!(
+        shard.finish(),
+        TransactionMarker { producer: at(1), serial: 1, commits: true, commit: None }
+    );
     assert_eq!(shard.outcome(next), Some(Ok(TransactionResponse::Serial(2))));
     assert_eq!(shard.transact(end(FIRST, true)), Err(ProducerFenced));
 }
@@ -108,7 +114,10 @@ fn a_timeout_counts_from_the_start_through_a_failover_and_its_producer_may_go_on
     shard.wait(3_999);
     assert_eq!(shard.endings, []);
     shard.wait(1);
-    assert_eq!(shard.finish(), TransactionMarker { producer: at(1), serial: 1, commits: false });
+    assert_eq!(
+        shard.finish(),
+        TransactionMarker { producer: at(1), serial: 1, commits: false, commit: None }
+    );
     assert_eq!(shard.transact(end(FIRST, true)), Err(InvalidTxnState));
     assert_eq!(shard.transact(init(Some(FIRST), 8)), Ok(TransactionResponse::Producer(at(1))));
 
@@ -191,8 +200,12 @@ fn of_two_transactions_the_offset_that_was_staged_later_stands() {
     shard.stage(1, 20);
     assert_eq!(shard.stage_for(9, 1, 30), Some(InvalidCommitOffsetSize));
     assert_eq!(shard.mark(1, true), Some(20));
-    let earlier =
-        TransactionMarker { producer: Producer { id: 8, epoch: 0 }, serial: 1, commits: true };
+    let earlier = TransactionMarker {
+        producer: Producer { id: 8, epoch: 0 },
+        serial: 1,
+        commits: true,
+        commit: None,
+    };
     shard.send(0, Request::Mark("g".into(), earlier));
     assert_eq!(shard.mark(1, true), Some(20));
     assert_eq!(shard.stage_for(9, 1, 30), None);
@@ -219,6 +232,7 @@ fn the_order_of_the_log_decides_between_offsets_whatever_the_clocks_say() {
                     producer: Producer { id, epoch: 0 },
                     serial: 1,
                     commits: true,
+                    commit: None,
                 };
                 shard.send(0, Request::Mark("g".into(), marker));
             }

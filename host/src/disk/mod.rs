@@ -2,6 +2,7 @@
 
 mod mapping;
 mod memory;
+mod overlay;
 mod slow_writes;
 mod system;
 mod unreadable;
@@ -18,6 +19,7 @@ use tokio::sync::Semaphore;
 
 pub use mapping::check_mapped;
 pub use memory::MemoryDisk;
+pub use overlay::OverlayDisk;
 pub use system::SystemDisk;
 pub use unreadable::{Readable, is_unreadable, overwrite};
 
@@ -30,6 +32,10 @@ pub trait Disk: Send + Sync + 'static {
     /// Makes a file that must not exist yet.
     fn create(&self, path: &Path) -> io::Result<Arc<dyn File>>;
     fn open(&self, path: &Path) -> io::Result<Arc<dyn File>>;
+    /// Opens a file that will not be written to, which a read-only file system allows too.
+    fn open_read_only(&self, path: &Path) -> io::Result<Arc<dyn File>> {
+        self.open(path)
+    }
     /// Whoever has the file open can still read it.
     fn remove(&self, path: &Path) -> io::Result<()>;
     /// Makes a directory and any missing parents.

@@ -38,6 +38,10 @@ impl Disk for SystemDisk {
         SystemFile::wrap(fs::File::options().read(true).write(true).open(path)?)
     }
 
+    fn open_read_only(&self, path: &Path) -> io::Result<Arc<dyn File>> {
+        SystemFile::wrap(fs::File::open(path)?)
+    }
+
     fn remove(&self, path: &Path) -> io::Result<()> {
         let _freed_elsewhere = fs::File::open(path).map(|file| Descriptor(Some(file)));
         short_call(|| fs::remove_file(path))

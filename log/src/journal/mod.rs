@@ -207,6 +207,12 @@ impl Journal {
         Ok(files)
     }
 
+    /// Erases the journal's copies of records, once their own files are synced. Small syncs wait
+    /// meanwhile. Returns false if it has to be tried again later.
+    pub fn erase_copies(&self) -> io::Result<bool> {
+        self.redo.lock().erase(&*self.disk, &self.random)
+    }
+
     /// Removes a file, unless it has gone already.
     pub(crate) fn remove(&self, path: &Path) -> io::Result<()> {
         if_exists(self.disk.remove(path)).map(drop)

@@ -5,10 +5,10 @@
 use std::ops::Range;
 
 use esker_access::{Access, Change};
-use esker_types::{NodeId, RaftGroup, TopicId};
+use esker_types::{NodeId, PartitionId, RaftGroup, Term, TopicId};
 use serde::{Deserialize, Serialize};
 
-use super::{Identity, Node, Topics};
+use super::{Identity, Node, Restart, Topics};
 use crate::CatalogError;
 use crate::settings::{Alteration, ClusterOverrides};
 
@@ -116,6 +116,20 @@ pub enum Command {
         version: u64,
         now_ms: i64,
         expiry_ms: i64,
+    },
+    /// Makes the replica of `restart` a partition's only one. `last_term` is that of the partition's
+    /// last restart, as of when its majority was found lost.
+    RestartPartition {
+        partition: PartitionId,
+        last_term: Option<Term>,
+        restart: Restart,
+    },
+    /// Moves a partition that has restarted in `term` on to those of its next replicas that are
+    /// `ready`, since they have closed their old logs.
+    EndRestart {
+        partition: PartitionId,
+        term: Term,
+        ready: Vec<NodeId>,
     },
 }
 

@@ -54,6 +54,12 @@ impl Catalog {
             (Command::ExpireDeleted { version, now_ms, expiry_ms }, _) => {
                 self.expire_deleted(*version, *now_ms, *expiry_ms)
             }
+            (Command::RestartPartition { partition, last_term, restart }, _) => {
+                self.restart_partition(*partition, *last_term, restart)?
+            }
+            (Command::EndRestart { partition, term, ready }, _) => {
+                self.end_restart(*partition, *term, ready)
+            }
             (Command::ForgetDeleted(id), _) => {
                 Vec::from_iter(self.deleted.contains_key(id).then_some(Edit::ForgetDeleted(*id)))
             }

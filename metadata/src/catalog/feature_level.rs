@@ -3,7 +3,7 @@
 //! | Level | Adds |
 //! |---|---|
 //! | 1 | The topic settings of the first release |
-//! | 2 | All other topic settings of Kafka, and their values. Cluster settings, third voters, compaction inside a log, and undo |
+//! | 2 | All other topic settings of Kafka, and their values. Cluster settings, third voters, compaction inside a log, undo, tail objects, and restarts of partitions |
 //!
 //! Each node registers the highest level that it supports. The cluster's level rises to the lowest
 //! of those, and never falls.
@@ -26,6 +26,8 @@ impl FeatureLevel {
     pub const THIRD_VOTERS: FeatureLevel = FeatureLevel(2);
     pub const LOG_COMPACTION: FeatureLevel = FeatureLevel(2);
     pub const UNDO: FeatureLevel = FeatureLevel(2);
+    pub const TAILS: FeatureLevel = FeatureLevel(2);
+    pub const PARTITION_RESTARTS: FeatureLevel = FeatureLevel(2);
     /// The highest that this release supports.
     pub const LATEST: FeatureLevel = FeatureLevel::ALL_TOPIC_SETTINGS;
 

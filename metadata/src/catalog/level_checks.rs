@@ -19,6 +19,9 @@ impl Edit {
             Edit::DeleteRecoverably(_) | Edit::SetDeletionTime(..) | Edit::RecoverTopic(..) => {
                 Some((FeatureLevel::UNDO, "Undo".to_owned()))
             }
+            Edit::Place(_, placement) if placement.restart.is_some() => {
+                Some((FeatureLevel::PARTITION_RESTARTS, "Restarting a partition".to_owned()))
+            }
             // These are listed so that a new kind of edit has to be given a level.
             Edit::Identify(_)
             | Edit::RaiseFeatureLevel(_)

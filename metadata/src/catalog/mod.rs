@@ -19,6 +19,7 @@ mod node_commands;
 pub mod placement;
 mod recoverable;
 mod replicas;
+mod restarts;
 mod restore;
 mod rules;
 mod state;
@@ -32,7 +33,7 @@ pub use entry::{Proposal, ReadError};
 pub use feature_level::FeatureLevel;
 pub use history::{History, WriterId};
 pub use recoverable::{RecoverableTopic, RecoverableTopics};
-pub use replicas::Placement;
+pub use replicas::{Placement, Restart};
 use rules::Rules;
 pub use state::{
     Catalog, GROUP_ID_BYTES_MAX, Identity, NODES_MAX, Node, REPLICAS_DEFAULT, SHARDS, Tombstone,

@@ -1,6 +1,6 @@
 //! Which nodes hold one Raft group.
 
-use esker_types::NodeId;
+use esker_types::{NodeId, Term};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -24,6 +24,19 @@ pub struct Placement {
     /// The third voter that a move in progress will end with.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub target_third_voter: Option<NodeId>,
+    /// The last time that the partition was restarted after the loss of its majority.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub restart: Option<Box<Restart>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Restart {
+    /// The partition goes on in this term. A log that has not seen it is from before the restart.
+    pub term: Term,
+    /// Until the restart has ended: the node and incarnation that goes on alone.
+    pub replica: Option<(NodeId, u32)>,
+    /// Until then, the replicas that the partition is to move to afterwards.
+    pub next_replicas: Vec<NodeId>,
 }
 
 impl Placement {
@@ -81,7 +94,11 @@ impl Placement {
     /// The placement once any move has ended.
     pub(super) fn arrived(&self) -> Self {
         let third_voter = self.destination_third_voter();
-        Self { third_voter, ..Self::settled(self.destination().to_vec()) }
+        Self {
+            third_voter,
+            restart: self.restart.clone(),
+            ..Self::settled(self.destination().to_vec())
+        }
     }
 
     pub(super) fn settled(replicas: Vec<NodeId>) -> Self {
@@ -92,6 +109,7 @@ impl Placement {
             founders: Vec::new(),
             third_voter: None,
             target_third_voter: None,
+            restart: None,
         }
     }
 }

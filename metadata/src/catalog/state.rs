@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use esker_access::Access;
 use esker_types::{ClusterId, NodeId, PartitionId, RaftGroup, TopicId};
@@ -106,6 +107,12 @@ impl Catalog {
         let has_undo =
             topic.tiered_ever && topic.name != CANARY && self.feature_level >= FeatureLevel::UNDO;
         TopicSettings { undo_ms: if has_undo { settings.undo_ms } else { 0 }, ..settings }
+    }
+
+    /// How often each node uploads a tail object, if the cluster does so.
+    pub fn tail_interval(&self) -> Option<Duration> {
+        let is_possible = self.has_store() && self.feature_level >= FeatureLevel::TAILS;
+        self.cluster_overrides.tail_interval().filter(|_| is_possible)
     }
 
     /// A topic that has partitions: one that exists, or a deleted one that can be recovered.

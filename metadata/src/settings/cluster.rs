@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::str::FromStr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use esker_access::PrincipalMapping;
 use serde::{Deserialize, Serialize};
@@ -21,6 +22,7 @@ pub const REPLICATION_FACTOR: &str = "default.replication.factor";
 const TRANSACTION_TIMEOUT_MAX: &str = "transaction.max.timeout.ms";
 pub const OFFSETS_RETENTION: &str = "offsets.retention.minutes";
 pub const PRINCIPAL_MAPPING: &str = "ssl.principal.mapping.rules";
+const TAIL_INTERVAL: &str = "tail.upload.interval.ms";
 pub const LEADER_THROTTLE: &str = "leader.replication.throttled.rate";
 pub const FOLLOWER_THROTTLE: &str = "follower.replication.throttled.rate";
 
@@ -80,6 +82,14 @@ pub static CLUSTER_SETTINGS: &[Setting] = &[
         default: "DEFAULT",
         values: Values::PrincipalMapping,
         doc: "How the subject of a client's certificate becomes a user name.",
+    },
+    Setting {
+        name: TAIL_INTERVAL,
+        config_type: ConfigType::Int,
+        default: "3000",
+        values: number(0, 60_000),
+        doc: "How often each node uploads the records that no fragment has yet. 0 turns that off: \
+              a restore then loses up to fragment.ms, and can tear a transaction.",
     },
     Setting {
         name: LEADER_THROTTLE,
@@ -203,6 +213,11 @@ impl ClusterOverrides {
 
     pub fn offsets_retention_ms(&self) -> u64 {
         self.value::<u64>(OFFSETS_RETENTION).saturating_mul(60_000)
+    }
+
+    /// `None` if tails are not uploaded.
+    pub fn tail_interval(&self) -> Option<Duration> {
+        Some(Duration::from_millis(self.value(TAIL_INTERVAL))).filter(|it| !it.is_zero())
     }
 
     /// `None` for rules that only a later release understands. The default must not stand in for

@@ -47,6 +47,17 @@ impl DamagedReplica {
         self.damaged.term()
     }
 
+    /// The term of the last entry that the checkpoint reflects.
+    pub fn checkpoint_term(&self) -> Term {
+        self.damaged.checkpoint().applied.term
+    }
+
+    /// For a log that has been removed, because its Raft group was restarted in `term` without it. The
+    /// replica will not vote on the strength of the entries from before the restart.
+    pub async fn await_restarted_log(self, term: Term) -> io::Result<()> {
+        self.rewrite(term, Checkpoint::default(), Some(CatchUpTarget { term, index: 0 })).await
+    }
+
     /// The machine's state, if the Raft group has no other member and nothing came after its
     /// checkpoint.
     pub fn last_state(&self) -> Option<(Offset, Bytes)> {

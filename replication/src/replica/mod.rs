@@ -16,10 +16,14 @@ mod proposals;
 mod repair;
 mod requests;
 mod settings;
+mod stopped;
 mod store;
+mod survey;
 
 pub use damaged::DamagedReplica;
 pub use handle::Replica;
 pub use open::InitialState;
 pub use proposals::PendingProposal;
 pub use settings::{FlushLimits, TargetMembership, WritePolicy};
+pub use stopped::StoppedLog;
+pub use survey::{ReplicaReport, Survey};

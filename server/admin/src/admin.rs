@@ -7,26 +7,17 @@ use esker_cluster::Cluster;
 use esker_coordination::Coordinators;
 use esker_monitor::Monitor;
 use esker_partition::Partitions;
+use esker_replicas::Replicas;
 use esker_security::Security;
+use esker_tails::Tails;
 
 pub struct Admin {
-    pub(crate) cluster: Arc<Cluster>,
-    pub(crate) archive: Option<Arc<Archive>>,
-    pub(crate) partitions: Arc<Partitions>,
-    pub(crate) coordinators: Arc<Coordinators>,
-    pub(crate) security: Arc<Security>,
-    pub(crate) monitor: Arc<Monitor>,
-}
-
-impl Admin {
-    pub fn new(
-        cluster: Arc<Cluster>,
-        archive: Option<Arc<Archive>>,
-        partitions: Arc<Partitions>,
-        coordinators: Arc<Coordinators>,
-        security: Arc<Security>,
-        monitor: Arc<Monitor>,
-    ) -> Arc<Admin> {
-        Arc::new(Admin { cluster, archive, partitions, coordinators, security, monitor })
-    }
+    pub cluster: Arc<Cluster>,
+    pub archive: Option<Arc<Archive>>,
+    pub partitions: Arc<Partitions>,
+    pub coordinators: Arc<Coordinators>,
+    pub replicas: Arc<Replicas>,
+    pub tails: Arc<Tails>,
+    pub security: Arc<Security>,
+    pub monitor: Arc<Monitor>,
 }

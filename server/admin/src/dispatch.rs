@@ -15,7 +15,7 @@ use kafka_protocol::ResponseError;
 use crate::admin::Admin;
 use crate::error::OperationError;
 use crate::permissions::check_operation;
-use crate::{mirror, nodes, tier, undo};
+use crate::{mirror, nodes, restart, tier, undo};
 
 impl Admin {
     /// Checks the principal's right to `operation`, and carries it out. Only a copy has `records`.
@@ -87,6 +87,9 @@ async fn handle(
                 undo::recover_records(admin, by, &topic, dry_run).await
             }
             Operation::PurgeRecords { topic } => undo::purge_records(admin, by, &topic).await,
+            Operation::RestartPartitions { topic, partitions, dry_run } => {
+                restart::restart_partitions(admin, by, &topic, &partitions, dry_run).await
+            }
             Operation::Copy(copy) => mirror::copy(admin, copy, records).await,
             Operation::SealCopy { topic, partition } => {
                 mirror::seal(admin, &topic, partition).await

@@ -8,6 +8,7 @@ mod led;
 mod mirror;
 mod nodes;
 mod permissions;
+mod restart;
 mod tier;
 mod undo;
 

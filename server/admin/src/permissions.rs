@@ -49,6 +49,7 @@ pub fn check_operation(authorizer: &Authorizer, operation: &Operation) -> Result
         | Operation::PurgeTopic { .. }
         | Operation::RecoverRecords { .. }
         | Operation::PurgeRecords { .. }
+        | Operation::RestartPartitions { .. }
         | Operation::Drain { .. }
         | Operation::Resume { .. }
         | Operation::Remove { .. }

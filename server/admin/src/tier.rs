@@ -55,7 +55,7 @@ pub async fn flush(admin: &Admin, topic: Option<String>) -> Result<Outcome, Oper
         }
         Ok(led.name())
     });
-    let partitions = partitions.await?;
+    let partitions = admin.tails.hurrying(partitions).await?;
     for index in 0..SHARDS {
         publish(admin, PublishShard(index)).await?;
     }

@@ -102,6 +102,7 @@ pub async fn purge_topic(
         // No restore may look for the objects once they are gone.
         publish(admin, PublishCatalog).await?;
         archive.bucket().remove_topic(id).await?;
+        admin.tails.erase_topic(id).await?;
     }
     Ok(Outcome::Done)
 }
@@ -128,7 +129,7 @@ pub async fn recover_records(
         }
         Ok((led.name(), plan))
     });
-    Ok(Outcome::Recovered { partitions: partitions.await? })
+    Ok(Outcome::Recovered { partitions: admin.tails.hurrying(partitions).await? })
 }
 
 pub async fn purge_records(
@@ -163,11 +164,16 @@ pub async fn purge_records(
         }
         Ok(led.name())
     });
-    Ok(Outcome::Purged { partitions: partitions.await? })
+    let partitions = admin.tails.hurrying(partitions).await?;
+    let tiered = admin.cluster.catalog().topics.by_name(topic).filter(|it| it.tiered_ever).cloned();
+    if let Some(topic) = tiered.filter(|_| !partitions.is_empty()) {
+        admin.tails.erase_topic(topic.id).await?;
+    }
+    Ok(Outcome::Purged { partitions })
 }
 
 /// Returns once this node acts on every change of the catalog that was committed before the call.
-async fn catch_up(admin: &Admin) -> Result<(), OperationError> {
+pub async fn catch_up(admin: &Admin) -> Result<(), OperationError> {
     admin.cluster.catch_up().await?;
     let placed = admin.cluster.await_placed(admin.cluster.catalog().version);
     timeout(PLACING_MAX, placed)

@@ -32,6 +32,7 @@ pub struct Archive {
     pub(crate) catalog_seen: Mutex<u64>,
     pub(crate) ownership_failures: Failures,
     pub(crate) catalog_failures: Failures,
+    pub tail_failures: Failures,
     /// Whether this node's catalog has all that the published one has.
     pub catalog_check: BucketCheck,
     /// The data directory is not a copy, and the machine has not restarted, or else the operator
@@ -72,6 +73,7 @@ impl Archive {
             catalog_seen: Mutex::new(0),
             ownership_failures: Failures::default(),
             catalog_failures: Failures::default(),
+            tail_failures: Failures::default(),
             catalog_check: BucketCheck::new(true),
             is_disk_trusted: AtomicBool::new(is_disk_trusted),
             listing_error: watch::Sender::new(None),
@@ -89,7 +91,8 @@ impl Archive {
 
     /// What keeps failing, apart from the uploaders' own requests.
     pub fn error(&self) -> Option<String> {
-        self.ownership_failures.report().or_else(|| self.catalog_failures.report())
+        let all = [&self.ownership_failures, &self.catalog_failures, &self.tail_failures];
+        all.into_iter().find_map(Failures::report)
     }
 
     pub async fn verified(&self) {

@@ -17,7 +17,7 @@ use esker_cluster::{Cluster, NodeError, PeerCall};
 use esker_host::rig::planted;
 use esker_metadata::catalog::Catalog;
 use esker_replication::Replica;
-use esker_tiering::{Bucket, HistoryEnd};
+use esker_tiering::{Bucket, Error, HistoryEnd};
 use esker_types::NodeOption::DataDirectory;
 use esker_types::RaftGroup;
 use futures::future::join_all;
@@ -32,6 +32,9 @@ use crate::publish::read_document;
 const STORE_WAIT: Duration = Duration::from_secs(2);
 
 const RETRY: Duration = Duration::from_millis(500);
+
+/// The replicas that a node opens at its start share one listing of the tail objects.
+const TAIL_LISTING_AGE_MAX: Duration = Duration::from_secs(10);
 
 /// An operator makes this file in the data directory, to say that the disk was not rolled back.
 pub const TRUST_FILE: &str = "trust-disk";
@@ -73,8 +76,7 @@ impl Behind {
         } else {
             let (published, local) = (published.offset, local.offset);
             format!(
-                "fragments of {what} up to offset {published}, without their root, and this \
-                 node's log ends at {local}"
+                "records of {what} up to offset {published}, and this node's log ends at {local}"
             )
         };
         refusal(cluster, &bucket_has)
@@ -265,15 +267,7 @@ pub async fn compare_with_bucket(
 async fn published_end(archive: &Archive, bucket: &Bucket, group: RaftGroup) -> HistoryEnd {
     loop {
         let _turn = archive.listings.acquire().await;
-        let mut listing = pin!(async {
-            match group {
-                RaftGroup::Partition(id) => bucket.partition_end(id).await,
-                _ => {
-                    let version = bucket.state_version(&group.to_string()).await?;
-                    Ok(HistoryEnd::at_version(version.unwrap_or(0)))
-                }
-            }
-        });
+        let mut listing = pin!(list_end(archive, bucket, group));
         let listed = match timeout(STORE_WAIT, &mut listing).await {
             Ok(listed) => listed,
             Err(_) => {
@@ -286,12 +280,29 @@ async fn published_end(archive: &Archive, bucket: &Bucket, group: RaftGroup) -> 
                 archive.listing_error.send_if_modified(|error| error.take().is_some());
                 return end;
             }
-            Err(error @ esker_tiering::Error::Fenced(_)) => {
-                archive.cluster.tasks.fail(error.into())
-            }
+            Err(error @ Error::Fenced(_)) => archive.cluster.tasks.fail(error.into()),
             Err(error) => note_listing_error(archive, error.to_string()),
         }
         sleep(RETRY).await;
+    }
+}
+
+async fn list_end(
+    archive: &Archive,
+    bucket: &Bucket,
+    group: RaftGroup,
+) -> Result<HistoryEnd, Error> {
+    let tails = async || archive.reader.list_tails(TAIL_LISTING_AGE_MAX).await.map(|it| it.0);
+    let document_version =
+        async || Ok(bucket.state_version(&group.to_string()).await?.unwrap_or(0));
+    match group {
+        RaftGroup::Catalog => document_version().await.map(HistoryEnd::at_version),
+        RaftGroup::Partition(id) => bucket.partition_end(id, &*tails().await?).await,
+        RaftGroup::Shard(index) => {
+            let (tails, version) = (tails().await?, document_version().await?);
+            let runs = tails.shard_chain(index, Some((bucket.owner.generation, version)));
+            Ok(HistoryEnd::at_version(runs.last().map_or(version, |(_, run)| run.version)))
+        }
     }
 }
 

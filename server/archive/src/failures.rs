@@ -1,7 +1,7 @@
-//! Reports a step that keeps failing before any uploader has started.
+//! Reports a step that keeps failing, and that is not an uploader's.
 //!
-//! Uploaders report their own errors. But none starts until the node has verified its store, and a
-//! new topic's don't start until the catalog is published.
+//! Uploaders report their own errors. But none starts until the node has verified its store, a new
+//! topic's don't start until the catalog is published, and tail objects belong to the whole node.
 
 use std::time::Duration;
 

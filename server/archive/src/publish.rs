@@ -29,6 +29,8 @@ pub trait PublishedShard: Sync {
     fn check(&self) -> &BucketCheck;
     /// The shard's version and its packed state, if that version is above `known`.
     fn state_after(&self, known: u64) -> Option<(u64, Vec<u8>)>;
+    /// The bucket has this version's document, and no restore had claimed it by then.
+    fn note_published(&self, version: u64);
 }
 
 /// What is published.
@@ -137,10 +139,13 @@ impl Archive {
 
     /// Puts all that `source` has committed in the bucket, and returns its version. Only its leader
     /// can.
-    pub(crate) async fn publish(&self, source: PublishSource<'_>) -> Result<u64, Error> {
+    pub async fn publish(&self, source: PublishSource<'_>) -> Result<u64, Error> {
         self.check_leading(source)?;
         let lost = self.lost_documents(source.group()).await?;
         let version = self.publish_version(source, !lost.is_empty()).await?;
+        if let PublishSource::Shard(shard) = source {
+            shard.note_published(version);
+        }
         for key in lost {
             self.bucket().store.counters().rewrote(&key);
         }

@@ -24,6 +24,8 @@ use crate::host::Host;
 /// would drop whatever it does not understand from the other files.
 const FORMAT: Format = Format { magic: *b"ESID", version: 2 };
 const NAME: &str = "identity";
+/// A restore leaves this file for the node's first start.
+pub const RESTORE_FILE: &str = "inheritance";
 /// A node writes a handful of records in its life.
 const FILE_BYTES_MAX: u64 = 1 << 20;
 
@@ -73,6 +75,12 @@ impl IdentityFile {
         read(disk, directory).map_or(true, |found| found.stored.is_some_and(has_membership))
     }
 
+    /// The identity in `directory`, if it has one. A missing file is made, so give an overlay of a disk
+    /// that must not change.
+    pub fn read(disk: &dyn Disk, directory: &Path) -> io::Result<Option<Identity>> {
+        Ok(read(disk, directory)?.stored)
+    }
+
     /// Reads the identity and checks it against the configuration, or creates a new one.
     pub fn open(config: &ClusterConfig, host: &Host) -> Result<IdentityFile, NodeError> {
         let directory = &config.data_directory;
@@ -95,12 +103,10 @@ impl IdentityFile {
                 "{place} was made {} {ReadOnly}: start it the same way, or name another {DataDirectory}",
                 if old.read_only { "with" } else { "without" }
             ))),
-            None if host.disk.list(&directory.join("logs")).is_ok_and(|it| !it.is_empty()) => {
-                Err(NodeError(format!(
-                    "{place} has logs, but its `{NAME}` file is lost or damaged: put a copy back, \
+            None if has_unclaimed_logs(&*host.disk, directory) => Err(NodeError(format!(
+                "{place} has logs, but its `{NAME}` file is lost or damaged: put a copy back, \
                      or empty the directory and rejoin the cluster"
-                )))
-            }
+            ))),
             _ => {
                 let (disk, directory) = (host.disk.clone(), directory.clone());
                 let end = records.len() as u64;
@@ -132,6 +138,12 @@ impl IdentityFile {
             .and_then(|()| self.disk.sync_directory(&self.directory))
             .map_err(|error| NodeError::disk(&self.directory, error))
     }
+}
+
+/// Whether a directory without a member's identity has logs that no restore has put there.
+pub fn has_unclaimed_logs(disk: &dyn Disk, directory: &Path) -> bool {
+    let has_logs = disk.list(&directory.join("logs")).is_ok_and(|it| !it.is_empty());
+    has_logs && disk.open(&directory.join(RESTORE_FILE)).is_err()
 }
 
 struct Found {

@@ -45,8 +45,8 @@ impl PeerCall for Join {
     type Response = Result<u64, CommandError>;
 }
 
-/// Makes the node a member of a cluster, if it isn't one. After a restore, `restored` is its claim
-/// on the store.
+/// Makes the node a member of a cluster, if it isn't one. After a restore, `restored` is the
+/// cluster that it founds.
 pub async fn enter_cluster(
     config: &ClusterConfig,
     host: &Host,
@@ -54,12 +54,11 @@ pub async fn enter_cluster(
     peers: &Peers,
     file: &mut IdentityFile,
     registration: &catalog::Node,
-    restored: Option<Owner>,
+    restored: Option<ClusterMembership>,
 ) -> Result<ClusterMembership, NodeError> {
-    let membership = match (file.identity.membership, restored) {
-        (Some(membership), _) => membership,
-        (None, Some(owner)) => ClusterMembership { owner, is_founder: true, has_store: true },
-        (None, None) => {
+    let membership = match file.identity.membership.or(restored) {
+        Some(membership) => membership,
+        None => {
             if !config.seeds.is_empty() {
                 // The incarnation has to last from the first time that a peer hears of it.
                 file.save(None)?;

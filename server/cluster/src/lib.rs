@@ -46,7 +46,9 @@ pub use config::ClusterConfig;
 pub use duration::format_duration;
 pub use error::{NodeError, error_chain};
 pub use host::Host;
-pub use identity::{ClusterMembership, IdentityFile, peer_cluster_id};
+pub use identity::{
+    ClusterMembership, IdentityFile, RESTORE_FILE, has_unclaimed_logs, peer_cluster_id,
+};
 pub use joining::enter_cluster;
 pub use leader_calls::{HandOver, LeaderCall, LeaderCallError};
 pub use lookup::TopicRef;

@@ -18,7 +18,6 @@ use futures::StreamExt;
 use futures::future::OptionFuture;
 use futures::stream::FuturesUnordered;
 use kafka_protocol::ResponseError;
-use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, sleep, sleep_until};
 
@@ -56,7 +55,7 @@ impl Coordinators {
         initial_state: InitialState,
     ) -> io::Result<()> {
         let Cluster { transport, journal, tasks, .. } = &*self.cluster;
-        let state = Arc::new(Replicated(Mutex::default()));
+        let state = Arc::new(Replicated::default());
         let group = RaftGroup::Shard(index);
         let replica = Replica::open(
             transport,
@@ -135,7 +134,8 @@ async fn run(
                 },
                 None => refuse_all(&mut queued).await,
             }
-            tokio::task::yield_now().await;
+            // A replica whose log has failed refuses proposals at once, and still leads for a moment.
+            sleep(RETRY).await;
         };
         tokio::select! {
             biased;

@@ -9,7 +9,7 @@
 //! | `transactions` | what a transaction's coordinator and its participants say to each other |
 //! | `queues` | delivery, dead letters, webhooks and admin commands |
 //! | `maintenance_trigger`, `push_allow` | when a shard's queues need maintenance, and the destinations that webhooks may have |
-//! | `publish`, `producer_ids` | the shards' copies in the bucket, and this node's block of producer ids |
+//! | `publish`, `shard_tail`, `producer_ids` | the shards' copies in the bucket, and this node's block of producer ids |
 
 mod coordinators;
 mod driver;
@@ -20,6 +20,7 @@ mod publish;
 mod push_allow;
 pub mod queues;
 mod shard;
+mod shard_tail;
 mod start;
 pub mod transactions;
 
@@ -27,4 +28,5 @@ pub use coordinators::{CoordinatorConfig, Coordinators};
 pub use offsets_topic::OffsetsLeader;
 pub use publish::PublishShard;
 pub use push_allow::Destination;
-pub use shard::{Requester, Shard, ShardSnapshot, shard_for};
+pub use shard::{Replicated, Requester, Shard, ShardSnapshot, shard_for};
+pub use shard_tail::ShardHistory;

@@ -76,4 +76,8 @@ impl PublishedShard for Shard {
         let snapshot = self.state.0.lock();
         (snapshot.version > known).then(|| (snapshot.version, pack(&snapshot.coordinator)))
     }
+
+    fn note_published(&self, version: u64) {
+        self.state.1.lock().note_document(version);
+    }
 }

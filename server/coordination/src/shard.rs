@@ -11,7 +11,7 @@ use esker_coordinator::{Change, CoordinatorState, Request, Response};
 use esker_metadata::catalog::shard_of;
 use esker_replication::{Replica, StateMachine};
 use esker_security::Principal;
-use esker_types::envelope::{pack, unpack};
+use esker_types::envelope::{FormatError, pack, unpack};
 use kafka_protocol::ResponseError;
 use kafka_protocol::protocol::StrBytes;
 use parking_lot::Mutex;
@@ -21,6 +21,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::maintenance_trigger::MaintenanceTrigger;
 use crate::offsets_topic::WaitingFetches;
+use crate::shard_tail::ShardTail;
 
 /// Returns the shard that holds a group, a queue or a transactional id.
 pub fn shard_for(name: &str) -> u16 {
@@ -36,14 +37,27 @@ pub struct ShardSnapshot {
     pub coordinator: CoordinatorState,
 }
 
-pub struct Replicated(pub Mutex<ShardSnapshot>);
+impl ShardSnapshot {
+    pub fn apply(&mut self, command: &[u8]) -> Result<(), FormatError> {
+        let changes: Vec<Change> = unpack(command)?;
+        self.version += u64::from(!changes.is_empty());
+        changes.into_iter().for_each(|change| self.coordinator.apply(change));
+        Ok(())
+    }
+}
+
+/// A shard's state machine.
+#[derive(Default)]
+pub struct Replicated(pub Mutex<ShardSnapshot>, pub(crate) Mutex<ShardTail>);
 
 impl StateMachine for Replicated {
     fn apply_command(&self, command: &[u8]) -> io::Result<Bytes> {
-        let changes: Vec<Change> = unpack(command).map_err(io::Error::other)?;
         let mut state = self.0.lock();
-        state.version += u64::from(!changes.is_empty());
-        changes.into_iter().for_each(|change| state.coordinator.apply(change));
+        let version_before = state.version;
+        state.apply(command).map_err(io::Error::other)?;
+        if state.version != version_before {
+            self.1.lock().record(version_before, command);
+        }
         Ok(Bytes::new())
     }
 
@@ -205,7 +219,7 @@ mod tests {
         let committed = b"\x84\xa6offset\x2a\xacleader_epoch\x03\xa8metadata\xa1m\xa7wall_ms\x63";
         let commit =
             b"\x91\x81\xa6Commit\x83\xa5group\xa1g\xafcatalog_version\x05\xa7offsets\x91\x92";
-        let shard = Replicated(Mutex::default());
+        let shard = Replicated::default();
         shard.apply_command(&[&commit[..], &partition, committed].concat()).unwrap();
         // An empty list of changes makes no new version.
         shard.apply_command(b"\x90").unwrap();
@@ -220,7 +234,7 @@ mod tests {
         ]
         .concat();
         assert_eq!(shard.encode(), golden);
-        let restored = Replicated(Mutex::default());
+        let restored = Replicated::default();
         restored.restore(&golden).unwrap();
         assert_eq!(restored.encode(), golden);
     }

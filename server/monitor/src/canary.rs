@@ -231,7 +231,13 @@ async fn probe_bucket(
     let (archive, uploader) =
         monitor.archive.as_ref().zip(partition.state.uploader()).ok_or("it is not uploading")?;
     uploader.flush(Offset(offset + 1)).await?;
-    let root = archive.bucket().read_root(partition.id).await?.ok_or("no root is published")?.root;
+    let root = archive
+        .bucket()
+        .read_root(partition.id)
+        .await?
+        .ok_or("no root is published")?
+        .published
+        .root;
     let reader = Reader::new(
         archive.bucket().clone(),
         16 * READ_BYTES_MAX as u64,

@@ -171,7 +171,8 @@ fn partitions(Health { cluster, .. }: &Health) -> Vec<Symptom> {
             Fault,
             cluster.leaderless,
             "without a leader",
-            "start their nodes; `esker topic describe` shows which those are",
+            "start their nodes, which `esker topic describe` shows; if their disks are lost, run \
+             `esker topic recover TOPIC`",
         ),
         (
             Warning,

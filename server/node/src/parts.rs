@@ -17,6 +17,7 @@ use esker_partition::Partitions;
 use esker_replicas::{DiskHistory, Replicas, RestoreState};
 use esker_replication::Transport;
 use esker_security::Security;
+use esker_tails::Tails;
 
 use crate::config::Config;
 use crate::listeners::bind_peers;
@@ -28,6 +29,7 @@ pub struct Parts {
     pub partitions: Arc<Partitions>,
     pub coordinators: Arc<Coordinators>,
     pub replicas: Arc<Replicas>,
+    pub tails: Arc<Tails>,
     pub monitor: Arc<Monitor>,
     pub kafka: Arc<KafkaServer>,
 }
@@ -77,6 +79,8 @@ impl Parts {
             coordinators.clone(),
             history,
         );
+        let tails =
+            Tails::new(cluster.clone(), archive.clone(), partitions.clone(), coordinators.clone());
         let checked_replicas = replicas.clone();
         let monitor = Monitor::start(
             cluster.clone(),
@@ -87,14 +91,16 @@ impl Parts {
             move || checked_replicas.unchecked_disk(),
             config.monitor(),
         );
-        let admin = Admin::new(
-            cluster.clone(),
-            archive.clone(),
-            partitions.clone(),
-            coordinators.clone(),
-            security.clone(),
-            monitor.clone(),
-        );
+        let admin = Arc::new(Admin {
+            cluster: cluster.clone(),
+            archive: archive.clone(),
+            partitions: partitions.clone(),
+            coordinators: coordinators.clone(),
+            replicas: replicas.clone(),
+            tails: tails.clone(),
+            security: security.clone(),
+            monitor: monitor.clone(),
+        });
         let broker = Broker::new(
             cluster.clone(),
             partitions.clone(),
@@ -115,6 +121,7 @@ impl Parts {
                 partitions,
                 coordinators,
                 replicas,
+                tails,
                 monitor,
                 kafka: KafkaServer::new(broker),
             },
@@ -163,11 +170,11 @@ async fn join(
     let clock = ClusterClock::open(&cluster_config, &host, restored_ms)?;
     let host = Host { clock: clock.clone(), ..host };
 
-    let restored_owner = restored.as_ref().map(|restored| restored.owner);
+    let founded = restored.as_ref().map(RestoreState::membership);
     // The cluster id is set before any peer is answered. Peers would otherwise take this node for
     // an empty one, and might found a second cluster.
-    if let Some(owner) = file.identity.membership.map(|it| it.owner).or(restored_owner) {
-        transport.set_cluster(peer_cluster_id(owner));
+    if let Some(membership) = file.identity.membership.or(founded) {
+        transport.set_cluster(peer_cluster_id(membership.owner));
     }
     if let Some(listener) = peer_listener {
         tokio::spawn(transport.clone().serve(listener));
@@ -180,7 +187,7 @@ async fn join(
         &peers,
         &mut file,
         &registration,
-        restored_owner,
+        founded,
     )
     .await?;
     let store = claim_store(&cluster_config, &mut file, membership).await?;

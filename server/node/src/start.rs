@@ -117,7 +117,7 @@ async fn finish_startup(
     restored: Option<RestoreState>,
     knows_users: CancellationToken,
 ) -> Result<(), NodeError> {
-    let Parts { cluster, archive, security, coordinators, replicas, monitor, .. } = parts;
+    let Parts { cluster, archive, security, coordinators, replicas, tails, monitor, .. } = parts;
     start_clock_checks(cluster).await;
     replicas.open_all(restored).await?;
     monitor.start_measuring();
@@ -132,6 +132,7 @@ async fn finish_startup(
     knows_users.cancel();
     cluster.tasks.spawn(exit_if_removed(cluster.clone()));
     coordinators.start_with_current_catalog();
+    tails.start();
     replicas.await_ready(&seeds).await;
     Ok(())
 }

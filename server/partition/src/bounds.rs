@@ -20,6 +20,8 @@ pub struct Bounds {
     /// Records below this are read only from fragments or compacted blocks. The log's own batches
     /// may still have a value that compaction has removed along with its tombstone.
     pub compacted_end: Offset,
+    /// The offset of the last commit marker that names its transaction.
+    pub last_commit_marker: Option<Offset>,
     /// No transaction is open below this.
     pub last_stable: Offset,
     pub high_watermark: Offset,

@@ -169,10 +169,12 @@ impl Partition {
             if let Some((term, start)) = trim {
                 this.trim(term, start).await.ok();
             }
-            // Damage is left to the repair task.
+            // Damage is left to the repair task. A log that was closed meanwhile refuses every change.
             let evicted = Partition::evict(&replica, safe_end, needed_index, evict_until).await;
             if let Err(error) = rolled.and(evicted)
                 && Damage::within(&error).is_none()
+                && !this.closed.is_cancelled()
+                && !replica.has_stopped()
             {
                 tracing::error!(log = %this.id, %error, "can't roll or remove a segment");
                 replica.stop().await;
@@ -193,11 +195,7 @@ impl Partition {
         let uploaded_end = if is_verified { bounds.root.end_offset() } else { Offset(0) };
         let uploaded_end =
             if planted("evict-before-commit") { Offset(i64::MAX) } else { uploaded_end };
-        let gone_end = if planted("trimmed-tail-evicted") {
-            bounds.log_start
-        } else {
-            bounds.recoverable_start
-        };
+        let gone_end = bounds.recoverable_start;
         let mut safe_end = uploaded_end.max(gone_end);
         if safe_end >= bounds.backlog_start() {
             safe_end = safe_end.max(bounds.blocks_end());

@@ -20,7 +20,8 @@
 //! | `retention`, `housekeeping`, `space` | what leaves the log and the disk |
 //! | `removals`, `undo` | what has left and can be brought back |
 //! | `compacted_log`, `compaction_schedule`, `log_compaction` | compaction inside the log, for a topic that is not tiered |
-//! | `tier`, `fragment_copies`, `rollback`, `damage`, `read_only` | the partition and the bucket |
+//! | `tier`, `tail`, `fragment_copies`, `rollback`, `damage`, `read_only` | the partition and the bucket |
+//! | `bucket_history`, `origin` | where a partition restarts when only the bucket has it |
 
 mod append;
 mod append_copied;
@@ -28,6 +29,7 @@ mod backlog;
 mod backpressure;
 mod bounds;
 mod bucket_follower;
+mod bucket_history;
 mod command;
 mod compacted_log;
 mod compaction_schedule;
@@ -52,6 +54,7 @@ mod snapshot;
 mod space;
 mod start;
 mod state;
+mod tail;
 mod tier;
 mod tier_row;
 mod transactions;
@@ -66,9 +69,10 @@ pub use append::{
 pub use append_copied::CopiedBatches;
 pub use backpressure::{BACKPRESSURE_TIME, SetBackpressure, TopicBackpressure};
 pub use bounds::Bounds;
+pub use bucket_history::BucketHistory;
 pub use extents::partitions_of;
 pub use offsets::OffsetQuery;
-pub use origin::{EPOCH_LEAP, read_published_snapshot, restart_point_of};
+pub use origin::{EPOCH_LEAP, read_history, restart_point_of, seal_history};
 pub use partition::{LEADER_WAIT, Partition, PartitionSettings, check_epoch, replication_error};
 pub use partitions::Partitions;
 pub use read::{Batches, Read, Records};
@@ -76,5 +80,7 @@ pub use records::{ReadRequest, ReadResult};
 pub use resources::PartitionConfig;
 pub use retention::RetentionCut;
 pub use snapshot::PartitionSnapshot;
+pub use state::PartitionState;
+pub use tail::TailProgress;
 pub use tier_row::tier_row;
 pub use watcher::Watcher;

@@ -10,6 +10,7 @@ use esker_log::Summary;
 use esker_manifest::Retention;
 use esker_metadata::catalog::{Catalog, Topic};
 use esker_metadata::settings::TopicSettings;
+use esker_metadata::topic_name::CANARY;
 use esker_replication::{
     FlushLimits, InitialState, ProposalError, Replica, TargetMembership, WritePolicy,
 };
@@ -26,6 +27,7 @@ use crate::command::PartitionCommand;
 use crate::compaction_schedule::Schedule;
 use crate::resources::Resources;
 use crate::state::PartitionState;
+use crate::tail::TailCursor;
 use crate::verifications::Verifications;
 
 /// How long a request waits for this node to become the leader, in case an election or a leadership
@@ -55,6 +57,8 @@ pub struct Partition {
     /// Held during an upload, and during a compaction pass inside the log, which rewrites what an
     /// upload would read.
     pub(crate) backlog_lock: Arc<tokio::sync::Mutex<()>>,
+    /// How far this leader has put the tail in the bucket.
+    pub(crate) tail: Mutex<Option<TailCursor>>,
     pub(crate) compaction_schedule: Mutex<Schedule>,
     /// A task is adding or removing copies of fragments.
     pub(crate) is_copying: AtomicBool,
@@ -78,6 +82,8 @@ pub struct PartitionSettings {
     pub tiered_ever: bool,
     /// The topic is deleted, and the partition is kept only so that it can be recovered.
     pub is_deleted: bool,
+    /// Its new records go into tail objects.
+    pub uploads_tail: bool,
 }
 
 impl PartitionSettings {
@@ -95,7 +101,15 @@ impl PartitionSettings {
                 ..settings
             };
         }
-        PartitionSettings { topic: settings, tiered_ever: topic.tiered_ever, is_deleted }
+        // The canary's records are worth nothing, and would keep an idle node uploading.
+        let uploads_tail =
+            settings.remote_storage && catalog.tail_interval().is_some() && topic.name != CANARY;
+        PartitionSettings {
+            topic: settings,
+            tiered_ever: topic.tiered_ever,
+            is_deleted,
+            uploads_tail,
+        }
     }
 }
 
@@ -177,6 +191,7 @@ impl Partition {
             is_busy: AtomicBool::new(false),
             next_search: Mutex::default(),
             backlog_lock: Arc::default(),
+            tail: Mutex::default(),
             compaction_schedule: Mutex::default(),
             is_copying: AtomicBool::new(false),
             logged_errors: Mutex::default(),

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use esker_cluster::{Cluster, TopicRef};
 use esker_metadata::catalog::Catalog;
@@ -95,6 +96,8 @@ impl Partitions {
         let removed = self.open.write().remove(&id);
         if let Some(partition) = removed {
             partition.close();
+            let is_purged = partition.settings.lock().is_deleted;
+            self.resources.has_purged.fetch_or(is_purged, Relaxed);
         }
     }
 

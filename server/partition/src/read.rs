@@ -256,7 +256,7 @@ impl Partition {
                 Err(error) => error,
             };
             let is_missing = matches!(error, Error::Missing { .. });
-            let is_stale = || self.state.bounds().root.version() != root.version();
+            let is_stale = || self.state.bounds().root != root;
             if is_missing && !is_stale() {
                 // Only a leader can tell a lost object from one that a later root has dropped.
                 self.confirm().await?;

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use bytes::Bytes;
 use esker_archive::Archive;
@@ -51,6 +52,8 @@ pub struct Resources {
     /// For each partition that is behind the bucket, the term, offset and state with which it
     /// restarts when it is next opened.
     pub(crate) pending_restarts: Mutex<BTreeMap<PartitionId, (Term, Offset, Bytes)>>,
+    /// Records have been purged, and the journal may still have copies of them.
+    pub has_purged: AtomicBool,
     pub produced_bytes: Counter,
     pub produced_records: Counter,
 }
@@ -74,6 +77,7 @@ impl Resources {
             log_compactions: Arc::new(Semaphore::new(LOG_COMPACTIONS_MAX)),
             downloads: Semaphore::new(DOWNLOADS_MAX),
             pending_restarts: Mutex::default(),
+            has_purged: AtomicBool::new(false),
             produced_bytes: Counter::default(),
             produced_records: Counter::default(),
         }

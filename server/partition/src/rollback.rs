@@ -9,7 +9,7 @@ use esker_tiering::HistoryEnd;
 use esker_types::RaftGroup;
 use tokio::time::sleep;
 
-use crate::origin::{read_published_snapshot, restart_point_of};
+use crate::origin::{read_history, restart_point_of, seal_history};
 use crate::partition::Partition;
 
 const RETRY: Duration = Duration::from_millis(500);
@@ -61,18 +61,25 @@ async fn restart_from_bucket(
     if !is_only_replica || !has_other_nodes || may_have_diverged {
         return false;
     }
+    let bounds = partition.state.bounds();
     let state = loop {
-        match read_published_snapshot(archive.bucket(), id).await {
-            Ok(state) => break state,
-            Err(error) if error.is_loss() => return false,
-            Err(_) => sleep(RETRY).await,
+        let attempt = async {
+            let history = read_history(archive, id).await?;
+            let is_ahead = history.end() > bounds.high_watermark
+                || history.state.root.version() > bounds.root.version();
+            // Records that only this disk has must not be dropped.
+            if history.end() < bounds.high_watermark || !is_ahead {
+                return Ok(None);
+            }
+            seal_history(archive, &resources.cluster.host, history).await.map(Some)
+        };
+        match attempt.await {
+            Ok(Some(state)) => break state,
+            Err(error) if !error.is_loss() => sleep(RETRY).await,
+            _ => return false,
         }
     };
-    let (bounds, end) = (partition.state.bounds(), state.root.end_offset());
-    // Records that only this disk has must not be dropped.
-    if end < bounds.high_watermark || state.root.version() <= bounds.root.version() {
-        return false;
-    }
+    let end = state.root.end_offset();
     tracing::warn!(
         "this node's disk was rolled back, and has the only replica of {what}: it goes on from the \
          bucket's end, offset {end}, and any later records are lost"

@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use esker_api_types::MESSAGE_IDS_FROM;
-use esker_host::rig::planted;
 use esker_log::{Epochs, Producers, Transactions};
 use esker_manifest::{AppendTimes, Change, Edit, Root};
 use esker_segment::OpenTransactions;
+use esker_segment::batch::{Header, names_commit};
 use esker_tiering::{Compacted, PublishedRoot};
 use esker_types::Offset;
 use esker_types::envelope::{FormatError, pack, unpack};
@@ -48,6 +48,9 @@ pub struct PartitionSnapshot {
     /// A segment that starts below this holds records that were purged.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) purged_end: Option<Offset>,
+    /// The offset of the last commit marker that names its transaction.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) last_commit_marker: Option<Offset>,
 }
 
 /// What goes into the bucket with a root, as of its end.
@@ -115,6 +118,50 @@ impl PartitionSnapshot {
         self.compacted.end().max(blocks_end.max(self.once_compacted_end).unwrap_or_default())
     }
 
+    /// `now_ms` is when the batch was appended, at the latest.
+    pub(crate) fn apply_batch(
+        &mut self,
+        header: &Header,
+        batch: &[u8],
+        now_ms: i64,
+        producers_max: usize,
+    ) {
+        self.epochs.observe(header.leader_epoch, header.base_offset);
+        if lacks_timestamp(header) {
+            self.append_times.note_unstamped(header.base_offset);
+        }
+        if header.has_producer() {
+            self.transactions.record(header, batch);
+            self.producers_for(header.producer_id).record(header, now_ms, producers_max);
+        }
+        if names_commit(header, batch) {
+            self.last_commit_marker = Some(header.base_offset);
+        }
+    }
+
+    /// Takes the root of a `published` state, if that is no older than its own. The objects that only
+    /// an older root names may be gone.
+    pub fn adopt_root(&mut self, published: &PartitionSnapshot) {
+        if published.root.version() < self.root.version() || published.root == self.root {
+            return;
+        }
+        self.root = published.root.clone();
+        self.open_in_bucket = published.open_in_bucket.clone();
+        self.log_start = published.log_start;
+        self.removals = published.removals.clone();
+        // Compaction may have gone on in the bucket, so those offsets are read only from there.
+        self.compacted = Compacted::default();
+        self.once_compacted_end = Some(self.root.end_offset());
+        self.transactions.forget_before(self.root.end_offset());
+        self.forget_unneeded_blocks();
+    }
+
+    /// The log's own batches are needed from here on.
+    pub fn log_needed_from(&self) -> Offset {
+        let blocks_end = self.compacted_log.as_ref().map_or(Offset(0), |log| log.end);
+        self.recoverable_start().max(self.root.end_offset()).max(blocks_end)
+    }
+
     pub(crate) fn apply(&mut self, command: PartitionCommand) {
         match command {
             PartitionCommand::Barrier => {}
@@ -174,10 +221,8 @@ impl PartitionSnapshot {
             self.log_start = self.log_start.min(start);
         }
         self.removals.recover(self.log_start);
-        if !planted("recovery-keeps-compaction-progress") {
-            let compacted_end = std::mem::take(&mut self.compacted).end();
-            self.once_compacted_end = self.once_compacted_end.max(Some(compacted_end));
-        }
+        let compacted_end = std::mem::take(&mut self.compacted).end();
+        self.once_compacted_end = self.once_compacted_end.max(Some(compacted_end));
     }
 
     /// A pass that did not begin at the bucket's present end changes nothing. Nor does one that took
@@ -206,4 +251,8 @@ impl PartitionSnapshot {
             Arc::make_mut(log).blocks.retain(|block| block.next_offset > start);
         }
     }
+}
+
+pub(crate) fn lacks_timestamp(header: &Header) -> bool {
+    header.record_count > 0 && header.max_timestamp_ms.min(header.base_timestamp_ms) < 0
 }

@@ -23,7 +23,7 @@ use parking_lot::Mutex;
 use crate::bounds::Bounds;
 use crate::command::PartitionCommand;
 use crate::removals::Removals;
-use crate::snapshot::PartitionSnapshot;
+use crate::snapshot::{PartitionSnapshot, lacks_timestamp};
 use crate::watcher::{Watcher, Watchers};
 
 /// Marks a mirrored batch, so that it may enter the log only at `base`, whatever its producer's
@@ -48,6 +48,8 @@ pub struct PartitionState {
     producers_max: usize,
     /// Something has happened that housekeeping has yet to see.
     pub(crate) has_activity: AtomicBool,
+    /// A purge has been applied, and the journal may still have copies of its records.
+    pub was_purged: AtomicBool,
     inner: Mutex<Inner>,
 }
 
@@ -77,6 +79,7 @@ impl PartitionState {
             clock,
             producers_max,
             has_activity: AtomicBool::new(true),
+            was_purged: AtomicBool::new(false),
             inner: Mutex::default(),
         }
     }
@@ -96,6 +99,7 @@ impl PartitionState {
             purged_end: state.purged_end.unwrap_or_default(),
             compacted_end: state.compacted_end(),
             compacted_log: state.compacted_log.clone(),
+            last_commit_marker: state.last_commit_marker,
             last_stable,
             high_watermark: *high_watermark,
             root,
@@ -125,6 +129,16 @@ impl PartitionState {
 
     pub fn open_in_bucket(&self) -> OpenTransactions {
         self.inner.lock().state.open_in_bucket.clone()
+    }
+
+    /// The root's end, and the transactions that are open there.
+    pub(crate) fn root_end(&self) -> (Offset, OpenTransactions) {
+        let state = &self.inner.lock().state;
+        (state.root.end_offset(), state.open_in_bucket.clone())
+    }
+
+    pub fn snapshot(&self) -> PartitionSnapshot {
+        self.inner.lock().state.clone()
     }
 
     /// Forgets the aborts of records that have expired, or that only the bucket has.
@@ -240,27 +254,15 @@ impl StateMachine for PartitionState {
     fn apply_batch(&self, header: &Header, batch: &[u8]) {
         let inner = &mut *self.inner.lock();
         inner.applied_bytes += header.size_bytes as u64;
-        inner.state.epochs.observe(header.leader_epoch, header.base_offset);
-        if header.record_count > 0 && header.max_timestamp_ms.min(header.base_timestamp_ms) < 0 {
-            inner.state.append_times.note_unstamped(header.base_offset);
+        if lacks_timestamp(header) {
             inner.unstamped_end = header.next_offset();
         }
-        if header.has_producer() {
-            // A time that is not known yet is filled in by `expire_producers`.
-            let now_ms = self.clock.checked_ms().unwrap_or(i64::MAX);
-            inner.state.transactions.record(header, batch);
-            inner.state.producers_for(header.producer_id).record(
-                header,
-                now_ms,
-                self.producers_max,
-            );
-            if inner
-                .ahead
-                .get(&header.producer_id)
-                .is_some_and(|(_, last)| *last <= header.base_offset)
-            {
-                inner.ahead.remove(&header.producer_id);
-            }
+        // A time that is not known yet is filled in by `expire_producers`.
+        let now_ms = header.has_producer().then(|| self.clock.checked_ms()).flatten();
+        inner.state.apply_batch(header, batch, now_ms.unwrap_or(i64::MAX), self.producers_max);
+        let ahead = inner.ahead.get(&header.producer_id);
+        if ahead.is_some_and(|(_, last)| *last <= header.base_offset) {
+            inner.ahead.remove(&header.producer_id);
         }
     }
 
@@ -268,6 +270,7 @@ impl StateMachine for PartitionState {
         let command = unpack(command).map_err(io::Error::other)?;
         let ends_undo =
             matches!(command, PartitionCommand::UpdateRemovals(_) | PartitionCommand::Purge);
+        self.was_purged.fetch_or(matches!(command, PartitionCommand::Purge), Relaxed);
         let inner = &mut *self.inner.lock();
         let old_start = inner.state.log_start;
         inner.state.apply(command);

@@ -115,8 +115,12 @@ impl esker_tiering::UploadSource for Tier {
         let (log, state) = (self.replica.log(), &self.partition.state);
         let (bounds, settings) = (state.bounds(), self.partition.settings());
         let backlog_bytes = backlog::backlog_bytes(&log, &bounds);
+        let held_from = self.partition.held_from(self.term, &bounds);
+        let held_bytes = held_from.and_then(|offset| bounds.bytes_from(&log, offset).ok());
+        let backlog_bytes = backlog_bytes.saturating_sub(held_bytes.unwrap_or(0));
         state.set_backlog(&bounds, backlog_bytes);
         View {
+            held_from,
             undo: self.partition.undo(&bounds),
             rewritten_end: bounds.blocks_end(),
             root: bounds.root,

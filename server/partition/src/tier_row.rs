@@ -35,6 +35,6 @@ pub fn tier_row(topic: &str, partition: &Partition) -> TierRow {
         pending_bytes: if is_tiered { partition.backlog_bytes() } else { 0 },
         upload_lag_ms: status.lag.as_millis() as u64,
         recoverable: partition.recoverable(&bounds),
-        last_error: status.last_error.map(|error| error.to_string()),
+        last_error: status.last_error.map(|it| it.to_string()).or_else(|| partition.hold_error()),
     }
 }

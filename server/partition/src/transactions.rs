@@ -13,7 +13,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use esker_coordinator::transactions::{Producer, TransactionMarker};
 use esker_replication::{PendingProposal, ProposalError};
-use esker_segment::batch::end_marker;
+use esker_segment::batch::{commit_marker, end_marker};
 use esker_types::Term;
 use kafka_protocol::ResponseError;
 
@@ -97,7 +97,8 @@ impl VerificationGuard {
 
     /// Returns once the marker has committed, or at once if a later transaction has been here.
     pub async fn close(self, marker: TransactionMarker, now_ms: i64) -> Result<(), ProposalError> {
-        let TransactionMarker { producer, serial, commits } = marker;
+        let TransactionMarker { producer, serial, commits, commit } = marker;
+        let cluster = self.partition.resources.cluster.membership.owner.cluster;
         let replica = self.partition.replica().ok_or(ProposalError::NotLeader)?;
         let is_later = |verification: &Verification| {
             verification.opened.is_some_and(|(_, opened)| opened > serial)
@@ -107,7 +108,10 @@ impl VerificationGuard {
                 return None;
             }
             verification.closed = serial;
-            let batch = end_marker(producer.id, producer.epoch, commits, now_ms);
+            let batch = match commit {
+                Some(id) => commit_marker(producer.id, producer.epoch, cluster, id, now_ms),
+                None => end_marker(producer.id, producer.epoch, commits, now_ms),
+            };
             Some(replica.propose_batch(self.term, batch))
         });
         let Some(receipt) = proposed.ok_or(ProposalError::NotLeader)? else { return Ok(()) };

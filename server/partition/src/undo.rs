@@ -20,15 +20,17 @@ use crate::retention::{retention_of, size_between};
 use crate::space::Pressure;
 use crate::tier::compaction;
 
-/// How long a full disk keeps trimmed records for an upload that does not happen.
-const FULL_DISK_WAIT_MS: i64 = 10_000;
+/// How long a full or damaged disk keeps trimmed records for an upload that does not happen.
+const STUCK_UPLOAD_WAIT_MS: i64 = 10_000;
 
 impl Partition {
     /// Raises the log start. The records stay recoverable if the bucket has them, or is about to.
     pub async fn trim(&self, term: Term, start: Offset) -> Result<(), ProposalError> {
         let settings = self.settings();
         let is_uploaded = start <= self.state.bounds().root.end_offset();
-        let command = if settings.undo_ms > 0 && (settings.remote_storage || is_uploaded) {
+        // A halted log has a hole, and its operator truncates it to give that up.
+        let will_be_uploaded = settings.remote_storage && !self.is_halted();
+        let command = if settings.undo_ms > 0 && (will_be_uploaded || is_uploaded) {
             let time_ms = self.resources.cluster.host.clock.checked_ms().unwrap_or(UNKNOWN_MS);
             PartitionCommand::TrimRecoverably(start, time_ms)
         } else {
@@ -68,11 +70,12 @@ impl Partition {
             if !settings.remote_storage {
                 return Some(removals.without_trims());
             }
-            if since_ms.saturating_add(FULL_DISK_WAIT_MS) <= expiry_ms && self.has_full_replica() {
+            let is_stuck = || self.is_halted() || self.has_full_replica();
+            if since_ms.saturating_add(STUCK_UPLOAD_WAIT_MS) <= expiry_ms && is_stuck() {
                 tracing::warn!(
                     log = %self.id,
-                    "removed records are given up, and can't be recovered: a disk is full, and they \
-                     could not be uploaded"
+                    "removed records are given up, and can't be recovered: a disk is full or \
+                     damaged, and they could not be uploaded"
                 );
                 return Some(removals.without_trims());
             }

@@ -2,6 +2,7 @@
 //! mostly sits out.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use esker_metadata::catalog::SHARDS;
@@ -15,7 +16,11 @@ use crate::replicas::Replicas;
 const INTERVAL: Duration = Duration::from_secs(1);
 
 pub async fn run(replicas: Arc<Replicas>) {
-    tokio::join!(maintain_partitions(&replicas), maintain_command_logs(&replicas));
+    tokio::join!(
+        maintain_partitions(&replicas),
+        maintain_command_logs(&replicas),
+        erase_journal(&replicas)
+    );
 }
 
 async fn maintain_partitions(replicas: &Replicas) {
@@ -25,6 +30,9 @@ async fn maintain_partitions(replicas: &Replicas) {
         due.retain(|partition| {
             let is_due = partition.enter_round(replicas.partitions.resources.space.pressure());
             used_bytes += partition.measured_bytes();
+            if partition.state.was_purged.swap(false, Relaxed) {
+                replicas.partitions.resources.has_purged.store(true, Relaxed);
+            }
             is_due
         });
         replicas.partitions.measure_space(used_bytes);
@@ -43,6 +51,23 @@ async fn maintain_partitions(replicas: &Replicas) {
             }
             if count % 256 == 255 {
                 tokio::task::yield_now().await;
+            }
+        }
+    }
+}
+
+/// After a purge, erases the copies of its records that the journal still has.
+async fn erase_journal(replicas: &Replicas) {
+    let mut is_due = false;
+    loop {
+        sleep(INTERVAL).await;
+        is_due |= replicas.partitions.resources.has_purged.swap(false, Relaxed);
+        if is_due {
+            let journal = replicas.cluster.journal.clone();
+            let erasing = esker_host::spawn_blocking(move || journal.erase_copies());
+            match async { erasing.await? }.await {
+                Ok(is_erased) => is_due = !is_erased,
+                Err(error) => tracing::warn!(%error, "can't erase purged records from the journal"),
             }
         }
     }

@@ -7,7 +7,8 @@
 //! | `housekeeping` | the node's one timer for its logs |
 //! | `repair` | finds damage on the disk, and repairs it |
 //! | `rollback` | notices a disk that has gone back to an older state |
-//! | `restore` | rebuilds a lost cluster from its bucket |
+//! | `restart` | restarts one partition that has lost its majority |
+//! | `restore` | rebuilds a lost cluster from its bucket and its surviving disks |
 //! | `lifecycle` | starting, becoming ready, and handing over before a stop |
 
 mod housekeeping;
@@ -16,11 +17,13 @@ mod moves;
 mod placement;
 mod repair;
 mod replicas;
+mod restart;
 mod restore;
 mod rollback;
 
 pub use lifecycle::shut_down;
 pub use replicas::Replicas;
+pub use restart::survey::RestartPlan;
 pub use restore::report::{Recovered, RestoreOptions, Restored};
 pub use restore::run::restore;
 pub use restore::state::RestoreState;

@@ -19,6 +19,8 @@ use crate::moves::report_moves;
 use crate::placement::follow_catalog;
 use crate::repair::{in_place, scrub};
 use crate::replicas::Replicas;
+use crate::restart::logs::end_restarts;
+use crate::restart::survey;
 use crate::restore::state::RestoreState;
 use crate::rollback::history::{DiskHistory, keep_record};
 
@@ -54,6 +56,7 @@ impl Replicas {
                 replica.transfer_to_preferred_leader();
             }
         });
+        survey::register_calls(&replicas);
         tasks.spawn(keep_record(replicas.clone(), history));
         replicas
     }
@@ -74,6 +77,7 @@ impl Replicas {
             tasks.spawn(follow_catalog(self.clone()));
             tasks.spawn(housekeeping::run(self.clone()));
             tasks.spawn(report_moves(self.clone()));
+            tasks.spawn(end_restarts(self.clone()));
             self.cluster.keep_catalog_open();
             // These two read the disk, so they keep off the threads that serve requests.
             tasks.spawn_in_background(scrub::run(self.clone()));

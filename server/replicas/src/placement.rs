@@ -23,6 +23,7 @@ use tokio::time::{Instant, sleep_until};
 
 use crate::repair::recovery::recover_log;
 use crate::replicas::Replicas;
+use crate::restart::logs::prepare_log;
 
 /// Opening a log waits for a sync, which many can share.
 const OPENING_MAX: usize = 64;
@@ -187,6 +188,9 @@ async fn place(
 ) -> io::Result<()> {
     if replicas.replica(group).is_some_and(|replica| replica.has_stopped()) {
         replicas.close(group).await;
+    }
+    if let (RaftGroup::Partition(id), Some(restart)) = (group, &placement.restart) {
+        Box::pin(prepare_log(replicas, id, restart)).await?;
     }
     let target = TargetMembership {
         voters: members(catalog, placement.destination_voters()),

@@ -2,12 +2,14 @@
 
 use std::sync::Arc;
 
+use bytes::Bytes;
 use esker_archive::Archive;
 use esker_cluster::Cluster;
 use esker_coordination::Coordinators;
-use esker_partition::Partitions;
+use esker_partition::{BucketHistory, Partitions, read_history, restart_point_of, seal_history};
 use esker_replication::Replica;
-use esker_types::RaftGroup;
+use esker_tiering::Error;
+use esker_types::{Offset, PartitionId, RaftGroup, Term};
 
 pub struct Replicas {
     pub(crate) cluster: Arc<Cluster>,
@@ -86,6 +88,29 @@ impl Replicas {
         self.archive.as_ref().is_none_or(|archive| archive.catalog_check.has_passed())
             && self.coordinators.shards().iter().all(|shard| shard.check.has_passed())
             && self.partitions.all().iter().all(|partition| partition.check.has_passed())
+    }
+
+    /// The archive, unless this node only reads another cluster's.
+    pub(crate) fn own_archive(&self) -> Option<&Archive> {
+        self.archive.as_deref().filter(|_| !self.cluster.config.read_only)
+    }
+
+    pub(crate) async fn read_history(&self, id: PartitionId) -> Result<BucketHistory, Error> {
+        let Some(archive) = self.own_archive() else { return Ok(BucketHistory::empty(id)) };
+        archive.verified().await;
+        read_history(archive, id).await
+    }
+
+    /// The term, offset and state with which a partition goes on from `history` alone.
+    pub(crate) async fn restart_point(
+        &self,
+        history: BucketHistory,
+    ) -> Result<(Term, Offset, Bytes), Error> {
+        let state = match self.own_archive() {
+            Some(archive) => seal_history(archive, &self.cluster.host, history).await?,
+            None => history.state,
+        };
+        Ok(restart_point_of(&state, self.cluster.membership.owner))
     }
 
     /// What `esker doctor` should say while the disk has not been compared with the bucket.

@@ -84,6 +84,9 @@ impl Security {
             | Command::PurgeTopic(topic)
             | Command::AlterSettings { topic, .. }
             | Command::AddPartitions { topic, .. } => format!("{}: {}", name(*topic), cut()),
+            Command::RestartPartition { partition, .. } => {
+                format!("{}: {}", name(partition.topic), cut())
+            }
             _ => cut(),
         }
     }

@@ -39,6 +39,10 @@ impl Audit {
             reach(Rare::Republished);
             self.lost.remove(directory);
         }
+        // Only a restore names a fragment with no term.
+        if key.as_ref().contains("-2-0-") && key.extension() == Some("fragment") {
+            reach(Rare::TailsSealed);
+        }
         let Some((topic, folder)) = partition_of(key.as_ref()) else { return };
         let is_there = objects.head(key).now_or_never().is_some_and(|head| head.is_ok());
         let is_data = key.extension().is_some();
@@ -76,7 +80,8 @@ impl Audit {
         self.lost.keys().next().cloned()
     }
 
-    /// The objects that nothing in the bucket refers to. `topics` are the ids that exist.
+    /// The objects that nothing in the bucket refers to. `topics` are the ids that exist, or can be
+    /// recovered. Every tail object counts, since fragments cover it in the end.
     pub fn orphans(objects: &InMemory, topics: &BTreeSet<String>) -> BTreeSet<String> {
         let mut keys = list(objects, "");
         let folders = keys.iter().filter_map(|key| partition_of(key));
@@ -116,8 +121,9 @@ fn published(objects: &InMemory, folder: &str) -> (Option<String>, Vec<String>) 
     };
     let (published, _) =
         ROOT.decode::<PublishedRoot>(&get(objects, &key)).expect("a root is damaged");
-    let stored = list(objects, &format!("{folder}/data"));
-    let (mut entries, mut named): (Vec<Entry>, _) = (published.root.entries().to_vec(), Vec::new());
+    let (root, stored) = (published.root, list(objects, &format!("{folder}/data")));
+    let (mut entries, mut named): (Vec<Entry>, _) =
+        ([root.trimmed(), root.entries(), root.originals()].concat(), Vec::new());
     while let Some(entry) = entries.pop() {
         let ObjectName { level, base_offset, generation, term, id } = entry.name;
         let kind = if level == 0 { "fragment".to_owned() } else { format!("group{level}") };

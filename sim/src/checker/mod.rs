@@ -12,6 +12,7 @@ pub mod table;
 #[cfg(test)]
 mod tests;
 pub mod transactions;
+pub mod undo;
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -31,6 +32,7 @@ pub struct History {
     pub topics: BTreeMap<String, bool>,
     pub transactions: transactions::Transactions,
     pub table: table::Table,
+    pub undo: undo::Undo,
     pub jobs: jobs::Jobs,
     pub members: members::Members,
     producer_ids: BTreeSet<i64>,

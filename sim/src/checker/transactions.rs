@@ -34,8 +34,8 @@ struct Transaction {
 pub struct Transactions {
     transactions: Vec<Transaction>,
     read: BTreeMap<(i32, i64), usize>,
-    /// A restore may abort, or lose, any part of a transaction that had committed.
-    pub is_restored: bool,
+    /// After a restore: the committed records that the restored cluster has shown.
+    pub restored: Option<BTreeSet<(i32, i64)>>,
 }
 
 impl Transactions {
@@ -83,10 +83,52 @@ impl Transactions {
             self.read.insert((fetched.partition, offset), number);
             if shown.iter().any(|(at, _)| *at == offset) {
                 self.decide(number, TransactionState::Committed);
-            } else if !self.is_restored {
+                self.restored.iter_mut().for_each(|it| _ = it.insert((fetched.partition, offset)));
+            } else if self.restored.is_none() {
                 reach(Rare::AbortHidden);
                 self.decide(number, TransactionState::Aborted);
             }
+        }
+    }
+
+    /// A restore may lose a transaction that had committed, but only all of it, and only with all later
+    /// ones of its writer. With `keeps_all` it may lose none. `end` is that of the first partition, to
+    /// which it moves a higher offset back.
+    pub fn conclude_restored(&self, offsets: &[i64], end: i64, keeps_all: bool) {
+        let shown = self.restored.as_ref().expect("there was a restore");
+        let (mut last_offsets, mut first_lost) = (vec![-1; offsets.len()], BTreeMap::new());
+        for (number, it) in self.transactions.iter().enumerate() {
+            let found = shown.iter().filter(|place| self.read[place] == number).copied();
+            let found = BTreeSet::from_iter(found);
+            if found.is_empty() {
+                if it.state == TransactionState::Committed {
+                    assert!(!keeps_all, "transaction {number} is lost, though it was published");
+                    first_lost.entry(it.writer).or_insert(number);
+                }
+                continue;
+            }
+            assert!(
+                found == it.records,
+                "transaction {number} is torn: {found:?} of {:?}",
+                it.records
+            );
+            let earlier = first_lost.get(&it.writer);
+            assert!(
+                earlier.is_none(),
+                "transaction {number} stands, and {earlier:?} before it is lost"
+            );
+            if it.has_offset {
+                last_offsets[it.writer] = number as i64;
+            }
+        }
+        for (writer, (offset, last)) in offsets.iter().zip(last_offsets).enumerate() {
+            // Each writer's open transaction has been aborted since, which has moved the end.
+            let lowest = last.min(end - offsets.len() as i64);
+            let is_right = (lowest..=last).contains(offset) && (last < 0 || *offset >= 0);
+            assert!(
+                is_right,
+                "writer {writer} has offset {offset}, and its last one that stands is {last}"
+            );
         }
     }
 

@@ -75,6 +75,17 @@ impl Client {
         partition: i32,
         from: i64,
     ) -> Option<(Fetched, i64)> {
+        self.fetch_committed_or(None, topic, partition, from).await
+    }
+
+    /// The `expected` error only fails the attempt.
+    pub(super) async fn fetch_committed_or(
+        &mut self,
+        expected: Option<ResponseError>,
+        topic: &str,
+        partition: i32,
+        from: i64,
+    ) -> Option<(Fetched, i64)> {
         if self.link.is_none() {
             self.dial_leader_of(topic, partition).await?;
         }
@@ -85,6 +96,7 @@ impl Client {
         let asked = FetchTopic::default().with_topic(text(topic)).with_partitions(vec![asked]);
         let request = fetch_request(asked).with_isolation_level(1);
         let answer = self.call(request).await?.responses.remove(0).partitions.remove(0);
+        expected.is_none_or(|error| error.code() != answer.error_code).then_some(())?;
         self.check(&format!("a fetch of {topic}-{partition} at {from}"), answer.error_code)?;
         let bytes = answer.records.unwrap_or_default();
         assert!(

@@ -16,6 +16,7 @@ mod rivals;
 mod settings;
 mod table;
 mod transactional_producer;
+mod undo;
 mod workers;
 
 use std::sync::Arc;

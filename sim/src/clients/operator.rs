@@ -153,6 +153,39 @@ impl Client {
         topics.map(|topic| Some((topic.name?.to_string(), topic.topic_id.to_string()))).collect()
     }
 
+    /// The ids of the deleted topics that can be recovered, by name.
+    pub async fn deleted_topics(&mut self) -> Option<BTreeMap<String, String>> {
+        match self.ask_any(Operation::DeletedTopics).await? {
+            Outcome::DeletedTopics { topics } => {
+                Some(topics.into_iter().map(|it| (it.topic, it.id)).collect())
+            }
+            _ => None,
+        }
+    }
+
+    /// Succeeds once the client's partition has just these replicas, all in sync.
+    pub async fn move_to(&mut self, replicas: &[Host]) -> Option<()> {
+        self.cluster.client(self.log).reassign(replicas.to_vec()).await?;
+        let (topic, index) = self.partition();
+        self.dial_leader().await?;
+        let metadata = self.metadata(Some(&topic)).await?;
+        let partition =
+            metadata.topics[0].partitions.iter().find(|it| it.partition_index == index)?;
+        let hosts = partition.replica_nodes.iter().map(|id| id.0 as Host);
+        (hosts.eq(replicas.iter().copied()) && partition.isr_nodes.len() == replicas.len())
+            .then_some(())
+    }
+
+    /// Succeeds once the client's partition, which has lost its majority, has a leader.
+    pub async fn restart_partition(&mut self) -> Option<()> {
+        let (topic, index) = self.partition();
+        let restart =
+            Operation::RestartPartitions { topic, partitions: vec![index], dry_run: false };
+        self.ask_any(restart).await?;
+        self.link = None;
+        self.produce_once().await
+    }
+
     async fn status(&mut self, host: Host) -> Option<ClusterStatus> {
         match self.ask(host, Operation::ClusterStatus).await? {
             Outcome::ClusterStatus(status) => Some(status),
@@ -160,7 +193,7 @@ impl Client {
         }
     }
 
-    async fn operate(&mut self, operation: Operation) -> Option<Outcome> {
+    pub(super) async fn operate(&mut self, operation: Operation) -> Option<Outcome> {
         self.write(operation.encode(0)).await?;
         let outcome =
             Outcome::decode(&self.read(OPERATION_MS_MAX).await?).expect("an answer is malformed");

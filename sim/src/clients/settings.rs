@@ -26,9 +26,15 @@ impl Client {
     }
 
     pub(super) async fn set_tiering(&mut self, topic: &str, is_tiered: bool) -> Option<()> {
+        let setting = ("remote.storage.enable", &*is_tiered.to_string());
+        self.set(topic, setting).await
+    }
+
+    pub(super) async fn set(&mut self, topic: &str, (name, value): (&str, &str)) -> Option<()> {
         self.dial_any().await?;
-        let setting = AlterableConfig::default().with_name(text("remote.storage.enable"));
-        self.alter(TOPIC, topic, vec![setting.with_value(Some(text(&is_tiered.to_string())))]).await
+        let setting =
+            AlterableConfig::default().with_name(text(name)).with_value(Some(text(value)));
+        self.alter(TOPIC, topic, vec![setting]).await
     }
 
     async fn alter(&mut self, kind: i8, name: &str, settings: Vec<AlterableConfig>) -> Option<()> {

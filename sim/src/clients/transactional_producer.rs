@@ -17,6 +17,7 @@ use parking_lot::{MappedMutexGuard, MutexGuard};
 use super::{Client, producer, retry};
 use crate::checker::transactions::{PARTITIONS, TOPIC, TransactionState, Transactions};
 use crate::clock::WallClock;
+use crate::plan::Restore;
 use crate::rng;
 use crate::trace::note;
 
@@ -100,19 +101,25 @@ impl Client {
 
     /// Reads to the end, which it reaches only once no transaction is open.
     pub async fn audit_transactions(&mut self) {
+        let mut ends = Vec::new();
         for partition in PARTITIONS {
             let (mut position, mut end) = (0, 1);
             while position < end {
                 self.link = None;
                 (position, end) = retry!(self.read_entries(partition, position));
             }
+            ends.push(end);
         }
         let mut offsets = Vec::new();
         for writer in 0..WRITERS {
             offsets.push(retry!(self.stable_offset(writer)));
         }
-        if !self.transactions().is_restored {
-            self.transactions().conclude(&offsets);
+        let (plan, transactions) = (&self.cluster.plan, self.transactions());
+        let keeps_all = matches!(plan.restore, Restore::AfterFlush | Restore::AfterPause);
+        if transactions.restored.is_none() {
+            transactions.conclude(&offsets);
+        } else if plan.topics[0].is_tiered || plan.restore == Restore::FromDisks {
+            transactions.conclude_restored(&offsets, ends[0], keeps_all);
         }
     }
 

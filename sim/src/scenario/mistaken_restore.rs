@@ -27,7 +27,14 @@ impl Scenario {
                 Arc::default(),
                 vec![Handle::current()],
             );
-            esker_server::restore(store, Path::new("/data"), RestoreOptions::default(), &host).await
+            esker_server::restore(
+                Some(store),
+                &[],
+                Path::new("/data"),
+                RestoreOptions::default(),
+                &host,
+            )
+            .await
         });
         let Err(refusal) = outcome else { panic!("a restore has fenced a running cluster") };
         assert!(refusal.to_string().contains("signs of life"), "a restore has failed: {refusal}");

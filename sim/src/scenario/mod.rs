@@ -1,10 +1,13 @@
 //! What happens in every run: a cluster forms, works under faults, is healed, and is examined.
 
+mod lost_majority;
 mod lost_objects;
 mod members;
 mod mistaken_restore;
+mod restore;
 mod rollback;
 mod table;
+mod undo;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -54,7 +57,8 @@ pub fn run(plan: Plan) -> World {
 
     scenario.form();
     let group = scenario.start_members();
-    let clients = scenario.start_clients();
+    let mut clients = scenario.start_clients();
+    clients.extend(scenario.start_mistakes());
     let before_snapshot_ms = rng::in_range(0..=plan.duration_ms);
     scenario.nemesis.inject_for(&mut scenario.world, &plan.faults, before_snapshot_ms);
     if plan.rollback != Rollback::Never {
@@ -68,6 +72,10 @@ pub fn run(plan: Plan) -> World {
     if plan.restore == Restore::UnderFire {
         reach(Rare::RestoredUnderFire);
         scenario.restore();
+        return scenario.world;
+    }
+    if plan.restore == Restore::FromDisks {
+        scenario.restore_from_disks();
         return scenario.world;
     }
     scenario.heal();
@@ -86,6 +94,11 @@ pub fn run(plan: Plan) -> World {
     scenario.examine_transactions();
     scenario.examine_table();
     scenario.examine_jobs();
+    scenario.examine_undo();
+    if plan.restore == Restore::AfterPause {
+        scenario.restore_after_pause();
+        return scenario.world;
+    }
     scenario.examine_topics_and_bucket();
     if plan.has_mistaken_restore {
         scenario.restore_by_mistake();
@@ -98,6 +111,9 @@ pub fn run(plan: Plan) -> World {
     }
     if plan.restore == Restore::AfterFlush {
         scenario.restore();
+    }
+    if plan.loses_majority {
+        scenario.lose_majority();
     }
     scenario.world
 }
@@ -365,9 +381,15 @@ impl Scenario {
         if self.world.plan.faults.contains(&Fault::LostObject) {
             self.lose_objects_while_idle();
         }
-        let (ids, deadline): (BTreeSet<_>, _) =
-            (topics.into_values().collect(), now() + self.world.plan.wait_limit_ms);
-        while let Some(orphan) = Audit::orphans(&self.world.store.objects, &ids).pop_first() {
+        let deadline = now() + self.world.plan.wait_limit_ms;
+        loop {
+            let mut client = self.cluster.client(0);
+            let listing = async move { retry!(client.deleted_topics()) };
+            let deleted = self.world.finish("the deleted topics are listed", listing);
+            let ids = BTreeSet::from_iter(topics.values().chain(deleted.values()).cloned());
+            let Some(orphan) = Audit::orphans(&self.world.store.objects, &ids).pop_first() else {
+                return;
+            };
             assert!(now() < deadline, "the bucket still holds the orphan {orphan}");
             // Unless they are shrunk, sweeps come twice a day.
             for host in self.members().into_iter().filter(|_| !self.cluster.plan.shrinks_limits) {
@@ -376,64 +398,6 @@ impl Scenario {
                 self.world.finish("a node has swept", async move { client.ask(host, sweep).await });
             }
             self.world.run_for(500);
-        }
-    }
-
-    /// Checks that the restored cluster continues from a prefix of each log, and that the old
-    /// cluster stops.
-    fn restore(&mut self) {
-        self.world.nodes.iter_mut().for_each(|node| node.is_dismissed = true);
-        self.world.add_node(RESTORED_NODE, &[]).restores = true;
-        self.world.run_until("the restored cluster is ready", |world| {
-            world.nodes.last().is_some_and(|it| it.is_ready())
-        });
-        let mut history = self.cluster.history.lock().clone();
-        history.topics.clear();
-        let plan = self.world.plan.clone();
-        let restored = Arc::new(Cluster {
-            plan,
-            bootstrap: vec![RESTORED_NODE],
-            history: history.into(),
-            is_closing: false.into(),
-        });
-        let old = std::mem::replace(&mut self.cluster, restored);
-
-        let mut client = self.cluster.client(0);
-        let topics = self.world.finish("the restored cluster lists its topics", async move {
-            retry!(client.topics())
-        });
-        self.cluster.history.lock().logs.retain(|log| {
-            let is_there = topics.contains_key(&log.topic.name);
-            assert!(
-                is_there || log.flushed == 0,
-                "{} was flushed, and is not restored",
-                log.name()
-            );
-            is_there
-        });
-        let examinations =
-            self.logs().map(|log| self.cluster.client(log)).map(async |mut client| {
-                let old = client.log().restore();
-                client.scan().await;
-                client.log().fork(old);
-                retry!(client.producer_id());
-            });
-        self.world.finish(
-            "the restored cluster's logs have been read",
-            futures::future::join_all(examinations),
-        );
-
-        old.is_closing.store(true, Relaxed);
-        self.world.heal();
-        self.world.heal_store();
-        self.world.run_until("the old cluster has stopped", |world| {
-            world.nodes.iter().all(|it| it.host == RESTORED_NODE || !it.is_ready())
-        });
-        self.examine_logs();
-        self.examine_settings();
-        if topics.contains_key(transactions::TOPIC) {
-            self.cluster.history.lock().transactions.is_restored = true;
-            self.examine_transactions();
         }
     }
 }

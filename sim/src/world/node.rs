@@ -1,7 +1,8 @@
 //! A machine that runs `esker_server::serve`, and a supervisor that starts it again.
 
 use std::cell::Cell;
-use std::path::Path;
+use std::io::IoSlice;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
@@ -39,8 +40,8 @@ pub struct Node {
     pub sync_ms_max: u64,
     server: Option<Server>,
     pub active_faults: ActiveFaults,
-    /// Its next start is after an `esker restore`.
-    pub restores: bool,
+    /// Its next start is after an `esker restore`, with these surviving directories.
+    restores: Option<Vec<PathBuf>>,
     /// It is to be removed or fenced, and stays down once it says that it has been.
     pub is_dismissed: bool,
     pub has_left: bool,
@@ -86,7 +87,7 @@ impl Node {
             sync_ms_max,
             server: None,
             active_faults: ActiveFaults::default(),
-            restores: false,
+            restores: None,
             is_dismissed: false,
             has_left: false,
             has_bad_disk: false,
@@ -94,6 +95,26 @@ impl Node {
             is_behind_bucket: false,
             is_disk_trusted: false,
         }
+    }
+
+    /// Has a restore come before its next start. Each of `disks` is mounted for it, if it is a member's.
+    pub fn restore_from(&mut self, disks: &[Arc<MemoryDisk>]) {
+        let mut directories = Vec::new();
+        for (number, disk) in disks.iter().enumerate() {
+            let directory = PathBuf::from(format!("/old/{number}"));
+            let copy = |(path, size_bytes): &(PathBuf, u64)| {
+                let target =
+                    directory.join(path.strip_prefix("/data").expect("it is a node's file"));
+                self.disk.create_directory(target.parent().expect("it is a file"))?;
+                let bytes = disk.open(path)?.map(0..*size_bytes)?;
+                self.disk.create(&target)?.write_at(&mut [IoSlice::new(&bytes)], 0)
+            };
+            disk.files().iter().try_for_each(copy).expect("it is memory");
+            if self.disk.list(&directory.join("logs")).is_ok() {
+                directories.push(directory);
+            }
+        }
+        self.restores = Some(directories);
     }
 
     pub fn is_ready(&self) -> bool {
@@ -170,10 +191,10 @@ impl Node {
         let store = self.store.as_ref().map(|service| service.connect(self.host));
         let config = Config { store, ..self.config.clone() };
         let (ready, stopped) = (is_ready.clone(), stop.clone().cancelled_owned());
-        let bucket = config.store.clone().filter(|_| std::mem::take(&mut self.restores));
+        let surviving = self.restores.take();
         let main = process.handle().spawn(async move {
-            if let Some(store) = bucket {
-                restore(store, &config.data_directory, &host).await?;
+            if let Some(surviving) = surviving {
+                restore(config.store.clone(), &surviving, &config.data_directory, &host).await?;
             }
             let ready = |_| {
                 note!("is ready");
@@ -300,18 +321,29 @@ pub fn machine(
 
 /// Takes the cluster over. A partition whose root has just vanished is given up.
 async fn restore(
-    store: Store,
+    store: Option<Store>,
+    surviving: &[PathBuf],
     directory: &Path,
     host: &esker_server::Host,
 ) -> Result<(), NodeError> {
-    let mut options = RestoreOptions { take_over: true, ..RestoreOptions::default() };
-    match esker_server::restore(store.clone(), directory, options, host).await {
+    let restore = |skip_damaged| {
+        let options = RestoreOptions { take_over: true, skip_damaged, dry_run: false };
+        esker_server::restore(store.clone(), surviving, directory, options, host)
+    };
+    let restored = match restore(false).await {
         Err(error) if error.to_string().contains("has fragments but no root") => {
-            options.skip_damaged = true;
-            let skipped = esker_server::restore(store, directory, options, host).await?.skipped;
-            assert!(skipped.is_empty(), "a restore has left out {skipped:?}");
-            Ok(())
+            restore(true).await?
         }
-        restored => restored.map(drop),
+        restored => restored?,
+    };
+    // Without a store, a topic with one replica is lost with its disk.
+    let is_whole = restored.skipped.is_empty() || store.is_none();
+    assert!(is_whole, "a restore has left out {:?}", restored.skipped);
+    if restored.aborted_transactions > 0 {
+        reach(Rare::RestoreAbortedCommit);
     }
+    if restored.records_from_disks > 0 {
+        reach(Rare::RestoredFromDisk);
+    }
+    Ok(())
 }

@@ -11,7 +11,7 @@ use kafka_protocol::ResponseError;
 use tokio::time::sleep;
 
 use crate::log::{
-    EARLIEST, EARLIEST_LOCAL, FOREVER, LARGEST_TIMESTAMP, LONG_AGO_MS, Log, create_topic,
+    EARLIEST, EARLIEST_LOCAL, FOREVER, LARGEST_TIMESTAMP, LONG_AGO_MS, Log, NO_UNDO, create_topic,
 };
 use crate::program::Program;
 use crate::store::{Store, connect};
@@ -69,8 +69,13 @@ async fn every_client_reads_the_last_values_at_their_offsets() {
     let mut node = store.node().start().await;
     let (client, mut table) = (connect(&node).await, Table::default());
     // Retention would delete records this old, if it applied to a compacted topic.
-    create_topic(&client, TOPIC, 1, &[&EAGER_COMPACTION[..], &[("retention.ms", "1")]].concat())
-        .await;
+    create_topic(
+        &client,
+        TOPIC,
+        1,
+        &[&EAGER_COMPACTION[..], &[("retention.ms", "1"), NO_UNDO]].concat(),
+    )
+    .await;
     let mut random = fastrand::Rng::with_seed(1);
     use Compression::{Gzip, Lz4, Snappy, Zstd};
     for codec in [Compression::None, Gzip, Snappy, Lz4, Zstd] {
@@ -183,8 +188,7 @@ async fn with_both_policies_records_expire_too() {
     let store = Store::start().await;
     let mut node = store.node().start().await;
     let (client, mut table) = (connect(&node).await, Table::default());
-    create_topic(&client, TOPIC, 1, &[&EAGER_COMPACTION[..], &[("retention.ms", "-1")]].concat())
-        .await;
+    create_topic(&client, TOPIC, 1, &[&EAGER_COMPACTION[..], &[FOREVER, NO_UNDO]].concat()).await;
     table.write(&client, Compression::None, vec![(1, true), (1, true), (2, true)]).await;
     let error = client.truncate(TOPIC, 0, 1).await.unwrap_err();
     assert_eq!(error.code(), Some(ResponseError::PolicyViolation));
@@ -336,7 +340,8 @@ async fn a_log_that_is_always_written_is_compacted_after_the_least_lag() {
 async fn a_tombstones_time_begins_when_the_bucket_has_lost_the_value() {
     let mut node = Esker::new().start().await;
     let (client, mut table) = (connect(&node).await, Table::default());
-    let settings = [FOREVER, ("cleanup.policy", "compact,delete"), ("delete.retention.ms", "2000")];
+    let settings =
+        [FOREVER, NO_UNDO, ("cleanup.policy", "compact,delete"), ("delete.retention.ms", "2000")];
     let log = Log::create(&client, TOPIC, &[&EAGER_COMPACTION[1..], &settings].concat()).await;
     table.write(&client, Compression::None, vec![(1, true)]).await;
     node.run(&["tier", "flush"]).await;
@@ -357,7 +362,7 @@ async fn a_lost_fragment_is_written_again_from_its_copy() {
     let store = Store::start().await;
     let mut node = store.node().start().await;
     let (client, mut table) = (connect(&node).await, Table::default());
-    create_topic(&client, TOPIC, 1, &EAGER_COMPACTION).await;
+    create_topic(&client, TOPIC, 1, &[&EAGER_COMPACTION[..], &[NO_UNDO]].concat()).await;
     table.write(&client, Compression::None, vec![(1, true), (1, true), (2, true)]).await;
     await_offsets(&node, &[1, 2]).await;
     store.await_keys(".fragment", 1).await;

@@ -4,7 +4,7 @@ use esker_tests::{Esker, StoreFault, eventually};
 use serde_json::Value;
 
 use crate::history::EAGER_UPLOADS;
-use crate::log::{EARLIEST, Log};
+use crate::log::{EARLIEST, Log, NO_UNDO};
 use crate::store::{Store, connect, topic_folder};
 
 /// The keys that `tier gc` prints.
@@ -61,7 +61,7 @@ async fn the_orphans_of_a_crash_are_listed_and_removed() {
 async fn expired_fragments_and_old_roots_are_deleted_automatically() {
     let store = Store::start().await;
     let mut node = store.node().start().await;
-    let mut log = Log::create(&connect(&node).await, "events", &[]).await;
+    let mut log = Log::create(&connect(&node).await, "events", &[NO_UNDO]).await;
     for _ in 0..3 {
         log.publish(64).await;
     }
@@ -90,7 +90,7 @@ async fn a_deleted_topics_objects_are_removed_even_if_an_upload_finishes_later()
     let store = Store::start().await;
     let mut node = store.node().start().await;
     let client = connect(&node).await;
-    let mut deleted = Log::create(&client, "doomed", &[EAGER_UPLOADS]).await;
+    let mut deleted = Log::create(&client, "doomed", &[EAGER_UPLOADS, NO_UNDO]).await;
     deleted.publish(32).await;
     let folder = topic_folder(&store.fragments().await[0]);
     let mut kept = Log::create(&client, "kept", &[]).await;

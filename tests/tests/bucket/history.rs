@@ -10,6 +10,7 @@ use esker_segment::batch::{Builder, Compression};
 use esker_tests::eventually;
 
 use crate::log::{EARLIEST_LOCAL, Entry, LATEST_TIERED, Log, batch, fetch_request};
+use crate::store::Store;
 
 pub const EAGER_UPLOADS: (&str, &str) = ("fragment.ms", "100");
 const RECORDS_PER_BATCH: i64 = 32;
@@ -59,6 +60,11 @@ impl Log {
     /// Waits for the background uploads, without asking for a flush.
     pub async fn await_uploads(&self) {
         self.await_offset(LATEST_TIERED, self.end() - 1).await;
+    }
+
+    /// Waits until a tail object has the last record, and returns the object's key.
+    pub async fn await_tail(&self, store: &Store) -> String {
+        store.await_tail_holding(&format!("{} {}.", self.topic, self.end() - 1)).await
     }
 
     /// Evicts every record so far, so that only the bucket has them. Later records stay on disk.

@@ -3,12 +3,12 @@
 use esker_tests::Seaweed;
 
 use crate::history::assert_same_lines;
-use crate::log::{EARLIEST, Log};
+use crate::log::{EARLIEST, Log, NO_UNDO};
 use crate::store::{Store, connect};
 
 async fn upload_evict_read_expire_replay_and_restore(store: Store) {
     let mut node = store.node().start().await;
-    let mut log = Log::create(&connect(&node).await, "events", &[]).await;
+    let mut log = Log::create(&connect(&node).await, "events", &[NO_UNDO]).await;
     for _ in 0..4 {
         log.publish(128).await;
     }

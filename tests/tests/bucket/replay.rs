@@ -27,6 +27,7 @@ async fn replay_prints_published_records_and_never_writes() {
     let consumed = node.run(&["consume", "orders", "--json", "--partition", "2"]).await;
     node.run(&["tier", "flush"]).await;
     log.write(8).await;
+    log.await_tail(&store).await;
     node.kill();
 
     let reader = store.with_own_proxy().await;
@@ -34,8 +35,8 @@ async fn replay_prints_published_records_and_never_writes() {
         Timestamp::from_millisecond(log.entries[offset].timestamp_ms).unwrap().to_string()
     };
     for (flags, offsets) in [
-        (&[][..], 5..192),
-        (&["--from", "0", "--until", "1000"], 5..192),
+        (&[][..], 5..200),
+        (&["--from", "0", "--until", "1000"], 5..200),
         (&["--from", "50", "--until", "130"], 50..130),
         (&["--from", &time_of(70), "--until", &time_of(150)], 70..150),
         (&["--from", "latest"], 0..0),

@@ -5,7 +5,7 @@ use esker_client::{Client, Offsets};
 use esker_segment::batch::{Batches, Builder};
 use esker_tests::{Esker, Process, assert_has, eventually};
 
-use crate::log::{Log, batch, create_topic, new_producer_id};
+use crate::log::{Log, batch, create_topic, new_producer_id, turn_tails_off};
 use crate::store::{Store, assert_fails_saying, connect, topic_folder};
 
 /// Appends 8 records as an idempotent producer, and returns their batch.
@@ -32,6 +32,7 @@ async fn a_lost_node_is_restored_to_its_published_state() {
     let store = Store::start().await;
     let mut lost = store.node().start().await;
     let client = connect(&lost).await;
+    turn_tails_off(&client).await;
     let mut log = Log::create(&client, "events", &[("max.message.bytes", "500000")]).await;
     create_topic(&client, "empty", 2, &[("retention.ms", "-1")]).await;
     Log::create(&client, "deleted", &[]).await.publish(8).await;

@@ -66,6 +66,17 @@ async fn a_node_that_lacks_published_records_refuses_to_run_though_only_fragment
 }
 
 #[tokio::test]
+async fn a_node_that_lacks_the_records_of_a_tail_object_refuses_to_run() {
+    let store = Store::start().await;
+    let (mut node, mut log, snapshot) = node_with_snapshot(&store).await;
+    log.write(32).await;
+    log.await_tail(&store).await;
+    node.kill();
+    snapshot.put_back_in_place();
+    assert_refuses_to_start(&store, &mut node, "\"events\" up to offset 64").await;
+}
+
+#[tokio::test]
 async fn a_node_that_lacks_a_published_topic_refuses_to_run() {
     let store = Store::start().await;
     let (mut node, log, snapshot) = node_with_snapshot(&store).await;

@@ -113,6 +113,28 @@ impl Store {
         keys
     }
 
+    /// The keys that contain `part`, and whose objects contain `text`.
+    pub async fn keys_holding(&self, part: &str, text: &str) -> Vec<String> {
+        let mut holding = Vec::new();
+        for key in self.keys(part).await {
+            if self.find(&key).await.is_some_and(|bytes| holds(&bytes, text)) {
+                holding.push(key);
+            }
+        }
+        holding
+    }
+
+    /// Waits until a tail object contains `text`, and returns the object's key.
+    pub async fn await_tail_holding(&self, text: &str) -> String {
+        let mut found = None;
+        eventually(&format!("a tail object has {text:?}"), async || {
+            found = self.keys_holding("/tails/", text).await.pop();
+            found.is_some()
+        })
+        .await;
+        found.unwrap()
+    }
+
     /// A partition's fragments are in order of offset.
     pub async fn fragments(&self) -> Vec<String> {
         self.keys(".fragment").await
@@ -154,6 +176,10 @@ impl Store {
             assert!(methods.contains(&method.as_str()), "the store was sent {method} {path}");
         }
     }
+}
+
+pub fn holds(bytes: &[u8], text: &str) -> bool {
+    bytes.windows(text.len()).any(|window| window == text.as_bytes())
 }
 
 /// The folder of the topic that `key` belongs to.

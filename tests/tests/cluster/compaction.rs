@@ -7,7 +7,7 @@ use esker_tests::files_under;
 
 use crate::checker::Record;
 use crate::cluster::{Cluster, INITIAL_NODES, others};
-use crate::log::{LONG_AGO_MS, Log};
+use crate::log::{LONG_AGO_MS, Log, NO_UNDO};
 use crate::wait::{expect, until};
 
 const EAGER_COMPACTION: [(&str, &str); 4] = [
@@ -41,7 +41,8 @@ async fn await_count(cluster: &Cluster, topic: &str, count: usize) {
 #[tokio::test]
 async fn a_store_outage_a_restart_and_a_failover_leave_a_compacted_topic_readable() {
     let mut cluster = Cluster::start().await;
-    let log = Log::create(&cluster.client(1).await, "table", &EAGER_COMPACTION).await;
+    let settings = [&EAGER_COMPACTION[..], &[NO_UNDO]].concat();
+    let log = Log::create(&cluster.client(1).await, "table", &settings).await;
     write(&log, &[("a", Some("old")), ("b", Some("kept"))]).await;
     write(&log, &[("a", Some("new"))]).await;
     await_count(&cluster, "table", 2).await;

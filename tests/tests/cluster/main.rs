@@ -27,6 +27,7 @@ mod peer_proxy;
 mod program;
 mod racks;
 mod replicas;
+mod restart;
 mod rollback;
 mod rotating_client;
 mod sectors;

@@ -10,7 +10,7 @@ use fastrand::Rng;
 use kafka_protocol::ResponseError::KafkaStorageError;
 use rustix::process::{Pid, Resource, Rlimit, getrlimit, prlimit};
 
-use crate::log::{Entry, FOREVER, LONG_AGO_MS, Log, batch};
+use crate::log::{Entry, FOREVER, LONG_AGO_MS, Log, batch, turn_tails_off};
 use crate::startup::assert_refuses;
 
 /// Starts a node with a topic whose records are in one segment and not in the bucket. Also returns
@@ -18,6 +18,7 @@ use crate::startup::assert_refuses;
 async fn node_with_one_segment(rng: &mut Rng) -> (Esker, Log, PathBuf) {
     let esker = Esker::new().start().await;
     let client = Client::connect(&esker.bootstrap()).await.unwrap().with_retry_timeout(WAIT_LIMIT);
+    turn_tails_off(&client).await;
     let settings = [FOREVER, ("local.retention.ms", "-2"), ("segment.bytes", "1048576")];
     let mut log = Log::create(&client, "events", &settings).await;
     log.fill(rng, LONG_AGO_MS, 256).await;

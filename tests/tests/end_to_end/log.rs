@@ -21,6 +21,8 @@ pub const LATEST_TIERED: i64 = -5;
 /// A day in 2023. Topics that hold such records need [`FOREVER`].
 pub const LONG_AGO_MS: i64 = 1_700_000_000_000;
 pub const FOREVER: (&str, &str) = ("retention.ms", "-1");
+/// What the topic removes is freed at once.
+pub const NO_UNDO: (&str, &str) = ("undo.ms", "0");
 
 pub const CODECS: [Compression; 5] = [
     Compression::None,
@@ -56,6 +58,12 @@ pub async fn create_topic(client: &Client, name: &str, partitions: i32, settings
     let settings = settings.iter().map(|&(key, value)| (key.into(), value.into())).collect();
     let topic = NewTopic { partitions: Some(partitions), replicas: None, settings };
     client.create_topic(name, &topic).await.unwrap();
+}
+
+/// From now on, records reach the bucket only in fragments.
+pub async fn turn_tails_off(client: &Client) {
+    let change = ("tail.upload.interval.ms".to_owned(), Some("0".to_owned()));
+    client.alter_cluster_settings(&[change], false).await.unwrap();
 }
 
 pub async fn new_producer_id(client: &Client) -> i64 {

@@ -7,14 +7,15 @@ use fastrand::Rng;
 use kafka_protocol::ResponseError;
 
 use crate::log::{
-    EARLIEST, EARLIEST_LOCAL, FOREVER, LARGEST_TIMESTAMP, LATEST_TIERED, LONG_AGO_MS, Log,
+    EARLIEST, EARLIEST_LOCAL, FOREVER, LARGEST_TIMESTAMP, LATEST_TIERED, LONG_AGO_MS, Log, NO_UNDO,
+    turn_tails_off,
 };
 
 const KIB: u64 = 1024;
 const SMALL_FRAGMENTS: (&str, &str) = ("fragment.bytes", "65536");
 const SMALL_SEGMENTS: (&str, &str) = ("segment.bytes", "1048576");
 const KEEP_LOCAL: (&str, &str) = ("local.retention.ms", "-2");
-const SETTINGS: &[(&str, &str)] = &[FOREVER, KEEP_LOCAL, SMALL_FRAGMENTS, SMALL_SEGMENTS];
+const SETTINGS: &[(&str, &str)] = &[FOREVER, NO_UNDO, KEEP_LOCAL, SMALL_FRAGMENTS, SMALL_SEGMENTS];
 
 async fn start(esker: Esker) -> (Esker, Client, Rng) {
     let esker = esker.start().await;
@@ -62,7 +63,8 @@ async fn fragments_are_cut_by_size_and_by_age() {
     let mut by_size = Log::create(&client, "by-size", &[SMALL_FRAGMENTS]).await;
     by_size.fill(&mut rng, now_ms, 1024).await;
     by_size.await_offset(LATEST_TIERED, by_size.end() - 1 - 64).await;
-    let sizes_kib = minio.objects().into_iter().map(|(_, size_bytes)| size_bytes / KIB);
+    let fragments = minio.objects().into_iter().filter(|(key, _)| key.ends_with(".fragment"));
+    let sizes_kib = fragments.map(|(_, size_bytes)| size_bytes / KIB);
     let fragments_kib: Vec<_> = sizes_kib.filter(|&size_kib| size_kib > 32).collect();
     assert!(fragments_kib.len() >= 14, "{fragments_kib:?}");
     assert!(fragments_kib.iter().all(|size_kib| (56..76).contains(size_kib)), "{fragments_kib:?}");
@@ -82,6 +84,7 @@ async fn fragments_are_cut_by_size_and_by_age() {
 async fn a_reader_sees_the_same_log_on_the_disk_and_in_the_bucket() {
     let minio = Minio::start().await;
     let (mut esker, client, mut rng) = start(Esker::new().on(&minio)).await;
+    turn_tails_off(&client).await;
     let mut log = Log::create(&client, "events", SETTINGS).await;
 
     // The second fill's timestamps start before the first fill's last timestamp. The third fill's
@@ -139,6 +142,7 @@ async fn eviction_frees_the_disk_but_only_of_uploaded_records() {
 async fn retention_and_deletion_free_the_bucket() {
     let minio = Minio::start().await;
     let (mut esker, client, mut rng) = start(Esker::new().on(&minio)).await;
+    turn_tails_off(&client).await;
     let mut log = Log::create(&client, "events", SETTINGS).await;
     log.fill(&mut rng, LONG_AGO_MS, 1024).await;
     evict(&esker, &log).await;

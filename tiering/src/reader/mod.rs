@@ -8,6 +8,7 @@ mod hedge;
 mod objects;
 mod prefetch;
 mod shared;
+mod tails;
 mod time;
 mod verify;
 mod window;
@@ -30,6 +31,7 @@ use hedge::Hedger;
 pub(crate) use objects::Objects;
 use objects::OpenFragment;
 use shared::Shared;
+pub use tails::ContinuedRoot;
 pub use time::FoundRecord;
 pub use verify::{UnreadableRange, VerifyReport};
 
@@ -70,6 +72,7 @@ impl Reader {
             runtime,
             hedger: Hedger::new(),
             cursors: Mutex::default(),
+            tails: Default::default(),
             searches: Arc::new(Semaphore::new(SEARCHES_MAX)),
             prefetches: Arc::new(Semaphore::new(PREFETCHES_MAX)),
         }))

@@ -14,6 +14,7 @@ use tokio::sync::oneshot;
 use super::cache::{Key, Load, Need, Piece};
 use super::copies::LocalCopies;
 use super::shared::Shared;
+use super::tails::is_section;
 use crate::Error;
 use crate::error::Result;
 use crate::fragment::{self, BLOCK_BYTES, Block, Footer, HEADER_BYTES, InspectedFragment};
@@ -52,7 +53,9 @@ impl Part {
         match self {
             Part::Block(block) => block.range(),
             Part::Index if entry.is_index_node() => 0..entry.index_bytes.into(),
-            Part::Index if entry.size_bytes <= BLOCK_BYTES => 0..Footer::range(entry).end,
+            Part::Index if entry.size_bytes <= BLOCK_BYTES || is_section(entry) => {
+                0..Footer::range(entry).end
+            }
             Part::Index => Footer::range(entry),
         }
     }
@@ -242,6 +245,10 @@ impl Objects {
         }
         if entry.is_index_node() {
             return self.fetch_children(&entry).await.map(Piece::IndexNode);
+        }
+        if is_section(&entry) {
+            let (footer, whole) = self.fetch_section(entry).await?;
+            return Ok(Piece::Footer(footer.into(), Some(whole)));
         }
         let range = part.range(&entry);
         let bytes = self.fetch_range(&entry, range.clone()).await?;

@@ -10,6 +10,7 @@ use super::cache::Cache;
 use super::copies::LocalCopies;
 use super::cursors::Cursors;
 use super::hedge::Hedger;
+use super::tails::SharedListing;
 use crate::Bucket;
 
 pub struct Shared {
@@ -20,6 +21,7 @@ pub struct Shared {
     pub cache: Arc<Cache>,
     pub hedger: Hedger,
     pub cursors: Mutex<Cursors>,
+    pub tails: SharedListing,
     pub searches: Arc<Semaphore>,
     pub prefetches: Arc<Semaphore>,
 }

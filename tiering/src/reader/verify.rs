@@ -7,6 +7,7 @@ use esker_segment::batch::{self, Batches};
 use esker_types::{Offset, PartitionId};
 use futures::{StreamExt, TryStreamExt, stream};
 
+use super::tails::is_section;
 use super::{Objects, Reader};
 use crate::Error;
 use crate::error::Result;
@@ -40,7 +41,9 @@ impl Reader {
         let objects = self.objects(partition);
         let mut verified = VerifyReport::default();
         let mut walk = root.walk(root.start_offset());
-        while let Some(entry) = walk.next().filter(|_| verified.faults.len() < FAULTS_MAX) {
+        while verified.faults.len() < FAULTS_MAX
+            && let Some(entry) = walk.next().filter(|entry| !is_section(entry))
+        {
             let outcome = if entry.is_index_node() {
                 objects.fetch_children(&entry).await.map(|children| walk.descend(children))
             } else {

@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use esker_host::disk::check_mapped;
 use esker_host::rig::planted;
-use esker_manifest::{Entry, FUTURE_MS_MAX, ObjectName, index_node};
+use esker_manifest::{Entry, ObjectName, index_node};
 use esker_segment::OpenTransactions;
 use esker_types::Offset;
 use futures::{StreamExt, TryStreamExt, stream};
@@ -43,7 +43,7 @@ impl Context {
         open: &mut OpenTransactions,
     ) -> Result<(Entry, PutPayload)> {
         let size_bytes = view.settings.fragment_size_bytes.clamp(1, FRAGMENT_BYTES_MAX);
-        let builder = self.cut(base, view.committed_end, size_bytes, open.clone()).await?;
+        let builder = self.cut(base, view.uploadable_end(), size_bytes, open.clone()).await?;
         open.clone_from(&builder.open);
         Ok(self.finish(builder, name, base, open.oldest()))
     }
@@ -144,12 +144,8 @@ impl Context {
     ) -> (Entry, PutPayload) {
         let aborted = self.partition.aborted(base..builder.next_offset());
         let now_ms = self.node.clock.now_ms();
-        let (mut entry, payload) =
-            builder.finish(name, Transactions { aborted, oldest_open }, now_ms);
-        // A timestamp far in the future must not hold compaction up until then.
-        entry.retention_timestamp_ms =
-            entry.retention_timestamp_ms.min(now_ms.saturating_add(FUTURE_MS_MAX));
-        (entry, payload)
+        let (entry, payload) = builder.finish(name, Transactions { aborted, oldest_open }, now_ms);
+        (entry.uploaded_at(now_ms), payload)
     }
 
     pub(super) async fn put(&self, entry: &Entry, payload: PutPayload) -> Result<()> {

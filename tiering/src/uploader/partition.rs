@@ -33,10 +33,13 @@ pub struct View {
     pub log_start: Offset,
     /// The offset after the last committed record.
     pub committed_end: Offset,
+    /// No fragment may hold this offset yet. A commit marker there may still have to become an abort
+    /// in a restore, which can rewrite only the tail.
+    pub held_from: Option<Offset>,
     /// Below this, compaction inside the log may have rewritten or removed the batches.
     pub rewritten_end: Offset,
-    /// The size of the committed batches from the root's end on, whether or not uploads are
-    /// enabled.
+    /// The size of the batches from the root's end to [`View::uploadable_end`], whether or not uploads
+    /// are enabled.
     pub backlog_bytes: u64,
     pub settings: Settings,
     pub undo: Undo,
@@ -55,6 +58,10 @@ pub struct Undo {
 }
 
 impl View {
+    pub fn uploadable_end(&self) -> Offset {
+        self.held_from.map_or(self.committed_end, |held| held.min(self.committed_end))
+    }
+
     /// The records below this are gone for good.
     pub fn recoverable_start(&self) -> Offset {
         self.undo.recoverable_start.unwrap_or(self.log_start)

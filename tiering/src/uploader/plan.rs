@@ -84,7 +84,7 @@ impl Planner {
     /// Records which offsets have arrived, and forgets those that have been uploaded.
     pub fn observe(&mut self, view: &View, now: Instant) {
         let (end, arrivals) = (view.root.end_offset(), &mut self.arrivals);
-        if !view.settings.uploads_enabled || view.committed_end <= end {
+        if !view.settings.uploads_enabled || view.uploadable_end() <= end {
             return arrivals.clear();
         }
         if arrivals.is_empty() {
@@ -92,13 +92,13 @@ impl Planner {
         }
         // If nothing has arrived since the last call, the last element is replaced by one with the
         // present time. Otherwise the next records would look older than they are.
-        arrivals.pop_back_if(|(offset, _)| *offset == view.committed_end);
+        arrivals.pop_back_if(|(offset, _)| *offset == view.uploadable_end());
         // Thinning is safe: the records of a dropped element fall under the element before it, so
         // they can only be uploaded sooner.
         if arrivals.len() == ARRIVALS_MAX {
             *arrivals = arrivals.iter().copied().step_by(2).collect();
         }
-        arrivals.push_back((view.committed_end, now));
+        arrivals.push_back((view.uploadable_end(), now));
         // Drops the elements for uploaded records, except the one that covers the backlog's start.
         let passed = arrivals.partition_point(|&(offset, _)| offset <= end);
         arrivals.drain(..passed.saturating_sub(1));

@@ -269,7 +269,7 @@ impl Worker<'_> {
         permits.extend((1..fragments_max).map_while(|_| node.uploads.try_acquire().ok()).map(Some));
         let (mut base, mut puts) = (view.root.end_offset(), Vec::new());
         let mut open = partition.open_transactions();
-        while puts.len() < permits.len() && base < view.committed_end {
+        while puts.len() < permits.len() && base < view.uploadable_end() {
             let (fragment, payload) =
                 match context.cut_next(self.allocate_name(), base, view, &mut open).await {
                     _ if has_expired() => return Ok(()),

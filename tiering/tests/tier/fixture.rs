@@ -69,6 +69,7 @@ impl Log {
             root: self.root.clone(),
             log_start: self.start,
             committed_end: self.end(),
+            held_from: None,
             rewritten_end: self.rewritten_end,
             backlog_bytes: backlog.iter().map(|(_, bytes)| bytes.len() as u64).sum(),
             settings: self.settings,
@@ -241,7 +242,7 @@ impl Fixture {
 
     /// Reads the published root to its end, and compares that with the log.
     pub async fn assert_replays(&self, reader: &Reader) {
-        let root = self.bucket.read_root(ID).await.unwrap().unwrap().root;
+        let root = self.bucket.read_root(ID).await.unwrap().unwrap().published.root;
         let (mut offset, mut replayed) = (root.start_offset(), Vec::new());
         while offset < root.end_offset() {
             let runs = reader.read(ID, root.clone(), offset, 1 << 20, true).await.unwrap();
@@ -311,7 +312,7 @@ impl Objects {
 
     pub fn published(&self) -> Option<Arc<Root>> {
         let bucket = Bucket::new(Store::wrap(self.0.clone(), "memory"), Owner::founder(CLUSTER));
-        at_once(bucket.read_root(ID)).unwrap().map(|published| published.root)
+        at_once(bucket.read_root(ID)).unwrap().map(|highest| highest.published.root)
     }
 
     /// Panics if any of them is missing.

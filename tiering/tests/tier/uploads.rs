@@ -23,7 +23,7 @@ async fn fragments_are_cut_by_size_or_by_age() {
     assert_eq!(fixture.root().end_offset(), Offset(10));
     sleep_seconds(8.1).await;
     assert_eq!(fixture.uploader.status().published_end, Some(Offset(12)));
-    assert_eq!(fixture.bucket.read_root(ID).await.unwrap().unwrap().state, "state at 12");
+    assert_eq!(fixture.bucket.read_root(ID).await.unwrap().unwrap().published.state, "state at 12");
     fixture.assert_no_orphans();
 }
 

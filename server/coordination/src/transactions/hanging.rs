@@ -84,6 +84,7 @@ async fn abort_hanging(coordinators: &Arc<Coordinators>, suspects: &[&Open]) -> 
             producer: Producer { id, epoch },
             serial,
             commits: false,
+            commit: None,
         };
         match suspect {
             Open::Records(producer_id, id, first_offset) if known.is_none() => {

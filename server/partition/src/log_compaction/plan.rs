@@ -186,6 +186,7 @@ mod tests {
                 log_start: Offset(0),
                 purged_end: Offset(0),
                 compacted_end: Offset(0),
+                last_commit_marker: None,
                 last_stable: Offset(20),
                 high_watermark: Offset(20),
                 root: Default::default(),

@@ -8,11 +8,9 @@ use std::io;
 use std::time::Duration;
 
 use bytes::Bytes;
-use esker_archive::read_document;
-use esker_coordination::ShardSnapshot;
-use esker_coordinator::CoordinatorState;
+use esker_coordination::{ShardHistory, ShardSnapshot};
 use esker_metadata::catalog::Placement;
-use esker_partition::{EPOCH_LEAP, PartitionSnapshot, read_published_snapshot, restart_point_of};
+use esker_partition::{BucketHistory, EPOCH_LEAP, PartitionSnapshot};
 use esker_replication::DamagedReplica;
 use esker_tiering::Error;
 use esker_types::envelope::{pack, unpack};
@@ -24,7 +22,8 @@ use crate::replicas::Replicas;
 /// An operator makes this file in a log's directory.
 const ACCEPT_LOSS_FILE: &str = "accept-loss";
 /// Other replicas wait to be opened meanwhile.
-const STORE_WAIT: Duration = Duration::from_secs(3);
+const STORE_WAIT: Duration = Duration::from_secs(10);
+const VERSION_LEAP: u64 = 1 << 32;
 
 /// Makes the log fit to open, or says why it can't be yet.
 pub async fn recover_log(
@@ -55,7 +54,11 @@ pub async fn recover_log(
 
     let published = timeout(STORE_WAIT, read_published(replicas, group)).await;
     let published = published.map_err(|_| io::Error::other("the object store does not answer"))?;
-    let (term, end, state) = published.map_err(io::Error::other)?;
+    let published = published.map_err(io::Error::other)?;
+    let end = match &published {
+        PublishedLog::Partition(history) => history.end(),
+        PublishedLog::Shard(_) => Offset(0),
+    };
     let accept_loss_file =
         replicas.cluster.config.data_directory.join(group.directory()).join(ACCEPT_LOSS_FILE);
     let lacking = match (group, damaged.end()) {
@@ -64,48 +67,63 @@ pub async fn recover_log(
         (RaftGroup::Partition(_), None) => Some(format!("any offsets from {end} on")),
         (_, _) => Some("the groups' last commits".to_owned()),
     };
-    if let Some(lacking) = lacking {
-        // The file accepts only one loss, so it is removed.
-        replicas.cluster.host.disk.remove(&accept_loss_file).map_err(|_| {
+    let disk = &replicas.cluster.host.disk;
+    if let Some(lacking) = &lacking {
+        disk.open(&accept_loss_file).map_err(|_| {
             io::Error::other(format!(
                 "there is no other copy of {lacking}: put the files back, or go on without them \
                  by making the file {}",
                 accept_loss_file.display()
             ))
         })?;
+    }
+    let (term, end, state) = restart_point(replicas, published).await.map_err(io::Error::other)?;
+    if let Some(lacking) = lacking {
+        // The file accepts only one loss, so it is removed.
+        disk.remove(&accept_loss_file)?;
         tracing::warn!(log = %group, "going on without {lacking}");
     }
     let term = term.max(Term(damaged.term().0 + EPOCH_LEAP));
     damaged.restart_empty(term, end, state).await
 }
 
-/// The term, offset and state from which a restore would continue the Raft group.
-async fn read_published(
-    replicas: &Replicas,
-    group: RaftGroup,
-) -> Result<(Term, Offset, Bytes), Error> {
-    if let Some(archive) = &replicas.archive {
-        archive.verified().await;
-    }
-    let archive = replicas.archive.as_ref().filter(|_| !replicas.cluster.config.read_only);
-    match (group, archive.map(|archive| archive.bucket())) {
-        (RaftGroup::Partition(id), bucket) => {
-            let state = match bucket {
-                Some(bucket) => read_published_snapshot(bucket, id).await?,
-                None => PartitionSnapshot::default(),
-            };
-            Ok(restart_point_of(&state, replicas.cluster.membership.owner))
+/// What the bucket has of a Raft group.
+enum PublishedLog {
+    Partition(Box<BucketHistory>),
+    Shard(Box<ShardSnapshot>),
+}
+
+async fn read_published(replicas: &Replicas, group: RaftGroup) -> Result<PublishedLog, Error> {
+    let index = match group {
+        RaftGroup::Partition(id) => {
+            return Ok(PublishedLog::Partition(Box::new(replicas.read_history(id).await?)));
         }
-        (_, bucket) => {
-            let read = match bucket {
-                Some(bucket) => read_document::<CoordinatorState>(bucket, group).await?,
-                None => None,
-            };
-            let state = read.map(|(mut coordinator, (_, version))| {
-                coordinator.renumber_records();
-                ShardSnapshot { version, coordinator }
-            });
-            Ok((Term(0), Offset(0), pack(&state.unwrap_or_default()).into()))
+        RaftGroup::Shard(index) => Some(index),
+        RaftGroup::Catalog => None,
+    };
+    let Some((archive, index)) = replicas.own_archive().zip(index) else {
+        return Ok(PublishedLog::Shard(Box::default()));
+    };
+    archive.verified().await;
+    let (tails, _) = archive.reader.list_tails(Duration::ZERO).await?;
+    let history = ShardHistory::read(archive.bucket(), index, &tails).await?;
+    Ok(PublishedLog::Shard(Box::new(history.snapshot)))
+}
+
+/// The term, offset and state from which a restore would continue the Raft group.
+async fn restart_point(
+    replicas: &Replicas,
+    published: PublishedLog,
+) -> Result<(Term, Offset, Bytes), Error> {
+    match published {
+        PublishedLog::Partition(history) => replicas.restart_point(*history).await,
+        PublishedLog::Shard(mut snapshot) => {
+            let ShardSnapshot { version, coordinator } = &mut *snapshot;
+            // Tail objects and markers may name versions and commits that this state lacks.
+            *version += VERSION_LEAP;
+            coordinator.commits.last_number = coordinator.commits.number_after_loss(0);
+            coordinator.renumber_records();
+            Ok((Term(0), Offset(0), pack(&snapshot).into()))
         }
     }
 }

@@ -2,32 +2,31 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use esker_archive::{read_catalog, read_document, read_public_catalog};
+use esker_archive::{read_catalog, read_public_catalog};
 use esker_cluster::NodeError;
-use esker_coordinator::CoordinatorState;
+use esker_coordination::{ShardHistory, ShardSnapshot};
 use esker_metadata::catalog::{Catalog, SHARDS};
 use esker_metadata::topic_name::CANARY;
-use esker_partition::{PartitionSnapshot, read_published_snapshot};
-use esker_tiering::{Bucket, Document};
+use esker_partition::BucketHistory;
+use esker_tiering::{Bucket, Document, Error, TailListing};
 use esker_types::NodeOption::SkipDamaged;
 use esker_types::{PartitionId, RaftGroup};
 use futures::future::join_all;
 use futures::{StreamExt, TryStreamExt, stream};
 
-use crate::restore::report::{Recovered, Restored};
-use crate::restore::state::RestoreState;
+use crate::restore::lost_commits::LostCommits;
 
 const READS_IN_FLIGHT_MAX: usize = 64;
 
 /// Why the bucket could not be read.
 pub enum ReadError {
-    Store(esker_tiering::Error),
+    Store(Error),
     /// An object is lost, and the operator has not agreed to go on without it.
     Loss(NodeError),
 }
 
-impl From<esker_tiering::Error> for ReadError {
-    fn from(error: esker_tiering::Error) -> ReadError {
+impl From<Error> for ReadError {
+    fn from(error: Error) -> ReadError {
         ReadError::Store(error)
     }
 }
@@ -48,7 +47,7 @@ struct Skipped {
 }
 
 impl Skipped {
-    fn skip(&mut self, what: &str, error: esker_tiering::Error) -> Result<(), ReadError> {
+    fn skip(&mut self, what: &str, error: Error) -> Result<(), ReadError> {
         if !error.is_loss() {
             return Err(error.into());
         }
@@ -62,88 +61,147 @@ impl Skipped {
     }
 }
 
-/// The state that the bucket's owner would start from, and its description for the operator.
-pub async fn read(
-    bucket: &Bucket,
-    skip_damaged: bool,
-) -> Result<(RestoreState, Restored), ReadError> {
-    let mut skipped = Skipped { is_allowed: skip_damaged, descriptions: Vec::new() };
-    let mut catalog = catalog(bucket, &mut skipped).await?;
-    let partitions = partitions(bucket, &mut catalog, &mut skipped).await?;
-
-    let ends: BTreeMap<_, _> =
-        partitions.iter().map(|(id, state)| (*id, state.root.end_offset())).collect();
-    let (mut shards, mut rewound_groups) = (Vec::new(), Vec::new());
-    let reads =
-        (0..SHARDS).map(|index| read_document::<CoordinatorState>(bucket, RaftGroup::Shard(index)));
-    for (index, read) in (0..SHARDS).zip(join_all(reads).await) {
-        let mut state = match read {
-            Ok(read) => read.map(|it| it.0).unwrap_or_default(),
-            Err(error) => {
-                skipped.skip(&format!("the offsets in {}", RaftGroup::Shard(index)), error)?;
-                CoordinatorState::default()
-            }
-        };
-        rewound_groups.extend(state.rewind(|id| ends.get(&id).copied()));
-        shards.push(state);
-    }
-    let recovered = partitions.iter().filter_map(|(id, state)| {
-        let topic = catalog.topics.by_id(id.topic).filter(|it| it.name != CANARY)?.name.clone();
-        Some(Recovered {
-            topic,
-            partition: id.index,
-            start: state.log_start,
-            end: state.root.end_offset(),
-        })
-    });
-    let restored = Restored {
-        partitions: recovered.collect(),
-        rewound_groups,
-        skipped: skipped.descriptions,
-        rootless: rootless(bucket, &catalog, &partitions).await?,
-        sign_of_life: None,
-    };
-    Ok((RestoreState { owner: bucket.owner, catalog, shards, partitions }, restored))
+/// How the bucket is read.
+#[derive(Clone, Copy)]
+pub struct Reading {
+    pub skip_damaged: bool,
+    /// The old cluster can delete nothing any more, and the tails have been checked once.
+    pub is_fenced: bool,
 }
 
-async fn catalog(bucket: &Bucket, skipped: &mut Skipped) -> Result<Catalog, ReadError> {
+#[derive(Default)]
+pub struct Published {
+    pub catalog: Catalog,
+    pub partitions: Vec<BucketHistory>,
+    /// Lacks the shards that were left out.
+    pub shards: BTreeMap<u16, ShardSnapshot>,
+    pub lost_commits: LostCommits,
+    /// The latest generation that has published a catalog, a root or a shard.
+    pub generation: u32,
+    /// What was left out, and why.
+    pub skipped: Vec<String>,
+    /// The topic and index of each partition that has fragments but no root.
+    pub rootless: Vec<(String, i32)>,
+}
+
+impl Published {
+    /// For a cluster that had no store.
+    pub fn empty(catalog: Catalog) -> Published {
+        let partitions = partition_ids(&catalog).into_iter().map(BucketHistory::empty).collect();
+        Published { catalog, partitions, ..Published::default() }
+    }
+
+    /// `surviving` is a disk's catalog, which is used if it is the later one.
+    pub async fn read(
+        bucket: &Bucket,
+        surviving: Option<&Catalog>,
+        reading: Reading,
+    ) -> Result<Published, ReadError> {
+        let mut skipped = Skipped { is_allowed: reading.skip_damaged, descriptions: Vec::new() };
+        let lost_commits = match LostCommits::read(bucket).await {
+            Ok(read) => read,
+            Err(error) => {
+                skipped.skip("what earlier restores have aborted", error)?;
+                LostCommits::default()
+            }
+        };
+        // A tail object goes only after roots and documents have all of it, so it is listed first.
+        let mut tails = TailListing::default();
+        for error in tails.refresh(bucket).await? {
+            skipped.skip("the newest records of one node", error)?;
+        }
+        let (mut catalog, mut generation) = catalog(bucket, surviving, &mut skipped).await?;
+        let mut partitions = partitions(bucket, &tails, &mut catalog, &mut skipped).await?;
+        generation =
+            partitions.iter().filter_map(|it| it.root_generation).fold(generation, u32::max);
+
+        let mut losses = Vec::new();
+        if !reading.is_fenced || reading.skip_damaged {
+            for (id, error) in BucketHistory::cut_unreadable_tails(bucket, &mut partitions).await? {
+                let name = catalog.placed_topic(id.topic).map_or("", |topic| &topic.name);
+                losses.push((
+                    format!("the newest records of partition {} of {name:?}", id.index),
+                    error,
+                ));
+            }
+        }
+        let mut shards = BTreeMap::new();
+        let reads = (0..SHARDS).map(|index| ShardHistory::read(bucket, index, &tails));
+        for (index, read) in (0..SHARDS).zip(join_all(reads).await) {
+            let group = RaftGroup::Shard(index);
+            match read {
+                Ok(history) => {
+                    generation = generation.max(history.generation.unwrap_or(0));
+                    losses.extend(
+                        history.loss.map(|it| (format!("the newest offsets in {group}"), it)),
+                    );
+                    shards.insert(index, history.snapshot);
+                }
+                Err(error) => skipped.skip(&format!("the offsets in {group}"), error)?,
+            }
+        }
+        for (what, error) in losses {
+            // A cluster that still runs deletes tail objects all the time.
+            if reading.is_fenced || !matches!(error, Error::Missing { .. }) {
+                skipped.skip(&what, error)?;
+            }
+        }
+        let rootless = rootless(bucket, &catalog, &partitions).await?;
+        let skipped = skipped.descriptions;
+        Ok(Published { catalog, partitions, shards, lost_commits, generation, skipped, rootless })
+    }
+}
+
+/// Also returns the generation that has published the bucket's catalog.
+async fn catalog(
+    bucket: &Bucket,
+    surviving: Option<&Catalog>,
+    skipped: &mut Skipped,
+) -> Result<(Catalog, u32), ReadError> {
     // A catalog is published before the first upload, so this has to be asked first.
     let has_uploads = bucket.store.has_topics(bucket.owner.cluster).await?;
-    let published = match read_catalog(bucket).await {
-        Err(error) if error.is_loss() => {
-            let public = read_public_catalog(bucket).await?.ok_or_else(|| error.clone())?;
-            skipped.skip("the users and the webhooks", error)?;
-            Some(public)
-        }
-        read => read?,
+    let (published, secrets_loss) = match read_catalog(bucket).await {
+        Err(error) if error.is_loss() => match read_public_catalog(bucket).await {
+            Ok(Some(public)) => (Some(public), Some(error)),
+            Err(other) if !other.is_loss() => return Err(other.into()),
+            _ if surviving.is_some() => (None, None),
+            read => return Err(read.err().unwrap_or(error).into()),
+        },
+        read => (read?, None),
     };
+    let (generation, version) = published.as_ref().map_or((0, 0), |it| it.revision);
+    if let Some(catalog) = surviving.filter(|it| it.version >= version) {
+        return Ok((catalog.clone(), generation));
+    }
+    secrets_loss.map_or(Ok(()), |error| skipped.skip("the users and the webhooks", error))?;
     match published {
-        Some(published) => Ok(published.catalog),
+        Some(published) => Ok((published.catalog, generation)),
         None if has_uploads => Err(ReadError::Loss(NodeError(format!(
             "{}, and only it names the topics: put a copy back, or start the old cluster, which \
              publishes it again",
             bucket.missing_state(Document::Public("catalog"))
         )))),
-        None => Ok(Catalog::default()),
+        None => Ok((Catalog::default(), generation)),
     }
+}
+
+fn partition_ids(catalog: &Catalog) -> Vec<PartitionId> {
+    catalog.placed_topics().flat_map(|topic| topic.partition_ids()).collect()
 }
 
 /// Removes from `catalog` each topic that is left out.
 async fn partitions(
     bucket: &Bucket,
+    tails: &TailListing,
     catalog: &mut Catalog,
     skipped: &mut Skipped,
-) -> Result<Vec<(PartitionId, PartitionSnapshot)>, ReadError> {
-    let ids = catalog.placements().filter_map(|(group, _)| match group {
-        RaftGroup::Partition(id) => Some(id),
-        _ => None,
-    });
-    let reads = stream::iter(ids.collect::<Vec<_>>())
-        .map(async |id| (id, read_published_snapshot(bucket, id).await));
+) -> Result<Vec<BucketHistory>, ReadError> {
+    let reads = stream::iter(partition_ids(catalog))
+        .map(|id| async move { (id, BucketHistory::read(bucket, id, tails).await) });
     let (mut partitions, mut lost) = (Vec::new(), BTreeSet::new());
     for (id, state) in reads.buffered(READS_IN_FLIGHT_MAX).collect::<Vec<_>>().await {
         match state {
-            Ok(state) => partitions.push((id, state)),
+            Ok(state) => partitions.push(state),
             Err(error) => {
                 let name = catalog.placed_topic(id.topic).map_or("", |topic| &topic.name);
                 let is_deleted = catalog.recoverable.by_id(id.topic).is_some();
@@ -159,7 +217,7 @@ async fn partitions(
         Vec::from_iter(catalog.topics.iter().filter(|it| !lost.contains(&it.id)).cloned()).into();
     let recoverable = catalog.recoverable.iter().filter(|it| !lost.contains(&it.topic.id));
     catalog.recoverable = Vec::from_iter(recoverable.cloned()).into();
-    partitions.retain(|(id, _)| !lost.contains(&id.topic));
+    partitions.retain(|it| !lost.contains(&it.id.topic));
     Ok(partitions)
 }
 
@@ -167,16 +225,16 @@ async fn partitions(
 async fn rootless(
     bucket: &Bucket,
     catalog: &Catalog,
-    partitions: &[(PartitionId, PartitionSnapshot)],
+    partitions: &[BucketHistory],
 ) -> Result<Vec<(String, i32)>, ReadError> {
-    let empty = partitions.iter().filter(|(_, state)| state.root.version() == 0);
-    let named = empty.filter_map(|(id, _)| {
+    let empty = partitions.iter().filter(|it| it.root_generation.is_none());
+    let named = empty.filter_map(|BucketHistory { id, .. }| {
         let topic = catalog.placed_topic(id.topic).filter(|it| it.tiered_ever && it.name != CANARY);
         Some((topic?.name.clone(), *id))
     });
     let checks = Vec::from_iter(named.map(|(name, id)| async move {
-        match bucket.require_root(id).await {
-            Err(esker_tiering::Error::Missing { .. }) => Ok(Some((name, id.index))),
+        match bucket.require_root_for_fragments(id).await {
+            Err(Error::Missing { .. }) => Ok(Some((name, id.index))),
             read => read.map(|_| None),
         }
     }));

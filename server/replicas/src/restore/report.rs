@@ -15,11 +15,15 @@ pub struct RestoreOptions {
 }
 
 /// What a restore has found.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Restored {
     pub partitions: Vec<Recovered>,
     /// The groups that had read past the recovered end of a partition, and were moved back to it.
     pub rewound_groups: Vec<String>,
+    /// How many offsets the surviving disks have beyond the bucket's.
+    pub records_from_disks: i64,
+    /// How many committed transactions have survived only in part, and are aborted.
+    pub aborted_transactions: usize,
     /// What was left out, and why.
     pub skipped: Vec<String>,
     /// The topic and index of each partition that has fragments but no root, and so is empty.

@@ -1,74 +1,117 @@
 //! Checks the bucket, fences the old cluster, and saves what was published.
 
 use std::io::IoSlice;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use esker_archive::unused_store;
-use esker_cluster::{Host, IdentityFile, NodeError};
+use esker_cluster::{Host, IdentityFile, NodeError, has_unclaimed_logs};
 use esker_host::rig::planted;
-use esker_tiering::{Bucket, Store};
-use esker_types::NodeOption::{DataDirectory, SkipDamaged, TakeOver};
+use esker_tiering::{Bucket, Owner, Store};
+use esker_types::NodeOption::{DataDirectory, FromDisk, ObjectStore, SkipDamaged, TakeOver};
 use futures::future::BoxFuture;
 use tokio::time::{Instant, sleep};
 
-use crate::restore::published::{self, ReadError};
+use crate::restore::disks::SurvivingDisks;
+use crate::restore::plan::Plan;
+use crate::restore::published::{Published, ReadError, Reading};
 use crate::restore::report::{RestoreOptions, Restored};
-use crate::restore::state::{FILE_NAME, FORMAT, RestoreState};
+use crate::restore::state::{FORMAT, RestoreState};
 
 /// Once the old cluster is fenced, a restore waits this long for a store that stops answering.
 const OUTAGE_MAX: Duration = Duration::from_secs(60);
 
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 
-/// Prepares `directory` for a node that goes on where the bucket ends. It reads no fragment.
+/// Prepares `directory` for a node that goes on where the bucket and the `surviving` data directories
+/// end. `store` is `None` for a cluster that had none. It reads no fragment.
 pub fn restore<'a>(
-    store: Store,
+    store: Option<Store>,
+    surviving: &'a [PathBuf],
     directory: &'a Path,
     options: RestoreOptions,
     host: &'a Host,
 ) -> BoxFuture<'a, Result<Restored, NodeError>> {
-    Box::pin(prepare(store, directory, options, host))
+    Box::pin(prepare(store, surviving, directory, options, host))
 }
 
 async fn prepare(
-    store: Store,
+    store: Option<Store>,
+    surviving: &[PathBuf],
     directory: &Path,
     options: RestoreOptions,
     host: &Host,
 ) -> Result<Restored, NodeError> {
-    if !options.dry_run && IdentityFile::has_cluster(&*host.disk, directory) {
+    let is_in_use = || {
+        IdentityFile::has_cluster(&*host.disk, directory)
+            || has_unclaimed_logs(&*host.disk, directory)
+    };
+    if !options.dry_run && is_in_use() {
         let directory = directory.display();
         return Err(NodeError(format!(
             "{directory} holds a node already: restore into an empty {DataDirectory}"
         )));
     }
-    let old_owner = store.owner().await?.ok_or_else(|| unused_store(&store))?;
-    let preview = check(&Bucket::new(store.clone(), old_owner), options).await?;
-    if options.dry_run {
-        return Ok(preview);
-    }
-    store.require_create_only().await?;
-
-    let new_owner = old_owner.restored(host.random.u64());
-    let bucket = Bucket::new(store, new_owner);
-    let (restore_state, report) = fence_and_read(&bucket, options).await?;
-    let bytes = FORMAT.encode(&restore_state);
-    let save = || {
-        host.disk.remove(&directory.join(FILE_NAME)).ok();
-        let file = host.disk.create(&directory.join(FILE_NAME))?;
-        file.write_at(&mut [IoSlice::new(&bytes)], 0)?;
-        file.sync()?;
-        host.disk.sync_directory(directory)
+    let disks = SurvivingDisks::read(host, surviving, options.skip_damaged)?;
+    let old_owner = old_owner(store.as_ref(), &disks).await?;
+    let (owner, lacks_store) = (old_owner.restored(host.random.u64()), store.is_none());
+    let preview = match &store {
+        Some(store) => check(&Bucket::new(store.clone(), old_owner), &disks, options).await?,
+        None => {
+            let catalog = disks.catalog.clone().ok_or_else(|| {
+                NodeError(format!("no directory has the catalog: name another with {FromDisk}"))
+            })?;
+            Plan::new(Published::empty(catalog), &disks, owner.generation)?
+        }
     };
-    save().map_err(|error| NodeError::disk(directory, error))?;
-    Ok(report)
+    if options.dry_run {
+        return Ok(preview.report);
+    }
+    let plan = match store {
+        Some(store) => {
+            drop(preview);
+            store.require_create_only().await?;
+            take_over(&Bucket::new(store, owner), &disks, options, host).await?
+        }
+        None => preview,
+    };
+    let save = || {
+        let file = RestoreState::begin_file(host, directory)?;
+        let (state, report) = plan.finish((owner, lacks_store), host, directory)?;
+        file.write_at(&mut [IoSlice::new(&FORMAT.encode(&state))], 0)?;
+        file.sync().map(|()| report)
+    };
+    save().map_err(|error| NodeError::disk(directory, error))
+}
+
+/// The cluster that is restored, which the store and the disks must agree on.
+async fn old_owner(store: Option<&Store>, disks: &SurvivingDisks) -> Result<Owner, NodeError> {
+    let Some(store) = store else {
+        let owner = disks.membership.filter(|it| !it.has_store).map(|it| it.owner);
+        return owner.ok_or_else(|| {
+            NodeError(format!("this cluster has an object store: name it with {ObjectStore}"))
+        });
+    };
+    let owner = store.owner().await?.ok_or_else(|| unused_store(store))?;
+    if disks.membership.is_some_and(|it| it.owner.cluster != owner.cluster) {
+        return Err(NodeError(format!(
+            "the directories belong to another cluster than {store}: correct {FromDisk} or {ObjectStore}"
+        )));
+    }
+    Ok(owner)
 }
 
 /// Reads all that a restore needs while it watches for signs of life, and writes nothing.
-async fn check(bucket: &Bucket, options: RestoreOptions) -> Result<Restored, NodeError> {
-    let read =
-        async { published::read(bucket, options.skip_damaged).await.map_err(NodeError::from) };
+async fn check<'a>(
+    bucket: &Bucket,
+    disks: &'a SurvivingDisks,
+    options: RestoreOptions,
+) -> Result<Plan<'a>, NodeError> {
+    let reading = Reading { skip_damaged: options.skip_damaged, is_fenced: false };
+    let read = async {
+        let published = Published::read(bucket, disks.catalog.as_ref(), reading).await?;
+        Plan::new(published, disks, bucket.owner.generation.saturating_add(1))
+    };
     let watch = async {
         if options.take_over || planted("restore-ignores-running-cluster") {
             return Ok(None);
@@ -83,30 +126,39 @@ async fn check(bucket: &Bucket, options: RestoreOptions) -> Result<Restored, Nod
             sign => Ok(sign),
         }
     };
-    let ((_, report), sign_of_life) = futures::future::try_join(read, watch).await?;
-    if let Some((topic, index)) = report.rootless.first().filter(|_| !options.skip_damaged) {
+    let (mut plan, sign_of_life) = futures::future::try_join(read, watch).await?;
+    if let Some((topic, index)) = plan.report.rootless.first().filter(|_| !options.skip_damaged) {
         return Err(NodeError(format!(
             "partition {index} of {topic:?} has fragments but no root: put a copy of the root back \
              and restore again, or give {SkipDamaged}, which restores the partition empty and \
              deletes its fragments"
         )));
     }
-    Ok(Restored { sign_of_life, ..report })
+    plan.report.sign_of_life = sign_of_life;
+    Ok(plan)
 }
 
-/// Claims the prefix, which fences the old cluster, and reads what was published up to then.
-async fn fence_and_read(
+/// Claims the prefix, which fences the old cluster, reads what was published up to then, and makes the
+/// bucket fit to go on from.
+async fn take_over<'a>(
     bucket: &Bucket,
+    disks: &'a SurvivingDisks,
     options: RestoreOptions,
-) -> Result<(RestoreState, Restored), NodeError> {
+    host: &Host,
+) -> Result<Plan<'a>, NodeError> {
     let deadline = Instant::now() + OUTAGE_MAX;
+    let reading = Reading { skip_damaged: options.skip_damaged, is_fenced: true };
     loop {
         let attempt = async {
             bucket.store.claim(bucket.owner).await?;
-            published::read(bucket, options.skip_damaged).await
+            let published = Published::read(bucket, disks.catalog.as_ref(), reading).await?;
+            let plan = Plan::new(published, disks, bucket.owner.generation);
+            let mut plan = plan.map_err(ReadError::Loss)?;
+            plan.write_to_bucket(bucket, host).await?;
+            Ok(plan)
         };
         match attempt.await {
-            Ok(read) => return Ok(read),
+            Ok(plan) => return Ok(plan),
             Err(ReadError::Store(esker_tiering::Error::Unavailable(_)))
                 if Instant::now() < deadline =>
             {

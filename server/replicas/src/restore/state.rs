@@ -1,13 +1,17 @@
 //! The file in which a restore leaves what it has read, for the node's next start.
 
 use std::io;
+use std::path::Path;
 use std::sync::Arc;
 
-use esker_cluster::{ClusterConfig, ClusterMembership, Host, NodeError};
+use esker_cluster::{ClusterConfig, ClusterMembership, Host, NodeError, RESTORE_FILE};
 use esker_coordination::ShardSnapshot;
 use esker_coordinator::CoordinatorState;
+use esker_host::disk::File;
+use esker_log::Journal;
 use esker_metadata::catalog::{self, Catalog, Identity};
 use esker_partition::{PartitionSnapshot, restart_point_of};
+use esker_replication::StoppedLog;
 use esker_tiering::Owner;
 use esker_types::NodeOption::ObjectStore;
 use esker_types::envelope::{Format, pack};
@@ -19,8 +23,6 @@ use crate::replicas::Replicas;
 
 pub const FORMAT: Format = Format { magic: *b"ESIN", version: 1 };
 
-pub const FILE_NAME: &str = "inheritance";
-
 #[derive(Serialize, Deserialize)]
 pub struct RestoreState {
     pub owner: Owner,
@@ -28,16 +30,40 @@ pub struct RestoreState {
     #[serde(rename = "ledgers")]
     pub(crate) shards: Vec<CoordinatorState>,
     pub(crate) partitions: Vec<(PartitionId, PartitionSnapshot)>,
+    /// The partitions whose logs have been copied from a surviving disk.
+    #[serde(default)]
+    pub(crate) copied_logs: Vec<PartitionId>,
+    #[serde(default)]
+    pub(crate) lacks_store: bool,
+}
+
+/// Removes the logs that a restore has copied into `directory`.
+fn remove_copied_logs(host: &Host, directory: &Path) -> io::Result<()> {
+    let names = host.disk.list(&directory.join("logs")).unwrap_or_default();
+    if names.is_empty() {
+        return Ok(());
+    }
+    let Host { disk, clock, random, .. } = host.clone();
+    Journal::open(disk, clock, random, directory)?.remove_logs(Path::new("logs"), &names, |_| false)
 }
 
 impl RestoreState {
+    /// Removes what an earlier restore has left, and makes the file, empty. It shows from then on that
+    /// any logs in the directory are a restore's.
+    pub(crate) fn begin_file(host: &Host, directory: &Path) -> io::Result<Arc<dyn File>> {
+        remove_copied_logs(host, directory)?;
+        host.disk.remove(&directory.join(RESTORE_FILE)).ok();
+        let file = host.disk.create(&directory.join(RESTORE_FILE))?;
+        host.disk.sync_directory(directory).map(|()| file)
+    }
+
     /// Reads what a restore has left, if anything.
     pub async fn load(
         config: &ClusterConfig,
         host: &Host,
         membership: Option<ClusterMembership>,
     ) -> Result<Option<RestoreState>, NodeError> {
-        let path = config.data_directory.join(FILE_NAME);
+        let path = config.data_directory.join(RESTORE_FILE);
         let bytes = match host.disk.open(&path).and_then(|file| file.map(0..file.size_bytes())) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
             read => read.map_err(|error| NodeError::disk(&config.data_directory, error))?,
@@ -48,6 +74,9 @@ impl RestoreState {
                 path.display()
             ))
         })?;
+        if restore_state.lacks_store && !config.read_only {
+            return Ok(Some(restore_state));
+        }
         let store = config.store.as_ref().filter(|_| !config.read_only);
         let store = store
             .ok_or_else(|| NodeError(format!("a restored node must write to its {ObjectStore}")))?;
@@ -60,8 +89,8 @@ impl RestoreState {
             Some(owner)
                 if owner.cluster == restore_state.owner.cluster && !config.seeds.is_empty() =>
             {
-                host.disk
-                    .remove(&path)
+                remove_copied_logs(host, &config.data_directory)
+                    .and_then(|()| host.disk.remove(&path))
                     .map(|()| None)
                     .map_err(|error| NodeError::disk(&config.data_directory, error))
             }
@@ -83,10 +112,15 @@ impl RestoreState {
         times_ms.max()
     }
 
+    /// The cluster that the node founds.
+    pub fn membership(&self) -> ClusterMembership {
+        ClusterMembership { owner: self.owner, is_founder: true, has_store: !self.lacks_store }
+    }
+
     pub fn catalog(&self, id: NodeId, registration: &catalog::Node) -> Catalog {
         let Owner { cluster, generation, .. } = self.owner;
         self.catalog.restored(
-            Identity { cluster, generation, has_store: true },
+            Identity { cluster, generation, has_store: !self.lacks_store },
             id,
             registration.clone(),
         )
@@ -104,13 +138,25 @@ impl RestoreState {
         }
         let (directory, disk) =
             (&replicas.cluster.config.data_directory, &replicas.cluster.host.disk);
+        for id in self.copied_logs {
+            let (group, cluster) = (RaftGroup::Partition(id), &replicas.cluster);
+            let restart = async {
+                let (term, _, state) = origins.get(&group).ok_or(io::ErrorKind::InvalidData)?;
+                let log = StoppedLog::open(&cluster.journal, group)?;
+                if log.checkpoint_term() < *term {
+                    log.restart_alone(cluster.transport.me(), *term, state.clone()).await?;
+                }
+                Ok(())
+            };
+            restart.await.map_err(|error| NodeError::disk(directory, error))?;
+        }
         let failures =
             place_all(replicas, &replicas.cluster.catalog(), origins.keys().copied(), &origins)
                 .await;
         let settled = match failures.into_iter().next() {
             Some((_, error)) => Err(error),
             None => disk
-                .remove(&directory.join(FILE_NAME))
+                .remove(&directory.join(RESTORE_FILE))
                 .and_then(|()| disk.sync_directory(directory)),
         };
         settled.map_err(|error| NodeError::disk(directory, error))

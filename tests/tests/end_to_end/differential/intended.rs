@@ -120,6 +120,7 @@ pub const INTENDED: &[Difference] = &[
             r#".topics[].configs["fragment.bytes"]"#,
             r#".topics[].configs["fragment.ms"]"#,
             r#".topics[].configs["mirror.enable"]"#,
+            r#".topics[].configs["undo.ms"]"#,
             r#".topics[].configs["write.caching"]"#,
         ],
         reason: "A new topic's settings include Esker's own.",

@@ -259,7 +259,10 @@ fn spell_out(response: &mut FetchResponse) {
                 Records::open(batch, INFLATED_BYTES_MAX).unwrap().iter().map(Result::unwrap)
             {
                 let sizes = [record.key, record.value].map(|field| field.map(<[u8]>::len));
-                let (offset, headers) = (record.offset.0, record.headers.count());
+                // No consumer sees the header by which Esker's commit markers name their transaction.
+                let is_own = |key: &[u8]| header.is_control() && key == b"esker";
+                let headers = record.headers.filter(|(key, _)| !is_own(key)).count();
+                let offset = record.offset.0;
                 write!(text, " {:?}", (offset, time(record.timestamp_ms), sizes, headers)).unwrap();
             }
         }

@@ -322,6 +322,7 @@ async fn every_operation_and_route_requires_its_right() {
     create_users(&admin).await;
 
     let (topic, absent) = (|| "t".to_owned(), 9);
+    let unknown_id = || Uuid::from_u128(9).to_string();
     let copy = Copy { topic: topic(), partition: 0, from: 0, until: 0, log_start: None };
     let queue = |command| EskerOperation::Queue {
         queue: "g".into(),
@@ -343,6 +344,20 @@ async fn every_operation_and_route_requires_its_right() {
         (
             EskerOperation::PreviewRetention { topic: topic(), changes: vec![] },
             "alter-configs-topic",
+        ),
+        (EskerOperation::UndoPeriod { topic: topic() }, "describe-topic"),
+        (EskerOperation::DeletedTopics, "describe-cluster"),
+        (EskerOperation::RecoverTopic { id: unknown_id(), name: topic() }, "alter-cluster"),
+        (EskerOperation::PurgeTopic { id: unknown_id() }, "alter-cluster"),
+        (EskerOperation::RecoverRecords { topic: topic(), dry_run: true }, "alter-cluster"),
+        (EskerOperation::PurgeRecords { topic: topic() }, "alter-cluster"),
+        (
+            EskerOperation::RestartPartitions {
+                topic: topic(),
+                partitions: vec![0],
+                dry_run: true,
+            },
+            "alter-cluster",
         ),
         (EskerOperation::Health, "describe-cluster"),
         (EskerOperation::Lag { name: "g".into() }, "describe-group"),

@@ -44,7 +44,7 @@ impl Context {
     pub fn begin_pass(&self, view: &View) -> Result<Pass, Option<Duration>> {
         let rules = view.settings.compaction.ok_or(None)?;
         let (compacted, now_ms) = (self.partition.compacted(), self.node.clock.expiry_ms());
-        let horizon_max = view.undo.horizon_max.filter(|_| !planted("tombstones-ignore-undo"));
+        let horizon_max = view.undo.horizon_max;
         let (end, horizon) = (compacted.clone().with_horizon_up_to(horizon_max))
             .due_in_bucket(&view.root, &rules, now_ms)
             .map_err(|wait| wait.map(|wait| wait.min(WAIT_MAX)))?;

@@ -1,0 +1,85 @@
+//! Tells from what its surviving replicas say whether a Raft group can still elect a leader.
+
+use std::collections::BTreeMap;
+
+use esker_log::CatchUpTarget;
+use esker_types::{Offset, Term};
+use serde::{Deserialize, Serialize};
+
+use super::handle::Replica;
+use crate::ReplicaId;
+use crate::message::{RecoveryInfo, Response};
+
+/// What one replica knows.
+#[derive(Serialize, Deserialize)]
+pub struct ReplicaReport(ReplicaId, RecoveryInfo);
+
+/// What the replicas know together.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Survey {
+    /// The replica with the latest log, and where that ends. `None` if no log has an entry.
+    pub best: Option<(ReplicaId, Offset)>,
+    pub has_majority: bool,
+    pub highest_term: Term,
+}
+
+impl Replica {
+    /// `None` if the replica has stopped, or its members are just changing.
+    pub async fn report(&self) -> Option<ReplicaReport> {
+        match self.recovery_info().await? {
+            Response::RecoveryInfo(info) => Some(ReplicaReport(self.transport.me(), info)),
+            _ => None,
+        }
+    }
+}
+
+impl Survey {
+    pub fn of(reports: Vec<ReplicaReport>) -> Survey {
+        let infos = BTreeMap::from_iter(reports.into_iter().map(|it| (it.0, it.1)));
+        let with_entries = infos.iter().filter(|(_, info)| info.end.index > 0);
+        let best = with_entries.max_by_key(|(_, info)| CatchUpTarget::from(info.end));
+        let has_majority = best.is_some_and(|(_, best)| {
+            // A replica that has lost entries votes only for a log that has them.
+            let would_vote = |info: &RecoveryInfo| info.catch_up_target <= Some(best.end.into());
+            best.members.has_quorum(|id| infos.get(&id).is_some_and(would_vote))
+        });
+        let highest_term = infos.values().map(|info| info.term).max().unwrap_or_default();
+        Survey { best: best.map(|(id, info)| (*id, info.end.offset)), has_majority, highest_term }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use esker_segment::Position;
+    use esker_types::NodeId;
+
+    use super::*;
+    use crate::marker::RaftMembers;
+
+    fn id(node: i32, incarnation: u32) -> ReplicaId {
+        ReplicaId { node: NodeId(node), incarnation }
+    }
+
+    fn report(id: ReplicaId, index: u64, lost_index: Option<u64>) -> ReplicaReport {
+        let voters = vec![(1..=3).map(|node| self::id(node, 0)).collect()];
+        let info = RecoveryInfo {
+            term: Term(2),
+            end: Position { index, term: Term(1), offset: Offset(10 * index as i64) },
+            members: RaftMembers { voters, ..RaftMembers::default() },
+            catch_up_target: lost_index.map(|index| CatchUpTarget { term: Term(1), index }),
+        };
+        ReplicaReport(id, info)
+    }
+
+    #[test]
+    fn only_the_disks_that_the_members_had_make_a_majority() {
+        let with = |second| Survey::of(vec![report(id(1, 0), 5, None), second]);
+        let best = Some((id(1, 0), Offset(50)));
+        let lagging = with(report(id(2, 0), 3, None));
+        assert_eq!(lagging, Survey { best, has_majority: true, highest_term: Term(2) });
+        assert!(!with(report(id(2, 1), 0, None)).has_majority);
+        assert!(with(report(id(2, 0), 0, Some(5))).has_majority);
+        assert!(!with(report(id(2, 0), 0, Some(6))).has_majority);
+        assert_eq!(Survey::of(vec![report(id(2, 1), 0, None)]).best, None);
+    }
+}

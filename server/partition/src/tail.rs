@@ -1,0 +1,210 @@
+//! A leader's progress in putting its tail in the bucket, and the commit markers that it keeps out of
+//! fragments.
+//!
+//! A restore turns the commit markers of a transaction that it finds incomplete into aborts. It can do
+//! that in a tail and not in a fragment. So a marker is held back from fragments until its commit is
+//! released, which means that every restore will find the transaction whole.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::io;
+use std::time::Duration;
+
+use bytes::Bytes;
+use esker_host::disk::check_mapped;
+use esker_host::rig::planted;
+use esker_segment::OpenTransactions;
+use esker_tiering::{Section, TailBuilder};
+use esker_types::{CommitId, Offset, Term};
+use tokio::time::Instant;
+
+use crate::bounds::Bounds;
+use crate::partition::Partition;
+use crate::space::Pressure;
+
+/// A reader fetches a section whole.
+const SECTION_BYTES_MAX: u64 = 4 << 20;
+/// A smaller tail is uploaded even if a fragment will soon have it.
+const SKIPPED_BYTES_MIN: u64 = 1 << 20;
+/// A marker that is held for this long is reported.
+const REPORTED_HOLD: Duration = Duration::from_secs(60);
+/// A marker that is held for this long no longer keeps a full disk from being uploaded.
+const FULL_DISK_HOLD_MAX: Duration = Duration::from_secs(300);
+
+pub struct TailCursor {
+    term: Term,
+    /// Tail objects have the offsets from here to `end`.
+    start: Offset,
+    end: Offset,
+    /// The transactions that are open at `end`.
+    open: OpenTransactions,
+    /// The commit markers below `end` that are not released, and when each was uploaded.
+    held: VecDeque<(Offset, CommitId, Instant)>,
+    /// The high watermark as of the last round.
+    last_round_end: Offset,
+}
+
+/// What a partition has added to a tail object.
+pub struct TailProgress {
+    term: Term,
+    end: Offset,
+    open: OpenTransactions,
+    commits: Vec<(Offset, CommitId)>,
+    /// The size limit has left some of the tail for the next object.
+    pub has_more: bool,
+}
+
+impl Partition {
+    /// Whether this round's tail object should have records of this partition.
+    pub fn begin_tail_round(&self) -> bool {
+        let leads = self.leading().filter(|_| self.settings.lock().uploads_tail);
+        let status = leads.and_then(|_| self.state.uploader()).map(|it| it.status());
+        // A restore takes only sections that continue a root of this cluster.
+        let (Some(term), Some(status)) = (leads, status.filter(|it| it.published_end.is_some()))
+        else {
+            return false;
+        };
+        let ((root_end, open), bounds) = (self.state.root_end(), self.state.bounds());
+        let (end, holds_any, last_round_end) = {
+            let mut slot = self.tail.lock();
+            let earlier = slot.take().filter(|it| it.term == term);
+            let last_round_end = earlier.as_ref().map_or(Offset(0), |it| it.last_round_end);
+            let cursor =
+                slot.insert(earlier.filter(|it| it.end >= root_end).unwrap_or(TailCursor {
+                    term,
+                    start: root_end,
+                    end: root_end,
+                    open,
+                    held: VecDeque::new(),
+                    last_round_end,
+                }));
+            cursor.last_round_end = bounds.high_watermark;
+            (cursor.end, !cursor.held.is_empty(), last_round_end)
+        };
+        // Compacted blocks are rewritten, and so go only into fragments.
+        if end >= bounds.high_watermark || end < bounds.blocks_end() {
+            return false;
+        }
+        if holds_any || bounds.last_commit_marker >= Some(end) || status.last_error.is_some() {
+            return true;
+        }
+        // A partition that fills a fragment in every round would only be uploaded twice.
+        let size_bytes = self.bytes_from(end);
+        let is_fragment_due = size_bytes >= self.settings().fragment_bytes;
+        let have_fragments_kept_up = root_end >= last_round_end && root_end > Offset(0);
+        !is_fragment_due && (size_bytes < SKIPPED_BYTES_MIN || !have_fragments_kept_up)
+    }
+
+    /// Adds about `size_bytes_max` of the tail to `object`. It reads the disk. After an error, the
+    /// object may have some sections, which are then uploaded again.
+    pub fn add_tail(
+        &self,
+        object: &mut TailBuilder,
+        size_bytes_max: u64,
+    ) -> io::Result<TailProgress> {
+        let cursor = self.tail.lock().as_ref().map(|it| (it.term, it.end, it.open.clone()));
+        let (term, mut end, mut open) = cursor.ok_or(io::ErrorKind::NotFound)?;
+        let (committed_end, is_cached) =
+            (self.state.bounds().high_watermark, self.settings().write_caching);
+        let cluster = self.resources.cluster.membership.owner.cluster;
+        let (limit_bytes, mut commits) = (object.body_bytes() + size_bytes_max, Vec::new());
+        while end < committed_end && object.body_bytes() < limit_bytes {
+            let mut section = Section::at(self.id, term, end, is_cached);
+            let mut runs = Vec::<Bytes>::new();
+            for run in self.map(end, SECTION_BYTES_MAX as usize)? {
+                let taken = section.push(&run, &mut open, cluster).map_err(io::Error::other)?;
+                check_mapped(&taken)?;
+                let has_epoch_ended = taken.len() < run.len();
+                runs.push(taken);
+                if has_epoch_ended {
+                    break;
+                }
+            }
+            if section.next_offset <= end {
+                return Err(io::Error::other(format!("there is no batch at offset {end}")));
+            }
+            end = section.next_offset;
+            commits.extend(&section.commits);
+            object.add_section(section, runs);
+        }
+        Ok(TailProgress { term, end, open, commits, has_more: end < committed_end })
+    }
+
+    /// Call this once the object that [`Partition::add_tail`] added to is stored.
+    pub fn note_tail_stored(&self, progress: TailProgress) {
+        let TailProgress { term, end, open, commits, .. } = progress;
+        if let Some(cursor) = self.tail.lock().as_mut().filter(|it| it.term == term) {
+            (cursor.end, cursor.open) = (end, open);
+            cursor.held.extend(commits.iter().map(|&(at, id)| (at, id, Instant::now())));
+        }
+        // What lies before the first held marker may go into a fragment now.
+        let has_markers = self.state.bounds().last_commit_marker.is_some();
+        if let Some(uploader) = self.state.uploader().filter(|_| has_markers) {
+            uploader.changed();
+        }
+    }
+
+    /// A restore would now find the records below this offset.
+    pub fn bucket_end(&self) -> Option<Offset> {
+        let published_end = self.state.uploader()?.status().published_end?;
+        let cursor = self.tail.lock();
+        let continues = |it: &&TailCursor| it.start <= published_end;
+        Some(
+            cursor.as_ref().filter(continues).map_or(published_end, |it| it.end.max(published_end)),
+        )
+    }
+
+    pub fn uploads_tail(&self) -> bool {
+        self.settings.lock().uploads_tail
+    }
+
+    /// The commits whose markers are held back.
+    pub fn held_commits(&self) -> Vec<CommitId> {
+        self.tail.lock().iter().flat_map(|it| &it.held).map(|(_, id, _)| *id).collect()
+    }
+
+    pub fn release_commits(&self, released: &BTreeSet<CommitId>) {
+        if let Some(cursor) = &mut *self.tail.lock() {
+            cursor.held.retain(|(_, id, _)| !released.contains(id));
+        }
+        if let Some(uploader) = self.state.uploader() {
+            uploader.changed();
+        }
+    }
+
+    /// Frees the cursor of a partition that this node no longer leads, or whose tail stays local.
+    pub fn drop_unused_tail(&self) {
+        let term = self.replica().and_then(|it| it.leading()).filter(|_| self.uploads_tail());
+        self.tail.lock().take_if(|cursor| Some(cursor.term) != term);
+    }
+
+    /// The first offset that may be a marker which is not released.
+    pub(crate) fn held_from(&self, term: Term, bounds: &Bounds) -> Option<Offset> {
+        let root_end = bounds.root.end_offset();
+        let last_marker = bounds.last_commit_marker.filter(|marker| *marker >= root_end)?;
+        if !self.uploads_tail() || planted("markers-not-held") {
+            return None;
+        }
+        let cursor = self.tail.lock();
+        let cursor = cursor.as_ref().filter(|it| it.term == term);
+        let first_held = cursor.and_then(|it| it.held.iter().find(|(at, ..)| *at >= root_end));
+        let is_full = self.resources.space.pressure() == Pressure::Full;
+        if is_full && first_held.is_some_and(|(.., since)| since.elapsed() > FULL_DISK_HOLD_MAX) {
+            return None;
+        }
+        // Beyond the cursor, the markers have not been looked at.
+        let unread_from = cursor.map_or(root_end, |it| it.end.max(root_end));
+        let first_unread = (last_marker >= unread_from).then_some(unread_from);
+        Some(first_held.map(|(at, ..)| *at).or(first_unread)?.max(bounds.blocks_end()))
+    }
+
+    /// Why no fragment is cut, if a marker has been held for long.
+    pub(crate) fn hold_error(&self) -> Option<String> {
+        let (offset, _, since) = *self.tail.lock().as_ref()?.held.front()?;
+        (since.elapsed() > REPORTED_HOLD).then(|| {
+            format!(
+                "fragments wait for the transaction that commits at offset {offset}: one of its \
+                 partitions, its groups or its coordinator has no leader, or can't upload"
+            )
+        })
+    }
+}

@@ -1,0 +1,224 @@
+//! Reads the data directories that have outlived their cluster, and never changes them.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use bytes::Bytes;
+use esker_cluster::{ClusterMembership, Host, IdentityFile, NodeError};
+use esker_coordination::{Replicated, ShardSnapshot};
+use esker_host::disk::OverlayDisk;
+use esker_log::Journal;
+use esker_metadata::catalog::{Catalog, FeatureLevel, SHARDS};
+use esker_partition::{PartitionSnapshot, PartitionState};
+use esker_replication::{StateMachine, StoppedLog};
+use esker_segment::batch::{abort_in_place_of, commit_id};
+use esker_segment::{AbortedTransaction, Position};
+use esker_types::NodeOption::{FromDisk, SkipDamaged};
+use esker_types::envelope::pack;
+use esker_types::{ClusterId, CommitId, Offset, PartitionId, RaftGroup};
+use parking_lot::Mutex;
+
+/// Only a log's last commits can be in doubt, and a coordinator lists far fewer than this as pending.
+const MARKERS_MAX: usize = 1 << 20;
+
+/// The latest of all that the directories have.
+#[derive(Default)]
+pub struct SurvivingDisks {
+    /// Their cluster. `None` if there is no directory.
+    pub membership: Option<ClusterMembership>,
+    pub catalog: Option<Catalog>,
+    pub shards: BTreeMap<u16, ShardSnapshot>,
+    pub partitions: BTreeMap<PartitionId, SurvivingLog>,
+    /// What was left out, and why.
+    pub skipped: Vec<String>,
+}
+
+pub struct SurvivingLog {
+    journal: Arc<Journal>,
+    pub end: Position,
+    /// As of `end`.
+    pub state: PartitionSnapshot,
+    markers: VecDeque<CommitMarker>,
+}
+
+struct CommitMarker {
+    commit: CommitId,
+    offset: Offset,
+    /// What the marker would abort. A transaction may have no record in the partition.
+    transaction: Option<AbortedTransaction>,
+}
+
+#[derive(Default)]
+struct CatalogMachine(Mutex<Catalog>);
+
+impl StateMachine for CatalogMachine {
+    fn apply_command(&self, entry: &[u8]) -> io::Result<Bytes> {
+        self.0.lock().apply_entry(entry, FeatureLevel::LATEST).map_err(io::Error::other)?;
+        Ok(Bytes::new())
+    }
+
+    fn encode(&self) -> Vec<u8> {
+        pack(&*self.0.lock())
+    }
+
+    fn restore(&self, state: &[u8]) -> io::Result<()> {
+        *self.0.lock() = Catalog::decode(state, FeatureLevel::LATEST).map_err(io::Error::other)?;
+        Ok(())
+    }
+}
+
+impl SurvivingDisks {
+    pub fn read(
+        host: &Host,
+        directories: &[PathBuf],
+        skip_damaged: bool,
+    ) -> Result<Self, NodeError> {
+        let mut disks = SurvivingDisks::default();
+        for directory in directories {
+            disks.add_directory(host, directory, skip_damaged)?;
+        }
+        Ok(disks)
+    }
+
+    fn add_directory(
+        &mut self,
+        host: &Host,
+        directory: &Path,
+        skip_damaged: bool,
+    ) -> Result<(), NodeError> {
+        let (disk, place) = (Arc::new(OverlayDisk::new(host.disk.clone())), directory.display());
+        let unreadable = |error| NodeError(format!("can't read {place}: {error}"));
+        let identity = IdentityFile::read(&*disk, directory).map_err(unreadable)?;
+        let membership = identity.filter(|it| !it.read_only).and_then(|it| it.membership);
+        let membership = membership.ok_or_else(|| {
+            NodeError(format!("{place} is not a node's data directory: correct {FromDisk}"))
+        })?;
+        if self.membership.get_or_insert(membership).owner != membership.owner {
+            return Err(NodeError(format!(
+                "{place} belongs to another cluster than the directories before it: correct {FromDisk}"
+            )));
+        }
+        let journal = Journal::open(disk, host.clock.clone(), host.random.clone(), directory);
+        let journal = journal.map_err(unreadable)?;
+
+        let names = host.disk.list(&directory.join("logs")).map_err(unreadable)?;
+        let partitions = names.iter().filter_map(|name| parse_partition(name));
+        let shards = (0..SHARDS).map(RaftGroup::Shard).filter(|it| names.contains(&it.to_string()));
+        for group in [RaftGroup::Catalog].into_iter().chain(shards).chain(partitions) {
+            let Err(error) = self.add_log(host, &journal, group, membership.owner.cluster) else {
+                continue;
+            };
+            let what = format!("the log {group} in {place}");
+            if !skip_damaged {
+                return Err(NodeError(format!("{error}: leave out {what} with {SkipDamaged}")));
+            }
+            self.skipped.push(format!("{what}: {error}"));
+        }
+        Ok(())
+    }
+
+    /// Keeps what the log has, if no earlier directory had more.
+    fn add_log(
+        &mut self,
+        host: &Host,
+        journal: &Arc<Journal>,
+        group: RaftGroup,
+        cluster: ClusterId,
+    ) -> io::Result<()> {
+        let log = StoppedLog::open(journal, group)?;
+        match group {
+            RaftGroup::Catalog => {
+                // A snapshot is a whole catalog, or a whole shard, even ahead of the log's entries.
+                let machine = CatalogMachine::default();
+                log.replay(&machine)?;
+                let catalog = machine.0.into_inner();
+                if catalog.version > self.catalog.as_ref().map_or(0, |known| known.version) {
+                    self.catalog = Some(catalog);
+                }
+            }
+            RaftGroup::Shard(index) => {
+                let machine = Replicated::default();
+                let is_whole = log.replay(&machine)?;
+                let snapshot = machine.0.into_inner();
+                let is_latest =
+                    self.shards.get(&index).is_none_or(|it| snapshot.version > it.version);
+                if is_latest && (is_whole || snapshot.version > 0) {
+                    self.shards.insert(index, snapshot);
+                }
+            }
+            RaftGroup::Partition(id) => {
+                let (end, machine) =
+                    (log.end(), PartitionState::new(host.clock.clone(), usize::MAX));
+                let is_later =
+                    |it: &SurvivingLog| (end.term, end.index) > (it.end.term, it.end.index);
+                if self.partitions.get(&id).is_none_or(is_later) && log.replay(&machine)? {
+                    let state = machine.snapshot();
+                    let markers = find_markers(&log, &state, cluster)?;
+                    let journal = journal.clone();
+                    self.partitions.insert(id, SurvivingLog { journal, end, state, markers });
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+fn parse_partition(name: &str) -> Option<RaftGroup> {
+    let (topic, index) = name.rsplit_once('-')?;
+    let topic = esker_types::TopicId(topic.parse().ok()?);
+    Some(RaftGroup::Partition(PartitionId { topic, index: index.parse().ok()? }))
+}
+
+fn find_markers(
+    log: &StoppedLog,
+    state: &PartitionSnapshot,
+    cluster: ClusterId,
+) -> io::Result<VecDeque<CommitMarker>> {
+    let (from, mut open) = (state.log_needed_from(), state.open_in_bucket.clone());
+    let mut markers = VecDeque::new();
+    log.scan(|header, batch| {
+        if header.next_offset() <= from {
+            return;
+        }
+        let (producer_id, offset) = (header.producer_id, header.base_offset);
+        let transaction = open.pass(header).map(|it| AbortedTransaction {
+            producer_id,
+            first_offset: it.first_offset,
+            marker_offset: offset,
+        });
+        if let Some(commit) = commit_id(header, batch, cluster) {
+            markers.push_back(CommitMarker { commit, offset, transaction });
+            markers.drain(..markers.len().saturating_sub(MARKERS_MAX));
+        }
+    })?;
+    Ok(markers)
+}
+
+impl SurvivingLog {
+    /// The commits that have a marker beyond the log's own root.
+    pub fn commits(&self) -> impl Iterator<Item = CommitId> {
+        self.markers.iter().map(|marker| marker.commit)
+    }
+
+    /// Copies the log under `journal`, with aborts for the commits that are lost. `state` is changed to
+    /// match the copy.
+    pub fn copy_to(
+        &self,
+        journal: &Arc<Journal>,
+        id: PartitionId,
+        state: &mut PartitionSnapshot,
+        segment_bytes: u64,
+        is_lost: impl Fn(CommitId) -> bool,
+    ) -> io::Result<()> {
+        let from = state.log_needed_from();
+        let lost = self.markers.iter().filter(|it| it.offset >= from && is_lost(it.commit));
+        let lost = BTreeMap::from_iter(lost.map(|it| (it.offset, it.transaction)));
+        lost.values().flatten().for_each(|aborted| state.transactions.add_abort(*aborted));
+        let log = StoppedLog::open(&self.journal, RaftGroup::Partition(id))?;
+        log.copy_to(journal, segment_bytes, |header| {
+            lost.contains_key(&header.base_offset).then(|| abort_in_place_of(header))
+        })
+    }
+}

@@ -1,0 +1,223 @@
+//! Chooses what a restore takes from the bucket and what from a disk, and carries that out.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io;
+use std::path::Path;
+
+use esker_cluster::{Host, NodeError};
+use esker_coordination::shard_for;
+use esker_coordinator::transactions::Participant;
+use esker_coordinator::{CoordinatorState, PendingCommit};
+use esker_host::rig::planted;
+use esker_log::Journal;
+use esker_metadata::catalog::{Catalog, SHARDS};
+use esker_metadata::topic_name::CANARY;
+use esker_partition::{BucketHistory, PartitionSnapshot};
+use esker_tiering::{Bucket, Error, Owner};
+use esker_types::NodeOption::FromDisk;
+use esker_types::{CommitId, Offset, PartitionId, RaftGroup};
+
+use crate::restore::disks::{SurvivingDisks, SurvivingLog};
+use crate::restore::lost_commits::LostCommits;
+use crate::restore::published::Published;
+use crate::restore::report::{Recovered, Restored};
+use crate::restore::state::RestoreState;
+
+pub struct Plan<'a> {
+    catalog: Catalog,
+    from_bucket: Vec<BucketHistory>,
+    /// The partitions that a disk has more of, each with the state to go on from.
+    from_disk: Vec<(PartitionId, &'a SurvivingLog, PartitionSnapshot)>,
+    shards: Vec<CoordinatorState>,
+    lost_commits: LostCommits,
+    pub report: Restored,
+}
+
+impl<'a> Plan<'a> {
+    /// `generation` is that of the cluster that the restore founds.
+    pub fn new(
+        published: Published,
+        disks: &'a SurvivingDisks,
+        generation: u32,
+    ) -> Result<Self, NodeError> {
+        let Published { catalog, partitions, mut shards, lost_commits, .. } = published;
+        if disks.membership.is_some_and(|it| it.owner.generation < published.generation) {
+            return Err(NodeError(format!(
+                "a restored cluster has written to the store since those directories were in use, so \
+                 their records no longer fit it: leave out {FromDisk}"
+            )));
+        }
+        for (&index, surviving) in &disks.shards {
+            if shards.get(&index).is_none_or(|it| it.version < surviving.version) {
+                shards.insert(index, surviving.clone());
+            }
+        }
+        let skipped = [disks.skipped.clone(), published.skipped].concat();
+        let report = Restored { skipped, rootless: published.rootless, ..Restored::default() };
+        let (from_bucket, from_disk) = (Vec::new(), Vec::new());
+        let mut plan =
+            Plan { catalog, from_bucket, from_disk, shards: Vec::new(), lost_commits, report };
+        let ends = BTreeMap::from_iter(
+            partitions.into_iter().map(|it| (it.id, plan.add_partition(it, disks))),
+        );
+        let states =
+            BTreeMap::from_iter(shards.into_iter().map(|(index, it)| (index, it.coordinator)));
+        plan.find_lost_commits(&states, disks, (published.generation, generation));
+        plan.add_shards(states, &ends);
+        plan.report_gaps(disks);
+        Ok(plan)
+    }
+
+    /// Returns where the partition will end.
+    fn add_partition(&mut self, history: BucketHistory, disks: &'a SurvivingDisks) -> Offset {
+        let id = history.id;
+        let surviving = disks.partitions.get(&id);
+        let longer = surviving.filter(|log| history.is_continued_by(&log.state, log.end.offset));
+        let topic = self.catalog.topics.by_id(id.topic).filter(|it| it.name != CANARY);
+        let (start, end) = match longer {
+            Some(log) => {
+                let mut state = log.state.clone();
+                state.adopt_root(&history.state);
+                let (start, end) = (state.log_start, log.end.offset);
+                if let Some(topic) = topic {
+                    self.report.records_from_disks += end.0 - history.end().max(start).0;
+                    self.report.rootless.retain(|it| *it != (topic.name.clone(), id.index));
+                }
+                self.from_disk.push((id, log, state));
+                (start, end)
+            }
+            None => {
+                let bounds = (history.state.log_start, history.end());
+                self.from_bucket.push(history);
+                bounds
+            }
+        };
+        let recovered =
+            topic.map(|it| Recovered { topic: it.name.clone(), partition: id.index, start, end });
+        self.report.partitions.extend(recovered);
+        end
+    }
+
+    fn find_lost_commits(
+        &mut self,
+        states: &BTreeMap<u16, CoordinatorState>,
+        disks: &SurvivingDisks,
+        generations: (u32, u32),
+    ) {
+        let mut markers = BTreeSet::new();
+        for history in &self.from_bucket {
+            markers.extend(history.commits().map(|it| (it, Participant::Partition(history.id))));
+        }
+        for (id, log, _) in &self.from_disk {
+            markers.extend(log.commits().map(|it| (it, Participant::Partition(*id))));
+        }
+        let replaced = states.values().flat_map(|state| &state.commits.replaced);
+        markers.extend(replaced.map(|it| (it.commit, Participant::Group(it.group.clone()))));
+
+        let catalog = &self.catalog;
+        let has_all_markers = |commit: CommitId, pending: &PendingCommit| {
+            let needs_marker = |participant: &&Participant| match participant {
+                Participant::Group(group) => states.contains_key(&shard_for(group)),
+                Participant::Partition(id) => match catalog.placement(RaftGroup::Partition(*id)) {
+                    // It has been deleted, or else it is so new that it is lost.
+                    None => catalog.version < pending.catalog_version,
+                    Some(_) if catalog.is_mirrored(id.topic) => false,
+                    // Only a tail or a disk shows a marker.
+                    Some(_) => {
+                        let topic = catalog.placed_topic(id.topic);
+                        let is_tiered = topic.is_some_and(|it| catalog.settings(it).remote_storage);
+                        (is_tiered && catalog.tail_interval().is_some())
+                            || disks.partitions.contains_key(id)
+                    }
+                },
+            };
+            let mut needed = pending.participants.iter().filter(needs_marker);
+            needed.all(|participant| markers.contains(&(commit, participant.clone())))
+        };
+        let coordinators = states.iter().map(|(index, state)| (*index, &state.commits)).collect();
+        let mut seen = BTreeSet::from_iter(markers.iter().map(|(commit, _)| *commit));
+        self.lost_commits.find(generations, &coordinators, &seen, has_all_markers);
+        for (&shard, commits) in &coordinators {
+            seen.extend(commits.pending.keys().map(|&number| CommitId { shard, number }));
+        }
+        self.report.aborted_transactions =
+            seen.iter().filter(|it| self.lost_commits.contains(**it)).count();
+    }
+
+    fn add_shards(
+        &mut self,
+        mut states: BTreeMap<u16, CoordinatorState>,
+        ends: &BTreeMap<PartitionId, Offset>,
+    ) {
+        for index in 0..SHARDS {
+            let mut state = states.remove(&index).unwrap_or_default();
+            let is_lost =
+                |it| self.lost_commits.contains(it) && !planted("lost-commit-keeps-offsets");
+            state.revert_lost_commits(is_lost);
+            state.commits.last_number = self.lost_commits.last_decided(index);
+            self.report.rewound_groups.extend(state.rewind(|id| ends.get(&id).copied()));
+            self.shards.push(state);
+        }
+    }
+
+    /// Without a store, whatever was only on the other nodes is gone.
+    fn report_gaps(&mut self, disks: &SurvivingDisks) {
+        if disks.membership.is_none_or(|it| it.has_store) {
+            return;
+        }
+        for (group, _) in self.catalog.placements() {
+            let what = match group {
+                RaftGroup::Shard(index) if !disks.shards.contains_key(&index) => {
+                    format!("the offsets and transactions in {group}")
+                }
+                RaftGroup::Partition(id) if !disks.partitions.contains_key(&id) => {
+                    let topic = self.catalog.topics.by_id(id.topic).filter(|it| it.name != CANARY);
+                    let Some(topic) = topic else { continue };
+                    format!("the records of partition {} of {:?}", id.index, topic.name)
+                }
+                _ => continue,
+            };
+            self.report.skipped.push(format!("{what}: none of the directories has a replica"));
+        }
+    }
+
+    /// Stores the decisions, and the tails as fragments. The bucket must be fenced.
+    pub async fn write_to_bucket(&mut self, bucket: &Bucket, host: &Host) -> Result<(), Error> {
+        self.lost_commits.store(bucket).await?;
+        let is_lost = |commit| self.lost_commits.contains(commit);
+        BucketHistory::seal_tails(bucket, host, &mut self.from_bucket, &is_lost).await
+    }
+
+    /// Copies the surviving logs into `directory`, and returns what its node starts from.
+    pub fn finish(
+        self,
+        (owner, lacks_store): (Owner, bool),
+        host: &Host,
+        directory: &Path,
+    ) -> io::Result<(RestoreState, Restored)> {
+        let Plan { catalog, from_bucket, from_disk, shards, lost_commits, report } = self;
+        let mut partitions = Vec::from_iter(from_bucket.into_iter().map(|it| (it.id, it.state)));
+        let copied_logs = Vec::from_iter(from_disk.iter().map(|(id, ..)| *id));
+        if !from_disk.is_empty() {
+            let Host { disk, clock, random, .. } = host.clone();
+            let journal = Journal::open(disk, clock, random, directory)?;
+            for (id, log, mut state) in from_disk {
+                let topic = catalog.placed_topic(id.topic).ok_or(io::ErrorKind::NotFound)?;
+                let segment_bytes = catalog.settings(topic).segment_bytes;
+                log.copy_to(&journal, id, &mut state, segment_bytes, |it| {
+                    lost_commits.contains(it)
+                })?;
+                partitions.push((id, state));
+            }
+        }
+        for (id, state) in &mut partitions {
+            // A partition that was restarted has had epochs that it may not have published.
+            let placement = catalog.placement(RaftGroup::Partition(*id));
+            let restart = placement.and_then(|it| it.restart.as_ref());
+            if let Some(restart) = restart.filter(|_| !copied_logs.contains(id)) {
+                state.epochs.observe(restart.term.0 as i32, state.root.end_offset());
+            }
+        }
+        Ok((RestoreState { owner, catalog, shards, partitions, copied_logs, lacks_store }, report))
+    }
+}
