@@ -238,3 +238,32 @@ fn the_offsets_log_replays_as_it_always_has() {
     .concat();
     assert!(pack(&replay(&log)).ends_with(&end_of_state));
 }
+
+/// Spelled out from `docs/formats.md`.
+#[test]
+fn replaced_and_set_aside_offsets_replay_as_they_always_have() {
+    let (topic, commit) =
+        ([&b"\xc4\x10"[..], &[7; 16]].concat(), b"\x82\xa5shard\x01\xa6number\x02");
+    let keep = |log: &[u8]| {
+        let kept = b"\x81\xb3KeepReplacedOffsets\x83\xa5group\xa1g\xabproducer_id\x07\xa6commit";
+        replay(&[&[0x92][..], kept, commit, log].concat())
+    };
+    let state = keep(b"\x81\xb4ForgetPendingCommits\x91\x02");
+    let stored = [
+        &b"\xa7commits\x83\xablast_number\0\xa7pending\x80\xa8replaced\x91\x83\xa6commit"[..],
+        commit,
+        b"\xa5group\xa1g\xa7offsets\x90",
+    ];
+    assert!(pack(&state).ends_with(&stored.concat()));
+    let forgotten = keep(&[&b"\x81\xb5ForgetReplacedOffsets\x91"[..], commit].concat());
+    assert_eq!(forgotten, CoordinatorState::default());
+
+    let set_aside = [
+        &b"\x92\x81\xafSetAsideOffsets\x82\xa6topics\x91"[..],
+        &topic,
+        b"\xafcatalog_version\x05\x81\xaeForgetSetAside\x82\xa5topic",
+        &topic,
+        b"\xafcatalog_version\x06",
+    ];
+    assert_eq!(replay(&set_aside.concat()).catalog_version, 6);
+}

@@ -106,6 +106,9 @@ impl Model {
     }
 
     fn step(&mut self, log: &mut Log, random: &mut fastrand::Rng) -> io::Result<()> {
+        if random.u8(..16) == 0 {
+            log.journal.erase_copies()?;
+        }
         match random.u8(..12) {
             0..=4 => {
                 let entries: Vec<_> = (0..random.usize(1..5)).map(|_| self.push(random)).collect();

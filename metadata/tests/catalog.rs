@@ -125,6 +125,8 @@ fn a_topic_is_created_altered_and_deleted() {
     assert!(Arc::ptr_eq(untouched[0], untouched[1]));
 
     catalog.apply(Command::DeleteTopic(topic(1))).unwrap();
+    assert!(catalog.recoverable.by_id(topic(1)).is_some() && catalog.deleted.is_empty());
+    catalog.apply(Command::PurgeTopic(topic(1))).unwrap();
     assert_eq!(catalog.deleted[&topic(1)], Tombstone { partitions: 3, tiered_ever: true });
     assert_eq!(catalog.topics.partition_count(), 1);
     catalog.apply(Command::ForgetDeleted(topic(1))).unwrap();

@@ -178,3 +178,32 @@ fn settings_that_the_first_release_refused_need_level_two() {
         assert!(error.message.contains("needs feature level 2"), "{error}");
     }
 }
+
+/// Spelled out from `docs/formats.md`.
+#[test]
+fn a_deletion_a_recovery_and_a_restart_are_stored_as_they_always_have_been() {
+    let mut catalog = founded_at(2);
+    catalog.apply(create(1, &[])).unwrap();
+    let (id, id_bytes) =
+        (TopicId(Uuid::from_u128(1)), [&b"\xc4\x10"[..], &1_u128.to_be_bytes()].concat());
+    let partition = esker_types::PartitionId { topic: id, index: 0 };
+    let (term, next_replicas) = (esker_types::Term(9), vec![NodeId(1)]);
+    let restart = Restart { term, replica: Some((NodeId(1), 7)), next_replicas };
+    let expire = Command::ExpireDeleted { version: u64::MAX, now_ms: 5, expiry_ms: 5 };
+    for (command, edit) in [
+        (Command::DeleteTopic(id), [&b"\xb1DeleteRecoverably"[..], &id_bytes].concat()),
+        (expire, [&b"\xafSetDeletionTime\x92"[..], &id_bytes, b"\x05"].concat()),
+        (
+            Command::RecoverTopic { id, name: "u".into() },
+            [&b"\xacRecoverTopic\x92"[..], &id_bytes, b"\xa1u"].concat(),
+        ),
+        (
+            Command::RestartPartition { partition, last_term: None, restart },
+            b"\xa7restart\x83\xa4term\x09\xa7replica\x92\x01\x07\xadnext_replicas\x91\x01".to_vec(),
+        ),
+    ] {
+        let entry = entry_for(&catalog, &command);
+        assert!(entry.windows(edit.len()).any(|part| part == edit), "{command:?}");
+        assert_eq!(catalog.apply_entry(&entry, LATEST), Ok(true));
+    }
+}

@@ -97,9 +97,10 @@ fn a_decision_outlives_its_coordinator_and_the_next_transaction_waits_for_it() {
     assert_eq!(shard.outcome(impatient), Some(Err(ConcurrentTransactions)));
     let next = shard.send(0, Request::Transaction(enlist(at(1), "g")));
     assert_eq!(shard.outcome(next), None);
+    let commit = Some(esker_types::CommitId { shard: 0, number: 1 });
     assert_eq!(
         shard.finish(),
-        TransactionMarker { producer: at(1), serial: 1, commits: true, commit: None }
+        TransactionMarker { producer: at(1), serial: 1, commits: true, commit }
     );
     assert_eq!(shard.outcome(next), Some(Ok(TransactionResponse::Serial(2))));
     assert_eq!(shard.transact(end(FIRST, true)), Err(ProducerFenced));

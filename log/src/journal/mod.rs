@@ -16,13 +16,13 @@ mod redo;
 mod tracked;
 
 use std::collections::{BTreeSet, VecDeque};
-use std::io;
+use std::io::{self, IoSlice};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use esker_host::disk::{Disk, lacks_descriptors};
+use esker_host::disk::{Disk, File, lacks_descriptors};
 use esker_host::{Clock, Random};
 use parking_lot::{Condvar, Mutex};
 
@@ -207,10 +207,26 @@ impl Journal {
         Ok(files)
     }
 
-    /// Erases the journal's copies of records, once their own files are synced. Small syncs wait
-    /// meanwhile. Returns false if it has to be tried again later.
+    /// Overwrites the journal's copies of records with zeros, once their own files are synced. No other
+    /// sync waits for it. Returns false if it has to be tried again later.
     pub fn erase_copies(&self) -> io::Result<bool> {
-        self.redo.lock().erase(&*self.disk, &self.random)
+        let erase = |file: &dyn File| {
+            file.write_at(&mut [IoSlice::new(&vec![0; file.size_bytes() as usize])], 0)?;
+            file.sync()
+        };
+        let Some(older) = self.redo.lock().reserve_other_file() else { return Ok(false) };
+        erase(&*older).inspect_err(|_| self.redo.lock().free_other_file())?;
+        let (newer, covered) = self.redo.lock().switch_files(&self.random);
+        // After any other error, the file may have the only durable copy, and so is never freed.
+        if let Err(error) = redo::sync_paths(&*self.disk, &covered) {
+            if lacks_descriptors(&error) {
+                self.redo.lock().retry_later(covered);
+            }
+            return Err(error);
+        }
+        let erased = erase(&*newer);
+        self.redo.lock().free_other_file();
+        erased.map(|()| true)
     }
 
     /// Removes a file, unless it has gone already.

@@ -22,7 +22,7 @@ use std::sync::Arc;
 
 use bytes::Buf;
 use esker_host::Random;
-use esker_host::disk::{Disk, File, Readable, is_unreadable, lacks_descriptors};
+use esker_host::disk::{Disk, File, Readable, is_unreadable};
 use esker_host::rig::planted;
 use esker_types::envelope::{Format, FormatError, OVERHEAD_BYTES, skip};
 
@@ -154,31 +154,22 @@ impl Redo {
         if self.position < JOURNAL_FILE_BYTES || !self.other_is_free {
             return None;
         }
+        Some(self.switch_files(random).1)
+    }
+
+    /// Takes the other journal file out of use until [`Redo::free_other_file`], if it is free.
+    pub fn reserve_other_file(&mut self) -> Option<Arc<dyn File>> {
+        std::mem::take(&mut self.other_is_free).then(|| self.journal_files[1].clone())
+    }
+
+    /// Moves to the other journal file, which must be free or reserved. Returns the one that was in
+    /// use, and the files to sync before [`Redo::free_other_file`].
+    pub fn switch_files(&mut self, random: &Random) -> (Arc<dyn File>, BTreeSet<PathBuf>) {
         self.journal_files.swap(0, 1);
         self.salt = random.u64().to_be_bytes();
         self.position = 0;
         self.other_is_free = false;
-        Some(std::mem::take(&mut self.covered))
-    }
-
-    /// Syncs the files that the journal has records for, and overwrites all of its records with zeros.
-    /// Returns false if it has to be tried again, because a rotation is under way.
-    pub fn erase(&mut self, disk: &dyn Disk, random: &Random) -> io::Result<bool> {
-        if !self.other_is_free || self.failed {
-            return Ok(false);
-        }
-        let erased = sync_paths(disk, &self.covered).and_then(|()| {
-            // A crash in between must not leave the older records to be replayed without the newer.
-            self.journal_files.iter().rev().try_for_each(|file| {
-                file.write_at(&mut [IoSlice::new(&vec![0; file.size_bytes() as usize])], 0)?;
-                file.sync()
-            })
-        });
-        // The journal may have the only durable copy of some bytes, so nothing more is written to it.
-        erased.inspect_err(|error| self.failed = !lacks_descriptors(error))?;
-        (self.salt, self.position) = (random.u64().to_be_bytes(), 0);
-        self.covered.clear();
-        Ok(true)
+        (self.journal_files[1].clone(), std::mem::take(&mut self.covered))
     }
 
     pub fn free_other_file(&mut self) {

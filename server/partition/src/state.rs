@@ -381,6 +381,23 @@ mod tests {
         assert_eq!(state.bounds().needed_index(), 12);
     }
 
+    /// Spelled out from `docs/formats.md`.
+    #[test]
+    fn golden_bytes_of_undo_and_of_a_commit_marker() {
+        let state = PartitionState::new(Arc::new(Fixed), 1);
+        let starts = || (state.bounds().recoverable_start, state.bounds().log_start);
+        state.apply_command(b"\x81\xafTrimRecoverably\x92\x05\x2a").unwrap();
+        assert_eq!(starts(), (Offset(0), Offset(5)));
+        state.apply_command(b"\xa5Purge").unwrap();
+        assert_eq!(starts(), (Offset(5), Offset(5)));
+
+        let commit = esker_types::CommitId { shard: 1, number: 2 };
+        let marker = esker_segment::batch::commit_marker(7, 0, Default::default(), commit, 42);
+        let header = Header { base_offset: Offset(6), ..Header::parse(&marker).unwrap() };
+        state.apply_batch(&header, &marker);
+        assert!(state.encode().ends_with(b"\xaapurged_end\x05\xb2last_commit_marker\x06"));
+    }
+
     /// Spelled out from `docs/formats.md`. The manifest's own tests pin an entry's bytes.
     #[test]
     fn golden_bytes() {

@@ -39,8 +39,14 @@ pub struct TailCursor {
     open: OpenTransactions,
     /// The commit markers below `end` that are not released, and when each was uploaded.
     held: VecDeque<(Offset, CommitId, Instant)>,
-    /// The high watermark as of the last round.
-    last_round_end: Offset,
+    last_round: Round,
+}
+
+/// Where the partition was when a round of tail uploads began.
+#[derive(Clone, Copy, Default)]
+struct Round {
+    root_end: Offset,
+    committed_end: Offset,
 }
 
 /// What a partition has added to a tail object.
@@ -64,21 +70,22 @@ impl Partition {
             return false;
         };
         let ((root_end, open), bounds) = (self.state.root_end(), self.state.bounds());
-        let (end, holds_any, last_round_end) = {
+        let (end, holds_any, last_round) = {
             let mut slot = self.tail.lock();
             let earlier = slot.take().filter(|it| it.term == term);
-            let last_round_end = earlier.as_ref().map_or(Offset(0), |it| it.last_round_end);
-            let cursor =
-                slot.insert(earlier.filter(|it| it.end >= root_end).unwrap_or(TailCursor {
-                    term,
-                    start: root_end,
-                    end: root_end,
-                    open,
-                    held: VecDeque::new(),
-                    last_round_end,
-                }));
-            cursor.last_round_end = bounds.high_watermark;
-            (cursor.end, !cursor.held.is_empty(), last_round_end)
+            let this_round = Round { root_end, committed_end: bounds.high_watermark };
+            let last_round = earlier.as_ref().map_or(Round::default(), |it| it.last_round);
+            let begun = TailCursor {
+                term,
+                start: root_end,
+                end: root_end,
+                open,
+                held: VecDeque::new(),
+                last_round,
+            };
+            let cursor = slot.insert(earlier.filter(|it| it.end >= root_end).unwrap_or(begun));
+            cursor.last_round = this_round;
+            (cursor.end, !cursor.held.is_empty(), last_round)
         };
         // Compacted blocks are rewritten, and so go only into fragments.
         if end >= bounds.high_watermark || end < bounds.blocks_end() {
@@ -87,11 +94,12 @@ impl Partition {
         if holds_any || bounds.last_commit_marker >= Some(end) || status.last_error.is_some() {
             return true;
         }
-        // A partition that fills a fragment in every round would only be uploaded twice.
+        // While fragments are going up as fast as they fill, or as the store takes them, a tail object
+        // would only upload the same records twice.
         let size_bytes = self.bytes_from(end);
+        let has_kept_up = root_end >= last_round.committed_end && size_bytes >= SKIPPED_BYTES_MIN;
         let is_fragment_due = size_bytes >= self.settings().fragment_bytes;
-        let have_fragments_kept_up = root_end >= last_round_end && root_end > Offset(0);
-        !is_fragment_due && (size_bytes < SKIPPED_BYTES_MIN || !have_fragments_kept_up)
+        !(root_end > last_round.root_end && (has_kept_up || is_fragment_due))
     }
 
     /// Adds about `size_bytes_max` of the tail to `object`. It reads the disk. After an error, the

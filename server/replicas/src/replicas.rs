@@ -1,6 +1,7 @@
 //! Every replica on this node.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use esker_archive::Archive;
@@ -10,6 +11,9 @@ use esker_partition::{BucketHistory, Partitions, read_history, restart_point_of,
 use esker_replication::Replica;
 use esker_tiering::Error;
 use esker_types::{Offset, PartitionId, RaftGroup, Term};
+use tokio::time::timeout;
+
+const STORE_WAIT: Duration = Duration::from_secs(3);
 
 pub struct Replicas {
     pub(crate) cluster: Arc<Cluster>,
@@ -97,7 +101,7 @@ impl Replicas {
 
     pub(crate) async fn read_history(&self, id: PartitionId) -> Result<BucketHistory, Error> {
         let Some(archive) = self.own_archive() else { return Ok(BucketHistory::empty(id)) };
-        archive.verified().await;
+        probe(archive).await?;
         read_history(archive, id).await
     }
 
@@ -120,4 +124,15 @@ impl Replicas {
             format!("its disk has not been compared with the store since it started: {error}");
         (!self.have_passed_bucket_checks()).then_some(message)
     }
+}
+
+/// Fails soon if the store is down, since other replicas wait to be opened meanwhile. The reads that
+/// follow may take as long as their size needs.
+pub(crate) async fn probe(archive: &Archive) -> Result<(), Error> {
+    let answer = async {
+        archive.verified().await;
+        archive.bucket().store.check_owner(archive.bucket().owner).await
+    };
+    let late = |_| Error::Unavailable("the object store does not answer".to_owned());
+    timeout(STORE_WAIT, answer).await.map_err(late)?
 }

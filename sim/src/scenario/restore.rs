@@ -21,7 +21,7 @@ const HUNG_REQUEST_MS_MAX: u64 = 40_000;
 impl Scenario {
     /// No flush comes before it, and still no record of a tiered topic may be lost.
     pub(super) fn restore_after_pause(&mut self) {
-        if self.world.plan.faults.contains(&Fault::StoreOutage) {
+        if self.world.plan.faults.contains(&Fault::StoreOutage) || self.world.plan.has_table {
             self.world.run_for(HUNG_REQUEST_MS_MAX);
             self.examine_logs();
         }

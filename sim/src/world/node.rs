@@ -110,7 +110,7 @@ impl Node {
                 self.disk.create(&target)?.write_at(&mut [IoSlice::new(&bytes)], 0)
             };
             disk.files().iter().try_for_each(copy).expect("it is memory");
-            if self.disk.list(&directory.join("logs")).is_ok() {
+            if self.disk.list(&directory.join("logs")).is_ok_and(|names| !names.is_empty()) {
                 directories.push(directory);
             }
         }

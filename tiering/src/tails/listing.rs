@@ -1,6 +1,7 @@
 //! What the tail objects hold, and which of their sections continue a root.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use bytes::Bytes;
 use esker_types::envelope::unpack;
@@ -34,8 +35,8 @@ pub struct TailListing {
     /// If set, the sections of all other topics are left out.
     only_topic: Option<TopicId>,
     objects: BTreeSet<TailName>,
-    /// Each partition's, in order of their base offsets.
-    sections: BTreeMap<PartitionId, Vec<StoredSection>>,
+    /// Each partition's, in order of their base offsets. A clone shares those that do not change.
+    sections: BTreeMap<PartitionId, Arc<Vec<StoredSection>>>,
     shards: Vec<(TailName, ShardCommands)>,
 }
 
@@ -77,7 +78,7 @@ impl TailListing {
     fn insert(&mut self, stored: StoredSection) {
         let Section { partition, base_offset, .. } = stored.section;
         if self.only_topic.is_none_or(|topic| topic == partition.topic) {
-            let all = self.sections.entry(partition).or_default();
+            let all = Arc::make_mut(self.sections.entry(partition).or_default());
             all.insert(all.partition_point(|it| it.section.base_offset <= base_offset), stored);
         }
     }
@@ -86,13 +87,16 @@ impl TailListing {
     pub fn retain(&mut self, keeps: impl Fn(TailName, Extent) -> bool) {
         self.shards.retain(|(object, commands)| keeps(*object, commands.extent));
         self.sections.retain(|_, all| {
-            all.retain(|it| keeps(it.object, it.section.extent));
+            let is_kept = |it: &StoredSection| keeps(it.object, it.section.extent);
+            if !all.iter().all(is_kept) {
+                Arc::make_mut(all).retain(is_kept);
+            }
             !all.is_empty()
         });
     }
 
     pub fn sections_of(&self, partition: PartitionId) -> &[StoredSection] {
-        self.sections.get(&partition).map_or(&[], Vec::as_slice)
+        self.sections.get(&partition).map_or(&[], |all| all.as_slice())
     }
 
     /// The sections that continue a partition's root without a gap, in order. Each may begin before
@@ -153,5 +157,67 @@ impl ShardCommands {
         let is_whole = commands.len() as u64 == self.version - self.base_version;
         let known = usize::try_from(version.checked_sub(self.base_version)?).ok()?;
         is_whole.then(|| commands.into_iter().skip(known).collect())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use esker_types::{NodeId, Term};
+
+    use super::*;
+    use crate::PublishedRoot;
+
+    const PARTITION: PartitionId = PartitionId { topic: TopicId(uuid::Uuid::nil()), index: 0 };
+
+    fn object(generation: u32) -> TailName {
+        TailName { generation, node: NodeId(1), id: 0, index_bytes: 0 }
+    }
+
+    /// Each section is a generation, a term that is also its epoch, and its offsets.
+    fn chain(root_generation: Option<u32>, sections: &[(u32, u64, i64, i64)]) -> Vec<(i64, i64)> {
+        let mut listing = TailListing::default();
+        for &(generation, term, base, next) in sections {
+            let empty = Section::at(PARTITION, Term(term), Offset(base), false);
+            let section = Section { next_offset: Offset(next), leader_epoch: term as i32, ..empty };
+            listing.insert(StoredSection { object: object(generation), written_ms: 0, section });
+        }
+        let root = root_generation
+            .map(|generation| HighestRoot { generation, published: PublishedRoot::default() });
+        let chain = listing.chain(PARTITION, root.as_ref());
+        chain.iter().map(|it| (it.section.base_offset.0, it.section.next_offset.0)).collect()
+    }
+
+    #[test]
+    fn a_chain_passes_overlaps_and_ends_at_a_gap() {
+        let sections = [(1, 1, 9, 12), (1, 1, 3, 8), (1, 1, 0, 5), (1, 1, 0, 2)];
+        assert_eq!(chain(None, &sections), [(0, 5), (3, 8)]);
+    }
+
+    #[test]
+    fn a_deposed_leaders_section_does_not_continue_a_later_leaders() {
+        assert_eq!(chain(None, &[(1, 1, 0, 5), (1, 1, 5, 9), (1, 2, 5, 7)]), [(0, 5), (5, 7)]);
+    }
+
+    #[test]
+    fn only_the_roots_own_generation_continues_it() {
+        let sections = [(1, 1, 0, 5), (2, 1, 0, 3)];
+        assert_eq!(chain(Some(1), &sections), [(0, 5)]);
+        assert_eq!(chain(Some(2), &sections), [(0, 3)]);
+        assert_eq!(chain(Some(3), &sections), []);
+    }
+
+    #[test]
+    fn a_shards_commands_continue_its_document_up_to_a_gap() {
+        let run = |(base_version, version)| {
+            (
+                object(1),
+                ShardCommands { shard: 3, base_version, version, extent: Extent::default() },
+            )
+        };
+        let shards = [(9, 12), (0, 2), (2, 6), (5, 8)].map(run).into();
+        let listing = TailListing { shards, ..TailListing::default() };
+        assert_eq!(listing.shard_chain(3, Some((1, 4))), [(2, 6), (5, 8)].map(run));
+        assert_eq!(listing.shard_chain(3, Some((2, 4))), []);
+        assert_eq!(listing.shard_chain(4, None), []);
     }
 }

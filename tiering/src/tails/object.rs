@@ -178,3 +178,63 @@ impl TailBuilder {
         self.index.shards.push(ShardCommands { shard, base_version, version, extent });
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use esker_segment::batch::Builder;
+    use esker_types::TopicId;
+
+    use super::*;
+
+    fn index() -> (TailIndex, Bytes) {
+        let mut batch = Builder::new();
+        batch.push(42, None, None, &[]);
+        let partition = PartitionId { topic: TopicId(uuid::Uuid::from_bytes([7; 16])), index: 2 };
+        let mut section = Section::at(partition, Term(3), Offset(0), false);
+        let run = section.push(&batch.finish(), &mut Default::default(), ClusterId::default());
+        let mut builder = TailBuilder::default();
+        builder.add_commands(1, 4, &[Bytes::from_static(b"x")]);
+        builder.add_section(section, vec![run.unwrap()]);
+        (builder.index, builder.body.concat().into())
+    }
+
+    /// Spelled out from `docs/bucket.md`.
+    #[test]
+    fn golden_bytes() {
+        let (mut index, body) = index();
+        assert_eq!(body[..4], *b"\x91\xc4\x01x");
+        assert_eq!(index.sections[0].extent.crc, crc32fast::hash(&body[4..]));
+        (index.shards[0].extent.crc, index.sections[0].extent.crc) = (5, 6);
+        (index.sections[0].extent.size_bytes, index.sections[0].leader_epoch) = (9, 1);
+        let golden = [
+            &b"\x84\xafcatalog_version\0\xaawritten_ms\0"[..],
+            b"\xa6shards\x91\x84\xa5shard\x01\xacbase_version\x04\xa7version\x05",
+            b"\xa6extent\x83\xa8position\0\xaasize_bytes\x04\xa3crc\x05",
+            b"\xa8sections\x91\x87\xa9partition\x82\xa5topic\xc4\x10",
+            &[7; 16],
+            b"\xa5index\x02\xa4term\x03\xacleader_epoch\x01\xabbase_offset\0\xabnext_offset\x01",
+            b"\xb4largest_timestamp_ms\x2a\xa6extent\x83\xa8position\x04\xaasize_bytes\x09\xa3crc\x06",
+        ];
+        let stored = INDEX.encode(&index);
+        assert_eq!(
+            (&stored[..6], INDEX.open(&stored).unwrap().0),
+            (&b"ESKT\0\x01"[..], &golden.concat()[..])
+        );
+        assert_eq!(TailIndex::decode(&stored).unwrap(), index);
+    }
+
+    #[test]
+    fn an_index_with_an_impossible_range_is_refused() {
+        let changes: [fn(&mut TailIndex); 4] = [
+            |it| it.sections[0].next_offset = Offset(0),
+            |it| it.sections[0].extent.size_bytes = u64::MAX,
+            |it| it.sections[0].extent.position = u64::MAX,
+            |it| it.shards[0].version = 0,
+        ];
+        for change in changes {
+            let (mut index, _) = index();
+            change(&mut index);
+            assert!(TailIndex::decode(&INDEX.encode(&index)).is_err(), "{index:?}");
+        }
+    }
+}

@@ -178,6 +178,11 @@ impl Worker<'_> {
         if self.bucket_lacks_root && matches!(step, Step::Upload(_)) {
             self.publish_root(&view.root).await?;
         }
+        // The tail is uploaded only once a root is known to be published, and must not wait for a
+        // fragment's turn. A failure comes again below, and is reported there.
+        if matches!(step, Step::Upload(_)) && signals.settled.borrow().is_none() {
+            self.publish().await.ok();
+        }
         let root_check_at = self.root_check_at.filter(|_| uses_bucket);
         let mut wait = match step {
             Step::Wait { until, backlog_bytes } => {

@@ -15,14 +15,12 @@ use esker_replication::DamagedReplica;
 use esker_tiering::Error;
 use esker_types::envelope::{pack, unpack};
 use esker_types::{Offset, RaftGroup, Term};
-use tokio::time::timeout;
 
-use crate::replicas::Replicas;
+use crate::replicas::{Replicas, probe};
 
 /// An operator makes this file in a log's directory.
 const ACCEPT_LOSS_FILE: &str = "accept-loss";
-/// Other replicas wait to be opened meanwhile.
-const STORE_WAIT: Duration = Duration::from_secs(10);
+/// A shard that goes on from an older state skips this many versions.
 const VERSION_LEAP: u64 = 1 << 32;
 
 /// Makes the log fit to open, or says why it can't be yet.
@@ -52,9 +50,7 @@ pub async fn recover_log(
         return damaged.restart_empty(term, end, state).await;
     }
 
-    let published = timeout(STORE_WAIT, read_published(replicas, group)).await;
-    let published = published.map_err(|_| io::Error::other("the object store does not answer"))?;
-    let published = published.map_err(io::Error::other)?;
+    let published = read_published(replicas, group).await.map_err(io::Error::other)?;
     let end = match &published {
         PublishedLog::Partition(history) => history.end(),
         PublishedLog::Shard(_) => Offset(0),
@@ -104,7 +100,7 @@ async fn read_published(replicas: &Replicas, group: RaftGroup) -> Result<Publish
     let Some((archive, index)) = replicas.own_archive().zip(index) else {
         return Ok(PublishedLog::Shard(Box::default()));
     };
-    archive.verified().await;
+    probe(archive).await?;
     let (tails, _) = archive.reader.list_tails(Duration::ZERO).await?;
     let history = ShardHistory::read(archive.bucket(), index, &tails).await?;
     Ok(PublishedLog::Shard(Box::new(history.snapshot)))

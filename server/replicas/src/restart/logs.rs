@@ -13,13 +13,11 @@ use esker_segment::Damage;
 use esker_types::envelope::pack;
 use esker_types::{PartitionId, RaftGroup, Term};
 use futures::future::join_all;
-use tokio::time::{sleep, timeout};
+use tokio::time::sleep;
 
 use crate::replicas::Replicas;
 use crate::restart::survey::{Holding, ask};
 
-/// Other replicas wait to be opened meanwhile.
-const STORE_WAIT: Duration = Duration::from_secs(10);
 const RETRY: Duration = Duration::from_millis(100);
 
 fn is_chosen(replicas: &Replicas, restart: &Restart) -> bool {
@@ -63,9 +61,7 @@ pub async fn prepare_log(
 /// Goes on from this node's log, or from the bucket if that has as much.
 async fn restart_alone(replicas: &Replicas, id: PartitionId, term: Term) -> io::Result<()> {
     let (cluster, group) = (&replicas.cluster, RaftGroup::Partition(id));
-    let history = timeout(STORE_WAIT, replicas.read_history(id)).await;
-    let history = history.map_err(|_| io::Error::other("the object store does not answer"))?;
-    let history = history.map_err(io::Error::other)?;
+    let history = replicas.read_history(id).await.map_err(io::Error::other)?;
 
     let (journal, clock) = (cluster.journal.clone(), cluster.host.clock.clone());
     let replaying = esker_host::spawn_blocking(move || {

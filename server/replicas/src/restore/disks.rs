@@ -20,8 +20,8 @@ use esker_types::envelope::pack;
 use esker_types::{ClusterId, CommitId, Offset, PartitionId, RaftGroup};
 use parking_lot::Mutex;
 
-/// Only a log's last commits can be in doubt, and a coordinator lists far fewer than this as pending.
-const MARKERS_MAX: usize = 1 << 20;
+/// Only a log's last commits can be in doubt, and a coordinator lists fewer than this as pending.
+const MARKERS_MAX: usize = 1 << 17;
 
 /// The latest of all that the directories have.
 #[derive(Default)]
@@ -155,7 +155,7 @@ impl SurvivingDisks {
                     |it: &SurvivingLog| (end.term, end.index) > (it.end.term, it.end.index);
                 if self.partitions.get(&id).is_none_or(is_later) && log.replay(&machine)? {
                     let state = machine.snapshot();
-                    let markers = find_markers(&log, &state, cluster)?;
+                    let markers = find_markers(&log, &state, cluster, &self.shards)?;
                     let journal = journal.clone();
                     self.partitions.insert(id, SurvivingLog { journal, end, state, markers });
                 }
@@ -171,24 +171,29 @@ fn parse_partition(name: &str) -> Option<RaftGroup> {
     Some(RaftGroup::Partition(PartitionId { topic, index: index.parse().ok()? }))
 }
 
+/// The markers of the commits that a restore could find incomplete, as far as `shards` tell.
 fn find_markers(
     log: &StoppedLog,
     state: &PartitionSnapshot,
     cluster: ClusterId,
+    shards: &BTreeMap<u16, ShardSnapshot>,
 ) -> io::Result<VecDeque<CommitMarker>> {
+    let is_in_doubt = |commit: &CommitId| {
+        let commits = shards.get(&commit.shard).map(|it| &it.coordinator.commits);
+        commits.is_none_or(|it| it.is_pending_or_unknown(commit.number))
+    };
     let (from, mut open) = (state.log_needed_from(), state.open_in_bucket.clone());
     let mut markers = VecDeque::new();
     log.scan(|header, batch| {
-        if header.next_offset() <= from {
-            return;
-        }
+        // An earlier marker can't become an abort, but still shows that its commit has arrived.
+        let ended = (header.next_offset() > from).then(|| open.pass(header)).flatten();
         let (producer_id, offset) = (header.producer_id, header.base_offset);
-        let transaction = open.pass(header).map(|it| AbortedTransaction {
+        let transaction = ended.map(|it| AbortedTransaction {
             producer_id,
             first_offset: it.first_offset,
             marker_offset: offset,
         });
-        if let Some(commit) = commit_id(header, batch, cluster) {
+        if let Some(commit) = commit_id(header, batch, cluster).filter(is_in_doubt) {
             markers.push_back(CommitMarker { commit, offset, transaction });
             markers.drain(..markers.len().saturating_sub(MARKERS_MAX));
         }
@@ -197,7 +202,7 @@ fn find_markers(
 }
 
 impl SurvivingLog {
-    /// The commits that have a marker beyond the log's own root.
+    /// The commits in doubt that have a marker in the log.
     pub fn commits(&self) -> impl Iterator<Item = CommitId> {
         self.markers.iter().map(|marker| marker.commit)
     }
