@@ -2,7 +2,7 @@
 
 use std::fs::{File, TryLockError};
 use std::io::IsTerminal;
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use esker_server::{Host, RestoreOptions, Restored};
@@ -127,9 +127,16 @@ fn protect(directory: &Path, data_dir: &Path, store: Option<&Store>) -> Result<O
     let place = directory.display();
     let real = directory.canonicalize().with_context(|| format!("can't read {place}"))?;
     let data_dir = std::path::absolute(data_dir)?;
-    let existing = data_dir.ancestors().find_map(|path| path.canonicalize().ok());
+    let existing = data_dir.ancestors().find(|path| path.exists()).unwrap_or(&data_dir);
+    // Nothing tells where `..` leads from a directory that has yet to be made.
+    let mut new_parts = data_dir.components().skip(existing.components().count());
     ensure!(
-        !existing.is_some_and(|path| path.starts_with(&real)),
+        new_parts.all(|part| part != Component::ParentDir),
+        "{} has `..` after a directory that does not exist: correct --data-dir",
+        data_dir.display()
+    );
+    ensure!(
+        !existing.canonicalize()?.starts_with(&real),
         "{place} is only read: name an empty --data-dir outside it"
     );
     ensure!(

@@ -76,7 +76,8 @@ pub async fn recover_topic(
     match topic.partition_ids().find(|id| !extents.contains_key(id)) {
         None => Ok(Outcome::Done),
         Some(id) => Err(OperationError::retriable(format!(
-            "{:?} is recovered, but partition {} has no leader yet",
+            "{:?} is recovered, but partition {} has no leader: if its replicas are lost, \
+             run `esker topic recover` on it again",
             topic.name, id.index
         ))),
     }
@@ -102,7 +103,7 @@ pub async fn purge_topic(
         // No restore may look for the objects once they are gone.
         publish(admin, PublishCatalog).await?;
         archive.bucket().remove_topic(id).await?;
-        admin.tails.erase_topic(id).await?;
+        admin.tails.erase_topics(&[id].into()).await?;
     }
     Ok(Outcome::Done)
 }
@@ -167,7 +168,7 @@ pub async fn purge_records(
     let partitions = admin.tails.hurrying(partitions).await?;
     let tiered = admin.cluster.catalog().topics.by_name(topic).filter(|it| it.tiered_ever).cloned();
     if let Some(topic) = tiered.filter(|_| !partitions.is_empty()) {
-        admin.tails.erase_topic(topic.id).await?;
+        admin.tails.erase_topics(&[topic.id].into()).await?;
     }
     Ok(Outcome::Purged { partitions })
 }

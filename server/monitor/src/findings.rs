@@ -147,7 +147,8 @@ fn nodes(Health { cluster, vitals, has_coordinators, .. }: &Health) -> Vec<Sympt
             (
                 Fault,
                 "the catalog or some groups have no leader".to_owned(),
-                "start a majority of the nodes",
+                "start a majority of the nodes; if their disks are lost, stop the others, and run \
+                 `esker restore --from-disk`",
             )
         }),
         is_mixed.then(|| {

@@ -96,7 +96,7 @@ impl Partitions {
         let removed = self.open.write().remove(&id);
         if let Some(partition) = removed {
             partition.close();
-            let is_purged = partition.settings.lock().is_deleted;
+            let is_purged = self.cluster().catalog().placed_topic(id.topic).is_none();
             self.resources.has_purged.fetch_or(is_purged, Relaxed);
         }
     }

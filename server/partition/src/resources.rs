@@ -52,7 +52,7 @@ pub struct Resources {
     /// For each partition that is behind the bucket, the term, offset and state with which it
     /// restarts when it is next opened.
     pub(crate) pending_restarts: Mutex<BTreeMap<PartitionId, (Term, Offset, Bytes)>>,
-    /// Records have been purged, and the journal may still have copies of them.
+    /// Records have been purged or their topic is gone, and the journal may still have copies.
     pub has_purged: AtomicBool,
     pub produced_bytes: Counter,
     pub produced_records: Counter,

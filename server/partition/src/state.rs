@@ -49,7 +49,7 @@ pub struct PartitionState {
     /// Something has happened that housekeeping has yet to see.
     pub(crate) has_activity: AtomicBool,
     /// A purge has been applied, and the journal may still have copies of its records.
-    pub was_purged: AtomicBool,
+    pub(crate) was_purged: AtomicBool,
     inner: Mutex<Inner>,
 }
 

@@ -4,6 +4,7 @@
 //! that are not in the bucket yet stay on the disk until they have been uploaded.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use esker_api_types::operator::{Recoverable, RecoveryPlan};
 use esker_cluster::ApiError;
@@ -44,6 +45,14 @@ impl Partition {
     pub async fn purge(&self, term: Term) -> Result<(), ProposalError> {
         self.replica().ok_or(ProposalError::NotLeader)?.propose_roll(term).await?;
         self.command(term, &PartitionCommand::Purge).await
+    }
+
+    /// Has the copies of purged records erased, if a purge has been applied since the last call.
+    pub fn erase_purged_copies(&self) {
+        if self.state.was_purged.swap(false, Relaxed) {
+            self.resources.copies().inspect(|copies| copies.end_commit_waits(self.id));
+            self.resources.has_purged.store(true, Relaxed);
+        }
     }
 
     /// What the uploader has to keep. `bounds` are the partition's present ones.

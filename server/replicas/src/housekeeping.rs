@@ -30,9 +30,7 @@ async fn maintain_partitions(replicas: &Replicas) {
         due.retain(|partition| {
             let is_due = partition.enter_round(replicas.partitions.resources.space.pressure());
             used_bytes += partition.measured_bytes();
-            if partition.state.was_purged.swap(false, Relaxed) {
-                replicas.partitions.resources.has_purged.store(true, Relaxed);
-            }
+            partition.erase_purged_copies();
             is_due
         });
         replicas.partitions.measure_space(used_bytes);

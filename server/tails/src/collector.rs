@@ -30,6 +30,7 @@ pub async fn run(tails: Arc<Tails>, archive: Arc<Archive>) {
     // A catalog that was rolled back would make the objects of a newer topic look unwanted.
     archive.catalog_check.await_passed().await;
     let (interval, mut damaged) = (scaled(INTERVAL, Duration::from_secs(2)), BTreeMap::new());
+    let mut erased = BTreeSet::new();
     for round in 0.. {
         sleep(interval).await;
         archive.reader.forget_tails(interval);
@@ -37,7 +38,8 @@ pub async fn run(tails: Arc<Tails>, archive: Arc<Archive>) {
             if round % ROUNDS_PER_LISTING == 0 {
                 adopt(&tails, &archive, &mut damaged).await?;
             }
-            collect(&tails, &archive).await
+            collect(&tails, &archive).await?;
+            erase_deleted(&tails, &mut erased).await
         };
         // The writer and the uploaders report an outage.
         if let Err(error) = outcome.await {
@@ -112,13 +114,29 @@ async fn collect(tails: &Tails, archive: &Archive) -> Result<(), Error> {
     Ok(())
 }
 
+/// On the catalog's leader, erases the records of the topics that are gone for good, without waiting
+/// for other partitions' fragments. `erased` are the topics for which that has been done.
+async fn erase_deleted(tails: &Tails, erased: &mut BTreeSet<TopicId>) -> Result<(), Error> {
+    let catalog = tails.cluster.catalog();
+    erased.retain(|id| catalog.deleted.contains_key(id));
+    let new = catalog.deleted.iter().filter(|(id, it)| it.tiered_ever && !erased.contains(id));
+    let new = BTreeSet::from_iter(new.map(|(id, _)| *id));
+    if new.is_empty() || tails.cluster.catalog_group.replica().leading().is_none() {
+        return Ok(());
+    }
+    // One attempt is enough, since whatever it leaves goes with the next fragments.
+    erased.extend(&new);
+    tails.erase_topics(&new).await
+}
+
 impl Tails {
-    /// Deletes every tail object that has records of `topic`, whoever wrote it. Whatever else those
+    /// Deletes every tail object that has records of `topics`, whoever wrote it. Whatever else those
     /// objects hold is flushed first.
-    pub async fn erase_topic(&self, topic: TopicId) -> Result<(), Error> {
+    pub async fn erase_topics(&self, topics: &BTreeSet<TopicId>) -> Result<(), Error> {
         let Some(archive) = &self.archive else { return Ok(()) };
         let bucket = archive.bucket();
-        let is_of_topic = |group| matches!(group, RaftGroup::Partition(id) if id.topic == topic);
+        let is_of_topic =
+            |group| matches!(group, RaftGroup::Partition(id) if topics.contains(&id.topic));
         let mut objects = Vec::new();
         for (name, object) in read_indexes(archive, bucket.list_tails().await?).await {
             let object = object?.filter(|it| it.groups().any(is_of_topic));

@@ -74,6 +74,9 @@ async fn the_last_of_three_disks_gives_every_acknowledged_record() {
     assert!(process.wait().await.success(), "{}", process.stderr());
     assert_has(&process.stderr(), "The disks have 132 offsets beyond the store's.");
     assert!(contents(&survivor) == before, "the restore changed the surviving directory");
+    let mut without_disks = Process::spawn(&mut store.restore_command(&restored));
+    assert_fails_saying(&mut without_disks, "an earlier restore took from surviving disks").await;
+    assert!(restore(&survivor).wait().await.success(), "a restore can be repeated");
     lost[0].wipe();
 
     let seed = restored.peer_address();
@@ -132,6 +135,8 @@ async fn a_cluster_without_a_store_is_restored_from_a_disk() {
     };
     let before = contents(&survivor);
     assert_fails_saying(&mut restore_into(&survivor.join("inside")), "is only read").await;
+    let roundabout = survivor.with_file_name("new").join("..").join(survivor.file_name().unwrap());
+    assert_fails_saying(&mut restore_into(&roundabout.join("inside")), "has `..` after").await;
     let mut process = restore_into(&restored.data_directory());
     assert!(process.wait().await.success(), "{}", process.stderr());
     assert!(contents(&survivor) == before, "the restore changed the surviving directory");

@@ -221,6 +221,27 @@ async fn a_purge_erases_records_from_the_bucket_and_the_disk() {
 }
 
 #[tokio::test]
+async fn a_topic_without_undo_leaves_the_tail_objects_and_the_journal() {
+    let store = Store::start().await;
+    let mut node = store.node().start().await;
+    let client = connect(&node).await;
+    let mut gone = Log::create(&client, "gone", &[("undo.ms", "0")]).await;
+    let mut kept = Log::create(&client, "kept", &[]).await;
+    gone.write(32).await;
+    kept.write(32).await;
+    gone.await_tail(&store).await;
+    kept.await_tail(&store).await;
+    client.delete_topic("gone").await.unwrap();
+    eventually("the records have left the bucket and the disk", async || {
+        store.keys_holding("", "gone 0.").await.is_empty()
+            && files_holding(&node, "gone 0.").is_empty()
+    })
+    .await;
+    assert_ne!(store.keys_holding("", "kept 31.").await, [""; 0]);
+    node.assert_no_crash();
+}
+
+#[tokio::test]
 async fn the_demo_shows_an_undo() {
     let (scratch, mut demo) = (TempDir::new().unwrap(), tools::esker());
     demo.env("TMPDIR", scratch.path()).args(["demo", "--size", "1MiB"]);

@@ -84,6 +84,13 @@ impl LocalCopies {
         Footer::range(entry).end
     }
 
+    /// After a purge, no whole copy waits for a root to name it: it may hold purged records.
+    pub fn end_commit_waits(&self, id: PartitionId) {
+        let mut files = self.files.lock();
+        let copies = files.get_mut(&id).into_iter().flat_map(BTreeMap::values_mut);
+        copies.filter(|state| state.size_bytes > 0).for_each(|state| state.kept_until = None);
+    }
+
     /// The copies that are neither `wanted` nor waiting for their commit. That wait ends here for
     /// those that are `committed`, and for all whole copies if the disk is full. Both lists are in
     /// order of offset.

@@ -52,6 +52,14 @@ async fn prepare(
             "{directory} holds a node already: restore into an empty {DataDirectory}"
         )));
     }
+    let has_copied_logs = host.disk.list(&directory.join("logs")).is_ok_and(|it| !it.is_empty());
+    if !options.dry_run && has_copied_logs && surviving.is_empty() {
+        return Err(NodeError(format!(
+            "{} holds records that an earlier restore took from surviving disks: run `esker serve` \
+             on it, or give {FromDisk} again, or name an empty {DataDirectory}",
+            directory.display()
+        )));
+    }
     let disks = SurvivingDisks::read(host, surviving, options.skip_damaged)?;
     let old_owner = old_owner(store.as_ref(), &disks).await?;
     let (owner, lacks_store) = (old_owner.restored(host.random.u64()), store.is_none());
