@@ -183,7 +183,7 @@ impl Plan {
             plan.disk_limit_bytes = Some(pick(&[8 << 10, 64 << 10]));
         }
         let ends_unflushed = matches!(plan.restore, AfterPause | UnderFire | Restore::FromDisks);
-        if ends_unflushed && plan.disk_limit_bytes.is_none() && chance(60) {
+        if draws_faults && ends_unflushed && plan.disk_limit_bytes.is_none() && chance(60) {
             plan.topics[0].fragment_ms = 300_000;
         }
         plan.toggles_tiering = draws_faults && has_store && plan.has_table && chance(40);
