@@ -28,7 +28,7 @@ const SKIPPED_BYTES_MIN: u64 = 1 << 20;
 /// A marker that is held for this long is reported.
 const REPORTED_HOLD: Duration = Duration::from_secs(60);
 /// A marker that is held for this long no longer keeps a full disk from being uploaded.
-const FULL_DISK_HOLD_MAX: Duration = Duration::from_secs(300);
+pub(crate) const FULL_DISK_HOLD_MAX: Duration = Duration::from_secs(300);
 
 pub struct TailCursor {
     term: Term,
