@@ -43,6 +43,12 @@ name! {
     ClusterId(Uuid)
 }
 
+impl ClusterId {
+    pub fn from_bytes(bytes: [u8; 16]) -> ClusterId {
+        ClusterId(Uuid::from_bytes(bytes))
+    }
+}
+
 /// One partition of the topic with this id.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct PartitionId {
@@ -53,6 +59,14 @@ pub struct PartitionId {
 impl fmt::Display for PartitionId {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(formatter, "{}-{}", self.topic, self.index)
+    }
+}
+
+impl PartitionId {
+    /// The reverse of its `Display`.
+    pub fn parse(name: &str) -> Option<PartitionId> {
+        let (topic, index) = name.rsplit_once('-')?;
+        Some(PartitionId { topic: TopicId(topic.parse().ok()?), index: index.parse().ok()? })
     }
 }
 

@@ -45,14 +45,16 @@ pub fn commit_marker(
 
 /// The transaction that a [`commit_marker`] of this cluster names. Any other batch gives `None`.
 pub fn commit_id(header: &Header, batch: &[u8], cluster: ClusterId) -> Option<CommitId> {
-    let value = id_header(header, batch)?;
-    let mut fields = value.strip_prefix(cluster.0.as_bytes())?;
-    Some(CommitId { shard: fields.try_get_u16().ok()?, number: fields.try_get_u64().ok()? })
+    let (named, commit) = named_commit(header, batch)?;
+    (named == cluster).then_some(commit)
 }
 
-/// Whether the batch is a [`commit_marker`] of any cluster.
-pub fn names_commit(header: &Header, batch: &[u8]) -> bool {
-    id_header(header, batch).is_some()
+/// The cluster and the transaction that a [`commit_marker`] of any cluster names.
+pub fn named_commit(header: &Header, batch: &[u8]) -> Option<(ClusterId, CommitId)> {
+    let value = id_header(header, batch)?;
+    let (cluster, mut fields) = value.split_first_chunk::<16>()?;
+    let commit = CommitId { shard: fields.try_get_u16().ok()?, number: fields.try_get_u64().ok()? };
+    Some((ClusterId::from_bytes(*cluster), commit))
 }
 
 fn id_header(header: &Header, batch: &[u8]) -> Option<Vec<u8>> {

@@ -18,7 +18,7 @@ pub use admit::{Rules, admit};
 pub use builder::Builder;
 pub use compression::{Compression, Levels};
 pub use control::{
-    abort_in_place_of, commit_id, commit_marker, end_marker, is_abort, names_commit, part_to_apply,
+    abort_in_place_of, commit_id, commit_marker, end_marker, is_abort, named_commit, part_to_apply,
 };
 pub use error::{BatchError, InvalidBatch, InvalidRecords, RecordFault};
 pub use filter::{filler, filter_uncompressed, retain, without_empty_batches, without_transaction};

@@ -36,6 +36,7 @@ mod tasks;
 pub use alternating_files::AlternatingFiles;
 pub use api_error::ApiError;
 pub use catalog_group::error::CommandError;
+pub use catalog_group::machine::replay_catalog;
 pub use catalog_group::opening::REOPEN_DELAY;
 pub use catalog_group::replica::{command_log, members};
 pub use clock::{ClusterClock, SKEW_WARNING_MS, TOLERANCE_MS, describe_skew};

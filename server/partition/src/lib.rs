@@ -21,6 +21,7 @@
 //! | `removals`, `undo` | what has left and can be brought back |
 //! | `compacted_log`, `compaction_schedule`, `log_compaction` | compaction inside the log, for a topic that is not tiered |
 //! | `tier`, `tail`, `fragment_copies`, `rollback`, `damage`, `read_only` | the partition and the bucket |
+//! | `unreleased_commits` | the commits that a restore could still abort |
 //! | `bucket_history`, `origin` | where a partition restarts when only the bucket has it |
 
 mod append;
@@ -59,6 +60,7 @@ mod tier;
 mod tier_row;
 mod transactions;
 mod undo;
+mod unreleased_commits;
 mod validation;
 mod verifications;
 mod watcher;
@@ -83,4 +85,5 @@ pub use snapshot::PartitionSnapshot;
 pub use state::PartitionState;
 pub use tail::TailProgress;
 pub use tier_row::tier_row;
+pub use unreleased_commits::UnreleasedCommits;
 pub use watcher::Watcher;

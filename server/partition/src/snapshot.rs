@@ -7,7 +7,7 @@ use esker_api_types::MESSAGE_IDS_FROM;
 use esker_log::{Epochs, Producers, Transactions};
 use esker_manifest::{AppendTimes, Change, Edit, Root};
 use esker_segment::OpenTransactions;
-use esker_segment::batch::{Header, names_commit};
+use esker_segment::batch::{Header, named_commit};
 use esker_tiering::{Compacted, PublishedRoot};
 use esker_types::Offset;
 use esker_types::envelope::{FormatError, pack, unpack};
@@ -16,6 +16,7 @@ use serde::{Deserialize, Serialize};
 use crate::command::PartitionCommand;
 use crate::compacted_log::CompactedLog;
 use crate::removals::Removals;
+use crate::unreleased_commits::{Marker, UnreleasedCommits};
 
 /// A partition's checkpoint and snapshot.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -51,6 +52,9 @@ pub struct PartitionSnapshot {
     /// The offset of the last commit marker that names its transaction.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) last_commit_marker: Option<Offset>,
+    /// Each replica learns of releases by itself, so replicas may differ.
+    #[serde(default, skip_serializing_if = "UnreleasedCommits::is_empty")]
+    pub unreleased_commits: UnreleasedCommits,
 }
 
 /// What goes into the bucket with a root, as of its end.
@@ -64,12 +68,16 @@ struct Published {
     append_times: AppendTimes,
     #[serde(default, skip_serializing_if = "Removals::is_blank")]
     removals: Removals,
+    /// Usually empty, since a marker stays out of fragments until its commit is released.
+    #[serde(default, skip_serializing_if = "UnreleasedCommits::is_empty")]
+    unreleased_commits: UnreleasedCommits,
 }
 
 impl PartitionSnapshot {
     pub fn from_bucket(published: PublishedRoot) -> Result<PartitionSnapshot, FormatError> {
-        let (Published { epochs, producers, open, append_times, removals }, root) =
-            (unpack(&published.state)?, published.root);
+        let Published { epochs, producers, open, append_times, removals, unreleased_commits } =
+            unpack(&published.state)?;
+        let root = published.root;
         let transactions = Transactions::resumed(open.clone(), root.end_offset());
         let state = PartitionSnapshot {
             log_start: root.start_offset(),
@@ -80,6 +88,7 @@ impl PartitionSnapshot {
             transactions,
             open_in_bucket: open,
             append_times,
+            unreleased_commits,
             ..PartitionSnapshot::default()
         };
         Ok(state.with_untracked_appends())
@@ -103,6 +112,7 @@ impl PartitionSnapshot {
             open: self.open_in_bucket.clone(),
             append_times: self.append_times.until(end),
             removals: self.removals.clone(),
+            unreleased_commits: self.unreleased_commits.until(end),
         };
         pack(&published).into()
     }
@@ -130,12 +140,16 @@ impl PartitionSnapshot {
         if lacks_timestamp(header) {
             self.append_times.note_unstamped(header.base_offset);
         }
+        if let Some((cluster, commit)) = named_commit(header, batch) {
+            let offset = header.base_offset;
+            let ended = self.transactions.open().0.get(&header.producer_id);
+            let first_offset = ended.map_or(offset, |it| it.first_offset);
+            self.unreleased_commits.add(cluster, Marker { commit, first_offset, offset });
+            self.last_commit_marker = Some(offset);
+        }
         if header.has_producer() {
             self.transactions.record(header, batch);
             self.producers_for(header.producer_id).record(header, now_ms, producers_max);
-        }
-        if names_commit(header, batch) {
-            self.last_commit_marker = Some(header.base_offset);
         }
     }
 

@@ -24,6 +24,7 @@ use crate::bounds::Bounds;
 use crate::command::PartitionCommand;
 use crate::removals::Removals;
 use crate::snapshot::{PartitionSnapshot, lacks_timestamp};
+use crate::unreleased_commits::UnreleasedCommits;
 use crate::watcher::{Watcher, Watchers};
 
 /// Marks a mirrored batch, so that it may enter the log only at `base`, whatever its producer's
@@ -152,6 +153,10 @@ impl PartitionState {
 
     pub(crate) fn removals<T>(&self, read: impl FnOnce(&Removals) -> T) -> T {
         read(&self.inner.lock().state.removals)
+    }
+
+    pub(crate) fn unreleased_commits<T>(&self, act: impl FnOnce(&mut UnreleasedCommits) -> T) -> T {
+        act(&mut self.inner.lock().state.unreleased_commits)
     }
 
     /// Whether the leader of `term` knows the producer. Batches that were only admitted in an
@@ -395,7 +400,12 @@ mod tests {
         let marker = esker_segment::batch::commit_marker(7, 0, Default::default(), commit, 42);
         let header = Header { base_offset: Offset(6), ..Header::parse(&marker).unwrap() };
         state.apply_batch(&header, &marker);
-        assert!(state.encode().ends_with(b"\xaapurged_end\x05\xb2last_commit_marker\x06"));
+        let unreleased =
+            [&b"\xb2unreleased_commits\x81\xc4\x10"[..], &[0; 16], b"\x91\x94\x01\x02\x06\x06"]
+                .concat();
+        let golden = [&b"\xaapurged_end\x05\xb2last_commit_marker\x06"[..], &unreleased].concat();
+        assert!(state.encode().ends_with(&golden));
+        assert!(state.published(Offset(7)).ends_with(&unreleased));
     }
 
     /// Spelled out from `docs/formats.md`. The manifest's own tests pin an entry's bytes.

@@ -3,8 +3,8 @@
 //! 1. The coordinator lists the commit as pending when it decides on it.
 //! 2. It forgets the commit once the bucket has the marker of every participant.
 //! 3. The commit is released once the bucket has a state of the coordinator that has forgotten it.
-//!    Only then may a partition put the marker in a fragment, or a group drop the offsets that the
-//!    commit has replaced.
+//!    Only then may a partition put the marker in a fragment, compact the transaction's records or
+//!    drop the commit from its state, or a group drop the offsets that the commit has replaced.
 //!
 //! So a restore that finds a commit pending can look for all of its markers, and can still abort it
 //! everywhere.
@@ -194,7 +194,10 @@ async fn list_released(tails: &Tails, index: u16, commits: &[CommitId]) -> Optio
 
 /// Asks about the commits that this node's partitions and groups wait for, and tells them the answers.
 async fn release(tails: &Tails) {
-    let partitions = tails.partitions.all().into_iter().map(|it| (it.held_commits(), it));
+    let partitions = tails.partitions.all().into_iter().map(|partition| {
+        // A commit may leave the partition's state before its marker is in a tail object.
+        ([partition.unreleased_commits(), partition.held_commits()].concat(), partition)
+    });
     let partitions = Vec::from_iter(partitions.filter(|(held, _)| !held.is_empty()));
     let replacing = |state: &CoordinatorState| {
         BTreeSet::from_iter(state.commits.replaced.iter().map(|it| it.commit))
@@ -211,7 +214,11 @@ async fn release(tails: &Tails) {
     if released.is_empty() {
         return;
     }
-    partitions.iter().for_each(|(_, partition)| partition.release_commits(&released));
+    for (_, partition) in &partitions {
+        // In this order, the root that follows the next fragment lists none of these commits.
+        partition.forget_released_commits(&released);
+        partition.release_commits(&released);
+    }
     let forgetting = shards.iter().filter_map(|(awaited, shard)| {
         let own = Some(awaited & &released).filter(|it| !it.is_empty())?;
         Some(shard.transact(TransactionRequest::ForgetReplacedOffsets(own)))

@@ -61,8 +61,9 @@ def transact(bootstrap: str, topic: str, name: str, *steps: str) -> None:
             offsets = [TopicPartition(topic, 0, int(step[1:]))]
             producer.send_offsets_to_transaction(offsets, group.consumer_group_metadata())
         elif ":" in step:
-            partition, value = step.split(":")
-            producer.produce(topic, value, partition=int(partition), on_delivery=check)
+            partition, *keys, value = step.split(":")
+            key = keys[0] if keys else None
+            producer.produce(topic, value, key, partition=int(partition), on_delivery=check)
             producer.flush()
         else:
             (producer.commit_transaction if step == "commit" else producer.abort_transaction)()

@@ -3,15 +3,22 @@
 use std::fs;
 use std::path::Path;
 
-use esker_client::Offsets;
+use esker_client::{OffsetQuery, Offsets};
 use esker_segment::batch::Builder;
-use esker_tests::{Esker, Process, assert_has, eventually, files_under};
+use esker_tests::{Esker, Process, StoreFault, assert_has, eventually, files_under};
 use tempfile::TempDir;
 
-use crate::log::{LONG_AGO_MS, Log, turn_tails_off};
-use crate::store::{Store, assert_fails_saying, connect};
+use crate::log::{LONG_AGO_MS, Log, create_topic, turn_tails_off};
+use crate::program::Program;
+use crate::store::{Store, assert_fails_saying, connect, holds};
 
 const UNTIERED: (&str, &str) = ("remote.storage.enable", "false");
+const COMPACTED: [(&str, &str); 4] = [
+    UNTIERED,
+    ("cleanup.policy", "compact"),
+    ("min.cleanable.dirty.ratio", "0"),
+    ("fragment.ms", "100"),
+];
 
 fn contents(directory: &Path) -> Vec<(Vec<u8>, String)> {
     let names = files_under(directory).into_iter().map(|(name, _)| name);
@@ -39,13 +46,7 @@ async fn the_last_of_three_disks_gives_every_acknowledged_record() {
     turn_tails_off(&client).await;
     let mut tiered = Log::create(&client, "tiered", &[]).await;
     let mut untiered = Log::create(&client, "untiered", &[UNTIERED]).await;
-    let compacted = [
-        UNTIERED,
-        ("cleanup.policy", "compact"),
-        ("min.cleanable.dirty.ratio", "0"),
-        ("fragment.ms", "100"),
-    ];
-    let table = Log::create(&client, "table", &compacted).await;
+    let table = Log::create(&client, "table", &COMPACTED).await;
     tiered.publish(64).await;
     put(&table, &[("a", "old"), ("b", "kept"), ("a", "new")]).await;
     await_table(&lost[0], "kept\nnew\n").await;
@@ -147,4 +148,82 @@ async fn a_cluster_without_a_store_is_restored_from_a_disk() {
     log.assert_holds_from(0).await;
     assert_eq!(log.client.committed("readers").await.unwrap()["events"][&0], 20);
     restored.assert_no_crash();
+}
+
+/// Commits one transaction in the topic `ledger`, with `offset` for the group `writer`. Returns once
+/// the group and both partitions have their markers. A record is `partition:key:value`.
+async fn transact(node: &Esker, records: [&str; 2], offset: i64) {
+    let mut command =
+        Program::ConfluentKafka.command("transact", &node.bootstrap(), &["ledger", "writer"]);
+    Process::run(command.args(records).arg(format!("@{offset}")).arg("commit"), "").await;
+    let client = connect(node).await;
+    eventually("the markers are written", async || {
+        let stable = client.offsets("ledger", &[0, 1], OffsetQuery::Latest).await.unwrap();
+        let committed = client.committed("writer").await.unwrap();
+        stable == client.offsets("ledger", &[0, 1], OffsetQuery::End).await.unwrap()
+            && committed.get("ledger").is_some_and(|offsets| offsets[&0] == offset)
+    })
+    .await;
+}
+
+/// Commits two transactions. The second stays pending, because the store goes down before it.
+async fn leave_commit_pending(store: &Store, node: &Esker, settings: &[(&str, &str)]) {
+    create_topic(&connect(node).await, "ledger", 2, settings).await;
+    transact(node, ["0:account:first debit", "1:account:first credit"], 1).await;
+    node.run(&["tier", "flush"]).await;
+    store.proxy.set(StoreFault::Down);
+    transact(node, ["0:account:second debit", "1:account:second credit"], 2).await;
+}
+
+async fn read_ledger(node: &Esker, partition: &str) -> String {
+    node.run(&["consume", "ledger", "--partition", partition]).await
+}
+
+#[tokio::test]
+async fn a_pending_commit_stands_though_one_of_its_markers_is_truncated() {
+    let store = Store::start().await;
+    let mut lost = store.node().start().await;
+    leave_commit_pending(&store, &lost, &[UNTIERED]).await;
+    let (client, logs) = (connect(&lost).await, lost.data_directory().join("logs"));
+    let has_segment = || {
+        let mut files = files_under(&logs).into_iter().map(|(name, _)| fs::read(logs.join(name)));
+        files.any(|bytes| bytes.is_ok_and(|bytes| holds(&bytes, "second debit")))
+    };
+    eventually("a segment has the record", async || has_segment()).await;
+    let end = client.offsets("ledger", &[0], OffsetQuery::End).await.unwrap()[&0];
+    assert_eq!(client.truncate("ledger", 0, end).await.unwrap(), end);
+    eventually("the segment with the marker is removed", async || !has_segment()).await;
+    lost.kill();
+    store.proxy.set(StoreFault::None);
+
+    let restored = store.node();
+    let mut restore = store.restore_command(&restored);
+    Process::run(restore.arg("--from-disk").arg(lost.data_directory()), "").await;
+    let mut restored = restored.start().await;
+    assert_eq!(read_ledger(&restored, "0").await, "");
+    assert_eq!(read_ledger(&restored, "1").await, "first credit\nsecond credit\n");
+    assert_eq!(connect(&restored).await.committed("writer").await.unwrap()["ledger"][&0], 2);
+    restored.assert_no_crash();
+}
+
+#[tokio::test]
+async fn compaction_keeps_what_a_commit_has_replaced_until_the_commit_is_released() {
+    let store = Store::start().await;
+    let mut node = store.node().start().await;
+    let table = Log::create(&connect(&node).await, "table", &COMPACTED).await;
+    put(&table, &[("a", "old")]).await;
+    leave_commit_pending(&store, &node, &COMPACTED).await;
+    // In the time of these passes, the ledger would have had its own.
+    for value in ["one", "two", "three"] {
+        put(&table, &[("a", "old"), ("a", value)]).await;
+        await_table(&node, &format!("{value}\n")).await;
+    }
+    assert_eq!(read_ledger(&node, "0").await, "first debit\nsecond debit\n");
+
+    store.proxy.set(StoreFault::None);
+    eventually("the ledger is compacted", async || {
+        read_ledger(&node, "0").await == "second debit\n"
+    })
+    .await;
+    node.assert_no_crash();
 }

@@ -13,7 +13,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use esker_host::disk::{Disk, File, FileRange};
 use esker_manifest::{Entry, ObjectName};
-use esker_types::{Offset, PartitionId, Term, TopicId};
+use esker_types::{Offset, PartitionId, Term};
 use futures::{Stream, TryStreamExt};
 use parking_lot::Mutex;
 use tokio::time::Instant;
@@ -53,7 +53,7 @@ impl LocalCopies {
         let copies = LocalCopies { disk, directory, files: Mutex::default() };
         let list =
             |directory: PathBuf| copies.disk.list(&directory).unwrap_or_default().into_iter();
-        for id in list(copies.directory.clone()).filter_map(|name| parse_partition(&name)) {
+        for id in list(copies.directory.clone()).filter_map(|name| PartitionId::parse(&name)) {
             let names = list(copies.directory_of(id)).filter_map(|name| parse_file_name(&name));
             let found = names.map(|name| {
                 let file = copies.disk.open(&copies.path(id, name));
@@ -197,11 +197,6 @@ impl LocalCopies {
     }
 }
 
-fn parse_partition(name: &str) -> Option<PartitionId> {
-    let (topic, index) = name.rsplit_once('-')?;
-    Some(PartitionId { topic: TopicId(topic.parse().ok()?), index: index.parse().ok()? })
-}
-
 fn parse_file_name(name: &str) -> Option<ObjectName> {
     let mut fields = name.strip_suffix(".fragment")?.split('-');
     Some(ObjectName {
@@ -260,6 +255,7 @@ impl Reader {
 #[cfg(test)]
 mod tests {
     use esker_host::disk::MemoryDisk;
+    use esker_types::TopicId;
 
     use super::*;
 

@@ -9,7 +9,7 @@ use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
 use esker_metadata::catalog::{Catalog, FeatureLevel, ReadError};
-use esker_replication::StateMachine;
+use esker_replication::{StateMachine, StoppedLog};
 use esker_types::NodeId;
 use esker_types::envelope::pack;
 use parking_lot::Mutex;
@@ -74,6 +74,15 @@ impl CatalogMachine {
             self.shown.send_replace(Arc::new(catalog));
         }
     }
+}
+
+/// The catalog at the end of a log whose replica is not running.
+pub fn replay_catalog(log: &StoppedLog) -> io::Result<Catalog> {
+    // Nothing calls `check`, whose error is the only use of the node's id.
+    let level = Arc::new(LevelCheck::new(NodeId::default(), FeatureLevel::LATEST));
+    let machine = CatalogMachine::new(watch::Sender::new(Arc::default()), level);
+    log.replay(&machine)?;
+    Ok(Arc::unwrap_or_clone(machine.applied()))
 }
 
 impl StateMachine for CatalogMachine {

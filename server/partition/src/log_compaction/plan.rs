@@ -11,6 +11,8 @@ use tokio::time::Instant;
 
 use crate::bounds::Bounds;
 use crate::partition::Partition;
+use crate::space::Pressure;
+use crate::tail::FULL_DISK_HOLD_MAX;
 use crate::tier::{compaction, fragment_ms};
 
 /// Segments that wait for `min.compaction.lag.ms` are rolled at most this many times in that lag.
@@ -35,6 +37,8 @@ pub fn rules_of(settings: &TopicSettings) -> Option<Compaction> {
 /// A leader's log at one moment.
 pub struct Planner {
     bounds: Bounds,
+    /// No transaction below this is open, or could still be aborted by a restore.
+    stable_end: Offset,
     rules: Compaction,
     progress: Compacted,
     /// The blocks, and then the sealed segments that reach beyond them.
@@ -72,6 +76,10 @@ impl Planner {
             rules.tombstone_ms = i64::MAX;
         }
 
+        // The bounds were read first, so a transaction that has ended since is open in them.
+        let stable_end = held_from(partition, &bounds).unwrap_or(bounds.last_stable);
+        let stable_end = stable_end.min(bounds.last_stable);
+
         let schedule = &mut *partition.compaction_schedule.lock();
         let is_dirty = bounds.high_watermark > progress.end().max(bounds.backlog_start());
         if time_since(&mut schedule.dirty_since, is_dirty).as_millis() >= rules.lag_ms_max as u128 {
@@ -85,6 +93,7 @@ impl Planner {
         Some(Planner {
             blocks_at,
             bounds,
+            stable_end,
             rules,
             progress,
             sealed,
@@ -100,19 +109,19 @@ impl Planner {
         let Some(active) = self.active else { return false };
         let (spans, rules) =
             ([&self.sealed[..], &[active]].concat(), Compaction { lag_ms_min: 0, ..self.rules });
-        let due = self.progress.due(&spans, self.bounds.last_stable, &rules, self.now_ms);
+        let due = self.progress.due(&spans, self.stable_end, &rules, self.now_ms);
         due.is_ok_and(|(end, _)| end > active.base_offset)
     }
 
     /// Whether `max.compaction.lag.ms` alone makes a pass due.
     fn is_overdue(&self) -> bool {
         let rules = Compaction { dirty_ppm_min: u32::MAX, tombstone_ms: i64::MAX, ..self.rules };
-        self.progress.due(&self.sealed, self.bounds.last_stable, &rules, self.now_ms).is_ok()
+        self.progress.due(&self.sealed, self.stable_end, &rules, self.now_ms).is_ok()
     }
 
     pub fn plan(&self) -> Option<PassPlan> {
         let Planner { bounds, progress, .. } = self;
-        let due = progress.due(&self.sealed, bounds.last_stable, &self.rules, self.now_ms).ok();
+        let due = progress.due(&self.sealed, self.stable_end, &self.rules, self.now_ms).ok();
         // That the tombstones' time has begun must be committed, which takes a pass.
         let unchanged = self.has_stopped_waiting.then(|| (progress.end(), progress.horizon()));
         let (end, horizon) = due.or(unchanged).filter(|(end, _)| *end > bounds.backlog_start())?;
@@ -129,6 +138,26 @@ impl Planner {
             size_bytes: self.sealed.iter().map(|span| span.size_bytes).sum(),
         })
     }
+}
+
+/// Where the oldest transaction begins whose commit is not released. A pass over it would remove the
+/// values that it has replaced, which a restore needs if it aborts the transaction.
+///
+/// As with fragments, a long hold ends once the disk is full.
+fn held_from(partition: &Partition, bounds: &Bounds) -> Option<Offset> {
+    let resources = &partition.resources;
+    let cluster = resources.cluster.membership.owner.cluster;
+    let start = bounds.backlog_start().max(bounds.blocks_end());
+    let first_offset = partition.state.unreleased_commits(|it| it.first_offset(cluster, start))?;
+
+    let schedule = &mut *partition.compaction_schedule.lock();
+    schedule.held_since.take_if(|(offset, _)| *offset != first_offset);
+    let (_, since) = *schedule.held_since.get_or_insert((first_offset, Instant::now()));
+    let is_full = resources.space.pressure() == Pressure::Full;
+    if is_full && since.elapsed() > FULL_DISK_HOLD_MAX {
+        return None;
+    }
+    Some(first_offset.max(start))
 }
 
 /// The blocks and sealed segments that have records to compact, and the active segment if it has.
@@ -193,6 +222,7 @@ mod tests {
                 compacted_log: None,
                 applied_bytes: 0,
             },
+            stable_end: Offset(20),
             rules: Compaction { dirty_ppm_min: 0, lag_ms_min: 100, lag_ms_max, tombstone_ms: 0 },
             progress: Compacted::default(),
             sealed: sealed.into(),

@@ -5,20 +5,17 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use bytes::Bytes;
-use esker_cluster::{ClusterMembership, Host, IdentityFile, NodeError};
+use esker_cluster::{ClusterMembership, Host, IdentityFile, NodeError, replay_catalog};
 use esker_coordination::{Replicated, ShardSnapshot};
 use esker_host::disk::OverlayDisk;
 use esker_log::Journal;
-use esker_metadata::catalog::{Catalog, FeatureLevel, SHARDS};
-use esker_partition::{PartitionSnapshot, PartitionState};
-use esker_replication::{StateMachine, StoppedLog};
+use esker_metadata::catalog::{Catalog, SHARDS};
+use esker_partition::{PartitionSnapshot, PartitionState, UnreleasedCommits};
+use esker_replication::StoppedLog;
 use esker_segment::batch::{abort_in_place_of, commit_id};
 use esker_segment::{AbortedTransaction, Position};
 use esker_types::NodeOption::{FromDisk, SkipDamaged};
-use esker_types::envelope::pack;
 use esker_types::{ClusterId, CommitId, Offset, PartitionId, RaftGroup};
-use parking_lot::Mutex;
 
 /// Only a log's last commits can be in doubt, and a coordinator lists fewer than this as pending.
 const MARKERS_MAX: usize = 1 << 17;
@@ -48,25 +45,6 @@ struct CommitMarker {
     offset: Offset,
     /// What the marker would abort. A transaction may have no record in the partition.
     transaction: Option<AbortedTransaction>,
-}
-
-#[derive(Default)]
-struct CatalogMachine(Mutex<Catalog>);
-
-impl StateMachine for CatalogMachine {
-    fn apply_command(&self, entry: &[u8]) -> io::Result<Bytes> {
-        self.0.lock().apply_entry(entry, FeatureLevel::LATEST).map_err(io::Error::other)?;
-        Ok(Bytes::new())
-    }
-
-    fn encode(&self) -> Vec<u8> {
-        pack(&*self.0.lock())
-    }
-
-    fn restore(&self, state: &[u8]) -> io::Result<()> {
-        *self.0.lock() = Catalog::decode(state, FeatureLevel::LATEST).map_err(io::Error::other)?;
-        Ok(())
-    }
 }
 
 impl SurvivingDisks {
@@ -104,7 +82,8 @@ impl SurvivingDisks {
         let journal = journal.map_err(unreadable)?;
 
         let names = host.disk.list(&directory.join("logs")).map_err(unreadable)?;
-        let partitions = names.iter().filter_map(|name| parse_partition(name));
+        let partitions =
+            names.iter().filter_map(|name| PartitionId::parse(name)).map(RaftGroup::Partition);
         let shards = (0..SHARDS).map(RaftGroup::Shard).filter(|it| names.contains(&it.to_string()));
         for group in [RaftGroup::Catalog].into_iter().chain(shards).chain(partitions) {
             let Err(error) = self.add_log(host, &journal, group, membership.owner.cluster) else {
@@ -131,9 +110,7 @@ impl SurvivingDisks {
         match group {
             RaftGroup::Catalog => {
                 // A snapshot is a whole catalog, or a whole shard, even ahead of the log's entries.
-                let machine = CatalogMachine::default();
-                log.replay(&machine)?;
-                let catalog = machine.0.into_inner();
+                let catalog = replay_catalog(&log)?;
                 if catalog.version > self.catalog.as_ref().map_or(0, |known| known.version) {
                     self.catalog = Some(catalog);
                 }
@@ -163,12 +140,6 @@ impl SurvivingDisks {
         }
         Ok(())
     }
-}
-
-fn parse_partition(name: &str) -> Option<RaftGroup> {
-    let (topic, index) = name.rsplit_once('-')?;
-    let topic = esker_types::TopicId(topic.parse().ok()?);
-    Some(RaftGroup::Partition(PartitionId { topic, index: index.parse().ok()? }))
 }
 
 /// The markers of the commits that a restore could find incomplete, as far as `shards` tell.
@@ -221,6 +192,8 @@ impl SurvivingLog {
         let lost = self.markers.iter().filter(|it| it.offset >= from && is_lost(it.commit));
         let lost = BTreeMap::from_iter(lost.map(|it| (it.offset, it.transaction)));
         lost.values().flatten().for_each(|aborted| state.transactions.add_abort(*aborted));
+        // The restore has judged these commits, and no later one can judge them otherwise.
+        state.unreleased_commits = UnreleasedCommits::default();
         let log = StoppedLog::open(&self.journal, RaftGroup::Partition(id))?;
         log.copy_to(journal, segment_bytes, |header| {
             lost.contains_key(&header.base_offset).then(|| abort_in_place_of(header))

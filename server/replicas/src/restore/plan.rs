@@ -105,11 +105,15 @@ impl<'a> Plan<'a> {
         generations: (u32, u32),
     ) {
         let mut markers = BTreeSet::new();
+        // A partition's state also lists the markers that are truncated, or are in a fragment.
+        let cluster = self.catalog.identity.map(|it| it.cluster).unwrap_or_default();
         for history in &self.from_bucket {
-            markers.extend(history.commits().map(|it| (it, Participant::Partition(history.id))));
+            let commits = history.commits().chain(history.state.unreleased_commits.of(cluster));
+            markers.extend(commits.map(|it| (it, Participant::Partition(history.id))));
         }
-        for (id, log, _) in &self.from_disk {
-            markers.extend(log.commits().map(|it| (it, Participant::Partition(*id))));
+        for (id, log, state) in &self.from_disk {
+            let commits = log.commits().chain(state.unreleased_commits.of(cluster));
+            markers.extend(commits.map(|it| (it, Participant::Partition(*id))));
         }
         let replaced = states.values().flat_map(|state| &state.commits.replaced);
         markers.extend(replaced.map(|it| (it.commit, Participant::Group(it.group.clone()))));
