@@ -1,9 +1,11 @@
 //! One `esker serve`, which keeps its ports and directory from one start to the next.
 
 use std::fs;
+use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Command, ExitStatus};
 
+use rustix::process::{Resource, Rlimit, setrlimit};
 use tempfile::TempDir;
 
 use crate::{Minio, Port, Process, eventually, tools};
@@ -14,6 +16,7 @@ pub struct Esker {
     runs: Vec<Process>,
     flags: Vec<String>,
     variables: Vec<(String, String)>,
+    descriptor_limit: Option<u64>,
     kafka_port: Port,
     http_port: Port,
     peer_port: Port,
@@ -34,6 +37,7 @@ impl Esker {
             runs: Vec::new(),
             flags: Vec::new(),
             variables: Vec::new(),
+            descriptor_limit: None,
             kafka_port: Port::reserve(),
             http_port: Port::reserve(),
             peer_port: Port::reserve(),
@@ -64,6 +68,12 @@ impl Esker {
 
     pub fn variable(mut self, name: &str, value: &str) -> Esker {
         self.variables.push((name.to_owned(), value.to_owned()));
+        self
+    }
+
+    /// Sets the soft and the hard limit on file descriptors, for every start.
+    pub fn descriptor_limit(mut self, limit: u64) -> Esker {
+        self.descriptor_limit = Some(limit);
         self
     }
 
@@ -105,6 +115,9 @@ impl Esker {
         command.arg("--data-dir").arg(self.data_directory());
         command.args(["--listen", &self.bootstrap(), "--http-listen", &self.http_address()]);
         command.args(["--group-initial-rebalance-delay", "0s"]).args(&self.flags);
+        if let Some(limit) = self.descriptor_limit {
+            limit_descriptors(&mut command, limit);
+        }
         self.runs.push(Process::spawn(&mut command));
     }
 
@@ -188,4 +201,13 @@ impl Esker {
     pub fn data_directory(&self) -> PathBuf {
         self.directory.path().join("data")
     }
+}
+
+#[expect(unsafe_code, reason = "the limit must be set between fork and exec")]
+fn limit_descriptors(command: &mut Command, limit: u64) {
+    let set_limit = move || -> std::io::Result<()> {
+        Ok(setrlimit(Resource::Nofile, Rlimit { current: Some(limit), maximum: Some(limit) })?)
+    };
+    // SAFETY: the closure makes one system call, and neither allocates nor takes a lock.
+    unsafe { command.pre_exec(set_limit) };
 }

@@ -27,7 +27,7 @@ pub struct Runtimes {
 pub fn prepare(threads: Option<u16>) -> io::Result<Runtimes> {
     exit_on_panic();
 
-    // Every segment and every client takes a descriptor.
+    // This comes before any file is opened, because the files get a share of the limit.
     let maximum = getrlimit(Resource::Nofile).maximum;
     setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).ok();
 

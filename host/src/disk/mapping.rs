@@ -70,6 +70,12 @@ impl Pages {
         self.0.len() as u64 >= end && !is_lost(self.addresses())
     }
 
+    /// Does what `fdatasync` does for the mapped range, on the open file description that was
+    /// mapped. That description must allow writes, or nothing happens.
+    pub fn sync(&self) -> io::Result<()> {
+        self.0.flush()
+    }
+
     fn addresses(&self) -> Range<usize> {
         let start = self.as_ptr().addr();
         start..start + self.0.len()

@@ -3,7 +3,6 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, IoSlice};
 use std::ops::Range;
-use std::os::fd::BorrowedFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -12,7 +11,7 @@ use bytes::Bytes;
 use parking_lot::Mutex;
 use rustix::io::Errno;
 
-use super::{Disk, File, Space};
+use super::{Descriptor, Disk, File, Space};
 use crate::Random;
 
 /// Unsynced data survives a power cut, or doesn't, in pieces of this size. It is smaller than a
@@ -350,7 +349,7 @@ impl File for MemoryFile {
 
     fn write_behind(&self, _: Range<u64>) {}
 
-    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+    fn descriptor(&self) -> Option<Arc<Descriptor>> {
         None
     }
 }

@@ -1,5 +1,7 @@
 //! Files. Every call blocks, and nothing is durable until it is synced.
 
+mod descriptors;
+mod handle;
 mod mapping;
 mod memory;
 mod overlay;
@@ -9,7 +11,6 @@ mod unreadable;
 
 use std::io::{self, IoSlice};
 use std::ops::Range;
-use std::os::fd::BorrowedFd;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -17,6 +18,7 @@ use bytes::Bytes;
 use rustix::io::Errno;
 use tokio::sync::Semaphore;
 
+pub use handle::Descriptor;
 pub use mapping::check_mapped;
 pub use memory::MemoryDisk;
 pub use overlay::OverlayDisk;
@@ -36,7 +38,7 @@ pub trait Disk: Send + Sync + 'static {
     fn open_read_only(&self, path: &Path) -> io::Result<Arc<dyn File>> {
         self.open(path)
     }
-    /// Whoever has the file open can still read it.
+    /// Whoever has the file open can still read and sync it, but a write may fail.
     fn remove(&self, path: &Path) -> io::Result<()>;
     /// Makes a directory and any missing parents.
     fn create_directory(&self, path: &Path) -> io::Result<()>;
@@ -79,8 +81,9 @@ pub trait File: Send + Sync + 'static {
     /// Starts writing `range` to the disk, so that a later sync has less to do. That sync reports
     /// any failure.
     fn write_behind(&self, range: Range<u64>);
-    /// The descriptor for `sendfile`, or `None` if this is not a file of the operating system.
-    fn descriptor(&self) -> Option<BorrowedFd<'_>>;
+    /// The descriptor for `sendfile`, which stays open while it is held. `None` if there is none to
+    /// be had, and the bytes must be read instead.
+    fn descriptor(&self) -> Option<Arc<Descriptor>>;
 }
 
 /// The room on a file system.

@@ -4,14 +4,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, IoSlice};
 use std::ops::Range;
-use std::os::fd::BorrowedFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use bytes::Bytes;
 use parking_lot::Mutex;
 
-use super::{Disk, File, Space};
+use super::{Descriptor, Disk, File, Space};
 
 const PAGE_BYTES: u64 = 4096;
 
@@ -216,7 +215,7 @@ impl File for OverlayFile {
 
     fn write_behind(&self, _range: Range<u64>) {}
 
-    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+    fn descriptor(&self) -> Option<Arc<Descriptor>> {
         None
     }
 }

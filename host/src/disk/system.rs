@@ -3,47 +3,44 @@
 //!
 //! A call that changes a directory, or syncs, lets another thread take over the caller's other
 //! tasks meanwhile. For writes, see [`slow_writes`].
+//!
+//! A file that has not been used lately gives up its descriptor. See [`super::handle`].
 
 use std::fs;
 use std::io::{self, IoSlice};
-use std::ops::{Deref, Range};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::ops::Range;
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::Ordering;
 use std::time::UNIX_EPOCH;
 
 use bytes::Bytes;
-use parking_lot::Mutex;
-use tokio::runtime::Handle;
 
-use super::mapping::Pages;
-use super::{Disk, File, Space, slow_writes};
+use super::descriptors::DESCRIPTORS;
+use super::handle::{Descriptor, FileHandle, Mapping};
+use super::{Disk, File, Space, check_mapped, slow_writes};
 use crate::blocking::{block_in_place, short_call};
-
-/// A mapping reaches past the end of a growing file, so that it is seldom made again. That costs
-/// address space only.
-const MAPPING_BYTES_MIN: u64 = 256 << 20;
 
 /// The operating system's file system.
 pub struct SystemDisk;
 
 impl Disk for SystemDisk {
     fn create(&self, path: &Path) -> io::Result<Arc<dyn File>> {
-        SystemFile::wrap(short_call(|| fs::File::create_new(path))?)
+        SystemFile::open(path, true, || short_call(|| fs::File::create_new(path)))
     }
 
     fn open(&self, path: &Path) -> io::Result<Arc<dyn File>> {
-        SystemFile::wrap(fs::File::options().read(true).write(true).open(path)?)
+        SystemFile::open(path, true, || fs::File::options().read(true).write(true).open(path))
     }
 
     fn open_read_only(&self, path: &Path) -> io::Result<Arc<dyn File>> {
-        SystemFile::wrap(fs::File::open(path)?)
+        SystemFile::open(path, false, || fs::File::open(path))
     }
 
     fn remove(&self, path: &Path) -> io::Result<()> {
-        let _freed_elsewhere = fs::File::open(path).map(|file| Descriptor(Some(file)));
+        let _freed_elsewhere = fs::File::open(path).map(Descriptor::new);
         short_call(|| fs::remove_file(path))
     }
 
@@ -83,53 +80,43 @@ impl Disk for SystemDisk {
     }
 }
 
-/// Closing the last descriptor of a removed file blocks while the file's blocks are freed. On a
-/// busy disk that is mounted with `discard`, that takes seconds, so this type closes it on a thread
-/// for blocking work.
-struct Descriptor(Option<fs::File>);
-
-impl Deref for Descriptor {
-    type Target = fs::File;
-
-    fn deref(&self) -> &fs::File {
-        self.0.as_ref().expect("it is there until it is dropped")
-    }
-}
-
-impl Drop for Descriptor {
-    fn drop(&mut self) {
-        let removed = self.0.take().filter(|file| file.metadata().is_ok_and(|it| it.nlink() == 0));
-        if let Some((file, runtime)) = removed.zip(Handle::try_current().ok()) {
-            runtime.spawn_blocking(|| drop(file));
-        }
-    }
-}
-
-/// A mapping also keeps its file open, so the pages must be dropped before the descriptor.
-struct Mapping {
-    pages: Pages,
-    _file: Arc<Descriptor>,
-}
-
-struct SystemFile {
-    file: Arc<Descriptor>,
-    size_bytes: AtomicU64,
-    mapping: Mutex<Option<Arc<Mapping>>>,
-}
+pub(super) struct SystemFile(pub Arc<FileHandle>);
 
 impl SystemFile {
-    fn wrap(file: fs::File) -> io::Result<Arc<dyn File>> {
-        let size_bytes = AtomicU64::new(file.metadata()?.len());
-        let file = Arc::new(Descriptor(Some(file)));
-        Ok(Arc::new(SystemFile { file, size_bytes, mapping: Mutex::new(None) }))
+    fn open(
+        path: &Path,
+        is_writable: bool,
+        open: impl Fn() -> io::Result<fs::File>,
+    ) -> io::Result<Arc<dyn File>> {
+        let file = DESCRIPTORS.with_room(open)?;
+        Ok(Arc::new(SystemFile(FileHandle::new(&DESCRIPTORS, file, path, is_writable)?)))
+    }
+
+    /// If the file could not be opened again, the mapping that it already has is used.
+    fn map_with(
+        &self,
+        descriptor: io::Result<Arc<Descriptor>>,
+        range: Range<u64>,
+    ) -> io::Result<Bytes> {
+        let mut size_bytes = self.size_bytes();
+        if let Ok(descriptor) = &descriptor {
+            // A page past the real end of the file would look like an unreadable page.
+            size_bytes = size_bytes.min(rustix::fs::fstat(&***descriptor)?.st_size as u64);
+        }
+        if range.start > range.end || range.end > size_bytes {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        }
+        let mapping = self.0.mapping(descriptor, range.end)?;
+        Ok(Bytes::from_owner(Mapped { mapping, range: range.start as usize..range.end as usize }))
     }
 }
 
 impl File for SystemFile {
     fn write_at(&self, mut parts: &mut [IoSlice<'_>], mut position: u64) -> io::Result<()> {
+        let file = self.0.descriptor()?;
         IoSlice::advance_slices(&mut parts, 0);
         while !parts.is_empty() {
-            let write = || slow_writes::run(|| rustix::io::pwritev(&**self.file, parts, position));
+            let write = || slow_writes::run(|| rustix::io::pwritev(&**file, parts, position));
             let written = rustix::io::retry_on_intr(write)?;
             if written == 0 {
                 return Err(io::ErrorKind::WriteZero.into());
@@ -137,30 +124,22 @@ impl File for SystemFile {
             IoSlice::advance_slices(&mut parts, written);
             position += written as u64;
         }
-        self.size_bytes.fetch_max(position, Ordering::Release);
+        self.0.size_bytes.fetch_max(position, Ordering::Release);
         Ok(())
     }
 
     fn read_at(&self, buffer: &mut [u8], position: u64) -> io::Result<()> {
-        self.file.read_exact_at(buffer, position)
+        let descriptor = self.0.descriptor();
+        if let Ok(file) = &descriptor {
+            return file.read_exact_at(buffer, position);
+        }
+        let mapped = self.map_with(descriptor, position..position + buffer.len() as u64)?;
+        buffer.copy_from_slice(&mapped);
+        check_mapped(&mapped)
     }
 
     fn map(&self, range: Range<u64>) -> io::Result<Bytes> {
-        // A page past the real end of the file would look like an unreadable page.
-        let size_bytes = self.size_bytes().min(rustix::fs::fstat(&**self.file)?.st_size as u64);
-        if range.start > range.end || range.end > size_bytes {
-            return Err(io::ErrorKind::UnexpectedEof.into());
-        }
-        let mut current = self.mapping.lock();
-        let mapping = match current.as_ref().filter(|it| it.pages.can_serve(range.end)) {
-            Some(mapping) => mapping.clone(),
-            None => {
-                let length = (range.end * 2).max(MAPPING_BYTES_MIN) as usize;
-                let pages = Pages::map(&self.file, length)?;
-                current.insert(Arc::new(Mapping { pages, _file: self.file.clone() })).clone()
-            }
-        };
-        Ok(Bytes::from_owner(Mapped { mapping, range: range.start as usize..range.end as usize }))
+        self.map_with(self.0.descriptor(), range)
     }
 
     #[expect(unsafe_code, reason = "rustix lacks this call")]
@@ -180,23 +159,24 @@ impl File for SystemFile {
     }
 
     fn size_bytes(&self) -> u64 {
-        self.size_bytes.load(Ordering::Acquire)
+        self.0.size_bytes.load(Ordering::Acquire)
     }
 
     fn sync(&self) -> io::Result<()> {
-        block_in_place(|| self.file.sync_data())
+        block_in_place(|| self.0.sync())
     }
 
     #[expect(unsafe_code, reason = "rustix lacks this call")]
     fn write_behind(&self, range: Range<u64>) {
+        let Ok(file) = self.0.descriptor() else { return };
         let (start, length) = (range.start as i64, (range.end - range.start) as i64);
         let flags = libc::SYNC_FILE_RANGE_WRITE;
         // SAFETY: the descriptor is open, and no memory is passed.
-        unsafe { libc::sync_file_range(self.file.as_raw_fd(), start, length, flags) };
+        unsafe { libc::sync_file_range(file.as_raw_fd(), start, length, flags) };
     }
 
-    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
-        Some(self.file.as_fd())
+    fn descriptor(&self) -> Option<Arc<Descriptor>> {
+        self.0.descriptor().ok()
     }
 }
 
@@ -213,7 +193,7 @@ impl AsRef<[u8]> for Mapped {
         // mapped range. The data directory's lock keeps other Esker processes away. A page that
         // can't be read is replaced by one of zeros.
         unsafe {
-            let start = self.mapping.pages.as_ptr().add(self.range.start);
+            let start = self.mapping.as_ptr().add(self.range.start);
             std::slice::from_raw_parts(start, self.range.len())
         }
     }

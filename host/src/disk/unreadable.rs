@@ -74,14 +74,13 @@ pub fn overwrite(file: &dyn File, bytes: &[u8], position: u64) -> io::Result<()>
 
 #[cfg(test)]
 mod tests {
-    use std::os::fd::BorrowedFd;
     use std::path::Path;
     use std::sync::Arc;
 
     use bytes::Bytes;
 
     use super::*;
-    use crate::disk::{Disk, MemoryDisk};
+    use crate::disk::{Descriptor, Disk, MemoryDisk};
 
     /// Like Linux, it reads a block before it changes a part of it.
     struct Blocks(Arc<dyn File>);
@@ -114,7 +113,7 @@ mod tests {
 
         fn write_behind(&self, _: Range<u64>) {}
 
-        fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        fn descriptor(&self) -> Option<Arc<Descriptor>> {
             None
         }
     }

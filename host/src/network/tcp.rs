@@ -82,7 +82,7 @@ impl Writer for OwnedWriteHalf {
                     Some(file) if chunk.size_bytes() >= SENDFILE_BYTES_MIN => {
                         send_memory(stream, &gathered, SendFlags::MORE).await?;
                         gathered.clear();
-                        send_file(stream, file, part.range.clone()).await?;
+                        send_file(stream, file.as_fd(), part.range.clone()).await?;
                     }
                     _ => {
                         gathered.push(part.read()?);

@@ -15,6 +15,7 @@ mod connections;
 mod consumer_offsets;
 mod crash;
 mod damage;
+mod descriptors;
 mod differential;
 mod faulty;
 mod fetch_sessions;
