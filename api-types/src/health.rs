@@ -17,6 +17,9 @@ pub struct Health {
     pub lags: Vec<Lag>,
     /// Whether the catalog and every shard of groups have leaders.
     pub has_coordinators: bool,
+    /// The deleted, recoverable topics that have a partition without a leader.
+    #[serde(default)]
+    pub leaderless_deleted_topics: Vec<String>,
 }
 
 /// One node's measurements. Counts, means and rates cover the last few minutes.

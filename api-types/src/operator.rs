@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 pub use crate::cluster::{ClusterStatus, Node};
 use crate::health::{Health, Lag};
 use crate::queue::{QueueCommand, QueueCommandResponse, Status};
-pub use crate::undo::{DeletedTopic, PartitionRestart, Recoverable, RecoveryPlan};
+pub use crate::undo::{DeletedTopic, PartitionRestart, Recoverable, RecoveryPlan, UndoPeriod};
 
 const API_KEY: i16 = 10_000;
 const API_VERSION: i16 = 0;
@@ -104,6 +104,10 @@ pub enum Operation {
         topic: String,
         partitions: Vec<i32>,
         dry_run: bool,
+        /// Partitions, each with the end that the operator has agreed to. Nothing is changed if one
+        /// would end earlier.
+        #[serde(default)]
+        confirmed_ends: Vec<(i32, i64)>,
     },
 }
 
@@ -118,6 +122,9 @@ pub struct RetentionPreview {
     /// For how long the removal could be taken back. 0 means not at all.
     #[serde(default)]
     pub undo_ms: u64,
+    /// The removal could then be taken back only if the bucket has every removed record already.
+    #[serde(default)]
+    pub uploads_off: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -185,9 +192,7 @@ pub enum Outcome {
         lag: Option<Box<Lag>>,
     },
     RetentionPreview(RetentionPreview),
-    UndoPeriod {
-        undo_ms: u64,
-    },
+    UndoPeriod(UndoPeriod),
     /// In the order of their deletion.
     DeletedTopics {
         topics: Vec<DeletedTopic>,

@@ -2,6 +2,17 @@
 
 use serde::{Deserialize, Serialize};
 
+/// For how long records that were removed from a topic now could be recovered.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct UndoPeriod {
+    /// 0 means not at all.
+    pub undo_ms: u64,
+    /// The topic can then still be recovered whole after its deletion. But a truncation or an expiry
+    /// can be undone only if it removes nothing that the bucket lacks.
+    #[serde(default)]
+    pub uploads_off: bool,
+}
+
 /// What a live partition has removed, and can still bring back.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
@@ -45,7 +56,7 @@ pub struct DeletedTopic {
     pub id: String,
     pub partitions: i32,
     /// This and the size are `None` while a partition has no leader.
-    pub records: Option<i64>,
+    pub offsets: Option<i64>,
     pub size_bytes: Option<u64>,
     pub deleted_ms: i64,
     pub until_ms: i64,
@@ -63,4 +74,7 @@ pub struct PartitionRestart {
     pub absent: Vec<i32>,
     /// Its replicas afterwards.
     pub replicas: Vec<i32>,
+    /// The groups and queues that are beyond `end`, and are moved back to it.
+    #[serde(default)]
+    pub rewound_groups: Vec<String>,
 }

@@ -13,6 +13,7 @@ use crate::position::{Position, distance};
 use crate::selection::{Selection, Sink, remark_skip};
 use crate::signals::interruptible;
 use crate::topic::chosen_partitions;
+use crate::undo::topic_to_read;
 
 const COMMIT_INTERVAL: Duration = Duration::from_secs(1);
 /// How often a member with no partitions looks for a rebalance.
@@ -69,7 +70,8 @@ pub async fn copy<'a>(client: Client, args: &'a Selection, sink: Sink<'a>) -> Re
 
 impl<'a> Reading<'a> {
     async fn new(client: Client, args: &'a Selection, sink: Sink<'a>) -> Result<Reading<'a>> {
-        let partitions = chosen_partitions(&client.topic(&args.topic).await?, &args.partition)?;
+        let topic = topic_to_read(&client, &args.topic).await?;
+        let partitions = chosen_partitions(&topic, &args.partition)?;
         let (member, ends, printed) = Default::default();
         Ok(Reading { args, sink, client, partitions, member, ends, printed })
     }

@@ -19,6 +19,7 @@ use crate::output::{count, remark};
 use crate::position::Position;
 use crate::progress::Progress;
 use crate::selection::{Selection, remark_skip};
+use crate::undo::is_deleted;
 
 const CACHE_BYTES: u64 = 128 << 20;
 const READ_BYTES_MAX: usize = 1 << 20;
@@ -95,9 +96,10 @@ async fn find_topic(bucket: &Bucket, name: &str) -> Result<Arc<Topic>> {
         }
         false => format!("{store} lists no topics yet: run `esker tier flush` against the cluster"),
     })?;
-    let Catalog { topics, .. } = unpack(&published.content)
+    let Catalog { topics, recoverable, .. } = unpack(&published.content)
         .with_context(|| format!("the catalog in {store} cannot be read"))?;
     let Some(topic) = topics.by_name(name) else {
+        ensure!(!recoverable.iter().any(|it| it.topic.name == name), is_deleted(name));
         let mut names: Vec<_> = topics.listed().map(|topic| &*topic.name).collect();
         names.sort_by_cached_key(|other| strsim::levenshtein(name, other));
         names.truncate(TOPICS_NAMED_MAX);

@@ -21,21 +21,27 @@ pub async fn restart_lost_partitions(
     if leaderless.is_empty() {
         return Ok(false);
     }
-    let plans = client.restart_partitions(name, leaderless, true).await?;
+    let plans = client.plan_restarts(name, leaderless).await?;
     if plans.is_empty() {
         return Ok(false);
     }
     plans.iter().for_each(|plan| remark(describe(name, plan)));
     consent.require("A restart can't be undone.")?;
-    let indexes = plans.iter().map(|plan| plan.partition).collect();
-    let restarted = client.restart_partitions(name, indexes, false).await?;
+    let restarted = client.restart_partitions(name, &plans).await?;
+    for PartitionRestart { partition, end, rewound_groups, .. } in &restarted {
+        for group in rewound_groups {
+            remark(format_args!(
+                "Group {group:?} is moved back to offset {end} of partition {partition}."
+            ));
+        }
+    }
     let summary = format!("Restarted {} of {name}.", count(restarted.len(), "partition"));
     format.print(&json!({"topic": name, "restarted": restarted}), summary)?;
     Ok(true)
 }
 
 fn describe(name: &str, plan: &PartitionRestart) -> String {
-    let PartitionRestart { partition, survivor, end, absent, replicas } = plan;
+    let PartitionRestart { partition, survivor, end, absent, replicas, rewound_groups } = plan;
     let list = |nodes: &[i32]| Vec::from_iter(nodes.iter().map(i32::to_string)).join(", ");
     let source = match survivor {
         Some(node) => format!("from its replica on node {node}"),
@@ -47,6 +53,9 @@ fn describe(name: &str, plan: &PartitionRestart) -> String {
          {source}, with replicas on node(s) {}. Any records from offset {end} on would be lost.",
         list(replicas)
     );
+    for group in rewound_groups {
+        text += &format!(" Group {group:?} is beyond that offset, and would be moved back to it.");
+    }
     if !absent.is_empty() {
         text += &format!(" If node(s) {} can be started again, do that instead.", list(absent));
     }

@@ -14,7 +14,7 @@ use crate::output::{Format, count, remark, table};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The lost cluster's s3://bucket/prefix or file:///path
+    /// The lost cluster's s3://bucket/prefix or file:///path, or none if it had no store
     #[arg(
         long,
         env = "ESKER_OBJECT_STORE",
@@ -48,6 +48,11 @@ pub struct Args {
 pub async fn run(args: Args) -> Result<()> {
     let Args { object_store, from_disk, data_dir, skip_damaged, take_over, dry_run, store, format } =
         args;
+    let object_store = object_store.filter(|url| url != "none");
+    ensure!(
+        object_store.is_some() || !from_disk.is_empty(),
+        "a cluster without a store is restored from its data directories: name them with --from-disk"
+    );
     let store = match &object_store {
         Some(url) => {
             // A mistyped path must not become a new directory.
@@ -68,6 +73,8 @@ pub async fn run(args: Args) -> Result<()> {
     let Restored {
         partitions,
         rewound_groups,
+        deleted_topics,
+        empty_partitions,
         skipped,
         rootless,
         sign_of_life,
@@ -76,6 +83,7 @@ pub async fn run(args: Args) -> Result<()> {
     } = esker_server::restore(store, &from_disk, &data_dir, options, &host).await?;
 
     let (left, moved) = if dry_run { ("Would leave", "would be") } else { ("Left", "is") };
+    let (come, stays) = if dry_run { ("would come", "would stay") } else { ("come", "stays") };
     for what in skipped {
         remark(format_args!("{left} out {what}."));
     }
@@ -84,6 +92,19 @@ pub async fn run(args: Args) -> Result<()> {
             "Partition {partition} of {topic:?} has fragments but no root. It comes back empty, and \
              `esker serve` deletes the fragments. If its root was lost, put a copy back and \
              restore again first."
+        ));
+    }
+    for (topic, indexes) in empty_partitions {
+        remark(format_args!(
+            "Partition(s) {} of {topic:?} {come} back empty: the topic was never tiered, and no \
+             --from-disk directory has a replica.",
+            Vec::from_iter(indexes.iter().map(i32::to_string)).join(", ")
+        ));
+    }
+    for topic in deleted_topics {
+        remark(format_args!(
+            "Deleted topic {topic:?} {stays} recoverable until its undo.ms is over: see \
+             `esker topic list --deleted` in the restored cluster."
         ));
     }
     for group in rewound_groups {

@@ -4,13 +4,14 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, ensure};
 use clap::Subcommand;
+use esker_api_types::operator::UndoPeriod;
 use esker_client::{Client, Error, NewTopic, Offsets, Setting, Topic};
 use serde_json::{Value, json};
 
 use crate::bootstrap::Bootstrap;
 use crate::output::{Consent, Format, count, table};
 use crate::position::{Position, distance};
-use crate::undo::{self, Target, describe_undo, undo_sentence};
+use crate::undo::{self, NO_UNDO, Target, describe_undo, topic_to_read, undo_period};
 
 /// The topic settings whose change can delete records.
 pub const DELETING_SETTINGS: [&str; 3] = ["retention.ms", "retention.bytes", "cleanup.policy"];
@@ -216,8 +217,13 @@ pub async fn run(Args { command, bootstrap, format }: Args) -> Result<()> {
         }
         Command::Delete { topic, consent } => {
             let partitions = count(client.topic(&topic).await?.partitions.len(), "partition");
-            let loss = format!("This deletes {topic}, and every record in its {partitions}.");
-            ask_before_deleting(client, &topic, &consent, &loss).await?;
+            if consent.will_ask() {
+                // A deleted topic keeps its replicas, and so the records that were not uploaded.
+                let period =
+                    UndoPeriod { uploads_off: false, ..undo_period(client, &topic).await? };
+                let loss = format!("This deletes {topic}, and every record in its {partitions}.");
+                consent.ask(format_args!("{loss} {}", describe_undo(period)))?;
+            }
             client.delete_topic(&topic).await?;
             format.print(&json!({"topic": topic}), format_args!("Deleted {topic}."))
         }
@@ -226,8 +232,10 @@ pub async fn run(Args { command, bootstrap, format }: Args) -> Result<()> {
             let starts = Position::Earliest.resolve(client, &topic, &partitions).await?;
             let cuts = until.resolve(client, &topic, &partitions).await?;
             let doomed = count(distance(&starts, &cuts), "record");
-            let loss = format!("This deletes the oldest {doomed} of {topic}.");
-            ask_before_deleting(client, &topic, &consent, &loss).await?;
+            if consent.will_ask() {
+                let undo = describe_undo(undo_period(client, &topic).await?);
+                consent.ask(format_args!("This deletes the oldest {doomed} of {topic}. {undo}"))?;
+            }
             let mut kept = Offsets::new();
             for (partition, cut) in cuts {
                 kept.insert(partition, client.truncate(&topic, partition, cut).await?);
@@ -242,18 +250,6 @@ pub async fn run(Args { command, bootstrap, format }: Args) -> Result<()> {
         }
         Command::Purge { target, consent } => undo::purge(client, &target, &consent, format).await,
     }
-}
-
-async fn ask_before_deleting(
-    client: &Client,
-    topic: &str,
-    consent: &Consent,
-    loss: &str,
-) -> Result<()> {
-    if !consent.will_ask() {
-        return Ok(());
-    }
-    consent.ask(format_args!("{loss} {}", undo_sentence(client, topic).await?))
 }
 
 fn summary(topic: &Topic) -> Value {
@@ -279,7 +275,7 @@ pub async fn loss(
         Err(Error::Unsupported { .. } | Error::Refused { retry: true, .. }) => {
             let undo = match changes_any(&UNDO_SETTINGS) {
                 true => "It may not be possible to undo this.".to_owned(),
-                false => undo_sentence(client, topic).await?,
+                false => describe_undo(undo_period(client, topic).await?),
             };
             return Ok(Some(format!("{unknown} {undo}")));
         }
@@ -298,7 +294,8 @@ pub async fn loss(
     if changes_any(&["cleanup.policy"]) {
         sentences.push(if records > 0 { "It may delete more.".to_owned() } else { unknown });
     }
-    let undo = describe_undo(preview.undo_ms);
+    let undo =
+        describe_undo(UndoPeriod { undo_ms: preview.undo_ms, uploads_off: preview.uploads_off });
     Ok((!sentences.is_empty()).then(|| format!("{} {undo}", sentences.join(" "))))
 }
 
@@ -312,14 +309,14 @@ async fn shorter_undo(
         return Ok(None);
     }
     let is_shorter = match client.preview_retention(topic, changes).await {
-        Ok(preview) => preview.undo_ms < client.undo_ms(topic).await?,
+        Ok(preview) => preview.undo_ms < client.undo_period(topic).await?.undo_ms,
         // The change itself reports a bad topic or value.
         Err(error) => matches!(error, Error::Refused { retry: true, .. }),
     };
     let sentence = format!(
         "This may erase records that were removed from {topic} and can still be recovered."
     );
-    Ok(is_shorter.then(|| format!("{sentence} {}", describe_undo(0))))
+    Ok(is_shorter.then(|| format!("{sentence} {NO_UNDO}")))
 }
 
 async fn alter(
@@ -350,7 +347,7 @@ async fn alter(
 }
 
 async fn describe(client: &Client, name: &str, all: bool, format: Format) -> Result<()> {
-    let topic = client.topic(name).await?;
+    let topic = topic_to_read(client, name).await?;
     // A partition with no leader has no offsets to show, and is the one most worth showing.
     let led = topic.partitions.iter().filter(|partition| partition.leader.is_some());
     let led: Vec<_> = led.map(|partition| partition.index).collect();

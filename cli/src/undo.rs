@@ -1,8 +1,10 @@
 //! `esker topic recover` and `purge`, and how commands show what can be recovered.
 
+use std::time::Duration;
+
 use anyhow::{Result, bail, ensure};
-use esker_api_types::operator::{DeletedTopic, RecoveryPlan, TierRow};
-use esker_client::{Client, Error};
+use esker_api_types::operator::{DeletedTopic, RecoveryPlan, TierRow, UndoPeriod};
+use esker_client::{Client, Error, Topic};
 use esker_server::format_duration;
 use jiff::Timestamp;
 use serde_json::json;
@@ -46,21 +48,48 @@ async fn exists(client: &Client, name: &str) -> Result<bool> {
     Ok(client.metadata(None).await?.topics.iter().any(|topic| topic.name == name))
 }
 
-/// The sentence with which a question says whether a deletion from `topic` can be undone.
-pub async fn undo_sentence(client: &Client, topic: &str) -> Result<String> {
-    match client.undo_ms(topic).await {
+/// Looks a topic up, to read it. If it is deleted and recoverable, the error says so.
+pub async fn topic_to_read(client: &Client, name: &str) -> Result<Topic> {
+    let found = client.topic(name).await;
+    if matches!(found, Err(Error::UnknownTopic(_))) {
+        // The user may have no right to this list, and Apache Kafka has none.
+        let deleted = client.clone().with_retry_timeout(Duration::ZERO).deleted_topics().await;
+        ensure!(!deleted.unwrap_or_default().iter().any(|it| it.topic == name), is_deleted(name));
+    }
+    Ok(found?)
+}
+
+/// What a reader is told about a deleted topic that can be recovered.
+pub fn is_deleted(name: &str) -> String {
+    format!(
+        "topic {name:?} is deleted: until its undo.ms is over, `esker topic recover {name}` brings \
+         it back. Run that against the cluster that writes the store, after `esker restore` if \
+         that cluster is lost"
+    )
+}
+
+pub async fn undo_period(client: &Client, topic: &str) -> Result<UndoPeriod> {
+    match client.undo_period(topic).await {
         // Apache Kafka has no undo.
-        Err(Error::Unsupported { .. }) => Ok(describe_undo(0)),
-        undo_ms => Ok(describe_undo(undo_ms?)),
+        Err(Error::Unsupported { .. }) => Ok(UndoPeriod::default()),
+        period => Ok(period?),
     }
 }
 
-pub fn describe_undo(undo_ms: u64) -> String {
-    match undo_ms {
-        0 => "This can't be undone.".to_owned(),
-        1..1000 => "`esker topic recover` can undo this for under a second.".to_owned(),
-        ms => format!("`esker topic recover` can undo this for {}.", format_duration(ms as i64)),
-    }
+pub const NO_UNDO: &str = "This can't be undone.";
+
+/// The sentence with which a question says whether a removal of records can be undone.
+pub fn describe_undo(UndoPeriod { undo_ms, uploads_off }: UndoPeriod) -> String {
+    let period = match undo_ms {
+        0 => return NO_UNDO.to_owned(),
+        1..1000 => "under a second".to_owned(),
+        ms => format_duration(ms as i64),
+    };
+    let condition = match uploads_off {
+        true => ", but uploads are off, so only if every deleted record is in the store already",
+        false => "",
+    };
+    format!("`esker topic recover` can undo this for {period}{condition}.")
 }
 
 pub async fn recover(
@@ -92,10 +121,10 @@ pub async fn recover(
         let earlier = count(deleted.len(), "earlier topic");
         remark(format_args!("{earlier} named {name} can be recovered too: see {LIST_COMMAND}."));
     }
-    let DeletedTopic { partitions, records, .. } = newest;
-    let holding = records.map(|it| format!(" and {}", count(it, "record"))).unwrap_or_default();
+    let DeletedTopic { partitions, offsets, .. } = newest;
+    let holding = offsets.map(|it| format!(" and {}", count(it, "offset"))).unwrap_or_default();
     format.print(
-        &json!({"topic": new_name, "partitions": partitions, "records_recovered": records}),
+        &json!({"topic": new_name, "partitions": partitions, "offsets_recovered": offsets}),
         format_args!("Recovered {new_name}, with {}{holding}.", count(partitions, "partition")),
     )
 }
@@ -114,7 +143,7 @@ async fn recover_records(
         notes.push(format!(
             "the retention of {name} would expire {} again: to bring those back, first raise it \
              with `esker topic alter`",
-            count(past_retention, "record")
+            count(past_retention, "offset")
         ));
     }
     if plans.values().any(|plan| plan.is_still_compacted) {
@@ -135,19 +164,19 @@ async fn recover_records(
     wait("Recovering", client.recover_records(name, false)).await?;
     notes.iter().for_each(|note| remark(format_args!("Note: {note}.")));
 
-    let records = sum(|plan| plan.records);
+    let offsets = sum(|plan| plan.records);
     let undoes_compaction = plans.values().any(|plan| plan.undoes_compaction);
     let starts = plans.iter().map(|(it, plan)| (it.partition.to_string(), json!(plan.log_start)));
     let report = json!({
         "topic": name,
-        "records_recovered": records,
+        "offsets_recovered": offsets,
         "compaction_undone": undoes_compaction,
         "starts": serde_json::Map::from_iter(starts),
     });
-    let what = match (records, undoes_compaction) {
+    let what = match (offsets, undoes_compaction) {
         (0, _) => "what compaction had removed".to_owned(),
-        (_, false) => count(records, "record"),
-        (_, true) => format!("{}, and what compaction had removed,", count(records, "record")),
+        (_, false) => count(offsets, "offset"),
+        (_, true) => format!("{}, and what compaction had removed,", count(offsets, "offset")),
     };
     format.print(&report, format_args!("Recovered {what} in {name}."))
 }
@@ -169,7 +198,7 @@ pub async fn purge(
     }
     ensure!(!parts.is_empty(), target.nothing_to("purge"));
     let what = parts.join(", and ");
-    consent.ask(format_args!("This erases {what}. {}", describe_undo(0)))?;
+    consent.ask(format_args!("This erases {what}. {NO_UNDO}"))?;
     for topic in &deleted {
         client.purge_topic(topic).await?;
     }
@@ -185,14 +214,14 @@ pub fn deleted_table(topics: &[DeletedTopic]) -> String {
         json!({
             "topic": it.topic,
             "partitions": it.partitions,
-            "records": it.records,
+            "offsets": it.offsets,
             "size": it.size_bytes.map(size),
             "deleted": time(it.deleted_ms),
             "recoverable_until": time(it.until_ms),
             "id": it.id,
         })
     });
-    let fields = ["topic", "partitions", "records", "size", "deleted", "recoverable_until", "id"];
+    let fields = ["topic", "partitions", "offsets", "size", "deleted", "recoverable_until", "id"];
     table(&fields, &Vec::from_iter(rows))
 }
 

@@ -1,15 +1,15 @@
 //! Recovering and purging what was deleted.
 
-use esker_api_types::operator::{DeletedTopic, Operation, Outcome, PartitionRestart};
+use esker_api_types::operator::{DeletedTopic, Operation, Outcome, PartitionRestart, UndoPeriod};
 
 use crate::operator::unexpected;
 use crate::{Client, Result, Survey};
 
 impl Client {
     /// For how long records that were removed from the topic now could be recovered.
-    pub async fn undo_ms(&self, topic: &str) -> Result<u64> {
+    pub async fn undo_period(&self, topic: &str) -> Result<UndoPeriod> {
         match self.operate(&Operation::UndoPeriod { topic: topic.to_owned() }).await? {
-            Outcome::UndoPeriod { undo_ms } => Ok(undo_ms),
+            Outcome::UndoPeriod(period) => Ok(period),
             other => Err(unexpected(&other)),
         }
     }
@@ -38,14 +38,34 @@ impl Client {
         self.survey(Some(topic), |_| recover).await
     }
 
-    /// Restarts those of `partitions` that have lost the majority of their replicas.
-    pub async fn restart_partitions(
+    /// How those of `partitions` that have lost the majority of their replicas would be restarted.
+    pub async fn plan_restarts(
         &self,
         topic: &str,
         partitions: Vec<i32>,
-        dry_run: bool,
     ) -> Result<Vec<PartitionRestart>> {
-        let restart = Operation::RestartPartitions { topic: topic.to_owned(), partitions, dry_run };
+        let (topic, confirmed_ends) = (topic.to_owned(), Vec::new());
+        let plan =
+            Operation::RestartPartitions { topic, partitions, dry_run: true, confirmed_ends };
+        self.ask_for_restarts(plan).await
+    }
+
+    /// Fails, and changes nothing, if a partition would now lose more than its plan says.
+    pub async fn restart_partitions(
+        &self,
+        topic: &str,
+        plans: &[PartitionRestart],
+    ) -> Result<Vec<PartitionRestart>> {
+        let restart = Operation::RestartPartitions {
+            topic: topic.to_owned(),
+            partitions: plans.iter().map(|plan| plan.partition).collect(),
+            dry_run: false,
+            confirmed_ends: plans.iter().map(|plan| (plan.partition, plan.end)).collect(),
+        };
+        self.ask_for_restarts(restart).await
+    }
+
+    async fn ask_for_restarts(&self, restart: Operation) -> Result<Vec<PartitionRestart>> {
         match self.operate(&restart).await? {
             Outcome::Restarted { partitions } => Ok(partitions),
             other => Err(unexpected(&other)),

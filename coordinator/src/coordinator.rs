@@ -17,6 +17,7 @@ use crate::message::transaction::TransactionResponse;
 use crate::offsets_topic::stamper::Stamper;
 use crate::queues::members;
 use crate::queues::table::Queues;
+use crate::rewind::rewind;
 use crate::step::{Call, Context, Now, Step};
 use crate::topics::ReadableTopics;
 use crate::transactions::table::Transactions;
@@ -150,6 +151,10 @@ fn serve(
         Request::Stage(it) => offsets::stage(groups, context, it)?.into(),
         Request::Mark(group, marker) => {
             markers::mark(context, group, *marker);
+            Response::Transaction(Ok(TransactionResponse::Done))
+        }
+        Request::Rewind(partition, end) => {
+            rewind(queues, context, *partition, *end)?;
             Response::Transaction(Ok(TransactionResponse::Done))
         }
         Request::Transaction(request) => {

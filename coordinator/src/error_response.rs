@@ -19,7 +19,9 @@ impl Request {
             Self::SyncGroup(_) => sync_error(error).into(),
             Self::Heartbeat(_) => HeartbeatResponse::default().with_error_code(code).into(),
             Self::LeaveGroup(_) => LeaveGroupResponse::default().with_error_code(code).into(),
-            Self::Mark(..) | Self::Transaction(_) => Response::Transaction(Err(error)),
+            Self::Mark(..) | Self::Rewind(..) | Self::Transaction(_) => {
+                Response::Transaction(Err(error))
+            }
             Self::OffsetCommit(request) | Self::Stage(Staging { commit: request, .. }) => {
                 offsets::commit_response(request, |_, _| code).into()
             }

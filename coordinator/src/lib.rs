@@ -21,7 +21,7 @@
 //!
 //! | Modules | Job |
 //! |---|---|
-//! | `coordinator`, `admin`, `error_response` | routing, and requests that span groups and queues |
+//! | `coordinator`, `admin`, `rewind`, `error_response` | routing, and requests that span groups and queues |
 //! | [`groups`], [`transactions`], [`queues`] | the three state machines, none of which uses another |
 //! | [`offsets_topic`] | the groups as records of `__consumer_offsets` |
 //! | `step`, `topics` | what a state machine reads, and where it puts its changes and replies |
@@ -37,6 +37,7 @@ mod limits;
 mod message;
 pub mod offsets_topic;
 pub mod queues;
+mod rewind;
 mod step;
 mod topics;
 pub mod transactions;

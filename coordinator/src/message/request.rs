@@ -1,6 +1,7 @@
 //! The Kafka requests that a coordinator serves, and their responses.
 
 use bytes::BytesMut;
+use esker_types::{Offset, PartitionId};
 use kafka_protocol::messages::*;
 use kafka_protocol::protocol::Encodable;
 
@@ -19,6 +20,8 @@ macro_rules! messages {
             /// A transaction marker, which commits or aborts the offsets that the transaction has
             /// staged for a group.
             Mark(String, TransactionMarker),
+            /// Moves every group and queue that is beyond this offset of the partition back to it.
+            Rewind(PartitionId, Offset),
             Transaction(TransactionRequest),
             Queue(QueueRequest),
         }
@@ -27,7 +30,7 @@ macro_rules! messages {
         #[derive(Clone, Debug, PartialEq)]
         pub enum Response {
             $($name($response),)*
-            /// This also answers `Request::Mark`.
+            /// This also answers `Request::Mark` and `Request::Rewind`.
             Transaction(TransactionResult),
             Queue(QueueResult),
         }

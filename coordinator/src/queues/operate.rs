@@ -82,6 +82,25 @@ impl ActiveQueue<'_> {
         Ok(())
     }
 
+    /// Unlike a seek, this keeps the unfinished records below `end`.
+    pub(super) fn rewind(&mut self, partition: PartitionId, end: i64) -> Result<(), ResponseError> {
+        if self.queue.redriven.get(&partition).is_some_and(|passed| *passed > end) {
+            self.edit(QueueEdit::Redriven(partition, end));
+        }
+        let Some(ahead) = self.queue.partitions.get(&partition).filter(|it| it.next > end) else {
+            return Ok(());
+        };
+        let mut unfinished = Vec::new();
+        for (part, run) in ahead.within(0..end) {
+            unfinished.push((part.start, Run { end: part.end, ..run.clone() }));
+        }
+        self.seek(partition, end)?;
+        for (first, run) in unfinished {
+            self.edit(QueueEdit::Put { partition, first, run });
+        }
+        Ok(())
+    }
+
     pub(super) fn forget(&mut self, topic: TopicId) {
         let has_letters = self.queue.redriven.range(partitions_of(topic)).next().is_some();
         if has_letters || self.queue.widths.contains_key(&topic) {

@@ -209,6 +209,20 @@ impl Queues {
         Ok(())
     }
 
+    /// Has every queue forget the partition's offsets from `end` on.
+    pub fn rewind(
+        &mut self,
+        context: &mut Context,
+        partition: PartitionId,
+        end: i64,
+    ) -> Result<(), ResponseError> {
+        self.extents.remove(&partition);
+        for name in Vec::from_iter(self.leaders.keys().cloned()) {
+            self.update(context, &name, |it| it.rewind(partition, end))?;
+        }
+        Ok(())
+    }
+
     /// Keeps the higher of each offset, because a requester's extent may be older than the known
     /// one.
     fn merge_extent(&mut self, id: PartitionId, Extent { start, stable, end }: Extent) {

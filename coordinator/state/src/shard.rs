@@ -358,6 +358,18 @@ impl CoordinatorState {
         self.groups.get(group).into_iter().flat_map(|record| &record.offsets)
     }
 
+    /// The groups and queues whose position in the partition is beyond `end`.
+    pub fn readers_beyond(&self, partition: PartitionId, end: Offset) -> Vec<String> {
+        let groups = self.groups.iter().filter(|(_, group)| {
+            group.offsets.get(&partition).is_some_and(|committed| committed.offset > end)
+        });
+        let queues = self.queues.iter().filter(|(_, queue)| {
+            queue.partitions.get(&partition).is_some_and(|it| it.next > end.0)
+        });
+        let names = groups.map(|(name, _)| name).chain(queues.map(|(name, _)| name));
+        names.cloned().collect()
+    }
+
     /// All staged offsets, with their groups and producer ids.
     pub fn staged(&self) -> impl Iterator<Item = (&str, i64, &Staged)> {
         let groups = self.staged.iter();

@@ -9,7 +9,7 @@ use esker_coordinator::queues::{
 use esker_coordinator::{Limits, Request, Response};
 use esker_metadata::catalog::Command;
 use esker_metadata::settings::Alteration;
-use esker_types::PartitionId;
+use esker_types::{Offset, PartitionId};
 use kafka_protocol::ResponseError;
 
 use crate::shard::{Shard, topic_id};
@@ -191,4 +191,19 @@ fn answers_are_kept_for_ten_minutes_and_workers_evict_only_their_own() {
     shard.wait(600_000);
     assert!(!is_known(shard, resume) && !is_known(shard, once(5, Source::Worker)));
     assert_eq!(shard.coordinator.next_deadline(), None);
+}
+
+#[test]
+fn a_rewind_delivers_the_reused_offsets_and_keeps_earlier_leases() {
+    let shard = &mut Shard::new(Limits::default());
+    configure(shard, &[]);
+    for number in 1..=3 {
+        pull(shard, request(number), 3).unwrap();
+    }
+    shard.send(0, Request::Rewind(partition(), Offset(1)));
+    shard.fail_over();
+    assert!(pull(shard, request(4), 1).is_none());
+    let reused = pull(shard, request(5), 2).unwrap();
+    assert_eq!((reused.offsets, reused.tries), (1..2, 1));
+    assert_eq!(fail(shard).unwrap(), QueueResponse::Settled(vec![Settled::Done]));
 }

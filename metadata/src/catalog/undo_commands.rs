@@ -2,7 +2,7 @@
 
 use esker_types::TopicId;
 
-use super::{Catalog, Edit, Edits, RecoverableTopic, Topic};
+use super::{Catalog, Edit, Edits, RecoverableTopic};
 use crate::{CatalogError, CatalogErrorKind};
 
 /// A time of deletion that is further ahead came from a clock that was wrong.
@@ -14,13 +14,6 @@ impl Catalog {
     /// When a deleted topic stops being recoverable, once its deletion has a time.
     pub fn undo_end_ms(&self, deleted: &RecoverableTopic) -> Option<i64> {
         Some(deleted.deleted_ms?.saturating_add_unsigned(self.settings(&deleted.topic).undo_ms))
-    }
-
-    /// For how long any of the topic's records that were removed now could be recovered. With
-    /// uploads off, only those in the bucket could.
-    pub fn promised_undo_ms(&self, topic: &Topic) -> u64 {
-        let settings = self.settings(topic);
-        if settings.remote_storage { settings.undo_ms } else { 0 }
     }
 
     pub(super) fn recover_topic(&self, id: TopicId, name: &str) -> Result<Edits, CatalogError> {

@@ -87,8 +87,16 @@ async fn handle(
                 undo::recover_records(admin, by, &topic, dry_run).await
             }
             Operation::PurgeRecords { topic } => undo::purge_records(admin, by, &topic).await,
-            Operation::RestartPartitions { topic, partitions, dry_run } => {
-                restart::restart_partitions(admin, by, &topic, &partitions, dry_run).await
+            Operation::RestartPartitions { topic, partitions, dry_run, confirmed_ends } => {
+                restart::restart_partitions(
+                    admin,
+                    by,
+                    &topic,
+                    &partitions,
+                    dry_run,
+                    &confirmed_ends,
+                )
+                .await
             }
             Operation::Copy(copy) => mirror::copy(admin, copy, records).await,
             Operation::SealCopy { topic, partition } => {

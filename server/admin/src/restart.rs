@@ -6,7 +6,7 @@ use std::time::Duration;
 use esker_api_types::operator::{Outcome, PartitionRestart};
 use esker_replicas::RestartPlan;
 use esker_security::Principal;
-use esker_types::{NodeId, PartitionId};
+use esker_types::PartitionId;
 use futures::{StreamExt, TryStreamExt, stream};
 use kafka_protocol::ResponseError;
 use tokio::time::{Instant, sleep};
@@ -28,6 +28,7 @@ pub async fn restart_partitions(
     topic: &str,
     indexes: &[i32],
     dry_run: bool,
+    confirmed_ends: &[(i32, i64)],
 ) -> Result<Outcome, OperationError> {
     admin.cluster.check_writable()?;
     catch_up(admin).await?;
@@ -35,25 +36,68 @@ pub async fn restart_partitions(
     let topic = catalog.topics.by_name(topic).ok_or(ResponseError::UnknownTopicOrPartition)?;
     let ids = Vec::from_iter(topic.partition_ids().filter(|id| indexes.contains(&id.index)));
     let mut plans = survey(admin, ids).await?;
+    let mut partitions = rewind_groups(admin, &plans, true).await?;
     if !dry_run {
+        refuse_greater_loss(&plans, confirmed_ends)?;
         if refuse_running_nodes(admin, &plans).await? {
-            // A node may have come back during the wait.
+            // A node may have come back during the wait, or gone.
             plans = survey(admin, plans.into_iter().map(|(id, _)| id).collect()).await?;
+            refuse_greater_loss(&plans, confirmed_ends)?;
         }
+        // No group is moved for a restart that the catalog would refuse.
+        for (_, plan) in &plans {
+            admin.security.change_catalog(by, plan.command.clone(), true).await?;
+        }
+        // The groups go back first. Once new records have the lost offsets, nothing shows who was
+        // beyond the end.
+        partitions = rewind_groups(admin, &plans, false).await?;
         for (_, plan) in &plans {
             admin.security.change_catalog(by, plan.command.clone(), false).await?;
         }
         await_leaders(admin, &plans).await?;
     }
-    let numbers = |nodes: &[NodeId]| nodes.iter().map(|node| node.0).collect();
-    let partitions = plans.iter().map(|(id, plan)| PartitionRestart {
-        partition: id.index,
-        survivor: plan.survivor.map(|node| node.0),
-        end: plan.end.0,
-        absent: numbers(&plan.absent),
-        replicas: numbers(&plan.next_replicas),
-    });
-    Ok(Outcome::Restarted { partitions: partitions.collect() })
+    Ok(Outcome::Restarted { partitions })
+}
+
+/// Names the groups that are beyond each partition's end, and unless `dry_run` moves them back.
+async fn rewind_groups(
+    admin: &Admin,
+    plans: &Plans,
+    dry_run: bool,
+) -> Result<Vec<PartitionRestart>, OperationError> {
+    let mut partitions = Vec::new();
+    for (id, plan) in plans {
+        let Some(rewound_groups) = admin.coordinators.rewind_readers(*id, plan.end, dry_run).await
+        else {
+            return Err(OperationError::retriable(
+                "some groups have no coordinator, so they can't be moved back to the partition's \
+                 new end: see `esker doctor`",
+            ));
+        };
+        partitions.push(PartitionRestart {
+            partition: id.index,
+            survivor: plan.survivor.map(|node| node.0),
+            end: plan.end.0,
+            absent: plan.absent.iter().map(|node| node.0).collect(),
+            replicas: plan.next_replicas.iter().map(|node| node.0).collect(),
+            rewound_groups,
+        });
+    }
+    Ok(partitions)
+}
+
+fn refuse_greater_loss(plans: &Plans, confirmed_ends: &[(i32, i64)]) -> Result<(), OperationError> {
+    for &(index, confirmed) in confirmed_ends {
+        let end = plans.iter().find(|(id, _)| id.index == index).map(|(_, plan)| plan.end.0);
+        if let Some(end) = end.filter(|end| *end < confirmed) {
+            return Err(OperationError::permanent(format!(
+                "partition {index} would now lose the records from offset {end} on, and the plan \
+                 said {confirmed}, so nothing was changed: start any node that has just stopped, \
+                 or run `esker topic recover` again for a new plan"
+            )));
+        }
+    }
+    Ok(())
 }
 
 async fn survey(admin: &Admin, ids: Vec<PartitionId>) -> Result<Plans, OperationError> {

@@ -1,10 +1,11 @@
 //! `esker topic recover` and `purge`, and the list of deleted topics. Every operation can be repeated.
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use esker_api_types::operator::{DeletedTopic, Outcome, TierRow};
-use esker_archive::PublishCatalog;
-use esker_metadata::catalog::{Command, FeatureLevel, RecoverableTopic};
+use esker_api_types::operator::{DeletedTopic, Outcome, TierRow, UndoPeriod};
+use esker_archive::{PublishCatalog, read_public_catalog};
+use esker_metadata::catalog::{Catalog, Command, FeatureLevel, RecoverableTopic};
 use esker_partition::replication_error;
 use esker_security::{AuditEvent, Principal};
 use esker_tiering::Error;
@@ -25,15 +26,39 @@ const PURGES_MAX: usize = 4;
 pub fn undo_period(admin: &Admin, topic: &str) -> Result<Outcome, OperationError> {
     let catalog = admin.cluster.catalog();
     let topic = catalog.topics.by_name(topic).ok_or(ResponseError::UnknownTopicOrPartition)?;
-    Ok(Outcome::UndoPeriod { undo_ms: catalog.promised_undo_ms(topic) })
+    let settings = catalog.settings(topic);
+    let period = UndoPeriod { undo_ms: settings.undo_ms, uploads_off: !settings.remote_storage };
+    Ok(Outcome::UndoPeriod(period))
+}
+
+/// A read-only node's own catalog has only the live topics, so such a node reads the published one.
+async fn catalog_with_deleted_topics(admin: &Admin) -> Result<Arc<Catalog>, OperationError> {
+    if let Some(archive) = admin.archive.as_ref().filter(|_| admin.cluster.config.read_only) {
+        let reading = timeout(PLACING_MAX, read_public_catalog(archive.bucket())).await;
+        let read = reading.map_err(|_| OperationError::retriable("the store does not answer"))?;
+        if let Some(published) = read? {
+            return Ok(Arc::new(published.catalog));
+        }
+    } else if admin.cluster.serving_node(RaftGroup::Catalog).is_some() {
+        // The list is still useful while the catalog has no leader.
+        timeout(PLACING_MAX, catch_up(admin)).await.ok();
+    }
+    Ok(admin.cluster.catalog())
+}
+
+fn refuse_if_read_only(admin: &Admin) -> Result<(), OperationError> {
+    if admin.cluster.config.read_only {
+        return Err(OperationError::permanent(
+            "this node is read-only: run the command against the cluster that writes the store, \
+             after `esker restore` if that cluster is lost",
+        ));
+    }
+    Ok(())
 }
 
 pub async fn deleted_topics(admin: &Admin) -> Result<Outcome, OperationError> {
-    // The list is still useful while the catalog has no leader.
-    if !admin.cluster.config.read_only && admin.cluster.serving_node(RaftGroup::Catalog).is_some() {
-        timeout(PLACING_MAX, catch_up(admin)).await.ok();
-    }
-    let (catalog, now_ms) = (admin.cluster.catalog(), admin.cluster.host.clock.now_ms());
+    let catalog = catalog_with_deleted_topics(admin).await?;
+    let now_ms = admin.cluster.host.clock.now_ms();
     let mut deleted = Vec::from_iter(catalog.recoverable.iter());
     deleted.sort_by_key(|it| it.version);
     let ids = deleted.iter().flat_map(|it| it.topic.partition_ids());
@@ -45,7 +70,7 @@ pub async fn deleted_topics(admin: &Admin) -> Result<Outcome, OperationError> {
             topic: topic.name.clone(),
             id: topic.id.to_string(),
             partitions: topic.partitions.len() as i32,
-            records: rows().map(|row| row.map(|it| it.high_watermark - it.log_start)).sum(),
+            offsets: rows().map(|row| row.map(|it| it.high_watermark - it.log_start)).sum(),
             size_bytes: rows().map(|row| row.map(size_bytes)).sum(),
             deleted_ms,
             until_ms: deleted_ms.saturating_add_unsigned(catalog.settings(topic).undo_ms),
@@ -67,6 +92,7 @@ pub async fn recover_topic(
     id: &str,
     name: String,
 ) -> Result<Outcome, OperationError> {
+    refuse_if_read_only(admin)?;
     let id = topic_id(id)?;
     admin.security.change_catalog(by, Command::RecoverTopic { id, name }, false).await?;
     admin.cluster.spread_catalog().await;
@@ -88,6 +114,7 @@ pub async fn purge_topic(
     by: &Principal,
     id: &str,
 ) -> Result<Outcome, OperationError> {
+    refuse_if_read_only(admin)?;
     let (id, archive) = (topic_id(id)?, archive(admin)?);
     admin.security.change_catalog(by, Command::PurgeTopic(id), false).await?;
     admin.cluster.spread_catalog().await;

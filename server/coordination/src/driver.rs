@@ -225,8 +225,9 @@ async fn coordinate(
                 let QueuedRequest { requester, request, reply } = asked?;
                 reply_senders.insert(ticket, reply);
                 // A newer leader may have staged offsets that this one has not heard of. So a marker
-                // is answered only after a proposal has shown that this node still leads.
-                must_confirm_leadership = matches!(*request, Request::Mark(..));
+                // is answered only after a proposal has shown that this node still leads. So is a
+                // rewind, since a newer leader may have taken commits.
+                must_confirm_leadership = matches!(*request, Request::Mark(..) | Request::Rewind(..));
                 handle_request(coordinators, &mut coordinator, now(), ticket, &requester, &request)
             }
         };

@@ -8,6 +8,7 @@
 //! | `offsets_topic` | serves a shard as a partition of `__consumer_offsets` |
 //! | `transactions` | what a transaction's coordinator and its participants say to each other |
 //! | `queues` | delivery, dead letters, webhooks and admin commands |
+//! | `rewind` | moves groups and queues back to the end of a partition that restarts |
 //! | `maintenance_trigger`, `push_allow` | when a shard's queues need maintenance, and the destinations that webhooks may have |
 //! | `publish`, `shard_tail`, `producer_ids` | the shards' copies in the bucket, and this node's block of producer ids |
 
@@ -19,6 +20,7 @@ mod producer_ids;
 mod publish;
 mod push_allow;
 pub mod queues;
+mod rewind;
 mod shard;
 mod shard_tail;
 mod start;

@@ -12,6 +12,7 @@ use esker_metadata::catalog::shard_of;
 use esker_replication::{Replica, StateMachine};
 use esker_security::Principal;
 use esker_types::envelope::{FormatError, pack, unpack};
+use esker_types::{Offset, PartitionId};
 use kafka_protocol::ResponseError;
 use kafka_protocol::protocol::StrBytes;
 use parking_lot::Mutex;
@@ -176,6 +177,11 @@ impl Shard {
     /// Returns once the group has committed or dropped the offsets of the marker's transaction.
     pub async fn mark(&self, group: &str, marker: TransactionMarker) -> Result<(), ResponseError> {
         self.instruct(Request::Mark(group.to_owned(), marker)).await.map(drop)
+    }
+
+    /// Returns once no group or queue of this shard is beyond `end` in the partition.
+    pub async fn rewind(&self, partition: PartitionId, end: Offset) -> Result<(), ResponseError> {
+        self.instruct(Request::Rewind(partition, end)).await.map(drop)
     }
 
     /// An error stores nothing, but makes its client give up. So a deposed leader must not return

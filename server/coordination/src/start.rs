@@ -10,7 +10,7 @@ use esker_security::Security;
 use crate::coordinators::{CoordinatorConfig, Coordinators};
 use crate::publish;
 use crate::transactions::{hanging, markers};
-use crate::{queues, transactions};
+use crate::{queues, rewind, transactions};
 
 impl Coordinators {
     /// Registers the peer calls that the coordinators answer. No shard is open yet.
@@ -34,6 +34,7 @@ impl Coordinators {
         });
         publish::register_calls(&coordinators);
         queues::requests::register_calls(&coordinators);
+        rewind::register_calls(&coordinators);
         transactions::requests::register_calls(&coordinators);
         markers::register_calls(&coordinators);
         coordinators

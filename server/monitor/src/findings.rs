@@ -166,7 +166,18 @@ fn features(Health { cluster, .. }: &Health) -> Vec<Symptom> {
     vec![(Warning, format!("level {}", cluster.describe_feature_level()), step)]
 }
 
-fn partitions(Health { cluster, .. }: &Health) -> Vec<Symptom> {
+fn partitions(Health { cluster, leaderless_deleted_topics, .. }: &Health) -> Vec<Symptom> {
+    let deleted = leaderless_deleted_topics.iter().map(|name| {
+        (
+            Warning,
+            format!(
+                "deleted topic {name:?} has a partition without a leader, so the records that it \
+                 had not uploaded can't be recovered now"
+            ),
+            "start any node that is down; if the disks are lost, run `esker topic recover TOPIC` \
+             twice, to bring the topic back and restart the partition, or `esker topic purge TOPIC`",
+        )
+    });
     let counts = [
         (
             Fault,
@@ -186,6 +197,7 @@ fn partitions(Health { cluster, .. }: &Health) -> Vec<Symptom> {
         .into_iter()
         .filter(|it| it.1 > 0)
         .map(|(severity, count, what, step)| (severity, format!("{count} {what}"), step))
+        .chain(deleted)
         .collect()
 }
 

@@ -111,7 +111,14 @@ pub async fn cluster_health(monitor: &Monitor, authorizer: &Authorizer) -> Healt
         join_all(Vec::from_iter(monitor.cluster.live_nodes(&catalog).map(|(id, _)| ask(id))));
     let (vitals, (lags, is_complete)) =
         tokio::join!(vitals, reader_lags(monitor, authorizer, Wanted::Totals));
+    let mut leaderless_deleted_topics = Vec::new();
+    for deleted in catalog.recoverable.iter().filter(|it| authorizer.shows(Topic, &it.topic.name)) {
+        if deleted.topic.partition_ids().any(|id| monitor.cluster.leader(id).is_none()) {
+            leaderless_deleted_topics.push(deleted.topic.name.clone());
+        }
+    }
     Health {
+        leaderless_deleted_topics,
         cluster: cluster_status(&monitor.cluster),
         vitals: vitals.into_iter().flatten().collect(),
         lags,

@@ -39,9 +39,10 @@ pub async fn preview_retention(
     }));
     let partitions: Vec<PartitionCut> =
         stream::iter(cuts).buffered(SEARCHES_AT_ONCE_MAX).try_collect().await?;
-    let undo_ms = catalog.promised_undo_ms(&Topic { overrides, ..topic.clone() });
+    let uploads_off = !settings.remote_storage;
+    let undo_ms = catalog.settings(&Topic { overrides, ..topic.clone() }).undo_ms;
     if partitions.iter().all(|cut| cut.records == 0) {
-        return Ok(RetentionPreview { partitions, unread_by: Vec::new(), undo_ms });
+        return Ok(RetentionPreview { partitions, unread_by: Vec::new(), undo_ms, uploads_off });
     }
 
     let (readers, is_complete) =
@@ -56,5 +57,5 @@ pub async fn preview_retention(
     };
     let loses = |reader: &Lag| reader.partitions.iter().any(is_cut_off);
     let unread_by = readers.into_iter().filter(loses).map(|reader| reader.name).collect();
-    Ok(RetentionPreview { partitions, unread_by, undo_ms })
+    Ok(RetentionPreview { partitions, unread_by, undo_ms, uploads_off })
 }

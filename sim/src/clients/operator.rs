@@ -179,8 +179,9 @@ impl Client {
     /// Succeeds once the client's partition, which has lost its majority, has a leader.
     pub async fn restart_partition(&mut self) -> Option<()> {
         let (topic, index) = self.partition();
+        let (partitions, confirmed_ends) = (vec![index], Vec::new());
         let restart =
-            Operation::RestartPartitions { topic, partitions: vec![index], dry_run: false };
+            Operation::RestartPartitions { topic, partitions, dry_run: false, confirmed_ends };
         self.ask_any(restart).await?;
         self.link = None;
         self.produce_once().await

@@ -131,9 +131,11 @@ async fn a_cluster_without_a_store_is_restored_from_a_disk() {
 
     let (restored, survivor) = (storeless(), lost.data_directory());
     let restore_into = |directory: &Path| {
-        let mut restore = restored.command(&["restore", "--from-disk"]);
+        let mut restore = restored.command(&["restore", "--object-store", "none", "--from-disk"]);
         Process::spawn(restore.arg(&survivor).arg("--data-dir").arg(directory))
     };
+    let mut diskless = Process::spawn(&mut restored.command(&["restore", "--object-store=none"]));
+    assert_fails_saying(&mut diskless, "name them with --from-disk").await;
     let before = contents(&survivor);
     assert_fails_saying(&mut restore_into(&survivor.join("inside")), "is only read").await;
     let roundabout = survivor.with_file_name("new").join("..").join(survivor.file_name().unwrap());

@@ -4,12 +4,12 @@ use std::ops::Range;
 use std::time::Duration;
 
 use esker_client::{NewTopic, Offsets};
-use esker_tests::{Esker, eventually};
+use esker_tests::{Esker, Process, assert_has, eventually};
 
 use crate::history::assert_same_lines;
 use crate::log::{EARLIEST, Log};
 use crate::program::Program;
-use crate::store::{Store, connect};
+use crate::store::{Store, assert_fails_saying, connect};
 
 const GROUP: &str = "readers";
 
@@ -38,7 +38,7 @@ async fn assert_group_reads(read_only: &Esker, log: &Log, offsets: Range<usize>)
 
 #[tokio::test]
 async fn a_read_only_node_follows_a_live_cluster_and_keeps_its_own_groups() {
-    let (mut live, mut log, mut read_only, read_only_store, _store) = start().await;
+    let (mut live, mut log, mut read_only, read_only_store, store) = start().await;
     let client = connect(&read_only).await;
     assert_group_reads(&read_only, &log, 0..64).await;
     log.publish(64).await;
@@ -62,6 +62,25 @@ async fn a_read_only_node_follows_a_live_cluster_and_keeps_its_own_groups() {
     let read_only_log = log.through(&client);
     read_only_log.await_offset(EARLIEST, 70).await;
     read_only_log.assert_holds_from(70).await;
+
+    log.client.delete_topic("later").await.unwrap();
+    eventually("the deleted topic has gone", async || {
+        client.metadata(None).await.unwrap().topics.iter().all(|topic| topic.name != "later")
+    })
+    .await;
+    assert_has(&read_only.run(&["topic", "list", "--deleted"]).await, "later");
+    let advice =
+        "is deleted: until its undo.ms is over, `esker topic recover later` brings it back";
+    for (command, reason) in [
+        (&["consume", "later"][..], advice),
+        (&["topic", "describe", "later"][..], advice),
+        (&["topic", "recover", "later"][..], "this node is read-only: run the command against"),
+    ] {
+        let mut command = read_only.command(command);
+        let mut process = Process::spawn(command.args(["--bootstrap", &read_only.bootstrap()]));
+        assert_fails_saying(&mut process, reason).await;
+    }
+    assert_fails_saying(&mut Process::spawn(store.command("replay").arg("later")), advice).await;
 
     read_only_store.assert_only_methods(&["GET", "HEAD"]);
     live.assert_quiet();

@@ -69,14 +69,15 @@ async fn a_deleted_topic_comes_back_whole_after_a_restart_and_after_a_restore() 
     let listed: Vec<Value> = serde_json::from_str(&listed).unwrap();
     let [deleted] = &listed[..] else { panic!("the deleted topics are {listed:?}") };
     let number = |field: &str| deleted[field].as_i64().unwrap();
-    assert_eq!((deleted["topic"].as_str(), number("records")), (Some("events"), 96));
+    assert_eq!((deleted["topic"].as_str(), number("offsets")), (Some("events"), 96));
     assert!(number("size_bytes") >= 96 * 1024, "{deleted}");
     assert_eq!(number("until_ms") - number("deleted_ms"), DAY_MS);
     assert_has(&node.run(&["tier", "status"]).await, deleted["id"].as_str().unwrap());
 
     node.kill();
     node.restart().await;
-    assert_has(&node.run(&["topic", "recover", "events"]).await, "Recovered events");
+    let recovered = node.run(&["topic", "recover", "events"]).await;
+    assert_has(&recovered, "Recovered events, with 1 partition and 96 offsets.");
     log.assert_holds_from(0).await;
     assert_eq!(client.settings("events").await.unwrap(), settings);
     assert_eq!(position(&client, "events").await, Some(70));
@@ -88,11 +89,17 @@ async fn a_deleted_topic_comes_back_whole_after_a_restart_and_after_a_restore() 
     client.delete_topic("events").await.unwrap();
     let mut namesake = Log::create(&client, "events", &[]).await;
     namesake.write(8).await;
+    Log::create(&client, "untiered", &[("remote.storage.enable", "false")]).await.write(8).await;
     node.run(&["tier", "flush"]).await;
     node.assert_no_crash();
     node.kill();
     let restored = store.node();
-    assert_eq!(store.restore(&restored).await, [("events".to_owned(), 0, 0, 8)]);
+    let mut preview = Process::spawn(store.restore_command(&restored).arg("--dry-run"));
+    assert!(preview.wait().await.success(), "{}", preview.stderr());
+    assert_has(&preview.stderr(), "Deleted topic \"events\" would stay recoverable");
+    assert_has(&preview.stderr(), "Partition(s) 0 of \"untiered\" would come back empty");
+    let partitions = [("events".to_owned(), 0, 0, 8), ("untiered".to_owned(), 0, 0, 0)];
+    assert_eq!(store.restore(&restored).await, partitions);
     let mut restored = restored.start().await;
     let client = connect(&restored).await;
 
@@ -121,13 +128,13 @@ async fn expired_and_truncated_records_come_back_at_their_offsets() {
     log.set("retention.ms", "1").await;
     log.await_offset(EARLIEST, 96).await;
     assert_has(&node.run(&["tier", "status", "events"]).await, "0..96");
-    assert_recover_refuses(&node, "events", "would expire 96 records again").await;
+    assert_recover_refuses(&node, "events", "would expire 96 offsets again").await;
     log.assert_holds_from(96).await;
     node.run(&["tier", "gc"]).await;
     node.kill();
     node.restart().await;
     log.set(FOREVER.0, FOREVER.1).await;
-    assert_has(&node.run(&["topic", "recover", "events"]).await, "Recovered 96 records");
+    assert_has(&node.run(&["topic", "recover", "events"]).await, "Recovered 96 offsets");
     log.assert_holds_from(0).await;
     assert!(store.fragments().await.contains(&fragment), "the records were copied");
     await_audit_line(&audit, "events: RecoverRecords").await;
@@ -135,7 +142,7 @@ async fn expired_and_truncated_records_come_back_at_their_offsets() {
     log.write(32).await;
     assert_eq!(log.client.truncate("events", 0, 100).await, Ok(100));
     log.assert_holds_from(100).await;
-    assert_has(&node.run(&["topic", "recover", "events"]).await, "Recovered 100 records");
+    assert_has(&node.run(&["topic", "recover", "events"]).await, "Recovered 100 offsets");
     log.assert_holds_from(0).await;
     assert_eq!(log.status().await.recoverable, None);
     node.run(&["tier", "verify"]).await;
@@ -173,7 +180,7 @@ async fn a_topic_that_is_untiered_or_has_no_undo_period_cannot_be_recovered() {
         let mut log = Log::create(&client, topic, &[setting]).await;
         log.write(64).await;
         node.run(&["tier", "flush"]).await;
-        assert_eq!(client.undo_ms(topic).await, Ok(0));
+        assert_eq!(client.undo_period(topic).await.unwrap().undo_ms, 0);
         assert_eq!(client.truncate(topic, 0, 40).await, Ok(40));
         assert_recover_refuses(&node, topic, "has nothing that can be recovered").await;
         log.assert_holds_from(40).await;

@@ -1,6 +1,6 @@
 //! `esker topic recover` restarts a partition that has lost the majority of its replicas.
 
-use esker_client::{NewTopic, text};
+use esker_client::{NewTopic, Offsets, text};
 use esker_segment::batch::{Batches, Compression};
 use esker_tests::{Esker, Process, assert_has, tools};
 use kafka_protocol::messages::CreateTopicsRequest;
@@ -26,6 +26,10 @@ async fn last_epoch(log: &Log) -> i32 {
     Batches(&fetched).next().expect("the last batch is served at once").unwrap().0.leader_epoch
 }
 
+async fn position(log: &Log, group: &str) -> i64 {
+    log.client.committed(group).await.unwrap()[TOPIC][&0]
+}
+
 /// Runs a command until it fails and prints `part`, and returns all that it printed then.
 async fn await_failure(cluster: &Cluster, arguments: &[&str], part: &str) -> String {
     until(&format!("{arguments:?} fails, saying {part:?}"), async || {
@@ -43,6 +47,10 @@ async fn await_failure(cluster: &Cluster, arguments: &[&str], part: &str) -> Str
 /// `plan` is what the operator must be told first.
 async fn assert_restarts(cluster: &Cluster, log: &mut Log, old_epoch: i32, plan: &[&str]) {
     cluster.await_partitions(TOPIC, "has no leader", |it| it.leader.is_none()).await;
+    let end = log.end();
+    for (group, offset) in [("ahead", end + 4), ("level", end), ("behind", 4)] {
+        log.client.commit(group, TOPIC, &Offsets::from([(0, offset)])).await.unwrap();
+    }
     await_failure(cluster, &["doctor"], "esker topic recover").await;
     let recover = ["topic", "recover", TOPIC];
     let printed = await_failure(cluster, &recover, "nothing was changed: give --yes").await;
@@ -50,9 +58,21 @@ async fn assert_restarts(cluster: &Cluster, log: &mut Log, old_epoch: i32, plan:
         assert_has(&printed, part);
     }
     assert_has(&printed, &format!("Any records from offset {} on would be lost.", log.end()));
+    assert_has(&printed, "Group \"ahead\" is beyond that offset, and would be moved back");
+    assert!(!printed.contains("\"level\""), "{printed}");
+
+    // The operator was shown one record more than is left by now.
+    let mut shown = log.client.plan_restarts(TOPIC, vec![0]).await.unwrap();
+    shown[0].end += 1;
+    let refusal = log.client.restart_partitions(TOPIC, &shown).await.unwrap_err();
+    assert_has(&refusal.to_string(), &format!("would now lose the records from offset {end} on"));
     assert_eq!(log.client.topic(TOPIC).await.unwrap().partitions[0].leader, None);
+    assert_eq!(position(log, "ahead").await, end + 4);
 
     assert_has(&cluster.run(&["topic", "recover", TOPIC, "--yes"]).await, "Restarted 1 partition");
+    for (group, offset) in [("ahead", end), ("level", end), ("behind", 4)] {
+        assert_eq!(position(log, group).await, offset, "{group}");
+    }
     cluster.settled_leaders(TOPIC).await;
     log.assert_holds_from(0).await;
     write(log, 8).await;
@@ -104,9 +124,12 @@ async fn the_last_of_three_replicas_goes_on_with_more_than_the_bucket_has() {
         .with_num_partitions(-1)
         .with_replication_factor(-1)
         .with_assignments(vec![placed]);
-    let request = CreateTopicsRequest::default().with_timeout_ms(20_000).with_topics(vec![topic]);
+    let topics = vec![topic.clone().with_name(text("gone")), topic];
+    let request = CreateTopicsRequest::default().with_timeout_ms(20_000).with_topics(topics);
     let created = cluster.connection(3).await.call(&request).await.unwrap();
-    assert_eq!(created.topics[0].error_code, 0);
+    assert!(created.topics.iter().all(|topic| topic.error_code == 0), "{created:?}");
+    cluster.settled_leaders("gone").await;
+    client.delete_topic("gone").await.unwrap();
     assert_eq!(cluster.settled_leaders(TOPIC).await, [3]);
     let mut log = Log { client, topic: TOPIC.to_owned(), entries: Vec::new() };
     write(&mut log, 16).await;
@@ -117,6 +140,8 @@ async fn the_last_of_three_replicas_goes_on_with_more_than_the_bucket_has() {
     cluster.kill(&[4, 5]);
     cluster.nodes.retain(|id, _| *id <= 3);
     assert_eq!(read_bucket(&cluster.minio, TOPIC).await.len(), 16);
+    let warning = "deleted topic \"gone\" has a partition without a leader";
+    await_failure(&cluster, &["doctor"], warning).await;
     let plan = ["from its replica on node 3", "If node(s) 4, 5 can be started again"];
     assert_restarts(&cluster, &mut log, old_epoch, &plan).await;
     cluster

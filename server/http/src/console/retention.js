@@ -15,7 +15,7 @@ export function retentionEditor(page, topic) {
     const typed = () => `${age.value}\n${bytes.value}`;
     const [submitted, limits] = [typed(), { ms: parseDuration(age.value), bytes: parseSize(bytes.value) }];
     if (!submitted.trim()) throw new Error("Give a time, a size or both.");
-    const { partitions, unread_by, undo_ms } = await send({ ...limits, dry_run: true });
+    const { partitions, unread_by, undo_ms, uploads_off } = await send({ ...limits, dry_run: true });
     if (typed() !== submitted) return;
     const sum = (name) => partitions.reduce((total, partition) => total + partition[name], 0);
     const apply = async () => {
@@ -23,7 +23,8 @@ export function retentionEditor(page, topic) {
       show(outcome, h("p", { class: "ok" }, "The retention is changed."));
       age.focus();
     };
-    const fate = undo_ms > 0 ? `, and could be recovered for ${duration(undo_ms)}` : " for good";
+    const condition = uploads_off ? " only if all are uploaded already" : "";
+    const fate = undo_ms > 0 ? `, and could be recovered for ${duration(undo_ms)}${condition}` : " for good";
     const loss = `${number(sum("records"))} records, about ${size(sum("bytes"))}, would be deleted${fate}.`;
     show(
       outcome,

@@ -65,6 +65,8 @@ impl<'a> Plan<'a> {
         plan.find_lost_commits(&states, disks, (published.generation, generation));
         plan.add_shards(states, &ends);
         plan.report_gaps(disks);
+        plan.report.deleted_topics =
+            plan.catalog.recoverable.iter().map(|it| it.topic.name.clone()).collect();
         Ok(plan)
     }
 
@@ -164,24 +166,26 @@ impl<'a> Plan<'a> {
         }
     }
 
-    /// Without a store, whatever was only on the other nodes is gone.
+    /// Whatever the store never had, and was only on the other nodes, is gone.
     fn report_gaps(&mut self, disks: &SurvivingDisks) {
-        if disks.membership.is_none_or(|it| it.has_store) {
-            return;
-        }
+        let lacks_store = disks.membership.is_some_and(|it| !it.has_store);
         for (group, _) in self.catalog.placements() {
-            let what = match group {
-                RaftGroup::Shard(index) if !disks.shards.contains_key(&index) => {
-                    format!("the offsets and transactions in {group}")
+            match group {
+                RaftGroup::Shard(index) if lacks_store && !disks.shards.contains_key(&index) => {
+                    self.report.skipped.push(format!(
+                        "the offsets and transactions in {group}: none of the directories has a \
+                         replica"
+                    ));
                 }
                 RaftGroup::Partition(id) if !disks.partitions.contains_key(&id) => {
                     let topic = self.catalog.topics.by_id(id.topic).filter(|it| it.name != CANARY);
-                    let Some(topic) = topic else { continue };
-                    format!("the records of partition {} of {:?}", id.index, topic.name)
+                    if let Some(topic) = topic.filter(|it| lacks_store || !it.tiered_ever) {
+                        let indexes = self.report.empty_partitions.entry(topic.name.clone());
+                        indexes.or_default().push(id.index);
+                    }
                 }
-                _ => continue,
-            };
-            self.report.skipped.push(format!("{what}: none of the directories has a replica"));
+                _ => {}
+            }
         }
     }
 

@@ -1,5 +1,7 @@
 //! What an operator asks of a restore, and what it reports.
 
+use std::collections::BTreeMap;
+
 use esker_types::Offset;
 use serde::Serialize;
 
@@ -20,6 +22,10 @@ pub struct Restored {
     pub partitions: Vec<Recovered>,
     /// The groups that had read past the recovered end of a partition, and were moved back to it.
     pub rewound_groups: Vec<String>,
+    /// The deleted topics that can be recovered in the restored cluster.
+    pub deleted_topics: Vec<String>,
+    /// By topic, the partitions that were never tiered and that no disk has. They come back empty.
+    pub empty_partitions: BTreeMap<String, Vec<i32>>,
     /// How many offsets the surviving disks have beyond the bucket's.
     pub records_from_disks: i64,
     /// How many committed transactions have survived only in part, and are aborted.

@@ -58,6 +58,9 @@ async fn consume_filters_records_and_commits_no_offsets() {
 async fn on_a_terminal_a_destructive_command_warns_and_asks_for_confirmation() {
     let node = node_with_unusual_records().await;
     esker(&node, "queue create q --topic t").await;
+    esker(&node, "topic create untiered --set remote.storage.enable=false").await;
+    esker(&node, "topic create paused").await;
+    esker(&node, "topic alter paused --set remote.log.copy.disable=true").await;
     let run_on_terminal = async |line: &str, typed| {
         let line = format!(
             "{} {line} --bootstrap {}",
@@ -84,6 +87,15 @@ async fn on_a_terminal_a_destructive_command_warns_and_asks_for_confirmation() {
         ),
         ("topic alter t --set retention.bytes=0", "the oldest 4 records"),
         ("topic alter t --set cleanup.policy=compact", "may delete"),
+        ("topic alter t --set undo.ms=1000", "may erase records that were removed from t"),
+        ("cluster set log.undo.ms=0", "may erase records that were removed from t"),
+        ("topic delete paused", "can undo this for 1day. Go on?"),
+        (
+            "topic truncate paused",
+            "uploads are off, so only if every deleted record is in the store",
+        ),
+        ("topic alter paused --set undo.ms=0", "may erase records that were removed from paused"),
+        ("topic delete untiered", "This can't be undone."),
         ("queue purge q", "gives up 4 records"),
         ("queue drop q t:0:0", "gives up one record"),
         ("queue delete q", "has 4 unfinished records"),
@@ -95,6 +107,10 @@ async fn on_a_terminal_a_destructive_command_warns_and_asks_for_confirmation() {
         );
     }
     assert_eq!(esker(&node, "dump t -").await.lines().count(), 4);
+    let (succeeded, message) = run_on_terminal("topic alter t --set undo.ms=90000000", "\n").await;
+    assert!(succeeded && !message.contains("Go on?"), "a longer undo.ms: {message}");
+    esker(&node, "topic delete paused").await;
+    assert_has(&esker(&node, "topic recover paused").await, "Recovered paused");
     assert!(run_on_terminal("topic truncate t", "y\n").await.0);
     assert_eq!(esker(&node, "dump t -").await, "");
 }

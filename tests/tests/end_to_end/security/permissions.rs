@@ -356,6 +356,7 @@ async fn every_operation_and_route_requires_its_right() {
                 topic: topic(),
                 partitions: vec![0],
                 dry_run: true,
+                confirmed_ends: Vec::new(),
             },
             "alter-cluster",
         ),
