@@ -92,8 +92,12 @@ async fn groups(client: &Client, source: Source) {
 }
 
 async fn queue(node: &Esker) {
-    let status: Value =
-        serde_json::from_str(&esker(node, "queue describe work --json").await).unwrap();
+    let mut status = Value::Null;
+    eventually("every partition of the queue and of its dead letters has a leader", async || {
+        status = serde_json::from_str(&esker(node, "queue describe work --json").await).unwrap();
+        status["is_complete"] == true
+    })
+    .await;
     let totals = &status["totals"];
     assert_eq!([&totals["accepted"], &totals["dead_lettered"], &status["dead"]], [3, 2, 2]);
     let values = |deliveries: Vec<Value>| {
