@@ -17,10 +17,10 @@ pub async fn run(plan: &Plan, table: &mut Table) {
     table.note(format!(
         "{size} to {PARTITIONS} partitions. To set the store's own work aside, a proxy at the \
          lowest priority receives the fragments and drops them. MinIO has the other objects. \
-         Tail objects are off, since the proxy would pass them on: see `tails/produce`."
+         Tail objects are off: `tails/produce` measures what they cost."
     ));
     let store = FarStore::start().await;
-    store.proxy.set(StoreFault::SwallowFragments);
+    store.proxy.set(StoreFault::SwallowRecords);
     machine::yield_cores(std::process::id());
     let mut servers = Servers::from(store.node().start().await);
     servers.set_tail_uploads(false).await;

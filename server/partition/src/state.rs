@@ -132,12 +132,6 @@ impl PartitionState {
         self.inner.lock().state.open_in_bucket.clone()
     }
 
-    /// The root's end, and the transactions that are open there.
-    pub(crate) fn root_end(&self) -> (Offset, OpenTransactions) {
-        let state = &self.inner.lock().state;
-        (state.root.end_offset(), state.open_in_bucket.clone())
-    }
-
     pub fn snapshot(&self) -> PartitionSnapshot {
         self.inner.lock().state.clone()
     }

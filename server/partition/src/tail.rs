@@ -63,13 +63,11 @@ impl Partition {
     /// Whether this round's tail object should have records of this partition.
     pub fn begin_tail_round(&self) -> bool {
         let leads = self.leading().filter(|_| self.settings.lock().uploads_tail);
-        let status = leads.and_then(|_| self.state.uploader()).map(|it| it.status());
-        // A restore takes only sections that continue a root of this cluster.
-        let (Some(term), Some(status)) = (leads, status.filter(|it| it.published_end.is_some()))
-        else {
-            return false;
-        };
-        let ((root_end, open), bounds) = (self.state.root_end(), self.state.bounds());
+        let Some((term, uploader)) = leads.zip(self.state.uploader()) else { return false };
+        // A restore takes only sections that continue a root of this cluster. A root that is
+        // committed does not count, since its PUT may hang.
+        let Some((root_end, open)) = uploader.published_end() else { return false };
+        let (is_failing, bounds) = (uploader.status().last_error.is_some(), self.state.bounds());
         let (end, holds_any, last_round) = {
             let mut slot = self.tail.lock();
             let earlier = slot.take().filter(|it| it.term == term);
@@ -91,7 +89,7 @@ impl Partition {
         if end >= bounds.high_watermark || end < bounds.blocks_end() {
             return false;
         }
-        if holds_any || bounds.last_commit_marker >= Some(end) || status.last_error.is_some() {
+        if holds_any || bounds.last_commit_marker >= Some(end) || is_failing {
             return true;
         }
         // While fragments are going up as fast as they fill, or as the store takes them, a tail object

@@ -17,9 +17,11 @@ pub enum StoreFault {
     /// Buffers each fragment upload, and forwards it only when the fault is over, even if its
     /// sender is gone by then. Other requests go through.
     HoldFragments,
-    /// Answers each fragment upload itself, and discards the data, so that the store uses no
-    /// resources.
-    SwallowFragments,
+    /// The same for the uploads of roots.
+    HoldRoots,
+    /// Answers each upload of a fragment or a tail object itself, and discards the data, so that the
+    /// store uses no resources.
+    SwallowRecords,
     /// Answers a create-only write with success where the store refuses it.
     IgnoreCreateOnly,
     /// Resets a connection at the request after a refused create-only write, as MinIO may.

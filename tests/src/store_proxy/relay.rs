@@ -112,6 +112,16 @@ impl Relay {
         *request.uri_mut() = format!("{}{}", self.upstream_endpoint, request.uri()).parse()?;
         let (head, body) = request.into_parts();
         let mut body = Paced::new(body, bytes_per_second);
+        let puts = |part| {
+            let request = recording.0.lock().unwrap();
+            request.method == "PUT" && request.path.contains(part)
+        };
+        let is_matched = match fault {
+            StoreFault::HoldFragments => puts(".fragment"),
+            StoreFault::HoldRoots => puts("/roots/"),
+            StoreFault::SwallowRecords => puts(".fragment") || puts("/tails/"),
+            _ => false,
+        };
         let response = match fault {
             StoreFault::Down => return Err("the store is down".into()),
             StoreFault::Hang => {
@@ -124,16 +134,16 @@ impl Relay {
                 let response = Response::builder().status(StatusCode::SERVICE_UNAVAILABLE);
                 return Ok(response.body(Either::Right(SLOW_DOWN.into()))?);
             }
-            StoreFault::HoldFragments if recording.0.lock().unwrap().moves_fragment("PUT") => {
+            StoreFault::HoldFragments | StoreFault::HoldRoots if is_matched => {
                 let whole = Either::Right(body.collect().await?.to_bytes().into());
                 let held = tokio::spawn(async move {
                     let _under_way = recording;
-                    self.until(|fault| fault != StoreFault::HoldFragments).await;
+                    self.until(|now| now != fault).await;
                     self.upstream.request(Request::from_parts(head, whole)).await
                 });
                 held.await??
             }
-            StoreFault::SwallowFragments if recording.0.lock().unwrap().moves_fragment("PUT") => {
+            StoreFault::SwallowRecords if is_matched => {
                 while body.frame().await.transpose()?.is_some() {}
                 let response = Response::builder().header("ETag", "\"swallowed\"");
                 return Ok(response.body(Either::Right(Full::default()))?);

@@ -1,6 +1,6 @@
 //! Records that no fragment has yet reach the bucket in tail objects.
 
-use esker_tests::{Esker, Process, assert_has};
+use esker_tests::{Esker, Process, StoreFault, assert_has, eventually};
 
 use crate::history::assert_same_lines;
 use crate::log::Log;
@@ -41,6 +41,30 @@ async fn restore_and_start(store: &Store, end: i64) -> Esker {
     let restored = store.node();
     assert_eq!(store.restore(&restored).await, [("events".to_owned(), 0, 0, end)]);
     restored.start().await
+}
+
+#[tokio::test]
+async fn a_tail_continues_the_published_root_while_the_next_roots_upload_hangs() {
+    let store = Store::start().await;
+    let mut lost = store.node().start().await;
+    let client = connect(&lost).await;
+    let mut log = Log::create(&client, "events", &[]).await;
+    log.publish(32).await;
+    lost.run(&["cluster", "set", "tail.upload.interval.ms=0"]).await;
+    log.write(32).await;
+    store.proxy.set(StoreFault::HoldRoots);
+    store.proxy.clear();
+    log.set("fragment.ms", "1000").await;
+    eventually("a root's upload hangs", async || {
+        store.proxy.requests().iter().any(|it| it.method == "PUT" && it.path.contains("/roots/"))
+    })
+    .await;
+
+    lost.run(&["cluster", "unset", "tail.upload.interval.ms"]).await;
+    log.write(32).await;
+    log.await_tail(&store).await;
+    assert_same_lines(&store.replay(&["events"]).await, &log.lines(0..96));
+    lost.assert_no_crash();
 }
 
 #[tokio::test]

@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Duration;
 
 use esker_manifest::Root;
+use esker_segment::OpenTransactions;
 use esker_types::Offset;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, mpsc, oneshot, watch};
@@ -54,6 +55,8 @@ pub struct Status {
 #[derive(Clone)]
 pub struct Settled {
     pub root: Arc<Root>,
+    /// The transactions that are open at the root's end.
+    pub open: OpenTransactions,
     pub names_allocated: u64,
 }
 
@@ -115,6 +118,12 @@ impl Uploader {
         let published_end = settled.as_ref().map(|settled| settled.root.end_offset());
         let lag = self.signals.backlog_since.lock().map_or(Duration::ZERO, |since| since.elapsed());
         Status { published_end, lag, last_error: self.signals.last_error.lock().clone() }
+    }
+
+    /// The end of the last root that it published, and the transactions that are open there.
+    pub fn published_end(&self) -> Option<(Offset, OpenTransactions)> {
+        let settled = self.signals.settled.borrow();
+        settled.as_ref().map(|settled| (settled.root.end_offset(), settled.open.clone()))
     }
 
     /// Returns once the committed records below `until` are published, with a root that has the

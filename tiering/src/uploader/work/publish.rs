@@ -16,12 +16,13 @@ impl Worker<'_> {
     /// Publishes the committed root, unless the bucket has it or does not need it.
     pub(super) async fn publish(&mut self) -> Result<()> {
         let Context { partition, signals, .. } = self.context;
-        let root = partition.view().root;
+        let (root, open) = (partition.view().root, partition.open_transactions());
         if Some(root.version()) != self.published_version && self.belongs_in_bucket(root.version())
         {
             self.publish_root(&root).await?;
         }
-        signals.settled.send_replace(Some(Settled { root, names_allocated: self.names_allocated }));
+        let names_allocated = self.names_allocated;
+        signals.settled.send_replace(Some(Settled { root, open, names_allocated }));
         Ok(())
     }
 
