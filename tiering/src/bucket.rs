@@ -3,6 +3,7 @@
 //!
 //! A published root is an `ESKR` envelope around a [`PublishedRoot`], as MessagePack.
 
+use std::collections::BTreeSet;
 use std::future::ready;
 use std::sync::Arc;
 
@@ -98,6 +99,18 @@ impl Bucket {
         // Both may have been written since the first look.
         let root = self.read_root(partition).await?;
         root.map(Some).ok_or_else(|| Error::Missing { key: format!("{}/", keys.roots()) })
+    }
+
+    /// Those of one topic's `partitions` that have no object.
+    pub async fn find_unused(&self, mut partitions: Vec<PartitionId>) -> Result<Vec<PartitionId>> {
+        // A listing is not atomic, so only two are trusted.
+        for _ in 0..2 {
+            let Some(first) = partitions.first() else { break };
+            let topic = keys::topic(self.owner.cluster, first.topic);
+            let folders = BTreeSet::from_iter(self.store.folders(Some(&topic)).await?);
+            partitions.retain(|id| !folders.contains(&self.keys(*id).folder()));
+        }
+        Ok(partitions)
     }
 
     /// The key and size of each object that [`Bucket::remove_topic`] would remove, up to 100,000

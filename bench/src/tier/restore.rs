@@ -29,18 +29,31 @@ pub async fn run(plan: &Plan, table: &mut Table) {
     store.recede(table);
 
     for _ in plan.rounds() {
-        let began = Instant::now();
-        let new_node = store.restore().await;
-        let restored = began.elapsed();
-        let new_node = Servers::from(new_node.start().await);
-        (topic.client, topic.bootstrap) = (new_node.client().await, new_node.bootstrap());
-        acked.check(&topic, &[partitions - 1]).await;
-        table
-            .row("Restore to first record served, s", Target::Under(10.0))
-            .esker(began.elapsed().as_secs_f64());
-        table.row("Of that, `esker restore`, s", Target::None).esker(restored.as_secs_f64());
-
-        assert_eq!(topic.offsets(OffsetQuery::Latest).await, records, "the restored records");
-        acked.check(&topic, &topic.partitions).await;
+        time_restore(table, "From fragments", &store, &mut topic, (&acked, records)).await;
     }
+}
+
+/// Restores a new node from `store`, and checks that `topic` then has all of its `records`.
+pub async fn time_restore(
+    table: &mut Table,
+    case: &str,
+    store: &FarStore,
+    topic: &mut Topic,
+    (acked, records): (&AckedRecords, i64),
+) {
+    let began = Instant::now();
+    let new_node = store.restore().await;
+    let restored = began.elapsed();
+    let new_node = Servers::from(new_node.start().await);
+    (topic.client, topic.bootstrap) = (new_node.client().await, new_node.bootstrap());
+    acked.check(topic, &topic.partitions[topic.partitions.len() - 1..]).await;
+    table
+        .row(&format!("{case}: restore to first record served, s"), Target::Under(10.0))
+        .esker(began.elapsed().as_secs_f64());
+    table
+        .row(&format!("{case}: of that, `esker restore`, s"), Target::None)
+        .esker(restored.as_secs_f64());
+
+    assert_eq!(topic.offsets(OffsetQuery::Latest).await, records, "the restored records");
+    acked.check(topic, &topic.partitions).await;
 }

@@ -9,7 +9,7 @@ use esker_cluster::Host;
 use esker_log::Transactions;
 use esker_manifest::Change;
 use esker_segment::batch::{self, Batches, abort_in_place_of, commit_id};
-use esker_tiering::{Bucket, Error, StoredSection, TailListing};
+use esker_tiering::{Bucket, Error, HighestRoot, StoredSection, TailListing};
 use esker_types::{CommitId, Offset, PartitionId};
 use futures::{StreamExt, TryStreamExt, stream};
 
@@ -18,7 +18,7 @@ use crate::snapshot::PartitionSnapshot;
 const FRAGMENT_BYTES_MAX: u64 = 64 << 20;
 /// About this much of all tails together is in memory at once.
 const CHUNK_BYTES_MAX: u64 = 256 << 20;
-const PUTS_IN_FLIGHT_MAX: usize = 64;
+const PUTS_IN_FLIGHT_MAX: usize = 256;
 
 pub struct BucketHistory {
     pub id: PartitionId,
@@ -42,7 +42,15 @@ impl BucketHistory {
         id: PartitionId,
         tails: &TailListing,
     ) -> Result<BucketHistory, Error> {
-        let root = bucket.read_root(id).await?;
+        BucketHistory::new(id, bucket.read_root(id).await?, tails)
+    }
+
+    /// `tails` must have been listed before `root` was looked for.
+    pub fn new(
+        id: PartitionId,
+        root: Option<HighestRoot>,
+        tails: &TailListing,
+    ) -> Result<BucketHistory, Error> {
         let (tail, root_generation) =
             (tails.chain(id, root.as_ref()).into(), root.as_ref().map(|it| it.generation));
         let state = root.map(|it| PartitionSnapshot::from_bucket(it.published)).transpose();
@@ -52,10 +60,6 @@ impl BucketHistory {
 
     pub fn end(&self) -> Offset {
         self.tail.back().map_or(self.state.root.end_offset(), |last| last.section.next_offset)
-    }
-
-    pub fn has_tail(&self) -> bool {
-        !self.tail.is_empty()
     }
 
     /// Whether a log with this state and end has all of this history, and more. A deposed leader's

@@ -23,6 +23,8 @@ use crate::{Bucket, Error, PublishedRoot};
 pub(super) const READS_IN_FLIGHT_MAX: usize = 64;
 /// Extents that lie this close together are read with one request.
 const GAP_BYTES_MAX: u64 = 256 << 10;
+/// One connection is slow, so no request reads extents that begin in two parts of this size.
+const PART_BYTES: u64 = 8 << 20;
 
 impl Bucket {
     /// Stores a tail object. Its name is returned even after a failure, when it may still land.
@@ -89,7 +91,8 @@ impl Bucket {
         order.sort_by_key(|&index| (wanted[index].0, wanted[index].1.position));
         let is_near = |&earlier: &usize, &later: &usize| {
             let ((name, extent), (next_name, next)) = (wanted[earlier], wanted[later]);
-            name == next_name && next.position <= extent.range().end + GAP_BYTES_MAX
+            (name, extent.position / PART_BYTES) == (next_name, next.position / PART_BYTES)
+                && next.position <= extent.range().end + GAP_BYTES_MAX
         };
         let reads = order.chunk_by(is_near).map(|near| async move {
             let extents = Vec::from_iter(near.iter().map(|&index| wanted[index].1));
@@ -113,18 +116,19 @@ impl Bucket {
             Err(error) if error.is_loss() => return Ok(vec![Err(error); extents.len()]),
             bytes => bytes?,
         };
+        let wanted_bytes: u64 = extents.iter().map(|extent| extent.size_bytes).sum();
         let check = |extent: &Extent| {
             let from = (extent.position - start) as usize;
-            let part = &bytes[from..from + extent.size_bytes as usize];
-            if crc32fast::hash(part) != extent.crc {
+            let part = bytes.slice(from..from + extent.size_bytes as usize);
+            if crc32fast::hash(&part) != extent.crc {
                 let byte = body_start + extent.position;
                 return Err(Error::damaged(
                     &key,
                     format!("the part at byte {byte} has a wrong checksum"),
                 ));
             }
-            // A slice would keep the gaps in memory too.
-            Ok(Bytes::copy_from_slice(part))
+            // A slice keeps the gaps in memory too.
+            Ok(if wanted_bytes < end - start { Bytes::copy_from_slice(&part) } else { part })
         };
         Ok(extents.iter().map(check).collect())
     }

@@ -16,7 +16,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 
 use crate::restore::lost_commits::LostCommits;
 
-const READS_IN_FLIGHT_MAX: usize = 64;
+const READS_IN_FLIGHT_MAX: usize = 256;
 
 /// Why the bucket could not be read.
 pub enum ReadError {
@@ -111,7 +111,9 @@ impl Published {
             skipped.skip("the newest records of one node", error)?;
         }
         let (mut catalog, mut generation) = catalog(bucket, surviving, &mut skipped).await?;
-        let mut partitions = partitions(bucket, &tails, &mut catalog, &mut skipped).await?;
+        let unused = unused_partitions(bucket, &catalog).await?;
+        let mut partitions =
+            partitions(bucket, &tails, &unused, &mut catalog, &mut skipped).await?;
         generation =
             partitions.iter().filter_map(|it| it.root_generation).fold(generation, u32::max);
 
@@ -146,7 +148,7 @@ impl Published {
                 skipped.skip(&what, error)?;
             }
         }
-        let rootless = rootless(bucket, &catalog, &partitions).await?;
+        let rootless = rootless(bucket, &catalog, &partitions, &unused).await?;
         let skipped = skipped.descriptions;
         Ok(Published { catalog, partitions, shards, lost_commits, generation, skipped, rootless })
     }
@@ -189,15 +191,32 @@ fn partition_ids(catalog: &Catalog) -> Vec<PartitionId> {
     catalog.placed_topics().flat_map(|topic| topic.partition_ids()).collect()
 }
 
+/// Partitions that have no object. Listing a wide topic spares three listings for each of these.
+async fn unused_partitions(
+    bucket: &Bucket,
+    catalog: &Catalog,
+) -> Result<BTreeSet<PartitionId>, Error> {
+    let topics = catalog.placed_topics().filter(|topic| topic.partitions.len() > 1);
+    let listings =
+        Vec::from_iter(topics.map(|it| bucket.find_unused(it.partition_ids().collect())));
+    let listings = stream::iter(listings).buffer_unordered(READS_IN_FLIGHT_MAX);
+    listings.try_concat().await.map(BTreeSet::from_iter)
+}
+
 /// Removes from `catalog` each topic that is left out.
 async fn partitions(
     bucket: &Bucket,
     tails: &TailListing,
+    unused: &BTreeSet<PartitionId>,
     catalog: &mut Catalog,
     skipped: &mut Skipped,
 ) -> Result<Vec<BucketHistory>, ReadError> {
-    let reads = stream::iter(partition_ids(catalog))
-        .map(|id| async move { (id, BucketHistory::read(bucket, id, tails).await) });
+    let reads = stream::iter(partition_ids(catalog)).map(|id| async move {
+        match unused.contains(&id) {
+            true => (id, BucketHistory::new(id, None, tails)),
+            false => (id, BucketHistory::read(bucket, id, tails).await),
+        }
+    });
     let (mut partitions, mut lost) = (Vec::new(), BTreeSet::new());
     for (id, state) in reads.buffered(READS_IN_FLIGHT_MAX).collect::<Vec<_>>().await {
         match state {
@@ -226,8 +245,10 @@ async fn rootless(
     bucket: &Bucket,
     catalog: &Catalog,
     partitions: &[BucketHistory],
+    unused: &BTreeSet<PartitionId>,
 ) -> Result<Vec<(String, i32)>, ReadError> {
-    let empty = partitions.iter().filter(|it| it.root_generation.is_none());
+    let empty =
+        partitions.iter().filter(|it| it.root_generation.is_none() && !unused.contains(&it.id));
     let named = empty.filter_map(|BucketHistory { id, .. }| {
         let topic = catalog.placed_topic(id.topic).filter(|it| it.tiered_ever && it.name != CANARY);
         Some((topic?.name.clone(), *id))
