@@ -1,6 +1,6 @@
 //! What tail objects cost a synced producer.
 
-use esker_tests::{Esker, Minio};
+use esker_tests::StoreFault;
 
 use super::store_counters::{self, PUT_BYTES};
 use crate::acked_records::AckedRecords;
@@ -10,27 +10,28 @@ use crate::node::requests;
 use crate::plan::Plan;
 use crate::servers::Servers;
 use crate::table::{Table, Target};
+use crate::tier::FarStore;
 use crate::topic::Topic;
 
 pub async fn run(plan: &Plan, table: &mut Table) {
-    // Two tail objects are due in this time.
-    let (duration, flags) = (plan.seconds(6), requests::flags(64, "1KiB"));
+    // Three tail objects are due in this time.
+    let (duration, flags) = (plan.seconds(9), requests::flags(64, "1KiB"));
     table.note(format!(
         "`{flags}` for {duration:?}, to a synced and tiered topic. Each turn has a new node and \
-         bucket. MinIO keeps its objects in memory and runs at the lowest priority, so the uploaded \
-         share shows whether it kept up."
+         bucket. To set the store's own work aside, a proxy at the lowest priority receives the \
+         fragments and tail objects, and drops them. The uploaded share shows whether it kept up."
     ));
     for (case, partitions) in [("1 partition", 1), ("100 partitions", 100)] {
         for side in plan.turns(2) {
-            let minio = Minio::start_in_memory().await;
-            let node = Esker::new().on(&minio).start().await;
+            let store = FarStore::start().await;
+            let node = store.node().start().await;
             let (address, servers) = (node.http_address(), Servers::from(node));
             servers.set_tail_uploads(side == 0).await;
             let topic = Topic::create(&servers, "live", partitions, &[]).await;
             AckedRecords::open(&topic).await;
-            // A partition's tail is uploaded only once the partition has a root.
             topic.flush().await;
-            machine::yield_cores(minio.process.id());
+            store.proxy.set(StoreFault::SwallowRecords);
+            machine::yield_cores(std::process::id());
             machine::level(plan.mib(256));
 
             let report = Load::produce_for(&topic, duration, &flags).finish().await.flawless();
