@@ -12,6 +12,7 @@ mod peers;
 mod pipes;
 mod requests;
 mod segments;
+mod tails;
 
 pub use node::retire;
 
@@ -23,7 +24,7 @@ pub struct Target {
     pub seeds: fn() -> Vec<Vec<u8>>,
 }
 
-pub static TARGETS: [Target; 7] = [
+pub static TARGETS: [Target; 8] = [
     Target { name: "requests", run: requests::run, seeds: requests::seeds },
     Target { name: "logins", run: logins::run, seeds: logins::seeds },
     Target { name: "batches", run: batches::run, seeds: batches::seeds },
@@ -31,4 +32,5 @@ pub static TARGETS: [Target; 7] = [
     Target { name: "segments", run: segments::run, seeds: segments::seeds },
     Target { name: "fragments", run: fragments::run, seeds: fragments::seeds },
     Target { name: "manifests", run: manifests::run, seeds: manifests::seeds },
+    Target { name: "tails", run: tails::run, seeds: tails::seeds },
 ];

@@ -76,29 +76,34 @@ pub fn retire() {
     }
 }
 
+pub fn host(network: Arc<Pipes>) -> Host {
+    let disk = Arc::new(MemoryDisk::default());
+    disk.create_directory("/data".as_ref()).expect("the disk is sound");
+    Host {
+        clock: Arc::new(Stopped),
+        random: Random::seeded(1),
+        disk,
+        network,
+        threads: esker_host::Threads::only_current(),
+        background: Handle::current(),
+        heartbeats: Handle::current(),
+        run_journal: |journal| {
+            let journal = journal.clone();
+            tokio::spawn(async move {
+                loop {
+                    journal.run_pending();
+                    sleep(SYNC_TIME).await;
+                }
+            });
+            Ok(())
+        },
+    }
+}
+
 impl Node {
     async fn start() -> Node {
-        let (network, disk) = (Arc::new(Pipes::default()), Arc::new(MemoryDisk::default()));
-        disk.create_directory("/data".as_ref()).expect("the disk is sound");
-        let host = Host {
-            clock: Arc::new(Stopped),
-            random: Random::seeded(1),
-            disk,
-            network: network.clone(),
-            threads: esker_host::Threads::only_current(),
-            background: Handle::current(),
-            heartbeats: Handle::current(),
-            run_journal: |journal| {
-                let journal = journal.clone();
-                tokio::spawn(async move {
-                    loop {
-                        journal.run_pending();
-                        sleep(SYNC_TIME).await;
-                    }
-                });
-                Ok(())
-            },
-        };
+        let network = Arc::new(Pipes::default());
+        let host = host(network.clone());
         let ((stop, stopped), (ready, is_ready)) = (oneshot::channel(), oneshot::channel());
         let (ready, stopped) = (|_| _ = ready.send(()), async { _ = stopped.await });
         let main =
