@@ -227,7 +227,8 @@ async fn coordinate(
                 // A newer leader may have staged offsets that this one has not heard of. So a marker
                 // is answered only after a proposal has shown that this node still leads. So is a
                 // rewind, since a newer leader may have taken commits.
-                must_confirm_leadership = matches!(*request, Request::Mark(..) | Request::Rewind(..));
+                must_confirm_leadership =
+                    matches!(*request, Request::Mark(..) | Request::Rewind(..));
                 handle_request(coordinators, &mut coordinator, now(), ticket, &requester, &request)
             }
         };
