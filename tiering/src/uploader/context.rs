@@ -65,9 +65,10 @@ impl Context {
     ) {
         if let Some(backlog_bytes) = backlog_bytes {
             self.signals.wake_at_backlog(backlog_bytes);
-            if self.partition.view().backlog_bytes >= backlog_bytes {
-                // Yield, so that a partition that reports an inconsistent backlog can't make the
-                // loop monopolise the thread.
+            // A log that can't be read overstates its backlog, so the offsets must show it too.
+            let view = self.partition.view();
+            if view.backlog_bytes >= backlog_bytes && view.uploadable_end() > view.root.end_offset()
+            {
                 return tokio::task::yield_now().await;
             }
         }

@@ -48,6 +48,8 @@ pub struct Log {
     pub root: Arc<Root>,
     pub start: Offset,
     pub rewritten_end: Offset,
+    /// The backlog's size counts the held batches too, as that of an unreadable log does.
+    pub held_from: Option<Offset>,
     pub batches: Vec<(Header, Bytes)>,
     pub settings: Settings,
     pub views: u64,
@@ -69,7 +71,7 @@ impl Log {
             root: self.root.clone(),
             log_start: self.start,
             committed_end: self.end(),
-            held_from: None,
+            held_from: self.held_from,
             rewritten_end: self.rewritten_end,
             backlog_bytes: backlog.iter().map(|(_, bytes)| bytes.len() as u64).sum(),
             settings: self.settings,
@@ -193,6 +195,7 @@ impl Fixture {
             batches: Vec::new(),
             settings,
             rewritten_end: Offset(0),
+            held_from: None,
             views: 0,
         };
         let log = Arc::new(Mutex::new(log));

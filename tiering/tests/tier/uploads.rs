@@ -49,6 +49,20 @@ async fn neither_idling_nor_appending_wakes_the_uploader() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn an_overstated_backlog_that_is_all_held_back_does_not_keep_the_uploader_busy() {
+    let fixture = Fixture::new(1 << 30);
+    fixture.alter(|log| log.held_from = Some(Offset(0)));
+    fixture.append(&[1], 10);
+    for _ in 0..100 {
+        tokio::task::yield_now().await;
+    }
+    assert!(fixture.log.lock().views < 20);
+    fixture.alter(|log| log.held_from = None);
+    sleep_seconds(301.0).await;
+    assert_eq!(fixture.uploader.status().published_end, Some(Offset(1)));
+}
+
+#[tokio::test(start_paused = true)]
 async fn uploads_and_retention_ride_out_an_outage() {
     for fault in [Fault::Refuse, Fault::Hang, Fault::LoseReply] {
         let fixture = Fixture::new(1000);
