@@ -199,6 +199,11 @@ impl Transactions {
             Participant::Partition(_) => true,
         };
         require(participants.iter().all(is_named), ResponseError::InvalidGroupId)?;
+        // Only a transaction's beginning waits. One that is open would hold consumers up, and time
+        // out. Clients retry this error, and it does not park the request.
+        let is_open = find(context, id)?.progress == TransactionPhase::Ongoing;
+        let may_go_on = is_open || !context.state.commits.is_full();
+        require(may_go_on, ResponseError::CoordinatorLoadInProgress)?;
         let count = self.participant_count + participants.len();
         require(count <= context.limits.shard_participants_max, ResponseError::PolicyViolation)?;
         self.untrack(find(context, id)?);

@@ -5,17 +5,21 @@
 //! that a commit has replaced until that commit is released, so that a restore can put them back.
 //!
 //! A commit is released once the bucket has a state of its coordinator that no longer lists it.
+//!
+//! Both lists grow while the store is down. A restore needs every entry, so none is ever dropped to
+//! make room. Instead, a coordinator begins no transaction while it has too many pending commits.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
+use esker_host::rig::scaled;
 use esker_types::{CommitId, PartitionId};
 use serde::{Deserialize, Serialize};
 
 use crate::offsets::Committed;
 use crate::transaction::{Participant, Transaction};
 
-/// Both lists grow while the store is down. Beyond this length, each drops its oldest entry.
-const LISTED_MAX: usize = 100_000;
+/// The transactions that are open at this length may still commit, and add one entry each.
+const PENDING_MAX: usize = 100_000;
 /// A shard that goes on from an older state skips this many numbers, which may have been used.
 const NUMBER_LEAP: u64 = 1 << 32;
 
@@ -49,6 +53,11 @@ impl Commits {
         self.last_number == 0 && self.replaced.is_empty()
     }
 
+    /// Whether new transactions must wait until some pending commits are forgotten.
+    pub fn is_full(&self) -> bool {
+        self.pending.len() >= scaled(PENDING_MAX, 16)
+    }
+
     pub fn is_pending_or_unknown(&self, number: u64) -> bool {
         number > self.last_number || self.pending.contains_key(&number)
     }
@@ -80,20 +89,32 @@ impl Commits {
             catalog_version: transaction.catalog_version,
         };
         self.pending.insert(commit.number, pending);
-        if self.pending.len() > LISTED_MAX {
-            self.pending.pop_first();
-        }
     }
 
     pub(crate) fn note_replaced(&mut self, replaced: ReplacedOffsets) {
         self.replaced.push_back(replaced);
-        if self.replaced.len() > LISTED_MAX {
-            self.replaced.pop_front();
-        }
     }
 
     /// The first number that is safe to go on from, after a state that may be older than `known`.
     pub fn number_after_loss(&self, known: u64) -> u64 {
         self.last_number.max(known).saturating_add(NUMBER_LEAP)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_group_keeps_what_the_pending_commits_of_several_coordinators_have_replaced() {
+        let mut commits = Commits::default();
+        for number in 1..=PENDING_MAX as u64 {
+            for shard in [0, 1] {
+                let commit = CommitId { shard, number };
+                let (group, offsets) = (String::new(), Vec::new());
+                commits.note_replaced(ReplacedOffsets { commit, group, offsets });
+            }
+        }
+        assert_eq!(commits.replaced.len(), 2 * PENDING_MAX);
     }
 }

@@ -175,6 +175,25 @@ fn limits_are_refused_and_free_again_when_a_transaction_ends() {
 }
 
 #[test]
+fn with_too_many_pending_commits_an_open_transaction_commits_and_the_next_one_waits() {
+    let mut shard = begun(Limits::default());
+    let transactional_id = "u".to_owned();
+    let commit = PendingCommit { transactional_id, participants: [].into(), catalog_version: 0 };
+    let pending = (1..=100_000).map(|number| (number, commit.clone())).collect();
+    shard.replicated.commits = Commits { last_number: 100_000, pending, ..Commits::default() };
+    shard.fail_over();
+
+    assert_eq!(shard.transact(enlist(FIRST, "h")), Ok(TransactionResponse::Serial(1)));
+    assert_eq!(shard.transact(end(FIRST, true)), Ok(TransactionResponse::Producer(at(1))));
+    shard.finish();
+    assert_eq!(shard.replicated.commits.pending.len(), 100_001);
+    assert_eq!(shard.transact(enlist(at(1), "g")), Err(CoordinatorLoadInProgress));
+
+    shard.transact(TransactionRequest::ForgetPendingCommits([1, 2].into())).unwrap();
+    assert_eq!(shard.transact(enlist(at(1), "g")), Ok(TransactionResponse::Serial(2)));
+}
+
+#[test]
 fn staged_offsets_heed_only_their_own_marker() {
     let mut shard = Shard::new(Limits::default());
     shard.stage(2, 20);

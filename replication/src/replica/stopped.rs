@@ -30,6 +30,10 @@ impl StoppedLog {
         Ok(StoppedLog { group, log: Log::open(journal.clone(), &group.directory())? })
     }
 
+    pub fn log(&self) -> &Log {
+        &self.log
+    }
+
     pub fn end(&self) -> Position {
         self.log.end()
     }

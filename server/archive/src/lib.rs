@@ -22,7 +22,7 @@ mod start;
 
 pub use archive::Archive;
 pub use bucket_check::BucketCheck;
-pub use catalog::{read_catalog, read_public_catalog};
+pub use catalog::{read_catalog, read_public_catalog, write_catalog};
 pub use claim::{ClaimedStore, claim_store, unused_store};
 pub use comparison::{MayServe, TRUST_FILE, compare_with_bucket};
 pub use esker_tiering::HistoryEnd;

@@ -1,6 +1,6 @@
 //! What a leader remembers in order to time the compaction of its log.
 
-use esker_types::{Offset, Term};
+use esker_types::Term;
 use tokio::time::Instant;
 
 #[derive(Default)]
@@ -9,8 +9,6 @@ pub struct Schedule {
     pub dirty_since: Option<Instant>,
     /// When it first saw records in the active segment.
     pub active_since: Option<Instant>,
-    /// The offset at which an unreleased commit stops compaction, and when it first did.
-    pub held_since: Option<(Offset, Instant)>,
     pub retry_at: Option<Instant>,
     /// The term of the last roll, and the index after it.
     pub last_roll: Option<(Term, u64)>,

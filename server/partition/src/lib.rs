@@ -23,6 +23,7 @@
 //! | `tier`, `tail`, `fragment_copies`, `rollback`, `damage`, `read_only` | the partition and the bucket |
 //! | `unreleased_commits` | the commits that a restore could still abort |
 //! | `bucket_history`, `origin` | where a partition restarts when only the bucket has it |
+//! | `log_upload` | how a restore stores what only a surviving disk has |
 
 mod append;
 mod append_copied;
@@ -40,6 +41,7 @@ mod forwarding;
 mod fragment_copies;
 mod housekeeping;
 mod log_compaction;
+mod log_upload;
 mod offsets;
 mod origin;
 mod partition;

@@ -19,7 +19,6 @@ use tokio::time::Instant;
 
 use crate::bounds::Bounds;
 use crate::partition::Partition;
-use crate::space::Pressure;
 
 /// A reader fetches a section whole.
 const SECTION_BYTES_MAX: u64 = 4 << 20;
@@ -27,8 +26,6 @@ const SECTION_BYTES_MAX: u64 = 4 << 20;
 const SKIPPED_BYTES_MIN: u64 = 1 << 20;
 /// A marker that is held for this long is reported.
 const REPORTED_HOLD: Duration = Duration::from_secs(60);
-/// A marker that is held for this long no longer keeps a full disk from being uploaded.
-pub(crate) const FULL_DISK_HOLD_MAX: Duration = Duration::from_secs(300);
 
 pub struct TailCursor {
     term: Term,
@@ -193,10 +190,6 @@ impl Partition {
         let cursor = self.tail.lock();
         let cursor = cursor.as_ref().filter(|it| it.term == term);
         let first_held = cursor.and_then(|it| it.held.iter().find(|(at, ..)| *at >= root_end));
-        let is_full = self.resources.space.pressure() == Pressure::Full;
-        if is_full && first_held.is_some_and(|(.., since)| since.elapsed() > FULL_DISK_HOLD_MAX) {
-            return None;
-        }
         // Beyond the cursor, the markers have not been looked at.
         let unread_from = cursor.map_or(root_end, |it| it.end.max(root_end));
         let first_unread = (last_marker >= unread_from).then_some(unread_from);
@@ -209,7 +202,9 @@ impl Partition {
         (since.elapsed() > REPORTED_HOLD).then(|| {
             format!(
                 "fragments wait for the transaction that commits at offset {offset}: one of its \
-                 partitions, its groups or its coordinator has no leader, or can't upload"
+                 partitions, its groups or its coordinator has no leader, or can't upload. Fix that, \
+                 or run `esker cluster set tail.upload.interval.ms=0`, after which a restore can keep \
+                 a part of a transaction"
             )
         })
     }

@@ -10,6 +10,8 @@
 //!
 //! A commit that is released stays released. So each replica asks the coordinators and shortens its own
 //! list, without a Raft entry, and any replica's list can replace another's.
+//!
+//! The list drops no commit to make room. The coordinators limit how many commits are unreleased.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
@@ -17,9 +19,6 @@ use esker_types::{ClusterId, CommitId, Offset};
 use serde::{Deserialize, Serialize};
 
 use crate::partition::Partition;
-
-/// The list grows while the store is down. A coordinator lists fewer than this as pending.
-const LISTED_MAX: usize = 1 << 17;
 
 /// By the cluster that a marker names, since a mirror copies other clusters' markers. No list is empty.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -65,11 +64,7 @@ impl UnreleasedCommits {
     }
 
     pub(crate) fn add(&mut self, cluster: ClusterId, marker: Marker) {
-        let markers = self.0.entry(cluster).or_default();
-        markers.push_back(marker);
-        if markers.len() > LISTED_MAX {
-            markers.pop_front();
-        }
+        self.0.entry(cluster).or_default().push_back(marker);
     }
 
     /// The commits whose markers are below `end`.
@@ -164,6 +159,16 @@ mod tests {
         assert!(commits.until(Offset(2)).is_empty());
         assert!(commits.forget(cluster, &[commit(1), commit(2)].into()));
         assert!(commits.is_empty());
+    }
+
+    #[test]
+    fn the_oldest_commit_stays_listed_when_every_coordinator_is_at_its_limit() {
+        let (mut commits, cluster) = (UnreleasedCommits::default(), ClusterId::default());
+        for number in 0..400_000 {
+            let offset = Offset(number as i64);
+            commits.add(cluster, Marker { commit: commit(number), first_offset: offset, offset });
+        }
+        assert_eq!(commits.first_offset(cluster, Offset(0)), Some(Offset(0)));
     }
 
     #[test]

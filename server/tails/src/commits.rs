@@ -8,8 +8,11 @@
 //!
 //! So a restore that finds a commit pending can look for all of its markers, and can still abort it
 //! everywhere.
+//!
+//! A coordinator limits its pending commits, and forgets further ones only when those that it forgot
+//! last are released. That also limits the unreleased commits that partitions and groups list.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -70,10 +73,20 @@ pub fn register_calls(tails: &Arc<Tails>) {
 
 pub async fn run(tails: Arc<Tails>) {
     let forgetting = async {
+        // For each shard that this node leads, a version that has forgotten all that the shard has.
+        let mut versions = BTreeMap::<u16, u64>::new();
+        let mut full_shards = BTreeSet::new();
         loop {
             tails.pause(Instant::now(), ROUNDS_PER_INTERVAL).await;
             let shards = led_shards(&tails);
-            join_all(Vec::from_iter(shards.iter().map(|it| forget_published(&tails, it)))).await;
+            full_shards = report_full_shards(&shards, &full_shards);
+            let mut rounds = Vec::new();
+            for shard in &shards {
+                let version = versions.get(&shard.index).copied().unwrap_or(shard.version());
+                rounds.push(forget_published(&tails, shard, version));
+            }
+            let next_versions = join_all(rounds).await;
+            versions = shards.iter().map(|it| it.index).zip(next_versions).collect();
         }
     };
     let releasing = async {
@@ -91,6 +104,21 @@ fn led_shards(tails: &Tails) -> Vec<Arc<Shard>> {
     shards
 }
 
+/// Returns the shards that begin no transactions, and logs those that were not `known` to.
+fn report_full_shards(shards: &[Arc<Shard>], known: &BTreeSet<u16>) -> BTreeSet<u16> {
+    let full = shards.iter().filter(|shard| shard.with_state(|state| state.commits.is_full()));
+    let full = BTreeSet::from_iter(full.map(|shard| shard.index));
+    for &index in full.difference(known) {
+        tracing::warn!(
+            log = %RaftGroup::Shard(index),
+            "new transactions wait, because too many commits have not reached the store: check \
+             `esker tier status`, or run `esker cluster set tail.upload.interval.ms=0`, after which \
+             a restore can keep a part of a transaction"
+        );
+    }
+    full
+}
+
 fn group_of(participant: &Participant) -> RaftGroup {
     match participant {
         Participant::Partition(id) => RaftGroup::Partition(*id),
@@ -99,10 +127,13 @@ fn group_of(participant: &Participant) -> RaftGroup {
 }
 
 /// Has the coordinator forget the pending commits whose markers are all in the bucket.
-async fn forget_published(tails: &Tails, shard: &Shard) {
+///
+/// `last_version` is a version of the shard that has forgotten all that the shard has so far. Returns
+/// such a version for the next call.
+async fn forget_published(tails: &Tails, shard: &Shard, last_version: u64) -> u64 {
     let (marked, groups) = shard.with_state(marked_commits);
     if marked.is_empty() {
-        return;
+        return last_version;
     }
     let catalog = tails.cluster.catalog();
     let asked = groups.into_iter().filter(|group| catalog.placement(*group).is_some());
@@ -118,9 +149,18 @@ async fn forget_published(tails: &Tails, shard: &Shard) {
         marked.contains(&number) && (has_markers || planted("commit-forgotten-early"))
     };
     let whole = shard.with_state(|state| state.commits.whole_prefixes(is_whole));
-    if !whole.is_empty() {
-        shard.transact(TransactionRequest::ForgetPendingCommits(whole)).await.ok();
+    if whole.is_empty() {
+        return last_version;
     }
+    // The participants may answer while this node can't upload, as untiered partitions do in an
+    // outage. The commits would then pile up forgotten and not released, which nothing limits.
+    if catalog.tail_interval().is_some()
+        && await_upload(|| shard.request_in_bucket(last_version)).await.is_none()
+    {
+        return last_version;
+    }
+    shard.transact(TransactionRequest::ForgetPendingCommits(whole)).await.ok();
+    shard.version()
 }
 
 /// The pending commits whose participants have all committed their markers, and those participants.

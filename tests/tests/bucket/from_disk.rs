@@ -6,6 +6,7 @@ use std::path::Path;
 use esker_client::{OffsetQuery, Offsets};
 use esker_segment::batch::Builder;
 use esker_tests::{Esker, Process, StoreFault, assert_has, eventually, files_under};
+use kafka_protocol::ResponseError::KafkaStorageError;
 use tempfile::TempDir;
 
 use crate::log::{LONG_AGO_MS, Log, create_topic, turn_tails_off};
@@ -223,6 +224,77 @@ async fn compaction_keeps_what_a_commit_has_replaced_until_the_commit_is_release
     assert_eq!(read_ledger(&node, "0").await, "first debit\nsecond debit\n");
 
     store.proxy.set(StoreFault::None);
+    eventually("the ledger is compacted", async || {
+        read_ledger(&node, "0").await == "second debit\n"
+    })
+    .await;
+    node.assert_no_crash();
+}
+
+#[tokio::test]
+async fn a_commit_from_a_disk_stays_whole_if_the_restored_cluster_is_lost_at_once() {
+    for publishes_offsets in [false, true] {
+        let store = Store::start().await;
+        let mut lost = store.node().start().await;
+        leave_commit_pending(&store, &lost, &[]).await;
+        lost.kill();
+        store.proxy.set(StoreFault::None);
+
+        // No root of the first restored cluster ever reaches the bucket.
+        let without_roots = store.with_own_proxy().await;
+        let first = without_roots.node();
+        let mut restore = store.restore_command(&first);
+        Process::run(restore.arg("--from-disk").arg(lost.data_directory()), "").await;
+        without_roots.proxy.set(StoreFault::HoldRoots);
+        let mut first = first.start().await;
+        if publishes_offsets {
+            eventually("the restored node publishes its four shards", async || {
+                let keys = store.keys("/state/groups-").await;
+                keys.iter().filter(|key| key.contains("/0000000002-")).count() >= 4
+            })
+            .await;
+        }
+        first.assert_no_crash();
+        first.kill();
+
+        let second = store.node();
+        store.restore(&second).await;
+        let mut second = second.start().await;
+        assert_eq!(read_ledger(&second, "0").await, "first debit\nsecond debit\n");
+        assert_eq!(read_ledger(&second, "1").await, "first credit\nsecond credit\n");
+        assert_eq!(connect(&second).await.committed("writer").await.unwrap()["ledger"][&0], 2);
+        second.run(&["tier", "flush"]).await;
+        second.run(&["tier", "verify"]).await;
+        second.assert_no_crash();
+    }
+}
+
+#[tokio::test]
+async fn a_commit_is_released_while_the_disk_is_full() {
+    let store = Store::start().await;
+    let mut node = store.node().flag("--disk-limit", "8MiB").start().await;
+    let mut filler = Log::create(&connect(&node).await, "filler", &[UNTIERED]).await;
+    leave_commit_pending(&store, &node, &[("fragment.ms", "100")]).await;
+    transact(&node, ["0:account:third debit", "1:account:third credit"], 3).await;
+    eventually("the disk is full", async || {
+        filler.try_write(128).await.is_err_and(|error| error.code() == Some(KafkaStorageError))
+    })
+    .await;
+
+    store.proxy.set(StoreFault::None);
+    eventually("a fragment has passed the second commit's marker", async || {
+        !store.keys_holding(".fragment", "third debit").await.is_empty()
+    })
+    .await;
+    node.assert_no_crash();
+}
+
+#[tokio::test]
+async fn turning_tails_off_releases_a_commit_while_the_store_is_down() {
+    let store = Store::start().await;
+    let mut node = store.node().start().await;
+    leave_commit_pending(&store, &node, &COMPACTED).await;
+    turn_tails_off(&connect(&node).await).await;
     eventually("the ledger is compacted", async || {
         read_ledger(&node, "0").await == "second debit\n"
     })

@@ -11,8 +11,6 @@ use tokio::time::Instant;
 
 use crate::bounds::Bounds;
 use crate::partition::Partition;
-use crate::space::Pressure;
-use crate::tail::FULL_DISK_HOLD_MAX;
 use crate::tier::{compaction, fragment_ms};
 
 /// Segments that wait for `min.compaction.lag.ms` are rolled at most this many times in that lag.
@@ -142,21 +140,10 @@ impl Planner {
 
 /// Where the oldest transaction begins whose commit is not released. A pass over it would remove the
 /// values that it has replaced, which a restore needs if it aborts the transaction.
-///
-/// As with fragments, a long hold ends once the disk is full.
 fn held_from(partition: &Partition, bounds: &Bounds) -> Option<Offset> {
-    let resources = &partition.resources;
-    let cluster = resources.cluster.membership.owner.cluster;
+    let cluster = partition.resources.cluster.membership.owner.cluster;
     let start = bounds.backlog_start().max(bounds.blocks_end());
     let first_offset = partition.state.unreleased_commits(|it| it.first_offset(cluster, start))?;
-
-    let schedule = &mut *partition.compaction_schedule.lock();
-    schedule.held_since.take_if(|(offset, _)| *offset != first_offset);
-    let (_, since) = *schedule.held_since.get_or_insert((first_offset, Instant::now()));
-    let is_full = resources.space.pressure() == Pressure::Full;
-    if is_full && since.elapsed() > FULL_DISK_HOLD_MAX {
-        return None;
-    }
     Some(first_offset.max(start))
 }
 

@@ -1,6 +1,6 @@
 //! Reads the data directories that have outlived their cluster, and never changes them.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -14,11 +14,13 @@ use esker_partition::{PartitionSnapshot, PartitionState, UnreleasedCommits};
 use esker_replication::StoppedLog;
 use esker_segment::batch::{abort_in_place_of, commit_id};
 use esker_segment::{AbortedTransaction, Position};
+use esker_tiering::{Bucket, Error};
 use esker_types::NodeOption::{FromDisk, SkipDamaged};
 use esker_types::{ClusterId, CommitId, Offset, PartitionId, RaftGroup};
 
-/// Only a log's last commits can be in doubt, and a coordinator lists fewer than this as pending.
-const MARKERS_MAX: usize = 1 << 17;
+/// A released commit is in doubt only if its coordinator's latest state is lost. So only a log's last
+/// markers of released commits are noted.
+const RELEASED_MARKERS_MAX: usize = 1 << 17;
 
 /// The latest of all that the directories have.
 #[derive(Default)]
@@ -154,7 +156,8 @@ fn find_markers(
         commits.is_none_or(|it| it.is_pending_or_unknown(commit.number))
     };
     let (from, mut open) = (state.log_needed_from(), state.open_in_bucket.clone());
-    let mut markers = VecDeque::new();
+    let listed = BTreeSet::from_iter(state.unreleased_commits.of(cluster));
+    let (mut unreleased, mut released) = (VecDeque::new(), VecDeque::new());
     log.scan(|header, batch| {
         // An earlier marker can't become an abort, but still shows that its commit has arrived.
         let ended = (header.next_offset() > from).then(|| open.pass(header)).flatten();
@@ -165,17 +168,46 @@ fn find_markers(
             marker_offset: offset,
         });
         if let Some(commit) = commit_id(header, batch, cluster).filter(is_in_doubt) {
+            let markers = if listed.contains(&commit) { &mut unreleased } else { &mut released };
             markers.push_back(CommitMarker { commit, offset, transaction });
-            markers.drain(..markers.len().saturating_sub(MARKERS_MAX));
+            if released.len() > RELEASED_MARKERS_MAX {
+                released.pop_front();
+            }
         }
     })?;
-    Ok(markers)
+    unreleased.append(&mut released);
+    Ok(unreleased)
 }
 
 impl SurvivingLog {
     /// The commits in doubt that have a marker in the log.
     pub fn commits(&self) -> impl Iterator<Item = CommitId> {
         self.markers.iter().map(|marker| marker.commit)
+    }
+
+    /// Stores what the log has beyond the root of `state`, with aborts for the commits that are lost.
+    /// Returns the state that names those fragments.
+    pub async fn upload(
+        &self,
+        bucket: &Bucket,
+        host: &Host,
+        id: PartitionId,
+        mut state: PartitionSnapshot,
+        lacks_root: bool,
+        is_lost: &(dyn Fn(CommitId) -> bool + Sync),
+    ) -> Result<(PartitionId, PartitionSnapshot), Error> {
+        // An empty root must not hide that the root of earlier fragments is lost.
+        if lacks_root && !state.root.has_objects() {
+            PartitionSnapshot::publish_empty_root(bucket, id).await?;
+        }
+        let log = StoppedLog::open(&self.journal, RaftGroup::Partition(id)).map_err(|error| {
+            Error::Damaged {
+                key: format!("for the surviving log of {id}"),
+                reason: error.to_string(),
+            }
+        })?;
+        state.upload_log(bucket, host, id, log, is_lost).await?;
+        Ok((id, state))
     }
 
     /// Copies the log under `journal`, with aborts for the commits that are lost. `state` is changed to

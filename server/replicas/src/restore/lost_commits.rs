@@ -3,14 +3,19 @@
 //! A restored cluster publishes its partitions one by one. If it is lost before it has published all of
 //! them, the next restore must treat the rest as this one has treated the first. So the decisions go
 //! into the bucket beforehand, as the document `lost-commits`.
+//!
+//! The next restore may lack the disks that this one had. So the document also has the states that came
+//! from the disks, and each stands in for a root or a shard that the restored cluster has not published.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use esker_coordinator::{Commits, PendingCommit};
+use esker_coordination::ShardSnapshot;
+use esker_coordinator::{Commits, CoordinatorState, PendingCommit};
 use esker_host::rig::planted;
+use esker_partition::{BucketHistory, PartitionSnapshot};
 use esker_tiering::{Bucket, Error};
-use esker_types::CommitId;
 use esker_types::envelope::{pack, unpack};
+use esker_types::{CommitId, PartitionId};
 use serde::{Deserialize, Serialize};
 
 const DOCUMENT: &str = "lost-commits";
@@ -28,6 +33,16 @@ pub struct LostCommits {
 struct Decisions {
     generation: u32,
     shards: BTreeMap<u16, ShardDecisions>,
+    #[serde(default)]
+    from_disks: StatesFromDisks,
+}
+
+/// The states that a restored cluster starts from, as far as they came from surviving disks.
+#[derive(Default, Serialize, Deserialize)]
+pub struct StatesFromDisks {
+    /// Their records are all in fragments.
+    pub partitions: Vec<(PartitionId, PartitionSnapshot)>,
+    pub shards: BTreeMap<u16, CoordinatorState>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -85,7 +100,51 @@ impl LostCommits {
             let last_known = state.map_or(last_decided, |it| it.last_number);
             shards.insert(shard, ShardDecisions { incomplete, last_known, last_decided });
         }
-        self.restores.push(Decisions { generation, shards });
+        let from_disks = StatesFromDisks::default();
+        self.restores.push(Decisions { generation, shards, from_disks });
+    }
+
+    /// Adds to the decisions of the last [`LostCommits::find`].
+    pub fn add_states_from_disks(&mut self, states: StatesFromDisks) {
+        if let Some(last) = self.restores.last_mut() {
+            last.from_disks = states;
+        }
+    }
+
+    /// Puts the states that earlier restores took from disks in place of the older ones that were read
+    /// from the bucket. Forgets those that a root or a document has replaced since.
+    pub fn apply_states_from_disks(
+        &mut self,
+        published_generation: u32,
+        partitions: &mut [BucketHistory],
+        shards: &mut BTreeMap<u16, ShardSnapshot>,
+        shard_generations: &mut BTreeMap<u16, u32>,
+    ) {
+        self.restores.retain(|it| it.generation <= published_generation);
+        let mut histories = BTreeMap::from_iter(partitions.iter_mut().map(|it| (it.id, it)));
+        for restore in &mut self.restores {
+            let generation = restore.generation;
+            restore.from_disks.partitions.retain(|(id, state)| {
+                let Some(history) = histories.get_mut(id) else { return false };
+                // A root that is missing may have been a later one.
+                let is_needed = history.root_generation.is_some_and(|it| it < generation);
+                if is_needed {
+                    **history = BucketHistory::empty(*id);
+                    history.state = state.clone();
+                    history.root_generation = Some(generation);
+                }
+                is_needed
+            });
+            restore.from_disks.shards.retain(|index, state| {
+                let is_needed = shard_generations.get(index).is_some_and(|it| *it < generation);
+                if is_needed {
+                    let coordinator = state.clone();
+                    shards.insert(*index, ShardSnapshot { version: 1, coordinator });
+                    shard_generations.insert(*index, generation);
+                }
+                is_needed
+            });
+        }
     }
 
     pub fn contains(&self, CommitId { shard, number }: CommitId) -> bool {
@@ -103,6 +162,8 @@ impl LostCommits {
 
 #[cfg(test)]
 mod tests {
+    use esker_types::{Offset, TopicId};
+
     use super::*;
 
     fn coordinator(last_number: u64, pending: &[(u64, &str)]) -> Commits {
@@ -127,6 +188,41 @@ mod tests {
         assert_eq!(lost(&decided, 0), [3, 5, 6, 7]);
         assert_eq!(lost(&decided, 1), [0; 0], "nothing is known of this shard");
         assert!(!decided.contains(CommitId { shard: 0, number: decided.last_decided(0) + 1 }));
+    }
+
+    #[test]
+    fn a_state_from_a_disk_stands_in_until_the_restored_cluster_publishes_its_own() {
+        let id = PartitionId { topic: TopicId::default(), index: 0 };
+        // The latest generation in the bucket, and the one that has published this root and shard.
+        for (published_generation, own_generation, is_used) in
+            [(1, 1, false), (2, 1, true), (2, 2, false)]
+        {
+            let mut partition = PartitionSnapshot::default();
+            partition.log_start = Offset(7);
+            let shard = CoordinatorState { catalog_version: 7, ..CoordinatorState::default() };
+            let mut decided = LostCommits::default();
+            decided.find((1, 2), &BTreeMap::new(), &BTreeSet::new(), |_, _| true);
+            decided.add_states_from_disks(StatesFromDisks {
+                partitions: vec![(id, partition)],
+                shards: [(0, shard)].into(),
+            });
+
+            // The second time, it is read by the restore after the next.
+            for _ in 0..2 {
+                decided = unpack(&pack(&decided)).unwrap();
+                let mut histories = [BucketHistory::empty(id)];
+                histories[0].root_generation = Some(own_generation);
+                let mut shards = BTreeMap::from([(0, ShardSnapshot::default())]);
+                decided.apply_states_from_disks(
+                    published_generation,
+                    &mut histories,
+                    &mut shards,
+                    &mut BTreeMap::from([(0, own_generation)]),
+                );
+                assert_eq!(histories[0].state.log_start == Offset(7), is_used);
+                assert_eq!(shards[&0].coordinator.catalog_version == 7, is_used);
+            }
+        }
     }
 
     #[test]

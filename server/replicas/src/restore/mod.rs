@@ -4,9 +4,10 @@
 //! has written nothing. Then it claims the prefix, which fences the old cluster, and reads the bucket
 //! again: until the claim, the old cluster could still delete objects that the first reading named.
 //!
-//! It then stores which commits are lost, turns the tails into fragments, and copies the logs that a
-//! disk has more of. The result goes into the file `inheritance`, an `ESIN` envelope around a
-//! `RestoreState`. The node's next start founds its logs from the file, and removes it.
+//! It then uploads the commits that only a disk has, stores which commits are lost, turns the tails
+//! into fragments, and copies the other logs that a disk has more of. The result goes into the file
+//! `inheritance`, an `ESIN` envelope around a `RestoreState`. The node's next start founds its logs
+//! from the file, and removes it.
 
 pub mod disks;
 pub mod lost_commits;

@@ -16,19 +16,30 @@ use esker_partition::{BucketHistory, PartitionSnapshot};
 use esker_tiering::{Bucket, Error, Owner};
 use esker_types::NodeOption::FromDisk;
 use esker_types::{CommitId, Offset, PartitionId, RaftGroup};
+use futures::{StreamExt, TryStreamExt, stream};
 
 use crate::restore::disks::{SurvivingDisks, SurvivingLog};
-use crate::restore::lost_commits::LostCommits;
+use crate::restore::lost_commits::{LostCommits, StatesFromDisks};
 use crate::restore::published::Published;
 use crate::restore::report::{Recovered, Restored};
 use crate::restore::state::RestoreState;
 
+/// Each has up to one fragment's records mapped.
+const LOG_UPLOADS_IN_FLIGHT_MAX: usize = 16;
+
+#[derive(Default)]
 pub struct Plan<'a> {
     catalog: Catalog,
+    has_catalog_from_disk: bool,
     from_bucket: Vec<BucketHistory>,
     /// The partitions that a disk has more of, each with the state to go on from.
     from_disk: Vec<(PartitionId, &'a SurvivingLog, PartitionSnapshot)>,
+    /// Those of them that have no root in the bucket.
+    lacking_roots: BTreeSet<PartitionId>,
+    /// The partitions that have left `from_disk`, because their records are in fragments now.
+    uploaded: Vec<(PartitionId, PartitionSnapshot)>,
     shards: Vec<CoordinatorState>,
+    shards_from_disk: Vec<u16>,
     lost_commits: LostCommits,
     pub report: Restored,
 }
@@ -40,29 +51,50 @@ impl<'a> Plan<'a> {
         disks: &'a SurvivingDisks,
         generation: u32,
     ) -> Result<Self, NodeError> {
-        let Published { catalog, partitions, mut shards, lost_commits, .. } = published;
+        let Published {
+            catalog,
+            mut partitions,
+            mut shards,
+            mut shard_generations,
+            mut lost_commits,
+            ..
+        } = published;
         if disks.membership.is_some_and(|it| it.owner.generation < published.generation) {
             return Err(NodeError(format!(
                 "a restored cluster has written to the store since those directories were in use, so \
                  their records no longer fit it: leave out {FromDisk}"
             )));
         }
+        // The disks may be those of a restored cluster that has published nothing.
+        let last_generation =
+            disks.membership.map_or(published.generation, |it| it.owner.generation);
+        lost_commits.apply_states_from_disks(
+            last_generation,
+            &mut partitions,
+            &mut shards,
+            &mut shard_generations,
+        );
+        let mut shards_from_disk = Vec::new();
         for (&index, surviving) in &disks.shards {
-            if shards.get(&index).is_none_or(|it| it.version < surviving.version) {
+            // Each generation counts a shard's versions from the start.
+            let is_older = shard_generations.get(&index).is_some_and(|it| *it < last_generation);
+            let version = shards.get(&index).map(|it| if is_older { 0 } else { it.version });
+            if version.is_none_or(|it| it < surviving.version) {
                 shards.insert(index, surviving.clone());
+                shards_from_disk.push(index);
             }
         }
         let skipped = [disks.skipped.clone(), published.skipped].concat();
         let report = Restored { skipped, rootless: published.rootless, ..Restored::default() };
-        let (from_bucket, from_disk) = (Vec::new(), Vec::new());
-        let mut plan =
-            Plan { catalog, from_bucket, from_disk, shards: Vec::new(), lost_commits, report };
+        let mut plan = Plan { catalog, shards_from_disk, lost_commits, report, ..Plan::default() };
+        plan.has_catalog_from_disk =
+            disks.catalog.as_ref().is_some_and(|it| it.version == plan.catalog.version);
         let ends = BTreeMap::from_iter(
             partitions.into_iter().map(|it| (it.id, plan.add_partition(it, disks))),
         );
         let states =
             BTreeMap::from_iter(shards.into_iter().map(|(index, it)| (index, it.coordinator)));
-        plan.find_lost_commits(&states, disks, (published.generation, generation));
+        plan.find_lost_commits(&states, disks, (last_generation, generation));
         plan.add_shards(states, &ends);
         plan.report_gaps(disks);
         plan.report.deleted_topics =
@@ -84,6 +116,9 @@ impl<'a> Plan<'a> {
                 if let Some(topic) = topic {
                     self.report.records_from_disks += end.0 - history.end().max(start).0;
                     self.report.rootless.retain(|it| *it != (topic.name.clone(), id.index));
+                }
+                if history.root_generation.is_none() {
+                    self.lacking_roots.insert(id);
                 }
                 self.from_disk.push((id, log, state));
                 (start, end)
@@ -189,8 +224,37 @@ impl<'a> Plan<'a> {
         }
     }
 
-    /// Stores the decisions, and the tails as fragments. The bucket must be fenced.
+    /// Stores as fragments the logs of tiered partitions that have commits beyond their roots. No
+    /// published root names those fragments.
+    async fn upload_logs(&mut self, bucket: &Bucket, host: &Host) -> Result<(), Error> {
+        let (catalog, lost_commits) = (&self.catalog, &self.lost_commits);
+        let is_lost = |commit: CommitId| lost_commits.contains(commit);
+        let mut uploads = Vec::new();
+        for (id, log, state) in std::mem::take(&mut self.from_disk) {
+            let topic = catalog.placed_topic(id.topic);
+            let is_tiered = topic.is_some_and(|it| catalog.settings(it).remote_storage);
+            if is_tiered && state.has_commits_to_upload() {
+                let lacks_root = self.lacking_roots.contains(&id);
+                uploads.push(log.upload(bucket, host, id, state, lacks_root, &is_lost));
+            } else {
+                self.from_disk.push((id, log, state));
+            }
+        }
+        let uploads = stream::iter(uploads).buffer_unordered(LOG_UPLOADS_IN_FLIGHT_MAX);
+        self.uploaded = uploads.try_collect().await?;
+        Ok(())
+    }
+
+    /// Stores what the disks have of the commits, then the decisions, and then the tails as fragments.
+    /// The bucket must be fenced.
     pub async fn write_to_bucket(&mut self, bucket: &Bucket, host: &Host) -> Result<(), Error> {
+        self.upload_logs(bucket, host).await?;
+        let mut states =
+            StatesFromDisks { partitions: self.uploaded.clone(), shards: BTreeMap::new() };
+        for &index in &self.shards_from_disk {
+            states.shards.insert(index, self.shards[usize::from(index)].clone());
+        }
+        self.lost_commits.add_states_from_disks(states);
         self.lost_commits.store(bucket).await?;
         let is_lost = |commit| self.lost_commits.contains(commit);
         BucketHistory::seal_tails(bucket, host, &mut self.from_bucket, &is_lost).await
@@ -203,8 +267,12 @@ impl<'a> Plan<'a> {
         host: &Host,
         directory: &Path,
     ) -> io::Result<(RestoreState, Restored)> {
-        let Plan { catalog, from_bucket, from_disk, shards, lost_commits, report } = self;
+        let publishes_catalog_first = self.has_catalog_from_disk && !lacks_store;
+        let Plan {
+            catalog, from_bucket, from_disk, uploaded, shards, lost_commits, report, ..
+        } = self;
         let mut partitions = Vec::from_iter(from_bucket.into_iter().map(|it| (it.id, it.state)));
+        partitions.extend(uploaded);
         let copied_logs = Vec::from_iter(from_disk.iter().map(|(id, ..)| *id));
         if !from_disk.is_empty() {
             let Host { disk, clock, random, .. } = host.clone();
@@ -226,6 +294,15 @@ impl<'a> Plan<'a> {
                 state.epochs.observe(restart.term.0 as i32, state.root.end_offset());
             }
         }
-        Ok((RestoreState { owner, catalog, shards, partitions, copied_logs, lacks_store }, report))
+        let state = RestoreState {
+            owner,
+            catalog,
+            shards,
+            partitions,
+            copied_logs,
+            lacks_store,
+            publishes_catalog_first,
+        };
+        Ok((state, report))
     }
 }

@@ -75,6 +75,8 @@ pub struct Published {
     pub partitions: Vec<BucketHistory>,
     /// Lacks the shards that were left out.
     pub shards: BTreeMap<u16, ShardSnapshot>,
+    /// The generation that has published each of those shards.
+    pub shard_generations: BTreeMap<u16, u32>,
     pub lost_commits: LostCommits,
     /// The latest generation that has published a catalog, a root or a shard.
     pub generation: u32,
@@ -127,7 +129,7 @@ impl Published {
                 ));
             }
         }
-        let mut shards = BTreeMap::new();
+        let (mut shards, mut shard_generations) = (BTreeMap::new(), BTreeMap::new());
         let reads = (0..SHARDS).map(|index| ShardHistory::read(bucket, index, &tails));
         for (index, read) in (0..SHARDS).zip(join_all(reads).await) {
             let group = RaftGroup::Shard(index);
@@ -137,6 +139,8 @@ impl Published {
                     losses.extend(
                         history.loss.map(|it| (format!("the newest offsets in {group}"), it)),
                     );
+                    // Only the first generation can have commands in a tail and no document.
+                    shard_generations.insert(index, history.generation.unwrap_or(1));
                     shards.insert(index, history.snapshot);
                 }
                 Err(error) => skipped.skip(&format!("the offsets in {group}"), error)?,
@@ -150,7 +154,16 @@ impl Published {
         }
         let rootless = rootless(bucket, &catalog, &partitions, &unused).await?;
         let skipped = skipped.descriptions;
-        Ok(Published { catalog, partitions, shards, lost_commits, generation, skipped, rootless })
+        Ok(Published {
+            catalog,
+            partitions,
+            shards,
+            shard_generations,
+            lost_commits,
+            generation,
+            skipped,
+            rootless,
+        })
     }
 }
 

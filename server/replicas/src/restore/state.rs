@@ -3,7 +3,9 @@
 use std::io;
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
+use esker_archive::write_catalog;
 use esker_cluster::{ClusterConfig, ClusterMembership, Host, NodeError, RESTORE_FILE};
 use esker_coordination::ShardSnapshot;
 use esker_coordinator::CoordinatorState;
@@ -12,16 +14,19 @@ use esker_log::Journal;
 use esker_metadata::catalog::{self, Catalog, Identity};
 use esker_partition::{PartitionSnapshot, restart_point_of};
 use esker_replication::StoppedLog;
-use esker_tiering::Owner;
+use esker_tiering::{Bucket, Error, Owner};
 use esker_types::NodeOption::ObjectStore;
 use esker_types::envelope::{Format, pack};
 use esker_types::{NodeId, Offset, PartitionId, RaftGroup, Term};
 use serde::{Deserialize, Serialize};
+use tokio::time::sleep;
 
 use crate::placement::{Origins, place_all};
 use crate::replicas::Replicas;
 
 pub const FORMAT: Format = Format { magic: *b"ESIN", version: 1 };
+
+const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 
 #[derive(Serialize, Deserialize)]
 pub struct RestoreState {
@@ -35,6 +40,23 @@ pub struct RestoreState {
     pub(crate) copied_logs: Vec<PartitionId>,
     #[serde(default)]
     pub(crate) lacks_store: bool,
+    /// The catalog came from a disk. It may have topics that the bucket's lacks, and another restore
+    /// would need them for the transactions in any root or shard that this cluster publishes.
+    #[serde(default)]
+    pub(crate) publishes_catalog_first: bool,
+}
+
+/// Waits for as long as the store is down.
+async fn publish_catalog(bucket: &Bucket, catalog: &Catalog) -> Result<(), Error> {
+    loop {
+        match write_catalog(bucket, catalog).await {
+            Err(Error::Unavailable(reason)) => {
+                tracing::warn!("the restored node waits to publish its catalog: {reason}");
+            }
+            outcome => return outcome,
+        }
+        sleep(RETRY_INTERVAL).await;
+    }
 }
 
 /// Removes the logs that a restore has copied into `directory`.
@@ -128,6 +150,11 @@ impl RestoreState {
 
     /// Founds every log. It is safe to repeat, until the file has gone.
     pub(crate) async fn found_logs(self, replicas: &Arc<Replicas>) -> Result<(), NodeError> {
+        if self.publishes_catalog_first
+            && let Some(archive) = replicas.own_archive()
+        {
+            publish_catalog(archive.bucket(), &replicas.cluster.catalog()).await?;
+        }
         let mut origins = Origins::new();
         for (index, coordinator) in (0..).zip(self.shards) {
             let state = ShardSnapshot { version: 1, coordinator };
