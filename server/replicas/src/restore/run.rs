@@ -154,7 +154,8 @@ async fn take_over<'a>(
     options: RestoreOptions,
     host: &Host,
 ) -> Result<Plan<'a>, NodeError> {
-    let deadline = Instant::now() + OUTAGE_MAX;
+    // It counts from the first failure, since uploading a disk's backlog may take much longer.
+    let mut deadline = None;
     let reading = Reading { skip_damaged: options.skip_damaged, is_fenced: true };
     loop {
         let attempt = async {
@@ -168,7 +169,7 @@ async fn take_over<'a>(
         match attempt.await {
             Ok(plan) => return Ok(plan),
             Err(ReadError::Store(esker_tiering::Error::Unavailable(_)))
-                if Instant::now() < deadline =>
+                if Instant::now() < *deadline.get_or_insert(Instant::now() + OUTAGE_MAX) =>
             {
                 sleep(RETRY_INTERVAL).await;
             }
