@@ -10,6 +10,7 @@ use object_store::path::Path;
 
 use crate::error::Result;
 use crate::keys::{self, Revision};
+use crate::store::DOCUMENT_BYTES_MAX;
 use crate::{Bucket, Error};
 
 const FORMAT: Format = Format { magic: *b"ESKD", version: 1 };
@@ -48,7 +49,15 @@ impl Bucket {
     ) -> Result<Option<Bytes>> {
         let folder = self.folder(document.into());
         let key = self.revision(version).key(&folder);
-        let earlier = self.store.create(&key, wrap(content)).await?;
+        let object = wrap(content);
+        // It would replace a copy that can be read with one that can't.
+        if object.len() as u64 > DOCUMENT_BYTES_MAX {
+            return Err(Error::Misconfigured(format!(
+                "{key} is not stored, since it has {} bytes and the limit is {DOCUMENT_BYTES_MAX}",
+                object.len()
+            )));
+        }
+        let earlier = self.store.create(&key, object).await?;
         let earlier = earlier.map(|bytes| open(&key, &bytes)).transpose()?;
         let listed = self.revisions(&folder).await?;
         if let Some(&highest) = listed.iter().max() {
