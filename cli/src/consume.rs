@@ -40,6 +40,8 @@ struct Reading<'a> {
     ends: Offsets,
     /// After the last record that has reached standard output. Only these are committed.
     printed: Offsets,
+    /// What this member has committed since it last joined.
+    committed: Offsets,
 }
 
 pub async fn run(Args { selection: args, group, bootstrap }: Args) -> Result<()> {
@@ -53,9 +55,8 @@ pub async fn run(Args { selection: args, group, bootstrap }: Args) -> Result<()>
     let mut reading = Reading::new(client, &args, None).await?;
     reading.member = Some(Member::join(&reading.client, group, &args.topic).await?);
     let read = interruptible(reading.read()).await;
-    let mut member = reading.member.expect("it joined above");
-    let saved = member.commit(&reading.printed).await?;
-    member.leave().await?;
+    let saved = reading.commit().await?;
+    reading.member.expect("it joined above").leave().await?;
     ensure!(
         saved,
         "group {group:?} rebalanced at the last moment, so some records will be read again"
@@ -72,8 +73,8 @@ impl<'a> Reading<'a> {
     async fn new(client: Client, args: &'a Selection, sink: Sink<'a>) -> Result<Reading<'a>> {
         let topic = topic_to_read(&client, &args.topic).await?;
         let partitions = chosen_partitions(&topic, &args.partition)?;
-        let (member, ends, printed) = Default::default();
-        Ok(Reading { args, sink, client, partitions, member, ends, printed })
+        let (member, ends, printed, committed) = Default::default();
+        Ok(Reading { args, sink, client, partitions, member, ends, printed, committed })
     }
 
     async fn read(&mut self) -> Result<()> {
@@ -93,24 +94,24 @@ impl<'a> Reading<'a> {
         };
         let mut consumer = self.assign(from.or(self.args.filter.start())).await?;
         let progress = self.args.progress(distance(&self.printed, &self.ends), &self.sink);
-        let mut committed = (Instant::now(), Offsets::new());
+        let mut last_commit = Instant::now();
         loop {
             for (&partition, end) in &self.ends {
                 if self.printed.get(&partition).is_some_and(|printed| printed >= end) {
                     consumer.unassign(partition);
                 }
             }
-            if let Some(member) = &mut self.member {
-                if member.must_rejoin() {
-                    member.commit(&std::mem::take(&mut self.printed)).await?;
-                    member.rejoin().await?;
-                    consumer = self.assign(None).await?;
-                    continue;
-                }
-                if committed.0.elapsed() >= COMMIT_INTERVAL && committed.1 != self.printed {
-                    member.commit(&self.printed).await?;
-                    committed = (Instant::now(), self.printed.clone());
-                }
+            let must_rejoin = self.member.as_mut().is_some_and(Member::must_rejoin);
+            if must_rejoin || last_commit.elapsed() >= COMMIT_INTERVAL {
+                self.commit().await?;
+                last_commit = Instant::now();
+            }
+            if must_rejoin && let Some(member) = &mut self.member {
+                self.printed.clear();
+                self.committed.clear();
+                member.rejoin().await?;
+                consumer = self.assign(None).await?;
+                continue;
             }
             if consumer.positions().is_empty() {
                 if !self.ends.is_empty() {
@@ -140,6 +141,24 @@ impl<'a> Reading<'a> {
         }
     }
 
+    /// Commits the positions that have moved. Returns false if the group has rebalanced.
+    ///
+    /// A partition's restart can shorten its log, and then moves the group back. Committing the old
+    /// position again would make the group skip the new records that take the lost offsets.
+    async fn commit(&mut self) -> Result<bool> {
+        let Some(member) = &mut self.member else { return Ok(true) };
+        let mut moved = self.printed.clone();
+        moved.retain(|partition, offset| self.committed.get(partition).copied() != Some(*offset));
+        let partitions = Vec::from_iter(moved.keys().copied());
+        let log_ends = self.client.offsets(&self.args.topic, &partitions, OffsetQuery::End).await?;
+        moved.retain(|partition, offset| *offset <= log_ends[partition]);
+        let saved = member.commit(&moved).await?;
+        if saved {
+            self.committed.extend(moved);
+        }
+        Ok(saved)
+    }
+
     async fn resolve(&self, position: Position, partitions: &[i32]) -> Result<Offsets> {
         position.resolve(&self.client, &self.args.topic, partitions).await
     }
@@ -159,6 +178,8 @@ impl<'a> Reading<'a> {
 
     /// Returns the offset to resume from after unread records were deleted.
     async fn recover(&mut self, partition: i32, offset: i64) -> Result<i64> {
+        // This position is outside the log, so it must not be committed on the way out.
+        self.printed.remove(&partition);
         let start = self.client.offset(&self.args.topic, partition, OffsetQuery::Earliest).await?;
         ensure!(
             start > offset,
