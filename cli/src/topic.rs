@@ -9,7 +9,7 @@ use esker_client::{Client, Error, NewTopic, Offsets, Setting, Topic};
 use serde_json::{Value, json};
 
 use crate::bootstrap::Bootstrap;
-use crate::output::{Consent, Format, count, table};
+use crate::output::{Consent, Format, count, remark, table};
 use crate::position::{Position, distance};
 use crate::undo::{self, NO_UNDO, Target, describe_undo, topic_to_read, undo_period};
 
@@ -224,8 +224,12 @@ pub async fn run(Args { command, bootstrap, format }: Args) -> Result<()> {
                 let loss = format!("This deletes {topic}, and every record in its {partitions}.");
                 consent.ask(format_args!("{loss} {}", describe_undo(period)))?;
             }
-            client.delete_topic(&topic).await?;
-            format.print(&json!({"topic": topic}), format_args!("Deleted {topic}."))
+            let how_to_undo = undo::delete(client, &topic).await?;
+            format.print(&json!({"topic": topic}), format_args!("Deleted {topic}."))?;
+            if let Some(sentence) = how_to_undo {
+                remark(sentence);
+            }
+            Ok(())
         }
         Command::Truncate { topic, until, partition, consent } => {
             let partitions = chosen_partitions(&client.topic(&topic).await?, &partition)?;

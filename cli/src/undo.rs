@@ -2,15 +2,17 @@
 
 use std::time::Duration;
 
-use anyhow::{Result, bail, ensure};
-use esker_api_types::operator::{DeletedTopic, RecoveryPlan, TierRow, UndoPeriod};
+use anyhow::{Context, Result, bail, ensure};
+use esker_api_types::operator::{
+    DeletedTopic, PartitionRestart, RecoveryPlan, TierRow, UndoPeriod,
+};
 use esker_client::{Client, Error, Topic};
 use esker_server::format_duration;
 use jiff::Timestamp;
 use serde_json::json;
 
 use crate::output::{Consent, Format, count, remark, size, table};
-use crate::restart::restart_lost_partitions;
+use crate::restart::{restart_lost_partitions, summarize_restarts};
 use crate::tier::wait;
 
 #[derive(clap::Args)]
@@ -43,6 +45,8 @@ impl Target {
 }
 
 const LIST_COMMAND: &str = "`esker topic list --deleted`";
+/// How long a recovered topic's partitions get to elect leaders, before a restart is considered.
+const ELECTION_WAIT: Duration = Duration::from_secs(3);
 
 async fn exists(client: &Client, name: &str) -> Result<bool> {
     Ok(client.metadata(None).await?.topics.iter().any(|topic| topic.name == name))
@@ -92,6 +96,22 @@ pub fn describe_undo(UndoPeriod { undo_ms, uploads_off }: UndoPeriod) -> String 
     format!("`esker topic recover` can undo this for {period}{condition}.")
 }
 
+/// Deletes a topic. Returns a sentence that says until when it can be recovered, if it can.
+pub async fn delete(client: &Client, name: &str) -> Result<Option<String>> {
+    // The user may have no right to ask these questions, and Apache Kafka can't answer them.
+    let asking = client.clone().with_retry_timeout(Duration::ZERO);
+    let has_undo = asking.undo_period(name).await.is_ok_and(|it| it.undo_ms > 0);
+    client.delete_topic(name).await?;
+    if !has_undo {
+        return Ok(None);
+    }
+    let deleted = asking.deleted_topics().await.unwrap_or_default();
+    let newest = deleted.iter().rfind(|it| it.topic == name);
+    Ok(newest.map(|it| {
+        format!("`esker topic recover {name}` can bring it back until {}.", time(it.until_ms))
+    }))
+}
+
 pub async fn recover(
     client: &Client,
     target: &Target,
@@ -102,8 +122,10 @@ pub async fn recover(
     let (name, mut deleted) = (&target.topic, target.deleted(client).await?);
     let is_live = exists(client, name).await?;
     if is_live && new_name.is_none() && target.id.is_none() {
-        if restart_lost_partitions(client, name, consent, format).await? {
-            return Ok(());
+        let restarted = restart_lost_partitions(client, name, consent).await?;
+        if !restarted.is_empty() {
+            let summary = summarize_restarts(name, &restarted);
+            return format.print(&json!({"topic": name, "restarted": restarted}), summary);
         }
         return recover_records(client, name, !deleted.is_empty(), format).await;
     }
@@ -116,7 +138,10 @@ pub async fn recover(
         !exists(client, new_name).await?,
         "a topic named {new_name} exists: give the recovered one another name with --as NAME"
     );
-    client.recover_topic(&newest, new_name).await?;
+    let restarted = recover_topic(client, &newest, new_name, consent).await?;
+    if !restarted.is_empty() {
+        remark(summarize_restarts(new_name, &restarted));
+    }
     if !deleted.is_empty() {
         let earlier = count(deleted.len(), "earlier topic");
         remark(format_args!("{earlier} named {name} can be recovered too: see {LIST_COMMAND}."));
@@ -124,9 +149,37 @@ pub async fn recover(
     let DeletedTopic { partitions, offsets, .. } = newest;
     let holding = offsets.map(|it| format!(" and {}", count(it, "offset"))).unwrap_or_default();
     format.print(
-        &json!({"topic": new_name, "partitions": partitions, "offsets_recovered": offsets}),
+        &json!({
+            "topic": new_name,
+            "partitions": partitions,
+            "offsets_recovered": offsets,
+            "restarted": restarted,
+        }),
         format_args!("Recovered {new_name}, with {}{holding}.", count(partitions, "partition")),
     )
+}
+
+/// Brings a deleted topic back, and restarts those of its partitions that have lost their majority.
+async fn recover_topic(
+    client: &Client,
+    deleted: &DeletedTopic,
+    name: &str,
+    consent: &Consent,
+) -> Result<Vec<PartitionRestart>> {
+    let impatient = client.clone().with_retry_timeout(ELECTION_WAIT);
+    match impatient.recover_topic(deleted, name).await {
+        Ok(()) => return Ok(Vec::new()),
+        Err(error) if error.is_retriable() => {}
+        Err(error) => return Err(error.into()),
+    }
+    let mut restarted = Vec::new();
+    if exists(client, name).await? {
+        restarted = restart_lost_partitions(client, name, consent).await.with_context(|| {
+            format!("{name} is recovered, but restarting its leaderless partitions did not finish")
+        })?;
+    }
+    client.recover_topic(deleted, name).await?;
+    Ok(restarted)
 }
 
 async fn recover_records(
@@ -154,7 +207,8 @@ async fn recover_records(
     }
     if has_deleted_namesake {
         notes.push(format!(
-            "a deleted topic was named {name} too: recover it under another name with --as NAME"
+            "a live topic now has the name {name}: to recover the deleted one, give it another \
+             name with --as NAME"
         ));
     }
     if !plans.values().any(RecoveryPlan::changes_anything) {

@@ -166,7 +166,24 @@ fn features(Health { cluster, .. }: &Health) -> Vec<Symptom> {
     vec![(Warning, format!("level {}", cluster.describe_feature_level()), step)]
 }
 
-fn partitions(Health { cluster, leaderless_deleted_topics, .. }: &Health) -> Vec<Symptom> {
+fn partitions(Health { cluster, vitals, leaderless_deleted_topics, .. }: &Health) -> Vec<Symptom> {
+    let all_answer = cluster.nodes.iter().all(|node| vitals.iter().any(|it| it.node == node.id));
+    let (leaderless_step, deleted_step, under_replicated_step) = if all_answer {
+        (
+            "run `esker topic recover TOPIC`, since every node is up; it says what would be lost, \
+             and asks first",
+            "run `esker topic recover TOPIC`, since every node is up, or `esker topic purge TOPIC`",
+            "give the replicas time to catch up",
+        )
+    } else {
+        (
+            "start their nodes, which `esker topic describe` shows; if their disks are lost, run \
+             `esker topic recover TOPIC`",
+            "start any node that is down; if the disks are lost, run `esker topic recover TOPIC` \
+             or `esker topic purge TOPIC`",
+            "start any node that is down, and give it time to catch up",
+        )
+    };
     let deleted = leaderless_deleted_topics.iter().map(|name| {
         (
             Warning,
@@ -174,24 +191,12 @@ fn partitions(Health { cluster, leaderless_deleted_topics, .. }: &Health) -> Vec
                 "deleted topic {name:?} has a partition without a leader, so the records that it \
                  had not uploaded can't be recovered now"
             ),
-            "start any node that is down; if the disks are lost, run `esker topic recover TOPIC` \
-             twice, to bring the topic back and restart the partition, or `esker topic purge TOPIC`",
+            deleted_step,
         )
     });
     let counts = [
-        (
-            Fault,
-            cluster.leaderless,
-            "without a leader",
-            "start their nodes, which `esker topic describe` shows; if their disks are lost, run \
-             `esker topic recover TOPIC`",
-        ),
-        (
-            Warning,
-            cluster.under_replicated,
-            "short of a replica",
-            "start any node that is down, and give it time to catch up",
-        ),
+        (Fault, cluster.leaderless, "without a leader", leaderless_step),
+        (Warning, cluster.under_replicated, "short of a replica", under_replicated_step),
     ];
     counts
         .into_iter()

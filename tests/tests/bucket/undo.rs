@@ -18,6 +18,15 @@ async fn assert_recover_refuses(node: &Esker, topic: &str, reason: &str) {
     assert_fails_saying(&mut Process::spawn(&mut node.command(&recover)), reason).await;
 }
 
+/// Deletes a topic with `esker`, and returns what that printed on standard error.
+async fn delete(node: &Esker, topic: &str) -> String {
+    let delete = ["topic", "delete", topic, "--yes", "--bootstrap", &node.bootstrap()];
+    let mut process = Process::spawn(&mut node.command(&delete));
+    assert!(process.wait().await.success(), "{}", process.stderr());
+    assert_eq!(process.stdout(), format!("Deleted {topic}.\n"));
+    process.stderr()
+}
+
 async fn topic_names(client: &Client) -> Vec<String> {
     let topics = client.metadata(None).await.unwrap().topics;
     topics.into_iter().filter(|topic| !topic.internal).map(|topic| topic.name).collect()
@@ -62,7 +71,8 @@ async fn a_deleted_topic_comes_back_whole_after_a_restart_and_after_a_restore() 
     client.commit("readers", "events", &Offsets::from([(0, 70)])).await.unwrap();
     log.write(32).await;
 
-    client.delete_topic("events").await.unwrap();
+    let remark = delete(&node, "events").await;
+    assert_has(&remark, "`esker topic recover events` can bring it back until 2");
     assert_eq!(topic_names(&client).await, [""; 0]);
     assert_eq!(position(&client, "events").await, None);
     let listed = node.run(&["topic", "list", "--deleted", "--json"]).await;
@@ -103,7 +113,9 @@ async fn a_deleted_topic_comes_back_whole_after_a_restart_and_after_a_restore() 
     let mut restored = restored.start().await;
     let client = connect(&restored).await;
 
-    assert_recover_refuses(&restored, "events", "--as NAME").await;
+    for part in ["a live topic now has the name events", "--as NAME"] {
+        assert_recover_refuses(&restored, "events", part).await;
+    }
     restored.run(&["topic", "recover", "events", "--as", "earlier"]).await;
     let mut log = Log { topic: "earlier".to_owned(), ..log.through(&client) };
     log.write(8).await;
@@ -184,7 +196,7 @@ async fn a_topic_that_is_untiered_or_has_no_undo_period_cannot_be_recovered() {
         assert_eq!(client.truncate(topic, 0, 40).await, Ok(40));
         assert_recover_refuses(&node, topic, "has nothing that can be recovered").await;
         log.assert_holds_from(40).await;
-        client.delete_topic(topic).await.unwrap();
+        assert_eq!(delete(&node, topic).await, "");
         assert_recover_refuses(&node, topic, "there is no topic").await;
     }
     store.await_keys("/topics/", 0).await;

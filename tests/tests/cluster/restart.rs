@@ -30,12 +30,28 @@ async fn position(log: &Log, group: &str) -> i64 {
     log.client.committed(group).await.unwrap()[TOPIC][&0]
 }
 
+/// Creates topics of one partition, whose replicas are on `nodes`.
+async fn create_on(cluster: &Cluster, names: [&str; 2], nodes: &[i32]) {
+    let ids = nodes.iter().map(|&id| id.into()).collect();
+    let topic = CreatableTopic::default()
+        .with_num_partitions(-1)
+        .with_replication_factor(-1)
+        .with_assignments(vec![CreatableReplicaAssignment::default().with_broker_ids(ids)]);
+    let topics = Vec::from(names.map(|name| topic.clone().with_name(text(name))));
+    let request = CreateTopicsRequest::default().with_timeout_ms(20_000).with_topics(topics);
+    let created = cluster.connection(3).await.call(&request).await.unwrap();
+    assert!(created.topics.iter().all(|topic| topic.error_code == 0), "{created:?}");
+}
+
+fn spawn(cluster: &Cluster, arguments: &[&str]) -> Process {
+    let mut command = tools::esker();
+    Process::spawn(command.args(arguments).args(["--bootstrap", &cluster.addresses.join(",")]))
+}
+
 /// Runs a command until it fails and prints `part`, and returns all that it printed then.
 async fn await_failure(cluster: &Cluster, arguments: &[&str], part: &str) -> String {
     until(&format!("{arguments:?} fails, saying {part:?}"), async || {
-        let mut command = tools::esker();
-        command.args(arguments).args(["--bootstrap", &cluster.addresses.join(",")]);
-        let mut process = Process::spawn(&mut command);
+        let mut process = spawn(cluster, arguments);
         let has_failed = !process.wait().await.success();
         let printed = format!("{}{}", process.stdout(), process.stderr());
         expect(printed, |printed| has_failed && printed.contains(part))
@@ -58,7 +74,8 @@ async fn assert_restarts(cluster: &Cluster, log: &mut Log, old_epoch: i32, plan:
         assert_has(&printed, part);
     }
     assert_has(&printed, &format!("Any records from offset {} on would be lost.", log.end()));
-    assert_has(&printed, "Group \"ahead\" is beyond that offset, and would be moved back");
+    assert_has(&printed, &format!("\n  Group \"ahead\" would be moved back to offset {end}.\n"));
+    assert_has(&printed, "Stop the consumers of these groups first");
     assert!(!printed.contains("\"level\""), "{printed}");
 
     // The operator was shown one record more than is left by now.
@@ -110,6 +127,51 @@ async fn a_sole_replica_whose_node_was_wiped_restarts_from_the_bucket() {
 }
 
 #[tokio::test]
+async fn a_wiped_node_loses_unpublished_records_of_a_followed_topic_and_a_deleted_one() {
+    let mut cluster = Cluster::start().await;
+    let client = cluster.client(1).await;
+    turn_tails_off(&client).await;
+    create_on(&cluster, ["gone", TOPIC], &[3]).await;
+    cluster.settled_leaders("gone").await;
+    cluster.settled_leaders(TOPIC).await;
+    client.delete_topic("gone").await.unwrap();
+    let mut log = Log { client, topic: TOPIC.to_owned(), entries: Vec::new() };
+    write(&mut log, 16).await;
+    cluster.run(&["tier", "flush", TOPIC]).await;
+    write(&mut log, 16).await;
+    cluster.run(&["queue", "create", "q", "--topic", TOPIC, "--from", "latest"]).await;
+    let mut consumer = spawn(&cluster, &["consume", TOPIC, "--group", "live", "--follow"]);
+    until("the consumer has committed the last record", async || {
+        let committed = log.client.committed("live").await.unwrap();
+        expect(committed.get(TOPIC).map(|it| it[&0]), |offset| *offset == Some(32))
+    })
+    .await;
+
+    cluster.kill(&[3]);
+    cluster.node(3).wipe();
+    cluster.spawn(&[3]);
+    cluster.await_ready(&[3]).await;
+    cluster.await_partitions(TOPIC, "has no leader", |it| it.leader.is_none()).await;
+    let step = "run `esker topic recover TOPIC`, since every node is up;";
+    let report = await_failure(&cluster, &["doctor"], step).await;
+    assert!(!report.contains("start their nodes"), "{report}");
+    let queue_line = "\n  Queue \"q\" would be moved back to offset 16.\n";
+    await_failure(&cluster, &["topic", "recover", TOPIC], queue_line).await;
+
+    assert_has(&cluster.run(&["topic", "recover", TOPIC, "--yes"]).await, "Restarted 1 partition");
+    assert!(!consumer.wait().await.success());
+    assert_has(&consumer.stderr(), "partition 0 ends before offset 32");
+    assert_eq!(position(&log, "live").await, 16, "the consumer committed its old position");
+
+    let mut recover = spawn(&cluster, &["topic", "recover", "gone", "--yes"]);
+    assert!(recover.wait().await.success(), "{}", recover.stderr());
+    assert_has(&recover.stderr(), "All records would be lost.");
+    assert_has(&recover.stdout(), "Recovered gone");
+    cluster.await_health().await;
+    cluster.finish();
+}
+
+#[tokio::test]
 async fn the_last_of_three_replicas_goes_on_with_more_than_the_bucket_has() {
     let mut cluster = Cluster::start().await;
     cluster.join(4, Esker::new()).await;
@@ -117,17 +179,7 @@ async fn the_last_of_three_replicas_goes_on_with_more_than_the_bucket_has() {
     let client = cluster.client(3).await;
     turn_tails_off(&client).await;
     // Nodes 1 to 3 are the catalog's voters. Node 3 leads, so it has every acknowledged record.
-    let placed =
-        CreatableReplicaAssignment::default().with_broker_ids([3, 4, 5].map(Into::into).into());
-    let topic = CreatableTopic::default()
-        .with_name(text(TOPIC))
-        .with_num_partitions(-1)
-        .with_replication_factor(-1)
-        .with_assignments(vec![placed]);
-    let topics = vec![topic.clone().with_name(text("gone")), topic];
-    let request = CreateTopicsRequest::default().with_timeout_ms(20_000).with_topics(topics);
-    let created = cluster.connection(3).await.call(&request).await.unwrap();
-    assert!(created.topics.iter().all(|topic| topic.error_code == 0), "{created:?}");
+    create_on(&cluster, ["gone", TOPIC], &[3, 4, 5]).await;
     cluster.settled_leaders("gone").await;
     client.delete_topic("gone").await.unwrap();
     assert_eq!(cluster.settled_leaders(TOPIC).await, [3]);
