@@ -1,9 +1,12 @@
 //! `esker restore` rebuilds a cluster from its bucket.
 
+use std::fs;
+
 use bytes::Bytes;
 use esker_client::{Client, Offsets};
-use esker_segment::batch::{Batches, Builder};
+use esker_segment::batch::{Batches, Builder, Compression};
 use esker_tests::{Esker, Process, assert_has, eventually};
+use tempfile::TempDir;
 
 use crate::log::{Log, batch, create_topic, new_producer_id, turn_tails_off};
 use crate::store::{Store, assert_fails_saying, connect, topic_folder};
@@ -133,6 +136,54 @@ async fn restore_refuses_a_running_cluster_even_when_idle() {
     assert_has(&printed, "\"end\": 128");
     let restored = restored.start().await;
     log.through(&connect(&restored).await).assert_holds_from(0).await;
+}
+
+/// Follows "A recovery drill" in `docs/runbook.md`.
+#[tokio::test]
+async fn the_recovery_drill_neither_fences_nor_changes_the_live_cluster() {
+    let store = Store::start().await;
+    let mut live = store.node().start().await;
+    let client = connect(&live).await;
+    let mut log = Log::create(&client, "events", &[]).await;
+    let (mut entries, now_ms) = (log.next_entries(8), jiff::Timestamp::now().as_millisecond());
+    entries.iter_mut().for_each(|entry| entry.timestamp_ms = now_ms);
+    log.append(Compression::None, entries).await;
+    client.commit("readers", "events", &Offsets::from([(0, 4)])).await.unwrap();
+    live.run(&["tier", "flush"]).await;
+    let (owners, fragments) = (store.keys("owners/").await, store.fragments().await);
+
+    let reader = store.with_own_proxy().await;
+    let mut dry_run = Process::spawn(reader.command("restore").arg("--dry-run"));
+    assert!(dry_run.wait().await.success(), "{}", dry_run.stderr());
+    assert_has(&dry_run.stderr(), "signs of life");
+    let replayed = reader.replay(&["events", "--from", "1 minute ago"]).await;
+    assert_eq!(replayed, live.run(&["consume", "events"]).await);
+    assert_wrote_nothing(&reader);
+
+    // This stands in for `aws s3 sync`.
+    let copy = TempDir::new().unwrap();
+    for key in store.keys("").await {
+        let Some(bytes) = store.find(&key).await else { continue };
+        let path = copy.path().join(&key);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(path, bytes).unwrap();
+    }
+    let url = format!("file://{}", copy.path().display());
+    let drill = Esker::new().flag("--object-store", &url);
+    let mut restore = drill.command(&["restore", "--object-store", &url, "--data-dir"]);
+    Process::run(restore.arg(drill.data_directory()), "").await;
+    let mut drill = drill.start().await;
+    drill.run(&["tier", "verify"]).await;
+    log.through(&connect(&drill).await).assert_holds_from(0).await;
+    assert!(drill.terminate().await.success());
+
+    assert_eq!(store.keys("owners/").await, owners, "the drill fenced the live cluster");
+    assert_eq!(store.fragments().await, fragments);
+    assert_eq!(committed_offset(&client, "readers").await, Some(4));
+    log.publish(8).await;
+    log.assert_holds_from(0).await;
+    live.run(&["tier", "verify"]).await;
+    live.assert_quiet();
 }
 
 #[tokio::test]

@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::process::Command;
+use std::time::Duration;
 
 use esker_client::{Client, OffsetQuery, Offsets};
 use esker_segment::batch::Builder;
@@ -141,6 +142,54 @@ async fn a_single_node_ignores_a_clock_jump_even_after_a_restart() {
     await_skew(&node, 0).await;
     assert_nothing_deleted(&client, "stamped").await;
     assert_has(&doctor(&node).await, "none is off by more than a minute");
+}
+
+/// Waits until the removals have their times. Until then, their undo periods' ends move with the
+/// clock.
+async fn await_fixed_undo_periods(client: &Client, truncated: &str) {
+    let mut previous = Vec::new();
+    eventually("the undo periods have begun", async || {
+        let deleted = client.deleted_topics().await.unwrap();
+        let rows = client.tier_status(Some(truncated)).await.complete().unwrap().rows;
+        let mut ends = Vec::from_iter(deleted.iter().map(|it| it.until_ms));
+        ends.extend(rows.values().filter_map(|row| row.recoverable).map(|it| it.until_ms));
+        let is_fixed = ends.len() == 2 && ends == previous;
+        previous = ends;
+        is_fixed
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_clock_jump_does_not_shorten_the_undo_period() {
+    // In the second case, the removals happen while the clock is behind.
+    for (before, after) in [(0, YEAR_SECONDS), (-YEAR_SECONDS, 0)] {
+        let clock = ShiftedClock::build().await;
+        let node = clock.preload(Esker::new()).start().await;
+        let client = connect(&node).await;
+        create_topics_and_data(&client).await;
+        create_topic(&client, "deleted", 3, &[]).await;
+        append(&client, "deleted", Timestamp::now().as_millisecond()).await;
+        node.run(&["tier", "flush"]).await;
+
+        clock.shift(before);
+        await_skew(&node, before).await;
+        client.delete_topic("deleted").await.unwrap();
+        assert_eq!(client.truncate("kept", 0, 1).await, Ok(1));
+        await_fixed_undo_periods(&client, "kept").await;
+
+        clock.shift(after);
+        await_skew(&node, after).await;
+        // A change of settings makes the leader look at its removals now. Deleted topics are looked
+        // at every second, and a look that ends nothing leaves no trace to wait for.
+        let change = ("retention.ms".to_owned(), Some("-1".to_owned()));
+        client.alter_settings("kept", &[change]).await.unwrap();
+        tokio::time::sleep(Duration::from_secs(3)).await;
+        for topic in ["deleted", "kept"] {
+            node.run(&["topic", "recover", topic]).await;
+            assert_eq!(node.run(&["consume", topic]).await, "kept\n".repeat(3), "{topic}");
+        }
+    }
 }
 
 #[tokio::test]
