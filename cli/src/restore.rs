@@ -129,7 +129,7 @@ pub async fn run(args: Args) -> Result<()> {
     let rows: Vec<_> = partitions.iter().map(|partition| json!(partition)).collect();
     let (found, table) =
         (count(rows.len(), "partition"), table(&["topic", "partition", "start", "end"], &rows));
-    let summary = if dry_run {
+    let mut summary = if dry_run {
         format!("A restore would recover {found}. Nothing was changed.")
     } else if object_store.is_none() {
         format!("Recovered {found}. Run `esker serve` with the same --data-dir.")
@@ -139,6 +139,12 @@ pub async fn run(args: Args) -> Result<()> {
              --object-store and --data-dir."
         )
     };
+    if !dry_run && object_store.is_some() && !from_disk.is_empty() {
+        summary.push_str(
+            "\nKeep the --from-disk directories until the restored node has run and `esker tier \
+             flush` has succeeded. Only then is what came from them safe in the bucket.",
+        );
+    }
     format.print(&partitions, format_args!("{table}\n\n{summary}"))
 }
 

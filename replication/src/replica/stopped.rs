@@ -3,6 +3,7 @@
 //! Nothing tells which of its last entries were committed, so all of them count as committed. That
 //! keeps every acknowledged entry that the log has.
 
+use std::collections::BTreeSet;
 use std::io;
 use std::sync::Arc;
 
@@ -68,6 +69,25 @@ impl StoppedLog {
         Ok(true)
     }
 
+    /// The voters at the end of a log that can stand alone: one set, or two while they change.
+    pub fn voters(&self) -> io::Result<Vec<BTreeSet<ReplicaId>>> {
+        let Checkpoint { applied, state, .. } = self.log.checkpoint();
+        let mut voters = Vec::new();
+        if !state.is_empty() {
+            let mut image: SnapshotState = unpack(state).map_err(io::Error::other)?;
+            voters = image.memberships.pop().map(|(_, it)| it.voters).unwrap_or_default();
+        }
+        self.visit(*applied, |_, entry| {
+            if Marker::is_members(&entry.payload)
+                && let Marker::Members(members) = Marker::decode(entry.payload.bytes())?
+            {
+                voters = members.voters;
+            }
+            Ok(())
+        })?;
+        Ok(voters)
+    }
+
     /// Reads and checks every entry that is still needed, and shows `see` the batches.
     pub fn scan(&self, mut see: impl FnMut(&Header, &[u8])) -> io::Result<()> {
         self.visit(self.base()?, |at, entry| match &entry.payload {
@@ -77,12 +97,13 @@ impl StoppedLog {
     }
 
     /// Copies the needed entries into a new log under `journal`, which must have no threads. `replace`
-    /// may give another batch with the same offsets. The copy is durable, and can run only after
-    /// [`StoppedLog::restart_alone`].
+    /// may give another batch with the same offsets. The `appended` batches follow the last entry, in
+    /// its term. The copy is durable, and can run only after [`StoppedLog::restart_alone`].
     pub fn copy_to(
         &self,
         journal: &Arc<Journal>,
         segment_bytes: u64,
+        appended: Vec<Bytes>,
         replace: impl Fn(&Header) -> Option<Bytes>,
     ) -> io::Result<()> {
         let (mut copy, base) = (Log::open(journal.clone(), &self.group.directory())?, self.base()?);
@@ -108,6 +129,8 @@ impl StoppedLog {
             }
             Ok(())
         })?;
+        let term = self.end().term;
+        run.extend(appended.into_iter().map(|it| Entry { term, payload: Payload::Batch(it) }));
         copy.append(&run, segment_bytes)?;
         run_until_synced(journal, synced(|done| copy.sync(done)))
     }

@@ -8,11 +8,12 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use esker_cluster::Host;
+use esker_coordinator::transactions::Producer;
 use esker_log::{Log, Transactions};
 use esker_manifest::Change;
 use esker_replication::StoppedLog;
-use esker_segment::OpenTransactions;
-use esker_segment::batch::{Batches, abort_in_place_of, commit_id};
+use esker_segment::batch::{Batches, Header, abort_in_place_of, commit_id, commit_marker, stamp};
+use esker_segment::{OpenTransactions, Position};
 use esker_tiering::{Bucket, Error};
 use esker_types::{ClusterId, CommitId, Offset, PartitionId};
 
@@ -30,20 +31,42 @@ impl PartitionSnapshot {
         self.last_commit_marker >= Some(self.root.end_offset())
     }
 
+    /// Commits the transaction that `producer` has open, if any, with a marker at `at`, where this state
+    /// ends. Returns the marker, which the caller must store after the log's last batch.
+    pub fn append_commit_marker(
+        &mut self,
+        at: Position,
+        producer: Producer,
+        (cluster, commit): (ClusterId, CommitId),
+        time_ms: i64,
+    ) -> Option<Bytes> {
+        if !self.transactions.open().0.contains_key(&producer.id) {
+            return None;
+        }
+        let marker = commit_marker(producer.id, producer.epoch, cluster, commit, time_ms);
+        let front = stamp(at.offset, marker.len(), at.term.0 as i32);
+        let marker = Bytes::from([&front[..], &marker[front.len()..]].concat());
+        let header = Header::parse(&marker).expect("the marker has just been built");
+        self.apply_batch(&header, &marker, time_ms, usize::MAX);
+        Some(marker)
+    }
+
     /// Publishes the empty root that must precede a partition's first fragment. It is stored under the
     /// first generation, so that it does not look as if a restored cluster had run.
     pub async fn publish_empty_root(bucket: &Bucket, id: PartitionId) -> Result<(), Error> {
         bucket.publish_first_root(id, 1, PartitionSnapshot::default().published(Offset(0))).await
     }
 
-    /// Stores all that `log` has beyond the root, with aborts for the commits that are lost. The state
-    /// must be the one at the log's end. Afterwards it names the new fragments, and needs no log.
+    /// Stores all that `log` has beyond the root, with aborts for the commits that are lost, and then
+    /// `new_markers`. The state must be the one after those. Afterwards it names the new fragments, and
+    /// needs no log.
     pub async fn upload_log(
         &mut self,
         bucket: &Bucket,
         host: &Host,
         id: PartitionId,
         log: StoppedLog,
+        new_markers: Vec<Bytes>,
         is_lost: IsLost<'_>,
     ) -> Result<(), Error> {
         let damaged = |error: io::Error| Error::Damaged {
@@ -64,7 +87,14 @@ impl PartitionSnapshot {
             let entry = bucket.put_recovered_fragment(id, name, batches, open, now_ms).await?;
             self.move_root_end(Change::Append(entry), open_at_end).map_err(damaged)?;
         }
-        self.transactions = Transactions::resumed(self.transactions.open().clone(), end);
+        let open_at_end = self.transactions.open().clone();
+        if !new_markers.is_empty() {
+            let name = (end, host.random.u64());
+            let (open, now_ms) = (self.open_in_bucket.clone(), host.clock.now_ms());
+            let entry = bucket.put_recovered_fragment(id, name, new_markers, open, now_ms).await?;
+            self.move_root_end(Change::Append(entry), open_at_end.clone()).map_err(damaged)?;
+        }
+        self.transactions = Transactions::resumed(open_at_end, self.root.end_offset());
         self.last_commit_marker = None;
         self.unreleased_commits = UnreleasedCommits::default();
         // It names entries of the old log.

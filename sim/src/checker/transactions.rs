@@ -36,6 +36,8 @@ pub struct Transactions {
     read: BTreeMap<(i32, i64), usize>,
     /// After a restore: the committed records that the restored cluster has shown.
     pub restored: Option<BTreeSet<(i32, i64)>>,
+    /// The restore is given disks that it can tell to have every acknowledged write.
+    pub has_complete_disks: bool,
 }
 
 impl Transactions {
@@ -92,8 +94,8 @@ impl Transactions {
     }
 
     /// A restore may lose a transaction that had committed, but only all of it, and only with all later
-    /// ones of its writer. With `keeps_all` it may lose none. `end` is that of the first partition, to
-    /// which it moves a higher offset back.
+    /// ones of its writer. With `keeps_all` or complete disks it may lose none. `end` is that of the
+    /// first partition, to which it moves a higher offset back.
     pub fn conclude_restored(&self, offsets: &[i64], end: i64, keeps_all: bool) {
         let shown = self.restored.as_ref().expect("there was a restore");
         let (mut last_offsets, mut first_lost) = (vec![-1; offsets.len()], BTreeMap::new());
@@ -103,6 +105,10 @@ impl Transactions {
             if found.is_empty() {
                 if it.state == TransactionState::Committed {
                     assert!(!keeps_all, "transaction {number} is lost, though it was published");
+                    assert!(
+                        !self.has_complete_disks,
+                        "transaction {number} is lost, though the disks have all of it"
+                    );
                     first_lost.entry(it.writer).or_insert(number);
                 }
                 continue;

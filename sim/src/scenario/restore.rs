@@ -1,10 +1,11 @@
 //! The loss of the whole cluster, and its restore.
 
 use std::collections::BTreeSet;
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use esker_host::disk::MemoryDisk;
+use esker_host::disk::{Disk, MemoryDisk};
 
 use super::{RESTORED_NODE, Scenario};
 use crate::checker::transactions;
@@ -35,12 +36,21 @@ impl Scenario {
     }
 
     /// No acknowledged record of any topic may be lost. With three replicas, one disk can be missing.
+    /// No committed transaction may be lost either, if the restore can tell that it has every write.
     pub(super) fn restore_from_disks(&mut self) {
         let mut disks = rng::shuffled(self.lose_nodes());
         let plan = &self.world.plan;
+        let mut is_complete = !plan.has_write_caching;
         if plan.nodes >= 3 && plan.topics.iter().all(|it| it.replicas == -1 || it.replicas >= 3) {
-            disks.pop();
+            let logs =
+                |disk: &Arc<MemoryDisk>| disk.list(Path::new("/data/logs")).unwrap_or_default();
+            let missing = disks.pop().as_ref().map(logs).unwrap_or_default();
+            // A voter that was down may never have made its log, and then proves nothing.
+            let left = Vec::from_iter(disks.iter().flat_map(logs));
+            is_complete &=
+                missing.iter().all(|log| left.iter().filter(|it| *it == log).count() >= 2);
         }
+        self.cluster.history.lock().transactions.has_complete_disks = is_complete;
         self.restore_with(disks);
     }
 

@@ -5,18 +5,21 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use bytes::Bytes;
 use esker_cluster::{ClusterMembership, Host, IdentityFile, NodeError, replay_catalog};
 use esker_coordination::{Replicated, ShardSnapshot};
 use esker_host::disk::OverlayDisk;
-use esker_log::Journal;
+use esker_log::{CatchUpTarget, Journal};
 use esker_metadata::catalog::{Catalog, SHARDS};
 use esker_partition::{PartitionSnapshot, PartitionState, UnreleasedCommits};
-use esker_replication::StoppedLog;
+use esker_replication::{ReplicaId, StoppedLog};
 use esker_segment::batch::{abort_in_place_of, commit_id};
 use esker_segment::{AbortedTransaction, Position};
 use esker_tiering::{Bucket, Error};
 use esker_types::NodeOption::{FromDisk, SkipDamaged};
 use esker_types::{ClusterId, CommitId, Offset, PartitionId, RaftGroup};
+
+use crate::restore::log_copies::LogCopies;
 
 /// A released commit is in doubt only if its coordinator's latest state is lost. So only a log's last
 /// markers of released commits are noted.
@@ -32,6 +35,7 @@ pub struct SurvivingDisks {
     pub partitions: BTreeMap<PartitionId, SurvivingLog>,
     /// What was left out, and why.
     pub skipped: Vec<String>,
+    copies: BTreeMap<RaftGroup, LogCopies>,
 }
 
 pub struct SurvivingLog {
@@ -62,6 +66,11 @@ impl SurvivingDisks {
         Ok(disks)
     }
 
+    /// See [`LogCopies::has_all_writes`].
+    pub(super) fn has_all_writes(&self, group: RaftGroup) -> bool {
+        self.copies.get(&group).is_some_and(LogCopies::has_all_writes)
+    }
+
     fn add_directory(
         &mut self,
         host: &Host,
@@ -71,8 +80,9 @@ impl SurvivingDisks {
         let (disk, place) = (Arc::new(OverlayDisk::new(host.disk.clone())), directory.display());
         let unreadable = |error| NodeError(format!("can't read {place}: {error}"));
         let identity = IdentityFile::read(&*disk, directory).map_err(unreadable)?;
-        let membership = identity.filter(|it| !it.read_only).and_then(|it| it.membership);
-        let membership = membership.ok_or_else(|| {
+        let member =
+            identity.filter(|it| !it.read_only).and_then(|it| Some((it.replica(), it.membership?)));
+        let (replica, membership) = member.ok_or_else(|| {
             NodeError(format!("{place} is not a node's data directory: correct {FromDisk}"))
         })?;
         if self.membership.get_or_insert(membership).owner != membership.owner {
@@ -88,7 +98,8 @@ impl SurvivingDisks {
             names.iter().filter_map(|name| PartitionId::parse(name)).map(RaftGroup::Partition);
         let shards = (0..SHARDS).map(RaftGroup::Shard).filter(|it| names.contains(&it.to_string()));
         for group in [RaftGroup::Catalog].into_iter().chain(shards).chain(partitions) {
-            let Err(error) = self.add_log(host, &journal, group, membership.owner.cluster) else {
+            let cluster = membership.owner.cluster;
+            let Err(error) = self.add_log(host, &journal, group, replica, cluster) else {
                 continue;
             };
             let what = format!("the log {group} in {place}");
@@ -106,9 +117,12 @@ impl SurvivingDisks {
         host: &Host,
         journal: &Arc<Journal>,
         group: RaftGroup,
+        replica: ReplicaId,
         cluster: ClusterId,
     ) -> io::Result<()> {
         let log = StoppedLog::open(journal, group)?;
+        let log_end = CatchUpTarget::from(log.end());
+        let copies = self.copies.entry(group).or_default();
         match group {
             RaftGroup::Catalog => {
                 // A snapshot is a whole catalog, or a whole shard, even ahead of the log's entries.
@@ -121,9 +135,15 @@ impl SurvivingDisks {
                 let machine = Replicated::default();
                 let is_whole = log.replay(&machine)?;
                 let snapshot = machine.0.into_inner();
-                let is_latest =
-                    self.shards.get(&index).is_none_or(|it| snapshot.version > it.version);
-                if is_latest && (is_whole || snapshot.version > 0) {
+                let known_version = self.shards.get(&index).map(|it| it.version);
+                let is_latest = match &copies.used {
+                    // A deposed leader's log may have more commands, and still lack committed ones.
+                    Some((known_end, _)) if is_whole => log_end > *known_end,
+                    None if is_whole => Some(snapshot.version) >= known_version,
+                    _ => snapshot.version > known_version.unwrap_or(0),
+                };
+                if is_latest {
+                    copies.used = if is_whole { Some((log_end, log.voters()?)) } else { None };
                     self.shards.insert(index, snapshot);
                 }
             }
@@ -135,11 +155,13 @@ impl SurvivingDisks {
                 if self.partitions.get(&id).is_none_or(is_later) && log.replay(&machine)? {
                     let state = machine.snapshot();
                     let markers = find_markers(&log, &state, cluster, &self.shards)?;
+                    copies.used = Some((log_end, log.voters()?));
                     let journal = journal.clone();
                     self.partitions.insert(id, SurvivingLog { journal, end, state, markers });
                 }
             }
         }
+        copies.add(replica, log_end, log.log().catch_up_target());
         Ok(())
     }
 }
@@ -185,14 +207,14 @@ impl SurvivingLog {
         self.markers.iter().map(|marker| marker.commit)
     }
 
-    /// Stores what the log has beyond the root of `state`, with aborts for the commits that are lost.
-    /// Returns the state that names those fragments.
+    /// Stores what the log has beyond the root of `state`, with aborts for the commits that are lost,
+    /// and then `new_markers`. Returns the state that names those fragments.
     pub async fn upload(
         &self,
         bucket: &Bucket,
         host: &Host,
         id: PartitionId,
-        mut state: PartitionSnapshot,
+        (mut state, new_markers): (PartitionSnapshot, Vec<Bytes>),
         lacks_root: bool,
         is_lost: &(dyn Fn(CommitId) -> bool + Sync),
     ) -> Result<(PartitionId, PartitionSnapshot), Error> {
@@ -206,17 +228,18 @@ impl SurvivingLog {
                 reason: error.to_string(),
             }
         })?;
-        state.upload_log(bucket, host, id, log, is_lost).await?;
+        state.upload_log(bucket, host, id, log, new_markers, is_lost).await?;
         Ok((id, state))
     }
 
-    /// Copies the log under `journal`, with aborts for the commits that are lost. `state` is changed to
-    /// match the copy.
+    /// Copies the log under `journal`, with aborts for the commits that are lost, and with `new_markers`
+    /// at its end. `state` is changed to match the copy.
     pub fn copy_to(
         &self,
         journal: &Arc<Journal>,
         id: PartitionId,
         state: &mut PartitionSnapshot,
+        new_markers: Vec<Bytes>,
         segment_bytes: u64,
         is_lost: impl Fn(CommitId) -> bool,
     ) -> io::Result<()> {
@@ -227,7 +250,7 @@ impl SurvivingLog {
         // The restore has judged these commits, and no later one can judge them otherwise.
         state.unreleased_commits = UnreleasedCommits::default();
         let log = StoppedLog::open(&self.journal, RaftGroup::Partition(id))?;
-        log.copy_to(journal, segment_bytes, |header| {
+        log.copy_to(journal, segment_bytes, new_markers, |header| {
             lost.contains_key(&header.base_offset).then(|| abort_in_place_of(header))
         })
     }

@@ -10,6 +10,8 @@
 //! from the file, and removes it.
 
 pub mod disks;
+mod ending_commit;
+mod log_copies;
 pub mod lost_commits;
 pub mod plan;
 pub mod published;

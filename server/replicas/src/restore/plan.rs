@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::path::Path;
 
+use bytes::Bytes;
 use esker_cluster::{Host, NodeError};
 use esker_coordination::shard_for;
 use esker_coordinator::transactions::Participant;
@@ -13,12 +14,14 @@ use esker_log::Journal;
 use esker_metadata::catalog::{Catalog, SHARDS};
 use esker_metadata::topic_name::CANARY;
 use esker_partition::{BucketHistory, PartitionSnapshot};
+use esker_segment::Position;
 use esker_tiering::{Bucket, Error, Owner};
 use esker_types::NodeOption::FromDisk;
 use esker_types::{CommitId, Offset, PartitionId, RaftGroup};
 use futures::{StreamExt, TryStreamExt, stream};
 
 use crate::restore::disks::{SurvivingDisks, SurvivingLog};
+use crate::restore::ending_commit::EndingCommit;
 use crate::restore::lost_commits::{LostCommits, StatesFromDisks};
 use crate::restore::published::Published;
 use crate::restore::report::{Recovered, Restored};
@@ -38,6 +41,10 @@ pub struct Plan<'a> {
     lacking_roots: BTreeSet<PartitionId>,
     /// The partitions that have left `from_disk`, because their records are in fragments now.
     uploaded: Vec<(PartitionId, PartitionSnapshot)>,
+    /// The commit markers that the restore adds to logs in `from_disk`. Their states have them already.
+    new_markers: BTreeMap<PartitionId, Vec<Bytes>>,
+    /// The partitions and shards that are known to come back with every acknowledged write.
+    complete: BTreeSet<RaftGroup>,
     shards: Vec<CoordinatorState>,
     shards_from_disk: Vec<u16>,
     lost_commits: LostCommits,
@@ -74,7 +81,7 @@ impl<'a> Plan<'a> {
             &mut shards,
             &mut shard_generations,
         );
-        let mut shards_from_disk = Vec::new();
+        let (mut shards_from_disk, mut complete) = (Vec::new(), BTreeSet::new());
         for (&index, surviving) in &disks.shards {
             // Each generation counts a shard's versions from the start.
             let is_older = shard_generations.get(&index).is_some_and(|it| *it < last_generation);
@@ -83,18 +90,28 @@ impl<'a> Plan<'a> {
                 shards.insert(index, surviving.clone());
                 shards_from_disk.push(index);
             }
+            // If the bucket is ahead, the directories are older copies.
+            let group = RaftGroup::Shard(index);
+            if version <= Some(surviving.version) && disks.has_all_writes(group) {
+                complete.insert(group);
+            }
         }
         let skipped = [disks.skipped.clone(), published.skipped].concat();
         let report = Restored { skipped, rootless: published.rootless, ..Restored::default() };
-        let mut plan = Plan { catalog, shards_from_disk, lost_commits, report, ..Plan::default() };
+        let mut plan =
+            Plan { catalog, complete, shards_from_disk, lost_commits, report, ..Plan::default() };
         plan.has_catalog_from_disk =
             disks.catalog.as_ref().is_some_and(|it| it.version == plan.catalog.version);
-        let ends = BTreeMap::from_iter(
-            partitions.into_iter().map(|it| (it.id, plan.add_partition(it, disks))),
-        );
-        let states =
+        let mut states =
             BTreeMap::from_iter(shards.into_iter().map(|(index, it)| (index, it.coordinator)));
-        plan.find_lost_commits(&states, disks, (last_generation, generation));
+        let transactions = states.values().flat_map(|state| state.transactions.values());
+        let markers = transactions.filter_map(|it| it.marker()).filter(|it| it.commit.is_some());
+        let committing = BTreeSet::from_iter(markers.map(|it| it.producer.id));
+        let mut ends = BTreeMap::from_iter(
+            partitions.into_iter().map(|it| (it.id, plan.add_partition(it, disks, &committing))),
+        );
+        let ending = plan.find_lost_commits(&states, disks, (last_generation, generation));
+        plan.finish_commits(&ending, &mut states, &mut ends);
         plan.add_shards(states, &ends);
         plan.report_gaps(disks);
         plan.report.deleted_topics =
@@ -102,11 +119,26 @@ impl<'a> Plan<'a> {
         Ok(plan)
     }
 
-    /// Returns where the partition will end.
-    fn add_partition(&mut self, history: BucketHistory, disks: &'a SurvivingDisks) -> Offset {
+    /// Returns where the partition's records end. `committing` are the ids of the producers whose
+    /// commits are ending.
+    fn add_partition(
+        &mut self,
+        history: BucketHistory,
+        disks: &'a SurvivingDisks,
+        committing: &BTreeSet<i64>,
+    ) -> Offset {
         let id = history.id;
         let surviving = disks.partitions.get(&id);
-        let longer = surviving.filter(|log| history.is_continued_by(&log.state, log.end.offset));
+        let as_long =
+            surviving.filter(|log| history.is_continued_by(&log.state, log.end.offset + 1));
+        if as_long.is_some_and(|log| self.has_all_writes(id, log, disks)) {
+            self.complete.insert(RaftGroup::Partition(id));
+        }
+        // A log that is to get a marker will be longer than the bucket's copy.
+        let longer = as_long.filter(|log| {
+            let open = log.state.transactions.open();
+            log.end.offset > history.end() || open.0.keys().any(|it| committing.contains(it))
+        });
         let topic = self.catalog.topics.by_id(id.topic).filter(|it| it.name != CANARY);
         let (start, end) = match longer {
             Some(log) => {
@@ -135,12 +167,22 @@ impl<'a> Plan<'a> {
         end
     }
 
+    fn has_all_writes(&self, id: PartitionId, log: &SurvivingLog, disks: &SurvivingDisks) -> bool {
+        let (catalog, group) = (&self.catalog, RaftGroup::Partition(id));
+        let topic = catalog.placed_topic(id.topic);
+        let is_synced = topic.is_some_and(|it| !catalog.settings(it).write_caching);
+        // The voters from before a restart know nothing of the writes after it.
+        let restart = catalog.placement(group).and_then(|it| it.restart.as_ref());
+        is_synced && restart.is_none_or(|it| it.term <= log.end.term) && disks.has_all_writes(group)
+    }
+
+    /// Returns the commits that stand although they are still ending.
     fn find_lost_commits(
         &mut self,
         states: &BTreeMap<u16, CoordinatorState>,
         disks: &SurvivingDisks,
         generations: (u32, u32),
-    ) {
+    ) -> BTreeMap<CommitId, EndingCommit> {
         let mut markers = BTreeSet::new();
         // A partition's state also lists the markers that are truncated, or are in a fragment.
         let cluster = self.catalog.identity.map(|it| it.cluster).unwrap_or_default();
@@ -156,24 +198,47 @@ impl<'a> Plan<'a> {
         markers.extend(replaced.map(|it| (it.commit, Participant::Group(it.group.clone()))));
 
         let catalog = &self.catalog;
+        let needs_marker = |participant: &Participant, pending: &PendingCommit| match participant {
+            Participant::Group(group) => states.contains_key(&shard_for(group)),
+            Participant::Partition(id) => match catalog.placement(RaftGroup::Partition(*id)) {
+                // It has been deleted, or else it is so new that it is lost.
+                None => catalog.version < pending.catalog_version,
+                Some(_) if catalog.is_mirrored(id.topic) => false,
+                // Only a tail or a disk shows a marker.
+                Some(_) => {
+                    let topic = catalog.placed_topic(id.topic);
+                    let is_tiered = topic.is_some_and(|it| catalog.settings(it).remote_storage);
+                    (is_tiered && catalog.tail_interval().is_some())
+                        || disks.partitions.contains_key(id)
+                }
+            },
+        };
+        // Without tails, such a partition may still have a part of a transaction in its fragments.
+        let has_fragments = |participant: &Participant| match participant {
+            Participant::Group(_) => false,
+            Participant::Partition(id) => {
+                let is_tiered = catalog.placed_topic(id.topic).is_some_and(|it| it.tiered_ever);
+                is_tiered && !catalog.is_mirrored(id.topic)
+            }
+        };
+        let mut ending = BTreeMap::new();
+        for (&shard, state) in states {
+            for (&number, pending) in &state.commits.pending {
+                let commit = CommitId { shard, number };
+                let lacks_marker = |it: &Participant| {
+                    (needs_marker(it, pending) || has_fragments(it))
+                        && !markers.contains(&(commit, it.clone()))
+                };
+                let has_all_writes = |group: RaftGroup| self.complete.contains(&group);
+                let found = EndingCommit::find(commit, state, lacks_marker, has_all_writes);
+                ending.extend(found.map(|it| (commit, it)));
+            }
+        }
         let has_all_markers = |commit: CommitId, pending: &PendingCommit| {
-            let needs_marker = |participant: &&Participant| match participant {
-                Participant::Group(group) => states.contains_key(&shard_for(group)),
-                Participant::Partition(id) => match catalog.placement(RaftGroup::Partition(*id)) {
-                    // It has been deleted, or else it is so new that it is lost.
-                    None => catalog.version < pending.catalog_version,
-                    Some(_) if catalog.is_mirrored(id.topic) => false,
-                    // Only a tail or a disk shows a marker.
-                    Some(_) => {
-                        let topic = catalog.placed_topic(id.topic);
-                        let is_tiered = topic.is_some_and(|it| catalog.settings(it).remote_storage);
-                        (is_tiered && catalog.tail_interval().is_some())
-                            || disks.partitions.contains_key(id)
-                    }
-                },
-            };
-            let mut needed = pending.participants.iter().filter(needs_marker);
-            needed.all(|participant| markers.contains(&(commit, participant.clone())))
+            let mut needed = pending.participants.iter().filter(|it| needs_marker(it, pending));
+            // The restore writes the markers that an ending commit lacks.
+            ending.contains_key(&commit)
+                || needed.all(|participant| markers.contains(&(commit, participant.clone())))
         };
         let coordinators = states.iter().map(|(index, state)| (*index, &state.commits)).collect();
         let mut seen = BTreeSet::from_iter(markers.iter().map(|(commit, _)| *commit));
@@ -183,6 +248,56 @@ impl<'a> Plan<'a> {
         }
         self.report.aborted_transactions =
             seen.iter().filter(|it| self.lost_commits.contains(**it)).count();
+        ending.retain(|commit, _| !self.lost_commits.contains(*commit));
+        ending
+    }
+
+    /// Gives each participant the marker that it lacks, and moves `ends` past those markers.
+    fn finish_commits(
+        &mut self,
+        commits: &BTreeMap<CommitId, EndingCommit>,
+        states: &mut BTreeMap<u16, CoordinatorState>,
+        ends: &mut BTreeMap<PartitionId, Offset>,
+    ) {
+        let cluster = self.catalog.identity.map(|it| it.cluster).unwrap_or_default();
+        let mut logs = BTreeMap::from_iter(self.from_disk.iter_mut().map(|it| (it.0, it)));
+        for (&commit, ending) in commits {
+            for participant in &ending.unmarked {
+                match participant {
+                    Participant::Group(group) => {
+                        let index = shard_for(group);
+                        let Some(state) = states.get_mut(&index) else { continue };
+                        // A later restore needs this state, since the bucket's lacks the offsets.
+                        if ending.commit_offsets(group, state)
+                            && !self.shards_from_disk.contains(&index)
+                        {
+                            self.shards_from_disk.push(index);
+                        }
+                    }
+                    Participant::Partition(id) => {
+                        // If it comes from the bucket, the transaction has no record in it.
+                        let Some(entry) = logs.get_mut(id) else { continue };
+                        let (_, log, state) = &mut **entry;
+                        let Some(end) = ends.get_mut(id) else { continue };
+                        let at = Position { offset: *end, ..log.end };
+                        let (producer, time_ms) = (ending.marker.producer, ending.decided_wall_ms);
+                        let marker =
+                            state.append_commit_marker(at, producer, (cluster, commit), time_ms);
+                        if let Some(marker) = marker {
+                            self.new_markers.entry(*id).or_default().push(marker);
+                            *end = at.offset + 1;
+                        }
+                    }
+                }
+            }
+        }
+        for id in self.new_markers.keys() {
+            let Some(topic) = self.catalog.topics.by_id(id.topic) else { continue };
+            let mut rows = self.report.partitions.iter_mut();
+            if let Some(row) = rows.find(|it| it.partition == id.index && it.topic == topic.name) {
+                row.end = ends[id];
+            }
+        }
     }
 
     fn add_shards(
@@ -235,7 +350,8 @@ impl<'a> Plan<'a> {
             let is_tiered = topic.is_some_and(|it| catalog.settings(it).remote_storage);
             if is_tiered && state.has_commits_to_upload() {
                 let lacks_root = self.lacking_roots.contains(&id);
-                uploads.push(log.upload(bucket, host, id, state, lacks_root, &is_lost));
+                let markers = self.new_markers.remove(&id).unwrap_or_default();
+                uploads.push(log.upload(bucket, host, id, (state, markers), lacks_root, &is_lost));
             } else {
                 self.from_disk.push((id, log, state));
             }
@@ -269,7 +385,15 @@ impl<'a> Plan<'a> {
     ) -> io::Result<(RestoreState, Restored)> {
         let publishes_catalog_first = self.has_catalog_from_disk && !lacks_store;
         let Plan {
-            catalog, from_bucket, from_disk, uploaded, shards, lost_commits, report, ..
+            catalog,
+            from_bucket,
+            from_disk,
+            uploaded,
+            mut new_markers,
+            shards,
+            lost_commits,
+            report,
+            ..
         } = self;
         let mut partitions = Vec::from_iter(from_bucket.into_iter().map(|it| (it.id, it.state)));
         partitions.extend(uploaded);
@@ -280,7 +404,8 @@ impl<'a> Plan<'a> {
             for (id, log, mut state) in from_disk {
                 let topic = catalog.placed_topic(id.topic).ok_or(io::ErrorKind::NotFound)?;
                 let segment_bytes = catalog.settings(topic).segment_bytes;
-                log.copy_to(&journal, id, &mut state, segment_bytes, |it| {
+                let markers = new_markers.remove(&id).unwrap_or_default();
+                log.copy_to(&journal, id, &mut state, markers, segment_bytes, |it| {
                     lost_commits.contains(it)
                 })?;
                 partitions.push((id, state));
