@@ -30,7 +30,7 @@ pub async fn run(plan: &Plan, table: &mut Table) {
     for side in plan.turns(2) {
         // A restored node puts the tails into fragments, so a bucket is good for only one turn.
         let store = FarStore::start().await;
-        let lost = Servers::from(store.node().start().await);
+        let mut lost = Servers::from(store.node().start().await);
         let mut topic = Topic::create(&lost, "wide", partitions, &[CACHED, NO_FRAGMENTS]).await;
         let acked = AckedRecords::open(&topic).await;
         if side == 0 {
@@ -44,7 +44,7 @@ pub async fn run(plan: &Plan, table: &mut Table) {
             store.restorable_records().await == records
         })
         .await;
-        drop(lost);
+        lost.process(0).kill();
         let has_fragments = store.proxy.requests().iter().any(|it| it.moves_fragment("PUT"));
         assert!(!has_fragments, "some of the records are in fragments");
         store.recede(table);

@@ -2,11 +2,13 @@
 
 use std::time::Instant;
 
+use bytesize::ByteSize;
 use esker_client::OffsetQuery;
 
 use super::far_store::FarStore;
 use crate::acked_records::AckedRecords;
 use crate::load;
+use crate::machine;
 use crate::plan::Plan;
 use crate::servers::Servers;
 use crate::table::{Table, Target};
@@ -19,13 +21,13 @@ pub async fn run(plan: &Plan, table: &mut Table) {
          `esker serve` in a new directory, and reads the last partition's first record."
     ));
     let store = FarStore::start().await;
-    let lost = Servers::from(store.node().start().await);
+    let mut lost = Servers::from(store.node().start().await);
     let mut topic = Topic::create(&lost, "wide", partitions, &[CACHED]).await;
     let acked = AckedRecords::open(&topic).await;
     load::produce(&topic, size).await;
     topic.flush().await;
     let records = topic.offsets(OffsetQuery::Latest).await;
-    drop(lost);
+    lost.process(0).kill();
     store.recede(table);
 
     for _ in plan.rounds() {
@@ -41,6 +43,9 @@ pub async fn time_restore(
     topic: &mut Topic,
     (acked, records): (&AckedRecords, i64),
 ) {
+    // Without a journal, ext4 is slow to create files just after many were deleted. So the lost node's
+    // directory still exists, and earlier deletions are synced.
+    machine::level(ByteSize(0));
     let began = Instant::now();
     let new_node = store.restore().await;
     let restored = began.elapsed();
