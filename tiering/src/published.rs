@@ -45,15 +45,15 @@ impl Bucket {
         tails: &TailListing,
     ) -> Result<HistoryEnd> {
         let mut end = self.fragments_end(partition).await?;
-        if tails.sections_of(partition).is_empty() {
+        let is_own_and_synced = |it: &&StoredSection| {
+            it.object.generation == self.owner.generation && !it.section.is_cached
+        };
+        if !tails.sections_of(partition).iter().any(|it| is_own_and_synced(&it)) {
             return Ok(end);
         }
         let root = match self.read_root(partition).await {
             Err(error) if error.is_loss() => return Ok(end),
             root => root?,
-        };
-        let is_own_and_synced = |it: &&StoredSection| {
-            it.object.generation == self.owner.generation && !it.section.is_cached
         };
         if let Some(last) = tails.chain(partition, root.as_ref()).iter().rfind(is_own_and_synced) {
             end.offset = end.offset.max(last.section.next_offset);
