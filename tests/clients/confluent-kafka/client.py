@@ -1,6 +1,7 @@
 """confluent-kafka (librdkafka), behind the command line of ../README.md."""
 
 import os
+import signal
 import sys
 import threading
 import time
@@ -60,6 +61,9 @@ def transact(bootstrap: str, topic: str, name: str, *steps: str) -> None:
         if step.startswith("@"):
             offsets = [TopicPartition(topic, 0, int(step[1:]))]
             producer.send_offsets_to_transaction(offsets, group.consumer_group_metadata())
+        elif step.startswith("kill="):
+            os.kill(int(step.removeprefix("kill=")), signal.SIGKILL)
+            os._exit(0)
         elif ":" in step:
             partition, *keys, value = step.split(":")
             key = keys[0] if keys else None

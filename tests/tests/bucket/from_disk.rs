@@ -209,6 +209,28 @@ async fn a_pending_commit_stands_though_one_of_its_markers_is_truncated() {
     restored.assert_no_crash();
 }
 
+/// The producer kills the node at once, which is usually before the markers are on the disk.
+#[tokio::test]
+async fn a_commit_stands_though_the_node_is_lost_as_soon_as_it_has_answered() {
+    let store = Store::start().await;
+    let mut lost = store.node().start().await;
+    create_topic(&connect(&lost).await, "ledger", 2, &[]).await;
+    let kill = format!("kill={}", lost.process().id());
+    let steps = ["ledger", "writer", "0:debit", "1:credit", "@1", "commit", &kill];
+    Process::run(&mut Program::ConfluentKafka.command("transact", &lost.bootstrap(), &steps), "")
+        .await;
+    lost.process().wait().await;
+
+    let restored = store.node();
+    let mut restore = store.restore_command(&restored);
+    Process::run(restore.arg("--from-disk").arg(lost.data_directory()), "").await;
+    let mut restored = restored.start().await;
+    assert_eq!(read_ledger(&restored, "0").await, "debit\n");
+    assert_eq!(read_ledger(&restored, "1").await, "credit\n");
+    assert_eq!(connect(&restored).await.committed("writer").await.unwrap()["ledger"][&0], 1);
+    restored.assert_no_crash();
+}
+
 #[tokio::test]
 async fn compaction_keeps_what_a_commit_has_replaced_until_the_commit_is_released() {
     let store = Store::start().await;
