@@ -13,6 +13,7 @@ use crate::bucket_check::BucketCheck;
 use crate::claim::ClaimedStore;
 use crate::failures::Failures;
 use crate::ownership;
+use crate::publish::Publication;
 
 const UPLOADS_IN_FLIGHT_MAX: usize = 4;
 
@@ -27,7 +28,7 @@ pub struct Archive {
     /// create-only write. Until then it uploads and evicts nothing.
     pub(crate) verified: watch::Sender<bool>,
     /// The last version of the catalog and of each shard that this node has published.
-    pub(crate) published: Mutex<BTreeMap<RaftGroup, u64>>,
+    pub(crate) published: Mutex<BTreeMap<RaftGroup, Publication>>,
     /// The version of the catalog that its leader last said was published.
     pub(crate) catalog_seen: Mutex<u64>,
     pub(crate) ownership_failures: Failures,

@@ -11,7 +11,7 @@ use esker_types::RaftGroup;
 use esker_types::envelope::unpack;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
 use crate::archive::Archive;
 use crate::bucket_check::BucketCheck;
@@ -21,6 +21,17 @@ const CATALOG_INTERVAL: Duration = Duration::from_millis(500);
 /// How often a shard is published, and how often a leader looks whether its copy is still there.
 /// Consumers commit all the time, and every copy costs four requests.
 pub const PUBLISH_INTERVAL: Duration = Duration::from_secs(10);
+
+/// By this time, a PUT that was given up, or that an earlier leader sent, has landed if it ever will.
+const LATE_WRITE_TIME: Duration = Duration::from_secs(60);
+
+/// The last copy of a document that this node has published.
+#[derive(Clone, Copy)]
+pub struct Publication {
+    version: u64,
+    /// When to look for older copies that have landed since. `None` once that has been done.
+    sweep_at: Option<Instant>,
+}
 
 /// A replica of a shard, as far as publishing it is concerned.
 pub trait PublishedShard: Sync {
@@ -134,7 +145,26 @@ impl Archive {
 
     /// For a loop that publishes again and again. It backs off in an outage.
     pub async fn publish_or_pause(&self, source: PublishSource<'_>) {
-        pause_after(source.group(), self.publish(source).await).await;
+        let outcome = self.publish(source).await;
+        if outcome.is_ok() {
+            // After a failure, the next round tries again.
+            self.remove_late_copies(source.group()).await.ok();
+        }
+        pause_after(source.group(), outcome).await;
+    }
+
+    /// Publishing removes the older copies, but one can land later. It may hold a deleted user's
+    /// secrets, and would stay until the next change.
+    async fn remove_late_copies(&self, group: RaftGroup) -> Result<(), Error> {
+        let mut published = self.published.lock().await;
+        let is_due = |it: &&mut Publication| it.sweep_at.is_some_and(|at| at <= Instant::now());
+        let Some(last) = published.get_mut(&group).filter(is_due) else { return Ok(()) };
+        self.bucket().withdraw_state(Document::Public(&group.to_string()), last.version).await?;
+        if group == RaftGroup::Catalog {
+            self.bucket().withdraw_state(catalog::SECRETS, last.version).await?;
+        }
+        last.sweep_at = None;
+        Ok(())
     }
 
     /// Puts all that `source` has committed in the bucket, and returns its version. Only its leader
@@ -162,7 +192,7 @@ impl Archive {
 
     /// The keys of what this node last published for `group`, and the bucket no longer has.
     async fn lost_documents(&self, group: RaftGroup) -> Result<Vec<String>, Error> {
-        let known = self.published.lock().await.get(&group).copied();
+        let known = self.published.lock().await.get(&group).map(|it| it.version);
         let Some(version) = known else { return Ok(Vec::new()) };
         let (bucket, name) = (self.bucket(), group.to_string());
         let mut lost = Vec::from_iter(bucket.lost_state(Document::Public(&name), version).await?);
@@ -195,7 +225,7 @@ impl Archive {
                 "{group} has not been compared with the store yet: is the store reachable?"
             )));
         }
-        let known = published.get(&group).copied().filter(|_| !is_lost);
+        let known = published.get(&group).map(|it| it.version).filter(|_| !is_lost);
         let version = if let PublishSource::Shard(shard) = source {
             // Version 0 is an empty shard, and so is a missing document.
             let known = known.unwrap_or(0);
@@ -212,7 +242,8 @@ impl Archive {
             catalog::write_catalog(self.bucket(), &current).await?;
             current.version
         };
-        published.insert(group, version);
+        let sweep_at = Some(Instant::now() + LATE_WRITE_TIME);
+        published.insert(group, Publication { version, sweep_at });
         Ok(version)
     }
 }

@@ -120,6 +120,23 @@ async fn a_deleted_topics_objects_are_removed_even_if_an_upload_finishes_later()
 }
 
 #[tokio::test]
+async fn an_old_copy_of_the_catalog_that_lands_late_is_removed_without_another_change() {
+    let store = Store::start().await;
+    let mut node = store.node().start().await;
+    let client = connect(&node).await;
+    Log::create(&client, "first", &[]).await.publish(1).await;
+    let old_key = store.keys("/state/catalog/").await.pop().unwrap();
+    let old_copy = store.get(&old_key).await;
+    Log::create(&client, "second", &[]).await.publish(1).await;
+    store.await_keys(&old_key, 0).await;
+
+    store.put(&old_key, old_copy).await;
+    store.await_keys(&old_key, 0).await;
+    assert_eq!(store.keys("/state/catalog/").await.len(), 1);
+    node.assert_quiet();
+}
+
+#[tokio::test]
 async fn the_small_fragments_of_a_slow_partition_are_merged() {
     let store = Store::start().await;
     let mut node = store.node().start().await;
