@@ -5,17 +5,20 @@
 //! either stores them or fails too. The replica then keeps every entry that it had acknowledged,
 //! and needs no peer. If the kernel has dropped such a page meanwhile, the file is found damaged.
 //!
+//! Until then the journal may have the only durable copy of such bytes, so it keeps its copies.
+//!
 //! The cache outlives the process, so the failure is also recorded in an empty marker file beside
 //! the file. The marker needs no sync, since a power cut empties the cache too.
 
 use std::collections::BTreeSet;
 use std::io::{self, IoSlice};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
-use esker_host::disk::lacks_descriptors;
+use esker_host::disk::{Disk, lacks_descriptors};
 
-use super::{Journal, TrackedFile};
-use crate::files::if_exists;
+use super::{Journal, TrackedFile, redo};
+use crate::files::{if_exists, open_if_exists};
 
 const PIECE_BYTES: u64 = 1 << 20;
 
@@ -23,12 +26,51 @@ fn marker_of(path: &Path) -> PathBuf {
     path.with_added_extension("sync-failed")
 }
 
+/// A disk that has just failed may refuse this write too. Then only this process knows of the failure.
+pub(super) fn leave_marker(disk: &dyn Disk, path: &Path) {
+    disk.create(&marker_of(path)).ok();
+}
+
 impl Journal {
-    pub(super) fn record_failure(&self, path: &Path) {
-        self.failed.lock().insert(path.to_owned());
-        // A disk that has just failed may refuse this write too. Then only this process knows of
-        // the failure.
-        self.disk.create(&marker_of(path)).ok();
+    /// Syncs `file` in place, and records a failure.
+    pub(super) fn sync_and_record(&self, file: &Arc<TrackedFile>) -> io::Result<()> {
+        let _running = file.running_sync.lock();
+        self.syncing.lock().push(file.clone());
+        let result = self.counted(|| file.sync_in_place(&*self.disk));
+        if result.as_ref().is_err_and(|error| !lacks_descriptors(error)) {
+            self.failed.lock().insert(file.path.clone());
+            leave_marker(&*self.disk, &file.path);
+        }
+        self.syncing.lock().retain(|other| !Arc::ptr_eq(other, file));
+        result
+    }
+
+    /// Syncs the files that a journal file has copies for. Returns whether the copies may go. If not,
+    /// a later call can succeed.
+    pub(super) fn sync_covered(&self, covered: &BTreeSet<PathBuf>) -> io::Result<bool> {
+        let sync = || {
+            // This first check spares a retry its syncs.
+            if self.has_failed_file(covered)? {
+                return Ok(false);
+            }
+            redo::sync_paths(&*self.disk, covered)?;
+            // Another thread's sync may have been given the error, and not have recorded it yet.
+            let running = self.syncing.lock().clone();
+            let running = running.iter().filter(|file| covered.contains(&file.path));
+            running.for_each(|file| drop(file.running_sync.lock()));
+            Ok(!self.has_failed_file(covered)?)
+        };
+        sync().or_else(|error| if lacks_descriptors(&error) { Ok(false) } else { Err(error) })
+    }
+
+    fn has_failed_file(&self, paths: &BTreeSet<PathBuf>) -> io::Result<bool> {
+        let failed = &*self.failed.lock() & paths;
+        for path in failed {
+            if open_if_exists(&*self.disk, &path)?.is_some() {
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 
     /// Call it once the file has been written again or removed.

@@ -22,7 +22,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use esker_host::disk::{Disk, File, lacks_descriptors};
+use esker_host::disk::{Disk, File};
 use esker_host::{Clock, Random};
 use parking_lot::{Condvar, Mutex};
 
@@ -62,6 +62,8 @@ pub struct Journal {
     /// The files whose sync has failed. For these, the page cache may show bytes that the disk will
     /// never have.
     failed: Mutex<BTreeSet<PathBuf>>,
+    /// The files that are being synced in place.
+    syncing: Mutex<Vec<Arc<TrackedFile>>>,
     pub(crate) unreadable_logs: UnreadableLogs,
     syncs: AtomicU64,
     observer: OnceLock<Box<dyn Fn(Duration) + Send + Sync>>,
@@ -114,6 +116,7 @@ impl Journal {
             to_copy,
             in_place,
             failed,
+            syncing: Mutex::default(),
             unreadable_logs: UnreadableLogs::default(),
             syncs,
             observer: OnceLock::new(),
@@ -214,15 +217,18 @@ impl Journal {
             file.write_at(&mut [IoSlice::new(&vec![0; file.size_bytes() as usize])], 0)?;
             file.sync()
         };
-        let Some(older) = self.redo.lock().reserve_other_file() else { return Ok(false) };
+        let Some(older) = self.redo.lock().reserve_other_file() else {
+            // An idle node has no commit that would start the retry.
+            let covered = self.redo.lock().take_syncs_to_retry();
+            covered.into_iter().for_each(|it| self.in_place.push(Job::FreeJournalFile(it)));
+            return Ok(false);
+        };
         erase(&*older).inspect_err(|_| self.redo.lock().free_other_file())?;
         let (newer, covered) = self.redo.lock().switch_files(&self.random);
-        // After any other error, the file may have the only durable copy, and so is never freed.
-        if let Err(error) = redo::sync_paths(&*self.disk, &covered) {
-            if lacks_descriptors(&error) {
-                self.redo.lock().retry_later(covered);
-            }
-            return Err(error);
+        // After an error, the file may have the only durable copy, and so is never freed.
+        if !self.sync_covered(&covered)? {
+            self.redo.lock().retry_later(covered);
+            return Ok(false);
         }
         let erased = erase(&*newer);
         self.redo.lock().free_other_file();
@@ -308,15 +314,12 @@ impl Journal {
             None => return false,
             Some(Job::Sync(file)) => {
                 let attempt = file.begin_attempt();
-                let result = self.counted(|| attempt.file.sync_in_place(&*self.disk));
-                if result.as_ref().is_err_and(|error| !lacks_descriptors(error)) {
-                    self.record_failure(&attempt.file.path);
-                }
+                let result = self.sync_and_record(&attempt.file);
                 self.finish(attempt, result);
             }
-            Some(Job::FreeJournalFile(covered)) => match redo::sync_paths(&*self.disk, &covered) {
-                Ok(()) => self.redo.lock().free_other_file(),
-                Err(error) if lacks_descriptors(&error) => self.redo.lock().retry_later(covered),
+            Some(Job::FreeJournalFile(covered)) => match self.sync_covered(&covered) {
+                Ok(true) => self.redo.lock().free_other_file(),
+                Ok(false) => self.redo.lock().retry_later(covered),
                 Err(error) => {
                     // The journal file may have the only durable copy of some bytes, so it is never
                     // freed, and the next start replays it. Once the other journal file is full

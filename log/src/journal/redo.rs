@@ -26,6 +26,7 @@ use esker_host::disk::{Disk, File, Readable, is_unreadable};
 use esker_host::rig::planted;
 use esker_types::envelope::{Format, FormatError, OVERHEAD_BYTES, skip};
 
+use super::failed::leave_marker;
 use super::tracked::TrackedFile;
 use crate::files::{if_exists, open_if_exists};
 use crate::unreadable::{note_journal_loss, note_journal_loss_in_all};
@@ -176,6 +177,10 @@ impl Redo {
         self.other_is_free = true;
     }
 
+    pub fn take_syncs_to_retry(&mut self) -> Option<BTreeSet<PathBuf>> {
+        self.syncs_to_retry.take()
+    }
+
     /// Makes the next [`Redo::rotate`] return the same files again.
     pub fn retry_later(&mut self, covered: BTreeSet<PathBuf>) {
         self.syncs_to_retry = Some(covered);
@@ -250,7 +255,7 @@ fn parse(mut body: &[u8]) -> Option<(&Path, u64, &[u8])> {
 /// A removal is synced too, or a power cut could bring the file back without what the journal held.
 pub(super) fn sync_paths(disk: &dyn Disk, paths: &BTreeSet<PathBuf>) -> io::Result<()> {
     paths.iter().try_for_each(|path| match open_if_exists(disk, path)? {
-        Some(file) => file.sync(),
+        Some(file) => file.sync().inspect_err(|_| leave_marker(disk, path)),
         None => if_exists(disk.sync_directory(path.parent().unwrap_or(path))).map(drop),
     })
 }

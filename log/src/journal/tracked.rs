@@ -14,6 +14,8 @@ use crate::files::if_exists;
 pub(crate) struct TrackedFile {
     pub file: Arc<dyn File>,
     pub path: PathBuf,
+    /// Held from the start of a sync in place until its failure is recorded.
+    pub(super) running_sync: Mutex<()>,
     state: Mutex<SyncState>,
 }
 
@@ -30,7 +32,12 @@ struct SyncState {
 
 impl TrackedFile {
     pub fn new(file: Arc<dyn File>, path: PathBuf) -> Arc<TrackedFile> {
-        Arc::new(TrackedFile { file, path, state: Mutex::default() })
+        Arc::new(TrackedFile {
+            file,
+            path,
+            running_sync: Mutex::default(),
+            state: Mutex::default(),
+        })
     }
 
     /// Marks the whole file as durable, when that is known without a sync, as it is below a

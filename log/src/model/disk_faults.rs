@@ -136,3 +136,62 @@ fn a_failed_sync_is_remembered_after_a_kill() {
     let disk = Arc::new(disk.after_power_cut(&Random::seeded(1)));
     assert_eq!(open(&disk, 2).unwrap().end(), end);
 }
+
+#[test]
+fn the_journal_keeps_its_copies_for_a_file_whose_sync_has_failed() {
+    for (seed, erases) in (0..16).zip([false, true].into_iter().cycle()) {
+        let disk = Arc::<MemoryDisk>::default();
+        let mut log = open(&disk, 0).unwrap();
+        let journal = log.journal.clone();
+        let mut other = Log::open(journal.clone(), Path::new("other")).unwrap();
+        for log in [&mut log, &mut other] {
+            vote(log, 1).unwrap();
+            sync(log).unwrap();
+        }
+        // Only the journal has the first entry. The failed sync of the second marks both clean.
+        log.append(&[marker(500)], u64::MAX).unwrap();
+        sync(&mut log).unwrap();
+        let acknowledged = log.end().index;
+        log.append(&[marker(600_000)], u64::MAX).unwrap();
+        disk.fail_syncs(1);
+        sync(&mut log).unwrap_err();
+
+        // Either of these would overwrite the journal's copy.
+        if erases {
+            assert!(!journal.erase_copies().unwrap());
+        }
+        for _ in 0..if erases { 0 } else { 20 } {
+            other.append(&[marker(500)], u64::MAX).unwrap();
+            sync(&mut other).unwrap();
+        }
+        let after_cut = Arc::new(disk.after_power_cut(&Random::seeded(seed)));
+        assert!(open(&after_cut, 1).unwrap().end().index >= acknowledged, "seed {seed}");
+
+        log.close();
+        Log::open(journal.clone(), Path::new("log")).unwrap();
+        let is_erased = |_| (journal.erase_copies().unwrap(), journal.run_pending()).0;
+        assert!((0..2).any(is_erased), "the copies are kept after the file was written again");
+    }
+}
+
+#[test]
+fn a_sync_that_fails_during_redo_is_not_forgotten_by_the_next_start() {
+    for seed in 0..8 {
+        let disk = Arc::<MemoryDisk>::default();
+        let mut log = open(&disk, 0).unwrap();
+        vote(&mut log, 1).unwrap();
+        sync(&mut log).unwrap();
+        log.append(&[marker(500)], u64::MAX).unwrap();
+        sync(&mut log).unwrap();
+        // This entry is only in the page cache, and the failure marks it clean.
+        log.append(&[marker(600_000)], u64::MAX).unwrap();
+        let disk = Arc::new(disk.after_kill());
+        disk.fail_syncs(1);
+        open(&disk, 1).map(drop).unwrap_err();
+
+        let mut log = open(&disk, 2).unwrap();
+        sync(&mut log).unwrap();
+        let after_cut = Arc::new(disk.after_power_cut(&Random::seeded(seed)));
+        assert_eq!(open(&after_cut, 3).unwrap().end(), log.end(), "seed {seed}");
+    }
+}
