@@ -62,6 +62,8 @@ pub struct ReplicaState {
     /// The log's last entries, so that applying them and sending them reads no file.
     pub unapplied: VecDeque<Unapplied>,
     pub direct: DirectAppends,
+    /// The first index of the last read for a follower that met damage.
+    pub unsendable_index: Option<u64>,
 }
 
 /// See [`super::direct`].
@@ -175,6 +177,7 @@ impl Core {
             through,
             unapplied,
             direct: DirectAppends::default(),
+            unsendable_index: None,
         };
         Ok(Core {
             machine,

@@ -36,6 +36,10 @@ impl LocalReplica for Replica {
     fn is_released(&self, index: u64) -> bool {
         index < self.core.state.lock().base.index
     }
+
+    fn is_unsendable(&self, index: u64) -> bool {
+        self.core.state.lock().unsendable_index == Some(index)
+    }
 }
 
 impl Replica {

@@ -97,6 +97,7 @@ impl RaftLogReader<Types> for LogStore {
             held if held.is_empty() || held.start != start => Ok(Vec::new()),
             held => match self.read(held) {
                 Err(error) if Damage::within(&error).is_some() => {
+                    self.0.state.lock().unsendable_index = Some(start);
                     tokio::time::sleep(REPAIR_WAIT).await;
                     Ok(Vec::new())
                 }

@@ -28,4 +28,7 @@ pub trait LocalReplica: Send + Sync + 'static {
 
     /// Whether a snapshot can stand for the entry with this index.
     fn is_released(&self, index: u64) -> bool;
+
+    /// Whether the last read for a follower that met damage began at this index.
+    fn is_unsendable(&self, index: u64) -> bool;
 }

@@ -202,9 +202,18 @@ impl PeerClient {
                     ((entry.term, is_batch, bytes.len() as u32), bytes.clone())
                 })
                 .unzip();
+        let first_index = after.map_or(0, |after| after.index + 1);
+        // openraft would keep a stream that is stuck at damage open for good, and send no snapshot.
+        if self.bulk
+            && entries.is_empty()
+            && let Some(replica) = self.transport.replica(self.group)
+            && replica.is_unsendable(first_index)
+            && replica.is_released(first_index)
+        {
+            return Err(io::Error::other("the next entry is damaged, and has been released"));
+        }
         if self.may_be_throttled.load(Relaxed) && !entries.is_empty() {
             let size_bytes = entries.iter().map(|(_, _, size_bytes)| size_bytes).sum();
-            let first_index = after.map_or(0, |after| after.index + 1);
             Box::pin(self.await_throttles(first_index, size_bytes)).await?;
         }
         let (vote, commit) = (append.vote.into(), append.leader_commit.map(Into::into));

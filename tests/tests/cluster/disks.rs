@@ -103,3 +103,29 @@ async fn a_damaged_replica_is_repaired_from_its_peers() {
     await_repairs(&cluster, 2).await;
     cluster.finish();
 }
+
+#[tokio::test]
+async fn a_follower_that_is_stuck_at_damage_gets_a_snapshot_once_those_records_are_deleted() {
+    let (mut cluster, mut rng) = (Cluster::start().await, Rng::with_seed(1));
+    let settings = [FOREVER, ("remote.storage.enable", "false")];
+    let mut log = Log::create(&cluster.client(1).await, "events", &settings).await;
+    let leader = cluster.settled_leaders(&log.topic).await[0];
+    let [other, behind] = others(leader);
+    cluster.kill(&[behind]);
+    log.client = cluster.client(leader).await;
+    log.fill(&mut rng, LONG_AGO_MS, 256).await;
+    for id in [other, leader] {
+        flip_bit(&largest_file(&cluster.node(id).data_directory(), "segment"));
+    }
+    cluster.restart(&[behind]).await;
+    let has_found_damage = async || cluster.nodes[&leader].log().contains("there is no good copy");
+    eventually("the leader has found the damage", has_found_damage).await;
+
+    let start = log.client.truncate(&log.topic, 0, LATEST).await.unwrap();
+    cluster.settled_leaders(&log.topic).await;
+    cluster.kill(&[other]);
+    log.fill(&mut rng, LONG_AGO_MS, 8).await;
+    log.assert_holds_from(start).await;
+    cluster.restart(&[other]).await;
+    cluster.finish();
+}
