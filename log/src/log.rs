@@ -158,11 +158,12 @@ impl Log {
     ) -> impl FnOnce(io::Result<()>) + use<F> {
         let watermark =
             (!self.is_closed).then(|| (self.watermark.clone(), self.watermark.lock().round));
-        move |result| {
-            if let (Ok(()), Some((watermark, round))) = (&result, watermark) {
-                watermark.lock().raise(round, synced);
+        move |result| match (result, watermark) {
+            (Ok(()), Some((watermark, round))) => {
+                let raised = watermark.lock().raise(round, synced);
+                done(raised);
             }
-            done(result);
+            (result, _) => done(result),
         }
     }
 

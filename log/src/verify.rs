@@ -66,6 +66,7 @@ impl Log {
         let (number, disk) = (self.holder(index), self.journal.disk.clone());
         let path = self.segments[number].tracked.path.clone();
         if self.segments[number].segment.repair_header()? {
+            self.sync_repaired(index)?;
             self.note_repaired(&path, "its header is unreadable");
         }
         if open_if_exists(&*disk, &path)?.is_none() {
@@ -89,6 +90,16 @@ impl Log {
             }
         }
         Ok(())
+    }
+
+    /// Syncs the segment that holds entry `index`, after a repair in place. A failure may concern any
+    /// of its unsynced entries. So it is recorded, and returned as [`Damage`]: open the log again.
+    pub fn sync_repaired(&self, index: u64) -> io::Result<()> {
+        let tracked = &self.segments[self.holder(index)].tracked;
+        self.journal.sync_and_record(tracked).map_err(|_| {
+            let (path, offsets) = (tracked.path.clone(), Offset(0)..Offset(0));
+            Damage { path, byte: 0, offsets, reason: "a sync of it has failed" }.into()
+        })
     }
 
     fn holder(&self, index: u64) -> usize {

@@ -100,20 +100,23 @@ impl DurableWatermark {
     }
 
     /// Records what a sync has made durable. If the write fails, the watermark is only too low,
-    /// which is safe.
-    pub fn raise(&mut self, round: u64, synced: Watermark) {
+    /// which is safe unless it is a removed log's.
+    pub fn raise(&mut self, round: u64, synced: Watermark) -> io::Result<()> {
         let old = self.durable.unwrap_or_default();
         let end = if synced.end.index > old.end.index { synced.end } else { old.end };
         let (term, catch_up_target) =
             (old.term.max(synced.term), old.catch_up_target.max(synced.catch_up_target));
         let new = Watermark { term, end, catch_up_target, was_removed: false };
-        if round == self.round && new != old {
-            // The watermark of a removed log stands in for the whole log, so a power cut must not
-            // bring it back.
-            self.write(new)
-                .and_then(|file| if old.was_removed { file.sync() } else { Ok(()) })
-                .ok();
+        if round != self.round || new == old {
+            return Ok(());
         }
+        if !old.was_removed {
+            return self.write(new).map(drop).or(Ok(()));
+        }
+        // The watermark of a removed log stands in for the whole log, so a power cut must not bring
+        // it back. After a failure the old one is put back, so that the next raise syncs too.
+        let synced = self.write(new).and_then(|file| file.sync());
+        synced.inspect_err(|_| _ = self.write(old))
     }
 
     /// Durably lowers the watermark to `end`, if it is past there.

@@ -3,7 +3,8 @@
 //! After a failed sync, Linux keeps the pages in its cache and marks them clean. They can be read,
 //! but no later sync writes them. Writing the same bytes again makes them dirty, so the next sync
 //! either stores them or fails too. The replica then keeps every entry that it had acknowledged,
-//! and needs no peer. If the kernel has dropped such a page meanwhile, the file is found damaged.
+//! and needs no peer. If the kernel has dropped a page meanwhile that the journal lacks, the file
+//! is found damaged.
 //!
 //! Until then the journal may have the only durable copy of such bytes, so it keeps its copies.
 //!
@@ -33,8 +34,12 @@ pub(super) fn leave_marker(disk: &dyn Disk, path: &Path) {
 
 impl Journal {
     /// Syncs `file` in place, and records a failure.
-    pub(super) fn sync_and_record(&self, file: &Arc<TrackedFile>) -> io::Result<()> {
+    pub(crate) fn sync_and_record(&self, file: &Arc<TrackedFile>) -> io::Result<()> {
         let _running = file.running_sync.lock();
+        // A handle of a closed log must not record again what has been written again since.
+        if file.has_failed() || self.failed.lock().contains(&file.path) {
+            return Err(io::Error::other("an earlier sync of it has failed"));
+        }
         self.syncing.lock().push(file.clone());
         let result = self.counted(|| file.sync_in_place(&*self.disk));
         if result.as_ref().is_err_and(|error| !lacks_descriptors(error)) {
@@ -92,6 +97,9 @@ impl Journal {
     /// Writes all of a file that has failed a sync again, and syncs it. Returns whether that
     /// worked. No open log may hold the file.
     pub(crate) fn rewrite_failed(&self, path: &Path) -> io::Result<bool> {
+        // The kernel may have dropped a page whose only durable copy is in the journal.
+        let journal_files = self.redo.lock().files();
+        let replayed = redo::replay_into(&*self.disk, &self.root, &journal_files, path);
         let tracked = TrackedFile::new(self.disk.open(path)?, path.to_owned());
         let size_bytes = tracked.file.size_bytes();
         let written = (0..size_bytes).step_by(PIECE_BYTES as usize).try_for_each(|position| {
@@ -99,7 +107,7 @@ impl Journal {
             tracked.file.read_at(&mut piece, position)?;
             tracked.file.write_at(&mut [IoSlice::new(&piece)], position)
         });
-        match written.and_then(|()| tracked.sync_in_place(&*self.disk)) {
+        match replayed.and(written).and_then(|()| tracked.sync_in_place(&*self.disk)) {
             Ok(()) => self.forget_failure(path).map(|()| true),
             Err(error) if lacks_descriptors(&error) => Err(error),
             Err(error) => {

@@ -71,7 +71,8 @@ impl Redo {
         disk.sync_directory(root)?;
         let mut redone = BTreeSet::new();
         for (content, name) in contents.iter().zip(NAMES) {
-            if !planted("journal-not-replayed") && !replay(disk, root, content, &mut redone)? {
+            if !planted("journal-not-replayed") && !replay(disk, root, content, None, &mut redone)?
+            {
                 let path = root.join(name);
                 tracing::error!(
                     "the disk can't read all of {}: logs may lack writes",
@@ -173,6 +174,10 @@ impl Redo {
         (self.journal_files[1].clone(), std::mem::take(&mut self.covered))
     }
 
+    pub fn files(&self) -> [Arc<dyn File>; 2] {
+        self.journal_files.clone()
+    }
+
     pub fn free_other_file(&mut self) {
         self.other_is_free = true;
     }
@@ -187,11 +192,25 @@ impl Redo {
     }
 }
 
-/// Writes the records of one journal file again. Returns whether the disk could read them all.
+/// Writes again what `journal_files` have for the file at `path`.
+pub(super) fn replay_into(
+    disk: &dyn Disk,
+    root: &Path,
+    journal_files: &[Arc<dyn File>],
+    path: &Path,
+) -> io::Result<()> {
+    journal_files.iter().try_for_each(|file| {
+        replay(disk, root, &Readable::of(&**file)?, Some(path), &mut BTreeSet::new()).map(drop)
+    })
+}
+
+/// Writes the records of one journal file again, or `only` those for one file. Returns whether the disk
+/// could read them all.
 fn replay(
     disk: &dyn Disk,
     root: &Path,
     journal_file: &Readable,
+    only: Option<&Path>,
     redone: &mut BTreeSet<PathBuf>,
 ) -> io::Result<bool> {
     let Ok((salt, mut rest)) = RECORD.open(&journal_file.bytes) else {
@@ -212,7 +231,9 @@ fn replay(
         let Some((path, position, data)) = parse(body) else { return Ok(is_whole) };
         let path = root.join(path);
         // A file's name is durable before its first record, so one that is missing was removed.
-        if let Some(file) = open_if_exists(disk, &path)? {
+        if only.is_none_or(|only| only == path)
+            && let Some(file) = open_if_exists(disk, &path)?
+        {
             match file.write_at(&mut [IoSlice::new(data)], position) {
                 // To write a part of a sector, the kernel has to read it.
                 Err(error) if is_unreadable(&error) => {

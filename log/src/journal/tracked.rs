@@ -51,6 +51,10 @@ impl TrackedFile {
         self.unsynced_bytes().is_some()
     }
 
+    pub(super) fn has_failed(&self) -> bool {
+        self.state.lock().failure.is_some()
+    }
+
     pub fn is_durable(&self) -> bool {
         self.unsynced_bytes() == Some(0)
     }

@@ -9,6 +9,7 @@ use esker_segment::{Damage, Entry, Payload, Position};
 use esker_types::{Offset, Term};
 
 use super::{Model, open, read, sync, synced_log, vote};
+use crate::watermark::Watermark;
 use crate::{Checkpoint, DamagedLog, Log};
 
 fn marker(size_bytes: usize) -> Entry {
@@ -194,4 +195,49 @@ fn a_sync_that_fails_during_redo_is_not_forgotten_by_the_next_start() {
         let after_cut = Arc::new(disk.after_power_cut(&Random::seeded(seed)));
         assert_eq!(open(&after_cut, 3).unwrap().end(), log.end(), "seed {seed}");
     }
+}
+
+#[test]
+fn a_failed_sync_of_a_repair_fails_the_sync_of_the_entries_that_waited() {
+    let disk = Arc::<MemoryDisk>::default();
+    let (mut log, _) = synced_log(&disk);
+    log.append(&[marker(600_000)], u64::MAX).unwrap();
+    disk.fail_syncs(1);
+    assert!(Damage::within(&log.sync_repaired(0).unwrap_err()).is_some());
+    sync(&mut log).unwrap_err();
+}
+
+#[test]
+fn the_journal_gives_back_a_page_that_was_dropped_after_a_failed_sync() {
+    let disk = Arc::<MemoryDisk>::default();
+    let (mut log, _) = synced_log(&disk);
+    log.append(&[marker(500)], u64::MAX).unwrap();
+    sync(&mut log).unwrap();
+    let (path, acknowledged) = (log.segments[0].tracked.path.clone(), log.active().end());
+    log.append(&[marker(600_000)], u64::MAX).unwrap();
+    disk.fail_syncs(1);
+    sync(&mut log).unwrap_err();
+    disk.flip_bit(&path, 8 * (acknowledged.byte - 10));
+
+    log.close();
+    let reopened = Log::open(log.journal.clone(), Path::new("log")).unwrap();
+    assert!(reopened.end().index >= acknowledged.at.index);
+    // The closed log's failure is over, and must not hold the journal's copies again.
+    sync(&mut log).unwrap_err();
+    assert!(log.journal.erase_copies().unwrap());
+}
+
+#[test]
+fn a_log_that_has_come_back_acknowledges_nothing_until_its_watermark_is_synced() {
+    let disk = Arc::<MemoryDisk>::default();
+    drop(synced_log(&disk));
+    super::remove(&disk, true);
+    let log = open(&disk, 1).unwrap();
+    let mut watermark = log.watermark.lock();
+    let (round, synced) = (watermark.round, Watermark { term: Term(9), ..Watermark::default() });
+    disk.fail_syncs(2);
+    watermark.raise(round, synced).unwrap_err();
+    watermark.raise(round, synced).unwrap_err();
+    watermark.raise(round, synced).unwrap();
+    assert!(disk.is_synced(&watermark.path));
 }

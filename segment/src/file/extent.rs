@@ -56,7 +56,7 @@ impl FileExtent {
         Ok(())
     }
 
-    /// Overwrites the extent's first entries with the good copy `entries`, and syncs the file. If
+    /// Overwrites the extent's first entries with the good copy `entries`. The caller syncs. If
     /// the extent is unreadable, its segment must take no more appends.
     pub fn repair(&self, entries: &[Entry]) -> io::Result<()> {
         let count =
@@ -73,8 +73,7 @@ impl FileExtent {
         for slice in framed.iter().flat_map(|framing| framing.slices()) {
             bytes.extend_from_slice(&slice);
         }
-        overwrite(&*self.shared.file, &bytes, self.start.byte)?;
-        self.shared.file.sync()
+        overwrite(&*self.shared.file, &bytes, self.start.byte)
     }
 
     fn verify(&mut self, mut bytes: &[u8]) -> Result<(), Damage> {

@@ -161,7 +161,7 @@ impl Segment {
             && Index::decode(bytes.into()).is_some_and(|(_, end)| end == self.end)
     }
 
-    /// Writes the header again if it is unreadable, and says whether it was.
+    /// Writes the header again if it is unreadable, and says whether it was. The caller syncs.
     pub fn repair_header(&self) -> io::Result<bool> {
         let (file, mut stored) = (&self.shared.file, vec![0; self.start.byte as usize]);
         if file.read_at(&mut stored, 0).is_ok() && HEADER.open(&stored).is_ok() {
@@ -169,8 +169,7 @@ impl Segment {
         }
         let header =
             HEADER.encode(&FileHeader { start: self.start.at, created_ms: self.created_ms });
-        overwrite(&**file, &header, 0)?;
-        file.sync().map(|()| true)
+        overwrite(&**file, &header, 0).map(|()| true)
     }
 
     /// The indexes of the entries at which reads have failed.

@@ -145,6 +145,7 @@ async fn repair_from(
         if !is_repaired {
             return Ok(Some((span, damage)));
         }
+        replica.log().sync_repaired(span.start().index)?;
         repaired_from = Some(span.start());
     }
 }

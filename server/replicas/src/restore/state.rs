@@ -86,7 +86,13 @@ impl RestoreState {
         membership: Option<ClusterMembership>,
     ) -> Result<Option<RestoreState>, NodeError> {
         let path = config.data_directory.join(RESTORE_FILE);
-        let bytes = match host.disk.open(&path).and_then(|file| file.map(0..file.size_bytes())) {
+        // If the restore's sync has failed, only the page cache has the file. So it is written again.
+        let read = host.disk.open(&path).and_then(|file| {
+            let bytes = file.map(0..file.size_bytes())?.to_vec();
+            file.write_at(&mut [io::IoSlice::new(&bytes)], 0)?;
+            file.sync().map(|()| bytes)
+        });
+        let bytes = match read {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
             read => read.map_err(|error| NodeError::disk(&config.data_directory, error))?,
         };
