@@ -181,7 +181,11 @@ impl ClusterClock {
 impl Clock for ClusterClock {
     fn now_ms(&self) -> i64 {
         let (own_ms, latest_ms) = (self.own_ms(), self.range().latest_ms);
-        if own_ms.abs_diff(latest_ms) <= TOLERANCE_MS as u64 { own_ms } else { latest_ms }
+        if own_ms.abs_diff(latest_ms) <= TOLERANCE_MS as u64 {
+            return own_ms;
+        }
+        // The readings of other clocks are behind, and an early stamp would expire early.
+        latest_ms.saturating_add(TOLERANCE_MS)
     }
 
     fn expiry_ms(&self) -> i64 {
@@ -268,6 +272,14 @@ mod tests {
         let clock = restarted(Stopped(-DAY_MS, "second", 5)).await;
         assert_eq!(clock.likeliest_ms(), -DAY_MS);
         assert!(clock.now_ms() >= 0);
+    }
+
+    #[tokio::test]
+    async fn a_stamp_that_comes_from_other_clocks_is_not_early() {
+        let clock = restarted(Stopped(-DAY_MS, "first", 5)).await;
+        // It is time 0. A pong took 100 ms to arrive, and the store leaves out the milliseconds.
+        clock.compare(&[-100, -999], false);
+        assert!(clock.now_ms() >= 0, "stamps with {}", clock.now_ms());
     }
 
     #[tokio::test]
