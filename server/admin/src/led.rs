@@ -9,6 +9,7 @@ use esker_metadata::topic_name::CANARY;
 use esker_partition::Partition;
 use esker_tiering::Uploader;
 use esker_types::NodeOption::ObjectStore;
+use esker_types::TopicId;
 use futures::{StreamExt, TryStreamExt, stream};
 
 use crate::admin::Admin;
@@ -47,16 +48,24 @@ pub async fn each<T, F: Future<Output = Result<T, OperationError>>>(
     work: impl FnMut(Led) -> F,
 ) -> Result<Vec<T>, OperationError> {
     let catalog = admin.cluster.catalog();
+    let is_wanted = |it: &&Arc<Topic>| topic.map_or(it.name != CANARY, |name| it.name == name);
+    each_of(admin, |id| catalog.topics.by_id(id).filter(is_wanted).cloned(), at_once, work).await
+}
+
+/// Runs `work` on each partition that this node leads, of the topics that `find` returns.
+pub async fn each_of<T, F: Future<Output = Result<T, OperationError>>>(
+    admin: &Admin,
+    find: impl Fn(TopicId) -> Option<Arc<Topic>>,
+    at_once: usize,
+    work: impl FnMut(Led) -> F,
+) -> Result<Vec<T>, OperationError> {
     let led = admin.partitions.all().into_iter().filter_map(|partition| {
-        let found = catalog
-            .topics
-            .by_id(partition.id.topic)
-            .filter(|it| topic.map_or(it.name != CANARY, |name| it.name == name))?;
+        let topic = find(partition.id.topic)?;
         let leads = match partition.replica() {
             Some(replica) => replica.leading().is_some(),
             None => partition.check_leader(-1).is_ok(),
         };
-        leads.then(|| Led { topic: found.clone(), partition })
+        leads.then(|| Led { topic, partition })
     });
     let led: Vec<Led> = led.collect();
     if let Some(waiting) = led.iter().find(|led| !led.partition.check.allows_serving()) {

@@ -14,7 +14,7 @@ use esker_tiering::Error;
 
 use crate::admin::Admin;
 use crate::error::OperationError;
-use crate::led::{PARTITIONS_IN_FLIGHT_MAX, archive, confirm, each};
+use crate::led::{Led, PARTITIONS_IN_FLIGHT_MAX, archive, confirm, each, each_of};
 
 /// A verification reads whole fragments.
 const VERIFICATIONS_MAX: usize = 2;
@@ -128,14 +128,22 @@ pub async fn sweep(
 ) -> Result<Outcome, OperationError> {
     let archive = archive(admin)?;
     admin.cluster.check_writable()?;
-    let swept = each(admin, topic.as_deref(), PARTITIONS_IN_FLIGHT_MAX, |led| async move {
+    let sweep = |led: Led| async move {
         match led.uploader()? {
             Some(uploader) => Ok((led.name(), uploader.sweep(dry_run).await?.objects)),
             None => Ok((led.name(), Vec::new())),
         }
-    });
+    };
+    let swept = each(admin, topic.as_deref(), PARTITIONS_IN_FLIGHT_MAX, sweep);
     let (partitions, objects): (Vec<_>, Vec<_>) = swept.await?.into_iter().unzip();
     let mut objects = objects.concat();
+    if topic.is_none() {
+        // Their partitions are not listed, since another topic may have the same name by now.
+        let catalog = admin.cluster.catalog();
+        let recoverable = |id| Some(catalog.recoverable.by_id(id)?.topic.clone());
+        let swept = each_of(admin, recoverable, PARTITIONS_IN_FLIGHT_MAX, sweep).await?;
+        objects.extend(swept.into_iter().flat_map(|(_, objects)| objects));
+    }
     if topic.is_none() && admin.cluster.catalog_group.replica().leading().is_some() {
         admin
             .cluster

@@ -58,6 +58,27 @@ async fn the_orphans_of_a_crash_are_listed_and_removed() {
 }
 
 #[tokio::test]
+async fn an_orphan_of_a_topic_that_can_be_recovered_is_removed() {
+    let store = Store::start().await;
+    let mut node = store.node().start().await;
+    let client = connect(&node).await;
+    let mut log = Log::create(&client, "events", &[]).await;
+    log.publish(32).await;
+    let old_root = store.keys("/roots/").await.remove(0);
+    let old_bytes = store.get(&old_root).await;
+    log.publish(32).await;
+    store.await_keys(&old_root, 0).await;
+    let fragments = store.fragments().await;
+    client.delete_topic("events").await.unwrap();
+
+    store.put(&old_root, old_bytes).await;
+    run_gc(&node, &[]).await;
+    assert_eq!(store.keys(&old_root).await, [""; 0], "`tier gc` left an old root");
+    assert_eq!(store.fragments().await, fragments);
+    node.assert_quiet();
+}
+
+#[tokio::test]
 async fn expired_fragments_and_old_roots_are_deleted_automatically() {
     let store = Store::start().await;
     let mut node = store.node().start().await;
