@@ -28,7 +28,7 @@ pub enum Command {
         id: NodeId,
         node: Node,
     },
-    /// Stops or resumes placing replicas on a node.
+    /// Stops or resumes placing replicas on a node, and moves the shards to match.
     Drain {
         node: NodeId,
         draining: bool,
@@ -72,8 +72,8 @@ pub enum Command {
     Reassign(Vec<Reassignment>),
     /// Ends each move whose target is still the set of voters that its Raft group's leader reached.
     Moved(Vec<Moved>),
-    /// Places new partitions and third voters on nodes that are not `absent`, unless that would
-    /// leave fewer of them.
+    /// Places new partitions, third voters and shards on nodes that are not `absent`, unless that
+    /// would leave fewer of them.
     Avoiding {
         absent: Vec<NodeId>,
         command: Box<Command>,

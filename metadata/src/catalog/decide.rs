@@ -113,6 +113,7 @@ impl Catalog {
     ) -> Result<(Applied, Edits), CatalogError> {
         if matches!(command, Command::Drain { .. } | Command::Reassign(_)) {
             let (applied, mut edits) = self.decide_at_any_level(command, rules)?;
+            placement::place_shards(self, absent, &mut edits);
             placement::add_third_voters(self, absent, &mut edits);
             return Ok((applied, edits));
         }

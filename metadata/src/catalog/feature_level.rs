@@ -3,7 +3,7 @@
 //! | Level | Adds |
 //! |---|---|
 //! | 1 | The topic settings of the first release |
-//! | 2 | All other topic settings of Kafka, and their values. Cluster settings, third voters, compaction inside a log, undo, tail objects, and restarts of partitions |
+//! | 2 | All other topic settings of Kafka, and their values. Cluster settings, third voters, compaction inside a log, undo, tail objects, restarts of partitions, and five voters for the catalog and the shards |
 //!
 //! Each node registers the highest level that it supports. The cluster's level rises to the lowest
 //! of those, and never falls.
@@ -24,6 +24,7 @@ impl FeatureLevel {
     pub const ALL_TOPIC_SETTINGS: FeatureLevel = FeatureLevel(2);
     pub const CLUSTER_SETTINGS: FeatureLevel = FeatureLevel(2);
     pub const THIRD_VOTERS: FeatureLevel = FeatureLevel(2);
+    pub const FIVE_VOTERS: FeatureLevel = FeatureLevel(2);
     pub const LOG_COMPACTION: FeatureLevel = FeatureLevel(2);
     pub const UNDO: FeatureLevel = FeatureLevel(2);
     pub const TAILS: FeatureLevel = FeatureLevel(2);

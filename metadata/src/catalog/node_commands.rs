@@ -50,6 +50,12 @@ impl Catalog {
         let draining = known.unwrap_or(node).draining;
         let mut edits = self.put_node(id, Node { draining, ..node.clone() });
         edits.extend(self.raise_level(id, Some(node.feature_level)));
+        // Of all the nodes, only one that has just joined is known to be up.
+        let avoided = match known {
+            Some(_) => Vec::new(),
+            None => Vec::from_iter(self.nodes.keys().copied()),
+        };
+        placement::place_shards(self, &avoided, &mut edits);
         Ok(edits)
     }
 
@@ -59,14 +65,21 @@ impl Catalog {
             let message = format!("Node {id} is the last one that takes replicas.");
             return Err(CatalogErrorKind::InvalidRequest.because(message));
         }
-        Ok(self.put_node(id, Node { draining, ..node.clone() }))
+        let mut edits = self.put_node(id, Node { draining, ..node.clone() });
+        placement::place_shards(self, &[], &mut edits);
+        Ok(edits)
     }
 
     pub(super) fn remove(&self, id: NodeId) -> Result<Edits, CatalogError> {
         self.node(id)?;
         let shards = self.shards.iter().filter(|shard| shard.is_held_by(id)).count();
         match self.partitions_held_by(id) + shards {
-            0 => Ok([Edit::RemoveNode(id)].into_iter().chain(self.raise_level(id, None)).collect()),
+            0 => {
+                let mut edits = vec![Edit::RemoveNode(id)];
+                edits.extend(self.raise_level(id, None));
+                placement::place_shards(self, &[], &mut edits);
+                Ok(edits)
+            }
             held => Err(CatalogErrorKind::InvalidRequest
                 .because(format!("Node {id} still holds {held} replica(s): drain it first."))),
         }

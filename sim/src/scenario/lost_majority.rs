@@ -8,8 +8,9 @@ use crate::timeline::Host;
 use crate::trace::note;
 
 impl Scenario {
-    /// The partition is first moved to two new nodes, so that nothing else is lost with their disks. It
-    /// keeps a third replica, or else the bucket has all of it.
+    /// The partition is first moved to two new nodes, so that no other partition is lost with their
+    /// disks. It keeps a third replica, or else the bucket has all of it. With those nodes the catalog
+    /// and the shards have five voters, and must outlast the loss.
     pub(super) fn lose_majority(&mut self) {
         let (first, survivor) = (self.world.nodes.len() as Host + 1, rng::pick(&self.members()));
         let mut client = self.cluster.client(0);

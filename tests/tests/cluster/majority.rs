@@ -11,7 +11,7 @@ use esker_client::{
     Client, Connection, Error, NewTopic, OffsetQuery, Offsets, Partition, Reply, check, text,
 };
 use esker_segment::batch::Builder;
-use esker_tests::{Esker, eventually, largest_file};
+use esker_tests::{Esker, Minio, eventually, largest_file};
 use fastrand::Rng;
 use futures::FutureExt;
 use kafka_protocol::ResponseError::{MessageTooLarge, NotEnoughReplicas, NotLeaderOrFollower};
@@ -158,9 +158,14 @@ async fn a_restarted_node_does_not_serve_by_settings_that_have_changed_since() {
 
 #[tokio::test]
 async fn a_partition_is_not_handed_over_to_a_node_that_cannot_serve_it() {
-    let mut cluster = Cluster::start().await;
-    cluster.join(4, Esker::new()).await;
-    cluster.join(5, Esker::new()).await;
+    // With these racks the catalog keeps three voters, so it can lose its majority while a partition
+    // keeps one.
+    let minio = Minio::start().await;
+    let initial_nodes = ["a", "b", "c"].map(|rack| Esker::new().on(&minio).flag("--rack", rack));
+    let mut cluster = Cluster::of(minio, initial_nodes);
+    cluster.restart(&INITIAL_NODES).await;
+    cluster.join(4, Esker::new().flag("--rack", "c")).await;
+    cluster.join(5, Esker::new().flag("--rack", "c")).await;
     let placed =
         CreatableReplicaAssignment::default().with_broker_ids([4, 5, 3].map(Into::into).into());
     let topic = CreatableTopic::default()

@@ -178,7 +178,7 @@ async fn the_last_of_three_replicas_goes_on_with_more_than_the_bucket_has() {
     cluster.join(5, Esker::new()).await;
     let client = cluster.client(3).await;
     turn_tails_off(&client).await;
-    // Nodes 1 to 3 are the catalog's voters. Node 3 leads, so it has every acknowledged record.
+    // The catalog outlasts nodes 4 and 5. Node 3 leads, so it has every acknowledged record.
     create_on(&cluster, ["gone", TOPIC], &[3, 4, 5]).await;
     cluster.settled_leaders("gone").await;
     client.delete_topic("gone").await.unwrap();

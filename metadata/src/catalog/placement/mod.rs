@@ -6,13 +6,17 @@
 //! for a drain or a rebalance are only proposals.
 
 mod balancer;
+mod shards;
 mod third_voters;
+mod voters;
 
 use std::collections::BTreeMap;
 
 use balancer::{Balancer, Weight};
 use esker_types::NodeId;
+pub(super) use shards::place_shards;
 pub(super) use third_voters::add_third_voters;
+pub use voters::{catalog_voters, racks_prevent_five_voters};
 
 use crate::catalog::{Catalog, Node, Placement, REPLICAS_DEFAULT, Reassignment, Topic};
 use crate::{CatalogError, CatalogErrorKind};
@@ -40,7 +44,7 @@ pub(crate) fn spread(
 }
 
 /// New targets for the Raft groups that can gain replicas on `nodes`, with the preferred leaders
-/// evened out.
+/// evened out. From feature level 2 on, `place_shards` replaces those of the shards.
 pub(crate) fn widen<'a>(
     catalog: &'a Catalog,
     nodes: &BTreeMap<NodeId, Node>,
@@ -121,9 +125,11 @@ pub fn plan_drain(catalog: &Catalog, node: NodeId) -> Result<Vec<Reassignment>, 
 /// factor, separate replicas that share a rack, and even out replicas and preferred leaders. After
 /// they are applied, a second plan is empty.
 pub fn plan_rebalance(catalog: &Catalog) -> Vec<Reassignment> {
-    by_kind(catalog.placements())
-        .iter()
-        .flat_map(|raft_groups| rebalance(catalog, raft_groups))
+    let [_, partitions] = by_kind(catalog.placements());
+    shards::plan(catalog, &catalog.nodes, catalog.feature_level, &[])
+        .into_iter()
+        .map(|(unit, _, target)| Reassignment { unit, target: Some(target) })
+        .chain(rebalance(catalog, &partitions))
         .collect()
 }
 

@@ -1,4 +1,4 @@
-//! The catalog's Raft group. Every node has a replica of it, and three of them vote.
+//! The catalog's Raft group. Every node has a replica of it, and up to five of them vote.
 
 pub mod error;
 pub mod machine;

@@ -1,11 +1,11 @@
 //! This node's replica of the catalog.
 
-use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::sync::Arc;
 
 use esker_host::rig::scaled;
-use esker_metadata::catalog::{Catalog, Command, REPLICAS_DEFAULT};
+use esker_metadata::catalog::placement::catalog_voters;
+use esker_metadata::catalog::{Catalog, Command};
 use esker_replication::{FlushLimits, Replica, ReplicaId, TargetMembership, WritePolicy};
 use esker_types::NodeId;
 use tokio::sync::watch;
@@ -71,23 +71,14 @@ impl CatalogGroup {
         self.watch().wait_for(|catalog| catalog.version >= version).await.ok();
     }
 
-    /// The members that the catalog's own group should have: the lowest ids of different racks.
+    /// The members that the catalog's own group should have. A node that does not vote is a learner.
     pub fn target_membership(&self, catalog: &Catalog) -> TargetMembership {
-        let mut in_rack = BTreeMap::<&str, usize>::new();
-        let ranks = catalog.nodes.iter().map(|(id, node)| {
-            let rack = node.rack.as_deref().filter(|_| !node.draining);
-            let earlier =
-                rack.map(|rack| *in_rack.entry(rack).and_modify(|it| *it += 1).or_default());
-            (node.draining, earlier.unwrap_or(0), *id)
-        });
-        let ranks: BTreeSet<_> = ranks.collect();
-        let voters = ranks.iter().filter(|(draining, ..)| !draining).count().min(REPLICAS_DEFAULT);
-        let all = members(catalog, ranks.into_iter().map(|(.., id)| id));
-        let (voters, learners) = all.split_at(voters);
+        let voters = catalog_voters(&catalog.nodes, catalog.feature_level);
+        let learners = catalog.nodes.keys().copied().filter(|id| !voters.contains(id));
         TargetMembership {
             third_voter: None,
-            voters: voters.to_vec(),
-            learners: learners.to_vec(),
+            voters: members(catalog, voters.iter().copied()),
+            learners: members(catalog, learners),
             provisional: !self.is_current(),
         }
     }
