@@ -11,6 +11,7 @@ mod cluster;
 mod compaction;
 mod disks;
 mod faults;
+mod five_nodes;
 mod forming;
 mod heartbeats;
 mod load;
@@ -38,6 +39,9 @@ mod soak;
 mod stock;
 mod streams;
 mod syncs;
+#[expect(dead_code, reason = "the end-to-end tests use the rest")]
+#[path = "../end_to_end/formats/pinned/transactional_producer.rs"]
+mod transactional_producer;
 mod transactions;
 mod two_replicas;
 mod wait;
