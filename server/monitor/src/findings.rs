@@ -5,6 +5,7 @@ use std::sync::LazyLock;
 use bytesize::ByteSize;
 use esker_api_types::health::{Canary, Health, Lag, Outlook, RETENTION_WARNING, Vitals};
 use esker_cluster::{SKEW_WARNING_MS, describe_skew, format_duration};
+use esker_metadata::catalog::placement::racks_prevent_five_voters;
 use esker_tiering::Severity::{Fault, Warning};
 use esker_tiering::{Finding, Severity};
 use esker_types::NodeOption::{
@@ -142,17 +143,28 @@ fn nodes(Health { cluster, vitals, has_coordinators, .. }: &Health) -> Vec<Sympt
         )
     });
     let is_mixed = vitals.windows(2).any(|pair| pair[0].version != pair[1].version);
+    let open = cluster.nodes.iter().filter(|node| !node.draining);
+    let racks = Vec::from_iter(open.map(|node| node.rack.as_deref()));
     let others = [
         (!has_coordinators).then(|| {
             (
                 Fault,
                 "the catalog or some groups have no leader".to_owned(),
-                "start a majority of the nodes; if their disks are lost, stop the others, and run \
+                "start the nodes that are down; if their disks are lost, stop the others, and run \
                  `esker restore --from-disk`",
             )
         }),
         is_mixed.then(|| {
             (Warning, "the nodes run different versions".to_owned(), "finish the upgrade")
+        }),
+        racks_prevent_five_voters(&racks).then(|| {
+            (
+                Warning,
+                "two of the three racks have one node, so the catalog and the groups have three \
+                 voters, and the loss of two nodes can stop them"
+                    .to_owned(),
+                "add a node to one of those racks",
+            )
         }),
     ];
     silent.chain(others.into_iter().flatten()).collect()
@@ -385,6 +397,14 @@ fn each_problem_is_diagnosed_independently() {
     };
     assert_eq!(symptoms(|_| {}), "");
     assert_eq!(symptoms(|it| it.vitals.clear()), "Fault nodes: node 1 at  does not answer");
+    let uneven_racks = symptoms(|it| {
+        let node = it.cluster.nodes.remove(0);
+        for rack in ["a", "a", "a", "b", "c"] {
+            let rack = Some(rack.to_owned());
+            it.cluster.nodes.push(esker_api_types::operator::Node { rack, ..node.clone() });
+        }
+    });
+    assert!(uneven_racks.starts_with("Warning nodes: two of the three racks"), "{uneven_racks}");
     assert_eq!(symptoms(|it| it.cluster.leaderless = 2), "Fault partitions: 2 without a leader");
     assert_eq!(
         symptoms(|it| it.vitals[0].elections = 26),
