@@ -54,11 +54,18 @@ fn in_parallel<T>(
     })
 }
 
-pub fn run(seeds: Range<u64>, time_max: Option<Duration>, jobs: usize) -> Result<()> {
+pub fn run(
+    seeds: Range<u64>,
+    time_max: Option<Duration>,
+    nodes: Option<u8>,
+    jobs: usize,
+) -> Result<()> {
+    let nodes_flag = nodes.map(|nodes| format!("--nodes={nodes}"));
+    let flags = Vec::from_iter(nodes_flag.as_deref());
     let (began, tally) = (Instant::now(), Mutex::new(Tally::default()));
     let in_time = seeds.clone().take_while(|_| time_max.is_none_or(|max| began.elapsed() < max));
     in_parallel(jobs, in_time, |seed| {
-        let outcome = replay(seed, &[])?;
+        let outcome = replay(seed, &flags)?;
         let mut tally = tally.lock();
         match outcome {
             Ok(words) => {
@@ -86,7 +93,8 @@ pub fn run(seeds: Range<u64>, time_max: Option<Duration>, jobs: usize) -> Result
         println!("{count:7}  {}", state.get_help().cloned().unwrap_or_default());
     }
     if failed > 0 {
-        bail!("to see what happened in a seed, run `sim/run replay SEED`");
+        let arguments = [&["SEED"][..], &flags[..]].concat().join(" ");
+        bail!("to see what happened in a seed, run `sim/run replay {arguments}`");
     }
     Ok(())
 }

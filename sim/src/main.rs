@@ -51,12 +51,18 @@ enum Command {
         /// Starts no seed after this long, such as `8h`
         #[arg(long, value_parser = humantime::parse_duration)]
         time: Option<Duration>,
+        /// Starts each cluster with this many nodes, in place of the one to five that its seed draws
+        #[arg(long, value_parser = nodes())]
+        nodes: Option<u8>,
         #[command(flatten)]
         jobs: Jobs,
     },
     /// Runs one seed, and prints all that happens
     Replay {
         seed: u64,
+        /// Starts the cluster with this many nodes, as `run` does
+        #[arg(long, value_parser = nodes(), conflicts_with = "bug")]
+        nodes: Option<u8>,
         /// Plants this bug, as `hunt` does
         #[arg(long, value_parser = bug())]
         bug: Option<&'static Bug>,
@@ -93,6 +99,10 @@ impl Jobs {
     }
 }
 
+fn nodes() -> impl TypedValueParser<Value = u8> {
+    clap::value_parser!(u8).range(3..=i64::from(plan::NODES_MAX))
+}
+
 fn bug() -> impl TypedValueParser<Value = &'static Bug> {
     let names = PossibleValuesParser::new(BUGS.iter().map(|bug| bug.name));
     names.try_map(|name| BUGS.iter().find(|bug| bug.name == name).ok_or("there is no such bug"))
@@ -101,12 +111,13 @@ fn bug() -> impl TypedValueParser<Value = &'static Bug> {
 fn main() -> Result<()> {
     ensure!(esker_host::rig::CAN_BE_RIGGED, "a release build can't be simulated: use `sim/run`");
     match Command::parse() {
-        Command::Run { from, seeds, time, jobs } => {
-            campaign::run(from..from.saturating_add(seeds.unwrap_or(u64::MAX)), time, jobs.count())
+        Command::Run { from, seeds, time, nodes, jobs } => {
+            let seeds = from..from.saturating_add(seeds.unwrap_or(u64::MAX));
+            campaign::run(seeds, time, nodes, jobs.count())
         }
-        Command::Replay { seed, bug, unplanted, quiet, log } => {
+        Command::Replay { seed, nodes, bug, unplanted, quiet, log } => {
             let hunt = bug.map(|bug| (bug, !unplanted));
-            seed::run(seed::Run { seed, hunt, is_printed: !quiet, libraries: log })
+            seed::run(seed::Run { seed, nodes, hunt, is_printed: !quiet, libraries: log })
         }
         Command::Hunt { bugs, jobs } if bugs.is_empty() => {
             campaign::hunt(&Vec::from_iter(BUGS), jobs.count())

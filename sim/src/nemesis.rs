@@ -172,7 +172,7 @@ impl Nemesis {
         let logs = self.cluster.history.lock().logs.len() as u64;
         let mut client = self.cluster.client(in_range(0..=logs - 1) as usize);
         let operation = match fault {
-            Fault::Join if hosts.len() < 5 => {
+            Fault::Join if hosts.len() < world.plan.nodes_after_joins() => {
                 world.add_node(hosts.len() as Host + 1, &self.cluster.bootstrap);
                 world.spawn(async move {
                     sleep(spread(3000)).await;

@@ -4,11 +4,16 @@
 //! never gets far enough to go wrong in the ways that need a quiet stretch.
 
 use clap::ValueEnum;
+use esker_metadata::catalog::REPLICAS_MAX;
 
 use crate::checker::{jobs, table, transactions, undo};
 use crate::faults::Fault;
 use crate::rng::{chance, in_range, pick};
 use crate::topic::{DAY_MS, Topic};
+
+/// The most nodes that a seed draws, and that a run can be told to start with.
+pub const DRAWN_NODES_MAX: u8 = 5;
+pub const NODES_MAX: u8 = 64;
 
 #[derive(Clone, Debug)]
 pub struct Plan {
@@ -97,15 +102,16 @@ pub enum Restore {
 }
 
 impl Plan {
-    /// If `faults` is given, it replaces every fault that the seed would have drawn.
-    pub fn draw(faults: Option<&[Fault]>) -> Plan {
+    /// If `faults` is given, it replaces every fault that the seed would have drawn. `nodes`,
+    /// which is at least 3, does the same for the number of nodes.
+    pub fn draw(faults: Option<&[Fault]>, nodes: Option<u8>) -> Plan {
         use Restore::{AfterFlush, AfterPause, Never, UnderFire};
         let share = pick(&[15, 30, 60]);
         let drawn = Fault::value_variants().iter().copied().filter(|_| chance(share));
         let draws_faults = faults.is_none();
         let mut faults = faults
             .map_or_else(|| drawn.chain([pick(Fault::value_variants())]).collect(), Vec::from);
-        let is_lone = draws_faults && chance(10);
+        let is_lone = draws_faults && nodes.is_none() && chance(10);
         if is_lone {
             faults
                 .retain(|it| !Fault::DESTROYS.contains(it) && !Fault::MOVES_REPLICAS.contains(it));
@@ -115,7 +121,11 @@ impl Plan {
             !faults.iter().any(|it| Fault::CUTS_POWER.contains(it)) && chance(40);
         let (has_store, large_percent) = (chance(85), pick(&[0, 0, 2, 10]));
         let mut plan = Plan {
-            nodes: if is_lone { 1 } else { pick(&[3, 3, 3, 3, 3, 3, 4, 4, 4, 5]) },
+            nodes: match nodes {
+                Some(nodes) => nodes,
+                None if is_lone => 1,
+                None => pick(&[3, 3, 3, 3, 3, 3, 4, 4, 4, DRAWN_NODES_MAX]),
+            },
             racks: chance(20).then(|| pick(&[2, 3])),
             has_store,
             store_tells_time: has_store && chance(70),
@@ -190,6 +200,11 @@ impl Plan {
         plan
     }
 
+    /// Nodes join under faults until the cluster has this many.
+    pub fn nodes_after_joins(&self) -> usize {
+        usize::from(if self.nodes > DRAWN_NODES_MAX { self.nodes + 2 } else { DRAWN_NODES_MAX })
+    }
+
     /// Only then do a partition's fragments show every offset that it has used.
     fn keeps_every_record(&self) -> bool {
         let expires = |it: &Topic| it.retention_ms.is_some() || it.retention_bytes.is_some();
@@ -262,7 +277,7 @@ impl Plan {
             name,
             partitions: pick(&[1, 1, 1, 2]),
             replicas: if !has(&[Fault::Drain]) && chance(10) {
-                self.nodes.into()
+                i16::from(self.nodes).min(REPLICAS_MAX as i16)
             } else {
                 pick(factors)
             },

@@ -16,6 +16,11 @@ fn seeds_pass() {
 }
 
 #[test]
+fn a_run_has_the_chosen_number_of_nodes() {
+    assert!(simulate("replay 0 --nodes 6").contains("Plan { nodes: 6,"));
+}
+
+#[test]
 fn a_seed_gives_the_same_trace_every_time() {
     let mut outcomes = Vec::new();
     for seed in 0..2 {

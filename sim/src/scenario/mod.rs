@@ -29,8 +29,8 @@ use crate::trace::{note, reach};
 use crate::world::store::StoreBehaviour;
 use crate::world::{Node, World};
 
-/// The one node of a restored cluster.
-const RESTORED_NODE: Host = 9;
+/// The one node of a restored cluster. No other node has so high a number.
+const RESTORED_NODE: Host = 99;
 
 /// Returns the world as the run has left it.
 pub fn run(plan: Plan) -> World {
