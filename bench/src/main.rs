@@ -62,6 +62,7 @@ const SCENARIOS: &[(&str, Run)] = &[
     ("cluster/throughput", |plan, table| Box::pin(node::throughput::run(plan, table, 3))),
     ("cluster/latency", |plan, table| Box::pin(cluster::latency::run(plan, table))),
     ("cluster/failover", |plan, table| Box::pin(cluster::failover::run(plan, table))),
+    ("cluster/five", |plan, table| Box::pin(cluster::five_nodes::run(plan, table))),
     ("cluster/restart", |plan, table| Box::pin(cluster::restart::run(plan, table))),
     ("cluster/replica", |plan, table| Box::pin(cluster::replica::run(plan, table))),
     ("cluster/idle", |plan, table| Box::pin(cluster::idle::run(plan, table))),

@@ -73,8 +73,17 @@ impl Kafka {
 
     /// Starts `processes[broker]` again, once it has been stopped.
     pub async fn restart(&mut self, broker: usize) {
-        self.processes[broker] = self.spawn(broker);
-        self.ready(broker).await;
+        self.restart_all(&[broker]).await;
+    }
+
+    /// A broker is ready only once all are up, so stopped brokers must start together.
+    pub async fn restart_all(&mut self, brokers: &[usize]) {
+        for &broker in brokers {
+            self.processes[broker] = self.spawn(broker);
+        }
+        for &broker in brokers {
+            self.ready(broker).await;
+        }
     }
 
     /// Deletes a stopped broker's data directory, and formats a new one.

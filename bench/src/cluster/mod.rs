@@ -1,7 +1,8 @@
-//! Three nodes. Replicated throughput is measured as it is on one.
+//! Three nodes, except in `five_nodes`. Replicated throughput is measured as it is on one.
 
 pub mod elections;
 pub mod failover;
+pub mod five_nodes;
 pub mod idle;
 pub mod latency;
 pub mod mixed;
