@@ -38,6 +38,8 @@ pub enum Rare {
     ReplicaReturned,
     /// A node was removed from the cluster
     NodeRemoved,
+    /// Groups committed and a topic was created while two nodes were down
+    TwoNodesDown,
     /// A node stopped with no successor for some of its Raft groups
     NoSuccessor,
     /// An edit of a manifest was left in doubt

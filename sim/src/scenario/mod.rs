@@ -7,6 +7,7 @@ mod mistaken_restore;
 mod restore;
 mod rollback;
 mod table;
+mod two_nodes_down;
 mod undo;
 
 use std::collections::BTreeSet;
@@ -95,6 +96,7 @@ pub fn run(plan: Plan) -> World {
     scenario.examine_table();
     scenario.examine_jobs();
     scenario.examine_undo();
+    scenario.take_two_nodes_down();
     if plan.restore == Restore::AfterPause {
         scenario.restore_after_pause();
         return scenario.world;
