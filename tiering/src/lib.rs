@@ -43,6 +43,6 @@ pub use tails::{
     Extent, Section, ShardCommands, StoredSection, TailBuilder, TailIndex, TailListing,
 };
 pub use uploader::{
-    AbortedTransactions, Cleaned, Cleaner, Compacted, Compaction, PartitionError, Settings, Status,
-    SweepReport, Undo, UploadSource, Uploader, Uploaders, View,
+    AbortedTransactions, Cleaned, Cleaner, Compacted, Compaction, KeyIndex, PartitionError,
+    Settings, Status, SweepReport, Undo, UploadSource, Uploader, Uploaders, View, Workspace,
 };

@@ -63,6 +63,10 @@ pub struct LimitFlags {
     #[arg(long, env = "ESKER_MAX_PRODUCER_IDS", value_name = "N")]
     #[arg(default_value_t = count(Limits::default().producers_max))]
     max_producer_ids: NonZero<usize>,
+    /// The maximum number of keys that a compaction pass holds in memory; it sorts more on the disk
+    #[arg(long, env = "ESKER_MAX_COMPACTION_KEYS", value_name = "N")]
+    #[arg(default_value_t = count(Limits::default().compaction_keys_max))]
+    max_compaction_keys: NonZero<usize>,
     /// Hold the cluster's feature level at this or below, as a node of an earlier release would
     #[arg(long, env = "ESKER_MAX_FEATURE_LEVEL", value_name = "N")]
     #[arg(default_value_t = Limits::default().feature_level_max.0)]
@@ -105,6 +109,7 @@ impl From<LimitFlags> for Limits {
             groups_max: flags.max_groups.get(),
             group_members_max: flags.max_group_members.get(),
             producers_max: flags.max_producer_ids.get(),
+            compaction_keys_max: flags.max_compaction_keys.get(),
             ..Limits::default()
         };
         limits.catalog.topics_max = flags.max_topics.get();

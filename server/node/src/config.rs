@@ -92,6 +92,7 @@ impl Config {
             producers_max: self.limits.producers_max,
             inflated_bytes_max: self.limits.inflated_bytes_max,
             recompressed_bytes_max: self.limits.memory_bytes_max,
+            compaction_keys_max: self.limits.compaction_keys_max,
         }
     }
 
@@ -162,6 +163,8 @@ pub struct Limits {
     pub group_members_max: usize,
     /// The limit on idempotent producers in each partition.
     pub producers_max: usize,
+    /// How many keys a compaction pass holds in memory.
+    pub compaction_keys_max: usize,
     /// The node keeps its cluster's feature level from rising above this.
     pub feature_level_max: catalog::FeatureLevel,
 }
@@ -182,6 +185,8 @@ impl Default for Limits {
             groups_max: 100_000,
             group_members_max: 10_000,
             producers_max: 10_000,
+            // They fill a table of 33 MiB, and a few more would double it.
+            compaction_keys_max: 900_000,
             feature_level_max: catalog::FeatureLevel::LATEST,
         }
     }

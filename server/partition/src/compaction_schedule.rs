@@ -3,6 +3,8 @@
 use esker_types::Term;
 use tokio::time::Instant;
 
+use crate::key_index::KeptIndex;
+
 #[derive(Default)]
 pub struct Schedule {
     /// When this leader first saw records that are not compacted yet.
@@ -12,4 +14,5 @@ pub struct Schedule {
     pub retry_at: Option<Instant>,
     /// The term of the last roll, and the index after it.
     pub last_roll: Option<(Term, u64)>,
+    pub kept_index: Option<Box<KeptIndex>>,
 }

@@ -20,6 +20,7 @@
 //! | `retention`, `housekeeping`, `space` | what leaves the log and the disk |
 //! | `removals`, `undo` | what has left and can be brought back |
 //! | `compacted_log`, `compaction_schedule`, `log_compaction` | compaction inside the log, for a topic that is not tiered |
+//! | `key_index` | the keys that a compaction pass leaves on the disk for the next |
 //! | `tier`, `tail`, `fragment_copies`, `rollback`, `damage`, `read_only` | the partition and the bucket |
 //! | `unreleased_commits` | the commits that a restore could still abort |
 //! | `bucket_history`, `origin` | where a partition restarts when only the bucket has it |
@@ -40,6 +41,7 @@ mod extents;
 mod forwarding;
 mod fragment_copies;
 mod housekeeping;
+mod key_index;
 mod log_compaction;
 mod log_upload;
 mod offsets;

@@ -103,7 +103,8 @@ impl Partitions {
 
     /// Measures the room that is left on the disk. `used_bytes` is what the partitions hold.
     pub fn measure_space(&self, used_bytes: u64) {
-        let Resources { cluster, config, space, .. } = &*self.resources;
-        space.measure(cluster, config.disk_limit_bytes, used_bytes);
+        let Resources { cluster, config, space, compaction, .. } = &*self.resources;
+        space.measure(cluster, config.disk_limit_bytes, used_bytes + compaction.file_bytes());
+        compaction.set_room(space.room_bytes());
     }
 }

@@ -7,7 +7,7 @@ use std::sync::atomic::AtomicBool;
 use bytes::Bytes;
 use esker_archive::Archive;
 use esker_cluster::Cluster;
-use esker_tiering::LocalCopies;
+use esker_tiering::{LocalCopies, Workspace};
 use esker_types::{Offset, PartitionId, Term};
 use parking_lot::Mutex;
 use prometheus_client::metrics::counter::Counter;
@@ -31,6 +31,8 @@ pub struct PartitionConfig {
     pub inflated_bytes_max: usize,
     /// The memory for batches that have been recompressed, and are not yet committed.
     pub recompressed_bytes_max: usize,
+    /// How many keys a compaction pass holds in memory.
+    pub compaction_keys_max: usize,
 }
 
 pub struct Resources {
@@ -47,6 +49,7 @@ pub struct Resources {
     pub(crate) retention_searches: Semaphore,
     /// Permits for a compaction pass inside a log. Each holds an offset map in memory.
     pub(crate) log_compactions: Arc<Semaphore>,
+    pub compaction: Arc<Workspace>,
     /// Permits to copy a fragment to the disk.
     pub(crate) downloads: Semaphore,
     /// For each partition that is behind the bucket, the term, offset and state with which it
@@ -65,6 +68,12 @@ impl Resources {
         config: PartitionConfig,
     ) -> Resources {
         let inflating_max = cluster.host.threads.all().len().max(INFLATING_MIN);
+        let compaction = Workspace::open(
+            cluster.host.disk.clone(),
+            cluster.config.data_directory.join("compaction"),
+            cluster.host.random.clone(),
+            config.compaction_keys_max,
+        );
         Resources {
             cluster,
             archive,
@@ -75,6 +84,7 @@ impl Resources {
             recompressed: Arc::new(Semaphore::new(config.recompressed_bytes_max)),
             retention_searches: Semaphore::new(RETENTION_SEARCHES_MAX),
             log_compactions: Arc::new(Semaphore::new(LOG_COMPACTIONS_MAX)),
+            compaction,
             downloads: Semaphore::new(DOWNLOADS_MAX),
             pending_restarts: Mutex::default(),
             has_purged: AtomicBool::new(false),

@@ -13,7 +13,7 @@ use esker_metadata::settings::TopicSettings;
 use esker_replication::Replica;
 use esker_segment::batch::{Batches, verify};
 use esker_segment::{AbortedTransaction, OpenTransactions};
-use esker_tiering::{Compacted, Compaction, PartitionError, Settings, View};
+use esker_tiering::{Compacted, Compaction, KeyIndex, PartitionError, Settings, View, Workspace};
 use esker_types::{Offset, PartitionId, Term};
 use serde::{Deserialize, Serialize};
 use tokio::sync::OwnedMutexGuard;
@@ -208,6 +208,18 @@ impl esker_tiering::UploadSource for Tier {
 
     fn open_transactions(&self) -> OpenTransactions {
         self.partition.state.open_in_bucket()
+    }
+
+    fn workspace(&self) -> Option<Arc<Workspace>> {
+        Some(self.partition.resources.compaction.clone())
+    }
+
+    fn take_key_index(&self) -> Option<KeyIndex> {
+        self.partition.take_key_index(self.term)
+    }
+
+    fn keep_key_index(&self, index: Option<KeyIndex>) {
+        self.partition.keep_key_index(self.term, index);
     }
 
     fn compacted(&self) -> Compacted {

@@ -1,6 +1,7 @@
 //! The built `esker` binary and its bucket, with a fault proxy between them.
 
 mod compaction;
+mod compaction_reads;
 mod create_only;
 mod damage;
 mod disk;

@@ -21,7 +21,9 @@ use esker_host::{Clock, Random};
 use esker_types::{PartitionId, Term};
 use tokio::sync::Semaphore;
 
-pub use compact::{AbortedTransactions, Cleaned, Cleaner, Compacted, Compaction};
+pub use compact::{
+    AbortedTransactions, Cleaned, Cleaner, Compacted, Compaction, KeyIndex, Workspace,
+};
 use context::{Context, NodeContext};
 pub use handle::{Status, SweepReport, Uploader};
 pub use partition::{PartitionError, Settings, Undo, UploadSource, View};

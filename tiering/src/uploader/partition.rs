@@ -11,7 +11,7 @@ use esker_segment::{AbortedTransaction, OpenTransactions};
 use esker_types::Offset;
 use tokio::sync::OwnedMutexGuard;
 
-use super::compact::{Compacted, Compaction};
+use super::compact::{Compacted, Compaction, KeyIndex, Workspace};
 
 pub type PartitionError = Box<dyn std::error::Error + Send + Sync>;
 
@@ -123,8 +123,21 @@ pub trait UploadSource: Send + Sync + 'static {
         OpenTransactions::default()
     }
 
-    /// The committed compaction progress. This default and the next suit a log that is never
+    /// Where compaction passes work. This default and those that follow suit a log that is never
     /// compacted.
+    fn workspace(&self) -> Option<Arc<Workspace>> {
+        None
+    }
+
+    /// Called as a pass begins, for what the last pass of this term gave to
+    /// [`UploadSource::keep_key_index`]. The partition may have dropped that.
+    fn take_key_index(&self) -> Option<KeyIndex> {
+        None
+    }
+
+    fn keep_key_index(&self, _index: Option<KeyIndex>) {}
+
+    /// The committed compaction progress.
     fn compacted(&self) -> Compacted {
         Compacted::default()
     }

@@ -113,6 +113,11 @@ pub fn health(monitor: &Monitor, vitals: &Vitals, page: &mut Page) -> fmt::Resul
         monitor.cluster.journal.syncs(),
     )?;
     page.one("sync_seconds", "Time that a disk sync took", &monitor.metrics.sync_seconds)?;
+    page.counter(
+        "compaction_read_bytes",
+        "Bytes that compaction passes have read, of records and of keys on the disk",
+        monitor.partitions.resources.compaction.read_bytes(),
+    )?;
     page.one("damage_found", "Times that a replica was found damaged", &repairs.found)?;
     page.one("damage_repaired", "Times that a damaged replica was repaired", &repairs.repaired)?;
     page.gauge(

@@ -52,6 +52,7 @@ fn read(partition: &Partition, from: Offset) -> io::Result<VecDeque<(Header, Byt
     for mapped in partition.map(from, READ_BYTES)? {
         let run = Bytes::copy_from_slice(&mapped);
         check_mapped(&mapped)?;
+        partition.resources.compaction.count_read(run.len() as u64);
         for batch in Batches(&run) {
             let (header, batch) = batch.map_err(io::Error::other)?;
             batches.push_back((header, run.slice_ref(batch)));

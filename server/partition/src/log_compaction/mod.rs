@@ -36,6 +36,7 @@ impl Partition {
         leading: Option<Term>,
         settings: &TopicSettings,
     ) {
+        self.drop_key_index_if_due(leading, settings);
         let Some(term) = leading.filter(|_| rules_of(settings).is_some()) else { return };
         let resources = &self.resources;
         let Ok(lock) = self.backlog_lock.clone().try_lock_owned() else { return };

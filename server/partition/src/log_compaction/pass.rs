@@ -24,9 +24,9 @@ pub async fn run(
 ) -> Result<CompactedLog, PassError> {
     let (host, replica) = (&partition.resources.cluster.host, partition.replica());
     let replica = replica.ok_or(PassError::Interrupted)?;
-    check_room(partition, plan).await?;
+    let mut builder = BlockBuilder::new(partition, plan, partition.take_key_index(term)).await?;
+    check_room(partition, plan, &mut builder).await?;
 
-    let mut builder = BlockBuilder::new(partition, plan).await?;
     let (mut blocks, mut full_disk_bytes) = (Vec::new(), 0);
     while let Some((span, bytes)) = builder.next().await? {
         if !partition.resources.space.take(bytes.len()) || least_room_bytes(partition) <= 0 {
@@ -45,6 +45,7 @@ pub async fn run(
     let cleaner = builder.cleaner();
     let end = blocks.last().map_or(cleaner.end(), |last| last.next_offset.max(cleaner.end()));
     let progress = cleaner.progress(plan.progress.clone(), host.clock.now_ms());
+    partition.keep_key_index(term, cleaner.key_index());
     let end_index = blocks.last().map_or(0, |last| last.index + 1);
     Ok(CompactedLog { end, blocks, end_index, progress, waits_for_bucket: plan.waits_for_bucket })
 }
@@ -58,18 +59,22 @@ fn least_room_bytes(partition: &Partition) -> i64 {
 
 /// The old records stay until the pass has ended, so the disks need room for both. Compaction is
 /// what frees a full disk, so it may use some of the reserve that producers may not.
-async fn check_room(partition: &Arc<Partition>, plan: &PassPlan) -> Result<(), PassError> {
-    let allowed_bytes = FULL_DISK_BYTES_MAX.max(least_room_bytes(partition).max(0) as u64);
-    if plan.size_bytes <= allowed_bytes {
+async fn check_room(
+    partition: &Partition,
+    plan: &PassPlan,
+    builder: &mut BlockBuilder<'_>,
+) -> Result<(), PassError> {
+    let allowed_bytes = || FULL_DISK_BYTES_MAX.max(least_room_bytes(partition).max(0) as u64);
+    if plan.size_bytes <= allowed_bytes() {
         return Ok(());
     }
-    let (mut builder, mut kept_bytes) = (BlockBuilder::new(partition, plan).await?, 0);
+    let mut kept_bytes = 0;
     while let Some((span, _)) = builder.next().await? {
         kept_bytes += span.size_bytes;
     }
-    if kept_bytes > allowed_bytes {
+    if kept_bytes > allowed_bytes() {
         let message = format!("it needs room for {kept_bytes} bytes on each replica's disk");
         return Err(io::Error::other(message).into());
     }
-    Ok(())
+    builder.rewind().await
 }

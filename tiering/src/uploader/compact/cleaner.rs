@@ -1,17 +1,41 @@
-//! Decides which records one compaction pass keeps, wherever they are stored. No I/O.
+//! Decides which records one compaction pass keeps, wherever they are stored.
+//!
+//! The caller reads the records, and takes these steps in order:
+//!
+//! 1. [`Cleaner::index`] for the records that are new since the last pass;
+//! 2. [`Cleaner::index_compacted`] for the offsets that [`Cleaner::unindexed`] names, if any;
+//! 3. [`Cleaner::merge`], while [`Cleaner::needs_merge`];
+//! 4. [`Cleaner::clean`] for all the records.
+//!
+//! The first keys stay in the offset map, and any others go to the disk. If the disk fails at any
+//! step, the cleaner goes on with the map alone, and its end moves back to the first record whose
+//! key did not fit.
 
 use std::collections::BTreeMap;
+use std::io;
+use std::ops::Range;
+use std::sync::Arc;
 
 use bytes::Bytes;
 use esker_segment::AbortedTransaction;
 use esker_segment::batch::{self, Header, INFLATED_BYTES_MAX, InvalidBatch, Record, Records};
 use esker_types::Offset;
 
+use super::key::{Key, KeyEntry};
 use super::offset_map::OffsetMap;
 use super::progress::Compacted;
+use super::spill::{KeyIndex, Spill, SupersededOffsets};
+use super::workspace::Workspace;
 
 pub struct Cleaner {
     keys: OffsetMap,
+    /// `None` once the disk has failed, or has turned out not to be needed.
+    spill: Option<Box<Spill>>,
+    /// The first record whose key went to the disk.
+    spilled_from: Option<Offset>,
+    has_begun_merge: bool,
+    /// The records that earlier passes have compacted.
+    compacted: Range<Offset>,
     end: Offset,
     horizon: Offset,
     leaves_tombstones: bool,
@@ -27,10 +51,24 @@ pub struct Cleaned {
 }
 
 impl Cleaner {
-    /// `salt` must be random.
-    pub fn new(end: Offset, horizon: Offset, salt: u128) -> Cleaner {
+    /// A pass over `offsets`, after the progress `before`. The records below `offsets` must be
+    /// gone for good, or stored elsewhere. `index` is what an earlier pass has left, and is used
+    /// only if it fits that progress.
+    pub fn new(
+        workspace: &Arc<Workspace>,
+        offsets: Range<Offset>,
+        horizon: Offset,
+        before: &Compacted,
+        index: Option<KeyIndex>,
+    ) -> Cleaner {
+        let (compacted, end) = (offsets.start..before.end(), offsets.end);
+        let index = index.filter(|index| index.covers(&compacted));
         Cleaner {
-            keys: OffsetMap::new(salt),
+            keys: OffsetMap::new(workspace.keys_max),
+            spill: Some(Box::new(Spill::new(workspace, offsets, horizon, index))),
+            spilled_from: None,
+            has_begun_merge: false,
+            compacted,
             end,
             horizon,
             leaves_tombstones: false,
@@ -39,7 +77,17 @@ impl Cleaner {
     }
 
     pub(super) fn erasing(end: Offset) -> Cleaner {
-        Cleaner { erases: true, ..Cleaner::new(end, end, 0) }
+        Cleaner {
+            keys: OffsetMap::new(0),
+            spill: None,
+            spilled_from: None,
+            has_begun_merge: false,
+            compacted: Range::default(),
+            end,
+            horizon: end,
+            leaves_tombstones: false,
+            erases: true,
+        }
     }
 
     /// Keys are indexed up to this offset, and no record from this offset on is changed.
@@ -53,8 +101,7 @@ impl Cleaner {
     }
 
     /// Indexes a batch's keys from offset `from` on, and returns whether later batches are wanted.
-    /// If the offset map fills up, the pass ends at the first key that does not fit.
-    pub fn index(
+    pub async fn index(
         &mut self,
         (header, batch): (Header, &[u8]),
         from: Offset,
@@ -64,23 +111,102 @@ impl Cleaner {
             self.leaves_tombstones |= header.next_offset() > from;
             return Ok(true);
         }
-        for record in Records::open(batch, INFLATED_BYTES_MAX)?.iter() {
-            let record = record?;
-            let key = record.key.filter(|_| record.offset >= from && !header.is_control());
-            if record.offset >= self.end
-                || key.is_some_and(|it| !self.keys.insert(it, record.offset))
-            {
-                self.end = self.end.min(record.offset);
-                return Ok(false);
-            }
-            self.leaves_tombstones |=
-                header.is_control() || key.is_some() && record.value.is_none();
+        let mut done = 0;
+        while let Some(count) = self.index_records((header, batch), from, done)? {
+            done = count;
+            self.write_keys().await;
         }
-        Ok(true)
+        Ok(header.next_offset() <= self.end)
     }
 
-    /// After the offset map has filled up: notes which of its keys a later batch replaces, with the
-    /// records below `until`.
+    /// Skips `done` records. If keys have to be written to the disk before the batch's end, returns
+    /// how many records are done by then.
+    fn index_records(
+        &mut self,
+        (header, batch): (Header, &[u8]),
+        from: Offset,
+        done: usize,
+    ) -> Result<Option<usize>, InvalidBatch> {
+        let records = Records::open(batch, INFLATED_BYTES_MAX)?;
+        for (number, record) in records.iter().enumerate().skip(done) {
+            let record = record?;
+            let offset = record.offset;
+            if offset >= self.end {
+                break;
+            }
+            let entry = KeyEntry::of(&record).filter(|_| offset >= from && !header.is_control());
+            if let Some(entry) = entry
+                && !self.keys.insert(entry)
+            {
+                let Some(spill) = &mut self.spill else {
+                    self.end = offset;
+                    break;
+                };
+                self.spilled_from.get_or_insert(offset);
+                if spill.keys.is_full() {
+                    return Ok(Some(number));
+                }
+                spill.keys.push(entry);
+            }
+            self.leaves_tombstones |=
+                header.is_control() || entry.is_some_and(|it| it.version.is_tombstone());
+        }
+        Ok(None)
+    }
+
+    /// The compacted records whose keys are needed too. There are none unless keys have gone to the
+    /// disk, and the last pass has left no index.
+    pub fn unindexed(&self) -> Range<Offset> {
+        let lacks_index = self.spill.as_ref().is_some_and(|spill| spill.index().is_none());
+        if lacks_index && self.spilled_from.is_some() && !self.compacted.is_empty() {
+            self.compacted.clone()
+        } else {
+            Range::default()
+        }
+    }
+
+    /// Indexes a batch's keys within [`Cleaner::unindexed`], and returns whether later batches are
+    /// wanted.
+    pub async fn index_compacted(
+        &mut self,
+        (header, batch): (Header, &[u8]),
+        aborts: &AbortedTransactions,
+    ) -> Result<bool, InvalidBatch> {
+        if !header.is_control() && aborts.of(&header).is_none() {
+            let mut done = 0;
+            while let Some(count) = self.index_compacted_records(batch, done)? {
+                done = count;
+                self.write_keys().await;
+            }
+        }
+        Ok(header.next_offset() < self.unindexed().end)
+    }
+
+    /// Takes and returns counts as [`Cleaner::index_records`] does.
+    fn index_compacted_records(
+        &mut self,
+        batch: &[u8],
+        done: usize,
+    ) -> Result<Option<usize>, InvalidBatch> {
+        let Some(spill) = &mut self.spill else { return Ok(None) };
+        let records = Records::open(batch, INFLATED_BYTES_MAX)?;
+        for (number, record) in records.iter().enumerate().skip(done) {
+            let record = record?;
+            if self.compacted.contains(&record.offset)
+                && let Some(entry) = KeyEntry::of(&record)
+                && !self.keys.is_superseded(&entry.key, record.offset)
+            {
+                if spill.keys.is_full() {
+                    return Ok(Some(number));
+                }
+                spill.keys.push(entry);
+            }
+        }
+        Ok(None)
+    }
+
+    /// Without the disk, after the offset map has filled up: notes which of its keys a later batch
+    /// replaces, with the records below `until`.
     pub fn index_later(
         &mut self,
         (header, batch): (Header, &[u8]),
@@ -92,24 +218,82 @@ impl Cleaner {
         }
         for record in Records::open(batch, INFLATED_BYTES_MAX)?.iter() {
             let record = record?;
-            if let Some(key) = record.key.filter(|_| (self.end..until).contains(&record.offset)) {
-                self.keys.update(key, record.offset);
+            if (self.end..until).contains(&record.offset)
+                && let Some(entry) = KeyEntry::of(&record)
+            {
+                self.keys.update(entry);
             }
         }
         Ok(())
     }
 
-    /// Empties the offset map, so that the same pass can index other keys, up to `end`.
+    /// Empties the offset map, so that the same pass can index other keys, up to `end`. It then
+    /// does without the disk.
     pub fn restart(&mut self, end: Offset) {
         self.keys.clear();
+        self.spill = None;
         self.end = end;
     }
 
-    pub fn clean(
-        &self,
+    pub fn needs_merge(&self) -> bool {
+        self.spill.is_some() && self.superseded().is_none()
+    }
+
+    /// Does a part of the work between indexing and cleaning.
+    pub async fn merge(&mut self) {
+        if !self.has_begun_merge {
+            // An index is brought up to date even if the map has held all the new keys.
+            if self.spilled_from.is_none() && self.key_index().is_none() {
+                self.spill = None;
+            }
+            self.write_keys().await;
+            // The map's keys make one run, so the order in which they come does not matter.
+            if let Some(spill) = &mut self.spill {
+                self.keys.entries().for_each(|entry| spill.keys.push(entry));
+            }
+            self.has_begun_merge = true;
+        }
+        self.on_disk(Spill::merge_some).await;
+    }
+
+    async fn write_keys(&mut self) {
+        self.on_disk(|spill: &mut Spill| spill.keys.write_run()).await;
+    }
+
+    async fn on_disk(&mut self, work: impl FnOnce(&mut Spill) -> io::Result<()> + Send + 'static) {
+        let Some(mut spill) = self.spill.take() else { return };
+        // Until the spill is back, the pass reaches only as far as the map does.
+        let end = self.end;
+        self.end = self.spilled_from.unwrap_or(end);
+        let task = esker_host::spawn_blocking(move || -> io::Result<Box<Spill>> {
+            work(&mut spill)?;
+            Ok(spill)
+        });
+        match task.await.unwrap_or_else(|error| Err(io::Error::other(error))) {
+            Ok(spill) => {
+                self.spill = Some(spill);
+                self.end = end;
+            }
+            Err(error) => tracing::warn!(
+                "a compaction pass can't keep its keys on the disk, so compaction will read more: \
+                 {error}"
+            ),
+        }
+    }
+
+    fn superseded(&self) -> Option<&SupersededOffsets> {
+        self.spill.as_ref()?.superseded()
+    }
+
+    pub async fn clean(
+        &mut self,
         (header, batch): (Header, &[u8]),
         aborts: &AbortedTransactions,
     ) -> Result<Cleaned, InvalidBatch> {
+        let offsets = header.base_offset..header.next_offset();
+        if self.superseded().is_some_and(|superseded| !superseded.has_loaded(&offsets)) {
+            self.on_disk(move |spill: &mut Spill| spill.load(offsets)).await;
+        }
         let is_aborted = aborts.of(&header).is_some();
         let (batch, has_any) = batch::retain(batch, |it| self.keeps(&header, is_aborted, it))?;
         let has_content =
@@ -119,13 +303,20 @@ impl Cleaner {
     }
 
     fn keeps(&self, header: &Header, is_aborted: bool, record: &Record) -> bool {
-        if header.is_control() || record.offset >= self.end {
+        let offset = record.offset;
+        if header.is_control() || offset >= self.end {
             return true;
         }
         // A record without a key is from before the topic was compacted.
-        let is_last = record.key.is_some_and(|key| !self.keys.is_superseded(key, record.offset));
-        let is_expired = record.value.is_none() && record.offset < self.horizon;
+        let is_last = self.superseded().is_none_or(|superseded| !superseded.contains(offset))
+            && record.key.is_some_and(|key| !self.keys.is_superseded(&Key::of(key), offset));
+        let is_expired = record.value.is_none() && offset < self.horizon;
         is_last && !is_aborted && !is_expired && !self.erases
+    }
+
+    /// After the merge, the index to give to the next pass.
+    pub fn key_index(&self) -> Option<KeyIndex> {
+        self.spill.as_ref()?.index().cloned()
     }
 
     /// The partition's progress once this pass has ended, at `now_ms`.

@@ -1,48 +1,48 @@
 //! The last offset of each key, in bounded memory.
 
 use std::collections::HashMap;
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
-use esker_host::rig::scaled;
 use esker_types::Offset;
 
-/// A key is known by 128 bits of a salted hash, so no producer can make two of them collide.
+use super::key::{Key, KeyEntry, Version};
+
 pub struct OffsetMap {
-    salt: u128,
-    last: HashMap<[u64; 2], Offset>,
+    keys_max: usize,
+    last: HashMap<Key, Version>,
 }
 
 impl OffsetMap {
-    pub fn new(salt: u128) -> OffsetMap {
-        OffsetMap { salt, last: HashMap::new() }
+    pub fn new(keys_max: usize) -> OffsetMap {
+        OffsetMap { keys_max, last: HashMap::new() }
     }
 
     /// Records the key's latest offset. Returns `false` if the key is new and the map is full.
-    pub fn insert(&mut self, key: &[u8], offset: Offset) -> bool {
-        let digest = self.digest(key);
-        // 900,000 keys fill a table of 25 MiB.
-        let has_room = self.last.len() < scaled(900_000, 3) || self.last.contains_key(&digest);
-        if has_room {
-            self.last.insert(digest, offset);
+    pub fn insert(&mut self, entry: KeyEntry) -> bool {
+        if self.last.len() >= self.keys_max {
+            return self.update(entry);
         }
-        has_room
+        let last = self.last.entry(entry.key).or_default();
+        *last = entry.version.max(*last);
+        true
     }
 
-    /// Records the key's latest offset, if the map has the key.
-    pub fn update(&mut self, key: &[u8], offset: Offset) {
-        self.last.entry(self.digest(key)).and_modify(|last| *last = offset);
+    /// Records the key's latest offset if the map has the key, and returns whether it has.
+    pub fn update(&mut self, entry: KeyEntry) -> bool {
+        let Some(last) = self.last.get_mut(&entry.key) else { return false };
+        *last = entry.version.max(*last);
+        true
     }
 
     pub fn clear(&mut self) {
         self.last.clear();
     }
 
-    pub fn is_superseded(&self, key: &[u8], offset: Offset) -> bool {
-        self.last.get(&self.digest(key)).is_some_and(|last| *last > offset)
+    pub fn is_superseded(&self, key: &Key, offset: Offset) -> bool {
+        self.last.get(key).is_some_and(|last| last.offset() > offset)
     }
 
-    fn digest(&self, key: &[u8]) -> [u64; 2] {
-        let hasher = BuildHasherDefault::<DefaultHasher>::new();
-        [0_u8, 1].map(|half| hasher.hash_one((self.salt, half, key)))
+    /// In an order that differs from run to run.
+    pub fn entries(&self) -> impl Iterator<Item = KeyEntry> {
+        self.last.iter().map(|(&key, &version)| KeyEntry { key, version })
     }
 }

@@ -28,13 +28,21 @@ pub struct Pass {
     /// While indexing, how far keys have been indexed. While rewriting, how far fragments have been
     /// rewritten.
     pub(super) cursor: Offset,
-    is_rewriting: bool,
+    stage: Stage,
     _turn: Option<OwnedSemaphorePermit>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Stage {
+    IndexingNew,
+    IndexingCompacted,
+    Rewriting,
 }
 
 /// What a pass has its uploader do next.
 pub enum Task {
     IndexKeys(Entry),
+    MergeKeys,
     Rewrite,
     Finish(Compacted),
 }
@@ -48,19 +56,34 @@ impl Context {
         let (end, horizon) = (compacted.clone().with_horizon_up_to(horizon_max))
             .due_in_bucket(&view.root, &rules, now_ms)
             .map_err(|wait| wait.map(|wait| wait.min(WAIT_MAX)))?;
+        let workspace = self.partition.workspace().ok_or(None)?;
         let turn = self.node.passes.clone().try_acquire_owned().or(Err(Some(TURN_INTERVAL)))?;
         let horizon = if planted("tombstones-go-early") { end } else { horizon };
-        let cleaner = Cleaner::new(end, horizon, self.node.random.u128());
-        Ok(Pass { cleaner, cursor: compacted.end(), is_rewriting: false, _turn: Some(turn) })
+        let (offsets, index) = (view.recoverable_start()..end, self.partition.take_key_index());
+        let cleaner = Cleaner::new(&workspace, offsets, horizon, &compacted, index);
+        Ok(Pass { cleaner, cursor: compacted.end(), stage: Stage::IndexingNew, _turn: Some(turn) })
     }
 
-    /// A fragment's blocks. They bypass the cache, so that compaction does not evict the blocks of
-    /// consumers.
-    pub(super) async fn blocks(
+    /// The aborted transactions that overlap a fragment, and its blocks. The blocks bypass the
+    /// cache, so that compaction does not evict those of consumers.
+    pub(super) async fn read_for_pass(
         &self,
+        view: &View,
         entry: Entry,
-    ) -> Result<impl Stream<Item = Result<bytes::Bytes>>> {
+    ) -> Result<(AbortedTransactions, impl Stream<Item = Result<bytes::Bytes>>)> {
         let fragment = self.objects.fetch_footer(entry).await?;
+        if let Some(workspace) = self.partition.workspace() {
+            workspace.count_read(entry.size_bytes.saturating_add(entry.index_bytes.into()));
+        }
+        // The reader would fetch the footer again, and with it the whole of a small fragment. It is
+        // asked only if a transaction's marker lies in a later fragment.
+        let aborted = if entry.oldest_open_transaction.is_none() {
+            fragment.footer.aborted.clone()
+        } else {
+            let offsets = entry.base_offset()..entry.next_offset;
+            let id = self.objects.keys.partition;
+            self.node.reader.aborted(id, view.root.clone(), offsets).await?
+        };
         let blocks = fragment.footer.blocks.iter().map(|block| (*block, fragment.held(block)));
         let read = move |(block, held): (Block, Option<bytes::Bytes>)| async move {
             match held {
@@ -68,12 +91,8 @@ impl Context {
                 None => self.objects.fetch_block(&entry, &block).await,
             }
         };
-        Ok(stream::iter(blocks.collect::<Vec<_>>()).map(read).buffered(BLOCKS_IN_FLIGHT_MAX))
-    }
-
-    pub(super) async fn aborts(&self, view: &View, entry: &Entry) -> Result<AbortedTransactions> {
-        let (id, offsets) = (self.objects.keys.partition, entry.base_offset()..entry.next_offset);
-        Ok(self.node.reader.aborted(id, view.root.clone(), offsets).await?.into())
+        let reads = stream::iter(blocks.collect::<Vec<_>>()).map(read);
+        Ok((AbortedTransactions::from(aborted), reads.buffered(BLOCKS_IN_FLIGHT_MAX)))
     }
 
     pub(super) fn damaged(&self, entry: &Entry, cause: impl std::fmt::Display) -> Error {
@@ -84,42 +103,61 @@ impl Context {
 impl Pass {
     /// A pass that only removes the records below `end`, with one rewrite.
     pub fn erasing(end: Offset) -> Pass {
-        Pass { cleaner: Cleaner::erasing(end), cursor: Offset(0), is_rewriting: true, _turn: None }
+        let cleaner = Cleaner::erasing(end);
+        Pass { cleaner, cursor: Offset(0), stage: Stage::Rewriting, _turn: None }
     }
 
     pub fn next(&mut self, context: &Context, root: &Root) -> Task {
-        match self.entry(root) {
-            Some(entry) if !self.is_rewriting => Task::IndexKeys(entry),
-            Some(_) => Task::Rewrite,
-            None if !self.is_rewriting => {
-                self.is_rewriting = true;
+        match (self.stage, self.entry(root)) {
+            (Stage::IndexingNew | Stage::IndexingCompacted, Some(entry)) => Task::IndexKeys(entry),
+            (Stage::IndexingNew, None) => {
+                self.stage = Stage::IndexingCompacted;
+                self.cursor = self.cleaner.unindexed().start;
+                self.next(context, root)
+            }
+            (Stage::IndexingCompacted, None) => {
+                self.stage = Stage::Rewriting;
                 self.cursor = root.start_offset();
                 self.next(context, root)
             }
-            None => {
+            (Stage::Rewriting, _) if self.cleaner.needs_merge() => Task::MergeKeys,
+            (Stage::Rewriting, Some(_)) => Task::Rewrite,
+            (Stage::Rewriting, None) => {
+                context.partition.keep_key_index(self.cleaner.key_index());
                 let now_ms = context.node.clock.now_ms();
                 Task::Finish(self.cleaner.progress(context.partition.compacted(), now_ms))
             }
         }
     }
 
+    fn stage_end(&self) -> Offset {
+        match self.stage {
+            Stage::IndexingCompacted => self.cleaner.unindexed().end,
+            Stage::IndexingNew | Stage::Rewriting => self.cleaner.end(),
+        }
+    }
+
     /// The entry at the cursor. It is looked up at each step, because entries may be merged or
     /// expire between steps.
     fn entry(&self, root: &Root) -> Option<Entry> {
-        let end = self.cleaner.end();
+        let end = self.stage_end();
         root.walk(self.cursor).next().filter(|it| self.cursor.max(it.base_offset()) < end)
     }
 
     /// Indexes one fragment's keys.
     pub async fn index_keys(&mut self, context: &Context, view: &View, entry: Entry) -> Result<()> {
-        let aborts = context.aborts(view, &entry).await?;
-        let mut blocks = std::pin::pin!(context.blocks(entry).await?);
+        let (aborts, blocks) = context.read_for_pass(view, entry).await?;
+        let mut blocks = std::pin::pin!(blocks);
         while let Some(block) = blocks.try_next().await? {
             for batch in Batches(&block) {
                 let batch = batch.map_err(|error| context.damaged(&entry, error))?;
-                let wants_more = self.cleaner.index(batch, self.cursor, &aborts);
+                let wants_more = if self.stage == Stage::IndexingCompacted {
+                    self.cleaner.index_compacted(batch, &aborts).await
+                } else {
+                    self.cleaner.index(batch, self.cursor, &aborts).await
+                };
                 if !wants_more.map_err(|error| context.damaged(&entry, error))? {
-                    self.cursor = self.cleaner.end();
+                    self.cursor = self.stage_end();
                     return Ok(());
                 }
             }
@@ -127,6 +165,10 @@ impl Pass {
         }
         self.cursor = entry.next_offset;
         Ok(())
+    }
+
+    pub async fn merge_keys(&mut self) {
+        self.cleaner.merge().await;
     }
 
     pub fn advance(&mut self, cursor: Offset) {

@@ -36,7 +36,7 @@ impl<'a> Rewrite<'a> {
     /// pass continues.
     pub async fn run(
         context: &'a Context,
-        pass: &Pass,
+        pass: &mut Pass,
         view: &View,
         names: &'a mut (dyn FnMut() -> ObjectName + Send),
     ) -> Result<(Vec<Entry>, Offset)> {
@@ -80,18 +80,18 @@ impl<'a> Rewrite<'a> {
     /// batch is dropped, `closing` is set to its emptied form.
     async fn filter_fragment(
         &mut self,
-        pass: &Pass,
+        pass: &mut Pass,
         view: &View,
         entry: Entry,
         closing: &mut Option<DroppedBatch>,
     ) -> Result<bool> {
         let (context, mut has_changed) = (self.context, false);
-        let aborts = context.aborts(view, &entry).await?;
-        let mut blocks = std::pin::pin!(context.blocks(entry).await?);
+        let (aborts, blocks) = context.read_for_pass(view, entry).await?;
+        let mut blocks = std::pin::pin!(blocks);
         while let Some(block) = blocks.try_next().await? {
             for batch in Batches(&block) {
                 let (header, batch) = batch.map_err(|error| context.damaged(&entry, error))?;
-                let cleaned = pass.cleaner.clean((header, batch), &aborts);
+                let cleaned = pass.cleaner.clean((header, batch), &aborts).await;
                 let Cleaned { batch: retained, is_needed } =
                     cleaned.map_err(|error| context.damaged(&entry, error))?;
                 let abort = aborts.of(&header).filter(|_| header.is_control());

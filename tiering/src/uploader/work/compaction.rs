@@ -33,6 +33,10 @@ impl Worker<'_> {
         };
         let stepped = match pass.next(context, &view.root) {
             Task::IndexKeys(entry) => pass.index_keys(context, &view, entry).await,
+            Task::MergeKeys => {
+                pass.merge_keys().await;
+                Ok(())
+            }
             Task::Rewrite if view.undo.keeps_originals => {
                 self.rewrite(&mut pass, &view, Change::ReplaceRecoverably).await
             }

@@ -1,0 +1,121 @@
+//! What compaction reads, when a topic has far more keys than a pass holds in memory.
+
+use std::collections::BTreeMap;
+use std::fs;
+
+use esker_segment::batch::Builder;
+use esker_tests::{Esker, assert_has, eventually, files_under, http};
+use fastrand::Rng;
+
+use crate::log::{LONG_AGO_MS, Log};
+use crate::store::connect;
+
+const TOPIC: &str = "table";
+
+/// A node with one compacted topic. Each record's value is its offset.
+struct Table {
+    node: Esker,
+    log: Log,
+    key_count: u32,
+    last_offsets: BTreeMap<u32, u64>,
+    end: u64,
+    random: Rng,
+}
+
+impl Table {
+    async fn start(is_tiered: &str, key_count: u32) -> Table {
+        let node = Esker::new().flag("--max-compaction-keys", "50").start().await;
+        let settings = [
+            ("cleanup.policy", "compact"),
+            ("fragment.ms", "100"),
+            ("remote.storage.enable", is_tiered),
+        ];
+        let log = Log::create(&connect(&node).await, TOPIC, &settings).await;
+        let random = Rng::with_seed(1);
+        Table { node, log, key_count, last_offsets: BTreeMap::new(), end: 0, random }
+    }
+
+    /// Writes one batch that is just large enough to make a pass due, at the default ratio. The
+    /// first batch has every key. Returns the batch's size once it has been compacted.
+    async fn write_and_await_pass(&mut self) -> u64 {
+        let mut builder = Builder::new();
+        for number in 0..self.key_count + self.key_count / 10 {
+            let is_new = self.end < u64::from(self.key_count);
+            let key = if is_new { number } else { self.random.u32(..self.key_count) };
+            let (name, value) = (format!("k{key}"), format!("{:032}", self.end));
+            builder.push(LONG_AGO_MS, Some(name.as_bytes()), Some(value.as_bytes()), &[]);
+            self.last_offsets.insert(key, self.end);
+            self.end += 1;
+        }
+        let batch = builder.finish();
+        let size_bytes = batch.len() as u64;
+        self.log.produce(batch).await.unwrap();
+
+        let mut expected = Vec::from_iter(self.last_offsets.values().copied());
+        expected.sort();
+        let node = &self.node;
+        eventually("only the last record of each key is left", async || {
+            let printed = node.run(&["consume", TOPIC]).await;
+            Vec::from_iter(printed.lines().map(|line| line.parse::<u64>().unwrap())) == expected
+        })
+        .await;
+        size_bytes
+    }
+
+    async fn read_bytes(&self) -> u64 {
+        let page = http::get(&self.node.http_address(), "/metrics").await.unwrap().body;
+        let series = "esker_compaction_read_bytes_total ";
+        page.lines().find_map(|line| line.strip_prefix(series)).unwrap().parse().unwrap()
+    }
+}
+
+async fn reads_at_most_four_times_what_is_written(is_tiered: &str, key_count: u32) {
+    let mut table = Table::start(is_tiered, key_count).await;
+    table.write_and_await_pass().await;
+    let (read_before, mut written_bytes) = (table.read_bytes().await, 0_u64);
+    for _ in 0..2 {
+        written_bytes += table.write_and_await_pass().await;
+    }
+    let ratio = (table.read_bytes().await - read_before) as f64 / written_bytes as f64;
+    assert!((2.0..=4.0).contains(&ratio), "{key_count} keys: {ratio} read for each byte written");
+
+    // The next pass has no keys from the last one.
+    table.node.kill();
+    table.node.restart().await;
+    table.write_and_await_pass().await;
+
+    let files = table.node.data_directory().join("compaction");
+    assert!(!files_under(&files).is_empty());
+    table.log.set("retention.ms", "-1").await;
+    table.log.set("cleanup.policy", "delete").await;
+    eventually("the keys have left the disk", async || files_under(&files).is_empty()).await;
+    table.node.assert_quiet();
+}
+
+#[tokio::test]
+async fn the_reads_in_the_bucket_do_not_grow_with_the_keys() {
+    for key_count in [100, 5000] {
+        reads_at_most_four_times_what_is_written("true", key_count).await;
+    }
+}
+
+#[tokio::test]
+async fn the_reads_inside_the_log_do_not_grow_with_the_keys() {
+    for key_count in [100, 5000] {
+        reads_at_most_four_times_what_is_written("false", key_count).await;
+    }
+}
+
+#[tokio::test]
+async fn compaction_goes_on_if_the_disk_takes_no_keys() {
+    for is_tiered in ["true", "false"] {
+        let mut table = Table::start(is_tiered, 200).await;
+        fs::write(table.node.data_directory().join("compaction"), "not a directory").unwrap();
+        table.log.set("min.cleanable.dirty.ratio", "0").await;
+        for _ in 0..2 {
+            table.write_and_await_pass().await;
+        }
+        assert_has(&table.node.log(), "can't keep its keys on the disk");
+        table.node.assert_no_crash();
+    }
+}

@@ -1,0 +1,119 @@
+//! What a node's compaction passes share: a limit on their memory, and a directory for the keys
+//! that exceed it.
+
+use std::io::{self, IoSlice};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use esker_host::Random;
+use esker_host::disk::{Disk, File};
+use esker_host::rig::scaled;
+use tokio::runtime::Handle;
+
+pub struct Workspace {
+    disk: Arc<dyn Disk>,
+    directory: PathBuf,
+    random: Random,
+    /// How many keys a pass's offset map holds. It is also how many it sorts or merges at once.
+    pub(super) keys_max: usize,
+    file_bytes: AtomicU64,
+    file_bytes_max: AtomicU64,
+    read_bytes: AtomicU64,
+}
+
+impl Workspace {
+    /// Removes what an earlier process left in `directory`. No file can be written until
+    /// [`Workspace::set_room`] has been called.
+    pub fn open(
+        disk: Arc<dyn Disk>,
+        directory: PathBuf,
+        random: Random,
+        keys_max: usize,
+    ) -> Arc<Workspace> {
+        if disk.list(&directory).is_ok_and(|names| !names.is_empty())
+            && let Err(error) = disk.remove_directory(&directory)
+        {
+            tracing::warn!("can't remove {}: {error}", directory.display());
+        }
+        Arc::new(Workspace {
+            disk,
+            directory,
+            random,
+            keys_max: scaled(keys_max.max(1), 3),
+            file_bytes: AtomicU64::new(0),
+            file_bytes_max: AtomicU64::new(0),
+            read_bytes: AtomicU64::new(0),
+        })
+    }
+
+    /// `room_bytes` is what the disk has left. The files may take half of what it would have
+    /// without them, so that they never fill it.
+    pub fn set_room(&self, room_bytes: i64) {
+        self.file_bytes_max.store(self.file_bytes().saturating_add_signed(room_bytes) / 2, Relaxed);
+    }
+
+    /// The size of all the files.
+    pub fn file_bytes(&self) -> u64 {
+        self.file_bytes.load(Relaxed)
+    }
+
+    /// All that passes have read, of records and of their own files.
+    pub fn read_bytes(&self) -> u64 {
+        self.read_bytes.load(Relaxed)
+    }
+
+    pub fn count_read(&self, size_bytes: u64) {
+        self.read_bytes.fetch_add(size_bytes, Relaxed);
+    }
+}
+
+/// A file that is never synced, and is removed when it is dropped. Every call blocks.
+pub struct TemporaryFile {
+    workspace: Arc<Workspace>,
+    path: PathBuf,
+    file: Arc<dyn File>,
+    size_bytes: AtomicU64,
+}
+
+impl TemporaryFile {
+    pub fn create(workspace: &Arc<Workspace>) -> io::Result<Arc<TemporaryFile>> {
+        let path = workspace.directory.join(format!("{:016x}", workspace.random.u64()));
+        workspace.disk.create_directory(&workspace.directory)?;
+        let file = workspace.disk.create(&path)?;
+        let (workspace, size_bytes) = (workspace.clone(), AtomicU64::new(0));
+        Ok(Arc::new(TemporaryFile { workspace, path, file, size_bytes }))
+    }
+
+    pub fn size_bytes(&self) -> u64 {
+        self.size_bytes.load(Relaxed)
+    }
+
+    /// After an error, drop the file.
+    pub fn append(&self, bytes: &[u8]) -> io::Result<()> {
+        let (workspace, size_bytes) = (&self.workspace, bytes.len() as u64);
+        let position = self.size_bytes.fetch_add(size_bytes, Relaxed);
+        let total_bytes = workspace.file_bytes.fetch_add(size_bytes, Relaxed) + size_bytes;
+        if total_bytes > workspace.file_bytes_max.load(Relaxed) {
+            return Err(io::Error::other("the disk has too little room"));
+        }
+        self.file.write_at(&mut [IoSlice::new(bytes)], position)
+    }
+
+    pub fn read(&self, buffer: &mut [u8], position: u64) -> io::Result<()> {
+        self.workspace.count_read(buffer.len() as u64);
+        self.file.read_at(buffer, position)
+    }
+}
+
+impl Drop for TemporaryFile {
+    fn drop(&mut self) {
+        self.workspace.file_bytes.fetch_sub(self.size_bytes(), Relaxed);
+        // A file that stays is removed at the next start.
+        if Handle::try_current().is_ok() {
+            let (disk, path) = (self.workspace.disk.clone(), std::mem::take(&mut self.path));
+            esker_host::spawn_blocking(move || disk.remove(&path).ok());
+        }
+    }
+}
