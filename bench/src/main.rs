@@ -49,6 +49,8 @@ const SCENARIOS: &[(&str, Run)] = &[
     ("node/start", |plan, table| Box::pin(node::start::run(plan, table))),
     ("node/recovery", |plan, table| Box::pin(node::recovery::run(plan, table))),
     ("node/growth", |plan, table| Box::pin(node::growth::run(plan, table))),
+    ("node/compaction", |plan, table| Box::pin(node::compaction::run(plan, table, 1))),
+    ("node/many-keys", |plan, table| Box::pin(node::compaction::run(plan, table, 50))),
     ("node/transactions", |plan, table| Box::pin(node::transactions::run(plan, table))),
     ("node/group", |plan, table| Box::pin(node::group::run(plan, table))),
     ("node/tls", |plan, table| Box::pin(node::security::tls(plan, table))),

@@ -1,6 +1,7 @@
 //! One node.
 
 pub mod cold;
+pub mod compaction;
 pub mod compressed;
 pub mod group;
 pub mod growth;

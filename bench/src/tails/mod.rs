@@ -4,7 +4,7 @@ pub mod loss;
 pub mod produce;
 pub mod requests;
 pub mod restore;
-mod store_counters;
+pub mod store_counters;
 
 /// Keeps a topic's records out of fragments for longer than any run takes.
 const NO_FRAGMENTS: &str = "fragment.ms=3600000";
