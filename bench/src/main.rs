@@ -73,6 +73,7 @@ const SCENARIOS: &[(&str, Run)] = &[
     ("tier/seek", |plan, table| Box::pin(tier::seek::run(plan, table))),
     ("tier/crowd", |plan, table| Box::pin(tier::crowd::run(plan, table))),
     ("tier/latency", |plan, table| Box::pin(tier::latency::run(plan, table))),
+    ("tier/uploads", |plan, table| Box::pin(tier::uploads::run(plan, table))),
     ("tier/restore", |plan, table| Box::pin(tier::restore::run(plan, table))),
     ("tails/loss", |plan, table| Box::pin(tails::loss::run(plan, table))),
     ("tails/requests", |plan, table| Box::pin(tails::requests::run(plan, table))),

@@ -44,5 +44,6 @@ pub use tails::{
 };
 pub use uploader::{
     AbortedTransactions, Cleaned, Cleaner, Compacted, Compaction, KeyIndex, PartitionError,
-    Settings, Status, SweepReport, Undo, UploadSource, Uploader, Uploaders, View, Workspace,
+    Settings, Status, SweepReport, Undo, UploadLimits, UploadSource, Uploader, Uploaders, View,
+    Workspace,
 };

@@ -7,5 +7,6 @@ mod petabyte;
 pub mod replay;
 pub mod restore;
 pub mod seek;
+pub mod uploads;
 
 pub use far_store::FarStore;

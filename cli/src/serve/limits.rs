@@ -67,6 +67,11 @@ pub struct LimitFlags {
     #[arg(long, env = "ESKER_MAX_COMPACTION_KEYS", value_name = "N")]
     #[arg(default_value_t = count(Limits::default().compaction_keys_max))]
     max_compaction_keys: NonZero<usize>,
+    /// Memory for the fragments that are being uploaded
+    #[arg(long, env = "ESKER_UPLOAD_MEMORY", value_name = "SIZE")]
+    #[arg(default_value_t = size(Limits::default().upload_bytes_max))]
+    #[arg(value_parser = size_between(SIZE_MIN, ByteSize::tib(1)))]
+    upload_memory: ByteSize,
     /// Hold the cluster's feature level at this or below, as a node of an earlier release would
     #[arg(long, env = "ESKER_MAX_FEATURE_LEVEL", value_name = "N")]
     #[arg(default_value_t = Limits::default().feature_level_max.0)]
@@ -110,6 +115,7 @@ impl From<LimitFlags> for Limits {
             group_members_max: flags.max_group_members.get(),
             producers_max: flags.max_producer_ids.get(),
             compaction_keys_max: flags.max_compaction_keys.get(),
+            upload_bytes_max: flags.upload_memory.0 as usize,
             ..Limits::default()
         };
         limits.catalog.topics_max = flags.max_topics.get();

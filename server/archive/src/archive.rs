@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use esker_cluster::{Cluster, NodeError};
-use esker_tiering::{Bucket, LocalCopies, Reader, Uploaders};
+use esker_tiering::{Bucket, LocalCopies, Reader, UploadLimits, Uploaders};
 use esker_types::RaftGroup;
 use tokio::sync::{Mutex, Semaphore, watch};
 
@@ -14,8 +14,6 @@ use crate::claim::ClaimedStore;
 use crate::failures::Failures;
 use crate::ownership;
 use crate::publish::Publication;
-
-const UPLOADS_IN_FLIGHT_MAX: usize = 4;
 
 const LISTINGS_IN_FLIGHT_MAX: usize = 64;
 
@@ -49,6 +47,7 @@ impl Archive {
         cluster: Arc<Cluster>,
         store: ClaimedStore,
         read_cache_bytes: u64,
+        upload_bytes_max: u64,
         is_disk_trusted: bool,
     ) -> Arc<Archive> {
         let host = &cluster.host;
@@ -59,11 +58,11 @@ impl Archive {
             .then(|| LocalCopies::open(host.disk.clone(), data_directory.join("copies")));
         let reader =
             Reader::with_copies(store.bucket, cache_bytes, host.background.clone(), copies);
-        let uploaders = Uploaders::new(
+        let uploaders = Uploaders::with_limits(
             reader.clone(),
             host.clock.clone(),
             host.random.clone(),
-            UPLOADS_IN_FLIGHT_MAX,
+            UploadLimits { memory_bytes: upload_bytes_max, ..UploadLimits::default() },
         );
         Arc::new(Archive {
             cluster,

@@ -15,7 +15,7 @@ use esker_monitor::{CanaryConfig, MonitorConfig};
 use esker_partition::PartitionConfig;
 use esker_security::SecurityConfig;
 use esker_segment::batch::INFLATED_BYTES_MAX;
-use esker_tiering::Store;
+use esker_tiering::{Store, UploadLimits};
 use esker_types::NodeId;
 
 /// A node's settings. An address is `host:port`.
@@ -165,6 +165,8 @@ pub struct Limits {
     pub producers_max: usize,
     /// How many keys a compaction pass holds in memory.
     pub compaction_keys_max: usize,
+    /// The memory for the fragments that are being uploaded.
+    pub upload_bytes_max: usize,
     /// The node keeps its cluster's feature level from rising above this.
     pub feature_level_max: catalog::FeatureLevel,
 }
@@ -187,6 +189,7 @@ impl Default for Limits {
             producers_max: 10_000,
             // They fill a table of 33 MiB, and a few more would double it.
             compaction_keys_max: 900_000,
+            upload_bytes_max: UploadLimits::default().memory_bytes as usize,
             feature_level_max: catalog::FeatureLevel::LATEST,
         }
     }

@@ -57,7 +57,9 @@ impl Parts {
         let cluster = Cluster::open(member, first_catalog).await?;
 
         let archive = store.map(|store| {
-            Archive::new(cluster.clone(), store, config.read_cache_bytes, history.is_trusted)
+            let (cache_bytes, upload_bytes) =
+                (config.read_cache_bytes, config.limits.upload_bytes_max as u64);
+            Archive::new(cluster.clone(), store, cache_bytes, upload_bytes, history.is_trusted)
         });
         if let Some(archive) = &archive {
             start_catalog_check(archive);

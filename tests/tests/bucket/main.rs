@@ -26,4 +26,5 @@ mod store;
 mod tails;
 mod transactions;
 mod undo;
+mod uploads;
 mod whole_transactions;

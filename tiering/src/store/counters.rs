@@ -32,6 +32,8 @@ pub struct Counters {
     pub cache_misses: AtomicU64,
     /// Slow requests that were sent a second time.
     pub hedges: AtomicU64,
+    /// Attempts to write that the store answered with Slow Down, even if a retry succeeded.
+    pub slow_downs: AtomicU64,
     /// Objects that had vanished from the store, and were written again.
     pub rewritten: AtomicU64,
     last_rewritten: Mutex<Option<(String, Instant)>>,

@@ -1,7 +1,7 @@
 //! S3 and its look-alikes. Region, endpoint and credentials all come from `aws-config`: left to
 //! itself, `object_store` would ask the instance metadata address even when told not to.
 
-mod date_header;
+mod connector;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,7 +13,9 @@ use object_store::path::Path;
 use object_store::prefix::PrefixStore;
 use object_store::{ClientOptions, RetryConfig};
 
+use self::connector::Connector;
 use super::clock::StoreClock;
+use super::counters::Counters;
 use super::credentials::Credentials;
 use super::s3_bucket::S3Bucket;
 use super::{Store, StoreOptions};
@@ -63,8 +65,9 @@ pub async fn open(
         Error::Misconfigured(format!("S3 cannot be used ({error}): check the AWS settings"))
     };
     let clock = StoreClock::default();
+    let counters = Arc::new(Counters::default());
     let mut builder = AmazonS3Builder::new()
-        .with_http_connector(clock.clone())
+        .with_http_connector(Connector { clock: clock.clone(), counters: counters.clone() })
         .with_bucket_name(bucket)
         .with_region(region.as_ref())
         .with_endpoint(url.as_str())
@@ -85,6 +88,7 @@ pub async fn open(
     Ok(Store {
         s3: Some(Arc::new(S3Bucket { prefix, url, region, credentials, client })),
         clock,
+        counters,
         storage_class: options.storage_class.as_deref().map(Arc::from),
         ..Store::wrap(Arc::new(objects), location)
     })

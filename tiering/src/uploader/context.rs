@@ -11,6 +11,7 @@ use tokio::time::{Instant, sleep};
 use super::handle::Signals;
 use super::outage::Outage;
 use super::partition::UploadSource;
+use super::permits::UploadPermits;
 use crate::reader::Objects;
 use crate::{Bucket, Reader};
 
@@ -22,7 +23,7 @@ pub struct NodeContext {
     pub clock: Arc<dyn Clock>,
     pub random: Random,
     /// Permits to write a fragment.
-    pub uploads: Semaphore,
+    pub uploads: UploadPermits,
     /// Permits for small requests to the store: to publish, to fold, or to check a root or the
     /// owner.
     pub small_requests: Semaphore,

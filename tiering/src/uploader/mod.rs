@@ -10,8 +10,10 @@ mod handle;
 mod lost_root;
 mod outage;
 mod partition;
+mod permits;
 mod plan;
 mod sweep;
+mod width;
 mod work;
 
 use std::sync::Arc;
@@ -27,13 +29,15 @@ pub use compact::{
 use context::{Context, NodeContext};
 pub use handle::{Status, SweepReport, Uploader};
 pub use partition::{PartitionError, Settings, Undo, UploadSource, View};
+pub use permits::UploadLimits;
+use permits::UploadPermits;
 
 use crate::Reader;
 
 const SWEEPS_IN_FLIGHT_MAX: usize = 4;
 /// The most compaction passes at once. Each holds an offset map and a fragment in memory.
 const PASSES_MAX: usize = 2;
-/// The most small requests at once. It is also the highest limit that uploads can be given.
+/// The most small requests at once.
 const REQUESTS_IN_FLIGHT_MAX: usize = 64;
 
 /// Makes a node's uploaders, and holds the limits that they share. Cheap to clone.
@@ -44,17 +48,30 @@ pub struct Uploaders {
 }
 
 impl Uploaders {
+    /// Uploaders whose limit on uploads in flight never changes.
     pub fn new(
         reader: Reader,
         clock: Arc<dyn Clock>,
         random: Random,
-        uploads_in_flight_max: usize,
+        in_flight_max: usize,
     ) -> Uploaders {
+        let limits =
+            UploadLimits { in_flight_min: in_flight_max, in_flight_max, ..UploadLimits::default() };
+        Uploaders::with_limits(reader, clock, random, limits)
+    }
+
+    pub fn with_limits(
+        reader: Reader,
+        clock: Arc<dyn Clock>,
+        random: Random,
+        limits: UploadLimits,
+    ) -> Uploaders {
+        let uploads = UploadPermits::new(reader.bucket().store.clone(), limits);
         let node = NodeContext {
             reader,
             clock,
             random,
-            uploads: Semaphore::new(uploads_in_flight_max.clamp(1, REQUESTS_IN_FLIGHT_MAX)),
+            uploads,
             small_requests: Semaphore::new(REQUESTS_IN_FLIGHT_MAX),
             sweeps: Semaphore::new(SWEEPS_IN_FLIGHT_MAX),
             passes: Arc::new(Semaphore::new(PASSES_MAX)),
@@ -66,6 +83,11 @@ impl Uploaders {
     /// Makes smaller index nodes, so that a test gets a deep tree from little data.
     pub fn with_fan_out(self, fan_out: usize) -> Uploaders {
         Uploaders { fan_out: fan_out.max(2), ..self }
+    }
+
+    /// How many uploads of fragments may run at once now.
+    pub fn width(&self) -> usize {
+        self.node.uploads.width()
     }
 
     /// An uploader's handle, and its future: spawn that, and abort it when the term ends.

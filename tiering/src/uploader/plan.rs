@@ -21,8 +21,10 @@ const MERGE_GROWTH_MIN: u64 = 4;
 /// a tenth of a retention limit.
 const RETENTION_PARTS: u64 = 10;
 /// One connection is slower than a partition's producers can be, so a backlog is uploaded over
-/// several connections.
-const FRAGMENTS_AT_ONCE_MAX: u64 = 4;
+/// several connections. Entries are folded only between steps, so a step appends no more fragments
+/// than one fold takes, within these bounds.
+const STEP_FRAGMENTS_MIN: u64 = 4;
+const STEP_FRAGMENTS_MAX: u64 = 128;
 const ARRIVALS_MAX: usize = 64;
 /// With no backlog, the first byte wakes the uploader, so that the fragment's age starts to count.
 const FIRST_BYTE: u64 = 1;
@@ -135,7 +137,8 @@ impl Planner {
         }
         if upload_is_due {
             let full = view.backlog_bytes / settings.fragment_size_bytes.max(1);
-            return Step::Upload(full.clamp(1, FRAGMENTS_AT_ONCE_MAX));
+            let most = (self.fan_out as u64).clamp(STEP_FRAGMENTS_MIN, STEP_FRAGMENTS_MAX);
+            return Step::Upload(full.clamp(1, most));
         }
         if enabled
             && self.blocked_version != Some(root.version())

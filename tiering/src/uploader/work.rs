@@ -4,13 +4,13 @@ mod compaction;
 mod publish;
 mod root_check;
 mod undo;
+mod upload;
 
 use std::sync::atomic::Ordering::SeqCst;
 
 use esker_manifest::{Change, ObjectName, Root};
 use esker_segment::OpenTransactions;
 use esker_types::Offset;
-use futures::future::join_all;
 use object_store::path::Path;
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep};
@@ -128,7 +128,8 @@ impl Worker<'_> {
                 self.flushes.push(Flush { log_start, recoverable_start, until, reply });
             }
             Request::Repair(offset, reply) => {
-                let _upload = self.context.node.uploads.acquire().await;
+                let size_bytes = self.context.partition.view().settings.fragment_size_bytes;
+                let _upload = self.context.node.uploads.acquire(size_bytes).await;
                 let _ = reply.send(self.context.repair(offset).await);
             }
             Request::Recover { start, restores_originals, reply } => {
@@ -239,8 +240,10 @@ impl Worker<'_> {
                 context.fold(self.allocate_name(), &children).await.map(Change::Fold)
             }
             Step::Merge(range) => {
-                let _upload = node.uploads.acquire().await;
-                let merged = context.merge(self.allocate_name(), &entries[range]).await;
+                let run = &entries[range];
+                let size_bytes = run.iter().map(|entry| entry.size_bytes).sum();
+                let _upload = node.uploads.acquire(size_bytes).await;
+                let merged = context.merge(self.allocate_name(), run).await;
                 merged.map(|one| Change::Replace(vec![one]))
             }
         };
@@ -260,45 +263,6 @@ impl Worker<'_> {
     fn allocate_name(&mut self) -> ObjectName {
         self.names_allocated += 1;
         self.context.name(self.names_allocated - 1)
-    }
-
-    /// Uploads fragments concurrently, as far as the node's limit allows, and commits them in
-    /// order.
-    async fn upload(&mut self, fragments_max: u64, view: &View) -> Result<()> {
-        let context = self.context;
-        let Context { node, partition, signals, .. } = context;
-        // Retention may delete the data while this upload waits for a permit or reads the log.
-        let has_expired = || partition.view().recoverable_start() > view.root.end_offset();
-        let _backlog = partition.lock_backlog().await;
-        let mut permits = vec![node.uploads.acquire().await.ok()];
-        permits.extend((1..fragments_max).map_while(|_| node.uploads.try_acquire().ok()).map(Some));
-        let (mut base, mut puts) = (view.root.end_offset(), Vec::new());
-        let mut open = partition.open_transactions();
-        while puts.len() < permits.len() && base < view.uploadable_end() {
-            let (fragment, payload) =
-                match context.cut_next(self.allocate_name(), base, view, &mut open).await {
-                    _ if has_expired() => return Ok(()),
-                    // The fragments that could be read are still uploaded, and the next turn
-                    // reports the error.
-                    Err(_) if !puts.is_empty() => break,
-                    cut => cut?,
-                };
-            base = fragment.next_offset;
-            let open_at_end = open.clone();
-            puts.push(async move {
-                context.put(&fragment, payload).await.map(|()| (fragment, open_at_end))
-            });
-        }
-        let results = join_all(puts).await;
-        drop(permits);
-        for result in results {
-            let (fragment, open_at_end) = result?;
-            self.commit(&partition.view().root, Change::Append(fragment), open_at_end).await?;
-            let viewed_at = Instant::now();
-            self.planner.observe(&partition.view(), viewed_at);
-            *signals.backlog_since.lock() = self.planner.backlog_since();
-        }
-        Ok(())
     }
 
     /// Returns only once the edit is known to be applied or superseded, so none of this uploader's

@@ -12,7 +12,8 @@ use esker_manifest::{Edit, Entry, Retention, Root, index_node};
 use esker_segment::OpenTransactions;
 use esker_segment::batch::{self, Batches, Builder, Header};
 use esker_tiering::{
-    Bucket, Owner, PartitionError, Reader, Settings, Store, UploadSource, Uploader, Uploaders, View,
+    Bucket, Owner, PartitionError, Reader, Settings, Store, UploadLimits, UploadSource, Uploader,
+    Uploaders, View,
 };
 use esker_types::{ClusterId, Offset, PartitionId, Term, TopicId};
 use futures::{FutureExt, TryStreamExt};
@@ -207,6 +208,14 @@ impl Fixture {
     pub fn start_uploader(&mut self) -> (Uploader, JoinHandle<()>) {
         let (uploader, task) = start_uploader(&self.uploaders, &self.log, &self.faulty);
         (std::mem::replace(&mut self.uploader, uploader), std::mem::replace(&mut self.task, task))
+    }
+
+    /// Replaces the uploader with one whose node has these limits.
+    pub fn set_limits(&mut self, limits: UploadLimits) {
+        self.task.abort();
+        let (reader, clock) = (self.reader.clone(), Arc::new(WallClock(Instant::now())));
+        self.uploaders = Uploaders::with_limits(reader, clock, Random::seeded(1), limits);
+        self.start_uploader();
     }
 
     /// Appends a batch with one record for each timestamp, after a gap of offsets.

@@ -8,3 +8,4 @@ mod reads;
 mod roots;
 mod store;
 mod uploads;
+mod width;

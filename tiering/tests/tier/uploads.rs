@@ -233,7 +233,9 @@ async fn lag_is_the_age_of_the_backlog_and_falls_as_uploads_catch_up_side_by_sid
     while fixture.root().end_offset() < Offset(60) {
         sleep_seconds(0.1).await;
     }
-    assert!((40..60).contains(&lag_seconds()), "{}", lag_seconds());
+    let seconds_left = 100 - fixture.root().end_offset().0 as u64;
+    assert!(seconds_left > 0);
+    assert!((seconds_left..seconds_left + 20).contains(&lag_seconds()), "{}", lag_seconds());
     let began = Instant::now();
     fixture.flush().await;
     // One fragment and one root at a time would take 8 s.

@@ -223,6 +223,16 @@ pub fn store(monitor: &Monitor, page: &mut Page) -> fmt::Result {
         "Objects that had vanished from the store, and were written again",
         counters.rewritten.load(Relaxed),
     )?;
+    page.counter(
+        "store_slow_downs",
+        "Attempts to write that the store answered with Slow Down",
+        counters.slow_downs.load(Relaxed),
+    )?;
+    page.gauge(
+        "upload_width",
+        "The number of fragments that the node may upload at once",
+        archive.uploaders.width(),
+    )?;
     page.counter("store_hedges", "Slow reads that were sent again", counters.hedges.load(Relaxed))?;
     page.counter(
         "read_cache_hits",

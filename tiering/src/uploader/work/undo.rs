@@ -47,7 +47,7 @@ impl Worker<'_> {
         if first.is_index_node() || !is_live {
             return Err(changed_meanwhile());
         }
-        let _upload = context.node.uploads.acquire().await;
+        let _upload = context.node.uploads.acquire(first.size_bytes).await;
         self.rewrite(&mut Pass::erasing(erased_end), &view, Change::Replace).await?;
         self.publish().await
     }
