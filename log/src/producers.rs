@@ -31,6 +31,8 @@ pub enum Sequence {
     },
     OutOfOrder,
     Fenced,
+    /// The partition could not remember the batch, and so would not recognize a retry.
+    NoRoom,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -15,7 +15,7 @@ use esker_api_types::queue::{Position, RECORDS_MAX, WAIT_MS_MAX};
 use esker_api_types::{MESSAGE_IDS_FROM, partition_of};
 use esker_cluster::ApiError;
 use esker_coordination::queues::delivery::{ANSWER_BYTES_MAX, bytes_read};
-use esker_partition::ReadRequest;
+use esker_partition::{ReadRequest, message_sequence};
 use esker_security::Authorizer;
 use esker_segment::batch::Builder;
 use futures::future::try_join_all;
@@ -112,6 +112,7 @@ pub async fn publish(
         (parse(&body, backend.cluster.host.clock.now_ms())?, authorizer.width(&topic)?);
     let batch_bytes = BATCH_BYTES.min(check(&backend, &topic, &all)? / 2);
     let anywhere = (backend.cluster.host.random.u64() % width as u64) as i32;
+    let sequence = message_sequence(backend.cluster.host.clock.checked_ms());
     // Each partition's batches, with whether each batch accepts more records, and the position of
     // each record.
     let (mut by_partition, mut places) = (BTreeMap::<i32, Vec<(Builder, bool)>>::new(), Vec::new());
@@ -124,7 +125,9 @@ pub async fn publish(
             *is_open && it.size_bytes() + record.size_bytes() < batch_bytes
         };
         match id {
-            Some(id) => batches.push((Builder::new().producer(producer_of(id), 0, 0), false)),
+            Some(id) => {
+                batches.push((Builder::new().producer(producer_of(id), 0, sequence), false))
+            }
             None if batches.last().is_some_and(has_room) => {}
             None => batches.push((Builder::new(), true)),
         }

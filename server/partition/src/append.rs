@@ -3,6 +3,7 @@
 //! The three steps are separate so that a caller can propose several batches in order before it
 //! waits for any, and can make checks of its own between the first two.
 
+use std::collections::BTreeSet;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -19,6 +20,7 @@ use esker_types::{NodeId, Offset, PartitionId, RaftGroup, Term};
 use kafka_protocol::ResponseError;
 use tokio::time::{Instant, sleep, timeout_at};
 
+use crate::message_ids::{MESSAGE_IDS_MAX, has_message_id};
 use crate::partition::{LEADER_WAIT, Partition, replication_error};
 use crate::partitions::Partitions;
 use crate::resources::Resources;
@@ -163,6 +165,7 @@ impl Partitions {
                 sleep(delay).await;
             }
         }
+        self.check_room_for_ids(id, &batches)?;
         let catalog = self.cluster().catalog();
         let began = Instant::now();
         let options = AppendOptions {
@@ -200,6 +203,29 @@ impl Partitions {
         }
         Ok(offsets)
     }
+
+    /// Refuses all of `batches` before any is written, if their message ids do not all fit.
+    fn check_room_for_ids(&self, id: PartitionId, batches: &[Bytes]) -> Result<(), ApiError> {
+        let headers = batches.iter().filter_map(|batch| Header::parse(batch).ok());
+        let wanted = BTreeSet::from_iter(headers.filter(has_message_id).map(|it| it.producer_id));
+        if !wanted.is_empty()
+            && let Some(partition) = self.get(id)
+            && partition.leading().is_some()
+            && !partition.state.message_ids(|ids| ids.has_room_for(&wanted))
+        {
+            return Err(too_many_ids(id));
+        }
+        Ok(())
+    }
+}
+
+fn too_many_ids(id: PartitionId) -> ApiError {
+    let message = format!(
+        "Partition {} remembers at most {MESSAGE_IDS_MAX} record ids, each for ten minutes, and has \
+         no room for these: try again later.",
+        id.index
+    );
+    ApiError::new(ResponseError::ThrottlingQuotaExceeded, message)
 }
 
 impl ValidBatch {
@@ -279,6 +305,9 @@ impl Proposed {
             };
         };
         let log_start = Some(partition.state.bounds().log_start);
+        if outcome == Ok(Outcome::Declined(Sequence::NoRoom)) {
+            return AppendOutcome { log_start, appended: Err(too_many_ids(partition.id)) };
+        }
         let appended = async {
             let appended = match outcome.map_err(replication_error)? {
                 Outcome::Stored(base_offset) => Appended { base_offset, append_time_ms },

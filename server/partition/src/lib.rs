@@ -15,6 +15,7 @@
 //! |---|---|
 //! | `snapshot`, `state`, `bounds`, `partition`, `partitions` | what a log's entries add up to, one open partition, and all of them |
 //! | `validation`, `append`, `transactions` | the write path |
+//! | `message_ids` | the ids by which a record that is published twice over HTTP is written once |
 //! | `read`, `records`, `offsets`, `watcher` | reading batches, records and offsets, and waiting for more |
 //! | `forwarding`, `extents` | the same from a node that does not lead the partition |
 //! | `retention`, `housekeeping`, `space` | what leaves the log and the disk |
@@ -44,6 +45,7 @@ mod housekeeping;
 mod key_index;
 mod log_compaction;
 mod log_upload;
+mod message_ids;
 mod offsets;
 mod origin;
 mod partition;
@@ -77,6 +79,7 @@ pub use backpressure::{BACKPRESSURE_TIME, SetBackpressure, TopicBackpressure};
 pub use bounds::Bounds;
 pub use bucket_history::BucketHistory;
 pub use extents::partitions_of;
+pub use message_ids::message_sequence;
 pub use offsets::OffsetQuery;
 pub use origin::{EPOCH_LEAP, read_history, restart_point_of, seal_history};
 pub use partition::{LEADER_WAIT, Partition, PartitionSettings, check_epoch, replication_error};

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use esker_api_types::MESSAGE_IDS_FROM;
 use esker_log::{Epochs, Producers, Transactions};
 use esker_manifest::{AppendTimes, Change, Edit, Root};
 use esker_segment::OpenTransactions;
@@ -15,6 +14,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::command::PartitionCommand;
 use crate::compacted_log::CompactedLog;
+use crate::message_ids::{MessageIds, has_message_id};
 use crate::removals::Removals;
 use crate::unreleased_commits::{Marker, UnreleasedCommits};
 
@@ -33,8 +33,8 @@ pub struct PartitionSnapshot {
     #[serde(default, skip_serializing_if = "Compacted::is_blank")]
     pub compacted: Compacted,
     /// HTTP message ids have their own table, so that they can't evict an idempotent producer's state.
-    #[serde(default, skip_serializing_if = "Producers::is_empty")]
-    pub messages: Producers,
+    #[serde(default, skip_serializing_if = "MessageIds::is_empty")]
+    pub(crate) messages: MessageIds,
     /// When the records were appended. Each replica notes these times by its own clock, so replicas
     /// may differ. No replica's times are too early, so a snapshot can safely replace them.
     #[serde(rename = "appended", default, skip_serializing_if = "AppendTimes::is_empty")]
@@ -147,9 +147,11 @@ impl PartitionSnapshot {
             self.unreleased_commits.add(cluster, Marker { commit, first_offset, offset });
             self.last_commit_marker = Some(offset);
         }
-        if header.has_producer() {
+        if has_message_id(header) {
+            self.messages.record(header, now_ms);
+        } else if header.has_producer() {
             self.transactions.record(header, batch);
-            self.producers_for(header.producer_id).record(header, now_ms, producers_max);
+            self.producers.record(header, now_ms, producers_max);
         }
     }
 
@@ -207,10 +209,6 @@ impl PartitionSnapshot {
             }
         }
         self.forget_unneeded_blocks();
-    }
-
-    pub(crate) fn producers_for(&mut self, id: i64) -> &mut Producers {
-        if id >= MESSAGE_IDS_FROM { &mut self.messages } else { &mut self.producers }
     }
 
     /// An edit that was based on a stale version of the root changes nothing. Its proposer finds

@@ -19,9 +19,11 @@ use esker_tiering::{Compacted, Uploader};
 use esker_types::envelope::{pack, unpack};
 use esker_types::{Offset, PartitionId, Term};
 use parking_lot::Mutex;
+use tokio::time::Instant;
 
 use crate::bounds::Bounds;
 use crate::command::PartitionCommand;
+use crate::message_ids::{MessageIds, has_message_id};
 use crate::removals::Removals;
 use crate::snapshot::{PartitionSnapshot, lacks_timestamp};
 use crate::unreleased_commits::UnreleasedCommits;
@@ -42,7 +44,6 @@ fn required_offset(batch: &[u8]) -> Option<Offset> {
 
 /// Kafka's `producer.id.expiration.ms`.
 const PRODUCER_IDLE_MS_MAX: i64 = 24 * 3600 * 1000;
-const MESSAGE_WINDOW_MS: i64 = 600_000;
 
 pub struct PartitionState {
     clock: Arc<dyn Clock>,
@@ -161,15 +162,19 @@ impl PartitionState {
         is_ahead || inner.state.producers.get(id).is_some()
     }
 
+    /// Gives `act` the HTTP message ids that have not expired.
+    pub(crate) fn message_ids<T>(&self, act: impl FnOnce(&mut MessageIds) -> T) -> T {
+        let ids = &mut self.inner.lock().state.messages;
+        ids.expire(&*self.clock, Instant::now());
+        act(ids)
+    }
+
     pub fn expire_producers(&self) {
+        self.inner.lock().state.messages.expire(&*self.clock, Instant::now());
         let Some(now_ms) = self.clock.checked_ms() else { return };
         let (expiry_ms, state) = (self.clock.expiry_ms(), &mut self.inner.lock().state);
-        for (table, idle_ms_max) in
-            [(&mut state.producers, PRODUCER_IDLE_MS_MAX), (&mut state.messages, MESSAGE_WINDOW_MS)]
-        {
-            table.limit_times(now_ms);
-            table.expire(expiry_ms.saturating_sub(idle_ms_max));
-        }
+        state.producers.limit_times(now_ms);
+        state.producers.expire(expiry_ms.saturating_sub(PRODUCER_IDLE_MS_MAX));
     }
 
     /// Notes that all committed records have been appended by now.
@@ -230,16 +235,16 @@ impl StateMachine for PartitionState {
         if !header.has_producer() || planted("retry-stored-twice") {
             return Sequence::Next;
         }
+        if has_message_id(header) {
+            return self.message_ids(|ids| ids.admit(header));
+        }
         let (inner, id) = (&mut *self.inner.lock(), header.producer_id);
         if inner.ahead_epoch != header.leader_epoch {
             inner.ahead_epoch = header.leader_epoch;
             inner.ahead.clear();
         }
-        let known = inner
-            .ahead
-            .get(&id)
-            .map(|(producer, _)| producer)
-            .or(inner.state.producers_for(id).get(id));
+        let known =
+            inner.ahead.get(&id).map(|(producer, _)| producer).or(inner.state.producers.get(id));
         let sequence = known.map_or(Sequence::Next, |producer| producer.check(header));
         if sequence == Sequence::Next {
             let mut producer = known.cloned();
@@ -259,6 +264,9 @@ impl StateMachine for PartitionState {
         // A time that is not known yet is filled in by `expire_producers`.
         let now_ms = header.has_producer().then(|| self.clock.checked_ms()).flatten();
         inner.state.apply_batch(header, batch, now_ms.unwrap_or(i64::MAX), self.producers_max);
+        if has_message_id(header) {
+            inner.state.messages.expire(&*self.clock, Instant::now());
+        }
         let ahead = inner.ahead.get(&header.producer_id);
         if ahead.is_some_and(|(_, last)| *last <= header.base_offset) {
             inner.ahead.remove(&header.producer_id);

@@ -2,6 +2,7 @@
 
 mod http;
 mod lossy_proxy;
+mod message_ids;
 mod policies;
 mod push;
 mod retries;

@@ -1,0 +1,260 @@
+//! The ids of the records that were published over HTTP in the last ten minutes.
+//!
+//! Such a record is a batch of its own. Its producer id is a hash of the record's id, and its
+//! sequence number is the time of the publish.
+//!
+//! No id is forgotten early to make room. A leader that has [`MESSAGE_IDS_MAX`] ids refuses new ones.
+//!
+//! Ids are kept in runs, in the order of the log, and expire a run at a time. A sealed run is the
+//! same bytes in memory as in a checkpoint: 16 for each id.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::time::Duration;
+
+use bytes::Bytes;
+use esker_api_types::MESSAGE_IDS_FROM;
+use esker_host::Clock;
+use esker_host::rig::scaled;
+use esker_log::Sequence;
+use esker_segment::batch::Header;
+use esker_types::Offset;
+use serde::{Deserialize, Serialize};
+use tokio::time::Instant;
+
+/// Every node must have the same limit, because a follower forgets the ids beyond it.
+pub const MESSAGE_IDS_MAX: usize = 1_000_000;
+const WINDOW_MS: i64 = 600_000;
+/// While there is room, the wall clock ends only ids of this age, so that a clock which jumps by
+/// some minutes does not shorten the window.
+const WALL_CLOCK_WINDOW_MS: i64 = 3 * WINDOW_MS;
+const RUN_MS: i64 = 30_000;
+const RUN_IDS_MAX: usize = 16_384;
+/// The producer id and then the offset, both big-endian.
+const ENTRY_BYTES: usize = 16;
+/// A sequence number counts time in these units, so that it fits in 31 bits.
+const SEQUENCE_UNIT_MS: i64 = 10_000;
+/// The time that a publish can take to be committed.
+const PUBLISH_MS_MAX: i64 = 20_000;
+
+/// The sequence number for a record with an id that is published at `now_ms`. From it, a replica
+/// that applies the record long afterwards knows the id's age. It is 0 if the time is not known.
+pub fn message_sequence(now_ms: Option<i64>) -> i32 {
+    let units = now_ms.map(|ms| ms.saturating_add(PUBLISH_MS_MAX) / SEQUENCE_UNIT_MS + 1);
+    units.and_then(|units| i32::try_from(units.max(0)).ok()).unwrap_or(0)
+}
+
+pub fn has_message_id(header: &Header) -> bool {
+    header.producer_id >= MESSAGE_IDS_FROM && !header.is_transactional()
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(into = "Stored", from = "Stored")]
+pub struct MessageIds {
+    /// Oldest first.
+    runs: VecDeque<Run>,
+    /// The ids that are newer than every run.
+    open: BTreeMap<i64, Offset>,
+    open_age: Age,
+    open_since_ms: i64,
+    /// On a leader: the ids that are in the log and not yet applied. They hold for one epoch.
+    admitted: BTreeMap<i64, Offset>,
+    admitted_epoch: i32,
+    count_max: usize,
+}
+
+#[derive(Clone, Debug)]
+struct Run {
+    age: Age,
+    /// In the order of their producer ids.
+    entries: Bytes,
+}
+
+/// When the newest id of a run was written, at the latest.
+#[derive(Clone, Copy, Debug, Default)]
+struct Age {
+    written_ms: i64,
+    /// The same by the monotonic clock, which goes on while the wall clock is in doubt.
+    seen_at: Option<Instant>,
+}
+
+impl Run {
+    fn new(age: Age, ids: &BTreeMap<i64, Offset>) -> Run {
+        let mut entries = Vec::with_capacity(ids.len() * ENTRY_BYTES);
+        for (id, offset) in ids {
+            entries.extend_from_slice(&id.to_be_bytes());
+            entries.extend_from_slice(&offset.0.to_be_bytes());
+        }
+        Run { age, entries: entries.into() }
+    }
+
+    fn count(&self) -> usize {
+        self.entries.len() / ENTRY_BYTES
+    }
+
+    fn find(&self, id: i64) -> Option<Offset> {
+        let (entries, _) = self.entries.as_chunks::<ENTRY_BYTES>();
+        let number = |entry: &[u8; ENTRY_BYTES]| i128::from_be_bytes(*entry);
+        let index = entries.binary_search_by_key(&id, |entry| (number(entry) >> 64) as i64).ok()?;
+        Some(Offset(number(&entries[index]) as i64))
+    }
+}
+
+impl Default for MessageIds {
+    fn default() -> MessageIds {
+        MessageIds {
+            runs: VecDeque::new(),
+            open: BTreeMap::new(),
+            open_age: Age::default(),
+            open_since_ms: 0,
+            admitted: BTreeMap::new(),
+            admitted_epoch: 0,
+            count_max: MESSAGE_IDS_MAX,
+        }
+    }
+}
+
+impl MessageIds {
+    pub fn is_empty(&self) -> bool {
+        self.runs.is_empty() && self.open.is_empty()
+    }
+
+    fn count(&self) -> usize {
+        self.runs.iter().map(Run::count).sum::<usize>() + self.open.len()
+    }
+
+    fn find(&self, id: i64) -> Option<Offset> {
+        let in_runs = || self.runs.iter().rev().find_map(|run| run.find(id));
+        self.open.get(&id).copied().or_else(in_runs)
+    }
+
+    /// Whether the new ones among `ids` all fit. Batches that are not applied yet are left out, so
+    /// [`MessageIds::admit`] can still refuse some.
+    pub fn has_room_for(&self, ids: &BTreeSet<i64>) -> bool {
+        let room = self.count_max.saturating_sub(self.count());
+        ids.len() <= room || ids.iter().filter(|id| self.find(**id).is_none()).nth(room).is_none()
+    }
+
+    /// Decides on a batch that is about to enter the leader's log.
+    pub fn admit(&mut self, header: &Header) -> Sequence {
+        if self.admitted_epoch != header.leader_epoch {
+            self.admitted_epoch = header.leader_epoch;
+            self.admitted.clear();
+        }
+        let id = header.producer_id;
+        if let Some(base_offset) = self.admitted.get(&id).copied().or_else(|| self.find(id)) {
+            return Sequence::Repeat { base_offset, timestamp_ms: -1 };
+        }
+        if self.count() + self.admitted.len() >= self.count_max {
+            return Sequence::NoRoom;
+        }
+        self.admitted.insert(id, header.base_offset);
+        Sequence::Next
+    }
+
+    /// Notes a committed batch. `now_ms` is when it was appended, at the latest.
+    pub fn record(&mut self, header: &Header, now_ms: i64) {
+        let written_ms = match header.base_sequence {
+            ..=0 => now_ms,
+            units => now_ms.min(i64::from(units) * SEQUENCE_UNIT_MS),
+        };
+        self.admitted.remove(&header.producer_id);
+        self.insert(header.producer_id, header.base_offset, written_ms);
+        // The leader had room for this id, so it had expired all that are beyond the limit.
+        while self.runs.front().is_some_and(|run| self.count() - run.count() >= self.count_max) {
+            self.runs.pop_front();
+        }
+    }
+
+    fn insert(&mut self, id: i64, offset: Offset, written_ms: i64) {
+        let is_run_over = self.open.len() >= scaled(RUN_IDS_MAX, 4)
+            || written_ms.saturating_sub(self.open_since_ms) >= RUN_MS;
+        if is_run_over {
+            self.seal();
+        }
+        if self.open.is_empty() {
+            self.open_since_ms = written_ms;
+            self.open_age.written_ms = written_ms;
+        }
+        self.open_age = Age { written_ms: written_ms.max(self.open_age.written_ms), seen_at: None };
+        self.open.insert(id, offset);
+    }
+
+    fn seal(&mut self) {
+        if !self.open.is_empty() {
+            self.runs.push_back(Run::new(self.open_age, &self.open));
+            self.open.clear();
+        }
+    }
+
+    /// Forgets the runs whose window is over.
+    pub fn expire(&mut self, clock: &dyn Clock, now: Instant) {
+        let now_ms = clock.checked_ms();
+        // A time that was not known is filled in here.
+        let latest_ms = now_ms.unwrap_or(i64::MAX);
+        self.open_since_ms = self.open_since_ms.min(latest_ms);
+        for age in self.runs.iter_mut().map(|run| &mut run.age).chain([&mut self.open_age]) {
+            age.written_ms = age.written_ms.min(latest_ms);
+            age.seen_at = age.seen_at.or(Some(now));
+        }
+        let is_nearly_full = self.count() + self.admitted.len() > self.count_max / 10 * 9;
+        let window_ms = if is_nearly_full { WINDOW_MS } else { WALL_CLOCK_WINDOW_MS };
+        let before_ms = now_ms.map_or(i64::MIN, |_| clock.expiry_ms().saturating_sub(window_ms));
+        let window = Duration::from_millis(WINDOW_MS as u64);
+        let is_over = |age: Age| {
+            age.written_ms < before_ms
+                || age.seen_at.is_some_and(|at| now.saturating_duration_since(at) > window)
+        };
+        while self.runs.pop_front_if(|run| is_over(run.age)).is_some() {}
+        if self.runs.is_empty() && is_over(self.open_age) {
+            self.open.clear();
+        }
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+struct Stored {
+    /// Each run's time and entries.
+    #[serde(default)]
+    runs: Vec<(i64, Bytes)>,
+    /// The first release kept each id as an idempotent producer.
+    #[serde(default, skip_serializing)]
+    by_id: BTreeMap<i64, StoredProducer>,
+}
+
+#[derive(Deserialize)]
+struct StoredProducer {
+    written_ms: i64,
+    batches: Vec<StoredBatch>,
+}
+
+#[derive(Deserialize)]
+struct StoredBatch {
+    base_offset: Offset,
+}
+
+impl From<MessageIds> for Stored {
+    fn from(mut ids: MessageIds) -> Stored {
+        ids.seal();
+        let runs = ids.runs.into_iter().map(|run| (run.age.written_ms, run.entries)).collect();
+        Stored { runs, by_id: BTreeMap::new() }
+    }
+}
+
+impl From<Stored> for MessageIds {
+    fn from(Stored { runs, by_id }: Stored) -> MessageIds {
+        let mut ids = MessageIds::default();
+        for (written_ms, entries) in runs {
+            ids.runs.push_back(Run { age: Age { written_ms, seen_at: None }, entries });
+        }
+        let in_log_order = BTreeSet::from_iter(by_id.into_iter().filter_map(|(id, producer)| {
+            Some((producer.batches.last()?.base_offset, id, producer.written_ms))
+        }));
+        for (offset, id, written_ms) in in_log_order {
+            ids.insert(id, offset, written_ms);
+        }
+        ids
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,33 @@
+//! The window in which a record's `id` is written only once.
+
+use std::ops::Range;
+
+use super::*;
+
+/// Publishes a record for each id, and returns the records' places.
+async fn publish_ids(node: &Esker, ids: Range<u32>) -> Value {
+    let records = Value::from_iter(ids.map(|it| json!({"id": it.to_string(), "value": it})));
+    call_ok(node, "POST", "topics/t/records", &records.to_string()).await
+}
+
+#[tokio::test]
+async fn ids_outnumber_producers_and_outlast_failovers_and_restarts() {
+    let minio = esker_tests::Minio::start().await;
+    let configure = |node: Esker| node.on(&minio).flag("--max-producer-ids", "2");
+    let mut nodes = Esker::start_cluster(3, configure).await;
+    esker(&nodes[0], "topic create t --partitions 1").await;
+    let first = publish_ids(&nodes[0], 0..300).await;
+    for victim in 0..3 {
+        nodes[victim].kill();
+        assert_eq!(publish_ids(&nodes[(victim + 1) % 3], 0..300).await, first);
+        nodes[victim].restart().await;
+    }
+    // A node that stops in good order writes a checkpoint, and takes the ids from there.
+    for node in &mut nodes {
+        node.terminate().await;
+        node.restart().await;
+    }
+    assert_eq!(publish_ids(&nodes[0], 0..300).await, first);
+    assert_eq!(publish_ids(&nodes[0], 300..301).await["records"][0]["offset"], 300);
+    nodes.iter_mut().for_each(Esker::assert_no_crash);
+}
