@@ -32,6 +32,12 @@ pub trait StateMachine: Send + Sync + 'static {
     /// Everything before `applied` is committed and applied. Proposers hear of it after this.
     fn advance(&self, _applied: Position) {}
 
+    /// A timed checkpoint waits until batches of this size have been applied since the last one. A
+    /// large state returns its own size, so that a small change does not write it all again.
+    fn checkpoint_spacing_bytes(&self) -> u64 {
+        0
+    }
+
     fn encode(&self) -> Vec<u8>;
 
     fn restore(&self, state: &[u8]) -> io::Result<()>;

@@ -201,6 +201,14 @@ impl Core {
         SnapshotState { memberships: state.memberships.clone(), through: state.through, machine }
     }
 
+    /// See [`StateMachine::checkpoint_spacing_bytes`].
+    pub fn is_checkpoint_worth_its_size(&self) -> bool {
+        let state = self.state.lock();
+        let spacing_bytes = self.machine.checkpoint_spacing_bytes();
+        let offsets = state.log.checkpoint().applied.offset..state.applied.offset;
+        spacing_bytes == 0 || state.log.size_bytes(offsets).unwrap_or(u64::MAX) >= spacing_bytes
+    }
+
     /// Records how far the log is applied and durable, so that recovery starts there and what Raft
     /// has purged can be evicted.
     pub async fn checkpoint(&self) -> io::Result<()> {

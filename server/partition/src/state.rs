@@ -300,6 +300,10 @@ impl StateMachine for PartitionState {
         }
     }
 
+    fn checkpoint_spacing_bytes(&self) -> u64 {
+        self.inner.lock().state.messages.checkpoint_spacing_bytes()
+    }
+
     fn encode(&self) -> Vec<u8> {
         pack(&self.inner.lock().state)
     }

@@ -31,6 +31,8 @@ const RUN_MS: i64 = 30_000;
 const RUN_IDS_MAX: usize = 16_384;
 /// The producer id and then the offset, both big-endian.
 const ENTRY_BYTES: usize = 16;
+/// Ids of less than this size delay no checkpoint.
+const LARGE_BYTES: usize = 64 << 10;
 /// A sequence number counts time in these units, so that it fits in 31 bits.
 const SEQUENCE_UNIT_MS: i64 = 10_000;
 /// The time that a publish can take to be committed.
@@ -120,6 +122,13 @@ impl MessageIds {
 
     fn count(&self) -> usize {
         self.runs.iter().map(Run::count).sum::<usize>() + self.open.len()
+    }
+
+    /// The size of the ids in a checkpoint, or 0 if that is small. An id's batch is over four times
+    /// the size of its entry, so publishes soon outweigh a checkpoint, and a replay stays short.
+    pub fn checkpoint_spacing_bytes(&self) -> u64 {
+        let size_bytes = self.count() * ENTRY_BYTES;
+        if size_bytes < LARGE_BYTES { 0 } else { size_bytes as u64 }
     }
 
     fn find(&self, id: i64) -> Option<Offset> {

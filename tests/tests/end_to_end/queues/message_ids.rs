@@ -1,6 +1,9 @@
 //! The window in which a record's `id` is written only once.
 
 use std::ops::Range;
+use std::time::Duration;
+
+use esker_tests::files_under;
 
 use super::*;
 
@@ -30,4 +33,34 @@ async fn ids_outnumber_producers_and_outlast_failovers_and_restarts() {
     assert_eq!(publish_ids(&nodes[0], 0..300).await, first);
     assert_eq!(publish_ids(&nodes[0], 300..301).await["records"][0]["offset"], 300);
     nodes.iter_mut().for_each(Esker::assert_no_crash);
+}
+
+#[tokio::test]
+async fn a_small_change_does_not_write_a_checkpoint_of_many_ids() {
+    const IDS: u32 = 5000;
+    const CHECKPOINT_BYTES: u64 = 16 * IDS as u64;
+    let mut node = Esker::new().start().await;
+    esker(&node, "topic create t --partitions 1").await;
+    let directory = node.data_directory();
+    let state_bytes = || -> u64 {
+        let files = files_under(&directory).into_iter();
+        files.filter(|(name, _)| name.ends_with(".state")).map(|(_, size)| size).sum()
+    };
+    for first in (0..IDS).step_by(1000) {
+        publish_ids(&node, first..first + 1000).await;
+    }
+    // An orderly stop writes a checkpoint, whatever the timer has done.
+    node.terminate().await;
+    node.restart().await;
+    let last = publish_ids(&node, IDS..IDS + 1).await;
+    let before = state_bytes();
+    assert!(before >= CHECKPOINT_BYTES, "{before}");
+    // A checkpoint is due after 5 seconds.
+    tokio::time::sleep(Duration::from_secs(7)).await;
+    assert!(state_bytes() < before + CHECKPOINT_BYTES / 4, "{before}, {}", state_bytes());
+
+    node.kill();
+    node.restart().await;
+    assert_eq!(publish_ids(&node, IDS..IDS + 1).await, last);
+    assert_eq!(publish_ids(&node, 0..1).await["records"][0]["offset"], 0);
 }
