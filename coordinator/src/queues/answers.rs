@@ -3,8 +3,12 @@
 //! An answer is stored in the same Raft entry as the edits of its request, so the next leader knows
 //! either both or neither. Pulls are not here: a lease names the pull that it was given to.
 //!
-//! Answers are kept in two generations. A new generation begins after [`GENERATION_MS`], or when the
-//! present one is full, and the oldest is then forgotten. So no time is stored, and no wall clock is read.
+//! Answers are kept in two generations. A new generation begins after [`GENERATION_MS`], and the
+//! oldest is then forgotten. So no time is stored, and no wall clock is read.
+//!
+//! A second purge or seek would do harm, so operators are refused while their generation is full.
+//! A lease can end only once, so a worker's request is safe to repeat, and a full generation of
+//! workers' answers ends early.
 
 use std::collections::BTreeMap;
 
@@ -56,6 +60,12 @@ impl Queues {
     /// A new leader does not know how old the answers are, so it gives them a whole generation.
     pub(super) fn first_rotations(state: &CoordinatorState, now_ms: u64) -> BTreeMap<Source, u64> {
         state.queue_answers.keys().map(|source| (*source, now_ms + GENERATION_MS)).collect()
+    }
+
+    /// Whether the answer can be remembered without forgetting one that must be kept.
+    pub(super) fn has_room_for_answer(context: &Context, source: Source) -> bool {
+        let size = context.state.queue_answers.get(&source).map_or(0, Answers::recent_size);
+        source == Source::Worker || size < context.limits.shard_queue_answers_max
     }
 
     pub(super) fn remember(&mut self, context: &mut Context, once: Once, answer: &QueueResponse) {

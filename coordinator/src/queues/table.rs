@@ -150,6 +150,8 @@ impl Queues {
         if let Some(answer) = Self::recall(context.state, *once) {
             return Ok(Some(answer));
         }
+        let has_room = Self::has_room_for_answer(context, once.source);
+        require(has_room, ResponseError::ThrottlingQuotaExceeded)?;
         let changes_before = context.step.changes.len();
         let answer = self.run(is_group, context, ticket, name, operation)?;
         // A worker's request that has changed nothing can safely run again. An operator's

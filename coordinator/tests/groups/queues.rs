@@ -194,6 +194,24 @@ fn answers_are_kept_for_ten_minutes_and_workers_evict_only_their_own() {
 }
 
 #[test]
+fn an_operator_is_refused_before_an_answer_is_forgotten_early() {
+    let shard = &mut Shard::new(Limits { shard_queue_answers_max: 2, ..Limits::default() });
+    configure(shard, &[]);
+    let once = |number| Once { request: request(number), source: Source::Operator };
+    let pause = |shard: &mut Shard, number, is_paused| {
+        ask(shard, QueueRequest::Once(once(number), "q".into(), QueueOperation::Pause(is_paused)))
+    };
+    assert_eq!(pause(shard, 1, true), Ok(QueueResponse::Done));
+    assert_eq!(pause(shard, 2, false), Ok(QueueResponse::Done));
+    assert_eq!(pause(shard, 3, true), Err(ResponseError::ThrottlingQuotaExceeded));
+    assert_eq!(pause(shard, 1, true), Ok(QueueResponse::Done));
+    assert!(pull(shard, request(4), 1).is_some(), "the refusal or the repeat paused the queue");
+    shard.wait(600_000);
+    assert_eq!(pause(shard, 3, true), Ok(QueueResponse::Done));
+    assert_eq!(ask(shard, QueueRequest::Recall(once(1))), Ok(QueueResponse::Recalled(true)));
+}
+
+#[test]
 fn a_rewind_delivers_the_reused_offsets_and_keeps_earlier_leases() {
     let shard = &mut Shard::new(Limits::default());
     configure(shard, &[]);

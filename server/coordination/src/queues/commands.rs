@@ -106,6 +106,10 @@ pub async fn carry_out(
         (error @ ResponseError::NonEmptyGroup, None) => {
             ApiError::new(error, "The queue has Kafka workers: stop them first.")
         }
+        (error @ ResponseError::ThrottlingQuotaExceeded, None) => ApiError::new(
+            error,
+            "The queue's shard remembers too many recent commands to take another: try again later.",
+        ),
         _ => problem,
     };
     coordinators.cluster.check_writable()?;
