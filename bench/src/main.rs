@@ -59,6 +59,7 @@ const SCENARIOS: &[(&str, Run)] = &[
     ("node/shares", |plan, table| Box::pin(node::queues::shares(plan, table))),
     ("node/backlog", |plan, table| Box::pin(node::queues::backlog(plan, table))),
     ("node/priority", |plan, table| Box::pin(node::queues::priority(plan, table))),
+    ("node/ids", |plan, table| Box::pin(node::record_ids::run(plan, table))),
     ("node/watching", |plan, table| Box::pin(node::watching::run(plan, table))),
     ("cluster/mixed", |plan, table| Box::pin(cluster::mixed::run(plan, table))),
     ("cluster/throughput", |plan, table| Box::pin(node::throughput::run(plan, table, 3))),

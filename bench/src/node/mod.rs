@@ -6,6 +6,7 @@ pub mod compressed;
 pub mod group;
 pub mod growth;
 pub mod queues;
+pub mod record_ids;
 pub mod recovery;
 pub mod requests;
 pub mod scale;
