@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 
 use bytes::Bytes;
+use esker_api_types::MESSAGE_IDS_FROM;
 use esker_client::text;
 use esker_segment::batch::{Builder, Compression};
 use kafka_protocol::ResponseError::{
@@ -50,6 +51,15 @@ impl Client {
                     break;
                 }
             }
+        }
+    }
+
+    /// Sends the batches that an HTTP publish makes of records with an `id`, and retries them.
+    pub async fn produce_with_message_ids(mut self) {
+        while self.rest(4).await {
+            let id = MESSAGE_IDS_FROM + self.log().next_number() as i64;
+            let mut pending = VecDeque::from([self.batch(Builder::new().producer(id, 0, 0))]);
+            retry!(self.send_all(&mut pending));
         }
     }
 

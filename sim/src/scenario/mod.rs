@@ -181,8 +181,14 @@ impl Scenario {
 
     fn start_clients(&self) -> Vec<JoinHandle<()>> {
         let (world, mut clients) = (&self.world, Vec::new());
+        // Message ids last ten minutes. Clocks can jump by more, and a restore forgets most ids.
+        let keeps_message_ids = !world.plan.faults.contains(&Fault::ClockJump)
+            && !matches!(world.plan.restore, Restore::UnderFire | Restore::FromDisks);
         for log in self.logs() {
             let client = || self.cluster.client(log);
+            if keeps_message_ids && log == 0 {
+                clients.push(world.spawn(client().produce_with_message_ids()));
+            }
             clients.push(world.spawn(client().produce_idempotently()));
             clients.extend(rng::chance(60).then(|| world.spawn(client().produce_plainly())));
             clients.push(world.spawn(client().consume()));
