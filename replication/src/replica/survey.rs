@@ -8,16 +8,23 @@ use serde::{Deserialize, Serialize};
 
 use super::handle::Replica;
 use crate::ReplicaId;
+use crate::marker::EntryId;
 use crate::message::{RecoveryInfo, Response};
 
 /// What one replica knows.
 #[derive(Serialize, Deserialize)]
-pub struct ReplicaReport(ReplicaId, RecoveryInfo);
+pub struct ReplicaReport {
+    id: ReplicaId,
+    info: RecoveryInfo,
+    /// Its log has every entry that its state reflects, so the Raft group could go on from it.
+    can_stand_alone: bool,
+}
 
 /// What the replicas know together.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Survey {
-    /// The replica with the latest log, and where that ends. `None` if no log has an entry.
+    /// The replica with the latest log that can stand alone, and where that ends. `None` if no such
+    /// log has an entry.
     pub best: Option<(ReplicaId, Offset)>,
     pub has_majority: bool,
     pub highest_term: Term,
@@ -27,7 +34,10 @@ impl Replica {
     /// `None` if the replica has stopped, or its members are just changing.
     pub async fn report(&self) -> Option<ReplicaReport> {
         match self.recovery_info().await? {
-            Response::RecoveryInfo(info) => Some(ReplicaReport(self.transport.me(), info)),
+            Response::RecoveryInfo(info) => {
+                let can_stand_alone = self.core.state.lock().through <= EntryId::before(info.end);
+                Some(ReplicaReport { id: self.transport.me(), info, can_stand_alone })
+            }
             _ => None,
         }
     }
@@ -35,16 +45,17 @@ impl Replica {
 
 impl Survey {
     pub fn of(reports: Vec<ReplicaReport>) -> Survey {
-        let infos = BTreeMap::from_iter(reports.into_iter().map(|it| (it.0, it.1)));
-        let with_entries = infos.iter().filter(|(_, info)| info.end.index > 0);
-        let best = with_entries.max_by_key(|(_, info)| CatchUpTarget::from(info.end));
-        let has_majority = best.is_some_and(|(_, best)| {
+        let infos = BTreeMap::from_iter(reports.iter().map(|it| (it.id, &it.info)));
+        let mut by_end = Vec::from_iter(reports.iter().filter(|it| it.info.end.index > 0));
+        by_end.sort_by_key(|it| (CatchUpTarget::from(it.info.end), it.id));
+        let has_majority = by_end.last().is_some_and(|ReplicaReport { info: latest, .. }| {
             // A replica that has lost entries votes only for a log that has them.
-            let would_vote = |info: &RecoveryInfo| info.catch_up_target <= Some(best.end.into());
-            best.members.has_quorum(|id| infos.get(&id).is_some_and(would_vote))
+            let would_vote = |info: &&RecoveryInfo| info.catch_up_target <= Some(latest.end.into());
+            latest.members.has_quorum(|id| infos.get(&id).is_some_and(would_vote))
         });
+        let best = by_end.iter().rfind(|it| it.can_stand_alone);
         let highest_term = infos.values().map(|info| info.term).max().unwrap_or_default();
-        Survey { best: best.map(|(id, info)| (*id, info.end.offset)), has_majority, highest_term }
+        Survey { best: best.map(|it| (it.id, it.info.end.offset)), has_majority, highest_term }
     }
 }
 
@@ -68,7 +79,15 @@ mod tests {
             members: RaftMembers { voters, ..RaftMembers::default() },
             catch_up_target: lost_index.map(|index| CatchUpTarget { term: Term(1), index }),
         };
-        ReplicaReport(id, info)
+        ReplicaReport { id, info, can_stand_alone: true }
+    }
+
+    #[test]
+    fn a_replica_whose_state_is_ahead_of_its_log_votes_but_is_no_survivor() {
+        let ahead = || ReplicaReport { can_stand_alone: false, ..report(id(1, 0), 5, None) };
+        assert_eq!(Survey::of(vec![ahead()]).best, None);
+        let survey = Survey::of(vec![ahead(), report(id(2, 0), 3, None)]);
+        assert_eq!((survey.best, survey.has_majority), (Some((id(2, 0), Offset(30))), true));
     }
 
     #[test]
