@@ -112,7 +112,7 @@ tests:
         exp_alerts:
           - exp_labels: { severity: critical, job: esker, instance: a }
             exp_annotations:
-              summary: The disk is full, and producers are refused.
+              summary: The disk is full, and the node takes no new records.
               runbook: docs/runbook.md#disk-filling
   - interval: 1m
     input_series:

@@ -63,7 +63,7 @@ groups:
         for: 2m
         labels: { severity: critical }
         annotations:
-          summary: The disk is full, and producers are refused.
+          summary: The disk is full, and the node takes no new records.
           runbook: docs/runbook.md#disk-filling
       - alert: EskerDamage
         expr: esker_damaged_replicas > 0

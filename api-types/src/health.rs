@@ -33,8 +33,12 @@ pub struct Vitals {
     pub elections: u64,
     pub sync_ms: Option<f64>,
     pub disk_used_bytes: u64,
-    /// The disk is full, so producers are refused.
+    /// The disk is full, so the node takes no new records.
     pub is_full: bool,
+    /// How many of the partitions that the node leads refuse producers, because no majority of their
+    /// replicas has room.
+    #[serde(default)]
+    pub partitions_without_room: u64,
     /// How many more bytes the logs could take, if all uploaded data were removed from the disk.
     pub disk_headroom_bytes: u64,
     pub disk_full_in_ms: Option<i64>,

@@ -110,6 +110,14 @@ pub enum RaftRequest {
     /// catch-up target.
     #[serde(rename = "Recall")]
     GetRecoveryInfo,
+    /// Asks a follower whose disk is full for its base and its log's end.
+    GetExtent,
+    /// The leader's state, for a follower whose disk has no room for the entries that led to it.
+    State {
+        vote: Ballot,
+        base: Position,
+        image: SnapshotState,
+    },
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -151,6 +159,10 @@ pub enum Response {
     Copied(Vec<(Term, bool, Bytes)>),
     #[serde(rename = "Recalled")]
     RecoveryInfo(RecoveryInfo),
+    Extent {
+        base: Position,
+        end: Position,
+    },
     Called(Bytes),
     /// The node doesn't run that replica, or not yet.
     Absent,

@@ -15,6 +15,7 @@ use tokio::task::JoinHandle;
 use tokio::time::Instant;
 
 use super::campaign::Campaign;
+use super::full_disks::FullFollowers;
 use super::handle::Replica;
 use super::leadership::{Leadership, MembershipChange};
 use super::settings::TargetMembership;
@@ -30,8 +31,8 @@ const CHECKPOINT_DELAY: Duration = Duration::from_secs(5);
 /// The delay for a topic with `write.caching`. A checkpoint syncs the log, and by this age the
 /// kernel has written most of the log back by itself, so the sync is cheap.
 const CHECKPOINT_DELAY_WITH_WRITE_CACHING: Duration = Duration::from_secs(60);
-/// The preferred leader takes over once it has been live, and the present leader has led, for this
-/// long.
+/// The preferred leader takes over once it has been live and had room, and the present leader has
+/// led, for this long.
 const PREFERRED_LEADER_DELAY: Duration = Duration::from_secs(5);
 const PROBE_INTERVAL: Duration = Duration::from_secs(2);
 /// A leader that hands over waits this long for its accepted writes, and then for its successor.
@@ -143,12 +144,16 @@ impl ReplicaDriver<'_> {
         {
             self.leadership = None;
             self.transfer = None;
+            replica.membership.lock().full_followers = FullFollowers::default();
             self.step_down();
         }
         if metrics.state.is_leader() {
             self.campaign.reset(term);
             replica.knows_commit_index.store(true, Ordering::Relaxed);
-            let leadership = self.observe_followers(&metrics, &members, now);
+            let mut leadership = self.observe_followers(&metrics, &members, now);
+            if replica.update_withholding(&mut leadership, &metrics, &members, now) {
+                self.poll_again(now);
+            }
             if peers_changed {
                 // A follower that has restarted learns the commit index from this. The planted bug
                 // removes it as well as the follower's own request.
@@ -298,7 +303,9 @@ impl ReplicaDriver<'_> {
         let able = |&id: &ReplicaId| {
             members.is_voter(id) && transport.is_live(id) && !transport.is_leaving(id)
         };
-        target.voters.iter().copied().chain(others).filter(able).collect::<Vec<_>>().into_iter()
+        let mut ranked = Vec::from_iter(target.voters.iter().copied().chain(others).filter(able));
+        ranked.sort_by_cached_key(|&id| self.replica.is_full(id));
+        ranked.into_iter()
     }
 
     /// Claims the Raft group if this leader can serve it. Returns whether it serves.
@@ -385,6 +392,8 @@ impl ReplicaDriver<'_> {
         let (starting, fit): (Vec<_>, Vec<_>) =
             caught_up.partition(|&id| transport.is_starting(id));
         let mut fit = fit.into_iter();
+        let replica = self.replica;
+        let has_room = |id: ReplicaId| transport.is_live(id) && !replica.is_full(id);
         let skips_preferred_leader_delay =
             std::mem::take(&mut self.replica.membership.lock().skips_preferred_leader_delay);
         if transport.is_leaving(me) || !members.is_voter(me) {
@@ -396,14 +405,16 @@ impl ReplicaDriver<'_> {
                 self.wake_by(due);
             }
             fit.next().filter(|_| now >= due)
+        } else if replica.is_full(me) && members.has_quorum(has_room) {
+            fit.find(|&id| has_room(id))
         } else if target.third_voter == Some(me)
             || !target.voters.is_empty() && !target.voters.contains(&me)
         {
-            fit.find(|id| target.voters.contains(id))
+            fit.find(|id| target.voters.contains(id) && has_room(*id))
         } else {
-            let preferred = fit.find(|id| target.voters.first() == Some(id));
+            let preferred = fit.find(|id| target.voters.first() == Some(id) && has_room(*id));
             let settled = preferred
-                .and_then(|id| transport.live_since(id))
+                .and_then(|id| transport.live_since(id).max(leadership.withholding.room_since(id)))
                 .map(|since| since.max(leadership.since) + PREFERRED_LEADER_DELAY);
             if let Some(settled) = settled
                 && now < settled

@@ -22,6 +22,7 @@ use tokio::sync::watch;
 use super::applier::Raft;
 use super::caching::UnsyncedRecords;
 use super::core::{Core, synced};
+use super::full_disks::FullFollowers;
 use super::settings::{TargetMembership, WritePolicy};
 use crate::marker::{EntryId, Marker, RaftMembers};
 use crate::raft::{self, Proposal};
@@ -39,6 +40,7 @@ pub(super) struct MembershipView {
     pub target: TargetMembership,
     /// Hand over to the preferred leader without the usual wait.
     pub skips_preferred_leader_delay: bool,
+    pub full_followers: FullFollowers,
 }
 
 /// This node's member of one Raft group.

@@ -8,6 +8,7 @@ use esker_types::Term;
 use tokio::time::Instant;
 
 use super::settings::TargetMembership;
+use super::withholding::Withholding;
 use crate::ReplicaId;
 use crate::marker::RaftMembers;
 
@@ -19,6 +20,7 @@ const CAUGHT_UP_LAG_MAX: Duration = Duration::from_secs(1);
 pub struct Leadership {
     pub term: Term,
     pub since: Instant,
+    pub withholding: Withholding,
     followers: BTreeMap<ReplicaId, Follower>,
 }
 
@@ -40,7 +42,12 @@ pub enum MembershipChange {
 
 impl Leadership {
     pub fn new(term: Term, now: Instant) -> Leadership {
-        Leadership { term, since: now, followers: BTreeMap::new() }
+        Leadership {
+            term,
+            since: now,
+            withholding: Withholding::new(now),
+            followers: BTreeMap::new(),
+        }
     }
 
     /// Notes, for every member, whether it is live and how many entries it holds.
@@ -66,19 +73,30 @@ impl Leadership {
 
     /// Nothing is left to watch until the next entry or change of peers.
     pub fn is_idle(&self) -> bool {
-        self.followers.values().all(|follower| follower.has_all || !follower.live)
+        let is_sent_entries = |id: ReplicaId, it: &Follower| it.live && !self.withholds_from(id);
+        self.followers.iter().all(|(&id, it)| it.has_all || !is_sent_entries(id, it))
     }
 
     pub fn is_in_sync(&self, id: ReplicaId, now: Instant) -> bool {
         // A new leader has not yet heard from its slower followers, and must not refuse writes
         // because of that.
         let presumed = now < self.since + CAUGHT_UP_LAG_MAX;
-        self.is_within(id, now, LAG_MAX)
-            || (presumed && self.followers.get(&id).is_some_and(|it| it.live))
+        let is_near = self.is_within(id, now, LAG_MAX)
+            || (presumed && self.followers.get(&id).is_some_and(|it| it.live));
+        is_near && !self.withholds_from(id)
     }
 
     pub fn is_caught_up(&self, id: ReplicaId, now: Instant) -> bool {
+        self.keeps_pace(id, now) && !self.withholds_from(id)
+    }
+
+    /// Whether the follower would be caught up, if no entries were withheld from it.
+    pub fn keeps_pace(&self, id: ReplicaId, now: Instant) -> bool {
         self.is_within(id, now, CAUGHT_UP_LAG_MAX)
+    }
+
+    fn withholds_from(&self, id: ReplicaId) -> bool {
+        self.withholding.withheld.contains(&id)
     }
 
     fn is_within(&self, id: ReplicaId, now: Instant, lag: Duration) -> bool {

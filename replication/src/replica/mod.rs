@@ -9,6 +9,7 @@ mod damaged;
 mod direct;
 mod driver;
 mod flushes;
+mod full_disks;
 mod handle;
 mod leadership;
 mod open;
@@ -19,6 +20,7 @@ mod settings;
 mod stopped;
 mod store;
 mod survey;
+mod withholding;
 
 pub use damaged::DamagedReplica;
 pub use handle::Replica;

@@ -29,6 +29,18 @@ impl LocalReplica for Replica {
         self.wake_driver();
     }
 
+    fn on_room_changed(&self) {
+        self.wake_driver();
+    }
+
+    fn withholds_from(&self, follower: ReplicaId) -> bool {
+        self.membership.lock().full_followers.withheld.contains(&follower)
+    }
+
+    fn update_full_follower(&self, follower: ReplicaId) -> BoxFuture<'_, ()> {
+        Box::pin(self.send_state_if_due(follower))
+    }
+
     fn is_voter(&self, member: ReplicaId) -> bool {
         self.membership.lock().members.is_voter(member)
     }
@@ -49,6 +61,10 @@ impl Replica {
             RaftRequest::Probe => raft.trigger().heartbeat().await.ok().map(|()| Response::Present),
             RaftRequest::Copy { from, until } => self.copy(from, until),
             RaftRequest::GetRecoveryInfo => self.recovery_info().await,
+            RaftRequest::GetExtent => Some(self.extent()),
+            RaftRequest::State { vote, base, image } => {
+                Box::pin(self.receive_state(vote, base, image)).await?
+            }
             // After a rollback, the sender may lead an old term that this replica had already left.
             RaftRequest::Append { .. } | RaftRequest::Snapshot { .. }
                 if self.transport.must_query_peers(self.group) =>
@@ -57,7 +73,15 @@ impl Replica {
             }
             RaftRequest::Vote { last, .. } if !self.may_vote_for(last) => None,
             RaftRequest::Transfer { .. } if !self.is_fit_to_lead() => None,
+            RaftRequest::Append { .. }
+                if self.is_partition() && self.transport.lacks_space_for(payload.len()) =>
+            {
+                None
+            }
             RaftRequest::Append { vote, after, commit, entries } => {
+                if self.is_partition() {
+                    self.transport.use_room(payload.len());
+                }
                 let entries = unpack_entries(vote.0, after, entries, payload)?;
                 self.append(vote, after, commit, entries).await?
             }
@@ -119,6 +143,32 @@ impl Replica {
         let installed =
             self.raft.install_full_snapshot(vote.into(), raft::snapshot(base, image)).await;
         Ok(installed.ok().map(|response| Response::CurrentVote(response.vote.into())))
+    }
+
+    /// See [`super::full_disks`].
+    async fn receive_state(
+        &self,
+        vote: Ballot,
+        base: Position,
+        image: SnapshotState,
+    ) -> io::Result<Option<Response>> {
+        if base.term > vote.0 || base.index == 0 {
+            return Err(io::ErrorKind::InvalidData.into());
+        }
+        if !self.is_partition() || self.transport.must_query_peers(self.group) {
+            return Ok(None);
+        }
+        // With an empty append, Raft checks the sender's vote and that this log holds the base. It
+        // also learns that the base is committed.
+        let last = EntryId::before(base);
+        match self.append(vote, last, last, Vec::new()).await? {
+            Some(Response::Appended) => {
+                self.adopt_state(base, image).await?;
+                Ok(Some(Response::Appended))
+            }
+            Some(Response::Conflict) => self.install_snapshot(vote, base, image).await,
+            refusal => Ok(refusal),
+        }
     }
 
     async fn vote(&self, vote: Ballot, last: Option<EntryId>) -> Option<Response> {

@@ -24,6 +24,15 @@ pub trait LocalReplica: Send + Sync + 'static {
     /// Called when a peer starts, changes or withdraws its claim to lead the replica's Raft group.
     fn on_claim_changed(&self);
 
+    /// Called on a leader when some node's disk has filled up, or has room again.
+    fn on_room_changed(&self);
+
+    /// Whether the replica leads, and sends no entries to this follower because its disk is full.
+    fn withholds_from(&self, follower: ReplicaId) -> bool;
+
+    /// Tells such a follower what it may remove from its disk, unless it has been told already.
+    fn update_full_follower(&self, follower: ReplicaId) -> BoxFuture<'_, ()>;
+
     fn is_voter(&self, member: ReplicaId) -> bool;
 
     /// Whether a snapshot can stand for the entry with this index.

@@ -102,7 +102,9 @@ impl Transport {
         session.asked_at = asked_at;
         session.leaving = leaving;
         session.starting = starting;
+        let was_full = session.room_bytes <= 0;
         session.room_bytes = room_bytes.unwrap_or(if full { 0 } else { i64::MAX });
+        let has_room_changed = was_full != (session.room_bytes <= 0);
         session.clock = wall_ms.map(|ms| (ms, Instant::now()));
         for (group, claim) in &claims {
             match claim {
@@ -113,6 +115,9 @@ impl Transport {
         drop(peers);
         let replicas = claims.iter().filter_map(|(group, _)| self.replica(*group));
         replicas.for_each(|replica| replica.on_claim_changed());
+        if has_room_changed {
+            self.announce_room();
+        }
         if is_news {
             self.announce_peers();
         } else if !claims.is_empty() {

@@ -14,6 +14,7 @@ mod peer;
 mod progress;
 mod progress_record;
 mod raft_network;
+mod room;
 mod session;
 mod state;
 mod throttle;

@@ -22,6 +22,7 @@ use openraft::raft::{
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use super::connection::PeerConnection;
+use super::handlers::LocalReplica;
 use super::state::Transport;
 use crate::ReplicaId;
 use crate::marker::SnapshotState;
@@ -38,8 +39,8 @@ const COMMIT_DELAY: Duration = Duration::from_millis(10);
 /// timeout that openraft offers (`soft_ttl`) can't be used: it is derived from the election
 /// timeout, which is set to a century.
 const RESPONSE_TIME_MAX: Duration = Duration::from_secs(30);
-/// How long a stream of appends waits for a peer that is down. openraft purges no entry that an
-/// open stream may still send, so an endless wait would keep those entries on the disk.
+/// How long a stream of appends waits for a peer that is down or full. openraft purges no entry that
+/// an open stream may still send, so an endless wait would keep those entries on the disk.
 const PEER_WAIT: Duration = Duration::from_secs(1);
 /// How often an append that waits for a throttle checks whether it still has to.
 const THROTTLED_POLL_INTERVAL: Duration = Duration::from_millis(50);
@@ -98,6 +99,10 @@ fn absent() -> io::Error {
     io::Error::new(io::ErrorKind::NotConnected, "the replica is not running")
 }
 
+fn withheld() -> io::Error {
+    io::Error::new(io::ErrorKind::StorageFull, "the follower's disk is full")
+}
+
 impl PeerClient {
     fn connection(&self, bulk: bool) -> io::Result<Arc<PeerConnection>> {
         let connection = self.transport.session(self.to, |it| {
@@ -112,7 +117,15 @@ impl PeerClient {
         timeout(RESPONSE_TIME_MAX, connection.ask(&request)).await?
     }
 
-    /// Makes sure that the replica runs, before megabytes are sent to it.
+    /// This node's replica, if it withholds entries from the peer.
+    fn withholding_leader(&self) -> Option<Arc<dyn LocalReplica>> {
+        if !self.transport.is_full(self.to) {
+            return None;
+        }
+        self.transport.replica(self.group).filter(|leader| leader.withholds_from(self.to))
+    }
+
+    /// Makes sure that the replica runs and has room, before megabytes are sent to it.
     async fn probe(&self) -> io::Result<()> {
         let (mut changes, is_live) = (self.transport.watch(), || self.transport.is_live(self.to));
         if !is_live() {
@@ -132,6 +145,11 @@ impl PeerClient {
             };
             self.failed_probes.store(0, Relaxed);
             self.is_probed.store(true, Relaxed);
+        }
+        if let Some(leader) = self.withholding_leader() {
+            leader.update_full_follower(self.to).await;
+            sleep(PEER_WAIT).await;
+            return Err(withheld());
         }
         Ok(())
     }
@@ -211,6 +229,10 @@ impl PeerClient {
             && replica.is_released(first_index)
         {
             return Err(io::Error::other("the next entry is damaged, and has been released"));
+        }
+        // The wait for room is in `probe`, where the stream holds no entries in memory.
+        if !entries.is_empty() && self.withholding_leader().is_some() {
+            return Err(withheld());
         }
         if self.may_be_throttled.load(Relaxed) && !entries.is_empty() {
             let size_bytes = entries.iter().map(|(_, _, size_bytes)| size_bytes).sum();

@@ -54,6 +54,7 @@ pub struct Transport {
     pub(super) leaving: AtomicBool,
     pub(super) starting: AtomicBool,
     pub(super) room_bytes: AtomicI64,
+    pub(super) usable_bytes: AtomicI64,
     catalog_is_held: AtomicBool,
     pub(super) progress: Mutex<ProgressTracker>,
     pub(crate) elections: AtomicU64,
@@ -92,6 +93,7 @@ impl Transport {
             leaving: AtomicBool::new(false),
             starting: AtomicBool::new(true),
             room_bytes: AtomicI64::new(i64::MAX),
+            usable_bytes: AtomicI64::new(i64::MAX),
             catalog_is_held: AtomicBool::new(false),
             progress: Mutex::default(),
             elections: 0.into(),
@@ -142,11 +144,6 @@ impl Transport {
         }
     }
 
-    /// Tells the peers how much room this node's disk has. Returns what they were told before.
-    pub fn set_room(&self, room_bytes: i64) -> i64 {
-        self.room_bytes.swap(room_bytes, Ordering::Relaxed)
-    }
-
     /// While the catalog is held, this node's replica of it takes no proposals, even if it leads.
     pub fn hold_catalog(&self, is_held: bool) {
         self.catalog_is_held.store(is_held, Ordering::SeqCst);
@@ -159,14 +156,6 @@ impl Transport {
     /// How many elections this node has won, not counting each Raft group's first term.
     pub fn elections(&self) -> u64 {
         self.elections.load(Ordering::Relaxed)
-    }
-
-    /// The live peers whose disks have less room than `limit_bytes`, and the room of each.
-    pub fn peers_with_room_below(&self, limit_bytes: i64) -> Vec<(NodeId, i64)> {
-        let peers = self.peers.read();
-        let rooms =
-            peers.iter().filter_map(|(id, peer)| Some((*id, peer.session.as_ref()?.room_bytes)));
-        rooms.filter(|(_, room_bytes)| *room_bytes < limit_bytes).collect()
     }
 
     pub fn leader(&self, group: RaftGroup) -> Option<Leader> {

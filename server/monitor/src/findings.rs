@@ -196,6 +196,10 @@ fn partitions(Health { cluster, vitals, leaderless_deleted_topics, .. }: &Health
             "start any node that is down, and give it time to catch up",
         )
     };
+    let under_replicated_step = match all_answer && vitals.iter().any(|it| it.is_full) {
+        true => "make room on the full node, whose replicas then catch up",
+        false => under_replicated_step,
+    };
     let deleted = leaderless_deleted_topics.iter().map(|name| {
         (
             Warning,
@@ -289,7 +293,22 @@ fn disk(it: &Vitals) -> Option<Symptom> {
             format!("has {} damaged replicas", it.damaged_replicas),
             "read its log for the files; if they are not repaired, replace the disk",
         ),
-        _ if it.is_full => (Fault, "is full, and refuses producers".to_owned(), step),
+        _ if it.partitions_without_room > 0 => (
+            Fault,
+            format!(
+                "{}refuses the producers of {} partition(s) where no majority has room",
+                if it.is_full { "is full, and " } else { "" },
+                it.partitions_without_room
+            ),
+            step,
+        ),
+        _ if it.is_full => (
+            Fault,
+            "is full, so its replicas are out of sync and other nodes lead, wherever a majority \
+             has room"
+                .to_owned(),
+            step,
+        ),
         Some(ms @ ..FULL_SOON_MS) => {
             (Warning, format!("will be full in {}", format_duration(ms)), step)
         }
@@ -416,7 +435,12 @@ fn each_problem_is_diagnosed_independently() {
     );
     assert_eq!(
         symptoms(|it| it.vitals[0].is_full = true),
-        "Fault disk: node 1 is full, and refuses producers"
+        "Fault disk: node 1 is full, so its replicas are out of sync and other nodes lead, wherever \
+         a majority has room"
+    );
+    assert_eq!(
+        symptoms(|it| it.vitals[0].partitions_without_room = 2),
+        "Fault disk: node 1 refuses the producers of 2 partition(s) where no majority has room"
     );
     assert_eq!(
         symptoms(|it| it.vitals[0].sync_ms = Some(250.0)),

@@ -54,6 +54,12 @@ fn full_in_ms(before_bytes: u64, now_bytes: u64, time: Duration) -> Option<i64> 
     Some((now_bytes as f64 / lost_bytes as f64 * time.as_millis() as f64) as i64)
 }
 
+fn count_partitions_without_room(monitor: &Monitor) -> u64 {
+    let blocked =
+        monitor.partitions.all().into_iter().filter(|it| it.blocking_full_node().is_some());
+    blocked.filter(|it| it.leading().is_some()).count() as u64
+}
+
 pub fn measure(monitor: &Monitor) -> Vitals {
     let now = sample(monitor);
     let then = monitor.samples.lock().front().copied().unwrap_or(now);
@@ -68,6 +74,7 @@ pub fn measure(monitor: &Monitor) -> Vitals {
         sync_ms: (syncs > 0).then(|| rise(|it| it.sync_micros) as f64 / syncs as f64 / 1000.0),
         disk_used_bytes: monitor.partitions.resources.space.used_bytes.load(Relaxed),
         is_full: monitor.partitions.resources.space.room_bytes() <= 0,
+        partitions_without_room: count_partitions_without_room(monitor),
         disk_headroom_bytes: now.headroom_bytes,
         disk_full_in_ms: full_in_ms(then.headroom_bytes, now.headroom_bytes, time),
         damaged_replicas: monitor.cluster.damage.damaged_replicas() as u64,

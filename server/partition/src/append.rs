@@ -253,7 +253,7 @@ impl ValidBatch {
     ) -> Result<Proposed, ApiError> {
         let copies = self.check_in_sync(catalog)?;
         let ValidBatch { partition, term, header, batch, append_time_ms, .. } = self;
-        partition.claim_room(catalog, batch.len())?;
+        partition.claim_room(batch.len())?;
         let receipt = match verified_in {
             Some(term) => partition.propose_in_transaction(term, producer_of(&header), batch)?,
             None if header.is_transactional() => {
@@ -282,6 +282,10 @@ impl ValidBatch {
         let in_sync =
             self.partition.resources.cluster.leader(id).map_or(0, |leader| leader.in_sync.len());
         if in_sync < needed {
+            // Where no majority has room, that is the cause to name.
+            if let Some(node) = self.partition.blocking_full_node() {
+                return Err(disk_full(node));
+            }
             let message = format!(
                 "{in_sync} replica(s) are in sync, and min.insync.replicas asks for {needed}."
             );
@@ -332,38 +336,33 @@ impl Proposed {
 }
 
 impl Partition {
-    /// Fails if the partition, or the disk of any of its replicas, takes no more.
-    pub(crate) fn claim_room(&self, catalog: &Catalog, size_bytes: usize) -> Result<(), ApiError> {
+    /// Fails if the partition takes no more, or if the batch would have to go to a full disk.
+    pub(crate) fn claim_room(&self, size_bytes: usize) -> Result<(), ApiError> {
         let Resources { cluster, space, .. } = &*self.resources;
-        let storage_error =
-            |message: String| Err(ApiError::new(ResponseError::KafkaStorageError, message));
-        let full =
-            |node: NodeId| storage_error(format!("The disk of node {node} is full: see its log."));
         if self.is_halted() {
-            return storage_error(format!(
-                "The partition is damaged: see the log of node {}.",
-                cluster.id()
-            ));
+            let message =
+                format!("The partition is damaged: see the log of node {}.", cluster.id());
+            return Err(ApiError::new(ResponseError::KafkaStorageError, message));
         }
-        if let Some((peer, _)) = self.fullest_peer(catalog, 1) {
-            return full(peer);
+        match self.blocking_full_node() {
+            Some(node) => Err(disk_full(node)),
+            None if space.take(size_bytes) => Ok(()),
+            None => Err(disk_full(cluster.id())),
         }
-        if space.take(size_bytes) { Ok(()) } else { full(cluster.id()) }
     }
 
-    /// Of the other live nodes that hold the partition, the one with the least room on its disk,
-    /// and that room, if it is under `below_bytes`.
-    pub(crate) fn fullest_peer(
-        &self,
-        catalog: &Catalog,
-        below_bytes: i64,
-    ) -> Option<(NodeId, i64)> {
-        let holds = |peer: NodeId| {
-            catalog.placement(RaftGroup::Partition(self.id)).is_some_and(|it| it.is_held_by(peer))
-        };
-        let peers = self.resources.cluster.transport.peers_with_room_below(below_bytes).into_iter();
-        peers.filter(|(peer, _)| holds(*peer)).min_by_key(|(_, room_bytes)| *room_bytes)
+    /// On a leader: the node whose full disk keeps producers out. It is a follower that the majority
+    /// needs, or this node, which hands the partition over if a majority has room.
+    pub fn blocking_full_node(&self) -> Option<NodeId> {
+        let Resources { cluster, space, .. } = &*self.resources;
+        let follower = self.replica().and_then(|replica| replica.needed_full_node());
+        follower.or_else(|| (space.room_bytes() <= 0).then(|| cluster.id()))
     }
+}
+
+fn disk_full(node: NodeId) -> ApiError {
+    let message = format!("The disk of node {node} is full: see its log.");
+    ApiError::new(ResponseError::KafkaStorageError, message)
 }
 
 pub fn producer_of(header: &Header) -> Producer {

@@ -34,7 +34,7 @@ impl Partition {
     pub async fn append_copied(&self, term: Term, copied: CopiedBatches) -> Result<(), ApiError> {
         let CopiedBatches { offsets, records, log_start } = copied;
         let Resources { cluster, config, inflating, .. } = &*self.resources;
-        self.claim_room(&cluster.catalog(), records.len())?;
+        self.claim_room(records.len())?;
         // The markers of open transactions may have expired in the gap, and their records are about
         // to go.
         let cut_off = log_start.map(|_| self.state.transactions(|all| all.open().clone()));

@@ -154,8 +154,8 @@ impl Partition {
         self.compact_log_if_due(leading, &settings);
         let trim = leading.and_then(|term| Some((term, self.apply_retention(term)?)));
         let removals = leading.and_then(|term| Some((term, self.due_removals()?)));
-        let uploader_to_flush =
-            uploader.filter(|_| pressure == Pressure::Full && safe_end < bounds.high_watermark);
+        let uploader_to_flush = uploader
+            .filter(|_| safe_end < bounds.high_watermark && self.blocking_full_node().is_some());
         if rolled.is_ok()
             && evict_until.is_none()
             && trim.is_none()

@@ -1,7 +1,7 @@
-//! How much room the logs have left. Uploaded data leaves first, and then producers are refused.
+//! How much room the logs have left. Uploaded data leaves first, and then no more records are taken.
 
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicI64, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64};
 
 use esker_cluster::Cluster;
 use esker_types::NodeOption::DiskLimit;
@@ -9,6 +9,8 @@ use esker_types::NodeOption::DiskLimit;
 /// Kept free for what must go on when producers can't: commits, checkpoints and followers.
 const RESERVE_BYTES_MAX: u64 = 1 << 30;
 const RESERVE_SHARE_MAX: u64 = 10;
+/// A follower that catches up although its disk is full leaves an eighth of the reserve.
+const KEPT_RESERVE_SHARE: u64 = 8;
 /// With less than a fifth of their room left, the logs give up what is in the bucket.
 const TIGHT_SHARE: i64 = 5;
 
@@ -24,6 +26,8 @@ pub struct Space {
     /// As last measured, less what producers have been promised since.
     room_bytes: AtomicI64,
     pub used_bytes: AtomicU64,
+    /// The last measurement found no room.
+    was_full: AtomicBool,
 }
 
 impl Space {
@@ -36,12 +40,15 @@ impl Space {
         let room_bytes = allowed_bytes.min(signed(disk.free_bytes) - signed(reserve_bytes));
         self.used_bytes.store(used_bytes, Relaxed);
         self.room_bytes.store(room_bytes, Relaxed);
-        if cluster.transport.set_room(room_bytes) > 0 && room_bytes <= 0 {
+        let usable_bytes = signed(disk.free_bytes) - signed(reserve_bytes / KEPT_RESERVE_SHARE);
+        cluster.transport.set_room(room_bytes, usable_bytes);
+        let was_full = self.was_full.swap(room_bytes <= 0, Relaxed);
+        if room_bytes <= 0 && !was_full {
             tracing::warn!(
                 used_bytes,
                 free_bytes = disk.free_bytes,
                 reserve_bytes,
-                "the disk is full, and producers are refused until uploads or retention make room: \
+                "the disk is full, and takes no records until uploads or retention make room: \
                  check `esker tier status`, free some space, or raise {DiskLimit}"
             );
         }

@@ -101,7 +101,7 @@ impl Partition {
 
     fn has_full_replica(&self) -> bool {
         self.resources.space.pressure() == Pressure::Full
-            || self.fullest_peer(&self.resources.cluster.catalog(), 1).is_some()
+            || self.replica().is_some_and(|replica| replica.has_full_member())
     }
 
     /// What a recovery would bring back under the present settings. It changes nothing.

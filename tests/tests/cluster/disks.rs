@@ -1,49 +1,13 @@
-//! One replica's disk is full or damaged, or has lost a log.
+//! One replica's disk is damaged, or has lost a log.
 
 use std::fs;
 
 use esker_client::NewTopic;
-use esker_segment::batch::{Builder, Compression};
 use esker_tests::{eventually, flip_bit, largest_file};
 use fastrand::Rng;
-use kafka_protocol::ResponseError::KafkaStorageError;
 
 use crate::cluster::{Cluster, others};
-use crate::log::{Entry, FOREVER, LATEST, LONG_AGO_MS, Log, batch};
-use crate::wait::until;
-
-#[tokio::test]
-async fn a_full_follower_makes_the_leader_refuse_producers() {
-    let (mut cluster, mut rng) = (Cluster::start().await, Rng::with_seed(1));
-    let settings = [FOREVER, ("remote.storage.enable", "false"), ("segment.bytes", "1048576")];
-    let mut log = Log::create(&cluster.client(1).await, "events", &settings).await;
-    let [full_node, _] = others(cluster.settled_leaders(&log.topic).await[0]);
-    for _ in 0..12 {
-        log.append(Compression::None, vec![Entry::random(&mut rng, LONG_AGO_MS, 256 << 10)]).await;
-    }
-    cluster.kill(&[full_node]);
-    let node = cluster.nodes.remove(&full_node).unwrap().flag("--disk-limit", "2MiB");
-    cluster.nodes.insert(full_node, node);
-    cluster.restart(&[full_node]).await;
-
-    let leader = cluster.connection(cluster.settled_leaders(&log.topic).await[0]).await;
-    let error = until("the leader refuses a producer", async || {
-        let entries = [Entry::random(&mut rng, LONG_AGO_MS, 16)];
-        let reply = leader.produce(&log.topic, 0, -1, batch(Builder::new(), &entries)).await;
-        let outcome = reply.unwrap().await;
-        log.entries.extend(entries.into_iter().filter(|_| outcome.is_ok()));
-        outcome.err().ok_or_else(|| format!("the leader accepted record {}", log.end()))
-    })
-    .await;
-    assert_eq!((error.code(), error.is_retriable()), (Some(KafkaStorageError), true));
-    assert!(error.to_string().contains(&format!("node {full_node} is full")), "{error}");
-    log.assert_holds_from(0).await;
-
-    let start = log.client.truncate(&log.topic, 0, LATEST).await.unwrap();
-    log.fill(&mut rng, LONG_AGO_MS, 8).await;
-    log.assert_holds_from(start).await;
-    cluster.finish();
-}
+use crate::log::{FOREVER, LATEST, LONG_AGO_MS, Log};
 
 #[tokio::test]
 async fn a_replica_whose_directory_has_gone_does_not_vote() {

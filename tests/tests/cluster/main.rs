@@ -13,6 +13,7 @@ mod disks;
 mod faults;
 mod five_nodes;
 mod forming;
+mod full_disks;
 mod heartbeats;
 mod load;
 #[expect(dead_code, reason = "the end-to-end tests use the rest")]

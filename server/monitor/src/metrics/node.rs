@@ -137,12 +137,12 @@ pub fn health(monitor: &Monitor, vitals: &Vitals, page: &mut Page) -> fmt::Resul
     )?;
     page.gauge(
         "disk_room_bytes",
-        "Disk space left until producers are refused",
+        "Disk space left until the node is full",
         monitor.partitions.resources.space.room_bytes().max(0),
     )?;
     page.gauge(
         "disk_headroom_bytes",
-        "Disk space left until producers are refused, once uploaded data has left the disk",
+        "Disk space left until the node is full, once uploaded data has left the disk",
         vitals.disk_headroom_bytes,
     )?;
     let full_in_ms = vitals.disk_full_in_ms.map_or(f64::INFINITY, |ms| ms as f64);

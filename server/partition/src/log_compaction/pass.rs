@@ -50,11 +50,12 @@ pub async fn run(
     Ok(CompactedLog { end, blocks, end_index, progress, waits_for_bucket: plan.waits_for_bucket })
 }
 
-/// The room on the fullest disk that holds the partition.
+/// The room on the fullest disk that the blocks go to. A full follower that the majority does without
+/// gets them later.
 fn least_room_bytes(partition: &Partition) -> i64 {
     let own_bytes = partition.resources.space.room_bytes();
-    let peer = partition.fullest_peer(&partition.resources.cluster.catalog(), own_bytes);
-    peer.map_or(own_bytes, |(_, room_bytes)| room_bytes)
+    let follower_bytes = partition.replica().and_then(|it| it.least_follower_room_bytes());
+    own_bytes.min(follower_bytes.unwrap_or(i64::MAX))
 }
 
 /// The old records stay until the pass has ended, so the disks need room for both. Compaction is

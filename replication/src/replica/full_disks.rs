@@ -1,0 +1,188 @@
+//! A partition's replicas on full disks. The catalog and the shards are small, and use the reserve.
+//!
+//! A leader [withholds](super::withholding) entries from a full follower. But the trims, uploads and
+//! compactions that would free the follower's space are entries too, behind the records that it has
+//! no room for. So whenever the leader has released more, it sends that follower its state instead.
+//!
+//! A follower whose log holds the leader's base keeps its entries, and only takes the state. As after
+//! a snapshot, its machine is then ahead of its log. Any other follower installs the state as a
+//! snapshot. Raft would not always send one, since a leader learns that a follower needs a snapshot
+//! only by sending it entries.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io;
+use std::time::Duration;
+
+use esker_segment::Position;
+use esker_types::{NodeId, RaftGroup};
+use openraft::RaftMetrics;
+use tokio::time::{Instant, timeout};
+
+use super::handle::Replica;
+use super::leadership::Leadership;
+use super::withholding::LiveMember;
+use crate::ReplicaId;
+use crate::marker::{RaftMembers, SnapshotState};
+use crate::message::{RaftRequest, Response};
+use crate::raft::{Ballot, Types};
+
+const ANSWER_WAIT_MAX: Duration = Duration::from_secs(10);
+/// A follower is asked again after this long, in case it has lost the state or never got it.
+const REPORT_AGE_MAX: Duration = Duration::from_secs(30);
+/// A state is sent as one message. A follower with a larger one waits for Raft's own snapshot.
+const STATE_BYTES_MAX: usize = 64 << 20;
+
+/// What a leader's driver has decided about full followers, and what those have answered.
+#[derive(Default)]
+pub(super) struct FullFollowers {
+    pub withheld: BTreeSet<ReplicaId>,
+    needed: Option<ReplicaId>,
+    reports: BTreeMap<ReplicaId, Report>,
+}
+
+#[derive(Clone, Copy)]
+struct Report {
+    end_index: u64,
+    /// The leader's base when it asked.
+    base: Position,
+    at: Instant,
+}
+
+impl Replica {
+    /// On a leader: a node that is full, and without which nothing commits. Records that are proposed
+    /// now would take it further past its limit.
+    pub fn needed_full_node(&self) -> Option<NodeId> {
+        self.membership.lock().full_followers.needed.map(|id| id.node)
+    }
+
+    pub fn has_full_member(&self) -> bool {
+        let members = self.membership.lock().members.all();
+        members.into_iter().any(|id| self.is_full(id))
+    }
+
+    /// On a leader: the least room among the followers that a new entry would be sent to.
+    pub fn least_follower_room_bytes(&self) -> Option<i64> {
+        let receivers = {
+            let view = self.membership.lock();
+            &view.members.all() - &view.full_followers.withheld
+        };
+        let followers = receivers.into_iter().filter(|id| *id != self.transport.me());
+        followers.filter_map(|id| self.transport.room_bytes_of(id)).min()
+    }
+
+    pub(super) fn is_partition(&self) -> bool {
+        matches!(self.group, RaftGroup::Partition(_))
+    }
+
+    /// Whether the member is live, and has no room for this Raft group's entries.
+    pub(super) fn is_full(&self, id: ReplicaId) -> bool {
+        self.is_partition() && self.transport.is_full(id)
+    }
+
+    /// Decides whom to withhold entries from. Returns whether to decide again soon, because a commit
+    /// is waiting for the followers that stand in for a full one.
+    pub(super) fn update_withholding(
+        &self,
+        leadership: &mut Leadership,
+        metrics: &RaftMetrics<Types>,
+        members: &RaftMembers,
+        now: Instant,
+    ) -> bool {
+        let (applied, end) = {
+            let state = self.core.state.lock();
+            (state.applied, state.log.end())
+        };
+        let (me, reports) =
+            (self.transport.me(), self.membership.lock().full_followers.reports.clone());
+        let observe = |id: ReplicaId| {
+            let matched = metrics.replication.as_ref().and_then(|all| *all.get(&id)?);
+            let reported_index = reports.get(&id).map_or(0, |report| report.end_index);
+            LiveMember {
+                id,
+                is_full: self.is_full(id),
+                keeps_pace: leadership.keeps_pace(id, now),
+                end_index: matched.map_or(0, |last| last.index + 1).max(reported_index),
+            }
+        };
+        let live = members.all().into_iter().filter(|&id| id != me && self.transport.is_live(id));
+        let followers = Vec::from_iter(live.map(observe));
+        let leader = LiveMember {
+            id: me,
+            is_full: self.is_full(me),
+            keeps_pace: true,
+            end_index: end.index,
+        };
+
+        let withholding = &mut leadership.withholding;
+        withholding.decide(now, members, leader, &followers);
+        let mut view = self.membership.lock();
+        for id in withholding.withheld.difference(&view.full_followers.withheld) {
+            tracing::debug!(log = %self.group, node = %id.node, "withholding entries from a full follower");
+        }
+        view.full_followers.withheld.clone_from(&withholding.withheld);
+        view.full_followers.needed = withholding.needed;
+        !withholding.withheld.is_empty() && applied != end
+    }
+
+    /// Asks a full follower how far its log goes, and sends it the state if that lets it free space.
+    pub(super) async fn send_state_if_due(&self, follower: ReplicaId) {
+        let base = self.core.state.lock().base;
+        let last = self.membership.lock().full_followers.reports.get(&follower).copied();
+        if last.is_some_and(|last| last.base == base && last.at.elapsed() < REPORT_AGE_MAX) {
+            return;
+        }
+        let Some(Response::Extent { base: their_base, end }) =
+            self.ask_follower(follower, RaftRequest::GetExtent).await
+        else {
+            return;
+        };
+        let report = Report { end_index: end.index, base, at: Instant::now() };
+        self.membership.lock().full_followers.reports.insert(follower, report);
+        self.wake_driver();
+        if (their_base.offset < base.offset || end.index < base.index)
+            && let Some(request) = self.state_request()
+        {
+            self.ask_follower(follower, request).await;
+        }
+    }
+
+    /// `None` unless this replica has won its term, and so may send Raft's messages in it.
+    fn state_request(&self) -> Option<RaftRequest> {
+        let state = self.core.state.lock();
+        let vote = state.vote.filter(|it| it.committed && it.leader_id.voted_for == state.me)?;
+        let image = self.core.image(&state);
+        let fits = image.machine.len() <= STATE_BYTES_MAX;
+        fits.then_some(RaftRequest::State { vote: Ballot::from(vote), base: state.base, image })
+    }
+
+    async fn ask_follower(&self, follower: ReplicaId, request: RaftRequest) -> Option<Response> {
+        let answer = self.transport.ask_replica(self.group, follower, request);
+        timeout(ANSWER_WAIT_MAX, answer).await.ok()?.ok()
+    }
+
+    pub(super) fn extent(&self) -> Response {
+        let state = self.core.state.lock();
+        Response::Extent { base: state.base, end: state.log.end() }
+    }
+
+    /// Takes the leader's state, and keeps the log. Raft must know that `base` is committed here.
+    ///
+    /// The state need not be durable yet: the checkpoint that comes before any eviction has it.
+    pub(super) async fn adopt_state(&self, base: Position, image: SnapshotState) -> io::Result<()> {
+        // The image lacks the memberships that were replaced before its base.
+        if !self.await_raft_applied(base).await {
+            return Ok(());
+        }
+        let state = &mut *self.core.state.lock();
+        let through = state.through;
+        if image.through > through {
+            tracing::debug!(log = %self.group, "taking the leader's state without its entries");
+            self.core.machine.restore(&image.machine)?;
+            self.core.machine.advance(state.applied);
+            let later = image.memberships.into_iter().filter(|(id, _)| Some(*id) > through);
+            state.memberships.extend(later);
+            state.through = image.through;
+        }
+        Ok(())
+    }
+}
