@@ -68,6 +68,7 @@ const SCENARIOS: &[(&str, Run)] = &[
     ("cluster/five", |plan, table| Box::pin(cluster::five_nodes::run(plan, table))),
     ("cluster/restart", |plan, table| Box::pin(cluster::restart::run(plan, table))),
     ("cluster/replica", |plan, table| Box::pin(cluster::replica::run(plan, table))),
+    ("cluster/full-disk", |plan, table| Box::pin(cluster::full_disk::run(plan, table))),
     ("cluster/idle", |plan, table| Box::pin(cluster::idle::run(plan, table))),
     ("cluster/elections", |plan, table| Box::pin(cluster::elections::run(plan, table))),
     ("tier/replay", |plan, table| Box::pin(tier::replay::run(plan, table))),

@@ -23,6 +23,8 @@ pub struct Plan {
     pub store_tells_time: bool,
     pub read_cache_bytes: u64,
     pub disk_limit_bytes: Option<u64>,
+    /// The one node that has the disk limit. Without it, all have.
+    pub limited_node: Option<u8>,
     /// See `esker_host::rig::scaled`.
     pub shrinks_limits: bool,
     pub topics: Vec<Topic>,
@@ -131,6 +133,7 @@ impl Plan {
             store_tells_time: has_store && chance(70),
             read_cache_bytes: pick(&[1 << 20, 256 << 20]),
             disk_limit_bytes: None,
+            limited_node: None,
             shrinks_limits: chance(70),
             topics: Vec::new(),
             groups: pick(&[1, 1, 2]),
@@ -189,7 +192,7 @@ impl Plan {
         if plan.rollback == Rollback::EveryNode && plan.keeps_every_record() && chance(50) {
             (plan.rollback, plan.restore) = (Rollback::EveryNodeWithoutRoots, Restore::Never);
         }
-        if plan.topics.iter().all(|topic| topic.is_tiered) && chance(10) {
+        if plan.topics.iter().all(|topic| topic.is_tiered) && chance(15) {
             plan.disk_limit_bytes = Some(pick(&[8 << 10, 64 << 10]));
         }
         let ends_unflushed = matches!(plan.restore, AfterPause | UnderFire | Restore::FromDisks);
@@ -197,6 +200,10 @@ impl Plan {
             plan.topics[0].fragment_ms = 300_000;
         }
         plan.toggles_tiering = draws_faults && has_store && plan.has_table && chance(40);
+        // A table that is not tiered could outgrow the one small disk for good.
+        if plan.disk_limit_bytes.is_some() && !is_lone && !plan.toggles_tiering && chance(60) {
+            plan.limited_node = Some(in_range(1..=plan.nodes.into()) as u8);
+        }
         plan
     }
 

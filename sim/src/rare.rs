@@ -22,8 +22,12 @@ pub enum Rare {
     ReplicaStopped,
     /// A replica was repaired after damage
     DamageRepaired,
-    /// Producers were refused for lack of room
+    /// A node ran out of room
     DiskFull,
+    /// A leader went on without a full follower
+    EntriesWithheld,
+    /// A full follower took its leader's state, and kept its log
+    StateAdopted,
     /// A node came back with an empty disk
     DiskReplaced,
     /// A node came back with an older copy of its disk
@@ -105,6 +109,8 @@ impl Rare {
             ("the damage is repaired", Rare::DamageRepaired),
             ("a log has come back", Rare::ReplicaReturned),
             ("the disk is full", Rare::DiskFull),
+            ("withholding entries", Rare::EntriesWithheld),
+            ("taking the leader's state", Rare::StateAdopted),
             ("some leaders found no successor", Rare::NoSuccessor),
             ("aborting a hanging", Rare::HangingAborted),
             ("an edit is in doubt", Rare::EditInDoubt),

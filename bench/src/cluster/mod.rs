@@ -3,6 +3,7 @@
 pub mod elections;
 pub mod failover;
 pub mod five_nodes;
+pub mod full_disk;
 pub mod idle;
 pub mod latency;
 pub mod mixed;

@@ -232,13 +232,18 @@ impl Scenario {
         let plan = &self.world.plan;
         // A node with an empty disk asks the store whose it is, and a small disk fills.
         let needs_store = |fault| matches!(fault, &Fault::LostDisk | &Fault::Join);
+        let has_limit = plan.disk_limit_bytes.is_some();
         if plan.faults.contains(&Fault::StoreOutage)
             && !plan.faults.iter().any(needs_store)
-            && plan.disk_limit_bytes.is_none()
+            && (!has_limit || plan.limited_node.is_some())
         {
             self.take_store_down();
             for log in self.logs() {
                 let mut client = self.cluster.client(log);
+                // With three replicas or more, the majority goes on without the one small disk.
+                if has_limit && matches!(client.log().topic.replicas, 1 | 2) {
+                    continue;
+                }
                 self.world.finish("a write succeeds without the store", async move {
                     retry!(client.produce_once())
                 });

@@ -65,7 +65,9 @@ impl World {
             store: None,
             read_only: false,
             read_cache_bytes: plan.read_cache_bytes,
-            disk_limit_bytes: plan.disk_limit_bytes,
+            disk_limit_bytes: plan
+                .disk_limit_bytes
+                .filter(|_| plan.limited_node.is_none_or(|node| node == host)),
             group_initial_rebalance_delay: Duration::ZERO,
             partition_metrics: false,
             canary: None,
