@@ -135,6 +135,7 @@ impl Model {
                     base,
                     applied,
                     state: Bytes::from_static(b"state"),
+                    chunks: Vec::new(),
                 })?;
                 self.sync(log)?;
                 log.evict(base.index).map(drop)
@@ -282,7 +283,7 @@ fn a_snapshot_beyond_the_log_replaces_it_even_across_a_crash() {
         let disk = Arc::<MemoryDisk>::default();
         let (mut log, _) = synced_log(&disk);
         let base = Position { index: 50, term: Term(3), offset: Offset(900) };
-        log.save_checkpoint(Checkpoint { base, applied: base, state: Bytes::new() }).unwrap();
+        log.save_checkpoint(Checkpoint { base, applied: base, ..Checkpoint::default() }).unwrap();
         sync(&mut log).unwrap();
         if rebased {
             log.align_with_checkpoint().unwrap();

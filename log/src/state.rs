@@ -2,6 +2,9 @@
 //!
 //! The file is a run of envelopes, and the last whole one of each kind counts. When it has grown,
 //! all are written to a new file, and the old one goes once that is durable.
+//!
+//! A checkpoint's chunks are written once to each file. They are numbered in the order written, and
+//! a later checkpoint names those that it keeps. It counts only if all of them could be read.
 
 use std::io::{self, IoSlice};
 use std::path::Path;
@@ -19,8 +22,8 @@ use crate::journal::{Journal, TrackedFile};
 
 const RECORD: Format = Format { magic: *b"ESTA", version: 1 };
 const KIND: &str = "state";
-/// A new file is started once the current one exceeds both this size and four times the size of the
-/// checkpoint's state.
+/// A new file is started once the current one exceeds this size, and also four times the checkpoint's
+/// state plus twice its chunks.
 const FILE_BYTES_MIN: u64 = if cfg!(test) { 256 } else { 64 << 10 };
 
 /// Whom this replica supported in the highest term that it has seen.
@@ -61,6 +64,28 @@ pub struct Checkpoint {
     pub applied: Position,
     /// The state that results from applying those entries.
     pub state: Bytes,
+    /// The part of that state which seldom changes. Chunks cost nothing to save again, as long as
+    /// each checkpoint only drops some from the front and adds some at the back.
+    #[serde(skip)]
+    pub chunks: Vec<Bytes>,
+}
+
+impl Checkpoint {
+    /// How large a state file may grow while this is its checkpoint.
+    pub fn file_bytes_max(&self) -> u64 {
+        let chunk_bytes: usize = self.chunks.iter().map(Bytes::len).sum();
+        (4 * self.state.len() + 2 * chunk_bytes) as u64
+    }
+}
+
+/// How a checkpoint with chunks is stored. It keeps the chunks numbered from `first_chunk` up to
+/// `first_added`, which earlier records have, and `added` follow them.
+#[derive(Serialize, Deserialize)]
+struct Increment {
+    checkpoint: Checkpoint,
+    first_chunk: u64,
+    first_added: u64,
+    added: Vec<Bytes>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -69,6 +94,7 @@ enum StateRecord {
     Checkpoint(Checkpoint),
     #[serde(rename = "Debt")]
     CatchUpTarget(CatchUpTarget),
+    Increment(Increment),
 }
 
 #[derive(Default)]
@@ -84,6 +110,8 @@ pub(crate) struct StateFile {
     files: Vec<Arc<TrackedFile>>,
     torn: bool,
     next_serial: u64,
+    /// The number after that of the checkpoint's last chunk.
+    chunks_end: u64,
 }
 
 impl StateFile {
@@ -173,6 +201,44 @@ impl StateFile {
             StateRecord::CatchUpTarget(catch_up_target) => {
                 self.catch_up_target = Some(catch_up_target)
             }
+            StateRecord::Increment(increment) => self.apply_increment(increment),
+        }
+    }
+
+    /// Ignores an increment that keeps chunks of a broken record.
+    fn apply_increment(&mut self, increment: Increment) {
+        let Increment { checkpoint, first_chunk, first_added, added } = increment;
+        let Some(kept) = first_added.checked_sub(first_chunk) else { return };
+        let Some(dropped) = (self.checkpoint.chunks.len() as u64).checked_sub(kept) else { return };
+        if kept > 0 && first_added != self.chunks_end {
+            return;
+        }
+        self.chunks_end = first_added.saturating_add(added.len() as u64);
+        let mut chunks = std::mem::take(&mut self.checkpoint.chunks);
+        chunks.drain(..dropped as usize);
+        chunks.extend(added);
+        self.checkpoint = Checkpoint { chunks, ..checkpoint };
+    }
+
+    /// Encodes a record for a file whose checkpoint has the chunks `written`. Also returns what
+    /// `chunks_end` is once the file has the record.
+    fn encode(&self, record: &StateRecord, written: &[Bytes]) -> (Vec<u8>, u64) {
+        match record {
+            StateRecord::Checkpoint(Checkpoint { base, applied, state, chunks })
+                if !chunks.is_empty() =>
+            {
+                let (base, applied, state) = (*base, *applied, state.clone());
+                let kept = count_kept(written, chunks);
+                let increment = Increment {
+                    checkpoint: Checkpoint { base, applied, state, chunks: Vec::new() },
+                    first_chunk: self.chunks_end - kept as u64,
+                    first_added: self.chunks_end,
+                    added: chunks[kept..].to_vec(),
+                };
+                let chunks_end = self.chunks_end.saturating_add(increment.added.len() as u64);
+                (RECORD.encode(&StateRecord::Increment(increment)), chunks_end)
+            }
+            _ => (RECORD.encode(record), self.chunks_end),
         }
     }
 
@@ -180,13 +246,14 @@ impl StateFile {
     /// segments could be evicted for a checkpoint that was never stored.
     fn save(&mut self, journal: &Journal, directory: &Path, record: StateRecord) -> io::Result<()> {
         self.prune(journal)?;
-        let limit = FILE_BYTES_MIN.max(4 * self.checkpoint.state.len() as u64);
+        let limit = FILE_BYTES_MIN.max(self.checkpoint.file_bytes_max());
         match self.files.last().map(|last| &last.file) {
             Some(file) if !self.torn && file.size_bytes() < limit => {
-                let bytes = RECORD.encode(&record);
+                let (bytes, chunks_end) = self.encode(&record, &self.checkpoint.chunks);
                 let written = file.write_at(&mut [IoSlice::new(&bytes)], file.size_bytes());
                 // A partly written record would hide any records appended after it.
-                written.inspect_err(|_| self.torn = true)?
+                written.inspect_err(|_| self.torn = true)?;
+                self.chunks_end = chunks_end;
             }
             _ => self.start_file(journal, directory, Some(&record))?,
         }
@@ -209,7 +276,8 @@ impl StateFile {
         let mut records = Vec::from_iter(self.catch_up_target.map(StateRecord::CatchUpTarget));
         records.push(StateRecord::Checkpoint(checkpoint.clone()));
         records.extend(vote.map(StateRecord::Vote));
-        let bytes: Vec<_> = records.iter().map(|record| RECORD.encode(record)).collect();
+        let (bytes, chunks_ends): (Vec<_>, Vec<_>) =
+            records.iter().map(|record| self.encode(record, &[])).unzip();
         journal.disk.create_directory(directory)?;
         let file = journal.create(directory, self.next_serial, KIND)?;
         self.next_serial += 1;
@@ -217,8 +285,20 @@ impl StateFile {
         written.inspect_err(|_| _ = journal.remove(&file.path))?;
         self.files.push(file);
         self.torn = false;
+        self.chunks_end = chunks_ends.into_iter().fold(self.chunks_end, u64::max);
         Ok(())
     }
+}
+
+/// How many chunks at the front of `new` are the back of `old`.
+fn count_kept(old: &[Bytes], new: &[Bytes]) -> usize {
+    // Chunks that were kept are nearly always the same memory, so their bytes need not be read.
+    let is_same = |(old, new): (&Bytes, &Bytes)| {
+        (old.as_ptr(), old.len()) == (new.as_ptr(), new.len()) || old == new
+    };
+    let start = new.first().and_then(|first| old.iter().position(|it| is_same((it, first))));
+    let kept = &old[start.unwrap_or(old.len())..];
+    if kept.len() <= new.len() && kept.iter().zip(new).all(is_same) { kept.len() } else { 0 }
 }
 
 fn broken_record(path: &Path, byte: usize) -> Damage {

@@ -3,6 +3,8 @@
 //! An abort is kept here for as long as its marker is on the disk. From then on, it is in the
 //! footer of the fragment that holds the marker.
 
+mod chunks;
+
 use std::collections::VecDeque;
 use std::ops::Range;
 

@@ -43,7 +43,8 @@ fn written() -> Arc<MemoryDisk> {
         journal.run_pending();
     }
     let (base, applied) = (Position::default(), log.end());
-    log.save_checkpoint(Checkpoint { base, applied, state: "sum".into() }).unwrap();
+    log.save_checkpoint(Checkpoint { base, applied, state: "sum".into(), chunks: Vec::new() })
+        .unwrap();
     log.roll().unwrap();
     disk
 }

@@ -41,4 +41,15 @@ pub trait StateMachine: Send + Sync + 'static {
     fn encode(&self) -> Vec<u8>;
 
     fn restore(&self, state: &[u8]) -> io::Result<()>;
+
+    /// Like [`StateMachine::encode`], but with a part of the state left to the
+    /// [chunks](esker_log::Checkpoint::chunks) of a checkpoint. A snapshot always has the whole.
+    fn encode_checkpoint(&self) -> (Vec<u8>, Vec<Bytes>) {
+        (self.encode(), Vec::new())
+    }
+
+    /// Follows [`StateMachine::restore`] of a checkpoint's state, with that checkpoint's chunks.
+    fn restore_chunks(&self, _chunks: &[Bytes]) -> io::Result<()> {
+        Ok(())
+    }
 }

@@ -100,7 +100,8 @@ impl RaftStateMachine<Types> for Applier {
         let entries = synced(|done| self.0.state.lock().log.sync(done));
         entries.await?;
         self.0.flushes.drained().await?;
-        self.0.save(Checkpoint { base, applied: base, state: pack(&image).into() }).await?;
+        let whole = pack(&image).into();
+        self.0.save(Checkpoint { base, applied: base, state: whole, chunks: Vec::new() }).await?;
         let state = &mut *self.0.state.lock();
         state.unapplied.clear();
         state.log.align_with_checkpoint()?;

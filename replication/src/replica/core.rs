@@ -153,12 +153,13 @@ impl Core {
         machine: Arc<dyn StateMachine>,
         policy: WritePolicy,
     ) -> io::Result<Core> {
-        let Checkpoint { base, applied, state: stored } = log.checkpoint().clone();
+        let Checkpoint { base, applied, state: stored, chunks } = log.checkpoint().clone();
         let vote = log.vote().map(|vote| Vote::new(vote.term.0, vote.candidate.into()));
         let mut image = SnapshotState::default();
         if !stored.is_empty() {
             image = unpack(&stored).map_err(io::Error::other)?;
             machine.restore(&image.machine)?;
+            machine.restore_chunks(&chunks)?;
         }
         machine.advance(applied);
         let SnapshotState { memberships, through, .. } = image;
@@ -216,8 +217,15 @@ impl Core {
         let (checkpoint, entries) = {
             let mut state = self.state.lock();
             let checkpoint = state.is_ahead_of_checkpoint().then(|| {
-                let image = pack(&self.image(&state)).into();
-                Checkpoint { base: state.purged, applied: state.applied, state: image }
+                let (machine, chunks) = self.machine.encode_checkpoint();
+                let (memberships, through) = (state.memberships.clone(), state.through);
+                let image = pack(&SnapshotState { memberships, through, machine: machine.into() });
+                Checkpoint {
+                    base: state.purged,
+                    applied: state.applied,
+                    state: image.into(),
+                    chunks,
+                }
             });
             let synced = synced(|done| match checkpoint {
                 // A leader can commit and apply an entry that only its followers have synced.

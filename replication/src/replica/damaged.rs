@@ -59,13 +59,17 @@ impl DamagedReplica {
     }
 
     /// The machine's state, if the Raft group has no other member and nothing came after its
-    /// checkpoint.
+    /// checkpoint. It is whole only with [`DamagedReplica::checkpoint_chunks`].
     pub fn last_state(&self) -> Option<(Offset, Bytes)> {
         let Checkpoint { applied, state, .. } = self.damaged.checkpoint();
         let SnapshotState { memberships, machine, .. } = unpack(state).ok()?;
         let is_alone = memberships.last()?.1.all() == [self.transport.me()].into();
         let is_last = self.damaged.end() == Some(*applied) && !self.damaged.may_end_later();
         (is_alone && is_last).then_some((applied.offset, machine))
+    }
+
+    pub fn checkpoint_chunks(&self) -> &[Bytes] {
+        &self.damaged.checkpoint().chunks
     }
 
     /// Makes the log open with its intact entries and a catch-up target. A leader sends the rest.

@@ -56,7 +56,7 @@ pub(super) fn first_checkpoint(members: RaftMembers, base: Position, machine: By
     let first = EntryId(base.term, base.index - 1);
     let image =
         SnapshotState { memberships: vec![(first, members)], through: Some(first), machine };
-    Checkpoint { base, applied: base, state: pack(&image).into() }
+    Checkpoint { base, applied: base, state: pack(&image).into(), chunks: Vec::new() }
 }
 
 async fn sync_found_entries(core: &Core) -> io::Result<()> {

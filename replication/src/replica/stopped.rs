@@ -47,11 +47,12 @@ impl StoppedLog {
     /// Brings `machine` to the log's end. Returns false if the log can't stand alone: it is empty, or
     /// it has yet to receive entries that its snapshot reflects.
     pub fn replay(&self, machine: &dyn StateMachine) -> io::Result<bool> {
-        let Checkpoint { applied, state, .. } = self.log.checkpoint();
+        let Checkpoint { applied, state, chunks, .. } = self.log.checkpoint();
         let mut through = None;
         if !state.is_empty() {
             let image: SnapshotState = unpack(state).map_err(io::Error::other)?;
             machine.restore(&image.machine)?;
+            machine.restore_chunks(chunks)?;
             through = image.through;
         }
         if self.end().index == 0 || through > EntryId::before(self.end()) {
@@ -108,7 +109,7 @@ impl StoppedLog {
     ) -> io::Result<()> {
         let (mut copy, base) = (Log::open(journal.clone(), &self.group.directory())?, self.base()?);
         copy.save_vote(Vote::for_nobody(self.end().term))?;
-        copy.save_checkpoint(Checkpoint { base, applied: base, state: Bytes::new() })?;
+        copy.save_checkpoint(Checkpoint { base, applied: base, ..Checkpoint::default() })?;
         run_until_synced(journal, synced(|done| copy.sync_state(done)))?;
         copy.align_with_checkpoint()?;
         let (mut run, mut run_bytes) = (Vec::new(), 0);
@@ -154,7 +155,8 @@ impl StoppedLog {
         let members = RaftMembers { voters: vec![[me].into()], ..RaftMembers::default() };
         let memberships = vec![(EntryId(base.term, base.index - 1), members)];
         let image = SnapshotState { memberships, through: EntryId::before(log.end()), machine };
-        log.save_checkpoint(Checkpoint { base, applied: log.end(), state: pack(&image).into() })?;
+        let (applied, state) = (log.end(), pack(&image).into());
+        log.save_checkpoint(Checkpoint { base, applied, state, chunks: Vec::new() })?;
         synced(|done| log.sync_state(done)).await
     }
 

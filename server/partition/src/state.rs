@@ -58,6 +58,8 @@ pub struct PartitionState {
 #[derive(Default)]
 struct Inner {
     state: PartitionSnapshot,
+    /// The older aborts of `state`, as the last checkpoint has them.
+    abort_chunks: Vec<Bytes>,
     high_watermark: Offset,
     /// The offset after the last batch without a timestamp. It is ahead of the high watermark while
     /// a run of entries is being applied. An append-time mark takes over the note that such a batch
@@ -219,6 +221,7 @@ impl PartitionState {
         let mut inner = self.inner.lock();
         inner.high_watermark = state.root.end_offset();
         inner.state = state;
+        inner.abort_chunks.clear();
         inner.watchers.wake();
     }
 }
@@ -310,7 +313,26 @@ impl StateMachine for PartitionState {
 
     fn restore(&self, state: &[u8]) -> io::Result<()> {
         let state: PartitionSnapshot = unpack(state).map_err(io::Error::other)?;
-        self.inner.lock().state = state.with_untracked_appends();
+        let mut inner = self.inner.lock();
+        inner.state = state.with_untracked_appends();
+        inner.abort_chunks.clear();
+        Ok(())
+    }
+
+    fn encode_checkpoint(&self) -> (Vec<u8>, Vec<Bytes>) {
+        let Inner { state, abort_chunks, .. } = &mut *self.inner.lock();
+        let rest = state.transactions.split_into_chunks(abort_chunks);
+        // The two are swapped so that the other parts of the state need no copy.
+        let whole = std::mem::replace(&mut state.transactions, rest);
+        let encoded = pack(&*state);
+        state.transactions = whole;
+        (encoded, abort_chunks.clone())
+    }
+
+    fn restore_chunks(&self, chunks: &[Bytes]) -> io::Result<()> {
+        let mut inner = self.inner.lock();
+        inner.state.transactions.join_chunks(chunks)?;
+        inner.abort_chunks = chunks.to_vec();
         Ok(())
     }
 }
@@ -342,6 +364,39 @@ mod tests {
         assert!(!state.knows_producer(Term(3), 7));
         state.apply_batch(&header, &batch);
         assert!(state.knows_producer(Term(3), 7));
+    }
+
+    #[test]
+    fn a_checkpoint_does_not_grow_with_the_aborts_and_a_snapshot_has_them_all() {
+        let state = PartitionState::new(Arc::new(Fixed), 1);
+        let mut data = Builder::new().producer(7, 1, 0).transactional();
+        data.push(42, None, None, &[]);
+        let transaction = [data.finish(), end_marker(7, 1, false, 42)];
+        let mut batches = (0..).map(Offset).zip(transaction.iter().cycle());
+        let mut abort = |count: usize| {
+            for (base_offset, batch) in batches.by_ref().take(2 * count) {
+                state.apply_batch(&Header { base_offset, ..Header::parse(batch).unwrap() }, batch);
+            }
+            state.encode_checkpoint()
+        };
+        let (early, early_chunks) = abort(256 + 10);
+        let (late, late_chunks) = abort(20 * 256);
+        assert!(late.len() <= early.len() + 16, "{} bytes, after {}", late.len(), early.len());
+        assert_eq!((early_chunks.len(), late_chunks.len()), (1, 21));
+        assert_eq!(late_chunks[0].as_ptr(), early_chunks[0].as_ptr(), "it was encoded again");
+
+        let count = |state: &PartitionState| {
+            state.transactions(|all| all.aborted(&(Offset(0)..Offset(i64::MAX))).len())
+        };
+        let copy = PartitionState::new(Arc::new(Fixed), 1);
+        copy.restore(&late).unwrap();
+        copy.restore_chunks(&late_chunks).unwrap();
+        assert_eq!(count(&copy), 21 * 256 + 10);
+        // A snapshot replaces the chunks that a follower had.
+        state.forget_aborts_before(Offset(2 * 10));
+        copy.restore(&state.encode()).unwrap();
+        assert_eq!(count(&copy), 21 * 256);
+        assert_ne!(copy.encode_checkpoint().1[0], late_chunks[0]);
     }
 
     /// Spelled out from `docs/formats.md`.

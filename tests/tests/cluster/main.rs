@@ -4,6 +4,7 @@
 //! A test logs its steps to stderr, which `--nocapture` shows as they happen. A wait that fails
 //! says what it saw last, and each process then shows the end of its log.
 
+mod aborts;
 mod caching;
 mod catching_up;
 mod checker;

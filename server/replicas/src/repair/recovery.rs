@@ -40,12 +40,13 @@ pub async fn recover_log(
     if damaged.rely_on_watermark()? {
         return Ok(());
     }
-    let needs_no_log = |(end, state): &(Offset, Bytes)| match group {
-        RaftGroup::Partition(_) => unpack::<PartitionSnapshot>(state)
-            .is_ok_and(|state| state.recoverable_start().max(state.root.end_offset()) >= *end),
-        _ => true,
-    };
-    if let Some((end, state)) = damaged.last_state().filter(needs_no_log) {
+    let last_state = damaged.last_state().and_then(|(end, state)| match group {
+        RaftGroup::Partition(_) => {
+            Some((end, state_that_needs_no_log(end, &state, damaged.checkpoint_chunks())?))
+        }
+        _ => Some((end, state)),
+    });
+    if let Some((end, state)) = last_state {
         let term = Term(damaged.term().0 + 1);
         return damaged.restart_empty(term, end, state).await;
     }
@@ -81,6 +82,13 @@ pub async fn recover_log(
     }
     let term = term.max(Term(damaged.term().0 + EPOCH_LEAP));
     damaged.restart_empty(term, end, state).await
+}
+
+/// A partition's whole state, if all of its records before `end` are gone or in the bucket.
+fn state_that_needs_no_log(end: Offset, state: &[u8], chunks: &[Bytes]) -> Option<Bytes> {
+    let mut state: PartitionSnapshot = unpack(state).ok()?;
+    state.transactions.join_chunks(chunks).ok()?;
+    (state.recoverable_start().max(state.root.end_offset()) >= end).then(|| pack(&state).into())
 }
 
 /// What the bucket has of a Raft group.

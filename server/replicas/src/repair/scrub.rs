@@ -54,8 +54,8 @@ pub async fn run(replicas: Arc<Replicas>) {
 }
 
 async fn scrub(replica: &Replica, pace: &mut Pace) -> io::Result<()> {
-    let state_bytes = replica.log().checkpoint().state.len() as u64;
-    pace.spend(FILE_BYTES + 4 * state_bytes).await;
+    let state_bytes = replica.log().checkpoint().file_bytes_max();
+    pace.spend(FILE_BYTES + state_bytes).await;
     replica.log().verify_and_repair_state()?;
     let segments: Vec<_> = replica.log().summaries().collect();
     for segment in segments {
