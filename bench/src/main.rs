@@ -52,6 +52,7 @@ const SCENARIOS: &[(&str, Run)] = &[
     ("node/compaction", |plan, table| Box::pin(node::compaction::run(plan, table, 1))),
     ("node/many-keys", |plan, table| Box::pin(node::compaction::run(plan, table, 50))),
     ("node/transactions", |plan, table| Box::pin(node::transactions::run(plan, table))),
+    ("node/aborts", |plan, table| Box::pin(node::aborts::run(plan, table))),
     ("node/group", |plan, table| Box::pin(node::group::run(plan, table))),
     ("node/tls", |plan, table| Box::pin(node::security::tls(plan, table))),
     ("node/acls", |plan, table| Box::pin(node::security::acls(plan, table))),

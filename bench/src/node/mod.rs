@@ -1,5 +1,6 @@
 //! One node.
 
+pub mod aborts;
 pub mod cold;
 pub mod compaction;
 pub mod compressed;

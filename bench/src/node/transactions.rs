@@ -16,7 +16,7 @@ use crate::plan::Plan;
 use crate::servers::Servers;
 use crate::table::{Table, Target};
 
-const PARTITIONS: [i32; 2] = [0, 1];
+pub const PARTITIONS: [i32; 2] = [0, 1];
 /// Kafka syncs its own topics too, and does not idle while a transaction's markers are written.
 pub const SYNCED: &str = "log.flush.interval.messages=1 add.partitions.to.txn.retry.backoff.ms=1";
 
@@ -61,7 +61,7 @@ async fn commit_rate(servers: &Servers, topic: &str, producers: usize, duration:
     let counts = producers.iter_mut().map(async |producer| {
         let mut count = 0;
         while began.elapsed() < duration {
-            producer.commit_one(topic).await;
+            producer.end_one(topic, true).await;
             count += 1;
         }
         count
@@ -84,7 +84,7 @@ async fn read_back(client: &Client, topic: &str) -> usize {
     count
 }
 
-struct Producer {
+pub struct Producer {
     broker: Connection,
     name: String,
     id: i64,
@@ -98,7 +98,7 @@ fn is_done(code: i16) -> bool {
 }
 
 impl Producer {
-    async fn start(servers: &Servers, name: String) -> Producer {
+    pub async fn start(servers: &Servers, name: String) -> Producer {
         let broker = Connection::open(&servers.bootstrap()).await.expect("the broker is up");
         let find = FindCoordinatorRequest::default().with_key_type(1).with_key(text(&name));
         let init = InitProducerIdRequest::default().with_transactional_id(Some(text(&name)));
@@ -114,7 +114,7 @@ impl Producer {
         Producer { broker, name, id, epoch }
     }
 
-    async fn commit_one(&mut self, topic: &str) {
+    pub async fn end_one(&mut self, topic: &str, commits: bool) {
         let mut batch = Builder::new().producer(self.id, self.epoch, 0).transactional();
         batch.push(now_ms(), None, Some(&[0; 1024]), &[]);
         let data = PartitionProduceData::default().with_records(Some(batch.finish()));
@@ -134,7 +134,7 @@ impl Producer {
             .with_transactional_id(text(&self.name))
             .with_producer_id(self.id.into())
             .with_producer_epoch(self.epoch)
-            .with_committed(true);
+            .with_committed(commits);
         loop {
             let ended = self.broker.call_at(5, &end).await.expect("it answers");
             if is_done(ended.error_code) {
