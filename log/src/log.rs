@@ -54,6 +54,11 @@ impl StoredSegment {
         self.tracked.path.with_extension("index")
     }
 
+    /// Whether anything but `segment` and `tracked` can still read the file.
+    fn has_readers(&self) -> bool {
+        self.segment.has_extents() || Arc::strong_count(&self.tracked.file) > 2
+    }
+
     /// Moves the index from the heap to a file. It is not synced: a torn one is rebuilt.
     pub fn seal(&mut self, journal: &Journal) -> io::Result<()> {
         journal.disk.remove(&self.index_path()).ok();
@@ -231,6 +236,9 @@ impl Log {
 
     fn remove_front(&mut self, count: usize) -> io::Result<Vec<Segment>> {
         self.check_open()?;
+        // A file that the disk has closed can't be opened once it has no name.
+        let being_read = self.segments.iter().take(count).filter(|stored| stored.has_readers());
+        let _descriptors: Vec<_> = being_read.map(|it| it.tracked.file.descriptor()).collect();
         let (removed, mut unused): (Vec<_>, Vec<_>) =
             self.segments.drain(..count).map(|stored| (stored.segment, stored.tracked)).unzip();
         // A segment is created with its header, so the first sync makes both its name and its

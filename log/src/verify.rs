@@ -1,7 +1,8 @@
 //! Verifying an open log, and repairing the damage that needs no peer's copy.
 //!
 //! An open log has its state and its segments' headers in memory, and keeps even a removed segment
-//! open. So all but the entries' own bytes can be written again from here.
+//! open. So all but the entries' own bytes can be written again from here. The exception is a
+//! segment that the disk had closed before it was removed: the log must then be opened again.
 
 use std::io::{self, IoSlice};
 use std::path::Path;
@@ -114,7 +115,7 @@ impl Log {
     /// Recreates a file that was removed while open, by copying it to its old path.
     fn copy(&self, removed: &TrackedFile) -> io::Result<Arc<TrackedFile>> {
         let disk = &*self.journal.disk;
-        let copy = TrackedFile::new(disk.create(&removed.path)?, removed.path.clone());
+        let copy = self.journal.track(disk.create(&removed.path)?, removed.path.clone());
         let size_bytes = removed.file.size_bytes();
         let written = (0..size_bytes).step_by(COPY_BYTES as usize).try_for_each(|position| {
             let mut bytes = vec![0; COPY_BYTES.min(size_bytes - position) as usize];

@@ -111,7 +111,7 @@ impl DurableWatermark {
             return Ok(());
         }
         if !old.was_removed {
-            return self.write(new).map(drop).or(Ok(()));
+            return self.write(new).map(|file| file.assume_synced()).or(Ok(()));
         }
         // The watermark of a removed log stands in for the whole log, so a power cut must not bring
         // it back. After a failure the old one is put back, so that the next raise syncs too.

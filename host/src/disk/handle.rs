@@ -1,4 +1,4 @@
-//! A file that stays open while its descriptor comes and goes.
+//! A file that stays usable while its descriptor and its mapping come and go.
 //!
 //! Closing a file and opening its path again would be unsafe in two ways:
 //!
@@ -10,28 +10,37 @@
 //! So a handle maps its whole file before it closes the descriptor. A shared mapping keeps the
 //! description and the inode alive, and does not count against the limit on descriptors. `msync` on
 //! the mapping is `fdatasync` on that description, with the same errors. Closing a descriptor
-//! therefore needs no sync, however much is unsynced. The invariants:
+//! therefore needs no sync, however much is unsynced.
 //!
-//! 1. While there is no descriptor, `mapping` covers all that the handle has written.
-//! 2. Every sync asks a description that has been open since before the previous sync ended, or
-//!    since the handle was made. That is `unchecked` if it is set, and else the descriptor.
-//! 3. A new descriptor is kept only if it has the same device and inode number. The mapping keeps
-//!    any other file from getting that number.
+//! Mappings have a limit too. A handle gives up both only when a sync has covered all its writes, so
+//! that no error can be left to report. It never syncs by itself, because the error would then be
+//! hidden from other descriptions and from the next process. It asks its owner to, through a hook.
 //!
-//! A file that has no descriptor and has been removed, replaced or renamed can still be read and
-//! synced through its mapping. Only writing to it fails.
+//! The invariants:
+//!
+//! 1. While there is no descriptor, `mapping` covers all that the handle has written, or all of
+//!    that is synced.
+//! 2. Every sync asks a description that has been open since before the first write that no earlier
+//!    sync has covered. That is `unchecked` if it is set, and else the descriptor.
+//! 3. A new descriptor is kept only if it has the same [`Identity`].
+//!
+//! A file that has been removed, replaced or renamed keeps its mapping, and can still be read and
+//! synced through it. Only writing to it fails. If it was closed by then, reading fails too.
 
 use std::ops::Deref;
 use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::path::Path;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::{fs, io};
+use std::sync::{Arc, OnceLock};
+use std::{fs, io, thread};
 
 use parking_lot::Mutex;
 
+use super::SyncHook;
 use super::descriptors::DescriptorCache;
+use super::identity::Identity;
 use super::mapping::Pages;
+use super::mapping_cache::MappingCache;
 
 /// A mapping reaches past the end of a growing file, so that it is seldom made again. That costs
 /// address space only.
@@ -43,16 +52,36 @@ pub(super) struct FileHandle {
     is_writable: bool,
     /// A writer raises it before it lets go of the descriptor.
     pub size_bytes: AtomicU64,
+    /// The writes that have ended, well or not. A writer raises it before it lets go of the
+    /// descriptor. It starts at 1 in a writable file, for what an earlier process left unsynced.
+    pub writes: AtomicU64,
+    /// How many of those a sync has covered.
+    synced_writes: AtomicU64,
+    pub sync_hook: OnceLock<SyncHook>,
     was_used: AtomicBool,
+    /// The same flag, for the queue of mappings.
+    mapping_was_used: AtomicBool,
     state: Mutex<State>,
 }
 
 #[derive(Clone, Default)]
 struct State {
     descriptor: Option<Arc<Descriptor>>,
+    /// While it is set, the handle is in the queue of mappings.
     mapping: Option<Arc<Mapping>>,
     /// Keeps an earlier description, which may have an error to report that the descriptor lacks.
     unchecked: Option<Arc<Mapping>>,
+}
+
+impl State {
+    fn mapping_to(&self, end: u64) -> Option<Arc<Mapping>> {
+        self.mapping.as_ref().filter(|it| it.can_serve(end)).cloned()
+    }
+
+    /// Whether some write-back errors can be learned only through a mapping.
+    fn relies_on_mappings(&self) -> bool {
+        self.descriptor.is_none() || self.unchecked.is_some()
+    }
 }
 
 impl FileHandle {
@@ -64,15 +93,17 @@ impl FileHandle {
         is_writable: bool,
     ) -> io::Result<Arc<FileHandle>> {
         let metadata = file.metadata()?;
-        let identity =
-            Identity { path: path.into(), device: metadata.dev(), inode: metadata.ino() };
         let descriptor = Some(Arc::new(Descriptor::new(file)));
         let handle = Arc::new(FileHandle {
             cache,
-            identity: Arc::new(identity),
+            identity: Arc::new(Identity::new(path, &metadata)),
             is_writable,
             size_bytes: AtomicU64::new(metadata.len()),
+            writes: AtomicU64::new(u64::from(is_writable)),
+            synced_writes: AtomicU64::new(0),
+            sync_hook: OnceLock::new(),
             was_used: AtomicBool::new(true),
+            mapping_was_used: AtomicBool::new(true),
             state: Mutex::new(State { descriptor, ..State::default() }),
         });
         cache.admit(&handle);
@@ -82,6 +113,7 @@ impl FileHandle {
     /// Opens the file again if need be. The descriptor stays open while the result is held.
     pub fn descriptor(self: &Arc<Self>) -> io::Result<Arc<Descriptor>> {
         self.was_used.store(true, Ordering::Relaxed);
+        self.mapping_was_used.store(true, Ordering::Relaxed);
         let mut state = self.state.lock();
         if let Some(descriptor) = &state.descriptor {
             return Ok(descriptor.clone());
@@ -96,25 +128,31 @@ impl FileHandle {
 
     /// A mapping that reaches `end`. `descriptor` is needed only if a new one has to be made.
     pub fn mapping(
-        &self,
+        self: &Arc<Self>,
         descriptor: io::Result<Arc<Descriptor>>,
         end: u64,
     ) -> io::Result<Arc<Mapping>> {
-        self.mapping_in(&mut self.state.lock(), descriptor, end)
-    }
-
-    fn mapping_in(
-        &self,
-        state: &mut State,
-        descriptor: io::Result<Arc<Descriptor>>,
-        end: u64,
-    ) -> io::Result<Arc<Mapping>> {
-        if let Some(mapping) = state.mapping.as_ref().filter(|it| it.can_serve(end)) {
-            return Ok(mapping.clone());
+        let mut state = self.state.lock();
+        if let Some(mapping) = state.mapping_to(end) {
+            return Ok(mapping);
         }
         let descriptor = descriptor?;
-        let pages = Pages::map(&descriptor, (end * 2).max(MAPPING_BYTES_MIN) as usize)?;
-        let mapping = Arc::new(Mapping { pages: Some(pages), identity: self.identity.clone() });
+        let mapping = self.add_mapping(&mut state, &descriptor, end)?;
+        drop(state);
+        self.cache.mappings.make_room();
+        Ok(mapping)
+    }
+
+    fn add_mapping(
+        self: &Arc<Self>,
+        state: &mut State,
+        descriptor: &Descriptor,
+        end: u64,
+    ) -> io::Result<Arc<Mapping>> {
+        let pages = Some(Pages::map(descriptor, (end * 2).max(MAPPING_BYTES_MIN) as usize)?);
+        let cache = &self.cache.mappings;
+        cache.admit(self, state.mapping.is_some());
+        let mapping = Arc::new(Mapping { pages, identity: self.identity.clone(), cache });
         state.mapping = Some(mapping.clone());
         Ok(mapping)
     }
@@ -122,21 +160,33 @@ impl FileHandle {
     /// Never needs a new descriptor.
     pub fn sync(&self) -> io::Result<()> {
         self.was_used.store(true, Ordering::Relaxed);
+        let writes = self.writes.load(Ordering::Acquire);
         let State { descriptor, mapping, unchecked } = self.state.lock().clone();
-        let Some(descriptor) = descriptor else {
-            let mapping = mapping.expect("a file without a descriptor is mapped");
+        if let Some(descriptor) = descriptor {
+            descriptor.sync_data()?;
+            if let Some(unchecked) = unchecked {
+                unchecked.sync()?;
+                // `descriptor` is still held, so it can't have been closed since the check.
+                self.state.lock().unchecked = None;
+            }
+        } else if let Some(mapping) = mapping {
             mapping.sync()?;
-            return unchecked
-                .filter(|it| !Arc::ptr_eq(it, &mapping))
-                .map_or(Ok(()), |it| it.sync());
-        };
-        descriptor.sync_data()?;
-        if let Some(unchecked) = unchecked {
-            unchecked.sync()?;
-            // `descriptor` is still held, so it can't have been closed since the check.
-            self.state.lock().unchecked = None;
+            if let Some(unchecked) = unchecked.filter(|it| !Arc::ptr_eq(it, &mapping)) {
+                unchecked.sync()?;
+            }
+        } else {
+            assert!(self.synced_writes.load(Ordering::Acquire) >= writes, "it closed unsynced");
         }
+        self.synced_writes.fetch_max(writes, Ordering::AcqRel);
         Ok(())
+    }
+
+    pub fn assume_synced(&self) {
+        self.synced_writes.fetch_max(self.writes.load(Ordering::Acquire), Ordering::AcqRel);
+    }
+
+    fn is_synced(&self) -> bool {
+        self.synced_writes.load(Ordering::Acquire) >= self.writes.load(Ordering::Acquire)
     }
 
     /// Whether the file has been used since the last call.
@@ -144,21 +194,56 @@ impl FileHandle {
         self.was_used.swap(false, Ordering::Relaxed)
     }
 
+    pub fn take_mapping_was_used(&self) -> bool {
+        self.mapping_was_used.swap(false, Ordering::Relaxed)
+    }
+
     /// Closes the descriptor, unless it is in use or the file can't be mapped. Returns whether it did.
-    pub fn close_descriptor(&self) -> bool {
+    pub fn close_descriptor(self: &Arc<Self>) -> bool {
         let Some(mut state) = self.state.try_lock() else { return false };
-        // Unlike reading the count, `get_mut` also makes the last writer's `size_bytes` visible.
+        // Unlike reading the count, `get_mut` also makes the last writer's counters visible.
         if state.descriptor.as_mut().and_then(Arc::get_mut).is_none() {
             return false;
         }
-        let descriptor = state.descriptor.clone().expect("it was just seen");
-        let size_bytes = self.size_bytes.load(Ordering::Acquire);
-        let Ok(mapping) = self.mapping_in(&mut state, Ok(descriptor), size_bytes) else {
-            return false;
-        };
-        state.unchecked.get_or_insert(mapping);
+        // A file that can do without a mapping must not push out one that would need a sync.
+        let stays_unmapped = state.mapping.is_none()
+            && self.cache.mappings.is_nearly_full()
+            && self.is_synced()
+            && self.identity.can_be_found_again();
+        if !stays_unmapped {
+            let descriptor = state.descriptor.clone().expect("it was just seen");
+            let end = self.size_bytes.load(Ordering::Acquire);
+            let mapping = match state.mapping_to(end) {
+                Some(mapping) => Ok(mapping),
+                None => self.add_mapping(&mut state, &descriptor, end),
+            };
+            let Ok(mapping) = mapping else { return false };
+            state.unchecked.get_or_insert(mapping);
+        }
         state.descriptor = None;
         self.cache.release();
+        true
+    }
+
+    /// Gives up the mappings, unless the file can't do without them. Returns whether it did. It may
+    /// wait for a sync.
+    pub fn unmap(&self) -> bool {
+        let relies_on_mappings = self.state.lock().relies_on_mappings();
+        if relies_on_mappings {
+            if let Some(sync) = self.sync_hook.get().filter(|_| !self.is_synced()) {
+                sync();
+            }
+            thread::sleep(self.identity.time_until_unique());
+        }
+        let mut state = self.state.lock();
+        // A write that is under way uses the descriptor, which will report its errors.
+        let may_lose_error = state.relies_on_mappings() && !self.is_synced();
+        if may_lose_error || (state.descriptor.is_none() && !self.identity.can_be_found_again()) {
+            return false;
+        }
+        let mappings = [state.mapping.take(), state.unchecked.take()];
+        drop(state);
+        drop(mappings);
         true
     }
 }
@@ -167,31 +252,6 @@ impl Drop for FileHandle {
     fn drop(&mut self) {
         if self.state.get_mut().descriptor.is_some() {
             self.cache.release();
-        }
-    }
-}
-
-/// Which file a handle has open, and where it was found.
-struct Identity {
-    path: PathBuf,
-    device: u64,
-    inode: u64,
-}
-
-impl Identity {
-    fn matches(&self, metadata: &fs::Metadata) -> bool {
-        (metadata.dev(), metadata.ino()) == (self.device, self.inode)
-    }
-
-    /// The error is never `NotFound`, which callers take to mean that there was nothing to do.
-    fn open(&self, is_writable: bool) -> io::Result<fs::File> {
-        match fs::File::options().read(true).write(is_writable).open(&self.path) {
-            Ok(file) if self.matches(&file.metadata()?) => Ok(file),
-            Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error),
-            _ => Err(io::Error::other(format!(
-                "{} was removed or replaced while it was in use",
-                self.path.display()
-            ))),
         }
     }
 }
@@ -225,6 +285,7 @@ impl Drop for Descriptor {
 pub(super) struct Mapping {
     pages: Option<Pages>,
     identity: Arc<Identity>,
+    cache: &'static MappingCache,
 }
 
 impl Deref for Mapping {
@@ -237,9 +298,13 @@ impl Deref for Mapping {
 
 impl Drop for Mapping {
     fn drop(&mut self) {
-        if !fs::metadata(&self.identity.path).is_ok_and(|it| self.identity.matches(&it)) {
-            drop_elsewhere(self.pages.take());
+        let pages = self.pages.take();
+        if self.identity.is_at_its_path() {
+            drop(pages);
+        } else {
+            drop_elsewhere(pages);
         }
+        self.cache.release();
     }
 }
 

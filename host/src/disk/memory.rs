@@ -11,7 +11,7 @@ use bytes::Bytes;
 use parking_lot::Mutex;
 use rustix::io::Errno;
 
-use super::{Descriptor, Disk, File, Space};
+use super::{Descriptor, Disk, File, Space, SyncHook};
 use crate::Random;
 
 /// Unsynced data survives a power cut, or doesn't, in pieces of this size. It is smaller than a
@@ -114,6 +114,13 @@ impl MemoryDisk {
         self.names.lock().visible[path].content.lock().dirty.is_empty()
     }
 
+    /// Calls a file's [hook](File::set_sync_hook), as a real disk does when it lacks mappings.
+    pub fn call_sync_hook(&self, path: &Path) {
+        let file = self.names.lock().visible[path].clone();
+        let hook = file.sync_hook.lock();
+        hook.as_ref().expect("the file has a hook")();
+    }
+
     /// Truncates a file to `size_bytes`. No process may have the file open.
     pub fn cut(&self, path: &Path, size_bytes: u64) {
         let file = self.names.lock().visible[path].clone();
@@ -179,7 +186,8 @@ impl MemoryDisk {
     }
 
     fn file(&self, content: Content) -> Arc<MemoryFile> {
-        Arc::new(MemoryFile { content: Mutex::new(content), faults: self.faults.clone() })
+        let (content, faults) = (Mutex::new(content), self.faults.clone());
+        Arc::new(MemoryFile { content, faults, sync_hook: Mutex::new(None) })
     }
 }
 
@@ -263,6 +271,7 @@ impl Disk for MemoryDisk {
 struct MemoryFile {
     content: Mutex<Content>,
     faults: Arc<FaultInjection>,
+    sync_hook: Mutex<Option<SyncHook>>,
 }
 
 #[derive(Clone, Default)]
@@ -345,6 +354,10 @@ impl File for MemoryFile {
         synced.extend_from_slice(&vec![0; written.len() - synced.len()]);
         dirty.into_iter().for_each(|range| synced[range.clone()].copy_from_slice(&written[range]));
         Ok(())
+    }
+
+    fn set_sync_hook(&self, hook: SyncHook) {
+        *self.sync_hook.lock() = Some(hook);
     }
 
     fn write_behind(&self, _: Range<u64>) {}

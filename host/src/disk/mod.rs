@@ -1,8 +1,11 @@
 //! Files. Every call blocks, and nothing is durable until it is synced.
 
 mod descriptors;
+mod eviction;
 mod handle;
+mod identity;
 mod mapping;
+mod mapping_cache;
 mod memory;
 mod overlay;
 mod slow_writes;
@@ -19,7 +22,9 @@ use rustix::io::Errno;
 use tokio::sync::Semaphore;
 
 pub use handle::Descriptor;
+pub use identity::is_gone;
 pub use mapping::check_mapped;
+pub use mapping_cache::mapping_budget;
 pub use memory::MemoryDisk;
 pub use overlay::OverlayDisk;
 pub use system::SystemDisk;
@@ -38,7 +43,8 @@ pub trait Disk: Send + Sync + 'static {
     fn open_read_only(&self, path: &Path) -> io::Result<Arc<dyn File>> {
         self.open(path)
     }
-    /// Whoever has the file open can still read and sync it, but a write may fail.
+    /// Whoever has the file open can still sync it, but a write may fail. Reads go on working if a
+    /// [`File::descriptor`] is held during this call, and may otherwise fail with [`is_gone`].
     fn remove(&self, path: &Path) -> io::Result<()>;
     /// Makes a directory and any missing parents.
     fn create_directory(&self, path: &Path) -> io::Result<()>;
@@ -61,6 +67,9 @@ pub fn lacks_descriptors(error: &io::Error) -> bool {
     matches!(Errno::from_io_error(error), Some(Errno::MFILE | Errno::NFILE))
 }
 
+/// See [`File::set_sync_hook`].
+pub type SyncHook = Box<dyn Fn() + Send + Sync>;
+
 /// An open file. Esker never shrinks one, which is what makes it safe to map and to send from.
 pub trait File: Send + Sync + 'static {
     /// Writes all of `parts`, end to end.
@@ -78,6 +87,13 @@ pub trait File: Send + Sync + 'static {
     }
     fn size_bytes(&self) -> u64;
     fn sync(&self) -> io::Result<()>;
+    /// Registers a function that syncs this file, and acts on a failure. It is called, on any thread,
+    /// when the file should be closed but may have a write-back error to report. Without one, such
+    /// a file keeps its mapping.
+    fn set_sync_hook(&self, _hook: SyncHook) {}
+    /// Says that the writes so far need not reach the disk, so the file may be closed without a
+    /// sync. A later sync may then skip them, unless the file is written again first.
+    fn assume_synced(&self) {}
     /// Starts writing `range` to the disk, so that a later sync has less to do. That sync reports
     /// any failure.
     fn write_behind(&self, range: Range<u64>);

@@ -4,7 +4,8 @@
 //! A call that changes a directory, or syncs, lets another thread take over the caller's other
 //! tasks meanwhile. For writes, see [`slow_writes`].
 //!
-//! A file that has not been used lately gives up its descriptor. See [`super::handle`].
+//! A file that has not been used lately gives up its descriptor and its mapping. See
+//! [`super::handle`].
 
 use std::fs;
 use std::io::{self, IoSlice};
@@ -20,7 +21,7 @@ use bytes::Bytes;
 
 use super::descriptors::DESCRIPTORS;
 use super::handle::{Descriptor, FileHandle, Mapping};
-use super::{Disk, File, Space, check_mapped, slow_writes};
+use super::{Disk, File, Space, SyncHook, check_mapped, slow_writes};
 use crate::blocking::{block_in_place, short_call};
 
 /// The operating system's file system.
@@ -92,6 +93,26 @@ impl SystemFile {
         Ok(Arc::new(SystemFile(FileHandle::new(&DESCRIPTORS, file, path, is_writable)?)))
     }
 
+    fn write_all(
+        &self,
+        file: &fs::File,
+        mut parts: &mut [IoSlice<'_>],
+        mut position: u64,
+    ) -> io::Result<()> {
+        IoSlice::advance_slices(&mut parts, 0);
+        while !parts.is_empty() {
+            let write = || slow_writes::run(|| rustix::io::pwritev(file, parts, position));
+            let written = rustix::io::retry_on_intr(write)?;
+            if written == 0 {
+                return Err(io::ErrorKind::WriteZero.into());
+            }
+            IoSlice::advance_slices(&mut parts, written);
+            position += written as u64;
+        }
+        self.0.size_bytes.fetch_max(position, Ordering::Release);
+        Ok(())
+    }
+
     /// If the file could not be opened again, the mapping that it already has is used.
     fn map_with(
         &self,
@@ -112,20 +133,11 @@ impl SystemFile {
 }
 
 impl File for SystemFile {
-    fn write_at(&self, mut parts: &mut [IoSlice<'_>], mut position: u64) -> io::Result<()> {
+    fn write_at(&self, parts: &mut [IoSlice<'_>], position: u64) -> io::Result<()> {
         let file = self.0.descriptor()?;
-        IoSlice::advance_slices(&mut parts, 0);
-        while !parts.is_empty() {
-            let write = || slow_writes::run(|| rustix::io::pwritev(&**file, parts, position));
-            let written = rustix::io::retry_on_intr(write)?;
-            if written == 0 {
-                return Err(io::ErrorKind::WriteZero.into());
-            }
-            IoSlice::advance_slices(&mut parts, written);
-            position += written as u64;
-        }
-        self.0.size_bytes.fetch_max(position, Ordering::Release);
-        Ok(())
+        let written = self.write_all(&file, parts, position);
+        self.0.writes.fetch_add(1, Ordering::Release);
+        written
     }
 
     fn read_at(&self, buffer: &mut [u8], position: u64) -> io::Result<()> {
@@ -164,6 +176,14 @@ impl File for SystemFile {
 
     fn sync(&self) -> io::Result<()> {
         block_in_place(|| self.0.sync())
+    }
+
+    fn set_sync_hook(&self, hook: SyncHook) {
+        self.0.sync_hook.get_or_init(|| hook);
+    }
+
+    fn assume_synced(&self) {
+        self.0.assume_synced();
     }
 
     #[expect(unsafe_code, reason = "rustix lacks this call")]

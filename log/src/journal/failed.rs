@@ -50,6 +50,17 @@ impl Journal {
         result
     }
 
+    /// Nobody waits for this sync, so a failure is kept for the log's next one.
+    pub(super) fn sync_before_closing(&self, file: &Arc<TrackedFile>) {
+        if !file.has_failed()
+            && let Err(error) = self.sync_and_record(file)
+            && !lacks_descriptors(&error)
+        {
+            tracing::error!(%error, "can't sync {} before closing it", file.path.display());
+            file.fail(&error);
+        }
+    }
+
     /// Syncs the files that a journal file has copies for. Returns whether the copies may go. If not,
     /// a later call can succeed.
     pub(super) fn sync_covered(&self, covered: &BTreeSet<PathBuf>) -> io::Result<bool> {

@@ -19,7 +19,7 @@ use std::collections::{BTreeSet, VecDeque};
 use std::io::{self, IoSlice};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
 use esker_host::disk::{Disk, File};
@@ -67,6 +67,7 @@ pub struct Journal {
     pub(crate) unreadable_logs: UnreadableLogs,
     syncs: AtomicU64,
     observer: OnceLock<Box<dyn Fn(Duration) + Send + Sync>>,
+    this: Weak<Journal>,
 }
 
 enum Job {
@@ -107,7 +108,7 @@ impl Journal {
         let redo = Mutex::new(Redo::recover(&*disk, &random, root)?);
         let (to_copy, in_place) = (WorkQueue::new(), WorkQueue::new());
         let (root, failed, syncs) = (root.to_owned(), Mutex::default(), AtomicU64::new(0));
-        Ok(Arc::new(Journal {
+        Ok(Arc::new_cyclic(|this| Journal {
             disk,
             clock,
             random,
@@ -120,6 +121,7 @@ impl Journal {
             unreadable_logs: UnreadableLogs::default(),
             syncs,
             observer: OnceLock::new(),
+            this: this.clone(),
         }))
     }
 
@@ -190,7 +192,19 @@ impl Journal {
         kind: &str,
     ) -> io::Result<Arc<TrackedFile>> {
         let path = directory.join(format!("{serial:012}-{:016x}.{kind}", self.random.u64()));
-        Ok(TrackedFile::new(self.disk.create(&path)?, path))
+        Ok(self.track(self.disk.create(&path)?, path))
+    }
+
+    /// Tracks a log's file, and syncs it whenever the disk wants to close it.
+    pub(crate) fn track(&self, file: Arc<dyn File>, path: PathBuf) -> Arc<TrackedFile> {
+        let tracked = TrackedFile::new(file, path);
+        let (journal, file) = (self.this.clone(), Arc::downgrade(&tracked));
+        tracked.file.set_sync_hook(Box::new(move || {
+            if let (Some(journal), Some(file)) = (journal.upgrade(), file.upgrade()) {
+                journal.sync_before_closing(&file);
+            }
+        }));
+        tracked
     }
 
     /// Opens the files of one `kind` that [`Journal::create`] made, with their serials, in order.
@@ -204,7 +218,7 @@ impl Journal {
             let path = directory.join(&name);
             let serial = name.split_once('-').and_then(|(serial, _)| serial.parse().ok());
             if let Some(serial) = serial.filter(|_| path.extension() == Some(kind.as_ref())) {
-                files.push((serial, TrackedFile::new(self.disk.open(&path)?, path)));
+                files.push((serial, self.track(self.disk.open(&path)?, path)));
             }
         }
         Ok(files)

@@ -55,6 +55,13 @@ impl TrackedFile {
         self.state.lock().failure.is_some()
     }
 
+    /// Makes later syncs of the file fail, even those that the journal could have served.
+    pub(super) fn fail(&self, error: &io::Error) {
+        let mut state = self.state.lock();
+        state.failure.get_or_insert(format!("can't sync {}: {error}", self.path.display()));
+        state.durable_bytes = None;
+    }
+
     pub fn is_durable(&self) -> bool {
         self.unsynced_bytes() == Some(0)
     }

@@ -176,6 +176,30 @@ fn the_journal_keeps_its_copies_for_a_file_whose_sync_has_failed() {
 }
 
 #[test]
+fn a_sync_that_fails_before_a_file_is_closed_loses_nothing() {
+    for (seed, is_killed) in (0..16).zip([false, true].into_iter().cycle()) {
+        let mut disk = Arc::<MemoryDisk>::default();
+        let (mut log, _) = synced_log(&disk);
+        // Only the journal has this entry. The failed sync marks its pages clean.
+        log.append(&[marker(500)], u64::MAX).unwrap();
+        sync(&mut log).unwrap();
+        let acknowledged = log.end();
+        disk.fail_syncs(1);
+        disk.call_sync_hook(&log.segments[0].tracked.path);
+
+        assert!(!log.journal.erase_copies().unwrap());
+        log.append(&[marker(10)], u64::MAX).unwrap();
+        sync(&mut log).unwrap_err();
+        if is_killed {
+            disk = Arc::new(disk.after_kill());
+            sync(&mut open(&disk, 1).unwrap()).unwrap();
+        }
+        let after_cut = Arc::new(disk.after_power_cut(&Random::seeded(seed)));
+        assert!(open(&after_cut, 2).unwrap().end().index >= acknowledged.index, "seed {seed}");
+    }
+}
+
+#[test]
 fn a_sync_that_fails_during_redo_is_not_forgotten_by_the_next_start() {
     for seed in 0..8 {
         let disk = Arc::<MemoryDisk>::default();

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::{fmt, io};
 
 use bytes::Bytes;
-use esker_host::disk::{File, check_mapped, is_unreadable};
+use esker_host::disk::{File, check_mapped, is_gone, is_unreadable};
 use parking_lot::Mutex;
 
 use super::frame::Cursor;
@@ -29,6 +29,8 @@ pub struct Damage {
 impl Damage {
     /// The reason for a sector that can't be read.
     pub const UNREADABLE: &str = "the disk can't read it";
+    /// The reason for a file that lost its name while the disk had closed it.
+    pub const GONE: &str = "it was removed or replaced";
 
     /// An unreadable sector in a file, or a part of a file, that holds no records.
     pub fn unreadable(path: &Path, byte: u64) -> Damage {
@@ -84,6 +86,7 @@ impl SharedFile {
             let reason = match error.kind() {
                 io::ErrorKind::UnexpectedEof => "the file is cut short",
                 _ if is_unreadable(&error) => Damage::UNREADABLE,
+                _ if is_gone(&error) => Damage::GONE,
                 _ => return error,
             };
             self.suspect(end.at.index.saturating_sub(1));

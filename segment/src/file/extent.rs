@@ -3,7 +3,7 @@
 use std::io;
 use std::sync::Arc;
 
-use esker_host::disk::{FileRange, overwrite};
+use esker_host::disk::{FileRange, is_gone, lacks_descriptors, overwrite};
 use esker_host::rig::planted;
 
 use super::damage::{Damage, SharedFile};
@@ -39,12 +39,15 @@ impl FileExtent {
     }
 
     /// Checks a copy, which maps no page. After a failure the extent starts at the first bad entry,
-    /// if its bytes could be read.
+    /// if its bytes could be read. If the process has no descriptor to spare, nothing is checked,
+    /// and suspect entries stay so.
     pub fn check(&mut self) -> Result<(), Damage> {
         let mut bytes = vec![0; self.size_bytes() as usize];
         if let Err(error) = self.shared.file.read_at(&mut bytes, self.start.byte) {
             let reason = match error.kind() {
                 io::ErrorKind::UnexpectedEof => "the file is cut short",
+                _ if is_gone(&error) => Damage::GONE,
+                _ if lacks_descriptors(&error) => return Ok(()),
                 _ if planted("read-error-not-repaired") => return Ok(()),
                 _ => Damage::UNREADABLE,
             };

@@ -5,7 +5,9 @@ use std::path::Path;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use esker_host::disk::{File, Readable, check_mapped, is_unreadable, overwrite};
+use esker_host::disk::{
+    File, Readable, check_mapped, is_gone, is_unreadable, lacks_descriptors, overwrite,
+};
 use esker_types::envelope::FormatError;
 
 use super::damage::{Damage, SharedFile};
@@ -164,8 +166,13 @@ impl Segment {
     /// Writes the header again if it is unreadable, and says whether it was. The caller syncs.
     pub fn repair_header(&self) -> io::Result<bool> {
         let (file, mut stored) = (&self.shared.file, vec![0; self.start.byte as usize]);
-        if file.read_at(&mut stored, 0).is_ok() && HEADER.open(&stored).is_ok() {
-            return Ok(false);
+        match file.read_at(&mut stored, 0) {
+            Ok(()) if HEADER.open(&stored).is_ok() => return Ok(false),
+            Err(error) if is_gone(&error) => {
+                return Err(self.shared.damage(self.start, self.end, Damage::GONE).into());
+            }
+            Err(error) if lacks_descriptors(&error) => return Err(error),
+            _ => {}
         }
         let header =
             HEADER.encode(&FileHeader { start: self.start.at, created_ms: self.created_ms });
@@ -177,6 +184,11 @@ impl Segment {
         let mut suspects = self.shared.suspects.lock();
         suspects.retain(|index| (self.start.at.index..self.end.at.index).contains(index));
         suspects.iter().copied().collect()
+    }
+
+    /// Whether a reader holds some [`super::FileExtent`] of this segment.
+    pub fn has_extents(&self) -> bool {
+        Arc::strong_count(&self.shared) > 1
     }
 
     pub fn start(&self) -> Position {

@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use rustix::io::Errno;
 
 use super::*;
-use crate::disk::File;
 use crate::disk::system::SystemFile;
+use crate::disk::{File, is_gone};
 
 /// A directory whose files share a budget of their own.
 struct Files {
@@ -16,10 +16,15 @@ struct Files {
 
 impl Files {
     fn new(test: &str, budget: usize) -> Files {
+        Files::with_mapping_budget(test, budget, 1000)
+    }
+
+    fn with_mapping_budget(test: &str, budget: usize, mappings: usize) -> Files {
         let name = format!("esker-descriptors-{}-{test}", std::process::id());
         let directory = std::env::temp_dir().canonicalize().unwrap().join(name);
         fs::create_dir_all(directory.join("inner")).unwrap();
-        Files { directory, cache: Box::leak(Box::new(DescriptorCache::new(budget))) }
+        let cache = DescriptorCache::new(budget, MappingCache::new(mappings));
+        Files { directory, cache: Box::leak(Box::new(cache)) }
     }
 
     /// Makes a file that holds its own name.
@@ -39,6 +44,12 @@ impl Files {
         paths.filter_map(name).collect()
     }
 
+    /// How many mappings the files have, according to the kernel.
+    fn mapping_count(&self) -> usize {
+        let maps = fs::read_to_string("/proc/self/maps").unwrap();
+        maps.matches(&format!("{}/", self.directory.display())).count()
+    }
+
     fn close_all(&self) {
         while self.cache.close_one() {}
         assert!(self.open_names().is_empty());
@@ -53,6 +64,17 @@ impl Drop for Files {
 
 fn append(file: &SystemFile, bytes: &[u8]) -> io::Result<()> {
     file.write_at(&mut [IoSlice::new(bytes)], file.size_bytes())
+}
+
+/// Gives the file a hook that syncs it. Returns the count of its calls.
+fn sync_when_asked(file: &SystemFile) -> Arc<AtomicUsize> {
+    let (handle, calls) = (Arc::downgrade(&file.0), Arc::new(AtomicUsize::new(0)));
+    let counter = calls.clone();
+    file.set_sync_hook(Box::new(move || {
+        counter.fetch_add(1, Relaxed);
+        handle.upgrade().unwrap().sync().unwrap();
+    }));
+    calls
 }
 
 fn assert_holds(file: &SystemFile, expected: &[u8]) {
@@ -146,7 +168,7 @@ fn dropped_files_leave_the_queue() {
     let files = Files::new("dropped", 1000);
     (0..100).for_each(|number| drop(files.create(&number.to_string())));
     assert_eq!(files.cache.open.load(Relaxed), 0);
-    assert!(files.cache.queue.lock().len() <= 3);
+    assert!(files.cache.queue.0.lock().len() <= 3);
 }
 
 #[test]
@@ -166,4 +188,78 @@ fn threads_that_take_descriptors_from_each_other_lose_no_write() {
     all.iter().for_each(|file| assert_eq!(file.map(1..5).unwrap(), [249; 4][..]));
     files.close_all();
     assert_eq!(files.cache.open.load(Relaxed), 0);
+}
+
+#[test]
+fn more_files_than_both_budgets_are_written_and_read() {
+    let files = Files::with_mapping_budget("unmapped", 4, 16);
+    let create = |number: usize| {
+        let file = files.create(&number.to_string());
+        sync_when_asked(&file);
+        file
+    };
+    let all: Vec<_> = (0..60).map(create).collect();
+    all.iter().for_each(|file| append(file, b"+").unwrap());
+    for (number, file) in all.iter().enumerate() {
+        assert_holds(file, format!("{number}+").as_bytes());
+    }
+    // On a slow disk, one wait may end before the syncs do.
+    (0..60).for_each(|_| files.cache.mappings.make_room());
+    assert!(files.mapping_count() <= 16, "{}", files.mapping_count());
+}
+
+#[test]
+fn a_file_keeps_its_mapping_until_its_owner_has_synced_it() {
+    let files = Files::new("unsynced", 8);
+    let [ownerless, failing, owned, unneeded] =
+        ["ownerless", "failing", "owned", "unneeded"].map(|name| files.create(name));
+    failing.set_sync_hook(Box::new(|| {}));
+    let calls = sync_when_asked(&owned);
+    unneeded.assume_synced();
+    files.close_all();
+    assert!(!ownerless.0.unmap() && !failing.0.unmap());
+    assert!(owned.0.unmap() && unneeded.0.unmap());
+    assert_eq!((files.mapping_count(), calls.load(Relaxed)), (2, 1));
+
+    // The new descriptor would not report an error of the earlier write.
+    append(&ownerless, b"+").unwrap();
+    assert!(!ownerless.0.unmap());
+    ownerless.sync().unwrap();
+    assert!(ownerless.0.unmap());
+
+    assert_holds(&owned, b"owned");
+    files.close_all();
+    assert!(owned.0.unmap());
+    assert_eq!(calls.load(Relaxed), 1, "a read has caused a sync");
+    append(&owned, b"+").unwrap();
+    files.close_all();
+    assert!(owned.0.unmap());
+    assert_eq!(calls.load(Relaxed), 2);
+}
+
+#[test]
+fn a_closed_file_is_never_confused_with_its_successor() {
+    let files = Files::new("successor", 8);
+    let [closed, pinned] = ["closed", "pinned"].map(|name| files.create(name));
+    files.close_all();
+    for file in [&closed, &pinned] {
+        file.sync().unwrap();
+        assert!(file.0.unmap());
+    }
+    // ext4 and XFS mostly give the new file the same inode number.
+    let path = files.directory.join("closed");
+    fs::remove_file(&path).unwrap();
+    fs::write(&path, "successor").unwrap();
+    assert!(is_gone(&closed.read_at(&mut [0], 0).unwrap_err()));
+    assert!(is_gone(&closed.map(0..1).unwrap_err()));
+    assert!(is_gone(&append(&closed, b"+").unwrap_err()));
+    closed.sync().unwrap();
+    assert_eq!(fs::read(path).unwrap(), b"successor");
+
+    let descriptor = pinned.descriptor().unwrap();
+    fs::remove_file(files.directory.join("pinned")).unwrap();
+    drop(descriptor);
+    files.close_all();
+    assert!(!pinned.0.unmap());
+    assert_holds(&pinned, b"pinned");
 }
