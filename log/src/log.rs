@@ -50,10 +50,6 @@ pub(crate) struct StoredSegment {
 }
 
 impl StoredSegment {
-    pub fn index_path(&self) -> PathBuf {
-        self.tracked.path.with_extension("index")
-    }
-
     /// Whether anything but `segment` and `tracked` can still read the file.
     fn has_readers(&self) -> bool {
         self.segment.has_extents() || Arc::strong_count(&self.tracked.file) > 2
@@ -61,10 +57,11 @@ impl StoredSegment {
 
     /// Moves the index from the heap to a file. It is not synced: a torn one is rebuilt.
     pub fn seal(&mut self, journal: &Journal) -> io::Result<()> {
-        journal.disk.remove(&self.index_path()).ok();
-        let (file, bytes) = (journal.disk.create(&self.index_path())?, self.segment.encode_index());
-        file.write_at(&mut [IoSlice::new(&bytes)], 0)?;
-        self.segment.adopt_index(file.map(0..bytes.len() as u64)?, self.segment.end().at.index);
+        let Some(bytes) = self.segment.encode_index() else { return Ok(()) };
+        let path = self.segment.index_path();
+        journal.disk.remove(&path).ok();
+        journal.disk.create(&path)?.write_at(&mut [IoSlice::new(&bytes)], 0)?;
+        self.segment.adopt_index(&journal.disk, self.segment.end().at.index);
         Ok(())
     }
 }

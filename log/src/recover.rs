@@ -290,9 +290,7 @@ fn load(
     // An index file can reach the disk before the entries that it describes.
     if limit_index <= synced_index {
         stored.tracked.assume_durable();
-        let file = journal.disk.open(&stored.index_path());
-        let index = file.and_then(|file| file.map(0..file.size_bytes()));
-        if index.is_ok_and(|index| stored.segment.adopt_index(index, limit_index)) {
+        if stored.segment.adopt_index(&journal.disk, limit_index) {
             return Ok(Vec::new());
         }
     }

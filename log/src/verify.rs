@@ -84,7 +84,7 @@ impl Log {
             self.note_repaired(&path, "it has gone");
         } else if number + 1 < self.segments.len() {
             let stored = &self.segments[number];
-            let (path, tracked) = (stored.index_path(), stored.tracked.clone());
+            let (path, tracked) = (stored.segment.index_path(), stored.tracked.clone());
             if !read_if_exists(&*disk, &path)?.is_some_and(|it| stored.segment.is_indexed_by(it)) {
                 self.reindex(number, tracked)?;
                 self.note_repaired(&path, "it is missing or unreadable");

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use esker_host::Random;
-use esker_host::disk::{Disk, MemoryDisk};
+use esker_host::disk::{Disk, MemoryDisk, mapping_budget};
 use esker_segment::{Damage, Entry, Payload, Position};
 use esker_types::{Offset, Term};
 
@@ -69,6 +69,33 @@ fn an_unreadable_entry_is_a_suspect_until_it_is_repaired() {
     let copy = model.rows[index as usize..].iter().map(|row| row.entry.clone());
     span.repair(&Vec::from_iter(copy)).unwrap();
     assert_eq!(read_all().unwrap(), whole);
+}
+
+#[test]
+fn an_index_that_is_lost_while_it_is_not_mapped_is_reported_and_built_again() {
+    let disk = Arc::<MemoryDisk>::default();
+    let (mut log, model) = synced_log(&disk);
+    log.roll().unwrap();
+    log.append(&[marker(10)], u64::MAX).unwrap();
+    log.roll().unwrap();
+    let read_all = |log: &Log| read(log, Offset(0)..model.end.offset, u64::MAX, true);
+    let whole = read_all(&log).unwrap();
+    let unmap_first_index = |log: &mut Log| {
+        let (disk, second) = (log.journal.disk.clone(), &mut log.segments[1].segment);
+        for _ in 0..mapping_budget() / 8 {
+            assert!(second.adopt_index(&disk, model.end.index + 1));
+        }
+    };
+    unmap_first_index(&mut log);
+    assert_eq!(read_all(&log).unwrap(), whole);
+
+    disk.flip_bit(&log.segments[0].segment.index_path(), 8 * 20);
+    unmap_first_index(&mut log);
+    let error = read_all(&log).unwrap_err();
+    assert!(Damage::within(&error).is_some_and(|it| it.reason.contains("index")), "{error}");
+    assert_eq!(log.suspects(), [0]);
+    log.verify_and_repair_segment(0).unwrap();
+    assert_eq!(read_all(&log).unwrap(), whole);
 }
 
 #[test]

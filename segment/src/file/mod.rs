@@ -15,6 +15,7 @@ mod extent;
 mod frame;
 mod header;
 mod index;
+mod index_file;
 mod read;
 mod scan;
 mod segment;

@@ -8,7 +8,7 @@ use esker_host::disk::FileRange;
 
 use super::frame::{Cursor, Entry, Frame, Position};
 use super::index::SPAN_BYTES;
-use super::{Damage, FileExtent, Segment};
+use super::{FileExtent, Segment};
 use esker_types::Offset;
 
 const DISAGREES: &str = "it disagrees with its index";
@@ -56,7 +56,7 @@ impl Segment {
         holds: impl Fn(&Position) -> bool,
         size_bytes: u64,
         at_least_one: bool,
-    ) -> Result<FileRange, Damage> {
+    ) -> io::Result<FileRange> {
         let FileExtent { start, end, .. } = self.span(|start| holds(&start.at))?;
         // Every batch of a span begins in its first `SPAN_BYTES`, and a read seeks at both its ends.
         let reach = start.byte + size_bytes + 2 * SPAN_BYTES;
@@ -96,34 +96,30 @@ impl Segment {
 
     /// The last span of the index whose start satisfies `holds`, which must be true for a prefix of
     /// the spans.
-    pub fn span(&self, holds: impl Fn(&Cursor) -> bool) -> Result<FileExtent, Damage> {
-        let mut starts = self.index.spans_from(holds).map(|span| span.start);
-        // A mapped index can change on the disk.
-        let start = starts.next().filter(|it| it.byte <= self.end.byte).unwrap_or(self.start);
-        let end = starts.next().filter(|it| (start.byte..=self.end.byte).contains(&it.byte));
-        self.check_index()?;
-        Ok(FileExtent { shared: self.shared.clone(), start, end: end.unwrap_or(self.end) })
-    }
-
-    /// To be called after a look at the index, and before what was seen there is used.
-    pub(super) fn check_index(&self) -> Result<(), Damage> {
-        if self.index.is_readable() {
-            return Ok(());
-        }
-        Err(self.shared.damage(self.start, self.end, "the disk can't read its index"))
+    pub fn span(&self, holds: impl Fn(&Cursor) -> bool) -> io::Result<FileExtent> {
+        self.with_index(|index| {
+            let mut starts = index.spans_from(holds).map(|span| span.start);
+            // A mapped index can change on the disk.
+            let start = starts.next().filter(|it| it.byte <= self.end.byte).unwrap_or(self.start);
+            let end = starts.next().filter(|it| (start.byte..=self.end.byte).contains(&it.byte));
+            FileExtent { shared: self.shared.clone(), start, end: end.unwrap_or(self.end) }
+        })
     }
 
     /// The runs of markers among `indexes`. Only the segment's index is read.
-    pub fn marker_indexes(&self, indexes: &Range<u64>) -> Result<Vec<Range<u64>>, Damage> {
-        let mut spans = self.index.spans_from(|start| start.at.index <= indexes.start).peekable();
-        let mut runs = Vec::new();
-        while let Some(span) = spans.next_if(|span| span.start.at.index < indexes.end) {
-            let end = spans.peek().map_or(self.end, |next| next.start);
-            if !span.has_batches {
-                runs.push(span.start.at.index.max(indexes.start)..end.at.index.min(indexes.end));
+    pub fn marker_indexes(&self, indexes: &Range<u64>) -> io::Result<Vec<Range<u64>>> {
+        self.with_index(|index| {
+            let mut spans = index.spans_from(|start| start.at.index <= indexes.start).peekable();
+            let mut runs = Vec::new();
+            while let Some(span) = spans.next_if(|span| span.start.at.index < indexes.end) {
+                let end = spans.peek().map_or(self.end, |next| next.start);
+                if !span.has_batches {
+                    let first = span.start.at.index.max(indexes.start);
+                    runs.push(first..end.at.index.min(indexes.end));
+                }
             }
-        }
-        self.check_index().map(|()| runs)
+            runs
+        })
     }
 
     /// The batches between two cursors, without the markers among them.
@@ -137,16 +133,17 @@ impl Segment {
                 end,
             }));
         };
-        let spans = self.index.spans_from(|start| start.byte <= from.byte);
-        for span in spans.take_while(|span| span.start.byte < until.byte) {
-            if !span.has_batches {
-                close(open.take(), span.start);
-            } else if open.is_none() {
-                open = Some(if span.start.byte < from.byte { from } else { span.start });
+        self.with_index(|index| {
+            let spans = index.spans_from(|start| start.byte <= from.byte);
+            for span in spans.take_while(|span| span.start.byte < until.byte) {
+                if !span.has_batches {
+                    close(open.take(), span.start);
+                } else if open.is_none() {
+                    open = Some(if span.start.byte < from.byte { from } else { span.start });
+                }
             }
-        }
+        })?;
         close(open, until);
-        self.check_index()?;
         let size_bytes: u64 = extents.iter().map(FileExtent::size_bytes).sum();
         if size_bytes != until.batch_bytes.saturating_sub(from.batch_bytes) {
             return Err(self.shared.damage(from, until, DISAGREES).into());

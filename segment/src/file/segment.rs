@@ -1,12 +1,12 @@
 //! Creating a segment, recovering it after a restart, and appending to it.
 
 use std::io::{self, IoSlice};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use bytes::Bytes;
 use esker_host::disk::{
-    File, Readable, check_mapped, is_gone, is_unreadable, lacks_descriptors, overwrite,
+    Disk, File, Readable, check_mapped, is_gone, is_unreadable, lacks_descriptors, overwrite,
 };
 use esker_types::envelope::FormatError;
 
@@ -14,6 +14,7 @@ use super::damage::{Damage, SharedFile};
 use super::frame::{Cursor, Entry, Frame, Position};
 use super::header::{FileHeader, HEADER};
 use super::index::Index;
+use super::index_file::{self, IndexFile};
 use crate::batch;
 
 /// Recovery remembers the header of each batch of at least this size, which costs about 1% of the
@@ -26,7 +27,9 @@ pub struct Segment {
     created_ms: i64,
     pub(super) start: Cursor,
     pub(super) end: Cursor,
-    pub(super) index: Index,
+    /// It has no rows while there is an `index_file`.
+    index: Index,
+    index_file: Option<IndexFile>,
     /// [`Segment::recover`] ended at a sector that can't be read.
     ends_unreadable: bool,
 }
@@ -71,6 +74,7 @@ impl Segment {
             start,
             end: start,
             index: Index::default(),
+            index_file: None,
             ends_unreadable: false,
         }
     }
@@ -133,33 +137,49 @@ impl Segment {
     /// Forgets the entries from `index` on. Nothing may be appended afterwards.
     pub fn truncate(&mut self, index: u64) -> io::Result<()> {
         let end = self.seek(|cursor| cursor.at.index > index)?;
-        let truncated = self.index.truncated(end.byte);
-        self.check_index()?;
-        self.index = truncated;
+        self.index = self.with_index(|index| index.truncated(end.byte))?;
+        self.index_file = None;
         self.end = end;
         Ok(())
     }
 
-    /// The content of this segment's index file.
-    pub fn encode_index(&self) -> Vec<u8> {
-        self.index.encode(&self.end)
+    pub fn index_path(&self) -> PathBuf {
+        index_file::path_of(&self.shared.path)
     }
 
-    /// Replaces the index in memory with the content of an index file, if that is intact and ends
-    /// at `end_index`. Returns whether it did.
-    pub fn adopt_index(&mut self, bytes: Bytes, end_index: u64) -> bool {
-        let fits = |(_, end): &(Index, Cursor)| {
-            end.at.index == end_index && end.byte <= self.shared.file.size_bytes()
-        };
-        let Some((index, end)) = Index::decode(bytes).filter(fits) else { return false };
-        self.index = index;
+    /// The content for this segment's index file, unless the index is in that file already.
+    pub fn encode_index(&self) -> Option<Vec<u8>> {
+        self.index_file.is_none().then(|| self.index.encode(&self.end))
+    }
+
+    /// Replaces the index in memory with the index file, if that is intact and ends at `end_index`.
+    /// Returns whether it did.
+    pub fn adopt_index(&mut self, disk: &Arc<dyn Disk>, end_index: u64) -> bool {
+        let Some((file, end)) = IndexFile::open(disk, &self.shared.path) else { return false };
+        if end.at.index != end_index || end.byte > self.shared.file.size_bytes() {
+            return false;
+        }
+        self.index = Index::Sealed(Bytes::new());
+        self.index_file = Some(file);
         self.end = end;
         true
     }
 
+    /// Shows `read` the index. Its result counts only if the disk could read the rows that it saw.
+    pub(super) fn with_index<T>(&self, read: impl FnOnce(&Index) -> T) -> io::Result<T> {
+        let Some(file) = &self.index_file else { return Ok(read(&self.index)) };
+        if let Some(index) = file.index(&self.shared.path, self.end)? {
+            let result = read(&index);
+            if index.is_readable() {
+                return Ok(result);
+            }
+        }
+        Err(self.shared.damage(self.start, self.end, "its index is missing or unreadable").into())
+    }
+
     /// Whether `bytes` are a whole index file of this segment, and the index in use is whole too.
     pub fn is_indexed_by(&self, bytes: Vec<u8>) -> bool {
-        self.index.is_readable()
+        self.index_file.as_ref().is_none_or(IndexFile::is_readable)
             && Index::decode(bytes.into()).is_some_and(|(_, end)| end == self.end)
     }
 
