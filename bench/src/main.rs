@@ -48,6 +48,7 @@ const SCENARIOS: &[(&str, Run)] = &[
     ("node/tiering", |plan, table| Box::pin(node::tiering::run(plan, table))),
     ("node/start", |plan, table| Box::pin(node::start::run(plan, table))),
     ("node/recovery", |plan, table| Box::pin(node::recovery::run(plan, table))),
+    ("node/files", |plan, table| Box::pin(node::files::run(plan, table))),
     ("node/growth", |plan, table| Box::pin(node::growth::run(plan, table))),
     ("node/compaction", |plan, table| Box::pin(node::compaction::run(plan, table, 1))),
     ("node/many-keys", |plan, table| Box::pin(node::compaction::run(plan, table, 50))),

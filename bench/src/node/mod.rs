@@ -4,6 +4,7 @@ pub mod aborts;
 pub mod cold;
 pub mod compaction;
 pub mod compressed;
+pub mod files;
 pub mod group;
 pub mod growth;
 pub mod queues;

@@ -32,6 +32,13 @@ impl EvictionQueue {
         queue.push_back(Arc::downgrade(handle));
     }
 
+    /// Forgets the handles that have been dropped, and counts the others.
+    pub fn count_live(&self) -> usize {
+        let mut queue = self.0.lock();
+        queue.retain(|handle| handle.strong_count() > 0);
+        queue.len()
+    }
+
     /// Returns whether `evict` succeeded for some file.
     pub fn evict_one(
         &self,
@@ -49,7 +56,7 @@ impl EvictionQueue {
 
     /// Calls `evict` for the first file, and moves that file to the back if it returns false.
     /// Returns `None` if the queue is empty.
-    fn offer_first(&self, evict: impl FnOnce(&Arc<FileHandle>) -> bool) -> Option<bool> {
+    pub fn offer_first(&self, evict: impl FnOnce(&Arc<FileHandle>) -> bool) -> Option<bool> {
         let handle = self.pop()?;
         let is_evicted = evict(&handle);
         if !is_evicted {

@@ -126,6 +126,16 @@ impl FileHandle {
         Ok(descriptor)
     }
 
+    /// Like [`FileHandle::descriptor`], but does not count as a use, and a new descriptor closes when
+    /// it is dropped. So a scan of all files, such as the scrub, keeps none of them open.
+    pub fn descriptor_for_one_read(&self) -> io::Result<Arc<Descriptor>> {
+        if let Some(descriptor) = &self.state.lock().descriptor {
+            return Ok(descriptor.clone());
+        }
+        let file = self.cache.with_room(|| self.identity.open(false))?;
+        Ok(Arc::new(Descriptor::new(file)))
+    }
+
     /// A mapping that reaches `end`. `descriptor` is needed only if a new one has to be made.
     pub fn mapping(
         self: &Arc<Self>,

@@ -78,6 +78,11 @@ impl MappingCache {
         self.evict_and_wait_above(self.budget);
     }
 
+    /// For work that is not urgent. It waits sooner, so that it makes no other caller wait.
+    pub fn make_spare_room(&'static self) {
+        self.evict_and_wait_above(self.high_mark());
+    }
+
     fn evict_and_wait_above(&'static self, count: usize) {
         if !self.is_nearly_full() {
             return;

@@ -141,11 +141,11 @@ impl File for SystemFile {
     }
 
     fn read_at(&self, buffer: &mut [u8], position: u64) -> io::Result<()> {
-        let descriptor = self.0.descriptor();
-        if let Ok(file) = &descriptor {
-            return file.read_exact_at(buffer, position);
-        }
-        let mapped = self.map_with(descriptor, position..position + buffer.len() as u64)?;
+        let error = match self.0.descriptor_for_one_read() {
+            Ok(file) => return file.read_exact_at(buffer, position),
+            Err(error) => error,
+        };
+        let mapped = self.map_with(Err(error), position..position + buffer.len() as u64)?;
         buffer.copy_from_slice(&mapped);
         check_mapped(&mapped)
     }

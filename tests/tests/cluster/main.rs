@@ -21,6 +21,7 @@ mod load;
 #[path = "../end_to_end/log.rs"]
 mod log;
 mod majority;
+mod mappings;
 mod offset_fetch;
 mod operating;
 mod panics;

@@ -63,6 +63,9 @@ int open64(const char *name, int flags, ...) {
     va_start(rest, flags);
     mode_t mode = flags & O_CREAT ? va_arg(rest, mode_t) : 0;
     va_end(rest);
+    if (!strcmp(name, "/proc/sys/vm/max_map_count") && !access(flag(path, "max-map-count"), F_OK)) {
+        name = path;
+    }
     while (flags & O_CREAT && ends_with(name, ".segment") && !access(flag(path, "hold-rolls"), F_OK)) {
         close(open(flag(path, "roll-is-held"), O_CREAT | O_WRONLY, 0600));
         usleep(10000);

@@ -75,6 +75,11 @@ impl Shim {
         fs::write(self.path("fail-sync"), "").unwrap();
     }
 
+    /// Makes a node that starts read this value for `vm.max_map_count`. The kernel's limit is unchanged.
+    pub fn report_max_map_count(&self, count: usize) {
+        fs::write(self.path("max-map-count"), count.to_string()).unwrap();
+    }
+
     /// Makes each look-up of a name under `.test` take 2 seconds. All such names resolve to
     /// 127.0.0.1.
     pub fn slow_down_dns(&self) {

@@ -263,3 +263,16 @@ fn a_closed_file_is_never_confused_with_its_successor() {
     assert!(!pinned.0.unmap());
     assert_holds(&pinned, b"pinned");
 }
+
+#[test]
+fn idle_files_give_up_their_descriptors_and_a_copying_read_keeps_none() {
+    let files = Files::new("idle", 1000);
+    let all: Vec<_> = (0..100).map(|number| files.create(&number.to_string())).collect();
+    files.cache.close_idle();
+    assert_eq!(files.open_names().len(), 100);
+    append(&all[0], b"+").unwrap();
+    files.cache.close_idle();
+    all.iter().for_each(|file| file.read_at(&mut [0], 0).unwrap());
+    assert_eq!(files.open_names().len(), RESERVE);
+    assert!(files.open_names().contains(&"0".to_owned()));
+}
