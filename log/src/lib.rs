@@ -10,6 +10,7 @@
 //! committed. A crash at any moment loses only entries past `durable`, and only as a suffix. A
 //! log that has lost more than that does not open.
 
+mod cached_checkpoint;
 mod damaged;
 mod epochs;
 mod files;

@@ -41,6 +41,8 @@ pub struct Log {
     /// The large batches that recovery has verified, by index, each cut to its header. Large
     /// batches cost the most to read, so this spares [`Log::replay`] a second read of them.
     pub(crate) checked: BTreeMap<u64, Entry>,
+    /// It is set once this log has a cached checkpoint.
+    pub(crate) page_cache_id: Option<String>,
     pub(crate) is_closed: bool,
 }
 
@@ -107,6 +109,7 @@ impl Log {
     /// fail.
     pub fn close(&mut self) {
         self.is_closed = true;
+        self.remove_cached_checkpoint();
         // A new round keeps the syncs that are still in flight from raising the watermark.
         self.watermark.lock().round += 1;
     }

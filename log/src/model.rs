@@ -1,5 +1,6 @@
 //! Tests the log against a model in a plain vector, with a crash at every write.
 
+mod cached_checkpoints;
 mod disk_faults;
 
 use std::io;
@@ -29,6 +30,10 @@ fn open_journal(disk: &Arc<MemoryDisk>, seed: u64) -> io::Result<Arc<Journal>> {
 
 fn open(disk: &Arc<MemoryDisk>, seed: u64) -> io::Result<Log> {
     Log::open(open_journal(disk, seed)?, Path::new("log"))
+}
+
+fn resume(disk: &Arc<MemoryDisk>, seed: u64) -> io::Result<(Log, Option<Checkpoint>)> {
+    Log::resume(open_journal(disk, seed)?, Path::new("log"))
 }
 
 fn sync(log: &mut Log) -> io::Result<()> {
@@ -105,7 +110,21 @@ impl Model {
         Ok(())
     }
 
+    /// A checkpoint whose state depends on every entry before `index`.
+    fn cached_checkpoint(&self, log: &Log, index: usize) -> Checkpoint {
+        let size_bytes: usize =
+            self.rows[..index].iter().map(|row| row.entry.payload.bytes().len()).sum();
+        let (base, applied) = (log.checkpoint().base, self.position(index));
+        Checkpoint { base, applied, state: size_bytes.to_string().into() }
+    }
+
     fn step(&mut self, log: &mut Log, random: &mut fastrand::Rng) -> io::Result<()> {
+        if self.rows.len().is_multiple_of(3) {
+            // Its entries may be unsynced, and may even be truncated later.
+            let index = self.committed.max(self.rows.len() - self.rows.len() % 2);
+            let checkpoint = self.cached_checkpoint(log, index);
+            log.save_cached_checkpoint(checkpoint)?;
+        }
         if random.u8(..16) == 0 {
             log.journal.erase_copies()?;
         }
@@ -228,14 +247,22 @@ fn queries_match_a_plain_scan() {
 /// The later runs start with recovery, and end at a random write.
 #[test]
 fn a_crash_at_any_write_keeps_all_that_was_synced() {
-    for (seed, first_crash) in (0..12).flat_map(|seed| (0..150).map(move |write| (seed, write))) {
+    let mut cached_starts = 0;
+    for (seed, first_crash) in (0..12).flat_map(|seed| (0..170).map(move |write| (seed, write))) {
         let (random, tosses) = (&mut fastrand::Rng::with_seed(seed), Random::seeded(first_crash));
         let (mut disk, mut model) = (Arc::<MemoryDisk>::default(), Model::default());
+        let mut killed = false;
         for run in 0..4 {
             disk.fail_after([first_crash, tosses.u64() % 40, tosses.u64() % 60, 200][run]);
             let error = (|| -> io::Result<()> {
-                let mut log = open(&disk, tosses.u64())?;
+                let (mut log, resumed) = resume(&disk, tosses.u64())?;
+                assert!(killed || resumed.is_none(), "a cached checkpoint outlived a power cut");
                 model.adopt(&log);
+                if let Some(cached) = resumed.filter(|it| it != log.checkpoint()) {
+                    let index = cached.applied.index as usize;
+                    assert_eq!(cached, model.cached_checkpoint(&log, index));
+                    cached_starts += 1;
+                }
                 vote(&mut log, model.term)?;
                 loop {
                     model.step(&mut log, random)?;
@@ -243,10 +270,11 @@ fn a_crash_at_any_write_keeps_all_that_was_synced() {
                 }
             })();
             assert!(disk.has_failed(), "seed {seed}, crash {first_crash}, run {run}: {error:?}");
-            let killed = tosses.u64().is_multiple_of(3);
+            killed = tosses.u64().is_multiple_of(3);
             disk = Arc::new(if killed { disk.after_kill() } else { disk.after_power_cut(&tosses) });
         }
     }
+    assert!(cached_starts > 50, "only {cached_starts} starts used a cached checkpoint");
 }
 
 fn synced_log(disk: &Arc<MemoryDisk>) -> (Log, Model) {

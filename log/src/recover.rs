@@ -8,6 +8,8 @@
 //! watermark's end. A break before either is damage. A break past both is a torn write, and is cut
 //! off. A sector that can't be read is damage wherever it stops the scan: see
 //! [`crate::unreadable`].
+//!
+//! After a kill, a [`crate::cached_checkpoint`] spares most of the scan.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
@@ -18,6 +20,7 @@ use esker_segment::{Damage, Entry, Position, Segment};
 use esker_types::{Offset, Term};
 use parking_lot::Mutex;
 
+use crate::cached_checkpoint::CachedCheckpoint;
 use crate::journal::{Journal, TrackedFile};
 use crate::log::{Log, StoredSegment};
 use crate::state::{Checkpoint, StateFile, Vote};
@@ -34,6 +37,16 @@ impl Log {
     /// It fails with [`Damage`] if the log may have lost a synced entry or vote. See
     /// [`crate::DamagedLog`].
     pub fn open(journal: Arc<Journal>, name: &Path) -> io::Result<Log> {
+        // A cached checkpoint would not know of what the caller goes on to change.
+        CachedCheckpoint::take(&journal, &journal.root.join(name))?;
+        Log::recover(journal, name, None)
+    }
+
+    pub(crate) fn recover(
+        journal: Arc<Journal>,
+        name: &Path,
+        cached: Option<&CachedCheckpoint>,
+    ) -> io::Result<Log> {
         let directory = journal.root.join(name);
         let watermark = DurableWatermark::open(&journal, name)?;
         let mut state = StateFile::open(&journal, &directory)?;
@@ -71,7 +84,7 @@ impl Log {
 
         let last_term = segments.back().map(|last| last.segment.start().term).unwrap_or_default();
         let LoadedSegments { segments: run, mut checked, unreadable_tail } =
-            load_run(&journal, segments, &mut unused, base, applied)?;
+            load_run(&journal, segments, &mut unused, base, applied, durable.end, cached)?;
         let segment_damage = unreadable_headers.first().cloned().or(unreadable_tail);
 
         let end = run.back().map(|last| last.segment.end());
@@ -119,6 +132,7 @@ impl Log {
             repaired_damage,
             // Only the entries from `applied` on will be replayed.
             checked: checked.split_off(&applied.index),
+            page_cache_id: None,
             is_closed: false,
         };
         match end {
@@ -202,6 +216,8 @@ fn load_run(
     unused: &mut Vec<Arc<TrackedFile>>,
     base: Position,
     applied: Position,
+    durable: Position,
+    cached: Option<&CachedCheckpoint>,
 ) -> io::Result<LoadedSegments> {
     let (mut run, mut checked) = (VecDeque::<StoredSegment>::new(), BTreeMap::new());
     let mut unreadable_tail = None;
@@ -217,6 +233,10 @@ fn load_run(
             unused.extend(run.drain(..).map(|old| old.tracked));
         }
         let limit = segments.front().map(|next| next.segment.start().index);
+        // The durable checkpoint covers the other segments.
+        if let Some(cached) = cached.filter(|_| limit.is_none_or(|limit| limit > applied.index)) {
+            cached.skip_entries(journal, &mut stored, limit, durable.index.max(applied.index))?;
+        }
         checked.extend(load(journal, &mut stored, limit, applied.index)?);
         unreadable_tail = unreadable_tail.or(stored.segment.unreadable_tail());
         run.push_back(stored);
@@ -287,6 +307,10 @@ fn load(
     let Some(limit_index) = limit_index else {
         return stored.segment.recover(u64::MAX, synced_index);
     };
+    if stored.segment.end().at.index == limit_index {
+        // A cached checkpoint has covered all of it.
+        return stored.seal(journal).map(|()| Vec::new());
+    }
     // An index file can reach the disk before the entries that it describes.
     if limit_index <= synced_index {
         stored.tracked.assume_durable();

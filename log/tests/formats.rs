@@ -132,6 +132,31 @@ fn a_durable_watermark_before_and_after_its_log_is_removed() {
 }
 
 #[test]
+fn a_cached_checkpoint() {
+    let (disk, random) = (Arc::new(MemoryDisk::default()), Random::seeded(SEED));
+    let journal = Journal::open(disk.clone(), Arc::new(Fixed), random, Path::new("/data")).unwrap();
+    let mut log = Log::open(journal, Path::new("log")).unwrap();
+    log.save_cached_checkpoint(Checkpoint { state: "sum".into(), ..Checkpoint::default() })
+        .unwrap();
+
+    let header_bytes = segment_parts()[0].len() as i64;
+    let end = [0, 0, 0, header_bytes, 0, i64::MIN, 0].map(i64::to_be_bytes).concat();
+    let (segment, index) = (first(&disk, ".segment"), envelope(b"EIDX", &[&end]));
+    let body: &[&[u8]] = &[
+        b"\x85\xaapage_cache\xa10\xaacheckpoint\x83\xa4base",
+        ORIGIN,
+        b"\xa7applied",
+        ORIGIN,
+        b"\xa5state\xc4\x03sum\xa7segment\xd9\x25",
+        &segment.as_bytes()[4..],
+        b"\xa5index\xc4\x46",
+        &index,
+        b"\xaddurable_state\xc0",
+    ];
+    assert_eq!(read(&disk, "log/cached-checkpoint"), envelope(b"ECCP", body));
+}
+
+#[test]
 fn the_journal() {
     let (disk, [header, marker, batch]) = (written(), segment_parts());
     let (salt, path) = (Random::seeded(SEED).u64().to_be_bytes(), first(&disk, ".segment"));

@@ -18,6 +18,8 @@ pub enum Rare {
     PowerCutBeforeSync,
     /// A node died before it was ready
     DiedWhileStarting,
+    /// A replica started from a cached checkpoint
+    Resumed,
     /// A replica stopped for a disk error
     ReplicaStopped,
     /// A replica was repaired after damage
@@ -105,6 +107,7 @@ impl Rare {
         let signs = [
             ("dropping entries", Rare::TailDropped),
             ("installing a snapshot", Rare::SnapshotInstalled),
+            ("resuming from a cached checkpoint", Rare::Resumed),
             ("a replica has stopped", Rare::ReplicaStopped),
             ("the damage is repaired", Rare::DamageRepaired),
             ("a log has come back", Rare::ReplicaReturned),

@@ -39,6 +39,7 @@ struct FaultInjection {
     writes_left: AtomicU64,
     failing_syncs: AtomicU64,
     room_bytes: AtomicU64,
+    read_bytes: AtomicU64,
 }
 
 impl Default for FaultInjection {
@@ -47,6 +48,7 @@ impl Default for FaultInjection {
             writes_left: u64::MAX.into(),
             failing_syncs: 0.into(),
             room_bytes: SIZE_BYTES.into(),
+            read_bytes: 0.into(),
         }
     }
 }
@@ -86,6 +88,11 @@ impl MemoryDisk {
     /// the whole disk again.
     pub fn leave_room(&self, room_bytes: Option<u64>) {
         self.faults.room_bytes.store(room_bytes.unwrap_or(SIZE_BYTES), Ordering::SeqCst);
+    }
+
+    /// How much has been read or mapped since the process started.
+    pub fn read_bytes(&self) -> u64 {
+        self.faults.read_bytes.load(Ordering::SeqCst)
     }
 
     /// Every file, with its size.
@@ -262,6 +269,10 @@ impl Disk for MemoryDisk {
         self.names.lock().visible.contains_key(path).then(|| (self.boots.to_string(), 1))
     }
 
+    fn page_cache_id(&self, path: &Path) -> Option<String> {
+        self.origin(path).map(|(boots, _)| boots)
+    }
+
     fn space(&self, _: &Path) -> io::Result<Space> {
         let free_bytes = self.faults.room_bytes.load(Ordering::SeqCst);
         Ok(Space { total_bytes: SIZE_BYTES, free_bytes })
@@ -336,8 +347,9 @@ impl File for MemoryFile {
         if content.unreadable.iter().any(|byte| range.contains(byte)) {
             return Err(Errno::IO.into());
         }
-        let bytes = content.written.get(range);
-        Ok(Bytes::copy_from_slice(bytes.ok_or(io::ErrorKind::UnexpectedEof)?))
+        let bytes = content.written.get(range).ok_or(io::ErrorKind::UnexpectedEof)?;
+        self.faults.read_bytes.fetch_add(bytes.len() as u64, Ordering::SeqCst);
+        Ok(Bytes::copy_from_slice(bytes))
     }
 
     fn size_bytes(&self) -> u64 {

@@ -59,6 +59,11 @@ pub trait Disk: Send + Sync + 'static {
     /// when it was created, in nanoseconds. A copy has another time, and a volume that is put back
     /// from a snapshot mostly has another boot or device. `None` where the system does not say.
     fn origin(&self, path: &Path) -> Option<(String, u64)>;
+    /// Names the page cache that holds a file's unsynced writes. It outlasts a process, and changes
+    /// with a reboot, a remount or a copy of the file. `None` where the system does not say.
+    fn page_cache_id(&self, _path: &Path) -> Option<String> {
+        None
+    }
 }
 
 /// Whether the process or the system had no descriptor left. Nothing was done, so it is safe to
@@ -133,8 +138,17 @@ impl FileRange {
         }
     }
 
+    /// Like [`FileRange::load_if_cold`], but blocks. It reads little more than the range, whereas a
+    /// fault in a mapping reads the disk's whole read-ahead size, which can be megabytes.
+    pub fn load_now_if_cold(&self) {
+        if !self.file.is_cached(self.range.clone()) {
+            self.load().ok();
+        }
+    }
+
     fn load(&self) -> io::Result<()> {
-        let mut piece = vec![0; LOAD_PIECE_BYTES];
+        let range_bytes = self.range.end.saturating_sub(self.range.start) as usize;
+        let mut piece = vec![0; LOAD_PIECE_BYTES.min(range_bytes)];
         self.range.clone().step_by(LOAD_PIECE_BYTES).try_for_each(|start| {
             let size_bytes = LOAD_PIECE_BYTES.min((self.range.end - start) as usize);
             self.file.read_at(&mut piece[..size_bytes], start)

@@ -72,6 +72,12 @@ impl Disk for SystemDisk {
         Some((format!("{}/{}", crate::clock::BOOT_ID.as_ref()?, metadata.dev()), created_ns))
     }
 
+    fn page_cache_id(&self, path: &Path) -> Option<String> {
+        let (boot_and_device, created_ns) = self.origin(path)?;
+        let mount = mount_serial(fs::metadata(path).ok()?.dev()).unwrap_or_default();
+        Some(format!("{boot_and_device}/{mount}/{created_ns}"))
+    }
+
     fn space(&self, path: &Path) -> io::Result<Space> {
         let stat = rustix::fs::statvfs(path)?;
         Ok(Space {
@@ -79,6 +85,17 @@ impl Disk for SystemDisk {
             free_bytes: stat.f_bavail * stat.f_frsize,
         })
     }
+}
+
+/// A number that changes whenever the ext4 or XFS file system on `device` is unmounted and mounted
+/// again: the inode number of its directory in sysfs. A mount's own id would also change with each
+/// new container, whose page cache is the same.
+fn mount_serial(device: u64) -> Option<u64> {
+    let (major, minor) = (rustix::fs::major(device), rustix::fs::minor(device));
+    let target = fs::read_link(format!("/sys/dev/block/{major}:{minor}")).ok()?;
+    let name = target.file_name()?;
+    let directories = ["/sys/fs/ext4", "/sys/fs/xfs"].map(|kind| Path::new(kind).join(name));
+    directories.iter().find_map(|directory| fs::metadata(directory).ok()).map(|it| it.ino())
 }
 
 pub(super) struct SystemFile(pub Arc<FileHandle>);

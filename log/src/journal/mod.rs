@@ -328,7 +328,8 @@ impl Journal {
             None => return false,
             Some(Job::Sync(file)) => {
                 let attempt = file.begin_attempt();
-                let result = self.sync_and_record(&attempt.file);
+                let synced = self.sync_and_record(&attempt.file);
+                let result = synced.and_then(|()| attempt.file.verify_synced_entries());
                 self.finish(attempt, result);
             }
             Some(Job::FreeJournalFile(covered)) => match self.sync_covered(&covered) {

@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use esker_host::disk::{Disk, File};
 use esker_host::rig::planted;
+use esker_segment::FileExtent;
 use parking_lot::Mutex;
 
 use crate::files::if_exists;
@@ -28,6 +29,8 @@ struct SyncState {
     queued: bool,
     waiters: Vec<Arc<Completion>>,
     failure: Option<String>,
+    /// Entries that may be unsynced, and that recovery has not read.
+    unverified: Option<Box<FileExtent>>,
 }
 
 impl TrackedFile {
@@ -44,6 +47,18 @@ impl TrackedFile {
     /// checkpoint.
     pub fn assume_durable(&self) {
         self.state.lock().durable_bytes = Some(self.file.size_bytes());
+    }
+
+    /// Makes the first sync that anybody waits for fail unless `entries` are whole. That sync is
+    /// always in place, because the journal serves only files that have been synced before.
+    pub fn verify_at_first_sync(&self, entries: FileExtent) {
+        self.state.lock().unverified = Some(Box::new(entries));
+    }
+
+    /// To be called after a sync, so that no page can be lost in between without an error.
+    pub(super) fn verify_synced_entries(&self) -> io::Result<()> {
+        let unverified = self.state.lock().unverified.take();
+        unverified.map_or(Ok(()), |entries| entries.verified().map(drop))
     }
 
     /// Whether the file has been synced at least once.

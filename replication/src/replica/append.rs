@@ -72,6 +72,7 @@ impl Core {
             state.cached.note_sync();
             state.log.sync(flushed);
         }
+        self.count_towards_cached_checkpoint(state, &stored);
         self.notify_of_entry();
         Ok(())
     }

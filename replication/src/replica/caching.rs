@@ -54,7 +54,9 @@ impl ReplicaState {
         }
         let mut is_alone = self.memberships.last().is_some_and(|(_, it)| it.is_only(self.me));
         let durable_index = self.log.durable_index();
-        for index in self.log.marker_indexes(self.applied.index..self.log.end().index)? {
+        // After a cached checkpoint, applied entries may be unsynced too.
+        let first_index = self.applied.index.min(durable_index);
+        for index in self.log.marker_indexes(first_index..self.log.end().index)? {
             let marker = Marker::decode(self.log.entry(index)?.payload.bytes())?;
             if index >= durable_index && marker != Marker::Blank {
                 return Ok(false);

@@ -22,6 +22,7 @@ use esker_types::envelope::{pack, unpack};
 use esker_types::{Offset, Term};
 use tokio::sync::{Notify, oneshot};
 
+use super::cached_checkpoints::CachedCheckpoints;
 use super::caching::UnsyncedRecords;
 use super::flushes::Flushes;
 use super::settings::WritePolicy;
@@ -47,6 +48,7 @@ pub struct ReplicaState {
     pub log: Log,
     pub policy: WritePolicy,
     pub cached: UnsyncedRecords,
+    pub cached_checkpoints: CachedCheckpoints,
     pub vote: Option<Vote>,
     /// Raft asks for no entry before this.
     pub purged: Position,
@@ -147,13 +149,16 @@ pub fn synced(
 }
 
 impl Core {
+    /// `resumed` stands in for the log's own checkpoint. See [`Log::resume`].
     pub fn new(
         me: ReplicaId,
         log: Log,
+        resumed: Option<Checkpoint>,
         machine: Arc<dyn StateMachine>,
         policy: WritePolicy,
     ) -> io::Result<Core> {
-        let Checkpoint { base, applied, state: stored, chunks } = log.checkpoint().clone();
+        let Checkpoint { base, applied, state: stored, chunks } =
+            resumed.unwrap_or_else(|| log.checkpoint().clone());
         let vote = log.vote().map(|vote| Vote::new(vote.term.0, vote.candidate.into()));
         let mut image = SnapshotState::default();
         if !stored.is_empty() {
@@ -169,6 +174,7 @@ impl Core {
             log,
             policy,
             cached: UnsyncedRecords::default(),
+            cached_checkpoints: CachedCheckpoints::default(),
             vote,
             purged: base,
             base,

@@ -2,6 +2,7 @@
 
 mod append;
 mod applier;
+mod cached_checkpoints;
 mod caching;
 mod campaign;
 mod core;

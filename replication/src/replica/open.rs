@@ -97,10 +97,15 @@ impl Replica {
         target: TargetMembership,
         initial: InitialState,
     ) -> io::Result<Arc<Replica>> {
-        // After a crash, this reads all that was written since the last checkpoint.
+        // After a crash, this reads all that was written since the last checkpoint, cached or not.
         let journal = journal.clone();
-        let opening = esker_host::spawn_blocking(move || Log::open(journal, &group.directory()));
-        let mut log = opening.await??;
+        let opening = esker_host::spawn_blocking(move || Log::resume(journal, &group.directory()));
+        let (mut log, resumed) = opening.await??;
+        // What looks like damage in a resumed log may be a torn write. The next attempt scans the
+        // log in full, and tells them apart.
+        let is_resumed = resumed.is_some();
+        let hide_damage =
+            |error: io::Error| if is_resumed { io::Error::other(error.to_string()) } else { error };
         // A killed process leaves unsynced writes in the page cache, and Raft treats everything that
         // it finds in the log as durable.
         let was_in_use = log.vote().is_some();
@@ -113,17 +118,22 @@ impl Replica {
         {
             initial.begin(&mut log, policy).await?;
         }
-        let core = Arc::new(Core::new(transport.me(), log, machine, policy)?);
+        let core = Arc::new(Core::new(transport.me(), log, resumed, machine, policy)?);
         if was_in_use {
-            sync_found_entries(&core).await?;
+            sync_found_entries(&core).await.map_err(hide_damage)?;
         }
         let (store, applier) = (LogStore(core.clone()), Applier(core.clone()));
         let network = RaftNetwork { transport: transport.clone(), group };
         let thread = transport.threads.get(thread_number(group));
         let raft = Raft::new(transport.me(), raft::CONFIG.clone(), network, store, applier);
         let raft = on_behalf_of(thread, raft).await.map_err(|error| {
-            core.state.lock().first_damage().map_or_else(|| io::Error::other(error), Damage::into)
+            let damage = core.state.lock().first_damage();
+            hide_damage(damage.map_or_else(|| io::Error::other(error), Damage::into))
         })?;
+        if is_resumed {
+            // A cached checkpoint counts only once, so the next kill needs a new one.
+            core.schedule_cached_checkpoint(&mut core.state.lock());
+        }
         let membership = MembershipView { target, ..MembershipView::default() };
         let replica = Arc::new(Replica {
             group,

@@ -78,7 +78,11 @@ impl RaftLogReader<Types> for LogStore {
             let is_marker = markers.next_if_eq(&index).is_some();
             // Every term begins with a marker.
             if is_marker || entries.is_empty() {
-                term = log.position_at(index + 1)?.term;
+                // A batch's term is in the index, which spares a start reading the segment.
+                term = match log.span(index) {
+                    Some(batches) if !is_marker => batches.start().term,
+                    _ => log.position_at(index + 1)?.term,
+                };
             }
             entries.push(match is_marker && index >= applied.index {
                 true => raft::entry(index, log.entry(index)?)?,

@@ -11,6 +11,8 @@ use super::index::SPAN_BYTES;
 use super::{FileExtent, Segment};
 use esker_types::Offset;
 
+/// It covers a batch's header, and any but a large marker.
+const FRAME_FRONT_BYTES: u64 = 4096;
 const DISAGREES: &str = "it disagrees with its index";
 
 impl Segment {
@@ -23,6 +25,9 @@ impl Segment {
             return Ok(self.start);
         }
         let FileExtent { start, end, .. } = self.span(|start| !past(start))?;
+        if start.byte < self.skipped_bytes {
+            self.load_frame_fronts(start, end);
+        }
         self.shared.read(start, end, |bytes| {
             let mut cursor = start;
             // No CRC is checked here, so a frame that fails to parse may be caused by damage to any
@@ -42,6 +47,15 @@ impl Segment {
                 false => Err(self.shared.damage(start, end, DISAGREES)),
             }
         })
+    }
+
+    /// Brings into the page cache what a seek touches of a span. A start seeks a few times in every
+    /// log, and page faults would read megabytes each time.
+    fn load_frame_fronts(&self, start: Cursor, end: Cursor) {
+        let has_one_frame = end.at.index.abs_diff(start.at.index) == 1;
+        let size_bytes = FRAME_FRONT_BYTES + if has_one_frame { 0 } else { SPAN_BYTES };
+        let range = start.byte..end.byte.min(start.byte + size_bytes);
+        FileRange { file: self.shared.file.clone(), range }.load_now_if_cold();
     }
 
     /// Just before the batch that holds `offset`.
@@ -104,6 +118,13 @@ impl Segment {
             let end = starts.next().filter(|it| (start.byte..=self.end.byte).contains(&it.byte));
             FileExtent { shared: self.shared.clone(), start, end: end.unwrap_or(self.end) }
         })
+    }
+
+    /// The entries from the span that holds entry `index`, or from the start, to the end.
+    pub fn extent_from(&self, index: u64) -> io::Result<FileExtent> {
+        let mut extent = self.span(|start| start.at.index <= index)?;
+        extent.end = self.end;
+        Ok(extent)
     }
 
     /// The runs of markers among `indexes`. Only the segment's index is read.

@@ -6,7 +6,8 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use esker_host::disk::{
-    Disk, File, Readable, check_mapped, is_gone, is_unreadable, lacks_descriptors, overwrite,
+    Disk, File, FileRange, Readable, check_mapped, is_gone, is_unreadable, lacks_descriptors,
+    overwrite,
 };
 use esker_types::envelope::FormatError;
 
@@ -30,6 +31,8 @@ pub struct Segment {
     /// It has no rows while there is an `index_file`.
     index: Index,
     index_file: Option<IndexFile>,
+    /// The bytes before this were indexed without being read, so the page cache may lack them.
+    pub(super) skipped_bytes: u64,
     /// [`Segment::recover`] ended at a sector that can't be read.
     ends_unreadable: bool,
 }
@@ -75,13 +78,14 @@ impl Segment {
             end: start,
             index: Index::default(),
             index_file: None,
+            skipped_bytes: 0,
             ends_unreadable: false,
         }
     }
 
-    /// Scans for entries below `limit_index`, and ends before the first that is not whole. Batches
-    /// below `synced_index` can't be torn, so their CRCs wait until they are first served. If it
-    /// ends at an unreadable sector, [`Segment::unreadable_tail`] says so.
+    /// Scans on from the end for entries below `limit_index`, and ends before the first that is not
+    /// whole. Batches below `synced_index` can't be torn, so their CRCs wait until they are first
+    /// served. If it ends at an unreadable sector, [`Segment::unreadable_tail`] says so.
     ///
     /// Returns the large batches that it has checked, by index, each cut to a copy of its header.
     pub fn recover(
@@ -90,16 +94,23 @@ impl Segment {
         synced_index: u64,
     ) -> io::Result<Vec<(u64, Entry)>> {
         let (file, mut checked) = (&*self.shared.file, Vec::new());
-        let (bytes, is_whole) = match file.map(0..file.size_bytes()) {
+        let first_byte = self.end.byte;
+        if self.skipped_bytes > 0 {
+            // The next append needs the page of the last byte.
+            let range = first_byte - 1..file.size_bytes();
+            FileRange { file: self.shared.file.clone(), range }.load_now_if_cold();
+        }
+        let (bytes, is_whole) = match file.map(first_byte..file.size_bytes()) {
             Err(error) if is_unreadable(&error) => {
                 let Readable { mut bytes, gaps } = Readable::of(file)?;
                 bytes.truncate(gaps.first().map_or(usize::MAX, |gap| gap.start));
-                (Bytes::from(bytes), gaps.is_empty())
+                let skipped = bytes.len().min(first_byte as usize);
+                (Bytes::from(bytes).slice(skipped..), gaps.is_empty())
             }
             mapped => (mapped?, true),
         };
         while self.end.at.index < limit_index {
-            let rest = bytes.get(self.end.byte as usize..).unwrap_or_default();
+            let rest = bytes.get((self.end.byte - first_byte) as usize..).unwrap_or_default();
             let Ok(frame) = Frame::parse(rest, self.end.at) else { break };
             let mut part_to_apply = None;
             if self.end.at.index >= synced_index {
@@ -161,8 +172,28 @@ impl Segment {
         }
         self.index = Index::Sealed(Bytes::new());
         self.index_file = Some(file);
-        self.end = end;
+        self.skip_to(end);
         true
+    }
+
+    /// Takes what [`Segment::encode_index`] gave at an earlier time, if that is intact and ends by
+    /// `limit_index`. Returns whether it did. [`Segment::recover`] then finds the later entries.
+    pub fn resume_index(&mut self, bytes: Bytes, limit_index: u64) -> bool {
+        let Some((Index::Sealed(rows), end)) = Index::decode(bytes) else { return false };
+        let fits = (self.start.at.index..=limit_index).contains(&end.at.index)
+            && (self.start.byte..=self.shared.file.size_bytes()).contains(&end.byte);
+        if fits {
+            self.index = Index::Growing(rows.to_vec());
+            self.skip_to(end);
+        }
+        fits
+    }
+
+    fn skip_to(&mut self, end: Cursor) {
+        if end != self.end {
+            self.skipped_bytes = end.byte;
+            self.end = end;
+        }
     }
 
     /// Shows `read` the index. Its result counts only if the disk could read the rows that it saw.

@@ -1,10 +1,12 @@
 //! What `write.caching` leaves unsynced: within `flush.messages` and `flush.ms`, and across a kill.
 
+use std::fs;
+use std::path::Path;
 use std::time::Duration;
 
 use esker_client::Client;
 use esker_segment::batch::{Builder, Compression};
-use esker_tests::{Esker, WAIT_LIMIT, eventually, files_under};
+use esker_tests::{Esker, WAIT_LIMIT, eventually, files_under, largest_file};
 use fastrand::Rng;
 use tokio::time::{sleep, timeout};
 
@@ -65,6 +67,40 @@ async fn a_killed_node_serves_its_cached_records_before_they_are_synced() {
         log.assert_holds_from(0).await;
     }
     log.append(Compression::None, record()).await;
+    node.assert_no_crash();
+}
+
+/// How much of a file the node has touched through its mappings, as a scan does.
+fn touched_kib(node: &mut Esker, file: &Path) -> u64 {
+    let name = file.file_name().unwrap().to_str().unwrap();
+    let mappings = fs::read_to_string(format!("/proc/{}/smaps", node.process().id())).unwrap();
+    let resident_kib = |after_name: &str| {
+        let (_, size) = after_name.split_once("\nRss:").unwrap();
+        size.split_whitespace().next().unwrap().parse::<u64>().unwrap()
+    };
+    mappings.split(name).skip(1).map(resident_kib).sum()
+}
+
+#[tokio::test]
+async fn a_killed_node_reads_little_of_its_cached_records_before_it_serves() {
+    let (_shim, mut node, mut log) = start(("flush.ms", &i64::MAX.to_string())).await;
+    for _ in 0..40 {
+        log.append(Compression::None, record()).await;
+    }
+    let segment = largest_file(&node.data_directory(), "segment");
+    let modified = |path: &Path| fs::metadata(path).and_then(|it| it.modified()).ok();
+    for _ in 0..2 {
+        let checkpoint = segment.with_file_name("cached-checkpoint");
+        let is_recent = async || modified(&checkpoint) >= modified(&segment);
+        eventually("a cached checkpoint follows the last record", is_recent).await;
+        node.kill();
+        node.restart().await;
+        log.append(Compression::None, record()).await;
+        let at_start_kib = touched_kib(&mut node, &segment);
+        log.assert_holds_from(0).await;
+        let all_kib = touched_kib(&mut node, &segment);
+        assert!(at_start_kib < all_kib / 2, "the start touched {at_start_kib} of {all_kib} KiB");
+    }
     node.assert_no_crash();
 }
 

@@ -1,0 +1,73 @@
+//! When a replica writes a cached checkpoint, so that a start after a kill reads little. See
+//! [`esker_log::Log::resume`].
+//!
+//! Only a partition's sole replica writes one. With other voters, a replica syncs its log before it
+//! takes part again, and that sync would read all that the start had skipped.
+
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use esker_host::rig::scaled;
+use esker_log::Checkpoint;
+use esker_segment::{Entry, Payload};
+use esker_types::envelope::pack;
+
+use super::core::{Core, ReplicaState};
+
+/// A start reads what the whole node wrote in about this time, however many partitions it has.
+const DELAY: Duration = Duration::from_millis(250);
+/// Less than this is cheaper to read at a start than to record.
+const INTERVAL_BYTES_MIN: u64 = 256 << 10;
+/// A large one waits for this many times its size in batches, which bounds its share of the writes.
+const SIZE_FACTOR: u64 = 32;
+
+#[derive(Default)]
+pub struct CachedCheckpoints {
+    /// The size of the batches that were appended since the last one.
+    appended_bytes: u64,
+    last_size_bytes: u64,
+    is_scheduled: bool,
+}
+
+impl Core {
+    /// Schedules a cached checkpoint if `entries`, which have just been appended, make one due.
+    pub fn count_towards_cached_checkpoint(
+        self: &Arc<Self>,
+        state: &mut ReplicaState,
+        entries: &[Entry],
+    ) {
+        let counts = &mut state.cached_checkpoints;
+        for entry in entries {
+            if let Payload::Batch(bytes) = &entry.payload {
+                counts.appended_bytes += bytes.len() as u64;
+            }
+        }
+        let due_bytes = scaled(INTERVAL_BYTES_MIN.max(SIZE_FACTOR * counts.last_size_bytes), 200);
+        if counts.appended_bytes >= due_bytes {
+            self.schedule_cached_checkpoint(state);
+        }
+    }
+
+    pub fn schedule_cached_checkpoint(self: &Arc<Self>, state: &mut ReplicaState) {
+        if !state.cached_checkpoints.is_scheduled && state.is_alone() {
+            state.cached_checkpoints.is_scheduled = true;
+            tokio::spawn(save_later(Arc::downgrade(self)));
+        }
+    }
+}
+
+async fn save_later(core: Weak<Core>) {
+    tokio::time::sleep(DELAY).await;
+    let Some(core) = core.upgrade() else { return };
+    let state = &mut *core.state.lock();
+    if state.direct.is_stopped {
+        return;
+    }
+    let image = pack(&core.image(state)).into();
+    let checkpoint = Checkpoint { base: state.purged, applied: state.applied, state: image };
+    // A failure only makes the next start slower. A disk that is full or broken fails appends too,
+    // and those report it.
+    let last_size_bytes = state.log.save_cached_checkpoint(checkpoint).unwrap_or_default();
+    state.cached_checkpoints =
+        CachedCheckpoints { last_size_bytes, ..CachedCheckpoints::default() };
+}
