@@ -40,6 +40,30 @@ tests:
               runbook: docs/runbook.md#under-replicated-partitions
   - interval: 1m
     input_series:
+      - { series: 'esker_leaderless_coordinators{job="esker",instance="a"}', values: 0x9 1x20 }
+    alert_rule_test:
+      - { alertname: EskerCoordinatorLeaderless, eval_time: 9m }
+      - alertname: EskerCoordinatorLeaderless
+        eval_time: 29m
+        exp_alerts:
+          - exp_labels: { severity: critical, job: esker }
+            exp_annotations:
+              summary: The catalog or a shard of groups has no leader.
+              runbook: docs/runbook.md#the-catalog-or-a-shard
+  - interval: 1m
+    input_series:
+      - { series: 'esker_under_replicated_coordinators{job="esker",instance="a"}', values: 0x9 1x20 }
+    alert_rule_test:
+      - { alertname: EskerCoordinatorUnderReplicated, eval_time: 9m }
+      - alertname: EskerCoordinatorUnderReplicated
+        eval_time: 29m
+        exp_alerts:
+          - exp_labels: { severity: warning, job: esker }
+            exp_annotations:
+              summary: The catalog or a shard of groups is short of a voter.
+              runbook: docs/runbook.md#the-catalog-or-a-shard
+  - interval: 1m
+    input_series:
       - { series: 'esker_elections_total{job="esker",instance="a"}', values: 0x9 0+50x20 }
       - { series: 'esker_leaders{job="esker",instance="a"}', values: 5x30 }
     alert_rule_test:

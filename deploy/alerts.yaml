@@ -23,6 +23,20 @@ groups:
         annotations:
           summary: Some partitions are short of a replica.
           runbook: docs/runbook.md#under-replicated-partitions
+      - alert: EskerCoordinatorLeaderless
+        expr: max by (job) (esker_leaderless_coordinators) > 0
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: The catalog or a shard of groups has no leader.
+          runbook: docs/runbook.md#the-catalog-or-a-shard
+      - alert: EskerCoordinatorUnderReplicated
+        expr: max by (job) (esker_under_replicated_coordinators) > 0
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: The catalog or a shard of groups is short of a voter.
+          runbook: docs/runbook.md#the-catalog-or-a-shard
       - alert: EskerElections
         expr: increase(esker_elections_total[5m]) > 5 * (esker_leaders + 5)
         for: 5m

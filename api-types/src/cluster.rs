@@ -11,6 +11,12 @@ pub struct ClusterStatus {
     pub leaderless: u64,
     pub under_replicated: u64,
     pub moving: u64,
+    /// Those of the catalog and the shards of groups that have no leader, such as `groups-2`.
+    #[serde(default)]
+    pub leaderless_coordinators: Vec<String>,
+    /// Those of the catalog and the shards that have a leader, and a voter that is not in sync.
+    #[serde(default)]
+    pub under_replicated_coordinators: Vec<String>,
     /// A server of the first release sends neither this field nor `feature_level_held_by`.
     #[serde(default = "first_feature_level")]
     pub feature_level: u16,

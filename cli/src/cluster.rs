@@ -147,9 +147,19 @@ pub fn describe(status: &ClusterStatus) -> String {
     let nodes: Vec<_> = nodes.iter().map(|node| json!(node)).collect();
     let nodes =
         table(&["id", "address", "rack", "live", "draining", "replicas", "leaders"], &nodes);
+    let count = |names: &[String], what: &str| match names.len() {
+        0 => format!("0 {what}"),
+        count => format!("{count} {what} ({})", names.join(", ")),
+    };
+    let coordinators = [
+        count(&status.leaderless_coordinators, "without a leader"),
+        count(&status.under_replicated_coordinators, "under-replicated"),
+    ]
+    .join(", ");
     format!(
         "Cluster {cluster_id}\n\n{nodes}\n\n\
          Feature level: {feature_level}.\n\
+         Catalog and shards: {coordinators}.\n\
          Partitions: {leaderless} without a leader, {under_replicated} under-replicated, {moving} moving."
     )
 }

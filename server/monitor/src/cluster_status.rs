@@ -1,9 +1,10 @@
-//! The cluster's nodes and partitions, as this node sees them.
+//! The cluster's nodes, partitions, shards and catalog, as this node sees them.
 
 use std::collections::BTreeMap;
 
 use esker_api_types::operator::{self, ClusterStatus};
 use esker_cluster::Cluster;
+use esker_metadata::catalog::{Catalog, SHARDS};
 use esker_types::{NodeId, RaftGroup};
 
 pub fn cluster_status(cluster: &Cluster) -> ClusterStatus {
@@ -25,6 +26,9 @@ pub fn cluster_status(cluster: &Cluster) -> ClusterStatus {
             None => status.leaderless += 1,
         }
     }
+    if !cluster.config.read_only {
+        check_coordinators(cluster, &catalog, &mut status);
+    }
     let nodes = catalog.nodes.iter().map(|(id, entry)| operator::Node {
         id: id.0,
         address: format!("{}:{}", entry.host, entry.port),
@@ -39,5 +43,21 @@ pub fn cluster_status(cluster: &Cluster) -> ClusterStatus {
         feature_level: catalog.feature_level.0,
         feature_level_held_by: catalog.nodes_holding_level_back().iter().map(|id| id.0).collect(),
         ..status
+    }
+}
+
+fn check_coordinators(cluster: &Cluster, catalog: &Catalog, status: &mut ClusterStatus) {
+    for group in [RaftGroup::Catalog].into_iter().chain((0..SHARDS).map(RaftGroup::Shard)) {
+        let voter_count = match group {
+            RaftGroup::Catalog => cluster.catalog_group.target_membership(catalog).voters.len(),
+            _ => catalog.placement(group).map_or(0, |placement| placement.voters().count()),
+        };
+        match cluster.transport.leader(group) {
+            None => status.leaderless_coordinators.push(group.to_string()),
+            Some(leader) if leader.in_sync.len() < voter_count => {
+                status.under_replicated_coordinators.push(group.to_string());
+            }
+            Some(_) => {}
+        }
     }
 }

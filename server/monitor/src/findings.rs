@@ -68,6 +68,11 @@ pub fn diagnose(health: &Health) -> Vec<Finding> {
     let checks = [
         ("nodes", format!("{} of {} answer", vitals.len(), cluster.nodes.len()), nodes(health)),
         ("features", format!("level {}", cluster.feature_level), features(health)),
+        (
+            "coordinators",
+            "the catalog and the shards have leaders, and all their voters".to_owned(),
+            coordinators(health),
+        ),
         ("partitions", "all have leaders, and all their replicas".to_owned(), partitions(health)),
         ("elections", format!("{} lately", sum(|it| it.elections)), elections(health)),
         ("clocks", "none is off by more than a minute".to_owned(), of_nodes(clock)),
@@ -176,6 +181,25 @@ fn features(Health { cluster, .. }: &Health) -> Vec<Symptom> {
     }
     let step = RAISE_FEATURE_LEVEL.as_str();
     vec![(Warning, format!("level {}", cluster.describe_feature_level()), step)]
+}
+
+fn coordinators(Health { cluster, .. }: &Health) -> Vec<Symptom> {
+    let lists = [
+        (Fault, &cluster.leaderless_coordinators, "without a leader"),
+        (Warning, &cluster.under_replicated_coordinators, "short of a voter"),
+    ];
+    let step = "start any node that is down, and give it time to catch up";
+    let mut symptoms = Vec::new();
+    for (severity, names, what) in lists {
+        if !names.is_empty() {
+            symptoms.push((
+                severity,
+                format!("{} {what}: {}", names.len(), names.join(", ")),
+                step,
+            ));
+        }
+    }
+    symptoms
 }
 
 fn partitions(Health { cluster, vitals, leaderless_deleted_topics, .. }: &Health) -> Vec<Symptom> {
@@ -425,6 +449,14 @@ fn each_problem_is_diagnosed_independently() {
     });
     assert!(uneven_racks.starts_with("Warning nodes: two of the three racks"), "{uneven_racks}");
     assert_eq!(symptoms(|it| it.cluster.leaderless = 2), "Fault partitions: 2 without a leader");
+    assert_eq!(
+        symptoms(|it| it.cluster.leaderless_coordinators = vec!["groups-2".to_owned()]),
+        "Fault coordinators: 1 without a leader: groups-2"
+    );
+    assert_eq!(
+        symptoms(|it| it.cluster.under_replicated_coordinators = vec!["catalog".to_owned()]),
+        "Warning coordinators: 1 short of a voter: catalog"
+    );
     assert_eq!(
         symptoms(|it| it.vitals[0].elections = 26),
         "Warning elections: 26 in a few minutes, for 0 partitions"

@@ -102,6 +102,16 @@ pub fn health(monitor: &Monitor, vitals: &Vitals, page: &mut Page) -> fmt::Resul
         "Under-replicated partitions in the cluster, as this node sees it",
         status.under_replicated,
     )?;
+    page.gauge(
+        "leaderless_coordinators",
+        "How many of the catalog and the shards have no leader, as this node sees it",
+        status.leaderless_coordinators.len(),
+    )?;
+    page.gauge(
+        "under_replicated_coordinators",
+        "How many of the catalog and the shards are under-replicated, as this node sees it",
+        status.under_replicated_coordinators.len(),
+    )?;
     page.counter(
         "elections",
         "Times that this node took over as a leader",
