@@ -6,7 +6,7 @@
 //! | 4 | a number that the response repeats |
 //! | 4 | length of the head |
 //! | n | head: a [`Request`] or [`Response`] as MessagePack with named fields |
-//! | the rest | an append's entries, end to end |
+//! | the rest | an append's entries, end to end, or a chunk of a snapshot |
 //!
 //! A connection opens with a [`Hello`] each way, and then speaks the lower of their versions. A new
 //! field with a default needs no new version.
@@ -58,6 +58,17 @@ pub struct Claim {
     pub in_sync: Vec<NodeId>,
 }
 
+/// Names one attempt to send a snapshot: the leader's term, and a number that its node chose.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SnapshotId(pub Term, pub u64);
+
+/// The chunks that hold a snapshot's machine.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct SentChunks {
+    pub snapshot: SnapshotId,
+    pub size_bytes: u64,
+}
+
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Request {
     Hello(Hello),
@@ -91,10 +102,18 @@ pub enum RaftRequest {
         last: Option<EntryId>,
         pre: bool,
     },
+    /// The payload is a part of a machine that is too large for one message.
+    SnapshotChunk {
+        snapshot: SnapshotId,
+        position: u64,
+    },
     Snapshot {
         vote: Ballot,
         base: Position,
         image: SnapshotState,
+        /// If this is set, the machine was sent before, and is not in `image`.
+        #[serde(default)]
+        chunks: Option<SentChunks>,
     },
     Transfer {
         vote: Ballot,

@@ -118,19 +118,24 @@ impl RaftStateMachine<Types> for Applier {
 
     async fn get_current_snapshot(&mut self) -> io::Result<Option<Snapshot>> {
         let state = self.0.state.lock();
-        Ok((state.base.index > 0).then(|| raft::snapshot(state.base, self.0.image(&state))))
+        Ok((state.base.index > 0).then(|| snapshot_without_machine(&state)))
     }
+}
+
+/// openraft reads only a snapshot's metadata. The transport asks for the machine when a follower is
+/// ready to be sent it.
+fn snapshot_without_machine(state: &ReplicaState) -> Snapshot {
+    let image =
+        SnapshotState { memberships: state.memberships.clone(), ..SnapshotState::default() };
+    raft::snapshot(state.base, image)
 }
 
 impl RaftSnapshotBuilder<Types> for Applier {
     type SnapshotData = (Position, SnapshotState);
 
-    /// openraft keeps only this snapshot's metadata, to decide what to purge. It calls
-    /// `get_current_snapshot` when it needs to send one.
+    /// openraft uses this snapshot to decide what to purge.
     async fn build_snapshot(&mut self) -> io::Result<Snapshot> {
         let state = self.0.state.lock();
-        let image =
-            SnapshotState { memberships: state.memberships.clone(), ..SnapshotState::default() };
-        Ok(raft::snapshot(state.base, image))
+        Ok(snapshot_without_machine(&state))
     }
 }

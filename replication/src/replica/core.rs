@@ -216,6 +216,15 @@ impl Core {
         spacing_bytes == 0 || state.log.size_bytes(offsets).unwrap_or(u64::MAX) >= spacing_bytes
     }
 
+    /// What a follower is sent. The leader takes the follower's log to resume at `base`.
+    pub async fn snapshot(&self, base: Position) -> io::Result<SnapshotState> {
+        let state = self.state.lock();
+        if state.base != base {
+            return Err(io::Error::other("more entries were released meanwhile"));
+        }
+        Ok(self.image(&state))
+    }
+
     /// Records how far the log is applied and durable, so that recovery starts there and what Raft
     /// has purged can be evicted.
     pub async fn checkpoint(&self) -> io::Result<()> {

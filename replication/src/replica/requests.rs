@@ -52,6 +52,10 @@ impl LocalReplica for Replica {
     fn is_unsendable(&self, index: u64) -> bool {
         self.core.state.lock().unsendable_index == Some(index)
     }
+
+    fn snapshot(&self, base: Position) -> BoxFuture<'_, io::Result<SnapshotState>> {
+        Box::pin(self.core.snapshot(base))
+    }
 }
 
 impl Replica {
@@ -66,7 +70,9 @@ impl Replica {
                 Box::pin(self.receive_state(vote, base, image)).await?
             }
             // After a rollback, the sender may lead an old term that this replica had already left.
-            RaftRequest::Append { .. } | RaftRequest::Snapshot { .. }
+            RaftRequest::Append { .. }
+            | RaftRequest::SnapshotChunk { .. }
+            | RaftRequest::Snapshot { .. }
                 if self.transport.must_query_peers(self.group) =>
             {
                 None
@@ -87,8 +93,16 @@ impl Replica {
             }
             RaftRequest::Vote { vote, last, pre: true } => Some(self.pre_vote(vote, last).await),
             RaftRequest::Vote { vote, last, pre: false } => self.vote(vote, last).await,
-            RaftRequest::Snapshot { vote, base, image } => {
-                self.install_snapshot(vote, base, image).await?
+            RaftRequest::SnapshotChunk { snapshot, position } => {
+                let chunks = &self.transport.snapshot_chunks;
+                let is_taken = chunks.receive(self.group, snapshot, position, &payload);
+                is_taken.then_some(Response::Appended)
+            }
+            RaftRequest::Snapshot { vote, base, image, chunks } => {
+                match self.transport.snapshot_chunks.complete(self.group, image, chunks) {
+                    Some(image) => self.install_snapshot(vote, base, image).await?,
+                    None => None,
+                }
             }
             RaftRequest::Transfer { vote, to, last } => {
                 let transfer = TransferLeaderRequest::new(vote.into(), to, last.map(Into::into));

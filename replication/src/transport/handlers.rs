@@ -4,9 +4,11 @@ use std::io;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use esker_segment::Position;
 use futures::future::BoxFuture;
 
 use crate::ReplicaId;
+use crate::marker::SnapshotState;
 use crate::message::{Hello, RaftRequest, Response};
 
 /// Answers the calls that the layer above makes between nodes. It is also called for nodes that are
@@ -17,8 +19,8 @@ pub trait Service: Send + Sync + 'static {
 
 /// A replica that runs on this node, as the transport sees it.
 pub trait LocalReplica: Send + Sync + 'static {
-    /// Answers a peer's request. `payload` holds an append's entries. An error closes the
-    /// connection.
+    /// Answers a peer's request. `payload` holds an append's entries, or a chunk of a snapshot. An
+    /// error closes the connection.
     fn answer(&self, request: RaftRequest, payload: Bytes) -> BoxFuture<'_, io::Result<Response>>;
 
     /// Called when a peer starts, changes or withdraws its claim to lead the replica's Raft group.
@@ -40,4 +42,7 @@ pub trait LocalReplica: Send + Sync + 'static {
 
     /// Whether the last read for a follower that met damage began at this index.
     fn is_unsendable(&self, index: u64) -> bool;
+
+    /// The replica's state, for a snapshot at `base`. It fails if the base has moved on.
+    fn snapshot(&self, base: Position) -> BoxFuture<'_, io::Result<SnapshotState>>;
 }

@@ -16,6 +16,7 @@ mod progress_record;
 mod raft_network;
 mod room;
 mod session;
+mod snapshot_chunks;
 mod state;
 mod throttle;
 mod version;

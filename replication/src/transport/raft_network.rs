@@ -27,7 +27,7 @@ use super::state::Transport;
 use crate::ReplicaId;
 use crate::marker::SnapshotState;
 use crate::message::{RaftRequest, Request, Response};
-use crate::raft::{self, Snapshot, Types, Vote};
+use crate::raft::{self, Ballot, Snapshot, Types, Vote};
 
 /// How many appends of one Raft group to one follower may await their answers. Entries that arrive
 /// meanwhile are sent as one append.
@@ -38,7 +38,7 @@ const COMMIT_DELAY: Duration = Duration::from_millis(10);
 /// How long a request waits for its response. A live peer that takes longer has a stuck disk. The
 /// timeout that openraft offers (`soft_ttl`) can't be used: it is derived from the election
 /// timeout, which is set to a century.
-const RESPONSE_TIME_MAX: Duration = Duration::from_secs(30);
+pub(super) const RESPONSE_TIME_MAX: Duration = Duration::from_secs(30);
 /// How long a stream of appends waits for a peer that is down or full. openraft purges no entry that
 /// an open stream may still send, so an endless wait would keep those entries on the disk.
 const PEER_WAIT: Duration = Duration::from_secs(1);
@@ -46,6 +46,8 @@ const PEER_WAIT: Duration = Duration::from_secs(1);
 const THROTTLED_POLL_INTERVAL: Duration = Duration::from_millis(50);
 /// The pause between probes grows from 2 ms to about half a second.
 const PROBE_DOUBLINGS_MAX: u32 = 8;
+/// A follower gets extra time to decode and store a large snapshot, at this rate.
+const INSTALL_BYTES_PER_SECOND_MIN: u64 = 8 << 20;
 
 pub struct RaftNetwork {
     pub transport: Arc<Transport>,
@@ -152,6 +154,30 @@ impl PeerClient {
             return Err(withheld());
         }
         Ok(())
+    }
+
+    /// The machine is encoded only once the replica is known to run, because openraft tries a
+    /// follower that is down again and again.
+    async fn send_snapshot(&self, vote: Ballot, base: Position) -> io::Result<Ballot> {
+        self.is_probed.store(false, Relaxed);
+        self.probe().await?;
+        let _permit = match self.group {
+            RaftGroup::Shard(_) => self.transport.shard_snapshots.acquire().await.ok(),
+            _ => None,
+        };
+        let replica = self.transport.replica(self.group).ok_or_else(absent)?;
+        let mut image = replica.snapshot(base).await?;
+        let install_time =
+            Duration::from_secs(image.machine.len() as u64 / INSTALL_BYTES_PER_SECOND_MIN);
+        let (connection, receiver) = (self.connection(true)?, (self.group, self.to));
+        let chunks =
+            self.transport.snapshot_chunks.send(&connection, receiver, vote.0, &mut image).await?;
+        let snapshot = RaftRequest::Snapshot { vote, base, image, chunks };
+        let request = Request::Raft(self.group, self.to, snapshot);
+        match timeout(RESPONSE_TIME_MAX + install_time, connection.ask(&request)).await?? {
+            Response::CurrentVote(vote) => Ok(vote),
+            _ => Err(absent()),
+        }
     }
 
     async fn ask_vote(
@@ -332,15 +358,13 @@ impl NetSnapshot<Types> for PeerClient {
         cancel: impl Future<Output = ReplicationClosed> + Send + 'static,
         _: RPCOption,
     ) -> Result<SnapshotResponse<Types>, StreamingError<Types>> {
-        let (base, image) = snapshot.snapshot;
+        let (base, _) = snapshot.snapshot;
         tokio::select! {
             biased;
             closed = cancel => Err(closed.into()),
-            response = self.ask(true, RaftRequest::Snapshot { vote: vote.into(), base, image }) => {
-                match response.map_err(unreachable)? {
-                    Response::CurrentVote(vote) => Ok(SnapshotResponse::new(vote.into())),
-                    _ => Err(unreachable(absent()).into()),
-                }
+            sent = self.send_snapshot(vote.into(), base) => {
+                let vote = sent.map_err(unreachable)?;
+                Ok(SnapshotResponse::new(vote.into()))
             }
         }
     }

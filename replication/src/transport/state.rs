@@ -13,7 +13,7 @@ use esker_types::{ClusterId, NodeId, RaftGroup, Term};
 use futures::future::BoxFuture;
 use parking_lot::{Mutex, RwLock};
 use tokio::runtime::Handle;
-use tokio::sync::{Notify, watch};
+use tokio::sync::{Notify, Semaphore, watch};
 use tokio::time::{Instant, timeout};
 
 use super::claims::{Claims, Leader};
@@ -22,14 +22,17 @@ use super::handlers::{LocalReplica, Service};
 use super::heartbeat_runtime::HeartbeatRuntime;
 use super::progress_record::ProgressTracker;
 use super::session::{Peer, Session};
+use super::snapshot_chunks::SnapshotChunks;
 use super::throttle::Throttle;
 use super::version::VersionCheck;
 use crate::ReplicaId;
 use crate::message::{self, Claim, Hello, RaftRequest, Request, Response};
 
-/// The largest message: an append that ends with the largest batch, or a snapshot.
+/// The largest message: an append that ends with the largest batch.
 const MESSAGE_BYTES_MAX: usize = 256 << 20;
 const INBOUND_BYTES_MAX: usize = 128 << 20;
+/// A shard's snapshot can take gigabytes, and is in memory for as long as it is being sent.
+const SHARD_SNAPSHOTS_AT_ONCE_MAX: usize = 2;
 /// A peer that takes longer to connect or to answer a ping is taken for gone.
 pub(super) const PEER_TIMEOUT: Duration = Duration::from_millis(1500);
 /// A call by address has no pings to detect a dead peer, and a host that loses power closes no
@@ -68,6 +71,8 @@ pub struct Transport {
     /// The limits on what this node's leaders send to learners, and on what its learners receive.
     pub leader_throttle: Throttle,
     pub follower_throttle: Throttle,
+    pub(crate) snapshot_chunks: Arc<SnapshotChunks>,
+    pub(super) shard_snapshots: Semaphore,
 }
 
 impl Transport {
@@ -104,6 +109,8 @@ impl Transport {
             claim_changes: Notify::new(),
             leader_throttle: Throttle::unlimited(),
             follower_throttle: Throttle::unlimited(),
+            snapshot_chunks: Arc::default(),
+            shard_snapshots: Semaphore::new(SHARD_SNAPSHOTS_AT_ONCE_MAX),
         })
     }
 
