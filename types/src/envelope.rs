@@ -20,6 +20,7 @@ use serde::de::DeserializeOwned;
 const HEAD_BYTES: usize = 10;
 /// What an envelope adds to its body.
 pub const OVERHEAD_BYTES: usize = HEAD_BYTES + 4;
+const LONG_BODY_BYTES: usize = if cfg!(test) { 8 } else { 1 << 30 };
 
 /// One stored format: what it is called, and the newest version that this release reads.
 #[derive(Clone, Copy, Debug)]
@@ -105,6 +106,26 @@ impl Format {
         let (body, rest) = self.open(bytes)?;
         Ok((unpack(body)?, rest))
     }
+
+    /// Like [`Format::encode`], for a value that may exceed the 4 GiB of one envelope. The result is
+    /// a run of envelopes, whose bodies make up the value.
+    pub fn encode_long<T: Serialize>(self, value: &T) -> Vec<u8> {
+        let mut out = Vec::new();
+        pack(value).chunks(LONG_BODY_BYTES).for_each(|body| self.wrap(&[body], &mut out));
+        out
+    }
+
+    /// The reverse of [`Format::encode_long`]. It also reads what [`Format::encode`] has written.
+    pub fn decode_long<T: DeserializeOwned>(self, bytes: &[u8]) -> Result<T, FormatError> {
+        let (first, mut rest) = self.open(bytes)?;
+        let mut joined = first.to_vec();
+        while !rest.is_empty() {
+            let (body, next) = self.open(rest)?;
+            joined.extend_from_slice(body);
+            rest = next;
+        }
+        unpack(&joined)
+    }
 }
 
 /// MessagePack with named fields, for a value that something else will checksum.
@@ -115,4 +136,21 @@ pub fn pack<T: Serialize>(value: &T) -> Vec<u8> {
 /// The reverse of [`pack`].
 pub fn unpack<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, FormatError> {
     rmp_serde::from_slice(bytes).map_err(|error| FormatError::Content(error.to_string()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_long_value_spans_envelopes_and_is_refused_if_cut_anywhere() {
+        let (format, value) = (Format { magic: *b"TEST", version: 1 }, "abc".repeat(10));
+        let bytes = format.encode_long(&value);
+        assert_eq!(bytes.len(), pack(&value).len() + 4 * OVERHEAD_BYTES);
+        assert_eq!(format.decode_long::<String>(&bytes).unwrap(), value);
+        assert_eq!(format.decode_long::<String>(&format.encode(&value)).unwrap(), value);
+        for length in 0..bytes.len() {
+            assert!(format.decode_long::<String>(&bytes[..length]).is_err(), "{length}");
+        }
+    }
 }

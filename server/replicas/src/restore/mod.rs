@@ -6,7 +6,7 @@
 //!
 //! It then uploads the commits that only a disk has, stores which commits are lost, turns the tails
 //! into fragments, and copies the other logs that a disk has more of. The result goes into the file
-//! `inheritance`, an `ESIN` envelope around a `RestoreState`. The node's next start founds its logs
+//! `inheritance`, a `RestoreState` in `ESIN` envelopes. The node's next start founds its logs
 //! from the file, and removes it.
 
 pub mod disks;

@@ -86,7 +86,7 @@ async fn prepare(
     let save = || {
         let file = RestoreState::begin_file(host, directory)?;
         let (state, report) = plan.finish((owner, lacks_store), host, directory)?;
-        file.write_at(&mut [IoSlice::new(&FORMAT.encode(&state))], 0)?;
+        file.write_at(&mut [IoSlice::new(&FORMAT.encode_long(&state))], 0)?;
         file.sync().map(|()| report)
     };
     save().map_err(|error| NodeError::disk(directory, error))

@@ -96,7 +96,7 @@ impl RestoreState {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
             read => read.map_err(|error| NodeError::disk(&config.data_directory, error))?,
         };
-        let (restore_state, _) = FORMAT.decode::<RestoreState>(&bytes).map_err(|error| {
+        let restore_state = FORMAT.decode_long::<RestoreState>(&bytes).map_err(|error| {
             NodeError(format!(
                 "{} is unreadable ({error}): run `esker restore` again",
                 path.display()
