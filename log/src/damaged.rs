@@ -8,6 +8,7 @@ use esker_segment::Position;
 use esker_types::Term;
 
 use crate::journal::Journal;
+use crate::snapshot_file::{SnapshotFile, SnapshotReader, SnapshotWriter};
 use crate::state::{CatchUpTarget, Checkpoint, StateFile, Vote};
 use crate::unreadable::{JOURNAL_LOSS, has_journal_loss};
 use crate::watermark::DurableWatermark;
@@ -31,6 +32,14 @@ impl DamagedLog {
     /// The last checkpoint that is intact, which may not be the last that was written.
     pub fn checkpoint(&self) -> &Checkpoint {
         &self.state.checkpoint
+    }
+
+    pub fn snapshot_reader(&self, file: SnapshotFile) -> SnapshotReader {
+        SnapshotReader::new(&self.journal, &self.directory, file)
+    }
+
+    pub fn create_snapshot_file(&self) -> io::Result<SnapshotWriter> {
+        SnapshotWriter::create(&self.journal, &self.directory)
     }
 
     /// How far the log was known to be synced.

@@ -115,7 +115,7 @@ impl Model {
         let size_bytes: usize =
             self.rows[..index].iter().map(|row| row.entry.payload.bytes().len()).sum();
         let (base, applied) = (log.checkpoint().base, self.position(index));
-        Checkpoint { base, applied, state: size_bytes.to_string().into() }
+        Checkpoint { base, applied, state: size_bytes.to_string().into(), chunks: Vec::new() }
     }
 
     fn step(&mut self, log: &mut Log, random: &mut fastrand::Rng) -> io::Result<()> {

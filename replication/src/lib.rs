@@ -22,5 +22,5 @@ pub use replica::{
     Survey, TargetMembership, WritePolicy,
 };
 pub use replica_id::ReplicaId;
-pub use state_machine::StateMachine;
+pub use state_machine::{Encoder, Installer, LargeState, StateMachine};
 pub use transport::{Leader, Progress, Service, Transport};

@@ -1,6 +1,7 @@
 //! The state machine that a Raft group's entries are applied to.
 
 use std::io;
+use std::sync::Arc;
 
 use bytes::Bytes;
 use esker_log::Sequence;
@@ -52,4 +53,26 @@ pub trait StateMachine: Send + Sync + 'static {
     fn restore_chunks(&self, _chunks: &[Bytes]) -> io::Result<()> {
         Ok(())
     }
+
+    /// A machine whose state can grow too large to encode under the replica's lock returns itself.
+    /// Its checkpoints are then incremental, and a start applies again the entries since the last
+    /// full one.
+    fn large_state(self: Arc<Self>) -> Option<Arc<dyn LargeState>> {
+        None
+    }
+}
+
+/// Gives what [`StateMachine::encode`] would have given when this was made.
+pub type Encoder = Box<dyn FnOnce() -> Vec<u8> + Send>;
+
+/// Puts a decoded state in the place of the machine's.
+pub type Installer = Box<dyn FnOnce() + Send>;
+
+/// Encoding and restoring, each split into a slow step that takes no lock and a quick one.
+pub trait LargeState: Send + Sync + 'static {
+    /// Called with the replica's lock held. The result runs on a thread for blocking work.
+    fn encoder(&self) -> Encoder;
+
+    /// Called on a thread for blocking work. The result runs with the replica's lock held.
+    fn decode(self: Arc<Self>, state: &[u8]) -> io::Result<Installer>;
 }

@@ -8,6 +8,8 @@ pub enum Rare {
     TailDropped,
     /// A replica was sent a snapshot
     SnapshotInstalled,
+    /// A shard's state was checkpointed in a file of its own
+    SnapshotFileWritten,
     /// A retried batch was recognised as a duplicate
     RetryRecognised,
     /// A consumer fell behind the log's start
@@ -108,6 +110,7 @@ impl Rare {
             ("dropping entries", Rare::TailDropped),
             ("installing a snapshot", Rare::SnapshotInstalled),
             ("resuming from a cached checkpoint", Rare::Resumed),
+            ("a snapshot file is written", Rare::SnapshotFileWritten),
             ("a replica has stopped", Rare::ReplicaStopped),
             ("the damage is repaired", Rare::DamageRepaired),
             ("a log has come back", Rare::ReplicaReturned),

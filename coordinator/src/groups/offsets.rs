@@ -123,7 +123,7 @@ fn accept(
         let committed = Committed {
             offset: Offset(partition.committed_offset),
             leader_epoch: partition.committed_leader_epoch,
-            metadata: metadata.to_owned(),
+            metadata: metadata.into(),
             wall_ms: context.now.wall_ms,
             retention_ms: request.retention_time_ms.try_into().ok(),
         };

@@ -1,6 +1,7 @@
 //! Committed offsets, and the offsets that a transaction has staged.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use esker_host::rig::planted;
 use esker_types::{Offset, PartitionId};
@@ -10,7 +11,8 @@ use serde::{Deserialize, Serialize};
 pub struct Committed {
     pub offset: Offset,
     pub leader_epoch: i32,
-    pub metadata: String,
+    /// Shared, so that a copy of the shard's state copies no metadata.
+    pub metadata: Arc<str>,
     pub wall_ms: i64,
     /// Old clients can choose their own retention time.
     #[serde(default, skip_serializing_if = "Option::is_none")]

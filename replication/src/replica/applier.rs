@@ -3,9 +3,7 @@
 use std::io;
 use std::sync::Arc;
 
-use esker_log::Checkpoint;
 use esker_segment::Position;
-use esker_types::envelope::pack;
 use futures::{Stream, TryStreamExt};
 use openraft::RaftSnapshotBuilder;
 use openraft::storage::{EntryResponder, RaftStateMachine};
@@ -100,12 +98,14 @@ impl RaftStateMachine<Types> for Applier {
         let entries = synced(|done| self.0.state.lock().log.sync(done));
         entries.await?;
         self.0.flushes.drained().await?;
-        let whole = pack(&image).into();
-        self.0.save(Checkpoint { base, applied: base, state: whole, chunks: Vec::new() }).await?;
+        let installer = Box::pin(self.0.save_snapshot(base, &image)).await?;
         let state = &mut *self.0.state.lock();
         state.unapplied.clear();
         state.log.align_with_checkpoint()?;
-        self.0.machine.restore(&image.machine)?;
+        match installer {
+            Some(install) => install(),
+            None => self.0.machine.restore(&image.machine)?,
+        }
         self.0.machine.advance(base);
         state.purged = base;
         state.base = base;

@@ -64,7 +64,8 @@ async fn save_later(core: Weak<Core>) {
         return;
     }
     let image = pack(&core.image(state)).into();
-    let checkpoint = Checkpoint { base: state.purged, applied: state.applied, state: image };
+    let checkpoint =
+        Checkpoint { base: state.purged, applied: state.applied, state: image, chunks: Vec::new() };
     // A failure only makes the next start slower. A disk that is full or broken fails appends too,
     // and those report it.
     let last_size_bytes = state.log.save_cached_checkpoint(checkpoint).unwrap_or_default();

@@ -18,13 +18,14 @@ use esker_host::IoMutex;
 use esker_log::{Checkpoint, Log, Sequence};
 use esker_segment::batch::{self, Header};
 use esker_segment::{Damage, Entry, Payload, Position};
-use esker_types::envelope::{pack, unpack};
+use esker_types::envelope::pack;
 use esker_types::{Offset, Term};
 use tokio::sync::{Notify, oneshot};
 
 use super::cached_checkpoints::CachedCheckpoints;
 use super::caching::UnsyncedRecords;
 use super::flushes::Flushes;
+use super::large_state::{replay_start, restore_machine};
 use super::settings::WritePolicy;
 use crate::marker::{EntryId, Marker, RaftMembers, SnapshotState};
 use crate::raft::{DirectPause, Reply, Vote};
@@ -157,19 +158,13 @@ impl Core {
         machine: Arc<dyn StateMachine>,
         policy: WritePolicy,
     ) -> io::Result<Core> {
-        let Checkpoint { base, applied, state: stored, chunks } =
-            resumed.unwrap_or_else(|| log.checkpoint().clone());
+        let checkpoint = resumed.as_ref().unwrap_or(log.checkpoint());
+        let (base, applied) = (checkpoint.base, replay_start(checkpoint)?);
         let vote = log.vote().map(|vote| Vote::new(vote.term.0, vote.candidate.into()));
-        let mut image = SnapshotState::default();
-        if !stored.is_empty() {
-            image = unpack(&stored).map_err(io::Error::other)?;
-            machine.restore(&image.machine)?;
-            machine.restore_chunks(&chunks)?;
-        }
-        machine.advance(applied);
-        let SnapshotState { memberships, through, .. } = image;
+        let SnapshotState { memberships, through, .. } =
+            restore_machine(&log, checkpoint, &*machine)?;
         let unapplied = VecDeque::new();
-        let state = ReplicaState {
+        let mut state = ReplicaState {
             me,
             log,
             policy,
@@ -186,6 +181,8 @@ impl Core {
             direct: DirectAppends::default(),
             unsendable_index: None,
         };
+        state.replay_to_checkpoint(&*machine)?;
+        machine.advance(state.applied);
         Ok(Core {
             machine,
             state: IoMutex::new(state),
@@ -218,17 +215,26 @@ impl Core {
 
     /// What a follower is sent. The leader takes the follower's log to resume at `base`.
     pub async fn snapshot(&self, base: Position) -> io::Result<SnapshotState> {
-        let state = self.state.lock();
-        if state.base != base {
-            return Err(io::Error::other("more entries were released meanwhile"));
-        }
-        Ok(self.image(&state))
+        let encoding = {
+            let state = self.state.lock();
+            if state.base != base {
+                return Err(io::Error::other("more entries were released meanwhile"));
+            }
+            match self.machine.clone().large_state() {
+                Some(machine) => state.start_encoding(&*machine),
+                None => return Ok(self.image(&state)),
+            }
+        };
+        Ok(encoding.await?)
     }
 
     /// Records how far the log is applied and durable, so that recovery starts there and what Raft
     /// has purged can be evicted.
     pub async fn checkpoint(&self) -> io::Result<()> {
         let _guard = self.checkpointing.lock().await;
+        if let Some(machine) = self.machine.clone().large_state() {
+            return Box::pin(self.checkpoint_large(machine)).await;
+        }
         let (checkpoint, entries) = {
             let mut state = self.state.lock();
             let checkpoint = state.is_ahead_of_checkpoint().then(|| {

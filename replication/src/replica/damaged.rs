@@ -6,11 +6,12 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use esker_log::{CatchUpTarget, Checkpoint, DamagedLog, Journal};
-use esker_segment::Position;
+use esker_segment::{Damage, Position};
 use esker_types::envelope::unpack;
 use esker_types::{Offset, RaftGroup, Term};
 
 use super::core::synced;
+use super::large_state::{SavedMachine, needs_file};
 use super::open::first_checkpoint;
 use super::repair::{query_peers, recovery_target};
 use crate::Transport;
@@ -65,7 +66,27 @@ impl DamagedReplica {
         let SnapshotState { memberships, machine, .. } = unpack(state).ok()?;
         let is_alone = memberships.last()?.1.all() == [self.transport.me()].into();
         let is_last = self.damaged.end() == Some(*applied) && !self.damaged.may_end_later();
-        (is_alone && is_last).then_some((applied.offset, machine))
+        if !is_alone || !is_last {
+            return None;
+        }
+        let machine = match SavedMachine::of(self.damaged.checkpoint()).ok()? {
+            Some(saved) if saved.applied != *applied => return None,
+            Some(saved) => self.damaged.snapshot_reader(saved.file).read().ok()?,
+            None => machine,
+        };
+        Some((applied.offset, machine))
+    }
+
+    /// The last checkpoint, or a blank one if its snapshot file is damaged.
+    async fn usable_checkpoint(&self) -> io::Result<Checkpoint> {
+        let checkpoint = self.damaged.checkpoint().clone();
+        let Some(saved) = SavedMachine::of(&checkpoint)? else { return Ok(checkpoint) };
+        let reader = self.damaged.snapshot_reader(saved.file);
+        match esker_host::spawn_blocking(move || reader.read().map(drop)).await? {
+            Ok(()) => Ok(checkpoint),
+            Err(error) if Damage::within(&error).is_some() => Ok(Checkpoint::default()),
+            Err(error) => Err(error),
+        }
     }
 
     pub fn checkpoint_chunks(&self) -> &[Bytes] {
@@ -78,7 +99,7 @@ impl DamagedReplica {
         let (term, catch_up_target) =
             recovery_target(self.transport.me(), &infos).map_err(io::Error::other)?;
         // As after a snapshot, the machine is ahead of the log until the entries have come again.
-        let old = self.damaged.checkpoint().clone();
+        let old = self.usable_checkpoint().await?;
         let term = term.max(self.term());
         self.rewrite(term, Checkpoint { applied: old.base, ..old }, Some(catch_up_target)).await
     }
@@ -89,7 +110,10 @@ impl DamagedReplica {
         let index = self.damaged.end().unwrap_or_default().index + 1;
         let members =
             RaftMembers { voters: vec![[self.transport.me()].into()], ..RaftMembers::default() };
-        let checkpoint = first_checkpoint(members, Position { index, term, offset }, machine);
+        let is_large = matches!(self.group, RaftGroup::Shard(_)) && needs_file(&machine);
+        let writer = is_large.then(|| self.damaged.create_snapshot_file()).transpose()?;
+        let base = Position { index, term, offset };
+        let checkpoint = first_checkpoint(members, base, machine, writer).await?;
         self.rewrite(term, checkpoint, None).await
     }
 

@@ -12,6 +12,7 @@ mod driver;
 mod flushes;
 mod full_disks;
 mod handle;
+mod large_state;
 mod leadership;
 mod open;
 mod proposals;

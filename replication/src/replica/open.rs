@@ -6,9 +6,8 @@ use std::sync::atomic::AtomicBool;
 
 use bytes::Bytes;
 use esker_host::on_behalf_of;
-use esker_log::{Checkpoint, Journal, Log, Vote};
+use esker_log::{Checkpoint, Journal, Log, SnapshotWriter, Vote};
 use esker_segment::{Damage, Entry, Payload, Position};
-use esker_types::envelope::pack;
 use esker_types::{Offset, RaftGroup, Term};
 use futures::future::BoxFuture;
 use parking_lot::Mutex;
@@ -18,6 +17,7 @@ use super::applier::{Applier, Raft};
 use super::core::{Core, synced};
 use super::driver;
 use super::handle::{MembershipView, Replica};
+use super::large_state::{needs_file, pack_state};
 use super::settings::{TargetMembership, WritePolicy};
 use super::store::LogStore;
 use crate::marker::{EntryId, Marker, RaftMembers, SnapshotState};
@@ -34,7 +34,7 @@ pub struct InitialState {
 }
 
 impl InitialState {
-    async fn begin(self, log: &mut Log, policy: WritePolicy) -> io::Result<()> {
+    async fn begin(self, log: &mut Log, policy: WritePolicy, is_large: bool) -> io::Result<()> {
         let members = RaftMembers {
             voters: vec![self.voters.into_iter().collect()],
             ..RaftMembers::default()
@@ -45,18 +45,27 @@ impl InitialState {
         };
         log.save_vote(Vote::for_nobody(term))?;
         let base = Position { index: 1, term, offset };
-        log.save_checkpoint(first_checkpoint(members, base, machine))?;
+        let writer = (is_large && needs_file(&machine)).then(|| log.create_snapshot_file());
+        let writer = writer.transpose()?;
+        let checkpoint = first_checkpoint(members, base, machine, writer).await?;
+        log.save_checkpoint(checkpoint)?;
         synced(|done| log.sync_state(done)).await?;
         log.align_with_checkpoint()
     }
 }
 
-/// For a log that begins at `base`, and has no entry.
-pub(super) fn first_checkpoint(members: RaftMembers, base: Position, machine: Bytes) -> Checkpoint {
+/// For a log that begins at `base`, and has no entry. With a `writer`, `machine` goes into that file.
+pub(super) async fn first_checkpoint(
+    members: RaftMembers,
+    base: Position,
+    machine: Bytes,
+    writer: Option<SnapshotWriter>,
+) -> io::Result<Checkpoint> {
     let first = EntryId(base.term, base.index - 1);
     let image =
         SnapshotState { memberships: vec![(first, members)], through: Some(first), machine };
-    Checkpoint { base, applied: base, state: pack(&image).into(), chunks: Vec::new() }
+    let state = pack_state(image, base, writer).await?;
+    Ok(Checkpoint { base, applied: base, state, chunks: Vec::new() })
 }
 
 async fn sync_found_entries(core: &Core) -> io::Result<()> {
@@ -112,13 +121,16 @@ impl Replica {
         if was_in_use {
             synced(|done| log.sync_state(done)).await?;
         }
+        let is_large = machine.clone().large_state().is_some();
         if log.end().index == 0
             && log.catch_up_target().is_none()
             && initial.voters.contains(&transport.me())
         {
-            initial.begin(&mut log, policy).await?;
+            initial.begin(&mut log, policy, is_large).await?;
         }
-        let core = Arc::new(Core::new(transport.me(), log, resumed, machine, policy)?);
+        let me = transport.me();
+        let load = move || Core::new(me, log, resumed, machine, policy).map(Arc::new);
+        let core = if is_large { esker_host::spawn_blocking(load).await?? } else { load()? };
         if was_in_use {
             sync_found_entries(&core).await.map_err(hide_damage)?;
         }

@@ -16,6 +16,7 @@ use esker_types::{RaftGroup, Term};
 use futures::FutureExt;
 
 use super::core::{header_at, synced};
+use super::large_state::{replay_start, restore_machine};
 use crate::marker::{EntryId, Marker, RaftMembers, SnapshotState};
 use crate::{ReplicaId, StateMachine};
 
@@ -47,18 +48,11 @@ impl StoppedLog {
     /// Brings `machine` to the log's end. Returns false if the log can't stand alone: it is empty, or
     /// it has yet to receive entries that its snapshot reflects.
     pub fn replay(&self, machine: &dyn StateMachine) -> io::Result<bool> {
-        let Checkpoint { applied, state, chunks, .. } = self.log.checkpoint();
-        let mut through = None;
-        if !state.is_empty() {
-            let image: SnapshotState = unpack(state).map_err(io::Error::other)?;
-            machine.restore(&image.machine)?;
-            machine.restore_chunks(chunks)?;
-            through = image.through;
-        }
+        let through = restore_machine(&self.log, self.log.checkpoint(), machine)?.through;
         if self.end().index == 0 || through > EntryId::before(self.end()) {
             return Ok(false);
         }
-        self.visit(*applied, |at, entry| match &entry.payload {
+        self.visit(replay_start(self.log.checkpoint())?, |at, entry| match &entry.payload {
             _ if Some(EntryId(at.term, at.index)) <= through => Ok(()),
             Payload::Batch(bytes) => header_at(bytes, at).map(|it| machine.apply_batch(&it, bytes)),
             Payload::Marker(bytes) => match Marker::decode(bytes)? {
@@ -72,13 +66,13 @@ impl StoppedLog {
 
     /// The voters at the end of a log that can stand alone: one set, or two while they change.
     pub fn voters(&self) -> io::Result<Vec<BTreeSet<ReplicaId>>> {
-        let Checkpoint { applied, state, .. } = self.log.checkpoint();
+        let Checkpoint { state, .. } = self.log.checkpoint();
         let mut voters = Vec::new();
         if !state.is_empty() {
             let mut image: SnapshotState = unpack(state).map_err(io::Error::other)?;
             voters = image.memberships.pop().map(|(_, it)| it.voters).unwrap_or_default();
         }
-        self.visit(*applied, |_, entry| {
+        self.visit(replay_start(self.log.checkpoint())?, |_, entry| {
             if Marker::is_members(&entry.payload)
                 && let Marker::Members(members) = Marker::decode(entry.payload.bytes())?
             {

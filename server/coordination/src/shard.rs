@@ -9,7 +9,7 @@ use esker_coordinator::queues::{self, QueueOperation, QueueRequest, QueueRespons
 use esker_coordinator::transactions::{TransactionMarker, TransactionRequest, TransactionResult};
 use esker_coordinator::{Change, CoordinatorState, Request, Response};
 use esker_metadata::catalog::shard_of;
-use esker_replication::{Replica, StateMachine};
+use esker_replication::{Encoder, Installer, LargeState, Replica, StateMachine};
 use esker_security::Principal;
 use esker_types::envelope::{FormatError, pack, unpack};
 use esker_types::{Offset, PartitionId};
@@ -67,8 +67,34 @@ impl StateMachine for Replicated {
     }
 
     fn restore(&self, state: &[u8]) -> io::Result<()> {
-        *self.0.lock() = unpack(state).map_err(io::Error::other)?;
+        self.replace(unpack(state).map_err(io::Error::other)?);
         Ok(())
+    }
+
+    fn large_state(self: Arc<Self>) -> Option<Arc<dyn LargeState>> {
+        Some(self)
+    }
+}
+
+impl LargeState for Replicated {
+    fn encoder(&self) -> Encoder {
+        let copy = ShardSnapshot::clone(&self.0.lock());
+        Box::new(move || pack(&copy))
+    }
+
+    fn decode(self: Arc<Self>, state: &[u8]) -> io::Result<Installer> {
+        let snapshot: ShardSnapshot = unpack(state).map_err(io::Error::other)?;
+        Ok(Box::new(move || {
+            let old = self.replace(snapshot);
+            esker_host::spawn_blocking(|| drop(old));
+        }))
+    }
+}
+
+impl Replicated {
+    /// Returns the old state, which can take long to free.
+    fn replace(&self, snapshot: ShardSnapshot) -> ShardSnapshot {
+        std::mem::replace(&mut *self.0.lock(), snapshot)
     }
 }
 

@@ -71,30 +71,30 @@ async fn erase_journal(replicas: &Replicas) {
     }
 }
 
+/// Each log has a loop of its own, since a large shard's eviction waits long for its checkpoint.
 async fn maintain_command_logs(replicas: &Replicas) {
+    let groups = (0..SHARDS).map(RaftGroup::Shard).chain([RaftGroup::Catalog]);
+    let loops = Vec::from_iter(groups.map(|group| maintain_command_log(replicas, group)));
+    join_all(loops).await;
+}
+
+async fn maintain_command_log(replicas: &Replicas, group: RaftGroup) {
     loop {
         sleep(INTERVAL).await;
-        let groups = (0..SHARDS).map(RaftGroup::Shard).chain([RaftGroup::Catalog]);
-        let open: Vec<_> = groups
-            .filter_map(|group| {
-                replicas
-                    .replica(group)
-                    .inspect(|it| replicas.cluster.damage.suspect_if_read_failed(group, it))
-            })
-            .collect();
-        let (stopped, running): (Vec<_>, _) =
-            open.into_iter().partition(|replica| replica.has_stopped());
-        if !stopped.is_empty() {
+        let Some(replica) = replicas.replica(group) else { continue };
+        replicas.cluster.damage.suspect_if_read_failed(group, &replica);
+        if replica.has_stopped() {
             replicas.cluster.damage.replica_stopped.notify_one();
+        } else {
+            evict_sealed_segments(&replica).await;
         }
-        join_all(running.iter().map(|replica| evict_sealed_segments(replica))).await;
     }
 }
 
 /// A command log needs no sealed segment, since a snapshot holds the same state.
 async fn evict_sealed_segments(replica: &Replica) {
     let sealed = replica.log().summaries().nth_back(1);
-    if let Some(sealed) = sealed
+    if let Some(sealed) = sealed.filter(|_| replica.is_eviction_due())
         && let Err(error) = replica.evict(sealed.end).await
     {
         tracing::warn!(%error, "can't remove an old segment");

@@ -57,6 +57,11 @@ async fn scrub(replica: &Replica, pace: &mut Pace) -> io::Result<()> {
     let state_bytes = replica.log().checkpoint().file_bytes_max();
     pace.spend(FILE_BYTES + state_bytes).await;
     replica.log().verify_and_repair_state()?;
+    let mut block = 0;
+    while let Some(size_bytes) = replica.verify_and_repair_snapshot(block).await? {
+        pace.spend(size_bytes).await;
+        block += 1;
+    }
     let segments: Vec<_> = replica.log().summaries().collect();
     for segment in segments {
         pace.spend(FILE_BYTES).await;
