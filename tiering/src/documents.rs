@@ -1,12 +1,22 @@
 //! Cluster-state documents: the catalog, the group offsets, and the secrets.
 //!
 //! A document is an `ESKD` envelope around the caller's bytes. Each version is an object of its
-//! own, and the highest version replaces those below it.
+//! own, and the highest version replaces those below it. A large document is stored in `parts`, and
+//! `drafts` publishes only what has changed in one.
+
+mod drafts;
+mod parts;
+
+use std::collections::BTreeSet;
 
 use bytes::Bytes;
-use esker_types::envelope::Format;
+use esker_types::envelope::{Format, OVERHEAD_BYTES};
 use futures::TryStreamExt;
 use object_store::path::Path;
+
+pub use drafts::{DocumentDraft, StoredDocument};
+use parts::Body;
+pub use parts::{Part, PartList};
 
 use crate::error::Result;
 use crate::keys::{self, Revision};
@@ -14,6 +24,10 @@ use crate::store::DOCUMENT_BYTES_MAX;
 use crate::{Bucket, Error};
 
 const FORMAT: Format = Format { magic: *b"ESKD", version: 1 };
+/// All that an envelope can hold. The first release stored a document of any size as one object.
+const OBJECT_BYTES_MAX: u64 = u32::MAX as u64 + OVERHEAD_BYTES as u64;
+/// How many times to begin reading, if a document is replaced before it has been read.
+const READS_MAX: usize = 8;
 
 /// One version of a cluster-state document.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -21,6 +35,8 @@ pub struct PublishedState {
     pub generation: u32,
     pub version: u64,
     pub content: Bytes,
+    /// What [`StoredDocument::extend`] has added since `content` was published, end to end.
+    pub changes: Bytes,
 }
 
 /// Names a document. A plain `&str` names one that readers may see.
@@ -39,32 +55,30 @@ impl<'a> From<&'a str> for Document<'a> {
 
 impl Bucket {
     /// Publishes a version of a document, and then removes every version but the highest, which a
-    /// later leader may have published. If this version already exists, its content is kept and
-    /// returned.
+    /// later leader may have published. If this version already exists, its content is kept. It is
+    /// also returned, unless either is so large that it is stored in parts.
     pub async fn publish_state(
         &self,
         document: impl Into<Document<'_>>,
         version: u64,
         content: &[u8],
     ) -> Result<Option<Bytes>> {
-        let folder = self.folder(document.into());
+        let document = document.into();
+        if (content.len() + OVERHEAD_BYTES) as u64 > DOCUMENT_BYTES_MAX {
+            let mut draft = DocumentDraft::whole(version, Bytes::copy_from_slice(content));
+            self.publish_draft(document, &mut draft).await?;
+            return Ok(None);
+        }
+        let folder = self.folder(document);
         let key = self.revision(version).key(&folder);
-        let object = wrap(content);
-        // It would replace a copy that can be read with one that can't.
-        if object.len() as u64 > DOCUMENT_BYTES_MAX {
-            return Err(Error::Misconfigured(format!(
-                "{key} is not stored, since it has {} bytes and the limit is {DOCUMENT_BYTES_MAX}",
-                object.len()
-            )));
-        }
-        let earlier = self.store.create(&key, object).await?;
-        let earlier = earlier.map(|bytes| open(&key, &bytes)).transpose()?;
-        let listed = self.revisions(&folder).await?;
-        if let Some(&highest) = listed.iter().max() {
-            self.remove_below(&folder, &listed, highest).await?;
-        } else {
-            self.store.check_owner(self.owner).await?;
-        }
+        let earlier = self.store.create(&key, wrap(content)).await?;
+        let (earlier, list) = match earlier.map(|it| Body::decode(&key, &it)).transpose()? {
+            Some(Body::Whole(earlier)) => (Some(earlier), None),
+            Some(Body::InParts(list)) => (None, Some(list)),
+            None => (None, None),
+        };
+        let listed = self.list_keys(&folder).await?;
+        self.remove_replaced(&folder, &listed, &StoredDocument { version, list }).await?;
         Ok(earlier)
     }
 
@@ -74,14 +88,19 @@ impl Bucket {
         self.store.put(&key, wrap(content).into()).await
     }
 
-    /// Removes every version of a document that is below `version`.
+    /// Removes every version of a document that is below `version`, with its parts. So it is not for a
+    /// document that has been extended.
     pub async fn withdraw_state(&self, document: Document<'_>, version: u64) -> Result<()> {
-        let folder = self.folder(document);
-        let listed = self.revisions(&folder).await?;
+        let (folder, kept) = (self.folder(document), self.revision(version));
+        let listed = self.list_keys(&folder).await?;
         if listed.is_empty() {
             return Ok(());
         }
-        self.remove_below(&folder, &listed, self.revision(version)).await
+        let is_lower = |key: &Path| {
+            let revision = Revision::parse(&folder, key).or(Part::parse_revision(&folder, key));
+            revision.is_some_and(|revision| revision < kept)
+        };
+        self.remove_where(&folder, &listed, is_lower).await
     }
 
     /// The highest published version of a document.
@@ -89,11 +108,33 @@ impl Bucket {
         &self,
         document: impl Into<Document<'_>>,
     ) -> Result<Option<PublishedState>> {
-        let folder = self.folder(document.into());
-        let Some((revision, bytes)) = self.read_highest(&folder).await? else { return Ok(None) };
-        let content = open(&revision.key(&folder), &bytes)?;
-        let Revision { generation, version } = revision;
-        Ok(Some(PublishedState { generation, version, content }))
+        let document = document.into();
+        let folder = self.folder(document);
+        // The last version that lacked a part, and that part's key.
+        let mut incomplete: Option<(Revision, String)> = None;
+        for _ in 0..READS_MAX {
+            let Some((generation, version)) = self.highest_state(document).await? else {
+                return Ok(None);
+            };
+            let revision = Revision { generation, version };
+            // A part is deleted only after a later version has replaced those that list it.
+            if let Some((_, key)) = incomplete.take().filter(|(last, _)| *last == revision) {
+                return Err(Error::Missing { key });
+            }
+            let key = revision.key(&folder);
+            let Some(object) = self.store.find_up_to(&key, OBJECT_BYTES_MAX).await? else {
+                continue;
+            };
+            let body = Body::decode(&key, &object)?;
+            match self.read_body(&folder, generation, body).await {
+                Ok((content, changes)) => {
+                    return Ok(Some(PublishedState { generation, version, content, changes }));
+                }
+                Err(Error::Missing { key }) => incomplete = Some((revision, key)),
+                Err(error) => return Err(error),
+            }
+        }
+        Err(Error::Unavailable(format!("{folder} changes faster than it can be read: try again")))
     }
 
     /// The generation and version of the highest copy of a document, without reading it.
@@ -131,15 +172,25 @@ impl Bucket {
     }
 
     async fn revisions(&self, folder: &Path) -> Result<Vec<Revision>> {
-        let listed: Vec<_> = self.store.list(folder).try_collect().await?;
-        Ok(listed.iter().filter_map(|object| Revision::parse(folder, &object.location)).collect())
+        let listed = self.list_keys(folder).await?;
+        Ok(listed.iter().filter_map(|key| Revision::parse(folder, key)).collect())
     }
 
-    async fn remove_below(&self, folder: &Path, listed: &[Revision], kept: Revision) -> Result<()> {
-        let lower = listed.iter().filter(|revision| **revision < kept);
-        self.delete(lower.map(|revision| revision.key(folder)).collect()).await?;
-        let is_lower = |key: &Path| Revision::parse(folder, key).is_some_and(|it| it < kept);
-        self.store.clear_staging(folder, is_lower).await
+    async fn list_keys(&self, folder: &Path) -> Result<BTreeSet<Path>> {
+        let listed: Vec<_> = self.store.list(folder).try_collect().await?;
+        Ok(listed.into_iter().map(|object| object.location).collect())
+    }
+
+    async fn remove_where(
+        &self,
+        folder: &Path,
+        listed: &BTreeSet<Path>,
+        is_unneeded: impl Fn(&Path) -> bool,
+    ) -> Result<()> {
+        let mut unneeded = Vec::from_iter(listed.iter().cloned());
+        unneeded.retain(&is_unneeded);
+        self.delete(unneeded).await?;
+        self.store.clear_staging(folder, is_unneeded).await
     }
 }
 
@@ -147,9 +198,4 @@ fn wrap(content: &[u8]) -> Bytes {
     let mut bytes = Vec::new();
     FORMAT.wrap(&[content], &mut bytes);
     bytes.into()
-}
-
-fn open(key: &Path, bytes: &Bytes) -> Result<Bytes> {
-    let (content, _) = FORMAT.open(bytes).map_err(|error| Error::unreadable(key, error))?;
-    Ok(bytes.slice_ref(content))
 }

@@ -8,6 +8,7 @@
 //! | `secrets/CLUSTER/NAME/GENERATION-VERSION` | a cluster-state document that holds secrets |
 //! | `CLUSTER/heartbeats/GENERATION-CLAIM-NODE` | a node's heartbeat |
 //! | `CLUSTER/state/NAME/GENERATION-VERSION` | a cluster-state document |
+//! | `CLUSTER/state/NAME/GENERATION-VERSION-NUMBER-CRC.part` | a part of a large document |
 //! | `CLUSTER/tails/GENERATION-NODE-ID-INDEX_BYTES` | a tail object |
 //! | `CLUSTER/topics/TOPIC/PARTITION/roots/GENERATION-VERSION` | a published root |
 //! | `CLUSTER/topics/TOPIC/PARTITION/data/BASE-GENERATION-TERM-ID.fragment` | a fragment |

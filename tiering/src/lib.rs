@@ -30,7 +30,7 @@ mod uploader;
 
 pub use bucket::{Bucket, HighestRoot, PublishedRoot};
 pub use doctor::{Finding, Severity};
-pub use documents::{Document, PublishedState};
+pub use documents::{Document, DocumentDraft, Part, PartList, PublishedState, StoredDocument};
 pub use error::Error;
 pub use fragment::InspectedFragment;
 pub use keys::TailName;

@@ -148,12 +148,17 @@ impl Store {
 
     /// Reads a whole object that need not exist.
     pub(crate) async fn find(&self, key: &Path) -> Result<Option<Bytes>> {
+        self.find_up_to(key, DOCUMENT_BYTES_MAX).await
+    }
+
+    /// Like [`Store::find`], with another limit beyond which the object counts as damaged.
+    pub(crate) async fn find_up_to(&self, key: &Path, bytes_max: u64) -> Result<Option<Bytes>> {
         let request = async { explain::optional(self.objects.get(key).await) };
         let Some(object) = self.request(Operation::Get, key, 0, request).await? else {
             return Ok(None);
         };
         let size_bytes = object.meta.size;
-        if size_bytes > DOCUMENT_BYTES_MAX {
+        if size_bytes > bytes_max {
             return Err(Error::damaged(key, format!("it has {size_bytes} bytes, far too many")));
         }
         let bytes = self.within_deadline(Operation::Get, key, size_bytes, object.bytes()).await?;

@@ -42,7 +42,7 @@ async fn a_prefix_has_one_owner_and_a_restored_cluster_replaces_it() {
     assert_eq!(restored.read_state("../groups/1").await.unwrap().unwrap().content, "offsets");
 }
 
-fn empty_bucket() -> (FaultyStore, Bucket) {
+pub fn empty_bucket() -> (FaultyStore, Bucket) {
     let faulty = FaultyStore::default();
     let store = Store::wrap(std::sync::Arc::new(faulty.clone()), "memory");
     (faulty, Bucket::new(store, Owner::founder(CLUSTER)))
@@ -167,13 +167,4 @@ async fn an_option_that_cannot_be_honoured_is_refused() {
         let error = Store::open(location, &options).await.err().unwrap();
         assert!(matches!(&error, Error::Misconfigured(text) if text.contains(cause)), "{error}");
     }
-}
-
-#[tokio::test(start_paused = true)]
-async fn a_document_that_is_too_large_to_read_does_not_replace_the_last_one() {
-    let (_, bucket) = empty_bucket();
-    bucket.publish_state("groups-0", 1, b"offsets").await.unwrap();
-    let refusal = bucket.publish_state("groups-0", 2, &vec![0; 256 << 20]).await.unwrap_err();
-    assert!(refusal.to_string().contains("the limit is 268435456"), "{refusal}");
-    assert_eq!(bucket.read_state("groups-0").await.unwrap().unwrap().content, "offsets");
 }
