@@ -46,6 +46,7 @@ mod wire;
 pub use coordinator::Coordinator;
 pub use esker_coordinator_state::change::Change;
 pub use esker_coordinator_state::commits::{Commits, PendingCommit};
+pub use esker_coordinator_state::offsets::Committed;
 pub use esker_coordinator_state::shard::CoordinatorState;
 pub use limits::{Limits, NAME_BYTES_MAX};
 pub use message::request::{Request, Response};

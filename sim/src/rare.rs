@@ -56,6 +56,8 @@ pub enum Rare {
     BucketRead,
     /// Fragments were folded into an index node
     Folded,
+    /// A shard was published as the commands since its last whole document
+    DocumentExtended,
     /// A write landed in the store after its caller had given up
     LateWrite,
     /// An object was deleted that no published root had named

@@ -25,7 +25,7 @@ pub struct Archive {
     /// The node has seen its cluster's claim in its own store, and has seen that store refuse a
     /// create-only write. Until then it uploads and evicts nothing.
     pub(crate) verified: watch::Sender<bool>,
-    /// The last version of the catalog and of each shard that this node has published.
+    /// The last version of the catalog that this node has published.
     pub(crate) published: Mutex<BTreeMap<RaftGroup, Publication>>,
     /// The version of the catalog that its leader last said was published.
     pub(crate) catalog_seen: Mutex<u64>,

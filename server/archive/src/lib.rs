@@ -27,6 +27,7 @@ pub use claim::{ClaimedStore, claim_store, unused_store};
 pub use comparison::{MayServe, TRUST_FILE, compare_with_bucket};
 pub use esker_tiering::HistoryEnd;
 pub use publish::{
-    PUBLISH_INTERVAL, PublishCatalog, PublishResponse, PublishSource, PublishedShard, read_document,
+    LATE_WRITE_TIME, PUBLISH_INTERVAL, PublishCatalog, PublishResponse, PublishSource,
+    PublishedShard, read_document,
 };
 pub use start::{start_catalog_check, start_catalog_sync, start_ownership_checks};

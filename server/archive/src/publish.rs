@@ -9,6 +9,7 @@ use esker_cluster::{LeaderCall, PeerCall};
 use esker_tiering::{Bucket, Document, Error};
 use esker_types::RaftGroup;
 use esker_types::envelope::unpack;
+use futures::future::BoxFuture;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, sleep};
@@ -23,7 +24,7 @@ const CATALOG_INTERVAL: Duration = Duration::from_millis(500);
 pub const PUBLISH_INTERVAL: Duration = Duration::from_secs(10);
 
 /// By this time, a PUT that was given up, or that an earlier leader sent, has landed if it ever will.
-const LATE_WRITE_TIME: Duration = Duration::from_secs(60);
+pub const LATE_WRITE_TIME: Duration = Duration::from_secs(60);
 
 /// The last copy of a document that this node has published.
 #[derive(Clone, Copy)]
@@ -38,10 +39,10 @@ pub trait PublishedShard: Sync {
     fn index(&self) -> u16;
     fn is_leading(&self) -> bool;
     fn check(&self) -> &BucketCheck;
-    /// The shard's version and its packed state, if that version is above `known`.
-    fn state_after(&self, known: u64) -> Option<(u64, Vec<u8>)>;
-    /// The bucket has this version's document, and no restore had claimed it by then.
-    fn note_published(&self, version: u64);
+    /// Whether nothing has changed the shard yet. It then needs no document.
+    fn is_blank(&self) -> bool;
+    /// Puts all that the shard has committed in `bucket`, and returns its version.
+    fn publish<'a>(&'a self, bucket: &'a Bucket) -> BoxFuture<'a, Result<u64, Error>>;
 }
 
 /// What is published.
@@ -97,7 +98,7 @@ pub fn register_calls(archive: &Arc<Archive>) {
 pub async fn run(archive: &Archive) {
     let changes = async {
         loop {
-            let outcome = archive.publish_version(PublishSource::Catalog, false).await;
+            let outcome = archive.publish_catalog(false).await;
             match &outcome {
                 Ok(_) | Err(Error::Stopped) => archive.catalog_failures.clear(),
                 Err(error) => archive.catalog_failures.failed("publish the catalog", error),
@@ -146,7 +147,7 @@ impl Archive {
     /// For a loop that publishes again and again. It backs off in an outage.
     pub async fn publish_or_pause(&self, source: PublishSource<'_>) {
         let outcome = self.publish(source).await;
-        if outcome.is_ok() {
+        if outcome.is_ok() && matches!(source, PublishSource::Catalog) {
             // After a failure, the next round tries again.
             self.remove_late_copies(source.group()).await.ok();
         }
@@ -171,11 +172,16 @@ impl Archive {
     /// can.
     pub async fn publish(&self, source: PublishSource<'_>) -> Result<u64, Error> {
         self.check_leading(source)?;
-        let lost = self.lost_documents(source.group()).await?;
-        let version = self.publish_version(source, !lost.is_empty()).await?;
         if let PublishSource::Shard(shard) = source {
-            shard.note_published(version);
+            check_compared(source.group(), shard.check())?;
+            if shard.is_blank() {
+                return Ok(0);
+            }
+            self.verified().await;
+            return shard.publish(self.bucket()).await;
         }
+        let lost = self.lost_documents(source.group()).await?;
+        let version = self.publish_catalog(!lost.is_empty()).await?;
         for key in lost {
             self.bucket().store.counters().rewrote(&key);
         }
@@ -208,44 +214,31 @@ impl Archive {
     }
 
     /// Publishes the present version, unless this node has done so before and the copy is not lost.
-    async fn publish_version(
-        &self,
-        source: PublishSource<'_>,
-        is_lost: bool,
-    ) -> Result<u64, Error> {
-        let group = source.group();
+    async fn publish_catalog(&self, is_lost: bool) -> Result<u64, Error> {
+        let group = RaftGroup::Catalog;
         let mut published = self.published.lock().await;
-        self.check_leading(source)?;
-        let check = match source {
-            PublishSource::Catalog => &self.catalog_check,
-            PublishSource::Shard(shard) => shard.check(),
-        };
-        if !check.has_passed() {
-            return Err(Error::Unavailable(format!(
-                "{group} has not been compared with the store yet: is the store reachable?"
-            )));
-        }
+        self.check_leading(PublishSource::Catalog)?;
+        check_compared(group, &self.catalog_check)?;
         let known = published.get(&group).map(|it| it.version).filter(|_| !is_lost);
-        let version = if let PublishSource::Shard(shard) = source {
-            // Version 0 is an empty shard, and so is a missing document.
-            let known = known.unwrap_or(0);
-            let Some((version, content)) = shard.state_after(known) else { return Ok(known) };
-            self.verified().await;
-            self.bucket().publish_state(group.to_string().as_str(), version, &content).await?;
-            version
-        } else {
-            let current = self.cluster.catalog();
-            if let Some(known) = known.filter(|known| *known >= current.version) {
-                return Ok(known);
-            }
-            self.verified().await;
-            catalog::write_catalog(self.bucket(), &current).await?;
-            current.version
-        };
+        let current = self.cluster.catalog();
+        if let Some(known) = known.filter(|known| *known >= current.version) {
+            return Ok(known);
+        }
+        self.verified().await;
+        catalog::write_catalog(self.bucket(), &current).await?;
         let sweep_at = Some(Instant::now() + LATE_WRITE_TIME);
-        published.insert(group, Publication { version, sweep_at });
-        Ok(version)
+        published.insert(group, Publication { version: current.version, sweep_at });
+        Ok(current.version)
     }
+}
+
+fn check_compared(group: RaftGroup, check: &BucketCheck) -> Result<(), Error> {
+    if check.has_passed() {
+        return Ok(());
+    }
+    Err(Error::Unavailable(format!(
+        "{group} has not been compared with the store yet: is the store reachable?"
+    )))
 }
 
 /// The highest published copy, with its generation and version. The catalog's copy lacks its secrets.

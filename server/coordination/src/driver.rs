@@ -77,6 +77,7 @@ impl Coordinators {
             watch: Default::default(),
             waiting_fetches: Default::default(),
             state,
+            publisher: Default::default(),
             queue,
             closed: closed.clone(),
         });

@@ -10,7 +10,7 @@
 //! | `queues` | delivery, dead letters, webhooks and admin commands |
 //! | `rewind` | moves groups and queues back to the end of a partition that restarts |
 //! | `maintenance_trigger`, `push_allow` | when a shard's queues need maintenance, and the destinations that webhooks may have |
-//! | `publish`, `shard_tail`, `producer_ids` | the shards' copies in the bucket, and this node's block of producer ids |
+//! | `publish`, `shard_document`, `shard_tail`, `producer_ids` | the shards' copies in the bucket, and this node's block of producer ids |
 
 mod coordinators;
 mod driver;
@@ -22,6 +22,7 @@ mod push_allow;
 pub mod queues;
 mod rewind;
 mod shard;
+mod shard_document;
 mod shard_tail;
 mod start;
 pub mod transactions;

@@ -7,8 +7,9 @@ use esker_archive::{
 };
 use esker_cluster::{LeaderCall, PeerCall};
 use esker_metadata::catalog::SHARDS;
-use esker_types::RaftGroup;
-use esker_types::envelope::pack;
+use esker_tiering::{Bucket, Error};
+use esker_types::{RaftGroup, Term};
+use futures::future::{BoxFuture, join_all};
 use serde::{Deserialize, Serialize};
 use tokio::time::sleep;
 
@@ -48,14 +49,40 @@ pub fn register_calls(coordinators: &Arc<Coordinators>) {
     );
 }
 
+/// Each shard has a loop of its own, since a large one can take minutes to upload.
 pub async fn run(coordinators: Arc<Coordinators>, archive: Arc<Archive>) {
+    let mut loops = Vec::new();
+    for index in 0..SHARDS {
+        loops.push(keep_published(&coordinators, &archive, index));
+    }
+    join_all(loops).await;
+}
+
+async fn keep_published(coordinators: &Coordinators, archive: &Archive, index: u16) {
     loop {
         sleep(PUBLISH_INTERVAL).await;
-        for index in 0..SHARDS {
-            if let Some(shard) = coordinators.shard(index) {
-                archive.publish_or_pause(PublishSource::Shard(&*shard)).await;
-            }
+        let Some(shard) = coordinators.shard(index) else { continue };
+        // This frees a deposed leader's draft, and the commands that it has kept.
+        if let Ok(mut publisher) = shard.publisher.try_lock() {
+            publisher.enter_term(shard.term(), &shard.state);
         }
+        archive.publish_or_pause(PublishSource::Shard(&*shard)).await;
+    }
+}
+
+impl Shard {
+    /// A replica saves a term before it applies any entry or snapshot of that term.
+    fn term(&self) -> Term {
+        self.replica.log().vote().unwrap_or_default().term
+    }
+
+    async fn publish_document(&self, bucket: &Bucket) -> Result<u64, Error> {
+        let mut publisher = self.publisher.lock().await;
+        publisher.enter_term(self.replica.leading().ok_or(Error::Stopped)?, &self.state);
+        let name = RaftGroup::Shard(self.index).to_string();
+        let version = publisher.publish(bucket, &name, &self.state, || self.term()).await?;
+        self.state.1.lock().note_document(version);
+        Ok(version)
     }
 }
 
@@ -72,12 +99,11 @@ impl PublishedShard for Shard {
         &self.check
     }
 
-    fn state_after(&self, known: u64) -> Option<(u64, Vec<u8>)> {
-        let snapshot = self.state.0.lock();
-        (snapshot.version > known).then(|| (snapshot.version, pack(&snapshot.coordinator)))
+    fn is_blank(&self) -> bool {
+        self.version() == 0
     }
 
-    fn note_published(&self, version: u64) {
-        self.state.1.lock().note_document(version);
+    fn publish<'a>(&'a self, bucket: &'a Bucket) -> BoxFuture<'a, Result<u64, Error>> {
+        Box::pin(self.publish_document(bucket))
     }
 }

@@ -22,6 +22,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::maintenance_trigger::MaintenanceTrigger;
 use crate::offsets_topic::WaitingFetches;
+use crate::shard_document::{DocumentPublisher, UnpublishedCommands};
 use crate::shard_tail::ShardTail;
 
 /// Returns the shard that holds a group, a queue or a transactional id.
@@ -47,9 +48,13 @@ impl ShardSnapshot {
     }
 }
 
-/// A shard's state machine.
+/// A shard's state machine. Its first lock is taken before the others.
 #[derive(Default)]
-pub struct Replicated(pub Mutex<ShardSnapshot>, pub(crate) Mutex<ShardTail>);
+pub struct Replicated(
+    pub Mutex<ShardSnapshot>,
+    pub(crate) Mutex<ShardTail>,
+    pub(crate) Mutex<UnpublishedCommands>,
+);
 
 impl StateMachine for Replicated {
     fn apply_command(&self, command: &[u8]) -> io::Result<Bytes> {
@@ -58,6 +63,7 @@ impl StateMachine for Replicated {
         state.apply(command).map_err(io::Error::other)?;
         if state.version != version_before {
             self.1.lock().record(version_before, command);
+            self.2.lock().record(command);
         }
         Ok(Bytes::new())
     }
@@ -94,7 +100,9 @@ impl LargeState for Replicated {
 impl Replicated {
     /// Returns the old state, which can take long to free.
     fn replace(&self, snapshot: ShardSnapshot) -> ShardSnapshot {
-        std::mem::replace(&mut *self.0.lock(), snapshot)
+        let mut state = self.0.lock();
+        self.2.lock().stop();
+        std::mem::replace(&mut *state, snapshot)
     }
 }
 
@@ -105,6 +113,7 @@ pub struct Shard {
     pub(crate) watch: MaintenanceTrigger,
     pub(crate) waiting_fetches: WaitingFetches,
     pub(crate) state: Arc<Replicated>,
+    pub(crate) publisher: tokio::sync::Mutex<DocumentPublisher>,
     pub(crate) queue: mpsc::Sender<QueuedRequest>,
     pub(crate) closed: CancellationToken,
 }

@@ -4,12 +4,11 @@
 use std::collections::VecDeque;
 
 use bytes::Bytes;
-use esker_archive::read_document;
-use esker_coordinator::CoordinatorState;
 use esker_tiering::{Bucket, Error, TailBuilder, TailListing};
 use esker_types::RaftGroup;
 
 use crate::shard::{Shard, ShardSnapshot};
+use crate::shard_document;
 
 /// Beyond this, the commands are dropped, and a document has to take their place.
 const KEPT_BYTES_MAX: usize = 4 << 20;
@@ -125,11 +124,18 @@ impl ShardHistory {
         tails: &TailListing,
     ) -> Result<ShardHistory, Error> {
         let group = RaftGroup::Shard(index);
-        let document = read_document::<CoordinatorState>(bucket, group).await?;
-        let revision = document.as_ref().map(|(_, revision)| *revision);
-        let snapshot =
-            document.map(|(coordinator, (_, version))| ShardSnapshot { version, coordinator });
-        let mut snapshot = snapshot.unwrap_or_default();
+        let name = group.to_string();
+        let document = bucket.read_state(name.as_str()).await?;
+        let revision = document.as_ref().map(|it| (it.generation, it.version));
+        let mut snapshot = ShardSnapshot::default();
+        if let Some(document) = document {
+            let decoding = esker_host::spawn_blocking(move || shard_document::decode(&document));
+            let decoded = decoding.await.map_err(|_| Error::Stopped)?;
+            snapshot = decoded.map_err(|error| Error::Damaged {
+                key: format!("state/{name}"),
+                reason: error.to_string(),
+            })?;
+        }
         let runs = tails.shard_chain(index, revision);
         let places = Vec::from_iter(runs.iter().map(|(object, run)| (*object, run.extent)));
         let mut read = runs.iter().zip(bucket.read_extents(&places).await?);

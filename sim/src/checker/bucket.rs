@@ -6,10 +6,10 @@ use bytes::Bytes;
 use esker_manifest::{Entry, ObjectName, index_node};
 use esker_tiering::PublishedRoot;
 use esker_types::envelope::Format;
-use futures::{FutureExt, TryStreamExt};
+use futures::FutureExt;
+use object_store::ObjectStoreExt;
 use object_store::memory::InMemory;
 use object_store::path::Path;
-use object_store::{ObjectStore, ObjectStoreExt};
 
 use crate::rare::Rare;
 use crate::trace::reach;
@@ -141,9 +141,11 @@ fn published(objects: &InMemory, folder: &str) -> (Option<String>, Vec<String>) 
     (Some(key), named)
 }
 
+/// It leaves out the parts of documents, which [`super::PartAudit`] checks.
 fn list(objects: &InMemory, folder: &str) -> BTreeSet<String> {
-    let listed = objects.list(Some(&folder.into())).map_ok(|object| String::from(object.location));
-    listed.try_collect().now_or_never().and_then(Result::ok).expect("it is memory")
+    let mut keys = super::parts::list(objects, folder);
+    keys.retain(|key| !super::PartAudit::is_part(key));
+    keys
 }
 
 fn get(objects: &InMemory, key: &str) -> Bytes {

@@ -7,6 +7,7 @@ pub mod jobs;
 mod log;
 pub mod members;
 mod offsets_topic;
+mod parts;
 mod position;
 pub mod table;
 #[cfg(test)]
@@ -18,6 +19,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 pub use bucket::Audit;
 pub use log::{Known, Log, OffsetQuery};
+pub use parts::PartAudit;
 pub use position::Position;
 
 #[derive(Clone, Default)]

@@ -17,7 +17,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use esker_api_types::operator::Operation;
 use tokio::task::JoinHandle;
 
-use crate::checker::{Audit, History, Log, transactions};
+use crate::checker::{Audit, History, Log, PartAudit, transactions};
 use crate::clients::{Client, Cluster, WRITERS, retry};
 use crate::faults::Fault;
 use crate::nemesis::Nemesis;
@@ -400,10 +400,15 @@ impl Scenario {
             let listing = async move { retry!(client.deleted_topics()) };
             let deleted = self.world.finish("the deleted topics are listed", listing);
             let ids = BTreeSet::from_iter(topics.values().chain(deleted.values()).cloned());
-            let Some(orphan) = Audit::orphans(&self.world.store.objects, &ids).pop_first() else {
-                return;
+            let objects = &self.world.store.objects;
+            let orphan = Audit::orphans(objects, &ids).pop_first();
+            let part = PartAudit::misplaced_part(objects);
+            let problem = match (orphan, part) {
+                (Some(orphan), _) => format!("the bucket still holds the orphan {orphan}"),
+                (None, Some(part)) => format!("the part {part} is still an orphan, or missing"),
+                (None, None) => return,
             };
-            assert!(now() < deadline, "the bucket still holds the orphan {orphan}");
+            assert!(now() < deadline, "{problem}");
             // Unless they are shrunk, sweeps come twice a day.
             for host in self.members().into_iter().filter(|_| !self.cluster.plan.shrinks_limits) {
                 let (mut client, sweep) =

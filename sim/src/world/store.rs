@@ -19,7 +19,7 @@ use object_store::{
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
-use crate::checker::Audit;
+use crate::checker::{Audit, PartAudit};
 use crate::clock::WallClock;
 use crate::rare::Rare;
 use crate::rng;
@@ -44,6 +44,7 @@ pub enum StoreBehaviour {
 pub struct Service {
     pub objects: Arc<InMemory>,
     pub audit: Mutex<Audit>,
+    pub part_audit: Mutex<PartAudit>,
     pub latency_ms_max: u64,
     /// Whether its answers carry the time, as those of S3 do. Those of a directory do not.
     pub tells_time: bool,
@@ -80,6 +81,7 @@ impl Service {
         };
         note!("FAULT the bucket loses {folder}");
         audit.losing(&self.objects, folder);
+        self.part_audit.lock().lose(&self.objects, folder);
         for key in keys.iter().filter(|key| key.starts_with(&format!("{folder}/"))) {
             let deleted = self.objects.delete(&key.as_str().into()).now_or_never();
             deleted.and_then(Result::ok).expect("it is memory");
@@ -124,7 +126,10 @@ impl Endpoint {
                 }
                 match verb {
                     "GET" if key.extension() == Some("fragment") => reach(Rare::BucketRead),
-                    "PUT" | "DELETE" => service.audit.lock().changed(&service.objects, &key),
+                    "PUT" | "DELETE" => {
+                        service.audit.lock().changed(&service.objects, &key);
+                        service.part_audit.lock().changed(&service.objects, key.as_ref());
+                    }
                     _ => {}
                 }
                 if reply.send(outcome).is_err() && verb == "PUT" {
