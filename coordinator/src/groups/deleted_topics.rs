@@ -36,6 +36,8 @@ pub(crate) fn follow_set_aside(groups: &mut Groups, context: &mut Context) {
     }
 }
 
+const COMMIT_OFFSETS_MAX: usize = 1000;
+
 fn give_back(groups: &mut Groups, context: &mut Context, topic: TopicId) {
     for (group, mut offsets) in context.state.set_aside.of(topic) {
         // A queue may have taken the group's name.
@@ -50,6 +52,10 @@ fn give_back(groups: &mut Groups, context: &mut Context, topic: TopicId) {
             // The time for which the topic was deleted does not count towards the offset's expiry.
             committed.wall_ms = context.now.wall_ms;
         }
-        context.record(Change::Commit { group, catalog_version: context.catalog.version, offsets });
+        // A step can be divided into commands only between its changes.
+        for offsets in offsets.chunks(COMMIT_OFFSETS_MAX) {
+            let (group, catalog_version) = (group.clone(), context.catalog.version);
+            context.record(Change::Commit { group, catalog_version, offsets: offsets.to_vec() });
+        }
     }
 }

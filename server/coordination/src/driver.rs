@@ -234,7 +234,9 @@ async fn coordinate(
             }
         };
         if !changes.is_empty() || must_confirm_leadership {
-            committing.push_back((propose(&changes), Effects::default()));
+            for command in Change::split_step(&changes) {
+                committing.push_back((propose(command), Effects::default()));
+            }
         }
         // This step saw the changes of every uncommitted proposal, so its effects wait for the
         // newest of those. If there is none, they are released now.
