@@ -16,6 +16,7 @@ mod five_nodes;
 mod forming;
 mod full_disks;
 mod heartbeats;
+mod large_shard;
 mod load;
 #[expect(dead_code, reason = "the end-to-end tests use the rest")]
 #[path = "../end_to_end/log.rs"]
