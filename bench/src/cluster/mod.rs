@@ -9,5 +9,6 @@ pub mod latency;
 pub mod mixed;
 pub mod replica;
 pub mod restart;
+pub mod shard;
 
 pub const NODES: usize = 3;

@@ -64,7 +64,7 @@ fn open(journal: &Arc<Journal>, machine: &Arc<Machine>) -> io::Result<Core> {
     let flush_limits = FlushLimits::NONE;
     let policy = WritePolicy { segment_bytes: u64::MAX, write_caching: false, flush_limits };
     let log = Log::open(journal.clone(), Path::new("log"))?;
-    Core::new(ReplicaId::default(), log, machine.clone(), policy)
+    Core::new(ReplicaId::default(), log, None, machine.clone(), policy)
 }
 
 impl Fixture {
