@@ -32,8 +32,8 @@ pub struct Coordinator {
     transactions: Transactions,
     queues: Queues,
     stamper: Stamper,
-    /// The version of the catalog whose deleted and recovered topics were last acted on.
-    followed_version: Option<u64>,
+    /// The catalog whose deleted and recovered topics were last acted on.
+    followed: Option<Catalog>,
 }
 
 impl Coordinator {
@@ -51,7 +51,7 @@ impl Coordinator {
         let groups = Groups::resume(&state, &limits, now);
         let transactions = Transactions::resume(&state, now);
         let queues = Queues::resume(&state, catalog, now);
-        Self { limits, state, groups, transactions, queues, stamper, followed_version: None }
+        Self { limits, state, groups, transactions, queues, stamper, followed: None }
     }
 
     /// The decided transactions whose markers have yet to reach every participant. The driver asks
@@ -118,12 +118,15 @@ impl Coordinator {
         catalog: &Catalog,
         act: impl FnOnce(&mut Groups, &mut Transactions, &mut Queues, &mut Context),
     ) -> Step {
-        let Self { limits, state, groups, transactions, queues, stamper, followed_version } = self;
+        let Self { limits, state, groups, transactions, queues, stamper, followed } = self;
         let mut context = Context { now, limits, catalog, state, step: Step::default() };
-        if *followed_version != Some(catalog.version) && context.check_catalog().is_ok() {
-            *followed_version = Some(catalog.version);
-            deleted_topics::remove_offsets(&mut context, stamper.take_deleted_topics(catalog));
-            deleted_topics::follow_set_aside(groups, &mut context);
+        let is_new = followed.as_ref().is_none_or(|old| old.version != catalog.version);
+        if is_new && context.check_catalog().is_ok() {
+            if followed.as_ref().is_none_or(|old| deleted_topics::any_since(catalog, old)) {
+                deleted_topics::remove_offsets(&mut context, stamper.take_deleted_topics(catalog));
+                deleted_topics::follow_set_aside(groups, &mut context);
+            }
+            *followed = Some(catalog.clone());
         }
         act(groups, transactions, queues, &mut context);
         stamper.stamp(&mut context);

@@ -6,6 +6,7 @@
 pub mod catalog;
 mod error;
 pub mod settings;
+pub mod shared_map;
 pub mod topic_name;
 
 pub use error::{CatalogError, CatalogErrorKind};

@@ -189,7 +189,8 @@ fn a_deletion_a_recovery_and_a_restart_are_stored_as_they_always_have_been() {
     let partition = esker_types::PartitionId { topic: id, index: 0 };
     let (term, next_replicas) = (esker_types::Term(9), vec![NodeId(1)]);
     let restart = Restart { term, replica: Some((NodeId(1), 7)), next_replicas };
-    let expire = Command::ExpireDeleted { version: u64::MAX, now_ms: 5, expiry_ms: 5 };
+    let topics = [id].into();
+    let expire = Command::ExpireDeleted { topics, version: u64::MAX, now_ms: 5, expiry_ms: 5 };
     for (command, edit) in [
         (Command::DeleteTopic(id), [&b"\xb1DeleteRecoverably"[..], &id_bytes].concat()),
         (expire, [&b"\xafSetDeletionTime\x92"[..], &id_bytes, b"\x05"].concat()),

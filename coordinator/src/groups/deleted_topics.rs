@@ -3,11 +3,21 @@
 use std::collections::BTreeSet;
 
 use esker_host::rig::planted;
+use esker_metadata::catalog::Catalog;
 use esker_types::TopicId;
 
 use super::table::Groups;
 use crate::step::Context;
+use crate::topics::ReadableTopics;
 use esker_coordinator_state::change::Change;
+
+/// Whether a topic has been deleted since `old`, or a deleted one has been recovered or has gone for
+/// good. No other change to the catalog is a reason to look through a shard's topics.
+pub(crate) fn any_since(catalog: &Catalog, old: &Catalog) -> bool {
+    catalog.topics.changes_since(&old.topics).any(|(.., new)| new.is_none())
+        || catalog.recoverable.changes_since(&old.recoverable).any(|(.., new)| new.is_none())
+        || (old.offsets_topic().is_some() && catalog.offsets_topic().is_none())
+}
 
 /// Takes the offsets in these deleted topics from their groups.
 pub(crate) fn remove_offsets(context: &mut Context, topics: BTreeSet<TopicId>) {

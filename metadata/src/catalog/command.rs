@@ -2,6 +2,7 @@
 //!
 //! The first release stored commands in its log, so their encoding can only be extended.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 
 use esker_access::{Access, Change};
@@ -110,9 +111,10 @@ pub enum Command {
     },
     /// Ends a deleted topic's undo period now.
     PurgeTopic(TopicId),
-    /// Gives new deletions their time, and ends the undo periods that are over. The two times were
-    /// read from the cluster's clock after the catalog had reached `version`.
+    /// Gives the new deletions among `topics` their time, and ends the undo periods that are over.
+    /// The two times were read from the cluster's clock after the catalog had reached `version`.
     ExpireDeleted {
+        topics: BTreeSet<TopicId>,
         version: u64,
         now_ms: i64,
         expiry_ms: i64,

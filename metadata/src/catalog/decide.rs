@@ -51,8 +51,8 @@ impl Catalog {
             (Command::DeleteTopic(id), _) => self.delete_topic(*id)?,
             (Command::RecoverTopic { id, name }, _) => self.recover_topic(*id, name)?,
             (Command::PurgeTopic(id), _) => self.purge_topic(*id),
-            (Command::ExpireDeleted { version, now_ms, expiry_ms }, _) => {
-                self.expire_deleted(*version, *now_ms, *expiry_ms)
+            (Command::ExpireDeleted { topics, version, now_ms, expiry_ms }, _) => {
+                self.expire_deleted(topics, *version, *now_ms, *expiry_ms)
             }
             (Command::RestartPartition { partition, last_term, restart }, _) => {
                 self.restart_partition(*partition, *last_term, restart)?

@@ -98,8 +98,8 @@ impl Catalog {
             }
             Edit::ConfigureGroup(group, overrides) => {
                 match overrides == GroupOverrides::default() {
-                    true => Arc::make_mut(&mut self.group_overrides).remove(&group),
-                    false => Arc::make_mut(&mut self.group_overrides).insert(group, overrides),
+                    true => self.group_overrides.remove(&group),
+                    false => self.group_overrides.insert(group, overrides),
                 };
             }
             Edit::Place(RaftGroup::Partition(id), placement) => {

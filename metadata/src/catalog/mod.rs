@@ -4,6 +4,7 @@
 //! command changes nothing, and a dry run is the same code as the real one. The log carries the
 //! edits, so replicas of different releases reach the same catalog.
 
+mod changes;
 mod cluster_commands;
 mod command;
 mod decide;
@@ -26,7 +27,9 @@ mod state;
 mod topic_commands;
 mod topics;
 mod undo_commands;
+mod undo_deadlines;
 
+pub use changes::MatchingPlacements;
 pub use command::{Applied, Command, Layout, Limits, Moved, Reassignment};
 use edit::{Edit, Edits};
 pub use entry::{Proposal, ReadError};
@@ -40,5 +43,6 @@ pub use state::{
     shard_of,
 };
 pub use topics::{Load, Topic, Topics};
+pub use undo_deadlines::UndoDeadlines;
 
 pub use crate::settings::REPLICAS_MAX;

@@ -3,7 +3,6 @@
 //! Such a topic has no name that clients could ask for, but its partitions keep their Raft groups
 //! and their placement. So recovering it changes only the catalog.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use esker_types::{NodeId, TopicId};
@@ -11,6 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::topics::Totals;
 use super::{Load, Placement, Topic};
+use crate::shared_map::{Differences, SharedMap};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct RecoverableTopic {
@@ -25,7 +25,7 @@ pub struct RecoverableTopic {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(from = "Vec<RecoverableTopic>", into = "Vec<RecoverableTopic>")]
 pub struct RecoverableTopics {
-    by_id: BTreeMap<TopicId, RecoverableTopic>,
+    by_id: SharedMap<TopicId, RecoverableTopic>,
     totals: Totals,
 }
 
@@ -40,6 +40,14 @@ impl RecoverableTopics {
 
     pub fn is_empty(&self) -> bool {
         self.by_id.is_empty()
+    }
+
+    /// The deleted topics that are new, gone or different since `old`.
+    pub fn changes_since<'a>(
+        &'a self,
+        old: &'a RecoverableTopics,
+    ) -> Differences<'a, TopicId, RecoverableTopic> {
+        self.by_id.changes_since(&old.by_id)
     }
 
     pub(super) fn partition_count(&self) -> usize {
@@ -84,6 +92,6 @@ impl From<Vec<RecoverableTopic>> for RecoverableTopics {
 
 impl From<RecoverableTopics> for Vec<RecoverableTopic> {
     fn from(topics: RecoverableTopics) -> Self {
-        topics.by_id.into_values().collect()
+        topics.by_id.values().cloned().collect()
     }
 }

@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{FeatureLevel, History, Placement, RecoverableTopics, Topic, Topics};
 use crate::settings::{ClusterOverrides, Defaults, GroupOverrides, TopicSettings};
+use crate::shared_map::SharedMap;
 use crate::topic_name::CANARY;
 
 /// How many Raft groups hold consumer groups.
@@ -26,6 +27,7 @@ pub fn shard_of(group_id: &str) -> usize {
     crc32fast::hash(group_id.as_bytes()) as usize % usize::from(SHARDS)
 }
 
+/// A clone shares the topics, the tombstones, the groups' settings and `access` with the original.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Catalog {
     /// Rises with every command that changes something.
@@ -36,11 +38,11 @@ pub struct Catalog {
     pub removed: BTreeMap<NodeId, u32>,
     pub topics: Topics,
     /// Deleted topics that can't be recovered, and whose objects may still be in the store.
-    pub deleted: BTreeMap<TopicId, Tombstone>,
+    pub deleted: SharedMap<TopicId, Tombstone>,
     pub shards: Vec<Placement>,
     pub next_producer_id: i64,
-    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
-    pub group_overrides: Arc<BTreeMap<Arc<str>, GroupOverrides>>,
+    #[serde(default, skip_serializing_if = "SharedMap::is_empty")]
+    pub group_overrides: SharedMap<Arc<str>, GroupOverrides>,
     #[serde(default, skip_serializing_if = "Access::is_empty")]
     pub access: Access,
     #[serde(default, skip_serializing_if = "FeatureLevel::is_first")]

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Placement;
 use crate::settings::Overrides;
+use crate::shared_map::{Differences, SharedMap};
 use crate::topic_name::collision_key;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -35,6 +36,11 @@ impl Topic {
     pub fn partition(&self, index: i32) -> Option<&Placement> {
         self.partitions.get(usize::try_from(index).ok()?)
     }
+
+    pub(super) fn without_partitions(&self) -> Topic {
+        let (name, overrides) = (self.name.clone(), self.overrides.clone());
+        Topic { name, overrides, partitions: Vec::new(), ..*self }
+    }
 }
 
 /// One node's share of the partitions.
@@ -51,9 +57,9 @@ pub struct Load {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(from = "Vec<Arc<Topic>>", into = "Vec<Arc<Topic>>")]
 pub struct Topics {
-    by_id: BTreeMap<TopicId, Arc<Topic>>,
-    by_name: BTreeMap<Arc<str>, TopicId>,
-    by_collision_key: BTreeMap<Arc<str>, TopicId>,
+    by_id: SharedMap<TopicId, Arc<Topic>>,
+    by_name: SharedMap<Arc<str>, TopicId>,
+    by_collision_key: SharedMap<Arc<str>, TopicId>,
     totals: Totals,
 }
 
@@ -113,6 +119,11 @@ impl Topics {
         self.iter().filter(|topic| topic.name != crate::topic_name::CANARY)
     }
 
+    /// The topics that are new, gone or different since `old`.
+    pub fn changes_since<'a>(&'a self, old: &'a Topics) -> Differences<'a, TopicId, Arc<Topic>> {
+        self.by_id.changes_since(&old.by_id)
+    }
+
     pub fn partition_count(&self) -> usize {
         self.totals.partitions
     }
@@ -126,6 +137,8 @@ impl Topics {
     }
 
     pub(super) fn insert(&mut self, topic: Arc<Topic>) {
+        // A damaged list may repeat an id, and no name may outlast its topic.
+        self.remove(topic.id);
         topic.partitions.iter().for_each(|placement| self.totals.count(placement, 1));
         self.by_name.insert(topic.name.as_str().into(), topic.id);
         self.by_collision_key.insert(collision_key(&topic.name).into(), topic.id);
@@ -163,6 +176,6 @@ impl From<Vec<Arc<Topic>>> for Topics {
 
 impl From<Topics> for Vec<Arc<Topic>> {
     fn from(topics: Topics) -> Self {
-        topics.by_id.into_values().collect()
+        topics.by_id.values().cloned().collect()
     }
 }

@@ -1,14 +1,16 @@
 //! Recovering a deleted topic, purging it, and ending its undo period.
 
+use std::collections::BTreeSet;
+
 use esker_types::TopicId;
 
 use super::{Catalog, Edit, Edits, RecoverableTopic};
 use crate::{CatalogError, CatalogErrorKind};
 
 /// A time of deletion that is further ahead came from a clock that was wrong.
-const FUTURE_MS_MAX: i64 = 3600 * 1000;
+pub(super) const FUTURE_MS_MAX: i64 = 3600 * 1000;
 /// The most edits of one [`Command::ExpireDeleted`](super::Command::ExpireDeleted).
-const EDITS_MAX: usize = 1024;
+pub(super) const EDITS_MAX: usize = 1024;
 
 impl Catalog {
     /// When a deleted topic stops being recoverable, once its deletion has a time.
@@ -32,9 +34,16 @@ impl Catalog {
         Vec::from_iter(self.recoverable.by_id(id).map(|_| Edit::DeleteTopic(id)))
     }
 
-    pub(super) fn expire_deleted(&self, version: u64, now_ms: i64, expiry_ms: i64) -> Edits {
+    pub(super) fn expire_deleted(
+        &self,
+        topics: &BTreeSet<TopicId>,
+        version: u64,
+        now_ms: i64,
+        expiry_ms: i64,
+    ) -> Edits {
+        let named = topics.iter().filter_map(|id| self.recoverable.by_id(*id));
         // The times say nothing about a deletion that came after they were read.
-        let earlier = self.recoverable.iter().filter(|deleted| deleted.version <= version);
+        let earlier = named.filter(|deleted| deleted.version <= version);
         let edits = earlier.filter_map(|deleted| {
             let id = deleted.topic.id;
             let has_ended = self.settings(&deleted.topic).undo_ms == 0
@@ -47,10 +56,5 @@ impl Catalog {
             }
         });
         edits.take(EDITS_MAX).collect()
-    }
-
-    /// Whether [`Command::ExpireDeleted`](super::Command::ExpireDeleted) would change anything.
-    pub fn has_deleted_to_expire(&self, now_ms: i64, expiry_ms: i64) -> bool {
-        !self.expire_deleted(self.version, now_ms, expiry_ms).is_empty()
     }
 }

@@ -52,8 +52,12 @@ pub fn has_secrets(catalog: &Catalog) -> bool {
 fn without_secrets(catalog: &Catalog) -> Catalog {
     let mut public = catalog.clone();
     public.access.users = Arc::default();
-    for group in Arc::make_mut(&mut public.group_overrides).values_mut() {
-        group.queue.retain(|name, _| !SECRET_SETTINGS.contains(&name.as_str()));
+    for (id, group) in catalog.group_overrides.iter() {
+        if SECRET_SETTINGS.iter().any(|name| group.queue.contains_key(*name)) {
+            let mut group = group.clone();
+            group.queue.retain(|name, _| !SECRET_SETTINGS.contains(&name.as_str()));
+            public.group_overrides.insert(id.clone(), group);
+        }
     }
     public
 }

@@ -8,7 +8,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use esker_cluster::{CatalogVersion, Cluster};
-use esker_metadata::catalog::Command;
+use esker_metadata::catalog::{Command, UndoDeadlines};
+use esker_metadata::shared_map::SharedMap;
 use esker_tiering::Error;
 use esker_types::TopicId;
 use tokio::time::{Instant, sleep};
@@ -20,11 +21,11 @@ const INTERVAL: Duration = Duration::from_secs(1);
 /// The largest fragment, at the slowest rate that a request is allowed, takes 69 minutes.
 const GRACE_PERIOD: Duration = Duration::from_secs(2 * 3600);
 
+#[derive(Clone, Copy)]
 struct Cleanup {
     began: Instant,
     /// Since when every node has known of the deletion.
     since: Instant,
-    due: Instant,
 }
 
 pub async fn run(cluster: Arc<Cluster>, archive: Option<Arc<Archive>>) {
@@ -32,32 +33,45 @@ pub async fn run(cluster: Arc<Cluster>, archive: Option<Arc<Archive>>) {
 }
 
 async fn end_undo_periods(cluster: &Cluster) {
+    let mut deadlines = UndoDeadlines::default();
     loop {
         sleep(INTERVAL).await;
-        let (catalog, clock) = (cluster.catalog(), &cluster.host.clock);
+        deadlines.follow(&cluster.catalog());
+        let clock = &cluster.host.clock;
         let is_leader = cluster.catalog_group.replica().leading().is_some();
         let Some(now_ms) = clock.checked_ms().filter(|_| is_leader) else { continue };
-        let (version, expiry_ms) = (catalog.version, clock.expiry_ms());
-        if catalog.has_deleted_to_expire(now_ms, expiry_ms) {
-            cluster.submit(&Command::ExpireDeleted { version, now_ms, expiry_ms }).await.ok();
+        if let Some(command) = deadlines.due(now_ms, clock.expiry_ms()) {
+            cluster.submit(&command).await.ok();
         }
     }
 }
 
 async fn remove_objects(cluster: Arc<Cluster>, archive: Option<Arc<Archive>>) {
-    let mut cleanups = BTreeMap::<TopicId, Cleanup>::new();
+    // Each tombstone under the time of its next turn. It has no `Cleanup` before its first.
+    let mut queue = BTreeMap::<(Instant, TopicId), Option<Cleanup>>::new();
+    let mut queued = SharedMap::default();
     loop {
         sleep(INTERVAL).await;
-        let catalog = cluster.catalog();
-        let is_leader = cluster.catalog_group.replica().leading().is_some();
-        cleanups.retain(|id, _| is_leader && catalog.deleted.contains_key(id));
-        for (&id, tombstone) in catalog.deleted.iter().filter(|_| is_leader) {
-            let now = Instant::now();
-            let cleanup =
-                cleanups.entry(id).or_insert(Cleanup { began: now, since: now, due: now });
-            if now < cleanup.due {
-                continue;
+        if cluster.catalog_group.replica().leading().is_none() {
+            queue.clear();
+            queued = SharedMap::default();
+            continue;
+        }
+        let (catalog, round) = (cluster.catalog(), Instant::now());
+        for (id, old, _) in catalog.deleted.changes_since(&queued) {
+            if old.is_none() {
+                queue.insert((round, *id), None);
             }
+        }
+        queued = catalog.deleted.clone();
+        while let Some(((due, id), cleanup)) = queue.pop_first() {
+            let Some(tombstone) = catalog.deleted.get(&id) else { continue };
+            if due > round {
+                queue.insert((due, id), cleanup);
+                break;
+            }
+            let now = Instant::now();
+            let mut cleanup = cleanup.unwrap_or(Cleanup { began: now, since: now });
             if tombstone.tiered_ever {
                 if !all_have_reached(&cluster, catalog.version).await {
                     cleanup.since = now;
@@ -65,13 +79,15 @@ async fn remove_objects(cluster: Arc<Cluster>, archive: Option<Arc<Archive>>) {
                 if let Some(archive) = &archive
                     && archive.remove_deleted_topic(id).await.is_err()
                 {
+                    queue.insert((due, id), Some(cleanup));
                     break;
                 }
-                cleanup.due = now + (now - cleanup.began) / 2;
             }
             if !tombstone.tiered_ever || now >= cleanup.since + GRACE_PERIOD {
                 cluster.submit(&Command::ForgetDeleted(id)).await.ok();
             }
+            let next = now + (now - cleanup.began) / 2;
+            queue.insert((next.max(round + INTERVAL), id), Some(cleanup));
         }
     }
 }

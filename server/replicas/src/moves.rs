@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use esker_cluster::members;
-use esker_metadata::catalog::{Command, Moved};
+use esker_metadata::catalog::{Command, MatchingPlacements, Moved};
 
 use crate::replicas::Replicas;
 
@@ -14,12 +14,11 @@ const INTERVAL: Duration = Duration::from_millis(50);
 pub async fn report_moves(replicas: Arc<Replicas>) {
     let cluster = &replicas.cluster;
     let mut changes = cluster.catalog_group.watch();
+    let mut own_moves = MatchingPlacements::default();
     loop {
         let catalog = changes.borrow_and_update().clone();
-        let moving: Vec<_> = (catalog.placements())
-            .filter(|(_, placement)| {
-                placement.target.is_some() && placement.is_held_by(cluster.id())
-            })
+        own_moves.follow(&catalog, |it| it.target.is_some() && it.is_held_by(cluster.id()));
+        let moving: Vec<_> = (own_moves.iter())
             .map(|(group, placement)| (group, Vec::from_iter(placement.destination_voters())))
             .collect();
         let arrived = moving.iter().filter(|(group, target)| {

@@ -11,12 +11,12 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use esker_cluster::{REOPEN_DELAY, members};
-use esker_metadata::catalog::{Catalog, FeatureLevel, Placement, SHARDS, Topic};
-use esker_metadata::settings::{ClusterOverrides, FOLLOWER_THROTTLE, LEADER_THROTTLE};
+use esker_metadata::catalog::{Catalog, Placement, SHARDS};
+use esker_metadata::settings::{FOLLOWER_THROTTLE, LEADER_THROTTLE};
 use esker_partition::PartitionSettings;
 use esker_replication::{InitialState, ReplicaId, TargetMembership};
 use esker_segment::Damage;
-use esker_types::{Offset, RaftGroup, Term, TopicId};
+use esker_types::{Offset, RaftGroup, Term};
 use futures::future::OptionFuture;
 use futures::{StreamExt, stream};
 use tokio::time::{Instant, sleep_until};
@@ -82,17 +82,13 @@ pub async fn follow_catalog(replicas: Arc<Replicas>) {
 #[derive(Default)]
 struct Reconciled {
     members: Vec<ReplicaId>,
-    /// Each topic, and whether it is deleted.
-    topics: BTreeMap<TopicId, (Arc<Topic>, bool)>,
-    feature_level: FeatureLevel,
-    has_store: bool,
-    cluster_overrides: ClusterOverrides,
+    catalog: Arc<Catalog>,
     has_swept: bool,
 }
 
 async fn reconcile(
     replicas: &Arc<Replicas>,
-    catalog: &Catalog,
+    catalog: &Arc<Catalog>,
     is_current: bool,
     done: &mut Reconciled,
 ) -> Vec<(RaftGroup, io::Error)> {
@@ -111,29 +107,16 @@ async fn reconcile(
     cluster.transport.follower_throttle.set_rate(catalog.throttle(cluster.id(), FOLLOWER_THROTTLE));
 
     let members = members(catalog, catalog.nodes.keys().copied());
-    let all_changed = members != done.members
-        || catalog.feature_level != done.feature_level
-        || catalog.has_store() != done.has_store
-        || catalog.cluster_overrides != done.cluster_overrides;
-    let mut old = std::mem::take(&mut done.topics);
     let mut groups: Vec<_> = (0..SHARDS).map(RaftGroup::Shard).collect();
-    let groups_of = |topic: &Topic| topic.partition_ids().map(RaftGroup::Partition);
-    for topic in catalog.placed_topics() {
-        let is_deleted = catalog.recoverable.by_id(topic.id).is_some();
-        let is_same = |(old, was_deleted)| Arc::ptr_eq(&old, topic) && was_deleted == is_deleted;
-        if !old.remove(&topic.id).is_some_and(is_same) || all_changed {
-            groups.extend(groups_of(topic));
-        }
-        done.topics.insert(topic.id, (topic.clone(), is_deleted));
+    groups.extend(catalog.changed_partitions(&done.catalog).into_iter().map(RaftGroup::Partition));
+    if members != done.members || !catalog.has_same_defaults(&done.catalog) {
+        groups.extend(catalog.placements().map(|(group, _)| group));
     }
-    groups.extend(old.values().flat_map(|(gone, _)| groups_of(gone)));
     if !done.has_swept {
         groups.extend(replicas.open_groups());
     }
     done.members = members;
-    done.feature_level = catalog.feature_level;
-    done.has_store = catalog.has_store();
-    done.cluster_overrides = catalog.cluster_overrides.clone();
+    done.catalog = catalog.clone();
 
     let is_held =
         |group: &RaftGroup| catalog.placement(*group).is_some_and(|it| it.is_held_by(cluster.id()));

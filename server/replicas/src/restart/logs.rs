@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use esker_host::rig::planted;
-use esker_metadata::catalog::{Command, Restart};
+use esker_metadata::catalog::{Command, MatchingPlacements, Restart};
 use esker_partition::PartitionState;
 use esker_replication::{DamagedReplica, StoppedLog};
 use esker_segment::Damage;
@@ -92,10 +92,14 @@ async fn restart_alone(replicas: &Replicas, id: PartitionId, term: Term) -> io::
 /// does, and sleeps while there is none.
 pub async fn end_restarts(replicas: Arc<Replicas>) {
     let mut changes = replicas.cluster.catalog_group.watch();
+    let mut restarting = MatchingPlacements::default();
     loop {
         let catalog = changes.borrow_and_update().clone();
-        let own = Vec::from_iter(catalog.placements().filter_map(|(group, placement)| {
-            let restart = placement.restart.as_ref().filter(|it| is_chosen(&replicas, it))?;
+        restarting.follow(&catalog, |placement| {
+            placement.restart.as_ref().is_some_and(|it| is_chosen(&replicas, it))
+        });
+        let own = Vec::from_iter(restarting.iter().filter_map(|(group, placement)| {
+            let restart = placement.restart.as_ref()?;
             let RaftGroup::Partition(id) = group else { return None };
             Some(end_restart(&replicas, id, restart, catalog.version))
         }));
