@@ -6,6 +6,7 @@ use std::sync::Arc;
 use esker_kafka_control::Broker;
 use tokio::sync::Semaphore;
 
+use crate::fetch::changed_topics::ChangedTopics;
 use crate::first_batches::SuspectBatches;
 
 /// A broker, with what only Produce and Fetch need.
@@ -14,6 +15,7 @@ pub struct KafkaServer {
     /// One permit for each byte that fetch sessions may hold.
     pub(crate) fetch_session_memory: Arc<Semaphore>,
     pub(crate) suspect_batches: SuspectBatches,
+    pub(crate) changed_topics: ChangedTopics,
 }
 
 impl KafkaServer {
@@ -23,6 +25,7 @@ impl KafkaServer {
             broker,
             fetch_session_memory: Arc::new(Semaphore::new(size_bytes)),
             suspect_batches: SuspectBatches::default(),
+            changed_topics: ChangedTopics::default(),
         })
     }
 }

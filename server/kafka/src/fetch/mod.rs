@@ -1,5 +1,6 @@
 //! Fetch, with its quotas and its sessions. Only consumers fetch.
 
+pub mod changed_topics;
 mod replica;
 mod session;
 mod slot;
@@ -93,7 +94,7 @@ async fn read(
     let mut has_restarted = false;
     loop {
         if let Some(session) = &mut session {
-            request.topics = session.due_topics(&server.cluster.catalog());
+            request.topics = session.due_topics(server);
         }
         let check = Check::of(server, caller, ApiKey::Fetch);
         let amendment = check.and_then(|check| guard::fetch(request, &check));

@@ -19,7 +19,7 @@ use esker_metadata::catalog::Catalog;
 use esker_metadata::topic_name;
 use esker_partition::{Records, Watcher};
 use esker_protocol::fetch::Topic;
-use esker_types::PartitionId;
+use esker_types::{PartitionId, TopicId};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::fetch_request::{FetchPartition, FetchTopic};
 use kafka_protocol::messages::{FetchRequest, TopicName};
@@ -36,7 +36,7 @@ const INITIAL_EPOCH: i32 = 0;
 const FINAL_EPOCH: i32 = -1;
 /// The first version that names topics by their ids.
 const TOPIC_ID_VERSION: i16 = 13;
-/// All partitions are due after this long, and after any change to the catalog.
+/// All partitions are due after this long.
 const FULL_READ_INTERVAL: Duration = Duration::from_secs(1);
 /// What a partition is charged, besides its topic's name.
 const PARTITION_BYTES: usize = 512;
@@ -53,8 +53,10 @@ pub struct FetchSession {
     partitions: BTreeMap<Key, Cached>,
     due: BTreeSet<Key>,
     last_turn: u64,
-    /// When all partitions were last made due, and the catalog's version then.
-    last_full_read: Option<(Instant, u64)>,
+    /// When all partitions were last made due.
+    last_full_read: Option<Instant>,
+    /// The partitions that changes to the catalog concern have been made due up to this version.
+    catalog_version: u64,
     watcher: Arc<Watcher>,
     /// How many partitions have been removed that the watcher may still know.
     forgotten_count: usize,
@@ -135,6 +137,7 @@ impl FetchSession {
             due: BTreeSet::new(),
             last_turn: 0,
             last_full_read: None,
+            catalog_version: 0,
             watcher: Arc::default(),
             forgotten_count: 0,
             memory: server.fetch_session_memory.clone().try_acquire_many_owned(0).ok()?,
@@ -218,14 +221,28 @@ impl FetchSession {
         }
     }
 
-    /// The partitions that are due, in their turns, as a full fetch would name them.
-    pub fn due_topics(&mut self, catalog: &Catalog) -> Vec<FetchTopic> {
-        self.make_due(catalog, self.watcher.take_changes());
-        let is_recent = |(at, version): (Instant, u64)| {
-            at.elapsed() < FULL_READ_INTERVAL && version == catalog.version
+    fn make_topic_due(&mut self, id: TopicId, name: &str) {
+        let key = |index| match self.uses_topic_ids {
+            true => Key { name: TopicName::default(), id: id.0, index },
+            false => Key { name: text(name), id: Uuid::nil(), index },
         };
-        if !self.last_full_read.is_some_and(is_recent) {
-            self.last_full_read = Some((Instant::now(), catalog.version));
+        let keys = key(i32::MIN)..=key(i32::MAX);
+        self.due.extend(self.partitions.range(keys).map(|(key, _)| key.clone()));
+    }
+
+    /// The partitions that are due, in their turns, as a full fetch would name them.
+    pub fn due_topics(&mut self, server: &KafkaServer) -> Vec<FetchTopic> {
+        let catalog = server.cluster.catalog();
+        self.make_due(&catalog, self.watcher.take_changes());
+        let changed = server.changed_topics.since(self.catalog_version, &catalog);
+        self.catalog_version = catalog.version;
+        let is_recent = self.last_full_read.is_some_and(|at| at.elapsed() < FULL_READ_INTERVAL);
+        if let Some(changed) = changed.filter(|_| is_recent) {
+            for (id, name) in changed {
+                self.make_topic_due(id, &name);
+            }
+        } else {
+            self.last_full_read = Some(Instant::now());
             self.make_all_due();
         }
         let mut due = Vec::from_iter(self.due.iter().map(|key| (key, &self.partitions[key])));
