@@ -8,9 +8,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use esker_cluster::{REOPEN_DELAY, members};
+use esker_host::rig::scaled;
 use esker_metadata::catalog::{Catalog, Placement, SHARDS};
 use esker_metadata::settings::{FOLLOWER_THROTTLE, LEADER_THROTTLE};
 use esker_partition::PartitionSettings;
@@ -27,6 +29,11 @@ use crate::restart::logs::prepare_log;
 
 /// Opening a log waits for a sync, which many can share.
 const OPENING_MAX: usize = 64;
+
+/// Removing logs lists all of them, and checkpoints the catalog. So after a removal the next
+/// waits, the longer the larger the catalog is, and then takes all that have become due meanwhile.
+const REMOVAL_PAUSE_PER_1000_PARTITIONS: Duration = Duration::from_millis(30);
+const REMOVAL_PAUSE_MAX: Duration = Duration::from_secs(3);
 
 /// Where each restored group goes on from.
 pub type Origins = BTreeMap<RaftGroup, (Term, Offset, Bytes)>;
@@ -59,6 +66,7 @@ pub async fn follow_catalog(replicas: Arc<Replicas>) {
                 tracing::error!(log = %group, "a replica is offline: {error}");
             }
         }
+        let postponed_sweep = done.next_sweep.filter(|_| done.needs_sweep);
         tokio::select! {
             _ = changes.changed() => {}
             _ = current_changes.changed() => done = Reconciled::default(),
@@ -74,6 +82,7 @@ pub async fn follow_catalog(replicas: Arc<Replicas>) {
                 done = Reconciled::default();
                 retry_at = None;
             }
+            Some(()) = OptionFuture::from(postponed_sweep.map(sleep_until)) => {}
         }
     }
 }
@@ -84,6 +93,10 @@ struct Reconciled {
     members: Vec<ReplicaId>,
     catalog: Arc<Catalog>,
     has_swept: bool,
+    /// Replicas have been closed whose directories are still there.
+    needs_sweep: bool,
+    /// No directory is removed before this time.
+    next_sweep: Option<Instant>,
 }
 
 async fn reconcile(
@@ -127,11 +140,22 @@ async fn reconcile(
         for group in surplus {
             replicas.close(group).await;
         }
+        done.needs_sweep = true;
+    }
+    if done.needs_sweep && done.next_sweep.is_none_or(|time| time <= Instant::now()) {
         let swept = remove_directories(replicas, catalog).await;
+        done.needs_sweep = false;
+        done.next_sweep = Some(Instant::now() + removal_pause(catalog));
         done.has_swept =
             swept.inspect_err(|error| tracing::warn!(%error, "can't remove old logs")).is_ok();
     }
     failures
+}
+
+fn removal_pause(catalog: &Catalog) -> Duration {
+    let thousands = catalog.topics.partition_count() / 1000;
+    let pause = REMOVAL_PAUSE_PER_1000_PARTITIONS.saturating_mul(thousands as u32);
+    scaled(pause.min(REMOVAL_PAUSE_MAX), Duration::from_millis(100))
 }
 
 /// Opens or updates this node's replica of each of `groups`.
