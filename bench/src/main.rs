@@ -45,6 +45,7 @@ const SCENARIOS: &[(&str, Run)] = &[
     ("node/cold", |plan, table| Box::pin(node::cold::run(plan, table))),
     ("node/tools", |plan, table| Box::pin(node::tools::run(plan, table))),
     ("node/scale", |plan, table| Box::pin(node::scale::run(plan, table))),
+    ("node/topics", |plan, table| Box::pin(node::topics::run(plan, table))),
     ("node/tiering", |plan, table| Box::pin(node::tiering::run(plan, table))),
     ("node/start", |plan, table| Box::pin(node::start::run(plan, table))),
     ("node/recovery", |plan, table| Box::pin(node::recovery::run(plan, table))),

@@ -19,5 +19,6 @@ pub mod threads;
 pub mod throughput;
 pub mod tiering;
 pub mod tools;
+pub mod topics;
 pub mod transactions;
 pub mod watching;
