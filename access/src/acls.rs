@@ -101,6 +101,31 @@ impl Acls {
         found
     }
 
+    /// The bindings that `other` lacks.
+    pub(crate) fn missing_from(&self, other: &Acls) -> Vec<Binding> {
+        let mut missing = Vec::new();
+        for (principal, patterns) in &self.by_principal {
+            let other_patterns = other.by_principal.get(principal);
+            if other_patterns == Some(patterns) {
+                continue;
+            }
+            for (&(resource_type, pattern_type), names) in patterns.iter() {
+                let other_names =
+                    other_patterns.and_then(|it| it.get(&(resource_type, pattern_type)));
+                for (name, entries) in names {
+                    let known = other_names.and_then(|it| it.get(name));
+                    let new = entries.iter().filter(|it| !known.is_some_and(|k| k.contains(*it)));
+                    missing.extend(new.map(|entry| Binding {
+                        principal: principal.clone(),
+                        pattern: Pattern { resource_type, pattern_type, name: name.clone() },
+                        entry: entry.clone(),
+                    }));
+                }
+            }
+        }
+        missing
+    }
+
     pub(crate) fn insert(&mut self, Binding { principal, pattern, entry }: Binding) {
         let patterns = Arc::make_mut(self.by_principal.entry(principal).or_default());
         let names = patterns.entry((pattern.resource_type, pattern.pattern_type)).or_default();

@@ -94,6 +94,21 @@ impl Quotas {
         })
     }
 
+    /// The rates that `other` lacks, or has with another value.
+    pub(crate) fn missing_from(&self, other: &Quotas) -> Vec<(Entity, Flow, u64)> {
+        let mut missing = Vec::new();
+        for (user, client_id, rates) in self.iter() {
+            let other_rates = other.0.get(user).and_then(|clients| clients.get(client_id));
+            for (flow, rate) in rates {
+                if other_rates.and_then(|it| it.get(flow)) != Some(rate) {
+                    let entity = Entity { user: user.clone(), client_id: client_id.clone() };
+                    missing.push((entity, *flow, *rate));
+                }
+            }
+        }
+        missing
+    }
+
     pub(crate) fn set(&mut self, entity: &Entity, flow: Flow, rate: Option<u64>) {
         let clients = self.0.entry(entity.user.clone()).or_default();
         let rates = clients.entry(entity.client_id.clone()).or_default();

@@ -106,6 +106,31 @@ impl Access {
         }
     }
 
+    /// The steps that turn `old` into this state, unless one of its credentials has been removed or
+    /// replaced since.
+    pub fn edits_since(&self, old: &Access) -> Option<Vec<Edit>> {
+        let mut edits = Vec::new();
+        if self.users != old.users {
+            edits = self.users.added_since(&old.users);
+            let mut reached = old.clone();
+            edits.iter().for_each(|edit| reached.apply(edit.clone()));
+            if reached.users != self.users {
+                return None;
+            }
+        }
+        if self.acls != old.acls {
+            edits.extend(old.acls.missing_from(&self.acls).into_iter().map(Edit::RemoveAcl));
+            edits.extend(self.acls.missing_from(&old.acls).into_iter().map(Edit::AddAcl));
+        }
+        if self.quotas != old.quotas {
+            let removed = old.quotas.missing_from(&self.quotas).into_iter();
+            edits.extend(removed.map(|(entity, flow, _)| Edit::SetQuota(entity, flow, None)));
+            let set = self.quotas.missing_from(&old.quotas).into_iter();
+            edits.extend(set.map(|(entity, flow, rate)| Edit::SetQuota(entity, flow, Some(rate))));
+        }
+        Some(edits)
+    }
+
     pub fn apply(&mut self, edit: Edit) {
         match edit {
             Edit::AddAcl(binding) => Arc::make_mut(&mut self.acls).insert(binding),

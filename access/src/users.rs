@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use crate::Edit;
 use crate::scram::{Credential, Hash, ITERATIONS};
 use crate::secret::word;
 
@@ -50,6 +51,24 @@ impl Users {
     pub fn holder(&self, name: &str, credential: &Credential) -> Option<u64> {
         let user = self.get(name)?;
         (user.credentials.get(&credential.hash) == Some(credential)).then_some(user.serial)
+    }
+
+    /// An edit for each credential whose user had none of that hash in `old`.
+    pub(crate) fn added_since(&self, old: &Users) -> Vec<Edit> {
+        let mut edits = Vec::new();
+        for (name, user) in &self.by_name {
+            for (hash, credential) in &user.credentials {
+                if !old.get(name).is_some_and(|old| old.credentials.contains_key(hash)) {
+                    edits.push(Edit::PutCredential {
+                        user: name.clone(),
+                        credential: credential.clone(),
+                        serial: user.serial,
+                        decoy_key: self.decoy_key.clone(),
+                    });
+                }
+            }
+        }
+        edits
     }
 
     pub(crate) fn put(&mut self, name: &str, credential: &Credential, serial: u64, key: &str) {

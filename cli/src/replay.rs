@@ -8,8 +8,8 @@ use esker_client::Fetched;
 use esker_manifest::Root;
 use esker_metadata::catalog::{Catalog, Topic};
 use esker_segment::batch::Batches;
+use esker_server::read_public_catalog;
 use esker_tiering::{Bucket, ContinuedRoot, Error, Reader, Store};
-use esker_types::envelope::unpack;
 use esker_types::{Offset, PartitionId};
 use futures::{StreamExt, TryStreamExt, stream};
 use tokio::runtime::Handle;
@@ -90,14 +90,13 @@ async fn find_topic(bucket: &Bucket, name: &str) -> Result<Arc<Topic>> {
     let store = &bucket.store;
     // A catalog is published before the first upload, so this has to be asked first.
     let has_uploads = store.has_topics(bucket.owner.cluster).await?;
-    let published = bucket.read_state("catalog").await?.with_context(|| match has_uploads {
+    let published = read_public_catalog(bucket).await?.with_context(|| match has_uploads {
         true => {
             format!("the catalog is missing from {store}: put a copy back, or start the cluster")
         }
         false => format!("{store} lists no topics yet: run `esker tier flush` against the cluster"),
     })?;
-    let Catalog { topics, recoverable, .. } = unpack(&published.content)
-        .with_context(|| format!("the catalog in {store} cannot be read"))?;
+    let Catalog { topics, recoverable, .. } = published.catalog;
     let Some(topic) = topics.by_name(name) else {
         ensure!(!recoverable.iter().any(|it| it.topic.name == name), is_deleted(name));
         let mut names: Vec<_> = topics.listed().map(|topic| &*topic.name).collect();

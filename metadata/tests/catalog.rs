@@ -292,6 +292,7 @@ fn a_reader_follows_another_clusters_topics_and_deletes_nothing() {
     let (mut source, mut reader) = (cluster(3, 0), cluster(1, 0));
     let follow = |source: &Catalog, id| Command::Follow {
         topics: source.topics.clone(),
+        changed: None,
         node: NodeId(id),
         access: source.access.clone(),
         settings: source.cluster_overrides.clone(),

@@ -3,8 +3,12 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use esker_access::quota::{Entity, Flow, Scope};
+use esker_access::scram::{Credential, Hash};
+use esker_access::{Change, PatternType, Role};
 use esker_metadata::catalog::*;
 use esker_metadata::settings::Alteration;
+use esker_types::envelope::{pack, unpack};
 use esker_types::{ClusterId, NodeId, PartitionId, RaftGroup, TopicId};
 use fastrand::Rng;
 use uuid::Uuid;
@@ -166,4 +170,127 @@ fn the_undo_deadlines_name_exactly_the_topics_that_are_due() {
         due_count += named.len();
     });
     assert!(due_count > 0);
+}
+
+fn through_delta(base: &Catalog, new: &Catalog) -> Catalog {
+    base.with_delta(&new.delta_from(base).unwrap(), FeatureLevel::LATEST).unwrap()
+}
+
+#[test]
+fn a_delta_leads_from_any_earlier_version_to_a_later_one() {
+    let mut earlier = Vec::new();
+    in_random_histories(|old, new, random| {
+        earlier.push(old.clone());
+        assert_eq!(through_delta(old, new), **new);
+        // A reader's catalog shares nothing with the writer's.
+        let base: Catalog = unpack(&pack(&earlier[random.usize(..earlier.len())])).unwrap();
+        assert_eq!(through_delta(&base, new), **new);
+    });
+}
+
+#[test]
+fn a_delta_has_only_what_has_changed() {
+    let mut catalog = cluster();
+    for number in 0..200 {
+        catalog.apply(create(topic(number), format!("t{number}"), 50)).unwrap();
+    }
+    let alterations = set("retention.ms", 5);
+    let group_alterations = set("consumer.session.timeout.ms", 6000);
+    for command in [
+        create(topic(500), "new".into(), 1),
+        reassign(topic(7), 1, NodeId(2)),
+        Command::AlterSettings { topic: topic(9), replace: false, alterations },
+        Command::AlterGroupSettings {
+            group: "g".into(),
+            replace: false,
+            alterations: group_alterations,
+        },
+        Command::AllocateProducerIds { count: 1 },
+    ] {
+        let base = catalog.clone();
+        catalog.apply(command.clone()).unwrap();
+        let size_bytes = catalog.delta_from(&base).unwrap().len();
+        assert!(size_bytes < 300, "{command:?} takes {size_bytes} bytes");
+        assert_eq!(through_delta(&base, &catalog), catalog);
+    }
+}
+
+#[test]
+fn a_delta_holds_changes_of_access_unless_a_credential_has_gone() {
+    let put = |user: &str, password: &[u8]| Change::Credentials {
+        removed: Vec::new(),
+        put: vec![(user.to_owned(), Credential::of_salted(Hash::Sha256, password, b"salt", 4096))],
+        decoy_key: "key".into(),
+    };
+    let acls = |name| Role::Admin.bindings("User:ann", PatternType::Literal, name);
+    let entity = Entity { user: Scope::Default, client_id: Scope::Unnamed };
+    let quota = |rate| Change::Quotas(vec![(entity.clone(), Flow::Fetch, rate)]);
+    let removed = vec![("ann".to_owned(), Hash::Sha256)];
+    let mut catalog = cluster();
+    for (change, has_delta) in [
+        (put("ann", b"one"), true),
+        (put("bob", b"two"), true),
+        (Change::AddAcls(acls("a")), true),
+        (Change::AddAcls(acls("b")), true),
+        (Change::RemoveAcls(acls("a")), true),
+        (quota(Some(1)), true),
+        (quota(Some(2)), true),
+        (quota(None), true),
+        (put("bob", b"three"), false),
+        (Change::Credentials { removed, put: Vec::new(), decoy_key: "key".into() }, false),
+    ] {
+        let base = catalog.clone();
+        catalog.apply(Command::Access(change.clone())).unwrap();
+        assert_eq!(catalog.delta_from(&base).is_some(), has_delta, "{change:?}");
+        if has_delta {
+            assert_eq!(through_delta(&base, &catalog), catalog, "{change:?}");
+        }
+    }
+}
+
+/// Spelled out from `docs/bucket.md`.
+#[test]
+fn a_delta_is_stored_as_it_always_has_been() {
+    let mut base = cluster();
+    base.apply(create(topic(1), "t".into(), 1)).unwrap();
+    let mut catalog = base.clone();
+    let grow = Command::AddPartitions { topic: topic(1), total: 2, assignment: None };
+    catalog.apply(grow).unwrap();
+    let id = [&b"\xc4\x10"[..], &1_u128.to_be_bytes()].concat();
+    let golden: [&[u8]; 9] = [
+        b"\x84\xa7version",
+        &pack(&catalog.version),
+        b"\xadfeature_level\x02\xb0next_producer_id\x00\xa6topics\x91\x92",
+        &id,
+        b"\x82\xa5topic\x86\xa2id",
+        &id,
+        b"\xa4name\xa1t\xa9overrides\x80\xabtiered_ever\xc3\xb3default_replication\xc2",
+        b"\xaapartitions\x91\x82\xa8replicas\x91\x02\xa8founders\x91\x92\x02\x07",
+        b"\xa4kept\x01",
+    ];
+    let golden = golden.concat();
+    assert_eq!(catalog.delta_from(&base), Some(golden.clone()));
+    let unsupported = ReadError::Unsupported(FeatureLevel(2));
+    assert_eq!(base.with_delta(&golden, FeatureLevel::FIRST), Err(unsupported));
+    assert!(cluster().with_delta(&golden, FeatureLevel::LATEST).is_err(), "it lacks the topic");
+}
+
+#[test]
+fn a_reader_that_is_told_only_the_changes_has_the_same_topics() {
+    let (mut by_changes, mut by_all) = (cluster(), cluster());
+    in_random_histories(|old, new, _| {
+        let follow = |topics, changed| Command::Follow {
+            topics,
+            changed,
+            node: NodeId(1),
+            access: new.access.clone(),
+            settings: new.cluster_overrides.clone(),
+        };
+        let changes = || new.topics.changes_since(&old.topics);
+        let topics = Topics::from(Vec::from_iter(changes().filter_map(|(.., new)| new.cloned())));
+        let changed = Vec::from_iter(changes().map(|(id, ..)| *id));
+        by_changes.apply(follow(topics, Some(changed))).unwrap();
+        by_all.apply(follow(new.topics.clone(), None)).unwrap();
+        assert_eq!(by_changes.topics, by_all.topics);
+    });
 }

@@ -58,6 +58,7 @@ pub static BUGS: &[Bug] = &[
     Bug { name: "disk-outranks-bucket", faults: &[Flush], adjust: rolled_back },
     Bug { name: "lost-root-hides-rollback", faults: &[Flush], adjust: rolled_back_without_roots },
     Bug { name: "root-not-republished", faults: &[LostObject], adjust: tiered },
+    Bug { name: "delta-taken-for-copy", faults: &[Kill, Restart], adjust: tiered },
     Bug { name: "owner-not-rewritten", faults: &[LostObject], adjust: tiered },
     Bug { name: "restore-ignores-running-cluster", faults: &[Flush], adjust: restored_by_mistake },
     Bug { name: "sweep-ignores-undo", faults: &[Sweep, Kill], adjust: with_mistakes },

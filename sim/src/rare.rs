@@ -42,6 +42,8 @@ pub enum Rare {
     RestoreRefused,
     /// An object that had vanished from the bucket was published again
     Republished,
+    /// The bucket held the catalog as a full copy and deltas
+    CatalogDelta,
     /// A replica moved back to a node that it had left
     ReplicaReturned,
     /// A node was removed from the cluster

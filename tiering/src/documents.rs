@@ -82,12 +82,6 @@ impl Bucket {
         Ok(earlier)
     }
 
-    /// Overwrites a version whose content must not stay in the bucket.
-    pub async fn replace_state(&self, name: &str, version: u64, content: &[u8]) -> Result<()> {
-        let key = self.revision(version).key(&self.folder(name.into()));
-        self.store.put(&key, wrap(content).into()).await
-    }
-
     /// Removes every version of a document that is below `version`, with its parts. So it is not for a
     /// document that has been extended.
     pub async fn withdraw_state(&self, document: Document<'_>, version: u64) -> Result<()> {

@@ -14,6 +14,7 @@
 //! - Nothing is deleted once another generation has claimed the prefix.
 
 mod bucket;
+mod chain;
 mod doctor;
 mod documents;
 mod error;
@@ -29,6 +30,7 @@ mod tails;
 mod uploader;
 
 pub use bucket::{Bucket, HighestRoot, PublishedRoot};
+pub use chain::{ChainWriter, ChainedState, StoredChain};
 pub use doctor::{Finding, Severity};
 pub use documents::{Document, DocumentDraft, Part, PartList, PublishedState, StoredDocument};
 pub use error::Error;

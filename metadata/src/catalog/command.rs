@@ -82,6 +82,9 @@ pub enum Command {
     /// Replaces the topics by another cluster's, which `node` serves from that cluster's bucket.
     Follow {
         topics: Topics,
+        /// If this is given, only these topics are replaced or dropped, and `topics` has no others.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        changed: Option<Vec<TopicId>>,
         node: NodeId,
         /// The other cluster's users, ACLs and quotas.
         #[serde(default, skip_serializing_if = "Access::is_empty")]

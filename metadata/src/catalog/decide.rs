@@ -84,8 +84,8 @@ impl Catalog {
             (Command::Within { limits, command }, _) => {
                 return self.decide(command, Rules { limits: *limits, ..rules });
             }
-            (Command::Follow { topics, node, access, settings }, _) => {
-                self.follow(topics, access, settings, *node)?
+            (Command::Follow { topics, changed, node, access, settings }, _) => {
+                self.follow(topics, changed.as_deref(), access, settings, *node)?
             }
             (Command::AlterClusterSettings { replace, alterations }, _) => {
                 self.alter_cluster_settings(*replace, alterations)?

@@ -24,9 +24,9 @@ struct Entry {
     changes: Vec<Edits>,
 }
 
-/// What every release can read of an entry and of a stored catalog, whatever else they hold.
+/// What every release can read of an entry, a delta and a stored catalog, whatever else they hold.
 #[derive(Deserialize)]
-struct Header {
+pub(super) struct Header {
     version: u64,
     #[serde(default)]
     feature_level: FeatureLevel,
@@ -46,7 +46,7 @@ pub enum ReadError {
 }
 
 impl Header {
-    fn check(&self, supported: FeatureLevel) -> Result<(), ReadError> {
+    pub(super) fn check(&self, supported: FeatureLevel) -> Result<(), ReadError> {
         match self.feature_level <= supported {
             true => Ok(()),
             false => Err(ReadError::Unsupported(self.feature_level)),

@@ -22,6 +22,7 @@ pub struct FeatureLevel(pub u16);
 impl FeatureLevel {
     pub const FIRST: FeatureLevel = FeatureLevel(1);
     pub const ALL_TOPIC_SETTINGS: FeatureLevel = FeatureLevel(2);
+    pub const CATALOG_DELTAS: FeatureLevel = FeatureLevel(2);
     pub const CLUSTER_SETTINGS: FeatureLevel = FeatureLevel(2);
     pub const THIRD_VOTERS: FeatureLevel = FeatureLevel(2);
     pub const FIVE_VOTERS: FeatureLevel = FeatureLevel(2);

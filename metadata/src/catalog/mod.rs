@@ -8,6 +8,7 @@ mod changes;
 mod cluster_commands;
 mod command;
 mod decide;
+mod delta;
 mod edit;
 mod entry;
 mod feature_level;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use esker_access::Access;
-use esker_types::NodeId;
+use esker_types::{NodeId, TopicId};
 
 use super::topic_commands::width;
 use super::{
@@ -53,6 +53,7 @@ impl Catalog {
     pub(super) fn follow(
         &self,
         topics: &Topics,
+        changed: Option<&[TopicId]>,
         access: &Access,
         settings: &ClusterOverrides,
         node: NodeId,
@@ -61,7 +62,11 @@ impl Catalog {
         let alone = Placement::settled(vec![node]);
         let wanted = topics.iter().map(|topic| Arc::new(topic.placed(&alone)));
         let wanted = Topics::from(wanted.collect::<Vec<_>>());
-        let stale = self.topics.iter().filter(|old| wanted.by_id(old.id) != Some(old));
+        let replaced = match changed {
+            Some(ids) => Vec::from_iter(ids.iter().filter_map(|id| self.topics.by_id(*id))),
+            None => Vec::from_iter(self.topics.iter()),
+        };
+        let stale = replaced.into_iter().filter(|old| wanted.by_id(old.id) != Some(old));
         let fresh = wanted.iter().filter(|new| self.topics.by_id(new.id) != Some(new));
         let dropped = stale.map(|old| Edit::DropTopic(old.id));
         let added = fresh.map(|new| Edit::AddTopic(Topic::clone(new)));

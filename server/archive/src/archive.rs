@@ -1,19 +1,18 @@
 //! The bucket, and what this node has seen of it.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use esker_cluster::{Cluster, NodeError};
 use esker_tiering::{Bucket, LocalCopies, Reader, UploadLimits, Uploaders};
-use esker_types::RaftGroup;
 use tokio::sync::{Mutex, Semaphore, watch};
+use tokio::time::Instant;
 
 use crate::bucket_check::BucketCheck;
 use crate::claim::ClaimedStore;
 use crate::failures::Failures;
 use crate::ownership;
-use crate::publish::Publication;
+use crate::publish_catalog::TermWriter;
 
 const LISTINGS_IN_FLIGHT_MAX: usize = 64;
 
@@ -25,10 +24,11 @@ pub struct Archive {
     /// The node has seen its cluster's claim in its own store, and has seen that store refuse a
     /// create-only write. Until then it uploads and evicts nothing.
     pub(crate) verified: watch::Sender<bool>,
-    /// The last version of the catalog that this node has published.
-    pub(crate) published: Mutex<BTreeMap<RaftGroup, Publication>>,
+    /// When to look for older copies of the catalog that have landed since this node last published it.
+    pub(crate) catalog_sweep_at: Mutex<Option<Instant>>,
     /// The version of the catalog that its leader last said was published.
     pub(crate) catalog_seen: Mutex<u64>,
+    pub(crate) catalog_writer: Mutex<TermWriter>,
     pub(crate) ownership_failures: Failures,
     pub(crate) catalog_failures: Failures,
     pub tail_failures: Failures,
@@ -69,8 +69,9 @@ impl Archive {
             reader,
             uploaders,
             verified: watch::Sender::new(store.is_verified),
-            published: Mutex::default(),
+            catalog_sweep_at: Mutex::default(),
             catalog_seen: Mutex::new(0),
+            catalog_writer: Mutex::default(),
             ownership_failures: Failures::default(),
             catalog_failures: Failures::default(),
             tail_failures: Failures::default(),

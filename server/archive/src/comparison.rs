@@ -15,7 +15,6 @@ use std::time::Duration;
 
 use esker_cluster::{Cluster, NodeError, PeerCall};
 use esker_host::rig::planted;
-use esker_metadata::catalog::Catalog;
 use esker_replication::Replica;
 use esker_tiering::{Bucket, Error, HistoryEnd};
 use esker_types::NodeOption::DataDirectory;
@@ -26,7 +25,7 @@ use tokio::time::{sleep, timeout};
 
 use crate::archive::Archive;
 use crate::bucket_check::{BucketCheck, Stage};
-use crate::publish::read_document;
+use crate::catalog::{PublishedCatalog, read_public_catalog};
 
 /// A store that takes longer to answer is taken to be down.
 const STORE_WAIT: Duration = Duration::from_secs(2);
@@ -169,7 +168,7 @@ async fn check_catalog(archive: &Arc<Archive>) -> Result<(), NodeError> {
 /// A catalog that took commands before it was checked may have overtaken the published version.
 async fn check_catalog_history(archive: &Archive, bucket: &Bucket) -> Result<(), NodeError> {
     let published = loop {
-        match read_document::<Catalog>(bucket, RaftGroup::Catalog).await {
+        match read_public_catalog(bucket).await {
             Ok(published) => break published,
             Err(error) if error.is_loss() => break None,
             Err(error) => {
@@ -178,7 +177,9 @@ async fn check_catalog_history(archive: &Archive, bucket: &Bucket) -> Result<(),
             }
         }
     };
-    let Some((published, (generation, version))) = published else {
+    let Some(PublishedCatalog { catalog: published, revision: (generation, version), .. }) =
+        published
+    else {
         return check_topic_folders(archive, bucket).await;
     };
     let local = archive.cluster.catalog();

@@ -7,10 +7,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use esker_cluster::NodeError;
-use esker_metadata::catalog::Command;
+use esker_metadata::catalog::{Command, Topics};
 
 use crate::archive::Archive;
-use crate::catalog::{read_catalog, read_public_catalog};
+use crate::catalog::CatalogReader;
 use crate::claim::unused_store;
 
 const INTERVAL: Duration = Duration::from_secs(2);
@@ -23,11 +23,15 @@ pub struct Followed {
     lacks_users: bool,
     /// Whether any listener takes passwords.
     takes_passwords: bool,
+    /// Its topics, unless a later attempt to copy has had an unknown outcome.
+    topics: Option<Topics>,
+    reader: CatalogReader,
 }
 
 impl Followed {
     pub fn new(takes_passwords: bool) -> Followed {
-        Followed { revision: None, lacks_users: false, takes_passwords }
+        let reader = CatalogReader::default();
+        Followed { revision: None, lacks_users: false, takes_passwords, topics: None, reader }
     }
 }
 
@@ -46,14 +50,14 @@ pub async fn run(archive: Arc<Archive>, mut followed: Followed) {
 pub async fn step(archive: &Archive, followed: &mut Followed) -> Result<(), NodeError> {
     let bucket = archive.bucket();
     let mut published =
-        read_public_catalog(bucket).await?.ok_or_else(|| unused_store(&bucket.store))?;
+        followed.reader.read_public(bucket).await?.ok_or_else(|| unused_store(&bucket.store))?;
     let is_new = Some(published.revision) > followed.revision;
     if !is_new && !followed.lacks_users {
         return Ok(());
     }
     let mut lacks_users = false;
     if published.lacks_secrets && followed.takes_passwords {
-        match read_catalog(bucket).await {
+        match followed.reader.read_whole(bucket).await {
             Ok(whole) => published = whole.ok_or_else(|| unused_store(&bucket.store))?,
             Err(error @ esker_tiering::Error::Unavailable(_)) => return Err(error.into()),
             Err(_) if !is_new => return Ok(()),
@@ -70,13 +74,24 @@ pub async fn step(archive: &Archive, followed: &mut Followed) -> Result<(), Node
         }
     }
     let catalog = published.catalog;
+    let changed: Option<Vec<_>> = (followed.topics.take())
+        .map(|old| catalog.topics.changes_since(&old).map(|(id, ..)| *id).collect());
+    let topics = match &changed {
+        Some(ids) => Topics::from(Vec::from_iter(
+            ids.iter().filter_map(|id| catalog.topics.by_id(*id).cloned()),
+        )),
+        None => catalog.topics.clone(),
+    };
     let follow = Command::Follow {
-        topics: catalog.topics,
+        topics,
+        changed,
         node: archive.cluster.id(),
         access: catalog.access,
         settings: catalog.cluster_overrides,
     };
     archive.cluster.submit(&follow).await.map_err(|error| NodeError(error.to_string()))?;
-    *followed = Followed { revision: Some(published.revision), lacks_users, ..*followed };
+    followed.revision = Some(published.revision);
+    followed.lacks_users = lacks_users;
+    followed.topics = Some(catalog.topics);
     Ok(())
 }

@@ -6,17 +6,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use esker_cluster::{LeaderCall, PeerCall};
-use esker_tiering::{Bucket, Document, Error};
+use esker_tiering::{Bucket, Error};
 use esker_types::RaftGroup;
-use esker_types::envelope::unpack;
 use futures::future::BoxFuture;
-use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, sleep};
 
 use crate::archive::Archive;
 use crate::bucket_check::BucketCheck;
-use crate::catalog;
 
 const CATALOG_INTERVAL: Duration = Duration::from_millis(500);
 /// How often a shard is published, and how often a leader looks whether its copy is still there.
@@ -25,14 +22,6 @@ pub const PUBLISH_INTERVAL: Duration = Duration::from_secs(10);
 
 /// By this time, a PUT that was given up, or that an earlier leader sent, has landed if it ever will.
 pub const LATE_WRITE_TIME: Duration = Duration::from_secs(60);
-
-/// The last copy of a document that this node has published.
-#[derive(Clone, Copy)]
-pub struct Publication {
-    version: u64,
-    /// When to look for older copies that have landed since. `None` once that has been done.
-    sweep_at: Option<Instant>,
-}
 
 /// A replica of a shard, as far as publishing it is concerned.
 pub trait PublishedShard: Sync {
@@ -98,7 +87,7 @@ pub fn register_calls(archive: &Arc<Archive>) {
 pub async fn run(archive: &Archive) {
     let changes = async {
         loop {
-            let outcome = archive.publish_catalog(false).await;
+            let outcome = archive.publish_catalog().await;
             match &outcome {
                 Ok(_) | Err(Error::Stopped) => archive.catalog_failures.clear(),
                 Err(error) => archive.catalog_failures.failed("publish the catalog", error),
@@ -149,22 +138,19 @@ impl Archive {
         let outcome = self.publish(source).await;
         if outcome.is_ok() && matches!(source, PublishSource::Catalog) {
             // After a failure, the next round tries again.
-            self.remove_late_copies(source.group()).await.ok();
+            self.remove_late_copies().await.ok();
         }
         pause_after(source.group(), outcome).await;
     }
 
     /// Publishing removes the older copies, but one can land later. It may hold a deleted user's
     /// secrets, and would stay until the next change.
-    async fn remove_late_copies(&self, group: RaftGroup) -> Result<(), Error> {
-        let mut published = self.published.lock().await;
-        let is_due = |it: &&mut Publication| it.sweep_at.is_some_and(|at| at <= Instant::now());
-        let Some(last) = published.get_mut(&group).filter(is_due) else { return Ok(()) };
-        self.bucket().withdraw_state(Document::Public(&group.to_string()), last.version).await?;
-        if group == RaftGroup::Catalog {
-            self.bucket().withdraw_state(catalog::SECRETS, last.version).await?;
+    async fn remove_late_copies(&self) -> Result<(), Error> {
+        let mut sweep_at = self.catalog_sweep_at.lock().await;
+        if sweep_at.is_some_and(|at| at <= Instant::now()) {
+            self.remove_late_catalog_objects().await?;
+            *sweep_at = None;
         }
-        last.sweep_at = None;
         Ok(())
     }
 
@@ -180,12 +166,8 @@ impl Archive {
             self.verified().await;
             return shard.publish(self.bucket()).await;
         }
-        let lost = self.lost_documents(source.group()).await?;
-        let version = self.publish_catalog(!lost.is_empty()).await?;
-        for key in lost {
-            self.bucket().store.counters().rewrote(&key);
-        }
-        Ok(version)
+        self.look_for_lost_catalog().await?;
+        self.publish_catalog().await
     }
 
     fn check_leading(&self, source: PublishSource<'_>) -> Result<(), Error> {
@@ -196,39 +178,17 @@ impl Archive {
         if is_leading { Ok(()) } else { Err(Error::Stopped) }
     }
 
-    /// The keys of what this node last published for `group`, and the bucket no longer has.
-    async fn lost_documents(&self, group: RaftGroup) -> Result<Vec<String>, Error> {
-        let known = self.published.lock().await.get(&group).map(|it| it.version);
-        let Some(version) = known else { return Ok(Vec::new()) };
-        let (bucket, name) = (self.bucket(), group.to_string());
-        let mut lost = Vec::from_iter(bucket.lost_state(Document::Public(&name), version).await?);
-        let current = self.cluster.catalog();
-        // A later catalog is about to be published anyway, with its secrets.
-        if group == RaftGroup::Catalog
-            && current.version == version
-            && catalog::has_secrets(&current)
-        {
-            lost.extend(bucket.lost_state(catalog::SECRETS, version).await?);
-        }
-        Ok(lost)
-    }
-
-    /// Publishes the present version, unless this node has done so before and the copy is not lost.
-    async fn publish_catalog(&self, is_lost: bool) -> Result<u64, Error> {
-        let group = RaftGroup::Catalog;
-        let mut published = self.published.lock().await;
+    /// Publishes the present version, unless this node has done so before and nothing is lost.
+    async fn publish_catalog(&self) -> Result<u64, Error> {
+        let mut sweep_at = self.catalog_sweep_at.lock().await;
         self.check_leading(PublishSource::Catalog)?;
-        check_compared(group, &self.catalog_check)?;
-        let known = published.get(&group).map(|it| it.version).filter(|_| !is_lost);
-        let current = self.cluster.catalog();
-        if let Some(known) = known.filter(|known| *known >= current.version) {
-            return Ok(known);
-        }
+        check_compared(RaftGroup::Catalog, &self.catalog_check)?;
         self.verified().await;
-        catalog::write_catalog(self.bucket(), &current).await?;
-        let sweep_at = Some(Instant::now() + LATE_WRITE_TIME);
-        published.insert(group, Publication { version: current.version, sweep_at });
-        Ok(current.version)
+        let (version, has_written) = self.write_led_catalog().await?;
+        if has_written {
+            *sweep_at = Some(Instant::now() + LATE_WRITE_TIME);
+        }
+        Ok(version)
     }
 }
 
@@ -239,15 +199,4 @@ fn check_compared(group: RaftGroup, check: &BucketCheck) -> Result<(), Error> {
     Err(Error::Unavailable(format!(
         "{group} has not been compared with the store yet: is the store reachable?"
     )))
-}
-
-/// The highest published copy, with its generation and version. The catalog's copy lacks its secrets.
-pub async fn read_document<T: DeserializeOwned>(
-    bucket: &Bucket,
-    group: RaftGroup,
-) -> Result<Option<(T, (u32, u64))>, Error> {
-    let Some(state) = bucket.read_state(group.to_string().as_str()).await? else { return Ok(None) };
-    let damaged =
-        |error| Error::Damaged { key: format!("state/{group}"), reason: format!("{error}") };
-    Ok(Some((unpack(&state.content).map_err(damaged)?, (state.generation, state.version))))
 }

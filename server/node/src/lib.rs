@@ -9,6 +9,7 @@ mod parts;
 mod start;
 
 pub use config::{Config, Limits};
+pub use esker_archive::read_public_catalog;
 pub use esker_cluster::{Host, NodeError, format_duration};
 pub use esker_coordination::Destination;
 pub use esker_kafka::Endpoint;

@@ -4,17 +4,27 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use bytes::Bytes;
 use esker_manifest::{Entry, ObjectName, index_node};
+use esker_metadata::catalog::{Catalog, FeatureLevel};
 use esker_tiering::PublishedRoot;
 use esker_types::envelope::Format;
 use futures::FutureExt;
 use object_store::ObjectStoreExt;
 use object_store::memory::InMemory;
 use object_store::path::Path;
+use serde::Deserialize;
 
 use crate::rare::Rare;
 use crate::trace::reach;
 
 const ROOT: Format = Format { magic: *b"ESKR", version: 1 };
+const FULL_COPY: Format = Format { magic: *b"ESKD", version: 1 };
+const DELTA: Format = Format { magic: *b"ESKC", version: 1 };
+
+#[derive(Deserialize)]
+struct Delta {
+    base: u64,
+    changes: Bytes,
+}
 
 #[derive(Default)]
 pub struct Audit {
@@ -25,19 +35,24 @@ pub struct Audit {
     ever_named: BTreeSet<String>,
     /// The folders that a fault has emptied, each with the highest key that it had.
     lost: BTreeMap<String, String>,
+    highest_catalogs: BTreeMap<String, Option<String>>,
 }
 
 impl Audit {
-    /// At every moment, the highest root of a partition names only objects that are there.
+    /// At every moment, the highest root of a partition names only objects that are there, and the
+    /// highest catalog can be read.
     pub fn changed(&mut self, objects: &InMemory, key: &Path) {
         let (directory, _) = key.as_ref().rsplit_once('/').unwrap_or_default();
         if self
             .lost
             .get(directory)
-            .is_some_and(|highest| list(objects, directory).last() >= Some(highest))
+            .is_some_and(|highest| is_whole_from(objects, directory, highest))
         {
             reach(Rare::Republished);
             self.lost.remove(directory);
+        }
+        if directory.ends_with("/state/catalog") {
+            self.check_catalog(objects, directory);
         }
         // Only a restore names a fragment with no term.
         if key.as_ref().contains("-2-0-") && key.extension() == Some("fragment") {
@@ -56,6 +71,35 @@ impl Audit {
         self.ever_named.extend(named);
         if is_data && !self.ever_named.contains(key.as_ref()) {
             reach(Rare::OrphanSwept);
+        }
+    }
+
+    fn check_catalog(&mut self, objects: &InMemory, folder: &str) {
+        let highest = list(objects, folder).pop_last();
+        let before = self.highest_catalogs.insert(folder.to_owned(), highest.clone()).flatten();
+        if self.lost.contains_key(folder) {
+            return;
+        }
+        assert!(highest >= before, "the highest catalog has been deleted: {before:?}");
+        let Some(highest) = highest else { return };
+        let chain = chain_of(objects, &highest)
+            .unwrap_or_else(|base| panic!("the catalog {highest} needs {base}, which is missing"));
+        let mut catalog = Catalog::default();
+        for key in chain.iter().rev() {
+            let object = get(objects, key);
+            let read = if let Ok((delta, _)) = DELTA.decode::<Delta>(&object) {
+                reach(Rare::CatalogDelta);
+                catalog.with_delta(&delta.changes, FeatureLevel::LATEST)
+            } else {
+                let (content, _) = FULL_COPY.open(&object).expect("a catalog is damaged");
+                Catalog::decode(content, FeatureLevel::LATEST)
+            };
+            catalog =
+                read.unwrap_or_else(|error| panic!("the catalog {key} can't be read: {error}"));
+            assert!(
+                key.ends_with(&format!("-{:020}", catalog.version)),
+                "{key} is another version"
+            );
         }
     }
 
@@ -93,7 +137,9 @@ impl Audit {
         let documents = keys.iter().filter(|key| is_document(key));
         let highest = documents.filter_map(|key| Some((key.rsplit_once('/')?.0, key)));
         let highest: BTreeMap<_, _> = highest.collect();
-        let is_orphan = |key: &&String| !stays(key) && highest.values().all(|it| it != key);
+        let chains = highest.values().map(|key| chain_of(objects, key).unwrap_or_default());
+        let needed = BTreeSet::from_iter(chains.flatten());
+        let is_orphan = |key: &&String| !stays(key) && !needed.contains(*key);
         keys.iter().filter(is_orphan).cloned().collect()
     }
 }
@@ -106,6 +152,26 @@ fn stays(key: &str) -> bool {
 /// Whether `key` is a copy of the catalog, of its secrets or of a shard.
 fn is_document(key: &str) -> bool {
     key.contains("/state/") || key.starts_with("secrets/")
+}
+
+/// Whether the folder's highest key is at least `lowest`, and has every base that it needs.
+fn is_whole_from(objects: &InMemory, folder: &str, lowest: &str) -> bool {
+    let highest = list(objects, folder).pop_last();
+    highest.is_some_and(|key| key.as_str() >= lowest && chain_of(objects, &key).is_ok())
+}
+
+/// The key of an object and those of its bases, newest first, or else the key of a missing base.
+fn chain_of(objects: &InMemory, key: &str) -> Result<Vec<String>, String> {
+    let mut chain = vec![key.to_owned()];
+    while let Ok((delta, _)) = DELTA.decode::<Delta>(&get(objects, &chain[chain.len() - 1])) {
+        let (folder_and_generation, _) = key.rsplit_once('-').expect("a delta's key has a version");
+        let base = format!("{folder_and_generation}-{:020}", delta.base);
+        if !objects.head(&base.as_str().into()).now_or_never().is_some_and(|head| head.is_ok()) {
+            return Err(base);
+        }
+        chain.push(base);
+    }
+    Ok(chain)
 }
 
 /// The topic's id and the partition's folder.

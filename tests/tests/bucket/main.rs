@@ -13,6 +13,7 @@ mod lifecycle;
 #[path = "../end_to_end/log.rs"]
 mod log;
 mod lost_state;
+mod many_topics;
 mod outages;
 #[path = "../end_to_end/program.rs"]
 mod program;

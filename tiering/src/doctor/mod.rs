@@ -9,7 +9,7 @@ use object_store::path::Path;
 
 pub use finding::{Finding, Severity};
 
-use crate::{Bucket, Error, Owner, Ownership, Store, keys};
+use crate::{Bucket, Document, Error, Owner, Ownership, Store, keys};
 
 const CONTENT: &[u8] = b"esker doctor wrote this, and it may be deleted";
 const USE_ANOTHER: &str = "upgrade the store, or use one that follows S3 in this";
@@ -59,15 +59,20 @@ impl Store {
             findings.push(missing("owner", Severity::Warning, keys::owner(generation)));
         }
         let bucket = Bucket::new(self.clone(), Owner::founder(cluster));
-        // A catalog is published before the first upload.
         let lacks_catalog = async {
-            Ok(self.has_topics(cluster).await? && bucket.highest_state("catalog").await?.is_none())
+            // A catalog is published before the first upload, so this has to be asked first.
+            let has_topics = self.has_topics(cluster).await?;
+            let catalog = bucket.read_document_chain(Document::Public("catalog"), &[]).await?;
+            Ok(has_topics && catalog.is_none())
         };
         match lacks_catalog.await {
             Ok(true) => {
                 findings.push(missing("catalog", Severity::Fault, keys::state(cluster, "catalog")));
             }
             Ok(false) => {}
+            Err(Error::Missing { key }) => {
+                findings.push(missing("catalog", Severity::Fault, Path::from(key)));
+            }
             Err(error) => findings.push(Finding::of("catalog", Err(error))),
         }
         findings

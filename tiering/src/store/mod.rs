@@ -168,8 +168,13 @@ impl Store {
 
     /// Asks for an object without reading it.
     pub(crate) async fn exists(&self, key: &Path) -> Result<bool> {
+        Ok(self.size_of(key).await?.is_some())
+    }
+
+    /// The size of an object that need not exist.
+    pub(crate) async fn size_of(&self, key: &Path) -> Result<Option<u64>> {
         let request = async { explain::optional(self.objects.head(key).await) };
-        Ok(self.request(Operation::Get, key, 0, request).await?.is_some())
+        Ok(self.request(Operation::Get, key, 0, request).await?.map(|object| object.size))
     }
 
     /// Reads exactly `range`.

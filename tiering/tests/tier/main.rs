@@ -1,5 +1,6 @@
 //! The tier against a model partition and a store that misbehaves, under a paused clock.
 
+mod chains;
 mod crashes;
 mod documents;
 mod faulty_store;

@@ -7,7 +7,7 @@ use esker_host::rig::scaled;
 use esker_metadata::catalog::placement::catalog_voters;
 use esker_metadata::catalog::{Catalog, Command};
 use esker_replication::{FlushLimits, Replica, ReplicaId, TargetMembership, WritePolicy};
-use esker_types::NodeId;
+use esker_types::{NodeId, Term};
 use tokio::sync::watch;
 
 use crate::catalog_group::error::CommandError;
@@ -41,6 +41,17 @@ impl CatalogGroup {
 
     pub fn catalog(&self) -> Arc<Catalog> {
         self.shown.borrow().clone()
+    }
+
+    /// The term in which this node leads, and a catalog that has all that earlier terms have
+    /// committed and nothing of a later term.
+    pub fn led_catalog(&self) -> Option<(Term, Arc<Catalog>)> {
+        let term = self.replica().leading()?;
+        let catalog = self.catalog();
+        // A replica stores a later term before it applies an entry of it, and may say that it leads
+        // for a moment longer.
+        let stored_term = self.replica().log().vote().unwrap_or_default().term;
+        (stored_term == term).then_some((term, catalog))
     }
 
     pub fn watch(&self) -> watch::Receiver<Arc<Catalog>> {
