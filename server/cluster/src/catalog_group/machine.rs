@@ -9,7 +9,7 @@ use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
 use esker_metadata::catalog::{Catalog, FeatureLevel, ReadError};
-use esker_replication::{StateMachine, StoppedLog};
+use esker_replication::{Encoder, Installer, LargeState, StateMachine, StoppedLog};
 use esker_types::NodeId;
 use esker_types::envelope::pack;
 use parking_lot::Mutex;
@@ -68,6 +68,16 @@ impl CatalogMachine {
         self.behind.lock().clone().map_or_else(|| self.shown.borrow().clone(), Arc::new)
     }
 
+    fn read(&self, state: &[u8]) -> io::Result<Catalog> {
+        Catalog::decode(state, self.level.supported).map_err(|error| self.level.note(error))
+    }
+
+    fn install(&self, catalog: Catalog) {
+        let behind = &mut *self.behind.lock();
+        *behind = Some(catalog);
+        self.catch_up(behind);
+    }
+
     fn catch_up(&self, behind: &mut Option<Catalog>) {
         let version = self.shown.borrow().version;
         if let Some(catalog) = behind.take_if(|catalog| catalog.version >= version) {
@@ -105,14 +115,49 @@ impl StateMachine for CatalogMachine {
     }
 
     fn encode(&self) -> Vec<u8> {
-        self.behind.lock().as_ref().map_or_else(|| pack(&**self.shown.borrow()), pack)
+        pack(&*self.applied())
     }
 
     fn restore(&self, state: &[u8]) -> io::Result<()> {
-        let catalog = Catalog::decode(state, self.level.supported);
-        let behind = &mut *self.behind.lock();
-        *behind = Some(catalog.map_err(|error| self.level.note(error))?);
-        self.catch_up(behind);
+        self.install(self.read(state)?);
         Ok(())
+    }
+
+    fn large_state(self: Arc<Self>) -> Option<Arc<dyn LargeState>> {
+        Some(self)
+    }
+}
+
+impl LargeState for CatalogMachine {
+    fn encoder(&self) -> Encoder {
+        let catalog = self.applied();
+        Box::new(move || pack(&*catalog))
+    }
+
+    fn decode(self: Arc<Self>, state: &[u8]) -> io::Result<Installer> {
+        let catalog = self.read(state)?;
+        Ok(Box::new(move || self.install(catalog)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use esker_types::envelope::unpack;
+
+    use super::*;
+
+    #[test]
+    fn a_checkpoint_is_encoded_later_from_the_catalog_as_it_was() {
+        let shown = watch::Sender::new(Arc::default());
+        let level = Arc::new(LevelCheck::new(NodeId(1), FeatureLevel::LATEST));
+        let machine = Arc::new(CatalogMachine::new(shown.clone(), level));
+        let large = machine.large_state().expect("the catalog's checkpoints are incremental");
+        let encode = large.encoder();
+
+        let install = large.decode(&pack(&Catalog { version: 7, ..Catalog::default() })).unwrap();
+        assert_eq!(shown.borrow().version, 0);
+        install();
+        assert_eq!(shown.borrow().version, 7);
+        assert_eq!(unpack::<Catalog>(&encode()), Ok(Catalog::default()));
     }
 }
