@@ -6,6 +6,9 @@ use kafka_protocol::protocol::{self, StrBytes};
 
 use crate::{ProtocolError, Responder, SERVED, shape, share, wire};
 
+/// The protocol defines no tagged field for a header.
+const HEADER_TAGS_MAX: usize = 1024;
+
 /// A request of a served API and version. Every string taken from it keeps its whole frame in
 /// memory, so copy those that are kept for long.
 #[derive(Clone, Debug)]
@@ -40,6 +43,9 @@ impl Request {
         };
         let header_tags =
             if wire::is_flexible(key, version) { wire::take_varint(rest)? } else { 0 };
+        if header_tags > HEADER_TAGS_MAX {
+            return Err(ProtocolError::malformed("the header has too many tagged fields"));
+        }
         for _ in 0..header_tags {
             wire::take_tagged(rest)?;
         }
@@ -48,15 +54,19 @@ impl Request {
         Ok(Request { key, version, correlation_id, client_id, header_tags, body })
     }
 
+    /// Counts the array elements and tagged fields, without decoding them. The time that this takes
+    /// is bounded by `elements_max`.
+    pub fn count_elements(&self, elements_max: usize) -> Result<usize, ProtocolError> {
+        shape::count(self.key, self.version, self.header_tags, &self.body, elements_max)
+    }
+
     /// Decodes the body, unless the request has more than `elements_max` array elements and tagged
     /// fields in all. Like Kafka, overlooks bytes after the body, which some clients send.
     pub fn body<T: protocol::Request>(&self, elements_max: usize) -> Result<T, ProtocolError> {
         if T::KEY != self.key as i16 {
             return Err(ProtocolError::malformed("it was read as another API's request"));
         }
-        if self.header_tags + shape::count(self.key, self.version, &self.body)? > elements_max {
-            return Err(ProtocolError::TooManyElements { elements_max });
-        }
+        self.count_elements(elements_max)?;
         T::decode(&mut self.body.clone(), share::known_version(self.key, self.version))
             .map_err(ProtocolError::malformed)
     }

@@ -8,6 +8,7 @@ use kafka_protocol::messages::fetch_response::{FetchableTopicResponse, Partition
 use kafka_protocol::messages::{
     ApiKey, ApiVersionsRequest, FetchRequest, FetchResponse, MetadataRequest, TopicName,
 };
+use kafka_protocol::protocol::StrBytes;
 use uuid::Uuid;
 
 fn parse(frame: &'static [u8]) -> Result<Request, ProtocolError> {
@@ -58,6 +59,27 @@ fn header_tags_count_as_elements_and_trailing_bytes_do_not_matter() {
     assert_eq!(request.body::<MetadataRequest>(2).unwrap().topics, None);
     let refusal = ProtocolError::TooManyElements { elements_max: 1 };
     assert_eq!(request.body::<MetadataRequest>(1), Err(refusal));
+}
+
+#[test]
+fn counting_ends_at_the_limit() {
+    // The array is cut short, which a walk to its end would report.
+    let request = parse(b"\0\x03\0\x01\0\0\0\x09\xff\xff\0\0\0\x09\0\0").unwrap();
+    assert_eq!(request.count_elements(8), Err(ProtocolError::TooManyElements { elements_max: 8 }));
+    assert_eq!(request.count_elements(9), Err(ProtocolError::Short));
+
+    let many_header_tags = parse(b"\0\x03\0\x09\0\0\0\x09\xff\xff\xff\x7f");
+    assert!(matches!(many_header_tags, Err(ProtocolError::Malformed(_))));
+}
+
+#[test]
+fn a_string_with_a_varint_length_is_no_longer_than_any_other() {
+    for (length, is_valid) in [(32_767, true), (32_768, false)] {
+        let name = StrBytes::from_string("x".repeat(length));
+        let asked = ApiVersionsRequest::default().with_client_software_name(name);
+        let request = Request::parse(unprefixed(encode_request(&asked, 3, 9, "me").unwrap()));
+        assert_eq!(request.unwrap().body::<ApiVersionsRequest>(0).is_ok(), is_valid);
+    }
 }
 
 fn partition<R>(index: i32, records: Vec<R>) -> fetch::Partition<R> {
