@@ -31,6 +31,33 @@ thread_local! {
     // Making these anew costs more than decompressing an ordinary batch does.
     static BUFFER: Cell<Vec<u8>> = const { Cell::new(Vec::new()) };
     static ZSTD_CONTEXT: Cell<Option<DCtx<'static>>> = const { Cell::new(None) };
+    // The limit and the result of `with_inflation_limit`.
+    static LIMIT_BYTES: Cell<usize> = const { Cell::new(usize::MAX) };
+    static INFLATION: Cell<Inflation> = const { Cell::new(Inflation::NONE) };
+}
+
+/// What was decompressed during a call of [`with_inflation_limit`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Inflation {
+    /// The total over all batches.
+    pub size_bytes: usize,
+    /// A batch was refused as too large, and the limit that its reader gave might allow it.
+    pub is_cut_short: bool,
+}
+
+impl Inflation {
+    const NONE: Inflation = Inflation { size_bytes: 0, is_cut_short: false };
+}
+
+/// Runs `work`, in which no batch is decompressed beyond `limit_bytes`. A batch's size is unknown
+/// until it has been decompressed, so this lets a caller try with little time and memory first.
+/// Calls must not be nested.
+pub fn with_inflation_limit<T>(limit_bytes: usize, work: impl FnOnce() -> T) -> (T, Inflation) {
+    LIMIT_BYTES.set(limit_bytes);
+    INFLATION.set(Inflation::NONE);
+    let done = work();
+    LIMIT_BYTES.set(usize::MAX);
+    (done, INFLATION.get())
 }
 
 /// Decompressed records. Their buffer returns to the thread when they are dropped.
@@ -64,8 +91,17 @@ impl Inflated {
             Compression::Lz4 => Inflated::lz4,
             Compression::Zstd => Inflated::zstd,
         };
-        let mut inflated = Inflated { buffer: BUFFER.take(), size_bytes: 0, size_bytes_max };
-        decode(&mut inflated, bytes)?;
+        let limit_bytes = size_bytes_max.min(LIMIT_BYTES.get());
+        let mut inflated =
+            Inflated { buffer: BUFFER.take(), size_bytes: 0, size_bytes_max: limit_bytes };
+        let decoded = decode(&mut inflated, bytes);
+
+        let mut inflation = INFLATION.get();
+        inflation.size_bytes = inflation.size_bytes.saturating_add(inflated.size_bytes);
+        inflation.is_cut_short |=
+            limit_bytes < size_bytes_max && matches!(decoded, Err(InvalidBatch::TooLarge { .. }));
+        INFLATION.set(inflation);
+        decoded?;
         Ok(Some(inflated))
     }
 
@@ -279,6 +315,26 @@ mod tests {
                 assert!(matches!(too_large, Err(InvalidBatch::TooLarge { .. })), "{codec:?}");
                 assert!(inflate(*codec, &bytes, size_bytes) == Ok(content), "{codec:?}");
             }
+        }
+    }
+
+    #[test]
+    fn a_lower_limit_reports_what_it_has_refused_and_ends_with_its_call() {
+        for codec in &Compression::ALL[1..] {
+            let mut bytes = Vec::new();
+            codec.deflate(&content(1000), &mut bytes).unwrap();
+            let attempt = |limit_bytes, own_limit_bytes| {
+                with_inflation_limit(limit_bytes, || {
+                    inflate(*codec, &bytes, own_limit_bytes).is_ok()
+                })
+            };
+            let whole = Inflation { size_bytes: 1000, is_cut_short: false };
+            assert_eq!(attempt(1000, 2000), (true, whole), "{codec:?}");
+            for (own_limit_bytes, is_cut_short) in [(2000, true), (999, false)] {
+                let (is_ok, inflation) = attempt(999, own_limit_bytes);
+                assert_eq!((is_ok, inflation.is_cut_short), (false, is_cut_short), "{codec:?}");
+            }
+            assert!(inflate(*codec, &bytes, 1000).is_ok(), "{codec:?}");
         }
     }
 

@@ -23,6 +23,7 @@ pub use control::{
 pub use error::{BatchError, InvalidBatch, InvalidRecords, RecordFault};
 pub use filter::{filler, filter_uncompressed, retain, without_empty_batches, without_transaction};
 pub use header::{Batches, HEADER_BYTES, Header, reseal, stamp, verify};
+pub use inflate::{Inflation, with_inflation_limit};
 pub use recompress::Recompression;
 pub use records::{
     INFLATED_BYTES_MAX, Record, RecordHeaders, Records, first_at_or_after, largest_timestamp,

@@ -42,15 +42,13 @@ impl Partition {
         let cut_off = cut_off.unwrap_or_default().0.into_iter();
         let aborts =
             cut_off.map(move |(id, it)| batch::end_marker(id, it.producer_epoch, false, now_ms));
-        let inflated_bytes_max = config.inflated_bytes_max;
-        let permit = inflating.clone().acquire_owned().await;
-        let checking = move || {
-            let _permit = permit;
-            lay_out(aborts, &records, offsets.start, offsets.end, inflated_bytes_max)
-        };
-        let batches = esker_host::spawn_blocking(checking).await;
-        let batches =
-            batches.map_err(|error| ApiError::new(ResponseError::NotLeaderOrFollower, error))?;
+        let job = (Vec::from_iter(aborts), records, offsets, config.inflated_bytes_max);
+        let checking = inflating.run(job, |(aborts, records, offsets, limit_bytes)| {
+            lay_out(aborts.iter().cloned(), records, offsets.start, offsets.end, *limit_bytes)
+        });
+        let checked = checking.await;
+        let (_, batches) =
+            checked.map_err(|error| ApiError::new(ResponseError::NotLeaderOrFollower, error))?;
         let batches =
             batches.map_err(|cause| ApiError::new(ResponseError::InvalidRecord, cause))?;
         let replica = self.replica().ok_or(ResponseError::NotLeaderOrFollower)?;

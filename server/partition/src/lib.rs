@@ -14,7 +14,7 @@
 //! | Module | Job |
 //! |---|---|
 //! | `snapshot`, `state`, `bounds`, `partition`, `partitions` | what a log's entries add up to, one open partition, and all of them |
-//! | `validation`, `append`, `transactions` | the write path |
+//! | `validation`, `inflating`, `append`, `transactions` | the write path |
 //! | `message_ids` | the ids by which a record that is published twice over HTTP is written once |
 //! | `read`, `records`, `offsets`, `watcher` | reading batches, records and offsets, and waiting for more |
 //! | `forwarding`, `extents` | the same from a node that does not lead the partition |
@@ -42,6 +42,7 @@ mod extents;
 mod forwarding;
 mod fragment_copies;
 mod housekeeping;
+mod inflating;
 mod key_index;
 mod log_compaction;
 mod log_upload;

@@ -186,6 +186,18 @@ impl RecordFilter {
     }
 }
 
+/// A filter, the batches that it has yet to see, and the aborted transactions among them.
+type FilterJob = (RecordFilter, VecDeque<(Header, Bytes)>, Vec<AbortedTransaction>);
+
+/// A batch that fails stays in the job, so that it can be tried again with more memory.
+fn filter_batches((filter, batches, aborted): &mut FilterJob) -> Result<(), InvalidBatch> {
+    while let Some((header, batch)) = batches.front().cloned() {
+        filter.filter_batch(header, batch, aborted)?;
+        batches.pop_front();
+    }
+    Ok(())
+}
+
 impl Partition {
     /// Reads the wanted records. The result ends early if the log does.
     pub async fn read_records(
@@ -223,20 +235,15 @@ impl Partition {
                 }
             }
             let inflates = all.iter().any(|(it, _)| it.compression() != Ok(Compression::None));
-            let work = move || {
-                let mut all = all.into_iter();
-                all.try_for_each(|(header, batch)| {
-                    filter.filter_batch(header, batch, &batches.aborted)
-                })
-                .map(|()| filter)
-            };
-            let filtered = if inflates {
-                let turn = self.resources.inflating.clone().acquire_owned().await;
-                esker_host::spawn_blocking(move || (work(), turn).0).await.map_err(corrupt)?
+            let mut job = (filter, VecDeque::from(all), batches.aborted);
+            let (job, filtered) = if inflates {
+                self.resources.inflating.run(job, filter_batches).await.map_err(corrupt)?
             } else {
-                work()
+                let filtered = filter_batches(&mut job);
+                (job, filtered)
             };
-            filter = filtered.map_err(corrupt)?;
+            filtered.map_err(corrupt)?;
+            filter = job.0;
             if is_remote {
                 let added = filter.result.batches[earlier..].iter();
                 filter.result.bucket_bytes += added.map(Bytes::len).sum::<usize>();

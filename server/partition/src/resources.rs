@@ -14,10 +14,9 @@ use prometheus_client::metrics::counter::Counter;
 use tokio::sync::Semaphore;
 
 use crate::backpressure::Backpressure;
+use crate::inflating::Inflating;
 use crate::space::Space;
 
-/// A node decompresses one large batch at once for each request thread, or this many if that is more.
-const INFLATING_MIN: usize = 4;
 const RETENTION_SEARCHES_MAX: usize = 16;
 const LOG_COMPACTIONS_MAX: usize = 2;
 const DOWNLOADS_MAX: usize = 4;
@@ -41,8 +40,7 @@ pub struct Resources {
     pub config: PartitionConfig,
     pub space: Space,
     pub backpressure: Backpressure,
-    /// Permits to decompress a large batch. They bound the memory that decompression takes.
-    pub inflating: Arc<Semaphore>,
+    pub(crate) inflating: Inflating,
     /// One permit for each byte of [`PartitionConfig::recompressed_bytes_max`].
     pub(crate) recompressed: Arc<Semaphore>,
     /// Permits to search inside a segment or a fragment for what has expired.
@@ -67,20 +65,20 @@ impl Resources {
         archive: Option<Arc<Archive>>,
         config: PartitionConfig,
     ) -> Resources {
-        let inflating_max = cluster.host.threads.all().len().max(INFLATING_MIN);
         let compaction = Workspace::open(
             cluster.host.disk.clone(),
             cluster.config.data_directory.join("compaction"),
             cluster.host.random.clone(),
             config.compaction_keys_max,
         );
+        let inflating = Inflating::new(cluster.host.threads.all().len());
         Resources {
             cluster,
             archive,
             config,
             space: Space::default(),
             backpressure: Backpressure::default(),
-            inflating: Arc::new(Semaphore::new(inflating_max)),
+            inflating,
             recompressed: Arc::new(Semaphore::new(config.recompressed_bytes_max)),
             retention_searches: Semaphore::new(RETENTION_SEARCHES_MAX),
             log_compactions: Arc::new(Semaphore::new(LOG_COMPACTIONS_MAX)),

@@ -14,8 +14,8 @@ use tokio::time::timeout;
 use crate::resources::Resources;
 
 const INLINE_INFLATED_BYTES_MAX: usize = 512 << 10;
-/// Other tasks get a turn before a larger batch is decompressed.
-const UNYIELDING_BYTES_MAX: usize = 16 << 10;
+/// Other tasks get a turn after a batch that has inflated to more than this.
+const UNYIELDING_BYTES_MAX: usize = 64 << 10;
 /// How long a recompressed batch waits for earlier ones to be committed and give up their memory.
 const MEMORY_WAIT: Duration = Duration::from_secs(5);
 
@@ -60,17 +60,16 @@ pub async fn admit(
         }
     }
     if records.len() <= INLINE_INFLATED_BYTES_MAX / 4 {
-        match records.len() <= UNYIELDING_BYTES_MAX {
+        let (admitted, inflation) = batch::with_inflation_limit(INLINE_INFLATED_BYTES_MAX, || {
+            batch::admit(records.clone(), &rules)
+        });
+        // A decoder that fails does not say how much work it has done.
+        match admitted.is_ok() && inflation.size_bytes <= UNYIELDING_BYTES_MAX {
             true => tokio::task::consume_budget().await,
             false => tokio::task::yield_now().await,
         }
-        let brief = Rules {
-            inflated_bytes_max: INLINE_INFLATED_BYTES_MAX.min(rules.inflated_bytes_max),
-            ..rules
-        };
-        match batch::admit(records.clone(), &brief) {
-            Err(InvalidBatch::TooLarge { inflated: true, .. }) => {}
-            admitted => return admitted.map_err(refusal),
+        if !inflation.is_cut_short {
+            return admitted.map_err(refusal);
         }
     }
     admit_on_blocking_thread(resources, records, rules).await
@@ -81,10 +80,13 @@ async fn admit_on_blocking_thread(
     records: Bytes,
     rules: Rules,
 ) -> Result<(Header, Bytes), ApiError> {
-    let turn = resources.inflating.clone().acquire_owned().await;
-    let admitted =
-        esker_host::spawn_blocking(move || (batch::admit(records, &rules), turn).0).await;
-    admitted.map_err(|_| ResponseError::NotLeaderOrFollower)?.map_err(refusal)
+    let admitting = resources.inflating.run((records, rules), admit_job);
+    let (_, admitted) = admitting.await.map_err(|_| ResponseError::NotLeaderOrFollower)?;
+    admitted.map_err(refusal)
+}
+
+fn admit_job((records, rules): &mut (Bytes, Rules)) -> Result<(Header, Bytes), InvalidBatch> {
+    batch::admit(records.clone(), rules)
 }
 
 /// A recompressed batch can be thousands of times larger than the request that it came in, so it
