@@ -8,6 +8,7 @@ pub mod consumer;
 mod error;
 pub mod fetch;
 mod message;
+mod repeats;
 mod request;
 mod response;
 mod served;
@@ -17,6 +18,7 @@ mod wire;
 
 pub use client::{decode_response, encode_request};
 pub use error::ProtocolError;
+pub use repeats::{TopicEntry, drop_repeats};
 pub use request::Request;
 pub use response::Responder;
 pub use served::{SERVED, Served, api_versions};

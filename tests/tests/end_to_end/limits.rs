@@ -18,7 +18,10 @@ use tokio::net::{TcpSocket, TcpStream};
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
-use crate::log::{Entry, FOREVER, LONG_AGO_MS, Log, batch, fetch_request, new_producer_id};
+use crate::log::{
+    Entry, FOREVER, LATEST, LONG_AGO_MS, Log, batch, create_topic, fetch_request,
+    list_offsets_request, new_producer_id,
+};
 
 /// The cap covers the heap, stacks and buffers. Mapped files do not count.
 const MEMORY_CAP_BYTES: u64 = 320 << 20;
@@ -207,31 +210,53 @@ async fn clients_that_never_read_starve_nobody() {
 
 #[tokio::test]
 async fn fetches_that_wait_for_ever_take_bounded_memory() {
-    let (mut esker, mut log) = start_with_memory_cap(&[("--request-memory", "8MiB")]).await;
-    let id = log.client.any_broker().await.unwrap();
-    let id =
-        id.call(&MetadataRequest::default().with_topics(None)).await.unwrap().topics[0].topic_id;
-    let endless_fetch = |partitions| {
-        let mut fetch = fetch_request("", 0, 0).with_max_wait_ms(i32::MAX).with_min_bytes(i32::MAX);
-        fetch.topics[0].topic_id = id;
-        fetch.topics[0].partitions = vec![fetch.topics[0].partitions[0].clone(); partitions];
-        encoded(&fetch, 13)
-    };
-    // The node does not read the requests that are queued up behind a small fetch that waits. It
-    // answers a large fetch at once if waiting fetches are over their memory budget.
-    let _small = send_without_reading(&esker, 50, endless_fetch(400));
-    let (mut large, request) = (Vec::new(), endless_fetch(50_000));
-    for _ in 0..4 {
-        large.push(TcpStream::connect(esker.bootstrap()).await.unwrap());
-        large.last_mut().unwrap().write_all(&request).await.unwrap();
+    const PARTITIONS: i32 = 200;
+    let (mut esker, mut log) = start_with_memory_cap(&[("--request-memory", "2MiB")]).await;
+    create_topic(&log.client, "wide", PARTITIONS, &[]).await;
+    for index in 0..PARTITIONS {
+        log.client.retry(|| log.client.leader("wide", index)).await.unwrap();
     }
-    // The first large fetch waits, and the node closes its connection if the others need its
-    // memory.
-    let answers = select_ok(large.iter_mut().map(|stream| Box::pin(stream.read_i32())));
-    assert!(
-        timeout(WAIT_LIMIT, answers).await.expect("a large fetch is answered").unwrap().0
-            > 1_000_000
-    );
+    let endless_fetch = |indexes: Vec<i32>| {
+        let mut fetch =
+            fetch_request("wide", 0, 0).with_max_wait_ms(i32::MAX).with_min_bytes(i32::MAX);
+        let first = fetch.topics[0].partitions[0].clone();
+        let partitions = indexes.into_iter().map(|index| first.clone().with_partition(index));
+        fetch.topics[0].partitions = partitions.collect();
+        encoded(&fetch, 4)
+    };
+    // The node does not read the requests that are queued up behind a fetch that waits.
+    let _repeating = send_without_reading(&esker, 50, endless_fetch(vec![0; 400]));
+    // It answers a wide fetch at once if waiting fetches are over their memory budget.
+    let (mut wide, request) = (Vec::new(), endless_fetch(Vec::from_iter(0..PARTITIONS)));
+    for _ in 0..120 {
+        wide.push(TcpStream::connect(esker.bootstrap()).await.unwrap());
+        wide.last_mut().unwrap().write_all(&request).await.unwrap();
+    }
+    let answers = select_ok(wide.iter_mut().map(|stream| Box::pin(stream.read_i32())));
+    let answered = timeout(WAIT_LIMIT, answers).await.expect("a wide fetch is answered");
+    assert!(answered.unwrap().0 > 30 * PARTITIONS);
+    assert_serves(&mut esker, &mut log).await;
+}
+
+#[tokio::test]
+async fn requests_that_name_very_many_partitions_take_bounded_memory() {
+    const PARTITIONS: i32 = 100_000;
+    let (mut esker, mut log) = start_with_memory_cap(&[]).await;
+    let mut request = list_offsets_request(&log.topic, 0, LATEST);
+    let first = request.topics[0].partitions[0].clone();
+    request.topics[0].partitions =
+        (0..PARTITIONS).map(|index| first.clone().with_partition_index(index)).collect();
+    let (address, request) = (&esker.bootstrap(), &request);
+    let ask = |_: i32| async move {
+        let node = Connection::open(address).await.unwrap().with_timeout(WAIT_LIMIT);
+        node.call_at(1, request).await.unwrap().topics.remove(0).partitions
+    };
+    for answers in join_all((0..3).map(ask)).await {
+        assert!(answers.iter().map(|it| it.partition_index).eq(0..PARTITIONS));
+        assert_eq!((answers[0].error_code, answers[0].offset), (0, 0));
+        let unknown = ResponseError::UnknownTopicOrPartition.code();
+        assert!(answers[1..].iter().all(|it| it.error_code == unknown));
+    }
     assert_serves(&mut esker, &mut log).await;
 }
 

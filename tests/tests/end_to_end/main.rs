@@ -21,6 +21,7 @@ mod faulty;
 mod fetch_sessions;
 mod formats;
 mod kafka_tools;
+mod large_requests;
 mod limits;
 mod log;
 mod mirror;

@@ -10,6 +10,7 @@
 mod api;
 mod broker;
 mod dispatch;
+mod fan_out;
 pub mod guard;
 mod memory;
 mod requests;

@@ -10,8 +10,8 @@ use esker_host::network::Chunk;
 use esker_kafka_control::guard::{Amendment, Check};
 use esker_kafka_control::{Caller, Pause};
 use esker_partition::Records;
-use esker_protocol::Responder;
 use esker_protocol::fetch::{self, Response, Topic};
+use esker_protocol::{Responder, drop_repeats};
 use esker_security::BytesRead;
 use kafka_protocol::messages::{ApiKey, FetchRequest};
 use tokio::time::Instant;
@@ -37,11 +37,13 @@ pub async fn handle(
 ) -> Response<Records> {
     let mut response =
         Response { throttle_time_ms: 0, error_code: 0, session_id: 0, topics: Vec::new() };
+    drop_repeats(&mut request.topics);
     let mut session = match kept.take(server, caller.version, &request) {
         Ok(Some(session)) if session.is_empty() => return response,
         Ok(session) => session,
         Err(error) => return Response { error_code: error.code(), ..response },
     };
+    keep_only_partitions(&mut request);
     let reads = server.security.read_quotas(&caller.principal, &caller.client_id);
     let [mut throttle, bucket_throttle] =
         [reads.all, reads.bucket].map(|it| it.map(|it| it.throttle_time()).unwrap_or_default());
@@ -80,6 +82,22 @@ pub async fn handle(
         kept.put_back(session);
     }
     response
+}
+
+/// A fetch that waits is charged for its partitions, so it must hold no other arrays.
+fn keep_only_partitions(request: &mut FetchRequest) {
+    request.forgotten_topics_data = Vec::new();
+    request.unknown_tagged_fields.clear();
+    request.replica_state.unknown_tagged_fields.clear();
+    request.topics.retain(|topic| !topic.partitions.is_empty());
+    request.topics.shrink_to_fit();
+    for topic in &mut request.topics {
+        topic.unknown_tagged_fields.clear();
+        topic.partitions.shrink_to_fit();
+        for partition in &mut topic.partitions {
+            partition.unknown_tagged_fields.clear();
+        }
+    }
 }
 
 /// Reads the partitions that the caller may read: those of `request`, or those of `session` that are

@@ -1,6 +1,5 @@
 //! One partition of a fetch: reading it, and its part of the response.
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use esker_cluster::TopicRef;
@@ -105,15 +104,14 @@ pub fn slots_of<'a>(
     request: &'a FetchRequest,
 ) -> Vec<Slot<'a>> {
     let catalog = &server.cluster.catalog();
-    let (mut slots, mut shards) = (Vec::new(), BTreeSet::new());
+    let mut slots = Vec::new();
     for topic in &request.topics {
         let named = TopicRef::either(version >= 13, topic.topic_id, &topic.topic);
-        let is_offsets_topic = offsets_topic::is_named(catalog, named);
+        let is_in_shard = offsets_topic::is_named(catalog, named);
         slots.extend(topic.partitions.iter().map(|asked| Slot {
             asked,
             partition: server.partitions.look_up(catalog, named, asked.partition),
-            // A shard encodes a record to learn whether it fits, so a request may name it only once.
-            is_in_shard: is_offsets_topic && shards.insert(asked.partition),
+            is_in_shard,
             is_confirmed: false,
             is_current: false,
             remote: None,

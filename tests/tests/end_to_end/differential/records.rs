@@ -296,6 +296,12 @@ async fn read(probe: &mut Probe<'_>, place: Place<'_>) {
     fetch(probe, "a wait in vain", fetch_at(place, END).with_max_wait_ms(10)).await;
     fetch(probe, "read committed", fetch_at(place, inside).with_isolation_level(1)).await;
     fetch(probe, "nothing", FetchRequest::default()).await;
+    let mut twice = fetch_at(place, 0);
+    twice.topics.extend(fetch_at(place, END).topics);
+    fetch(probe, "one partition twice", twice).await;
+    let mut twice = list_offsets_request(place.topic, 0, LATEST);
+    twice.topics.extend(list_offsets_request(place.topic, 0, EARLIEST).topics);
+    probe.ask("one partition twice", twice).await;
 
     let version = probe.version::<FetchRequest>();
     if version >= 7 {

@@ -2,8 +2,8 @@
 
 use esker_cluster::TopicRef;
 use esker_partition::{LEADER_WAIT, replication_error};
+use esker_protocol::drop_repeats;
 use esker_types::Offset;
-use futures::future::join_all;
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::delete_records_request::DeleteRecordsPartition;
 use kafka_protocol::messages::delete_records_response::{
@@ -13,6 +13,7 @@ use kafka_protocol::messages::{DeleteRecordsRequest, DeleteRecordsResponse};
 use tokio::time::Instant;
 
 use crate::broker::Broker;
+use crate::fan_out::fan_out;
 use crate::session::Caller;
 
 const HIGH_WATERMARK: i64 = -1;
@@ -20,28 +21,37 @@ const HIGH_WATERMARK: i64 = -1;
 pub async fn handle(
     broker: &Broker,
     _: &Caller,
-    request: DeleteRecordsRequest,
+    mut request: DeleteRecordsRequest,
 ) -> DeleteRecordsResponse {
-    let topics = request.topics.iter().map(async |topic| {
-        let partitions = topic.partitions.iter().map(async |asked| {
+    drop_repeats(&mut request.topics);
+    let leader_deadline = Instant::now() + LEADER_WAIT;
+    let mut asked = Vec::<(&str, &DeleteRecordsPartition)>::new();
+    for topic in &request.topics {
+        asked.extend(topic.partitions.iter().map(|it| (topic.name.as_str(), it)));
+    }
+    let start = |place: usize| trim(broker, asked[place].0, asked[place].1, leader_deadline);
+    let mut results = fan_out(asked.len(), start).await.into_iter();
+    let topics = request.topics.iter().map(|topic| {
+        let partitions = topic.partitions.iter().zip(&mut results).map(|(asked, result)| {
             let answer =
                 DeleteRecordsPartitionResult::default().with_partition_index(asked.partition_index);
-            match trim(broker, &topic.name, asked).await {
+            match result {
                 Ok(start) => answer.with_low_watermark(start.0),
                 Err(error) => answer.with_low_watermark(-1).with_error_code(error.code()),
             }
         });
         DeleteRecordsTopicResult::default()
             .with_name(topic.name.clone())
-            .with_partitions(join_all(partitions).await)
+            .with_partitions(partitions.collect())
     });
-    DeleteRecordsResponse::default().with_topics(join_all(topics).await)
+    DeleteRecordsResponse::default().with_topics(topics.collect())
 }
 
 async fn trim(
     broker: &Broker,
     topic: &str,
     asked: &DeleteRecordsPartition,
+    leader_deadline: Instant,
 ) -> Result<Offset, ResponseError> {
     let partition = broker.partitions.look_up(
         &broker.cluster.catalog(),
@@ -49,7 +59,7 @@ async fn trim(
         asked.partition_index,
     )?;
     broker.cluster.check_writable().map_err(|problem| problem.error)?;
-    let term = partition.await_leading(Instant::now() + LEADER_WAIT).await;
+    let term = partition.await_leading(leader_deadline).await;
     let term = term.ok_or(ResponseError::NotLeaderOrFollower)?;
     if partition.settings().compacts && !partition.settings().deletes {
         return Err(ResponseError::PolicyViolation);

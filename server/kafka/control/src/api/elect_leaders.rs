@@ -48,6 +48,8 @@ pub async fn handle(
             (name, indexes.into_iter().map(|index| (index, plan(name, index))).collect())
         })
         .collect();
+    elections.sort_unstable();
+    elections.dedup();
     broker.cluster.call_leaders(elections, WAIT_MAX, |groups| HandOver(groups.to_vec())).await;
 
     let (deadline, mut response) = (Instant::now() + WAIT_MAX, ElectLeadersResponse::default());

@@ -4,15 +4,16 @@ use std::collections::BTreeMap;
 
 use esker_coordinator::{Request, Response};
 use esker_metadata::catalog::{SHARDS, shard_of};
+use esker_protocol::drop_repeats;
 use esker_types::RaftGroup;
 use futures::future::join_all;
 use kafka_protocol::messages::{
     ConsumerGroupDescribeRequest, ConsumerGroupDescribeResponse, ConsumerGroupHeartbeatRequest,
     DeleteGroupsRequest, DeleteGroupsResponse, DescribeGroupsRequest, DescribeGroupsResponse,
     HeartbeatRequest, JoinGroupRequest, LeaveGroupRequest, ListGroupsRequest, ListGroupsResponse,
-    OffsetCommitRequest, OffsetDeleteRequest, OffsetFetchRequest, OffsetFetchResponse,
-    ShareGroupDescribeRequest, ShareGroupDescribeResponse, ShareGroupHeartbeatRequest,
-    SyncGroupRequest,
+    OffsetCommitRequest, OffsetCommitResponse, OffsetDeleteRequest, OffsetDeleteResponse,
+    OffsetFetchRequest, OffsetFetchResponse, ShareGroupDescribeRequest, ShareGroupDescribeResponse,
+    ShareGroupHeartbeatRequest, SyncGroupRequest,
 };
 use kafka_protocol::{ResponseError, protocol};
 
@@ -48,6 +49,25 @@ where
     T: OfOne + protocol::Request<Response: TryFrom<Response>> + Into<Request>,
 {
     ask(broker, caller, shard_of(request.group()), request).await
+}
+
+/// The shard would store each of a partition's entries, on every replica.
+pub async fn commit_offsets(
+    broker: &Broker,
+    caller: &Caller,
+    mut request: OffsetCommitRequest,
+) -> OffsetCommitResponse {
+    drop_repeats(&mut request.topics);
+    of_one(broker, caller, request).await
+}
+
+pub async fn delete_offsets(
+    broker: &Broker,
+    caller: &Caller,
+    mut request: OffsetDeleteRequest,
+) -> OffsetDeleteResponse {
+    drop_repeats(&mut request.topics);
+    of_one(broker, caller, request).await
 }
 
 async fn ask<T>(broker: &Broker, caller: &Caller, shard: usize, request: T) -> T::Response

@@ -6,6 +6,7 @@ use esker_cluster::TopicRef;
 use esker_coordination::queues::requests::ask_once;
 use esker_coordination::queues::{request_ids, status};
 use esker_coordinator::queues::{QueueOperation, Source, When};
+use esker_protocol::drop_repeats;
 use esker_types::PartitionId;
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::alter_share_group_offsets_response::*;
@@ -74,8 +75,9 @@ async fn positions(
 pub async fn alter(
     broker: &Broker,
     _: &Caller,
-    request: AlterShareGroupOffsetsRequest,
+    mut request: AlterShareGroupOffsetsRequest,
 ) -> AlterShareGroupOffsetsResponse {
+    drop_repeats(&mut request.topics);
     let (catalog, mut offsets) = (broker.cluster.catalog(), Vec::new());
     let topics = request.topics.iter().map(|topic| {
         let partitions = topic.partitions.iter().map(|it| {

@@ -9,6 +9,7 @@ use esker_coordinator::Request;
 use esker_coordinator::transactions::{
     Participant, Producer, Staging, TransactionRequest, TransactionResponse, TransactionResult,
 };
+use esker_protocol::drop_repeats;
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::add_partitions_to_txn_response::{
     AddPartitionsToTxnPartitionResult, AddPartitionsToTxnTopicResult,
@@ -167,8 +168,9 @@ pub async fn end(broker: &Broker, caller: &Caller, request: EndTxnRequest) -> En
 pub async fn commit_offsets(
     broker: &Broker,
     caller: &Caller,
-    request: TxnOffsetCommitRequest,
+    mut request: TxnOffsetCommitRequest,
 ) -> TxnOffsetCommitResponse {
+    drop_repeats(&mut request.topics);
     let producer = Producer { id: request.producer_id.0, epoch: request.producer_epoch };
     let staging = |serial| {
         Request::Stage(Staging { commit: plain(&request), producer_id: producer.id, serial })

@@ -1,0 +1,54 @@
+//! Requests that repeat their entries, have very many, or ask for a huge response.
+
+use esker_client::{Client, Connection, Offsets, text};
+use esker_segment::batch::Compression;
+use esker_tests::{Esker, WAIT_LIMIT};
+use kafka_protocol::ResponseError;
+use kafka_protocol::messages::OffsetCommitRequest;
+use kafka_protocol::messages::offset_commit_request::{
+    OffsetCommitRequestPartition, OffsetCommitRequestTopic,
+};
+
+use crate::log::{Entry, FOREVER, LATEST, LONG_AGO_MS, Log, fetch_request, list_offsets_request};
+
+const REPEATS: usize = 2000;
+
+/// Starts a node whose topic has one record.
+async fn start(esker: Esker) -> (Esker, Log, Connection) {
+    let esker = esker.start().await;
+    let client = Client::connect(&esker.bootstrap()).await.unwrap().with_retry_timeout(WAIT_LIMIT);
+    let mut log = Log::create(&client, "events", &[FOREVER]).await;
+    log.append(Compression::None, vec![Entry { timestamp_ms: LONG_AGO_MS, value: vec![1] }]).await;
+    let node = Connection::open(&esker.bootstrap()).await.unwrap().with_timeout(WAIT_LIMIT);
+    (esker, log, node)
+}
+
+#[tokio::test]
+async fn a_repeated_partition_is_answered_once_for_its_last_entry() {
+    let (mut esker, log, node) = start(Esker::new()).await;
+
+    let mut fetch = fetch_request(&log.topic, 0, 99);
+    fetch.topics = vec![fetch.topics[0].clone(); REPEATS];
+    fetch.topics.extend(fetch_request(&log.topic, 0, 0).topics);
+    let topics = node.call(&fetch).await.unwrap().responses;
+    assert_eq!((topics.len(), topics[0].partitions.len()), (1, 1));
+    assert_eq!(topics[0].partitions[0].records, Some(log.fetch(0).await.unwrap()));
+
+    let mut list = list_offsets_request(&log.topic, 0, LATEST);
+    list.topics[0].partitions = vec![list.topics[0].partitions[0].clone(); REPEATS];
+    let answers = node.call(&list).await.unwrap().topics.remove(0).partitions;
+    let codes = Vec::from_iter(answers.iter().map(|it| it.error_code));
+    assert_eq!(codes, [ResponseError::InvalidRequest.code()]);
+
+    // The client waits for the group's coordinator.
+    log.client.commit("group", &log.topic, &Offsets::from([(0, 0)])).await.unwrap();
+    let entry = |offset| OffsetCommitRequestPartition::default().with_committed_offset(offset);
+    let topic = OffsetCommitRequestTopic::default()
+        .with_name(text(&log.topic))
+        .with_partitions((0..REPEATS as i64).map(entry).collect());
+    let commit = OffsetCommitRequest::default().with_group_id(text("group"));
+    let committed = node.call(&commit.with_topics(vec![topic])).await.unwrap();
+    let codes = Vec::from_iter(committed.topics[0].partitions.iter().map(|it| it.error_code));
+    assert_eq!(codes, [0]);
+    esker.assert_no_crash();
+}
