@@ -30,7 +30,7 @@ pub struct LimitFlags {
     #[arg(default_value_t = size(Limits::default().inflated_bytes_max))]
     #[arg(value_parser = size_between(SIZE_MIN, size(INFLATED_BYTES_MAX)))]
     max_inflated_batch_size: ByteSize,
-    /// Memory for requests in flight; four other budgets each get the same amount
+    /// Memory for requests in flight; six other budgets each get the same amount
     #[arg(long, env = "ESKER_REQUEST_MEMORY", value_name = "SIZE")]
     #[arg(default_value_t = size(Limits::default().memory_bytes_max))]
     #[arg(value_parser = size_between(MEMORY_MIN, ByteSize::tib(1)))]

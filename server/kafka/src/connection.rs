@@ -1,18 +1,17 @@
-//! Serves clients' connections. Produce requests overlap, every other request runs alone, and
-//! responses are sent in the order of their requests.
+//! Serves clients' connections. Produce requests overlap unless they are large, every other request
+//! runs alone, and responses are sent in the order of their requests.
 //!
 //! A client decides how long some things take: a fetch waits as long as the client says, and a
 //! response leaves as fast as the client reads. A client that holds scarce memory meanwhile loses
 //! its connection.
 
-use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 use std::{io, slice};
 
 use esker_host::network::{BufferUsage, Chunk, Connection, Frames, Listener, Writer};
 use esker_kafka_control::responses::Reply;
-use esker_kafka_control::{Budget, ConnectionError, Endpoint, Session};
+use esker_kafka_control::{Budget, ConnectionError, Cost, Endpoint, Session};
 use esker_types::NodeOption::MaxConnections;
 use futures::FutureExt;
 use futures::future::BoxFuture;
@@ -21,7 +20,9 @@ use tokio::sync::{Mutex, OwnedSemaphorePermit, Semaphore, mpsc};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use crate::dispatch::{self, Client};
+use crate::large_request;
 use crate::server::KafkaServer;
+use crate::starvation::{GRACE_PERIOD, wait_unless_starving_others};
 
 /// The limit on one connection's unanswered requests. A larger request runs alone.
 const PENDING_BYTES_MAX: usize = 16 << 20;
@@ -32,8 +33,6 @@ const PENDING_BYTES_MIN: usize = 16 << 10;
 const WRITE_BYTES_MAX: usize = 64 << 10;
 /// A response holds files and cache blocks, so a client has only this long to read it.
 const SEND_TIME_MAX: Duration = Duration::from_secs(120);
-/// How long a client may keep memory that is scarce.
-const GRACE_PERIOD: Duration = Duration::from_secs(2);
 /// Each time a client reads this much of a response, its grace period starts again.
 const STRIDE_BYTES: usize = 2 << 20;
 /// During the grace period, unread responses may exceed their budget by this factor.
@@ -130,7 +129,7 @@ async fn read(
     writer: &Mutex<Box<dyn Writer>>,
     queue: mpsc::UnboundedSender<Pending>,
 ) -> io::Result<std::convert::Infallible> {
-    let room = Arc::new(Semaphore::new(PENDING_BYTES_MAX));
+    let (room, usage) = (Arc::new(Semaphore::new(PENDING_BYTES_MAX)), frames.usage());
     loop {
         let login_deadline = client.session.login_deadline();
         // A client that is over a quota is throttled by a pause. A produce request's pause is known
@@ -143,32 +142,51 @@ async fn read(
                 Some(_) => frames.next_small().await?,
                 None => frames.next().await?,
             };
+            // A client that has not logged in may take nothing that others share.
+            let cost = match login_deadline {
+                Some(_) => Cost::default(),
+                None => Cost::of(server, &frame).await,
+            };
             let is_produce = dispatch::has_key(&frame, ApiKey::Produce);
             // Any other request takes all the room, which is what makes it run alone.
-            let size_bytes = if is_produce { frame.len() } else { PENDING_BYTES_MAX };
+            let size_bytes = match is_produce && !cost.is_large() {
+                true => frame.len().max(cost.memory_bytes),
+                false => PENDING_BYTES_MAX,
+            };
             let room_bytes = size_bytes.clamp(PENDING_BYTES_MIN, PENDING_BYTES_MAX) as u32;
             let permit =
                 room.clone().acquire_many_owned(room_bytes).await.map_err(io::Error::other)?;
-            io::Result::Ok((frame, is_produce, permit))
+            io::Result::Ok((frame, cost, is_produce, permit))
         };
         let left = login_deadline.map(|deadline| deadline - Instant::now());
-        let (frame, is_produce, _permit) =
+        let (frame, cost, is_produce, _permit) =
             timeout(left.unwrap_or(server.config.idle_time_max), admission).await??;
         // A fetch's pause is known only once the fetch is answered, which may have happened while
         // this request waited for room.
         if !is_produce {
-            let usage = frames.usage();
             let is_starving_others = || usage.holds_exhausted_budget();
-            wait_unless_starving_others(client.session.pause.wait(), is_starving_others)
-                .await
-                .ok_or(io::ErrorKind::TimedOut)?;
+            wait_unless_starving_others(
+                GRACE_PERIOD,
+                client.session.pause.wait(),
+                is_starving_others,
+            )
+            .await
+            .ok_or(io::ErrorKind::TimedOut)?;
         }
         let reply = match login_deadline {
             Some(deadline) if deadline <= Instant::now() => Err(io::ErrorKind::TimedOut)?,
             Some(deadline) => {
                 timeout_at(deadline, Box::pin(dispatch::begin(server, &mut client, frame))).await?
             }
-            None => dispatch::begin(server, &mut client, frame).await,
+            None if cost.is_large() => {
+                Box::pin(large_request::begin(server, &mut client, frame, cost, &usage)).await?
+            }
+            None => {
+                if cost.must_yield() {
+                    tokio::task::yield_now().await;
+                }
+                dispatch::begin(server, &mut client, frame).await
+            }
         };
         let reply = reply.map_err(|error| match error {
             ConnectionError::Protocol(_) => io::Error::new(io::ErrorKind::InvalidData, error),
@@ -205,8 +223,10 @@ impl ResponseWriter<'_> {
             let mut chunks = match is_produce {
                 true => reply.await?,
                 false => {
-                    wait_unless_starving_others(reply, || self.usage.holds_exhausted_budget())
-                        .await??
+                    wait_unless_starving_others(GRACE_PERIOD, reply, || {
+                        self.usage.holds_exhausted_budget()
+                    })
+                    .await??
                 }
             };
             let (mut size_bytes, mut must_close) = (held_bytes(&chunks), false);
@@ -238,7 +258,9 @@ impl ResponseWriter<'_> {
         let is_starving_others = || self.usage.holds_exhausted_budget() || charge.is_over_budget();
         let sending = async {
             for stride in strides(chunks) {
-                wait_unless_starving_others(writer.send(stride), is_starving_others).await?.ok()?;
+                wait_unless_starving_others(GRACE_PERIOD, writer.send(stride), is_starving_others)
+                    .await?
+                    .ok()?;
             }
             Some(())
         };
@@ -263,20 +285,4 @@ fn strides(chunks: &[Chunk]) -> impl Iterator<Item = &[Chunk]> {
 /// A range of a file takes no memory.
 fn held_bytes(chunks: &[Chunk]) -> usize {
     chunks.iter().filter(|chunk| matches!(chunk, Chunk::Memory(_))).map(Chunk::size_bytes).sum()
-}
-
-/// Waits for work whose duration the client controls. Returns `None` if the client is holding
-/// memory that others need at the end of a grace period.
-async fn wait_unless_starving_others<T>(
-    work: impl Future<Output = T>,
-    is_starving_others: impl Fn() -> bool,
-) -> Option<T> {
-    let mut work = pin!(work);
-    loop {
-        match timeout(GRACE_PERIOD, &mut work).await {
-            Ok(done) => return Some(done),
-            Err(_) if is_starving_others() => return None,
-            Err(_) => {}
-        }
-    }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use esker_kafka_control::guard::{Check, ruled};
 use esker_kafka_control::responses::Reply;
-use esker_kafka_control::{ConnectionError, Session};
+use esker_kafka_control::{ConnectionError, MemoryShare, Session};
 use esker_protocol::Request;
 use futures::FutureExt;
 use kafka_protocol::messages::{ApiKey, ProduceRequest};
@@ -18,13 +18,20 @@ use crate::{fetch, guard, produce};
 /// What is remembered of one connection.
 pub struct Client {
     pub session: Session,
+    /// Empty unless a large request is being served.
+    pub share: MemoryShare,
     first_batches: FirstBatches,
     fetch_session: ConnectionSession,
 }
 
 impl Client {
     pub fn new(session: Session) -> Client {
-        Client { session, first_batches: Default::default(), fetch_session: Default::default() }
+        Client {
+            session,
+            share: Default::default(),
+            first_batches: Default::default(),
+            fetch_session: Default::default(),
+        }
     }
 }
 
@@ -38,7 +45,7 @@ pub async fn begin(
     client: &mut Client,
     frame: Bytes,
 ) -> Result<Reply, ConnectionError> {
-    let Client { session, first_batches, fetch_session } = client;
+    let Client { session, share, first_batches, fetch_session } = client;
     let carries_records = has_key(&frame, ApiKey::Produce) || has_key(&frame, ApiKey::Fetch);
     if !carries_records || session.expects_bare_message() {
         return esker_kafka_control::begin(&server.broker, session, frame).await;
@@ -53,10 +60,15 @@ pub async fn begin(
 
     if responder.key == ApiKey::Fetch {
         let body = request.body(elements_max)?;
-        let (server, pause, session) =
-            (server.clone(), session.pause.clone(), fetch_session.clone());
+        let (server, pause, session, share) =
+            (server.clone(), session.pause.clone(), fetch_session.clone(), share.clone());
         return Ok(Box::pin(async move {
-            let answer = fetch::handle(&server, &caller, &pause, &session, body).await;
+            // A small request can stand for all the partitions of its session.
+            let is_long = session.is_large();
+            let answer = server
+                .long_work
+                .run_if(is_long, fetch::handle(&server, &caller, &pause, &session, &share, body))
+                .await;
             // A client chooses how long it waits, and its user may have been removed meanwhile.
             (!server.security.is_removed(&caller.principal))
                 .then(|| fetch::reply(responder, answer))

@@ -4,6 +4,7 @@
 //! | Module | Job |
 //! |---|---|
 //! | `connection` | reading requests and writing responses, within limits |
+//! | `large_request`, `starvation` | keeping one client from holding up the others |
 //! | `dispatch` | from a request to its handler |
 //! | `produce`, `fetch` | the handlers |
 //! | `guard` | the permissions that they need |
@@ -14,8 +15,10 @@ mod dispatch;
 mod fetch;
 mod first_batches;
 mod guard;
+mod large_request;
 mod produce;
 mod server;
+mod starvation;
 
 pub use esker_kafka_control::{Broker, BrokerConfig, Endpoint, register_calls};
 pub use server::KafkaServer;

@@ -4,10 +4,12 @@ use esker_client::{Client, Connection, Offsets, text};
 use esker_segment::batch::Compression;
 use esker_tests::{Esker, WAIT_LIMIT};
 use kafka_protocol::ResponseError;
-use kafka_protocol::messages::OffsetCommitRequest;
 use kafka_protocol::messages::offset_commit_request::{
     OffsetCommitRequestPartition, OffsetCommitRequestTopic,
 };
+use kafka_protocol::messages::{ApiVersionsRequest, FindCoordinatorRequest, OffsetCommitRequest};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
 
 use crate::log::{Entry, FOREVER, LATEST, LONG_AGO_MS, Log, fetch_request, list_offsets_request};
 
@@ -50,5 +52,29 @@ async fn a_repeated_partition_is_answered_once_for_its_last_entry() {
     let committed = node.call(&commit.with_topics(vec![topic])).await.unwrap();
     let codes = Vec::from_iter(committed.topics[0].partitions.iter().map(|it| it.error_code));
     assert_eq!(codes, [0]);
+    esker.assert_no_crash();
+}
+
+#[tokio::test]
+async fn the_only_request_thread_serves_others_during_a_large_request() {
+    let (mut esker, _, node) = start(Esker::new().flag("--threads", "1")).await;
+    // Its handler never awaits, and each key takes one byte.
+    let large = FindCoordinatorRequest::default().with_coordinator_keys(vec![text(""); 200_000]);
+    let frame = esker_protocol::encode_request(&large, 4, 7, "test").unwrap();
+    let mut stream = TcpStream::connect(esker.bootstrap()).await.unwrap();
+    stream.write_all(&frame).await.unwrap();
+
+    let (small, mut answered_count) = (ApiVersionsRequest::default(), 0);
+    let ask_for_ever = async {
+        while node.call_at(0, &small).await.is_ok() {
+            answered_count += 1;
+        }
+    };
+    tokio::select! {
+        size_bytes = stream.read_i32() => assert!(size_bytes.unwrap() > 200_000),
+        () = ask_for_ever => panic!("a small request has failed"),
+    }
+    // A few would be answered in any case, while the large request arrives.
+    assert!(answered_count >= 20, "only {answered_count} small requests were answered");
     esker.assert_no_crash();
 }

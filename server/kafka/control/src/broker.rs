@@ -6,6 +6,7 @@ use std::time::Duration;
 use esker_admin::Admin;
 use esker_cluster::Cluster;
 use esker_coordination::Coordinators;
+use esker_host::LongWork;
 use esker_host::network::tls::Tls;
 use esker_monitor::Metrics;
 use esker_partition::Partitions;
@@ -36,8 +37,8 @@ pub struct BrokerConfig {
     pub request_bytes_max: usize,
     /// Array elements and tagged fields, in one request.
     pub request_elements_max: usize,
-    /// The memory for the requests of all connections. Waiting fetches, fetch sessions and unread
-    /// responses each have a budget of the same size.
+    /// The memory for the requests of all connections. Decoded requests, waiting fetches, fetch
+    /// sessions and unread responses each have a budget of the same size.
     pub memory_bytes_max: usize,
     pub connections_max: usize,
     pub idle_time_max: Duration,
@@ -52,6 +53,8 @@ pub struct Broker {
     pub metrics: Arc<Metrics>,
     pub config: BrokerConfig,
     pub memory: Memory,
+    /// It has a turn for each request thread.
+    pub long_work: LongWork,
     pub(crate) share_sessions: Arc<ShareSessions>,
 }
 
@@ -65,6 +68,7 @@ impl Broker {
         metrics: Arc<Metrics>,
         config: BrokerConfig,
     ) -> Arc<Broker> {
+        let long_work = LongWork::new(cluster.host.threads.all().len());
         Arc::new(Broker {
             cluster,
             partitions,
@@ -74,6 +78,7 @@ impl Broker {
             metrics,
             config,
             memory: Memory::new(config.request_bytes_max, config.memory_bytes_max),
+            long_work,
             share_sessions: Arc::default(),
         })
     }

@@ -5,10 +5,13 @@
 //! | `dispatch` | from a request to its handler |
 //! | [`guard`] | the permission that each API needs |
 //! | `api` | the handlers |
+//! | `cost`, `decoded_memory`, `fan_out` | bounds on the work and memory of a request |
 //! | `broker`, `session`, `memory` | what a node and a connection remember |
 
 mod api;
 mod broker;
+mod cost;
+mod decoded_memory;
 mod dispatch;
 mod fan_out;
 pub mod guard;
@@ -23,6 +26,8 @@ pub use api::forwarded_offsets::register_calls;
 pub use api::offsets_topic;
 pub use api::transactions::is_passing;
 pub use broker::{Broker, BrokerConfig, Endpoint};
+pub use cost::Cost;
+pub use decoded_memory::{DecodedMemory, MemoryShare};
 pub use dispatch::{ConnectionError, begin, refuse};
 pub use memory::Budget;
 pub use session::{Caller, Pause, Session};

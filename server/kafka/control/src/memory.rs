@@ -6,8 +6,12 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use esker_host::network::Buffers;
 
+use crate::decoded_memory::DecodedMemory;
+
 pub struct Memory {
     pub requests: Arc<Buffers>,
+    /// What large requests take besides their buffers.
+    pub decoded: DecodedMemory,
     /// Fetches that wait for records, which are far larger than the requests that they came in.
     pub fetches: Budget,
     /// Answers that their clients have yet to read.
@@ -18,8 +22,9 @@ impl Memory {
     pub fn new(request_bytes_max: usize, memory_bytes_max: usize) -> Memory {
         let budget = || Budget { used_bytes: 0.into(), size_bytes: memory_bytes_max };
         let requests = Buffers::new(request_bytes_max, memory_bytes_max);
+        let decoded = DecodedMemory::new(memory_bytes_max);
 
-        Memory { requests, fetches: budget(), answers: budget() }
+        Memory { requests, decoded, fetches: budget(), answers: budget() }
     }
 }
 

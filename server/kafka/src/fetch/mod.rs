@@ -8,7 +8,7 @@ mod waiting;
 
 use esker_host::network::Chunk;
 use esker_kafka_control::guard::{Amendment, Check};
-use esker_kafka_control::{Caller, Pause};
+use esker_kafka_control::{Caller, MemoryShare, Pause};
 use esker_partition::Records;
 use esker_protocol::fetch::{self, Response, Topic};
 use esker_protocol::{Responder, drop_repeats};
@@ -27,12 +27,15 @@ use waiting::{FetchLimits, Outcome, respond};
 /// The pause that is asked of a client whose quota on the bucket leaves it nothing. It is short,
 /// because the client may still read what is on the disk.
 const BUCKET_THROTTLE_MS: i32 = 10;
+/// Other tasks get a turn before more of a session's partitions than this are read.
+const UNYIELDING_PARTITIONS_MAX: usize = 128;
 
 pub async fn handle(
     server: &KafkaServer,
     caller: &Caller,
     pause: &Pause,
     kept: &ConnectionSession,
+    share: &MemoryShare,
     mut request: FetchRequest,
 ) -> Response<Records> {
     let mut response =
@@ -62,7 +65,7 @@ pub async fn handle(
             bucket_bytes: reads.bucket.map_or(usize::MAX, |it| it.per_second as usize),
         };
         let (topics, totals, amendment) =
-            read(server, caller, &limits, &mut request, session.as_mut()).await;
+            read(server, caller, &limits, share, &mut request, session.as_mut()).await;
         is_served = topics.is_some();
         match topics {
             Some(topics) => response.topics = topics,
@@ -106,6 +109,7 @@ async fn read(
     server: &KafkaServer,
     caller: &Caller,
     limits: &FetchLimits,
+    share: &MemoryShare,
     request: &mut FetchRequest,
     mut session: Option<&mut FetchSession>,
 ) -> (Option<Vec<Topic<Records>>>, Totals, Amendment<Response<Records>>) {
@@ -113,14 +117,17 @@ async fn read(
     loop {
         if let Some(session) = &mut session {
             request.topics = session.due_topics(server);
+            if session.due_count() > UNYIELDING_PARTITIONS_MAX {
+                tokio::task::yield_now().await;
+            }
         }
         let check = Check::of(server, caller, ApiKey::Fetch);
         let amendment = check.and_then(|check| guard::fetch(request, &check));
-        let changed =
-            match respond(server, limits, request, session.as_ref().map(|it| it.watch())).await {
-                Outcome::Answered(topics, totals) => return (topics, totals, amendment),
-                Outcome::OthersChanged(changed) => changed,
-            };
+        let watch = session.as_ref().map(|it| it.watch());
+        let changed = match respond(server, limits, share, request, watch).await {
+            Outcome::Answered(topics, totals) => return (topics, totals, amendment),
+            Outcome::OthersChanged(changed) => changed,
+        };
         // If a second restart is needed, all partitions become due, because each restart reads the
         // earlier ones again.
         match &mut session {

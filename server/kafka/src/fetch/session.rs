@@ -40,6 +40,8 @@ const TOPIC_ID_VERSION: i16 = 13;
 const FULL_READ_INTERVAL: Duration = Duration::from_secs(1);
 /// What a partition is charged, besides its topic's name.
 const PARTITION_BYTES: usize = 512;
+/// Reading more partitions than this would hold up a request thread.
+const SMALL_PARTITIONS_MAX: usize = 8192;
 
 /// A connection's fetch session, between two of its fetches. Clones share it.
 #[derive(Clone, Default)]
@@ -122,6 +124,10 @@ impl ConnectionSession {
         Ok(session)
     }
 
+    pub fn is_large(&self) -> bool {
+        self.0.lock().as_ref().is_some_and(|it| it.partitions.len() > SMALL_PARTITIONS_MAX)
+    }
+
     pub fn put_back(&self, session: FetchSession) {
         *self.0.lock() = Some(session);
     }
@@ -201,6 +207,10 @@ impl FetchSession {
 
     pub fn is_empty(&self) -> bool {
         self.partitions.is_empty()
+    }
+
+    pub fn due_count(&self) -> usize {
+        self.due.len()
     }
 
     pub fn make_all_due(&mut self) {

@@ -18,7 +18,7 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use esker_host::rig::planted;
-use esker_kafka_control::offsets_topic;
+use esker_kafka_control::{MemoryShare, offsets_topic};
 use esker_partition::{Records, Watcher};
 use esker_protocol::fetch::Topic;
 use esker_types::PartitionId;
@@ -81,6 +81,7 @@ pub enum Outcome {
 pub async fn respond(
     server: &KafkaServer,
     limits: &FetchLimits,
+    share: &MemoryShare,
     request: &FetchRequest,
     session: Option<SessionWatch<'_>>,
 ) -> Outcome {
@@ -94,6 +95,10 @@ pub async fn respond(
     let charged_slots = slots.len().saturating_sub(UNCHARGED_SLOTS_MAX);
     let charge = server.memory.fetches.charge(charged_slots * size_of::<(Slot, FetchPartition)>());
     let may_wait = !charge.is_over_budget();
+    if may_wait {
+        // The charge covers a large fetch from here on, so its wait delays no other large request.
+        share.release();
+    }
     let has_others = session.is_some_and(|it| it.has_others);
     let mut watcher = session.map(|it| it.watcher.clone());
     let totals = loop {

@@ -87,6 +87,21 @@ pub async fn handle(
     response
 }
 
+/// The most topics and partitions that the response to `request` has, as things stand.
+pub fn count_rows(broker: &Broker, version: i16, request: &MetadataRequest) -> usize {
+    let catalog = broker.cluster.catalog();
+    let Some(asked) = request.topics.as_ref().filter(|topics| version > 0 || !topics.is_empty())
+    else {
+        return catalog.listed_topics().map(|topic| 1 + topic.partitions.len()).sum();
+    };
+    let rows = asked.iter().map(|asked| {
+        let name = asked.name.as_deref().map_or("", |name| name.as_str());
+        let named = TopicRef::either(!asked.topic_id.is_nil(), asked.topic_id, name);
+        1 + broker.cluster.topic(&catalog, named).map_or(0, |topic| topic.partitions.len())
+    });
+    rows.sum()
+}
+
 /// Creates the missing topics. Returns those for which the cluster has fewer nodes than its default
 /// replication factor.
 async fn auto_create(
