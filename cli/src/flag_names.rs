@@ -30,6 +30,7 @@ pub fn flag_of(option: NodeOption) -> &'static str {
         NodeOption::PeerListen => "--peer-listen",
         NodeOption::PushAllow => "--push-allow",
         NodeOption::ReadOnly => "--read-only",
+        NodeOption::RequestMemory => "--request-memory",
         NodeOption::Sasl => "--sasl",
         NodeOption::Seeds => "--seeds",
         NodeOption::ServerSideEncryption => "--server-side-encryption",

@@ -37,6 +37,7 @@ pub enum NodeOption {
     PeerListen,
     PushAllow,
     ReadOnly,
+    RequestMemory,
     Sasl,
     Seeds,
     ServerSideEncryption,

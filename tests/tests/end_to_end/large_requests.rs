@@ -4,10 +4,14 @@ use esker_client::{Client, Connection, Offsets, text};
 use esker_segment::batch::Compression;
 use esker_tests::{Esker, WAIT_LIMIT};
 use kafka_protocol::ResponseError;
+use kafka_protocol::messages::describe_configs_request::DescribeConfigsResource;
 use kafka_protocol::messages::offset_commit_request::{
     OffsetCommitRequestPartition, OffsetCommitRequestTopic,
 };
-use kafka_protocol::messages::{ApiVersionsRequest, FindCoordinatorRequest, OffsetCommitRequest};
+use kafka_protocol::messages::{
+    ApiVersionsRequest, DescribeConfigsRequest, DescribeGroupsRequest, FindCoordinatorRequest,
+    OffsetCommitRequest,
+};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
@@ -76,5 +80,36 @@ async fn the_only_request_thread_serves_others_during_a_large_request() {
     }
     // A few would be answered in any case, while the large request arrives.
     assert!(answered_count >= 20, "only {answered_count} small requests were answered");
+    esker.assert_no_crash();
+}
+
+#[tokio::test]
+async fn the_entries_beyond_a_full_response_are_refused() {
+    const GROUP: i8 = 32;
+    let (mut esker, _, node) = start(Esker::new().flag("--request-memory", "2MiB")).await;
+    let resources = (0..5000).map(|number| {
+        let name = text(&format!("group-{number}"));
+        DescribeConfigsResource::default().with_resource_type(GROUP).with_resource_name(name)
+    });
+    let request = DescribeConfigsRequest::default().with_resources(resources.collect());
+    let results = node.call(&request).await.unwrap().results;
+    let (first, last) = (&results[0], &results[4999]);
+    assert!(first.error_code == 0 && !first.configs.is_empty());
+    assert_eq!((last.error_code, last.configs.len()), (ResponseError::PolicyViolation.code(), 0));
+    assert!(last.error_message.as_ref().unwrap().as_str().contains("--request-memory"));
+    esker.assert_no_crash();
+}
+
+#[tokio::test]
+async fn each_of_very_many_groups_is_described_once() {
+    let (mut esker, _, node) = start(Esker::new()).await;
+    let mut names = Vec::from_iter((0..5000).map(|number| format!("group-{number}")));
+    let twice = names.iter().chain(&names).map(|name| text(name));
+    let request = DescribeGroupsRequest::default().with_groups(twice.collect());
+    let groups = node.call(&request).await.unwrap().groups;
+    let mut described = Vec::from_iter(groups.iter().map(|it| it.group_id.to_string()));
+    described.sort();
+    names.sort();
+    assert!(described == names);
     esker.assert_no_crash();
 }

@@ -5,7 +5,7 @@
 //! | `dispatch` | from a request to its handler |
 //! | [`guard`] | the permission that each API needs |
 //! | `api` | the handlers |
-//! | `cost`, `decoded_memory`, `fan_out` | bounds on the work and memory of a request |
+//! | `cost`, `decoded_memory`, `fan_out`, `response_room` | bounds on the work and memory of a request |
 //! | `broker`, `session`, `memory` | what a node and a connection remember |
 
 mod api;
@@ -17,6 +17,7 @@ mod fan_out;
 pub mod guard;
 mod memory;
 mod requests;
+mod response_room;
 pub mod responses;
 mod sasl_state;
 mod session;

@@ -24,11 +24,14 @@ use uuid::Uuid;
 
 use crate::broker::Broker;
 use crate::requests::repeated;
+use crate::response_room::ResponseRoom;
 use crate::responses::{error_fields, text};
 use crate::session::Caller;
 
 /// The topic exists by then, so a longer wait is only a courtesy.
 const LEADERS_WAIT: Duration = Duration::from_secs(5);
+/// The first version of CreateTopics whose response has the topics' settings.
+const SETTINGS_VERSION: i16 = 5;
 
 fn twice() -> ApiError {
     ApiError::new(ResponseError::InvalidRequest, "Duplicate topic name.")
@@ -45,13 +48,20 @@ pub async fn handle(
 ) -> CreateTopicsResponse {
     let repeated = repeated(request.topics.iter().map(|topic| &topic.name));
     let (mut response, mut seen) = (CreateTopicsResponse::default(), BTreeSet::new());
+    let room = ResponseRoom::new(broker);
     for topic in request.topics.iter().filter(|topic| seen.insert(&topic.name)) {
         let created = match repeated.contains(&topic.name) {
             true => Err(twice()),
             false => create_as_asked(broker, &caller.principal, topic, request.validate_only).await,
         };
         let (code, message) = error_fields(&created);
-        let answer = created.unwrap_or_default().with_name(topic.name.clone());
+        let mut answer = created.unwrap_or_default().with_name(topic.name.clone());
+        // The topic has been created all the same, so only its settings are left out.
+        if let (0, Err(full)) = (code, room.check()) {
+            answer.configs = Some(Vec::new());
+            answer.topic_config_error_code = full.error.code();
+        }
+        room.count(&answer, SETTINGS_VERSION);
         response.topics.push(answer.with_error_code(code).with_error_message(message));
     }
     response

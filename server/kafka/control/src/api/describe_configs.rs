@@ -17,6 +17,7 @@ use kafka_protocol::messages::{DescribeConfigsRequest, DescribeConfigsResponse};
 
 use crate::api::metadata;
 use crate::broker::Broker;
+use crate::response_room::ResponseRoom;
 use crate::responses::{error_fields, text};
 use crate::session::Caller;
 
@@ -30,25 +31,30 @@ pub fn unknown_kind() -> ApiError {
 
 pub async fn describe(
     broker: &Broker,
-    _: &Caller,
+    caller: &Caller,
     request: DescribeConfigsRequest,
 ) -> DescribeConfigsResponse {
     let (catalog, mut seen) = (broker.cluster.catalog(), BTreeSet::new());
     let distinct =
         request.resources.iter().filter(|it| seen.insert((it.resource_type, &it.resource_name)));
+    let room = ResponseRoom::new(broker);
     let results = distinct.map(|resource| {
-        let settings = settings_of(broker, &catalog, resource, &request);
+        let settings =
+            room.check().and_then(|()| settings_of(broker, &catalog, resource, &request));
         let (code, message) = error_fields(&settings);
         let mut settings = settings.unwrap_or_default();
         if let Some(keys) = resource.configuration_keys.as_ref().filter(|keys| !keys.is_empty()) {
             settings.retain(|setting| keys.contains(&setting.name));
+            settings.shrink_to_fit();
         }
-        DescribeConfigsResult::default()
+        let result = DescribeConfigsResult::default()
             .with_resource_type(resource.resource_type)
             .with_resource_name(resource.resource_name.clone())
             .with_error_code(code)
             .with_error_message(message)
-            .with_configs(settings)
+            .with_configs(settings);
+        room.count(&result, caller.version);
+        result
     });
     DescribeConfigsResponse::default().with_results(results.collect())
 }

@@ -11,23 +11,27 @@ use kafka_protocol::messages::{DescribeProducersRequest, DescribeProducersRespon
 
 use crate::api::offsets_topic;
 use crate::broker::Broker;
+use crate::response_room::ResponseRoom;
 use crate::session::Caller;
 
 pub async fn handle(
     broker: &Broker,
-    _: &Caller,
+    caller: &Caller,
     request: DescribeProducersRequest,
 ) -> DescribeProducersResponse {
     // A partition is described once, so that a small request cannot ask for a huge answer.
-    let mut seen = BTreeSet::new();
+    let (mut seen, room) = (BTreeSet::new(), ResponseRoom::new(broker));
     let topics = request.topics.iter().map(|topic| {
         let indexes = topic.partition_indexes.iter().filter(|it| seen.insert((&topic.name, **it)));
         let partitions = indexes.map(|&index| {
             let answer = PartitionResponse::default().with_partition_index(index);
-            match producers(broker, &topic.name, index) {
+            let has_room = room.check().map_err(|full| full.error);
+            let answer = match has_room.and_then(|()| producers(broker, &topic.name, index)) {
                 Ok(producers) => answer.with_active_producers(producers),
                 Err(error) => answer.with_error_code(error.code()),
-            }
+            };
+            room.count(&answer, caller.version);
+            answer
         });
         TopicResponse::default().with_name(topic.name.clone()).with_partitions(partitions.collect())
     });

@@ -1,6 +1,6 @@
 //! The consumer-group APIs. Each request is routed to its group's shard, which handles it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use esker_coordinator::{Request, Response};
 use esker_metadata::catalog::{SHARDS, shard_of};
@@ -10,16 +10,21 @@ use futures::future::join_all;
 use kafka_protocol::messages::{
     ConsumerGroupDescribeRequest, ConsumerGroupDescribeResponse, ConsumerGroupHeartbeatRequest,
     DeleteGroupsRequest, DeleteGroupsResponse, DescribeGroupsRequest, DescribeGroupsResponse,
-    HeartbeatRequest, JoinGroupRequest, LeaveGroupRequest, ListGroupsRequest, ListGroupsResponse,
-    OffsetCommitRequest, OffsetCommitResponse, OffsetDeleteRequest, OffsetDeleteResponse,
-    OffsetFetchRequest, OffsetFetchResponse, ShareGroupDescribeRequest, ShareGroupDescribeResponse,
-    ShareGroupHeartbeatRequest, SyncGroupRequest,
+    GroupId, HeartbeatRequest, JoinGroupRequest, LeaveGroupRequest, ListGroupsRequest,
+    ListGroupsResponse, OffsetCommitRequest, OffsetCommitResponse, OffsetDeleteRequest,
+    OffsetDeleteResponse, OffsetFetchRequest, OffsetFetchResponse, ShareGroupDescribeRequest,
+    ShareGroupDescribeResponse, ShareGroupHeartbeatRequest, SyncGroupRequest,
 };
 use kafka_protocol::{ResponseError, protocol};
 
 use crate::api::forwarded_offsets::{GROUPS_VERSION, ask_coordinator, is_from_wrong_node};
 use crate::broker::Broker;
+use crate::response_room::ResponseRoom;
 use crate::session::Caller;
+
+/// A shard handles a request in one step, while its other groups and its thread wait. So a request
+/// about more groups than this is passed to it in pieces.
+const PIECE_GROUPS_MAX: usize = 256;
 
 /// A request about one group.
 pub trait OfOne {
@@ -97,36 +102,100 @@ async fn scatter<I, T>(
     broker: &Broker,
     caller: &Caller,
     items: Vec<I>,
-    group: impl Fn(&I) -> &str,
+    group: impl Fn(&I) -> &GroupId,
     request: impl Fn(Vec<I>) -> T,
 ) -> Vec<T::Response>
 where
     T: protocol::Request<Response: TryFrom<Response>> + Into<Request>,
 {
-    let parts = by_shard(items, group).into_iter();
-    join_all(parts.map(|(shard, part)| ask(broker, caller, shard, request(part)))).await
+    let (room, mut asking) = (ResponseRoom::new(broker), Vec::new());
+    for (shard, pieces) in by_shard(items, group, request) {
+        asking.push(ask_in_turn(broker, caller, shard, pieces, &room));
+    }
+    join_all(asking).await.into_iter().flatten().collect()
 }
 
-fn by_shard<I>(items: Vec<I>, group: impl Fn(&I) -> &str) -> BTreeMap<usize, Vec<I>> {
-    let mut parts = BTreeMap::<usize, Vec<I>>::new();
-    items.into_iter().for_each(|item| parts.entry(shard_of(group(&item))).or_default().push(item));
-    parts
+/// The requests for each shard. A group that is named more than once is asked about once.
+fn by_shard<I, T>(
+    items: Vec<I>,
+    group: impl Fn(&I) -> &GroupId,
+    request: impl Fn(Vec<I>) -> T,
+) -> Vec<(usize, Vec<T>)> {
+    let (mut parts, mut seen) = (BTreeMap::<usize, Vec<Vec<I>>>::new(), BTreeSet::new());
+    for item in items {
+        if !seen.insert(group(&item).clone()) {
+            continue;
+        }
+        let pieces = parts.entry(shard_of(group(&item))).or_default();
+        match pieces.last_mut() {
+            Some(piece) if piece.len() < PIECE_GROUPS_MAX => piece.push(item),
+            _ => pieces.push(vec![item]),
+        }
+    }
+    let parts = parts.into_iter();
+    parts.map(|(shard, pieces)| (shard, pieces.into_iter().map(&request).collect())).collect()
+}
+
+async fn ask_in_turn<T>(
+    broker: &Broker,
+    caller: &Caller,
+    shard: usize,
+    pieces: Vec<T>,
+    room: &ResponseRoom,
+) -> Vec<T::Response>
+where
+    T: protocol::Request<Response: TryFrom<Response>> + Into<Request>,
+{
+    let mut responses = Vec::new();
+    for piece in pieces {
+        let response = match room.check() {
+            Ok(()) => ask(broker, caller, shard, piece).await,
+            Err(full) => refusal(piece, caller.version, full.error),
+        };
+        room.count(&response, caller.version);
+        responses.push(response);
+    }
+    responses
 }
 
 pub async fn fetch_offsets(
     broker: &Broker,
     caller: &Caller,
-    mut request: OffsetFetchRequest,
+    request: OffsetFetchRequest,
 ) -> OffsetFetchResponse {
     if caller.version < GROUPS_VERSION {
         return fetch_from_shard(broker, caller, shard_of(&request.group_id), request).await;
     }
-    let parts = by_shard(std::mem::take(&mut request.groups), |it| &it.group_id).into_iter();
-    let asking = parts.map(|(shard, part)| {
-        fetch_from_shard(broker, caller, shard, request.clone().with_groups(part))
-    });
-    let groups = join_all(asking).await.into_iter().flat_map(|part| part.groups);
+    let blank = OffsetFetchRequest::default().with_require_stable(request.require_stable);
+    let parts = by_shard(request.groups, |it| &it.group_id, |part| blank.clone().with_groups(part));
+    let (room, mut asking) = (ResponseRoom::new(broker), Vec::new());
+    for (shard, pieces) in parts {
+        asking.push(fetch_in_turn(broker, caller, shard, pieces, &room));
+    }
+    let groups = join_all(asking).await.into_iter().flatten().flat_map(|part| part.groups);
     OffsetFetchResponse::default().with_groups(groups.collect())
+}
+
+/// Like [`ask_in_turn`], but passes the pieces on to another node until that fails once.
+async fn fetch_in_turn(
+    broker: &Broker,
+    caller: &Caller,
+    shard: usize,
+    pieces: Vec<OffsetFetchRequest>,
+    room: &ResponseRoom,
+) -> Vec<OffsetFetchResponse> {
+    let (mut responses, mut may_forward) = (Vec::new(), true);
+    for piece in pieces {
+        let response = match room.check() {
+            Ok(()) if may_forward => fetch_from_shard(broker, caller, shard, piece).await,
+            Ok(()) => ask(broker, caller, shard, piece).await,
+            Err(full) => refusal(piece, caller.version, full.error),
+        };
+        may_forward &= !is_from_wrong_node(&response);
+        room.count(&response, caller.version);
+        responses.push(response);
+    }
+    responses
 }
 
 async fn fetch_from_shard(
@@ -148,6 +217,7 @@ pub async fn describe(
     mut request: DescribeGroupsRequest,
 ) -> DescribeGroupsResponse {
     let groups = std::mem::take(&mut request.groups);
+    request.unknown_tagged_fields.clear();
     let parts =
         scatter(broker, caller, groups, |id| id, |part| request.clone().with_groups(part)).await;
     DescribeGroupsResponse::default()
@@ -160,6 +230,7 @@ pub async fn describe_consumers(
     mut request: ConsumerGroupDescribeRequest,
 ) -> ConsumerGroupDescribeResponse {
     let groups = std::mem::take(&mut request.group_ids);
+    request.unknown_tagged_fields.clear();
     let parts =
         scatter(broker, caller, groups, |id| id, |part| request.clone().with_group_ids(part)).await;
     ConsumerGroupDescribeResponse::default()
@@ -172,6 +243,7 @@ pub async fn describe_shares(
     mut request: ShareGroupDescribeRequest,
 ) -> ShareGroupDescribeResponse {
     let groups = std::mem::take(&mut request.group_ids);
+    request.unknown_tagged_fields.clear();
     let parts =
         scatter(broker, caller, groups, |id| id, |part| request.clone().with_group_ids(part)).await;
     ShareGroupDescribeResponse::default()
