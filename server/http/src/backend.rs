@@ -4,6 +4,7 @@ use std::sync::{Arc, OnceLock};
 
 use esker_cluster::Cluster;
 use esker_coordination::Coordinators;
+use esker_host::LongWork;
 use esker_host::network::tls::Tls;
 use esker_monitor::Monitor;
 use esker_partition::Partitions;
@@ -12,6 +13,9 @@ use tokio::sync::Semaphore;
 
 use crate::body::REQUEST_BYTES_MAX;
 use crate::error::{HttpError, unavailable};
+
+/// How many requests may be gathering a list of what the cluster stores.
+const LISTINGS_MAX: usize = 32;
 
 #[derive(Clone)]
 pub struct HttpConfig {
@@ -34,6 +38,9 @@ pub struct Backend {
     pub(crate) config: HttpConfig,
     /// One permit for each byte of the memory for bodies.
     pub(crate) memory: Arc<Semaphore>,
+    /// It has one turn, so that only one large body at a time is in its decoded form.
+    pub(crate) long_work: LongWork,
+    pub(crate) listings: Semaphore,
 }
 
 /// The port is open from the start, and this is set once the node is ready.
@@ -57,6 +64,8 @@ impl Backend {
             monitor,
             config,
             memory: Arc::new(Semaphore::new(memory_bytes)),
+            long_work: LongWork::new(1),
+            listings: Semaphore::new(LISTINGS_MAX),
         })
     }
 }

@@ -14,6 +14,8 @@ use tokio::time::timeout;
 use crate::error::{HttpError, unavailable};
 
 pub const REQUEST_BYTES_MAX: usize = 8 << 20;
+/// Turning more than this to or from JSON would hold up the thread.
+pub const SMALL_BYTES_MAX: usize = 128 << 10;
 /// Smaller bodies are not counted, because the number of connections bounds their memory.
 const UNCOUNTED_BYTES_MAX: usize = 16 << 10;
 const ARRIVAL_TIME_MAX: Duration = Duration::from_secs(30);

@@ -12,6 +12,7 @@ use axum::response::{IntoResponse, Response};
 use axum::{Extension, RequestExt};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
+use bytes::Bytes;
 use esker_access::sasl::Mechanism;
 use esker_access::{CLUSTER, Operation, ResourceType};
 use esker_security::{Authorizer, LOGIN_TIME_MAX, LoginAttempt, Principal, Subject};
@@ -35,7 +36,7 @@ pub enum Need {
 /// Checks a route's permission, and gives the handler an [`Authorizer`] unless the route needs
 /// none.
 pub async fn check(
-    State((ready, route, need)): State<(ReadyBackend, &'static str, Need)>,
+    State((ready, route, need, is_listing)): State<(ReadyBackend, &'static str, Need, bool)>,
     Extension(remote): Extension<Remote>,
     mut request: Request,
     next: Next,
@@ -82,7 +83,13 @@ pub async fn check(
         let (authorizer, is_read) = (check_again(authorizer)?, request.method().is_safe());
         request.extensions_mut().insert(authorizer.clone());
         request.extensions_mut().insert(backend.clone());
-        let response = next.run(request).await;
+        let body_bytes = request.extensions().get::<Bytes>().map_or(0, Bytes::len);
+        let _listing = match is_listing {
+            true => backend.listings.acquire().await.ok(),
+            false => None,
+        };
+        let is_long = is_listing || body_bytes > body::SMALL_BYTES_MAX;
+        let response = backend.long_work.run_if(is_long, next.run(request)).await;
         if is_read {
             check_again(authorizer)?;
         }

@@ -26,6 +26,7 @@ pub const KEY_BYTES_MAX: usize = 255;
 pub fn routes() -> Vec<Route> {
     vec![
         Route::get("/v1/queues", Need::Login, list)
+            .listing()
             .summary("The queues that the caller may describe")
             .response::<Vec<Status>>(),
         command(Method::GET, "/v1/queues/{queue}", "describe")

@@ -15,7 +15,7 @@ use esker_api_types::queue::{Position, RECORDS_MAX, WAIT_MS_MAX};
 use esker_api_types::{MESSAGE_IDS_FROM, partition_of};
 use esker_cluster::ApiError;
 use esker_coordination::queues::delivery::{ANSWER_BYTES_MAX, bytes_read};
-use esker_partition::{ReadRequest, message_sequence};
+use esker_partition::{ReadRequest, ReadResult, message_sequence};
 use esker_security::Authorizer;
 use esker_segment::batch::Builder;
 use futures::future::try_join_all;
@@ -24,7 +24,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
 use crate::backend::Backend;
-use crate::body::parse_json;
+use crate::body::{SMALL_BYTES_MAX, parse_json};
 use crate::error::HttpError;
 
 const PUBLISHED_MAX: usize = 10_000;
@@ -140,6 +140,8 @@ pub async fn publish(
         .map(|index| authorizer.partition(&topic, *index))
         .collect::<Result<_, _>>()?;
     quota.map(|quota| quota.charge(all.iter().map(|it| it.record.size_bytes()).sum()));
+    // The budget for bodies covers only one copy of the records while they wait for their commits.
+    drop((body, all));
     let appends = ids.into_iter().zip(by_partition.into_values()).map(async |(id, batches)| {
         let batches = batches.into_iter().map(|(batch, _)| batch.finish()).collect();
         backend.partitions.append(id, batches, false).await.map(|offsets| (id.index, offsets))
@@ -230,6 +232,11 @@ pub async fn read(
         .read(id, ReadRequest { count_max: count_max as usize, only_committed: true, ..reading })
         .await?;
     reads.charge([bytes_read(&read)]);
+    let is_long = read.size_bytes() > SMALL_BYTES_MAX;
+    backend.long_work.run_if(is_long, async move { page(&read, index, from) }).await
+}
+
+fn page(read: &ReadResult, index: i32, from: i64) -> Result<Response, HttpError> {
     let records = read.records().map_err(ApiError::from)?;
     let ready: Vec<_> =
         records.iter().map(|(offset, it)| json_line::shown(index, *offset, it)).collect();

@@ -18,6 +18,7 @@ impl<T> JsonSchema for T {}
 pub struct Route {
     pub path: &'static str,
     pub need: Need,
+    pub is_listing: bool,
     pub handler: MethodRouter<ReadyBackend>,
     pub description: Description,
 }
@@ -60,7 +61,8 @@ impl Route {
         handler: impl Handler<T, ReadyBackend>,
     ) -> Route {
         let handler = on(method.clone().try_into().expect("the method is a standard one"), handler);
-        Route { path, need, handler, description: Description { method, ..Description::default() } }
+        let description = Description { method, ..Description::default() };
+        Route { path, need, is_listing: false, handler, description }
     }
 
     pub fn get<T: 'static>(
@@ -77,6 +79,12 @@ impl Route {
         handler: impl Handler<T, ReadyBackend>,
     ) -> Route {
         Route::new(Method::POST, path, need, handler)
+    }
+
+    /// The response grows with what the cluster stores, so the handler runs as long work.
+    pub fn listing(mut self) -> Route {
+        self.is_listing = true;
+        self
     }
 
     pub fn summary(mut self, summary: &'static str) -> Route {

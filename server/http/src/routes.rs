@@ -35,23 +35,28 @@ pub fn routes() -> Vec<Route> {
         Route::get("/", Need::Nothing, console::file).summary("The web console"),
         Route::get("/console/{file}", Need::Nothing, console::file).summary("One of its files"),
         Route::get("/v1/cluster", Need::Right(Describe, Cluster), monitoring::cluster)
+            .listing()
             .summary(
                 "The nodes, their figures of the last few minutes, and what `esker doctor` finds",
             )
             .response::<monitoring::ClusterReport>(),
         Route::get("/v1/lags", Need::Login, monitoring::lags)
+            .listing()
             .summary(
                 "The groups and queues that the caller may describe, as last measured, without \
                  partitions",
             )
             .response::<monitoring::Lags>(),
         Route::get("/v1/lags/{group}", Need::Right(Describe, Group), monitoring::lag)
+            .listing()
             .summary("One group or queue, measured afresh")
             .response::<Lag>(),
         Route::get("/v1/topics", Need::Login, topics::list)
+            .listing()
             .summary("The topics that the caller may describe")
             .response::<Vec<topics::TopicView<topics::Bounds>>>(),
         Route::get("/v1/topics/{topic}", Need::Right(Describe, Topic), topics::describe)
+            .listing()
             .summary("Where a topic's records are, and who reads it")
             .response::<topics::TopicDetails>(),
         Route::post(
@@ -84,8 +89,9 @@ pub fn routes() -> Vec<Route> {
 /// Serves HTTP for as long as the process lives.
 pub fn listen(listener: TcpListener, config: HttpConfig, ready: ReadyBackend) {
     let router = routes().into_iter().fold(Router::new(), |router, route| {
-        let Route { path, need, handler, .. } = route;
-        let check = middleware::from_fn_with_state((ready.clone(), path, need), permit::check);
+        let Route { path, need, is_listing, handler, .. } = route;
+        let check =
+            middleware::from_fn_with_state((ready.clone(), path, need, is_listing), permit::check);
         router.route(path, handler.route_layer(check))
     });
     let hosts =
