@@ -43,6 +43,7 @@ const SCENARIOS: &[(&str, Run)] = &[
     ("node/sessions", |plan, table| Box::pin(node::sessions::run(plan, table))),
     ("node/threads", |plan, table| Box::pin(node::threads::run(plan, table))),
     ("node/cold", |plan, table| Box::pin(node::cold::run(plan, table))),
+    ("node/large-requests", |plan, table| Box::pin(node::large_requests::run(plan, table))),
     ("node/tools", |plan, table| Box::pin(node::tools::run(plan, table))),
     ("node/scale", |plan, table| Box::pin(node::scale::run(plan, table))),
     ("node/topics", |plan, table| Box::pin(node::topics::run(plan, table))),

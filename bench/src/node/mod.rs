@@ -7,6 +7,7 @@ pub mod compressed;
 pub mod files;
 pub mod group;
 pub mod growth;
+pub mod large_requests;
 pub mod queues;
 pub mod record_ids;
 pub mod recovery;
