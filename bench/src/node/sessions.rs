@@ -1,5 +1,7 @@
 //! What a consumer of many quiet partitions sends and receives.
 
+use std::time::Duration;
+
 use esker_tests::{Process, eventually, tools};
 
 use super::tools::JVM_OPTIONS;
@@ -17,6 +19,13 @@ const PARTITIONS_PER_TOPIC: i32 = 100;
 const FLAGS: &str = "--rate 50 --record-size 100 --batch-size 0 --connections 1";
 const CONSUMER: &str = "--include quiet-.* --from-beginning --formatter-property print.value=false \
     --formatter-property print.offset=true --command-property enable.auto.commit=false";
+/// The consumer's reads of files count as bytes moved. Without this option, the JVM reads its
+/// cgroup's memory statistics up to 50 times a second while it compiles, which can be more than all
+/// that the consumer receives.
+const NO_CGROUP_READS: &str = "-XX:-UseContainerSupport";
+/// After printing the first records, the consumer sends a fetch that names every partition. Without
+/// a pause, chance would decide whether the first round includes that request.
+const SETTLING_TIME: Duration = Duration::from_secs(2);
 
 pub async fn run(plan: &Plan, table: &mut Table) {
     let (count, duration) = (plan.count(30), plan.seconds(10));
@@ -33,7 +42,8 @@ pub async fn run(plan: &Plan, table: &mut Table) {
             let topic = Topic::create(&servers, &name, PARTITIONS_PER_TOPIC, settings).await;
             topics.push((AckedRecords::open(&topic).await, topic));
         }
-        let mut java = tools::java(&JVM_OPTIONS, "org.apache.kafka.tools.consumer.ConsoleConsumer");
+        let options = [&JVM_OPTIONS[..], &[NO_CGROUP_READS][..]].concat();
+        let mut java = tools::java(&options, "org.apache.kafka.tools.consumer.ConsoleConsumer");
         java.args(["--bootstrap-server", &servers.bootstrap()]).args(CONSUMER.split_whitespace());
         let consumer = Process::spawn(&mut java);
         let await_records = async |count| {
@@ -43,6 +53,7 @@ pub async fn run(plan: &Plan, table: &mut Table) {
         let network_bytes = || machine::io_bytes(consumer.id()) - consumer.stdout().len() as u64;
         let mut written = partitions;
         await_records(written).await;
+        tokio::time::sleep(SETTLING_TIME).await;
         for _ in plan.rounds() {
             let before_bytes = network_bytes();
             let load = Load::produce_for(&topics[0].1, duration, FLAGS).finish();
