@@ -6,7 +6,7 @@
 
 use bytes::Bytes;
 use esker_protocol::{ProtocolError, Request};
-use kafka_protocol::messages::{ApiKey, MetadataRequest};
+use kafka_protocol::messages::{ApiKey, MetadataRequest, OffsetFetchRequest};
 
 use crate::api::metadata;
 use crate::broker::Broker;
@@ -69,6 +69,11 @@ fn estimate(broker: &Broker, frame: &Bytes, elements_max: usize) -> Result<usize
         ApiKey::Metadata => {
             let body: MetadataRequest = request.body(elements)?;
             usual_bytes + metadata::count_rows(broker, request.version, &body) * METADATA_ROW_BYTES
+        }
+        ApiKey::OffsetFetch => {
+            // A consumer asks about its own group, and must not wait behind large requests.
+            let body: OffsetFetchRequest = request.body(elements)?;
+            if body.groups.len() > 1 { usual_bytes.max(LISTING_BYTES) } else { usual_bytes }
         }
         ApiKey::DescribeConfigs | ApiKey::CreateTopics => elements * SETTINGS_BYTES + copied_bytes,
         ApiKey::DescribeTopicPartitions
