@@ -9,7 +9,8 @@ use std::mem::take;
 
 use kafka_protocol::messages::{
     TopicName, alter_share_group_offsets_request, delete_records_request, fetch_request,
-    list_offsets_request, offset_commit_request, offset_delete_request, txn_offset_commit_request,
+    list_offsets_request, offset_commit_request, offset_delete_request, produce_request,
+    txn_offset_commit_request,
 };
 use uuid::Uuid;
 
@@ -88,6 +89,8 @@ macro_rules! topic_entries {
 }
 
 topic_entries! {
+    produce_request::TopicProduceData: name or topic_id,
+        partition_data of PartitionProduceData by index;
     fetch_request::FetchTopic: topic or topic_id, partitions of FetchPartition by partition;
     list_offsets_request::ListOffsetsTopic: name,
         partitions of ListOffsetsPartition by partition_index;

@@ -1,21 +1,24 @@
 //! Requests that repeat their entries, have very many, or ask for a huge response.
 
 use esker_client::{Client, Connection, Offsets, text};
-use esker_segment::batch::Compression;
+use esker_segment::batch::{Builder, Compression};
 use esker_tests::{Esker, WAIT_LIMIT};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::describe_configs_request::DescribeConfigsResource;
 use kafka_protocol::messages::offset_commit_request::{
     OffsetCommitRequestPartition, OffsetCommitRequestTopic,
 };
+use kafka_protocol::messages::produce_request::{PartitionProduceData, TopicProduceData};
 use kafka_protocol::messages::{
     ApiVersionsRequest, DescribeConfigsRequest, DescribeGroupsRequest, FindCoordinatorRequest,
-    OffsetCommitRequest,
+    OffsetCommitRequest, ProduceRequest,
 };
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
-use crate::log::{Entry, FOREVER, LATEST, LONG_AGO_MS, Log, fetch_request, list_offsets_request};
+use crate::log::{
+    Entry, FOREVER, LATEST, LONG_AGO_MS, Log, batch, fetch_request, list_offsets_request,
+};
 
 const REPEATS: usize = 2000;
 
@@ -56,6 +59,25 @@ async fn a_repeated_partition_is_answered_once_for_its_last_entry() {
     let committed = node.call(&commit.with_topics(vec![topic])).await.unwrap();
     let codes = Vec::from_iter(committed.topics[0].partitions.iter().map(|it| it.error_code));
     assert_eq!(codes, [0]);
+    esker.assert_no_crash();
+}
+
+#[tokio::test]
+async fn only_the_last_batch_for_a_partition_is_stored_and_acknowledged() {
+    let (mut esker, mut log, node) = start(Esker::new()).await;
+    let entry =
+        |number: usize| Entry { timestamp_ms: LONG_AGO_MS, value: number.to_string().into() };
+    let data = (1..=REPEATS).map(|number| {
+        PartitionProduceData::default().with_records(Some(batch(Builder::new(), &[entry(number)])))
+    });
+    let topic =
+        TopicProduceData::default().with_name(text(&log.topic)).with_partition_data(data.collect());
+    let request = ProduceRequest::default().with_acks(-1).with_timeout_ms(100_000);
+    let response = node.call(&request.with_topic_data(vec![topic])).await.unwrap();
+    let answers = response.responses[0].partition_responses.iter();
+    assert_eq!(Vec::from_iter(answers.map(|it| (it.error_code, it.base_offset))), [(0, 1)]);
+    log.entries.push(entry(REPEATS));
+    log.assert_holds_from(0).await;
     esker.assert_no_crash();
 }
 

@@ -2,11 +2,9 @@
 
 use std::fs;
 
-use esker_client::{Client, text};
+use esker_client::Client;
 use esker_segment::batch::{Batches, Builder, Compression};
 use esker_tests::{Esker, Process, WAIT_LIMIT};
-use kafka_protocol::messages::ProduceRequest;
-use kafka_protocol::messages::produce_request::{PartitionProduceData, TopicProduceData};
 
 use crate::log::{CODECS, Entry, FOREVER, LONG_AGO_MS, Log, batch, create_topic};
 use crate::program::Program;
@@ -72,7 +70,7 @@ async fn a_higher_level_stores_fewer_bytes() {
 }
 
 #[tokio::test]
-async fn a_small_request_that_expands_stays_within_the_memory_limit() {
+async fn small_requests_that_expand_stay_within_the_memory_limit() {
     const BATCHES: usize = 200;
     let mut node = Esker::new().flag("--request-memory", "16MiB").start().await;
     let client = connect(&node).await;
@@ -89,13 +87,14 @@ async fn a_small_request_that_expands_stays_within_the_memory_limit() {
 
     let zeros = [Entry { timestamp_ms: LONG_AGO_MS, value: vec![0; 1_000_000] }];
     let batch = batch(Builder::new().compression(Compression::Zstd), &zeros);
-    let data = vec![PartitionProduceData::default().with_records(Some(batch)); BATCHES];
-    let topic = TopicProduceData::default().with_name(text("zeros")).with_partition_data(data);
-    let request = ProduceRequest::default().with_acks(-1).with_timeout_ms(100_000);
     let leader = client.leader("zeros", 0).await.unwrap().with_timeout(WAIT_LIMIT);
-    let answer = leader.call_at(12, &request.with_topic_data(vec![topic])).await.unwrap();
-    let offsets = answer.responses[0].partition_responses.iter().map(|it| it.base_offset);
-    assert_eq!(Vec::from_iter(offsets), Vec::from_iter(0..BATCHES as i64));
+    let mut replies = Vec::new();
+    for _ in 0..BATCHES {
+        replies.push(leader.produce("zeros", 0, -1, batch.clone()).await.unwrap());
+    }
+    for (reply, offset) in replies.into_iter().zip(0_i64..) {
+        assert_eq!(reply.await, Ok(offset));
+    }
     let grown_kib = peak_kib() - before_kib;
     assert!(grown_kib < 100 << 10, "the node grew by {grown_kib} KiB");
     node.assert_no_crash();

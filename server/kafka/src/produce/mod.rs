@@ -12,7 +12,7 @@ use esker_host::network::Chunk;
 use esker_kafka_control::responses::{encode, error_fields, text};
 use esker_kafka_control::{Caller, Pause};
 use esker_partition::{AppendOutcome, COMMIT_WAIT_MIN, LEADER_WAIT};
-use esker_protocol::Responder;
+use esker_protocol::{Responder, drop_repeats};
 use esker_types::PartitionId;
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::produce_response::{
@@ -46,6 +46,7 @@ pub async fn begin(
             Some(quota) => pause.charge(&server, quota, records_bytes(&request)),
             None => (0, None),
         };
+    drop_repeats(&mut request.topic_data);
     // Admitting a batch may rewrite fields of its header. That needs no copy if nothing else refers
     // to the buffer that the request was read into. The client id, the transactional id and the
     // topic names all point into that buffer, so each is dropped before the batches are proposed.

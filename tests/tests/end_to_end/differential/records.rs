@@ -415,4 +415,10 @@ async fn truncate(probe: &mut Probe<'_>, place: Place<'_>) {
     }
     delete_records(probe, "everything", place, -1).await;
     produce(probe, "after a truncation", place, Builder::new()).await;
+    let mut twice = produce_request(place, -1, Some(faulty::valid_batch(Compression::None)));
+    twice.topic_data.push(twice.topic_data[0].clone());
+    probe.ask("one partition twice", twice).await;
+    probe
+        .ask("the end after one partition twice", list_offsets_request(place.topic, 0, LATEST))
+        .await;
 }
