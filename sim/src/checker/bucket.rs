@@ -166,7 +166,7 @@ fn chain_of(objects: &InMemory, key: &str) -> Result<Vec<String>, String> {
     while let Ok((delta, _)) = DELTA.decode::<Delta>(&get(objects, &chain[chain.len() - 1])) {
         let (folder_and_generation, _) = key.rsplit_once('-').expect("a delta's key has a version");
         let base = format!("{folder_and_generation}-{:020}", delta.base);
-        if !objects.head(&base.as_str().into()).now_or_never().is_some_and(|head| head.is_ok()) {
+        if objects.head(&base.as_str().into()).now_or_never().is_none_or(|head| head.is_err()) {
             return Err(base);
         }
         chain.push(base);

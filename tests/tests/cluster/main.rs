@@ -43,7 +43,6 @@ mod soak;
 mod stock;
 mod streams;
 mod syncs;
-#[expect(dead_code, reason = "the end-to-end tests use the rest")]
 #[path = "../end_to_end/formats/pinned/transactional_producer.rs"]
 mod transactional_producer;
 mod transactions;
