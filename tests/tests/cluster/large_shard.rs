@@ -102,7 +102,7 @@ async fn a_small_change_costs_little_and_survives_a_restart_and_a_restore() {
     assert_committed(&connect(&node).await, 3).await;
     node.kill();
 
-    let store = node.data_directory().join("objects").display().to_string();
+    let store = format!("file://{}", node.data_directory().join("objects").display());
     let restored = Esker::new().flag("--object-store", &store);
     let mut restore = restored.command(&["restore", "--take-over", "--object-store", &store]);
     Process::run(restore.arg("--data-dir").arg(restored.data_directory()), "").await;
