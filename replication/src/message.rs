@@ -149,6 +149,9 @@ pub enum Response {
         /// It can't serve as a leader yet.
         #[serde(default)]
         starting: bool,
+        /// It has many logs to open, or campaigns that wait for others to end.
+        #[serde(default)]
+        has_backlog: bool,
         /// Its disk has no room for more records.
         full: bool,
         /// How much room it has. A node of the first release does not say.

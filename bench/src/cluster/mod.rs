@@ -6,6 +6,7 @@ pub mod five_nodes;
 pub mod full_disk;
 pub mod idle;
 pub mod latency;
+pub mod many_partitions;
 pub mod mixed;
 pub mod replica;
 pub mod restart;

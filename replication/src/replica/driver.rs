@@ -14,11 +14,12 @@ use openraft::{ChangeMembers, RaftMetrics};
 use tokio::task::JoinHandle;
 use tokio::time::Instant;
 
-use super::campaign::Campaign;
+use super::campaign::{Campaign, Decision, Refusals, Situation};
 use super::full_disks::FullFollowers;
 use super::handle::Replica;
 use super::leadership::{Leadership, MembershipChange};
 use super::settings::TargetMembership;
+use super::slot::Slot;
 use crate::ReplicaId;
 use crate::marker::RaftMembers;
 use crate::message::Claim;
@@ -45,8 +46,11 @@ pub async fn run(replica: Arc<Replica>) {
     let mut driver = ReplicaDriver {
         replica: &replica,
         campaign: Campaign::new(term),
+        campaign_slot: Slot::default(),
         leadership: None,
         transfer: None,
+        transfer_slot: Slot::default(),
+        awaits_transfer_slot: false,
         changing: None,
         querying_peers: None,
         checkpoint: CheckpointStatus::Current,
@@ -61,6 +65,8 @@ pub async fn run(replica: Arc<Replica>) {
             _ = peer_changes.changed() => true,
             () = replica.core.wake.notified() => false,
             changed = raft_changes.changed() => if changed.is_err() { break } else { false },
+            () = driver.campaign_slot.granted() => false,
+            () = driver.transfer_slot.granted() => false,
             () = tokio::time::sleep_until(wake_at.unwrap_or_else(Instant::now)), if wake_at.is_some() => false,
         };
     }
@@ -86,8 +92,12 @@ async fn await_stored_term(replica: &Replica) -> Term {
 struct ReplicaDriver<'a> {
     replica: &'a Arc<Replica>,
     campaign: Campaign,
+    campaign_slot: Slot,
     leadership: Option<Leadership>,
     transfer: Option<LeaderTransfer>,
+    transfer_slot: Slot,
+    /// This step has found a successor, and no slot for the transfer.
+    awaits_transfer_slot: bool,
     changing: Option<JoinHandle<()>>,
     querying_peers: Option<JoinHandle<()>>,
     checkpoint: CheckpointStatus,
@@ -148,7 +158,7 @@ impl ReplicaDriver<'_> {
             self.step_down();
         }
         if metrics.state.is_leader() {
-            self.campaign.reset(term);
+            self.end_campaign(term);
             replica.knows_commit_index.store(true, Ordering::Relaxed);
             let mut leadership = self.observe_followers(&metrics, &members, now);
             if replica.update_withholding(&mut leadership, &metrics, &members, now) {
@@ -178,6 +188,7 @@ impl ReplicaDriver<'_> {
             self.follow(metrics.vote, &members, is_or_was_voter, &target, now).await;
             self.request_commit_index(now);
         }
+        self.release_unused_transfer_slot(now);
         self.schedule_checkpoint(now);
         true
     }
@@ -258,7 +269,10 @@ impl ReplicaDriver<'_> {
         target: &TargetMembership,
         now: Instant,
     ) {
-        let (replica, term) = (self.replica, Term(vote.leader_id.term));
+        let replica = self.replica;
+        // Raft reports a vote only once it is synced, which can take longer than a pre-vote may.
+        let latest = replica.core.state.lock().vote.unwrap_or(vote).leader_id;
+        let term = Term(latest.term);
         let (transport, me) = (&replica.transport, replica.transport.me());
         let led = transport.leader(replica.group).is_some_and(|leader| leader.term >= term);
         if transport.must_query_peers(replica.group) {
@@ -278,18 +292,55 @@ impl ReplicaDriver<'_> {
             || !members.has_quorum(|id| transport.is_live(id))
             || transport.is_leaving(me)
         {
-            return self.campaign.reset(term);
+            return self.end_campaign(term);
         }
-        let rivals = self.candidates(members, target).take_while(|&id| id != me).count();
-        let (should_campaign, decide_again_at) = self.campaign.decide(now, term, rivals as u32);
-        if should_campaign {
-            // openraft skips a pre-vote while the old leader's lease runs. A transfer request ends
-            // the lease, and a transfer to a node that does not exist has no other effect.
-            let to_nobody = TransferLeaderRequest::new(vote, u64::MAX.into(), None);
-            replica.raft.handle_transfer_leader(to_nobody).await.ok();
-            replica.raft.trigger().elect(true).await.ok();
+        let rank = self.candidates(members, target).take_while(|&id| id != me).count() as u32;
+        let (refusers, has_refused_shorter_log) = {
+            let refusals = &replica.membership.lock().refusals;
+            (refusals.received_from.clone(), refusals.has_refused_shorter_log)
+        };
+        // If the whole cluster is starting, the preferred leader may be just about to connect.
+        let has_rival = rank > 0
+            || transport.is_starting(me) && target.voters.first().is_some_and(|id| *id != me);
+        let yields = replica.is_partition() && has_rival && !has_refused_shorter_log;
+        let backlogs = members.all().into_iter().filter_map(|id| transport.last_backlog_of(id));
+        let situation = Situation {
+            term,
+            has_voted_for_itself: latest.voted_for == me,
+            is_refused: !members.has_quorum(|id| !refusers.contains(&id)),
+            rank,
+            backlog_at: backlogs.max().filter(|_| yields),
+        };
+        match self.campaign.decide(now, situation) {
+            Decision::WaitUntil(time) => {
+                self.campaign_slot.release();
+                self.wake_by(time);
+            }
+            Decision::RunningUntil(time) => self.wake_by(time),
+            Decision::Due => self.ask_for_pre_votes(vote, now).await,
         }
-        self.wake_by(decide_again_at);
+    }
+
+    /// Does nothing until the node has a slot for the campaign. The catalog and the shards need none.
+    async fn ask_for_pre_votes(&mut self, vote: Vote, now: Instant) {
+        let (replica, backlog) = (self.replica, &self.replica.transport.backlog);
+        if replica.is_partition() && !self.campaign_slot.take(&backlog.campaigns) {
+            return;
+        }
+        replica.membership.lock().refusals.received_from.clear();
+        let given_up_at = self.campaign.begin(now, backlog.exists());
+        self.wake_by(given_up_at);
+        // openraft skips a pre-vote while the old leader's lease runs. A transfer request ends
+        // the lease, and a transfer to a node that does not exist has no other effect.
+        let to_nobody = TransferLeaderRequest::new(vote, u64::MAX.into(), None);
+        replica.raft.handle_transfer_leader(to_nobody).await.ok();
+        replica.raft.trigger().elect(true).await.ok();
+    }
+
+    fn end_campaign(&mut self, term: Term) {
+        self.campaign.reset(term);
+        self.campaign_slot.release();
+        self.replica.membership.lock().refusals = Refusals::default();
     }
 
     /// The voters that could lead, best first.
@@ -367,6 +418,15 @@ impl ReplicaDriver<'_> {
             return self.poll_again(now);
         }
         if let Some(to) = successor {
+            let replica = self.replica;
+            if replica.is_partition()
+                && !self.transfer_slot.take(&replica.transport.backlog.transfers)
+            {
+                // The choice must be the same once the slot is granted.
+                replica.membership.lock().skips_preferred_leader_delay = true;
+                self.awaits_transfer_slot = true;
+                return;
+            }
             self.set_leading(None);
             self.transfer = Some(LeaderTransfer::Draining { to, until: now + TRANSFER_TIMEOUT });
             return self.wake_by(now);
@@ -374,6 +434,19 @@ impl ReplicaDriver<'_> {
         if let Some(change) = leadership.next_change(members, target, now) {
             self.changing = Some(tokio::spawn(change_members(self.replica.clone(), change)));
             self.poll_again(now);
+        }
+    }
+
+    fn release_unused_transfer_slot(&mut self, now: Instant) {
+        let is_awaited = std::mem::take(&mut self.awaits_transfer_slot);
+        match self.transfer {
+            Some(LeaderTransfer::Draining { until, .. } | LeaderTransfer::Asked { until })
+                if now < until =>
+            {
+                self.wake_by(until)
+            }
+            _ if is_awaited => {}
+            _ => self.transfer_slot.release(),
         }
     }
 
@@ -399,8 +472,10 @@ impl ReplicaDriver<'_> {
         if transport.is_leaving(me) || !members.is_voter(me) {
             fit.chain(starting).next()
         } else if transport.is_starting(me) {
-            // Nodes that start together are all ready within moments, and keep what they lead.
-            let due = leadership.since + PREFERRED_LEADER_DELAY;
+            // Nodes that start together are all ready within moments of the last election, and keep
+            // what they lead.
+            let calm_since = transport.last_backlog().unwrap_or(leadership.since);
+            let due = calm_since.max(leadership.since) + PREFERRED_LEADER_DELAY;
             if now < due {
                 self.wake_by(due);
             }

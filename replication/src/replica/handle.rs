@@ -21,6 +21,7 @@ use tokio::sync::watch;
 
 use super::applier::Raft;
 use super::caching::UnsyncedRecords;
+use super::campaign::Refusals;
 use super::core::{Core, synced};
 use super::full_disks::FullFollowers;
 use super::settings::{TargetMembership, WritePolicy};
@@ -41,6 +42,7 @@ pub(super) struct MembershipView {
     /// Hand over to the preferred leader without the usual wait.
     pub skips_preferred_leader_delay: bool,
     pub full_followers: FullFollowers,
+    pub refusals: Refusals,
 }
 
 /// This node's member of one Raft group.

@@ -19,6 +19,7 @@ mod proposals;
 mod repair;
 mod requests;
 mod settings;
+mod slot;
 mod stopped;
 mod store;
 mod survey;

@@ -106,6 +106,7 @@ impl Replica {
         target: TargetMembership,
         initial: InitialState,
     ) -> io::Result<Arc<Replica>> {
+        let _opening = transport.backlog.count_opening();
         // After a crash, this reads all that was written since the last checkpoint, cached or not.
         let journal = journal.clone();
         let opening = esker_host::spawn_blocking(move || Log::resume(journal, &group.directory()));

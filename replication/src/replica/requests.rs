@@ -29,6 +29,11 @@ impl LocalReplica for Replica {
         self.wake_driver();
     }
 
+    fn on_vote_refused(&self, voter: ReplicaId) {
+        self.membership.lock().refusals.received_from.insert(voter);
+        self.wake_driver();
+    }
+
     fn on_room_changed(&self) {
         self.wake_driver();
     }
@@ -207,6 +212,10 @@ impl Replica {
             .transport
             .leader(self.group)
             .filter(|leader| leader.term >= vote.0 && leader.node != ballot.1.node);
+        if their_last < last {
+            self.membership.lock().refusals.has_refused_shorter_log = true;
+            self.wake_driver();
+        }
         // If this replica leads, send a heartbeat. Either the candidate learns that there is a
         // leader, or its answer carries a later term and deposes this replica.
         self.raft.trigger().heartbeat().await.ok();

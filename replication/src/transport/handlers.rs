@@ -26,6 +26,9 @@ pub trait LocalReplica: Send + Sync + 'static {
     /// Called when a peer starts, changes or withdraws its claim to lead the replica's Raft group.
     fn on_claim_changed(&self);
 
+    /// Called when a voter has not granted this replica's vote or pre-vote, or could not be asked.
+    fn on_vote_refused(&self, voter: ReplicaId);
+
     /// Called on a leader when some node's disk has filled up, or has room again.
     fn on_room_changed(&self);
 

@@ -60,6 +60,7 @@ impl Transport {
             asked_at: since,
             leaving: false,
             starting: true,
+            backlog_at: None,
             room_bytes: i64::MAX,
             clock: None,
             claims,
@@ -86,7 +87,16 @@ impl Transport {
         asked_at: Instant,
         pong: Response,
     ) -> io::Result<()> {
-        let Response::Pong { counter, claims, leaving, starting, full, room_bytes, wall_ms } = pong
+        let Response::Pong {
+            counter,
+            claims,
+            leaving,
+            starting,
+            full,
+            room_bytes,
+            wall_ms,
+            has_backlog,
+        } = pong
         else {
             return Err(io::ErrorKind::InvalidData.into());
         };
@@ -102,6 +112,10 @@ impl Transport {
         session.asked_at = asked_at;
         session.leaving = leaving;
         session.starting = starting;
+        // A node connects a moment before it begins to open its logs.
+        if has_backlog || (is_new && starting) {
+            session.backlog_at = Some(Instant::now());
+        }
         let was_full = session.room_bytes <= 0;
         session.room_bytes = room_bytes.unwrap_or(if full { 0 } else { i64::MAX });
         let has_room_changed = was_full != (session.room_bytes <= 0);
@@ -169,6 +183,7 @@ impl Transport {
             counter,
             leaving: self.leaving.load(Ordering::SeqCst),
             starting: self.starting.load(Ordering::SeqCst),
+            has_backlog: self.backlog.exists(),
             full: room_bytes <= 0,
             room_bytes: Some(room_bytes),
             wall_ms: self.heartbeats.clock.get().map(|clock| clock.now_ms()),

@@ -4,6 +4,7 @@
 //! to 16 threads, however many Raft groups they share. A peer is live only while this node's own
 //! pings come back, so it is reachable both ways.
 
+mod backlog;
 mod claims;
 mod connection;
 mod handlers;

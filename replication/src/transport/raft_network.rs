@@ -190,7 +190,13 @@ impl PeerClient {
             last: request.last_log_id.map(Into::into),
             pre,
         };
-        match self.ask(false, request).await.map_err(unreachable)? {
+        let response = self.ask(false, request).await;
+        if !matches!(response, Ok(Response::Voted { granted: true, .. }))
+            && let Some(candidate) = self.transport.replica(self.group)
+        {
+            candidate.on_vote_refused(self.to);
+        }
+        match response.map_err(unreachable)? {
             Response::Voted { vote, last, granted } => {
                 Ok(VoteResponse::new(Vote::from(vote), last.map(Into::into), granted))
             }

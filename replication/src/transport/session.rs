@@ -30,6 +30,8 @@ pub struct Session {
     pub asked_at: Instant,
     pub leaving: bool,
     pub starting: bool,
+    /// When the peer last reported a [backlog](super::backlog).
+    pub backlog_at: Option<Instant>,
     pub room_bytes: i64,
     /// What the peer's clock showed in its last pong, and when that pong arrived.
     pub clock: Option<(i64, Instant)>,

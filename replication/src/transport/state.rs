@@ -16,6 +16,7 @@ use tokio::runtime::Handle;
 use tokio::sync::{Notify, Semaphore, watch};
 use tokio::time::{Instant, timeout};
 
+use super::backlog::Backlog;
 use super::claims::{Claims, Leader};
 use super::connection::PeerConnection;
 use super::handlers::{LocalReplica, Service};
@@ -61,6 +62,7 @@ pub struct Transport {
     catalog_is_held: AtomicBool,
     pub(super) progress: Mutex<ProgressTracker>,
     pub(crate) elections: AtomicU64,
+    pub(crate) backlog: Backlog,
     pub(super) peers: RwLock<BTreeMap<NodeId, Peer>>,
     pub(super) replicas: RwLock<BTreeMap<RaftGroup, Arc<dyn LocalReplica>>>,
     pub(super) claims: Mutex<Claims>,
@@ -102,6 +104,7 @@ impl Transport {
             catalog_is_held: AtomicBool::new(false),
             progress: Mutex::default(),
             elections: 0.into(),
+            backlog: Backlog::new(),
             peers: RwLock::default(),
             replicas: RwLock::default(),
             claims: Mutex::default(),

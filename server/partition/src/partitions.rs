@@ -40,6 +40,10 @@ impl Partitions {
         self.open.read().values().cloned().collect()
     }
 
+    pub fn count(&self) -> usize {
+        self.open.read().len()
+    }
+
     /// This node's replica of the partition that a request names.
     pub fn look_up(
         &self,

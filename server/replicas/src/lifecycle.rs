@@ -24,8 +24,12 @@ use crate::restart::survey;
 use crate::restore::state::RestoreState;
 use crate::rollback::history::{DiskHistory, keep_record};
 
-/// A node becomes ready after this long, even if groups are still looking for leaders or members.
+/// A node becomes ready after this long, even if groups are still looking for leaders or members. The
+/// time counts from when the nodes last had a backlog of logs to open or of campaigns to run.
 const SETTLING_MAX: Duration = Duration::from_secs(10);
+const BACKLOG_WAIT_MAX: Duration = Duration::from_secs(120);
+/// A wait that looks at every partition pauses at least this long for each, to leave the time to them.
+const POLL_INTERVAL_PER_PARTITION: Duration = Duration::from_micros(5);
 
 const POLL_INTERVAL_MAX: Duration = Duration::from_millis(20);
 /// A node becomes ready after this long, even if some of its checks are not done.
@@ -121,9 +125,13 @@ async fn await_settling(replicas: &Replicas, seeds: &BTreeSet<NodeId>) {
                 .all(|group| cluster.transport.leader(group).is_some())
             && replicas.groups().into_iter().all(is_led)
     };
-    let (deadline, mut pause) = (Instant::now() + SETTLING_MAX, Duration::from_millis(1));
-    while !is_settled() && Instant::now() < deadline {
-        sleep(pause).await;
+    let (began, mut pause) = (Instant::now(), Duration::from_millis(1));
+    let deadline = || {
+        let calm_since = cluster.transport.last_backlog().unwrap_or(began);
+        calm_since.clamp(began, began + BACKLOG_WAIT_MAX) + SETTLING_MAX
+    };
+    while !is_settled() && Instant::now() < deadline() {
+        sleep(poll_interval(replicas, pause)).await;
         pause = (pause + Duration::from_millis(1)).min(POLL_INTERVAL_MAX);
     }
 }
@@ -134,8 +142,12 @@ async fn await_checks(replicas: &Replicas) {
     let is_done =
         || replicas.cluster.transport.led().into_iter().all(|group| replicas.may_serve(group));
     while !is_done() && Instant::now() < deadline {
-        sleep(Duration::from_millis(5)).await;
+        sleep(poll_interval(replicas, Duration::from_millis(5))).await;
     }
+}
+
+fn poll_interval(replicas: &Replicas, least: Duration) -> Duration {
+    least.max(POLL_INTERVAL_PER_PARTITION * replicas.partitions.count() as u32)
 }
 
 /// Hands every group that this node leads to another node, stops its tasks, and closes its logs.
@@ -158,7 +170,7 @@ pub async fn shut_down(replicas: &Arc<Replicas>) -> Result<(), NodeError> {
             if groups.is_empty() {
                 break;
             }
-            sleep(Duration::from_millis(10)).await;
+            sleep(poll_interval(replicas, Duration::from_millis(10))).await;
         }
     };
     if timeout(HAND_OVER_MAX, handed_over).await.is_err() {
