@@ -33,6 +33,10 @@ pub trait StateMachine: Send + Sync + 'static {
     /// Everything before `applied` is committed and applied. Proposers hear of it after this.
     fn advance(&self, _applied: Position) {}
 
+    /// Called when the replica has stopped, has found damage, or leads while some node's disk fills
+    /// up. None of these brings an entry, so whoever maintains the replica would not notice.
+    fn request_maintenance(&self) {}
+
     /// A timed checkpoint waits until batches of this size have been applied since the last one. A
     /// large state returns its own size, so that a small change does not write it all again.
     fn checkpoint_spacing_bytes(&self) -> u64 {

@@ -72,6 +72,7 @@ pub async fn run(replica: Arc<Replica>) {
     }
     driver.step_down();
     replica.driver_has_exited.store(true, Ordering::Relaxed);
+    replica.core.machine.request_maintenance();
     if let Err(error @ openraft::errors::Fatal::StorageError(_)) =
         &replica.raft.metrics().borrow_watched().running_state
     {

@@ -145,7 +145,9 @@ impl Replica {
     pub(crate) fn copy(&self, from: u64, until: Position) -> Option<Response> {
         let log = self.log();
         log.position_at(until.index).ok().filter(|own| *own == until && from < until.index)?;
-        let entries = log.entries(from..until.index, COPY_BYTES).ok()?.into_iter().map(|entry| {
+        let entries = log.entries(from..until.index, COPY_BYTES);
+        let entries = entries.inspect_err(|_| self.core.machine.request_maintenance());
+        let entries = entries.ok()?.into_iter().map(|entry| {
             (entry.term, matches!(entry.payload, Payload::Batch(_)), entry.payload.bytes().clone())
         });
         Some(Response::Copied(entries.collect()))

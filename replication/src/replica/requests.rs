@@ -35,6 +35,7 @@ impl LocalReplica for Replica {
     }
 
     fn on_room_changed(&self) {
+        self.core.machine.request_maintenance();
         self.wake_driver();
     }
 

@@ -102,6 +102,7 @@ impl RaftLogReader<Types> for LogStore {
             held => match self.read(held) {
                 Err(error) if Damage::within(&error).is_some() => {
                     self.0.state.lock().unsendable_index = Some(start);
+                    self.0.machine.request_maintenance();
                     tokio::time::sleep(REPAIR_WAIT).await;
                     Ok(Vec::new())
                 }

@@ -18,7 +18,7 @@ const FORECAST_TIME_MIN: Duration = Duration::from_secs(60);
 fn sample(monitor: &Monitor) -> Sample {
     let counters = monitor.archive.as_ref().map(|it| it.bucket().store.counters());
     let operations = || counters.iter().flat_map(|it| it.operations()).map(|(_, it)| it);
-    let spare_bytes: u64 = monitor.partitions.all().iter().map(|it| it.spare_bytes()).sum();
+    let spare_bytes = monitor.partitions.spare_bytes();
     Sample {
         at: Instant::now(),
         headroom_bytes: spare_bytes

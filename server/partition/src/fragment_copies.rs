@@ -131,6 +131,17 @@ impl Partition {
         self.resources.cluster.tasks.spawn_in_background(task.map(drop));
     }
 
+    /// Whether [`Partition::maintain_copies`] may have work within `time`.
+    pub(crate) fn are_copies_due_within(&self, time: Duration) -> bool {
+        let Some(copies) = self.resources.copies() else { return false };
+        let now_ms = self.resources.cluster.host.clock.expiry_ms();
+        let (root, then_ms) =
+            (self.state.bounds().root, now_ms.saturating_add(time.as_millis() as i64));
+        let wanted = retained(root.entries(), &self.settings(), then_ms);
+        wanted.iter().any(|entry| !copies.has(self.id, entry))
+            || !copies.surplus(self.id, root.entries(), &wanted, false).is_empty()
+    }
+
     /// After a restart, the root is that of the last checkpoint until a leader has been heard from.
     /// The copies that it does not name may be the only ones of later fragments.
     fn has_current_root(&self) -> bool {

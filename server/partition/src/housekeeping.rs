@@ -3,6 +3,7 @@
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::time::Duration;
 
 use esker_host::rig::planted;
 use esker_log::Summary;
@@ -11,16 +12,19 @@ use esker_replication::{Replica, StateMachine};
 use esker_segment::{Damage, Position};
 use esker_types::Offset;
 
+use crate::activity::Loop;
 use crate::bounds::Bounds;
 use crate::command::PartitionCommand;
 use crate::partition::{LEADER_WAIT, Partition};
+use crate::partitions::Partitions;
+use crate::rounds::{LONG_STRIDE, Sizes};
 use crate::space::Pressure;
 
 /// How often idle producers are forgotten.
-const PRODUCER_CHECK_SECONDS: i64 = 600;
-/// After this many rounds in which nothing happens, a partition takes part in only one of a few.
-const IDLE_ROUNDS: u32 = 10;
-const IDLE_STRIDE: u32 = 5;
+const PRODUCER_CHECK_MS: i64 = 600_000;
+/// An idle partition sits out most rounds only if nothing is due for this long. A round can take
+/// longer than its second.
+const HORIZON: Duration = Duration::from_secs(LONG_STRIDE + LONG_STRIDE / 4);
 
 /// What the decision about a replica's segments rests on.
 struct PlanInputs {
@@ -86,32 +90,96 @@ fn plan(segments: &[Summary], inputs: &PlanInputs) -> Plan {
     Plan { roll: roll && active.batch_bytes > 0 || holds_unused_blocks, evict_until }
 }
 
-impl Partition {
-    /// Counts a round of housekeeping. Says whether the partition takes part, and if so measures
-    /// its size.
-    pub fn enter_round(&self, pressure: Pressure) -> bool {
-        if self.state.has_activity.swap(false, Relaxed) || pressure > Pressure::None {
-            self.idle_rounds.store(0, Relaxed);
+impl Partitions {
+    /// Begins a round of housekeeping: measures the partitions that take part, and then the disk.
+    /// Call [`Partitions::end_turn`] for each of them.
+    pub fn begin_round(&self) -> Vec<Arc<Partition>> {
+        let (clock, pressure) = (&self.cluster().host.clock, self.resources.space.pressure());
+        let elapsed_ms = self.started.elapsed().as_millis() as i64;
+        let offsets_ms =
+            [clock.now_ms(), clock.expiry_ms()].map(|ms| ms.saturating_sub(elapsed_ms));
+        let changed = self.take_active(Loop::Housekeeping).into_iter().map(|it| it.id);
+        let due = self.rounds.lock().begin(changed, pressure, offsets_ms);
+        let due = Vec::from_iter(due.into_iter().filter_map(|id| self.get(id)));
+        for partition in &due {
+            let sizes = partition.sizes();
+            self.rounds.lock().set_sizes(partition.id, sizes);
+            partition.erase_purged_copies();
         }
-        let idle_rounds = self.idle_rounds.fetch_add(1, Relaxed);
-        let is_due = idle_rounds < IDLE_ROUNDS || idle_rounds.is_multiple_of(IDLE_STRIDE);
-        if is_due {
-            self.measured_bytes.store(self.local_bytes(), Relaxed);
-        }
-        is_due
+        let used_bytes = self.rounds.lock().total().used_bytes;
+        self.measure_space(used_bytes);
+        due
     }
 
-    pub fn measured_bytes(&self) -> u64 {
-        self.measured_bytes.load(Relaxed)
+    /// Schedules the partition's next turn.
+    pub fn end_turn(&self, partition: &Partition) {
+        let is_active = self.rounds.lock().is_active(partition.id);
+        let may_soon_be_due = is_active || partition.may_be_due_within(HORIZON);
+        self.rounds.lock().end_turn(partition.id, may_soon_be_due);
     }
 
     /// The bytes that could leave the disk, because the bucket has them.
     pub fn spare_bytes(&self) -> u64 {
-        let Bounds { root, high_watermark, .. } = self.state.bounds();
-        match root.end_offset() {
+        self.rounds.lock().total().spare_bytes
+    }
+}
+
+impl Partition {
+    fn sizes(&self) -> Sizes {
+        let (used_bytes, Bounds { root, high_watermark, .. }) =
+            (self.local_bytes(), self.state.bounds());
+        let spare_bytes = match root.end_offset() {
             _ if root.is_empty() => 0,
-            end if end >= high_watermark => self.measured_bytes(),
-            _ => self.measured_bytes().saturating_sub(self.backlog_bytes()),
+            end if end >= high_watermark => used_bytes,
+            _ => used_bytes.saturating_sub(self.backlog_bytes()),
+        };
+        Sizes { used_bytes, spare_bytes }
+    }
+
+    /// Whether [`Partition::run_housekeeping`] could find work within `time`, if the partition does not
+    /// change. It makes the same decisions, with a later clock.
+    fn may_be_due_within(&self, time: Duration) -> bool {
+        let Some(replica) = self.replica() else { return false };
+        let (cluster, leading) = (&self.resources.cluster, self.leading());
+        // Housekeeping waits for each of these, and nothing tells it when they come.
+        let is_ready = cluster.placed_version().is_some()
+            && cluster.host.clock.checked_ms().is_some()
+            && self.resources.archive.as_ref().is_none_or(|archive| archive.is_verified())
+            && cluster
+                .leader(self.id)
+                .is_some_and(|it| it.node != cluster.id() || leading.is_some());
+        if !is_ready || replica.has_stopped() {
+            return true;
+        }
+        let segments = Vec::from_iter(replica.log().summaries());
+        let then_ms = cluster.host.clock.now_ms().saturating_add(time.as_millis() as i64);
+        let inputs = self.plan_inputs(&self.state.bounds(), then_ms);
+        let is_leaders_work_due = || {
+            self.is_retention_due_within(time)
+                || self.are_removals_due_within(time)
+                || self.is_log_compaction_due_within(time)
+        };
+        plan(&segments, &inputs) != Plan::default()
+            || self.are_copies_due_within(time)
+            || (leading.is_some() && is_leaders_work_due())
+    }
+
+    fn plan_inputs(&self, bounds: &Bounds, now_ms: i64) -> PlanInputs {
+        let settings = self.settings();
+        let aged_end = settings.local_retention_ms.map_or(Offset(0), |ms| {
+            self.state.append_times(|it| it.end_whatever_the_timestamps(ms as i64, now_ms))
+        });
+        PlanInputs {
+            settings,
+            served_from: bounds.log_start.max(bounds.compacted_end),
+            safe_end: self.safe_end(bounds),
+            purged_end: bounds.purged_end,
+            unused_blocks_end_index: bounds.unused_blocks_end_index(),
+            needed_index: bounds.needed_index(),
+            aged_end,
+            eviction_bytes_min: self.state.checkpoint_spacing_bytes(),
+            pressure: self.resources.space.pressure(),
+            now_ms,
         }
     }
 
@@ -120,33 +188,19 @@ impl Partition {
         let resources = &self.resources;
         self.state.mark_append_time();
         let Some(replica) = self.replica().filter(|_| !self.is_busy.load(SeqCst)) else { return };
-        let (now_ms, settings) = (resources.cluster.host.clock.now_ms(), self.settings());
-        if now_ms / 1000 % PRODUCER_CHECK_SECONDS <= IDLE_STRIDE.into() {
+        let now_ms = resources.cluster.host.clock.now_ms();
+        let checked_ms = self.producers_checked_ms.load(Relaxed);
+        if now_ms / PRODUCER_CHECK_MS != checked_ms / PRODUCER_CHECK_MS {
+            self.producers_checked_ms.store(now_ms, Relaxed);
             self.state.expire_producers();
         }
         let (leading, uploader) = (self.leading(), self.state.uploader());
         let mut log = replica.log();
         let bounds = self.state.bounds();
-        let (safe_end, needed_index) = (self.safe_end(&bounds), bounds.needed_index());
+        let inputs = self.plan_inputs(&bounds, now_ms);
+        let PlanInputs { settings, safe_end, needed_index, .. } = inputs;
         let served_start = log.start().offset.max(bounds.log_start);
         self.state.forget_aborts_before(safe_end.min(bounds.backlog_start()).min(served_start));
-        let served_from = bounds.log_start.max(bounds.compacted_end);
-        let pressure = resources.space.pressure();
-        let aged_end = settings.local_retention_ms.map_or(Offset(0), |ms| {
-            self.state.append_times(|it| it.end_whatever_the_timestamps(ms as i64, now_ms))
-        });
-        let inputs = PlanInputs {
-            settings,
-            served_from,
-            safe_end,
-            purged_end: bounds.purged_end,
-            unused_blocks_end_index: bounds.unused_blocks_end_index(),
-            needed_index,
-            aged_end,
-            eviction_bytes_min: self.state.checkpoint_spacing_bytes(),
-            pressure,
-            now_ms,
-        };
         let Plan { roll, evict_until } = plan(&log.summaries().collect::<Vec<_>>(), &inputs);
         let rolled = if roll { log.roll() } else { Ok(()) };
         drop(log);

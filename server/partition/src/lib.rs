@@ -19,6 +19,7 @@
 //! | `read`, `records`, `offsets`, `watcher` | reading batches, records and offsets, and waiting for more |
 //! | `forwarding`, `extents` | the same from a node that does not lead the partition |
 //! | `retention`, `housekeeping`, `space` | what leaves the log and the disk |
+//! | `activity`, `rounds` | which partitions the periodic loops visit |
 //! | `removals`, `undo` | what has left and can be brought back |
 //! | `compacted_log`, `compaction_schedule`, `log_compaction` | compaction inside the log, for a topic that is not tiered |
 //! | `key_index` | the keys that a compaction pass leaves on the disk for the next |
@@ -27,6 +28,7 @@
 //! | `bucket_history`, `origin` | where a partition restarts when only the bucket has it |
 //! | `log_upload` | how a restore stores what only a surviving disk has |
 
+mod activity;
 mod append;
 mod append_copied;
 mod backlog;
@@ -58,6 +60,7 @@ mod removals;
 mod resources;
 mod retention;
 mod rollback;
+mod rounds;
 mod snapshot;
 mod space;
 mod start;
@@ -72,6 +75,7 @@ mod validation;
 mod verifications;
 mod watcher;
 
+pub use activity::Loop;
 pub use append::{
     AppendOptions, AppendOutcome, COMMIT_WAIT_MIN, LeaderTerm, Proposed, ValidBatch, producer_of,
 };

@@ -2,7 +2,7 @@
 
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicI64};
 use std::time::Duration;
 
 use esker_archive::BucketCheck;
@@ -22,6 +22,7 @@ use tokio::sync::Notify;
 use tokio::time::{Instant, timeout_at};
 use tokio_util::sync::CancellationToken;
 
+use crate::activity::Loop;
 use crate::bucket_follower::BucketFollower;
 use crate::command::PartitionCommand;
 use crate::compaction_schedule::Schedule;
@@ -46,11 +47,8 @@ pub struct Partition {
     pub(crate) reconfigured: Notify,
     /// The leader's checks that a producer's transaction includes this partition (KIP-890).
     pub(crate) verifications: Mutex<Verifications>,
-    /// The rounds of housekeeping since anything happened.
-    pub(crate) idle_rounds: AtomicU32,
-    /// [`Partition::local_bytes`], as of the last round of housekeeping that this partition took
-    /// part in. An idle partition skips most rounds.
-    pub(crate) measured_bytes: AtomicU64,
+    /// When housekeeping last forgot idle producers, or else when the partition was opened.
+    pub(crate) producers_checked_ms: AtomicI64,
     /// A round of housekeeping is under way.
     pub(crate) is_busy: AtomicBool,
     pub(crate) next_search: Mutex<NextSearch>,
@@ -186,8 +184,7 @@ impl Partition {
             settings: Mutex::new(settings),
             reconfigured: Notify::new(),
             verifications: Mutex::default(),
-            idle_rounds: AtomicU32::new(0),
-            measured_bytes: AtomicU64::new(0),
+            producers_checked_ms: AtomicI64::new(resources.cluster.host.clock.now_ms()),
             is_busy: AtomicBool::new(false),
             next_search: Mutex::default(),
             backlog_lock: Arc::default(),
@@ -205,6 +202,11 @@ impl Partition {
     pub fn close(&self) {
         self.closed.cancel();
         self.state.wake();
+    }
+
+    /// Has the next round of `visitor` include this partition, even if it does not change.
+    pub fn revisit(&self, visitor: Loop) {
+        self.state.activity.note_for(visitor);
     }
 
     pub fn replica(&self) -> Option<&Arc<Replica>> {

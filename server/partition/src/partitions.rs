@@ -11,21 +11,33 @@ use esker_replication::{DamagedReplica, InitialState, TargetMembership};
 use esker_types::{PartitionId, RaftGroup, Term};
 use futures::FutureExt;
 use kafka_protocol::ResponseError;
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
+use tokio::time::Instant;
 
+use crate::activity::{ActiveLists, Loop};
 use crate::origin::EPOCH_LEAP;
 use crate::partition::{Partition, PartitionSettings, Source};
 use crate::resources::Resources;
+use crate::rounds::Rounds;
 use crate::{read_only, tier};
 
 pub struct Partitions {
     pub resources: Arc<Resources>,
     open: RwLock<BTreeMap<PartitionId, Arc<Partition>>>,
+    active: Arc<ActiveLists>,
+    pub(crate) rounds: Mutex<Rounds>,
+    pub(crate) started: Instant,
 }
 
 impl Partitions {
     pub(crate) fn new(resources: Resources) -> Partitions {
-        Partitions { resources: Arc::new(resources), open: RwLock::default() }
+        Partitions {
+            resources: Arc::new(resources),
+            open: RwLock::default(),
+            active: Arc::default(),
+            rounds: Mutex::default(),
+            started: Instant::now(),
+        }
     }
 
     pub(crate) fn cluster(&self) -> &Cluster {
@@ -38,6 +50,15 @@ impl Partitions {
 
     pub fn all(&self) -> Vec<Arc<Partition>> {
         self.open.read().values().cloned().collect()
+    }
+
+    /// The partitions that have changed since the last call for `visitor`, or that it was to
+    /// [revisit](Partition::revisit).
+    pub fn take_active(&self, visitor: Loop) -> Vec<Arc<Partition>> {
+        let active =
+            Vec::from_iter(self.active.take(visitor).into_iter().filter_map(|id| self.get(id)));
+        active.iter().for_each(|partition| partition.state.activity.clear(visitor));
+        active
     }
 
     pub fn count(&self) -> usize {
@@ -91,7 +112,9 @@ impl Partitions {
             }
         });
         cluster.tasks.spawn_in_background(work.map(drop));
-        self.open.write().insert(id, partition);
+        self.open.write().insert(id, partition.clone());
+        self.rounds.lock().add(id);
+        partition.state.activity.attach(id, &self.active);
         Ok(())
     }
 
@@ -100,6 +123,8 @@ impl Partitions {
         let removed = self.open.write().remove(&id);
         if let Some(partition) = removed {
             partition.close();
+            self.rounds.lock().remove(id);
+            self.active.remove(id);
             let is_purged = self.cluster().catalog().placed_topic(id.topic).is_none();
             self.resources.has_purged.fetch_or(is_purged, Relaxed);
         }

@@ -18,6 +18,7 @@ use kafka_protocol::ResponseError;
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
+use crate::activity::Loop;
 use crate::backlog;
 use crate::bounds::Bounds;
 use crate::partition::{NextSearch, Partition};
@@ -110,6 +111,20 @@ impl Partition {
             resources.cluster.tasks.spawn_in_background(async { _ = search.await });
         }
         (log_start > layout.bounds.log_start).then_some(log_start)
+    }
+
+    /// Whether [`Partition::apply_retention`] will have work within `time`.
+    pub(crate) fn is_retention_due_within(&self, time: Duration) -> bool {
+        let limits = retention_of(&self.settings());
+        let Some(layout) = self.layout(None, limits) else { return false };
+        let now_ms = self.resources.cluster.host.clock.expiry_ms();
+        let Expiry { log_start, first_kept } =
+            layout.expire(limits, now_ms.saturating_add(time.as_millis() as i64));
+        let next = self.next_search.lock();
+        let is_search_due =
+            next.limits != Some(limits) || next.due.is_some_and(|at| at <= Instant::now() + time);
+        log_start > layout.bounds.log_start
+            || (is_search_due && limits.age_ms.is_some() && first_kept.is_some())
     }
 
     /// Returns how long to wait for the next search, or `None` after a failure.
@@ -273,6 +288,7 @@ impl Partition {
 
     /// Reads and uploads report damage and outages. Here the piece just stays for longer.
     fn search_failed(&self, error: impl std::fmt::Display) -> ResponseError {
+        self.revisit(Loop::Housekeeping);
         tracing::debug!(log = %self.id, "can't search for expired batches: {error}");
         ResponseError::KafkaStorageError
     }

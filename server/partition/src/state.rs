@@ -21,6 +21,7 @@ use esker_types::{Offset, PartitionId, Term};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
+use crate::activity::Activity;
 use crate::bounds::Bounds;
 use crate::command::PartitionCommand;
 use crate::message_ids::{MessageIds, has_message_id};
@@ -48,8 +49,7 @@ const PRODUCER_IDLE_MS_MAX: i64 = 24 * 3600 * 1000;
 pub struct PartitionState {
     clock: Arc<dyn Clock>,
     producers_max: usize,
-    /// Something has happened that housekeeping has yet to see.
-    pub(crate) has_activity: AtomicBool,
+    pub(crate) activity: Activity,
     /// A purge has been applied, and the journal may still have copies of its records.
     pub(crate) was_purged: AtomicBool,
     inner: Mutex<Inner>,
@@ -82,14 +82,14 @@ impl PartitionState {
         PartitionState {
             clock,
             producers_max,
-            has_activity: AtomicBool::new(true),
+            activity: Activity::default(),
             was_purged: AtomicBool::new(false),
             inner: Mutex::default(),
         }
     }
 
     pub(crate) fn note_activity(&self) {
-        self.has_activity.store(true, Relaxed);
+        self.activity.note();
     }
 
     pub fn bounds(&self) -> Bounds {
@@ -208,6 +208,7 @@ impl PartitionState {
 
     pub fn set_uploader(&self, uploader: Option<Uploader>) {
         self.inner.lock().uploader = uploader;
+        self.note_activity();
     }
 
     /// Notes the exact backlog as of `bounds`, which later batches are then counted onto.
@@ -292,7 +293,6 @@ impl StateMachine for PartitionState {
     }
 
     fn advance(&self, applied: Position) {
-        self.note_activity();
         let inner = &mut *self.inner.lock();
         inner.state.epochs.observe(applied.term.0 as i32, applied.offset);
         if inner.high_watermark != applied.offset {
@@ -301,6 +301,11 @@ impl StateMachine for PartitionState {
             let backlog_bytes = (inner.applied_bytes as i64 - inner.backlog_baseline_bytes) as u64;
             inner.uploader.iter().for_each(|uploader| uploader.appended(backlog_bytes));
         }
+        self.note_activity();
+    }
+
+    fn request_maintenance(&self) {
+        self.note_activity();
     }
 
     fn checkpoint_spacing_bytes(&self) -> u64 {

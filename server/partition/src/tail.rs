@@ -17,6 +17,7 @@ use esker_tiering::{Section, TailBuilder};
 use esker_types::{CommitId, Offset, Term};
 use tokio::time::Instant;
 
+use crate::activity::Loop;
 use crate::bounds::Bounds;
 use crate::partition::Partition;
 
@@ -57,6 +58,18 @@ pub struct TailProgress {
 }
 
 impl Partition {
+    /// Whether later rounds have to look at this partition again, even if it does not change.
+    pub fn has_unfinished_tail(&self) -> bool {
+        if !self.uploads_tail() || self.state.uploader().is_none() {
+            return false;
+        }
+        let Bounds { root, high_watermark, .. } = self.state.bounds();
+        // A round has to see the published root, or the next one would take it for a new fragment.
+        let seen_root_end = self.tail.lock().as_ref().map(|it| it.last_round.root_end);
+        self.bucket_end().unwrap_or_default() < high_watermark
+            || seen_root_end.unwrap_or_default() < root.end_offset()
+    }
+
     /// Whether this round's tail object should have records of this partition.
     pub fn begin_tail_round(&self) -> bool {
         let leads = self.leading().filter(|_| self.settings.lock().uploads_tail);
@@ -139,6 +152,7 @@ impl Partition {
             (cursor.end, cursor.open) = (end, open);
             cursor.held.extend(commits.iter().map(|&(at, id)| (at, id, Instant::now())));
         }
+        self.revisit(Loop::CommitReleases);
         // What lies before the first held marker may go into a fragment now.
         let has_markers = self.state.bounds().last_commit_marker.is_some();
         if let Some(uploader) = self.state.uploader().filter(|_| has_markers) {

@@ -5,6 +5,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use esker_api_types::operator::{Recoverable, RecoveryPlan};
 use esker_cluster::ApiError;
@@ -97,6 +98,23 @@ impl Partition {
             compacts: compaction(&settings).is_some(),
             has_originals: !bounds.root.originals().is_empty(),
         })
+    }
+
+    /// Whether [`Partition::due_removals`] may have an update within `time`.
+    pub(crate) fn are_removals_due_within(&self, time: Duration) -> bool {
+        let (clock, settings) = (&self.resources.cluster.host.clock, self.settings());
+        let (removals, bounds) = (self.state.removals(Removals::clone), self.state.bounds());
+        let inputs = UndoInputs {
+            undo_ms: settings.undo_ms,
+            now_ms: clock.now_ms(),
+            expiry_ms: clock.expiry_ms().saturating_add(time.as_millis() as i64),
+            compacts: compaction(&settings).is_some(),
+            has_originals: !bounds.root.originals().is_empty(),
+        };
+        let backlog_start = bounds.backlog_start();
+        let waits_for_upload =
+            backlog_start < bounds.log_start && removals.trimmed_ms(backlog_start).is_some();
+        waits_for_upload || removals.update(inputs).is_some()
     }
 
     fn has_full_replica(&self) -> bool {

@@ -1,5 +1,5 @@
-//! The node's one timer for its logs. It makes a round every second, which an idle partition
-//! mostly sits out.
+//! The node's one timer for its logs. It makes a round every second, with the partitions that
+//! have changed or are due.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -26,15 +26,7 @@ pub async fn run(replicas: Arc<Replicas>) {
 async fn maintain_partitions(replicas: &Replicas) {
     loop {
         sleep(INTERVAL).await;
-        let (mut due, mut used_bytes) = (replicas.partitions.all(), 0);
-        due.retain(|partition| {
-            let is_due = partition.enter_round(replicas.partitions.resources.space.pressure());
-            used_bytes += partition.measured_bytes();
-            partition.erase_purged_copies();
-            is_due
-        });
-        replicas.partitions.measure_space(used_bytes);
-        for (count, partition) in due.into_iter().enumerate() {
+        for (count, partition) in replicas.partitions.begin_round().into_iter().enumerate() {
             let replica = partition.replica();
             if let Some(replica) = replica {
                 replicas
@@ -47,6 +39,7 @@ async fn maintain_partitions(replicas: &Replicas) {
             } else if replicas.cluster.placed_version().is_some() {
                 partition.run_housekeeping();
             }
+            replicas.partitions.end_turn(&partition);
             if count % 256 == 255 {
                 tokio::task::yield_now().await;
             }

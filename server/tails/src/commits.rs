@@ -21,6 +21,7 @@ use esker_coordination::{Shard, shard_for};
 use esker_coordinator::transactions::{Participant, TransactionRequest};
 use esker_coordinator::{CoordinatorState, PendingCommit};
 use esker_host::rig::planted;
+use esker_partition::Loop;
 use esker_types::{CommitId, RaftGroup};
 use futures::future::join_all;
 use serde::{Deserialize, Serialize};
@@ -234,11 +235,13 @@ async fn list_released(tails: &Tails, index: u16, commits: &[CommitId]) -> Optio
 
 /// Asks about the commits that this node's partitions and groups wait for, and tells them the answers.
 async fn release(tails: &Tails) {
-    let partitions = tails.partitions.all().into_iter().map(|partition| {
-        // A commit may leave the partition's state before its marker is in a tail object.
-        ([partition.unreleased_commits(), partition.held_commits()].concat(), partition)
-    });
+    let partitions =
+        tails.partitions.take_active(Loop::CommitReleases).into_iter().map(|partition| {
+            // A commit may leave the partition's state before its marker is in a tail object.
+            ([partition.unreleased_commits(), partition.held_commits()].concat(), partition)
+        });
     let partitions = Vec::from_iter(partitions.filter(|(held, _)| !held.is_empty()));
+    partitions.iter().for_each(|(_, partition)| partition.revisit(Loop::CommitReleases));
     let replacing = |state: &CoordinatorState| {
         BTreeSet::from_iter(state.commits.replaced.iter().map(|it| it.commit))
     };

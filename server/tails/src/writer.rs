@@ -8,7 +8,7 @@ use esker_archive::{Archive, PublishSource};
 use esker_cluster::TOLERANCE_MS;
 use esker_coordination::Shard;
 use esker_host::rig::planted;
-use esker_partition::{Partition, TailProgress};
+use esker_partition::{Loop, Partition, TailProgress};
 use esker_tiering::{Error, TailBuilder};
 use futures::future::join_all;
 use tokio::time::{Instant, timeout};
@@ -60,9 +60,17 @@ async fn write_round(tails: &Arc<Tails>, archive: &Archive, failures: u64) -> Re
         shard.keep_commands(uploads);
         uploads
     });
-    let all = tails.partitions.all();
-    all.iter().for_each(|partition| partition.drop_unused_tail());
-    let mut waiting = VecDeque::from_iter(all.into_iter().filter(|it| it.begin_tail_round()));
+    let mut waiting = VecDeque::new();
+    for partition in tails.partitions.take_active(Loop::TailUploads) {
+        partition.drop_unused_tail();
+        let has_records = partition.begin_tail_round();
+        if has_records || partition.has_unfinished_tail() {
+            partition.revisit(Loop::TailUploads);
+        }
+        if has_records {
+            waiting.push_back(partition);
+        }
+    }
     let has_urgent_commands = shards.iter().any(|shard| shard.has_urgent_commands());
     if waiting.is_empty() && !has_urgent_commands {
         return Ok(false);
@@ -129,7 +137,10 @@ fn gather(first: Upload, waiting: &mut VecDeque<Arc<Partition>>) -> Vec<Upload> 
         match partition.add_tail(&mut upload.object, OBJECT_BYTES) {
             Ok(progress) => upload.partitions.push((partition, progress)),
             // Either a fragment has taken these records meanwhile, or the log is being repaired.
-            Err(error) => tracing::debug!(log = %partition.id, "its tail can't be read: {error}"),
+            Err(error) => {
+                tracing::debug!(log = %partition.id, "its tail can't be read: {error}");
+                partition.revisit(Loop::Housekeeping);
+            }
         }
         if upload.object.body_bytes() >= OBJECT_BYTES {
             uploads.push(std::mem::take(&mut upload));

@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use esker_coordinator::transactions::{Participant, Producer, TransactionMarker};
 use esker_metadata::catalog::SHARDS;
+use esker_partition::Loop;
 use esker_types::{Offset, PartitionId};
 use futures::future::join_all;
 use tokio::time::{sleep, timeout};
@@ -46,9 +47,13 @@ pub async fn run(coordinators: Arc<Coordinators>) {
 /// transactions are left for the source cluster to end.
 fn open_transactions(coordinators: &Coordinators) -> BTreeSet<Open> {
     let mut found = BTreeSet::new();
-    for partition in coordinators.partitions.all() {
+    for partition in coordinators.partitions.take_active(Loop::HangingTransactions) {
         let open = partition.state.transactions(|all| all.open().clone());
-        if !open.is_empty() && partition.leading().is_some() && !partition.settings().is_mirrored {
+        if open.is_empty() {
+            continue;
+        }
+        partition.revisit(Loop::HangingTransactions);
+        if partition.leading().is_some() && !partition.settings().is_mirrored {
             let open = open.0.into_iter();
             found.extend(open.map(|(id, it)| Open::Records(id, partition.id, it.first_offset)));
         }

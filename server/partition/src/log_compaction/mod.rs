@@ -55,9 +55,15 @@ impl Partition {
                 tracing::warn!(log = %this.id, "a compaction pass has failed: {error}");
                 let wait = RETRY.max(began.elapsed() * RETRY_FACTOR);
                 this.compaction_schedule.lock().retry_at = Some(Instant::now() + wait);
+                // The pass may have met damage.
+                this.state.note_activity();
             }
         });
         resources.cluster.tasks.spawn_in_background(pass.map(drop));
+    }
+
+    pub(crate) fn is_log_compaction_due_within(&self, time: Duration) -> bool {
+        Planner::after(self, time).is_some_and(|it| it.is_roll_due() || it.plan().is_some())
     }
 
     /// Rolls every replica's log, unless a roll is its last entry already. This also settles any

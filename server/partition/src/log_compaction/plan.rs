@@ -54,8 +54,14 @@ pub struct Planner {
 
 impl Planner {
     pub fn of(partition: &Partition) -> Option<Planner> {
+        Planner::after(partition, Duration::ZERO)
+    }
+
+    /// The log as it will be when `time` has passed, if it does not change.
+    pub fn after(partition: &Partition, time: Duration) -> Option<Planner> {
         let (settings, clock) = (partition.settings(), &partition.resources.cluster.host.clock);
-        let (mut rules, now_ms) = (rules_of(&settings)?, clock.expiry_ms());
+        let mut rules = rules_of(&settings)?;
+        let now_ms = clock.expiry_ms().saturating_add(time.as_millis() as i64);
         let (bounds, mut sealed, active) = spans_of(partition)?;
         let blocks_at = bounds.blocks().last().and_then(|block| {
             partition.replica()?.log().position_at(block.index).ok().map(|it| it.offset)
@@ -80,11 +86,12 @@ impl Planner {
 
         let schedule = &mut *partition.compaction_schedule.lock();
         let is_dirty = bounds.high_watermark > progress.end().max(bounds.backlog_start());
-        if time_since(&mut schedule.dirty_since, is_dirty).as_millis() >= rules.lag_ms_max as u128 {
+        let dirty_time = time_since(&mut schedule.dirty_since, is_dirty) + time;
+        if dirty_time.as_millis() >= rules.lag_ms_max as u128 {
             rules.dirty_ppm_min = 0;
         }
         let wait_ms = fragment_ms(&settings).max(rules.lag_ms_min as u64 / ROLLS_IN_LAG_MAX);
-        let waited = time_since(&mut schedule.active_since, active.is_some());
+        let waited = time_since(&mut schedule.active_since, active.is_some()) + time;
         let active = active.filter(|active| {
             waited.as_millis() >= wait_ms.into() || active.size_bytes >= settings.fragment_bytes
         });
