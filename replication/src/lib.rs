@@ -4,7 +4,7 @@
 //! which Raft groups that node leads. A replica campaigns when no live node claims its Raft group,
 //! and a leader serves only while its node reaches a majority. So an idle Raft group costs no CPU,
 //! and a busy one can't miss a heartbeat. Pings decide only when to start an election: safety
-//! depends on Raft alone.
+//! depends on Raft alone. An idle partition's replicas also give up their openraft instances.
 
 mod marker;
 mod message;

@@ -129,6 +129,8 @@ pub enum RaftRequest {
     /// catch-up target.
     #[serde(rename = "Recall")]
     GetRecoveryInfo,
+    /// Asks for the highest term that the replica has seen. A dormant replica does not wake for it.
+    GetTerm,
     /// Asks a follower whose disk is full for its base and its log's end.
     GetExtent,
     /// The leader's state, for a follower whose disk has no room for the entries that led to it.
@@ -174,6 +176,7 @@ pub enum Response {
         last: Option<EntryId>,
         granted: bool,
     },
+    Term(Term),
     Transferred,
     Admitted,
     Throttled,

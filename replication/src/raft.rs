@@ -65,6 +65,11 @@ pub static CONFIG: LazyLock<Arc<Config>> = LazyLock::new(|| {
     Arc::new(config.validate().expect("the settings above are valid"))
 });
 
+/// A leader that was only dormant has lost no entry, and goes on in its term.
+pub static WAKING_LEADER_CONFIG: LazyLock<Arc<Config>> = LazyLock::new(|| {
+    Arc::new(Config { enable_leader_restore: Some(true), ..Config::clone(&CONFIG) })
+});
+
 pub type Reply = oneshot::Sender<Result<Outcome, ProposalError>>;
 
 /// An entry's content. On the leader it carries its proposer's reply as far as the log store, so a
@@ -86,7 +91,8 @@ pub enum Content {
     Command(Bytes),
     Data(Bytes),
     Roll,
-    /// Stands for an entry that was appended directly, and so is in the log already.
+    /// Stands for an entry that is in the log already: one that was appended directly, or that a
+    /// waking leader probes with.
     Announcement,
 }
 

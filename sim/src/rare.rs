@@ -10,6 +10,10 @@ pub enum Rare {
     SnapshotInstalled,
     /// A shard's state was checkpointed in a file of its own
     SnapshotFileWritten,
+    /// A dormant leader woke, and went on in its term
+    LeaderWoke,
+    /// A dormant follower woke
+    FollowerWoke,
     /// A retried batch was recognised as a duplicate
     RetryRecognised,
     /// A consumer fell behind the log's start
@@ -115,6 +119,8 @@ impl Rare {
             ("installing a snapshot", Rare::SnapshotInstalled),
             ("resuming from a cached checkpoint", Rare::Resumed),
             ("a snapshot file is written", Rare::SnapshotFileWritten),
+            ("a leader wakes", Rare::LeaderWoke),
+            ("a follower wakes", Rare::FollowerWoke),
             ("a replica has stopped", Rare::ReplicaStopped),
             ("the damage is repaired", Rare::DamageRepaired),
             ("a log has come back", Rare::ReplicaReturned),

@@ -1,5 +1,6 @@
 //! Three nodes, except in `five_nodes`. Replicated throughput is measured as it is on one.
 
+pub mod dormant;
 pub mod elections;
 pub mod failover;
 pub mod five_nodes;

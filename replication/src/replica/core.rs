@@ -67,6 +67,8 @@ pub struct ReplicaState {
     pub direct: DirectAppends,
     /// The first index of the last read for a follower that met damage.
     pub unsendable_index: Option<u64>,
+    /// Rises each time that the replica gives up its Raft instance. See [`super::instance`].
+    pub instance_number: u64,
 }
 
 /// See [`super::direct`].
@@ -180,6 +182,7 @@ impl Core {
             unapplied,
             direct: DirectAppends::default(),
             unsendable_index: None,
+            instance_number: 0,
         };
         state.replay_to_checkpoint(&*machine)?;
         machine.advance(state.applied);
@@ -298,12 +301,17 @@ impl ReplicaState {
     /// Gives up the entries through the one at `index`.
     pub fn purge(&mut self, index: u64) -> io::Result<()> {
         if index >= self.purged.index {
-            self.purged = self.log.position_at(index + 1)?;
-            let superseded = self.memberships.partition_point(|(id, _)| id.1 <= index);
-            self.memberships.drain(..superseded.saturating_sub(1));
+            self.purge_to(self.log.position_at(index + 1)?);
         }
-        self.assert_invariants();
         Ok(())
+    }
+
+    /// Gives up the entries before `position`.
+    pub fn purge_to(&mut self, position: Position) {
+        self.purged = position;
+        let superseded = self.memberships.partition_point(|(id, _)| id.1 < position.index);
+        self.memberships.drain(..superseded.saturating_sub(1));
+        self.assert_invariants();
     }
 
     /// Finds the damage behind a storage error, since openraft passes on only an error's text.

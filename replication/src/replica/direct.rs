@@ -33,13 +33,14 @@ pub enum Appended {
 }
 
 impl ReplicaState {
-    fn is_in_term(&self, term: Term) -> bool {
+    pub fn is_in_term(&self, term: Term) -> bool {
         !self.direct.is_stopped && self.vote.is_some_and(|vote| vote.leader_id.term == term.0)
     }
 }
 
 impl Replica {
-    /// Appends `proposals` if all are batches, and this replica leads its Raft group alone.
+    /// Appends `proposals` if all are batches, and this replica leads its Raft group alone. The caller
+    /// keeps the replica awake.
     pub(super) fn try_append_directly(
         self: &Arc<Self>,
         proposals: Vec<(Term, Proposal)>,
@@ -129,9 +130,13 @@ impl Replica {
             let direct = &self.core.state.lock().direct;
             (direct.term, direct.unannounced)
         };
+        if count == 0 {
+            return;
+        }
+        let Some(instance) = self.awake().await else { return };
         for _ in 0..count {
             let proposal = Proposal { content: Content::Announcement, reply: None, pause: None };
-            self.raft.write(proposal).with_leader(raft::leader_id(term)).await.ok();
+            instance.raft.write(proposal).with_leader(raft::leader_id(term)).await.ok();
             // They are counted one by one, because the caller may be cancelled.
             self.core.state.lock().direct.unannounced -= 1;
         }
@@ -140,7 +145,8 @@ impl Replica {
     /// Waits until Raft too has applied the entries before `position`. Returns `false` if it has
     /// stopped instead.
     pub(super) async fn await_raft_applied(&self, position: Position) -> bool {
-        let mut metrics = self.raft.metrics();
+        let Some(instance) = self.awake().await else { return false };
+        let mut metrics = instance.raft.metrics();
         let wanted = raft::log_id_before(position);
         if metrics.borrow_watched().last_applied < wanted {
             self.announce_direct_appends().await;

@@ -1,20 +1,22 @@
 //! The replica driver: one task for each replica, which campaigns, claims the Raft group for a
-//! leader, changes members, transfers leadership and checkpoints. When there is nothing to do, it
-//! sleeps with no timer.
+//! leader, changes members, transfers leadership, checkpoints and makes an idle replica dormant. When
+//! there is nothing to do, it sleeps with no timer.
+
+mod dormancy;
+mod following;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use esker_host::rig::planted;
-use esker_types::Term;
+use esker_types::{Offset, Term};
 use openraft::async_runtime::WatchReceiver;
-use openraft::raft::TransferLeaderRequest;
 use openraft::{ChangeMembers, RaftMetrics};
 use tokio::task::JoinHandle;
 use tokio::time::Instant;
 
-use super::campaign::{Campaign, Decision, Refusals, Situation};
+use super::campaign::Campaign;
 use super::full_disks::FullFollowers;
 use super::handle::Replica;
 use super::leadership::{Leadership, MembershipChange};
@@ -23,7 +25,7 @@ use super::slot::Slot;
 use crate::ReplicaId;
 use crate::marker::RaftMembers;
 use crate::message::Claim;
-use crate::raft::{Types, Vote};
+use crate::raft::Types;
 
 /// How often a leader with work in progress looks at its followers.
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
@@ -35,14 +37,13 @@ const CHECKPOINT_DELAY_WITH_WRITE_CACHING: Duration = Duration::from_secs(60);
 /// The preferred leader takes over once it has been live and had room, and the present leader has
 /// led, for this long.
 const PREFERRED_LEADER_DELAY: Duration = Duration::from_secs(5);
-const PROBE_INTERVAL: Duration = Duration::from_secs(2);
 /// A leader that hands over waits this long for its accepted writes, and then for its successor.
 const TRANSFER_TIMEOUT: Duration = Duration::from_millis(500);
 
 pub async fn run(replica: Arc<Replica>) {
-    let (mut raft_changes, mut peer_changes) =
-        (replica.raft.server_metrics(), replica.transport.watch());
-    let term = await_stored_term(&replica).await;
+    let mut peer_changes = replica.transport.watch();
+    let term = Box::pin(await_stored_term(&replica)).await;
+    let idle_offset = replica.log().end().offset;
     let mut driver = ReplicaDriver {
         replica: &replica,
         campaign: Campaign::new(term),
@@ -55,16 +56,33 @@ pub async fn run(replica: Arc<Replica>) {
         querying_peers: None,
         checkpoint: CheckpointStatus::Current,
         wake_at: None,
-        probe_at: Instant::now() + PROBE_INTERVAL,
+        probe_at: None,
+        idle_offset,
+        has_gone_dormant: false,
     };
     let mut peers_changed = false;
-    while driver.step(peers_changed).await {
+    loop {
+        // A replica that wakes after this wakes the driver too.
+        let mut raft_changes = replica.watch_instance();
+        // Boxed, so that an idle driver holds none of the state of a step.
+        if !Box::pin(driver.step(peers_changed)).await {
+            break;
+        }
+        if std::mem::take(&mut driver.has_gone_dormant) {
+            raft_changes = None;
+        }
+        let raft_changed = async {
+            match &mut raft_changes {
+                Some(changes) => changes.changed().await.is_ok(),
+                None => std::future::pending().await,
+            }
+        };
         let wake_at = driver.wake_at.take();
         peers_changed = tokio::select! {
             biased;
             _ = peer_changes.changed() => true,
             () = replica.core.wake.notified() => false,
-            changed = raft_changes.changed() => if changed.is_err() { break } else { false },
+            is_running = raft_changed => if is_running { false } else { break },
             () = driver.campaign_slot.granted() => false,
             () = driver.transfer_slot.granted() => false,
             () = tokio::time::sleep_until(wake_at.unwrap_or_else(Instant::now)), if wake_at.is_some() => false,
@@ -73,8 +91,8 @@ pub async fn run(replica: Arc<Replica>) {
     driver.step_down();
     replica.driver_has_exited.store(true, Ordering::Relaxed);
     replica.core.machine.request_maintenance();
-    if let Err(error @ openraft::errors::Fatal::StorageError(_)) =
-        &replica.raft.metrics().borrow_watched().running_state
+    if let Some(Err(error @ openraft::errors::Fatal::StorageError(_))) =
+        replica.read_metrics(|it| it.running_state.clone())
     {
         tracing::error!(log = %replica.group, %error, "a replica has stopped");
     }
@@ -86,7 +104,9 @@ async fn await_stored_term(replica: &Replica) -> Term {
     let term = replica.log().vote().unwrap_or_default().term;
     let has_started =
         |it: &RaftMetrics<Types>| it.current_term >= term.0 || it.running_state.is_err();
-    replica.raft.wait(None).metrics(has_started, "start").await.ok();
+    if let Some(instance) = replica.awake().await {
+        instance.raft.wait(None).metrics(has_started, "start").await.ok();
+    }
     term
 }
 
@@ -103,7 +123,10 @@ struct ReplicaDriver<'a> {
     querying_peers: Option<JoinHandle<()>>,
     checkpoint: CheckpointStatus,
     wake_at: Option<Instant>,
-    probe_at: Instant,
+    probe_at: Option<Instant>,
+    /// The log's end when the replica was last idle.
+    idle_offset: Offset,
+    has_gone_dormant: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -131,10 +154,8 @@ impl ReplicaDriver<'_> {
         // Set before the state is read, so that no entry is missed. The step clears it again if a
         // timer will do instead.
         replica.core.wake_on_next_entry.store(true, Ordering::SeqCst);
-        let metrics = replica.raft.metrics().borrow_watched().clone();
-        if metrics.running_state.is_err() {
-            return false;
-        }
+        let metrics = replica.read_metrics(|it| it.clone());
+        let Some(metrics) = metrics.filter(|it| it.running_state.is_ok()) else { return false };
         let (term, members) = (
             Term(metrics.vote.leader_id.term),
             RaftMembers::from(metrics.membership_config.membership()),
@@ -165,13 +186,17 @@ impl ReplicaDriver<'_> {
             if replica.update_withholding(&mut leadership, &metrics, &members, now) {
                 self.poll_again(now);
             }
-            if peers_changed {
+            // A dormant leader waits for its followers to ask.
+            if peers_changed
+                && !replica.is_dormant()
+                && let Some(instance) = replica.awake().await
+            {
                 // A follower that has restarted learns the commit index from this. The planted bug
                 // removes it as well as the follower's own request.
                 if !planted("follower-never-asks") {
-                    replica.raft.trigger().heartbeat().await.ok();
+                    replica.send_heartbeat().await;
                 }
-                replica.raft.trigger().reset_backoff(members.all()).await.ok();
+                instance.raft.trigger().reset_backoff(members.all()).await.ok();
             }
             if self.lead(&leadership, &members, now).await {
                 self.move_towards_target(&leadership, &members, &target, committed, now);
@@ -191,6 +216,9 @@ impl ReplicaDriver<'_> {
         }
         self.release_unused_transfer_slot(now);
         self.schedule_checkpoint(now);
+        if replica.is_partition() {
+            self.update_dormancy(&metrics, now).await;
+        }
         true
     }
 
@@ -222,21 +250,6 @@ impl ReplicaDriver<'_> {
         leadership
     }
 
-    /// A leader sends heartbeats when a node returns, but not when one replica is opened again. In
-    /// an idle Raft group, the replica would then never learn what was committed after its
-    /// checkpoint, so it asks.
-    fn request_commit_index(&mut self, now: Instant) {
-        if self.replica.knows_commit_index.load(Ordering::Relaxed) || planted("follower-never-asks")
-        {
-            return;
-        }
-        if self.probe_at <= now {
-            self.replica.probe_leader();
-            self.probe_at = now + PROBE_INTERVAL;
-        }
-        self.wake_by(self.probe_at);
-    }
-
     fn wake_by(&mut self, time: Instant) {
         self.wake_at = Some(self.wake_at.map_or(time, |earlier| earlier.min(time)));
     }
@@ -260,88 +273,6 @@ impl ReplicaDriver<'_> {
         // Withdraws the claim, so that the peers no longer take this node for the leader.
         self.replica.transport.set_claim_of(&**self.replica, self.replica.group, None);
         self.replica.core.state.lock().abandon_waiters();
-    }
-
-    async fn follow(
-        &mut self,
-        vote: Vote,
-        members: &RaftMembers,
-        is_or_was_voter: bool,
-        target: &TargetMembership,
-        now: Instant,
-    ) {
-        let replica = self.replica;
-        // Raft reports a vote only once it is synced, which can take longer than a pre-vote may.
-        let latest = replica.core.state.lock().vote.unwrap_or(vote).leader_id;
-        let term = Term(latest.term);
-        let (transport, me) = (&replica.transport, replica.transport.me());
-        let led = transport.leader(replica.group).is_some_and(|leader| leader.term >= term);
-        if transport.must_query_peers(replica.group) {
-            if self.querying_peers.as_ref().is_none_or(JoinHandle::is_finished) {
-                self.querying_peers =
-                    Some(tokio::spawn(replica.clone().query_peers_after_rollback()));
-            }
-            self.wake_by(now + 2 * POLL_INTERVAL);
-        } else if replica.is_recovering() || replica.is_behind_peers() {
-            replica.probe_leader();
-            self.wake_by(now + 2 * POLL_INTERVAL);
-        }
-        // `is_leaving` is about the whole node, which gives up all its leaderships before it stops.
-        if led
-            || !replica.is_fit_to_lead()
-            || !is_or_was_voter
-            || !members.has_quorum(|id| transport.is_live(id))
-            || transport.is_leaving(me)
-        {
-            return self.end_campaign(term);
-        }
-        let rank = self.candidates(members, target).take_while(|&id| id != me).count() as u32;
-        let (refusers, has_refused_shorter_log) = {
-            let refusals = &replica.membership.lock().refusals;
-            (refusals.received_from.clone(), refusals.has_refused_shorter_log)
-        };
-        // If the whole cluster is starting, the preferred leader may be just about to connect.
-        let has_rival = rank > 0
-            || transport.is_starting(me) && target.voters.first().is_some_and(|id| *id != me);
-        let yields = replica.is_partition() && has_rival && !has_refused_shorter_log;
-        let backlogs = members.all().into_iter().filter_map(|id| transport.last_backlog_of(id));
-        let situation = Situation {
-            term,
-            has_voted_for_itself: latest.voted_for == me,
-            is_refused: !members.has_quorum(|id| !refusers.contains(&id)),
-            rank,
-            backlog_at: backlogs.max().filter(|_| yields),
-        };
-        match self.campaign.decide(now, situation) {
-            Decision::WaitUntil(time) => {
-                self.campaign_slot.release();
-                self.wake_by(time);
-            }
-            Decision::RunningUntil(time) => self.wake_by(time),
-            Decision::Due => self.ask_for_pre_votes(vote, now).await,
-        }
-    }
-
-    /// Does nothing until the node has a slot for the campaign. The catalog and the shards need none.
-    async fn ask_for_pre_votes(&mut self, vote: Vote, now: Instant) {
-        let (replica, backlog) = (self.replica, &self.replica.transport.backlog);
-        if replica.is_partition() && !self.campaign_slot.take(&backlog.campaigns) {
-            return;
-        }
-        replica.membership.lock().refusals.received_from.clear();
-        let given_up_at = self.campaign.begin(now, backlog.exists());
-        self.wake_by(given_up_at);
-        // openraft skips a pre-vote while the old leader's lease runs. A transfer request ends
-        // the lease, and a transfer to a node that does not exist has no other effect.
-        let to_nobody = TransferLeaderRequest::new(vote, u64::MAX.into(), None);
-        replica.raft.handle_transfer_leader(to_nobody).await.ok();
-        replica.raft.trigger().elect(true).await.ok();
-    }
-
-    fn end_campaign(&mut self, term: Term) {
-        self.campaign.reset(term);
-        self.campaign_slot.release();
-        self.replica.membership.lock().refusals = Refusals::default();
     }
 
     /// The voters that could lead, best first.
@@ -371,7 +302,7 @@ impl ReplicaDriver<'_> {
             self.step_down();
             if outranked {
                 // The answer carries the higher term, which is what deposes this leader.
-                replica.raft.trigger().heartbeat().await.ok();
+                replica.send_heartbeat().await;
                 self.wake_by(now + 4 * POLL_INTERVAL);
             }
             return false;
@@ -394,7 +325,9 @@ impl ReplicaDriver<'_> {
         };
         match self.transfer {
             Some(LeaderTransfer::Draining { to, until }) if applied == end || now >= until => {
-                replica.raft.trigger().transfer_leader(to).await.ok();
+                if let Some(instance) = replica.awake().await {
+                    instance.raft.trigger().transfer_leader(to).await.ok();
+                }
                 self.transfer = Some(LeaderTransfer::Asked { until: now + TRANSFER_TIMEOUT });
                 self.wake_by(now + TRANSFER_TIMEOUT);
             }
@@ -560,7 +493,8 @@ async fn change_members(replica: Arc<Replica>, change: MembershipChange) {
         MembershipChange::RemoveLearners(ids) => ChangeMembers::RemoveNodes(ids),
     };
     let _pause = replica.pause_direct_appends().await;
-    match replica.raft.change_membership(change, true).await {
+    let Some(instance) = replica.awake().await else { return };
+    match instance.raft.change_membership(change, true).await {
         Ok(_) => replica.wake_driver(),
         Err(error) => {
             tracing::debug!(log = %replica.group, %error, "members did not change")

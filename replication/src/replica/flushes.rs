@@ -40,6 +40,15 @@ impl Flushes {
         move |result| shared.lock().finish(number, result)
     }
 
+    /// Returns whether every write has been reported, and if so frees the queue's memory.
+    pub fn shrink_if_drained(&self) -> bool {
+        let unreported = &mut self.0.lock().unreported;
+        if unreported.is_empty() {
+            unreported.shrink_to_fit();
+        }
+        unreported.is_empty()
+    }
+
     /// Returns once every write that was registered before the call has been reported.
     pub fn drained(&self) -> impl Future<Output = io::Result<()>> + 'static {
         let (report, reported) = tokio::sync::oneshot::channel();

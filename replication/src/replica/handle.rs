@@ -10,6 +10,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use bytes::Bytes;
+use esker_host::IoMutex;
 use esker_log::Log;
 use esker_segment::Position;
 use esker_types::{Offset, RaftGroup, Term};
@@ -19,11 +20,11 @@ use openraft::raft::linearizable_read::LinearizerOption;
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use tokio::sync::watch;
 
-use super::applier::Raft;
 use super::caching::UnsyncedRecords;
 use super::campaign::Refusals;
 use super::core::{Core, synced};
 use super::full_disks::FullFollowers;
+use super::instance::InstanceState;
 use super::settings::{TargetMembership, WritePolicy};
 use crate::marker::{EntryId, Marker, RaftMembers};
 use crate::raft::{self, Proposal};
@@ -49,7 +50,7 @@ pub(super) struct MembershipView {
 pub struct Replica {
     pub(super) group: RaftGroup,
     pub(super) transport: Arc<Transport>,
-    pub(super) raft: Raft,
+    pub(super) instance: IoMutex<InstanceState>,
     pub(super) core: Arc<Core>,
     pub(super) membership: Mutex<MembershipView>,
     pub(super) leading: watch::Sender<Option<Term>>,
@@ -81,18 +82,11 @@ impl Replica {
         })
     }
 
-    /// Stops Raft, as a storage error does.
-    pub async fn stop(&self) {
-        self.core.state.lock().direct.is_stopped = true;
-        // openraft's shutdown must not be cancelled: any later call to that Raft would panic.
-        let raft = self.raft.clone();
-        tokio::spawn(async move { raft.shutdown().await.ok() }).await.ok();
-    }
-
     /// Whether Raft has stopped. After a storage error it stays so, until the log is opened again.
+    /// The caller must not hold [`Replica::log`].
     pub fn has_stopped(&self) -> bool {
         self.driver_has_exited.load(Relaxed)
-            || self.raft.metrics().borrow_watched().running_state.is_err()
+            || self.read_metrics(|it| it.running_state.is_err()).unwrap_or(true)
     }
 
     /// Stops the replica if the leader of `term` sends entries that conflict with entries committed
@@ -103,12 +97,11 @@ impl Replica {
         term: Term,
         ids: impl IntoIterator<Item = EntryId>,
     ) {
-        let committed = {
-            let metrics = self.raft.metrics();
-            let metrics = metrics.borrow_watched();
+        let committed = self.read_metrics(|metrics| {
             (metrics.local_committed.max(metrics.last_applied))
                 .filter(|_| term.0 >= metrics.current_term && metrics.running_state.is_ok())
-        };
+        });
+        let committed = committed.flatten();
         if committed.is_some_and(|last| ids.into_iter().any(|id| id.displaces(last.into()))) {
             tracing::error!(log = %self.group, "the leader contradicts entries that were committed");
             self.stop().await;
@@ -158,10 +151,17 @@ impl Replica {
     /// Returns once the machine reflects all that any leader had committed before the call.
     pub fn confirm(&self) -> BoxFuture<'_, Result<(), ProposalError>> {
         Box::pin(async move {
-            let round =
-                LinearizerOption::new(Some(Duration::ZERO), true).with_wait_timeout(WAIT_MAX);
-            match tokio::time::timeout(WAIT_MAX, self.raft.ensure_linearizable(round)).await {
-                Ok(Ok(_)) => Ok(()),
+            let confirming = async {
+                if self.confirm_without_raft().await {
+                    return Some(());
+                }
+                let instance = self.awake().await?;
+                let round =
+                    LinearizerOption::new(Some(Duration::ZERO), true).with_wait_timeout(WAIT_MAX);
+                instance.raft.ensure_linearizable(round).await.ok().map(drop)
+            };
+            match tokio::time::timeout(WAIT_MAX, confirming).await {
+                Ok(Some(())) => Ok(()),
                 _ => Err(ProposalError::NotLeader),
             }
         })
@@ -170,7 +170,9 @@ impl Replica {
     /// Waits until everything applied so far is on `copies` voters. It is for callers that need
     /// more copies than a commit does.
     pub async fn wait_for_copies(&self, copies: usize) -> Result<(), ProposalError> {
-        let (index, mut metrics) = (self.core.state.lock().applied.index, self.raft.metrics());
+        let index = self.core.state.lock().applied.index;
+        let instance = self.awake().await.ok_or(ProposalError::Unknown)?;
+        let mut metrics = instance.raft.metrics();
         loop {
             let holders = {
                 let metrics = metrics.borrow_watched();
@@ -249,16 +251,19 @@ impl Replica {
     pub fn evict(&self, until: Position) -> BoxFuture<'_, io::Result<()>> {
         Box::pin(async move {
             let base = self.raise_base(|at| at.index <= until.index).await?;
-            let last = raft::log_id_before(base);
-            // If a leader steps down, openraft forgets a purge that it had deferred. It no longer needs
-            // those entries, so they can still go.
-            let wait = self.raft.wait(Some(WAIT_MAX));
-            let let_go = wait.metrics(
-                |it| it.purged >= last || it.replication.is_none() && it.snapshot >= last,
-                "purge",
-            );
-            if let (Ok(_), Some(last)) = (let_go.await, last) {
-                self.core.state.lock().purge(last.index)?;
+            let is_purged = self.core.state.lock().purged.index >= base.index;
+            if !is_purged && let Some(instance) = self.awake().await {
+                let last = raft::log_id_before(base);
+                // If a leader steps down, openraft forgets a purge that it had deferred. It no longer
+                // needs those entries, so they can still go.
+                let wait = instance.raft.wait(Some(WAIT_MAX));
+                let let_go = wait.metrics(
+                    |it| it.purged >= last || it.replication.is_none() && it.snapshot >= last,
+                    "purge",
+                );
+                if let (Ok(_), Some(last)) = (let_go.await, last) {
+                    self.core.state.lock().purge(last.index)?;
+                }
             }
             self.core.checkpoint().await?;
             let _guard = self.core.checkpointing.lock().await;
@@ -273,6 +278,10 @@ impl Replica {
             let state = self.core.state.lock();
             state.log.last_position(|at| at.index <= state.applied.index && holds(at))?
         };
+        if let Some(base) = self.raise_base_if_dormant(wanted) {
+            return Ok(base);
+        }
+        let Some(instance) = self.awake().await else { return Ok(self.core.state.lock().base) };
         // A snapshot must not be ahead of what Raft has applied.
         let is_known = self.await_raft_applied(wanted).await;
         let base = {
@@ -282,8 +291,18 @@ impl Replica {
             }
             state.base
         };
-        self.raft.trigger().snapshot().await.ok();
+        instance.raft.trigger().snapshot().await.ok();
         Ok(base)
+    }
+
+    /// Does nothing unless this replica leads.
+    pub(super) async fn send_heartbeat(&self) {
+        if self.read_metrics(|it| it.state.is_leader()) == Some(true)
+            && let Some(instance) = self.awake().await
+        {
+            self.expect_answers();
+            instance.raft.trigger().heartbeat().await.ok();
+        }
     }
 
     pub(crate) fn wake_driver(&self) {

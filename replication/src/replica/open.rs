@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use bytes::Bytes;
-use esker_host::on_behalf_of;
+use esker_host::IoMutex;
 use esker_log::{Checkpoint, Journal, Log, SnapshotWriter, Vote};
 use esker_segment::{Damage, Entry, Payload, Position};
 use esker_types::{Offset, RaftGroup, Term};
@@ -13,16 +13,15 @@ use futures::future::BoxFuture;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
-use super::applier::{Applier, Raft};
 use super::core::{Core, synced};
 use super::driver;
 use super::handle::{MembershipView, Replica};
+use super::instance::{Instance, InstanceState};
 use super::large_state::{needs_file, pack_state};
 use super::settings::{TargetMembership, WritePolicy};
-use super::store::LogStore;
 use crate::marker::{EntryId, Marker, RaftMembers, SnapshotState};
-use crate::transport::{RaftNetwork, thread_number};
-use crate::{ReplicaId, StateMachine, Transport, raft};
+use crate::transport::thread_number;
+use crate::{ReplicaId, StateMachine, Transport};
 
 /// How a log begins, if it has no entry yet.
 #[derive(Clone, Debug, Default)]
@@ -135,11 +134,7 @@ impl Replica {
         if was_in_use {
             sync_found_entries(&core).await.map_err(hide_damage)?;
         }
-        let (store, applier) = (LogStore(core.clone()), Applier(core.clone()));
-        let network = RaftNetwork { transport: transport.clone(), group };
-        let thread = transport.threads.get(thread_number(group));
-        let raft = Raft::new(transport.me(), raft::CONFIG.clone(), network, store, applier);
-        let raft = on_behalf_of(thread, raft).await.map_err(|error| {
+        let instance = Instance::start(transport, group, &core, None).await.map_err(|error| {
             let damage = core.state.lock().first_damage();
             hide_damage(damage.map_or_else(|| io::Error::other(error), Damage::into))
         })?;
@@ -151,7 +146,7 @@ impl Replica {
         let replica = Arc::new(Replica {
             group,
             transport: transport.clone(),
-            raft,
+            instance: IoMutex::new(InstanceState::new(instance)),
             core,
             membership: Mutex::new(membership),
             leading: watch::Sender::new(None),
@@ -161,7 +156,7 @@ impl Replica {
             knows_commit_index: AtomicBool::new(false),
         });
         transport.register(group, replica.clone());
-        thread.spawn(driver::run(replica.clone()));
+        transport.threads.get(thread_number(group)).spawn(driver::run(replica.clone()));
         Ok(replica)
     }
 }

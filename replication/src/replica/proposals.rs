@@ -16,6 +16,7 @@ use tokio::sync::oneshot;
 
 use super::direct::Appended;
 use super::handle::Replica;
+use super::instance::Instance;
 use crate::raft::{self, Content, Proposal};
 use crate::transport::thread_number;
 use crate::{Outcome, ProposalError};
@@ -80,10 +81,12 @@ impl Replica {
         loop {
             tokio::task::yield_now().await;
             let proposals = self.proposals.lock().replace(Vec::new()).unwrap_or_default();
-            match self.try_append_directly(proposals) {
-                Appended::Directly { is_announcement_due: false } => {}
-                Appended::Directly { .. } => Box::pin(self.announce_direct_appends()).await,
-                Appended::No(proposals) => self.write_to_raft(proposals).await,
+            if let Some(instance) = self.awake().await {
+                match self.try_append_directly(proposals) {
+                    Appended::Directly { is_announcement_due: false } => {}
+                    Appended::Directly { .. } => Box::pin(self.announce_direct_appends()).await,
+                    Appended::No(proposals) => self.write_to_raft(&instance, proposals).await,
+                }
             }
             if self.proposals.lock().take_if(|waiting| waiting.is_empty()).is_some() {
                 return;
@@ -91,7 +94,7 @@ impl Replica {
         }
     }
 
-    async fn write_to_raft(&self, proposals: Vec<(Term, Proposal)>) {
+    async fn write_to_raft(&self, instance: &Instance, proposals: Vec<(Term, Proposal)>) {
         let pause = self.pause_direct_appends().await;
         // After a direct append has failed, Raft runs on for a moment. A later batch of the same
         // producer must not enter the log without the one that failed.
@@ -101,7 +104,7 @@ impl Replica {
         for (term, proposal) in proposals {
             let proposal = Proposal { pause: Some(pause.clone()), ..proposal };
             // A refusal drops the proposal, and with it the reply.
-            self.raft.write(proposal).with_leader(raft::leader_id(term)).await.ok();
+            instance.raft.write(proposal).with_leader(raft::leader_id(term)).await.ok();
         }
     }
 }

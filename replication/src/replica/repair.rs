@@ -133,7 +133,8 @@ impl Replica {
                 last_log_id: raft::log_id_before(own_end),
                 leadership_transfer: true,
             };
-            if !self.raft.vote(request).await.is_ok_and(|it| it.vote.leader_id.term >= term.0) {
+            let Some(instance) = self.awake().await else { return };
+            if !instance.raft.vote(request).await.is_ok_and(|it| it.vote.leader_id.term >= term.0) {
                 return;
             }
         }
@@ -154,8 +155,10 @@ impl Replica {
     }
 
     pub(crate) async fn recovery_info(&self) -> Option<Response> {
-        let members =
-            || self.raft.with_raft_state(|it| it.membership_state.effective().membership().into());
+        let instance = self.awake().await?;
+        let members = || {
+            instance.raft.with_raft_state(|it| it.membership_state.effective().membership().into())
+        };
         let before: RaftMembers = members().await.ok()?;
         let (term, end, catch_up_target) = {
             let log = self.log();

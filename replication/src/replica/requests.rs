@@ -7,7 +7,6 @@ use bytes::Bytes;
 use esker_segment::{Entry, Payload, Position, batch};
 use esker_types::Term;
 use futures::future::BoxFuture;
-use openraft::async_runtime::WatchReceiver;
 use openraft::entry::RaftEntry;
 use openraft::raft::{
     AppendEntriesRequest, AppendEntriesResponse, TransferLeaderRequest, VoteRequest,
@@ -66,9 +65,12 @@ impl LocalReplica for Replica {
 
 impl Replica {
     async fn answer_raft(&self, request: RaftRequest, payload: Bytes) -> io::Result<Response> {
-        let (raft, _pause) = (&self.raft, self.pause_direct_appends().await);
+        let _pause = self.pause_direct_appends().await;
         let response = match request {
-            RaftRequest::Probe => raft.trigger().heartbeat().await.ok().map(|()| Response::Present),
+            RaftRequest::Probe => {
+                self.send_heartbeat().await;
+                (!self.has_stopped()).then_some(Response::Present)
+            }
             RaftRequest::Copy { from, until } => self.copy(from, until),
             RaftRequest::GetRecoveryInfo => self.recovery_info().await,
             RaftRequest::GetExtent => Some(self.extent()),
@@ -77,12 +79,14 @@ impl Replica {
             }
             // After a rollback, the sender may lead an old term that this replica had already left.
             RaftRequest::Append { .. }
+            | RaftRequest::GetTerm
             | RaftRequest::SnapshotChunk { .. }
             | RaftRequest::Snapshot { .. }
                 if self.transport.must_query_peers(self.group) =>
             {
                 None
             }
+            RaftRequest::GetTerm => self.current_term(),
             RaftRequest::Vote { last, .. } if !self.may_vote_for(last) => None,
             RaftRequest::Transfer { .. } if !self.is_fit_to_lead() => None,
             RaftRequest::Append { .. }
@@ -97,7 +101,7 @@ impl Replica {
                 let entries = unpack_entries(vote.0, after, entries, payload)?;
                 self.append(vote, after, commit, entries).await?
             }
-            RaftRequest::Vote { vote, last, pre: true } => Some(self.pre_vote(vote, last).await),
+            RaftRequest::Vote { vote, last, pre: true } => self.pre_vote(vote, last).await,
             RaftRequest::Vote { vote, last, pre: false } => self.vote(vote, last).await,
             RaftRequest::SnapshotChunk { snapshot, position } => {
                 let chunks = &self.transport.snapshot_chunks;
@@ -111,8 +115,7 @@ impl Replica {
                 }
             }
             RaftRequest::Transfer { vote, to, last } => {
-                let transfer = TransferLeaderRequest::new(vote.into(), to, last.map(Into::into));
-                raft.handle_transfer_leader(transfer).await.ok().map(|_| Response::Transferred)
+                Box::pin(self.transfer(vote, to, last)).await?
             }
         };
         Ok(response.unwrap_or(Response::Absent))
@@ -137,7 +140,8 @@ impl Replica {
             leader_commit: commit.map(Into::into),
             entries,
         };
-        let response = self.raft.append_entries(append).await;
+        let Some(instance) = self.awake().await else { return Ok(None) };
+        let response = instance.raft.append_entries(append).await;
         Ok(response.ok().map(|response| match response {
             AppendEntriesResponse::Success => {
                 self.knows_commit_index.store(true, Ordering::Relaxed);
@@ -160,9 +164,32 @@ impl Replica {
             return Err(io::ErrorKind::InvalidData.into());
         }
         self.stop_if_contradicted(vote.0, EntryId::before(base)).await;
-        let installed =
-            self.raft.install_full_snapshot(vote.into(), raft::snapshot(base, image)).await;
-        Ok(installed.ok().map(|response| Response::CurrentVote(response.vote.into())))
+        let Some(instance) = self.awake().await else { return Ok(None) };
+        // The task keeps the replica awake until the snapshot is installed, even if this call is
+        // cancelled.
+        let installing = tokio::spawn(async move {
+            instance.raft.install_full_snapshot(vote.into(), raft::snapshot(base, image)).await.ok()
+        });
+        let installed = installing.await.ok().flatten();
+        Ok(installed.map(|response| Response::CurrentVote(response.vote.into())))
+    }
+
+    async fn transfer(
+        &self,
+        vote: Ballot,
+        to: ReplicaId,
+        last: Option<EntryId>,
+    ) -> io::Result<Option<Response>> {
+        let Some(instance) = self.awake().await else { return Ok(None) };
+        // Raft campaigns only once an append of this leader has shown that the log reaches `last`. A
+        // replica that has just woken or opened has had none, so this stands for a heartbeat.
+        let (Ballot(_, _, has_won), own_last) = (vote, EntryId::before(self.log().end()));
+        if self.is_partition() && to == self.transport.me() && has_won && last == own_last {
+            self.append(vote, last, None, Vec::new()).await?;
+        }
+        let transfer = TransferLeaderRequest::new(vote.into(), to, last.map(Into::into));
+        let handled = instance.raft.handle_transfer_leader(transfer).await;
+        Ok(handled.ok().map(|_| Response::Transferred))
     }
 
     /// See [`super::full_disks`].
@@ -198,7 +225,8 @@ impl Replica {
             last_log_id: last.map(Into::into),
             leadership_transfer: true,
         };
-        self.raft.vote(request).await.ok().map(|response| Response::Voted {
+        let instance = self.awake().await?;
+        instance.raft.vote(request).await.ok().map(|response| Response::Voted {
             vote: response.vote.into(),
             last: response.last_log_id.map(Into::into),
             granted: response.vote_granted,
@@ -206,8 +234,8 @@ impl Replica {
     }
 
     /// Grants what a real vote would, unless a live node already leads the Raft group.
-    async fn pre_vote(&self, ballot: Ballot, their_last: Option<EntryId>) -> Response {
-        let vote = Ballot::from(self.raft.metrics().borrow_watched().vote);
+    async fn pre_vote(&self, ballot: Ballot, their_last: Option<EntryId>) -> Option<Response> {
+        let vote = Ballot::from(self.read_metrics(|it| it.vote)?);
         let last = EntryId::before(self.log().end());
         let leader = self
             .transport
@@ -219,12 +247,9 @@ impl Replica {
         }
         // If this replica leads, send a heartbeat. Either the candidate learns that there is a
         // leader, or its answer carries a later term and deposes this replica.
-        self.raft.trigger().heartbeat().await.ok();
-        Response::Voted {
-            vote,
-            last,
-            granted: leader.is_none() && ballot.0 > vote.0 && their_last >= last,
-        }
+        self.send_heartbeat().await;
+        let granted = leader.is_none() && ballot.0 > vote.0 && their_last >= last;
+        Some(Response::Voted { vote, last, granted })
     }
 }
 

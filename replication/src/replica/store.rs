@@ -12,8 +12,10 @@ use esker_types::Term;
 use futures::{Stream, StreamExt, stream};
 use openraft::storage::{IOFlushed, LogState, RaftLogStorage};
 use openraft::{EntryPayload, RaftLogReader};
+use parking_lot::MutexGuard;
 
 use super::core::{Core, ReplicaState, Unapplied, synced};
+use super::waking::Waking;
 use crate::marker::{EntryId, Marker};
 use crate::raft::{self, Content, Entry, LogId, Proposal, Types, Vote, log_id_before};
 
@@ -24,11 +26,34 @@ const APPEND_BYTES: usize = 1 << 20;
 const REPAIR_WAIT: Duration = Duration::from_millis(250);
 
 #[derive(Clone)]
-pub struct LogStore(pub Arc<Core>);
+pub struct LogStore {
+    core: Arc<Core>,
+    /// See [`ReplicaState::instance_number`].
+    instance_number: u64,
+    waking: Option<Arc<Waking>>,
+}
 
 impl LogStore {
+    pub fn new(core: Arc<Core>, waking: Option<Arc<Waking>>) -> LogStore {
+        let instance_number = core.state.lock().instance_number;
+        LogStore { core, instance_number, waking }
+    }
+
+    /// A late answer from a peer can make an instance act after the replica has given it up.
+    fn state_to_change(&self) -> io::Result<MutexGuard<'_, ReplicaState>> {
+        let state = self.core.state.lock();
+        if state.instance_number != self.instance_number {
+            return Err(io::Error::other("this instance of Raft has been given up"));
+        }
+        Ok(state)
+    }
+
+    fn waking(&self) -> Option<&Waking> {
+        self.waking.as_deref().filter(|waking| !waking.is_over())
+    }
+
     fn read(&self, indexes: Range<u64>) -> io::Result<Vec<Entry>> {
-        let entries = self.0.state.lock().entries(indexes.clone(), APPEND_BYTES)?;
+        let entries = self.core.state.lock().entries(indexes.clone(), APPEND_BYTES)?;
         indexes.zip(entries).map(|(index, entry)| raft::entry(index, entry)).collect()
     }
 
@@ -36,7 +61,7 @@ impl LogStore {
     /// not applied yet have only just been written.
     async fn load_into_page_cache(&self, index: u64) {
         let range = {
-            let state = self.0.state.lock();
+            let state = self.core.state.lock();
             let around =
                 || state.log.range_around(|at| at.index <= index, APPEND_BYTES as u64, true);
             (index < state.applied.index).then(around).flatten()
@@ -58,7 +83,7 @@ impl LogStore {
             Bound::Excluded(&index) => index,
             Bound::Unbounded => u64::MAX,
         };
-        let log = &self.0.state.lock().log;
+        let log = &self.core.state.lock().log;
         start.max(log.start().index)..end.min(log.end().index)
     }
 }
@@ -71,7 +96,10 @@ impl RaftLogReader<Types> for LogStore {
         range: R,
     ) -> io::Result<Vec<Entry>> {
         let indexes = self.held(range);
-        let ReplicaState { log, applied, .. } = &*self.0.state.lock();
+        if let Some(waking) = self.waking() {
+            return Ok(waking.placeholders(indexes));
+        }
+        let ReplicaState { log, applied, .. } = &*self.core.state.lock();
         let mut markers = log.marker_indexes(indexes.clone())?.peekable();
         let (mut entries, mut term) = (Vec::new(), Term(0));
         for index in indexes {
@@ -95,14 +123,17 @@ impl RaftLogReader<Types> for LogStore {
     }
 
     async fn limited_get_log_entries(&mut self, start: u64, end: u64) -> io::Result<Vec<Entry>> {
+        if let Some(waking) = self.waking() {
+            return Ok(waking.placeholders(start..end));
+        }
         self.load_into_page_cache(start).await;
         // A deposed leader's stream may still ask for what has since been truncated or evicted.
         match self.held(start..end) {
             held if held.is_empty() || held.start != start => Ok(Vec::new()),
             held => match self.read(held) {
                 Err(error) if Damage::within(&error).is_some() => {
-                    self.0.state.lock().unsendable_index = Some(start);
-                    self.0.machine.request_maintenance();
+                    self.core.state.lock().unsendable_index = Some(start);
+                    self.core.machine.request_maintenance();
                     tokio::time::sleep(REPAIR_WAIT).await;
                     Ok(Vec::new())
                 }
@@ -119,7 +150,7 @@ impl RaftLogReader<Types> for LogStore {
         &mut self,
         range: R,
     ) -> impl Stream<Item = io::Result<Entry>> + Send {
-        let (indexes, core) = (self.held(range), self.0.clone());
+        let (indexes, core) = (self.held(range), self.core.clone());
         stream::iter(indexes).map(move |index| {
             let state = core.state.lock();
             let skipped = index.checked_sub(state.unapplied_start());
@@ -136,7 +167,7 @@ impl RaftLogReader<Types> for LogStore {
     }
 
     async fn read_vote(&mut self) -> io::Result<Option<Vote>> {
-        Ok(self.0.state.lock().vote)
+        Ok(self.core.state.lock().vote)
     }
 }
 
@@ -144,7 +175,7 @@ impl RaftLogStorage<Types> for LogStore {
     type LogReader = LogStore;
 
     async fn get_log_state(&mut self) -> io::Result<LogState<Types>> {
-        let state = self.0.state.lock();
+        let state = self.core.state.lock();
         let (purged, end) = (state.purged, state.log.end());
         Ok(LogState { last_purged_log_id: log_id_before(purged), last_log_id: log_id_before(end) })
     }
@@ -157,10 +188,10 @@ impl RaftLogStorage<Types> for LogStore {
     /// even if the vote itself needs no write.
     async fn save_vote(&mut self, vote: &Vote) -> io::Result<()> {
         if !planted("vote-overtakes-appends") {
-            self.0.flushes.drained().await?;
+            self.core.flushes.drained().await?;
         }
         let saved = {
-            let mut state = self.0.state.lock();
+            let mut state = self.state_to_change()?;
             if state.direct.ahead_of_raft > 0 {
                 state.direct.is_stopped = true;
                 return Err(io::Error::other("Raft has voted without knowing the whole log"));
@@ -188,7 +219,7 @@ impl RaftLogStorage<Types> for LogStore {
         I: IntoIterator<Item = Entry> + Send,
         I::IntoIter: Send,
     {
-        let state = &mut *self.0.state.lock();
+        let state = &mut *self.state_to_change()?;
         let mut new = Vec::new();
         for entry in entries {
             let ahead = state.direct.ahead_of_raft;
@@ -209,10 +240,10 @@ impl RaftLogStorage<Types> for LogStore {
         let report = |result| callback.io_completed(result);
         if new.is_empty() {
             // Announced entries are durable once the earlier writes have been reported.
-            self.0.flushes.register(report)(Ok(()));
+            self.core.flushes.register(report)(Ok(()));
             return Ok(());
         }
-        self.0.append(state, new, report)
+        self.core.append(state, new, report)
     }
 
     /// The truncation becomes durable with the next append. A crash before that brings back the log
@@ -221,9 +252,9 @@ impl RaftLogStorage<Types> for LogStore {
         // A later sync skips the files that are dropped here, so it can't vouch for their appends.
         // The planted bug removes this wait as well as the one in `save_vote`.
         if !planted("vote-overtakes-appends") {
-            self.0.flushes.drained().await?;
+            self.core.flushes.drained().await?;
         }
-        let state = &mut *self.0.state.lock();
+        let state = &mut *self.state_to_change()?;
         let index = last.map_or(0, |last| last.index + 1);
         if index < state.applied.index {
             return Err(io::Error::other("the leader contradicts entries that were committed"));
@@ -241,6 +272,6 @@ impl RaftLogStorage<Types> for LogStore {
     /// syncs: it writes nothing, and openraft does not take it to mean that earlier appends are
     /// durable.
     async fn purge(&mut self, last: LogId) -> io::Result<()> {
-        self.0.state.lock().purge(last.index)
+        self.state_to_change()?.purge(last.index)
     }
 }

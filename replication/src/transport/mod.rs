@@ -25,6 +25,6 @@ mod version;
 pub use claims::Leader;
 pub use handlers::{LocalReplica, Service};
 pub use progress_record::Progress;
-pub use raft_network::RaftNetwork;
+pub use raft_network::{PeerClient, RaftNetwork};
 pub(crate) use session::thread_number;
 pub use state::Transport;

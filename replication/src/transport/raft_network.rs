@@ -55,7 +55,8 @@ pub struct RaftNetwork {
 }
 
 impl RaftNetwork {
-    fn client(&self, to: ReplicaId, bulk: bool) -> PeerClient {
+    /// Heartbeats must not wait behind entries, so their client is not `bulk`.
+    pub fn client(&self, to: ReplicaId, bulk: bool) -> PeerClient {
         PeerClient {
             transport: self.transport.clone(),
             group: self.group,
@@ -65,18 +66,6 @@ impl RaftNetwork {
             may_be_throttled: AtomicBool::new(matches!(self.group, RaftGroup::Partition(_))),
             failed_probes: AtomicU32::new(0),
         }
-    }
-}
-
-impl openraft::RaftNetworkFactory<Types> for RaftNetwork {
-    type Network = PeerClient;
-
-    async fn new_client(&mut self, to: ReplicaId, (): &()) -> PeerClient {
-        self.client(to, true)
-    }
-
-    async fn new_heartbeat_client(&mut self, to: ReplicaId, (): &()) -> PeerClient {
-        self.client(to, false)
     }
 }
 

@@ -63,6 +63,8 @@ pub struct Transport {
     pub(super) progress: Mutex<ProgressTracker>,
     pub(crate) elections: AtomicU64,
     pub(crate) backlog: Backlog,
+    pub(crate) dormant_replicas: AtomicU64,
+    pub(crate) wakes: AtomicU64,
     pub(super) peers: RwLock<BTreeMap<NodeId, Peer>>,
     pub(super) replicas: RwLock<BTreeMap<RaftGroup, Arc<dyn LocalReplica>>>,
     pub(super) claims: Mutex<Claims>,
@@ -105,6 +107,8 @@ impl Transport {
             progress: Mutex::default(),
             elections: 0.into(),
             backlog: Backlog::new(),
+            dormant_replicas: 0.into(),
+            wakes: 0.into(),
             peers: RwLock::default(),
             replicas: RwLock::default(),
             claims: Mutex::default(),
@@ -166,6 +170,16 @@ impl Transport {
     /// How many elections this node has won, not counting each Raft group's first term.
     pub fn elections(&self) -> u64 {
         self.elections.load(Ordering::Relaxed)
+    }
+
+    /// How many of this node's replicas have given up their Raft instances.
+    pub fn dormant_replicas(&self) -> u64 {
+        self.dormant_replicas.load(Ordering::Relaxed)
+    }
+
+    /// How many times a dormant replica has woken.
+    pub fn wakes(&self) -> u64 {
+        self.wakes.load(Ordering::Relaxed)
     }
 
     pub fn leader(&self, group: RaftGroup) -> Option<Leader> {
@@ -304,6 +318,17 @@ impl Transport {
         request: RaftRequest,
     ) -> io::Result<Response> {
         let connection = self.session(to, |session| session.bulk_for(group).clone());
+        connection.ok_or(io::ErrorKind::NotConnected)?.ask(&Request::Raft(group, to, request)).await
+    }
+
+    /// Asks by the control connection, where the question does not wait behind entries.
+    pub(crate) async fn ask_briefly(
+        &self,
+        group: RaftGroup,
+        to: ReplicaId,
+        request: RaftRequest,
+    ) -> io::Result<Response> {
+        let connection = self.session(to, |session| session.control.clone());
         connection.ok_or(io::ErrorKind::NotConnected)?.ask(&Request::Raft(group, to, request)).await
     }
 

@@ -11,6 +11,7 @@ mod checker;
 mod cluster;
 mod compaction;
 mod disks;
+mod dormancy;
 mod faults;
 mod five_nodes;
 mod forming;

@@ -117,6 +117,16 @@ pub fn health(monitor: &Monitor, vitals: &Vitals, page: &mut Page) -> fmt::Resul
         "Times that this node took over as a leader",
         monitor.cluster.transport.elections(),
     )?;
+    page.gauge(
+        "dormant_replicas",
+        "Idle replicas that have given up their Raft instances",
+        monitor.cluster.transport.dormant_replicas(),
+    )?;
+    page.counter(
+        "replica_wakes",
+        "Times that a dormant replica woke",
+        monitor.cluster.transport.wakes(),
+    )?;
     page.counter(
         "syncs",
         "Disk syncs, each shared by all the writes that waited for it",

@@ -1,0 +1,114 @@
+use std::io;
+use std::path::Path;
+
+use bytes::Bytes;
+use esker_host::disk::MemoryDisk;
+use esker_host::network::Tcp;
+use esker_host::{Random, SystemClock, Threads};
+use esker_log::Journal;
+use esker_segment::batch::Builder;
+use esker_types::{Offset, PartitionId, Term};
+use tokio::runtime::Handle;
+use tokio::time::sleep;
+
+use super::*;
+use crate::{
+    FlushLimits, InitialState, Outcome, ReplicaId, StateMachine, TargetMembership, WritePolicy,
+};
+
+struct Stateless;
+
+impl StateMachine for Stateless {
+    fn apply_command(&self, _: &[u8]) -> io::Result<Bytes> {
+        Ok(Bytes::new())
+    }
+
+    fn encode(&self) -> Vec<u8> {
+        Vec::new()
+    }
+
+    fn restore(&self, _: &[u8]) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+/// A partition's only replica, once it leads.
+async fn open() -> (Arc<Replica>, Term) {
+    let (disk, root) = (Arc::new(MemoryDisk::default()), Path::new("/data"));
+    let journal = Journal::open(disk, Arc::new(SystemClock), Random::seeded(1), root).unwrap();
+    let syncing = journal.clone();
+    tokio::spawn(async move {
+        loop {
+            syncing.run_pending();
+            sleep(Duration::from_millis(5)).await;
+        }
+    });
+    let me = ReplicaId::from(1u64);
+    let transport = Transport::new(
+        Arc::new(Tcp),
+        Threads::only_current(),
+        Handle::current(),
+        me,
+        String::new(),
+    );
+    let group = RaftGroup::Partition(PartitionId { topic: Default::default(), index: 0 });
+    let flush_limits = FlushLimits::NONE;
+    let policy = WritePolicy { segment_bytes: 200, write_caching: false, flush_limits };
+    let target = TargetMembership { voters: vec![me], ..TargetMembership::default() };
+    let initial = InitialState { voters: vec![me], origin: None };
+    let opening =
+        Replica::open(&transport, &journal, group, Arc::new(Stateless), policy, target, initial);
+    let replica = opening.await.unwrap();
+    replica.watch_leading().wait_for(Option::is_some).await.unwrap();
+    let term = replica.leading().unwrap();
+    (replica, term)
+}
+
+async fn append(replica: &Arc<Replica>, term: Term, offset: i64) {
+    let mut batch = Builder::new();
+    batch.push(42, None, None, &[]);
+    let outcome = replica.propose_batch(term, batch.finish()).await;
+    assert_eq!(outcome, Ok(Outcome::Stored(Offset(offset))));
+}
+
+/// Returns how many tasks are left.
+async fn await_dormancy(replica: &Replica) -> usize {
+    sleep(Duration::from_secs(30)).await;
+    assert!(replica.is_dormant() && !replica.has_stopped());
+    assert_eq!(replica.transport.dormant_replicas(), 1);
+    Handle::current().metrics().num_alive_tasks()
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_idle_leader_gives_up_its_tasks_and_goes_on_in_its_term() {
+    let (replica, term) = open().await;
+    for offset in 0..3 {
+        assert_eq!(await_dormancy(&replica).await, 2, "only the driver and the journal's task run");
+        replica.confirm().await.unwrap();
+        assert!(replica.is_dormant());
+        assert_eq!(replica.leading(), Some(term));
+        append(&replica, term, offset).await;
+        replica.propose_command(term, Bytes::from_static(b"command")).await.unwrap();
+    }
+    assert_eq!(replica.transport.wakes(), 3);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_dormant_replica_evicts_its_whole_log_and_stops_without_waking() {
+    let (replica, term) = open().await;
+    for offset in 0..20 {
+        append(&replica, term, offset).await;
+    }
+    await_dormancy(&replica).await;
+    let end = replica.log().end();
+    replica.log().roll().unwrap();
+    replica.evict(end).await.unwrap();
+    let start = replica.log().start();
+    assert_eq!((start, replica.transport.wakes()), (end, 0));
+
+    append(&replica, term, 20).await;
+    await_dormancy(&replica).await;
+    replica.close(true).await.unwrap();
+    assert!(replica.has_stopped());
+    assert_eq!((replica.transport.dormant_replicas(), replica.transport.wakes()), (0, 1));
+}
