@@ -23,6 +23,12 @@ impl Rig {
     }
 }
 
+/// Whether this process is the simulator.
+#[inline(always)]
+pub fn is_simulated() -> bool {
+    CAN_BE_RIGGED && RIG.get().is_some()
+}
+
 /// Whether the simulator has planted the bug of this name.
 #[inline(always)]
 pub fn planted(bug: &str) -> bool {

@@ -84,7 +84,7 @@ pub use backpressure::{BACKPRESSURE_TIME, SetBackpressure, TopicBackpressure};
 pub use bounds::Bounds;
 pub use bucket_history::BucketHistory;
 pub use extents::partitions_of;
-pub use message_ids::message_sequence;
+pub use message_ids::{has_message_id, message_sequence};
 pub use offsets::OffsetQuery;
 pub use origin::{EPOCH_LEAP, read_history, restart_point_of, seal_history};
 pub use partition::{LEADER_WAIT, Partition, PartitionSettings, check_epoch, replication_error};

@@ -4,10 +4,11 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use esker_cluster::{ApiError, TopicRef};
+use esker_host::rig::is_simulated;
 use esker_kafka_control::Pause;
 use esker_kafka_control::responses::text;
 use esker_metadata::catalog::Catalog;
-use esker_partition::{AppendOptions, Proposed, ValidBatch};
+use esker_partition::{AppendOptions, Proposed, ValidBatch, has_message_id};
 use esker_segment::batch::{Compression, Header};
 use esker_types::{PartitionId, Term};
 use kafka_protocol::ResponseError;
@@ -138,6 +139,13 @@ impl Proposer<'_> {
                 ResponseError::UnsupportedCompressionType,
                 "zstd needs Produce version 7.",
             ));
+        }
+        // The partition would take this producer's later batches for duplicates of its first. The
+        // simulator has no HTTP, so its clients publish records with ids this way.
+        if has_message_id(&valid.header) && !is_simulated() {
+            let message = "Producer ids from 2^62 up are reserved for records that are published \
+                           over HTTP: get an id from InitProducerId.";
+            return Err(ApiError::new(ResponseError::InvalidRecord, message));
         }
         let verified_in = match &self.transaction_terms {
             _ if !valid.header.is_transactional() => None,

@@ -45,6 +45,7 @@ pub fn message_sequence(now_ms: Option<i64>) -> i32 {
     units.and_then(|units| i32::try_from(units.max(0)).ok()).unwrap_or(0)
 }
 
+/// Whether the batch is a record with an id. Kafka clients may not send such a batch.
 pub fn has_message_id(header: &Header) -> bool {
     header.producer_id >= MESSAGE_IDS_FROM && !header.is_transactional()
 }

@@ -3,9 +3,14 @@
 use std::ops::Range;
 use std::time::Duration;
 
-use esker_tests::files_under;
+use esker_api_types::MESSAGE_IDS_FROM;
+use esker_client::Client;
+use esker_segment::batch::Builder;
+use esker_tests::{WAIT_LIMIT, files_under};
+use kafka_protocol::ResponseError;
 
 use super::*;
+use crate::log::{FOREVER, create_topic};
 
 /// Publishes a record for each id, and returns the records' places.
 async fn publish_ids(node: &Esker, ids: Range<u32>) -> Value {
@@ -33,6 +38,25 @@ async fn ids_outnumber_producers_and_outlast_failovers_and_restarts() {
     assert_eq!(publish_ids(&nodes[0], 0..300).await, first);
     assert_eq!(publish_ids(&nodes[0], 300..301).await["records"][0]["offset"], 300);
     nodes.iter_mut().for_each(Esker::assert_no_crash);
+}
+
+#[tokio::test]
+async fn a_kafka_client_cannot_use_the_producer_ids_of_http_records() {
+    let node = Esker::new().start().await;
+    let client = Client::connect(&node.bootstrap()).await.unwrap().with_retry_timeout(WAIT_LIMIT);
+    create_topic(&client, "t", 1, &[FOREVER]).await;
+    let refused = Err(Some(ResponseError::InvalidRecord));
+    for (producer_id, sequence, expected) in [
+        (MESSAGE_IDS_FROM, 0, refused),
+        (i64::MAX, 1, refused),
+        (MESSAGE_IDS_FROM - 1, 0, Ok(0)),
+        (MESSAGE_IDS_FROM - 1, 1, Ok(1)),
+    ] {
+        let mut batch = Builder::new().producer(producer_id, 0, sequence);
+        batch.push(42, None, None, &[]);
+        let appended = client.append("t", 0, batch.finish()).await;
+        assert_eq!(appended.map_err(|it| it.code()), expected, "producer {producer_id}");
+    }
 }
 
 #[tokio::test]
