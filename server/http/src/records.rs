@@ -96,9 +96,14 @@ fn check(backend: &Backend, topic: &str, all: &[Sent]) -> Result<usize, ApiError
     Ok(settings.max_message_bytes)
 }
 
-/// A record with an id is sent as the only batch of a producer that is derived from the id.
-fn producer_of(id: &str) -> i64 {
-    MESSAGE_IDS_FROM | (digest(&SHA256, id.as_bytes()).as_ref().get_u64() >> 2) as i64
+/// A record with an id is sent as the only batch of a producer whose id and epoch are a hash of it.
+/// The producer id's 62 bits alone would let a busy partition confuse two ids about once a century.
+fn producer_of(id: &str) -> (i64, i16) {
+    let hash = digest(&SHA256, id.as_bytes());
+    let mut bits = hash.as_ref();
+    let producer_id = MESSAGE_IDS_FROM | (bits.get_u64() >> 2) as i64;
+    // Epoch 0 marks a batch of the first release.
+    (producer_id, (bits.get_u16() >> 1).max(1) as i16)
 }
 
 pub async fn publish(
@@ -126,7 +131,8 @@ pub async fn publish(
         };
         match id {
             Some(id) => {
-                batches.push((Builder::new().producer(producer_of(id), 0, sequence), false))
+                let (producer_id, epoch) = producer_of(id);
+                batches.push((Builder::new().producer(producer_id, epoch, sequence), false));
             }
             None if batches.last().is_some_and(has_room) => {}
             None => batches.push((Builder::new(), true)),
@@ -241,4 +247,15 @@ fn page(read: &ReadResult, index: i32, from: i64) -> Result<Response, HttpError>
     let ready: Vec<_> =
         records.iter().map(|(offset, it)| json_line::shown(index, *offset, it)).collect();
     Ok(Json(RecordPage { records: ready, next: read.until.max(from) }).into_response())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The producer id is the one that the first release stored.
+    #[test]
+    fn the_hash_of_an_id_fills_the_producer_id_and_the_epoch() {
+        assert_eq!(producer_of("a"), (0x72a5_e044_b286_ef72, 0x7d61));
+    }
 }

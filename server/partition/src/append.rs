@@ -20,7 +20,7 @@ use esker_types::{NodeId, Offset, PartitionId, RaftGroup, Term};
 use kafka_protocol::ResponseError;
 use tokio::time::{Instant, sleep, timeout_at};
 
-use crate::message_ids::{MESSAGE_IDS_MAX, has_message_id};
+use crate::message_ids::{IdHash, MESSAGE_IDS_MAX, has_message_id};
 use crate::partition::{LEADER_WAIT, Partition, replication_error};
 use crate::partitions::Partitions;
 use crate::resources::Resources;
@@ -207,7 +207,7 @@ impl Partitions {
     /// Refuses all of `batches` before any is written, if their message ids do not all fit.
     fn check_room_for_ids(&self, id: PartitionId, batches: &[Bytes]) -> Result<(), ApiError> {
         let headers = batches.iter().filter_map(|batch| Header::parse(batch).ok());
-        let wanted = BTreeSet::from_iter(headers.filter(has_message_id).map(|it| it.producer_id));
+        let wanted = BTreeSet::from_iter(headers.filter(has_message_id).map(|it| IdHash::of(&it)));
         if !wanted.is_empty()
             && let Some(partition) = self.get(id)
             && partition.leading().is_some()

@@ -58,7 +58,7 @@ impl Client {
     pub async fn produce_with_message_ids(mut self) {
         while self.rest(4).await {
             let id = MESSAGE_IDS_FROM + self.log().next_number() as i64;
-            let mut pending = VecDeque::from([self.batch(Builder::new().producer(id, 0, 0))]);
+            let mut pending = VecDeque::from([self.batch(Builder::new().producer(id, 1, 0))]);
             retry!(self.send_all(&mut pending));
         }
     }

@@ -1,17 +1,17 @@
 //! The ids of the records that were published over HTTP in the last ten minutes.
 //!
-//! Such a record is a batch of its own. Its producer id is a hash of the record's id, and its
-//! sequence number is the time of the publish.
+//! Such a record is a batch of its own. Its producer id and epoch are a hash of the record's id, and
+//! its sequence number is the time of the publish.
 //!
 //! No id is forgotten early to make room. A leader that has [`MESSAGE_IDS_MAX`] ids refuses new ones.
 //!
 //! Ids are kept in runs, in the order of the log, and expire a run at a time. A sealed run is the
-//! same bytes in memory as in a checkpoint: 16 for each id.
+//! same bytes in memory as in a checkpoint: 18 for each id.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
-use bytes::Bytes;
+use bytes::{Buf, BufMut, Bytes};
 use esker_api_types::MESSAGE_IDS_FROM;
 use esker_host::Clock;
 use esker_host::rig::scaled;
@@ -29,8 +29,8 @@ const WINDOW_MS: i64 = 600_000;
 const WALL_CLOCK_WINDOW_MS: i64 = 3 * WINDOW_MS;
 const RUN_MS: i64 = 30_000;
 const RUN_IDS_MAX: usize = 16_384;
-/// The producer id and then the offset, both big-endian.
-const ENTRY_BYTES: usize = 16;
+/// The producer id, the epoch and the offset, all big-endian.
+const ENTRY_BYTES: usize = 18;
 /// Ids of less than this size delay no checkpoint.
 const LARGE_BYTES: usize = 64 << 10;
 /// A sequence number counts time in these units, so that it fits in 31 bits.
@@ -50,17 +50,40 @@ pub fn has_message_id(header: &Header) -> bool {
     header.producer_id >= MESSAGE_IDS_FROM && !header.is_transactional()
 }
 
+/// 77 bits of a hash of a record's id.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct IdHash {
+    producer_id: i64,
+    epoch: i16,
+}
+
+impl IdHash {
+    pub fn of(header: &Header) -> IdHash {
+        IdHash { producer_id: header.producer_id, epoch: header.producer_epoch }
+    }
+
+    /// The first release put the hash into the producer id alone.
+    fn of_first_release(producer_id: i64) -> IdHash {
+        IdHash { producer_id, epoch: 0 }
+    }
+
+    /// The hashes under which the same id may be stored.
+    fn stored_forms(self) -> [IdHash; 2] {
+        [self, IdHash::of_first_release(self.producer_id)]
+    }
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(into = "Stored", from = "Stored")]
 pub struct MessageIds {
     /// Oldest first.
     runs: VecDeque<Run>,
     /// The ids that are newer than every run.
-    open: BTreeMap<i64, Offset>,
+    open: BTreeMap<IdHash, Offset>,
     open_age: Age,
     open_since_ms: i64,
     /// On a leader: the ids that are in the log and not yet applied. They hold for one epoch.
-    admitted: BTreeMap<i64, Offset>,
+    admitted: BTreeMap<IdHash, Offset>,
     admitted_epoch: i32,
     count_max: usize,
 }
@@ -68,7 +91,7 @@ pub struct MessageIds {
 #[derive(Clone, Debug)]
 struct Run {
     age: Age,
-    /// In the order of their producer ids.
+    /// In the order of their hashes.
     entries: Bytes,
 }
 
@@ -81,11 +104,12 @@ struct Age {
 }
 
 impl Run {
-    fn new(age: Age, ids: &BTreeMap<i64, Offset>) -> Run {
+    fn new(age: Age, ids: &BTreeMap<IdHash, Offset>) -> Run {
         let mut entries = Vec::with_capacity(ids.len() * ENTRY_BYTES);
         for (id, offset) in ids {
-            entries.extend_from_slice(&id.to_be_bytes());
-            entries.extend_from_slice(&offset.0.to_be_bytes());
+            entries.put_i64(id.producer_id);
+            entries.put_i16(id.epoch);
+            entries.put_i64(offset.0);
         }
         Run { age, entries: entries.into() }
     }
@@ -94,12 +118,19 @@ impl Run {
         self.entries.len() / ENTRY_BYTES
     }
 
-    fn find(&self, id: i64) -> Option<Offset> {
+    fn find(&self, id: IdHash) -> Option<Offset> {
         let (entries, _) = self.entries.as_chunks::<ENTRY_BYTES>();
-        let number = |entry: &[u8; ENTRY_BYTES]| i128::from_be_bytes(*entry);
-        let index = entries.binary_search_by_key(&id, |entry| (number(entry) >> 64) as i64).ok()?;
-        Some(Offset(number(&entries[index]) as i64))
+        let start = entries.partition_point(|entry| (&entry[..]).get_i64() < id.producer_id);
+        let from_start = entries[start..].iter().map(decode_entry);
+        let mut alike = from_start.take_while(|(it, _)| it.producer_id == id.producer_id);
+        alike.find(|(it, _)| id.stored_forms().contains(it)).map(|(_, offset)| offset)
     }
+}
+
+fn decode_entry(entry: &[u8; ENTRY_BYTES]) -> (IdHash, Offset) {
+    let mut fields = &entry[..];
+    let id = IdHash { producer_id: fields.get_i64(), epoch: fields.get_i16() };
+    (id, Offset(fields.get_i64()))
 }
 
 impl Default for MessageIds {
@@ -132,14 +163,14 @@ impl MessageIds {
         if size_bytes < LARGE_BYTES { 0 } else { size_bytes as u64 }
     }
 
-    fn find(&self, id: i64) -> Option<Offset> {
+    fn find(&self, id: IdHash) -> Option<Offset> {
         let in_runs = || self.runs.iter().rev().find_map(|run| run.find(id));
-        self.open.get(&id).copied().or_else(in_runs)
+        id.stored_forms().iter().find_map(|it| self.open.get(it).copied()).or_else(in_runs)
     }
 
     /// Whether the new ones among `ids` all fit. Batches that are not applied yet are left out, so
     /// [`MessageIds::admit`] can still refuse some.
-    pub fn has_room_for(&self, ids: &BTreeSet<i64>) -> bool {
+    pub fn has_room_for(&self, ids: &BTreeSet<IdHash>) -> bool {
         let room = self.count_max.saturating_sub(self.count());
         ids.len() <= room || ids.iter().filter(|id| self.find(**id).is_none()).nth(room).is_none()
     }
@@ -150,7 +181,7 @@ impl MessageIds {
             self.admitted_epoch = header.leader_epoch;
             self.admitted.clear();
         }
-        let id = header.producer_id;
+        let id = IdHash::of(header);
         if let Some(base_offset) = self.admitted.get(&id).copied().or_else(|| self.find(id)) {
             return Sequence::Repeat { base_offset, timestamp_ms: -1 };
         }
@@ -167,15 +198,16 @@ impl MessageIds {
             ..=0 => now_ms,
             units => now_ms.min(i64::from(units) * SEQUENCE_UNIT_MS),
         };
-        self.admitted.remove(&header.producer_id);
-        self.insert(header.producer_id, header.base_offset, written_ms);
+        let id = IdHash::of(header);
+        self.admitted.remove(&id);
+        self.insert(id, header.base_offset, written_ms);
         // The leader had room for this id, so it had expired all that are beyond the limit.
         while self.runs.front().is_some_and(|run| self.count() - run.count() >= self.count_max) {
             self.runs.pop_front();
         }
     }
 
-    fn insert(&mut self, id: i64, offset: Offset, written_ms: i64) {
+    fn insert(&mut self, id: IdHash, offset: Offset, written_ms: i64) {
         let is_run_over = self.open.len() >= scaled(RUN_IDS_MAX, 4)
             || written_ms.saturating_sub(self.open_since_ms) >= RUN_MS;
         if is_run_over {
@@ -260,7 +292,7 @@ impl From<Stored> for MessageIds {
             Some((producer.batches.last()?.base_offset, id, producer.written_ms))
         }));
         for (offset, id, written_ms) in in_log_order {
-            ids.insert(id, offset, written_ms);
+            ids.insert(IdHash::of_first_release(id), offset, written_ms);
         }
         ids
     }

@@ -28,7 +28,7 @@ fn header(number: i64, second: i64) -> Header {
         base_timestamp_ms: 0,
         max_timestamp_ms: 0,
         producer_id: MESSAGE_IDS_FROM | hash as i64,
-        producer_epoch: 0,
+        producer_epoch: 1,
         base_sequence: message_sequence(Some(ORIGIN_MS + second * 1000)),
         record_count: 1,
     }
@@ -97,14 +97,14 @@ fn the_window_holds_at_the_promised_rate_across_restarts() {
         let oldest = (second - 600).max(0);
         assert_eq!(replica.publish(oldest), repeat(oldest), "at {second} s");
     }
-    assert!(pack(&replica.ids).len() < 20 * replica.ids.count());
+    assert!(pack(&replica.ids).len() < 22 * replica.ids.count());
 }
 
 #[test]
 fn a_full_table_refuses_new_ids_and_forgets_none() {
     let mut replica = Replica::new(10);
     (0..9).for_each(|number| assert_eq!(replica.publish(number), Sequence::Next));
-    let hashes = |numbers: [i64; 2]| BTreeSet::from(numbers.map(|it| header(it, 0).producer_id));
+    let hashes = |numbers: [i64; 2]| BTreeSet::from(numbers.map(|it| IdHash::of(&header(it, 0))));
     assert!(replica.ids.has_room_for(&hashes([0, 9])));
     assert!(!replica.ids.has_room_for(&hashes([9, 10])));
     // An id that is not committed yet takes room too.
@@ -116,6 +116,23 @@ fn a_full_table_refuses_new_ids_and_forgets_none() {
     assert_eq!([0, 10].map(|number| replica.publish(number)), [repeat(0), Sequence::NoRoom]);
     replica.second = 601;
     assert_eq!([0, 10].map(|number| replica.publish(number)), [Sequence::Next; 2]);
+}
+
+#[test]
+fn ids_whose_hashes_differ_only_in_the_epoch_are_both_written() {
+    let with_epoch = |producer_epoch: i16| Header {
+        base_offset: Offset(producer_epoch.into()),
+        producer_epoch,
+        ..header(0, 0)
+    };
+    let mut replica = Replica::new(10);
+    for epoch in [3, 1, 2] {
+        assert_eq!(replica.ids.admit(&with_epoch(epoch)), Sequence::Next);
+        replica.apply(&with_epoch(epoch));
+    }
+    replica.restart();
+    let answers = [1, 2, 3, 4].map(|epoch| replica.ids.admit(&with_epoch(epoch)));
+    assert_eq!(answers, [repeat(1), repeat(2), repeat(3), Sequence::Next]);
 }
 
 #[test]
@@ -169,9 +186,11 @@ fn the_ids_of_the_first_release_are_kept() {
     let mut producers = Producers::default();
     producers.record(&header, 99, 1);
     let mut ids: MessageIds = unpack(&pack(&producers)).unwrap();
-    assert_eq!(ids.admit(&header), repeat(5));
+    let retry = Header { producer_epoch: 9, ..header };
+    assert_eq!(ids.admit(&retry), repeat(5));
 
     // Spelled out from `docs/formats.md`.
-    let golden = b"\x81\xa4runs\x91\x92\x63\xc4\x10\x40\0\0\0\0\0\0\x07\0\0\0\0\0\0\0\x05";
+    let golden = b"\x81\xa4runs\x91\x92\x63\xc4\x12\x40\0\0\0\0\0\0\x07\0\0\0\0\0\0\0\0\0\x05";
     assert_eq!(pack(&ids), golden);
+    assert_eq!(unpack::<MessageIds>(golden).unwrap().admit(&retry), repeat(5));
 }
