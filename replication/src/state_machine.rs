@@ -37,12 +37,6 @@ pub trait StateMachine: Send + Sync + 'static {
     /// up. None of these brings an entry, so whoever maintains the replica would not notice.
     fn request_maintenance(&self) {}
 
-    /// A timed checkpoint waits until batches of this size have been applied since the last one. A
-    /// large state returns its own size, so that a small change does not write it all again.
-    fn checkpoint_spacing_bytes(&self) -> u64 {
-        0
-    }
-
     fn encode(&self) -> Vec<u8>;
 
     fn restore(&self, state: &[u8]) -> io::Result<()>;

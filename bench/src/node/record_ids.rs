@@ -16,6 +16,8 @@ use crate::topic::{Topic, UNTIERED};
 const WINDOW_IDS: u32 = 600_000;
 const IDS_MAX: i32 = 1_000_000;
 const REQUEST_IDS: i32 = 5000;
+/// A checkpoint writes the newest run of ids, which has up to 16,384 of 18 bytes, and little else.
+const RUN_KIB_MAX: f64 = 300.0;
 /// A checkpoint is due 5 seconds after a change.
 const CHECKPOINT_WAIT: Duration = Duration::from_secs(7);
 
@@ -74,7 +76,7 @@ pub async fn run(plan: &Plan, table: &mut Table) {
         tokio::time::sleep(CHECKPOINT_WAIT).await;
         let written_bytes = state_bytes(&servers).saturating_sub(before_bytes);
         table
-            .row("Checkpoints after one more id, KiB", Target::Under(64.0))
+            .row("Checkpoints after one more id, KiB", Target::Under(RUN_KIB_MAX))
             .esker(written_bytes as f64 / 1024.0);
         table
             .row("Rise in memory, MiB", Target::None)

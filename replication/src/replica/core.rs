@@ -208,14 +208,6 @@ impl Core {
         SnapshotState { memberships: state.memberships.clone(), through: state.through, machine }
     }
 
-    /// See [`StateMachine::checkpoint_spacing_bytes`].
-    pub fn is_checkpoint_worth_its_size(&self) -> bool {
-        let state = self.state.lock();
-        let spacing_bytes = self.machine.checkpoint_spacing_bytes();
-        let offsets = state.log.checkpoint().applied.offset..state.applied.offset;
-        spacing_bytes == 0 || state.log.size_bytes(offsets).unwrap_or(u64::MAX) >= spacing_bytes
-    }
-
     /// What a follower is sent. The leader takes the follower's log to resume at `base`.
     pub async fn snapshot(&self, base: Position) -> io::Result<SnapshotState> {
         let encoding = {

@@ -446,11 +446,6 @@ impl ReplicaDriver<'_> {
                 CheckpointStatus::Running(task)
             }
             _ if !needs_checkpoint => CheckpointStatus::Current,
-            CheckpointStatus::Due(time)
-                if now >= time && !self.replica.core.is_checkpoint_worth_its_size() =>
-            {
-                CheckpointStatus::Due(now + CHECKPOINT_DELAY)
-            }
             CheckpointStatus::Due(time) if now >= time => {
                 let replica = self.replica.clone();
                 CheckpointStatus::Running(tokio::spawn(async move {

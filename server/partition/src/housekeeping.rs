@@ -8,7 +8,7 @@ use std::time::Duration;
 use esker_host::rig::planted;
 use esker_log::Summary;
 use esker_metadata::settings::TopicSettings;
-use esker_replication::{Replica, StateMachine};
+use esker_replication::Replica;
 use esker_segment::{Damage, Position};
 use esker_types::Offset;
 
@@ -39,8 +39,6 @@ struct PlanInputs {
     needed_index: u64,
     /// The records before this have been here for `local.retention.ms`, whatever their timestamps.
     aged_end: Offset,
-    /// An eviction writes a checkpoint. See [`StateMachine::checkpoint_spacing_bytes`].
-    eviction_bytes_min: u64,
     pressure: Pressure,
     now_ms: i64,
 }
@@ -76,10 +74,7 @@ fn plan(segments: &[Summary], inputs: &PlanInputs) -> Plan {
             && segment.end.index <= inputs.needed_index
             && (*segment != active || active.batch_bytes > 0)
     });
-    let (due_bytes, due_end) =
-        due.fold((0, None), |(bytes, _), segment| (bytes + segment.batch_bytes, Some(segment.end)));
-    let is_urgent = pressure > Pressure::None || segments[0].start.offset < inputs.purged_end;
-    let evict_until = due_end.filter(|_| is_urgent || due_bytes >= inputs.eviction_bytes_min);
+    let evict_until = due.last().map(|segment| segment.end);
     // Only a whole segment can go, so a short disk must not wait for a large one to fill.
     let holds_uploads = active.start.offset < inputs.safe_end && pressure > Pressure::None;
     let roll = evict_until == Some(active.end)
@@ -177,7 +172,6 @@ impl Partition {
             unused_blocks_end_index: bounds.unused_blocks_end_index(),
             needed_index: bounds.needed_index(),
             aged_end,
-            eviction_bytes_min: self.state.checkpoint_spacing_bytes(),
             pressure: self.resources.space.pressure(),
             now_ms,
         }
@@ -320,7 +314,6 @@ mod tests {
             unused_blocks_end_index: 0,
             needed_index: u64::MAX,
             aged_end: Offset(0),
-            eviction_bytes_min: 0,
             pressure: Pressure::None,
             now_ms: 3 * HOUR_MS,
         };
@@ -343,20 +336,6 @@ mod tests {
         assert_eq!(planned(|it| it.aged_end = Offset(25)), (false, Some(20)));
         assert_eq!(planned(|it| it.served_from = Offset(15)), (false, Some(10)));
         assert_eq!(planned(|it| it.purged_end = Offset(15)), (false, Some(20)));
-    }
-
-    #[test]
-    fn an_eviction_waits_until_it_outweighs_its_checkpoint_unless_it_is_urgent() {
-        let with_large_state = |change: fn(&mut PlanInputs)| {
-            planned(|it| {
-                it.eviction_bytes_min = 200;
-                change(it);
-            })
-        };
-        assert_eq!(with_large_state(|it| it.aged_end = Offset(10)), (false, None));
-        assert_eq!(with_large_state(|it| it.aged_end = Offset(20)), (false, Some(20)));
-        assert_eq!(with_large_state(|it| it.purged_end = Offset(5)), (false, Some(10)));
-        assert_eq!(with_large_state(|it| it.pressure = Pressure::Tight), (true, Some(10)));
     }
 
     #[test]

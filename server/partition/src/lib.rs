@@ -14,6 +14,7 @@
 //! | Module | Job |
 //! |---|---|
 //! | `snapshot`, `state`, `bounds`, `partition`, `partitions` | what a log's entries add up to, one open partition, and all of them |
+//! | `checkpoint_chunks` | the parts of that state which checkpoints write only once |
 //! | `validation`, `inflating`, `append`, `transactions` | the write path |
 //! | `message_ids` | the ids by which a record that is published twice over HTTP is written once |
 //! | `read`, `records`, `offsets`, `watcher` | reading batches, records and offsets, and waiting for more |
@@ -36,6 +37,7 @@ mod backpressure;
 mod bounds;
 mod bucket_follower;
 mod bucket_history;
+mod checkpoint_chunks;
 mod command;
 mod compacted_log;
 mod compaction_schedule;

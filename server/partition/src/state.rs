@@ -23,6 +23,7 @@ use tokio::time::Instant;
 
 use crate::activity::Activity;
 use crate::bounds::Bounds;
+use crate::checkpoint_chunks::CheckpointChunks;
 use crate::command::PartitionCommand;
 use crate::message_ids::{MessageIds, has_message_id};
 use crate::removals::Removals;
@@ -58,8 +59,7 @@ pub struct PartitionState {
 #[derive(Default)]
 struct Inner {
     state: PartitionSnapshot,
-    /// The older aborts of `state`, as the last checkpoint has them.
-    abort_chunks: Vec<Bytes>,
+    chunks: CheckpointChunks,
     high_watermark: Offset,
     /// The offset after the last batch without a timestamp. It is ahead of the high watermark while
     /// a run of entries is being applied. An append-time mark takes over the note that such a batch
@@ -222,7 +222,7 @@ impl PartitionState {
         let mut inner = self.inner.lock();
         inner.high_watermark = state.root.end_offset();
         inner.state = state;
-        inner.abort_chunks.clear();
+        inner.chunks = CheckpointChunks::default();
         inner.watchers.wake();
     }
 }
@@ -308,10 +308,6 @@ impl StateMachine for PartitionState {
         self.note_activity();
     }
 
-    fn checkpoint_spacing_bytes(&self) -> u64 {
-        self.inner.lock().state.messages.checkpoint_spacing_bytes()
-    }
-
     fn encode(&self) -> Vec<u8> {
         pack(&self.inner.lock().state)
     }
@@ -320,24 +316,18 @@ impl StateMachine for PartitionState {
         let state: PartitionSnapshot = unpack(state).map_err(io::Error::other)?;
         let mut inner = self.inner.lock();
         inner.state = state.with_untracked_appends();
-        inner.abort_chunks.clear();
+        inner.chunks = CheckpointChunks::default();
         Ok(())
     }
 
     fn encode_checkpoint(&self) -> (Vec<u8>, Vec<Bytes>) {
-        let Inner { state, abort_chunks, .. } = &mut *self.inner.lock();
-        let rest = state.transactions.split_into_chunks(abort_chunks);
-        // The two are swapped so that the other parts of the state need no copy.
-        let whole = std::mem::replace(&mut state.transactions, rest);
-        let encoded = pack(&*state);
-        state.transactions = whole;
-        (encoded, abort_chunks.clone())
+        let Inner { state, chunks, .. } = &mut *self.inner.lock();
+        chunks.split(state)
     }
 
     fn restore_chunks(&self, chunks: &[Bytes]) -> io::Result<()> {
-        let mut inner = self.inner.lock();
-        inner.state.transactions.join_chunks(chunks)?;
-        inner.abort_chunks = chunks.to_vec();
+        let inner = &mut *self.inner.lock();
+        inner.chunks = CheckpointChunks::join(&mut inner.state, chunks)?;
         Ok(())
     }
 }

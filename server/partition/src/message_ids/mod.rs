@@ -5,10 +5,11 @@
 //!
 //! No id is forgotten early to make room. A leader that has [`MESSAGE_IDS_MAX`] ids refuses new ones.
 //!
-//! Ids are kept in runs, in the order of the log, and expire a run at a time. A sealed run is the
-//! same bytes in memory as in a checkpoint: 18 for each id.
+//! Ids are kept in runs, in the order of the log, and expire a run at a time. A sealed run takes 18
+//! bytes for each id, and is one of a checkpoint's chunks, so later checkpoints don't write it again.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::io;
 use std::time::Duration;
 
 use bytes::{Buf, BufMut, Bytes};
@@ -29,10 +30,10 @@ const WINDOW_MS: i64 = 600_000;
 const WALL_CLOCK_WINDOW_MS: i64 = 3 * WINDOW_MS;
 const RUN_MS: i64 = 30_000;
 const RUN_IDS_MAX: usize = 16_384;
+/// The first byte of a run. A chunk of aborts begins with a producer id, which is never negative.
+const RUN_TAG: u8 = 0xff;
 /// The producer id, the epoch and the offset, all big-endian.
 const ENTRY_BYTES: usize = 18;
-/// Ids of less than this size delay no checkpoint.
-const LARGE_BYTES: usize = 64 << 10;
 /// A sequence number counts time in these units, so that it fits in 31 bits.
 const SEQUENCE_UNIT_MS: i64 = 10_000;
 /// The time that a publish can take to be committed.
@@ -48,6 +49,11 @@ pub fn message_sequence(now_ms: Option<i64>) -> i32 {
 /// Whether the batch is a record with an id. Kafka clients may not send such a batch.
 pub fn has_message_id(header: &Header) -> bool {
     header.producer_id >= MESSAGE_IDS_FROM && !header.is_transactional()
+}
+
+/// Whether a checkpoint's chunk is a run of ids.
+pub fn is_run(chunk: &[u8]) -> bool {
+    chunk.first() == Some(&RUN_TAG)
 }
 
 /// 77 bits of a hash of a record's id.
@@ -91,8 +97,8 @@ pub struct MessageIds {
 #[derive(Clone, Debug)]
 struct Run {
     age: Age,
-    /// In the order of their hashes.
-    entries: Bytes,
+    /// [`RUN_TAG`], and then the entries in the order of their hashes.
+    chunk: Bytes,
 }
 
 /// When the newest id of a run was written, at the latest.
@@ -105,21 +111,26 @@ struct Age {
 
 impl Run {
     fn new(age: Age, ids: &BTreeMap<IdHash, Offset>) -> Run {
-        let mut entries = Vec::with_capacity(ids.len() * ENTRY_BYTES);
+        let mut chunk = Vec::with_capacity(1 + ids.len() * ENTRY_BYTES);
+        chunk.put_u8(RUN_TAG);
         for (id, offset) in ids {
-            entries.put_i64(id.producer_id);
-            entries.put_i16(id.epoch);
-            entries.put_i64(offset.0);
+            chunk.put_i64(id.producer_id);
+            chunk.put_i16(id.epoch);
+            chunk.put_i64(offset.0);
         }
-        Run { age, entries: entries.into() }
+        Run { age, chunk: chunk.into() }
+    }
+
+    fn entries(&self) -> &[[u8; ENTRY_BYTES]] {
+        self.chunk.get(1..).unwrap_or_default().as_chunks().0
     }
 
     fn count(&self) -> usize {
-        self.entries.len() / ENTRY_BYTES
+        self.entries().len()
     }
 
     fn find(&self, id: IdHash) -> Option<Offset> {
-        let (entries, _) = self.entries.as_chunks::<ENTRY_BYTES>();
+        let entries = self.entries();
         let start = entries.partition_point(|entry| (&entry[..]).get_i64() < id.producer_id);
         let from_start = entries[start..].iter().map(decode_entry);
         let mut alike = from_start.take_while(|(it, _)| it.producer_id == id.producer_id);
@@ -154,13 +165,6 @@ impl MessageIds {
 
     fn count(&self) -> usize {
         self.runs.iter().map(Run::count).sum::<usize>() + self.open.len()
-    }
-
-    /// The size of the ids in a checkpoint, or 0 if that is small. An id's batch is over four times
-    /// the size of its entry, so publishes soon outweigh a checkpoint, and a replay stays short.
-    pub fn checkpoint_spacing_bytes(&self) -> u64 {
-        let size_bytes = self.count() * ENTRY_BYTES;
-        if size_bytes < LARGE_BYTES { 0 } else { size_bytes as u64 }
     }
 
     fn find(&self, id: IdHash) -> Option<Offset> {
@@ -228,6 +232,22 @@ impl MessageIds {
         }
     }
 
+    /// Takes the entries out of the sealed runs, which keep only their times. Nothing can be looked
+    /// up until [`MessageIds::join_chunks`] has put them back.
+    pub fn take_chunks(&mut self) -> Vec<Bytes> {
+        self.runs.iter_mut().map(|run| std::mem::take(&mut run.chunk)).collect()
+    }
+
+    /// Gives the last of `chunks` to the runs that lack their entries. Any before those have expired.
+    pub fn join_chunks(&mut self, chunks: &[Bytes]) -> io::Result<()> {
+        let mut newest_first = chunks.iter().rev().cloned();
+        for run in self.runs.iter_mut().rev().filter(|run| run.chunk.is_empty()) {
+            let missing = || io::Error::other("a checkpoint lacks a chunk of its record ids");
+            run.chunk = newest_first.next().ok_or_else(missing)?;
+        }
+        Ok(())
+    }
+
     /// Forgets the runs whose window is over.
     pub fn expire(&mut self, clock: &dyn Clock, now: Instant) {
         let now_ms = clock.checked_ms();
@@ -255,7 +275,7 @@ impl MessageIds {
 
 #[derive(Serialize, Deserialize)]
 struct Stored {
-    /// Each run's time and entries.
+    /// Each run's time and chunk. The chunk is empty if the checkpoint has it elsewhere.
     #[serde(default)]
     runs: Vec<(i64, Bytes)>,
     /// The first release kept each id as an idempotent producer.
@@ -277,7 +297,7 @@ struct StoredBatch {
 impl From<MessageIds> for Stored {
     fn from(mut ids: MessageIds) -> Stored {
         ids.seal();
-        let runs = ids.runs.into_iter().map(|run| (run.age.written_ms, run.entries)).collect();
+        let runs = ids.runs.into_iter().map(|run| (run.age.written_ms, run.chunk)).collect();
         Stored { runs, by_id: BTreeMap::new() }
     }
 }
@@ -285,8 +305,8 @@ impl From<MessageIds> for Stored {
 impl From<Stored> for MessageIds {
     fn from(Stored { runs, by_id }: Stored) -> MessageIds {
         let mut ids = MessageIds::default();
-        for (written_ms, entries) in runs {
-            ids.runs.push_back(Run { age: Age { written_ms, seen_at: None }, entries });
+        for (written_ms, chunk) in runs {
+            ids.runs.push_back(Run { age: Age { written_ms, seen_at: None }, chunk });
         }
         let in_log_order = BTreeSet::from_iter(by_id.into_iter().filter_map(|(id, producer)| {
             Some((producer.batches.last()?.base_offset, id, producer.written_ms))

@@ -87,7 +87,7 @@ pub async fn recover_log(
 /// A partition's whole state, if all of its records before `end` are gone or in the bucket.
 fn state_that_needs_no_log(end: Offset, state: &[u8], chunks: &[Bytes]) -> Option<Bytes> {
     let mut state: PartitionSnapshot = unpack(state).ok()?;
-    state.transactions.join_chunks(chunks).ok()?;
+    state.join_chunks(chunks).ok()?;
     (state.recoverable_start().max(state.root.end_offset()) >= end).then(|| pack(&state).into())
 }
 

@@ -1,12 +1,11 @@
 //! The window in which a record's `id` is written only once.
 
 use std::ops::Range;
-use std::time::Duration;
 
 use esker_api_types::MESSAGE_IDS_FROM;
 use esker_client::Client;
 use esker_segment::batch::Builder;
-use esker_tests::{WAIT_LIMIT, files_under};
+use esker_tests::WAIT_LIMIT;
 use kafka_protocol::ResponseError;
 
 use super::*;
@@ -60,31 +59,19 @@ async fn a_kafka_client_cannot_use_the_producer_ids_of_http_records() {
 }
 
 #[tokio::test]
-async fn a_small_change_does_not_write_a_checkpoint_of_many_ids() {
-    const IDS: u32 = 5000;
-    const CHECKPOINT_BYTES: u64 = 16 * IDS as u64;
+async fn ids_outlast_restarts_in_the_chunks_of_a_checkpoint() {
     let mut node = Esker::new().start().await;
     esker(&node, "topic create t --partitions 1").await;
-    let directory = node.data_directory();
-    let state_bytes = || -> u64 {
-        let files = files_under(&directory).into_iter();
-        files.filter(|(name, _)| name.ends_with(".state")).map(|(_, size)| size).sum()
-    };
-    for first in (0..IDS).step_by(1000) {
-        publish_ids(&node, first..first + 1000).await;
+    // An orderly stop writes a checkpoint. A start seals the newest ids, so the next checkpoint has
+    // them in a chunk, and those after it only name that chunk.
+    for first in [0, 100, 200] {
+        publish_ids(&node, first..first + 100).await;
+        node.terminate().await;
+        node.restart().await;
     }
-    // An orderly stop writes a checkpoint, whatever the timer has done.
-    node.terminate().await;
-    node.restart().await;
-    let last = publish_ids(&node, IDS..IDS + 1).await;
-    let before = state_bytes();
-    assert!(before >= CHECKPOINT_BYTES, "{before}");
-    // A checkpoint is due after 5 seconds.
-    tokio::time::sleep(Duration::from_secs(7)).await;
-    assert!(state_bytes() < before + CHECKPOINT_BYTES / 4, "{before}, {}", state_bytes());
-
+    publish_ids(&node, 300..400).await;
     node.kill();
     node.restart().await;
-    assert_eq!(publish_ids(&node, IDS..IDS + 1).await, last);
-    assert_eq!(publish_ids(&node, 0..1).await["records"][0]["offset"], 0);
+    let places = publish_ids(&node, 0..401).await;
+    (0..401_usize).for_each(|id| assert_eq!(places["records"][id]["offset"], id));
 }
