@@ -63,12 +63,62 @@ async fn save_later(core: Weak<Core>) {
     if state.direct.is_stopped {
         return;
     }
-    let image = pack(&core.image(state)).into();
+    let image = pack(&core.image(state));
+    let image_bytes = image.len() as u64;
+    let image = image.into();
     let checkpoint =
         Checkpoint { base: state.purged, applied: state.applied, state: image, chunks: Vec::new() };
     // A failure only makes the next start slower. A disk that is full or broken fails appends too,
     // and those report it.
-    let last_size_bytes = state.log.save_cached_checkpoint(checkpoint).unwrap_or_default();
+    let written_bytes = state.log.save_cached_checkpoint(checkpoint).unwrap_or_default();
+    // The state was encoded even if nothing was written, as on a file system without creation times.
+    let last_size_bytes = written_bytes.max(image_bytes);
     state.cached_checkpoints =
         CachedCheckpoints { last_size_bytes, ..CachedCheckpoints::default() };
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io;
+    use std::path::Path;
+
+    use bytes::Bytes;
+    use esker_host::disk::MemoryDisk;
+    use esker_host::{Random, SystemClock};
+    use esker_log::{Journal, Log};
+
+    use super::*;
+    use crate::{FlushLimits, ReplicaId, StateMachine, WritePolicy};
+
+    const STATE_BYTES: usize = 1 << 20;
+
+    struct Machine;
+
+    impl StateMachine for Machine {
+        fn apply_command(&self, _command: &[u8]) -> io::Result<Bytes> {
+            Ok(Bytes::new())
+        }
+
+        fn encode(&self) -> Vec<u8> {
+            vec![0; STATE_BYTES]
+        }
+
+        fn restore(&self, _state: &[u8]) -> io::Result<()> {
+            Ok(())
+        }
+    }
+
+    #[tokio::test]
+    async fn a_large_state_delays_the_next_attempt_even_if_it_was_not_written() {
+        let (disk, root) = (Arc::new(MemoryDisk::default()), Path::new("/data"));
+        let journal = Journal::open(disk, Arc::new(SystemClock), Random::seeded(1), root).unwrap();
+        let log = Log::open(journal, Path::new("log")).unwrap();
+        let flush_limits = FlushLimits::NONE;
+        let policy = WritePolicy { segment_bytes: u64::MAX, write_caching: true, flush_limits };
+        let core = Core::new(ReplicaId::default(), log, None, Arc::new(Machine), policy);
+        let core = Arc::new(core.unwrap());
+        core.state.lock().log.close();
+        save_later(Arc::downgrade(&core)).await;
+        assert!(core.state.lock().cached_checkpoints.last_size_bytes >= STATE_BYTES as u64);
+    }
 }
