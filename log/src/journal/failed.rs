@@ -50,7 +50,8 @@ impl Journal {
         result
     }
 
-    /// Nobody waits for this sync, so a failure is kept for the log's next one.
+    /// Nobody waits for this sync, so a failure is kept for the file's next one, and for
+    /// [`Journal::take_logs_to_reopen`].
     pub(super) fn sync_before_closing(&self, file: &Arc<TrackedFile>) {
         if !file.has_failed()
             && let Err(error) = self.sync_and_record(file)
@@ -58,7 +59,15 @@ impl Journal {
         {
             tracing::error!(%error, "can't sync {} before closing it", file.path.display());
             file.fail(&error);
+            let log = file.path.parent().and_then(|it| it.strip_prefix(&self.root).ok());
+            self.logs_to_reopen.lock().extend(log.map(Path::to_owned));
         }
+    }
+
+    /// The names of the logs in which a sync that nobody waited for has failed since the last call.
+    /// Such a log may never sync that file again, and only opening it writes the file again.
+    pub fn take_logs_to_reopen(&self) -> BTreeSet<PathBuf> {
+        std::mem::take(&mut *self.logs_to_reopen.lock())
     }
 
     /// Syncs the files that a journal file has copies for. Returns whether the copies may go. If not,

@@ -62,6 +62,8 @@ pub struct Journal {
     /// The files whose sync has failed. For these, the page cache may show bytes that the disk will
     /// never have.
     failed: Mutex<BTreeSet<PathBuf>>,
+    /// See [`Journal::take_logs_to_reopen`].
+    logs_to_reopen: Mutex<BTreeSet<PathBuf>>,
     /// The files that are being synced in place.
     syncing: Mutex<Vec<Arc<TrackedFile>>>,
     pub(crate) unreadable_logs: UnreadableLogs,
@@ -117,6 +119,7 @@ impl Journal {
             to_copy,
             in_place,
             failed,
+            logs_to_reopen: Mutex::default(),
             syncing: Mutex::default(),
             unreadable_logs: UnreadableLogs::default(),
             syncs,

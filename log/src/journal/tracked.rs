@@ -141,17 +141,17 @@ impl SyncAttempt {
     /// attempt.
     pub fn finish(self, result: io::Result<()>) -> Option<Arc<TrackedFile>> {
         let mut state = self.file.state.lock();
-        match result {
-            Ok(()) => {
-                assert!(state.durable_bytes <= Some(self.range.end), "a durable length went back");
-                state.durable_bytes = Some(self.range.end);
-            }
-            Err(error) => {
-                let failure = (state.failure)
-                    .get_or_insert(format!("can't sync {}: {error}", self.file.path.display()));
-                self.waiters.iter().for_each(|waiter| waiter.fail(failure));
-                state.durable_bytes = None;
-            }
+        if let Err(error) = result {
+            let path = self.file.path.display();
+            state.failure.get_or_insert(format!("can't sync {path}: {error}"));
+        }
+        // Another sync of the file may have failed while this attempt was queued or under way.
+        if let Some(failure) = state.failure.clone() {
+            self.waiters.iter().for_each(|waiter| waiter.fail(&failure));
+            state.durable_bytes = None;
+        } else {
+            assert!(state.durable_bytes <= Some(self.range.end), "a durable length went back");
+            state.durable_bytes = Some(self.range.end);
         }
         state.queued = !state.waiters.is_empty();
         let again = state.queued;

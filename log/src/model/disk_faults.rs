@@ -227,6 +227,38 @@ fn a_sync_that_fails_before_a_file_is_closed_loses_nothing() {
 }
 
 #[test]
+fn a_sync_that_fails_before_a_sealed_segment_is_closed_has_its_log_opened_again() {
+    let disk = Arc::<MemoryDisk>::default();
+    let (mut log, _) = synced_log(&disk);
+    log.append(&[marker(500)], u64::MAX).unwrap();
+    log.roll().unwrap();
+    // The second sync finds the sealed segment durable, and no later one looks at it.
+    (0..2).for_each(|_| sync(&mut log).unwrap());
+    disk.fail_syncs(1);
+    disk.call_sync_hook(&log.segments[0].tracked.path);
+
+    let (journal, name) = (log.journal.clone(), Path::new("log"));
+    assert_eq!(Vec::from_iter(journal.take_logs_to_reopen()), [name]);
+    assert_eq!(journal.failed_in(&log.directory).unwrap().len(), 1);
+    log.close();
+    assert_eq!(Log::open(journal.clone(), name).unwrap().end(), log.end());
+    assert!(journal.failed_in(&log.directory).unwrap().is_empty());
+    assert!(journal.take_logs_to_reopen().is_empty());
+}
+
+#[test]
+fn a_sync_that_fails_before_a_file_is_closed_fails_the_one_that_waits_for_the_journal() {
+    let disk = Arc::<MemoryDisk>::default();
+    let (mut log, _) = synced_log(&disk);
+    log.append(&[marker(10)], u64::MAX).unwrap();
+    log.sync(|result| assert!(result.is_err()));
+    disk.fail_syncs(1);
+    disk.call_sync_hook(&log.segments[0].tracked.path);
+    assert!(log.journal.run_copies());
+    sync(&mut log).unwrap_err();
+}
+
+#[test]
 fn a_sync_that_fails_during_redo_is_not_forgotten_by_the_next_start() {
     for seed in 0..8 {
         let disk = Arc::<MemoryDisk>::default();

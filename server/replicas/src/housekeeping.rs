@@ -19,7 +19,8 @@ pub async fn run(replicas: Arc<Replicas>) {
     tokio::join!(
         maintain_partitions(&replicas),
         maintain_command_logs(&replicas),
-        erase_journal(&replicas)
+        erase_journal(&replicas),
+        stop_after_failed_syncs(&replicas)
     );
 }
 
@@ -59,6 +60,25 @@ async fn erase_journal(replicas: &Replicas) {
             match async { erasing.await? }.await {
                 Ok(is_erased) => is_due = !is_erased,
                 Err(error) => tracing::warn!(%error, "can't erase purged records from the journal"),
+            }
+        }
+    }
+}
+
+/// A replica does not notice by itself that the sync of an idle file has failed. Once it has
+/// stopped, it is opened again, which writes that file again and frees the journal's copies.
+async fn stop_after_failed_syncs(replicas: &Replicas) {
+    loop {
+        sleep(INTERVAL).await;
+        let logs = replicas.cluster.journal.take_logs_to_reopen();
+        if logs.is_empty() {
+            continue;
+        }
+        for group in replicas.groups().into_iter().chain([RaftGroup::Catalog]) {
+            if logs.contains(&group.directory())
+                && let Some(replica) = replicas.replica(group)
+            {
+                replica.stop().await;
             }
         }
     }
