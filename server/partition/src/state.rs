@@ -315,6 +315,8 @@ impl StateMachine for PartitionState {
     fn restore(&self, state: &[u8]) -> io::Result<()> {
         let state: PartitionSnapshot = unpack(state).map_err(io::Error::other)?;
         let mut inner = self.inner.lock();
+        // The purge may have been recorded just before a kill, or have come in a snapshot.
+        self.was_purged.fetch_or(state.purged_end > inner.state.purged_end, Relaxed);
         inner.state = state.with_untracked_appends();
         inner.chunks = CheckpointChunks::default();
         Ok(())
@@ -359,6 +361,20 @@ mod tests {
         assert!(!state.knows_producer(Term(3), 7));
         state.apply_batch(&header, &batch);
         assert!(state.knows_producer(Term(3), 7));
+    }
+
+    #[test]
+    fn a_purge_that_is_known_only_from_a_checkpoint_has_its_copies_erased() {
+        let [state, copy] = [(); 2].map(|()| PartitionState::new(Arc::new(Fixed), 1));
+        let is_erasure_due = || {
+            copy.restore(&state.encode()).unwrap();
+            copy.was_purged.swap(false, Relaxed)
+        };
+        state.apply_command(&pack(&PartitionCommand::Trim(Offset(5)))).unwrap();
+        assert!(!is_erasure_due());
+        state.apply_command(&pack(&PartitionCommand::Purge)).unwrap();
+        assert!(is_erasure_due());
+        assert!(!is_erasure_due());
     }
 
     #[test]
