@@ -25,7 +25,7 @@ use serde::{Deserialize, Serialize};
 use crate::files::{open_if_exists, read_if_exists};
 use crate::journal::{Journal, TrackedFile};
 use crate::log::{Log, StoredSegment};
-use crate::state::Checkpoint;
+use crate::state::{Checkpoint, Increment};
 
 const FORMAT: Format = Format { magic: *b"ECCP", version: 1 };
 const NAME: &str = "cached-checkpoint";
@@ -34,7 +34,8 @@ const NAME: &str = "cached-checkpoint";
 pub(crate) struct CachedCheckpoint {
     /// See [`esker_host::disk::Disk::page_cache_id`].
     page_cache: String,
-    checkpoint: Checkpoint,
+    /// The checkpoint, without the chunks that the state file has.
+    increment: Increment,
     /// The name of the active segment's file. Older segments had their index files by then.
     segment: String,
     /// The active segment's index, as an index file would hold it.
@@ -98,11 +99,15 @@ impl CachedCheckpoint {
 
     /// The later of this record's checkpoint and the durable one of `log`.
     fn latest_checkpoint(self, log: &Log) -> Checkpoint {
-        let (Checkpoint { base, applied, .. }, durable) = (&self.checkpoint, log.checkpoint());
-        let is_later = applied.index > durable.applied.index
-            && (durable.base.index..=applied.index).contains(&base.index)
-            && log.position_at(applied.index).is_ok_and(|at| at == *applied);
-        if is_later { self.checkpoint } else { durable.clone() }
+        let durable = log.checkpoint();
+        let is_later = |Checkpoint { base, applied, .. }: &Checkpoint| {
+            applied.index > durable.applied.index
+                && (durable.base.index..=applied.index).contains(&base.index)
+                && log.position_at(applied.index).is_ok_and(|at| at == *applied)
+        };
+        // A state file that has lost a record may have given its numbers to other chunks.
+        let cached = log.state.resolve(self.increment).filter(|_| log.repaired_damage.is_empty());
+        cached.filter(is_later).unwrap_or_else(|| durable.clone())
     }
 }
 
@@ -150,7 +155,8 @@ impl Log {
             _ => None,
         };
         let (segment, index) = (name_of(&active.tracked), Bytes::from(index));
-        let cached = CachedCheckpoint { page_cache, checkpoint, segment, index, durable_state };
+        let increment = self.state.increment(&checkpoint, &self.state.checkpoint.chunks);
+        let cached = CachedCheckpoint { page_cache, increment, segment, index, durable_state };
         let bytes = FORMAT.encode(&cached);
         file.write_at(&mut [IoSlice::new(&bytes)], 0)?;
         Ok(bytes.len() as u64)

@@ -81,7 +81,7 @@ impl Checkpoint {
 /// How a checkpoint with chunks is stored. It keeps the chunks numbered from `first_chunk` up to
 /// `first_added`, which earlier records have, and `added` follow them.
 #[derive(Serialize, Deserialize)]
-struct Increment {
+pub(crate) struct Increment {
     checkpoint: Checkpoint,
     first_chunk: u64,
     first_added: u64,
@@ -220,21 +220,41 @@ impl StateFile {
         self.checkpoint = Checkpoint { chunks, ..checkpoint };
     }
 
+    /// `checkpoint`, with numbers in place of the chunks that it shares with `written`, which are
+    /// the last that the file has.
+    pub fn increment(&self, checkpoint: &Checkpoint, written: &[Bytes]) -> Increment {
+        let Checkpoint { base, applied, state, chunks } = checkpoint;
+        let (base, applied, state) = (*base, *applied, state.clone());
+        let kept = count_kept(written, chunks);
+        Increment {
+            checkpoint: Checkpoint { base, applied, state, chunks: Vec::new() },
+            first_chunk: self.chunks_end - kept as u64,
+            first_added: self.chunks_end,
+            added: chunks[kept..].to_vec(),
+        }
+    }
+
+    /// The reverse of [`StateFile::increment`], unless a later checkpoint has dropped the shared
+    /// chunks, or a new file has given them other numbers.
+    pub fn resolve(&self, increment: Increment) -> Option<Checkpoint> {
+        let Increment { checkpoint, first_chunk, first_added, added } = increment;
+        let (written, mut chunks) = (&self.checkpoint.chunks, Vec::new());
+        if first_chunk < first_added {
+            let first_written = self.chunks_end.checked_sub(written.len() as u64)?;
+            let start = first_chunk.checked_sub(first_written)? as usize;
+            let end = (first_added - first_written) as usize;
+            chunks.extend_from_slice(written.get(start..end)?);
+        }
+        chunks.extend(added);
+        Some(Checkpoint { chunks, ..checkpoint })
+    }
+
     /// Encodes a record for a file whose checkpoint has the chunks `written`. Also returns what
     /// `chunks_end` is once the file has the record.
     fn encode(&self, record: &StateRecord, written: &[Bytes]) -> (Vec<u8>, u64) {
         match record {
-            StateRecord::Checkpoint(Checkpoint { base, applied, state, chunks })
-                if !chunks.is_empty() =>
-            {
-                let (base, applied, state) = (*base, *applied, state.clone());
-                let kept = count_kept(written, chunks);
-                let increment = Increment {
-                    checkpoint: Checkpoint { base, applied, state, chunks: Vec::new() },
-                    first_chunk: self.chunks_end - kept as u64,
-                    first_added: self.chunks_end,
-                    added: chunks[kept..].to_vec(),
-                };
+            StateRecord::Checkpoint(checkpoint) if !checkpoint.chunks.is_empty() => {
+                let increment = self.increment(checkpoint, written);
                 let chunks_end = self.chunks_end.saturating_add(increment.added.len() as u64);
                 (RECORD.encode(&StateRecord::Increment(increment)), chunks_end)
             }

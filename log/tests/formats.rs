@@ -143,11 +143,12 @@ fn a_cached_checkpoint() {
     let end = [0, 0, 0, header_bytes, 0, i64::MIN, 0].map(i64::to_be_bytes).concat();
     let (segment, index) = (first(&disk, ".segment"), envelope(b"EIDX", &[&end]));
     let body: &[&[u8]] = &[
-        b"\x85\xaapage_cache\xa10\xaacheckpoint\x83\xa4base",
+        b"\x85\xaapage_cache\xa10\xa9increment\x84\xaacheckpoint\x83\xa4base",
         ORIGIN,
         b"\xa7applied",
         ORIGIN,
-        b"\xa5state\xc4\x03sum\xa7segment\xd9\x25",
+        b"\xa5state\xc4\x03sum\xabfirst_chunk\0\xabfirst_added\0\xa5added\x90",
+        b"\xa7segment\xd9\x25",
         &segment.as_bytes()[4..],
         b"\xa5index\xc4\x46",
         &index,

@@ -1,8 +1,10 @@
 //! Starting from a cached checkpoint.
 
+use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
+use bytes::Bytes;
 use esker_host::Random;
 use esker_host::disk::MemoryDisk;
 use esker_segment::batch::Builder;
@@ -101,4 +103,29 @@ fn a_cached_checkpoint_counts_once_and_only_in_the_page_cache_that_it_was_writte
     disk.fail_syncs(1);
     sync(&mut log).unwrap_err();
     assert!(!is_resumed(disk.after_kill()));
+}
+
+#[test]
+fn a_cached_checkpoint_repeats_no_chunk_that_the_state_file_has() {
+    let disk = Arc::<MemoryDisk>::default();
+    let mut log = open(&disk, 0).unwrap();
+    vote(&mut log, 1).unwrap();
+    let [first, second, cached] = [0..50, 1..51, 2..52].map(|numbers: Range<u8>| {
+        append(&mut log, 1);
+        sync(&mut log).unwrap();
+        let chunks = numbers.map(|number| Bytes::from(vec![number; 1000])).collect();
+        Checkpoint { applied: log.end(), chunks, ..Checkpoint::default() }
+    });
+    let found = || resume(&Arc::new(disk.after_kill()), 1).unwrap().1.unwrap();
+    log.save_checkpoint(first).unwrap();
+    let size_bytes = log.save_cached_checkpoint(cached.clone()).unwrap();
+    assert!(size_bytes < 4000, "{size_bytes} bytes for two new chunks");
+    assert!(found() == cached);
+
+    // This one was still waiting for its entries' sync.
+    log.save_checkpoint(second.clone()).unwrap();
+    assert!(found() == cached);
+    // A new file gives the chunks other numbers.
+    log.state.rewrite(&log.journal, &log.directory).unwrap();
+    assert!(found() == second);
 }

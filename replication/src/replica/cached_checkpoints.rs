@@ -8,9 +8,7 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use esker_host::rig::scaled;
-use esker_log::Checkpoint;
 use esker_segment::{Entry, Payload};
-use esker_types::envelope::pack;
 
 use super::core::{Core, ReplicaState};
 
@@ -63,11 +61,8 @@ async fn save_later(core: Weak<Core>) {
     if state.direct.is_stopped {
         return;
     }
-    let image = pack(&core.image(state));
-    let image_bytes = image.len() as u64;
-    let image = image.into();
-    let checkpoint =
-        Checkpoint { base: state.purged, applied: state.applied, state: image, chunks: Vec::new() };
+    let checkpoint = core.encode_checkpoint(state);
+    let image_bytes = checkpoint.state.len() as u64;
     // A failure only makes the next start slower. A disk that is full or broken fails appends too,
     // and those report it.
     let written_bytes = state.log.save_cached_checkpoint(checkpoint).unwrap_or_default();

@@ -208,6 +208,14 @@ impl Core {
         SnapshotState { memberships: state.memberships.clone(), through: state.through, machine }
     }
 
+    /// A checkpoint of all that is applied, for a machine that has no large state.
+    pub fn encode_checkpoint(&self, state: &ReplicaState) -> Checkpoint {
+        let (machine, chunks) = self.machine.encode_checkpoint();
+        let (memberships, through) = (state.memberships.clone(), state.through);
+        let image = pack(&SnapshotState { memberships, through, machine: machine.into() });
+        Checkpoint { base: state.purged, applied: state.applied, state: image.into(), chunks }
+    }
+
     /// What a follower is sent. The leader takes the follower's log to resume at `base`.
     pub async fn snapshot(&self, base: Position) -> io::Result<SnapshotState> {
         let encoding = {
@@ -232,17 +240,7 @@ impl Core {
         }
         let (checkpoint, entries) = {
             let mut state = self.state.lock();
-            let checkpoint = state.is_ahead_of_checkpoint().then(|| {
-                let (machine, chunks) = self.machine.encode_checkpoint();
-                let (memberships, through) = (state.memberships.clone(), state.through);
-                let image = pack(&SnapshotState { memberships, through, machine: machine.into() });
-                Checkpoint {
-                    base: state.purged,
-                    applied: state.applied,
-                    state: image.into(),
-                    chunks,
-                }
-            });
+            let checkpoint = state.is_ahead_of_checkpoint().then(|| self.encode_checkpoint(&state));
             let synced = synced(|done| match checkpoint {
                 // A leader can commit and apply an entry that only its followers have synced.
                 Some(_) => state.log.sync(done),
