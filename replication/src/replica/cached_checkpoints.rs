@@ -62,12 +62,12 @@ async fn save_later(core: Weak<Core>) {
         return;
     }
     let checkpoint = core.encode_checkpoint(state);
-    let image_bytes = checkpoint.state.len() as u64;
+    let encoded_bytes = checkpoint.state.len() as u64;
     // A failure only makes the next start slower. A disk that is full or broken fails appends too,
     // and those report it.
     let written_bytes = state.log.save_cached_checkpoint(checkpoint).unwrap_or_default();
-    // The state was encoded even if nothing was written, as on a file system without creation times.
-    let last_size_bytes = written_bytes.max(image_bytes);
+    // Some file systems can hold none, and the encoding must be as rare there.
+    let last_size_bytes = written_bytes.max(encoded_bytes);
     state.cached_checkpoints =
         CachedCheckpoints { last_size_bytes, ..CachedCheckpoints::default() };
 }
@@ -85,35 +85,41 @@ mod tests {
     use super::*;
     use crate::{FlushLimits, ReplicaId, StateMachine, WritePolicy};
 
-    const STATE_BYTES: usize = 1 << 20;
+    const STATE_BYTES: usize = 100_000;
 
     struct Machine;
 
     impl StateMachine for Machine {
-        fn apply_command(&self, _command: &[u8]) -> io::Result<Bytes> {
+        fn apply_command(&self, _: &[u8]) -> io::Result<Bytes> {
             Ok(Bytes::new())
         }
 
         fn encode(&self) -> Vec<u8> {
-            vec![0; STATE_BYTES]
+            panic!("a checkpoint has encoded the part of the state that is in chunks")
         }
 
-        fn restore(&self, _state: &[u8]) -> io::Result<()> {
+        fn restore(&self, _: &[u8]) -> io::Result<()> {
             Ok(())
+        }
+
+        fn encode_checkpoint(&self) -> (Vec<u8>, Vec<Bytes>) {
+            (vec![0; STATE_BYTES], Vec::new())
         }
     }
 
-    #[tokio::test]
-    async fn a_large_state_delays_the_next_attempt_even_if_it_was_not_written() {
+    #[tokio::test(start_paused = true)]
+    async fn a_large_state_delays_the_next_cached_checkpoint_even_if_it_is_not_written() {
         let (disk, root) = (Arc::new(MemoryDisk::default()), Path::new("/data"));
-        let journal = Journal::open(disk, Arc::new(SystemClock), Random::seeded(1), root).unwrap();
+        let journal =
+            Journal::open(disk.clone(), Arc::new(SystemClock), Random::seeded(1), root).unwrap();
         let log = Log::open(journal, Path::new("log")).unwrap();
         let flush_limits = FlushLimits::NONE;
         let policy = WritePolicy { segment_bytes: u64::MAX, write_caching: true, flush_limits };
-        let core = Core::new(ReplicaId::default(), log, None, Arc::new(Machine), policy);
-        let core = Arc::new(core.unwrap());
-        core.state.lock().log.close();
+        let core = Core::new(ReplicaId::default(), log, None, Arc::new(Machine), policy).unwrap();
+        let core = Arc::new(core);
+        disk.leave_room(Some(0));
         save_later(Arc::downgrade(&core)).await;
-        assert!(core.state.lock().cached_checkpoints.last_size_bytes >= STATE_BYTES as u64);
+        let last_size_bytes = core.state.lock().cached_checkpoints.last_size_bytes;
+        assert!(last_size_bytes >= STATE_BYTES as u64, "{last_size_bytes}");
     }
 }
