@@ -19,6 +19,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use esker_host::rig::planted;
 use esker_types::envelope::Format;
 use serde::{Deserialize, Serialize};
 
@@ -61,12 +62,11 @@ impl CachedCheckpoint {
         let page_cache = disk.page_cache_id(&path);
         // Removing the file would cost more, and it is about to be written again.
         let erase_magic = || disk.open(&path)?.write_at(&mut [IoSlice::new(&[0; 4])], 0);
+        let is_valid = |cached: &CachedCheckpoint| {
+            page_cache.as_ref() == Some(&cached.page_cache) || planted("resume-after-reboot")
+        };
         match decoded {
-            Some(cached)
-                if page_cache.as_ref() == Some(&cached.page_cache) && erase_magic().is_ok() =>
-            {
-                Ok(Some(cached))
-            }
+            Some(cached) if is_valid(&cached) && erase_magic().is_ok() => Ok(Some(cached)),
             _ => journal.remove(&path).map(|()| None),
         }
     }
@@ -129,7 +129,10 @@ impl Log {
             {
                 state.assume_durable();
             }
-            let checkpoint = cached.latest_checkpoint(&log);
+            let mut checkpoint = cached.latest_checkpoint(&log);
+            if planted("resume-keeps-old-state") {
+                checkpoint = Checkpoint { applied: checkpoint.applied, ..log.checkpoint().clone() };
+            }
             return Ok((log, Some(checkpoint)));
         }
         Ok((Log::recover(journal, name, None)?, None))
@@ -159,6 +162,10 @@ impl Log {
         let cached = CachedCheckpoint { page_cache, increment, segment, index, durable_state };
         let bytes = FORMAT.encode(&cached);
         file.write_at(&mut [IoSlice::new(&bytes)], 0)?;
+        if planted("resume-after-reboot") {
+            // A kernel may write this file back before the entries. The simulated disk seldom does.
+            file.sync()?;
+        }
         Ok(bytes.len() as u64)
     }
 

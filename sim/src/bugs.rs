@@ -18,6 +18,8 @@ pub static BUGS: &[Bug] = &[
     Bug { name: "name-not-synced", faults: &[Blackout], adjust: |_| {} },
     Bug { name: "retry-stored-twice", faults: &[Reset], adjust: busy },
     Bug { name: "direct-append-skips-sync", faults: &[Blackout], adjust: unreplicated },
+    Bug { name: "resume-after-reboot", faults: &[StalledFilesThenPowerCut], adjust: resuming },
+    Bug { name: "resume-keeps-old-state", faults: &[Kill], adjust: resuming },
     Bug { name: "read-uncommitted", faults: &[PacketLoss], adjust: busy },
     Bug { name: "answer-before-commit", faults: &[Blackout, Isolation], adjust: busy },
     Bug { name: "evict-before-commit", faults: &[StoreOutage], adjust: tiered },
@@ -118,6 +120,13 @@ fn unreplicated(plan: &mut Plan) {
     busy(plan);
     (plan.restore, plan.wait_limit_ms, plan.fault_interval_ms) = (Restore::Never, 30_000, 200);
     (plan.topics[0].replicas, plan.topics[0].min_in_sync) = (1, 1);
+}
+
+/// Sole replicas have time between the faults to write cached checkpoints.
+fn resuming(plan: &mut Plan) {
+    unreplicated(plan);
+    (plan.shrinks_limits, plan.disk_limit_bytes) = (true, None);
+    (plan.topics[0].partitions, plan.fault_interval_ms) = (4, 2500);
 }
 
 fn compacted(plan: &mut Plan) {
