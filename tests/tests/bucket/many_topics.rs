@@ -99,6 +99,23 @@ async fn a_lost_full_copy_is_an_error_for_readers_until_the_cluster_has_replaced
 }
 
 #[tokio::test]
+async fn a_restore_notices_that_the_delta_with_a_topic_is_lost() {
+    let store = Store::start().await;
+    let mut node = node_with_large_catalog(&store).await;
+    let full_copy = restart_with_full_copy(&mut node, &store).await;
+    Log::create(&connect(&node).await, "events", &[]).await.publish(32).await;
+    node.kill();
+    for key in store.keys(CATALOG).await.iter().filter(|key| **key != full_copy) {
+        store.delete(key).await;
+    }
+
+    let restored = store.node();
+    let mut restore = Process::spawn(&mut store.restore_command(&restored));
+    assert_fails_saying(&mut restore, "its newest delta seems to be lost").await;
+    Process::run(store.restore_command(&restored).arg("--skip-damaged"), "").await;
+}
+
+#[tokio::test]
 async fn a_deleted_user_does_not_stay_in_the_base_of_a_delta() {
     let store = Store::start().await;
     let node = node_with_large_catalog(&store).await;

@@ -5,10 +5,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use esker_archive::{read_catalog, read_public_catalog};
 use esker_cluster::NodeError;
 use esker_coordination::{ShardHistory, ShardSnapshot};
-use esker_metadata::catalog::{Catalog, SHARDS};
+use esker_metadata::catalog::{Catalog, FeatureLevel, SHARDS};
 use esker_metadata::topic_name::CANARY;
 use esker_partition::BucketHistory;
-use esker_tiering::{Bucket, Document, Error, TailListing};
+use esker_tiering::{Bucket, Document, Error, Owner, TailListing};
 use esker_types::NodeOption::SkipDamaged;
 use esker_types::{PartitionId, RaftGroup};
 use futures::future::join_all;
@@ -185,7 +185,14 @@ async fn catalog(
         read => (read?, None),
     };
     let (generation, version) = published.as_ref().map_or((0, 0), |it| it.revision);
-    if let Some(catalog) = surviving.filter(|it| it.version >= version) {
+    let surviving = surviving.filter(|it| it.version >= version);
+    if let Some(published) = &published
+        && let Err(error) =
+            check_topics(bucket, surviving.unwrap_or(&published.catalog), published.revision).await
+    {
+        skipped.skip("the catalog's newest changes", error)?;
+    }
+    if let Some(catalog) = surviving {
         return Ok((catalog.clone(), generation));
     }
     secrets_loss.map_or(Ok(()), |error| skipped.skip("the users and the webhooks", error))?;
@@ -198,6 +205,29 @@ async fn catalog(
         )))),
         None => Ok((Catalog::default(), generation)),
     }
+}
+
+/// If the catalog's newest delta is lost, its base looks like the whole catalog. But a topic is
+/// published before its first upload, so the folder of a later topic shows the loss. `revision` is the
+/// generation and version that the bucket had when `catalog` was chosen.
+async fn check_topics(
+    bucket: &Bucket,
+    catalog: &Catalog,
+    revision: (u32, u64),
+) -> Result<(), Error> {
+    if catalog.feature_level < FeatureLevel::CATALOG_DELTAS {
+        return Ok(());
+    }
+    let publisher =
+        Bucket::new(bucket.store.clone(), Owner { generation: revision.0, ..bucket.owner });
+    let is_known = |id| catalog.placed_topic(id).is_some() || catalog.deleted.contains_key(&id);
+    let Some(id) = publisher.unknown_topic(is_known).await? else { return Ok(()) };
+    // A cluster that still runs may have made the topic since.
+    if read_public_catalog(bucket).await?.is_some_and(|now| now.revision > revision) {
+        return Ok(());
+    }
+    let reason = format!("it lacks the topic in topics/{id}, so its newest delta seems to be lost");
+    Err(Error::Damaged { key: "state/catalog".to_owned(), reason })
 }
 
 fn partition_ids(catalog: &Catalog) -> Vec<PartitionId> {
