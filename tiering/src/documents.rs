@@ -2,8 +2,10 @@
 //!
 //! A document is an `ESKD` envelope around the caller's bytes. Each version is an object of its
 //! own, and the highest version replaces those below it. A large document is stored in `parts`, and
-//! `drafts` publishes only what has changed in one.
+//! `drafts` publishes only what has changed in one. The catalog is a `chain` instead, whose deltas are
+//! objects of their own, so that a reader who follows it downloads only what is new.
 
+mod chain;
 mod drafts;
 mod parts;
 
@@ -14,6 +16,7 @@ use esker_types::envelope::{Format, OVERHEAD_BYTES};
 use futures::TryStreamExt;
 use object_store::path::Path;
 
+pub use chain::{ChainWriter, ChainedState, StoredChain};
 pub use drafts::{DocumentDraft, StoredDocument};
 use parts::Body;
 pub use parts::{Part, PartList};
@@ -64,7 +67,7 @@ impl Bucket {
         content: &[u8],
     ) -> Result<Option<Bytes>> {
         let document = document.into();
-        if (content.len() + OVERHEAD_BYTES) as u64 > DOCUMENT_BYTES_MAX {
+        if !fits_one_object(content) {
             let mut draft = DocumentDraft::whole(version, Bytes::copy_from_slice(content));
             self.publish_draft(document, &mut draft).await?;
             return Ok(None);
@@ -90,10 +93,7 @@ impl Bucket {
         if listed.is_empty() {
             return Ok(());
         }
-        let is_lower = |key: &Path| {
-            let revision = Revision::parse(&folder, key).or(Part::parse_revision(&folder, key));
-            revision.is_some_and(|revision| revision < kept)
-        };
+        let is_lower = |key: &Path| revision_of(&folder, key).is_some_and(|it| it < kept);
         self.remove_where(&folder, &listed, is_lower).await
     }
 
@@ -137,12 +137,12 @@ impl Bucket {
         document: impl Into<Document<'_>>,
     ) -> Result<Option<(u32, u64)>> {
         let folder = self.folder(document.into());
-        let mut listed = self.revisions(&folder).await?;
+        let mut highest = self.highest_revision(&folder).await?;
         // A listing is not atomic: it can miss both a new version and the one it replaces.
-        if listed.is_empty() {
-            listed = self.revisions(&folder).await?;
+        if highest.is_none() {
+            highest = self.highest_revision(&folder).await?;
         }
-        Ok(listed.into_iter().max().map(|it| (it.generation, it.version)))
+        Ok(highest.map(|it| (it.generation, it.version)))
     }
 
     /// The key of a version that was published, if it is gone and no later version replaced it.
@@ -165,11 +165,6 @@ impl Bucket {
         }
     }
 
-    async fn revisions(&self, folder: &Path) -> Result<Vec<Revision>> {
-        let listed = self.list_keys(folder).await?;
-        Ok(listed.iter().filter_map(|key| Revision::parse(folder, key)).collect())
-    }
-
     async fn list_keys(&self, folder: &Path) -> Result<BTreeSet<Path>> {
         let listed: Vec<_> = self.store.list(folder).try_collect().await?;
         Ok(listed.into_iter().map(|object| object.location).collect())
@@ -186,6 +181,15 @@ impl Bucket {
         self.delete(unneeded).await?;
         self.store.clear_staging(folder, is_unneeded).await
     }
+}
+
+/// The revision whose object has this key, or that first needed the part with this key.
+fn revision_of(folder: &Path, key: &Path) -> Option<Revision> {
+    Revision::parse(folder, key).or(Part::parse_revision(folder, key))
+}
+
+fn fits_one_object(content: &[u8]) -> bool {
+    (content.len() + OVERHEAD_BYTES) as u64 <= DOCUMENT_BYTES_MAX
 }
 
 fn wrap(content: &[u8]) -> Bytes {

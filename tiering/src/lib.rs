@@ -14,7 +14,6 @@
 //! - Nothing is deleted once another generation has claimed the prefix.
 
 mod bucket;
-mod chain;
 mod doctor;
 mod documents;
 mod error;
@@ -30,9 +29,11 @@ mod tails;
 mod uploader;
 
 pub use bucket::{Bucket, HighestRoot, PublishedRoot};
-pub use chain::{ChainWriter, ChainedState, StoredChain};
 pub use doctor::{Finding, Severity};
-pub use documents::{Document, DocumentDraft, Part, PartList, PublishedState, StoredDocument};
+pub use documents::{
+    ChainWriter, ChainedState, Document, DocumentDraft, Part, PartList, PublishedState,
+    StoredChain, StoredDocument,
+};
 pub use error::Error;
 pub use fragment::InspectedFragment;
 pub use keys::TailName;

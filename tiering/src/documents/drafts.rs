@@ -179,6 +179,19 @@ impl Bucket {
         Ok(StoredDocument { version, list: draft.list.clone() })
     }
 
+    /// Stores `content`, which must not fit one object, as parts of `version`. The caller stores their
+    /// list.
+    pub(super) async fn store_in_parts(
+        &self,
+        folder: &Path,
+        version: u64,
+        content: Bytes,
+    ) -> Result<PartList> {
+        let mut draft = DocumentDraft::whole(version, content);
+        self.store_parts(folder, &mut draft).await?;
+        Ok(draft.list.expect("the content is too large to be inline"))
+    }
+
     async fn store_parts(&self, folder: &Path, draft: &mut DocumentDraft) -> Result<()> {
         let DocumentDraft { version, list, unstored, is_content, stored_parts } = draft;
         let Some(list) = list else { return Ok(()) };

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use esker_tiering::{Bucket, ChainWriter, ChainedState, Document, Error, Owner, Severity, Store};
+use esker_types::envelope::Format;
 use futures::{FutureExt, TryStreamExt};
 use object_store::path::Path;
 use object_store::{ObjectStore, ObjectStoreExt};
@@ -115,6 +116,56 @@ async fn a_lost_base_is_an_error_until_the_writer_has_replaced_it() {
     publish(&mut writer, &bucket, 3).await.unwrap();
     assert_eq!(read_whole(&bucket).await, [3]);
     assert_eq!(bucket.store.counters().rewritten.load(Relaxed), 2);
+}
+
+/// Its full copy is just beyond the limit of one object.
+#[derive(Clone)]
+struct Large;
+
+const LARGE_BYTES: usize = 256 << 20;
+
+impl ChainedState for Large {
+    fn full_copy(&self) -> Vec<u8> {
+        vec![0; LARGE_BYTES]
+    }
+
+    fn delta_from(&self, _: &Large) -> Option<Vec<u8>> {
+        // This is more than the list of the parts takes.
+        Some(vec![1; 10_000])
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_full_copy_beyond_the_limit_of_an_object_is_stored_in_parts() {
+    let ((faulty, bucket), mut writer) = (new_bucket(), ChainWriter::new(DOCUMENT));
+    let read_sizes = async || {
+        let chain = bucket.read_document_chain(DOCUMENT, &[]).await?.unwrap();
+        let sizes = chain.objects.iter().map(|(version, bytes)| (*version, bytes.len()));
+        Ok::<_, Error>(Vec::from_iter(sizes))
+    };
+    for version in [1, 2] {
+        writer.publish(&bucket, version, &Large).await.unwrap();
+    }
+    assert_eq!(read_sizes().await, Ok(vec![(1, LARGE_BYTES), (2, 10_000)]));
+    assert_eq!(writer.is_intact(&bucket).await, Ok(true));
+
+    let part = keys(&faulty).await.into_iter().find(|key| key.extension() == Some("part")).unwrap();
+    faulty.memory.delete(&part).await.unwrap();
+    assert_eq!(read_sizes().await, Err(Error::Missing { key: part.to_string() }));
+    assert_eq!(writer.is_intact(&bucket).await, Ok(false));
+    writer.publish(&bucket, 2, &Large).await.unwrap();
+    assert_eq!(read_sizes().await, Ok(vec![(2, LARGE_BYTES)]));
+    assert_eq!(keys(&faulty).await.len(), 33, "32 parts and their list");
+    assert_eq!(bucket.store.counters().rewritten.load(Relaxed), 1);
+
+    publish(&mut ChainWriter::new(DOCUMENT), &bucket, 3).await.unwrap();
+    let [key] = <[Path; 1]>::try_from(keys(&faulty).await).unwrap();
+
+    // The first release wrote a catalog of any size as one object.
+    let mut object = Vec::new();
+    Format { magic: *b"ESKD", version: 1 }.wrap(&[&Large.full_copy()[..]], &mut object);
+    faulty.memory.put(&key, object.into()).await.unwrap();
+    assert_eq!(read_sizes().await, Ok(vec![(3, LARGE_BYTES)]));
 }
 
 /// The new leader's first version is the old leader's last, and each goes on failing and retrying.

@@ -3,17 +3,18 @@
 use bytes::Bytes;
 use object_store::path::Path;
 
-use super::{DELTA, Delta, FULL_COPY, folder_of};
+use super::{CHANGES_BYTES_MAX, DELTA, Delta};
+use crate::documents::OBJECT_BYTES_MAX;
+use crate::documents::parts::Body;
 use crate::error::Result;
 use crate::keys::Revision;
-use crate::store::DOCUMENT_BYTES_MAX;
 use crate::{Bucket, Document, Error};
 
 /// How often to start again, if an object is deleted before it can be read.
 const READS_MAX: usize = 16;
 /// A writer's chain stays below both limits, since each object has at most half the bytes of its base.
 const OBJECTS_MAX: usize = 64;
-const CHAIN_BYTES_MAX: u64 = 2 * DOCUMENT_BYTES_MAX;
+const DELTAS_BYTES_MAX: u64 = 4 * CHANGES_BYTES_MAX;
 
 /// What a reader lacks of a document's highest version.
 #[derive(Debug, PartialEq, Eq)]
@@ -34,7 +35,7 @@ impl Bucket {
         document: Document<'_>,
         known: &[(u32, u64)],
     ) -> Result<Option<StoredChain>> {
-        let folder = folder_of(self, document);
+        let folder = self.folder(document);
         let mut last_miss = None;
         for _ in 0..READS_MAX {
             let mut highest = self.highest_revision(&folder).await?;
@@ -68,23 +69,25 @@ pub(super) async fn read_from(
     known: &[(u32, u64)],
 ) -> Result<StoredChain> {
     let Revision { generation, mut version } = highest;
-    let (mut objects, mut size_bytes) = (Vec::new(), 0);
+    let (mut objects, mut deltas_bytes) = (Vec::new(), 0);
     let known_base = loop {
         if known.contains(&(generation, version)) {
             break Some(version);
         }
         let key = Revision { generation, version }.key(folder);
-        let object = bucket.store.get(&key).await?;
-        size_bytes += object.len() as u64;
-        if objects.len() == OBJECTS_MAX || size_bytes > CHAIN_BYTES_MAX {
+        let object = bucket.store.find_up_to(&key, OBJECT_BYTES_MAX).await?;
+        let object = object.ok_or_else(|| Error::Missing { key: key.to_string() })?;
+        if !object.starts_with(&DELTA.magic) {
+            let body = Body::decode(&key, &object)?;
+            let (content, _) = bucket.read_body(folder, generation, body).await?;
+            objects.push((version, content));
+            break None;
+        }
+        deltas_bytes += object.len() as u64;
+        if objects.len() == OBJECTS_MAX || deltas_bytes > DELTAS_BYTES_MAX {
             return Err(Error::damaged(&key, "it is part of a chain that is far too long"));
         }
         let unreadable = |error| Error::unreadable(&key, error);
-        if !object.starts_with(&DELTA.magic) {
-            let (content, _) = FULL_COPY.open(&object).map_err(unreadable)?;
-            objects.push((version, object.slice_ref(content)));
-            break None;
-        }
         let (Delta { base, changes }, _) = DELTA.decode::<Delta>(&object).map_err(unreadable)?;
         if base >= version {
             return Err(Error::damaged(&key, "its base is not an earlier version"));

@@ -11,8 +11,9 @@
 //! - A writer gives up a base before it sends the object that no longer needs it. So whether or not
 //!   that object lands, no later delta needs anything older that the object does not need.
 //! - An object is deleted only if a higher one has been stored that does not need it.
+//! - The parts of a full copy have its version, and are deleted only when its version is.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use bytes::Bytes;
 use esker_host::rig::{planted, scaled};
@@ -20,11 +21,12 @@ use futures::TryStreamExt;
 use object_store::path::Path;
 
 use super::reader::read_from;
-use super::{DELTA, Delta, FULL_COPY, folder_of};
+use super::{CHANGES_BYTES_MAX, DELTA, Delta};
+use crate::documents::parts::LIST;
+use crate::documents::{fits_one_object, revision_of, wrap};
 use crate::error::Result;
 use crate::keys::Revision;
-use crate::store::DOCUMENT_BYTES_MAX;
-use crate::{Bucket, Document, Error};
+use crate::{Bucket, Document};
 
 /// A document up to this size is always a full copy. A delta would save its writer little, and cost
 /// each reader a request.
@@ -50,12 +52,43 @@ pub struct ChainWriter<T> {
 
 struct Link<T> {
     revision: Revision,
+    /// The size of the object under the revision's key.
     size_bytes: u64,
+    parts: Parts,
     state: T,
 }
 
-/// The size of each object in the document's folder.
-type Listing = BTreeMap<Revision, u64>;
+/// The parts of a full copy that does not fit one object.
+#[derive(Default)]
+struct Parts {
+    keys: BTreeSet<Path>,
+    size_bytes: u64,
+}
+
+impl<T> Link<T> {
+    fn total_bytes(&self) -> u64 {
+        self.size_bytes + self.parts.size_bytes
+    }
+}
+
+/// The document's folder.
+#[derive(Default)]
+struct Listing {
+    keys: BTreeSet<Path>,
+    /// The size of each version's own object.
+    sizes: BTreeMap<Revision, u64>,
+}
+
+impl Listing {
+    fn highest(&self) -> Option<Revision> {
+        self.sizes.keys().next_back().copied()
+    }
+
+    fn has<T>(&self, link: &Link<T>) -> bool {
+        self.sizes.get(&link.revision) == Some(&link.size_bytes)
+            && link.parts.keys.is_subset(&self.keys)
+    }
+}
 
 impl<T: ChainedState> ChainWriter<T> {
     /// Each term of a leader needs a new writer, which must be given only versions that were
@@ -90,8 +123,8 @@ impl<T: ChainedState> ChainWriter<T> {
     /// [`ChainWriter::publish`] stores a full copy, even of the same version.
     pub async fn is_intact(&mut self, bucket: &Bucket) -> Result<bool> {
         let Some(first) = self.links.first() else { return Ok(true) };
-        if self.links.len() == 1 {
-            let key = first.revision.key(&folder_of(bucket, self.document));
+        if self.links.len() == 1 && first.parts.keys.is_empty() {
+            let key = first.revision.key(&bucket.folder(self.document));
             // This costs a tenth of a listing.
             if bucket.store.size_of(&key).await? == Some(first.size_bytes) {
                 return Ok(true);
@@ -112,49 +145,44 @@ impl<T: ChainedState> ChainWriter<T> {
     }
 
     async fn store(&mut self, bucket: &Bucket, version: u64, state: &T) -> Result<()> {
-        let revision = bucket.revision(version);
-        let key = revision.key(&folder_of(bucket, self.document));
+        let (revision, folder) = (bucket.revision(version), bucket.folder(self.document));
+        let key = revision.key(&folder);
         if let Some(delta) = self.next_delta(state) {
             let earlier = bucket.store.create(&key, delta.clone()).await?;
             if earlier.is_none_or(|earlier| earlier == delta) {
-                self.add_link(revision, &delta, state);
+                self.add_link(revision, &delta, Parts::default(), state);
                 return Ok(());
             }
         }
         self.links.clear();
-        let mut object = Vec::new();
-        FULL_COPY.wrap(&[&state.full_copy()], &mut object);
-        let object = Bytes::from(object);
-        // It would replace a copy that can be read with one that can't.
-        if object.len() as u64 > DOCUMENT_BYTES_MAX {
-            return Err(Error::Misconfigured(format!(
-                "{key} is not stored, since it has {} bytes and the limit is {DOCUMENT_BYTES_MAX}",
-                object.len()
-            )));
-        }
+        let (object, parts) = store_parts(bucket, &folder, revision, state.full_copy()).await?;
         // The version may be there already as a delta, whose base is about to be removed.
         let earlier = bucket.store.create(&key, object.clone()).await?;
         if earlier.is_some_and(|earlier| earlier != object) && !planted("delta-taken-for-copy") {
             bucket.store.put(&key, object.clone().into()).await?;
         }
-        self.add_link(revision, &object, state);
+        self.add_link(revision, &object, parts, state);
         Ok(())
     }
 
-    fn add_link(&mut self, revision: Revision, object: &[u8], state: &T) {
-        self.links.push(Link { revision, size_bytes: object.len() as u64, state: state.clone() });
+    fn add_link(&mut self, revision: Revision, object: &[u8], parts: Parts, state: &T) {
+        let size_bytes = object.len() as u64;
+        self.links.push(Link { revision, size_bytes, parts, state: state.clone() });
     }
 
     /// Gives up the links that the delta replaces. Returns `None` if a full copy is due.
     fn next_delta(&mut self, state: &T) -> Option<Bytes> {
-        if self.links.first()?.size_bytes <= scaled(SMALL_DOCUMENT_BYTES, 0) {
+        if self.links.first()?.total_bytes() <= scaled(SMALL_DOCUMENT_BYTES, 0) {
             return None;
         }
         loop {
             let base = self.links.last()?;
-            let changes = state.delta_from(&base.state)?.into();
+            let changes = Bytes::from(state.delta_from(&base.state)?);
+            if changes.len() as u64 > CHANGES_BYTES_MAX {
+                return None;
+            }
             let object = DELTA.encode(&Delta { base: base.revision.version, changes });
-            if 2 * object.len() as u64 <= base.size_bytes {
+            if 2 * object.len() as u64 <= base.total_bytes() {
                 return Some(object.into());
             }
             self.links.pop();
@@ -162,11 +190,13 @@ impl<T: ChainedState> ChainWriter<T> {
     }
 
     async fn list(&self, bucket: &Bucket) -> Result<Listing> {
-        let folder = folder_of(bucket, self.document);
+        let folder = bucket.folder(self.document);
         let listed: Vec<_> = bucket.store.list(&folder).try_collect().await?;
-        let mut listing = Listing::new();
+        let mut listing = Listing::default();
         for object in listed {
-            listing.extend(Revision::parse(&folder, &object.location).map(|it| (it, object.size)));
+            let revision = Revision::parse(&folder, &object.location);
+            listing.sizes.extend(revision.map(|it| (it, object.size)));
+            listing.keys.insert(object.location);
         }
         Ok(listing)
     }
@@ -184,25 +214,31 @@ impl<T: ChainedState> ChainWriter<T> {
         let links = std::mem::take(&mut self.links);
         // A successor's full copy of the same version is not a loss.
         let is_replaced = links.last().is_some_and(|head| {
-            listing.get(&head.revision).is_some_and(|size_bytes| *size_bytes != head.size_bytes)
+            listing
+                .sizes
+                .get(&head.revision)
+                .is_some_and(|size_bytes| *size_bytes != head.size_bytes)
         });
         if !is_replaced {
-            let missing = links.iter().find(|link| !listing.contains_key(&link.revision));
-            self.lost = missing.map(|link| link.revision.key(&folder_of(bucket, self.document)));
+            let (folder, mut needed) = (bucket.folder(self.document), Vec::new());
+            for link in links {
+                needed.push(link.revision.key(&folder));
+                needed.extend(link.parts.keys);
+            }
+            self.lost = needed.into_iter().find(|key| !listing.keys.contains(key));
         }
         Ok(listing)
     }
 
     /// Whether the listing has every link, or a later version.
     fn is_shown_by(&self, listing: &Listing) -> bool {
-        listing.keys().next_back().copied() > self.head()
-            || self.links.iter().all(|link| listing.get(&link.revision) == Some(&link.size_bytes))
+        listing.highest() > self.head() || self.links.iter().all(|link| listing.has(link))
     }
 
     /// Checks the owner, and deletes the objects that the highest version does not need.
     async fn remove_unneeded(&self, bucket: &Bucket, listing: &Listing) -> Result<()> {
-        let folder = folder_of(bucket, self.document);
-        let later = listing.keys().next_back().copied().filter(|it| Some(*it) > self.head());
+        let folder = bucket.folder(self.document);
+        let later = listing.highest().filter(|it| Some(*it) > self.head());
         let needed = match later {
             None => Vec::from_iter(self.links.iter().map(|link| link.revision)),
             Some(later) => match read_from(bucket, &folder, later, &[]).await {
@@ -220,10 +256,23 @@ impl<T: ChainedState> ChainWriter<T> {
         let is_unneeded = |revision: Revision| {
             needed.last().is_some_and(|head| revision < *head) && !needed.contains(&revision)
         };
-        let unneeded = listing.keys().filter(|revision| is_unneeded(**revision));
-        let unneeded = Vec::from_iter(unneeded.map(|revision| revision.key(&folder)));
-        bucket.delete(unneeded).await?;
-        let is_settled = |key: &Path| Revision::parse(&folder, key).is_some_and(is_unneeded);
-        bucket.store.clear_staging(&folder, is_settled).await
+        let is_unneeded_key = |key: &Path| revision_of(&folder, key).is_some_and(is_unneeded);
+        bucket.remove_where(&folder, &listing.keys, is_unneeded_key).await
     }
+}
+
+/// Stores the parts of a full copy, if it needs any. Also returns the object for the revision's key.
+async fn store_parts(
+    bucket: &Bucket,
+    folder: &Path,
+    revision: Revision,
+    content: Vec<u8>,
+) -> Result<(Bytes, Parts)> {
+    if fits_one_object(&content) {
+        return Ok((wrap(&content), Parts::default()));
+    }
+    let list = bucket.store_in_parts(folder, revision.version, content.into()).await?;
+    let parts =
+        Parts { keys: list.keys(folder, revision.generation), size_bytes: list.content_bytes };
+    Ok((LIST.encode(&list).into(), parts))
 }
