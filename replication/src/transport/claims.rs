@@ -7,6 +7,7 @@ use esker_types::{NodeId, RaftGroup, Term};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
+use super::recent_changes::RecentChanges;
 use crate::message::Claim;
 
 /// The live node with the highest claim to a Raft group.
@@ -22,6 +23,8 @@ pub struct Leader {
 pub struct Claims {
     pub own: BTreeMap<RaftGroup, Claim>,
     pub listeners: Vec<Weak<UnsentClaims>>,
+    /// The latest changes, to the peers' claims too.
+    pub changes: RecentChanges,
 }
 
 /// The claims that one peer has yet to hear.

@@ -127,6 +127,7 @@ impl Transport {
             };
         }
         drop(peers);
+        self.record_claim_changes(claims.iter().map(|(group, _)| *group));
         let replicas = claims.iter().filter_map(|(group, _)| self.replica(*group));
         replicas.for_each(|replica| replica.on_claim_changed());
         if has_room_changed {

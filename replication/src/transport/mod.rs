@@ -15,6 +15,7 @@ mod peer;
 mod progress;
 mod progress_record;
 mod raft_network;
+mod recent_changes;
 mod room;
 mod session;
 mod snapshot_chunks;

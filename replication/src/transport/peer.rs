@@ -45,6 +45,7 @@ impl Transport {
         let peer = self.peers.write().remove(&node);
         if let Some(peer) = peer {
             peer.task.abort();
+            self.record_lost_claims(peer.session.as_ref());
             self.announce_peers();
         }
     }
@@ -57,6 +58,7 @@ impl Transport {
             };
             let Err(error) = self.run_session(node, &address).await;
             let session = self.peers.write().get_mut(&node).and_then(|peer| peer.session.take());
+            self.record_lost_claims(session.as_ref());
             match session {
                 None => tracing::debug!(%node, address, %error, "can't reach a peer"),
                 Some(Session { leaving: true, .. }) => tracing::info!(%node, "a peer has stopped"),
@@ -96,6 +98,13 @@ impl Transport {
         let ended = tasks.join_next().await;
         tasks.shutdown().await;
         Err(ended.and_then(Result::ok).unwrap_or(io::ErrorKind::Other.into()))
+    }
+
+    /// A peer's claims end with its session.
+    fn record_lost_claims(&self, ended: Option<&Session>) {
+        if let Some(session) = ended {
+            self.record_claim_changes(session.claims.keys().copied());
+        }
     }
 
     pub(super) fn announce_peers(&self) {

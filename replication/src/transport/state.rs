@@ -379,6 +379,7 @@ impl Transport {
             Some(claim) => claims.own.insert(group, claim),
             None => claims.own.remove(&group),
         };
+        claims.changes.push(group);
         for unsent in claims.listeners.iter().filter_map(Weak::upgrade) {
             unsent.groups.lock().insert(group);
             unsent.more.notify_one();

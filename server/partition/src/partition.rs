@@ -232,9 +232,8 @@ impl Partition {
         }
         self.state.note_activity();
         self.reconfigured.notify_one();
-        if settings.is_deleted {
-            self.state.wake();
-        }
+        // A deleted topic is not served, and a compacted one is not served by followers.
+        self.state.wake();
     }
 
     /// The term in which this node leads, unless it may be behind the bucket, or its settings may be

@@ -41,6 +41,8 @@ pub async fn run(partition: Arc<Partition>) {
             }
             Err(error) => _ = partition.report_read_error(error),
         }
+        // Only a read asks for the next look-up, so readers are woken even if this one found nothing.
+        partition.state.wake();
         is_urgent |= timeout(INTERVAL, follower.urgent.notified()).await.is_ok();
     }
 }

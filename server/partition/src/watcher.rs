@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 /// A partition reports one change, and must then be watched again. A change is a new high
-/// watermark, a new leader or the closing of the replica.
+/// watermark, a new leader, new settings or the closing of the replica.
 #[derive(Default)]
 pub struct Watcher {
     sets: Mutex<Sets>,

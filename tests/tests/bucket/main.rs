@@ -17,6 +17,8 @@ mod many_topics;
 mod outages;
 #[path = "../end_to_end/program.rs"]
 mod program;
+#[path = "../end_to_end/quiet_session.rs"]
+mod quiet_session;
 mod read_only;
 mod replay;
 mod restore;

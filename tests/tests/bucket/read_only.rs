@@ -9,6 +9,7 @@ use esker_tests::{Esker, Process, assert_has, eventually};
 use crate::history::assert_same_lines;
 use crate::log::{EARLIEST, Log};
 use crate::program::Program;
+use crate::quiet_session::QuietSession;
 use crate::store::{Store, assert_fails_saying, connect};
 
 const GROUP: &str = "readers";
@@ -85,6 +86,19 @@ async fn a_read_only_node_follows_a_live_cluster_and_keeps_its_own_groups() {
     read_only_store.assert_only_methods(&["GET", "HEAD"]);
     live.assert_quiet();
     read_only.assert_no_crash();
+}
+
+#[tokio::test]
+async fn a_quiet_fetch_session_gets_the_first_records_that_a_partition_publishes() {
+    let (_live, log, read_only, _read_only_store, _store) = start().await;
+    let mut later = Log::create(&log.client, "later", &[]).await;
+    let mut session = QuietSession::open(&read_only, "later").await;
+    later.publish(32).await;
+    // The first news may be a retriable error, if the store is slow.
+    eventually("the session has the records", async || {
+        session.await_news().await.records.is_some_and(|records| !records.is_empty())
+    })
+    .await;
 }
 
 #[tokio::test]

@@ -13,6 +13,7 @@ mod compaction;
 mod disks;
 mod dormancy;
 mod faults;
+mod fetch_sessions;
 mod five_nodes;
 mod forming;
 mod full_disks;
@@ -32,6 +33,8 @@ mod peer_proxy;
 #[expect(dead_code, reason = "the end-to-end tests use the rest")]
 #[path = "../end_to_end/program.rs"]
 mod program;
+#[path = "../end_to_end/quiet_session.rs"]
+mod quiet_session;
 mod racks;
 mod replicas;
 mod restart;

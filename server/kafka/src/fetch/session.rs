@@ -4,13 +4,18 @@
 //! A session belongs to its connection, so no other client can use or evict it. Clients start a new
 //! one when they reconnect. If the node's memory for sessions is used up, a client gets none.
 //!
-//! A fetch reads only the partitions that are due: those that the client has named, that have
-//! reported a change, or that had records or an error last time. Revoked rights and lost majorities are not
-//! reported, so all partitions are due once a second.
+//! A fetch reads only the partitions that are due: those that the client has named, that had records
+//! or an error last time, or whose answer may have changed since. No timer makes a partition due, so
+//! whatever an answer depends on has to be reported in one of these ways:
+//!
+//! | Change | Reported by |
+//! |---|---|
+//! | Records, the log start, the replica's settings or its closing | The partition, to the session's watcher |
+//! | Topics, rights, racks and the cluster's settings | The catalog's changed topics |
+//! | The leader, its majority or its in-sync replicas | The transport's changed claims |
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
-use std::time::Duration;
 
 use esker_cluster::TopicRef;
 use esker_kafka_control::offsets_topic;
@@ -19,13 +24,12 @@ use esker_metadata::catalog::Catalog;
 use esker_metadata::topic_name;
 use esker_partition::{Records, Watcher};
 use esker_protocol::fetch::Topic;
-use esker_types::{PartitionId, TopicId};
+use esker_types::{PartitionId, RaftGroup, TopicId};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::fetch_request::{FetchPartition, FetchTopic};
 use kafka_protocol::messages::{FetchRequest, TopicName};
 use parking_lot::Mutex;
 use tokio::sync::OwnedSemaphorePermit;
-use tokio::time::Instant;
 use uuid::Uuid;
 
 use super::waiting::SessionWatch;
@@ -36,8 +40,6 @@ const INITIAL_EPOCH: i32 = 0;
 const FINAL_EPOCH: i32 = -1;
 /// The first version that names topics by their ids.
 const TOPIC_ID_VERSION: i16 = 13;
-/// All partitions are due after this long.
-const FULL_READ_INTERVAL: Duration = Duration::from_secs(1);
 /// What a partition is charged, besides its topic's name.
 const PARTITION_BYTES: usize = 512;
 /// Reading more partitions than this would hold up a request thread.
@@ -55,8 +57,8 @@ pub struct FetchSession {
     partitions: BTreeMap<Key, Cached>,
     due: BTreeSet<Key>,
     last_turn: u64,
-    /// When all partitions were last made due.
-    last_full_read: Option<Instant>,
+    /// The partitions have been made due for this many changes of claims.
+    seen_claim_count: u64,
     /// The partitions that changes to the catalog concern have been made due up to this version.
     catalog_version: u64,
     watcher: Arc<Watcher>,
@@ -142,7 +144,7 @@ impl FetchSession {
             partitions: BTreeMap::new(),
             due: BTreeSet::new(),
             last_turn: 0,
-            last_full_read: None,
+            seen_claim_count: 0,
             catalog_version: 0,
             watcher: Arc::default(),
             forgotten_count: 0,
@@ -201,7 +203,8 @@ impl FetchSession {
         self.forgotten_count += 1;
         // A watcher can't be taken off a partition, so it is replaced before it outgrows the charge.
         if self.forgotten_count > self.partitions.len() {
-            (self.watcher, self.forgotten_count, self.last_full_read) = (Arc::default(), 0, None);
+            (self.watcher, self.forgotten_count) = (Arc::default(), 0);
+            self.make_all_due();
         }
     }
 
@@ -240,21 +243,28 @@ impl FetchSession {
         self.due.extend(self.partitions.range(keys).map(|(key, _)| key.clone()));
     }
 
+    fn make_changed_due(&mut self, server: &KafkaServer) {
+        let (catalog, mut partitions) = (server.cluster.catalog(), self.watcher.take_changes());
+        let topics = server.changed_topics.since(self.catalog_version, &catalog);
+        self.catalog_version = catalog.version;
+        // Reading every partition costs less than going through more changes than that.
+        let (transport, count_max) = (&server.cluster.transport, self.partitions.len());
+        let groups = transport.changed_claims(&mut self.seen_claim_count, count_max);
+        let (Some(topics), Some(groups)) = (topics, groups) else { return self.make_all_due() };
+        for (id, name) in topics {
+            self.make_topic_due(id, &name);
+        }
+        for group in groups {
+            if let RaftGroup::Partition(id) = group {
+                partitions.insert(id);
+            }
+        }
+        self.make_due(&catalog, partitions);
+    }
+
     /// The partitions that are due, in their turns, as a full fetch would name them.
     pub fn due_topics(&mut self, server: &KafkaServer) -> Vec<FetchTopic> {
-        let catalog = server.cluster.catalog();
-        self.make_due(&catalog, self.watcher.take_changes());
-        let changed = server.changed_topics.since(self.catalog_version, &catalog);
-        self.catalog_version = catalog.version;
-        let is_recent = self.last_full_read.is_some_and(|at| at.elapsed() < FULL_READ_INTERVAL);
-        if let Some(changed) = changed.filter(|_| is_recent) {
-            for (id, name) in changed {
-                self.make_topic_due(id, &name);
-            }
-        } else {
-            self.last_full_read = Some(Instant::now());
-            self.make_all_due();
-        }
+        self.make_changed_due(server);
         let mut due = Vec::from_iter(self.due.iter().map(|key| (key, &self.partitions[key])));
         due.sort_unstable_by_key(|(_, cached)| cached.turn);
         let runs = due.chunk_by(|(a, _), (b, _)| a.id == b.id && a.name == b.name);
