@@ -113,7 +113,7 @@ async fn read(
     request: &mut FetchRequest,
     mut session: Option<&mut FetchSession>,
 ) -> (Option<Vec<Topic<Records>>>, Totals, Amendment<Response<Records>>) {
-    let mut has_restarted = false;
+    let mut read_count = 0;
     loop {
         if let Some(session) = &mut session {
             request.topics = session.due_topics(server);
@@ -128,14 +128,15 @@ async fn read(
             Outcome::Answered(topics, totals) => return (topics, totals, amendment),
             Outcome::OthersChanged(changed) => changed,
         };
-        // If a second restart is needed, all partitions become due, because each restart reads the
-        // earlier ones again.
-        match &mut session {
-            Some(session) if has_restarted => session.make_all_due(),
-            Some(session) => session.make_due(&server.cluster.catalog(), changed),
-            None => {}
+        let Some(session) = &mut session else { continue };
+        // Each restart reads the earlier partitions again. Once that has cost as much as reading all
+        // of them, all become due, and no further restart is needed.
+        read_count += session.due_count();
+        if read_count < session.partition_count() {
+            session.make_due(&server.cluster.catalog(), changed);
+        } else {
+            session.make_all_due();
         }
-        has_restarted = true;
     }
 }
 

@@ -212,6 +212,10 @@ impl FetchSession {
         self.partitions.is_empty()
     }
 
+    pub fn partition_count(&self) -> usize {
+        self.partitions.len()
+    }
+
     pub fn due_count(&self) -> usize {
         self.due.len()
     }
