@@ -1,6 +1,6 @@
 //! What a leader remembers in order to time the compaction of its log.
 
-use esker_types::Term;
+use esker_types::{Offset, Term};
 use tokio::time::Instant;
 
 use crate::key_index::KeptIndex;
@@ -15,4 +15,6 @@ pub struct Schedule {
     /// The term of the last roll, and the index after it.
     pub last_roll: Option<(Term, u64)>,
     pub kept_index: Option<Box<KeptIndex>>,
+    /// See [`esker_tiering::UploadSource::start_after_purge`].
+    pub start_after_purge: Offset,
 }

@@ -11,42 +11,42 @@ use crate::space::Pressure;
 /// have given its offsets to other records.
 pub struct KeptIndex {
     term: Term,
-    /// `None` during a pass, and after a pass that has left none.
-    index: Option<KeyIndex>,
+    index: KeyIndex,
 }
 
 impl Partition {
     /// Call this as a pass begins.
     pub(crate) fn take_key_index(&self, term: Term) -> Option<KeyIndex> {
-        let taken = Box::new(KeptIndex { term, index: None });
-        let kept = self.compaction_schedule.lock().kept_index.replace(taken);
-        kept.filter(|kept| kept.term == term)?.index
+        let kept = self.compaction_schedule.lock().kept_index.take()?;
+        (kept.term == term).then_some(kept.index)
     }
 
-    /// Does nothing if the index has been dropped since the pass began.
     pub(crate) fn keep_key_index(&self, term: Term, index: Option<KeyIndex>) {
         let mut schedule = self.compaction_schedule.lock();
-        if let Some(kept) = schedule.kept_index.as_mut().filter(|kept| kept.term == term) {
-            kept.index = index;
-        }
+        let index = index.filter(|index| index.start() >= schedule.start_after_purge);
+        schedule.kept_index = index.map(|index| Box::new(KeptIndex { term, index }));
     }
 
-    /// Also drops the index that a running pass will make, which may hold purged keys too.
-    pub(crate) fn drop_key_index(&self) {
-        self.compaction_schedule.lock().kept_index = None;
+    /// Call this after a purge has been applied. A running pass may have purged keys too, so its
+    /// index will not be kept either.
+    pub(crate) fn drop_purged_keys(&self) {
+        let start = self.state.bounds().recoverable_start;
+        let mut schedule = self.compaction_schedule.lock();
+        schedule.start_after_purge = start;
+        schedule.kept_index.take_if(|kept| kept.index.start() < start);
     }
 
     /// Drops an index that no pass will use, or whose room is needed.
     pub(crate) fn drop_key_index_if_due(&self, leading: Option<Term>, settings: &TopicSettings) {
-        let describe = |kept: &KeptIndex| Some((kept.term, kept.index.as_ref()?.end()));
-        let kept = self.compaction_schedule.lock().kept_index.as_deref().and_then(describe);
+        let describe = |kept: &KeptIndex| (kept.term, kept.index.end());
+        let kept = self.compaction_schedule.lock().kept_index.as_deref().map(describe);
         let Some((term, end)) = kept else { return };
         if leading != Some(term)
             || !settings.compacts
             || end <= self.state.bounds().log_start
             || self.resources.space.pressure() == Pressure::Full
         {
-            self.drop_key_index();
+            self.compaction_schedule.lock().kept_index = None;
         }
     }
 }

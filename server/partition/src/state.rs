@@ -281,8 +281,9 @@ impl StateMachine for PartitionState {
         let command = unpack(command).map_err(io::Error::other)?;
         let ends_undo =
             matches!(command, PartitionCommand::UpdateRemovals(_) | PartitionCommand::Purge);
-        self.was_purged.fetch_or(matches!(command, PartitionCommand::Purge), Relaxed);
         let inner = &mut *self.inner.lock();
+        // It is set under the lock, so whoever sees it then reads the state after the purge.
+        self.was_purged.fetch_or(matches!(command, PartitionCommand::Purge), Relaxed);
         let old_start = inner.state.log_start;
         inner.state.apply(command);
         if inner.state.log_start != old_start || ends_undo {

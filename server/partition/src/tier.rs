@@ -223,6 +223,10 @@ impl esker_tiering::UploadSource for Tier {
         self.partition.keep_key_index(self.term, index);
     }
 
+    fn start_after_purge(&self) -> Offset {
+        self.partition.compaction_schedule.lock().start_after_purge
+    }
+
     fn compacted(&self) -> Compacted {
         self.partition.state.compacted()
     }

@@ -52,7 +52,7 @@ impl Partition {
     pub fn erase_purged_copies(&self) {
         if self.state.was_purged.swap(false, Relaxed) {
             self.resources.copies().inspect(|copies| copies.end_commit_waits(self.id));
-            self.drop_key_index();
+            self.drop_purged_keys();
             self.resources.has_purged.store(true, Relaxed);
         }
     }

@@ -119,3 +119,24 @@ async fn compaction_goes_on_if_the_disk_takes_no_keys() {
         table.node.assert_no_crash();
     }
 }
+
+#[tokio::test]
+async fn the_kept_keys_leave_the_disk_at_a_purge() {
+    for (is_tiered, deletes_topic) in [("true", false), ("false", false), ("false", true)] {
+        let mut table = Table::start(is_tiered, 200).await;
+        table.write_and_await_pass().await;
+        let files = table.node.data_directory().join("compaction");
+        assert!(!files_under(&files).is_empty());
+        if deletes_topic {
+            table.log.client.delete_topic(TOPIC).await.unwrap();
+        } else {
+            // Only a topic that deletes can be truncated.
+            table.log.set("retention.ms", "-1").await;
+            table.log.set("cleanup.policy", "compact,delete").await;
+            assert_eq!(table.log.client.truncate(TOPIC, 0, 100).await, Ok(100));
+            table.node.run(&["topic", "purge", TOPIC]).await;
+        }
+        eventually("the keys have left the disk", async || files_under(&files).is_empty()).await;
+        table.node.assert_no_crash();
+    }
+}

@@ -137,6 +137,11 @@ pub trait UploadSource: Send + Sync + 'static {
 
     fn keep_key_index(&self, _index: Option<KeyIndex>) {}
 
+    /// The records below this have been purged, so their keys must leave the disk.
+    fn start_after_purge(&self) -> Offset {
+        Offset(0)
+    }
+
     /// The committed compaction progress.
     fn compacted(&self) -> Compacted {
         Compacted::default()

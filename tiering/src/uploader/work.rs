@@ -152,6 +152,7 @@ impl Worker<'_> {
     /// Takes at most one step, and publishes the root. If there was no step to take, returns what
     /// to wait for.
     async fn turn(&mut self) -> Result<Option<Idle>> {
+        self.release_pass_files();
         let Context { node, partition, signals, .. } = self.context;
         let bucket = self.context.bucket();
         let viewed_at = Instant::now();

@@ -12,8 +12,8 @@ use esker_manifest::{Edit, Entry, Retention, Root, index_node};
 use esker_segment::OpenTransactions;
 use esker_segment::batch::{self, Batches, Builder, Header};
 use esker_tiering::{
-    Bucket, Owner, PartitionError, Reader, Settings, Store, UploadLimits, UploadSource, Uploader,
-    Uploaders, View,
+    Bucket, Compacted, Owner, PartitionError, Reader, Settings, Store, UploadLimits, UploadSource,
+    Uploader, Uploaders, View, Workspace,
 };
 use esker_types::{ClusterId, Offset, PartitionId, Term, TopicId};
 use futures::{FutureExt, TryStreamExt};
@@ -54,6 +54,9 @@ pub struct Log {
     pub batches: Vec<(Header, Bytes)>,
     pub settings: Settings,
     pub views: u64,
+    pub workspace: Option<Arc<Workspace>>,
+    pub compacted: Compacted,
+    pub start_after_purge: Offset,
 }
 
 impl Log {
@@ -137,6 +140,22 @@ impl UploadSource for Leader {
     fn state(&self, end: Offset) -> Bytes {
         format!("state at {end}").into()
     }
+
+    fn workspace(&self) -> Option<Arc<Workspace>> {
+        self.log.lock().workspace.clone()
+    }
+
+    fn start_after_purge(&self) -> Offset {
+        self.log.lock().start_after_purge
+    }
+
+    fn compacted(&self) -> Compacted {
+        self.log.lock().compacted.clone()
+    }
+
+    async fn commit_compacted(&self, compacted: Compacted) -> Result<(), PartitionError> {
+        self.propose(move |log| log.compacted = compacted).await
+    }
 }
 
 pub struct Fixture {
@@ -198,6 +217,9 @@ impl Fixture {
             rewritten_end: Offset(0),
             held_from: None,
             views: 0,
+            workspace: None,
+            compacted: Compacted::default(),
+            start_after_purge: Offset(0),
         };
         let log = Arc::new(Mutex::new(log));
         let (uploader, task) = start_uploader(&uploaders, &log, &faulty);
@@ -223,6 +245,10 @@ impl Fixture {
         let mut builder = Builder::new();
         let value = vec![b'x'; value_bytes];
         timestamps_ms.iter().for_each(|&at| builder.push(at, None, Some(&value), &[]));
+        self.append_batch(gap, builder);
+    }
+
+    pub fn append_batch(&self, gap: i64, builder: Builder) {
         let mut bytes = builder.finish().to_vec();
         let mut log = self.log.lock();
         let front = batch::stamp(log.end() + gap, bytes.len(), EPOCH);

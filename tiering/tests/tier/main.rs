@@ -1,6 +1,7 @@
 //! The tier against a model partition and a store that misbehaves, under a paused clock.
 
 mod chains;
+mod compaction;
 mod crashes;
 mod documents;
 mod faulty_store;

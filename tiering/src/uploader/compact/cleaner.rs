@@ -90,6 +90,11 @@ impl Cleaner {
         }
     }
 
+    /// Where the pass's offsets begin.
+    pub(super) fn start(&self) -> Offset {
+        self.compacted.start
+    }
+
     /// Keys are indexed up to this offset, and no record from this offset on is changed.
     pub fn end(&self) -> Offset {
         self.end

@@ -60,8 +60,10 @@ impl Context {
         let turn = self.node.passes.clone().try_acquire_owned().or(Err(Some(TURN_INTERVAL)))?;
         let horizon = if planted("tombstones-go-early") { end } else { horizon };
         let (offsets, index) = (view.recoverable_start()..end, self.partition.take_key_index());
+        // The first fragment may still have purged records, whose keys must not go to the disk.
+        let cursor = compacted.end().max(offsets.start);
         let cleaner = Cleaner::new(&workspace, offsets, horizon, &compacted, index);
-        Ok(Pass { cleaner, cursor: compacted.end(), stage: Stage::IndexingNew, _turn: Some(turn) })
+        Ok(Pass { cleaner, cursor, stage: Stage::IndexingNew, _turn: Some(turn) })
     }
 
     /// The aborted transactions that overlap a fragment, and its blocks. The blocks bypass the
@@ -105,6 +107,11 @@ impl Pass {
     pub fn erasing(end: Offset) -> Pass {
         let cleaner = Cleaner::erasing(end);
         Pass { cleaner, cursor: Offset(0), stage: Stage::Rewriting, _turn: None }
+    }
+
+    /// It has no key of a record below this.
+    pub fn start(&self) -> Offset {
+        self.cleaner.start()
     }
 
     pub fn next(&mut self, context: &Context, root: &Root) -> Task {

@@ -27,6 +27,11 @@ pub struct KeyIndex {
 }
 
 impl KeyIndex {
+    /// It has no key of a record below this.
+    pub fn start(&self) -> Offset {
+        self.offsets.start
+    }
+
     /// Where its pass ended.
     pub fn end(&self) -> Offset {
         self.offsets.end

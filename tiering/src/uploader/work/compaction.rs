@@ -15,6 +15,13 @@ use crate::uploader::partition::View;
 const RETRY: Duration = Duration::from_secs(1);
 
 impl Worker<'_> {
+    /// Removes the files that the running pass may no longer keep. It needs no store, since an outage
+    /// can hold a pass up for any time.
+    pub(super) fn release_pass_files(&mut self) {
+        let partition = &self.context.partition;
+        self.pass.take_if(|pass| pass.start() < partition.start_after_purge());
+    }
+
     /// Takes one step of a compaction pass, and begins a pass if one is due.
     pub(super) async fn compact(&mut self) -> Result<CompactionTurn> {
         let (context, view) = (self.context, self.context.partition.view());
