@@ -5,7 +5,6 @@ use esker_tiering::KeyIndex;
 use esker_types::Term;
 
 use crate::partition::Partition;
-use crate::space::Pressure;
 
 /// An index is used only in the term that made it. In a later term, a restart of the partition may
 /// have given its offsets to other records.
@@ -44,7 +43,7 @@ impl Partition {
         if leading != Some(term)
             || !settings.compacts
             || end <= self.state.bounds().log_start
-            || self.resources.space.pressure() == Pressure::Full
+            || self.resources.compaction.is_over_limit()
         {
             self.compaction_schedule.lock().kept_index = None;
         }

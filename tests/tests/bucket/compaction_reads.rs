@@ -2,12 +2,13 @@
 
 use std::collections::BTreeMap;
 use std::fs;
+use std::time::Duration;
 
-use esker_segment::batch::Builder;
+use esker_segment::batch::{Builder, Compression};
 use esker_tests::{Esker, assert_has, eventually, files_under, http};
 use fastrand::Rng;
 
-use crate::log::{LONG_AGO_MS, Log};
+use crate::log::{Entry, FOREVER, LONG_AGO_MS, Log};
 use crate::store::connect;
 
 const TOPIC: &str = "table";
@@ -24,7 +25,11 @@ struct Table {
 
 impl Table {
     async fn start(is_tiered: &str, key_count: u32) -> Table {
-        let node = Esker::new().flag("--max-compaction-keys", "50").start().await;
+        Table::start_on(Esker::new(), is_tiered, key_count).await
+    }
+
+    async fn start_on(node: Esker, is_tiered: &str, key_count: u32) -> Table {
+        let node = node.flag("--max-compaction-keys", "50").start().await;
         let settings = [
             ("cleanup.policy", "compact"),
             ("fragment.ms", "100"),
@@ -63,8 +68,11 @@ impl Table {
     }
 
     async fn read_bytes(&self) -> u64 {
+        self.metric("esker_compaction_read_bytes_total ").await
+    }
+
+    async fn metric(&self, series: &str) -> u64 {
         let page = http::get(&self.node.http_address(), "/metrics").await.unwrap().body;
-        let series = "esker_compaction_read_bytes_total ";
         page.lines().find_map(|line| line.strip_prefix(series)).unwrap().parse().unwrap()
     }
 }
@@ -139,4 +147,25 @@ async fn the_kept_keys_leave_the_disk_at_a_purge() {
         eventually("the keys have left the disk", async || files_under(&files).is_empty()).await;
         table.node.assert_no_crash();
     }
+}
+
+#[tokio::test]
+async fn the_kept_keys_leave_the_disk_before_it_is_full() {
+    let mut table = Table::start_on(Esker::new().flag("--disk-limit", "2MiB"), "false", 5000).await;
+    table.write_and_await_pass().await;
+    let files = table.node.data_directory().join("compaction");
+    let key_bytes = || files_under(&files).iter().map(|(_, size)| size).sum::<u64>();
+    assert!(key_bytes() > 20_000, "the keys take {} bytes", key_bytes());
+
+    // Each write takes a third of the room, and is measured before the next.
+    let settings = [FOREVER, ("remote.storage.enable", "false")];
+    let mut other = Log::create(&table.log.client, "other", &settings).await;
+    while key_bytes() > 0 {
+        let room_bytes = table.metric("esker_disk_room_bytes ").await;
+        assert!(room_bytes > 3000, "the keys have stayed with {room_bytes} bytes of room");
+        let entry = Entry::random(&mut table.random, LONG_AGO_MS, room_bytes as usize / 3);
+        other.append(Compression::None, vec![entry]).await;
+        tokio::time::sleep(Duration::from_millis(1200)).await;
+    }
+    assert!(!table.node.log().contains("the disk is full"));
 }

@@ -25,6 +25,7 @@ const RETRY_SECONDS: f64 = 10.0;
 struct StalledPass {
     fixture: Fixture,
     disk: Arc<MemoryDisk>,
+    workspace: Arc<Workspace>,
 }
 
 impl StalledPass {
@@ -53,7 +54,7 @@ impl StalledPass {
             log.settings.compaction = Some(rules);
         });
         sleep_seconds(RETRY_SECONDS).await;
-        let pass = StalledPass { fixture, disk };
+        let pass = StalledPass { fixture, disk, workspace };
         assert!(pass.has_marked_key());
         pass
     }
@@ -86,5 +87,19 @@ async fn a_purged_key_leaves_the_files_of_a_pass_and_does_not_return() {
         assert!(!pass.has_marked_key());
         sleep_seconds(1.0).await;
     }
+    pass.assert_ends_after_the_outage().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_pass_gives_up_its_keys_when_records_need_the_room() {
+    let pass = StalledPass::new().await;
+    let file_bytes = pass.workspace.file_bytes();
+    pass.workspace.set_room(file_bytes as i64);
+    sleep_seconds(RETRY_SECONDS).await;
+    assert_eq!(pass.workspace.file_bytes(), file_bytes);
+
+    pass.workspace.set_room(file_bytes as i64 / 2);
+    sleep_seconds(RETRY_SECONDS).await;
+    assert!(pass.workspace.file_bytes() < file_bytes / 10 && !pass.has_marked_key());
     pass.assert_ends_after_the_outage().await;
 }

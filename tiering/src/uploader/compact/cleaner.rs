@@ -25,7 +25,7 @@ use super::key::{Key, KeyEntry};
 use super::offset_map::OffsetMap;
 use super::progress::Compacted;
 use super::spill::{KeyIndex, Spill, SupersededOffsets};
-use super::workspace::Workspace;
+use super::workspace::{Workspace, too_little_room};
 
 pub struct Cleaner {
     keys: OffsetMap,
@@ -279,10 +279,20 @@ impl Cleaner {
                 self.spill = Some(spill);
                 self.end = end;
             }
-            Err(error) => tracing::warn!(
-                "a compaction pass can't keep its keys on the disk, so compaction will read more: \
-                 {error}"
-            ),
+            Err(error) => warn_of_disk(&error),
+        }
+    }
+
+    /// Gives up the keys on the disk, if records need their room. After the merge, the pass keeps its
+    /// list of superseded offsets, which is small, and still reaches its end.
+    pub(super) fn keep_within_room(&mut self) {
+        let Some(spill) = self.spill.as_mut().filter(|it| it.is_over_limit()) else { return };
+        if spill.superseded().is_some() {
+            spill.drop_index();
+        } else if self.spilled_from.is_some() || self.has_begun_merge || spill.index().is_some() {
+            self.spill = None;
+            self.end = self.spilled_from.unwrap_or(self.end);
+            warn_of_disk(&too_little_room());
         }
     }
 
@@ -295,6 +305,7 @@ impl Cleaner {
         (header, batch): (Header, &[u8]),
         aborts: &AbortedTransactions,
     ) -> Result<Cleaned, InvalidBatch> {
+        self.keep_within_room();
         let offsets = header.base_offset..header.next_offset();
         if self.superseded().is_some_and(|superseded| !superseded.has_loaded(&offsets)) {
             self.on_disk(move |spill: &mut Spill| spill.load(offsets)).await;
@@ -328,6 +339,12 @@ impl Cleaner {
     pub fn progress(&self, before: Compacted, now_ms: i64) -> Compacted {
         before.after(self.end, self.horizon, self.leaves_tombstones.then_some(now_ms))
     }
+}
+
+fn warn_of_disk(error: &io::Error) {
+    tracing::warn!(
+        "a compaction pass can't keep its keys on the disk, so compaction will read more: {error}"
+    );
 }
 
 /// Aborted transactions, by producer id and marker offset.

@@ -178,6 +178,10 @@ impl Pass {
         self.cleaner.merge().await;
     }
 
+    pub fn keep_within_room(&mut self) {
+        self.cleaner.keep_within_room();
+    }
+
     pub fn advance(&mut self, cursor: Offset) {
         self.cursor = cursor;
     }

@@ -90,6 +90,15 @@ impl Spill {
         self.index.as_ref()
     }
 
+    /// Call this only after the merge, which needs the last pass's index.
+    pub fn drop_index(&mut self) {
+        self.index = None;
+    }
+
+    pub fn is_over_limit(&self) -> bool {
+        self.workspace.is_over_limit()
+    }
+
     /// `None` until the merge has ended.
     pub fn superseded(&self) -> Option<&SupersededOffsets> {
         match &self.stage {

@@ -288,3 +288,24 @@ async fn the_files_keep_within_the_room_and_none_outlives_a_restart() {
     Workspace::open(table.disk.clone(), "/keys".into(), Random::seeded(2), KEYS_MAX);
     assert!(table.disk.files().is_empty());
 }
+
+#[tokio::test]
+async fn a_pass_loses_nothing_at_whichever_step_the_room_runs_out() {
+    for merge_steps in 0.. {
+        let mut table = Table::with_index().await;
+        let mut cleaner = table.index(Offset(0), 1).await;
+        for _ in 0..merge_steps {
+            cleaner.merge().await;
+        }
+        let is_merged = !cleaner.needs_merge();
+        table.workspace.set_room(0);
+        cleaner.keep_within_room();
+        assert!(is_merged || table.workspace.file_bytes() == 0, "after {merge_steps} steps");
+        table.finish(cleaner).await;
+        assert!(table.index.is_none());
+        assert_eq!(table.progress.end() == table.end(), is_merged);
+        if is_merged {
+            break;
+        }
+    }
+}

@@ -54,6 +54,12 @@ impl Workspace {
         self.file_bytes_max.store(self.file_bytes().saturating_add_signed(room_bytes) / 2, Relaxed);
     }
 
+    /// Whether the files take more than their share, as they do once records have used up the room.
+    /// They must then go, before the disk is full.
+    pub fn is_over_limit(&self) -> bool {
+        self.file_bytes() > self.file_bytes_max.load(Relaxed)
+    }
+
     /// The size of all the files.
     pub fn file_bytes(&self) -> u64 {
         self.file_bytes.load(Relaxed)
@@ -67,6 +73,10 @@ impl Workspace {
     pub fn count_read(&self, size_bytes: u64) {
         self.read_bytes.fetch_add(size_bytes, Relaxed);
     }
+}
+
+pub fn too_little_room() -> io::Error {
+    io::Error::other("the disk has too little room")
 }
 
 /// A file that is never synced, and is removed when it is dropped. Every call blocks.
@@ -96,7 +106,7 @@ impl TemporaryFile {
         let position = self.size_bytes.fetch_add(size_bytes, Relaxed);
         let total_bytes = workspace.file_bytes.fetch_add(size_bytes, Relaxed) + size_bytes;
         if total_bytes > workspace.file_bytes_max.load(Relaxed) {
-            return Err(io::Error::other("the disk has too little room"));
+            return Err(too_little_room());
         }
         self.file.write_at(&mut [IoSlice::new(bytes)], position)
     }

@@ -20,6 +20,9 @@ impl Worker<'_> {
     pub(super) fn release_pass_files(&mut self) {
         let partition = &self.context.partition;
         self.pass.take_if(|pass| pass.start() < partition.start_after_purge());
+        if let Some(pass) = &mut self.pass {
+            pass.keep_within_room();
+        }
     }
 
     /// Takes one step of a compaction pass, and begins a pass if one is due.
