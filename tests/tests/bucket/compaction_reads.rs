@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::time::Duration;
 
-use esker_segment::batch::{Builder, Compression};
+use bytes::Bytes;
+use esker_segment::batch::{Batches, Builder, Compression, INFLATED_BYTES_MAX, Records};
 use esker_tests::{Esker, assert_has, eventually, files_under, http};
 use fastrand::Rng;
 
@@ -168,4 +169,37 @@ async fn the_kept_keys_leave_the_disk_before_it_is_full() {
         tokio::time::sleep(Duration::from_millis(1200)).await;
     }
     assert!(!table.node.log().contains("the disk is full"));
+}
+
+/// It takes over 64 MiB of records, since a pass may write that much whatever the room.
+#[tokio::test]
+async fn a_pass_that_just_fits_on_the_disk_is_not_kept_out_by_its_own_keys() {
+    // The keys take 3.6 MB on the disk. The second record replaces the first.
+    let batch = |number: u32| {
+        let mut builder = Builder::new();
+        for offset in number * 1000..(number + 1) * 1000 {
+            let key = format!("{:040}", offset.max(1));
+            builder.push(LONG_AGO_MS, Some(key.as_bytes()), Some(&[b'v'; 500][..]), &[]);
+        }
+        builder.finish()
+    };
+    let batches: Vec<Bytes> = (0..140).map(batch).collect();
+    let limit_kib = 2 * batches.iter().map(Bytes::len).sum::<usize>() / 1024 + 1500;
+    let node = Esker::new().flag("--disk-limit", &format!("{limit_kib}KiB"));
+    let mut node = node.flag("--max-compaction-keys", "10000").start().await;
+    let settings = [FOREVER, ("fragment.ms", "100"), ("remote.storage.enable", "false")];
+    let log = Log::create(&connect(&node).await, TOPIC, &settings).await;
+    for batch in batches {
+        log.produce(batch).await.unwrap();
+    }
+    log.set("cleanup.policy", "compact").await;
+    eventually("the first record is removed", async || {
+        assert!(!node.log().contains("it needs room"), "{}", node.log());
+        let fetched = log.fetch(0).await.unwrap();
+        let (_, batch) = Batches(&fetched).next().unwrap().unwrap();
+        let records = Records::open(batch, INFLATED_BYTES_MAX).unwrap();
+        records.iter().next().unwrap().unwrap().offset.0 == 1
+    })
+    .await;
+    node.assert_no_crash();
 }

@@ -74,6 +74,10 @@ impl<'a> BlockBuilder<'a> {
         &self.cleaner
     }
 
+    pub fn drop_key_index(&mut self) {
+        self.cleaner.drop_key_index();
+    }
+
     pub async fn next(&mut self) -> Result<Option<(Span, Vec<u8>)>, PassError> {
         let (base_offset, mut largest_timestamp_ms) = (self.next_offset, -1);
         let mut bytes = Vec::new();

@@ -53,7 +53,9 @@ pub async fn run(
 /// The room on the fullest disk that the blocks go to. A full follower that the majority does without
 /// gets them later.
 fn least_room_bytes(partition: &Partition) -> i64 {
-    let own_bytes = partition.resources.space.room_bytes();
+    let resources = &partition.resources;
+    let own_bytes =
+        resources.space.room_bytes().saturating_sub(resources.compaction.unmeasured_bytes());
     let follower_bytes = partition.replica().and_then(|it| it.least_follower_room_bytes());
     own_bytes.min(follower_bytes.unwrap_or(i64::MAX))
 }
@@ -72,6 +74,10 @@ async fn check_room(
     let mut kept_bytes = 0;
     while let Some((span, _)) = builder.next().await? {
         kept_bytes += span.size_bytes;
+    }
+    // Otherwise each try would make the index again, and fail for lack of the room that it takes.
+    if kept_bytes > allowed_bytes() {
+        builder.drop_key_index();
     }
     if kept_bytes > allowed_bytes() {
         let message = format!("it needs room for {kept_bytes} bytes on each replica's disk");

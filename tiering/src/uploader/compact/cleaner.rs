@@ -335,6 +335,13 @@ impl Cleaner {
         self.spill.as_ref()?.index().cloned()
     }
 
+    /// After the merge, frees the room that [`Cleaner::key_index`] takes. This pass does not need it.
+    pub fn drop_key_index(&mut self) {
+        if let Some(spill) = &mut self.spill {
+            spill.drop_index();
+        }
+    }
+
     /// The partition's progress once this pass has ended, at `now_ms`.
     pub fn progress(&self, before: Compacted, now_ms: i64) -> Compacted {
         before.after(self.end, self.horizon, self.leaves_tombstones.then_some(now_ms))

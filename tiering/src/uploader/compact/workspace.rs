@@ -19,6 +19,8 @@ pub struct Workspace {
     /// How many keys a pass's offset map holds. It is also how many it sorts or merges at once.
     pub(super) keys_max: usize,
     file_bytes: AtomicU64,
+    /// `file_bytes` when the room was last set.
+    measured_bytes: AtomicU64,
     file_bytes_max: AtomicU64,
     read_bytes: AtomicU64,
 }
@@ -43,6 +45,7 @@ impl Workspace {
             random,
             keys_max: scaled(keys_max.max(1), 3),
             file_bytes: AtomicU64::new(0),
+            measured_bytes: AtomicU64::new(0),
             file_bytes_max: AtomicU64::new(0),
             read_bytes: AtomicU64::new(0),
         })
@@ -51,7 +54,14 @@ impl Workspace {
     /// `room_bytes` is what the disk has left. The files may take half of what it would have
     /// without them, so that they never fill it.
     pub fn set_room(&self, room_bytes: i64) {
-        self.file_bytes_max.store(self.file_bytes().saturating_add_signed(room_bytes) / 2, Relaxed);
+        let file_bytes = self.file_bytes();
+        self.measured_bytes.store(file_bytes, Relaxed);
+        self.file_bytes_max.store(file_bytes.saturating_add_signed(room_bytes) / 2, Relaxed);
+    }
+
+    /// How much the files have grown since the room was last set. Negative if they have shrunk.
+    pub fn unmeasured_bytes(&self) -> i64 {
+        self.file_bytes() as i64 - self.measured_bytes.load(Relaxed) as i64
     }
 
     /// Whether the files take more than their share, as they do once records have used up the room.
