@@ -118,7 +118,10 @@ impl TemporaryFile {
         if total_bytes > workspace.file_bytes_max.load(Relaxed) {
             return Err(too_little_room());
         }
-        self.file.write_at(&mut [IoSlice::new(bytes)], position)
+        self.file.write_at(&mut [IoSlice::new(bytes)], position)?;
+        // An unsynced file could never give up its mapping. The checksums show a write that is lost.
+        self.file.assume_synced();
+        Ok(())
     }
 
     pub fn read(&self, buffer: &mut [u8], position: u64) -> io::Result<()> {
@@ -135,5 +138,67 @@ impl Drop for TemporaryFile {
             let (disk, path) = (self.workspace.disk.clone(), std::mem::take(&mut self.path));
             esker_host::spawn_blocking(move || disk.remove(&path).ok());
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::ops::Range;
+    use std::sync::atomic::AtomicBool;
+
+    use bytes::Bytes;
+    use esker_host::disk::{Descriptor, MemoryDisk};
+
+    use super::*;
+
+    /// Takes only writes, and notes whether a real file would have to stay mapped for them.
+    #[derive(Default)]
+    struct WrittenFile {
+        awaits_sync: AtomicBool,
+    }
+
+    impl File for WrittenFile {
+        fn write_at(&self, _: &mut [IoSlice<'_>], _: u64) -> io::Result<()> {
+            self.awaits_sync.store(true, Relaxed);
+            Ok(())
+        }
+
+        fn assume_synced(&self) {
+            self.awaits_sync.store(false, Relaxed);
+        }
+
+        fn read_at(&self, _: &mut [u8], _: u64) -> io::Result<()> {
+            unreachable!()
+        }
+
+        fn map(&self, _: Range<u64>) -> io::Result<Bytes> {
+            unreachable!()
+        }
+
+        fn size_bytes(&self) -> u64 {
+            unreachable!()
+        }
+
+        fn sync(&self) -> io::Result<()> {
+            unreachable!()
+        }
+
+        fn write_behind(&self, _: Range<u64>) {}
+
+        fn descriptor(&self) -> Option<Arc<Descriptor>> {
+            None
+        }
+    }
+
+    #[test]
+    fn a_temporary_file_can_be_closed_without_a_sync() {
+        let disk = Arc::new(MemoryDisk::default());
+        let workspace = Workspace::open(disk, "/keys".into(), Random::seeded(1), 1);
+        workspace.set_room(100);
+        let written = Arc::new(WrittenFile::default());
+        let (path, size_bytes) = (PathBuf::new(), AtomicU64::new(0));
+        let file = TemporaryFile { workspace, path, file: written.clone(), size_bytes };
+        file.append(b"keys").unwrap();
+        assert!(!written.awaits_sync.load(Relaxed));
     }
 }
