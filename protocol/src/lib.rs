@@ -5,6 +5,7 @@
 
 mod client;
 pub mod consumer;
+mod describe_configs;
 mod error;
 pub mod fetch;
 mod message;
@@ -17,6 +18,7 @@ mod share;
 mod wire;
 
 pub use client::{decode_response, encode_request};
+pub use describe_configs::DescribeConfigsWriter;
 pub use error::ProtocolError;
 pub use repeats::{TopicEntry, drop_repeats};
 pub use request::Request;

@@ -106,19 +106,25 @@ async fn the_only_request_thread_serves_others_during_a_large_request() {
 }
 
 #[tokio::test]
-async fn the_entries_beyond_a_full_response_are_refused() {
+async fn the_entries_beyond_a_full_response_are_refused_unless_they_are_topics() {
+    const TOPIC: i8 = 2;
     const GROUP: i8 = 32;
-    let (mut esker, _, node) = start(Esker::new().flag("--request-memory", "2MiB")).await;
+    let (mut esker, log, node) = start(Esker::new().flag("--request-memory", "2MiB")).await;
     let resources = (0..5000).map(|number| {
         let name = text(&format!("group-{number}"));
         DescribeConfigsResource::default().with_resource_type(GROUP).with_resource_name(name)
     });
-    let request = DescribeConfigsRequest::default().with_resources(resources.collect());
+    let topic = DescribeConfigsResource::default()
+        .with_resource_type(TOPIC)
+        .with_resource_name(text(&log.topic));
+    let resources = resources.chain([topic]).collect();
+    let request = DescribeConfigsRequest::default().with_resources(resources);
     let results = node.call(&request).await.unwrap().results;
     let (first, last) = (&results[0], &results[4999]);
     assert!(first.error_code == 0 && !first.configs.is_empty());
     assert_eq!((last.error_code, last.configs.len()), (ResponseError::PolicyViolation.code(), 0));
     assert!(last.error_message.as_ref().unwrap().as_str().contains("--request-memory"));
+    assert!(results[5000].error_code == 0 && !results[5000].configs.is_empty());
     esker.assert_no_crash();
 }
 

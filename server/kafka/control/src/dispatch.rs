@@ -21,7 +21,7 @@ use crate::api::{
 };
 use crate::broker::Broker;
 use crate::guard::{Authorization, Check, Guarded, ruled};
-use crate::responses::{Reply, encode};
+use crate::responses::{Reply, chunks_of, encode};
 use crate::session::{Caller, Session};
 use crate::share_sessions::SessionOwner;
 
@@ -169,7 +169,20 @@ fn serve(
         ApiKey::CreateTopics => by!(create_topics::handle),
         ApiKey::CreatePartitions => by!(create_topics::grow),
         ApiKey::DeleteTopics => by!(delete_topics::handle),
-        ApiKey::DescribeConfigs => by!(describe_configs::describe),
+        ApiKey::DescribeConfigs => {
+            let (body, ruling) = admit::<it::DescribeConfigsRequest, _>(&broker, &caller, request)?;
+            // The handler encodes each result at once, so the guard adds its own beforehand.
+            let mut refused = it::DescribeConfigsResponse::default();
+            match ruling {
+                Ok(amendment) => amendment.into_iter().for_each(|amend| amend(&mut refused)),
+                Err(refusal) => return at_once(encode(responder, &refusal)),
+            }
+            Box::pin(async move {
+                let describing =
+                    describe_configs::describe(&broker, responder, body, refused.results);
+                chunks_of(responder, describing.await)
+            })
+        }
         ApiKey::AlterConfigs => by!(alter_configs::replace),
         ApiKey::IncrementalAlterConfigs => by!(alter_configs::alter),
         ApiKey::ListConfigResources => by!(list_config_resources::handle),

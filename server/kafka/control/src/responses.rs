@@ -1,8 +1,9 @@
 //! What the handlers build their responses with.
 
+use bytes::Bytes;
 use esker_cluster::ApiError;
 use esker_host::network::Chunk;
-use esker_protocol::Responder;
+use esker_protocol::{ProtocolError, Responder};
 use futures::future::BoxFuture;
 use kafka_protocol::protocol::{Encodable, StrBytes};
 
@@ -22,8 +23,15 @@ pub fn text<T: From<StrBytes>>(string: &str) -> T {
 }
 
 pub fn encode(responder: Responder, response: &impl Encodable) -> Option<Vec<Chunk>> {
-    let encoded = responder.encode(response);
+    chunks_of(responder, responder.encode(response).map(|frame| [frame]))
+}
+
+/// What to send for the parts of an encoded frame.
+pub(crate) fn chunks_of(
+    responder: Responder,
+    encoded: Result<impl IntoIterator<Item = Bytes>, ProtocolError>,
+) -> Option<Vec<Chunk>> {
     let logged =
         encoded.inspect_err(|error| tracing::error!(api = ?responder.key, "no answer: {error}"));
-    Some(vec![Chunk::Memory(logged.ok()?)])
+    Some(logged.ok()?.into_iter().map(Chunk::Memory).collect())
 }

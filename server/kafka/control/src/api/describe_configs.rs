@@ -2,61 +2,87 @@
 
 use std::collections::BTreeSet;
 
+use bytes::Bytes;
 use esker_cluster::ApiError;
 use esker_metadata::catalog::{Catalog, REPLICAS_DEFAULT};
 use esker_metadata::settings::{
     AUTO_CREATE_TOPICS, ConfigType, Described, Layer, PUSH_SECRET, QUEUE_SETTINGS,
     REPLICATION_FACTOR, Source,
 };
+use esker_protocol::{DescribeConfigsWriter, ProtocolError, Responder};
 use kafka_protocol::ResponseError;
+use kafka_protocol::messages::DescribeConfigsRequest;
 use kafka_protocol::messages::describe_configs_request::DescribeConfigsResource;
 use kafka_protocol::messages::describe_configs_response::{
     DescribeConfigsResourceResult, DescribeConfigsResult, DescribeConfigsSynonym,
 };
-use kafka_protocol::messages::{DescribeConfigsRequest, DescribeConfigsResponse};
 
 use crate::api::metadata;
 use crate::broker::Broker;
 use crate::response_room::ResponseRoom;
 use crate::responses::{error_fields, text};
-use crate::session::Caller;
 
 pub const TOPIC: i8 = 2;
 pub const BROKER: i8 = 4;
 pub const GROUP: i8 = 32;
 
+/// Other large requests get a turn after this many resources.
+const UNYIELDING_RESOURCES_MAX: usize = 256;
+
 pub fn unknown_kind() -> ApiError {
     ApiError::new(ResponseError::InvalidRequest, "Only topics, brokers and groups have settings.")
 }
 
+/// Returns the response's frame. `refused` has the results that the guard has already decided.
 pub async fn describe(
     broker: &Broker,
-    caller: &Caller,
+    responder: Responder,
     request: DescribeConfigsRequest,
-) -> DescribeConfigsResponse {
+    refused: Vec<DescribeConfigsResult>,
+) -> Result<Vec<Bytes>, ProtocolError> {
     let (catalog, mut seen) = (broker.cluster.catalog(), BTreeSet::new());
-    let distinct =
-        request.resources.iter().filter(|it| seen.insert((it.resource_type, &it.resource_name)));
-    let room = ResponseRoom::new(broker);
-    let results = distinct.map(|resource| {
-        let settings =
-            room.check().and_then(|()| settings_of(broker, &catalog, resource, &request));
-        let (code, message) = error_fields(&settings);
-        let mut settings = settings.unwrap_or_default();
-        if let Some(keys) = resource.configuration_keys.as_ref().filter(|keys| !keys.is_empty()) {
-            settings.retain(|setting| keys.contains(&setting.name));
-            settings.shrink_to_fit();
+    let (room, mut writer) = (ResponseRoom::new(broker), DescribeConfigsWriter::new(responder));
+    for resource in &request.resources {
+        if !seen.insert((resource.resource_type, &resource.resource_name)) {
+            continue;
         }
-        let result = DescribeConfigsResult::default()
-            .with_resource_type(resource.resource_type)
-            .with_resource_name(resource.resource_name.clone())
-            .with_error_code(code)
-            .with_error_message(message)
-            .with_configs(settings);
-        room.count(&result, caller.version);
-        result
-    });
-    DescribeConfigsResponse::default().with_results(results.collect())
+        // Tools ask about all topics at once, and only those that exist have settings. A group has
+        // settings whatever its name, so only the room bounds those.
+        let needs_room = resource.resource_type != TOPIC;
+        let settings = match room.check() {
+            Err(full) if needs_room => Err(full),
+            _ => settings_of(broker, &catalog, resource, &request),
+        };
+        let result = result_of(resource, settings);
+        if needs_room {
+            room.count(&result, responder.version);
+        }
+        writer.push(&result)?;
+        if seen.len().is_multiple_of(UNYIELDING_RESOURCES_MAX) {
+            tokio::task::yield_now().await;
+        }
+    }
+    for result in &refused {
+        writer.push(result)?;
+    }
+    writer.finish()
+}
+
+fn result_of(
+    resource: &DescribeConfigsResource,
+    settings: Result<Vec<DescribeConfigsResourceResult>, ApiError>,
+) -> DescribeConfigsResult {
+    let (code, message) = error_fields(&settings);
+    let mut settings = settings.unwrap_or_default();
+    if let Some(keys) = resource.configuration_keys.as_ref().filter(|keys| !keys.is_empty()) {
+        settings.retain(|setting| keys.contains(&setting.name));
+    }
+    DescribeConfigsResult::default()
+        .with_resource_type(resource.resource_type)
+        .with_resource_name(resource.resource_name.clone())
+        .with_error_code(code)
+        .with_error_message(message)
+        .with_configs(settings)
 }
 
 fn settings_of(
