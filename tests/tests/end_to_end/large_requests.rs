@@ -2,16 +2,19 @@
 
 use esker_client::{Client, Connection, Offsets, text};
 use esker_segment::batch::{Builder, Compression};
-use esker_tests::{Esker, WAIT_LIMIT};
+use esker_tests::{Esker, WAIT_LIMIT, eventually};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::describe_configs_request::DescribeConfigsResource;
 use kafka_protocol::messages::offset_commit_request::{
     OffsetCommitRequestPartition, OffsetCommitRequestTopic,
 };
+use kafka_protocol::messages::offset_fetch_request::{
+    OffsetFetchRequestGroup, OffsetFetchRequestTopics,
+};
 use kafka_protocol::messages::produce_request::{PartitionProduceData, TopicProduceData};
 use kafka_protocol::messages::{
     ApiVersionsRequest, DescribeConfigsRequest, DescribeGroupsRequest, FindCoordinatorRequest,
-    OffsetCommitRequest, ProduceRequest,
+    OffsetCommitRequest, OffsetFetchRequest, ProduceRequest,
 };
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
@@ -139,5 +142,28 @@ async fn each_of_very_many_groups_is_described_once() {
     described.sort();
     names.sort();
     assert!(described == names);
+    esker.assert_no_crash();
+}
+
+#[tokio::test]
+async fn offsets_without_metadata_never_fill_a_response() {
+    const GROUPS: usize = 4000;
+    let (mut esker, log, node) = start(Esker::new().flag("--request-memory", "2MiB")).await;
+    let topic = OffsetFetchRequestTopics::default()
+        .with_name(text(&log.topic))
+        .with_partition_indexes((0..20).collect());
+    let groups = (0..GROUPS).map(|number| {
+        OffsetFetchRequestGroup::default()
+            .with_group_id(text(&format!("group-{number}")))
+            .with_topics(Some(vec![topic.clone()]))
+    });
+    let request = OffsetFetchRequest::default().with_groups(groups.collect());
+    eventually("every shard has a coordinator", async || {
+        let groups = node.call_at(8, &request).await.unwrap().groups;
+        assert_eq!(groups.len(), GROUPS);
+        assert!(groups.iter().all(|it| it.error_code != ResponseError::PolicyViolation.code()));
+        groups.iter().all(|it| it.error_code == 0)
+    })
+    .await;
     esker.assert_no_crash();
 }

@@ -36,6 +36,10 @@ impl ResponseRoom {
 
     pub fn count(&self, answer: &impl Encodable, version: i16) {
         // An answer that can't be encoded is reported when the response is.
-        self.used_bytes.fetch_add(answer.compute_size(version).unwrap_or(0), Relaxed);
+        self.count_bytes(answer.compute_size(version).unwrap_or(0));
+    }
+
+    pub fn count_bytes(&self, size_bytes: usize) {
+        self.used_bytes.fetch_add(size_bytes, Relaxed);
     }
 }

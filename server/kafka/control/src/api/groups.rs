@@ -192,10 +192,18 @@ async fn fetch_in_turn(
             Err(full) => refusal(piece, caller.version, full.error),
         };
         may_forward &= !is_from_wrong_node(&response);
-        room.count(&response, caller.version);
+        // A lag monitor asks for all offsets at once. Their number is bounded by the request and by
+        // the shards' limits, but each may have kilobytes of metadata.
+        room.count_bytes(metadata_bytes(&response));
         responses.push(response);
     }
     responses
+}
+
+fn metadata_bytes(response: &OffsetFetchResponse) -> usize {
+    let topics = response.groups.iter().flat_map(|group| &group.topics);
+    let offsets = topics.flat_map(|topic| &topic.partitions);
+    offsets.map(|it| it.metadata.as_deref().map_or(0, str::len)).sum()
 }
 
 async fn fetch_from_shard(
