@@ -5,6 +5,7 @@ use esker_segment::batch::{Builder, Compression};
 use esker_tests::{Esker, WAIT_LIMIT, eventually};
 use kafka_protocol::ResponseError;
 use kafka_protocol::messages::describe_configs_request::DescribeConfigsResource;
+use kafka_protocol::messages::join_group_request::JoinGroupRequestProtocol;
 use kafka_protocol::messages::offset_commit_request::{
     OffsetCommitRequestPartition, OffsetCommitRequestTopic,
 };
@@ -14,7 +15,7 @@ use kafka_protocol::messages::offset_fetch_request::{
 use kafka_protocol::messages::produce_request::{PartitionProduceData, TopicProduceData};
 use kafka_protocol::messages::{
     ApiVersionsRequest, DescribeConfigsRequest, DescribeGroupsRequest, FindCoordinatorRequest,
-    OffsetCommitRequest, OffsetFetchRequest, ProduceRequest,
+    JoinGroupRequest, OffsetCommitRequest, OffsetFetchRequest, ProduceRequest,
 };
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
@@ -165,5 +166,46 @@ async fn offsets_without_metadata_never_fill_a_response() {
         groups.iter().all(|it| it.error_code == 0)
     })
     .await;
+    esker.assert_no_crash();
+}
+
+#[tokio::test]
+async fn members_with_large_subscriptions_all_wait_for_one_rebalance() {
+    const NEWCOMERS: usize = 10;
+    // The newcomers' requests fit in this memory, but not twice.
+    let (mut esker, log, node) = start(Esker::new().flag("--request-memory", "16MiB")).await;
+    // The client waits for the group's coordinator.
+    log.client.commit("group", &log.topic, &Offsets::from([(0, 0)])).await.unwrap();
+    let join = |metadata_bytes: usize| {
+        let protocol = JoinGroupRequestProtocol::default()
+            .with_name(text("any"))
+            .with_metadata(vec![0_u8; metadata_bytes].into());
+        JoinGroupRequest::default()
+            .with_group_id(text("group"))
+            .with_session_timeout_ms(300_000)
+            .with_rebalance_timeout_ms(300_000)
+            .with_protocol_type(text("test"))
+            .with_protocols(vec![protocol])
+    };
+    // Before version 4, a member needs no id to join.
+    let leader = node.call_at(3, &join(0)).await.unwrap();
+    assert_eq!(leader.error_code, 0);
+
+    let (large, mut newcomers) = (join(1_000_000), Vec::new());
+    for _ in 0..NEWCOMERS {
+        let newcomer = Connection::open(&esker.bootstrap()).await.unwrap().with_timeout(WAIT_LIMIT);
+        let reply = newcomer.send_at(3, &large).await.unwrap();
+        newcomers.push((newcomer, reply));
+    }
+    let describe = DescribeGroupsRequest::default().with_groups(vec![text("group")]);
+    eventually("all newcomers wait for the leader", async || {
+        node.call(&describe).await.unwrap().groups[0].members.len() == 1 + NEWCOMERS
+    })
+    .await;
+    let leader = node.call_at(3, &join(0).with_member_id(leader.member_id)).await.unwrap();
+    for (_connection, reply) in newcomers {
+        let joined = reply.await.unwrap();
+        assert_eq!((joined.error_code, joined.generation_id), (0, leader.generation_id));
+    }
     esker.assert_no_crash();
 }

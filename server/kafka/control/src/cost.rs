@@ -65,7 +65,9 @@ fn estimate(broker: &Broker, frame: &Bytes, elements_max: usize) -> Result<usize
     let copied_bytes = 2 * frame.len();
     let usual_bytes = elements * ELEMENT_BYTES + copied_bytes;
     Ok(match request.key {
-        ApiKey::Produce => elements * ELEMENT_BYTES,
+        // A JoinGroup waits for the rest of its group, so it must not hold memory that they need.
+        // The copy of its metadata counts against the shard's limits instead.
+        ApiKey::Produce | ApiKey::JoinGroup => elements * ELEMENT_BYTES,
         ApiKey::Metadata => {
             let body: MetadataRequest = request.body(elements)?;
             usual_bytes + metadata::count_rows(broker, request.version, &body) * METADATA_ROW_BYTES
