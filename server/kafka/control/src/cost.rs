@@ -73,9 +73,8 @@ fn estimate(broker: &Broker, frame: &Bytes, elements_max: usize) -> Result<usize
             usual_bytes + metadata::count_rows(broker, request.version, &body) * METADATA_ROW_BYTES
         }
         ApiKey::OffsetFetch => {
-            // A consumer asks about its own group, and must not wait behind large requests.
             let body: OffsetFetchRequest = request.body(elements)?;
-            if body.groups.len() > 1 { usual_bytes.max(LISTING_BYTES) } else { usual_bytes }
+            if is_listing(&body) { usual_bytes.max(LISTING_BYTES) } else { usual_bytes }
         }
         ApiKey::DescribeConfigs | ApiKey::CreateTopics => elements * SETTINGS_BYTES + copied_bytes,
         ApiKey::DescribeTopicPartitions
@@ -97,4 +96,30 @@ fn estimate(broker: &Broker, frame: &Bytes, elements_max: usize) -> Result<usize
         | ApiKey::DescribeUserScramCredentials => usual_bytes.max(LISTING_BYTES),
         _ => usual_bytes,
     })
+}
+
+/// A consumer names its partitions in its own group, and must not wait behind large requests.
+fn is_listing(request: &OffsetFetchRequest) -> bool {
+    match request.groups.as_slice() {
+        [] => request.topics.is_none(),
+        [group] => group.topics.is_none(),
+        _ => true,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use kafka_protocol::messages::offset_fetch_request::OffsetFetchRequestGroup;
+
+    use super::*;
+
+    #[test]
+    fn asking_for_all_offsets_of_a_group_is_a_listing_in_every_version() {
+        let (request, group) = (OffsetFetchRequest::default, OffsetFetchRequestGroup::default);
+        assert!(is_listing(&request().with_topics(None)));
+        assert!(is_listing(&request().with_groups(vec![group().with_topics(None)])));
+        assert!(is_listing(&request().with_groups(vec![group(), group()])));
+        assert!(!is_listing(&request().with_topics(Some(Vec::new()))));
+        assert!(!is_listing(&request().with_groups(vec![group().with_topics(Some(Vec::new()))])));
+    }
 }
