@@ -28,7 +28,7 @@ pub trait TopicEntry {
 /// those that were repeated, counting through the remaining partitions of all topics.
 pub fn drop_repeats<T: TopicEntry>(topics: &mut Vec<T>) -> BTreeSet<usize> {
     let mut repeated = BTreeSet::new();
-    if topics.len() == 1 && topics[0].partitions().len() == 1 {
+    if !names_anything_twice(topics) {
         return repeated;
     }
     // Topics are numbered, so that a long name is not compared for each of its partitions.
@@ -61,6 +61,22 @@ pub fn drop_repeats<T: TopicEntry>(topics: &mut Vec<T>) -> BTreeSet<usize> {
         }
     }
     repeated
+}
+
+/// Whether a topic has two entries, or a partition has. This spares ordinary requests the maps.
+fn names_anything_twice<T: TopicEntry>(topics: &mut [T]) -> bool {
+    if topics.len() > 1 && has_duplicates(topics.iter().map(T::key).collect()) {
+        return true;
+    }
+    topics.iter_mut().any(|topic| {
+        let partitions = topic.partitions();
+        partitions.len() > 1 && has_duplicates(partitions.iter().map(T::index).collect())
+    })
+}
+
+fn has_duplicates<K: Ord>(mut keys: Vec<K>) -> bool {
+    keys.sort_unstable();
+    keys.windows(2).any(|pair| pair[0] == pair[1])
 }
 
 /// Each row has a topic's type, its name, its id if it has one, its partitions with their type, and
@@ -144,5 +160,19 @@ mod tests {
             topic("", 2, &[(0, 9)]),
         ];
         assert_eq!(topics, expected);
+    }
+
+    #[test]
+    fn only_a_request_that_names_something_twice_is_rebuilt() {
+        let distinct = topic("a", 0, &[(2, 0), (0, 0), (1, 0)]);
+        let mut topics = vec![distinct.clone(), topic("b", 0, &[(0, 0)])];
+        let before = topics[0].partitions.as_ptr();
+        assert!(drop_repeats(&mut topics).is_empty());
+        assert_eq!(topics[0].partitions.as_ptr(), before);
+
+        let mut topics = vec![distinct, topic("a", 0, &[(0, 0)])];
+        assert_eq!(drop_repeats(&mut topics), BTreeSet::from([1]));
+        let mut topics = vec![topic("a", 0, &[(0, 0), (1, 0), (0, 0)])];
+        assert_eq!(drop_repeats(&mut topics), BTreeSet::from([0]));
     }
 }

@@ -1,5 +1,6 @@
 //! Routes a frame to Produce, to Fetch, or to the other APIs.
 
+use std::pin::pin;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -65,10 +66,9 @@ pub async fn begin(
         return Ok(Box::pin(async move {
             // A small request can stand for all the partitions of its session.
             let is_long = session.is_large();
-            let answer = server
-                .long_work
-                .run_if(is_long, fetch::handle(&server, &caller, &pause, &session, &share, body))
-                .await;
+            // Passed by value, this large future would be stored twice.
+            let answering = pin!(fetch::handle(&server, &caller, &pause, &session, &share, body));
+            let answer = server.long_work.run_if(is_long, answering).await;
             // A client chooses how long it waits, and its user may have been removed meanwhile.
             (!server.security.is_removed(&caller.principal))
                 .then(|| fetch::reply(responder, answer))
