@@ -54,6 +54,13 @@ impl Partition {
 
     /// Finds the first record from `time_ms` on, or with `None` the one with the largest timestamp.
     async fn search(&self, time_ms: Option<i64>) -> Result<Option<Found>, ResponseError> {
+        self.resources.time_searches.run(Box::pin(self.search_both_tiers(time_ms))).await
+    }
+
+    async fn search_both_tiers(
+        &self,
+        time_ms: Option<i64>,
+    ) -> Result<Option<Found>, ResponseError> {
         // The disk comes first, so that what it evicts meanwhile is in the root that is asked next.
         let (floor, local_start, local) = {
             let log = self.replica().map(|replica| replica.log());

@@ -7,6 +7,7 @@ use std::sync::atomic::AtomicBool;
 use bytes::Bytes;
 use esker_archive::Archive;
 use esker_cluster::Cluster;
+use esker_host::LongWork;
 use esker_tiering::{LocalCopies, Workspace};
 use esker_types::{Offset, PartitionId, Term};
 use parking_lot::Mutex;
@@ -41,6 +42,8 @@ pub struct Resources {
     pub space: Space,
     pub backpressure: Backpressure,
     pub(crate) inflating: Inflating,
+    /// Runs searches by time, which read the disk and decompress a batch.
+    pub(crate) time_searches: LongWork,
     /// One permit for each byte of [`PartitionConfig::recompressed_bytes_max`].
     pub(crate) recompressed: Arc<Semaphore>,
     /// Permits to search inside a segment or a fragment for what has expired.
@@ -71,14 +74,15 @@ impl Resources {
             cluster.host.random.clone(),
             config.compaction_keys_max,
         );
-        let inflating = Inflating::new(cluster.host.threads.all().len());
+        let threads = cluster.host.threads.all().len();
         Resources {
             cluster,
             archive,
             config,
             space: Space::default(),
             backpressure: Backpressure::default(),
-            inflating,
+            inflating: Inflating::new(threads),
+            time_searches: LongWork::new(threads),
             recompressed: Arc::new(Semaphore::new(config.recompressed_bytes_max)),
             retention_searches: Semaphore::new(RETENTION_SEARCHES_MAX),
             log_compactions: Arc::new(Semaphore::new(LOG_COMPACTIONS_MAX)),

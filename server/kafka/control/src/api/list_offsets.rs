@@ -117,10 +117,7 @@ async fn find(
         }));
     }
     let partition = led(broker, topic, index, epoch, leader_deadline).await?;
-    let query = query?;
-    // A search reads the disk and decompresses a batch.
-    let is_search = matches!(query, OffsetQuery::Time(_) | OffsetQuery::LargestTimestamp);
-    broker.long_work.run_if(is_search, partition.find(query, only_stable)).await
+    partition.find(query?, only_stable).await
 }
 
 async fn led(
