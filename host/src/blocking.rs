@@ -30,6 +30,12 @@ pub(crate) fn block_in_place<T>(work: impl FnOnce() -> T) -> T {
     if can_hand_over() { tokio::task::block_in_place(work) } else { work() }
 }
 
+/// Runs `work` here. If it is long, another thread takes over this thread's other tasks meanwhile.
+/// The caller bounds how many such calls are under way.
+pub fn hand_over_if<T>(is_long: bool, work: impl FnOnce() -> T) -> T {
+    if is_long { block_in_place(work) } else { work() }
+}
+
 pub(crate) fn can_hand_over() -> bool {
     Handle::try_current()
         .is_ok_and(|runtime| runtime.runtime_flavor() == RuntimeFlavor::MultiThread)

@@ -15,7 +15,7 @@ pub mod rig;
 mod threads;
 
 pub use backoff::{Backoff, jitter};
-pub use blocking::{IoMutex, longest_disk_stall, spawn_blocking};
+pub use blocking::{IoMutex, hand_over_if, longest_disk_stall, spawn_blocking};
 pub use clock::{Clock, SystemClock, Uptime};
 pub use long_work::LongWork;
 pub use random::Random;

@@ -2,4 +2,5 @@
 
 pub(crate) mod queue;
 pub(crate) mod request;
+mod size;
 pub(crate) mod transaction;

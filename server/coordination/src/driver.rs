@@ -9,6 +9,7 @@ use esker_archive::{BucketCheck, HistoryEnd, compare_with_bucket};
 use esker_cluster::{Cluster, command_log};
 use esker_coordinator::transactions::{Ending, TransactionRequest};
 use esker_coordinator::{Call, Change, Coordinator, Limits, Now, Request, Response, Step, Ticket};
+use esker_host::hand_over_if;
 use esker_host::rig::planted;
 use esker_metadata::catalog::SHARDS;
 use esker_replication::{InitialState, PendingProposal, Replica, TargetMembership};
@@ -201,6 +202,8 @@ async fn coordinate(
         let oldest_proposal =
             OptionFuture::from(committing.front_mut().map(|(receipt, _)| receipt));
         let (mut released, mut must_confirm_leadership) = (Effects::default(), false);
+        // The shard's other requests wait for a large step, but the thread's other tasks need not.
+        let mut is_large = false;
         let Step { changes, replies, endings } = tokio::select! {
             biased;
             Some(committed) = oldest_proposal => {
@@ -230,12 +233,16 @@ async fn coordinate(
                 // rewind, since a newer leader may have taken commits.
                 must_confirm_leadership =
                     matches!(*request, Request::Mark(..) | Request::Rewind(..));
-                handle_request(coordinators, &mut coordinator, now(), ticket, &requester, &request)
+                is_large = request.is_large();
+                hand_over_if(is_large, || {
+                    handle_request(coordinators, &mut coordinator, now(), ticket, &requester, &request)
+                })
             }
         };
         if !changes.is_empty() || must_confirm_leadership {
             for command in Change::split_step(&changes) {
-                committing.push_back((propose(command), Effects::default()));
+                let proposal = hand_over_if(is_large, || propose(command));
+                committing.push_back((proposal, Effects::default()));
             }
         }
         // This step saw the changes of every uncommitted proposal, so its effects wait for the

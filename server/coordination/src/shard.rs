@@ -25,6 +25,9 @@ use crate::offsets_topic::WaitingFetches;
 use crate::shard_document::{DocumentPublisher, UnpublishedCommands};
 use crate::shard_tail::ShardTail;
 
+/// Applying a longer command would hold up the other tasks of its thread.
+const SMALL_COMMAND_BYTES_MAX: usize = 256 << 10;
+
 /// Returns the shard that holds a group, a queue or a transactional id.
 pub fn shard_for(name: &str) -> u16 {
     shard_of(name) as u16
@@ -60,7 +63,8 @@ impl StateMachine for Replicated {
     fn apply_command(&self, command: &[u8]) -> io::Result<Bytes> {
         let mut state = self.0.lock();
         let version_before = state.version;
-        state.apply(command).map_err(io::Error::other)?;
+        let is_large = command.len() > SMALL_COMMAND_BYTES_MAX;
+        esker_host::hand_over_if(is_large, || state.apply(command)).map_err(io::Error::other)?;
         if state.version != version_before {
             self.1.lock().record(version_before, command);
             self.2.lock().record(command);
