@@ -16,9 +16,11 @@ use esker_api_types::{MESSAGE_IDS_FROM, partition_of};
 use esker_cluster::ApiError;
 use esker_coordination::queues::delivery::{ANSWER_BYTES_MAX, bytes_read};
 use esker_partition::{ReadRequest, ReadResult, message_sequence};
-use esker_security::Authorizer;
+use esker_security::{Authorizer, RateLimit};
 use esker_segment::batch::Builder;
-use futures::future::try_join_all;
+use esker_types::PartitionId;
+use futures::StreamExt;
+use futures::stream::FuturesUnordered;
 use kafka_protocol::ResponseError;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
@@ -28,6 +30,10 @@ use crate::body::{SMALL_BYTES_MAX, parse_json};
 use crate::error::HttpError;
 
 const PUBLISHED_MAX: usize = 10_000;
+/// Writing more records than this would hold up the thread, however small they are.
+const SMALL_RECORDS_MAX: usize = 1024;
+/// An append takes kilobytes, where the record that asks for it can take a few bytes of a body.
+const APPENDS_AT_ONCE_MAX: usize = 128;
 /// Records share a batch up to this size, or to half of the topic's limit.
 const BATCH_BYTES: usize = 64 << 10;
 const READ_DEFAULT: u32 = 100;
@@ -113,9 +119,22 @@ pub async fn publish(
     Extension(body): Extension<Bytes>,
 ) -> Result<Json<Published>, HttpError> {
     let quota = backend.security.http_write_quota(&authorizer.principal)?;
-    let (all, width) =
-        (parse(&body, backend.cluster.host.clock.now_ms())?, authorizer.width(&topic)?);
-    let batch_bytes = BATCH_BYTES.min(check(&backend, &topic, &all)? / 2);
+    let all = parse(&body, backend.cluster.host.clock.now_ms())?;
+    drop(body);
+    let is_long = all.len() > SMALL_RECORDS_MAX;
+    let writing = write(&backend, &authorizer, quota, &topic, all);
+    backend.long_work.run_if(is_long, writing).await.map(Json)
+}
+
+async fn write(
+    backend: &Backend,
+    authorizer: &Authorizer,
+    quota: Option<RateLimit<'_>>,
+    topic: &str,
+    all: Vec<Sent>,
+) -> Result<Published, HttpError> {
+    let width = authorizer.width(topic)?;
+    let batch_bytes = BATCH_BYTES.min(check(backend, topic, &all)? / 2);
     let anywhere = (backend.cluster.host.random.u64() % width as u64) as i32;
     let sequence = message_sequence(backend.cluster.host.clock.checked_ms());
     // Each partition's batches, with whether each batch accepts more records, and the position of
@@ -143,21 +162,39 @@ pub async fn publish(
     }
     let ids: Vec<_> = by_partition
         .keys()
-        .map(|index| authorizer.partition(&topic, *index))
+        .map(|index| authorizer.partition(topic, *index))
         .collect::<Result<_, _>>()?;
     quota.map(|quota| quota.charge(all.iter().map(|it| it.record.size_bytes()).sum()));
     // The budget for bodies covers only one copy of the records while they wait for their commits.
-    drop((body, all));
-    let appends = ids.into_iter().zip(by_partition.into_values()).map(async |(id, batches)| {
-        let batches = batches.into_iter().map(|(batch, _)| batch.finish()).collect();
-        backend.partitions.append(id, batches, false).await.map(|offsets| (id.index, offsets))
-    });
-    let offsets = BTreeMap::from_iter(try_join_all(appends).await?);
+    drop(all);
+    let offsets =
+        append_all(backend, ids.into_iter().zip(by_partition.into_values()).collect()).await?;
     let places = places.into_iter().map(|(index, number, place)| Place {
         partition: index,
         offset: offsets[&index].get(number).map(|base| base + place),
     });
-    Ok(Json(Published { records: places.collect() }))
+    Ok(Published { records: places.collect() })
+}
+
+/// Returns each partition's index with the offsets of its batches. Stops at the first error.
+async fn append_all(
+    backend: &Backend,
+    partitions: Vec<(PartitionId, Vec<(Builder, bool)>)>,
+) -> Result<BTreeMap<i32, Vec<i64>>, ApiError> {
+    let (mut waiting, mut running) = (partitions.into_iter(), FuturesUnordered::new());
+    let mut offsets = BTreeMap::new();
+    loop {
+        while running.len() < APPENDS_AT_ONCE_MAX
+            && let Some((id, batches)) = waiting.next()
+        {
+            let batches: Vec<Bytes> = batches.into_iter().map(|(it, _)| it.finish()).collect();
+            running.push(
+                async move { (id.index, backend.partitions.append(id, batches, false).await) },
+            );
+        }
+        let Some((index, appended)) = running.next().await else { return Ok(offsets) };
+        offsets.insert(index, appended?);
+    }
 }
 
 #[derive(Deserialize)]

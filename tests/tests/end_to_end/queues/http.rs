@@ -56,6 +56,18 @@ async fn records_round_trip_through_any_node() {
 }
 
 #[tokio::test]
+async fn a_publish_to_more_partitions_than_are_written_at_once_places_every_record() {
+    let node = Esker::new().start().await;
+    esker(&node, "topic create t --partitions 150").await;
+    // The ids keep a retry from writing a record twice.
+    let record = |n: usize| json!({"id": n.to_string(), "partition": n % 150, "value": "v"});
+    let body = Value::from_iter((0..1200).map(record)).to_string();
+    let published = call_ok(&node, "POST", "topics/t/records", &body).await;
+    let place = |n: usize| json!({"partition": n % 150, "offset": n / 150});
+    assert_eq!(published["records"], Value::from_iter((0..1200).map(place)));
+}
+
+#[tokio::test]
 async fn a_message_id_is_written_once_even_across_a_crash() {
     let mut node = Esker::new().start().await;
     esker(&node, "topic create t --partitions 3").await;
