@@ -210,7 +210,8 @@ async fn clients_that_never_read_starve_nobody() {
 
 #[tokio::test]
 async fn fetches_that_wait_for_ever_take_bounded_memory() {
-    const PARTITIONS: i32 = 200;
+    // A fetch of all of them is wide. Each also reserves 2 MiB of the cap for its Raft instance.
+    const PARTITIONS: i32 = 70;
     let (mut esker, mut log) = start_with_memory_cap(&[("--request-memory", "2MiB")]).await;
     create_topic(&log.client, "wide", PARTITIONS, &[]).await;
     for index in 0..PARTITIONS {
@@ -228,7 +229,7 @@ async fn fetches_that_wait_for_ever_take_bounded_memory() {
     let _repeating = send_without_reading(&esker, 50, endless_fetch(vec![0; 400]));
     // It answers a wide fetch at once if waiting fetches are over their memory budget.
     let (mut wide, request) = (Vec::new(), endless_fetch(Vec::from_iter(0..PARTITIONS)));
-    for _ in 0..120 {
+    for _ in 0..350 {
         wide.push(TcpStream::connect(esker.bootstrap()).await.unwrap());
         wide.last_mut().unwrap().write_all(&request).await.unwrap();
     }
