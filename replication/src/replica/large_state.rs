@@ -219,16 +219,18 @@ impl Core {
     }
 }
 
+/// Segments from before the snapshot file count too, since a file can be written without an eviction.
+fn is_eviction_due(log: &Log) -> bool {
+    let Ok(Some(saved)) = SavedMachine::of(log.checkpoint()) else { return true };
+    let sealed_bytes: u64 = log.summaries().rev().skip(1).map(|segment| segment.file_bytes).sum();
+    sealed_bytes >= saved.file.size_bytes / 2 || !log.suspects().is_empty()
+}
+
 impl Replica {
     /// For a log of commands: whether evicting its sealed segments is worth a full checkpoint.
     /// Damaged entries always are, since the next start would need them.
     pub fn is_eviction_due(&self) -> bool {
-        let log = self.log();
-        let Ok(Some(saved)) = SavedMachine::of(log.checkpoint()) else { return true };
-        let sealed = log.summaries().rev().skip(1);
-        let later = sealed.take_while(|segment| segment.end.index > saved.applied.index);
-        let later_bytes: u64 = later.map(|segment| segment.file_bytes).sum();
-        later_bytes >= saved.file.size_bytes / 2 || !log.suspects().is_empty()
+        is_eviction_due(&self.log())
     }
 
     /// Checks one block of the snapshot file, and returns its size. It returns `None` past the last

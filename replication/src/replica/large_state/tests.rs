@@ -152,6 +152,20 @@ async fn a_purge_beyond_the_snapshot_file_replaces_it() {
 }
 
 #[tokio::test]
+async fn segments_from_before_the_snapshot_file_count_towards_an_eviction() {
+    let fixture = Fixture::new().await;
+    fixture.core.state.lock().log.roll().unwrap();
+    fixture.purge_all();
+    fixture.commit(vec![9]).await;
+
+    let log = &mut fixture.core.state.lock().log;
+    assert!(is_eviction_due(log));
+    assert_eq!(log.evict(u64::MAX).unwrap().len(), 1);
+    log.roll().unwrap();
+    assert!(!is_eviction_due(log), "one small command is not worth a new file");
+}
+
+#[tokio::test]
 async fn without_room_for_a_new_snapshot_file_the_entries_stay() {
     let fixture = Fixture::new().await;
     fixture.disk.leave_room(Some(INLINE_BYTES_MAX as u64));
