@@ -152,7 +152,7 @@ pub fn synced(
 }
 
 impl Core {
-    /// `resumed` stands in for the log's own checkpoint. See [`Log::resume`].
+    /// The log's checkpoint must be durable. `resumed` stands in for it: see [`Log::resume`].
     pub fn new(
         me: ReplicaId,
         log: Log,
@@ -186,6 +186,10 @@ impl Core {
         };
         state.replay_to_checkpoint(&*machine)?;
         machine.advance(state.applied);
+        if machine.clone().large_state().is_some() {
+            // A replica that waits for a snapshot writes no checkpoint, and needs the room.
+            state.remove_unused_snapshot_files();
+        }
         Ok(Core {
             machine,
             state: IoMutex::new(state),

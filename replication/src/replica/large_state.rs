@@ -117,6 +117,15 @@ impl ReplicaState {
         Ok(())
     }
 
+    /// The checkpoint must be durable. A file that stays only takes room, until the next checkpoint
+    /// tries again.
+    pub fn remove_unused_snapshot_files(&self) {
+        let kept = SavedMachine::of(self.log.checkpoint()).map(|saved| saved.map(|it| it.file));
+        if let Err(error) = kept.and_then(|kept| self.log.remove_other_snapshot_files(kept)) {
+            tracing::debug!(%error, "can't remove an old snapshot file");
+        }
+    }
+
     /// Copies the machine now, and encodes the copy on another thread.
     pub fn start_encoding(&self, machine: &dyn LargeState) -> JoinHandle<SnapshotState> {
         let (memberships, through) = (self.memberships.clone(), self.through);
@@ -208,13 +217,8 @@ impl Core {
         // A leader can commit and apply an entry that only its followers have synced.
         let entries = synced(|done| self.state.lock().log.sync(done));
         entries.await?;
-        let kept = SavedMachine::of(&checkpoint)?.map(|saved| saved.file);
         self.save(checkpoint).await?;
-        // A file that stays only takes room, until the next checkpoint tries again.
-        let removed = self.state.lock().log.remove_other_snapshot_files(kept);
-        if let Err(error) = removed {
-            tracing::debug!(%error, "can't remove an old snapshot file");
-        }
+        self.state.lock().remove_unused_snapshot_files();
         Ok(())
     }
 }

@@ -137,7 +137,10 @@ async fn a_replica_with_a_damaged_snapshot_file_is_sent_the_shard_and_can_lead()
     let damaged = largest_file(&log_directory(&cluster.nodes[&first]), "snapshot");
     flip_bit(&damaged);
     cluster.restart(&[first]).await;
-    eventually("the damaged file is replaced", async || !damaged.exists()).await;
+    eventually("the damaged file is replaced", async || {
+        !damaged.exists() && files_of(&cluster.nodes[&first], ".snapshot").len() == 1
+    })
+    .await;
     // Only the repaired replica has the next commit, once the leader is gone. So it must lead.
     cluster.kill(&[second]);
     commit(&cluster.client(leader).await, &groups()[..1], 3).await;

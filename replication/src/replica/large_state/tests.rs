@@ -176,6 +176,16 @@ async fn without_room_for_a_new_snapshot_file_the_entries_stay() {
 }
 
 #[tokio::test]
+async fn a_start_removes_the_snapshot_file_that_a_crash_has_left() {
+    let fixture = Fixture::new().await;
+    let named = fixture.snapshot_files();
+    let writer = fixture.core.state.lock().log.create_snapshot_file().unwrap();
+    writer.write(b"no checkpoint names this").unwrap();
+    fixture.assert_restarts_whole();
+    assert_eq!(fixture.snapshot_files(), named);
+}
+
+#[tokio::test]
 async fn a_damaged_snapshot_file_keeps_the_log_from_opening() {
     let fixture = Fixture::new().await;
     fixture.disk.flip_bit(&fixture.snapshot_files()[0], 8000);
