@@ -56,6 +56,11 @@ impl SavedMachine {
         }
         Ok(unpack::<Field>(&checkpoint.state).map_err(io::Error::other)?.saved)
     }
+
+    /// The room that the next file may need. The state may have grown by as much as the log has.
+    fn replacement_bytes(self) -> u64 {
+        self.file.size_bytes / 2 * 3
+    }
 }
 
 pub fn needs_file(machine: &[u8]) -> bool {
@@ -143,8 +148,7 @@ impl ReplicaState {
         }
         let mut base = self.purged;
         if base.index > saved.applied.index {
-            // The state may have grown by as much as the log has.
-            let needed_bytes = saved.file.size_bytes / 2 * 3;
+            let needed_bytes = saved.replacement_bytes();
             if self.log.has_free_space(needed_bytes) {
                 return Ok(None);
             }
@@ -195,6 +199,20 @@ impl Core {
         Ok(Some(installer))
     }
 
+    /// Writes a full checkpoint although none is due, unless that could fill the disk.
+    async fn replace_snapshot_file(
+        &self,
+        machine: &dyn LargeState,
+        saved: SavedMachine,
+    ) -> io::Result<()> {
+        let has_room = self.state.lock().log.has_free_space(saved.replacement_bytes());
+        if !has_room {
+            return Err(io::ErrorKind::StorageFull.into());
+        }
+        let checkpoint = self.full_checkpoint(machine).await?;
+        self.save_large(checkpoint).await
+    }
+
     async fn full_checkpoint(&self, machine: &dyn LargeState) -> io::Result<Checkpoint> {
         let (base, applied, encoding) = {
             let state = self.state.lock();
@@ -238,23 +256,25 @@ impl Replica {
     }
 
     /// Checks one block of the snapshot file, and returns its size. It returns `None` past the last
-    /// block, and after it has replaced a damaged file with the state in memory.
+    /// block, and after it has tried to replace a damaged file with the state in memory.
     pub async fn verify_and_repair_snapshot(&self, block: u64) -> io::Result<Option<u64>> {
         let Some(machine) = self.core.machine.clone().large_state() else { return Ok(None) };
         let _guard = self.core.checkpointing.lock().await;
-        let reader = {
-            let log = self.log();
-            SavedMachine::of(log.checkpoint())?.map(|saved| log.snapshot_reader(saved.file))
-        };
-        let reader = reader.filter(|reader| block < reader.block_count() && !self.has_stopped());
-        let Some(reader) = reader else { return Ok(None) };
+        let Some(saved) = SavedMachine::of(self.log().checkpoint())? else { return Ok(None) };
+        let reader = self.log().snapshot_reader(saved.file);
+        if block >= reader.block_count() || self.has_stopped() {
+            return Ok(None);
+        }
         let damage = match spawn_blocking(move || reader.check_block(block)).await? {
             Ok(size_bytes) => return Ok(Some(size_bytes)),
             Err(error) => Damage::within(&error).cloned().ok_or(error)?,
         };
-        let checkpoint = self.core.full_checkpoint(&*machine).await?;
-        self.core.save_large(checkpoint).await?;
-        self.log().note_snapshot_repaired(damage);
+        match self.core.replace_snapshot_file(&*machine, saved).await {
+            Ok(()) => self.log().note_snapshot_repaired(damage),
+            Err(error) => {
+                tracing::warn!(log = %self.group, %error, "{damage}, and it can't be replaced")
+            }
+        }
         Ok(None)
     }
 }

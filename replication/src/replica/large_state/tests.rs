@@ -176,6 +176,17 @@ async fn without_room_for_a_new_snapshot_file_the_entries_stay() {
 }
 
 #[tokio::test]
+async fn a_repair_writes_no_snapshot_file_that_could_fill_the_disk() {
+    let fixture = Fixture::new().await;
+    let saved = SavedMachine::of(fixture.core.state.lock().log.checkpoint()).unwrap().unwrap();
+    fixture.disk.leave_room(Some(INLINE_BYTES_MAX as u64));
+    let replaced = fixture.core.replace_snapshot_file(&*fixture.machine, saved).await;
+    assert_eq!(replaced.unwrap_err().kind(), io::ErrorKind::StorageFull);
+    assert_eq!(fixture.machine.encodings.load(Relaxed), 1);
+    fixture.assert_restarts_whole();
+}
+
+#[tokio::test]
 async fn a_start_removes_the_snapshot_file_that_a_crash_has_left() {
     let fixture = Fixture::new().await;
     let named = fixture.snapshot_files();
