@@ -110,7 +110,7 @@ impl DamagedReplica {
         let index = self.damaged.end().unwrap_or_default().index + 1;
         let members =
             RaftMembers { voters: vec![[self.transport.me()].into()], ..RaftMembers::default() };
-        let is_large = matches!(self.group, RaftGroup::Shard(_)) && needs_file(&machine);
+        let is_large = !matches!(self.group, RaftGroup::Partition(_)) && needs_file(&machine);
         let writer = is_large.then(|| self.damaged.create_snapshot_file()).transpose()?;
         let base = Position { index, term, offset };
         let checkpoint = first_checkpoint(members, base, machine, writer).await?;

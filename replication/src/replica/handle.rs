@@ -76,7 +76,7 @@ impl Replica {
             // A timer for `flush.ms` must not sync a log that has been closed.
             self.core.state.lock().cached = UnsyncedRecords::default();
             self.core.wake.notify_one();
-            let kept = if keep { self.core.checkpoint().await } else { Ok(()) };
+            let kept = if keep { self.core.last_checkpoint().await } else { Ok(()) };
             self.log().close();
             kept
         })

@@ -241,6 +241,27 @@ impl Core {
     }
 }
 
+impl Core {
+    /// The checkpoint of a replica that has been stopped. A Raft group's only member has no peer to
+    /// repair its log from, so it leaves a checkpoint that needs none of the entries.
+    pub async fn last_checkpoint(&self) -> io::Result<()> {
+        // This comes first, so that nothing is lost if the process is killed during the long write.
+        self.checkpoint().await?;
+        let Some(machine) = self.machine.clone().large_state() else { return Ok(()) };
+        let _guard = self.checkpointing.lock().await;
+        let outdated = {
+            let state = self.state.lock();
+            let saved = SavedMachine::of(state.log.checkpoint())?;
+            saved.filter(|saved| state.is_alone() && saved.applied != state.applied)
+        };
+        let Some(saved) = outdated else { return Ok(()) };
+        if let Err(error) = self.replace_snapshot_file(&*machine, saved).await {
+            tracing::warn!(%error, "can't write a snapshot file, so the next start replays the log");
+        }
+        Ok(())
+    }
+}
+
 /// Segments from before the snapshot file count too, since a file can be written without an eviction.
 fn is_eviction_due(log: &Log) -> bool {
     let Ok(Some(saved)) = SavedMachine::of(log.checkpoint()) else { return true };

@@ -92,11 +92,13 @@ async fn a_small_change_costs_little_and_survives_a_restart_and_a_restore() {
     flush(&client).await;
 
     let (snapshots, before) = (files_of(&node, ".snapshot"), uploaded_bytes(&node).await);
+    let state_files = files_of(&node, ".state");
     commit(&client, &groups()[..1], 3).await;
     flush(&client).await;
     let uploaded = uploaded_bytes(&node).await - before;
     assert!(uploaded < 1e6, "{uploaded} bytes were uploaded");
-    assert!(node.terminate().await.success());
+    eventually("a checkpoint is written", async || files_of(&node, ".state") != state_files).await;
+    node.kill();
     assert_eq!(files_of(&node, ".snapshot"), snapshots);
     node.restart().await;
     assert_committed(&connect(&node).await, 3).await;
@@ -110,6 +112,29 @@ async fn a_small_change_costs_little_and_survives_a_restart_and_a_restore() {
     let client = connect(&restored).await;
     assert_committed(&client, 3).await;
     assert_eq!(files_of(&restored, ".snapshot").len(), 1);
+}
+
+/// It has the commits of rounds 1 and 2, and so has the bucket.
+async fn stopped_lone_node() -> Esker {
+    let mut node = Esker::new().start().await;
+    let client = connect(&node).await;
+    create_topic(&client, TOPIC, PARTITIONS, &[]).await;
+    commit(&client, &groups(), 1).await;
+    await_eviction(&node).await;
+    commit(&client, &groups()[..1], 2).await;
+    flush(&client).await;
+    assert!(node.terminate().await.success());
+    node
+}
+
+#[tokio::test]
+async fn a_lone_node_that_was_stopped_continues_from_its_checkpoint_without_the_log() {
+    let mut node = stopped_lone_node().await;
+    for (name, _) in files_of(&node, ".segment") {
+        std::fs::remove_file(log_directory(&node).join(name)).unwrap();
+    }
+    node.restart().await;
+    assert_committed(&connect(&node).await, 2).await;
 }
 
 #[tokio::test]

@@ -176,6 +176,24 @@ async fn without_room_for_a_new_snapshot_file_the_entries_stay() {
 }
 
 #[tokio::test]
+async fn only_a_lone_replica_stops_with_a_checkpoint_that_needs_no_entry() {
+    for (voters, needs_entries) in [(vec![0u64], false), (vec![0, 1], true)] {
+        let fixture = Fixture::new().await;
+        {
+            let state = &mut *fixture.core.state.lock();
+            state.me = ReplicaId::from(0u64);
+            let voters = vec![voters.into_iter().map(ReplicaId::from).collect()];
+            let members = RaftMembers { voters, ..RaftMembers::default() };
+            state.memberships.push((EntryId(Term(0), 0), members));
+        }
+        fixture.core.last_checkpoint().await.unwrap();
+        let checkpoint = fixture.core.state.lock().log.checkpoint().clone();
+        assert_eq!(replay_start(&checkpoint).unwrap() != checkpoint.applied, needs_entries);
+        fixture.assert_restarts_whole();
+    }
+}
+
+#[tokio::test]
 async fn a_repair_writes_no_snapshot_file_that_could_fill_the_disk() {
     let fixture = Fixture::new().await;
     let saved = SavedMachine::of(fixture.core.state.lock().log.checkpoint()).unwrap().unwrap();
