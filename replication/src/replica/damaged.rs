@@ -61,7 +61,7 @@ impl DamagedReplica {
 
     /// The machine's state, if the Raft group has no other member and nothing came after its
     /// checkpoint. It is whole only with [`DamagedReplica::checkpoint_chunks`].
-    pub fn last_state(&self) -> Option<(Offset, Bytes)> {
+    pub async fn last_state(&self) -> Option<(Offset, Bytes)> {
         let Checkpoint { applied, state, .. } = self.damaged.checkpoint();
         let SnapshotState { memberships, machine, .. } = unpack(state).ok()?;
         let is_alone = memberships.last()?.1.all() == [self.transport.me()].into();
@@ -71,7 +71,7 @@ impl DamagedReplica {
         }
         let machine = match SavedMachine::of(self.damaged.checkpoint()).ok()? {
             Some(saved) if saved.applied != *applied => return None,
-            Some(saved) => self.damaged.snapshot_reader(saved.file).read().ok()?,
+            Some(saved) => self.read_snapshot_file(saved).await.ok()?,
             None => machine,
         };
         Some((applied.offset, machine))
@@ -81,12 +81,16 @@ impl DamagedReplica {
     async fn usable_checkpoint(&self) -> io::Result<Checkpoint> {
         let checkpoint = self.damaged.checkpoint().clone();
         let Some(saved) = SavedMachine::of(&checkpoint)? else { return Ok(checkpoint) };
-        let reader = self.damaged.snapshot_reader(saved.file);
-        match esker_host::spawn_blocking(move || reader.read().map(drop)).await? {
-            Ok(()) => Ok(checkpoint),
+        match self.read_snapshot_file(saved).await {
+            Ok(_) => Ok(checkpoint),
             Err(error) if Damage::within(&error).is_some() => Ok(Checkpoint::default()),
             Err(error) => Err(error),
         }
+    }
+
+    async fn read_snapshot_file(&self, saved: SavedMachine) -> io::Result<Bytes> {
+        let reader = self.damaged.snapshot_reader(saved.file);
+        esker_host::spawn_blocking(move || reader.read()).await?
     }
 
     pub fn checkpoint_chunks(&self) -> &[Bytes] {

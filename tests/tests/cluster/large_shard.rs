@@ -71,10 +71,10 @@ async fn flush(client: &Client) {
     client.tier_flush(None).await.complete().unwrap();
 }
 
-async fn uploaded_bytes(node: &Esker) -> f64 {
+async fn store_bytes(node: &Esker, operation: &str) -> f64 {
     let page = http::get(&node.http_address(), "/metrics").await.unwrap().body;
-    let name = "esker_store_bytes_total{operation=\"put\"} ";
-    page.lines().find_map(|line| line.strip_prefix(name)).unwrap().parse().unwrap()
+    let name = format!("esker_store_bytes_total{{operation=\"{operation}\"}} ");
+    page.lines().find_map(|line| line.strip_prefix(name.as_str())).unwrap().parse().unwrap()
 }
 
 #[tokio::test]
@@ -91,11 +91,11 @@ async fn a_small_change_costs_little_and_survives_a_restart_and_a_restore() {
     commit(&client, &groups()[..1], 2).await;
     flush(&client).await;
 
-    let (snapshots, before) = (files_of(&node, ".snapshot"), uploaded_bytes(&node).await);
+    let (snapshots, before) = (files_of(&node, ".snapshot"), store_bytes(&node, "put").await);
     let state_files = files_of(&node, ".state");
     commit(&client, &groups()[..1], 3).await;
     flush(&client).await;
-    let uploaded = uploaded_bytes(&node).await - before;
+    let uploaded = store_bytes(&node, "put").await - before;
     assert!(uploaded < 1e6, "{uploaded} bytes were uploaded");
     eventually("a checkpoint is written", async || files_of(&node, ".state") != state_files).await;
     node.kill();
@@ -134,6 +134,20 @@ async fn a_lone_node_that_was_stopped_continues_from_its_checkpoint_without_the_
         std::fs::remove_file(log_directory(&node).join(name)).unwrap();
     }
     node.restart().await;
+    assert_committed(&connect(&node).await, 2).await;
+}
+
+#[tokio::test]
+async fn a_lone_node_reads_a_lost_shard_from_the_bucket_only_once_the_loss_is_accepted() {
+    let mut node = stopped_lone_node().await;
+    flip_bit(&largest_file(&log_directory(&node), "snapshot"));
+    node.restart().await;
+    let message = "there is no other copy of the groups' last commits";
+    eventually("the shard is offline", async || node.log().contains(message)).await;
+    let read = store_bytes(&node, "get").await;
+    assert!(read < 1e6, "{read} bytes were read");
+
+    std::fs::write(log_directory(&node).join("accept-loss"), "").unwrap();
     assert_committed(&connect(&node).await, 2).await;
 }
 

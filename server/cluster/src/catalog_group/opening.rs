@@ -181,7 +181,7 @@ async fn recover_catalog_log(transport: &Arc<Transport>, journal: &Arc<Journal>)
         return Ok(());
     }
     let term = Term(damaged.term().0 + 1);
-    match damaged.last_state() {
+    match damaged.last_state().await {
         Some((end, state)) => damaged.restart_empty(term, end, state).await,
         None => damaged.rejoin().await,
     }

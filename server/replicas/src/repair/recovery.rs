@@ -20,6 +20,7 @@ use crate::replicas::{Replicas, probe};
 
 /// An operator makes this file in a log's directory.
 const ACCEPT_LOSS_FILE: &str = "accept-loss";
+const SHARD_LOSS: &str = "the groups' last commits";
 /// A shard that goes on from an older state skips this many versions.
 const VERSION_LEAP: u64 = 1 << 32;
 
@@ -40,7 +41,7 @@ pub async fn recover_log(
     if damaged.rely_on_watermark()? {
         return Ok(());
     }
-    let last_state = damaged.last_state().and_then(|(end, state)| match group {
+    let last_state = damaged.last_state().await.and_then(|(end, state)| match group {
         RaftGroup::Partition(_) => {
             Some((end, state_that_needs_no_log(end, &state, damaged.checkpoint_chunks())?))
         }
@@ -51,28 +52,36 @@ pub async fn recover_log(
         return damaged.restart_empty(term, end, state).await;
     }
 
-    let published = read_published(replicas, group).await.map_err(io::Error::other)?;
-    let end = match &published {
-        PublishedLog::Partition(history) => history.end(),
-        PublishedLog::Shard(_) => Offset(0),
-    };
     let accept_loss_file =
         replicas.cluster.config.data_directory.join(group.directory()).join(ACCEPT_LOSS_FILE);
-    let lacking = match (group, damaged.end()) {
-        (RaftGroup::Partition(_), Some(known)) if known <= end => None,
-        (RaftGroup::Partition(_), Some(known)) => Some(format!("offsets {end} to {}", known + -1)),
-        (RaftGroup::Partition(_), None) => Some(format!("any offsets from {end} on")),
-        (_, _) => Some("the groups' last commits".to_owned()),
-    };
     let disk = &replicas.cluster.host.disk;
-    if let Some(lacking) = &lacking {
-        disk.open(&accept_loss_file).map_err(|_| {
+    let check_accepted = |lacking: &str| {
+        disk.open(&accept_loss_file).map(drop).map_err(|_| {
             io::Error::other(format!(
                 "there is no other copy of {lacking}: put the files back, or go on without them \
                  by making the file {}",
                 accept_loss_file.display()
             ))
-        })?;
+        })
+    };
+    // A shard's document can take gigabytes, and this runs every few seconds until the loss is
+    // accepted.
+    if matches!(group, RaftGroup::Shard(_)) {
+        check_accepted(SHARD_LOSS)?;
+    }
+    let published = read_published(replicas, group).await.map_err(io::Error::other)?;
+    let end = match &published {
+        PublishedLog::Partition(history) => history.end(),
+        PublishedLog::Shard(_) => Offset(0),
+    };
+    let lacking = match (group, damaged.end()) {
+        (RaftGroup::Partition(_), Some(known)) if known <= end => None,
+        (RaftGroup::Partition(_), Some(known)) => Some(format!("offsets {end} to {}", known + -1)),
+        (RaftGroup::Partition(_), None) => Some(format!("any offsets from {end} on")),
+        (_, _) => Some(SHARD_LOSS.to_owned()),
+    };
+    if let Some(lacking) = &lacking {
+        check_accepted(lacking.as_str())?;
     }
     let (term, end, state) = restart_point(replicas, published).await.map_err(io::Error::other)?;
     if let Some(lacking) = lacking {
