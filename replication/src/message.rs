@@ -138,6 +138,8 @@ pub enum RaftRequest {
         vote: Ballot,
         base: Position,
         image: SnapshotState,
+        /// As in a snapshot.
+        chunks: Option<SentChunks>,
     },
 }
 

@@ -29,8 +29,6 @@ use crate::raft::{Ballot, Types};
 const ANSWER_WAIT_MAX: Duration = Duration::from_secs(10);
 /// A follower is asked again after this long, in case it has lost the state or never got it.
 const REPORT_AGE_MAX: Duration = Duration::from_secs(30);
-/// A state is sent as one message. A follower with a larger one waits for Raft's own snapshot.
-const STATE_BYTES_MAX: usize = 64 << 20;
 
 /// What a leader's driver has decided about full followers, and what those have answered.
 #[derive(Default)]
@@ -140,19 +138,18 @@ impl Replica {
         self.membership.lock().full_followers.reports.insert(follower, report);
         self.wake_driver();
         if (their_base.offset < base.offset || end.index < base.index)
-            && let Some(request) = self.state_request()
+            && let Some((vote, base, image)) = self.state_to_send()
         {
-            self.ask_follower(follower, request).await;
+            let request = move |image, chunks| RaftRequest::State { vote, base, image, chunks };
+            self.transport.send_image((self.group, follower), vote.0, image, request).await.ok();
         }
     }
 
     /// `None` unless this replica has won its term, and so may send Raft's messages in it.
-    fn state_request(&self) -> Option<RaftRequest> {
+    fn state_to_send(&self) -> Option<(Ballot, Position, SnapshotState)> {
         let state = self.core.state.lock();
         let vote = state.vote.filter(|it| it.committed && it.leader_id.voted_for == state.me)?;
-        let image = self.core.image(&state);
-        let fits = image.machine.len() <= STATE_BYTES_MAX;
-        fits.then_some(RaftRequest::State { vote: Ballot::from(vote), base: state.base, image })
+        Some((Ballot::from(vote), state.base, self.core.image(&state)))
     }
 
     async fn ask_follower(&self, follower: ReplicaId, request: RaftRequest) -> Option<Response> {

@@ -74,8 +74,11 @@ impl Replica {
             RaftRequest::Copy { from, until } => self.copy(from, until),
             RaftRequest::GetRecoveryInfo => self.recovery_info().await,
             RaftRequest::GetExtent => Some(self.extent()),
-            RaftRequest::State { vote, base, image } => {
-                Box::pin(self.receive_state(vote, base, image)).await?
+            RaftRequest::State { vote, base, image, chunks } => {
+                match self.transport.snapshot_chunks.complete(self.group, image, chunks) {
+                    Some(image) => Box::pin(self.receive_state(vote, base, image)).await?,
+                    None => None,
+                }
             }
             // After a rollback, the sender may lead an old term that this replica had already left.
             RaftRequest::Append { .. }

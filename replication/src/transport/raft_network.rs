@@ -46,8 +46,6 @@ const PEER_WAIT: Duration = Duration::from_secs(1);
 const THROTTLED_POLL_INTERVAL: Duration = Duration::from_millis(50);
 /// The pause between probes grows from 2 ms to about half a second.
 const PROBE_DOUBLINGS_MAX: u32 = 8;
-/// A follower gets extra time to decode and store a large snapshot, at this rate.
-const INSTALL_BYTES_PER_SECOND_MIN: u64 = 8 << 20;
 
 pub struct RaftNetwork {
     pub transport: Arc<Transport>,
@@ -155,15 +153,9 @@ impl PeerClient {
             _ => None,
         };
         let replica = self.transport.replica(self.group).ok_or_else(absent)?;
-        let mut image = replica.snapshot(base).await?;
-        let install_time =
-            Duration::from_secs(image.machine.len() as u64 / INSTALL_BYTES_PER_SECOND_MIN);
-        let (connection, receiver) = (self.connection(true)?, (self.group, self.to));
-        let chunks =
-            self.transport.snapshot_chunks.send(&connection, receiver, vote.0, &mut image).await?;
-        let snapshot = RaftRequest::Snapshot { vote, base, image, chunks };
-        let request = Request::Raft(self.group, self.to, snapshot);
-        match timeout(RESPONSE_TIME_MAX + install_time, connection.ask(&request)).await?? {
+        let image = replica.snapshot(base).await?;
+        let request = move |image, chunks| RaftRequest::Snapshot { vote, base, image, chunks };
+        match self.transport.send_image((self.group, self.to), vote.0, image, request).await? {
             Response::CurrentVote(vote) => Ok(vote),
             _ => Err(absent()),
         }

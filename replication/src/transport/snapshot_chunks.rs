@@ -2,7 +2,7 @@
 //!
 //! A chunk is about as large as an append. So a snapshot of any size fits the limit on messages, and
 //! other Raft groups' appends pass between its chunks. An attempt that fails starts again from the
-//! first chunk.
+//! first chunk. The state that a full follower is sent goes the same way.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
@@ -19,6 +19,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::connection::PeerConnection;
 use super::raft_network::RESPONSE_TIME_MAX;
+use super::state::Transport;
 use crate::ReplicaId;
 use crate::marker::SnapshotState;
 use crate::message::{RaftRequest, Request, Response, SentChunks, SnapshotId};
@@ -29,6 +30,8 @@ const CHUNKS_IN_FLIGHT_MAX: usize = 4;
 const SNAPSHOT_BYTES_MAX: u64 = 16 << 30;
 /// The chunks of a snapshot are dropped if no more arrive for this long.
 const IDLE_TIME_MAX: Duration = Duration::from_secs(60);
+/// A follower gets extra time to decode and store a large snapshot, at this rate.
+const INSTALL_BYTES_PER_SECOND_MIN: u64 = 8 << 20;
 
 #[derive(Default)]
 pub struct SnapshotChunks {
@@ -42,10 +45,41 @@ struct Incoming {
     last_chunk_at: Instant,
 }
 
+impl Transport {
+    /// Sends `image` to a replica, as the leader of `term`. `request` makes the last message, whose
+    /// response is returned. The receiver passes that message's fields to
+    /// [`SnapshotChunks::complete`].
+    pub(crate) async fn send_image(
+        &self,
+        (group, to): (RaftGroup, ReplicaId),
+        term: Term,
+        image: SnapshotState,
+        request: impl FnOnce(SnapshotState, Option<SentChunks>) -> RaftRequest,
+    ) -> io::Result<Response> {
+        let connection = self.session(to, |session| session.bulk_for(group).clone());
+        let connection = connection.ok_or(io::ErrorKind::NotConnected)?;
+        self.snapshot_chunks.send(&connection, (group, to), term, image, request).await
+    }
+}
+
 impl SnapshotChunks {
-    /// If the machine of `image` is too large for one message, takes it out and sends it. The
-    /// receiver passes the result to [`SnapshotChunks::complete`].
-    pub(super) async fn send(
+    async fn send(
+        &self,
+        connection: &PeerConnection,
+        (group, to): (RaftGroup, ReplicaId),
+        term: Term,
+        mut image: SnapshotState,
+        request: impl FnOnce(SnapshotState, Option<SentChunks>) -> RaftRequest,
+    ) -> io::Result<Response> {
+        let install_time =
+            Duration::from_secs(image.machine.len() as u64 / INSTALL_BYTES_PER_SECOND_MIN);
+        let chunks = self.send_machine(connection, (group, to), term, &mut image).await?;
+        let request = Request::Raft(group, to, request(image, chunks));
+        timeout(RESPONSE_TIME_MAX + install_time, connection.ask(&request)).await?
+    }
+
+    /// If the machine of `image` is too large for one message, takes it out and sends it.
+    async fn send_machine(
         &self,
         connection: &PeerConnection,
         (group, to): (RaftGroup, ReplicaId),
@@ -134,7 +168,12 @@ impl SnapshotChunks {
 
 #[cfg(test)]
 mod tests {
+    use esker_host::network::{Buffers, Connection, Frames, Network, Tcp};
+    use esker_segment::Position;
+
     use super::*;
+    use crate::message;
+    use crate::raft::Ballot;
 
     const GROUP: RaftGroup = RaftGroup::Catalog;
     const OLD: SnapshotId = SnapshotId(Term(1), 0);
@@ -143,6 +182,49 @@ mod tests {
     fn machine(chunks: &SnapshotChunks, snapshot: SnapshotId, size_bytes: u64) -> Option<Bytes> {
         let sent = Some(SentChunks { snapshot, size_bytes });
         chunks.complete(GROUP, SnapshotState::default(), sent).map(|image| image.machine)
+    }
+
+    /// Answers one connection, whose messages may not be much larger than a chunk, until it has a
+    /// whole state.
+    async fn receive_state(connection: Connection) -> (SnapshotState, Connection) {
+        let Connection { reader, mut writer, remote, subject } = connection;
+        let mut frames = Frames::new(reader, Buffers::new(2 * CHUNK_BYTES, 16 * CHUNK_BYTES));
+        let (received, mut state) = (Arc::new(SnapshotChunks::default()), None);
+        while state.is_none() {
+            let frame = frames.next().await.unwrap();
+            let (number, request, payload) = message::decode::<Request>(frame).unwrap();
+            match request {
+                Request::Raft(group, _, RaftRequest::SnapshotChunk { snapshot, position }) => {
+                    assert!(received.receive(group, snapshot, position, &payload));
+                }
+                Request::Raft(group, _, RaftRequest::State { image, chunks, .. }) => {
+                    state = Some(received.complete(group, image, chunks).unwrap());
+                }
+                other => panic!("{other:?} was sent"),
+            }
+            writer.send(&message::encode(number, &Response::Appended, vec![])).await.unwrap();
+        }
+        (state.unwrap(), Connection { reader: frames.into_reader(), writer, remote, subject })
+    }
+
+    #[tokio::test]
+    async fn a_state_that_is_larger_than_any_message_arrives_whole() {
+        let listener = Tcp.listen("127.0.0.1:0").await.unwrap();
+        let dialled = Tcp.connect(&listener.address().unwrap().to_string()).await.unwrap();
+        let accepted = listener.accept().await.unwrap();
+        let frames = Frames::new(dialled.reader, Buffers::new(CHUNK_BYTES, CHUNK_BYTES));
+        let (connection, driver) = PeerConnection::start(dialled.writer, frames);
+        tokio::spawn(driver);
+
+        let machine = Vec::from_iter((0..5 * CHUNK_BYTES + 1).map(|byte| (byte % 251) as u8));
+        let image = SnapshotState { machine: machine.into(), ..SnapshotState::default() };
+        let (to, sender) = (ReplicaId::default(), SnapshotChunks::default());
+        let (vote, base) = (Ballot(Term(1), to, true), Position::default());
+        let request = |image, chunks| RaftRequest::State { vote, base, image, chunks };
+        let sending = sender.send(&connection, (GROUP, to), Term(1), image.clone(), request);
+        let (response, (arrived, _still_open)) = tokio::join!(sending, receive_state(accepted));
+        assert!(matches!(response, Ok(Response::Appended)), "{response:?}");
+        assert!(arrived == image, "another state has arrived");
     }
 
     #[tokio::test(start_paused = true)]
