@@ -7,7 +7,7 @@ use esker_host::rig::planted;
 use esker_types::Term;
 use openraft::raft::TransferLeaderRequest;
 use tokio::task::JoinHandle;
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep};
 
 use super::{POLL_INTERVAL, ReplicaDriver};
 use crate::marker::RaftMembers;
@@ -84,7 +84,12 @@ impl ReplicaDriver<'_> {
         if replica.is_partition() && !self.campaign_slot.take(&backlog.campaigns) {
             return;
         }
+        let was_dormant = replica.is_dormant();
         let Some(instance) = replica.awake().await else { return };
+        if was_dormant {
+            // A new instance counts the old leader's lease as running until the clock has moved on.
+            sleep(Duration::from_millis(1)).await;
+        }
         replica.expect_answers();
         replica.membership.lock().refusals.received_from.clear();
         let given_up_at = self.campaign.begin(now, backlog.exists());

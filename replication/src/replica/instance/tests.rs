@@ -12,6 +12,10 @@ use tokio::runtime::Handle;
 use tokio::time::sleep;
 
 use super::*;
+use crate::marker::EntryId;
+use crate::message::{RaftRequest, Response};
+use crate::raft::Ballot;
+use crate::transport::LocalReplica;
 use crate::{
     FlushLimits, InitialState, Outcome, ReplicaId, StateMachine, TargetMembership, WritePolicy,
 };
@@ -111,4 +115,23 @@ async fn a_dormant_replica_evicts_its_whole_log_and_stops_without_waking() {
     replica.close(true).await.unwrap();
     assert!(replica.has_stopped());
     assert_eq!((replica.transport.dormant_replicas(), replica.transport.wakes()), (0, 1));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_dormant_follower_is_elected_at_its_first_attempt() {
+    let (replica, term) = open().await;
+    let slots = &replica.transport.backlog.campaigns;
+    let all_slots = slots.acquire_many(slots.available_permits() as u32).await.unwrap();
+    let vote = Ballot(Term(term.0 + 1), ReplicaId::from(2u64), true);
+    let last = EntryId::before(replica.log().end());
+    let heartbeat = RaftRequest::Append { vote, after: last, commit: last, entries: Vec::new() };
+    let answer = replica.answer(heartbeat, Bytes::new()).await;
+    assert!(matches!(answer, Ok(Response::Appended)));
+    await_dormancy(&replica).await;
+    assert_eq!(replica.leading(), None);
+
+    drop(all_slots);
+    // A second attempt would begin after 200 ms.
+    sleep(Duration::from_millis(150)).await;
+    assert_eq!(replica.leading(), Some(Term(term.0 + 2)));
 }
