@@ -40,13 +40,14 @@ impl Flushes {
         move |result| shared.lock().finish(number, result)
     }
 
-    /// Returns whether every write has been reported, and if so frees the queue's memory.
-    pub fn shrink_if_drained(&self) -> bool {
-        let unreported = &mut self.0.lock().unreported;
-        if unreported.is_empty() {
-            unreported.shrink_to_fit();
+    /// Returns whether every write has been reported as durable, and if so frees the queue's memory.
+    pub fn shrink_if_durable(&self) -> bool {
+        let mut queue = self.0.lock();
+        let is_durable = queue.unreported.is_empty() && queue.failure.is_none();
+        if is_durable {
+            queue.unreported.shrink_to_fit();
         }
-        unreported.is_empty()
+        is_durable
     }
 
     /// Returns once every write that was registered before the call has been reported.

@@ -246,7 +246,7 @@ impl Replica {
             let state = &mut *self.core.state.lock();
             if current.uses != uses
                 || !state.agrees_with(vote, &dormant)
-                || !self.core.flushes.shrink_if_drained()
+                || !self.core.flushes.shrink_if_durable()
             {
                 return false;
             }

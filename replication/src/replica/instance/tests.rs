@@ -135,3 +135,11 @@ async fn a_dormant_follower_is_elected_at_its_first_attempt() {
     sleep(Duration::from_millis(150)).await;
     assert_eq!(replica.leading(), Some(Term(term.0 + 2)));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_replica_keeps_its_instance_after_a_failed_sync() {
+    let (replica, _) = open().await;
+    replica.core.flushes.register(drop)(Err(io::Error::other("the sync has failed")));
+    sleep(Duration::from_secs(30)).await;
+    assert!(!replica.is_dormant());
+}
