@@ -89,21 +89,21 @@ impl Partitions {
     /// Begins a round of housekeeping: measures the partitions that take part, and then the disk.
     /// Call [`Partitions::end_turn`] for each of them.
     pub fn begin_round(&self) -> Vec<Arc<Partition>> {
-        let (clock, pressure) = (&self.cluster().host.clock, self.resources.space.pressure());
+        let clock = &self.cluster().host.clock;
         let elapsed_ms = self.started.elapsed().as_millis() as i64;
         let offsets_ms =
             [clock.now_ms(), clock.expiry_ms()].map(|ms| ms.saturating_sub(elapsed_ms));
         let changed = self.take_active(Loop::Housekeeping).into_iter().map(|it| it.id);
-        let due = self.rounds.lock().begin(changed, pressure, offsets_ms);
-        let due = Vec::from_iter(due.into_iter().filter_map(|id| self.get(id)));
-        for partition in &due {
+        let mut due = self.rounds.lock().begin(changed, offsets_ms);
+        for partition in due.iter().filter_map(|id| self.get(*id)) {
             let sizes = partition.sizes();
             self.rounds.lock().set_sizes(partition.id, sizes);
             partition.erase_purged_copies();
         }
         let used_bytes = self.rounds.lock().total().used_bytes;
         self.measure_space(used_bytes);
-        due
+        self.rounds.lock().note_pressure(self.resources.space.pressure(), &mut due);
+        due.into_iter().filter_map(|id| self.get(id)).collect()
     }
 
     /// Schedules the partition's next turn.

@@ -63,7 +63,6 @@ impl Rounds {
     pub fn begin(
         &mut self,
         changed: impl IntoIterator<Item = PartitionId>,
-        pressure: Pressure,
         clock_offsets_ms: [i64; 2],
     ) -> BTreeSet<PartitionId> {
         self.number += 1;
@@ -81,12 +80,16 @@ impl Rounds {
             self.clock_offsets_ms = clock_offsets_ms;
             due.extend(self.entries.keys());
         }
-        if self.pressure.is_some_and(|old| old < pressure) {
+        due
+    }
+
+    /// Adds every partition that uses the disk to `due`, if the pressure has risen. It must be the
+    /// pressure that this round's turns will find, or they could pass up the only turn that it brings.
+    pub fn note_pressure(&mut self, pressure: Pressure, due: &mut BTreeSet<PartitionId>) {
+        if self.pressure.replace(pressure).is_some_and(|old| old < pressure) {
             let holders = self.entries.iter().filter(|(_, entry)| entry.sizes.used_bytes > 0);
             due.extend(holders.map(|(id, _)| id));
         }
-        self.pressure = Some(pressure);
-        due
     }
 
     pub fn is_active(&self, id: PartitionId) -> bool {
@@ -131,7 +134,8 @@ mod tests {
 
     /// Runs a round in which only partition 0 may soon be due.
     fn run(rounds: &mut Rounds, changed: &[i32], pressure: Pressure, ahead_ms: i64) -> Vec<i32> {
-        let due = rounds.begin(changed.iter().copied().map(id), pressure, [0, ahead_ms]);
+        let mut due = rounds.begin(changed.iter().copied().map(id), [0, ahead_ms]);
+        rounds.note_pressure(pressure, &mut due);
         due.iter().for_each(|it| rounds.end_turn(*it, it.index == 0));
         due.iter().map(|it| it.index).collect()
     }
