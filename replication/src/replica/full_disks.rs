@@ -118,7 +118,11 @@ impl Replica {
             tracing::debug!(log = %self.group, node = %id.node, "withholding entries from a full follower");
         }
         view.full_followers.withheld.clone_from(&withholding.withheld);
-        view.full_followers.needed = withholding.needed;
+        if view.full_followers.needed != withholding.needed {
+            view.full_followers.needed = withholding.needed;
+            // Uploads are hurried for a needed follower, which may have been full for long.
+            self.core.machine.request_maintenance();
+        }
         !withholding.withheld.is_empty() && applied != end
     }
 
