@@ -39,6 +39,11 @@ pub struct PartitionSnapshot {
     /// may differ. No replica's times are too early, so a snapshot can safely replace them.
     #[serde(rename = "appended", default, skip_serializing_if = "AppendTimes::is_empty")]
     pub append_times: AppendTimes,
+    /// The offset after the last batch without a timestamp. It is ahead of the high watermark while
+    /// a run of entries is being applied, or the state is ahead of the log. An append-time mark takes
+    /// over the note that such a batch exists, so the mark must reach this far to cover the batch.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) unstamped_end: Option<Offset>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) compacted_log: Option<Arc<CompactedLog>>,
     #[serde(default, skip_serializing_if = "Removals::is_blank")]
@@ -139,6 +144,7 @@ impl PartitionSnapshot {
         self.epochs.observe(header.leader_epoch, header.base_offset);
         if lacks_timestamp(header) {
             self.append_times.note_unstamped(header.base_offset);
+            self.unstamped_end = Some(header.next_offset());
         }
         if let Some((cluster, commit)) = named_commit(header, batch) {
             let offset = header.base_offset;
@@ -265,6 +271,6 @@ impl PartitionSnapshot {
     }
 }
 
-pub(crate) fn lacks_timestamp(header: &Header) -> bool {
+fn lacks_timestamp(header: &Header) -> bool {
     header.record_count > 0 && header.max_timestamp_ms.min(header.base_timestamp_ms) < 0
 }

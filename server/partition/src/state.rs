@@ -27,7 +27,7 @@ use crate::checkpoint_chunks::CheckpointChunks;
 use crate::command::PartitionCommand;
 use crate::message_ids::{MessageIds, has_message_id};
 use crate::removals::Removals;
-use crate::snapshot::{PartitionSnapshot, lacks_timestamp};
+use crate::snapshot::PartitionSnapshot;
 use crate::unreleased_commits::UnreleasedCommits;
 use crate::watcher::{Watcher, Watchers};
 
@@ -61,10 +61,6 @@ struct Inner {
     state: PartitionSnapshot,
     chunks: CheckpointChunks,
     high_watermark: Offset,
-    /// The offset after the last batch without a timestamp. It is ahead of the high watermark while
-    /// a run of entries is being applied. An append-time mark takes over the note that such a batch
-    /// exists, so the mark must reach this far to cover the batch.
-    unstamped_end: Offset,
     /// On a leader: the producers with batches that are in the log and not yet applied, each with
     /// the offset of its last. They hold for one epoch.
     ahead: BTreeMap<i64, (Producer, Offset)>,
@@ -181,10 +177,11 @@ impl PartitionState {
 
     /// Notes that all committed records have been appended by now.
     pub fn mark_append_time(&self) {
-        let Inner { state, high_watermark, unstamped_end, .. } = &mut *self.inner.lock();
+        let Inner { state, high_watermark, .. } = &mut *self.inner.lock();
         if let Some(now_ms) = self.clock.checked_ms() {
             let latest_ms = now_ms.saturating_add(TOLERANCE_MS);
-            let (start, end) = (state.recoverable_start(), *high_watermark.max(unstamped_end));
+            let start = state.recoverable_start();
+            let end = state.unstamped_end.unwrap_or_default().max(*high_watermark);
             state.append_times.mark(start, end, latest_ms);
         }
     }
@@ -262,9 +259,6 @@ impl StateMachine for PartitionState {
     fn apply_batch(&self, header: &Header, batch: &[u8]) {
         let inner = &mut *self.inner.lock();
         inner.applied_bytes += header.size_bytes as u64;
-        if lacks_timestamp(header) {
-            inner.unstamped_end = header.next_offset();
-        }
         // A time that is not known yet is filled in by `expire_producers`.
         let now_ms = header.has_producer().then(|| self.clock.checked_ms()).flatten();
         inner.state.apply_batch(header, batch, now_ms.unwrap_or(i64::MAX), self.producers_max);
@@ -376,6 +370,21 @@ mod tests {
         state.apply_command(&pack(&PartitionCommand::Purge)).unwrap();
         assert!(is_erasure_due());
         assert!(!is_erasure_due());
+    }
+
+    #[test]
+    fn a_state_that_is_ahead_of_the_log_remembers_its_batches_without_timestamps() {
+        let [leader, follower] = [(); 2].map(|()| PartitionState::new(Arc::new(Fixed), 1));
+        let mut batch = Builder::new();
+        batch.push(-1, None, None, &[]);
+        let batch = batch.finish();
+        let header = Header { base_offset: Offset(8), ..Header::parse(&batch).unwrap() };
+        leader.apply_batch(&header, &batch);
+
+        follower.restore(&leader.encode()).unwrap();
+        follower.advance(Position { index: 6, term: Term(1), offset: Offset(5) });
+        follower.mark_append_time();
+        assert_eq!(follower.append_times(|it| it.stamped_end(Offset(5))), Some(Offset(8)));
     }
 
     #[test]
