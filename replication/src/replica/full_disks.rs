@@ -141,7 +141,7 @@ impl Replica {
         let report = Report { end_index: end.index, base, at: Instant::now() };
         self.membership.lock().full_followers.reports.insert(follower, report);
         self.wake_driver();
-        if (their_base.offset < base.offset || end.index < base.index)
+        if has_released_more(base, their_base)
             && let Some((vote, base, image)) = self.state_to_send()
         {
             let request = move |image, chunks| RaftRequest::State { vote, base, image, chunks };
@@ -186,4 +186,17 @@ impl Replica {
         }
         Ok(())
     }
+}
+
+/// Whether the leader's state may let a follower free space. Offsets don't tell, because compacted
+/// blocks take none.
+fn has_released_more(leader_base: Position, follower_base: Position) -> bool {
+    follower_base.index < leader_base.index
+}
+
+#[test]
+fn a_compaction_pass_that_replaces_only_blocks_is_worth_a_state() {
+    let at = |index| Position { index, offset: esker_types::Offset(100), ..Position::default() };
+    assert!(has_released_more(at(21), at(10)));
+    assert!(!has_released_more(at(21), at(21)));
 }
