@@ -14,7 +14,7 @@ use std::io;
 use std::time::Duration;
 
 use esker_segment::Position;
-use esker_types::{NodeId, RaftGroup};
+use esker_types::{NodeId, RaftGroup, Term};
 use openraft::RaftMetrics;
 use tokio::time::{Instant, timeout};
 
@@ -27,6 +27,8 @@ use crate::message::{RaftRequest, Response};
 use crate::raft::{Ballot, Types};
 
 const ANSWER_WAIT_MAX: Duration = Duration::from_secs(10);
+/// The follower's stream of appends waits meanwhile, and a commit may have come to need it.
+const SYNC_WAIT_MAX: Duration = Duration::from_secs(5);
 /// A follower is asked again after this long, in case it has lost the state or never got it.
 const REPORT_AGE_MAX: Duration = Duration::from_secs(30);
 
@@ -41,8 +43,9 @@ pub(super) struct FullFollowers {
 #[derive(Clone, Copy)]
 struct Report {
     end_index: u64,
-    /// The leader's base when it asked.
+    /// The leader's base when it asked, and its term if it served by then.
     base: Position,
+    leading: Option<Term>,
     at: Instant,
 }
 
@@ -130,7 +133,11 @@ impl Replica {
     pub(super) async fn send_state_if_due(&self, follower: ReplicaId) {
         let base = self.core.state.lock().base;
         let last = self.membership.lock().full_followers.reports.get(&follower).copied();
-        if last.is_some_and(|last| last.base == base && last.at.elapsed() < REPORT_AGE_MAX) {
+        let leading = *self.leading.borrow();
+        let is_current = |last: Report| {
+            (last.base, last.leading) == (base, leading) && last.at.elapsed() < REPORT_AGE_MAX
+        };
+        if last.is_some_and(is_current) {
             return;
         }
         let Some(Response::Extent { base: their_base, end }) =
@@ -138,15 +145,26 @@ impl Replica {
         else {
             return;
         };
-        let report = Report { end_index: end.index, base, at: Instant::now() };
+        let report = Report { end_index: end.index, base, leading, at: Instant::now() };
         self.membership.lock().full_followers.reports.insert(follower, report);
         self.wake_driver();
-        if has_released_more(base, their_base)
+        // A leader that serves has applied an entry of its own term. No log that lacks that entry
+        // compares as later, so the follower can tell that the state is ahead of its log.
+        if let Some(term) = leading
+            && has_released_more(base, their_base)
             && let Some((vote, base, image)) = self.state_to_send()
+            && self.make_state_durable(term).await
         {
             let request = move |image, chunks| RaftRequest::State { vote, base, image, chunks };
             self.transport.send_image((self.group, follower), vote.0, image, request).await.ok();
         }
+    }
+
+    /// Returns whether a majority has synced all that is applied. With write caching, a power cut
+    /// could otherwise take back entries that the follower's state would reflect for good.
+    async fn make_state_durable(&self, term: Term) -> bool {
+        let is_caching = self.core.state.lock().policy.write_caching;
+        !is_caching || timeout(SYNC_WAIT_MAX, self.sync_on_majority(term)).await == Ok(true)
     }
 
     /// `None` unless this replica has won its term, and so may send Raft's messages in it.

@@ -55,6 +55,16 @@ impl Replica {
         self.propose(term, Content::Roll)
     }
 
+    /// Commits an empty entry that no replica may cache, so that a majority syncs all before it.
+    /// Returns whether it has committed.
+    pub(super) async fn sync_on_majority(&self, term: Term) -> bool {
+        let (reply, result) = oneshot::channel();
+        let content = Content::Data(Bytes::new());
+        let proposal = Proposal { content, reply: Some(reply), pause: None };
+        self.write_to_raft(vec![(term, proposal)]).await;
+        PendingProposal(result).await.is_ok()
+    }
+
     fn propose(self: &Arc<Self>, term: Term, content: Content) -> PendingProposal {
         let (reply, result) = oneshot::channel();
         if *self.leading.borrow() == Some(term) && !self.transport.is_held(self.group) {
