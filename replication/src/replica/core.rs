@@ -287,6 +287,11 @@ impl ReplicaState {
             && self.memberships.last().is_some_and(|(_, members)| members.is_only(self.me))
     }
 
+    /// Whether the machine reflects entries from `position` on, which a leader's state has brought.
+    pub fn is_state_ahead_of(&self, position: Position) -> bool {
+        self.through > EntryId::before(position)
+    }
+
     pub fn is_ahead_of_checkpoint(&self) -> bool {
         let checkpoint = self.log.checkpoint();
         (checkpoint.base, checkpoint.applied) != (self.purged, self.applied)

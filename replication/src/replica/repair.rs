@@ -102,14 +102,25 @@ impl Replica {
         !self.transport.must_query_peers(self.group) && end >= log.catch_up_target().max(target)
     }
 
-    /// Whether the replica may be a candidate: it has no catch-up target left to reach or to learn.
+    /// Whether the replica may be a candidate: it has no catch-up target left to reach or to learn,
+    /// and is not known to lack committed entries.
     pub(crate) fn is_fit_to_lead(&self) -> bool {
-        self.may_vote_for(None)
+        self.may_vote_for(None) && !self.lacks_committed_entries()
+    }
+
+    /// Whether a partition's state shows that its log lacks entries which a majority has synced. It
+    /// can win an election only after that majority was rolled back, and would then take new records
+    /// for ones that are uploaded. With write caching, a mere power cut may have lost those entries.
+    pub(super) fn lacks_committed_entries(&self) -> bool {
+        let state = self.core.state.lock();
+        self.is_partition()
+            && !state.policy.write_caching
+            && state.is_state_ahead_of(state.log.end())
     }
 
     /// Whether the node's disk was rolled back, and this replica has yet to catch up.
     pub fn is_behind_peers(&self) -> bool {
-        self.transport.is_rolled_back() && self.leading().is_none() && !self.is_fit_to_lead()
+        self.transport.is_rolled_back() && self.leading().is_none() && !self.may_vote_for(None)
     }
 
     /// Asks the other members for the term and the log's end that cover all that this replica may

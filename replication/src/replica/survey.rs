@@ -8,7 +8,6 @@ use serde::{Deserialize, Serialize};
 
 use super::handle::Replica;
 use crate::ReplicaId;
-use crate::marker::EntryId;
 use crate::message::{RecoveryInfo, Response};
 
 /// What one replica knows.
@@ -18,6 +17,8 @@ pub struct ReplicaReport {
     info: RecoveryInfo,
     /// Its log has every entry that its state reflects, so the Raft group could go on from it.
     can_stand_alone: bool,
+    /// It does not campaign until a leader has sent it those entries.
+    lacks_committed_entries: bool,
 }
 
 /// What the replicas know together.
@@ -35,8 +36,10 @@ impl Replica {
     pub async fn report(&self) -> Option<ReplicaReport> {
         match self.recovery_info().await? {
             Response::RecoveryInfo(info) => {
-                let can_stand_alone = self.core.state.lock().through <= EntryId::before(info.end);
-                Some(ReplicaReport { id: self.transport.me(), info, can_stand_alone })
+                let can_stand_alone = !self.core.state.lock().is_state_ahead_of(info.end);
+                let (id, lacks_committed_entries) =
+                    (self.transport.me(), self.lacks_committed_entries());
+                Some(ReplicaReport { id, info, can_stand_alone, lacks_committed_entries })
             }
             _ => None,
         }
@@ -48,9 +51,13 @@ impl Survey {
         let infos = BTreeMap::from_iter(reports.iter().map(|it| (it.id, &it.info)));
         let mut by_end = Vec::from_iter(reports.iter().filter(|it| it.info.end.index > 0));
         by_end.sort_by_key(|it| (CatchUpTarget::from(it.info.end), it.id));
-        let has_majority = by_end.last().is_some_and(|ReplicaReport { info: latest, .. }| {
-            // A replica that has lost entries votes only for a log that has them.
-            let would_vote = |info: &&RecoveryInfo| info.catch_up_target <= Some(latest.end.into());
+        let candidate = by_end.iter().rfind(|it| !it.lacks_committed_entries);
+        let has_majority = candidate.is_some_and(|ReplicaReport { info: latest, .. }| {
+            // A replica votes only for a log that is as late as its own, and has what it has lost.
+            let end = CatchUpTarget::from(latest.end);
+            let would_vote = |info: &&RecoveryInfo| {
+                CatchUpTarget::from(info.end) <= end && info.catch_up_target <= Some(end)
+            };
             latest.members.has_quorum(|id| infos.get(&id).is_some_and(would_vote))
         });
         let best = by_end.iter().rfind(|it| it.can_stand_alone);
@@ -79,7 +86,7 @@ mod tests {
             members: RaftMembers { voters, ..RaftMembers::default() },
             catch_up_target: lost_index.map(|index| CatchUpTarget { term: Term(1), index }),
         };
-        ReplicaReport { id, info, can_stand_alone: true }
+        ReplicaReport { id, info, can_stand_alone: true, lacks_committed_entries: false }
     }
 
     #[test]
@@ -88,6 +95,19 @@ mod tests {
         assert_eq!(Survey::of(vec![ahead()]).best, None);
         let survey = Survey::of(vec![ahead(), report(id(2, 0), 3, None)]);
         assert_eq!((survey.best, survey.has_majority), (Some((id(2, 0), Offset(30))), true));
+    }
+
+    #[test]
+    fn a_replica_that_lacks_committed_entries_votes_but_is_no_candidate() {
+        let with_other_at = |index| {
+            let lacking = ReplicaReport {
+                can_stand_alone: false,
+                lacks_committed_entries: true,
+                ..report(id(1, 0), 5, None)
+            };
+            Survey::of(vec![lacking, report(id(2, 0), index, None)]).has_majority
+        };
+        assert_eq!([3, 5, 9].map(with_other_at), [false, true, true]);
     }
 
     #[test]
