@@ -113,6 +113,13 @@ impl Replica {
         MutexGuard::map(self.core.state.lock(), |state| &mut state.log)
     }
 
+    /// Whether the machine has taken a leader's state, and some entries that led to it are not applied
+    /// here yet. The state may then name entries that the log lacks, or has other versions of.
+    pub fn is_state_ahead(&self) -> bool {
+        let state = self.core.state.lock();
+        state.is_state_ahead_of(state.applied)
+    }
+
     /// What [`Replica::propose_data`] has stored in entry `index` of `log`.
     pub fn data(log: &Log, index: u64) -> io::Result<Bytes> {
         Marker::data(&log.entry(index)?.payload)

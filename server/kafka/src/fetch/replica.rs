@@ -36,6 +36,10 @@ pub fn choose_replica(
 
 /// A follower serves only while a leader counts it as in sync, and its settings are current.
 fn check_follower(broker: &Broker, partition: &Partition, epoch: i32) -> Result<(), ResponseError> {
+    // A new leader counts every live follower as in sync for a moment, however far behind it is.
+    if partition.replica().is_some_and(|replica| replica.is_state_ahead()) {
+        return Err(ResponseError::NotLeaderOrFollower);
+    }
     let leader = broker
         .cluster
         .leader(partition.id)
