@@ -52,8 +52,13 @@ struct Report {
 impl Replica {
     /// On a leader: a node that is full, and without which nothing commits. Records that are proposed
     /// now would take it further past its limit.
+    ///
+    /// A full leader names itself unless it is alone. It may send entries to a full follower, on the
+    /// grounds that it takes no records.
     pub fn needed_full_node(&self) -> Option<NodeId> {
-        self.membership.lock().full_followers.needed.map(|id| id.node)
+        let (me, view) = (self.transport.me(), self.membership.lock());
+        let leader = || (self.is_full(me) && !view.members.is_only(me)).then_some(me);
+        view.full_followers.needed.or_else(leader).map(|id| id.node)
     }
 
     pub fn has_full_member(&self) -> bool {

@@ -27,10 +27,18 @@ pub struct Leadership {
 struct Follower {
     live: bool,
     has_all: bool,
+    /// Entries were withheld from the follower, and it has not caught up since.
+    was_withheld: bool,
     /// The follower holds every entry that the leader had applied at this time.
     caught_up: Option<Instant>,
     /// The next index for the follower to reach, and when the leader had applied it.
     mark: (u64, Instant),
+}
+
+impl Follower {
+    fn is_within(&self, now: Instant, lag: Duration) -> bool {
+        self.live && self.caught_up.is_some_and(|then| now < then + lag)
+    }
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -59,7 +67,13 @@ impl Leadership {
     ) {
         let mut old = std::mem::take(&mut self.followers);
         for (id, live, held) in members {
-            let new = Follower { live, has_all: false, caught_up: None, mark: (applied, now) };
+            let new = Follower {
+                live,
+                has_all: false,
+                was_withheld: false,
+                caught_up: None,
+                mark: (applied, now),
+            };
             let mut follower = old.remove(&id).unwrap_or(new);
             follower.live = live;
             follower.has_all = held >= applied && held > 0;
@@ -67,6 +81,8 @@ impl Leadership {
                 follower.caught_up = Some(if follower.has_all { now } else { follower.mark.1 });
                 follower.mark = (applied, now);
             }
+            let is_behind = !follower.is_within(now, CAUGHT_UP_LAG_MAX);
+            follower.was_withheld = self.withholds_from(id) || (follower.was_withheld && is_behind);
             self.followers.insert(id, follower);
         }
     }
@@ -78,11 +94,15 @@ impl Leadership {
     }
 
     pub fn is_in_sync(&self, id: ReplicaId, now: Instant) -> bool {
+        let Some(follower) = self.followers.get(&id) else { return false };
+        // A follower that catches up may fill its disk again before it gets there.
+        if follower.was_withheld {
+            return self.is_caught_up(id, now);
+        }
         // A new leader has not yet heard from its slower followers, and must not refuse writes
         // because of that.
         let presumed = now < self.since + CAUGHT_UP_LAG_MAX;
-        let is_near = self.is_within(id, now, LAG_MAX)
-            || (presumed && self.followers.get(&id).is_some_and(|it| it.live));
+        let is_near = follower.is_within(now, LAG_MAX) || (presumed && follower.live);
         is_near && !self.withholds_from(id)
     }
 
@@ -92,16 +112,11 @@ impl Leadership {
 
     /// Whether the follower would be caught up, if no entries were withheld from it.
     pub fn keeps_pace(&self, id: ReplicaId, now: Instant) -> bool {
-        self.is_within(id, now, CAUGHT_UP_LAG_MAX)
+        self.followers.get(&id).is_some_and(|it| it.is_within(now, CAUGHT_UP_LAG_MAX))
     }
 
     fn withholds_from(&self, id: ReplicaId) -> bool {
         self.withholding.withheld.contains(&id)
-    }
-
-    fn is_within(&self, id: ReplicaId, now: Instant, lag: Duration) -> bool {
-        let recent = |follower: &Follower| follower.caught_up.is_some_and(|then| now < then + lag);
-        self.followers.get(&id).is_some_and(|follower| follower.live && recent(follower))
     }
 
     /// The next step from `members` to `target`, if one can be taken now.
@@ -161,6 +176,24 @@ mod tests {
         assert_eq!(next(&members, 9), Some(MembershipChange::RemoveLearners(ids(&[3]))));
         members.learners.clear();
         assert_eq!(next(&members, 9), None);
+    }
+
+    #[test]
+    fn a_follower_that_was_full_is_in_sync_only_once_it_has_caught_up() {
+        let (start, id) = (Instant::now(), ReplicaId::from(2u64));
+        let mut leadership = Leadership::new(Term(1), start);
+        let mut is_in_sync = |second: u64, held: u64, is_withheld: bool| {
+            let now = start + Duration::from_secs(second);
+            leadership.observe(now, second * 100, [(id, true, held)].into_iter());
+            leadership.withholding.withheld = is_withheld.then_some(id).into_iter().collect();
+            leadership.is_in_sync(id, now)
+        };
+        assert!(is_in_sync(1, 100, false));
+        assert!(!is_in_sync(2, 100, true));
+        assert!(!is_in_sync(3, 100, false));
+        assert!(!is_in_sync(4, 250, false));
+        assert!(is_in_sync(5, 500, false));
+        assert!(is_in_sync(8, 500, false), "it may lag again, like any follower");
     }
 
     #[test]

@@ -22,6 +22,7 @@ use super::connection::PeerConnection;
 use super::handlers::{LocalReplica, Service};
 use super::heartbeat_runtime::HeartbeatRuntime;
 use super::progress_record::ProgressTracker;
+use super::room::RoomHysteresis;
 use super::session::{Peer, Session};
 use super::snapshot_chunks::SnapshotChunks;
 use super::throttle::Throttle;
@@ -59,6 +60,7 @@ pub struct Transport {
     pub(super) starting: AtomicBool,
     pub(super) room_bytes: AtomicI64,
     pub(super) usable_bytes: AtomicI64,
+    pub(super) room_hysteresis: Mutex<RoomHysteresis>,
     catalog_is_held: AtomicBool,
     pub(super) progress: Mutex<ProgressTracker>,
     pub(crate) elections: AtomicU64,
@@ -103,6 +105,7 @@ impl Transport {
             starting: AtomicBool::new(true),
             room_bytes: AtomicI64::new(i64::MAX),
             usable_bytes: AtomicI64::new(i64::MAX),
+            room_hysteresis: Mutex::default(),
             catalog_is_held: AtomicBool::new(false),
             progress: Mutex::default(),
             elections: 0.into(),

@@ -11,6 +11,8 @@ const RESERVE_BYTES_MAX: u64 = 1 << 30;
 const RESERVE_SHARE_MAX: u64 = 10;
 /// A follower that catches up although its disk is full leaves an eighth of the reserve.
 const KEPT_RESERVE_SHARE: u64 = 8;
+/// To its peers, a full node has room again at once if that is a tenth of what its records take.
+const MARGIN_SHARE: u64 = 10;
 /// With less than a fifth of their room left, the logs give up what is in the bucket.
 const TIGHT_SHARE: i64 = 5;
 
@@ -41,7 +43,7 @@ impl Space {
         self.used_bytes.store(used_bytes, Relaxed);
         self.room_bytes.store(room_bytes, Relaxed);
         let usable_bytes = signed(disk.free_bytes) - signed(reserve_bytes / KEPT_RESERVE_SHARE);
-        cluster.transport.set_room(room_bytes, usable_bytes);
+        cluster.transport.set_room(room_bytes, usable_bytes, signed(used_bytes / MARGIN_SHARE));
         let was_full = self.was_full.swap(room_bytes <= 0, Relaxed);
         if room_bytes <= 0 && !was_full {
             tracing::warn!(
