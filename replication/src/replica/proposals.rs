@@ -61,7 +61,8 @@ impl Replica {
         let (reply, result) = oneshot::channel();
         let content = Content::Data(Bytes::new());
         let proposal = Proposal { content, reply: Some(reply), pause: None };
-        self.write_to_raft(vec![(term, proposal)]).await;
+        let Some(instance) = self.awake().await else { return false };
+        self.write_to_raft(&instance, vec![(term, proposal)]).await;
         PendingProposal(result).await.is_ok()
     }
 
