@@ -154,7 +154,6 @@ impl esker_tiering::UploadSource for Tier {
                 Ok(runs) => return Ok(runs),
                 Err(error) => error,
             };
-        self.partition.state.note_activity();
         // Committed batches are the same on every replica, but a follower may not have applied the
         // last compaction pass.
         if from < self.partition.state.bounds().blocks_end() {
