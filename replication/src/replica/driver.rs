@@ -496,3 +496,6 @@ async fn change_members(replica: Arc<Replica>, change: MembershipChange) {
         }
     }
 }
+
+#[cfg(test)]
+mod tests;

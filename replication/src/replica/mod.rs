@@ -25,6 +25,8 @@ mod slot;
 mod stopped;
 mod store;
 mod survey;
+#[cfg(test)]
+mod testing;
 mod waking;
 mod withholding;
 

@@ -29,6 +29,7 @@ pub struct Backlog {
     pub transfers: Arc<Semaphore>,
     openings: AtomicUsize,
     seen_at: Mutex<Option<Instant>>,
+    openings_seen_at: Mutex<Option<Instant>>,
 }
 
 /// Counts a log as being opened, until it is dropped.
@@ -41,6 +42,7 @@ impl Backlog {
             transfers: Arc::new(Semaphore::new(scaled(TRANSFERS_MAX, 2))),
             openings: AtomicUsize::new(0),
             seen_at: Mutex::default(),
+            openings_seen_at: Mutex::default(),
         }
     }
 
@@ -50,8 +52,7 @@ impl Backlog {
     }
 
     pub fn exists(&self) -> bool {
-        let exists = self.campaigns.available_permits() == 0
-            || self.openings.load(Relaxed) >= scaled(BACKLOGGED_OPENINGS_MIN, 4);
+        let exists = self.opens_many_logs() || self.campaigns.available_permits() == 0;
         if exists {
             *self.seen_at.lock() = Some(Instant::now());
         }
@@ -61,6 +62,19 @@ impl Backlog {
     fn last_seen(&self) -> Option<Instant> {
         self.exists();
         *self.seen_at.lock()
+    }
+
+    fn opens_many_logs(&self) -> bool {
+        let opens_many = self.openings.load(Relaxed) >= scaled(BACKLOGGED_OPENINGS_MIN, 4);
+        if opens_many {
+            *self.openings_seen_at.lock() = Some(Instant::now());
+        }
+        opens_many
+    }
+
+    fn openings_last_seen(&self) -> Option<Instant> {
+        self.opens_many_logs();
+        *self.openings_seen_at.lock()
     }
 }
 
@@ -82,6 +96,14 @@ impl Transport {
         match id == self.me {
             true => self.backlog.last_seen(),
             false => self.session(id, |session| session.backlog_at).flatten(),
+        }
+    }
+
+    /// When this node last had many logs to open, or when a peer that is still starting connected.
+    pub(crate) fn last_start_activity_of(&self, id: ReplicaId) -> Option<Instant> {
+        match id == self.me {
+            true => self.backlog.openings_last_seen(),
+            false => self.live_since(id).filter(|_| self.is_starting(id)),
         }
     }
 }

@@ -60,7 +60,11 @@ impl ReplicaDriver<'_> {
         let has_rival = rank > 0
             || transport.is_starting(me) && target.voters.first().is_some_and(|id| *id != me);
         let yields = replica.is_partition() && has_rival && !has_refused_shorter_log;
-        let backlogs = members.all().into_iter().filter_map(|id| transport.last_backlog_of(id));
+        // The first of the live voters does not yield to campaigns, since it has to run them itself.
+        let backlogs = members.all().into_iter().filter_map(|id| match rank {
+            0 => transport.last_start_activity_of(id),
+            _ => transport.last_backlog_of(id),
+        });
         let situation = Situation {
             term,
             has_voted_for_itself: latest.voted_for == me,

@@ -1,13 +1,10 @@
 use std::io;
-use std::path::Path;
 
 use bytes::Bytes;
-use esker_host::disk::MemoryDisk;
+use esker_host::Threads;
 use esker_host::network::Tcp;
-use esker_host::{Random, SystemClock, Threads};
-use esker_log::Journal;
 use esker_segment::batch::Builder;
-use esker_types::{Offset, PartitionId, Term};
+use esker_types::{Offset, Term};
 use tokio::runtime::Handle;
 use tokio::time::sleep;
 
@@ -15,38 +12,12 @@ use super::*;
 use crate::marker::EntryId;
 use crate::message::{RaftRequest, Response};
 use crate::raft::Ballot;
+use crate::replica::testing::open_partition;
 use crate::transport::LocalReplica;
-use crate::{
-    FlushLimits, InitialState, Outcome, ReplicaId, StateMachine, TargetMembership, WritePolicy,
-};
-
-struct Stateless;
-
-impl StateMachine for Stateless {
-    fn apply_command(&self, _: &[u8]) -> io::Result<Bytes> {
-        Ok(Bytes::new())
-    }
-
-    fn encode(&self) -> Vec<u8> {
-        Vec::new()
-    }
-
-    fn restore(&self, _: &[u8]) -> io::Result<()> {
-        Ok(())
-    }
-}
+use crate::{Outcome, ReplicaId};
 
 /// A partition's only replica, once it leads.
 async fn open() -> (Arc<Replica>, Term) {
-    let (disk, root) = (Arc::new(MemoryDisk::default()), Path::new("/data"));
-    let journal = Journal::open(disk, Arc::new(SystemClock), Random::seeded(1), root).unwrap();
-    let syncing = journal.clone();
-    tokio::spawn(async move {
-        loop {
-            syncing.run_pending();
-            sleep(Duration::from_millis(5)).await;
-        }
-    });
     let me = ReplicaId::from(1u64);
     let transport = Transport::new(
         Arc::new(Tcp),
@@ -55,14 +26,7 @@ async fn open() -> (Arc<Replica>, Term) {
         me,
         String::new(),
     );
-    let group = RaftGroup::Partition(PartitionId { topic: Default::default(), index: 0 });
-    let flush_limits = FlushLimits::NONE;
-    let policy = WritePolicy { segment_bytes: 200, write_caching: false, flush_limits };
-    let target = TargetMembership { voters: vec![me], ..TargetMembership::default() };
-    let initial = InitialState { voters: vec![me], origin: None };
-    let opening =
-        Replica::open(&transport, &journal, group, Arc::new(Stateless), policy, target, initial);
-    let replica = opening.await.unwrap();
+    let replica = open_partition(&transport, &[me]).await;
     replica.watch_leading().wait_for(Option::is_some).await.unwrap();
     let term = replica.leading().unwrap();
     (replica, term)
