@@ -52,6 +52,8 @@ pub async fn run(replica: Arc<Replica>) {
         transfer: None,
         transfer_slot: Slot::default(),
         awaits_transfer_slot: false,
+        catch_up_slot: Slot::default(),
+        catch_up_until: None,
         changing: None,
         querying_peers: None,
         checkpoint: CheckpointStatus::Current,
@@ -85,6 +87,7 @@ pub async fn run(replica: Arc<Replica>) {
             is_running = raft_changed => if is_running { false } else { break },
             () = driver.campaign_slot.granted() => false,
             () = driver.transfer_slot.granted() => false,
+            () = driver.catch_up_slot.granted() => false,
             () = tokio::time::sleep_until(wake_at.unwrap_or_else(Instant::now)), if wake_at.is_some() => false,
         };
     }
@@ -119,6 +122,9 @@ struct ReplicaDriver<'a> {
     transfer_slot: Slot,
     /// This step has found a successor, and no slot for the transfer.
     awaits_transfer_slot: bool,
+    catch_up_slot: Slot,
+    /// When a leader that woke for a lagging follower gives up its slot at the latest.
+    catch_up_until: Option<Instant>,
     changing: Option<JoinHandle<()>>,
     querying_peers: Option<JoinHandle<()>>,
     checkpoint: CheckpointStatus,

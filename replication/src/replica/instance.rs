@@ -30,10 +30,10 @@ use super::core::{Core, ReplicaState};
 use super::handle::Replica;
 use super::store::LogStore;
 use super::waking::{Dormant, Waking, WakingNetwork, holds_all};
-use crate::Transport;
 use crate::marker::RaftMembers;
 use crate::raft::{self, Types, Vote};
 use crate::transport::{RaftNetwork, thread_number};
+use crate::{ReplicaId, Transport};
 
 /// openraft waits this long for the answer to a heartbeat.
 const ANSWER_WAIT: Duration = Duration::from_secs(2);
@@ -218,10 +218,10 @@ impl Replica {
         self.instance.lock().answers_due_at = Instant::now() + ANSWER_WAIT;
     }
 
-    /// Whether this replica leads, and has entries to send to a live member.
-    pub(super) fn has_lagging_follower(&self, metrics: &RaftMetrics<Types>) -> bool {
-        let mut members = metrics.replication.iter().flat_map(|all| all.keys());
-        members.any(|&id| !holds_all(metrics, id) && self.transport.is_live(id))
+    /// The live members that this replica has entries to send to, if it leads.
+    pub(super) fn lagging_followers(&self, metrics: &RaftMetrics<Types>) -> Vec<ReplicaId> {
+        let members = metrics.replication.iter().flat_map(|all| all.keys().copied());
+        members.filter(|&id| !holds_all(metrics, id) && self.transport.is_live(id)).collect()
     }
 
     /// Gives up the instance, unless it has work. Only the driver may call this.

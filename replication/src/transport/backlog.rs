@@ -20,6 +20,8 @@ use crate::ReplicaId;
 /// Enough to share each sync widely, and few enough that all end well within a second.
 const CAMPAIGNS_MAX: usize = 256;
 const TRANSFERS_MAX: usize = 128;
+/// A leader keeps its slot until it is dormant again, which takes at least a second.
+const CATCH_UPS_MAX: usize = 1024;
 /// A node that opens this many logs at once probably has more waiting.
 const BACKLOGGED_OPENINGS_MIN: usize = 16;
 
@@ -27,6 +29,8 @@ pub struct Backlog {
     pub campaigns: Arc<Semaphore>,
     /// Transfers of leadership have slots of their own, because nothing is unavailable while they wait.
     pub transfers: Arc<Semaphore>,
+    /// For dormant leaders that wake only because a follower lags. These are no part of the backlog.
+    pub catch_ups: Arc<Semaphore>,
     openings: AtomicUsize,
     seen_at: Mutex<Option<Instant>>,
     openings_seen_at: Mutex<Option<Instant>>,
@@ -40,6 +44,7 @@ impl Backlog {
         Backlog {
             campaigns: Arc::new(Semaphore::new(scaled(CAMPAIGNS_MAX, 3))),
             transfers: Arc::new(Semaphore::new(scaled(TRANSFERS_MAX, 2))),
+            catch_ups: Arc::new(Semaphore::new(scaled(CATCH_UPS_MAX, 3))),
             openings: AtomicUsize::new(0),
             seen_at: Mutex::default(),
             openings_seen_at: Mutex::default(),

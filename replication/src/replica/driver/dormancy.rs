@@ -15,16 +15,19 @@ const IDLE_TIME: Duration = Duration::from_secs(10);
 /// The same, if it has had no records since it woke. That bounds the instances that exist at once
 /// while many partitions start or fail over.
 const IDLE_TIME_WITHOUT_RECORDS: Duration = Duration::from_secs(1);
+/// A follower that can't catch up, or a partition that has become busy, holds a slot only this long.
+const CATCH_UP_SLOT_TIME_MAX: Duration = Duration::from_secs(10);
 
 impl ReplicaDriver<'_> {
     /// Makes an idle replica dormant, and wakes a leader whose lagging follower has returned.
     pub(super) async fn update_dormancy(&mut self, metrics: &RaftMetrics<Types>, now: Instant) {
         let replica = self.replica;
         if replica.is_dormant() {
-            if replica.has_lagging_follower(metrics) {
-                replica.awake().await;
-            }
-            return;
+            return self.wake_for_lagging_follower(metrics, now).await;
+        }
+        match self.catch_up_until {
+            Some(until) if now < until => self.wake_by(until),
+            _ => self.release_catch_up_slot(),
         }
         let (applied, end, unannounced) = {
             let state = replica.core.state.lock();
@@ -49,11 +52,35 @@ impl ReplicaDriver<'_> {
             {
                 self.wake_by(now);
             }
-        } else if self.transfer.is_none() && !replica.has_lagging_follower(metrics) {
+        } else if self.transfer.is_none() && replica.lagging_followers(metrics).is_empty() {
             self.has_gone_dormant = replica.try_to_go_dormant().await;
         }
-        if !self.has_gone_dormant {
+        if self.has_gone_dormant {
+            self.release_catch_up_slot();
+        } else {
             self.wake_by(now + long_time);
         }
+    }
+
+    /// A node that returns may lag behind every leader here, so they take turns. None wakes while that
+    /// node is starting, since it would stay awake until its follower's log is open. A follower that is
+    /// open by then asks for a heartbeat, which wakes its own leader.
+    async fn wake_for_lagging_follower(&mut self, metrics: &RaftMetrics<Types>, now: Instant) {
+        let replica = self.replica;
+        let transport = &replica.transport;
+        if replica.lagging_followers(metrics).into_iter().all(|id| transport.is_starting(id)) {
+            return self.release_catch_up_slot();
+        }
+        if self.catch_up_slot.take(&transport.backlog.catch_ups) {
+            let until = now + scaled(CATCH_UP_SLOT_TIME_MAX, Duration::from_millis(500));
+            self.catch_up_until = Some(until);
+            self.wake_by(until);
+            replica.awake().await;
+        }
+    }
+
+    fn release_catch_up_slot(&mut self) {
+        self.catch_up_slot.release();
+        self.catch_up_until = None;
     }
 }
