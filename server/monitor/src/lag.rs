@@ -13,14 +13,12 @@ use futures::{StreamExt, stream};
 use serde::{Deserialize, Serialize};
 use tokio::time::{sleep, timeout};
 
+use crate::group_selection::GroupSelection;
 use crate::monitor::Monitor;
 use crate::readers::{Reader, Readers, TimestampLookup, Track};
 use crate::trend::Trend;
 
 const INTERVAL: Duration = Duration::from_secs(5);
-/// In each shard, the groups that have committed most recently are watched, up to these limits.
-const GROUPS_MAX: usize = 1000;
-const POSITIONS_MAX: usize = 50_000;
 /// Finding the age of a position takes a read, perhaps from the bucket, so a round makes at most
 /// this many lookups.
 const LOOKUPS_MAX: usize = 32;
@@ -61,8 +59,9 @@ pub async fn run(monitor: Arc<Monitor>, index: u16) {
 
 /// Returns once this node no longer leads the shard.
 async fn keep_measuring(monitor: &Monitor, index: u16) {
+    let mut selection = GroupSelection::default();
     while let Some(shard) = monitor.coordinators.led_shard(index) {
-        let readers = measure(monitor, &shard, index, None).await;
+        let readers = measure(monitor, &shard, index, None, &mut selection).await;
         drop(shard);
         *monitor.lags[usize::from(index)].lock() = readers;
         sleep(INTERVAL).await;
@@ -94,37 +93,42 @@ pub async fn answer(monitor: &Monitor, index: u16, wanted: Wanted) -> Option<Vec
             || !matches!(wanted, Wanted::OfTopic(_) | Wanted::PositionsIn(_)))
         .then_some(lag)
     };
+    let mut selection = GroupSelection::default();
     Some(match &wanted {
         Wanted::One(name) => {
-            measure(monitor, &shard, index, Some(name)).await.values().filter_map(shown).collect()
+            let readers = measure(monitor, &shard, index, Some(name), &mut selection).await;
+            readers.values().filter_map(shown).collect()
         }
         Wanted::PositionsIn(_) => {
-            gather(monitor, &shard, index, None).await.values().filter_map(shown).collect()
+            let readers = gather(monitor, &shard, index, None, &mut selection).await;
+            readers.values().filter_map(shown).collect()
         }
         _ => monitor.lags[usize::from(index)].lock().values().filter_map(shown).collect(),
     })
 }
 
 /// The readers with their positions. A queue's tracks also count its unfinished records.
-async fn gather(monitor: &Monitor, shard: &Shard, index: u16, only: Option<&str>) -> Readers {
+async fn gather(
+    monitor: &Monitor,
+    shard: &Shard,
+    index: u16,
+    only: Option<&str>,
+    selection: &mut GroupSelection,
+) -> Readers {
     let reader = |name: &str, lag: Lag, tracks| {
         let lag = Lag { name: name.to_owned(), ..lag };
         (name.to_owned(), Reader { lag, tracks, trend: Trend::default() })
     };
     let mut readers = shard.with_state(|state| {
-        let last_commit_ms = |name| state.offsets(name).map(|(_, it)| it.wall_ms).max();
-        let names = only.map_or_else(|| state.groups().collect(), |name| vec![name]);
-        let mut names = Vec::from_iter(
-            names.into_iter().filter_map(|name| Some((last_commit_ms(name)?, name))),
-        );
-        names.sort();
-        let mut count = 0;
-        let groups = names.into_iter().rev().take(GROUPS_MAX).map_while(|(_, name)| {
-            let tracks = state
+        let names = only.map_or_else(|| selection.update(state), |name| vec![name.to_owned()]);
+        let groups = names.iter().map(String::as_str).filter_map(|name| {
+            let tracks: BTreeMap<_, _> = state
                 .offsets(name)
-                .map(|(id, it)| (*id, Track { position: it.offset.0, ..Track::default() }));
-            let tracks: BTreeMap<_, _> = (count < POSITIONS_MAX).then(|| tracks.collect())?;
-            count += tracks.len();
+                .map(|(id, it)| (*id, Track { position: it.offset.0, ..Track::default() }))
+                .collect();
+            if tracks.is_empty() {
+                return None;
+            }
             Some(reader(name, Lag { kind: Kind::Group, ..Lag::default() }, tracks))
         });
         groups.collect::<Readers>()
@@ -162,9 +166,15 @@ async fn gather(monitor: &Monitor, shard: &Shard, index: u16, only: Option<&str>
     readers
 }
 
-async fn measure(monitor: &Monitor, shard: &Shard, index: u16, only: Option<&str>) -> Readers {
+async fn measure(
+    monitor: &Monitor,
+    shard: &Shard,
+    index: u16,
+    only: Option<&str>,
+    selection: &mut GroupSelection,
+) -> Readers {
     let (mut readers, catalog) =
-        (gather(monitor, shard, index, only).await, monitor.cluster.catalog());
+        (gather(monitor, shard, index, only, selection).await, monitor.cluster.catalog());
     readers
         .values_mut()
         .for_each(|it| it.tracks.retain(|id, _| catalog.topics.by_id(id.topic).is_some()));

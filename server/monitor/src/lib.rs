@@ -3,7 +3,7 @@
 //!
 //! | Module | Job |
 //! |---|---|
-//! | `readers`, `trend`, `lag` | whether consumer groups and queues are keeping up |
+//! | `group_selection`, `readers`, `trend`, `lag` | whether consumer groups and queues are keeping up |
 //! | `canary` | whether the log works, as a client sees it |
 //! | `samples`, `vitals` | whether the node is healthy inside |
 //! | `health`, `cluster_status`, `findings` | the same for the whole cluster, and what an operator should do |
@@ -14,6 +14,7 @@ mod canary;
 mod cluster_status;
 mod counters;
 mod findings;
+mod group_selection;
 mod health;
 mod lag;
 mod metrics;
