@@ -69,6 +69,8 @@ pub struct ReplicaState {
     pub unsendable_index: Option<u64>,
     /// Rises each time that the replica gives up its Raft instance. See [`super::instance`].
     pub instance_number: u64,
+    /// The last checkpoint had no room for the snapshot file that was due, and that has been logged.
+    pub lacks_snapshot_room: bool,
 }
 
 /// See [`super::direct`].
@@ -183,6 +185,7 @@ impl Core {
             direct: DirectAppends::default(),
             unsendable_index: None,
             instance_number: 0,
+            lacks_snapshot_room: false,
         };
         state.replay_to_checkpoint(&*machine)?;
         machine.advance(state.applied);

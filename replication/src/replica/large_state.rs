@@ -139,20 +139,24 @@ impl ReplicaState {
     }
 
     /// A checkpoint that names the present snapshot file, unless a new file is due.
-    fn incremental_checkpoint(&self) -> io::Result<Option<Checkpoint>> {
+    fn incremental_checkpoint(&mut self) -> io::Result<Option<Checkpoint>> {
         let last = self.log.checkpoint();
         let Some(saved) = SavedMachine::of(last)? else { return Ok(None) };
         // A snapshot was saved, and could not be installed.
         if last.applied.index > self.applied.index {
             return Ok(None);
         }
+        let has_warned = std::mem::take(&mut self.lacks_snapshot_room);
         let mut base = self.purged;
         if base.index > saved.applied.index {
             let needed_bytes = saved.replacement_bytes();
             if self.log.has_free_space(needed_bytes) {
                 return Ok(None);
             }
-            tracing::warn!(needed_bytes, "the disk has no room for a snapshot, so a log grows");
+            if !has_warned {
+                tracing::warn!(needed_bytes, "the disk has no room for a snapshot, so a log grows");
+            }
+            self.lacks_snapshot_room = true;
             base = last.base;
         }
         Ok(Some(Checkpoint {

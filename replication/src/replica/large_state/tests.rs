@@ -176,6 +176,21 @@ async fn without_room_for_a_new_snapshot_file_the_entries_stay() {
 }
 
 #[tokio::test]
+async fn a_lack_of_room_is_remembered_until_a_snapshot_file_is_written() {
+    let fixture = Fixture::new().await;
+    let lacks_room = || fixture.core.state.lock().lacks_snapshot_room;
+    fixture.disk.leave_room(Some(INLINE_BYTES_MAX as u64));
+    fixture.purge_all();
+    for number in 0..2 {
+        fixture.commit(vec![number]).await;
+        assert!(lacks_room(), "the next checkpoint would warn again");
+    }
+    fixture.disk.leave_room(None);
+    fixture.commit(vec![9]).await;
+    assert!(!lacks_room(), "the next lack of room would not be logged");
+}
+
+#[tokio::test]
 async fn only_a_lone_replica_stops_with_a_checkpoint_that_needs_no_entry() {
     for (voters, needs_entries) in [(vec![0u64], false), (vec![0, 1], true)] {
         let fixture = Fixture::new().await;
