@@ -217,9 +217,5 @@ fn has_released_more(leader_base: Position, follower_base: Position) -> bool {
     follower_base.index < leader_base.index
 }
 
-#[test]
-fn a_compaction_pass_that_replaces_only_blocks_is_worth_a_state() {
-    let at = |index| Position { index, offset: esker_types::Offset(100), ..Position::default() };
-    assert!(has_released_more(at(21), at(10)));
-    assert!(!has_released_more(at(21), at(21)));
-}
+#[cfg(test)]
+mod tests;
