@@ -2,12 +2,13 @@
 
 use esker_client::Partition;
 use esker_segment::batch::{Builder, Compression};
-use esker_tests::{Process, files_under, tools};
+use esker_tests::{Process, WAIT_LIMIT, eventually, files_under, tools};
 use fastrand::Rng;
 use kafka_protocol::ResponseError::KafkaStorageError;
+use tokio::time::timeout;
 
 use crate::cluster::{Cluster, others};
-use crate::log::{Entry, FOREVER, LATEST, LONG_AGO_MS, Log, batch};
+use crate::log::{Entry, FOREVER, LATEST, LONG_AGO_MS, Log, NO_UNDO, batch, fetch_request};
 use crate::wait::{expect, until};
 
 /// Four records make a MiB, and three fill a segment.
@@ -33,6 +34,22 @@ async fn write(log: &mut Log, rng: &mut Rng, records: usize) {
     for _ in 0..records {
         log.append(Compression::None, vec![Entry::random(rng, LONG_AGO_MS, RECORD_BYTES)]).await;
     }
+}
+
+/// Writes 12 records, which are 3 MiB, and kills a follower that has them. Returns the follower.
+async fn fill_and_kill_follower(cluster: &mut Cluster, log: &mut Log, leader: i32) -> i32 {
+    let [follower, _] = others(leader);
+    write(log, &mut Rng::with_seed(2), 12).await;
+    eventually("the follower has the records", async || records_on_disk(cluster, follower) == 12)
+        .await;
+    cluster.kill(&[follower]);
+    follower
+}
+
+/// Starts a stopped node with a limit that it has exceeded, so the cluster does not become healthy.
+async fn start_full(cluster: &mut Cluster, id: i32, limit: &str) {
+    let node = cluster.nodes.remove(&id).unwrap().flag("--disk-limit", limit);
+    cluster.nodes.insert(id, node.start().await);
 }
 
 /// How many records' worth of segments a node has.
@@ -136,5 +153,37 @@ async fn without_a_majority_that_has_room_producers_are_refused_and_truncation_w
     log.fill(&mut rng, LONG_AGO_MS, 8).await;
     cluster.settled_leaders(&log.topic).await;
     log.assert_holds_from(start).await;
+    cluster.finish();
+}
+
+#[tokio::test]
+async fn a_follower_serves_no_fetch_until_its_log_has_caught_up_with_its_state() {
+    let (mut cluster, mut rng) = (Cluster::start().await, Rng::with_seed(1));
+    let (mut log, leader) = create_log(&cluster, &[FOREVER, UNTIERED, SEGMENTS, NO_UNDO]).await;
+    let full = fill_and_kill_follower(&mut cluster, &mut log, leader).await;
+    start_full(&mut cluster, full, "1MiB").await;
+    let is_full = async || cluster.nodes[&full].log().contains("the disk is full");
+    eventually("the follower is full", is_full).await;
+    await_out_of_sync(&cluster, &log, full).await;
+    write(&mut log, &mut rng, 24).await;
+
+    // The follower learns of this only from its leader's state, and stays full.
+    assert_eq!(log.client.truncate(&log.topic, 0, 6).await, Ok(6));
+    eventually("the follower evicts", async || records_on_disk(&cluster, full) < 12).await;
+
+    // For a moment, the next leader counts the follower as in sync. So the polls have no pause.
+    let (node, request) = (cluster.connection(full).await, fetch_request(&log.topic, 0, 6));
+    cluster.kill(&[leader]);
+    let first_high_watermark = timeout(WAIT_LIMIT, async {
+        loop {
+            let mut response = node.call(&request).await.unwrap();
+            let answer = response.responses.remove(0).partitions.remove(0);
+            if answer.error_code == 0 {
+                break answer.high_watermark;
+            }
+        }
+    });
+    assert_eq!(first_high_watermark.await, Ok(log.end()));
+    cluster.nodes.remove(&leader);
     cluster.finish();
 }
