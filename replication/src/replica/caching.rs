@@ -1,19 +1,26 @@
-//! What `write.caching` may leave unsynced: how many records, for how long, and across a restart.
+//! What `write.caching` may leave unsynced: how many records, for how long, across a restart, and
+//! when a follower is sent a state that reflects them.
 
 use std::io;
 use std::time::Duration;
 
-use esker_segment::{Entry, Payload};
-use tokio::time::Instant;
+use esker_segment::{Entry, Payload, Position};
+use esker_types::Term;
+use tokio::time::{Instant, timeout};
 
 use super::core::ReplicaState;
+use super::handle::Replica;
+use super::proposals::PendingProposal;
 use super::settings::FlushLimits;
-use crate::marker::Marker;
+use crate::ReplicaId;
+use crate::marker::{Marker, SnapshotState};
 
 /// A checkpoint syncs the log long before this, so a longer limit needs no timer.
 const TIMED_DELAY_MAX: Duration = Duration::from_secs(3600);
 /// The default of `flush.messages`.
 const RECORDS_UNLIMITED: u64 = i64::MAX as u64;
+/// A follower that waits for a state gets no entries meanwhile, and a commit may have come to need it.
+const SYNC_WAIT_MAX: Duration = Duration::from_secs(5);
 
 /// What a replica has counted as stored without a sync.
 #[derive(Default)]
@@ -67,6 +74,44 @@ impl ReplicaState {
         }
         Ok(is_alone)
     }
+}
+
+impl Replica {
+    /// Returns whether a majority has synced all that is applied. With write caching, a power cut
+    /// could otherwise take back entries that a follower's state would reflect for good.
+    pub(super) async fn make_state_durable(&self, term: Term) -> bool {
+        let is_caching = self.core.state.lock().policy.write_caching;
+        !is_caching || commits_in_time(self.propose_sync(term).await).await
+    }
+
+    /// A snapshot for `follower`, whose entries are synced as in [`Replica::make_state_durable`].
+    ///
+    /// But no majority may exist until the follower has this snapshot. The leader's own sync must then
+    /// do, and the follower syncs when it reaches the proposed entry.
+    pub(super) async fn durable_snapshot(
+        &self,
+        follower: ReplicaId,
+        term: Term,
+        base: Position,
+    ) -> io::Result<SnapshotState> {
+        let image = self.core.snapshot(base).await?;
+        let is_caching = self.core.state.lock().policy.write_caching;
+        if !is_caching {
+            return Ok(image);
+        }
+        let proposal = self.propose_sync(term).await;
+        let members = self.membership.lock().members.clone();
+        let others_suffice = members.has_quorum(|id| id != follower && self.transport.is_live(id));
+        let is_synced_on_majority = others_suffice && commits_in_time(proposal).await;
+        if !is_synced_on_majority {
+            self.sync().await?;
+        }
+        Ok(image)
+    }
+}
+
+async fn commits_in_time(proposal: PendingProposal) -> bool {
+    matches!(timeout(SYNC_WAIT_MAX, proposal).await, Ok(Ok(_)))
 }
 
 impl UnsyncedRecords {

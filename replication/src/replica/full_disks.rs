@@ -27,8 +27,6 @@ use crate::message::{RaftRequest, Response};
 use crate::raft::{Ballot, Types};
 
 const ANSWER_WAIT_MAX: Duration = Duration::from_secs(10);
-/// The follower's stream of appends waits meanwhile, and a commit may have come to need it.
-const SYNC_WAIT_MAX: Duration = Duration::from_secs(5);
 /// A follower is asked again after this long, in case it has lost the state or never got it.
 const REPORT_AGE_MAX: Duration = Duration::from_secs(30);
 
@@ -163,13 +161,6 @@ impl Replica {
             let request = move |image, chunks| RaftRequest::State { vote, base, image, chunks };
             self.transport.send_image((self.group, follower), vote.0, image, request).await.ok();
         }
-    }
-
-    /// Returns whether a majority has synced all that is applied. With write caching, a power cut
-    /// could otherwise take back entries that the follower's state would reflect for good.
-    async fn make_state_durable(&self, term: Term) -> bool {
-        let is_caching = self.core.state.lock().policy.write_caching;
-        !is_caching || timeout(SYNC_WAIT_MAX, self.sync_on_majority(term)).await == Ok(true)
     }
 
     /// `None` unless this replica has won its term, and so may send Raft's messages in it.

@@ -55,15 +55,16 @@ impl Replica {
         self.propose(term, Content::Roll)
     }
 
-    /// Commits an empty entry that no replica may cache, so that a majority syncs all before it.
-    /// Returns whether it has committed.
-    pub(super) async fn sync_on_majority(&self, term: Term) -> bool {
+    /// Proposes an empty entry that no replica may cache. Once it has committed, a majority has synced
+    /// all before it.
+    pub(super) async fn propose_sync(&self, term: Term) -> PendingProposal {
         let (reply, result) = oneshot::channel();
         let content = Content::Data(Bytes::new());
         let proposal = Proposal { content, reply: Some(reply), pause: None };
-        let Some(instance) = self.awake().await else { return false };
-        self.write_to_raft(&instance, vec![(term, proposal)]).await;
-        PendingProposal(result).await.is_ok()
+        if let Some(instance) = self.awake().await {
+            self.write_to_raft(&instance, vec![(term, proposal)]).await;
+        }
+        PendingProposal(result)
     }
 
     fn propose(self: &Arc<Self>, term: Term, content: Content) -> PendingProposal {

@@ -58,8 +58,13 @@ impl LocalReplica for Replica {
         self.core.state.lock().unsendable_index == Some(index)
     }
 
-    fn snapshot(&self, base: Position) -> BoxFuture<'_, io::Result<SnapshotState>> {
-        Box::pin(self.core.snapshot(base))
+    fn snapshot(
+        &self,
+        follower: ReplicaId,
+        term: Term,
+        base: Position,
+    ) -> BoxFuture<'_, io::Result<SnapshotState>> {
+        Box::pin(self.durable_snapshot(follower, term, base))
     }
 }
 

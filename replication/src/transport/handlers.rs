@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use esker_segment::Position;
+use esker_types::Term;
 use futures::future::BoxFuture;
 
 use crate::ReplicaId;
@@ -46,6 +47,12 @@ pub trait LocalReplica: Send + Sync + 'static {
     /// Whether the last read for a follower that met damage began at this index.
     fn is_unsendable(&self, index: u64) -> bool;
 
-    /// The replica's state, for a snapshot at `base`. It fails if the base has moved on.
-    fn snapshot(&self, base: Position) -> BoxFuture<'_, io::Result<SnapshotState>>;
+    /// The state that the leader of `term` sends `follower` in a snapshot at `base`. It fails if the
+    /// base has moved on.
+    fn snapshot(
+        &self,
+        follower: ReplicaId,
+        term: Term,
+        base: Position,
+    ) -> BoxFuture<'_, io::Result<SnapshotState>>;
 }

@@ -153,7 +153,7 @@ impl PeerClient {
             _ => None,
         };
         let replica = self.transport.replica(self.group).ok_or_else(absent)?;
-        let image = replica.snapshot(base).await?;
+        let image = replica.snapshot(self.to, vote.0, base).await?;
         let request = move |image, chunks| RaftRequest::Snapshot { vote, base, image, chunks };
         match self.transport.send_image((self.group, self.to), vote.0, image, request).await? {
             Response::CurrentVote(vote) => Ok(vote),

@@ -157,6 +157,23 @@ async fn a_full_follower_gets_only_a_state_that_a_majority_has_synced() {
     assert!(late.is_state_ahead(), "the full follower was sent entries");
 }
 
+#[tokio::test]
+async fn a_snapshot_reflects_only_what_a_majority_has_synced() {
+    let group = LateFollower::new(i64::MAX).await;
+    group.await_state().await;
+    assert_eq!(group.synced(), [true, true]);
+}
+
+#[tokio::test]
+async fn a_follower_that_the_majority_needs_gets_a_snapshot_that_the_leader_has_synced() {
+    let group = LateFollower::new(i64::MAX).await;
+    group.follower.close(false).await.unwrap();
+    group.leader.transport.forget(NodeId(2));
+    let late = group.await_state().await;
+    assert_eq!(group.synced(), [true, false]);
+    eventually("node 3 syncs too", || late.log().durable_index() > group.cached_index).await;
+}
+
 /// A partition's only voter, which would be elected whenever it campaigned. A leader of the returned
 /// term has sent it a state that reflects two entries more than its log has.
 async fn open_with_state_ahead(write_caching: bool) -> (Arc<Replica>, Term) {
