@@ -91,18 +91,21 @@ impl Replica {
 
     /// Stops the replica if the leader of `term` sends entries that conflict with entries committed
     /// here. That can happen after `write_caching` has lost a commit. Raft would either keep its
-    /// own entries and diverge, or panic.
+    /// own entries and diverge, or panic. It does not know of the entries that only the machine
+    /// reflects, whose replacements would never be applied.
     pub(crate) async fn stop_if_contradicted(
         &self,
         term: Term,
         ids: impl IntoIterator<Item = EntryId>,
     ) {
+        let through = self.core.state.lock().through;
         let committed = self.read_metrics(|metrics| {
-            (metrics.local_committed.max(metrics.last_applied))
-                .filter(|_| term.0 >= metrics.current_term && metrics.running_state.is_ok())
+            let in_log = metrics.local_committed.max(metrics.last_applied).map(EntryId::from);
+            let is_heeded = term.0 >= metrics.current_term && metrics.running_state.is_ok();
+            is_heeded.then_some([in_log, through])
         });
-        let committed = committed.flatten();
-        if committed.is_some_and(|last| ids.into_iter().any(|id| id.displaces(last.into()))) {
+        let Some(committed) = committed.flatten() else { return };
+        if ids.into_iter().any(|id| committed.iter().flatten().any(|last| id.displaces(*last))) {
             tracing::error!(log = %self.group, "the leader contradicts entries that were committed");
             self.stop().await;
         }

@@ -108,14 +108,12 @@ impl Replica {
         self.may_vote_for(None) && !self.lacks_committed_entries()
     }
 
-    /// Whether a partition's state shows that its log lacks entries which a majority has synced. It
-    /// can win an election only after that majority was rolled back, and would then take new records
-    /// for ones that are uploaded. With write caching, a mere power cut may have lost those entries.
+    /// Whether a partition's state shows that its log lacks committed entries. It can win an election
+    /// only after a majority has lost them, by a rollback or with write caching. It would then take new
+    /// records for the ones that its state reflects, which may count as uploaded or aborted.
     pub(super) fn lacks_committed_entries(&self) -> bool {
         let state = self.core.state.lock();
-        self.is_partition()
-            && !state.policy.write_caching
-            && state.is_state_ahead_of(state.log.end())
+        self.is_partition() && state.is_state_ahead_of(state.log.end())
     }
 
     /// Whether the node's disk was rolled back, and this replica has yet to catch up.

@@ -203,14 +203,24 @@ async fn send_blank(replica: &Replica, term: Term) -> Response {
 
 #[tokio::test(start_paused = true)]
 async fn a_replica_campaigns_only_once_its_log_has_caught_up_with_its_state() {
-    let (replica, term) = open_with_state_ahead(false).await;
-    for _ in 0..2 {
-        sleep(Duration::from_secs(30)).await;
-        assert_eq!((replica.leading(), replica.is_state_ahead()), (None, true));
-        assert!(matches!(send_blank(&replica, term).await, Response::Appended));
+    for write_caching in [false, true] {
+        let (replica, term) = open_with_state_ahead(write_caching).await;
+        for _ in 0..2 {
+            sleep(Duration::from_secs(30)).await;
+            assert_eq!((replica.leading(), replica.is_state_ahead()), (None, true));
+            assert!(matches!(send_blank(&replica, term).await, Response::Appended));
+        }
+        eventually("the replica leads again", || replica.leading() > Some(term)).await;
+        assert!(!replica.is_state_ahead());
     }
-    eventually("the replica leads again", || replica.leading() > Some(term)).await;
-    assert!(!replica.is_state_ahead());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_replica_stops_if_a_leader_replaces_an_entry_that_its_state_reflects() {
+    let (replica, term) = open_with_state_ahead(true).await;
+    let answer = send_blank(&replica, Term(term.0 + 1)).await;
+    assert!(matches!(answer, Response::Absent), "{answer:?}");
+    eventually("the replica stops", || replica.has_stopped()).await;
 }
 
 #[test]
