@@ -11,6 +11,7 @@
 //! log that has lost more than that does not open.
 
 mod cached_checkpoint;
+mod closed_size;
 mod damaged;
 mod epochs;
 mod files;

@@ -162,6 +162,11 @@ async fn join(
         file.identity.replica(),
         peer_address.unwrap_or_default(),
     );
+    if config.disk_limit_bytes.is_some() {
+        // The logs are not measured yet. A leader that heard of room now could still believe it when
+        // they open.
+        transport.set_room(0, i64::MAX, 0);
+    }
     let is_new_disk = file.identity.membership.is_none();
     let history = DiskHistory::open(&cluster_config, &host, &transport, is_new_disk)?;
     // Peers must hear the machine's own clock, so this comes before `host` gets the cluster clock.

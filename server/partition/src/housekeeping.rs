@@ -1,5 +1,6 @@
 //! What every replica does for its own disk: rolling segments, and removing those that are due.
 
+use std::collections::BTreeMap;
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -99,6 +100,10 @@ impl Partitions {
             let sizes = partition.sizes();
             self.rounds.lock().set_sizes(partition.id, sizes);
             partition.erase_purged_copies();
+        }
+        if self.cluster().placed_version().is_some() {
+            // The logs that are still closed are damaged, or no longer placed here.
+            self.rounds.lock().set_unopened(BTreeMap::new());
         }
         let used_bytes = self.rounds.lock().total().used_bytes;
         self.measure_space(used_bytes);

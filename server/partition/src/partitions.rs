@@ -130,10 +130,40 @@ impl Partitions {
         }
     }
 
+    /// The first measurement, which must come before the node opens the logs that it finds. Those count
+    /// by their files meanwhile, or a full node would take records until it had opened them all.
+    pub async fn measure_space_at_start(&self) -> io::Result<()> {
+        let mut unopened = BTreeMap::new();
+        if self.resources.config.disk_limit_bytes.is_some() {
+            let resources = self.resources.clone();
+            unopened = esker_host::spawn_blocking(move || sizes_on_disk(&resources)).await?;
+            unopened.retain(|id, _| self.get(*id).is_none());
+        }
+        let open_bytes: u64 = self.all().iter().map(|it| it.local_bytes()).sum();
+        let unopened_bytes: u64 = unopened.values().sum();
+        self.rounds.lock().set_unopened(unopened);
+        self.measure_space(open_bytes + unopened_bytes);
+        Ok(())
+    }
+
     /// Measures the room that is left on the disk. `used_bytes` is what the partitions hold.
-    pub fn measure_space(&self, used_bytes: u64) {
+    pub(crate) fn measure_space(&self, used_bytes: u64) {
         let Resources { cluster, config, space, compaction, .. } = &*self.resources;
         space.measure(cluster, config.disk_limit_bytes, used_bytes + compaction.file_bytes());
         compaction.set_room(space.room_bytes());
     }
+}
+
+/// What each partition's segment files and copies of fragments take. A log that can't be measured is
+/// left for its opening to report.
+fn sizes_on_disk(resources: &Resources) -> BTreeMap<PartitionId, u64> {
+    let cluster = &resources.cluster;
+    let names = cluster.host.disk.list(&cluster.config.data_directory.join("logs"));
+    let with_size = |id: PartitionId| {
+        let log_bytes = cluster.journal.segment_file_bytes(&RaftGroup::Partition(id).directory());
+        let copied_bytes = resources.copies().map_or(0, |copies| copies.size_bytes(id));
+        (id, log_bytes.unwrap_or(0) + copied_bytes)
+    };
+    let ids = names.unwrap_or_default().into_iter().filter_map(|name| PartitionId::parse(&name));
+    ids.map(with_size).collect()
 }

@@ -37,6 +37,8 @@ pub struct Rounds {
     added: u64,
     entries: BTreeMap<PartitionId, Entry>,
     queue: BTreeSet<(u64, PartitionId)>,
+    /// What the logs take that a starting node has yet to open. It is part of `total`.
+    unopened_bytes: BTreeMap<PartitionId, u64>,
     total: Sizes,
     pressure: Option<Pressure>,
     clock_offsets_ms: [i64; 2],
@@ -47,8 +49,17 @@ impl Rounds {
         self.remove(id);
         self.added += 1;
         let (due, phase) = (self.number + 1, self.added);
-        self.entries.insert(id, Entry { due, changed_in: due, phase, sizes: Sizes::default() });
+        let used_bytes = self.unopened_bytes.remove(&id).unwrap_or(0);
+        let sizes = Sizes { used_bytes, spare_bytes: 0 };
+        self.entries.insert(id, Entry { due, changed_in: due, phase, sizes });
         self.queue.insert((due, id));
+    }
+
+    /// Counts partitions that have not been added, until their first turns or the next call.
+    pub fn set_unopened(&mut self, used_bytes: BTreeMap<PartitionId, u64>) {
+        self.total.used_bytes -= self.unopened_bytes.values().sum::<u64>();
+        self.total.used_bytes += used_bytes.values().sum::<u64>();
+        self.unopened_bytes = used_bytes;
     }
 
     pub fn remove(&mut self, id: PartitionId) {
@@ -159,6 +170,18 @@ mod tests {
         }
         assert_eq!(turns[..2], [12, 60]);
         assert!(turns[2..].iter().all(|count| *count == 1));
+    }
+
+    #[test]
+    fn a_log_counts_once_before_and_after_it_is_opened() {
+        let mut rounds = Rounds::default();
+        rounds.set_unopened(BTreeMap::from([(id(0), 100), (id(1), 20)]));
+        rounds.add(id(0));
+        assert_eq!(rounds.total().used_bytes, 120);
+        rounds.set_sizes(id(0), Sizes { used_bytes: 90, spare_bytes: 0 });
+        assert_eq!(rounds.total().used_bytes, 110);
+        rounds.set_unopened(BTreeMap::new());
+        assert_eq!(rounds.total().used_bytes, 90);
     }
 
     #[test]

@@ -75,8 +75,9 @@ impl Replicas {
             if let Some(restored) = restored {
                 restored.found_logs(self).await?;
             }
-            self.partitions
-                .measure_space(self.partitions.all().iter().map(|it| it.local_bytes()).sum());
+            let measured = self.partitions.measure_space_at_start().await;
+            measured
+                .map_err(|error| NodeError::disk(&self.cluster.config.data_directory, error))?;
             let tasks = &self.cluster.tasks;
             tasks.spawn(follow_catalog(self.clone()));
             tasks.spawn(housekeeping::run(self.clone()));

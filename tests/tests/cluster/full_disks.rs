@@ -187,3 +187,16 @@ async fn a_follower_serves_no_fetch_until_its_log_has_caught_up_with_its_state()
     cluster.nodes.remove(&leader);
     cluster.finish();
 }
+
+#[tokio::test]
+async fn a_node_that_starts_full_takes_no_records() {
+    let (mut cluster, mut rng) = (Cluster::start().await, Rng::with_seed(1));
+    let (mut log, leader) = create_log(&cluster, &[FOREVER, UNTIERED, SEGMENTS]).await;
+    let full = fill_and_kill_follower(&mut cluster, &mut log, leader).await;
+    write(&mut log, &mut rng, 8).await;
+
+    start_full(&mut cluster, full, "2MiB").await;
+    await_finding(&cluster, &format!("node {full} is full, so its replicas are out of sync")).await;
+    assert_eq!(records_on_disk(&cluster, full), 12);
+    cluster.finish();
+}
