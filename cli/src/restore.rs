@@ -97,7 +97,7 @@ pub async fn run(args: Args) -> Result<()> {
     for (topic, indexes) in empty_partitions {
         remark(format_args!(
             "Partition(s) {} of {topic:?} {come} back empty: the topic was never tiered, and no \
-             --from-disk directory has a replica.",
+             --from-disk directory has a usable replica.",
             Vec::from_iter(indexes.iter().map(i32::to_string)).join(", ")
         ));
     }

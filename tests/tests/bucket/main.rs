@@ -6,6 +6,7 @@ mod create_only;
 mod damage;
 mod disk;
 mod from_disk;
+mod full_follower;
 mod garbage_collection;
 mod history;
 mod lifecycle;

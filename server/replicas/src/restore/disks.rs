@@ -36,6 +36,16 @@ pub struct SurvivingDisks {
     /// What was left out, and why.
     pub skipped: Vec<String>,
     copies: BTreeMap<RaftGroup, LogCopies>,
+    /// The logs that have records, but can't be restored from.
+    behind_state: BTreeMap<PartitionId, Vec<LogBehindState>>,
+}
+
+/// The log of a replica that has taken its leader's state, and has not caught up since. That state
+/// has producers' sequences and the ends of transactions that the log lacks, and nothing gives the
+/// state as of the log's end. With it, a retry of a lost batch would be taken for a duplicate.
+pub(super) struct LogBehindState {
+    pub directory: PathBuf,
+    pub end: Position,
 }
 
 pub struct SurvivingLog {
@@ -71,6 +81,20 @@ impl SurvivingDisks {
         self.copies.get(&group).is_some_and(LogCopies::has_all_writes)
     }
 
+    /// The logs that can't be restored from, and have records from `restored_end` on.
+    pub(super) fn unusable_logs(
+        &self,
+        id: PartitionId,
+        restored_end: Offset,
+    ) -> Vec<&LogBehindState> {
+        // What a later log lacks was never committed.
+        let usable_end = self.partitions.get(&id).map(|it| (it.end.term, it.end.index));
+        let has_more = |it: &&LogBehindState| {
+            it.end.offset > restored_end && Some((it.end.term, it.end.index)) > usable_end
+        };
+        self.behind_state.get(&id).into_iter().flatten().filter(has_more).collect()
+    }
+
     fn add_directory(
         &mut self,
         host: &Host,
@@ -99,7 +123,8 @@ impl SurvivingDisks {
         let shards = (0..SHARDS).map(RaftGroup::Shard).filter(|it| names.contains(&it.to_string()));
         for group in [RaftGroup::Catalog].into_iter().chain(shards).chain(partitions) {
             let cluster = membership.owner.cluster;
-            let Err(error) = self.add_log(host, &journal, group, replica, cluster) else {
+            let Err(error) = self.add_log(host, &journal, directory, group, replica, cluster)
+            else {
                 continue;
             };
             let what = format!("the log {group} in {place}");
@@ -116,6 +141,7 @@ impl SurvivingDisks {
         &mut self,
         host: &Host,
         journal: &Arc<Journal>,
+        directory: &Path,
         group: RaftGroup,
         replica: ReplicaId,
         cluster: ClusterId,
@@ -152,12 +178,19 @@ impl SurvivingDisks {
                     (log.end(), PartitionState::new(host.clock.clone(), usize::MAX));
                 let is_later =
                     |it: &SurvivingLog| (end.term, end.index) > (it.end.term, it.end.index);
-                if self.partitions.get(&id).is_none_or(is_later) && log.replay(&machine)? {
+                let is_latest = self.partitions.get(&id).is_none_or(is_later);
+                if is_latest && log.replay(&machine)? {
                     let state = machine.snapshot();
                     let markers = find_markers(&log, &state, cluster, &self.shards)?;
                     copies.used = Some((log_end, log.voters()?));
                     let journal = journal.clone();
                     self.partitions.insert(id, SurvivingLog { journal, end, state, markers });
+                } else if is_latest
+                    && log.log().start().index < end.index
+                    && machine.snapshot().recoverable_start() < end.offset
+                {
+                    let unusable = LogBehindState { directory: directory.to_owned(), end };
+                    self.behind_state.entry(id).or_default().push(unusable);
                 }
             }
         }

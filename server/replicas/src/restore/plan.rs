@@ -46,6 +46,8 @@ pub struct Plan<'a> {
     shards: Vec<CoordinatorState>,
     shards_from_disk: Vec<u16>,
     lost_commits: LostCommits,
+    /// Each surviving log that can't be used although it has more records, and why.
+    pub unusable_logs: Vec<(String, String)>,
     pub report: Restored,
 }
 
@@ -162,7 +164,24 @@ impl<'a> Plan<'a> {
         let recovered =
             topic.map(|it| Recovered { topic: it.name.clone(), partition: id.index, start, end });
         self.report.partitions.extend(recovered);
+        self.report_unusable_logs(id, end, disks);
         end
+    }
+
+    fn report_unusable_logs(&mut self, id: PartitionId, end: Offset, disks: &SurvivingDisks) {
+        let topic = self.catalog.placed_topic(id.topic).filter(|it| it.name != CANARY);
+        let Some(topic) = topic else { return };
+        for log in disks.unusable_logs(id, end) {
+            let (index, place) = (id.index, log.directory.display());
+            let what = format!("the log of partition {index} of {:?} in {place}", topic.name);
+            let reason = format!(
+                "it has records up to offset {}, but its replica had taken its leader's state and \
+                 had not caught up, as on a full disk",
+                log.end.offset.0 - 1
+            );
+            self.report.skipped.push(format!("{what}: {reason}"));
+            self.unusable_logs.push((what, reason));
+        }
     }
 
     fn has_all_writes(&self, id: PartitionId, log: &SurvivingLog, disks: &SurvivingDisks) -> bool {

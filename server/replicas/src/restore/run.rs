@@ -72,6 +72,12 @@ async fn prepare(
             Plan::new(Published::empty(catalog), &disks, owner.generation)?
         }
     };
+    if let Some((what, reason)) = preview.unusable_logs.first().filter(|_| !options.skip_damaged) {
+        return Err(NodeError(format!(
+            "{what} can't be used: {reason}. Add another replica's directory with {FromDisk}, or \
+             leave those records out with {SkipDamaged}"
+        )));
+    }
     if options.dry_run {
         return Ok(preview.report);
     }
