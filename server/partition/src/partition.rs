@@ -52,6 +52,9 @@ pub struct Partition {
     /// A round of housekeeping is under way.
     pub(crate) is_busy: AtomicBool,
     pub(crate) next_search: Mutex<NextSearch>,
+    /// Since when, and in which term, a full disk keeps producers out while trimmed records wait for
+    /// their upload.
+    pub(crate) blocked_since: Mutex<Option<(Term, Instant)>>,
     /// Held during an upload, and during a compaction pass inside the log, which rewrites what an
     /// upload would read.
     pub(crate) backlog_lock: Arc<tokio::sync::Mutex<()>>,
@@ -187,6 +190,7 @@ impl Partition {
             producers_checked_ms: AtomicI64::new(resources.cluster.host.clock.now_ms()),
             is_busy: AtomicBool::new(false),
             next_search: Mutex::default(),
+            blocked_since: Mutex::default(),
             backlog_lock: Arc::default(),
             tail: Mutex::default(),
             compaction_schedule: Mutex::default(),

@@ -13,13 +13,13 @@ use esker_manifest::{Change, Span};
 use esker_replication::ProposalError;
 use esker_tiering::Undo;
 use esker_types::{Offset, Term};
+use tokio::time::Instant;
 
 use crate::bounds::Bounds;
 use crate::command::PartitionCommand;
 use crate::partition::Partition;
 use crate::removals::{Removals, UNKNOWN_MS, UndoInputs};
 use crate::retention::{retention_of, size_between};
-use crate::space::Pressure;
 use crate::tier::compaction;
 
 /// How long a full or damaged disk keeps trimmed records for an upload that does not happen.
@@ -76,13 +76,14 @@ impl Partition {
         let backlog_start = bounds.backlog_start();
         let waiting_since_ms =
             removals.trimmed_ms(backlog_start).filter(|_| backlog_start < bounds.log_start);
+        let has_stayed_full = self.note_full_disk(waiting_since_ms.is_some());
         if let Some(since_ms) = waiting_since_ms {
             // A log has no holes, so without these records none before them can come back either.
             if !settings.remote_storage {
                 return Some(removals.without_trims());
             }
-            let is_stuck = || self.is_halted() || self.has_full_replica();
-            if since_ms.saturating_add(STUCK_UPLOAD_WAIT_MS) <= expiry_ms && is_stuck() {
+            let is_stuck = self.is_halted() || has_stayed_full;
+            if since_ms.saturating_add(STUCK_UPLOAD_WAIT_MS) <= expiry_ms && is_stuck {
                 tracing::warn!(
                     log = %self.id,
                     "removed records are given up, and can't be recovered: a disk is full or \
@@ -117,9 +118,17 @@ impl Partition {
         waits_for_upload || removals.update(inputs).is_some()
     }
 
-    fn has_full_replica(&self) -> bool {
-        self.resources.space.pressure() == Pressure::Full
-            || self.replica().is_some_and(|replica| replica.has_full_member())
+    /// Returns whether a full disk has kept producers out for [`STUCK_UPLOAD_WAIT_MS`] on end, while
+    /// trimmed records waited for their upload. While a majority has room, that lasts only until a
+    /// full leader has handed over.
+    fn note_full_disk(&self, waits_for_upload: bool) -> bool {
+        let is_blocked = waits_for_upload && self.blocking_full_node().is_some();
+        let term = self.leading().filter(|_| is_blocked);
+        let mut blocked = self.blocked_since.lock();
+        if blocked.map(|(term, _)| term) != term {
+            *blocked = term.map(|term| (term, Instant::now()));
+        }
+        blocked.is_some_and(|(_, since)| since.elapsed().as_millis() as i64 >= STUCK_UPLOAD_WAIT_MS)
     }
 
     /// What a recovery would bring back under the present settings. It changes nothing.

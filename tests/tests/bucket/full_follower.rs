@@ -1,6 +1,9 @@
 //! One of three replicas is on a full disk, and the other two go on without it.
 
-use esker_tests::{Esker, Process, assert_has, eventually, files_under};
+use std::time::Duration;
+
+use esker_tests::{Esker, Process, StoreFault, assert_has, eventually, files_under};
+use tokio::time::sleep;
 
 use crate::log::Log;
 use crate::store::{Store, assert_fails_saying, connect};
@@ -78,4 +81,31 @@ async fn a_restore_does_not_silently_leave_out_a_full_followers_records() {
     assert!(whole.wait().await.success(), "{}", whole.stderr());
     assert!(!whole.stderr().contains("Left out"), "{}", whole.stderr());
     assert_has(&whole.stderr(), &format!("The disks have {} offsets", log.end() - cut));
+}
+
+#[tokio::test]
+async fn truncated_records_stay_recoverable_while_a_majority_has_room() {
+    let store = Store::start().await;
+    let (mut log, follower, others) = start(&store, &[]).await;
+    let follower = restart_with_limit(follower).await;
+    store.proxy.set(StoreFault::Down);
+    log.write(2 * MIB).await;
+    write_until_out_of_sync(&mut log, &follower).await;
+
+    let end = log.end();
+    assert_eq!(log.client.truncate("events", 0, end).await, Ok(end));
+    // Without a majority that has room, the leader would give the records up after 10 seconds.
+    sleep(Duration::from_secs(13)).await;
+    store.proxy.set(StoreFault::None);
+    eventually("the records are uploaded", async || {
+        log.client.tier_flush(Some("events")).await.complete().is_ok()
+    })
+    .await;
+    eventually("the follower has room, and is in sync", async || {
+        log.client.topic("events").await.unwrap().partitions[0].in_sync.len() == 3
+    })
+    .await;
+    let recovered = others[0].run(&["topic", "recover", "events"]).await;
+    assert_has(&recovered, &format!("Recovered {end} offsets"));
+    log.assert_holds_from(0).await;
 }
