@@ -3,7 +3,7 @@
 //! | Level | Adds |
 //! |---|---|
 //! | 1 | The topic settings of the first release |
-//! | 2 | All other topic settings of Kafka, and their values. Cluster settings, third voters, compaction inside a log, undo, tail objects, restarts of partitions, and five voters for the catalog and the shards |
+//! | 2 | All other topic settings of Kafka, and their values. Cluster settings, `__consumer_offsets`, third voters, five voters for the catalog and the shards, shards that move by themselves, catalog deltas, compaction inside a log, undo, tail objects, whole transactions in a restore, and restarts of partitions |
 //!
 //! Each node registers the highest level that it supports. The cluster's level rises to the lowest
 //! of those, and never falls.
