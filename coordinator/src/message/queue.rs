@@ -1,6 +1,6 @@
 //! What nodes ask of a queue's coordinator, and what it answers.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -36,6 +36,9 @@ pub enum QueueRequest {
     Once(Once, String, QueueOperation),
     /// Asks whether a request that was sent with `Once` has been carried out.
     Recall(Once),
+    /// Like `Survey`, but leaves out the idle queues. It names the partitions whose extents have just
+    /// been learned.
+    SurveyActive(BTreeSet<PartitionId>),
 }
 
 /// Names a request that must act only once.

@@ -33,19 +33,76 @@ impl Queues {
         }
         let (names, mut reports) = (Vec::from_iter(self.leaders.keys().cloned()), Vec::new());
         for name in names {
-            reports.push(self.update(context, &name, |it| {
+            let (is_idle, report) = self.update(context, &name, |it| {
                 it.follow_topics();
-                Ok(it.report())
-            })?);
+                let report = it.report();
+                Ok((it.is_idle(&report), report))
+            })?;
+            if !is_idle {
+                self.active.insert(name);
+            }
+            reports.push(report);
         }
         let in_use = reports.iter().flat_map(|it| it.partitions.keys().chain(&it.unopened));
         let in_use: BTreeSet<_> = in_use.collect();
         self.extents.retain(|id, _| in_use.contains(id));
         Ok(QueueResponse::Reports(reports))
     }
+
+    /// Reports on each active queue, and for the last time on each that has become idle.
+    pub(super) fn survey_active(
+        &mut self,
+        is_group: IsGroup,
+        context: &mut Context,
+        learned: &BTreeSet<PartitionId>,
+    ) -> QueueResult {
+        context.check_catalog()?;
+        let mut reports = Vec::new();
+        for name in self.active.clone() {
+            if !self.leaders.contains_key(&name) {
+                let is_configured = !context.catalog.queue_settings(&name).topics.is_empty();
+                if !is_configured || self.open(is_group, context, &name).is_err() {
+                    self.active.remove(&name);
+                    continue;
+                }
+            }
+            let (is_idle, report) = self.update(context, &name, |it| {
+                // An extent that was learned for an idle queue can be seconds old, and a partition
+                // that is opened at its end would then start too early.
+                if it.unopened().iter().all(|id| learned.contains(id)) {
+                    it.follow_topics();
+                }
+                let report = it.report();
+                Ok((it.is_idle(&report), report))
+            })?;
+            if is_idle {
+                self.active.remove(&name);
+            }
+            reports.push(report);
+        }
+        Ok(QueueResponse::Reports(reports))
+    }
 }
 
 impl ActiveQueue<'_> {
+    pub(super) fn is_in_use(&self) -> bool {
+        self.leader.asked_at_ms.is_some_and(|at_ms| self.now_ms < at_ms + USE_MS)
+    }
+
+    /// Whether the queue's upkeep can wait. Leases and back-offs have deadlines of their own.
+    fn is_idle(&self, report: &QueueReport) -> bool {
+        let has_backlog = report.partitions.values().any(|partition| partition.backlog() > 0);
+        let may_skip_records = has_backlog && self.settings.age_ms_max.is_some();
+        !report.is_in_use
+            && !may_skip_records
+            && report.unopened.is_empty()
+            && self.leader.index.pending_dead_letters.is_empty()
+            // Each round makes sure that a webhook's worker runs.
+            && self.settings.push_url.is_none()
+            // Producers can take a queue past its limit without any worker.
+            && self.settings.backlog_max.is_none()
+    }
+
     /// Follows topics that are made, grown, trimmed and deleted.
     pub(super) fn follow_topics(&mut self) {
         let topics =
@@ -155,7 +212,7 @@ impl ActiveQueue<'_> {
             queue: self.name.to_owned(),
             is_paused: self.queue.is_paused,
             is_tripped: self.queue.is_tripped,
-            is_in_use: self.leader.asked_at_ms.is_some_and(|at_ms| self.now_ms < at_ms + USE_MS),
+            is_in_use: self.is_in_use(),
             members: self.queue.members.len(),
             tally: self.queue.tally.clone(),
             lost: self.queue.lost,

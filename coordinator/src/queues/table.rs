@@ -32,6 +32,8 @@ pub(crate) struct Queues {
     pub(super) extents: Extents,
     /// The queues that have workers waiting.
     pub(super) with_waiters: BTreeSet<String>,
+    /// The queues that were not idle at their last survey, or have changed or been used since.
+    pub(super) active: BTreeSet<String>,
     pub(super) deadlines: Deadlines,
     /// When each table of remembered answers begins its next generation, in monotonic time.
     pub(super) rotations: BTreeMap<Source, u64>,
@@ -105,6 +107,9 @@ impl Queues {
             }
             QueueRequest::Survey(shard) => {
                 self.survey(is_group, context, (*shard).into()).map(Some)
+            }
+            QueueRequest::SurveyActive(learned) => {
+                self.survey_active(is_group, context, learned).map(Some)
             }
             QueueRequest::List => {
                 Ok(Some(QueueResponse::Names(self.leaders.keys().cloned().collect())))
@@ -203,6 +208,11 @@ impl Queues {
         let leader = self.leaders.remove(name).unwrap_or_default();
         self.size -= leader.size(queue);
         self.with_waiters.remove(name);
+        // A queue whose settings name its topics is created again by the next survey.
+        match context.catalog.queue_settings(name).topics.is_empty() {
+            true => self.active.remove(name),
+            false => self.active.insert(name.to_owned()),
+        };
         self.deadlines.set(name, None);
         for waiter in leader.waiters {
             context.reply(waiter.ticket, Response::Queue(Err(ResponseError::GroupIdNotFound)));
@@ -299,7 +309,11 @@ impl Queues {
         queue_view.dispatch();
         let deadline_ms =
             queue_view.next_deadline().map(|at| at.max(now_ms + 1) - self.clock_base_ms);
+        let is_active = queue_view.is_in_use() || !queue_view.edits.is_empty();
         let ActiveQueue { leader, queue, edits, .. } = queue_view;
+        if is_active && !self.active.contains(name) {
+            self.active.insert(name.to_owned());
+        }
         self.size += leader.size(queue);
         self.deadlines.set(name, deadline_ms.map(|ms| ms as u64));
         match leader.waiters.is_empty() {

@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 
 use esker_coordinator::queues::{
-    Disposition, Extent, Holder, Once, QueueOperation, QueueRequest, QueueResponse, QueueResult,
-    RequestId, Settled, Settlement, Source, Span, Take,
+    Disposition, Extent, Holder, Once, QueueOperation, QueueReport, QueueRequest, QueueResponse,
+    QueueResult, RequestId, Settled, Settlement, Source, Span, Take,
 };
 use esker_coordinator::{Limits, Request, Response};
-use esker_metadata::catalog::Command;
+use esker_metadata::catalog::{Command, shard_of};
 use esker_metadata::settings::Alteration;
 use esker_types::{Offset, PartitionId};
 use kafka_protocol::ResponseError;
@@ -224,4 +224,67 @@ fn a_rewind_delivers_the_reused_offsets_and_keeps_earlier_leases() {
     let reused = pull(shard, request(5), 2).unwrap();
     assert_eq!((reused.offsets, reused.tries), (1..2, 1));
     assert_eq!(fail(shard).unwrap(), QueueResponse::Settled(vec![Settled::Done]));
+}
+
+/// Tells the coordinator where the partition ends, and surveys all queues.
+fn survey_all(shard: &mut Shard, end: i64) {
+    let extent = Extent { start: 0, stable: end, end };
+    ask(shard, QueueRequest::Learn(vec![(partition(), Some(extent))])).unwrap();
+    ask(shard, QueueRequest::Survey(shard_of("q") as u16)).unwrap();
+}
+
+/// The queue's report, if a survey of the active queues visits it.
+fn survey_active(shard: &mut Shard, learned: &[PartitionId]) -> Option<QueueReport> {
+    let request = QueueRequest::SurveyActive(learned.iter().copied().collect());
+    let Ok(QueueResponse::Reports(mut reports)) = ask(shard, request) else { panic!("refused") };
+    reports.pop()
+}
+
+#[test]
+fn an_idle_queue_is_left_out_of_the_frequent_survey_until_it_has_work() {
+    let shard = &mut Shard::new(Limits::default());
+    configure(shard, &[("share.delivery.count.limit", "2")]);
+    survey_all(shard, 1);
+    survey_active(shard, &[]);
+    survey_all(shard, 1);
+    assert_eq!(survey_active(shard, &[]), None, "a backlog alone is no work");
+
+    for tries in 1..=2 {
+        assert_eq!(take(shard), Some(tries));
+        assert!(survey_active(shard, &[]).unwrap().is_in_use);
+        shard.wait(10_000);
+        assert!(!survey_active(shard, &[]).unwrap().is_in_use);
+        assert_eq!(survey_active(shard, &[]), None);
+        // The lease ends, although no worker asks.
+        shard.wait(50_000);
+    }
+    let dead_letters = |shard: &mut Shard| {
+        survey_active(shard, &[]).map(|it| it.partitions[&partition()].pending_dead_letters)
+    };
+    assert_eq!([dead_letters(shard), dead_letters(shard)], [Some(1); 2]);
+    shard.fail_over();
+    survey_all(shard, 1);
+    assert_eq!(dead_letters(shard), Some(1));
+}
+
+#[test]
+fn a_queue_with_a_backlog_limit_is_never_idle() {
+    let shard = &mut Shard::new(Limits::default());
+    configure(shard, &[("queue.backlog.max", "5")]);
+    survey_all(shard, 0);
+    for _ in 0..3 {
+        assert!(survey_active(shard, &[]).is_some());
+    }
+}
+
+#[test]
+fn the_frequent_survey_opens_no_partition_at_an_old_end() {
+    let shard = &mut Shard::new(Limits::default());
+    configure(shard, &[("share.auto.offset.reset", "latest")]);
+    survey_all(shard, 1);
+    run(shard, QueueOperation::Delete).unwrap();
+    assert_eq!(survey_active(shard, &[]).unwrap().unopened, [partition()]);
+    let extent = Extent { start: 0, stable: 7, end: 7 };
+    ask(shard, QueueRequest::Learn(vec![(partition(), Some(extent))])).unwrap();
+    assert_eq!(survey_active(shard, &[partition()]).unwrap().partitions[&partition()].next, 7);
 }

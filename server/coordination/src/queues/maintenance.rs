@@ -1,5 +1,6 @@
 //! The background work that a shard's leader does for its queues. The leader makes a round a few
-//! times a second, and starts a task for whatever is due.
+//! times a second, and starts a task for whatever is due. A round visits only the active queues. It
+//! visits the idle ones too every few seconds, and after the catalog has changed.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -12,8 +13,9 @@ use esker_coordinator::queues::{
 };
 use esker_metadata::settings::{QueueSettings, Start};
 use esker_partition::TopicBackpressure;
+use esker_types::PartitionId;
 use tokio::sync::watch;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::coordinators::Coordinators;
@@ -25,7 +27,7 @@ use crate::shard::{Shard, shard_for};
 const ROUND: Duration = Duration::from_millis(250);
 /// The shortest pause between rounds, however often a round is requested.
 const REST_MIN: Duration = Duration::from_millis(10);
-/// The pause between two checks of the records' age.
+/// The pause between two checks of the records' age, and between two surveys of the idle queues.
 const SLOW_ROUND: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -59,27 +61,46 @@ pub async fn run(coordinators: &Arc<Coordinators>, shard: &Shard, index: u16) {
     let (watched, wanted) = watch::channel(feed::Watched::new());
     let rounds = async {
         let mut tasks = Tasks::default();
-        let mut partitions = BTreeSet::new();
+        // The partitions of all queues, and those of the active ones.
+        let (mut partitions, mut active) = (BTreeSet::new(), BTreeSet::new());
+        let mut names = BTreeSet::new();
+        // When all queues were last surveyed, and the catalog's version by then.
+        let mut surveyed: Option<(Instant, u64)> = None;
         let mut was_holding = false;
         loop {
+            let version = coordinators.cluster.catalog().version;
+            let surveys_all =
+                surveyed.is_none_or(|(at, seen)| seen != version || at.elapsed() >= SLOW_ROUND);
             let is_configured = || {
                 coordinators.cluster.catalog().configured_queues().any(|it| shard_for(it) == index)
             };
-            if !shard.has_queues() && !is_configured() && partitions.is_empty() {
+            let may_have_queues =
+                shard.has_queues() || !partitions.is_empty() || (surveys_all && is_configured());
+            if !may_have_queues {
+                if surveys_all {
+                    surveyed = Some((Instant::now(), version));
+                }
                 coordinators.queue_statuses.lock().remove(&index);
                 rest(shard, 4 * ROUND).await;
                 continue;
             }
-            let extents = coordinators.partitions.extents(partitions.clone()).await;
-            let news = partitions.iter().map(|id| (*id, extents.get(id).copied()));
-            shard.tell_queues(QueueRequest::Learn(news.collect())).await;
-            if let Ok(QueueResponse::Reports(reports)) =
-                shard.ask_queues(QueueRequest::Survey(index)).await
+            let learned = if surveys_all { partitions.clone() } else { active.clone() };
+            learn_extents(coordinators, shard, &learned).await;
+            if surveys_all
+                && let Ok(QueueResponse::Reports(reports)) =
+                    shard.ask_queues(QueueRequest::Survey(index)).await
             {
-                let partition_ids = |it: &QueueReport| {
-                    it.partitions.keys().chain(&it.unopened).copied().collect::<Vec<_>>()
-                };
                 partitions = reports.iter().flat_map(partition_ids).collect();
+                names = reports.iter().map(|it| it.queue.clone()).collect();
+                // The next round learns the extents of any new partitions.
+                surveyed = partitions.is_subset(&learned).then(|| (Instant::now(), version));
+            }
+            if let Ok(QueueResponse::Reports(reports)) =
+                shard.ask_queues(QueueRequest::SurveyActive(learned)).await
+            {
+                active = reports.iter().flat_map(partition_ids).collect();
+                partitions.extend(active.iter().copied());
+                names.extend(reports.iter().map(|it| it.queue.clone()));
                 let used = Vec::from_iter(reports.iter().filter(|it| it.is_in_use));
                 *shard.watch.followed.lock() = used.iter().map(|it| it.queue.clone()).collect();
                 let in_use = coordinators
@@ -90,7 +111,10 @@ pub async fn run(coordinators: &Arc<Coordinators>, shard: &Shard, index: u16) {
                     *old = in_use;
                     is_changed
                 });
-                let held = start_due_tasks(coordinators, index, reports, &mut tasks);
+                let held = start_due_tasks(coordinators, reports, &mut tasks);
+                tasks.start("", TaskKind::Measure, true, || {
+                    measure(coordinators.clone(), index, names.clone())
+                });
                 let is_holding = !held.is_empty();
                 if is_holding || was_holding {
                     backpressure::announce(coordinators, index, held).await;
@@ -103,6 +127,18 @@ pub async fn run(coordinators: &Arc<Coordinators>, shard: &Shard, index: u16) {
     tokio::join!(rounds, feed::run(coordinators, shard, wanted));
 }
 
+fn partition_ids(report: &QueueReport) -> Vec<PartitionId> {
+    report.partitions.keys().chain(&report.unopened).copied().collect()
+}
+
+async fn learn_extents(coordinators: &Coordinators, shard: &Shard, ids: &BTreeSet<PartitionId>) {
+    if !ids.is_empty() {
+        let extents = coordinators.partitions.extents(ids.clone()).await;
+        let news = Vec::from_iter(ids.iter().map(|id| (*id, extents.get(id).copied())));
+        shard.tell_queues(QueueRequest::Learn(news)).await;
+    }
+}
+
 async fn rest(shard: &Shard, time: Duration) {
     sleep(REST_MIN).await;
     timeout(time - REST_MIN, shard.watch.wanted.notified()).await.ok();
@@ -111,14 +147,11 @@ async fn rest(shard: &Shard, time: Duration) {
 /// Starts the tasks that are due, and returns the backpressure to apply to producers.
 fn start_due_tasks(
     coordinators: &Arc<Coordinators>,
-    shard: u16,
     reports: Vec<QueueReport>,
     tasks: &mut Tasks,
 ) -> Vec<TopicBackpressure> {
     tasks.0.retain(|_, task| !task.is_finished());
     let (catalog, mut held) = (coordinators.cluster.catalog(), Vec::new());
-    let names = || reports.iter().map(|report| report.queue.clone()).collect();
-    tasks.start("", TaskKind::Measure, true, || measure(coordinators.clone(), shard, names()));
     for report in reports {
         let (queue, settings) = (&report.queue, catalog.queue_settings(&report.queue));
         let backlog = report.partitions.values().map(|partition| partition.backlog()).sum();
@@ -179,10 +212,10 @@ async fn skip(coordinators: Arc<Coordinators>, report: QueueReport, settings: Qu
     sleep(SLOW_ROUND).await;
 }
 
-async fn measure(coordinators: Arc<Coordinators>, shard: u16, queues: Vec<String>) {
+async fn measure(coordinators: Arc<Coordinators>, shard: u16, queues: BTreeSet<String>) {
     let mut statuses = Vec::new();
     for queue in queues {
-        statuses.extend(status::describe(&coordinators, &queue).await);
+        statuses.extend(status::sample(&coordinators, &queue).await);
     }
     coordinators.queue_statuses.lock().insert(shard, statuses);
     sleep(SLOW_ROUND).await;

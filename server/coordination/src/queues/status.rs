@@ -4,11 +4,12 @@ use std::collections::BTreeSet;
 
 use esker_api_types::queue::{Counts, PartitionStatus, Status};
 use esker_coordinator::queues::{
-    QueueOperation, QueueReport, QueueRequest, QueueResponse, RecordOutcome,
+    Extents, QueueOperation, QueueReport, QueueRequest, QueueResponse, RecordOutcome,
 };
 use esker_metadata::catalog::SHARDS;
 use esker_partition::partitions_of;
 use esker_types::PartitionId;
+use futures::future::BoxFuture;
 use futures::{StreamExt, stream};
 use kafka_protocol::ResponseError;
 
@@ -33,28 +34,68 @@ pub async fn names(coordinators: &Coordinators) -> Result<BTreeSet<String>, Resp
 }
 
 /// The report counts every record that was committed before the call, in the topics that the
-/// queue's settings name.
+/// queue's settings name. For a queue that is not in use, that holds for its other topics too.
 pub async fn report(
     coordinators: &Coordinators,
     queue: &str,
 ) -> Result<QueueReport, ResponseError> {
+    let (mut report, mut extents) = report_own_topics(coordinators, queue).await?;
+    if report.is_in_use {
+        return Ok(report);
+    }
+    // What the coordinator knows of an idle queue's partitions can be seconds old.
+    let mut others = Vec::from_iter(report.partitions.keys().copied());
+    others.retain(|id| !extents.contains_key(id));
+    let more = coordinators.partitions.extents(others).await;
+    if !more.is_empty() {
+        report = report_with(coordinators, queue, more.clone()).await?;
+        extents.extend(more);
+    }
+    for (id, partition) in &mut report.partitions {
+        partition.is_reached &= extents.contains_key(id);
+    }
+    Ok(report)
+}
+
+/// Looks up only the partitions of the topics that the queue's settings name, and returns their
+/// extents too.
+async fn report_own_topics(
+    coordinators: &Coordinators,
+    queue: &str,
+) -> Result<(QueueReport, Extents), ResponseError> {
     let catalog = coordinators.cluster.catalog();
     let ids = Vec::from_iter(partitions_of(&catalog, &catalog.queue_settings(queue).topics));
-    match ask(
-        coordinators,
-        queue,
-        QueueOperation::Describe(coordinators.partitions.extents(ids).await),
-    )
-    .await?
-    {
-        QueueResponse::Reports(mut reports) => reports.pop(),
-        _ => None,
-    }
-    .ok_or(ResponseError::CoordinatorNotAvailable)
+    let extents = coordinators.partitions.extents(ids).await;
+    Ok((report_with(coordinators, queue, extents.clone()).await?, extents))
+}
+
+fn report_with<'a>(
+    coordinators: &'a Coordinators,
+    queue: &'a str,
+    extents: Extents,
+) -> BoxFuture<'a, Result<QueueReport, ResponseError>> {
+    Box::pin(async move {
+        match ask(coordinators, queue, QueueOperation::Describe(extents)).await? {
+            QueueResponse::Reports(mut reports) => reports.pop(),
+            _ => None,
+        }
+        .ok_or(ResponseError::CoordinatorNotAvailable)
+    })
 }
 
 pub async fn describe(coordinators: &Coordinators, queue: &str) -> Result<Status, ResponseError> {
-    let (report, catalog) = (report(coordinators, queue).await?, coordinators.cluster.catalog());
+    let report = report(coordinators, queue).await?;
+    Ok(status_of(coordinators, queue, report).await)
+}
+
+/// Like [`describe`], but cheaper. The counts of other topics than the queue's own can be seconds old.
+pub async fn sample(coordinators: &Coordinators, queue: &str) -> Result<Status, ResponseError> {
+    let (report, _) = report_own_topics(coordinators, queue).await?;
+    Ok(status_of(coordinators, queue, report).await)
+}
+
+async fn status_of(coordinators: &Coordinators, queue: &str, report: QueueReport) -> Status {
+    let catalog = coordinators.cluster.catalog();
     let name = |id: PartitionId| {
         catalog.topics.by_id(id.topic).map(|it| it.name.clone()).unwrap_or_default()
     };
@@ -101,7 +142,7 @@ pub async fn describe(coordinators: &Coordinators, queue: &str) -> Result<Status
         (_, true) => "probing",
         _ => "running",
     };
-    Ok(Status {
+    Status {
         queue: queue.to_owned(),
         state: state.to_owned(),
         counts,
@@ -111,7 +152,7 @@ pub async fn describe(coordinators: &Coordinators, queue: &str) -> Result<Status
         partitions,
         is_complete: uncounted.is_none(),
         problems: report.problems.into_iter().chain(uncounted).collect(),
-    })
+    }
 }
 
 async fn age_ms(coordinators: &Coordinators, id: PartitionId, offset: i64) -> Option<i64> {
