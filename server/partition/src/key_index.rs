@@ -35,17 +35,17 @@ impl Partition {
         schedule.kept_index.take_if(|kept| kept.index.start() < start);
     }
 
-    /// Drops an index that no pass will use, or whose room is needed.
+    /// Drops an index that no pass will use.
     pub(crate) fn drop_key_index_if_due(&self, leading: Option<Term>, settings: &TopicSettings) {
         let describe = |kept: &KeptIndex| (kept.term, kept.index.end());
         let kept = self.compaction_schedule.lock().kept_index.as_deref().map(describe);
         let Some((term, end)) = kept else { return };
-        if leading != Some(term)
-            || !settings.compacts
-            || end <= self.state.bounds().log_start
-            || self.resources.compaction.is_over_limit()
-        {
-            self.compaction_schedule.lock().kept_index = None;
+        if leading != Some(term) || !settings.compacts || end <= self.state.bounds().log_start {
+            self.drop_key_index();
         }
+    }
+
+    pub(crate) fn drop_key_index(&self) {
+        self.compaction_schedule.lock().kept_index = None;
     }
 }

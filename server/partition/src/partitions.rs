@@ -151,6 +151,10 @@ impl Partitions {
         let Resources { cluster, config, space, compaction, .. } = &*self.resources;
         space.measure(cluster, config.disk_limit_bytes, used_bytes + compaction.file_bytes());
         compaction.set_room(space.room_bytes());
+        // The partitions that keep keys may be idle, and get no turn before the disk is full.
+        if compaction.is_over_limit() {
+            self.all().iter().for_each(|partition| partition.drop_key_index());
+        }
     }
 }
 
