@@ -148,8 +148,8 @@ def member(bootstrap: str, topic: str, group: str, strategy: str, instance: str 
     while until_closed.is_alive():
         record = consumer.poll(0.1)
         error = record.error() if record else None
-        # The library passes this on, where a coordinator moves just after a rebalance.
-        if error and error.code() != KafkaError.NOT_COORDINATOR:
+        # The library passes these on, where a coordinator moves or dies just after a rebalance.
+        if error and error.code() not in (KafkaError.NOT_COORDINATOR, KafkaError._TRANSPORT):
             raise KafkaException(error)
     consumer.close()
 
