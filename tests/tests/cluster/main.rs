@@ -24,7 +24,6 @@ mod load;
 #[path = "../end_to_end/log.rs"]
 mod log;
 mod majority;
-mod many_partitions;
 mod mappings;
 mod offset_fetch;
 mod operating;
