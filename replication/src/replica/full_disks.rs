@@ -59,11 +59,6 @@ impl Replica {
         view.full_followers.needed.or_else(leader).map(|id| id.node)
     }
 
-    pub fn has_full_member(&self) -> bool {
-        let members = self.membership.lock().members.all();
-        members.into_iter().any(|id| self.is_full(id))
-    }
-
     /// On a leader: the least room among the followers that a new entry would be sent to.
     pub fn least_follower_room_bytes(&self) -> Option<i64> {
         let receivers = {
