@@ -172,6 +172,13 @@ impl Replica {
             return Err(io::ErrorKind::InvalidData.into());
         }
         self.stop_if_contradicted(vote.0, EntryId::before(base)).await;
+        // If the log has another entry where the snapshot ends, openraft first drops all that it does
+        // not know to be committed. A crash would then lose entries that this replica has
+        // acknowledged. An append drops only the entries from the conflict on.
+        let has_conflict = self.log().position_at(base.index).is_ok_and(|at| at.term != base.term);
+        if has_conflict {
+            self.append(vote, EntryId::before(base), None, Vec::new()).await?;
+        }
         let Some(instance) = self.awake().await else { return Ok(None) };
         // The task keeps the replica awake until the snapshot is installed, even if this call is
         // cancelled.

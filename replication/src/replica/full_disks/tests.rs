@@ -14,7 +14,7 @@ use esker_segment::Position;
 use esker_segment::batch::Builder;
 use esker_types::{ClusterId, NodeId, Offset, PartitionId, RaftGroup, Term};
 use tokio::runtime::Handle;
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::has_released_more;
 use crate::marker::{EntryId, Marker, SnapshotState};
@@ -221,6 +221,28 @@ async fn a_replica_stops_if_a_leader_replaces_an_entry_that_its_state_reflects()
     let answer = send_blank(&replica, Term(term.0 + 1)).await;
     assert!(matches!(answer, Response::Absent), "{answer:?}");
     eventually("the replica stops", || replica.has_stopped()).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_entries_before_a_conflict_stay_until_a_snapshot_is_saved() {
+    let replica = open(&new_transport(1, String::new()), 3, false).await;
+    let (start, blank) = (replica.log().end(), Marker::Blank.encode());
+    let append = RaftRequest::Append {
+        vote: Ballot(Term(5), id(2), true),
+        after: EntryId::before(start),
+        commit: None,
+        entries: vec![(Term(5), false, blank.len() as u32); 3],
+    };
+    let answer = replica.answer(append, blank.repeat(3).into()).await;
+    assert!(matches!(answer, Ok(Response::Appended)), "{answer:?}");
+
+    let _saving = replica.core.checkpointing.lock().await;
+    let base = Position { term: Term(6), ..replica.log().end() };
+    let (vote, image) = (Ballot(Term(6), id(3), true), SnapshotState::default());
+    let snapshot = RaftRequest::Snapshot { vote, base, image, chunks: None };
+    let installing = timeout(Duration::from_secs(5), replica.answer(snapshot, Bytes::new()));
+    assert!(installing.await.is_err(), "the snapshot was saved");
+    assert_eq!(replica.log().end().index, start.index + 2);
 }
 
 #[test]
