@@ -27,12 +27,16 @@ use crate::log::{
 const MEMORY_CAP_BYTES: u64 = 320 << 20;
 
 async fn start_with_memory_cap(flags: &[(&str, &str)]) -> (Esker, Log) {
+    start_with_cap_of(MEMORY_CAP_BYTES, flags).await
+}
+
+async fn start_with_cap_of(cap_bytes: u64, flags: &[(&str, &str)]) -> (Esker, Log) {
     // These tests open more connections than a shell's usual limit allows.
     let maximum = getrlimit(Resource::Nofile).maximum;
     setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).unwrap();
     let esker = flags.iter().fold(Esker::new(), |esker, (flag, value)| esker.flag(flag, value));
     let mut esker = esker.start().await;
-    let cap = Rlimit { current: Some(MEMORY_CAP_BYTES), maximum: Some(MEMORY_CAP_BYTES) };
+    let cap = Rlimit { current: Some(cap_bytes), maximum: Some(cap_bytes) };
     prlimit(Pid::from_raw(esker.process().id() as i32), Resource::Data, cap).unwrap();
     let client = Client::connect(&esker.bootstrap()).await.unwrap().with_retry_timeout(WAIT_LIMIT);
     let log = Log::create(&client, "events", &[FOREVER]).await;
@@ -210,9 +214,10 @@ async fn clients_that_never_read_starve_nobody() {
 
 #[tokio::test]
 async fn fetches_that_wait_for_ever_take_bounded_memory() {
-    // A fetch of all of them is wide. Each also reserves 2 MiB of the cap for its Raft instance.
-    const PARTITIONS: i32 = 70;
-    let (mut esker, mut log) = start_with_memory_cap(&[("--request-memory", "2MiB")]).await;
+    const PARTITIONS: i32 = 200;
+    // openraft reserves 2 MiB of address space for each partition, and the cap counts that.
+    let cap_bytes = MEMORY_CAP_BYTES + PARTITIONS as u64 * (2 << 20);
+    let (mut esker, mut log) = start_with_cap_of(cap_bytes, &[("--request-memory", "2MiB")]).await;
     create_topic(&log.client, "wide", PARTITIONS, &[]).await;
     for index in 0..PARTITIONS {
         log.client.retry(|| log.client.leader("wide", index)).await.unwrap();
@@ -229,7 +234,7 @@ async fn fetches_that_wait_for_ever_take_bounded_memory() {
     let _repeating = send_without_reading(&esker, 50, endless_fetch(vec![0; 400]));
     // It answers a wide fetch at once if waiting fetches are over their memory budget.
     let (mut wide, request) = (Vec::new(), endless_fetch(Vec::from_iter(0..PARTITIONS)));
-    for _ in 0..350 {
+    for _ in 0..120 {
         wide.push(TcpStream::connect(esker.bootstrap()).await.unwrap());
         wide.last_mut().unwrap().write_all(&request).await.unwrap();
     }
